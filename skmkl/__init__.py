@@ -1,0 +1,3 @@
+"""Multiple kernel learning for scikit-learn."""
+
+__version__ = "0.1.0"
