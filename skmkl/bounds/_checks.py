@@ -1,0 +1,71 @@
+"""Argument checks shared by the bounds. Each returns the value that it accepted."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def _as_float(value: object) -> float:
+    """The value if it is a real number, and otherwise NaN, which fails every range check."""
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+
+
+def check_positive(value: object, name: str) -> float:
+    number = _as_float(value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} is {value!r}. Pass a finite number above 0.")
+    return number
+
+
+def check_at_least(value: object, name: str, minimum: float = 0) -> float:
+    number = _as_float(value)
+    if not minimum <= number < math.inf:
+        raise ValueError(f"{name} is {value!r}. Pass a finite number of at least {minimum}.")
+    return number
+
+
+def check_count(value: object, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
+    return int(value)
+
+
+def check_delta(delta: object) -> float:
+    number = _as_float(delta)
+    if not 0 < number < 1:
+        raise ValueError(
+            f"delta is {delta!r}, but it is the probability that the bound fails. Pass a number "
+            "strictly between 0 and 1, such as 0.05 for 95% confidence."
+        )
+    return number
+
+
+def check_array(values: ArrayLike, name: str, ndim: int, remedy: str) -> NDArray[np.float64]:
+    """A finite, non-empty float array with ``ndim`` axes."""
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers. {remedy}") from error
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}. {remedy}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} contains NaN or infinity. Pass finite values only.")
+    return array
+
+
+def check_margins(margins: ArrayLike) -> NDArray[np.float64]:
+    remedy = "Pass a 1-D array with y * f(x) for each training row, where y is -1 or +1."
+    return check_array(margins, "margins", 1, remedy)
+
+
+def check_diagonal(diagonal: ArrayLike) -> NDArray[np.float64]:
+    remedy = "Pass a 1-D array with K(x, x) for each training row, such as np.diag(gram)."
+    array = check_array(diagonal, "diagonal", 1, remedy)
+    if array.min() < 0:
+        raise ValueError(
+            "diagonal has a negative entry, so the kernel is not positive semi-definite and the "
+            "bound does not apply. Use a positive semi-definite kernel."
+        )
+    return array
