@@ -1,0 +1,72 @@
+"""Rows that live in the chunks of a Dask array. Only vectors and sums come back from them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array
+
+
+def _run(function: Callable, prepare: Callable, chunk: Any, rows: Array, *vectors: Array) -> Any:
+    return function(prepare(chunk)[rows], *vectors)
+
+
+def _unchanged(values: Any) -> Any:
+    return values
+
+
+def row_chunks(X: Any) -> Any:
+    """X with each chunk holding whole rows."""
+    if X.ndim != 2 or np.isnan(X.shape[0]):
+        raise ValueError(
+            f"A Dask array must be 2-D, with known chunk sizes; got shape {X.shape}. "
+            "If they are unknown, call X.compute_chunk_sizes()."
+        )
+    return X.rechunk({1: -1})
+
+
+class DaskBlocks:
+    """Runs functions on the chunks that hold the rows asked for, with Dask's active scheduler."""
+
+    def __init__(self, X: Any, prepare: Callable = _unchanged) -> None:
+        self.X, self.prepare, self.n_rows = X, prepare, X.shape[0]
+
+    def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
+        import dask
+
+        order = np.argsort(rows, kind="stable")
+        starts = np.cumsum([0, *self.X.chunks[0]])
+        groups = np.split(order, np.searchsorted(rows[order], starts[1:-1]))
+        shared = dask.delayed(partial(_run, function, self.prepare), pure=False, traverse=False)
+        call = dask.delayed(_call, pure=False)
+        return [
+            call(shared, chunk, rows[group] - start, *(vector[group] for vector in vectors))
+            for chunk, start, group in zip(
+                self.X.to_delayed().ravel(), starts, groups, strict=False
+            )
+            if len(group)
+        ], order
+
+    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        import dask
+
+        tasks, order = self._tasks(function, rows, vectors)
+        return np.concatenate(dask.compute(*tasks), axis=-1)[..., np.argsort(order)]
+
+    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        import dask
+
+        tasks, _ = self._tasks(function, rows, vectors)
+        while len(tasks) > 1:
+            tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
+        return tasks[0].compute()
+
+    def take(self, rows: Array) -> Array:
+        """A few rows, in this process."""
+        return np.ascontiguousarray(self.map(np.transpose, rows).T)
+
+
+def _call(function: Callable, *arguments: Any) -> Any:
+    return function(*arguments)

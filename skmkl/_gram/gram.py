@@ -1,0 +1,122 @@
+"""The one interface through which solvers and bounds read kernel values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .._utils.arrays import Array, chunks
+from .._utils.resources import Resources
+from .low_rank import FeatureSource
+from .source import Source, upper_tiles
+from .stored import StoredSource
+
+_TILE_VALUES = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Gram:
+    """Some kernels of a source on some of its rows, each multiplied by a factor.
+
+    `take`, `select` and `divided` return views: they copy no kernel values.
+    """
+
+    source: Source
+    rows: Array
+    kernels: Array
+    factors: Array
+
+    @classmethod
+    def of(cls, source: Source) -> "Gram":
+        count = source.n_kernels
+        return cls(source, np.arange(source.n_rows), np.arange(count), np.ones(count))
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.rows)
+
+    @property
+    def n_kernels(self) -> int:
+        return len(self.kernels)
+
+    @property
+    def resources(self) -> Resources:
+        return self.source.resources
+
+    @property
+    def is_low_rank(self) -> bool:
+        return isinstance(self.source, FeatureSource)
+
+    def take(self, rows: Array) -> "Gram":
+        """The view on some rows, which may repeat."""
+        return replace(self, rows=self.rows[rows])
+
+    def select(self, kernels: Array | slice) -> "Gram":
+        """The view on some kernels."""
+        return replace(self, kernels=self.kernels[kernels], factors=self.factors[kernels])
+
+    def divided(self, scales: Array) -> "Gram":
+        """The view with each kernel divided by its scale."""
+        return replace(self, factors=self.factors / scales)
+
+    def for_repeated_use(self) -> "Gram":
+        """The same values, stored if that is quicker and they leave the solver its share."""
+        rows, positions = np.unique(self.rows, return_inverse=True)
+        size = len(rows) ** 2 * (self.n_kernels + 2)
+        if size > self.resources.capacity or not self.source.worth_storing(self.kernels, rows):
+            return self
+        source = StoredSource(self.source.fill(self.kernels, rows), self.resources)
+        return Gram(source, positions, np.arange(self.n_kernels), self.factors)
+
+    @cached_property
+    def diagonals(self) -> Array:
+        """K_m(i, i), shape (n_kernels, n_rows)."""
+        values = self.source.diagonals(self.kernels, self.rows)
+        return values if (self.factors == 1).all() else values * self.factors[:, None]
+
+    def products(self, coef: Array) -> Array:
+        """K_m @ coef, shape (n_kernels, n_rows). A matrix of coefficients adds a first axis."""
+        vectors = np.atleast_2d(coef)
+        support = np.flatnonzero(vectors.any(axis=0))
+        vectors = np.ascontiguousarray(vectors[:, support])
+        values = self.source.products(self.kernels, self.rows[support], vectors, self.rows)
+        values *= self.factors[:, None]
+        return values if coef.ndim == 2 else values[0]
+
+    def norms(self, coef: Array) -> Array:
+        """coef' K_m coef for each kernel."""
+        support = np.flatnonzero(coef)
+        return self.source.norms(self.kernels, self.rows[support], coef[support]) * self.factors
+
+    def combine(self, weights: Array, rows: Array, columns: Array | None = None) -> Array:
+        """A block of sum_m weights[m] K_m; without columns, the symmetric one on the rows."""
+        used = np.flatnonzero(weights)
+        return self.source.combine(
+            self.kernels[used],
+            weights[used] * self.factors[used],
+            self.rows[rows],
+            None if columns is None else self.rows[columns],
+        )
+
+    def apply(self, weights: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        """coef @ K_theta[rows, columns]."""
+        used, support = np.flatnonzero(weights), np.flatnonzero(coef)
+        places = self.rows[rows[support]], coef[None, support], self.rows[columns]
+        return (weights * self.factors)[used] @ self.source.products(self.kernels[used], *places)[0]
+
+    def block(self, rows: Array | slice, columns: Array | slice) -> Array:
+        """Shape (n_kernels, len(rows), len(columns)). The caller keeps it small."""
+        values = self.source.block(self.kernels, self.rows[rows], self.rows[columns])
+        if (self.factors != 1).any():
+            values *= self.factors[:, None, None]
+        return values
+
+    def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
+        """Views on so few kernels that blocks of the given size stay small."""
+        for kernels in chunks(self.n_kernels, _TILE_VALUES / max(values_per_kernel, 1)):
+            yield kernels, self.select(kernels)
+
+    def tiles(self, side: int) -> list[tuple[slice, slice]]:
+        """Square tiles of the upper triangle."""
+        return list(upper_tiles(self.n_rows, side, side))

@@ -1,0 +1,224 @@
+"""Grams given by features, K_m = Phi_m Phi_m', at a cost linear in the rows."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import sparse
+
+from .._utils.arrays import Array, chunks
+from .._utils.resources import Resources
+from ..kernels._joined import Bundle, Joined
+from .on_demand import kernel_products
+from .source import Source
+
+# Newton's method factors a matrix with a row for each feature, so wider linear kernels get
+# Nystrom features like any other.
+MAX_EXACT_FEATURES = 4096
+_BLOCK_ROWS = 8192
+_SERIAL = Resources(n_jobs=1)
+
+
+class FeatureMap:
+    """Exact features for linear kernels, and Nystrom features for the others.
+
+    A function of kernel m is a vector w, or its `expansion`: coefficients on the kernel's values
+    at the landmarks, or on the exact features. Either way its norm is |w|, in the exact space.
+    """
+
+    def __init__(self, kernel: Joined, landmarks: Bundle) -> None:
+        self.kernel, self.landmarks = kernel, landmarks
+        self.whitening: list[Array | None] = []
+        self.sizes = np.zeros(kernel.n_kernels, dtype=np.intp)
+        for m in range(kernel.n_kernels):
+            exact = self._exact(landmarks, m)
+            if exact is not None and exact.shape[1] <= max(MAX_EXACT_FEATURES, len(landmarks)):
+                self.whitening.append(None)
+                self.sizes[m] = exact.shape[1]
+                continue
+            values, vectors = np.linalg.eigh(kernel.stack(landmarks, landmarks, np.array([m]))[0])
+            kept = values > 1e-11 * max(values[-1], 1e-300)
+            self.whitening.append(vectors[:, kept] / np.sqrt(values[kept]))
+            self.sizes[m] = kept.sum()
+        self.is_exact = np.array([matrix is None for matrix in self.whitening])
+
+    def _exact(self, data: Bundle, m: int) -> Any:
+        owner = self.kernel.owner_[m]
+        return self.kernel.parts_[owner].kernel.features(data.part(owner))
+
+    def expansion(self, m: int, w: Array) -> Array:
+        matrix = self.whitening[m]
+        return w if matrix is None else matrix @ w
+
+    def features(self, data: Bundle, kernels: Array) -> Array:
+        """The kernels' features side by side."""
+        ends = np.cumsum(self.sizes[kernels])
+        out = np.empty((len(data), ends[-1] if len(ends) else 0))
+        sampled = kernels[~self.is_exact[kernels]]
+        for rows in chunks(len(data), 256):
+            values = iter(self.kernel.stack(data[rows], self.landmarks, sampled))
+            for m, end in zip(kernels, ends, strict=True):
+                matrix = self.whitening[m]
+                part = self._exact(data[rows], m) if matrix is None else next(values) @ matrix
+                out[rows, end - self.sizes[m] : end] = (
+                    part.toarray() if sparse.issparse(part) else part
+                )
+        return out
+
+    def forward(self, data: Bundle, kernels: Array, expansions: list[Array]) -> Array:
+        return evaluate_expansions(
+            self.kernel, self.landmarks, data, kernels, self.is_exact[kernels], expansions
+        )
+
+    def backward(self, data: Bundle, coef: Array, kernels: Array) -> Array:
+        """Phi_m' coef for each kernel, end to end."""
+        sampled = kernels[~self.is_exact[kernels]]
+        vectors = np.broadcast_to(coef, (len(sampled), len(coef)))
+        count = len(self.landmarks)
+        sums = iter(
+            kernel_products(self.kernel, sampled, data, vectors, self.landmarks, count, _SERIAL)
+        )
+        parts = []
+        for m in kernels:
+            matrix = self.whitening[m]
+            parts.append(coef @ self._exact(data, m) if matrix is None else next(sums) @ matrix)
+        return np.concatenate(parts)
+
+
+def evaluate_expansions(
+    kernel: Joined,
+    landmarks: Bundle,
+    data: Bundle,
+    kernels: Array,
+    is_exact: Array,
+    expansions: list[Array],
+) -> Array:
+    """Each kernel's function on the rows, shape (kernels, rows)."""
+    out = np.empty((len(kernels), len(data)))
+    for k in np.flatnonzero(is_exact):
+        owner = kernel.owner_[kernels[k]]
+        out[k] = kernel.parts_[owner].kernel.features(data.part(owner)) @ expansions[k]
+    if len(sampled := np.flatnonzero(~is_exact)):
+        coef = np.array([expansions[k] for k in sampled])
+        out[sampled] = kernel_products(
+            kernel, kernels[sampled], landmarks, coef, data, len(data), _SERIAL
+        )
+    return out
+
+
+class Blocks(Protocol):
+    """Prepared rows, wherever they live."""
+
+    n_rows: int
+
+    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        """`function(data, *vectors)` on blocks of the rows, joined along the last axis."""
+
+    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        """The same, added up."""
+
+
+class LocalBlocks:
+    """Prepared rows in this process."""
+
+    def __init__(self, data: Bundle, resources: Resources) -> None:
+        self.data, self.resources, self.n_rows = data, resources, len(data)
+
+    def _results(self, function: Callable, rows: Array, vectors: tuple) -> Iterator[Array]:
+        def run(part: slice) -> Array:
+            return function(self.data[rows[part]], *(vector[part] for vector in vectors))
+
+        parts = chunks(len(rows), _BLOCK_ROWS)
+        for batch in chunks(len(parts), 8):  # few results are alive at once
+            yield from self.resources.in_threads(run, parts[batch], 2000 * len(rows))
+
+    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        return np.concatenate(list(self._results(function, rows, vectors)), axis=-1)
+
+    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        results = self._results(function, rows, vectors)
+        total = next(results)
+        for result in results:
+            total += result
+        return total
+
+
+def _transposed(features: FeatureMap, kernels: Array, data: Bundle) -> Array:
+    return features.features(data, kernels).T
+
+
+def _landmark_means(features: FeatureMap, kernels: Array, data: Bundle) -> Array:
+    count = len(features.landmarks)
+    coef = np.full((len(kernels), count), 1 / count)
+    return kernel_products(
+        features.kernel, kernels, features.landmarks, coef, data, len(data), _SERIAL
+    )
+
+
+def _second_moments(features: FeatureMap, kernels: Array, data: Bundle, weights: Array) -> Array:
+    size = features.sizes[kernels].sum() + 1
+    out = np.zeros((size, size))
+    for rows in chunks(len(data), 2048):
+        root = np.sqrt(weights[rows])[:, None]
+        values = np.hstack([features.features(data[rows], kernels) * root, root])
+        out += values.T @ values
+    return out
+
+
+class FeatureSource(Source):
+    """A feature map on blocks of rows. No feature outlives the block that it belongs to.
+
+    `diagonals` are the exact kernels': the scales and the bounds need those.
+    """
+
+    def __init__(self, features: FeatureMap, blocks: Blocks, resources: Resources) -> None:
+        self.map, self.blocks, self.resources = features, blocks, resources
+        self.n_rows, self.n_kernels = blocks.n_rows, features.kernel.n_kernels
+
+    def split(self, kernels: Array, vector: Array) -> list[Array]:
+        """A vector over the features of some kernels, cut into one for each."""
+        return np.split(vector, np.cumsum(self.map.sizes[kernels])[:-1])
+
+    def forward(self, kernels: Array, rows: Array, w: Array) -> Array:
+        """Phi_m w_m, shape (kernels, rows)."""
+        expansions = list(map(self.map.expansion, kernels, self.split(kernels, w)))
+        return self.blocks.map(
+            partial(self.map.forward, kernels=kernels, expansions=expansions), rows
+        )
+
+    def backward(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Phi' coef."""
+        support = np.flatnonzero(coef)
+        if len(support) == 0:
+            return np.zeros(self.map.sizes[kernels].sum())
+        function = partial(self.map.backward, kernels=kernels)
+        return self.blocks.sum(function, rows[support], coef[support])
+
+    def features(self, kernels: Array, rows: Array) -> Array:
+        """Phi on a few rows."""
+        return self.blocks.map(partial(_transposed, self.map, kernels), rows).T
+
+    def second_moments(self, kernels: Array, rows: Array, weights: Array) -> Array:
+        """[Phi, 1]' diag(weights) [Phi, 1]."""
+        return self.blocks.sum(partial(_second_moments, self.map, kernels), rows, weights)
+
+    def landmark_means(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
+        """The exact kernels' means over the landmarks: against each row, and against themselves."""
+        function = partial(_landmark_means, self.map, kernels)
+        return self.blocks.map(function, rows), function(self.map.landmarks).mean(axis=1)
+
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self.blocks.map(partial(self.map.kernel.diagonal, members=kernels), rows)
+
+    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        left, right = (self.split(kernels, self.features(kernels, r).T) for r in (rows, columns))
+        return np.array([a.T @ b for a, b in zip(left, right, strict=True)])
+
+    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        return np.array(
+            [self.forward(kernels, columns, self.backward(kernels, rows, c)) for c in coef]
+        )
+
+    def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        return np.array([v @ v for v in self.split(kernels, self.backward(kernels, rows, coef))])

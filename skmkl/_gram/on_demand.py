@@ -1,0 +1,141 @@
+"""Kernel values computed tile by tile when they are needed, and then forgotten."""
+
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array, chunks
+from .._utils.compiled import compiled
+from .._utils.resources import Resources
+from ..kernels import Kernel
+from .source import Source, upper_tiles
+from .stored import mirror
+
+# A tile fits the second-level cache, and is large enough to hide the cost of a Python call.
+_HEIGHT, _WIDTH = 96, 512
+_TILE_VALUES = 2**21
+
+
+@compiled
+def _scatter(tile: Array, top: int, left: int, first: int, stack: Array) -> None:
+    """Write a (kernels, rows, columns) tile and its mirror image into a stack."""
+    count, height, width = tile.shape
+    for i in range(height):
+        for j in range(width):
+            upper = stack[top + i, left + j, first : first + count]
+            for k in range(count):
+                upper[k] = tile[k, i, j]
+    if left == top:  # written whole, so that the probe can see an asymmetric kernel
+        return
+    for j in range(width):
+        for i in range(height):
+            upper = stack[top + i, left + j, first : first + count]
+            lower = stack[left + j, top + i, first : first + count]
+            for k in range(count):
+                lower[k] = upper[k]
+
+
+def kernel_products(
+    kernel: Kernel,
+    members: Array,
+    A: Any,
+    coef: Array,
+    B: Any,
+    n_columns: int,
+    resources: Resources,
+) -> Array:
+    """`coef[k] @ K_k(A, B)` for each member k, in bounded memory."""
+    out = np.zeros((len(members), n_columns))
+    height = coef.shape[1]
+    width = max(_WIDTH, _HEIGHT * _WIDTH // max(height, 1))
+    lefts = [(part, A[np.arange(part.start, part.stop)]) for part in chunks(height, _HEIGHT)]
+
+    def fill(columns: slice) -> None:
+        right = B[np.arange(columns.start, columns.stop)]
+        for some in _member_chunks(len(members), min(height, _HEIGHT) * min(width, n_columns)):
+            for rows, left in lefts:
+                out[some, columns] += kernel.products(left, right, members[some], coef[some, rows])
+
+    resources.in_threads(fill, chunks(n_columns, width), height * n_columns * 2)
+    return out
+
+
+def _member_chunks(n_members: int, tile_size: int) -> list[slice]:
+    return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
+
+
+class KernelSource(Source):
+    """A fitted kernel and its prepared rows."""
+
+    def __init__(self, kernel: Kernel, data: Any, n_rows: int, resources: Resources) -> None:
+        self.kernel, self.data = kernel, data
+        self.n_rows, self.n_kernels, self.resources = n_rows, kernel.n_kernels, resources
+
+    def _triangle(self, n_rows: int) -> list[tuple[slice, slice]]:
+        return list(upper_tiles(n_rows, np.clip(n_rows / 4, 48, _HEIGHT), _WIDTH))
+
+    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        values = self.kernel.stack(self.data[rows], self.data[columns], kernels)
+        return values if self.kernel.positive_definite else values.copy()  # it may be the user's
+
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self.kernel.diagonal(self.data[rows], kernels)
+
+    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        left, right = self.data[rows], self.data[columns]
+        vectors = (np.broadcast_to(vector, (len(kernels), len(rows))) for vector in coef)
+        results = [
+            kernel_products(self.kernel, kernels, left, vector, right, len(columns), self.resources)
+            for vector in vectors
+        ]
+        return results[0][None] if len(results) == 1 else np.stack(results)
+
+    def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        def share(tile: tuple[slice, slice]) -> Array:
+            top, side = tile
+            A, B, out = self.data[rows[top]], self.data[rows[side]], np.empty(len(kernels))
+            for some in _member_chunks(len(kernels), len(rows[top]) * len(rows[side])):
+                factors = np.broadcast_to(coef[top], (len(kernels[some]), len(coef[top])))
+                out[some] = self.kernel.products(A, B, kernels[some], factors) @ coef[side]
+            return out if top == side else 2 * out
+
+        work = len(rows) ** 2 * len(kernels) / 6
+        shares = self.resources.in_threads(share, self._triangle(len(rows)), work)
+        return sum(shares, np.zeros(len(kernels)))
+
+    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        others = rows if columns is None else columns
+        out = np.zeros((len(rows), len(others)))
+
+        def fill(tile: tuple[slice, slice]) -> None:
+            top, side = tile
+            A, B = self.data[rows[top]], self.data[others[side]]
+            for some in _member_chunks(len(kernels), out[tile].size):
+                out[tile] += self.kernel.combine(A, B, kernels[some], weights[some])
+
+        if columns is None:
+            tiles = self._triangle(len(rows))
+        else:
+            tiles = [
+                (i, j) for i in chunks(len(rows), _HEIGHT) for j in chunks(len(others), _WIDTH)
+            ]
+        self.resources.in_threads(fill, tiles, out.size)
+        if columns is None:
+            mirror(out)
+        return out
+
+    def fill(self, kernels: Array, rows: Array) -> Array:
+        stack = np.empty((len(rows), len(rows), len(kernels)))
+
+        def fill(tile: tuple[slice, slice]) -> None:
+            top, side = tile
+            A, B = self.data[rows[top]], self.data[rows[side]]
+            for some in _member_chunks(len(kernels), len(rows[top]) * len(rows[side])):
+                values = np.ascontiguousarray(self.kernel.stack(A, B, kernels[some]))
+                _scatter(values, top.start, side.start, some.start, stack)
+
+        self.resources.in_threads(fill, self._triangle(len(rows)), stack.size)
+        return stack
+
+    def worth_storing(self, kernels: Array, rows: Array) -> bool:
+        return True

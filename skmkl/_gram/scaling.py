@@ -1,0 +1,103 @@
+"""The number that each kernel is divided by before it competes for weight."""
+
+import numpy as np
+from scipy.linalg import eigvalsh, lapack, solve_triangular
+
+from .._utils.arrays import Array, spread
+from .gram import Gram
+from .moments import Moments
+
+SCALINGS = ("auto", "variance", "trace", "tail", None)
+RESOLVED_SCALINGS = (*SCALINGS[1:], "tail_within_views")
+TAIL_FLOOR = 0.03
+TAIL_ROWS = 2048
+_MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 96, 4, 128, 48
+
+
+def resolve(scaling: str | None, families: list[Array], n_kernels: int) -> str | None:
+    """What "auto" means for these kernels."""
+    if scaling != "auto":
+        return scaling
+    if not families:
+        return "variance"
+    return "tail" if len(families[0]) == n_kernels else "tail_within_views"
+
+
+def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
+    """The share of each kernel's variance in its largest centred eigenvalues.
+
+    They come from Nystrom's method, on landmarks spread evenly from the central rows to the
+    outlying ones. That order depends on the kernels' values alone, not on the rows' order.
+    """
+    row_means = gram.products(shares)
+    means = row_means @ shares
+    variances = np.maximum(gram.diagonals @ shares - means, 1e-300)
+    landmarks = rows = np.arange(gram.n_rows)
+    if gram.n_rows > _EXACT_ROWS:
+        order = np.argsort((1 / variances) @ row_means, kind="stable")
+        count = _LANDMARKS_PER_EIGENVALUE * n_head
+        landmarks = np.unique(
+            order[shares[order].cumsum().searchsorted((rows[:count] + 0.5) / count)]
+        )
+    heads = np.zeros(gram.n_kernels)
+    for kernels, part in gram.batches(len(rows) * len(landmarks) / 4):
+        for m, block in enumerate(part.block(landmarks, rows), kernels.start):
+            block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
+            inner = block[:, landmarks]
+            lower, pivots, rank, _ = lapack.dpstrf(inner, lower=True, tol=1e-9 * variances[m])
+            if rank:
+                sides = block[pivots[:rank] - 1] * np.sqrt(shares)
+                features = solve_triangular(
+                    lower[:rank, :rank], sides, lower=True, check_finite=False
+                )
+                heads[m] = eigvalsh(features @ features.T, check_finite=False)[-n_head:].sum()
+    return heads / variances
+
+
+def tail_shares(
+    gram: Gram, weights: Array, n_rows: int, variances: Array, families: list[Array]
+) -> Array:
+    """An estimate of the share of each variance beyond the largest sqrt(n_rows) eigenvalues.
+
+    Along a family of widths it is a smooth function of the variance, so a long family is measured
+    at a few knots.
+    """
+    rows = spread(gram.n_rows, TAIL_ROWS)
+    measured = np.ones(gram.n_kernels, dtype=bool)
+    ordered = [
+        family[np.argsort(variances[family])] for family in families if len(family) > _MAX_KNOTS
+    ]
+    for family in ordered:
+        measured[family] = False
+        measured[family[np.linspace(0, len(family) - 1, _MAX_KNOTS).astype(int)]] = True
+    tails = np.zeros(gram.n_kernels)
+    n_head = min(int(np.sqrt(n_rows)), _MAX_HEAD)
+    part = gram.take(rows).select(np.flatnonzero(measured))
+    tails[measured] = 1 - _head_shares(part, weights[rows] / weights[rows].sum(), n_head)
+    for family in ordered:
+        knots = family[measured[family]]
+        tails[family] = np.interp(variances[family], variances[knots], tails[knots])
+    return np.clip(tails, TAIL_FLOOR, 1)
+
+
+def kernel_scales(
+    scaling: str | None,
+    moments: Moments,
+    families: list[Array],
+    gram: Gram,
+    weights: Array,
+    n_rows: int,
+) -> Array:
+    """The scales. `gram` and `weights` may be a sample of the `n_rows` distinct rows."""
+    scales = np.array(moments.traces if scaling == "trace" else moments.variances)
+    if scaling == "tail":
+        scales *= tail_shares(gram, weights, n_rows, moments.variances, families)
+    elif scaling == "tail_within_views":
+        members = np.concatenate(families)
+        local = np.split(np.arange(len(members)), np.cumsum([len(f) for f in families])[:-1])
+        tails = tail_shares(
+            gram.select(members), weights, n_rows, moments.variances[members], local
+        )
+        for family, positions in zip(families, local, strict=True):
+            scales[family] *= tails[positions] / tails[positions].min()
+    return np.where(moments.constant | (scaling is None), 1.0, scales)

@@ -1,0 +1,188 @@
+"""Grams held in memory, in the layout of precomputed input: (rows, rows, kernels).
+
+The caller's stack is therefore read where it lies. Its rows are contiguous across all kernels,
+so a product with a sparse vector streams through the support vectors' rows alone.
+"""
+
+import numpy as np
+
+from .._utils.arrays import Array, chunks
+from .._utils.compiled import compiled
+from .._utils.resources import Resources
+from .source import Source
+
+# A compiled call reads at most this many values, so that Ctrl-C is soon heard.
+_VALUES_PER_CALL = 2e7
+_STRIP = 1024
+
+
+@compiled
+def _add_rows(flat: Array, rows: Array, coef: Array, out: Array) -> None:
+    """out += coef @ flat[rows], four rows at a time."""
+    whole = len(rows) - len(rows) % 4
+    for i in range(0, whole, 4):
+        for start in range(0, flat.shape[1], _STRIP):
+            stop = start + _STRIP
+            r0, r1 = flat[rows[i], start:stop], flat[rows[i + 1], start:stop]
+            r2, r3 = flat[rows[i + 2], start:stop], flat[rows[i + 3], start:stop]
+            for v in range(len(coef)):
+                c0, c1, c2, c3 = coef[v, i], coef[v, i + 1], coef[v, i + 2], coef[v, i + 3]
+                target = out[v, start:stop]
+                for j in range(len(target)):
+                    target[j] += c0 * r0[j] + c1 * r1[j] + c2 * r2[j] + c3 * r3[j]
+    for i in range(whole, len(rows)):
+        row = flat[rows[i]]
+        for v in range(len(coef)):
+            c0, target = coef[v, i], out[v]
+            for j in range(len(target)):
+                target[j] += c0 * row[j]
+
+
+@compiled
+def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Array) -> None:
+    """As `_add_rows`, for a few columns."""
+    for v in range(len(coef)):
+        for i in range(len(rows)):
+            row, factor = stack[rows[i]], coef[v, i]
+            for j in range(len(columns)):
+                entry, target = row[columns[j]], out[v, j]
+                for k in range(len(target)):
+                    target[k] += factor * entry[k]
+
+
+@compiled
+def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Array:
+    """Some rows' share of the quadratic forms, from the upper triangle."""
+    out = np.zeros(stack.shape[2])
+    for i in range(start, stop):
+        row = stack[rows[i]]
+        for j in range(i, len(rows)):
+            factor, entry = coef[i] * coef[j] * (1.0 if i == j else 2.0), row[rows[j]]
+            for k in range(len(out)):
+                out[k] += factor * entry[k]
+    return out
+
+
+@compiled
+def _combine(
+    stack: Array,
+    kernels: Array,
+    weights: Array,
+    rows: Array,
+    columns: Array,
+    skip: int,
+    out: Array,
+) -> None:
+    """With skip >= 0, row i begins at column skip + i: the upper triangle."""
+    width = np.uint64(stack.shape[2])
+    for i in range(len(rows)):
+        row, target = stack[rows[i]].ravel(), out[i]
+        for j in range(0 if skip < 0 else skip + i, len(columns)):
+            base, total = np.uint64(columns[j]) * width, 0.0
+            for k in range(len(kernels)):
+                total += weights[k] * row[base + np.uint64(kernels[k])]
+            target[j] = total
+
+
+@compiled
+def mirror(matrix: Array) -> None:
+    """Copy the upper triangle onto the lower, tile by tile."""
+    size = len(matrix)
+    for top in range(0, size, 32):
+        for left in range(0, top + 1, 32):
+            for i in range(top, min(top + 32, size)):
+                for j in range(left, min(left + 32, i)):
+                    matrix[i, j] = matrix[j, i]
+
+
+@compiled
+def _gather(stack: Array, kernels: Array, rows: Array, columns: Array) -> Array:
+    out = np.empty((len(kernels), len(rows), len(columns)))
+    for i in range(len(rows)):
+        row = stack[rows[i]]
+        for start in range(0, len(columns), 32):
+            some = columns[start : start + 32]
+            for k in range(len(kernels)):
+                target, kernel = out[k, i, start : start + 32], np.uint64(kernels[k])
+                for j in range(len(some)):
+                    target[j] = row[np.uint64(some[j]), kernel]
+    return out
+
+
+@compiled
+def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, out: Array) -> None:
+    for i in range(start, stop):
+        row = stack[rows[i]]
+        for j in range(i, len(rows)):
+            entry, upper, lower = row[rows[j]], out[i, j], out[j, i]
+            for k in range(len(kernels)):
+                upper[k] = lower[k] = entry[np.uint64(kernels[k])]
+
+
+class StoredSource(Source):
+    """A C-contiguous float64 stack, which is never written to."""
+
+    def __init__(self, stack: Array, resources: Resources) -> None:
+        self._stack = stack
+        self.n_rows, _, self.n_kernels = stack.shape
+        self.resources = resources
+
+    @property
+    def stack(self) -> Array:
+        view = np.asarray(self._stack).view()
+        view.flags.writeable = False  # one compiled signature serves memory maps too
+        return view
+
+    def _row_chunks(self, n_rows: int, n_columns: int) -> list[slice]:
+        return chunks(n_rows, _VALUES_PER_CALL / max(n_columns * self.n_kernels, 1))
+
+    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        return _gather(self.stack, kernels, rows, columns)
+
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self._stack[rows, rows].T[kernels]
+
+    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        few = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
+        stack, width = self.stack, len(columns) if few else self.n_rows
+
+        def add(part: slice) -> Array:
+            out = np.zeros((len(coef), width, self.n_kernels))
+            factors = np.ascontiguousarray(coef[:, part])
+            if few:
+                _add_entries(stack, rows[part], factors, columns, out)
+            else:
+                flat = stack.reshape(self.n_rows, -1)
+                _add_rows(flat, rows[part], factors, out.reshape(len(coef), -1))
+            return out
+
+        parts = self._row_chunks(len(rows), width) or [slice(0)]
+        first, *rest = self.resources.in_threads(add, parts, len(rows) * width * self.n_kernels / 4)
+        out = sum(rest, first)
+        out = out if few else out.take(columns, axis=1)
+        return out.transpose(0, 2, 1).take(kernels, axis=1)
+
+    def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        out = np.zeros(self.n_kernels)
+        for part in self._row_chunks(len(rows), len(rows)):
+            out += _norms(self.stack, rows, coef, part.start, part.stop)
+        return out[kernels]
+
+    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        others = rows if columns is None else columns
+        out = np.empty((len(rows), len(others)))
+        for part in self._row_chunks(len(rows), len(others)):
+            skip = part.start if columns is None else -1
+            _combine(self.stack, kernels, weights, rows[part], others, skip, out[part])
+        if columns is None:
+            mirror(out)
+        return out
+
+    def fill(self, kernels: Array, rows: Array) -> Array:
+        out = np.empty((len(rows), len(rows), len(kernels)))
+        for part in self._row_chunks(len(rows), len(rows)):
+            _compact(self.stack, kernels, rows, part.start, part.stop, out)
+        return out
+
+    def worth_storing(self, kernels: Array, rows: Array) -> bool:
+        return 3 * len(kernels) <= self.n_kernels

@@ -1,0 +1,1 @@
+"""The bottom layer: helpers that know nothing of kernels."""

@@ -1,0 +1,44 @@
+"""Array types and small array helpers."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def chunks(length: int, size: float) -> list[slice]:
+    """Consecutive slices of at most `size` items that cover `range(length)`."""
+    step = max(int(size), 1)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def spread(length: int, count: int) -> Array:
+    """At most `count` evenly spaced positions in `range(length)`."""
+    if length <= count:
+        return np.arange(length)
+    return ((np.arange(count) + 0.5) * (length / count)).astype(np.intp)
+
+
+def largest(values: Array, count: int) -> Array:
+    """The positions of the `count` largest values, in no particular order."""
+    if count >= len(values):
+        return np.arange(len(values))
+    return np.argpartition(-values, count)[:count]
+
+
+def p_norm(values: Array, p: float) -> Any:
+    """The p-norm of non-negative values along the last axis, safe from overflow."""
+    top = values.max(axis=-1)
+    if p == np.inf:
+        return top
+    unit = np.where(top > 0, top, 1.0)
+    return top * ((values / unit[..., None]) ** p).sum(axis=-1) ** (1 / p)
+
+
+def conjugate(p: float) -> float:
+    """The exponent q with 1/p + 1/q = 1."""
+    if p == 1:
+        return np.inf
+    return 1.0 if p == np.inf else p / (p - 1)

@@ -1,0 +1,46 @@
+"""Checks of parameter values, with one wording for all of them."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def check_option(name: str, value: Any, options: Collection) -> None:
+    """Refuse a value that is not one of the options."""
+    if not (value is None or isinstance(value, str)) or value not in options:
+        listed = ", ".join(map(repr, options))
+        raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    """Refuse anything but a boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+
+
+def check_number(
+    name: str, value: Any, interval: str, *, integer: bool = False, also: Collection = ()
+) -> None:
+    """Refuse a value outside an interval written as "(0, 1]", unless it is in `also`."""
+    if (value is None or isinstance(value, str)) and value in also:
+        return
+    low, high = map(float, interval[1:-1].split(","))
+    if isinstance(value, Integral if integer else Real) and not isinstance(value, bool):
+        number = float(value)
+        above = number >= low if interval[0] == "[" else number > low
+        below = number <= high if interval[-1] == "]" else number < high
+        if above and below:
+            return
+    others = "".join(f" or {other!r}" for other in also)
+    kind = "an integer" if integer else "a number"
+    raise ValueError(f"{name} must be {kind} in {interval}{others}; got {value!r}.")
+
+
+def check_numbers(name: str, values: Any, interval: str) -> None:
+    """Refuse anything but a non-empty sequence of numbers in an interval."""
+    if isinstance(values, str) or np.ndim(values) != 1 or len(values) == 0:
+        raise ValueError(f"{name} must be a non-empty list of numbers; got {values!r}.")
+    for value in values:
+        check_number(f"Each value of {name}", value, interval)

@@ -1,0 +1,23 @@
+"""Kernels, and banks of kernels."""
+
+from ._base import Kernel
+from ._dot import Linear, Polynomial
+from ._foreign import Lookup
+from ._radial import RBF, Chi2, GaussianBank, Laplacian
+from ._sequences import Spectrum, WeightedDegree
+from ._wrappers import PerFeature, Transformed
+
+__all__ = [
+    "RBF",
+    "Chi2",
+    "GaussianBank",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Lookup",
+    "PerFeature",
+    "Polynomial",
+    "Spectrum",
+    "Transformed",
+    "WeightedDegree",
+]

@@ -1,0 +1,122 @@
+"""The kernel interface."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from .._utils.arrays import Array, chunks
+from .._utils.tables import as_numeric, n_rows
+
+
+class Kernel(BaseEstimator):
+    """Base class of kernels, and of banks of kernels that share their input.
+
+    A new kernel implements :meth:`evaluate`, and declares what is known of it by overriding
+    the attributes below. The defaults claim nothing, so they are always safe for a kernel that
+    takes nothing from the data.
+
+    Attributes
+    ----------
+    supremum : float
+        An upper limit of ``k(x, x)`` over the whole input space, from the kernel's form.
+    non_negative : bool
+        Whether ``k(x, z) >= 0`` everywhere.
+    positive_definite : bool
+        Whether the form guarantees positive semi-definite Grams. If not, they are probed.
+    description_length : float
+        The nats that the bounds must pay for what :meth:`fit` chose from a countable set.
+    uncovered : tuple of str
+        What :meth:`fit` took from the rows and the bounds cannot pay for.
+    cautions : tuple of str
+        Warnings about the data that :meth:`fit` saw.
+    takes_objects : bool
+        Whether the rows may be arbitrary objects, such as strings, in a plain list.
+    n_kernels : int
+        The number of kernels. A bank also overrides :meth:`stack`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from scipy.spatial.distance import cdist
+    >>> from skmkl.kernels import Kernel
+    >>> class Cauchy(Kernel):
+    ...     supremum, non_negative, positive_definite = 1.0, True, True
+    ...     def evaluate(self, A, B):
+    ...         return 1 / (1 + cdist(A, B, "sqeuclidean"))
+    >>> Cauchy()([[0.0]], [[0.0], [1.0]])
+    array([[1. , 0.5]])
+    """
+
+    supremum: float = np.inf
+    non_negative: bool = False
+    positive_definite: bool = False
+    description_length: float = 0.0
+    uncovered: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    takes_objects: bool = False
+    n_kernels: int = 1
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Kernel":
+        """Take what the kernel needs from the training rows, and return it."""
+        return self
+
+    def prepare(self, X: Any) -> Any:
+        """Check rows and convert them to the form that :meth:`evaluate` reads.
+
+        The result must support ``result[array_of_positions]``.
+        """
+        return as_numeric(X)
+
+    def evaluate(self, A: Any, B: Any) -> Array:
+        """The matrix of the kernel's values between two sets of prepared rows."""
+        raise NotImplementedError(f"{type(self).__name__} must implement evaluate(A, B).")
+
+    def __call__(self, A: Any, B: Any = None) -> Array:
+        """The values between two sets of rows. A bank adds a last axis for its members."""
+        A = self.prepare(A)
+        values = self.stack(A, A if B is None else self.prepare(B), np.arange(self.n_kernels))
+        return values[0] if self.n_kernels == 1 else np.moveaxis(values, 0, -1)
+
+    def stack(self, A: Any, B: Any, members: Array) -> Array:
+        """The Grams of some members, shape (n_members, len(A), len(B))."""
+        return checked(self.evaluate(A, B), A, B)[None]
+
+    def diagonal(self, A: Any, members: Array) -> Array:
+        """``k(a, a)`` for some members, shape (n_members, len(A))."""
+        rows = np.arange(n_rows(A))
+        blocks = (A[rows[part]] for part in chunks(len(rows), 64))
+        return np.hstack([np.einsum("kii->ki", self.stack(a, a, members)) for a in blocks])
+
+    def combine(self, A: Any, B: Any, members: Array, weights: Array) -> Array:
+        """The weighted sum of some members' Grams."""
+        return np.tensordot(weights, self.stack(A, B, members), 1)
+
+    def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
+        """``coef[k] @ K_k(A, B)`` for each of some members, shape (n_members, len(B))."""
+        return (coef[:, None] @ self.stack(A, B, members))[:, 0]
+
+    def families(self) -> list[Array]:
+        """Groups of members that are one kernel at several widths."""
+        return []
+
+    def features(self, A: Any) -> Any:
+        """Rows whose dot products are the kernel's values, or None if there are none."""
+        return None
+
+
+def checked(values: Any, A: Any, B: Any) -> Array:
+    """What a kernel returned, as a finite float matrix of the right shape."""
+    values = values.toarray() if hasattr(values, "toarray") else values
+    if np.iscomplexobj(values):
+        raise ValueError("It returned complex values. A kernel's values must be real.")
+    values = np.asarray(values, dtype=np.float64)
+    shape = (n_rows(A), n_rows(B))
+    if values.shape != shape:
+        raise ValueError(
+            f"It returned shape {values.shape}; k(A, B) must have one row for each row of A "
+            f"and one column for each row of B: {shape}."
+        )
+    if not np.isfinite(values).all():
+        raise ValueError("It returned NaN or infinity. Check its parameters, or scale the data.")
+    return values

@@ -1,0 +1,67 @@
+"""Distances between two sets of rows, dense or sparse."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import additive_chi2_kernel, manhattan_distances
+
+from .._utils.arrays import Array, chunks
+from .._utils.compiled import compiled
+
+# |a|^2 + |b|^2 - 2 a.b has lost five digits when it is this small beside its terms.
+_CANCELLATION = 1e-5
+
+
+def dense(X: Any) -> Array:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def squared_norms(X: Any) -> Array:
+    return X.multiply(X).sum(axis=1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+
+
+@compiled
+def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
+    """In place. Entries spoilt by cancellation are set to -1, and counted."""
+    spoilt = 0
+    for i in range(len(left)):
+        row, norm = dots[i], left[i]
+        for j in range(len(right)):
+            size = norm + right[j]
+            distance = size - 2 * row[j]
+            lost = distance < _CANCELLATION * size
+            row[j] = -1.0 if lost else distance
+            spoilt += lost
+    return spoilt
+
+
+def squared_euclidean(A: Any, B: Any) -> Array:
+    """Squared distances that keep their precision however far the rows are from the origin."""
+    left, right = A, B
+    if sparse.issparse(A) or sparse.issparse(B):
+        left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
+    elif A.shape[1] <= 3:
+        return cdist(A, B, "sqeuclidean")
+    else:
+        centre = A.mean(axis=0)
+        left, right = A - centre, B - centre
+    distances = np.ascontiguousarray(dense(left @ right.T))
+    if _dots_to_distances(distances, squared_norms(left), squared_norms(right)):
+        rows, columns = np.divmod(np.flatnonzero(distances < 0), B.shape[0])
+        for part in chunks(len(rows), 2**22 / A.shape[1]):
+            i, j = rows[part], columns[part]
+            distances[i, j] = squared_norms(A[i] - B[j])
+    return distances
+
+
+def manhattan(A: Any, B: Any) -> Array:
+    if sparse.issparse(A) or sparse.issparse(B):
+        return manhattan_distances(sparse.csr_matrix(A), sparse.csr_matrix(B))
+    return cdist(A, B, "cityblock")
+
+
+def chi_squared(A: Any, B: Any) -> Array:
+    """The sum of (a - b)^2 / (a + b), with empty bins skipped."""
+    return -additive_chi2_kernel(np.array(dense(A)), np.array(dense(B)))

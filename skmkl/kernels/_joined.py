@@ -1,0 +1,151 @@
+"""Several kernels, each on its own columns, as one bank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array
+from .._utils.tables import ColumnError, is_frame, n_rows, take_columns
+from ._base import Kernel
+
+Columns = int | tuple[int, ...] | None
+
+
+@dataclass
+class Part:
+    """A fitted kernel, the columns that it reads, and its members' positions in the bank."""
+
+    name: str
+    kernel: Kernel
+    columns: Columns
+    positions: Array
+
+
+@contextmanager
+def blaming(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]:
+    """Put a kernel's name on any error that it raises."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, ColumnError) and columns is not None and not is_frame(X):
+            error.labels = np.atleast_1d(columns)[error.labels].tolist()
+        message = f"Kernel {name!r}: {error}"
+        if isinstance(error, TypeError):
+            raise TypeError(message) from error
+        detail = "" if isinstance(error, ValueError) else f" ({type(error).__name__})"
+        raise ValueError(message + detail) from error
+
+
+class Bundle:
+    """The same rows, prepared for several kernels. Rows are only copied when they are read."""
+
+    def __init__(self, parts: list, rows: Array) -> None:
+        self.parts, self.rows = parts, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Any) -> "Bundle":
+        return Bundle(self.parts, self.rows[rows])
+
+    def part(self, index: int) -> Any:
+        return self.parts[index][self.rows]
+
+    def detached(self, keep: Sequence[int] | None = None) -> "Bundle":
+        """A copy of these rows alone, for some parts. Parts that shared an array still do."""
+        copies: dict[int, Any] = {}
+        parts: list = [None] * len(self.parts)
+        for index in range(len(parts)) if keep is None else keep:
+            key = id(self.parts[index])
+            if key not in copies:
+                data = self.part(index)
+                copies[key] = data.detached() if isinstance(data, Bundle) else data
+            parts[index] = copies[key]
+        return Bundle(parts, np.arange(len(self)))
+
+
+class Joined(Kernel):
+    """A bank whose members belong to several fitted kernels."""
+
+    def join(self, parts: list[Part]) -> "Joined":
+        kernels = [part.kernel for part in parts]
+        self.parts_ = parts
+        self.n_kernels = sum(kernel.n_kernels for kernel in kernels)
+        self.owner_ = np.empty(self.n_kernels, dtype=np.intp)
+        self.member_ = np.empty(self.n_kernels, dtype=np.intp)
+        for index, part in enumerate(parts):
+            self.owner_[part.positions] = index
+            self.member_[part.positions] = np.arange(len(part.positions))
+        self.supremum = max(kernel.supremum for kernel in kernels)
+        self.non_negative = all(kernel.non_negative for kernel in kernels)
+        self.positive_definite = all(kernel.positive_definite for kernel in kernels)
+        self.description_length = sum(kernel.description_length for kernel in kernels)
+        self.uncovered = tuple(dict.fromkeys(x for kernel in kernels for x in kernel.uncovered))
+        self.cautions = tuple(
+            f"Kernel {part.name!r}: {text}" for part in parts for text in part.kernel.cautions
+        )
+        return self
+
+    def prepare(self, X: Any) -> Bundle:
+        selections: dict[Columns, Any] = {}
+        prepared = []
+        for part in self.parts_:
+            if part.columns not in selections:
+                selections[part.columns] = take_columns(X, part.columns)
+            with blaming(part.name, part.columns, X):
+                prepared.append(part.kernel.prepare(selections[part.columns]))
+        return Bundle(prepared, np.arange(n_rows(X)))
+
+    def split(self, members: Array) -> list[tuple[int, Array]]:
+        """For each part that owns some of the members: its index, and where they stand."""
+        if len(self.parts_) == 1:
+            return [(0, np.arange(len(members)))] if len(members) else []
+        owners = self.owner_[members]
+        order = np.argsort(owners, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+        return [(int(owners[group[0]]), group) for group in groups if len(group)]
+
+    def _delegate(
+        self, method: str, rows: tuple[Bundle, ...], members: Array, *per_member: Array
+    ) -> Iterator[tuple[Array, Array]]:
+        for index, where in self.split(members):
+            part = self.parts_[index]
+            data = [bundle.part(index) for bundle in rows]
+            extras = [values[where] for values in per_member]
+            with blaming(part.name):
+                result = getattr(part.kernel, method)(*data, self.member_[members[where]], *extras)
+            yield where, result
+
+    @staticmethod
+    def _assemble(shape: tuple[int, ...], pieces: Iterator[tuple[Array, Array]]) -> Array:
+        out = np.empty(shape)
+        for where, values in pieces:
+            if len(where) == len(out):
+                return values
+            out[where] = values
+        return out
+
+    def stack(self, A: Bundle, B: Bundle, members: Array) -> Array:
+        pieces = self._delegate("stack", (A, B), members)
+        return self._assemble((len(members), len(A), len(B)), pieces)
+
+    def diagonal(self, A: Bundle, members: Array) -> Array:
+        return self._assemble((len(members), len(A)), self._delegate("diagonal", (A,), members))
+
+    def combine(self, A: Bundle, B: Bundle, members: Array, weights: Array) -> Array:
+        total = None
+        for _, values in self._delegate("combine", (A, B), members, weights):
+            total = values if total is None else np.add(total, values, out=total)
+        return np.zeros((len(A), len(B))) if total is None else total
+
+    def products(self, A: Bundle, B: Bundle, members: Array, coef: Array) -> Array:
+        pieces = self._delegate("products", (A, B), members, coef)
+        return self._assemble((len(members), len(B)), pieces)
+
+    def families(self) -> list[Array]:
+        return [part.positions[group] for part in self.parts_ for group in part.kernel.families()]

@@ -1,0 +1,68 @@
+"""Rows that lack a whole view."""
+
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array, chunks
+from .._utils.tables import is_missing, n_rows, take_rows
+from ._base import Kernel
+from ._joined import Bundle
+from ._wrappers import Wrapper
+
+
+class MeanImputed(Wrapper):
+    """A kernel that puts each wholly missing row at the training mean in feature space.
+
+    Prepared rows are a bundle of the inner kernel's rows, a mask of the missing ones, and each
+    row's inner product with the mean. A missing row borrows a present one's place in the first.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        present = np.flatnonzero(~is_missing(X).all(axis=1))
+        if len(present) == 0:
+            raise ValueError("Its view is missing in every training row. Drop the entry.")
+        X = take_rows(X, present)
+        weights = np.ones(len(present)) if sample_weight is None else sample_weight[present]
+        self.kernel.fit(X, None if y is None else y[present], weights)
+        self._adopt(self.kernel, "the mean that stands for a missing view")
+        self.training_ = self.kernel_.prepare(X)[np.arange(len(present))]
+        self.shares_ = weights / weights.sum()
+        self.mean_norms_ = self.shares_ @ self._against_mean(self.training_)
+        return self
+
+    def _against_mean(self, rows: Any) -> Array:
+        """Shape (n_rows, n_kernels)."""
+        members = np.arange(self.n_kernels)
+        out = np.zeros((n_rows(rows), self.n_kernels))
+        for part in chunks(len(self.shares_), 256):
+            training = self.training_[np.arange(part.start, part.stop)]
+            coef = np.tile(self.shares_[part], (self.n_kernels, 1))
+            for block in chunks(len(out), 1024):
+                others = rows[np.arange(block.start, block.stop)]
+                out[block] += self.kernel_.products(training, others, members, coef).T
+        return out
+
+    def prepare(self, X: Any) -> Bundle:
+        absent = np.asarray(is_missing(X).all(axis=1))
+        means = np.tile(self.mean_norms_, (len(absent), 1))
+        if absent.all():
+            rows = self.training_
+        else:
+            rows = self.kernel_.prepare(take_rows(X, np.flatnonzero(~absent)))
+            means[~absent] = self._against_mean(rows)
+        stand_ins = np.maximum(np.cumsum(~absent) - 1, 0)
+        return Bundle([rows[stand_ins], absent, means], np.arange(len(absent)))
+
+    def stack(self, A: Bundle, B: Bundle, members: Array) -> Array:
+        values = np.array(self.kernel_.stack(A.part(0), B.part(0), members))
+        values[:, A.part(1)] = B.part(2).T[members, None, :]
+        values[:, :, B.part(1)] = A.part(2).T[members, :, None]
+        return values
+
+    def diagonal(self, A: Bundle, members: Array) -> Array:
+        values = self.kernel_.diagonal(A.part(0), members)
+        return np.where(A.part(1), self.mean_norms_[members, None], values)

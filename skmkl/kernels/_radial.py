@@ -1,0 +1,256 @@
+"""Kernels of the form exp(-gamma * distance)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+
+from .._utils.arrays import Array
+from .._utils.parameters import check_flag, check_number, check_numbers
+from .._utils.tables import ColumnError, as_2d, as_numeric, column_labels, column_moments, n_rows
+from ._base import Kernel
+from ._distances import chi_squared, dense, manhattan, squared_euclidean
+from ._encoding import TableEncoder
+from ._exponentials import exp_combine, exp_products, exp_stack
+from ._widths import rounded_width, scale_cautions
+
+
+class ScaledKernel(Kernel):
+    """A kernel whose `gamma` is a number, or "scale" to take it from the training rows."""
+
+    gamma: float | str | None
+    normalize: bool
+
+    def _typical_size(self, means: Array, variances: Array) -> float:
+        """`n_features * X.var()`, as in scikit-learn."""
+        return variances.sum() + len(means) * means.var()
+
+    def _check_parameters(self) -> None:
+        check_number("gamma", self.gamma, "[0, inf)", also=("scale", "auto", None))
+        check_flag("normalize", self.normalize)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        self._check_parameters()
+        if self.gamma == "scale":
+            X = as_numeric(X)
+            means, variances = column_moments(X, sample_weight)
+            size = self._typical_size(means, variances)
+            self.gamma_, self.description_length = rounded_width(size)
+            self.cautions = scale_cautions(X, variances)
+        else:
+            self.gamma_ = self._fixed_gamma(as_2d(X))
+        return self
+
+    def _fixed_gamma(self, X: Any) -> float:
+        if self.gamma == "scale":
+            raise NotFittedError('gamma="scale" depends on the data. Call fit, or give a number.')
+        return 1 / X.shape[1] if self.gamma is None or self.gamma == "auto" else float(self.gamma)
+
+    def _gamma_for(self, X: Any) -> float:
+        return self.gamma_ if hasattr(self, "gamma_") else self._fixed_gamma(X)
+
+
+class RadialKernel(Kernel):
+    """One or more widths on one distance, by default the squared Euclidean."""
+
+    supremum, non_negative, positive_definite = 1.0, True, True
+    gammas_: Array
+
+    def distances(self, A: Any, B: Any) -> Array:
+        return squared_euclidean(A, B)
+
+    def _gammas(self, A: Any) -> Array:
+        if not hasattr(self, "gammas_"):
+            raise NotFittedError(f"Call fit before using a {type(self).__name__}.")
+        return self.gammas_
+
+    def evaluate(self, A: Any, B: Any) -> Array:
+        return self.stack(A, B, np.arange(1))[0]
+
+    def stack(self, A: Any, B: Any, members: Array) -> Array:
+        return exp_stack(self.distances(A, B), self._gammas(A)[members])
+
+    def diagonal(self, A: Any, members: Array) -> Array:
+        return np.broadcast_to(1.0, (len(members), n_rows(A)))
+
+    def combine(self, A: Any, B: Any, members: Array, weights: Array) -> Array:
+        return exp_combine(self.distances(A, B), self._gammas(A)[members], weights)
+
+    def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
+        return exp_products(self.distances(A, B), self._gammas(A)[members], np.array(coef))
+
+    def families(self) -> list[Array]:
+        return [np.arange(self.n_kernels)] if self.n_kernels > 1 else []
+
+
+class _OneWidth(ScaledKernel, RadialKernel):
+    def __init__(self, gamma: float | str | None = "scale", *, normalize: bool = False) -> None:
+        self.gamma = gamma
+        self.normalize = normalize
+
+    def _gammas(self, A: Any) -> Array:
+        return np.array([self._gamma_for(A)])
+
+
+class RBF(_OneWidth):
+    """The Gaussian kernel, ``exp(-gamma * |x - z|**2)``.
+
+    Parameters
+    ----------
+    gamma : float, "scale" or "auto", default="scale"
+        "scale" is ``1 / (n_features * X.var())``, rounded to a power of ``2**(1/8)`` so that
+        the bounds can pay for it. "auto" and None are ``1 / n_features``.
+    normalize : bool, default=False
+        Accepted for symmetry with the other kernels: the diagonal is 1 either way.
+
+    Examples
+    --------
+    >>> from skmkl.kernels import RBF
+    >>> RBF(gamma=0.5)([[0.0, 0.0]], [[1.0, 1.0]]).round(4)
+    array([[0.3679]])
+    """
+
+
+class Laplacian(_OneWidth):
+    """The Laplacian kernel, ``exp(-gamma * sum(abs(x - z)))``.
+
+    Parameters
+    ----------
+    gamma : float, "scale" or "auto", default="scale"
+        "scale" is 1 over the sum of the columns' standard deviations, rounded as in
+        :class:`RBF`. "auto" and None are ``1 / n_features``.
+    normalize : bool, default=False
+        The diagonal is 1 either way.
+    """
+
+    def _typical_size(self, means: Array, variances: Array) -> float:
+        return np.sqrt(variances).sum()
+
+    def distances(self, A: Any, B: Any) -> Array:
+        return manhattan(A, B)
+
+
+class Chi2(_OneWidth):
+    """The exponential chi-squared kernel on histograms, ``exp(-gamma * sum((x-z)**2 / (x+z)))``.
+
+    Parameters
+    ----------
+    gamma : float, "scale" or "auto", default="scale"
+        "scale" is 1 over the mean total of a row, rounded as in :class:`RBF`: 1 for histograms
+        that sum to 1. "auto" and None are ``1 / n_features``.
+    normalize : bool, default=False
+        The diagonal is 1 either way.
+    """
+
+    def _typical_size(self, means: Array, variances: Array) -> float:
+        return means.sum()
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        super().fit(X, y, sample_weight)
+        self.cautions = ()  # bins of unequal size are what this distance is made for
+        return self
+
+    def prepare(self, X: Any) -> Any:
+        values = super().prepare(X)
+        if values.min() < 0:
+            labels, columns = column_labels(as_2d(X)), np.unique((values < 0).nonzero()[1])
+            raise ColumnError(
+                [labels[column] for column in columns],
+                "have negative values. Chi2 needs non-negative counts or frequencies.",
+            )
+        return values
+
+    def distances(self, A: Any, B: Any) -> Array:
+        return chi_squared(A, B)
+
+
+class Gaussians(RadialKernel):
+    """Gaussians of given widths on numeric columns: what several RBF entries become."""
+
+    def __init__(self, gammas: Any) -> None:
+        self.gammas = gammas
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        self.gammas_ = np.array(self.gammas, dtype=np.float64)
+        self.n_kernels = len(self.gammas_)
+        return self
+
+
+class GaussianBank(RadialKernel):
+    """Gaussian kernels of several widths, which share one distance computation.
+
+    This is what ``"auto"`` means. A table's categorical and string columns are one-hot
+    encoded; a level that was not seen in training is all zeros.
+
+    Parameters
+    ----------
+    gammas : sequence of float, default=None
+        The widths. By default they are ``4**k`` times the base width, which is 2 over the
+        mean squared distance between rows, rounded to a power of ``2**(1/8)``.
+    exponents : sequence of float, default=(-3, -2, -1, 0, 1, 2)
+        The values of k. Unused when `gammas` is given.
+
+    Attributes
+    ----------
+    gammas_ : ndarray of shape (n_kernels,)
+        The widths.
+
+    Examples
+    --------
+    >>> from skmkl.kernels import GaussianBank
+    >>> GaussianBank(exponents=[-1, 0, 1]).fit([[-1.0], [1.0]]).gammas_
+    array([0.25, 1.  , 4.  ])
+    """
+
+    def __init__(
+        self,
+        gammas: Sequence[float] | None = None,
+        *,
+        exponents: Sequence[float] = (-3, -2, -1, 0, 1, 2),
+    ) -> None:
+        self.gammas = gammas
+        self.exponents = exponents
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        self.encoder_ = TableEncoder(X)
+        self.uncovered = self.encoder_.uncovered
+        if self.gammas is None:
+            check_numbers("exponents", self.exponents, "[-100, 100]")
+            X = self.prepare(X)
+            variances = column_moments(X, sample_weight)[1]
+            base, self.description_length = rounded_width(variances.sum())
+            self.gammas_ = base * 4.0 ** np.array(self.exponents, dtype=np.float64)
+            if not sparse.issparse(X):
+                self.cautions = scale_cautions(X, self.encoder_.column_variances(variances))
+        else:
+            check_numbers("gammas", self.gammas, "[0, inf)")
+            self.gammas_ = np.array(self.gammas, dtype=np.float64)
+        self.n_kernels = len(self.gammas_)
+        return self
+
+    def prepare(self, X: Any) -> Any:
+        if not hasattr(self, "encoder_"):
+            raise NotFittedError("Call fit before using a GaussianBank.")
+        return self.encoder_.transform(X)
+
+
+class MetricGaussian(GaussianBank):
+    """Gaussians of given widths after a linear map: a vector of factors, or a matrix."""
+
+    def __init__(self, gammas: Any, *, root: Array | None = None) -> None:
+        self.gammas = gammas
+        self.root = root
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        super().fit(X)
+        self.origin_ = dense(super().prepare(X)[:1]).copy()  # keeps the map precise far from 0
+        return self
+
+    def prepare(self, X: Any) -> Any:
+        X = super().prepare(X)
+        if self.root is None:
+            return X
+        X = dense(X) - self.origin_
+        return X * self.root if self.root.ndim == 1 else X @ self.root

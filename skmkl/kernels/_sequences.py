@@ -1,0 +1,187 @@
+"""Kernels on sequences over any alphabet: strings, or lists of tokens.
+
+Symbols are identified by 64-bit hashes, so no alphabet is taken from the training rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array
+from .._utils.compiled import compiled
+from .._utils.hashing import row_keys, scramble
+from .._utils.parameters import check_flag, check_number
+from .._utils.tables import as_objects
+from ._base import Kernel
+from ._dot import inverse_lengths
+
+
+def _symbols(sequence: Any) -> Array:
+    """One uint64 for each symbol. A token of one letter is that letter."""
+    if isinstance(sequence, str):
+        return np.frombuffer(sequence.encode("utf-32-le"), dtype=np.uint32).astype(np.uint64)
+    if not np.iterable(sequence):
+        raise ValueError(
+            f"{sequence!r} is not a sequence. Give strings or lists of tokens, in a list or in "
+            'one column; for rows that have none, pass missing="ignore_view".'
+        )
+    tokens = list(sequence)
+    codes = row_keys(tokens)
+    for position, token in enumerate(tokens):
+        if isinstance(token, str) and len(token) == 1:
+            codes[position] = ord(token)
+    return codes
+
+
+def _sequences(X: Any) -> list[Array]:
+    if hasattr(X, "columns") and X.shape[1] > 1:
+        raise ValueError(
+            f"A sequence kernel reads one column; got {X.shape[1]}. Name the column in its "
+            "entry: (name, kernel, column)."
+        )
+    return [_symbols(sequence) for sequence in as_objects(X)]
+
+
+def _flatten(rows: Array) -> tuple[Array, Array]:
+    """Arrays of unequal length, end to end, and where each starts."""
+    return np.concatenate(list(rows)), np.cumsum([0, *map(len, rows)])
+
+
+@compiled
+def _count_matches(words: Array, starts: Array, others: Array, owners: Array, out: Array) -> None:
+    """Add 1 to out[i, j] for each pair of equal words in rows i and j; `others` is sorted."""
+    for i in range(len(starts) - 1):
+        first = starts[i]
+        while first < starts[i + 1]:
+            last = first + 1
+            while last < starts[i + 1] and words[last] == words[first]:
+                last += 1
+            position = np.searchsorted(others, words[first])
+            while position < len(others) and others[position] == words[first]:
+                out[i, owners[position]] += last - first
+                position += 1
+            first = last
+
+
+@compiled
+def _score_runs(
+    left: Array, left_starts: Array, right: Array, right_starts: Array, gains: Array, out: Array
+) -> None:
+    """A position where a run of r equal symbols ends adds gains[r]."""
+    longest = len(gains) - 1
+    for i in range(out.shape[0]):
+        a = left[left_starts[i] : left_starts[i + 1]]
+        for j in range(out.shape[1]):
+            b = right[right_starts[j] : right_starts[j + 1]]
+            run, total = 0, 0.0
+            for position in range(min(len(a), len(b))):
+                run = min(run + 1, longest) * (a[position] == b[position])
+                total += gains[run]
+            out[i, j] = total
+
+
+class _SequenceKernel(Kernel):
+    non_negative, positive_definite, takes_objects = True, True, True
+    normalize: bool
+
+    def _unnormalized(self, A: Array, B: Array) -> Array:
+        raise NotImplementedError
+
+    def _own_value(self, row: Array) -> float:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        check_flag("normalize", self.normalize)
+        self.supremum = 1.0 if self.normalize else np.inf
+        return self
+
+    def evaluate(self, A: Array, B: Array) -> Array:
+        values = self._unnormalized(A, B)
+        if self.normalize:
+            left, right = (np.array([self._own_value(row) for row in rows]) for rows in (A, B))
+            values *= np.outer(inverse_lengths(left), inverse_lengths(right))
+        return values
+
+
+class Spectrum(_SequenceKernel):
+    """The spectrum kernel: the dot product of two sequences' counts of words of length k.
+
+    Parameters
+    ----------
+    k : int, default=3
+        The length of the words. A shorter sequence has none, and is similar to nothing.
+    normalize : bool, default=False
+        Whether to divide by ``sqrt(k(x, x) * k(z, z))``, which gives a unit diagonal.
+
+    Examples
+    --------
+    >>> from skmkl.kernels import Spectrum
+    >>> Spectrum(2)(["ABAB"], ["BAB", "CC"])
+    array([[3., 0.]])
+    """
+
+    def __init__(self, k: int = 3, *, normalize: bool = False) -> None:
+        self.k = k
+        self.normalize = normalize
+
+    def prepare(self, X: Any) -> Array:
+        """Each row becomes the sorted hashes of its words."""
+        check_number("k", self.k, "[1, inf)", integer=True)
+        rows = []
+        for symbols in _sequences(X):
+            words = np.ones(max(len(symbols) - self.k + 1, 0), dtype=np.uint64)
+            for offset in range(self.k if len(words) else 0):
+                words = scramble(scramble(words) + symbols[offset : offset + len(words)])
+            rows.append(np.sort(words))
+        return as_objects(rows)
+
+    def _unnormalized(self, A: Array, B: Array) -> Array:
+        others, starts = _flatten(B)
+        order = np.argsort(others, kind="stable")
+        owners = np.repeat(np.arange(len(B)), np.diff(starts))[order]
+        out = np.zeros((len(A), len(B)))
+        _count_matches(*_flatten(A), others[order], owners, out)
+        return out
+
+    def _own_value(self, row: Array) -> float:
+        return float((row.searchsorted(row, "right") - row.searchsorted(row, "left")).sum())
+
+
+class WeightedDegree(_SequenceKernel):
+    """The weighted degree kernel: words that two sequences share at the same position.
+
+    Each shared word of length k, up to ``d = degree``, counts ``2 (d - k + 1) / (d (d + 1))``.
+    Sequences are aligned at their start, and may differ in length.
+
+    Parameters
+    ----------
+    degree : int, default=3
+        The length of the longest words.
+    normalize : bool, default=False
+        Whether to divide by ``sqrt(k(x, x) * k(z, z))``, which gives a unit diagonal.
+
+    Examples
+    --------
+    >>> from skmkl.kernels import WeightedDegree
+    >>> WeightedDegree(1)(["ACGT"], ["ACCT"])
+    array([[3.]])
+    """
+
+    def __init__(self, degree: int = 3, *, normalize: bool = False) -> None:
+        self.degree = degree
+        self.normalize = normalize
+
+    def prepare(self, X: Any) -> Array:
+        check_number("degree", self.degree, "[1, inf)", integer=True)
+        return as_objects(_sequences(X))
+
+    def _word_weights(self) -> Array:
+        return 2 * np.arange(self.degree, 0, -1) / (self.degree * (self.degree + 1))
+
+    def _unnormalized(self, A: Array, B: Array) -> Array:
+        out = np.empty((len(A), len(B)))
+        _score_runs(*_flatten(A), *_flatten(B), np.cumsum([0, *self._word_weights()]), out)
+        return out
+
+    def _own_value(self, row: Array) -> float:
+        return float(self._word_weights() @ np.maximum(len(row) - np.arange(self.degree), 0))

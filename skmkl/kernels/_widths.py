@@ -1,0 +1,50 @@
+"""Widths taken from the data: the lattice that they are rounded to, and its price."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._utils.arrays import Array
+
+STEPS_PER_OCTAVE = 8
+# Beyond this ratio of spreads, the narrower columns have no say in a distance.
+_UNEQUAL_SCALES = 100
+
+
+def lattice_index(gamma: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
+    """The i for which 2**(i / steps) is nearest to gamma."""
+    return np.round(steps * np.log2(gamma))
+
+
+def lattice_width(index: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
+    """2**(index / steps), with widths an octave apart in a ratio of exactly 2."""
+    octaves, rest = np.divmod(index, steps)
+    return np.ldexp(2.0 ** (rest / steps), np.asarray(octaves, dtype=int))
+
+
+def index_cost(index: Any) -> float:
+    """The nats that name some integers: exp(-cost) sums to 1 over all of them."""
+    size = np.abs(index)
+    return float(np.log(1.5 * (size + 1) * (size + 2)).sum())
+
+
+def rounded_width(typical_distance: float) -> tuple[float, float]:
+    """The lattice width nearest to 1 / typical_distance, and its price in nats."""
+    index = lattice_index(1 / typical_distance) if typical_distance > 1e-300 else 0.0
+    return float(lattice_width(index)), index_cost(index)
+
+
+def scale_cautions(X: Any, variances: Array) -> tuple[str, ...]:
+    """A warning if a few columns would decide every distance."""
+    spreads = np.sqrt(variances[variances > 0])
+    if sparse.issparse(X) or len(spreads) < 2:
+        return ()
+    ratio = spreads.max() / np.quantile(spreads, 0.25, method="lower")
+    if ratio <= _UNEQUAL_SCALES:
+        return ()
+    return (
+        f"The features have very unequal scales: one spreads {ratio:,.0f} times as far as "
+        "others, and will decide every distance. Put a StandardScaler on the numeric columns, "
+        "in a Pipeline or with Transformed.",
+    )

@@ -1,0 +1,181 @@
+"""Kernels built on another kernel, and what may stand for a kernel."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+
+from .._utils.arrays import Array
+from .._utils.tables import as_2d, column_labels, take_columns
+from ._base import Kernel
+from ._dot import Linear, Polynomial
+from ._foreign import Function, GaussianProcessKernel
+from ._joined import Joined, Part, blaming
+from ._radial import RBF, Chi2, GaussianBank, Laplacian
+from ._sequences import Spectrum, WeightedDegree
+
+NAMED: dict[str, type[Kernel]] = {
+    "auto": GaussianBank,
+    "linear": Linear,
+    "poly": Polynomial,
+    "polynomial": Polynomial,
+    "rbf": RBF,
+    "laplacian": Laplacian,
+    "chi2": Chi2,
+    "gaussianbank": GaussianBank,
+    "spectrum": Spectrum,
+    "weighteddegree": WeightedDegree,
+    "weighted_degree": WeightedDegree,
+}
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    """A new, unfitted `Kernel` for anything that may stand for one."""
+    if isinstance(kernel, Kernel):
+        return clone(kernel)
+    if isinstance(kernel, str) and kernel in NAMED:
+        return NAMED[kernel]()
+    if hasattr(kernel, "requires_vector_input") and not isinstance(kernel, type):
+        return GaussianProcessKernel(clone(kernel))
+    if callable(kernel) and not isinstance(kernel, type):
+        return Function(kernel)
+    if hasattr(kernel, "shape"):
+        raise ValueError(
+            'A matrix is not a kernel. Pass kernels="precomputed" and give fit '
+            "np.stack(grams, axis=-1), or wrap the matrix in Lookup."
+        )
+    raise ValueError(
+        f"{kernel!r} is not a kernel. Give a Kernel instance, a callable k(A, B), a Gaussian "
+        f"process kernel or one of {', '.join(map(repr, NAMED))}."
+    )
+
+
+class _NamedInner(Kernel):
+    """Lets `kernel__gamma` reach an inner kernel that was given by name."""
+
+    kernel: Any
+
+    def set_params(self, **params: Any) -> Kernel:
+        inner = params.get("kernel", self.kernel)
+        if isinstance(inner, str) and any(key.startswith("kernel__") for key in params):
+            params["kernel"] = as_kernel(inner)
+        return super().set_params(**params)
+
+
+class Wrapper(Kernel):
+    """A kernel that hands its work to a fitted inner one, `kernel_`."""
+
+    def _adopt(self, kernel: Kernel, uncovered: str) -> None:
+        self.kernel_ = kernel
+        self.n_kernels, self.cautions = kernel.n_kernels, kernel.cautions
+        self.supremum, self.non_negative = kernel.supremum, kernel.non_negative
+        self.positive_definite = kernel.positive_definite
+        self.description_length = kernel.description_length
+        self.uncovered = (uncovered, *kernel.uncovered)
+
+    def families(self) -> list[Array]:
+        return self.kernel_.families()
+
+
+class Transformed(_NamedInner, Wrapper):
+    """A kernel on the output of a transformer, which is fitted inside the estimator's fit.
+
+    A transformer fitted on the training rows is not covered by the proofs of the bounds.
+
+    Parameters
+    ----------
+    transformer : scikit-learn transformer
+        It gets the view's columns as they are, the labels, and the weights if it takes them.
+    kernel : kernel, default="auto"
+        Anything that may stand for a kernel.
+
+    Examples
+    --------
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> from skmkl.kernels import Linear, Transformed
+    >>> X = [[10.0], [30.0]]
+    >>> Transformed(StandardScaler(), Linear()).fit(X)(X)
+    array([[ 1., -1.],
+           [-1.,  1.]])
+    """
+
+    takes_objects = True
+
+    def __init__(self, transformer: Any, kernel: Any = "auto") -> None:
+        self.transformer = transformer
+        self.kernel = kernel
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        if not (hasattr(self.transformer, "fit") and hasattr(self.transformer, "transform")):
+            raise ValueError(
+                f"Transformed needs a transformer, with fit and transform, before the kernel; "
+                f"got {self.transformer!r}."
+            )
+        self.transformer_ = clone(self.transformer)
+        weighted = sample_weight is not None and has_fit_parameter(
+            self.transformer_, "sample_weight"
+        )
+        options = {"sample_weight": sample_weight} if weighted else {}
+        self.transformer_.fit(self._own_copy(X), y, **options)
+        inner = as_kernel(self.kernel).fit(self._transform(X), y, sample_weight)
+        self._adopt(inner, f"the fitted {type(self.transformer).__name__}")
+        return self
+
+    @staticmethod
+    def _own_copy(X: Any) -> Any:
+        return X.copy() if hasattr(X, "copy") else X  # a transformer may work in place
+
+    def _transform(self, X: Any) -> Any:
+        return self.transformer_.transform(self._own_copy(X))
+
+    def prepare(self, X: Any) -> Any:
+        return self.kernel_.prepare(self._transform(X))
+
+    def stack(self, A: Any, B: Any, members: Array) -> Array:
+        return self.kernel_.stack(A, B, members)
+
+    def diagonal(self, A: Any, members: Array) -> Array:
+        return self.kernel_.diagonal(A, members)
+
+    def combine(self, A: Any, B: Any, members: Array, weights: Array) -> Array:
+        return self.kernel_.combine(A, B, members, weights)
+
+    def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
+        return self.kernel_.products(A, B, members, coef)
+
+    def features(self, A: Any) -> Any:
+        return self.kernel_.features(A)
+
+
+class PerFeature(_NamedInner, Joined):
+    """One copy of a kernel, or of a bank, for each column.
+
+    Parameters
+    ----------
+    kernel : kernel, default="rbf"
+        Anything that may stand for a kernel.
+
+    Examples
+    --------
+    >>> from skmkl.kernels import Linear, PerFeature
+    >>> X = [[1.0, 2.0]]
+    >>> PerFeature(Linear()).fit(X)(X)
+    array([[[1., 4.]]])
+    """
+
+    def __init__(self, kernel: Any = "rbf") -> None:
+        self.kernel = kernel
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        X, parts, start = as_2d(X), [], 0
+        for column, label in enumerate(column_labels(X)):
+            kernel, name = as_kernel(self.kernel), f"column {label}"
+            with blaming(name, (column,), X):
+                kernel.fit(take_columns(X, (column,)), y, sample_weight)
+            parts.append(Part(name, kernel, (column,), start + np.arange(kernel.n_kernels)))
+            start += kernel.n_kernels
+        return self.join(parts)
+
+    def prepare(self, X: Any) -> Any:
+        return super().prepare(as_2d(X))
