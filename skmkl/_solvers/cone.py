@@ -1,0 +1,77 @@
+"""Cone programmes, handed to cvxopt. No other module imports it, and only when it is needed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._utils.arrays import Array
+
+
+def _convert(values: Any) -> Any:
+    from cvxopt import matrix, spmatrix
+
+    if not sparse.issparse(values):
+        return matrix(np.array(values, dtype=np.float64))
+    values = values.tocoo()
+    return spmatrix(values.data.tolist(), values.row.tolist(), values.col.tolist(), values.shape)
+
+
+def simplex_qp(hessian: Array, linear: Array) -> Array:
+    """Minimise x'Hx / 2 + linear'x over the simplex."""
+    from cvxopt import solvers
+
+    size = len(linear)
+    parts = (hessian, linear, -np.eye(size), np.zeros(size), np.ones((1, size)), np.ones(1))
+    P, q, G, h, A, b = map(_convert, parts)
+    options = {"show_progress": False, "abstol": 1e-10, "reltol": 1e-9}
+    return np.ravel(solvers.coneqp(P, q, G, h, None, A, b, options=options)["x"])
+
+
+def solve_cone(
+    cost: Array,
+    *,
+    linear: tuple[Any, Array] | None = None,
+    second_order: Sequence[tuple[Any, Array]] = (),
+    semidefinite: Sequence[tuple[Any, Array]] = (),
+    equalities: tuple[Any, Array] | None = None,
+    tol: float,
+    max_iter: int,
+) -> tuple[Array, list[Array], int]:
+    """Minimise cost'x with h - Gx in the cone of each pair (G, h), and Ax = b.
+
+    Returns x, the multipliers of each cone in the order given, and the number of steps. cvxopt's
+    status is not consulted: "unknown" may be a good point or a bad one, and the gap will tell.
+    """
+    from cvxopt import solvers
+
+    blocks = [*([linear] if linear else []), *second_order, *semidefinite]
+    dims = {
+        "l": len(linear[1]) if linear else 0,
+        "q": [len(h) for _, h in second_order],
+        "s": [round(len(h) ** 0.5) for _, h in semidefinite],
+    }
+    G = sparse.vstack([sparse.coo_array(G) for G, _ in blocks])
+    G = G.toarray() if G.nnz > 0.05 * G.shape[0] * G.shape[1] else G
+    h = np.concatenate([h for _, h in blocks])
+    arguments = [_convert(cost), _convert(G), _convert(h), dims, *map(_convert, equalities or ())]
+    # Past the precision that it can reach cvxopt may break down; then less is asked of it.
+    for precision in (tol, 30 * tol, 1e3 * tol, 1e5 * tol):
+        options = {"show_progress": False, "maxiters": int(max_iter), "abstol": 1e-14}
+        options |= {"reltol": float(precision), "feastol": float(max(precision, 1e-9))}
+        try:
+            result = solvers.conelp(*arguments, options=options)
+        except (ArithmeticError, ValueError):
+            continue
+        if result["x"] is not None and result["z"] is not None:
+            ends = np.cumsum([len(h) for _, h in blocks])[:-1]
+            return (
+                np.ravel(result["x"]),
+                np.split(np.ravel(result["z"]), ends),
+                result["iterations"],
+            )
+    raise ValueError(
+        'cvxopt found no solution. Scale the kernels (scaling="variance"), lower C, or use '
+        'solver="newton".'
+    )

@@ -1,0 +1,171 @@
+"""The kernel machine at fixed weights on exact kernels: SMO on working sets of rows.
+
+The products K_m a are kept for every row and kernel, so the gradient at new weights is free.
+SMO sees only a dense block of the free and the worst-violating rows, which is its shrinking, and
+the products are then updated from the coefficients that moved.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import eigh, solve_triangular
+
+from .._gram import Gram
+from .._utils.arrays import Array, chunks, largest
+from .block import MAX_FACTORED, factor, shape_of, solve_block, submatrix
+from .certificate import point_at
+from .problem import Problem
+from .records import Point
+from .smo import slopes
+
+_MAX_WORKING_SET = 4096
+_MAX_ROUNDS = 500
+_KRYLOV_STEPS, _KRYLOV_SIZE = 16, 400
+
+
+class DualMachine:
+    """Solves one problem, held near a centre by a proximal term, at any weights."""
+
+    def __init__(self, gram: Gram, problem: Problem) -> None:
+        self.gram, self.problem = gram.take(problem.rows), problem
+        self.shape = shape_of(problem)
+        self.limit = int(np.clip(np.sqrt(gram.resources.capacity / 4), 128, _MAX_WORKING_SET))
+        self._last: tuple[Array, Array, Array] | None = None
+        self._variances: Array | None = None
+
+    def start(self, weights: Array, warm: Point | None) -> Point:
+        coef = self.problem.start() if warm is None else self.problem.feasible(warm.coef)
+        return point_at(self.gram.products(coef), weights, coef)
+
+    def ridge(self, point: Point, weights: Array, gap: float) -> float:
+        """The proximal term makes `a` unique on singular kernels, and fades with the gap."""
+        if self.problem.smooth:
+            return 0.0
+        if self._variances is None:
+            rows = np.arange(0, self.gram.n_rows, max(self.gram.n_rows // 16, 1))
+            block = self.gram.block(rows, rows)
+            self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
+        return 0.1 * max(weights @ self._variances, 0.0) * np.clip(gap, 1e-6, 1)
+
+    def _block(self, weights: Array, rows: Array) -> Array:
+        """The combined kernel on some rows, from the last block if that holds them."""
+        if self._last is not None and self._last[0] is weights:
+            _, known, block = self._last
+            positions = np.minimum(known.searchsorted(rows), len(known) - 1)
+            if (known[positions] == rows).all():
+                return submatrix(block, positions)
+        self._last = None
+        self._last = weights, rows, self.gram.combine(weights, rows)
+        return self._last[2]
+
+    def _working_set(self, free: Array, up: Array, down: Array) -> Array:
+        """The free rows, and those most inclined to move up and down."""
+        if len(free) <= 64:
+            return np.arange(len(free))
+        n_free = int(free.sum())
+        if n_free > 0.75 * self.limit:
+            return np.union1d(largest(up, self.limit // 2), largest(down, self.limit // 2))
+        chosen, room = free.copy(), min(max(n_free // 2, 160), (self.limit - n_free) // 2)
+        for pull in (up, down):
+            pull = np.where(free, -np.inf, pull)
+            chosen[largest(pull, min(2 * int((pull > 0).sum()) + 12, room))] = True
+        return np.flatnonzero(chosen)
+
+    def _level(self, above: Array, below: Array, free: Array) -> float:
+        """The intercept that the slopes suggest."""
+        if not self.problem.fit_intercept:
+            return 0.0
+        if free.any():
+            return above[free].mean()
+        top, bottom = above.max(), below.min()
+        return bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
+
+    def solve(
+        self, weights: Array, point: Point, centre: Array, ridge: float, tol: float, slack: float
+    ) -> Point:
+        """Stop at slopes below `tol` or, after one block, within `slack` of the optimum."""
+        problem, coef, products = self.problem, point.coef.copy(), point.state
+        ridges, linear = (
+            np.zeros(len(coef)) + ridge + problem.quadratic,
+            problem.linear + ridge * centre,
+        )
+        stalls = 0
+        for count in range(_MAX_ROUNDS):
+            grad = linear - weights @ products - ridges * coef
+            above, below = slopes(self.shape, coef, grad)
+            free = problem.free(coef)
+            level = self._level(above, below, free)
+            up, down = above - level, level - below
+            # To first order, what each row could still gain.
+            left = np.maximum(np.maximum(up, down), 0) @ np.maximum(problem.cost, np.abs(coef))
+            worst = up.max() + down.max() if problem.fit_intercept else max(up.max(), down.max())
+            if not worst > tol or (count and left <= slack) or stalls > 2:
+                break
+            rows = self._working_set(free, up, down)
+            moved = coef[rows]
+            # While rows outside the block still pull hard, precision inside it is wasted.
+            outside = np.maximum(up, down)
+            outside[rows] = 0
+            precision = max(0.9 * tol, 0.1 * outside.max())
+            block = self._block(weights, rows)
+            part = problem if len(rows) == len(coef) else problem.take(rows)
+            stalls += not solve_block(block, ridges[rows], part, moved, grad[rows], precision)
+            change = np.zeros(len(coef))
+            change[rows] = moved - coef[rows]
+            if not change.any():
+                break
+            coef[rows] = moved
+            products = products + self.gram.products(change)
+        result = point_at(products, weights, coef)
+        value = problem.gain(coef) - result.penalty - ridge * np.sum((coef - centre) ** 2) / 2
+        return replace(result, value=value, slack=left)
+
+    def curvature(self, point: Point, weights: Array, ridge: float, kernels: Array) -> Array:
+        """R with R'R = U' P U: P inverts the free rows' system, projected off the intercept."""
+        free = np.flatnonzero(self.problem.free(point.coef))
+        if len(free) <= self.problem.fit_intercept:
+            return np.zeros((0, len(kernels)))
+        diagonal = (np.zeros(len(point.coef)) + ridge + self.problem.stiffness(point.coef))[free]
+        sides = np.vstack([point.state[kernels][:, free], np.ones(len(free))]).T
+        if len(free) <= min(MAX_FACTORED, self.limit):
+            lower = factor(self._block(weights, free), diagonal)
+            whitened = solve_triangular(lower, sides, lower=True, check_finite=False)
+        else:
+            whitened = self._whiten_iteratively(weights, free, diagonal, sides)
+        root, ones = whitened[:, :-1], whitened[:, -1]
+        if self.problem.fit_intercept:
+            root = root - np.outer(ones, ones @ root) / (ones @ ones)
+        return root
+
+    def _whiten_iteratively(
+        self, weights: Array, free: Array, diagonal: Array, sides: Array
+    ) -> Array:
+        """The same whitening within a block Krylov space, for systems too large to factor."""
+        scale = 1 / np.sqrt(diagonal + weights @ self.gram.diagonals[:, free])[:, None]
+        held = self._block(weights, free) if len(free) <= self.limit else None
+
+        def multiply(vectors: Array) -> Array:
+            vectors = scale * vectors
+            out = diagonal[:, None] * vectors
+            if held is not None:
+                return scale * (out + held @ vectors)
+            for part in chunks(len(free), 512):
+                block = self.gram.combine(weights, free[part], free[part.start :])
+                out[part] += block @ vectors[part.start :]
+                out[part.stop :] += block[:, part.stop - part.start :].T @ vectors[part]
+            return scale * out
+
+        sides = scale * sides
+        basis, images, new = np.zeros((len(free), 0)), [], sides
+        for _ in range(_KRYLOV_STEPS):
+            new = new / np.maximum(np.linalg.norm(new, axis=0), 1e-300)
+            for _ in range(2):
+                new = new - basis @ (basis.T @ new)
+            vectors, sizes, _ = np.linalg.svd(new, full_matrices=False)
+            new = vectors[:, sizes > 1e-7][:, : _KRYLOV_SIZE // 4]
+            if not new.size or basis.shape[1] >= _KRYLOV_SIZE:
+                break
+            basis = np.hstack([basis, new])
+            images.append(new := multiply(new))
+        values, vectors = eigh(basis.T @ np.hstack(images))
+        return (vectors.T @ (basis.T @ sides)) / np.sqrt(np.maximum(values, 1e-12))[:, None]

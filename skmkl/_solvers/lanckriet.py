@@ -1,0 +1,246 @@
+"""The QCQP and the SDP of Lanckriet et al. (2004), each solved whole by cvxopt."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from .._gram import Gram
+from .._utils.arrays import Array
+from .._utils.resources import TooLargeError
+from .certificate import certify, point_at
+from .cone import solve_cone
+from .problem import Problem
+from .records import Settings, Solution
+from .weight_sets import WeightSet
+
+# Rows, and entries of the constraint matrix. A fit at either limit takes about a minute.
+QCQP_LIMITS = (1000, 3e7)
+SDP_LIMITS = (250, 3e7)
+
+
+def check_size(solver: str, n_rows: int, n_kernels: int) -> None:
+    """Refuse a programme that cvxopt would take too long over. Rows count once per problem."""
+    max_rows, max_entries = QCQP_LIMITS if solver == "qcqp" else SDP_LIMITS
+    if n_rows > max_rows or n_rows**2 * n_kernels > max_entries:
+        raise TooLargeError(
+            f'solver="{solver}" has a limit of {max_rows:,} rows, and of {max_entries:,.0f} for '
+            f"rows^2 * kernels; this problem has {n_rows:,} rows and {n_kernels:,} kernels. "
+            'Use solver="newton", with positive=True.'
+        )
+
+
+def _root(matrix: Array) -> Array:
+    """A factor R of least height with R'R = matrix, by Cholesky's method with pivoting."""
+    upper, pivots, rank, _ = lapack.dpstrf(matrix, tol=1e-13 * matrix.diagonal().max())
+    return np.triu(upper)[:rank, np.argsort(pivots)]
+
+
+def _whole(gram: Gram, problem: Problem) -> Array:
+    """The problem's Grams, centred if there is an intercept: that changes no a'Ka."""
+    stack = gram.block(problem.rows, problem.rows)
+    if problem.fit_intercept:
+        stack -= stack.mean(axis=1, keepdims=True)
+        stack -= stack.mean(axis=2, keepdims=True)
+    return stack
+
+
+def _square_cone(vector: sparse.sparray, limit: sparse.sparray) -> tuple[sparse.sparray, Array]:
+    """|vector x|^2 <= 2 limit x, as a second-order cone."""
+    G = -sparse.vstack([limit, limit, vector])
+    return G, np.r_[0.5, -0.5, np.zeros(vector.shape[0])]
+
+
+def _columns(block: Array | sparse.sparray, start: int, width: int) -> sparse.sparray:
+    """A block placed at a column of a wider matrix."""
+    block = sparse.coo_array(block)
+    return sparse.coo_array((block.data, (block.row, block.col + start)), (block.shape[0], width))
+
+
+def _best_rounding(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    weights: Array,
+    coefs: list[Array],
+    tol: float,
+) -> Solution:
+    """An interior point is never on a bound. Take the sparsest rounding that keeps the gap."""
+    solutions = []
+    for threshold in (1e-4, 1e-6, 1e-8, 1e-10, 0.0):
+        kept = weight_set.normalise(np.where(np.abs(weights) > threshold, weights, 0))
+        points = []
+        for problem, coef in zip(problems, coefs, strict=True):
+            near = threshold * np.abs(coef).max()
+            for bound in problem.box:
+                coef = np.where(np.abs(coef - bound) < near, bound, coef)
+            coef = problem.feasible(coef)
+            points.append(point_at(gram.take(problem.rows).products(coef), kept, coef))
+        solutions.append(certify(problems, points, kept, weight_set))
+        if solutions[-1].gap <= min(tol, 1e-5):
+            break
+    return min(solutions, key=lambda solution: solution.gap)
+
+
+def _precision(settings: Settings) -> float:
+    """The certificate is of first order in errors that cvxopt's own gap sees squared."""
+    return float(np.clip(settings.tol**2 / 100, 1e-13, 1e-9))
+
+
+def solve_qcqp(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None = None,
+) -> Solution:
+    """Maximise gain(a) - t subject to a' K_m a <= 2 t. The multipliers are the weights.
+
+    The variables are a, t and, for the squared hinge, a limit on its quadratic term.
+    """
+    smooth, sizes = problems[0].smooth, [len(problem.rows) for problem in problems]
+    n, width = sum(sizes), sum(sizes) + 1 + smooth
+    share = np.repeat([p.importance for p in problems], sizes)
+    share /= share.max()
+    stacks = [_whole(gram, problem) for problem in problems]
+    cones = []
+    for m in range(gram.n_kernels):
+        root = sparse.block_diag([_root(stack[m]) for stack in stacks]) @ sparse.diags(share**0.5)
+        cones.append(_square_cone(_columns(root, 0, width), _columns(np.ones((1, 1)), n, width)))
+    if smooth:
+        root = sparse.diags(np.sqrt(share * np.concatenate([p.quadratic for p in problems])))
+        cones.append(
+            _square_cone(_columns(root, 0, width), _columns(np.ones((1, 1)), n + 1, width))
+        )
+    lower, upper = (np.concatenate([p.box[side] for p in problems]) for side in (0, 1))
+    limits, identity = np.r_[upper, -lower], sparse.eye(n, width, format="csr")
+    finite = np.flatnonzero(np.isfinite(limits))
+    sums = _columns(sparse.block_diag([np.ones((1, size)) for size in sizes]), 0, width)
+    x, multipliers, n_iter = solve_cone(
+        np.r_[-share * np.concatenate([p.target for p in problems]), np.ones(1 + smooth)],
+        linear=(sparse.vstack([identity, -identity], format="csr")[finite], limits[finite]),
+        second_order=cones,
+        equalities=(sums, np.zeros(len(sizes))) if problems[0].fit_intercept else None,
+        tol=_precision(settings),
+        max_iter=settings.max_iter,
+    )
+    weights = np.array([max(z[0] + z[1], 1e-300) for z in multipliers[1 : 1 + gram.n_kernels]])
+    coefs = np.split(x[:n], np.cumsum(sizes)[:-1])
+    solution = _best_rounding(
+        gram, problems, weight_set, weights / weights.sum(), coefs, settings.tol
+    )
+    settings.report(n_iter, solution.gap)
+    return replace(solution, n_iter=max(n_iter, 1))
+
+
+class SignedHull(WeightSet):
+    """Weights of any sign that sum to 1 and keep the kernel positive semi-definite.
+
+    `reduced` holds the Grams in a basis of their joint range in which their mean is the
+    identity, so equal weights are strictly inside. `directions` spans the changes of the weights
+    that change the kernel.
+    """
+
+    def __init__(self, reduced: Array) -> None:
+        count = len(reduced)
+        flat = reduced.reshape(count, -1)
+        vectors, sizes, _ = np.linalg.svd(flat - flat.mean(axis=0), full_matrices=False)
+        kept = sizes > 1e-7 * np.linalg.norm(flat)
+        self.reduced, self.centre = reduced, np.full(count, 1 / count)
+        self.directions = vectors[:, kept] / sizes[kept]
+
+    def normalise(self, weights: Array) -> Array:
+        weights = weights / weights.sum()
+        least = min(np.linalg.eigvalsh(np.tensordot(weights, self.reduced, 1))[0], 0)
+        return (weights - least * self.centre) / (1 - least)
+
+    def support(self, norms: Array) -> float:
+        """For any Z >= 0 with <Z, K_d> = -s'd along each direction d, theta's <= s'c + <Z, K_c>."""
+        if not self.directions.size or not norms.any():
+            return self.centre @ norms
+        rank, scale = self.reduced.shape[1], norms.max()
+        changes = self.reduced.reshape(len(norms), -1).T @ self.directions  # orthonormal
+        slopes, identity = norms @ self.directions / scale, np.eye(rank).ravel()
+        _, (Z,), _ = solve_cone(
+            -slopes, semidefinite=[(-changes, identity)], tol=1e-10, max_iter=100
+        )
+        Z = np.triu(Z.reshape(rank, rank))
+        Z = (Z + np.triu(Z, 1).T).ravel()
+        Z -= changes @ (changes.T @ Z + slopes)  # now the equalities hold to rounding
+        values = np.linalg.eigvalsh(Z.reshape(rank, rank))
+        # What is left of Z below 0 is priced at the largest trace that a feasible kernel needs.
+        reach = np.einsum("kii->k", self.reduced).max()
+        return self.centre @ norms + scale * (values.sum() - min(values[0], 0) * max(reach, rank))
+
+
+def solve_sdp(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None = None,
+    *,
+    positive: bool = True,
+) -> Solution:
+    """Minimise t / 2 + loss subject to [[K_theta, f], [f', t]] >= 0, which says |f|^2 <= t.
+
+    The variables are the weights, f in a basis of the kernels' joint range, t, the slacks, and
+    the intercept and a limit on the squared slacks where they apply. The multipliers of the
+    margin constraints are the coefficients.
+    """
+    (problem,) = problems
+    y, n, count = problem.target, len(problem.rows), gram.n_kernels
+    stack = gram.block(problem.rows, problem.rows)
+    values, vectors = np.linalg.eigh(stack.mean(axis=0))
+    kept = values > 1e-10 * values[-1]
+    whitening = vectors[:, kept] / np.sqrt(values[kept])
+    reduced, rank = whitening.T @ stack @ whitening, int(kept.sum())
+    if positive:
+        centre, directions = np.eye(count)[0], np.eye(count)[:, 1:] - np.eye(count)[:, :1]
+    else:
+        weight_set = hull = SignedHull(reduced)
+        centre, directions = hull.centre, hull.directions
+    free = directions.shape[1]
+    at_t, at_slacks, at_rest = free + rank, free + rank + 1, free + rank + 1 + n
+    width = at_rest + problem.fit_intercept + problem.smooth
+
+    bordered = np.zeros((free + rank + 2, rank + 1, rank + 1))  # the last is the constant term
+    bordered[:free, :rank, :rank] = np.tensordot(directions.T, reduced, 1)
+    bordered[-1, :rank, :rank] = np.tensordot(centre, reduced, 1)
+    basis = np.arange(rank)
+    bordered[free + basis, basis, rank] = bordered[free + basis, rank, basis] = 1
+    bordered[at_t, rank, rank] = 1
+    flat = bordered.reshape(len(bordered), -1)
+
+    margins = np.zeros((n, width))
+    margins[:, free:at_t] = y[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+    margins[:, at_slacks:at_rest] = np.eye(n)
+    if problem.fit_intercept:
+        margins[:, at_rest] = y
+    rows, limits = [-margins, -np.eye(n, width, at_slacks)], [-np.ones(n), np.zeros(n)]
+    if positive:
+        rows.append(_columns(-directions, 0, width).toarray())
+        limits.append(centre)
+    cost, cones = np.zeros(width), []
+    cost[at_t] = 0.5
+    if problem.smooth:
+        cost[-1] = 1
+        root = _columns(np.diag(np.sqrt(2 * problem.cost)), at_slacks, width)
+        cones.append(_square_cone(root, _columns(np.ones((1, 1)), width - 1, width)))
+    else:
+        cost[at_slacks:at_rest] = problem.cost
+    x, multipliers, n_iter = solve_cone(
+        cost,
+        linear=(np.vstack(rows), np.concatenate(limits)),
+        second_order=cones,
+        semidefinite=[(_columns(-flat[:-1].T, 0, width), flat[-1])],
+        tol=_precision(settings),
+        max_iter=settings.max_iter,
+    )
+    weights = centre + directions @ x[:free]
+    weights = np.maximum(weights, 0) if positive else weights
+    coef = y * multipliers[0][:n]
+    solution = _best_rounding(gram, problems, weight_set, weights, [coef], settings.tol)
+    settings.report(n_iter, solution.gap)
+    return replace(solution, n_iter=max(n_iter, 1))

@@ -1,0 +1,237 @@
+"""The kernel machine at fixed weights on features: Newton's method in the primal.
+
+The dual's proximal term is, in the primal, a rounding of the loss's kink over a narrow band, so
+every loss is smooth here. Only rows in that band, or a sample of them, enter the Hessian. Each
+step reads all the rows once to move the scores, and again where the coefficients changed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cho_solve, solve_triangular
+
+from .._gram import FeatureSource, Gram
+from .._utils.arrays import Array, spread
+from .._utils.resources import require_memory
+from .block import factor
+from .problem import Problem
+from .records import Point
+
+_MAX_STEPS = 100
+# Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
+_SAMPLE_RATIO = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Primal:
+    """Vectors over the features of every kernel, before the Gram's factors are applied."""
+
+    w: Array  # f = Phi w
+    pull: Array  # Phi' a
+    rates: Array  # -da/df on each row
+    intercept: float = 0.0
+
+
+class Hessian:
+    """I + Z'Z, factored on its smaller side. Z holds weighted, centred features of some rows."""
+
+    def __init__(
+        self,
+        source: FeatureSource,
+        kernels: Array,
+        scales: Array,
+        rows: Array,
+        rates: Array,
+        centred: bool,
+    ) -> None:
+        self.scales, size = scales, len(scales)
+        require_memory(
+            40 * size * min(size, len(rows)),
+            f"Newton's method on {size:,} features",
+            "Lower approximation_rank, or use fewer kernels.",
+        )
+        self.Z: Array | None = None
+        self.mean = np.zeros(size)
+        if len(rows) < size:
+            Z = source.features(kernels, rows) * scales if len(rows) else np.zeros((0, size))
+            if centred and len(rows):
+                self.mean = rates @ Z / rates.sum()
+            self.Z = (Z - self.mean) * np.sqrt(rates)[:, None]
+            self.lower = factor(self.Z @ self.Z.T, 1.0) if len(rows) else np.zeros((0, 0))
+            return
+        moments = source.second_moments(kernels, rows, rates)
+        inner = moments[:-1, :-1] * scales * scales[:, None]
+        if centred:
+            self.mean = moments[-1, :-1] * scales / moments[-1, -1]
+            inner -= np.outer(self.mean, self.mean * moments[-1, -1])
+        self.lower = factor(inner, 1.0)
+
+    def solve(self, sides: Array) -> Array:
+        if self.Z is None:
+            return cho_solve((self.lower, True), sides, check_finite=False)
+        if not len(self.Z):
+            return sides
+        return sides - self.Z.T @ cho_solve((self.lower, True), self.Z @ sides, check_finite=False)
+
+
+class PrimalMachine:
+    """Solves one problem, held near a centre by a proximal term, at any weights."""
+
+    def __init__(self, gram: Gram, problem: Problem) -> None:
+        assert isinstance(gram.source, FeatureSource)
+        self.source, self.problem = gram.source, problem
+        self.kernels, self.factors, self.rows = gram.kernels, gram.factors, gram.rows[problem.rows]
+        self.owner = np.repeat(np.arange(gram.n_kernels), self.source.map.sizes[gram.kernels])
+        self._hessian: tuple[Array, Hessian] | None = None
+
+    def _scores(self, w: Array) -> Array:
+        used = np.unique(self.owner[w != 0])
+        if len(used) == 0:
+            return np.zeros(len(self.rows))
+        parts = self.source.forward(self.kernels[used], self.rows, w[np.isin(self.owner, used)])
+        return parts.sum(axis=0)
+
+    def start(self, weights: Array, warm: Point | None) -> Point:
+        """A warm start may come from other rows: only its function is used."""
+        zeros, w = np.zeros(len(self.rows)), np.zeros(len(self.owner))
+        if warm is not None:
+            w = warm.state.w
+        state = Primal(w, np.zeros(len(w)), zeros)
+        return Point(zeros, self._scores(w), 0.0, np.zeros(len(weights)), state=state)
+
+    def ridge(self, point: Point, weights: Array, gap: float) -> Any:
+        """Rounding the kink over a band of width h costs a relative gap of about h^2."""
+        if self.problem.smooth:
+            return 0.0
+        return self.problem.unit * np.clip(np.sqrt(gap), 0.01, 0.5) / self.problem.cost
+
+    def _sample(self, rates: Array, n_features: int) -> tuple[Array, Array]:
+        """Rows in proportion to their curvature, and weights that keep the sum unbiased."""
+        rows, count = np.flatnonzero(rates), max(_SAMPLE_RATIO * n_features, 4096)
+        if len(rows) <= count:
+            return rows, rates[rows]
+        mass = np.cumsum(rates[rows])
+        picks = mass.searchsorted(spread(2 * count, count) * (mass[-1] / (2 * count)))
+        picks, times = np.unique(picks, return_counts=True)
+        return rows[picks], times * (mass[-1] / count)
+
+    def hessian(self, weights: Array, rates: Array) -> Hessian:
+        active = weights > 0
+        scales = np.sqrt(weights * self.factors)[self.owner][active[self.owner]]
+        rows, shares = self._sample(rates, len(scales))
+        self._hessian = None
+        hessian = Hessian(
+            self.source,
+            self.kernels[active],
+            scales,
+            self.rows[rows],
+            shares,
+            self.problem.fit_intercept,
+        )
+        self._hessian = weights, hessian
+        return hessian
+
+    def leverages(self, weights: Array, rates: Array, rows: Array) -> Array:
+        """phi' H^-1 phi for some rows, H being the primal's Hessian."""
+        hessian = self.hessian(weights, rates)
+        features = self.source.features(self.kernels[weights > 0], self.rows[rows])
+        features = features * hessian.scales - hessian.mean
+        of_intercept = 1 / rates.sum() if self.problem.fit_intercept and rates.any() else 0.0
+        return np.einsum("ij,ji->i", features, hessian.solve(features.T)) + of_intercept
+
+    def _line_search(
+        self,
+        scores: Array,
+        shift: Array,
+        intercept: float,
+        slope: float,
+        curve: float,
+        proximal: tuple[Array, Any],
+    ) -> tuple[float, float]:
+        """The best step along a direction, with the best intercept: the root of a rising slope."""
+        problem, low, high, length = self.problem, 0.0, np.inf, 1.0
+        first = abs(slope - problem.respond(scores + intercept, *proximal)[0] @ shift)
+        for _ in range(40):
+            intercept = problem.balance(scores + length * shift, *proximal, intercept)
+            coef, rates = problem.respond(scores + length * shift + intercept, *proximal)
+            rise = slope + length * curve - coef @ shift
+            if abs(rise) <= 0.02 * first:
+                break
+            low, high = (length, high) if rise < 0 else (low, length)
+            mean = rates @ shift / rates.sum() if problem.fit_intercept and rates.any() else 0.0
+            length -= rise / (curve + rates @ (shift - mean) ** 2)
+            if not low < length < high:
+                length = (low + high) / 2 if high < np.inf else 2 * low
+        return length, intercept
+
+    def solve(
+        self, weights: Array, point: Point, centre: Array, ridge: Any, tol: float, slack: float
+    ) -> Point:
+        """Stop when the primal and dual values are within `slack`, or a share `tol` / 10."""
+        problem, proximal = self.problem, (centre, ridge)
+        scales = np.sqrt(weights * self.factors)[self.owner]
+        active = scales > 0
+        scales, w, scores = scales[active], point.state.w, point.scores
+        if w[~active].any():
+            scores, w = scores - self._scores(w * ~active), w * active
+        u, coef, pull = w[active] / scales, point.coef, point.state.pull  # |f| = |u|
+        intercept = problem.balance(scores, *proximal, point.state.intercept)
+        hessian, direction, previous, progress = None, np.zeros(len(u)), None, np.inf
+        for count in range(_MAX_STEPS):
+            response, rates = problem.respond(scores + intercept, *proximal)
+            response = problem.feasible(response)
+            pull = pull + self.source.backward(self.kernels, self.rows, response - coef)
+            coef = response
+            gradient = u - scales * pull[active]
+            left = gradient @ gradient / 2  # the duality gap of the proximal problem
+            dual = problem.gain(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
+            dual -= np.sum((scales * pull[active]) ** 2) / 2
+            if left <= max(
+                min(slack, 0.1 * abs(dual)), 0.1 * tol / problem.unit * abs(dual), 1e-25
+            ):
+                break
+            if count == _MAX_STEPS - 1:
+                break
+            if hessian is None or left > 0.2 * progress:
+                hessian, previous = self.hessian(weights, rates), None
+            progress, step = left, -hessian.solve(gradient)
+            # Polak and Ribiere's term makes up for a sampled or stale Hessian.
+            momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
+            direction, previous = step + max(momentum, 0) * direction, (gradient, step @ gradient)
+            if direction @ gradient >= 0:
+                direction = step
+            move = np.zeros(len(w))
+            move[active] = scales * direction
+            shift = self._scores(move)
+            length, intercept = self._line_search(
+                scores,
+                shift,
+                intercept,
+                float(u @ direction),
+                float(direction @ direction),
+                proximal,
+            )
+            u, w, scores = u + length * direction, w + length * move, scores + length * shift
+        norms = np.bincount(self.owner, pull**2, len(weights)) * self.factors
+        state = Primal(w, pull, rates, intercept)
+        return Point(coef, scores, u @ u / 2, norms, value=dual + left, slack=left, state=state)
+
+    def curvature(self, point: Point, weights: Array, ridge: Any, kernels: Array) -> Array:
+        """R with R'R = U' (D^-1 + Phi Theta Phi')^-1 U, by Woodbury's identity."""
+        active = weights > 0
+        scales = np.sqrt(weights * self.factors)[self.owner][active[self.owner]]
+        rows, rates = self._sample(point.state.rates, len(scales))
+        if len(rows) < 2:
+            return np.zeros((0, len(kernels)))
+        hessian, rows = self.hessian(weights, point.state.rates), self.rows[rows]
+        pulls = (point.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
+        U = self.source.forward(self.kernels[kernels], rows, pulls).T
+        if self.problem.fit_intercept:
+            U -= rates @ U / rates.sum()
+        if hessian.Z is not None:
+            return solve_triangular(hessian.lower, U * np.sqrt(rates)[:, None], lower=True)
+        seen = [self.source.backward(self.kernels[active], rows, rates * u) * scales for u in U.T]
+        explained = solve_triangular(hessian.lower, np.column_stack(seen), lower=True)
+        values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
+        return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T

@@ -1,0 +1,49 @@
+"""What solvers are given, and what they return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._utils.arrays import Array
+from .problem import Problem
+
+
+def _silent(n_iter: int, gap: float) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """When to stop, and whom to tell of each step's gap."""
+
+    tol: float = 1e-3
+    max_iter: int = 200
+    report: Callable[[int, float], None] = field(default=_silent)
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """One problem's primal and dual variables at some kernel weights."""
+
+    coef: Array  # a, feasible
+    scores: Array  # f on the problem's rows, without the intercept
+    penalty: float  # |f|^2 / 2
+    norms: Array  # a' K_m a for every kernel
+    parts: Array | None = None  # theta_m K_m a for the kernels that have weight, if known
+    value: float = 0.0  # the objective, with its proximal term
+    slack: float = 0.0  # how far `value` may be from its optimum
+    state: Any = None  # what the solver that made the point needs to go on from it
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Kernel weights, a point for each problem, and their certificate."""
+
+    weights: Array
+    points: list[Point]
+    intercepts: list[float]
+    objective: float
+    dual: float
+    gap: float
+    problems: list[Problem]
+    n_iter: int = 1

@@ -1,0 +1,98 @@
+"""The "newton" solver: descent on a few kernels, or a few rows, before all of them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._gram import Gram
+from .._utils.arrays import Array, largest, spread
+from .certificate import certify, total_norms
+from .newton import descend
+from .problem import Problem
+from .records import Settings, Solution
+from .weight_sets import WeightSet
+
+# A sparse solution on more kernels than this is sought among a few at a time.
+MANY_KERNELS = 80
+_N_ADDED = 32
+# Features on more rows than this are first fitted on one row in `_THINNING`.
+_MANY_ROWS, _THINNING = 30_000, 6
+
+
+def solve_newton(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None = None,
+) -> Solution:
+    """Solve the problems, which share their weights, to the certified gap."""
+    if gram.is_low_rank:
+        if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
+            start = _on_fewer_rows(gram, problems, weight_set, settings)
+    elif weight_set.sparse and gram.n_kernels > MANY_KERNELS:
+        return _on_few_kernels(gram, problems, weight_set, settings, start)
+    return descend(gram, problems, weight_set, settings, start)
+
+
+def _on_fewer_rows(
+    gram: Gram, problems: list[Problem], weight_set: WeightSet, settings: Settings
+) -> Solution:
+    thinned = []
+    for problem in problems:
+        groups = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
+        kept = np.sort(np.concatenate([group[::_THINNING] for group in groups]))
+        thinned.append(problem.take(kept).times(np.sqrt(_THINNING)))
+    rough = Settings(max(settings.tol, 1e-2), settings.max_iter)
+    return replace(solve_newton(gram, thinned, weight_set, rough), gap=0.03)
+
+
+def _entering(norms: Array, weights: Array) -> Array:
+    """The worst violators, and a spread of the others: the worst are often near twins."""
+    level = norms[weights > 0].min()
+    order = largest(np.where(weights > 0, -np.inf, norms), max(np.sum(norms > level), _N_ADDED))
+    order = order[np.argsort(-norms[order], kind="stable")]
+    worst, rest = order[: 3 * _N_ADDED // 4], order[3 * _N_ADDED // 4 :]
+    return np.concatenate([worst, rest[spread(len(rest), _N_ADDED // 4)]])
+
+
+def _on_few_kernels(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None,
+) -> Solution:
+    """Column generation. One pass over all the kernels certifies a round, and plans the next."""
+    count = gram.n_kernels
+    weights = np.zeros(count)
+    if start is None:
+        active, gap = spread(count, _N_ADDED // 2), np.inf
+    else:
+        weights, gap = start.weights, start.gap
+        active = np.union1d(
+            np.flatnonzero(weights), _entering(total_norms(problems, start.points), weights)
+        )
+    n_iter = 0
+    while True:
+        inner = Settings(
+            max(settings.tol / 2, min(gap, 1.0) / 10 if gap < np.inf else np.inf),
+            settings.max_iter - n_iter,
+        )
+        if start is not None:
+            start = replace(start, weights=weights[active])
+        part = descend(gram.select(active).for_repeated_use(), problems, weight_set, inner, start)
+        weights, n_iter = np.zeros(count), n_iter + part.n_iter
+        weights[active] = part.weights
+        points = [
+            replace(point, norms=gram.take(problem.rows).norms(point.coef), state=None)
+            for problem, point in zip(problems, part.points, strict=True)
+        ]
+        start = replace(certify(problems, points, weights, weight_set), n_iter=n_iter)
+        gap = start.gap
+        settings.report(n_iter, gap)
+        if not settings.tol < gap < np.inf or n_iter >= settings.max_iter:
+            return start
+        active = np.union1d(
+            np.flatnonzero(weights), _entering(total_norms(problems, points), weights)
+        )
