@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from skmkl.bounds._holdout import binomial_upper_limit, holdout_bound
+from skmkl.bounds import binomial_upper_limit, holdout_bound
 
 
 def binomial_mass(k, n, p):

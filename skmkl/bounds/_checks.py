@@ -69,3 +69,16 @@ def check_diagonal(diagonal: ArrayLike) -> NDArray[np.float64]:
             "bound does not apply. Use a positive semi-definite kernel."
         )
     return array
+
+
+def check_grams(grams: ArrayLike) -> NDArray[np.float64]:
+    """One Gram, a list of them or a stack, with the kernels first. Symmetry tells the layout."""
+    remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
+    stack = check_array(grams, "grams", 2 if np.ndim(grams) == 2 else 3, remedy)
+    layouts = [stack[None]] if stack.ndim == 2 else [np.moveaxis(stack, -1, 0), stack]
+    for layout in layouts[::-1] if isinstance(grams, list | tuple) else layouts:
+        if layout.shape[1] == layout.shape[2]:
+            errors = np.abs(layout - layout.transpose(0, 2, 1)).max(axis=(1, 2))
+            if (errors <= 1e-5 * np.abs(layout).max(axis=(1, 2))).all():
+                return layout
+    raise ValueError(f"grams has shape {stack.shape}, or is not symmetric. {remedy}")

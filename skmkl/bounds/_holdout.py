@@ -9,8 +9,6 @@ from scipy.special import betaincinv
 
 from ._checks import check_count, check_delta
 
-__all__ = ["binomial_upper_limit", "holdout_bound"]
-
 
 def binomial_upper_limit(k: int, n: int, delta: float) -> float:
     r"""Compute the one-sided Clopper-Pearson limit on a probability.

@@ -6,8 +6,6 @@ from numpy.typing import ArrayLike
 
 from ._checks import check_at_least, check_count, check_delta, check_diagonal, check_positive
 
-__all__ = ["expected_rademacher_bound", "rademacher_bound", "surrogate_loss_bound"]
-
 
 def rademacher_bound(diagonal: ArrayLike, max_norm: float) -> float:
     r"""Bound the Rademacher average of a ball on a given sample.

@@ -4,8 +4,6 @@ import math
 
 from ._checks import check_at_least, check_positive
 
-__all__ = ["gaussian_range_chaos_bound", "grid_allowance"]
-
 
 def gaussian_range_chaos_bound(gamma_min: float, gamma_max: float) -> float:
     r"""Bound the chaos complexity of all Gaussians with a width in a range.

@@ -11,37 +11,14 @@ from numpy.typing import ArrayLike
 from scipy.special import expit
 
 from ._checks import (
-    check_array,
     check_at_least,
     check_count,
     check_delta,
     check_diagonal,
+    check_grams,
     check_margins,
     check_positive,
 )
-
-__all__ = [
-    "entropy_chaos_bound",
-    "entropy_integral",
-    "excess_risk_bound",
-    "gaussian_chaos_bound",
-    "gaussian_excess_risk_bound",
-    "generalization_gap_bound",
-    "log_covering_number_bound",
-    "loss_constants",
-    "margin_bound",
-    "pseudo_dimension_chaos_bound",
-    "regularization_from_C",
-    "separable_rate",
-    "separable_regularization",
-    "single_kernel_margin_bound",
-    "sobolev_rate",
-    "sobolev_regularization",
-    "srebro_ben_david_bound",
-    "trace_chaos_bound",
-    "ying_zhou_bound",
-    "ying_zhou_rate",
-]
 
 _LOSSES = ("hinge", "squared_hinge", "power_hinge", "squared_error", "logistic")
 
@@ -76,6 +53,15 @@ def _uniform_deviation(
     complexity = math.sqrt(2 * check_at_least(chaos, "chaos")) + check_at_least(kappa, "kappa")
     reach = lipschitz * _max_norm(regularization)
     return (4 * reach * complexity + 2) / math.sqrt(n_samples) + confidence
+
+
+def margin_bound_terms(
+    n_samples: int, chaos: float, kappa: float, regularization: float, delta: float
+) -> tuple[float, float]:
+    """The complexity and confidence terms of Corollary 4, at a margin of 1."""
+    total = _uniform_deviation(n_samples, chaos, kappa, regularization, 1.0, 1.0, delta)
+    confidence = 3 * _confidence(n_samples, delta)
+    return total - confidence, confidence
 
 
 def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> float:
@@ -394,7 +380,7 @@ def entropy_integral(grams: ArrayLike) -> float:
 
     Parameters
     ----------
-    grams : array-like of shape (n_kernels, n_samples, n_samples)
+    grams : array-like of shape (n, n, n_kernels), or a list of Grams
         The Gram matrices of the candidate kernels.
 
     Returns
@@ -409,11 +395,8 @@ def entropy_integral(grams: ArrayLike) -> float:
     >>> round(entropy_integral([[[1.0, 1.0], [1.0, 1.0]]]), 4)
     0.3466
     """
-    remedy = "Pass square Gram matrices stacked as (n_kernels, n_samples, n_samples)."
-    stack = check_array(grams, "grams", 3, remedy)
-    n_kernels, n, n_columns = stack.shape
-    if n != n_columns:
-        raise ValueError(f"grams has shape {stack.shape}. {remedy}")
+    stack = check_grams(grams)
+    n_kernels, n, _ = stack.shape
     points = stack[:, np.triu(np.ones((n, n), dtype=bool), 1)] / n
     distances = np.linalg.norm(points, axis=1)
     integral = 0.0
@@ -432,7 +415,7 @@ def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
 
     Parameters
     ----------
-    grams : array-like of shape (n_kernels, n_samples, n_samples)
+    grams : array-like of shape (n, n, n_kernels), or a list of Grams
         The Gram matrices of the candidate kernels.
     constant : float
         :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.

@@ -1,0 +1,132 @@
+"""The `kernels` parameter: its entries, their names, and their nested parameters."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sklearn.base import clone
+
+from ..kernels import Kernel
+from ..kernels._wrappers import NAMED, as_kernel
+
+
+class Entry(NamedTuple):
+    name: str
+    kernel: Any
+    columns: Any
+
+    def is_marked(self, word: str) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == word
+
+
+def _is_named(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) in (2, 3) and isinstance(item[0], str)
+
+
+def parse(kernels: Any) -> list[Entry]:
+    """One entry for each item, unnamed ones named as `make_pipeline` would. It never raises."""
+    items = list(kernels) if isinstance(kernels, list | tuple) else [kernels]
+    stems = [
+        None if _is_named(item) else item if isinstance(item, str) else type(item).__name__.lower()
+        for item in items
+    ]
+    totals, seen, entries = Counter(stems), Counter[str](), []
+    for item, stem in zip(items, stems, strict=True):
+        if stem is None:
+            entries.append(Entry(item[0], item[1], item[2] if len(item) == 3 else None))
+        else:
+            seen[stem] += 1
+            entries.append(Entry(f"{stem}-{seen[stem]}" if totals[stem] > 1 else stem, item, None))
+    return entries
+
+
+def live_entries(kernels: Any) -> list[Entry]:
+    return [entry for entry in parse(kernels) if not entry.is_marked("drop")]
+
+
+def is_precomputed(kernels: Any) -> bool:
+    items = kernels if isinstance(kernels, list | tuple) else [kernels]
+    chosen = (item[1] if _is_named(item) else item for item in items)
+    return any(isinstance(kernel, str) and kernel == "precomputed" for kernel in chosen)
+
+
+def takes_objects(kernels: Any) -> bool:
+    """Whether X may be a plain list: every kernel reads whole rows of any kind."""
+
+    def able(kernel: Any) -> bool:
+        if isinstance(kernel, str):
+            return kernel in NAMED and NAMED[kernel].takes_objects
+        if isinstance(kernel, Kernel):
+            return kernel.takes_objects
+        return callable(kernel) and not getattr(kernel, "requires_vector_input", False)
+
+    items = kernels if isinstance(kernels, list | tuple) else [kernels]
+    return all(
+        able(item[1]) and (len(item) == 2 or item[2] is None) if _is_named(item) else able(item)
+        for item in items
+        if not (_is_named(item) and Entry(item[0], item[1], None).is_marked("drop"))
+    )
+
+
+def check(kernels: Any, reserved: Collection[str]) -> None:
+    """Refuse names that could not be addressed, and lists with nothing to fit."""
+    entries = parse(kernels)
+    for name, count in Counter(entry.name for entry in entries).items():
+        if count > 1:
+            raise ValueError(f"{count} kernels are named {name!r}. Give each its own name.")
+        if name in reserved or "__" in name:
+            raise ValueError(
+                f"The kernel name {name!r} clashes with a parameter of the estimator, or "
+                "contains '__'. Choose another name."
+            )
+    live = [entry for entry in entries if not entry.is_marked("drop")]
+    if not live:
+        raise ValueError('kernels has no entry that is not "drop". Give at least one, or "auto".')
+    if len({entry.is_marked("precomputed") for entry in live}) > 1:
+        raise ValueError(
+            '"precomputed" entries cannot stand beside other kernels. Use Lookup(matrix) on a '
+            "column of sample IDs."
+        )
+
+
+def _with_parameters(kernel: Any) -> Any:
+    """The kernel as an object with nested parameters, or None if it has none."""
+    if isinstance(kernel, str):
+        return as_kernel(kernel) if kernel in NAMED else None
+    return kernel if hasattr(kernel, "get_params") and not isinstance(kernel, type) else None
+
+
+def nested_parameters(kernels: Any) -> dict[str, Any]:
+    parameters = {}
+    for name, kernel, _ in parse(kernels) if isinstance(kernels, list | tuple) else ():
+        parameters[name] = kernel
+        if (owner := _with_parameters(kernel)) is not None:
+            parameters |= {f"{name}__{key}": value for key, value in owner.get_params().items()}
+    return parameters
+
+
+def updated(kernels: Any, parameters: dict[str, Any]) -> Any:
+    """A copy of the list with entries replaced or reconfigured; the caller's objects are kept.
+
+    The parameters that were used are removed from the dictionary.
+    """
+    if not parameters or not isinstance(kernels, list | tuple):
+        return kernels
+    items, entries, changed = list(kernels), parse(kernels), False
+    for position, (name, old, _) in enumerate(entries):
+        kernel = parameters.pop(name, old)
+        keys = [key for key in parameters if key.startswith(f"{name}__")]
+        nested = {key[len(name) + 2 :]: parameters.pop(key) for key in keys}
+        if nested:
+            if (owner := _with_parameters(kernel)) is None:
+                raise ValueError(f"Kernel {name!r} has no parameters, so {keys} cannot be set.")
+            known = owner.get_params()
+            if any(key not in known or known[key] is not value for key, value in nested.items()):
+                kernel = clone(owner).set_params(**nested)
+        if kernel is not old:
+            columns = items[position][2:] if _is_named(items[position]) else ()
+            items[position], changed = (name, kernel, *columns), True
+    if not changed:
+        return kernels
+    # Generated names are written out: they would shift with the kernels' types.
+    return [i if _is_named(i) else (e.name, i) for i, e in zip(items, entries, strict=True)]

@@ -1,0 +1,127 @@
+"""Checks of what `fit` and `predict` are given."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.validation import validate_data
+
+from .._gram.distributed import row_chunks
+from .._utils.arrays import Array
+from .._utils.tables import add_empty_columns, as_table, is_distributed, is_frame, n_rows
+from . import entries
+from .precomputed import as_stack, check_shape
+from .recipe import Recipe
+from .views import FeatureViews, Views
+
+
+def _as_list(X: Any) -> list:
+    if isinstance(X, str) or is_frame(X) or not hasattr(X, "__len__") or not len(X):
+        raise ValueError(
+            f"The model reads a list with one item for each row, and at least one; got "
+            f"{type(X).__name__}. Wrap a single item in a list, or select the table's column."
+        )
+    return list(X)
+
+
+def training_rows(estimator: Any, recipe: Recipe, X: Any, y: Any) -> Any:
+    """X in the form that the kernels read. The estimator gets `n_features_in_` and its kin."""
+    if is_distributed(X):
+        if recipe.approximation_rank is None or entries.is_precomputed(recipe.kernels):
+            raise ValueError(
+                "A Dask array is only fitted on features, with approximation_rank set. For an "
+                "exact fit, pass X.compute()."
+            )
+        X = row_chunks(X)
+    elif entries.is_precomputed(recipe.kernels):
+        X = as_stack(X)
+        count = len(X) if y is None else len(np.atleast_1d(np.asarray(y)))
+        check_shape(X, count, count)
+    elif entries.takes_objects(recipe.kernels) and (
+        isinstance(X, list | tuple) or len(getattr(X, "shape", "")) == 1
+    ):
+        return _as_list(X)
+    else:
+        X = as_table(X)
+    return validate_data(estimator, X, skip_check_array=True)
+
+
+def _restore_absent_views(X: Any, names: list[str], views: Views) -> Any:
+    """A table that lacks whole views gets them back, as NaN."""
+    assert isinstance(views, FeatureViews)
+    absent, given = set(names) - set(X.columns), list(X.columns)
+    selections = [part.columns for part in views.kernel.parts_ if part.columns is not None]
+    groups = [{names[column] for column in np.atleast_1d(columns)} for columns in selections]
+    whole = set().union(*(group for group in groups if group <= absent))
+    if absent and absent == whole and given == [name for name in names if name not in absent]:
+        return add_empty_columns(X, names)
+    return X
+
+
+def new_rows(estimator: Any, X: Any, views: Views, layout: Any, impute: bool) -> Any:
+    """X for prediction. `layout` is "list", the training table's column labels, or its width."""
+    if not isinstance(views, FeatureViews):
+        X = as_stack(X)
+        if X.shape[1] != estimator.n_features_in_:
+            name, wanted = type(estimator).__name__, estimator.n_features_in_
+            raise ValueError(
+                f"X has {X.shape[1]} features, but {name} is expecting {wanted} features as input. "
+                f"The precomputed X has shape {X.shape}; wanted (n_samples, {wanted}, n_kernels), "
+                "with a column for each training sample: np.stack(grams, axis=-1)."
+            )
+        return X
+    if layout == "list":
+        return _as_list(X)
+    X = row_chunks(X) if is_distributed(X) else as_table(X)
+    named = is_frame(X) and isinstance(layout, list)
+    if named and impute and hasattr(estimator, "feature_names_in_"):
+        X = _restore_absent_views(X, layout, views)
+    if named and list(X.columns) != layout and set(X.columns) == set(layout):
+        moved = [label for label, old in zip(X.columns, layout, strict=False) if label != old]
+        raise ValueError(
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Columns {moved[:8]} have moved; select them in the order {layout[:8]}."
+        )
+    return validate_data(estimator, X, reset=False, skip_check_array=True)
+
+
+def layout_of(X: Any) -> Any:
+    return "list" if isinstance(X, list) else list(X.columns) if is_frame(X) else X.shape[1]
+
+
+def target_vector(estimator: Any, y: Any, X: Any, dtype: Any) -> Array:
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is None."
+        )
+    y = column_or_1d(y.compute() if is_distributed(y) else y, warn=True)
+    if len(y) != n_rows(X):
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
+            f"so y must have shape ({n_rows(X)},); got {y.shape}."
+        )
+    return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+
+
+def row_weights(sample_weight: Any, count: int) -> Array:
+    """A new array of non-negative weights, not all zero."""
+    if sample_weight is None:
+        return np.ones(count)
+    weights = (
+        np.full(count, sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
+    )
+    if weights.shape != (count,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}; wanted ({count},), one for each row."
+        )
+    weights = check_array(
+        weights, ensure_2d=False, dtype=np.float64, copy=True, input_name="sample_weight"
+    )
+    if weights.min() < 0:
+        raise ValueError("sample_weight has negative values. Use 0 to leave a row out.")
+    if not weights.any():
+        raise ValueError(
+            "Sample weights must contain at least one non-zero number; all weights are zero."
+        )
+    return weights

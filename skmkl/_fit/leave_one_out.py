@@ -1,0 +1,77 @@
+"""A fitted classifier's scores on its training rows, with and without each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+from .._gram import FeatureSource
+from .._solvers.certificate import total_norms
+from .._utils.arrays import Array
+from ..bounds._span import leave_one_out_shifts, span_estimate, weight_response
+from .classes import Contests
+from .solve import Fit
+
+SHARPNESS = 5.0
+
+
+def training_scores(fit: Fit) -> Array:
+    """Each problem's f, without its intercept, on every distinct row."""
+    gram = fit.scaled.gram
+    scores = np.zeros((len(fit.problems), gram.n_rows))
+    for row, problem, point, owner in zip(
+        scores, fit.problems, fit.points, fit.owners, strict=True
+    ):
+        others = np.setdiff1d(np.arange(gram.n_rows), problem.rows, assume_unique=True)
+        row[problem.rows] = point.scores
+        if not (len(others) and owner.weights.any()):
+            continue
+        if isinstance(gram.source, FeatureSource):
+            row[others] = gram.source.forward(gram.kernels, gram.rows[others], point.state.w).sum(
+                axis=0
+            )
+        else:
+            row[others] = gram.apply(owner.weights, problem.rows, point.coef, others)
+    return scores
+
+
+@dataclass(frozen=True, eq=False)
+class LeaveOneOut:
+    """The span estimate, and each weighted row's leave-one-out margin and share of the weight."""
+
+    estimate: float
+    exact: bool
+    margins: Array
+    shares: Array
+
+    @property
+    def smoothed(self) -> float:
+        """The estimate with a soft threshold: less noisy, for ranking many close candidates."""
+        return float(self.shares @ expit(-SHARPNESS * self.margins))
+
+
+def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> LeaveOneOut:
+    """`scores` are the `training_scores`, if the caller has them."""
+    recipe, sample = fit.recipe, fit.scaled.sample
+    scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
+    p, exact, k = recipe.p if recipe.l1_ratio is None else 2 - recipe.l1_ratio, True, 0
+    for solution in fit.solutions:
+        used = solution.weights != 0
+        norms = total_norms(solution.problems, solution.points)[used]
+        for problem, point in zip(solution.problems, solution.points, strict=True):
+            response = np.zeros((0, len(problem.rows)))
+            if fit.learns_weights and point.parts is not None:
+                response = weight_response(
+                    point.parts, solution.weights[used], norms / problem.importance, p
+                )
+            shifts, whole = leave_one_out_shifts(
+                fit.scaled.gram, problem, point, solution.weights, response
+            )
+            scores[k, problem.rows] -= shifts
+            exact, k = exact and whole, k + 1
+    rows = np.flatnonzero(sample.weights)
+    y, scores, shares = sample.y[rows], scores[:, rows], sample.weights[rows] / sample.weights.sum()
+    labels = np.array([contests.labels(k, y) for k in range(len(scores))])
+    margins = np.where(labels != 0, labels * scores, np.inf).min(axis=0)  # the closest contest
+    wrong = margins <= 0 if len(scores) == 1 else contests.decide(scores.T).argmax(axis=1) != y
+    return LeaveOneOut(span_estimate(wrong, margins, shares), exact, margins, shares)

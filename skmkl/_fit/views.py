@@ -1,0 +1,100 @@
+"""The entries of `kernels`, fitted to the training rows."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array
+from .._utils.hashing import row_keys
+from .._utils.tables import resolve_columns, take_columns
+from ..kernels import RBF, Kernel
+from ..kernels._joined import Columns, Joined, Part, blaming
+from ..kernels._missing import MeanImputed
+from ..kernels._radial import Gaussians
+from ..kernels._wrappers import as_kernel
+from .entries import Entry
+
+
+class Views:
+    """The kernels' names, the view of each, and what is known of them all, in `kernel`."""
+
+    kernel: Kernel
+
+    def _name(self, names: list[str], sizes: list[int]) -> None:
+        self.view_names = names
+        self.view_of = np.repeat(np.arange(len(names)), sizes)
+
+    @property
+    def kernel_names(self) -> list[str]:
+        return [
+            name if size == 1 else f"{name}[{member}]"
+            for name, size in zip(self.view_names, np.bincount(self.view_of), strict=True)
+            for member in range(size)
+        ]
+
+    def shares(self, values: Array) -> dict[str, float]:
+        """Each view's share of a total; zeros if there is nothing to share."""
+        shares = values / values.sum() if values.sum() > 0 else np.zeros(len(values))
+        return dict(zip(self.view_names, shares.tolist(), strict=True))
+
+
+def _is_plain_gaussian(kernel: Any) -> bool:
+    return (
+        type(kernel) is RBF and isinstance(kernel.gamma, float | int) and 0 <= kernel.gamma < np.inf
+    )
+
+
+def _selection(entry: Entry, X: Any) -> Columns:
+    if entry.columns is None:
+        return None
+    with blaming(entry.name):
+        columns = resolve_columns(X, entry.columns)
+        if columns == ():
+            raise ValueError('Its entry selects no columns. Check the selection, or use "drop".')
+    return columns
+
+
+class FeatureViews(Views):
+    """Kernels on columns of X. Gaussians on the same columns become one bank."""
+
+    kernel: Joined
+
+    def __init__(self, entries: list[Entry], X: Any, y: Any, weights: Array, impute: bool) -> None:
+        weights_if_any = None if (weights == 1).all() else weights
+        groups: dict[tuple, list[int]] = defaultdict(list)
+        for index, entry in enumerate(entries):
+            shared = _is_plain_gaussian(entry.kernel)
+            groups[_selection(entry, X), None if shared else index].append(index)
+        fitted, sizes = [], np.ones(len(entries), dtype=np.intp)
+        for (columns, _), members in groups.items():
+            first = entries[members[0]]
+            with blaming(first.name, columns, X):
+                if len(members) > 1:
+                    kernel: Kernel = Gaussians([entries[k].kernel.gamma for k in members])
+                else:
+                    kernel = as_kernel(first.kernel)
+                kernel = MeanImputed(kernel) if impute else kernel
+                kernel.fit(take_columns(X, columns), y, weights_if_any)
+            sizes[members] = kernel.n_kernels // len(members)
+            fitted.append((first.name, kernel, columns, members))
+        starts = np.cumsum(sizes) - sizes
+        parts = [
+            Part(
+                name,
+                kernel,
+                columns,
+                (starts[members, None] + np.arange(sizes[members[0]])).ravel(),
+            )
+            for name, kernel, columns, members in fitted
+        ]
+        self.kernel = Joined().join(parts)
+        self._name([entry.name for entry in entries], sizes.tolist())
+
+    def row_keys(self, X: Any) -> Array:
+        """Fingerprints of the columns that some kernel reads."""
+        selections: list = [part.columns for part in self.kernel.parts_]
+        if None in selections:
+            return row_keys(X)
+        used = np.unique(np.concatenate([np.atleast_1d(columns) for columns in selections]))
+        return row_keys(take_columns(X, tuple(used.tolist())))

@@ -1,0 +1,1 @@
+"""The searches behind GaussianWidthSVC, one for each family."""

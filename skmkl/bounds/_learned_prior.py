@@ -1,0 +1,96 @@
+"""The PAC-Bayes bound with a prior learned on part of the rows, and checked on the others.
+
+The prior is a Gaussian process centred on an SVM of the first part, and narrow where that part
+has data. It may depend on nothing else but the indices that `cost` pays for.
+"""
+
+import numpy as np
+from scipy.linalg import eigh, solve_triangular
+from scipy.special import ndtr
+
+from .._gram import Gram
+from .._gram.moments import measure
+from .._gram.scaling import RESOLVED_SCALINGS, kernel_scales
+from .._solvers.block import factor, solve_block
+from .._solvers.problem import classification
+from .._utils.arrays import Array, chunks
+from ..kernels._widths import index_cost
+from ._pac_bayes import PacBayesBound, gibbs_losses, mixture
+
+MIN_ROWS = 200
+_PRIOR_SHARE, _MAX_PRIOR_ROWS, _MAX_LANDMARKS = 0.4, 3000, 400
+_BUDGET = 4
+_STIFFNESSES = 4.0 ** np.arange(-2, 2)
+_STRETCHES = 2 ** (np.arange(-2, 8) / 2)
+_SHIFTS = np.array([0.5, 1.0, 1.5, 2.0])
+
+
+def learned_prior_bound(
+    gram: Gram,
+    labels: Array,
+    scores: Array,
+    intercept: float,
+    norms: Array,
+    *,
+    weights: Array,
+    C: float,
+    scaling: str | None,
+    families: list[Array],
+    price: float,
+    rng: np.random.Generator,
+) -> PacBayesBound | None:
+    """`scores` is f without its intercept, and `norms` are |f_m| on the unscaled `gram`.
+
+    `weights`, `C` and `scaling` are the fit's. They only guide choices that are paid for.
+    """
+    n = gram.n_rows
+    n_first = int(min(_PRIOR_SHARE * n, _MAX_PRIOR_ROWS, np.sqrt(gram.resources.capacity)))
+    if n < MIN_ROWS or n_first < _PRIOR_SHARE * MIN_ROWS:
+        return None
+    order = rng.permutation(n)
+    first, second = np.sort(order[:n_first]), np.sort(order[n_first:])
+    if len(np.unique(labels[first])) < 2:
+        return None
+
+    part, ones = gram.take(first), np.ones(n_first)
+    moments = measure(part, ones)
+    scales = kernel_scales(scaling, moments, families, part, ones, n)
+    shares, cost = mixture(np.abs(weights), _BUDGET)
+    octave = np.round(np.log2(max(C * np.abs(weights).sum() * n / n_first, 1e-30)))
+    t = 2.0**octave * shares / scales
+    cost += price + index_cost(octave) + np.log(len(RESOLVED_SCALINGS))
+    cost += np.log(len(_STIFFNESSES) * len(_STRETCHES) * len(_SHIFTS))
+
+    inner = gram.combine(t, first)
+    problem = classification(first, labels[first], ones, "hinge", 1.0, True)
+    coef = np.zeros(n_first)
+    solve_block(inner, 0 * ones, problem, coef, labels[first].copy(), 0.02, max_bursts=2)
+    prior_scores = inner @ coef
+    offset = intercept - problem.best_intercept(prior_scores)
+    constant = max(inner.diagonal().mean(), 1.0)
+    distance = (norms**2 / t).sum() - 2 * coef @ scores[first] + coef @ prior_scores
+    distance = max(distance, 0) + offset**2 / constant
+
+    # Coordinates in the span of the landmarks' features, along the first part's principal axes.
+    chosen = np.sort(rng.permutation(n_first)[: int(min(3 * np.sqrt(n), _MAX_LANDMARKS))])
+    lower = factor(inner[np.ix_(chosen, chosen)] + constant, 1e-9 * constant)
+    features = solve_triangular(lower, inner[chosen] + constant, lower=True, check_finite=False)
+    masses, axes = eigh(features @ features.T, driver="evd", check_finite=False)
+    masses = np.maximum(masses, 0)
+    to_axes = solve_triangular(lower, axes, lower=True, trans="T", check_finite=False)
+    difference = ((scores[first] - prior_scores)[chosen] + offset) @ to_axes
+    divergences = distance + _STIFFNESSES * (masses @ difference**2)
+
+    variances = np.tile(t @ gram.diagonals[:, second] + constant, (len(_STIFFNESSES), 1))
+    explained = 1 - 1 / (1 + np.outer(_STIFFNESSES, masses))
+    for rows in chunks(len(second), 2048):
+        coordinates = (gram.combine(t, second[rows], first[chosen]) + constant) @ to_axes
+        variances[:, rows] -= explained @ (coordinates**2).T
+    spreads = np.sqrt(np.maximum(variances, 0) + 1e-6 * constant)  # the floor covers rounding
+
+    margins, rates = labels[second] * (scores[second] + intercept), np.ones(len(second))
+    losses = np.array(
+        [gibbs_losses(margins / spread, rates, _STRETCHES, _SHIFTS) for spread in spreads]
+    )
+    costs = np.outer(divergences, _STRETCHES**2 / 2)[:, None] + cost
+    return PacBayesBound.of(len(second), losses, costs, 1 / ndtr(_SHIFTS)[:, None])

@@ -1,0 +1,154 @@
+"""Figures of merit of one Gram matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from ._gram import Gram, StoredSource
+from ._gram.moments import check_kernels, find_indefinite, measure
+from ._solvers.newton import at_fixed_weights
+from ._solvers.problem import Problem
+from ._solvers.records import Settings
+from ._solvers.weighting import nearest_points
+from ._utils.arrays import Array
+from ._utils.resources import Resources
+from .bounds._checks import check_array
+
+__all__ = ["alignment", "margin", "radius"]
+
+_ONE = np.ones(1)
+
+
+def _square(values: Any, name: str) -> Array:
+    remedy = "Pass a square Gram matrix."
+    matrix = check_array(values, name, 2, remedy)
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} has shape {matrix.shape}. {remedy}")
+    return matrix
+
+
+def _labels(y: Any, count: int) -> tuple[Array, int]:
+    if np.shape(y) != (count,):
+        raise ValueError(f"y has shape {np.shape(y)}; wanted ({count},), one for each row.")
+    classes, codes = np.unique(y, return_inverse=True)
+    return codes, len(classes)
+
+
+def _centred(matrix: Array) -> Array:
+    matrix = matrix - matrix.mean(axis=0)
+    return matrix - matrix.mean(axis=1, keepdims=True)
+
+
+def _unit_gram(matrix: Array) -> tuple[Gram, float]:
+    """The checked matrix, centred and divided by its variance; and that variance."""
+    gram = Gram.of(StoredSource(np.ascontiguousarray(matrix)[:, :, None], Resources()))
+    moments = measure(gram, np.ones(len(matrix)), probe_symmetry=True)
+    check_kernels(gram, moments, lambda: ["gram"])
+    if find_indefinite(gram).any():
+        raise ValueError("gram is not positive semi-definite. Clip its negative eigenvalues.")
+    variance = 0.0 if moments.constant[0] else float(moments.variances[0])
+    stack = np.ascontiguousarray(_centred(matrix) / (variance or 1.0))[:, :, None]
+    return Gram.of(StoredSource(stack, Resources())), variance
+
+
+def alignment(gram: Any, other: Any, *, centered: bool = True) -> float:
+    """Compute the cosine between a Gram and another, or the ideal Gram of some labels.
+
+    Parameters
+    ----------
+    gram : array-like of shape (n, n)
+        A Gram matrix.
+    other : array-like of shape (n, n) or (n,)
+        Another Gram, or class labels. Their ideal Gram is +1 within a class, and -1 between
+        classes. For real-valued targets y, pass ``np.outer(y, y)``.
+    centered : bool, default=True
+        Whether to centre both in feature space first.
+
+    Returns
+    -------
+    float
+        At most 1; 0 if either matrix is zero.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skmkl.metrics import alignment
+    >>> round(alignment(np.eye(4), ["a", "a", "b", "b"], centered=False), 3)
+    0.5
+    """
+    left = _square(gram, "gram")
+    if np.ndim(other) == 1:
+        codes, _ = _labels(other, len(left))
+        if np.asarray(other).dtype.kind == "f" and np.any(np.mod(other, 1) != 0):
+            raise ValueError("The labels are continuous. For real targets, pass np.outer(y, y).")
+        right = np.where(codes[:, None] == codes, 1.0, -1.0)
+    elif (right := _square(other, "other")).shape != left.shape:
+        raise ValueError(f"other has shape {right.shape}; wanted {left.shape}, as gram has.")
+    if centered:
+        left, right = _centred(left), _centred(right)
+    size = np.linalg.norm(left) * np.linalg.norm(right)
+    return float(np.vdot(left, right) / size) if size else 0.0
+
+
+def margin(gram: Any, y: Any) -> float:
+    """Compute the hard margin: half the distance between two classes' convex hulls.
+
+    Parameters
+    ----------
+    gram : array-like of shape (n, n)
+        A Gram matrix.
+    y : array-like of shape (n,)
+        Labels of two classes.
+
+    Returns
+    -------
+    float
+        The distance in feature space from the best separating hyperplane to the nearest row;
+        0, to about 1e-4 of the rows' spread, if the classes overlap.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skmkl.metrics import margin
+    >>> x = np.array([[0.0], [1.0], [4.0]])
+    >>> round(margin(x @ x.T, [0, 0, 1]), 4)
+    1.5
+    """
+    unit, variance = _unit_gram(_square(gram, "gram"))
+    codes, n_classes = _labels(y, unit.n_rows)
+    if n_classes != 2:
+        raise ValueError(f"y has {n_classes} classes. A margin is between two: select their rows.")
+    signs, ones = 2.0 * codes - 1, np.ones(unit.n_rows)
+    coef = nearest_points(
+        unit, _ONE, Problem(np.arange(unit.n_rows), signs, signs, ones), 1e-8 * ones
+    )
+    return float(np.sqrt(variance * max(unit.norms(coef)[0], 0)) / 2)
+
+
+def radius(gram: Any) -> float:
+    """Compute the radius of the smallest ball that holds the rows in feature space.
+
+    Parameters
+    ----------
+    gram : array-like of shape (n, n)
+        A Gram matrix.
+
+    Returns
+    -------
+    float
+        The radius.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skmkl.metrics import radius
+    >>> x = np.array([[0.0], [1.0], [4.0]])
+    >>> round(radius(x @ x.T), 4)
+    2.0
+    """
+    unit, variance = _unit_gram(_square(gram, "gram"))
+    ones = np.ones(unit.n_rows)
+    # R^2 / 2 = max a'diag(K) / 2 - a'Ka / 2 over the simplex: a one-class problem.
+    problem = Problem(np.arange(unit.n_rows), unit.diagonals[0] / 2, ones, 2 * ones, total=1.0)
+    solution = at_fixed_weights(unit, [problem], _ONE, Settings(tol=1e-9))
+    return float(np.sqrt(2 * variance * max(solution.objective, 0)))

@@ -1,0 +1,92 @@
+"""Data and independent oracles that the tests share. Nothing here uses the package's solvers."""
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import entr
+from sklearn.base import BaseEstimator
+from sklearn.datasets import load_breast_cancer, make_classification
+from sklearn.preprocessing import scale
+
+import skmkl
+
+ESTIMATORS = [
+    cls
+    for cls in (getattr(skmkl, name) for name in skmkl.__all__)
+    if isinstance(cls, type) and issubclass(cls, BaseEstimator)
+]
+
+
+def blobs(n=60, n_classes=2, seed=0, n_features=5):
+    X, y = make_classification(
+        n,
+        n_features,
+        n_informative=3,
+        n_redundant=0,
+        n_classes=n_classes,
+        n_clusters_per_class=1,
+        flip_y=0.08,
+        random_state=seed,
+    )
+    return scale(X), y
+
+
+def cancer(n=569):
+    X, y = load_breast_cancer(return_X_y=True)
+    return scale(X)[:n], y[:n]
+
+
+def gaussians(A, B, gammas):
+    return np.exp(-cdist(A, B, "sqeuclidean")[:, :, None] * np.asarray(gammas))
+
+
+def mixed_stack(A, B=None):
+    """Two Gaussians, a linear kernel, and one of rank 1."""
+    B = A if B is None else B
+    others = np.stack([A @ B.T, np.outer(A[:, 0], B[:, 0])], axis=-1)
+    return np.concatenate([gaussians(A, B, [0.05, 0.5]), others], axis=-1)
+
+
+def scores_of(model):
+    """Whichever method gives a model's real-valued output."""
+    return getattr(model, "decision_function", model.predict)
+
+
+LOSSES = {
+    "hinge": (lambda z: np.maximum(1 - z, 0), lambda u: u),
+    "squared_hinge": (lambda z: np.maximum(1 - z, 0) ** 2, lambda u: u - u**2 / 4),
+    "squared_error": (lambda z: (1 - z) ** 2, lambda u: u - u**2 / 4),
+    "power_hinge": (lambda z: np.maximum(1 - z, 0) ** 1.5, lambda u: u - 0.5 * (u / 1.5) ** 3),
+    "logistic": (lambda z: np.logaddexp(0, -z), lambda u: entr(u) + entr(1 - u)),
+}
+
+
+def recomputed_gap(model, stack, y, weights=None):
+    """The worst relative duality gap of a classifier, from its public attributes alone."""
+    cost = getattr(model, "C_", None) or model.C
+    cost = cost * (np.ones(len(y)) if weights is None else weights)
+    p = getattr(model, "p", 1)
+    q = np.inf if p == 1 else 1 if p == np.inf else p / (p - 1)
+    loss, gain = LOSSES[model.loss]
+    stack, parts = stack / model.kernel_scales_, []
+    for k, (negative, positive) in enumerate(model.problems_):
+        signs = 1.0 * (y == positive) - np.isin(y, negative)
+        coef, rows = np.zeros(len(y)), (signs != 0) & (cost > 0)
+        coef[model.support_] = model.dual_coef_[k]
+        shares = (signs * coef)[rows] / cost[rows]
+        assert not coef[~rows].any()
+        assert model.loss == "squared_error" or shares.min() >= 0
+        assert model.loss not in ("hinge", "logistic") or shares.max() <= 1 + 1e-12
+        assert not model.fit_intercept or abs(coef.sum()) <= 1e-9 * np.abs(coef).sum()
+        theta, products = model.problem_kernel_weights_[k], np.einsum("ijm,j->im", stack, coef)
+        assert theta.min() >= 0 and np.linalg.norm(theta, p) <= 1 + 1e-9
+        margins = (signs * (products @ theta + model.intercept_[k]))[rows]
+        norms = coef @ products
+        primal = theta @ norms / 2 + cost[rows] @ loss(margins)
+        parts.append((primal, cost[rows] @ gain(shares), np.maximum(norms, 0)))
+    np.testing.assert_allclose(sum(part[0] for part in parts), model.objective_, rtol=1e-7)
+    if model.share_weights:
+        parts = [[sum(values) for values in zip(*parts, strict=True)]]
+    return max(
+        (primal - gain + s.max() * np.linalg.norm(s / s.max(), q) / 2) / primal
+        for primal, gain, s in parts
+    )

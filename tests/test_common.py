@@ -1,0 +1,30 @@
+"""scikit-learn's common checks, on every estimator that the package exports."""
+
+import pytest
+from helpers import ESTIMATORS
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVR
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best width", "ignore:.*unequal scales")
+
+VARIANTS = [
+    MultiKernelSVC(["linear", "rbf"], loss="logistic", multi_class="ovr", p=2),
+    MultiKernelSVC("precomputed"),
+    MultiKernelSVR(loss="squared_error"),
+    GaussianWidthSVC(family="mixture", C=1.0),
+    GaussianWidthSVC(family="per_feature", C=1.0),
+]
+
+
+@parametrize_with_checks([cls() for cls in ESTIMATORS] + VARIANTS)
+def test_common_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("cls", ESTIMATORS)
+def test_column_names(cls):
+    check_dataframe_column_names_consistency(cls.__name__, cls())
