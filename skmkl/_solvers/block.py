@@ -12,6 +12,7 @@ from .smo import slopes, smo
 # Beyond this size a factorisation takes about a second, and SMO is left to itself.
 MAX_FACTORED = 3000
 _MAX_BURSTS = 60
+_NEWTON_BUDGET = 3e8
 
 
 def shape_of(problem: Problem) -> tuple:
@@ -38,11 +39,11 @@ def submatrix(matrix: Array, positions: Array) -> Array:
     return matrix.take(positions, axis=0).take(positions, axis=1)
 
 
-def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad: Array) -> None:
-    """Move the free coefficients towards their optimum, as far as the box allows."""
+def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad: Array) -> int:
+    """Move the free coefficients towards their optimum. If a bound stops them, say how many."""
     free = np.flatnonzero(problem.free(coef))
     if not 1 < len(free) <= MAX_FACTORED:
-        return
+        return 0
     shape = shape_of(problem)
     diagonal = ridge + problem.stiffness(coef) - problem.quadratic
     lower = factor(submatrix(gram, free), diagonal[free])
@@ -69,8 +70,9 @@ def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad:
         if arriving @ step >= -0.5 * ((slope - level) @ step):
             coef[:] = trial
             grad -= length * change
-            return
+            return len(free) if length == reach.min() else 0
         length /= 2
+    return 0
 
 
 def solve_block(
@@ -91,5 +93,8 @@ def solve_block(
         steps = int(min(6 * size + size**2 / 200, 1.5e8 / size)) + 200
         if smo(gram, ridge, shape, problem.fit_intercept, coef, grad, tol, steps):
             return True
-        _newton_step(gram, ridge, problem, coef, grad)
+        # On a singular block SMO crawls along valleys, which these steps follow to their end.
+        budget = _NEWTON_BUDGET
+        while budget > 0 and (n_free := _newton_step(gram, ridge, problem, coef, grad)):
+            budget -= n_free**3 + 30 * size**2 + 1e6
     return False

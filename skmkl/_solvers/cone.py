@@ -8,6 +8,9 @@ from scipy import sparse
 
 from .._utils.arrays import Array
 
+_PRECISIONS = (1e-8, 1e-6, 1e-4)
+_MAX_STEPS = 40
+
 
 def _convert(values: Any) -> Any:
     from cvxopt import matrix, spmatrix
@@ -36,13 +39,12 @@ def solve_cone(
     second_order: Sequence[tuple[Any, Array]] = (),
     semidefinite: Sequence[tuple[Any, Array]] = (),
     equalities: tuple[Any, Array] | None = None,
-    tol: float,
     max_iter: int,
 ) -> tuple[Array, list[Array], int]:
     """Minimise cost'x with h - Gx in the cone of each pair (G, h), and Ax = b.
 
-    Returns x, the multipliers of each cone in the order given, and the number of steps. cvxopt's
-    status is not consulted: "unknown" may be a good point or a bad one, and the gap will tell.
+    Returns x, the multipliers of each cone in the order given, and the number of steps. The
+    point may be a poor one: the caller's duality gap will tell.
     """
     from cvxopt import solvers
 
@@ -56,21 +58,22 @@ def solve_cone(
     G = G.toarray() if G.nnz > 0.05 * G.shape[0] * G.shape[1] else G
     h = np.concatenate([h for _, h in blocks])
     arguments = [_convert(cost), _convert(G), _convert(h), dims, *map(_convert, equalities or ())]
-    # Past the precision that it can reach cvxopt may break down; then less is asked of it.
-    for precision in (tol, 30 * tol, 1e3 * tol, 1e5 * tol):
-        options = {"show_progress": False, "maxiters": int(max_iter), "abstol": 1e-14}
-        options |= {"reltol": float(precision), "feastol": float(max(precision, 1e-9))}
+    # Asked for more precision than it can reach, cvxopt wanders off; then less is asked of it.
+    found = None
+    for precision in _PRECISIONS:
+        options = {"show_progress": False, "maxiters": min(int(max_iter), _MAX_STEPS)}
+        options |= {"abstol": 1e-14, "reltol": precision, "feastol": 10 * precision}
         try:
             result = solvers.conelp(*arguments, options=options)
         except (ArithmeticError, ValueError):
             continue
         if result["x"] is not None and result["z"] is not None:
-            ends = np.cumsum([len(h) for _, h in blocks])[:-1]
-            return (
-                np.ravel(result["x"]),
-                np.split(np.ravel(result["z"]), ends),
-                result["iterations"],
-            )
+            found = result
+            if result["status"] == "optimal" or result["iterations"] == max_iter < 20:
+                break
+    if found is not None:
+        ends = np.cumsum([len(h) for _, h in blocks])[:-1]
+        return np.ravel(found["x"]), np.split(np.ravel(found["z"]), ends), found["iterations"]
     raise ValueError(
         'cvxopt found no solution. Scale the kernels (scaling="variance"), lower C, or use '
         'solver="newton".'

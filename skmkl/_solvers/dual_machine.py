@@ -15,7 +15,7 @@ from .._utils.arrays import Array, chunks, largest
 from .block import MAX_FACTORED, factor, shape_of, solve_block, submatrix
 from .certificate import point_at
 from .problem import Problem
-from .records import Point
+from .records import Accuracy, Point
 from .smo import slopes
 
 _MAX_WORKING_SET = 4096
@@ -33,8 +33,15 @@ class DualMachine:
         self._last: tuple[Array, Array, Array] | None = None
         self._variances: Array | None = None
 
-    def start(self, weights: Array, warm: Point | None) -> Point:
-        coef = self.problem.start() if warm is None else self.problem.feasible(warm.coef)
+    def start(self, weights: Array, warm: Point | None, growth: float) -> Point:
+        """`growth` is this problem's C over the warm start's."""
+        problem = self.problem
+        if warm is None:
+            coef = problem.start()
+        else:
+            if growth > 1 and warm.penalty > 0:  # the multiple of greatest dual value
+                growth = np.clip(problem.target @ warm.coef / (2 * warm.penalty), 1, growth)
+            coef = problem.feasible(growth * warm.coef)
         return point_at(self.gram.products(coef), weights, coef)
 
     def ridge(self, point: Point, weights: Array, gap: float) -> float:
@@ -81,25 +88,28 @@ class DualMachine:
         return bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
 
     def solve(
-        self, weights: Array, point: Point, centre: Array, ridge: float, tol: float, slack: float
+        self, weights: Array, point: Point, centre: Array, ridge: float, accuracy: Accuracy
     ) -> Point:
-        """Stop at slopes below `tol` or, after one block, within `slack` of the optimum."""
         problem, coef, products = self.problem, point.coef.copy(), point.state
-        ridges, linear = (
-            np.zeros(len(coef)) + ridge + problem.quadratic,
-            problem.linear + ridge * centre,
-        )
-        stalls = 0
+        ridges = np.zeros(len(coef)) + ridge + problem.quadratic
+        linear, stalls = problem.linear + ridge * centre, 0
         for count in range(_MAX_ROUNDS):
-            grad = linear - weights @ products - ridges * coef
+            scores = weights @ products
+            grad = linear - scores - ridges * coef
             above, below = slopes(self.shape, coef, grad)
             free = problem.free(coef)
             level = self._level(above, below, free)
             up, down = above - level, level - below
-            # To first order, what each row could still gain.
-            left = np.maximum(np.maximum(up, down), 0) @ np.maximum(problem.cost, np.abs(coef))
             worst = up.max() + down.max() if problem.fit_intercept else max(up.max(), down.max())
-            if not worst > tol or (count and left <= slack) or stalls > 2:
+            # To first order, a row adds its slope times its room to the duality gap.
+            room = np.maximum(problem.cost, np.abs(coef))
+            left = np.maximum(np.maximum(up, down), 0) @ room
+            value = problem.gain(coef) - (coef @ scores + ridge * np.sum((coef - centre) ** 2)) / 2
+            allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
+            enough = left <= allowed and (worst <= tol or (count and not accuracy.strict))
+            if not problem.smooth:
+                tol = max(min(tol, 3 * allowed / (room @ free + 1e-300)), 1e-4 * tol)
+            if enough or not worst > tol or stalls > 2:
                 break
             rows = self._working_set(free, up, down)
             moved = coef[rows]
@@ -116,9 +126,7 @@ class DualMachine:
                 break
             coef[rows] = moved
             products = products + self.gram.products(change)
-        result = point_at(products, weights, coef)
-        value = problem.gain(coef) - result.penalty - ridge * np.sum((coef - centre) ** 2) / 2
-        return replace(result, value=value, slack=left)
+        return replace(point_at(products, weights, coef), value=value, slack=left)
 
     def curvature(self, point: Point, weights: Array, ridge: float, kernels: Array) -> Array:
         """R with R'R = U' P U: P inverts the free rows' system, projected off the intercept."""

@@ -9,15 +9,17 @@ from scipy.linalg import lapack
 from .._gram import Gram
 from .._utils.arrays import Array
 from .._utils.resources import TooLargeError
-from .certificate import certify, point_at
+from .certificate import certify, point_at, relative_gap
+from .newton import descend
 from .cone import solve_cone
 from .problem import Problem
 from .records import Settings, Solution
-from .weight_sets import WeightSet
+from .weight_sets import Fixed, WeightSet
 
 # Rows, and entries of the constraint matrix. A fit at either limit takes about a minute.
 QCQP_LIMITS = (1000, 3e7)
 SDP_LIMITS = (250, 3e7)
+_POLISH_STEPS = 6
 
 
 def check_size(solver: str, n_rows: int, n_kernels: int) -> None:
@@ -83,9 +85,23 @@ def _best_rounding(
     return min(solutions, key=lambda solution: solution.gap)
 
 
-def _precision(settings: Settings) -> float:
-    """The certificate is of first order in errors that cvxopt's own gap sees squared."""
-    return float(np.clip(settings.tol**2 / 100, 1e-13, 1e-9))
+def _finish(gram: Gram, rounded: Solution, weight_set: WeightSet, settings: Settings, n_iter: int) -> Solution:
+    """cvxopt's point, polished if rounding alone keeps it from the tolerance.
+
+    The certificate is of first order in errors that cvxopt's own gap sees squared, so an objective
+    that is right to 1e-8 may come with a certificate of only 1e-4.
+    """
+    best, problems = rounded, rounded.problems
+    if settings.tol < rounded.gap < 0.1 and n_iter < settings.max_iter:
+        signed = isinstance(weight_set, SignedHull)
+        movable = Fixed(rounded.weights) if signed else weight_set
+        polished = descend(gram, problems, movable, Settings(settings.tol / 2, _POLISH_STEPS), rounded)
+        if signed:  # any feasible coefficients give a dual value, and cvxopt's give the best
+            gap = relative_gap(polished.objective, rounded.dual, 0.0)
+            polished = replace(polished, dual=rounded.dual, gap=gap)
+        best = min(rounded, polished, key=lambda solution: solution.gap)
+    settings.report(n_iter, best.gap)
+    return replace(best, n_iter=max(n_iter, 1))
 
 
 def solve_qcqp(
@@ -122,7 +138,6 @@ def solve_qcqp(
         linear=(sparse.vstack([identity, -identity], format="csr")[finite], limits[finite]),
         second_order=cones,
         equalities=(sums, np.zeros(len(sizes))) if problems[0].fit_intercept else None,
-        tol=_precision(settings),
         max_iter=settings.max_iter,
     )
     weights = np.array([max(z[0] + z[1], 1e-300) for z in multipliers[1 : 1 + gram.n_kernels]])
@@ -130,8 +145,7 @@ def solve_qcqp(
     solution = _best_rounding(
         gram, problems, weight_set, weights / weights.sum(), coefs, settings.tol
     )
-    settings.report(n_iter, solution.gap)
-    return replace(solution, n_iter=max(n_iter, 1))
+    return _finish(gram, solution, weight_set, settings, n_iter)
 
 
 class SignedHull(WeightSet):
@@ -163,7 +177,7 @@ class SignedHull(WeightSet):
         changes = self.reduced.reshape(len(norms), -1).T @ self.directions  # orthonormal
         slopes, identity = norms @ self.directions / scale, np.eye(rank).ravel()
         _, (Z,), _ = solve_cone(
-            -slopes, semidefinite=[(-changes, identity)], tol=1e-10, max_iter=100
+            -slopes, semidefinite=[(-changes, identity)], max_iter=100
         )
         Z = np.triu(Z.reshape(rank, rank))
         Z = (Z + np.triu(Z, 1).T).ravel()
@@ -235,12 +249,10 @@ def solve_sdp(
         linear=(np.vstack(rows), np.concatenate(limits)),
         second_order=cones,
         semidefinite=[(_columns(-flat[:-1].T, 0, width), flat[-1])],
-        tol=_precision(settings),
         max_iter=settings.max_iter,
     )
     weights = centre + directions @ x[:free]
     weights = np.maximum(weights, 0) if positive else weights
     coef = y * multipliers[0][:n]
     solution = _best_rounding(gram, problems, weight_set, weights, [coef], settings.tol)
-    settings.report(n_iter, solution.gap)
-    return replace(solution, n_iter=max(n_iter, 1))
+    return _finish(gram, solution, weight_set, settings, n_iter)

@@ -12,7 +12,7 @@ from .certificate import certify, total_norms
 from .dual_machine import DualMachine
 from .primal_machine import PrimalMachine
 from .problem import Problem
-from .records import Point, Settings, Solution
+from .records import Accuracy, Point, Settings, Solution
 from .weight_sets import Fixed, WeightSet
 
 _MAX_TRIALS = 8
@@ -36,28 +36,33 @@ class Descent:
         return self.gram.resources.in_threads(function, range(len(self.problems)), work)
 
     def start(self, weights: Array, warm: Solution | None) -> list[Point]:
-        return self._each(lambda k: self.machines[k].start(weights, warm and warm.points[k]))
+        def one(k: int) -> Point:
+            if warm is None:
+                return self.machines[k].start(weights, None, 1.0)
+            growth = self.problems[k].cost[0] / warm.problems[k].cost[0]
+            return self.machines[k].start(weights, warm.points[k], growth)
 
-    def centre_on(self, points: list[Point], weights: Array, gap: float, size: float) -> None:
-        """Set the proximal terms, and the machines' precision, for the next solves."""
+        return self._each(one)
+
+    def centre_on(self, points: list[Point], weights: Array, gap: float, care: float = 1) -> None:
+        """Set the proximal terms, and the machines' accuracy, for the next solves."""
         self.centres = [point.coef for point in points]
         self.ridges = [m.ridge(x, weights, gap) for m, x in zip(self.machines, points, strict=True)]
-        self.precision = np.clip(gap / 100, self.tol / 100, 1e-2)
-        self.slack = 0.1 * max(gap, self.tol) * size / self.importances.sum()
-        if self.weight_set.fixed and isinstance(self.machines[0], DualMachine):
+        gap = np.clip(gap, self.tol, 1) / care
+        self.accuracy = Accuracy(gap / 20, gap / 50)
+        if self.weight_set.fixed and not self.gram.is_low_rank:  # one plain solve will do
             self.ridges = [0.0] * len(points)
-            self.precision, self.slack = min(self.precision, self.tol / 2), 0.0
+            self.accuracy = Accuracy(self.tol / (2 * care), self.tol / care, strict=True)
 
     def solve(self, weights: Array, points: list[Point]) -> list[Point]:
         def one(k: int) -> Point:
-            tol = self.precision * self.problems[k].unit
             proximal = self.centres[k], self.ridges[k]
-            return self.machines[k].solve(weights, points[k], *proximal, tol, self.slack)
+            return self.machines[k].solve(weights, points[k], *proximal, self.accuracy)
 
         return self._each(one)
 
     def step(
-        self, weights: Array, points: list[Point], allowance: float, cold: bool
+        self, weights: Array, points: list[Point], cold: bool
     ) -> tuple[Array, list[Point]]:
         """One Newton step on the weights, shortened until the objective falls."""
 
@@ -72,7 +77,7 @@ class Descent:
         if not norms.any():
             return weights, points
         move = self.weight_set.step(weights, norms, curvature, cold)
-        value = self.importances @ [point.value for point in points] + allowance
+        value = self.importances @ [point.value for point in points]
         length = 1.0
         for _ in range(_MAX_TRIALS):
             trial = self.weight_set.normalise(np.maximum(weights + length * move, 0))
@@ -103,8 +108,7 @@ def descend(
     )
     points = descent.start(weights, start)
     gap = 1.0 if start is None else float(np.clip(start.gap, settings.tol, 1))
-    size = sum(p.importance * p.cost.sum() * p.unit for p in problems) / 20
-    descent.centre_on(points, weights, gap, size if start is None else abs(start.objective))
+    descent.centre_on(points, weights, gap)
     points = descent.solve(weights, points)
     best, best_iter = None, 0
     for n_iter in range(1, settings.max_iter + 1):
@@ -115,24 +119,15 @@ def descend(
         gap, size = solution.gap, abs(solution.objective)
         if not settings.tol < gap < np.inf or n_iter in (settings.max_iter, best_iter + _PATIENCE):
             break
-        if weight_set.fixed:
-            descent.centre_on(points, weights, gap * 0.3 ** (n_iter - best_iter), size)
-            descent.precision *= 0.2**n_iter
-            points = descent.solve(weights, points)
-            continue
+        idle = n_iter - best_iter
+        descent.centre_on(points, weights, min(gap, 10 * best.gap), care=10.0 ** min(idle // 2, 3))
         norms = np.maximum(total_norms(problems, points), 0)
-        weights_share = (weight_set.support(norms) - weights @ norms) / (
-            2 * max(gap * size, 1e-300)
-        )
-        descent.centre_on(points, weights, min(gap, 10 * best.gap), size)
-        if n_iter > best_iter + 2:
-            descent.precision *= 0.1
-            descent.slack *= 0.1
-        if weights_share < 0.8 or n_iter > best_iter:  # the machines themselves lag
+        due_to_weights = (weight_set.support(norms) - weights @ norms) / max(2 * gap * size, 1e-300)
+        if due_to_weights < 0.8 or idle:  # the machines themselves lag
             points = descent.solve(weights, points)
-            if weights_share < 0.2:
+            if due_to_weights < 0.2:
                 continue
-        weights, points = descent.step(weights, points, 0.0, cold=n_iter == 1 and start is None)
+        weights, points = descent.step(weights, points, cold=n_iter == 1 and start is None)
     assert best is not None
     return replace(best, n_iter=n_iter)
 

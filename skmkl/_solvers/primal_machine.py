@@ -16,7 +16,7 @@ from .._utils.arrays import Array, spread
 from .._utils.resources import require_memory
 from .block import factor
 from .problem import Problem
-from .records import Point
+from .records import Accuracy, Point
 
 _MAX_STEPS = 100
 # Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
@@ -92,7 +92,7 @@ class PrimalMachine:
         parts = self.source.forward(self.kernels[used], self.rows, w[np.isin(self.owner, used)])
         return parts.sum(axis=0)
 
-    def start(self, weights: Array, warm: Point | None) -> Point:
+    def start(self, weights: Array, warm: Point | None, growth: float) -> Point:
         """A warm start may come from other rows: only its function is used."""
         zeros, w = np.zeros(len(self.rows)), np.zeros(len(self.owner))
         if warm is not None:
@@ -166,9 +166,8 @@ class PrimalMachine:
         return length, intercept
 
     def solve(
-        self, weights: Array, point: Point, centre: Array, ridge: Any, tol: float, slack: float
+        self, weights: Array, point: Point, centre: Array, ridge: Any, accuracy: Accuracy
     ) -> Point:
-        """Stop when the primal and dual values are within `slack`, or a share `tol` / 10."""
         problem, proximal = self.problem, (centre, ridge)
         scales = np.sqrt(weights * self.factors)[self.owner]
         active = scales > 0
@@ -187,11 +186,7 @@ class PrimalMachine:
             left = gradient @ gradient / 2  # the duality gap of the proximal problem
             dual = problem.gain(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
             dual -= np.sum((scales * pull[active]) ** 2) / 2
-            if left <= max(
-                min(slack, 0.1 * abs(dual)), 0.1 * tol / problem.unit * abs(dual), 1e-25
-            ):
-                break
-            if count == _MAX_STEPS - 1:
+            if left <= max(accuracy.share * abs(dual), 1e-25) or count == _MAX_STEPS - 1:
                 break
             if hessian is None or left > 0.2 * progress:
                 hessian, previous = self.hessian(weights, rates), None

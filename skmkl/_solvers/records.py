@@ -21,6 +21,15 @@ class Settings:
     report: Callable[[int, float], None] = field(default=_silent)
 
 
+@dataclass(frozen=True)
+class Accuracy:
+    """How well a kernel machine is to be solved at fixed weights."""
+
+    share: float  # its own duality gap, relative to its value
+    slope: float  # the violation of the optimality conditions, in units of the scores
+    strict: bool = False  # whether `slope` must hold on every row, or only in SMO's block
+
+
 @dataclass(frozen=True, eq=False)
 class Point:
     """One problem's primal and dual variables at some kernel weights."""
