@@ -1,6 +1,6 @@
 """Multiple kernel learning for scikit-learn."""
 
-from . import bounds, kernels, metrics
+from . import bounds, inspection, kernels, metrics
 from ._gaussian_width import GaussianWidthSVC
 from ._one_class import MultiKernelOneClassSVM
 from ._scoring import BoundScorer, FullSampleSplit
@@ -19,6 +19,7 @@ __all__ = [
     "MultiKernelSVCCV",
     "MultiKernelSVR",
     "bounds",
+    "inspection",
     "kernels",
     "metrics",
 ]
