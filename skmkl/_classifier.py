@@ -96,7 +96,11 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         for label, value in self.class_weight.items():
             check_number(f"class_weight[{label!r}]", value, "[0, inf)")
         weights = weights * np.array([self.class_weight.get(label, 1.0) for label in labels])[codes]
-        return inputs.row_weights(weights, len(weights))
+        if not weights.any():
+            raise ValueError(
+                "class_weight gives every row a weight of zero. Keep 2 classes or more."
+            )
+        return weights
 
     def _plan(self, recipe: Recipe, sample: Sample) -> Contests:
         self._contests = Contests.plan(sample, len(self.classes_), recipe.multi_class)

@@ -8,20 +8,20 @@ from sklearn.utils.validation import validate_data
 
 from .._gram.distributed import row_chunks
 from .._utils.arrays import Array
-from .._utils.tables import add_empty_columns, as_table, is_distributed, is_frame, n_rows
+from .._utils.tables import (
+    add_empty_columns,
+    as_list,
+    as_table,
+    is_distributed,
+    is_frame,
+    is_missing,
+    n_rows,
+    unmasked,
+)
 from . import entries
 from .precomputed import as_stack, check_shape
 from .recipe import Recipe
 from .views import FeatureViews, Views
-
-
-def _as_list(X: Any) -> list:
-    if isinstance(X, str) or is_frame(X) or not hasattr(X, "__len__") or not len(X):
-        raise ValueError(
-            f"The model reads a list with one item for each row, and at least one; got "
-            f"{type(X).__name__}. Wrap a single item in a list, or select the table's column."
-        )
-    return list(X)
 
 
 def training_rows(estimator: Any, recipe: Recipe, X: Any, y: Any) -> Any:
@@ -34,13 +34,15 @@ def training_rows(estimator: Any, recipe: Recipe, X: Any, y: Any) -> Any:
             )
         X = row_chunks(X)
     elif entries.is_precomputed(recipe.kernels):
-        X = as_stack(X)
-        count = len(X) if y is None else len(np.atleast_1d(np.asarray(y)))
-        check_shape(X, count, count)
+        stack = as_stack(unmasked(X))
+        count = len(stack) if y is None else len(np.atleast_1d(np.asarray(y)))
+        check_shape(stack, count, count)
+        validate_data(estimator, X if is_frame(X) else stack, skip_check_array=True)
+        return stack
     elif entries.takes_objects(recipe.kernels) and (
         isinstance(X, list | tuple) or len(getattr(X, "shape", "")) == 1
     ):
-        return _as_list(X)
+        return as_list(X)
     else:
         X = as_table(X)
     return validate_data(estimator, X, skip_check_array=True)
@@ -58,31 +60,44 @@ def _restore_absent_views(X: Any, names: list[str], views: Views) -> Any:
     return X
 
 
+def _check_labels(given: list, known: list) -> None:
+    """Refuse a table of the right width whose columns were moved or renamed."""
+    if given != known and len(given) == len(known):
+        changed = [label for label, old in zip(given, known, strict=True) if label != old]
+        raise ValueError(
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Columns {changed[:8]} are out of place; select the columns {known[:8]}."
+        )
+
+
 def new_rows(estimator: Any, X: Any, views: Views, layout: Any, impute: bool) -> Any:
     """X for prediction. `layout` is "list", the training table's column labels, or its width."""
     if not isinstance(views, FeatureViews):
-        X = as_stack(X)
-        if X.shape[1] != estimator.n_features_in_:
-            name, wanted = type(estimator).__name__, estimator.n_features_in_
+        if is_frame(X) and hasattr(estimator, "feature_names_in_"):
+            _check_labels(list(X.columns), estimator.feature_names_in_.tolist())
+        X = as_stack(unmasked(X))
+        name, wanted = type(estimator).__name__, estimator.n_features_in_
+        try:
+            check_shape(X, len(X), wanted)
+        except ValueError as error:  # scikit-learn's wording, then ours
             raise ValueError(
                 f"X has {X.shape[1]} features, but {name} is expecting {wanted} features as input. "
-                f"The precomputed X has shape {X.shape}; wanted (n_samples, {wanted}, n_kernels), "
-                "with a column for each training sample: np.stack(grams, axis=-1)."
-            )
+                f"{error}"
+            ) from None
         return X
     if layout == "list":
-        return _as_list(X)
+        return as_list(X)
     X = row_chunks(X) if is_distributed(X) else as_table(X)
     named = is_frame(X) and isinstance(layout, list)
     if named and impute and hasattr(estimator, "feature_names_in_"):
         X = _restore_absent_views(X, layout, views)
-    if named and list(X.columns) != layout and set(X.columns) == set(layout):
-        moved = [label for label, old in zip(X.columns, layout, strict=False) if label != old]
-        raise ValueError(
-            "The feature names should match those that were passed during fit.\n"
-            "Feature names must be in the same order as they were in fit.\n"
-            f"Columns {moved[:8]} have moved; select them in the order {layout[:8]}."
-        )
+    # scikit-learn lists the string names that are unseen or lacking; it ignores other labels.
+    if named and (
+        set(X.columns) == set(layout)
+        or not any(isinstance(label, str) for label in (*X.columns, *layout))
+    ):
+        _check_labels(list(X.columns), layout)
     return validate_data(estimator, X, reset=False, skip_check_array=True)
 
 
@@ -95,12 +110,14 @@ def target_vector(estimator: Any, y: Any, X: Any, dtype: Any) -> Array:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
-    y = column_or_1d(y.compute() if is_distributed(y) else y, warn=True)
+    y = column_or_1d(y.compute() if is_distributed(y) else unmasked(y), warn=True)
     if len(y) != n_rows(X):
         raise ValueError(
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
             f"so y must have shape ({n_rows(X)},); got {y.shape}."
         )
+    if y.dtype == object and is_missing(y).any():
+        raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
 
 
@@ -109,7 +126,9 @@ def row_weights(sample_weight: Any, count: int) -> Array:
     if sample_weight is None:
         return np.ones(count)
     weights = (
-        np.full(count, sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
+        np.full(count, sample_weight)
+        if np.isscalar(sample_weight)
+        else np.asarray(unmasked(sample_weight))
     )
     if weights.shape != (count,):
         raise ValueError(

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from .. import _persistence
 from .._gram import FeatureSource
 from .._gram.low_rank import evaluate_expansions
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
-from .._utils.tables import as_table
+from .._utils.tables import as_list, as_table
 from ..kernels._joined import Bundle, Joined
 from .precomputed import PrecomputedViews, as_stack, check_shape
 from .solve import Fit
@@ -134,10 +135,16 @@ class LearnedKernel:
     def __repr__(self) -> str:
         return f"LearnedKernel({np.count_nonzero(self._weights)} of {len(self._weights)} kernels)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return _persistence.stamp(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_persistence.migrate(state))
+
     def _prepare(self, X: Any) -> Bundle:
         if self._on_lists:
-            return self._views.kernel.prepare([X] if isinstance(X, str) else list(X))
-        X = as_table(np.asarray(X)[None] if np.ndim(X) == 1 else X)
+            return self._views.kernel.prepare(as_list([X] if isinstance(X, str) else X))
+        X = as_table([list(X)] if np.ndim(X) == 1 else X)
         seen = (
             list(X.columns)
             if hasattr(X, "columns") and isinstance(self._columns, list)

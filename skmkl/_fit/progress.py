@@ -21,7 +21,7 @@ def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
     started = time.perf_counter()
 
     def show(n_iter: int, gap: float) -> None:
-        done = 1.0 if gap <= tol else np.log(min(gap, 1.0)) / np.log(min(tol, 0.5))
+        done = 1.0 if gap <= tol else np.log(np.fmin(gap, 1.0)) / np.log(min(tol, 0.5))
         bar = ("#" * int(_WIDTH * done)).ljust(_WIDTH, ".")
         seconds = time.perf_counter() - started
         sys.stderr.write(

@@ -40,8 +40,13 @@ class Views:
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
+    """Whether it is an RBF of a valid, fixed width. Others meet their own checks in `fit`."""
     return (
-        type(kernel) is RBF and isinstance(kernel.gamma, float | int) and 0 <= kernel.gamma < np.inf
+        type(kernel) is RBF
+        and isinstance(kernel.gamma, float | int | np.floating | np.integer)
+        and not isinstance(kernel.gamma, bool)
+        and isinstance(kernel.normalize, bool)
+        and bool(0 <= kernel.gamma < np.inf)
     )
 
 

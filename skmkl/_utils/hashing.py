@@ -2,13 +2,19 @@
 
 import hashlib
 import pickle
+import struct
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from .arrays import Array, chunks
-from .tables import as_2d, as_floats, as_objects, column_kinds, take_columns
+from .tables import as_2d, as_floats, as_objects, column_kinds, take_columns, take_rows
+
+# From here up, integer IDs are not told apart as floats.
+_EXACT_INTEGERS = 2**53
+# A container may hold itself, so deeper ones are left to pickle.
+_MAX_DEPTH = 3
 
 
 def scramble(keys: Array) -> Array:
@@ -28,40 +34,79 @@ def _float_bits(values: Array) -> Array:
     return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)  # one NaN, one zero
 
 
-def _object_bits(value: Any) -> int:
-    if isinstance(value, float | int | np.number) and float(value) == value:
-        return int(np.float64(value + 0.0).view(np.uint64))
-    try:
-        data = value.encode() if isinstance(value, str) else pickle.dumps(value, protocol=4)
-    except Exception:  # an object that cannot be pickled equals only itself
-        data = str(id(value)).encode()
+def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
+def _container_bytes(value: Any, depth: int) -> bytes | None:
+    """A container by its items' values. A pickle would also record which of them are one object."""
+    if type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1):
+        return b"[" + _all_bits(value, depth).tobytes()
+    if type(value) is dict:
+        return b":" + _all_bits(value.items(), depth).tobytes()
+    if type(value) in (set, frozenset):
+        return b"{" + np.sort(_all_bits(value, depth)).tobytes()
+    return None
+
+
+def _object_bits(value: Any, depth: int) -> int:
+    if isinstance(value, str):
+        return _digest(value.encode(errors="surrogatepass"))
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_INTEGERS):
+        return int.from_bytes(
+            struct.pack("<d", value + 0.0 if value == value else np.nan), "little"
+        )
+    if depth < _MAX_DEPTH and (data := _container_bytes(value, depth + 1)):
+        return _digest(data)
+    try:
+        return _digest(pickle.dumps(value, protocol=4))
+    except Exception:  # an object that cannot be pickled equals only itself
+        return _digest(b"@%d" % id(value))
+
+
+def _all_bits(values: Any, depth: int = 0) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+        return _float_bits(values.astype(np.float64))
+    return np.fromiter(
+        (_object_bits(value, depth) for value in values), dtype=np.uint64, count=len(values)
+    )
+
+
 def _object_keys(values: Array, column: int) -> Array:
-    bits = np.fromiter(map(_object_bits, values), dtype=np.uint64, count=len(values))
-    return _cell_keys(bits, np.array([column]))
+    return _cell_keys(_all_bits(values), np.array([column]))
 
 
-def row_keys(X: Any) -> Array:
-    """One uint64 for each row of a table, a matrix or a list of objects."""
+def row_keys(X: Any, step: float = 0.0) -> Array:
+    """One uint64 for each row of a table, a matrix or a list of objects.
+
+    With a `step`, numeric columns are first rounded to its multiples.
+    """
     if isinstance(X, list):
         return _object_keys(as_objects(X), 0)
+
+    def bits(values: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return _float_bits(np.round(values / step) if step else values)
+
     X = as_2d(X)
     keys = np.zeros(X.shape[0], dtype=np.uint64)
-    numeric = np.flatnonzero(column_kinds(X) == "n")
-    others = np.setdiff1d(np.arange(X.shape[1]), numeric)
+    is_numeric = column_kinds(X) == "n"
+    numeric, others = np.flatnonzero(is_numeric), np.flatnonzero(~is_numeric)
     if len(numeric):
-        values = as_floats(take_columns(X, tuple(numeric)) if len(others) else X)
+        values = as_floats(take_columns(X, tuple(numeric.tolist())) if len(others) else X)
         if sparse.issparse(values):
             rows = np.repeat(np.arange(len(keys)), np.diff(values.indptr))
-            np.add.at(keys, rows, _cell_keys(_float_bits(values.data), values.indices))
+            np.add.at(keys, rows, _cell_keys(bits(values.data), numeric[values.indices]))
         else:
             for part in chunks(len(keys), 2**15 / len(numeric)):
-                keys[part] = _cell_keys(_float_bits(values[part]), numeric).sum(axis=1)
-            # Integer IDs this large are not told apart as floats.
-            huge = (values.max(axis=0) >= 2.0**53) | (values.min(axis=0) <= -(2.0**53))
-            others = np.union1d(others, numeric[huge])
+                keys[part] = _cell_keys(bits(values[part]), numeric).sum(axis=1)
+            sizes = np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values))
+            for j in np.flatnonzero(sizes >= _EXACT_INTEGERS):
+                rows, column = np.flatnonzero(abs(values[:, j]) >= _EXACT_INTEGERS), int(numeric[j])
+                cells = as_objects(take_rows(take_columns(X, column), rows))
+                keys[rows] += _object_keys(cells, column)
     for column in others.tolist():
         keys += _object_keys(as_objects(take_columns(X, column)), column)
     return keys

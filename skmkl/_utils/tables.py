@@ -1,6 +1,7 @@
 """Rows and columns of arrays, sparse matrices, pandas and polars tables, and plain lists."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
@@ -16,15 +17,15 @@ _POLARS_LEVELS = ("String", "Categorical", "Enum")
 
 
 class ColumnError(ValueError):
-    """Some columns cannot be read."""
+    """Some columns cannot be read. `context` says who was reading them."""
 
-    def __init__(self, labels: Sequence, problem: str) -> None:
-        super().__init__(labels, problem)
-        self.labels, self.problem = list(labels), problem
+    def __init__(self, labels: Sequence, problem: str, context: str = "") -> None:
+        super().__init__(labels, problem, context)
+        self.labels, self.problem, self.context = list(labels), problem, context
 
     def __str__(self) -> str:
         more = f" and {len(self.labels) - 8} more" if len(self.labels) > 8 else ""
-        return f"Columns {self.labels[:8]}{more} {self.problem}"
+        return f"{self.context}Columns {self.labels[:8]}{more} {self.problem}"
 
 
 def is_frame(X: Any) -> bool:
@@ -37,17 +38,50 @@ def is_distributed(X: Any) -> bool:
     return hasattr(X, "__dask_graph__") and hasattr(X, "chunks")
 
 
+def unmasked(values: Any) -> Any:
+    """Masked cells as NaN. Converting a masked array would uncover what lies beneath them."""
+    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
+        return values
+    return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
+
+
 def as_table(X: Any) -> Any:
     """X as a table, a CSR matrix or a 2-D array, its values unread."""
+    if not hasattr(X, "shape") and hasattr(X, "collect"):
+        raise ValueError(f"X is a {type(X).__name__}, whose rows are unknown. Pass X.collect().")
     if is_frame(X):
         if 0 in X.shape:
             raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
         return X
-    if np.ma.is_masked(X):
-        X = np.ma.filled(X.astype(float), np.nan)
-    if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
-        X = np.array(X, dtype=object)  # numbers beside strings stay numbers
-    return check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
+    if isinstance(X, list | tuple):
+        values = np.asarray(X)  # numbers beside strings must stay numbers
+        X = np.array(X, dtype=object) if values.dtype.kind in "US" else values
+    if getattr(X, "ndim", 2) > 2:
+        raise ValueError(
+            f"X has shape {X.shape}; wanted (n_samples, n_features). For a stack of Grams, pass "
+            'kernels="precomputed".'
+        )
+    return check_array(unmasked(X), accept_sparse="csr", dtype=None, ensure_all_finite=False)
+
+
+def as_list(X: Any) -> list:
+    """One item for each row, unconverted. What `list` would silently misread is refused."""
+    shape = getattr(X, "shape", None)
+    is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
+    if (
+        isinstance(X, str | bytes | Mapping | Set)
+        or is_frame(X)
+        or is_text_column
+        or sparse.issparse(X)
+        or not np.iterable(X)
+        or not (items := list(unmasked(X)))
+    ):
+        seen = type(X).__name__ + ("" if shape is None else f" of shape {shape}")
+        raise ValueError(
+            f"The model reads a list with one item for each row, and at least one; got {seen}. "
+            "Wrap a single item in a list, or select the table's column."
+        )
+    return items
 
 
 def n_rows(X: Any) -> int:
@@ -86,8 +120,11 @@ def resolve_columns(X: Any, columns: Any) -> int | tuple[int, ...]:
             if column not in labels:
                 hint = "Check its spelling." if is_frame(X) else "Names need a DataFrame."
                 raise ValueError(f"X has no column {column!r}. {hint}")
+            if hasattr(X, "iloc") and not X.columns.is_unique and labels.count(column) > 1:
+                raise ValueError(f"X has several columns named {column!r}. Rename them.")
             return labels.index(column)
-        if not isinstance(column, Integral) or not -len(labels) <= int(column) < len(labels):
+        is_integer = isinstance(column, Integral) and not isinstance(column, bool)
+        if not is_integer or not -len(labels) <= int(column) < len(labels):
             raise ValueError(
                 f"{column!r} is not a column of X. Give names, or positions below {len(labels)}."
             )
@@ -153,6 +190,8 @@ def as_floats(X: Any) -> Any:
                 "convert any others to numbers, or leave them out.",
             )
         X = X.to_numpy(np.float64, na_value=np.nan) if hasattr(X, "iloc") else X.to_numpy()
+    if X.dtype == object:
+        X = np.where(is_missing(X), np.nan, X)
     if X.dtype.kind in "cmM":
         raise ValueError(f"Data of dtype {X.dtype} is not supported. Convert it to real numbers.")
     try:
@@ -205,8 +244,22 @@ def is_missing(X: Any) -> Array:
     X = X.toarray() if sparse.issparse(X) else X.to_numpy() if is_frame(X) else X
     if X.dtype != object:
         return X != X
-    test = np.frompyfunc(lambda v: v is None or (isinstance(v, float) and v != v), 1, 1)
-    return test(X).astype(bool)
+    null = getattr(sys.modules.get("pandas"), "NA", None)
+
+    def test(value: Any) -> bool:
+        is_float = isinstance(value, float | np.floating)
+        return value != value if is_float else value is None or value is null
+
+    with np.errstate(invalid="ignore"):
+        return np.frompyfunc(test, 1, 1)(X).astype(bool)
+
+
+def missing_rows(X: Any) -> Array:
+    """Which rows hold nothing but NaN and nulls."""
+    if not sparse.issparse(X):
+        return np.asarray(is_missing(X).all(axis=1))
+    cells = sparse.coo_array(X)
+    return np.bincount(cells.row[np.isnan(cells.data)], minlength=X.shape[0]) >= X.shape[1]
 
 
 def add_empty_columns(X: Any, names: Sequence[str]) -> Any:

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 
 from .._utils.arrays import Array, chunks
-from .._utils.tables import as_numeric, n_rows
+from .._utils.tables import as_numeric, as_objects, n_rows
 
 
 class Kernel(BaseEstimator):
@@ -64,9 +65,10 @@ class Kernel(BaseEstimator):
     def prepare(self, X: Any) -> Any:
         """Check rows and convert them to the form that :meth:`evaluate` reads.
 
-        The result must support ``result[array_of_positions]``.
+        The result must support ``result[array_of_positions]``. By default it is a float
+        matrix or, with `takes_objects`, a 1-D array of objects.
         """
-        return as_numeric(X)
+        return as_objects(X) if self.takes_objects else as_numeric(X)
 
     def evaluate(self, A: Any, B: Any) -> Array:
         """The matrix of the kernel's values between two sets of prepared rows."""
@@ -105,12 +107,17 @@ class Kernel(BaseEstimator):
         return None
 
 
+def require_fitted(kernel: Kernel, attribute: str) -> None:
+    if not hasattr(kernel, attribute):
+        raise NotFittedError(f"Call fit before using a {type(kernel).__name__}.")
+
+
 def checked(values: Any, A: Any, B: Any) -> Array:
-    """What a kernel returned, as a finite float matrix of the right shape."""
+    """What a kernel returned, as a finite, writable float matrix of the right shape."""
     values = values.toarray() if hasattr(values, "toarray") else values
     if np.iscomplexobj(values):
         raise ValueError("It returned complex values. A kernel's values must be real.")
-    values = np.asarray(values, dtype=np.float64)
+    values = np.require(np.asarray(values), np.float64, "W")
     shape = (n_rows(A), n_rows(B))
     if values.shape != shape:
         raise ValueError(

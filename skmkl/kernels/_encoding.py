@@ -31,13 +31,15 @@ class TableEncoder:
         self.categorical = tuple(np.flatnonzero(is_level).tolist())
         self.uncovered: tuple[str, ...] = ()
         if self.categorical:
-            self.one_hot = OneHotEncoder(handle_unknown="ignore").fit(self._levels(X))
+            self.one_hot = OneHotEncoder(handle_unknown="ignore").set_output(transform="default")
+            self.one_hot.fit(self._levels(X))
             self.uncovered = ("the levels of categorical columns",)
 
     def _levels(self, X: Any) -> Array:
         table = take_columns(X, self.categorical)
         if (absent := is_missing(table).any(axis=0)).any():
-            raise missing_values(np.array(column_labels(table), dtype=object)[absent].tolist())
+            labels = column_labels(X)
+            raise missing_values([labels[self.categorical[j]] for j in np.flatnonzero(absent)])
         return np.column_stack([as_objects(take_columns(X, j)) for j in self.categorical])
 
     def transform(self, X: Any) -> Any:

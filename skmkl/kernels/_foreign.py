@@ -1,6 +1,7 @@
 """Kernels that come from elsewhere: callables, Gaussian process kernels and matrices."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,8 @@ class Function(Kernel):
         return values[:, 0] if len(X.shape) == 1 else values
 
     def evaluate(self, A: Any, B: Any) -> Array:
-        return self.function(*((list(A), list(B)) if self.on_lists_ else (A, B)))
+        values = self.function(*((list(A), list(B)) if self.on_lists_ else (A, B)))
+        return np.array(dense(values))  # ours to write to: the callable may keep its result
 
 
 class GaussianProcessKernel(Function):
@@ -95,9 +97,16 @@ class Lookup(Kernel):
                     "Lookup needs a DataFrame whose index and columns are the same distinct IDs, "
                     "in the same order."
                 )
-        elif not isinstance(self.matrix, np.ndarray):
-            self.matrix = np.asarray(self.matrix)
+        self.__dict__.pop("_values", None)
         return self
+
+    @cached_property
+    def _values(self) -> Array:
+        """Converted once, since a list or a table may need a copy; and left out of pickles."""
+        return np.asarray(self.matrix)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_values"}
 
     def prepare(self, X: Any) -> Array:
         X = as_2d(X)
@@ -121,4 +130,4 @@ class Lookup(Kernel):
         return rows
 
     def evaluate(self, A: Array, B: Array) -> Array:
-        return np.asarray(self.matrix)[np.ix_(A, B)]
+        return self._values[np.ix_(A, B)]

@@ -32,8 +32,11 @@ def blaming(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]
     except MemoryError:
         raise
     except Exception as error:
-        if isinstance(error, ColumnError) and columns is not None and not is_frame(X):
-            error.labels = np.atleast_1d(columns)[error.labels].tolist()
+        if isinstance(error, ColumnError):
+            labels = error.labels
+            if columns is not None and not is_frame(X):  # from the selection's positions to X's
+                labels = np.atleast_1d(columns)[labels].tolist()
+            raise ColumnError(labels, error.problem, f"Kernel {name!r}: {error.context}") from error
         message = f"Kernel {name!r}: {error}"
         if isinstance(error, TypeError):
             raise TypeError(message) from error

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._utils.arrays import Array, chunks
-from .._utils.tables import is_missing, n_rows, take_rows
+from .._utils.tables import missing_rows, n_rows, take_rows
 from ._base import Kernel
 from ._joined import Bundle
 from ._wrappers import Wrapper
@@ -22,7 +22,7 @@ class MeanImputed(Wrapper):
         self.kernel = kernel
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
-        present = np.flatnonzero(~is_missing(X).all(axis=1))
+        present = np.flatnonzero(~missing_rows(X))
         if len(present) == 0:
             raise ValueError("Its view is missing in every training row. Drop the entry.")
         X = take_rows(X, present)
@@ -47,7 +47,7 @@ class MeanImputed(Wrapper):
         return out
 
     def prepare(self, X: Any) -> Bundle:
-        absent = np.asarray(is_missing(X).all(axis=1))
+        absent = missing_rows(X)
         means = np.tile(self.mean_norms_, (len(absent), 1))
         if absent.all():
             rows = self.training_

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number, check_numbers
 from .._utils.tables import ColumnError, as_2d, as_numeric, column_labels, column_moments, n_rows
-from ._base import Kernel
+from ._base import Kernel, require_fitted
 from ._distances import chi_squared, dense, manhattan, squared_euclidean
 from ._encoding import TableEncoder
 from ._exponentials import exp_combine, exp_products, exp_stack
@@ -40,10 +39,12 @@ class ScaledKernel(Kernel):
             self.gamma_, self.description_length = rounded_width(size)
             self.cautions = scale_cautions(X, variances)
         else:
-            self.gamma_ = self._fixed_gamma(as_2d(X))
+            self.gamma_, self.description_length = self._fixed_gamma(as_2d(X)), 0.0
+            self.cautions = ()
         return self
 
     def _fixed_gamma(self, X: Any) -> float:
+        self._check_parameters()
         if self.gamma == "scale":
             raise NotFittedError('gamma="scale" depends on the data. Call fit, or give a number.')
         return 1 / X.shape[1] if self.gamma is None or self.gamma == "auto" else float(self.gamma)
@@ -62,8 +63,7 @@ class RadialKernel(Kernel):
         return squared_euclidean(A, B)
 
     def _gammas(self, A: Any) -> Array:
-        if not hasattr(self, "gammas_"):
-            raise NotFittedError(f"Call fit before using a {type(self).__name__}.")
+        require_fitted(self, "gammas_")
         return self.gammas_
 
     def evaluate(self, A: Any, B: Any) -> Array:
@@ -218,12 +218,10 @@ class GaussianBank(RadialKernel):
         self.uncovered = self.encoder_.uncovered
         if self.gammas is None:
             check_numbers("exponents", self.exponents, "[-100, 100]")
-            X = self.prepare(X)
-            variances = column_moments(X, sample_weight)[1]
+            variances = column_moments(self.prepare(X), sample_weight)[1]
             base, self.description_length = rounded_width(variances.sum())
             self.gammas_ = base * 4.0 ** np.array(self.exponents, dtype=np.float64)
-            if not sparse.issparse(X):
-                self.cautions = scale_cautions(X, self.encoder_.column_variances(variances))
+            self.cautions = scale_cautions(X, self.encoder_.column_variances(variances))
         else:
             check_numbers("gammas", self.gammas, "[0, inf)")
             self.gammas_ = np.array(self.gammas, dtype=np.float64)
@@ -231,8 +229,7 @@ class GaussianBank(RadialKernel):
         return self
 
     def prepare(self, X: Any) -> Any:
-        if not hasattr(self, "encoder_"):
-            raise NotFittedError("Call fit before using a GaussianBank.")
+        require_fitted(self, "encoder_")
         return self.encoder_.transform(X)
 
 

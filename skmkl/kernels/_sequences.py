@@ -3,6 +3,7 @@
 Symbols are identified by 64-bit hashes, so no alphabet is taken from the training rows.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from ._dot import inverse_lengths
 def _symbols(sequence: Any) -> Array:
     """One uint64 for each symbol. A token of one letter is that letter."""
     if isinstance(sequence, str):
-        return np.frombuffer(sequence.encode("utf-32-le"), dtype=np.uint32).astype(np.uint64)
-    if not np.iterable(sequence):
+        return np.frombuffer(sequence.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.uint64)
+    if not np.iterable(sequence) or isinstance(sequence, Set):
         raise ValueError(
             f"{sequence!r} is not a sequence. Give strings or lists of tokens, in a list or in "
             'one column; for rows that have none, pass missing="ignore_view".'

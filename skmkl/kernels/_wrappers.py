@@ -1,5 +1,7 @@
 """Kernels built on another kernel, and what may stand for a kernel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,16 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
 from .._utils.arrays import Array
-from .._utils.tables import as_2d, column_labels, take_columns
-from ._base import Kernel
+from .._utils.tables import (
+    ColumnError,
+    as_2d,
+    column_labels,
+    is_missing,
+    missing_values,
+    n_rows,
+    take_columns,
+)
+from ._base import Kernel, require_fitted
 from ._dot import Linear, Polynomial
 from ._foreign import Function, GaussianProcessKernel
 from ._joined import Joined, Part, blaming
@@ -44,6 +54,11 @@ def as_kernel(kernel: Any) -> Kernel:
         raise ValueError(
             'A matrix is not a kernel. Pass kernels="precomputed" and give fit '
             "np.stack(grams, axis=-1), or wrap the matrix in Lookup."
+        )
+    if isinstance(kernel, tuple | list):
+        raise ValueError(
+            f"{kernel!r} is not a kernel. An entry is kernel, (name, kernel) or "
+            "(name, kernel, columns), where the name is a string."
         )
     raise ValueError(
         f"{kernel!r} is not a kernel. Give a Kernel instance, a callable k(A, B), a Gaussian "
@@ -118,7 +133,9 @@ class Transformed(_NamedInner, Wrapper):
         )
         options = {"sample_weight": sample_weight} if weighted else {}
         self.transformer_.fit(self._own_copy(X), y, **options)
-        inner = as_kernel(self.kernel).fit(self._transform(X), y, sample_weight)
+        inner = as_kernel(self.kernel)
+        with self._tracing_columns(X):
+            inner.fit(self._transform(X), y, sample_weight)
         self._adopt(inner, f"the fitted {type(self.transformer).__name__}")
         return self
 
@@ -127,10 +144,31 @@ class Transformed(_NamedInner, Wrapper):
         return X.copy() if hasattr(X, "copy") else X  # a transformer may work in place
 
     def _transform(self, X: Any) -> Any:
-        return self.transformer_.transform(self._own_copy(X))
+        output = self.transformer_.transform(self._own_copy(X))
+        if n_rows(output) != n_rows(X):
+            raise ValueError(
+                f"Its transformer turned {n_rows(X)} rows into {n_rows(output)}. It must keep all. "
+                "One for text needs its column as a single name, not in a list."
+            )
+        return output
+
+    @contextmanager
+    def _tracing_columns(self, X: Any) -> Iterator[None]:
+        """The inner kernel's errors name the transformer's columns, which are not X's."""
+        try:
+            yield
+        except ColumnError as error:
+            if "NaN" in error.problem and not isinstance(X, list):
+                absent = np.flatnonzero(is_missing(X).any(axis=0))
+                if len(absent):
+                    raise missing_values([column_labels(as_2d(X))[j] for j in absent]) from error
+            name = type(self.transformer).__name__
+            raise ValueError(f"In the output of {name}: {error}") from error
 
     def prepare(self, X: Any) -> Any:
-        return self.kernel_.prepare(self._transform(X))
+        require_fitted(self, "kernel_")
+        with self._tracing_columns(X):
+            return self.kernel_.prepare(self._transform(X))
 
     def stack(self, A: Any, B: Any, members: Array) -> Array:
         return self.kernel_.stack(A, B, members)
@@ -178,4 +216,8 @@ class PerFeature(_NamedInner, Joined):
         return self.join(parts)
 
     def prepare(self, X: Any) -> Any:
-        return super().prepare(as_2d(X))
+        require_fitted(self, "parts_")
+        X = as_2d(X)
+        if X.shape[1] != len(self.parts_):
+            raise ValueError(f"It was fitted on {len(self.parts_)} columns; got {X.shape[1]}.")
+        return super().prepare(X)
