@@ -104,15 +104,11 @@ class BoundScorer:
                 f"{type(model).__name__} has no bound for {self!r} to read. Use a skmkl classifier "
                 "whose `bound` is not None, or a Pipeline that ends in one."
             )
-        if self.criterion == "span":
-            return -model.bounds_.span
-        report = model.bounds_.at(self.delta, self.n_candidates)
-        value = (
-            report.unclipped
-            if self.criterion == "generalization"
-            else getattr(report, self.criterion)
-        )
-        return -min(value, _WORST)
+        report = model.bounds_
+        if self.criterion != "span":
+            report = report.at(self.delta, self.n_candidates)
+        name = "unclipped" if self.criterion == "generalization" else self.criterion
+        return -float(np.fmin(getattr(report, name), _WORST))
 
     def _holdout(self, model: Any, X: Any, y: Any) -> float:
         if not hasattr(model, "was_trained_on"):
