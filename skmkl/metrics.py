@@ -12,6 +12,7 @@ from ._solvers.records import Settings
 from ._solvers.weighting import nearest_points
 from ._utils.arrays import Array
 from ._utils.resources import Resources
+from ._utils.tables import is_missing
 from .bounds._checks import check_array
 
 __all__ = ["alignment", "margin", "radius"]
@@ -30,6 +31,8 @@ def _square(values: Any, name: str) -> Array:
 def _labels(y: Any, count: int) -> tuple[Array, int]:
     if np.shape(y) != (count,):
         raise ValueError(f"y has shape {np.shape(y)}; wanted ({count},), one for each row.")
+    if is_missing(np.asarray(y)).any():
+        raise ValueError("y contains NaN or None. Drop the rows that have no label.")
     classes, codes = np.unique(y, return_inverse=True)
     return codes, len(classes)
 
@@ -37,6 +40,14 @@ def _labels(y: Any, count: int) -> tuple[Array, int]:
 def _centred(matrix: Array) -> Array:
     matrix = matrix - matrix.mean(axis=0)
     return matrix - matrix.mean(axis=1, keepdims=True)
+
+
+def _direction(matrix: Array, centered: bool) -> Array:
+    """The matrix at norm 1; zero if nothing but rounding is left of it."""
+    matrix = matrix / (np.abs(matrix).max() or 1.0)
+    matrix = _centred(matrix) if centered else matrix
+    size = np.linalg.norm(matrix)
+    return matrix / size if size > 1e-15 * len(matrix) else 0 * matrix
 
 
 def _unit_gram(matrix: Array) -> tuple[Gram, float]:
@@ -67,7 +78,7 @@ def alignment(gram: Any, other: Any, *, centered: bool = True) -> float:
     Returns
     -------
     float
-        At most 1; 0 if either matrix is zero.
+        At most 1; 0 if either matrix is zero, or is constant and centred.
 
     Examples
     --------
@@ -84,10 +95,7 @@ def alignment(gram: Any, other: Any, *, centered: bool = True) -> float:
         right = np.where(codes[:, None] == codes, 1.0, -1.0)
     elif (right := _square(other, "other")).shape != left.shape:
         raise ValueError(f"other has shape {right.shape}; wanted {left.shape}, as gram has.")
-    if centered:
-        left, right = _centred(left), _centred(right)
-    size = np.linalg.norm(left) * np.linalg.norm(right)
-    return float(np.vdot(left, right) / size) if size else 0.0
+    return float(np.clip(np.vdot(_direction(left, centered), _direction(right, centered)), -1, 1))
 
 
 def margin(gram: Any, y: Any) -> float:
