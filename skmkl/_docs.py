@@ -22,7 +22,8 @@ _SHARED = {
     "scaling": """scaling : {"auto", "variance", "trace", "tail"} or None, default="auto"
         What each kernel is divided by: its variance in feature space, its mean diagonal, the
         part of its variance beyond the largest ``sqrt(n)`` eigenvalues, or nothing. "auto" is
-        the tail among Gaussians on the same columns, and the variance between all others.""",
+        the tail if the kernels all read the same columns and include a bank of Gaussian widths,
+        and otherwise the variance.""",
     "missing": """missing : {"error", "ignore_view"}, default="error"
         With "ignore_view", a row whose view is wholly NaN sits at that view's training mean in
         feature space, and a table given to `predict` may lack the view's columns.""",

@@ -76,7 +76,8 @@ class MultiKernelSVCCV(KernelClassifier):
         The same choice, its mean score and its place in `cv_results_`.
     cv_results_ : dict of arrays
         As in ``GridSearchCV``: "params", "param_C", "param_p", "split0_test_score" and so on,
-        "mean_test_score", "std_test_score", "rank_test_score" and "mean_fit_time".
+        "mean_test_score", "std_test_score", "rank_test_score" and "mean_fit_time". A fold that
+        has one class to train on, or a score that is not finite, is left out of the means.
     $classifier_attributes
     $attributes
 
@@ -204,9 +205,10 @@ class MultiKernelSVCCV(KernelClassifier):
     ) -> Array:
         """Each candidate's score and time. Rows outside the training part get weight zero."""
         train, test = (np.arange(len(codes))[part] for part in split)
-        fold_weights = self._class_weighted(
-            codes, weights * np.bincount(train, minlength=len(codes))
-        )
+        fold_weights = weights * np.bincount(train, minlength=len(codes))
+        fold_weights = self._class_weighted(codes, fold_weights)
+        if len(np.unique(codes[fold_weights > 0])) < 2 or not weights[test].any():
+            return np.array([np.full(len(grid), np.nan), np.zeros(len(grid))])
         if whole.views.kernel.uncovered or whole.gram.is_low_rank:
             sample = build_sample(recipe, X, codes, fold_weights)
         else:

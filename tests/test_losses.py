@@ -19,7 +19,9 @@ from skmkl.kernels import RBF, Linear
 def test_gap(loss, fit_intercept, C, p, n_classes):
     X, y = blobs(80, n_classes)
     stack, weights = mixed_stack(X), np.random.default_rng(0).integers(0, 4, 80)
-    model = MultiKernelSVC("precomputed", loss=loss, fit_intercept=fit_intercept, C=C, p=p, tol=1e-6)
+    model = MultiKernelSVC(
+        "precomputed", loss=loss, fit_intercept=fit_intercept, C=C, p=p, tol=1e-6
+    )
     assert recomputed_gap(model.fit(stack, y, weights), stack, y, weights) <= 1e-6
     assert fit_intercept or not model.intercept_.any()
 
@@ -45,7 +47,9 @@ def test_linear_models(loss, theirs, rank):
     X, y = blobs()
     options = {"fit_intercept": theirs.fit_intercept, "approximation_rank": rank, "tol": 1e-11}
     ours = MultiKernelSVC([Linear()], loss=loss, C=2, scaling=None, **options).fit(X, y)
-    np.testing.assert_allclose(ours.decision_function(X), theirs.fit(X, y).decision_function(X), atol=1e-4)
+    np.testing.assert_allclose(
+        ours.decision_function(X), theirs.fit(X, y).decision_function(X), atol=1e-4
+    )
     if loss == "logistic":
         np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
 

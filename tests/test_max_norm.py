@@ -17,13 +17,17 @@ def notes_qcqp(gram, y, radius):
     G = np.block([[-y[:, None] * root, -eye], [zero, -eye], [np.zeros((1, 2 * n))], [-eye, zero]])
     h = np.r_[-np.ones(n), np.zeros(n), radius, np.zeros(n)]
     cost, dims = np.r_[np.zeros(n), np.full(n, 1 / n)], {"l": 2 * n, "q": [n + 1], "s": []}
-    result = solvers.conelp(matrix(cost), matrix(G), matrix(h), dims, options={"show_progress": False})
+    result = solvers.conelp(
+        matrix(cost), matrix(G), matrix(h), dims, options={"show_progress": False}
+    )
     return result["primal objective"]
 
 
 def squared_norms(model, stack):
     block = stack[np.ix_(model.support_, model.support_)] / model.kernel_scales_
-    return np.einsum("pi,ijm,pj,pm->p", model.dual_coef_, block, model.dual_coef_, model.problem_kernel_weights_)
+    return np.einsum(
+        "pi,ijm,pj,pm->p", model.dual_coef_, block, model.dual_coef_, model.problem_kernel_weights_
+    )
 
 
 @pytest.mark.parametrize("radius", [0.1, 2, 8, 1000])
@@ -33,7 +37,9 @@ def test_against_the_notes_qcqp(kernel, radius):
     model = MultiKernelSVC([kernel], max_norm=radius, scaling=None, fit_intercept=False, tol=1e-5)
     margins = (2 * y - 1) * model.fit(X, y).decision_function(X)
     assert model.objective_ == approx(np.maximum(1 - margins, 0).mean(), abs=1e-8)
-    assert model.objective_ == approx(notes_qcqp(kernel(X), 2.0 * y - 1, radius), rel=2e-5, abs=1e-6)
+    assert model.objective_ == approx(
+        notes_qcqp(kernel(X), 2.0 * y - 1, radius), rel=2e-5, abs=1e-6
+    )
     assert squared_norms(model, kernel(X)[:, :, None]) <= radius**2 * (1 + 1e-6)
 
 
@@ -53,7 +59,9 @@ def test_the_ball_of_a_penalised_fit_gives_it_back(loss, p):
 def test_each_problem_keeps_to_its_own_ball(multi_class, radius):
     X, y = blobs(45, 3)
     stack, options = mixed_stack(X), {"max_norm": radius, "multi_class": multi_class, "tol": 1e-4}
-    newton, qcqp = (MultiKernelSVC("precomputed", solver=s, **options).fit(stack, y) for s in ("newton", "qcqp"))
+    newton, qcqp = (
+        MultiKernelSVC("precomputed", solver=s, **options).fit(stack, y) for s in ("newton", "qcqp")
+    )
     assert newton.objective_ == approx(qcqp.objective_, rel=2e-4)
     assert (squared_norms(newton, stack) <= radius**2 * (1 + 1e-8)).all()
 

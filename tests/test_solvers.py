@@ -32,7 +32,9 @@ def test_gap_from_public_attributes(p, C, tol):
 @pytest.mark.parametrize("scaling", [None, "variance"])
 def test_rank_one_kernels_at_large_C(p, scaling):
     X, y = cancer(150)
-    model = MultiKernelSVC([PerFeature(Linear())], C=100, p=p, scaling=scaling, tol=1e-6, bound=None)
+    model = MultiKernelSVC(
+        [PerFeature(Linear())], C=100, p=p, scaling=scaling, tol=1e-6, bound=None
+    )
     assert recomputed_gap(model.fit(X, y), X[:, None] * X[None], y) <= 1e-6
 
 
@@ -85,7 +87,10 @@ def test_solvers_agree(loss, fit_intercept, C):
 @pytest.mark.parametrize(("solver", "share"), [("qcqp", True), ("qcqp", False), ("sdp", False)])
 def test_solvers_agree_on_three_classes(multi_class, solver, share):
     X, y = blobs(45, 3)
-    stack, options = mixed_stack(X), {"multi_class": multi_class, "share_weights": share, "tol": 1e-5}
+    stack, options = (
+        mixed_stack(X),
+        {"multi_class": multi_class, "share_weights": share, "tol": 1e-5},
+    )
     newton, other = fit(stack, y, **options), fit(stack, y, solver=solver, **options)
     assert max(recomputed_gap(model, stack, y) for model in (newton, other)) <= 1e-5
     assert other.objective_ == approx(newton.objective_, rel=2e-5)
@@ -132,7 +137,9 @@ def test_elastic_net_against_a_general_optimiser(ratio):
     assert ratio * theta.sum() + (1 - ratio) * theta @ theta == approx(1)
     norms = np.einsum("i,ijm,j->m", coef, stack[np.ix_(rows, rows)], coef) / model.kernel_scales_
     rim = {"type": "eq", "fun": lambda t: ratio * t.sum() + (1 - ratio) * t @ t - 1}
-    best = minimize(lambda t: -t @ norms, np.full(4, 0.3), bounds=[(0, 1)] * 4, constraints=rim, tol=1e-12)
+    best = minimize(
+        lambda t: -t @ norms, np.full(4, 0.3), bounds=[(0, 1)] * 4, constraints=rim, tol=1e-12
+    )
     assert np.abs(coef).sum() + best.fun / 2 == approx(model.objective_, rel=1e-6)
 
 

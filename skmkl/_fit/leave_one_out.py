@@ -12,7 +12,7 @@ from ..bounds._span import leave_one_out_shifts, span_estimate, weight_response
 from .classes import Contests
 from .solve import Fit
 
-SHARPNESS = 5.0
+SHARPNESS = 8.0
 
 
 def training_scores(fit: Fit) -> Array:

@@ -46,7 +46,8 @@ def scale_kernels(recipe: Recipe, sample: Sample) -> Scaled:
     rows = np.flatnonzero(weights) if sample.exact_rows is None else sample.exact_rows
     exact = gram.take(rows) if sample.exact is None else sample.exact
     indefinite = np.zeros(gram.n_kernels, dtype=bool) if trusted else find_indefinite(exact)
-    chosen = scaling.resolve(recipe.scaling, families if recipe.positive else [], gram.n_kernels)
+    sources = {part.columns for part in getattr(kernel, "parts_", ())}
+    chosen = scaling.resolve(recipe.scaling, len(families) == len(sources) == 1 and recipe.positive)
     scales = scaling.kernel_scales(
         chosen, moments, families, exact, weights[rows], int(np.count_nonzero(weights))
     )

@@ -8,19 +8,16 @@ from .gram import Gram
 from .moments import Moments
 
 SCALINGS = ("auto", "variance", "trace", "tail", None)
-RESOLVED_SCALINGS = (*SCALINGS[1:], "tail_within_views")
-TAIL_FLOOR = 0.03
+TAIL_FLOOR = 0.05
 TAIL_ROWS = 2048
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 96, 4, 128, 48
 
 
-def resolve(scaling: str | None, families: list[Array], n_kernels: int) -> str | None:
-    """What "auto" means for these kernels."""
+def resolve(scaling: str | None, one_bank: bool) -> str | None:
+    """What "auto" means. Between sources the tail would favour whichever has few dimensions."""
     if scaling != "auto":
         return scaling
-    if not families:
-        return "variance"
-    return "tail" if len(families[0]) == n_kernels else "tail_within_views"
+    return "tail" if one_bank else "variance"
 
 
 def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
@@ -92,12 +89,4 @@ def kernel_scales(
     scales = np.array(moments.traces if scaling == "trace" else moments.variances)
     if scaling == "tail":
         scales *= tail_shares(gram, weights, n_rows, moments.variances, families)
-    elif scaling == "tail_within_views":
-        members = np.concatenate(families)
-        local = np.split(np.arange(len(members)), np.cumsum([len(f) for f in families])[:-1])
-        tails = tail_shares(
-            gram.select(members), weights, n_rows, moments.variances[members], local
-        )
-        for family, positions in zip(families, local, strict=True):
-            scales[family] *= tails[positions] / tails[positions].min()
     return np.where(moments.constant | (scaling is None), 1.0, scales)

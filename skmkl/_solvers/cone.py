@@ -61,7 +61,10 @@ def solve_cone(
     # Asked for more precision than it can reach, cvxopt wanders off; then less is asked of it.
     found = None
     for precision in _PRECISIONS:
-        options = {"show_progress": False, "maxiters": min(int(max_iter), _MAX_STEPS)}
+        options: dict[str, Any] = {
+            "show_progress": False,
+            "maxiters": min(int(max_iter), _MAX_STEPS),
+        }
         options |= {"abstol": 1e-14, "reltol": precision, "feastol": 10 * precision}
         try:
             result = solvers.conelp(*arguments, options=options)

@@ -52,7 +52,9 @@ class DualMachine:
             rows = np.arange(0, self.gram.n_rows, max(self.gram.n_rows // 16, 1))
             block = self.gram.block(rows, rows)
             self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
-        return 0.1 * max(weights @ self._variances, 0.0) * np.clip(gap, 1e-6, 1)
+        # A solve moves a coefficient by about 1 / ridge, which must keep up with their size.
+        pace = 5 * self.problem.unit / max(np.abs(point.coef).max(), 1e-300)
+        return 0.1 * np.clip(weights @ self._variances, 0, pace) * np.clip(gap, 1e-6, 1)
 
     def _block(self, weights: Array, rows: Array) -> Array:
         """The combined kernel on some rows, from the last block if that holds them."""

@@ -85,7 +85,9 @@ def _best_rounding(
     return min(solutions, key=lambda solution: solution.gap)
 
 
-def _finish(gram: Gram, rounded: Solution, weight_set: WeightSet, settings: Settings, n_iter: int) -> Solution:
+def _finish(
+    gram: Gram, rounded: Solution, weight_set: WeightSet, settings: Settings, n_iter: int
+) -> Solution:
     """cvxopt's point, polished if rounding alone keeps it from the tolerance.
 
     The certificate is of first order in errors that cvxopt's own gap sees squared, so an objective
@@ -95,7 +97,9 @@ def _finish(gram: Gram, rounded: Solution, weight_set: WeightSet, settings: Sett
     if settings.tol < rounded.gap < 0.1 and n_iter < settings.max_iter:
         signed = isinstance(weight_set, SignedHull)
         movable = Fixed(rounded.weights) if signed else weight_set
-        polished = descend(gram, problems, movable, Settings(settings.tol / 2, _POLISH_STEPS), rounded)
+        polished = descend(
+            gram, problems, movable, Settings(settings.tol / 2, _POLISH_STEPS), rounded
+        )
         if signed:  # any feasible coefficients give a dual value, and cvxopt's give the best
             gap = relative_gap(polished.objective, rounded.dual, 0.0)
             polished = replace(polished, dual=rounded.dual, gap=gap)
@@ -176,9 +180,7 @@ class SignedHull(WeightSet):
         rank, scale = self.reduced.shape[1], norms.max()
         changes = self.reduced.reshape(len(norms), -1).T @ self.directions  # orthonormal
         slopes, identity = norms @ self.directions / scale, np.eye(rank).ravel()
-        _, (Z,), _ = solve_cone(
-            -slopes, semidefinite=[(-changes, identity)], max_iter=100
-        )
+        _, (Z,), _ = solve_cone(-slopes, semidefinite=[(-changes, identity)], max_iter=100)
         Z = np.triu(Z.reshape(rank, rank))
         Z = (Z + np.triu(Z, 1).T).ravel()
         Z -= changes @ (changes.T @ Z + slopes)  # now the equalities hold to rounding

@@ -29,6 +29,9 @@ class Descent:
         machine = PrimalMachine if gram.is_low_rank else DualMachine
         self.machines: list[Any] = [machine(gram, problem) for problem in problems]
         self.gram, self.problems, self.weight_set, self.tol = gram, problems, weight_set, tol
+        self.plain = weight_set.fixed and not gram.is_low_rank  # one ordinary solve will do
+        self.damping = 1.0  # multiplies the proximal terms
+        self.care = 1.0  # divides the machines' tolerances
         self.importances = np.array([problem.importance for problem in problems])
 
     def _each(self, function: Callable[[int], Any]) -> list:
@@ -44,15 +47,19 @@ class Descent:
 
         return self._each(one)
 
-    def centre_on(self, points: list[Point], weights: Array, gap: float, care: float = 1) -> None:
-        """Set the proximal terms, and the machines' accuracy, for the next solves."""
-        self.centres = [point.coef for point in points]
-        self.ridges = [m.ridge(x, weights, gap) for m, x in zip(self.machines, points, strict=True)]
-        gap = np.clip(gap, self.tol, 1) / care
-        self.accuracy = Accuracy(gap / 20, gap / 50)
-        if self.weight_set.fixed and not self.gram.is_low_rank:  # one plain solve will do
-            self.ridges = [0.0] * len(points)
-            self.accuracy = Accuracy(self.tol / (2 * care), self.tol / care, strict=True)
+    def centre_on(self, points: list[Point], weights: Array, gap: float) -> None:
+        """Set the proximal terms for the next solves. They and the accuracy follow the gap."""
+        self.centres, self.gap = [point.coef for point in points], np.clip(gap, self.tol, 1)
+        self.ridges = [
+            0.0 if self.plain else self.damping * machine.ridge(point, weights, gap)
+            for machine, point in zip(self.machines, points, strict=True)
+        ]
+
+    @property
+    def accuracy(self) -> Accuracy:
+        if self.plain:
+            return Accuracy(self.tol / (2 * self.care), self.tol / self.care, strict=True)
+        return Accuracy(self.gap / (20 * self.care), self.gap / (50 * self.care))
 
     def solve(self, weights: Array, points: list[Point]) -> list[Point]:
         def one(k: int) -> Point:
@@ -61,9 +68,7 @@ class Descent:
 
         return self._each(one)
 
-    def step(
-        self, weights: Array, points: list[Point], cold: bool
-    ) -> tuple[Array, list[Point]]:
+    def step(self, weights: Array, points: list[Point], cold: bool) -> tuple[Array, list[Point]]:
         """One Newton step on the weights, shortened until the objective falls."""
 
         def curvature(kernels: Array) -> Array:
@@ -110,7 +115,7 @@ def descend(
     gap = 1.0 if start is None else float(np.clip(start.gap, settings.tol, 1))
     descent.centre_on(points, weights, gap)
     points = descent.solve(weights, points)
-    best, best_iter = None, 0
+    best, best_iter, level, last, stuck = None, 0, -np.inf, np.inf, False
     for n_iter in range(1, settings.max_iter + 1):
         solution = certify(problems, points, weights, weight_set)
         if best is None or solution.gap < best.gap:
@@ -119,15 +124,29 @@ def descend(
         gap, size = solution.gap, abs(solution.objective)
         if not settings.tol < gap < np.inf or n_iter in (settings.max_iter, best_iter + _PATIENCE):
             break
-        idle = n_iter - best_iter
-        descent.centre_on(points, weights, min(gap, 10 * best.gap), care=10.0 ** min(idle // 2, 3))
         norms = np.maximum(total_norms(problems, points), 0)
         due_to_weights = (weight_set.support(norms) - weights @ norms) / max(2 * gap * size, 1e-300)
-        if due_to_weights < 0.8 or idle:  # the machines themselves lag
+        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
+        lagging, rough = due_to_weights < 0.2, solution.dual < level or stuck
+        if lagging and gap > 0.3 * last:  # the proximal term holds the machines back
+            descent.damping = max(descent.damping / 3, 1e-4)
+        elif rough:  # the objective is too rough for its model
+            descent.damping = min(descent.damping * 2, 100)
+        if gap > 0.7 * last and (rough or lagging):
+            descent.care = min(descent.care * 5, 1e11 * descent.gap)
+        elif gap < 0.3 * last:
+            descent.care = max(descent.care / 5, 1)
+        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
+        recentre, last = lagging or stuck or not rough, gap
+        if recentre:
+            level = solution.dual
+            descent.centre_on(points, weights, min(gap, 10 * best.gap))
+        if due_to_weights < 0.8 or rough:
             points = descent.solve(weights, points)
-            if due_to_weights < 0.2:
-                continue
-        weights, points = descent.step(weights, points, cold=n_iter == 1 and start is None)
+        if lagging:
+            continue
+        moved, points = descent.step(weights, points, cold=n_iter == 1 and start is None)
+        weights, stuck = moved, moved is weights
     assert best is not None
     return replace(best, n_iter=n_iter)
 

@@ -20,7 +20,7 @@ from .records import Accuracy, Point
 
 _MAX_STEPS = 100
 # Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
-_SAMPLE_RATIO = 12
+_SAMPLE_RATIO, _MIN_SAMPLE = 12, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +104,12 @@ class PrimalMachine:
         """Rounding the kink over a band of width h costs a relative gap of about h^2."""
         if self.problem.smooth:
             return 0.0
-        return self.problem.unit * np.clip(np.sqrt(gap), 0.01, 0.5) / self.problem.cost
+        used = (np.abs(point.coef) / self.problem.cost).max() or 1.0  # below 1 at a hard margin
+        return self.problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) / (used * self.problem.cost)
 
     def _sample(self, rates: Array, n_features: int) -> tuple[Array, Array]:
         """Rows in proportion to their curvature, and weights that keep the sum unbiased."""
-        rows, count = np.flatnonzero(rates), max(_SAMPLE_RATIO * n_features, 4096)
+        rows, count = np.flatnonzero(rates), max(_SAMPLE_RATIO * n_features, _MIN_SAMPLE)
         if len(rows) <= count:
             return rows, rates[rows]
         mass = np.cumsum(rates[rows])
@@ -186,7 +187,9 @@ class PrimalMachine:
             left = gradient @ gradient / 2  # the duality gap of the proximal problem
             dual = problem.gain(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
             dual -= np.sum((scales * pull[active]) ** 2) / 2
-            if left <= max(accuracy.share * abs(dual), 1e-25) or count == _MAX_STEPS - 1:
+            # The gradient in the weights is only as good as the root of this gap.
+            share = accuracy.share if count else accuracy.share / 100
+            if left <= max(share, 1e-17) * abs(dual) + 1e-25 or count == _MAX_STEPS - 1:
                 break
             if hessian is None or left > 0.2 * progress:
                 hessian, previous = self.hessian(weights, rates), None

@@ -120,7 +120,7 @@ class Problem:
         if not self.fit_intercept:
             return 0.0
         low, high, intercept, reach = -np.inf, np.inf, start, self.unit
-        for _ in range(200):
+        for count in range(200):
             coef, rates = self.respond(scores + intercept, centre, ridge)
             surplus, rate = coef.sum() - self.total, rates.sum()
             if abs(surplus) <= 1e-13 * np.abs(coef).sum():
@@ -128,7 +128,7 @@ class Problem:
             low, high = (intercept, high) if surplus > 0 else (low, intercept)
             step = surplus / rate if abs(surplus) < reach * rate else np.copysign(reach, surplus)
             guess, reach = intercept + step, 2 * reach
-            if not low < guess < high:
+            if not low < guess < high or (count > 6 and count % 2 and high - low < np.inf):
                 guess = (low + high) / 2
             if not low < guess < high:
                 break

@@ -18,9 +18,10 @@ from .single import Candidate, by_span
 from .space import WidthSpace
 
 # The penalty is shrinkage / n times a squared distance from the single width, beside ln(objective).
-AUTO_SHRINKAGE = {True: 1.0, False: 4.0}
-_MAX_STEPS = 25
+AUTO_SHRINKAGE = 2.0
+_MAX_STEPS, _TOL = 25, 1e-3
 _NEGLIGIBLE = 1e-4
+_MIXING = 4
 
 
 def _project(X: Array, root: Array) -> Array:
@@ -89,7 +90,7 @@ class _Criterion:
     def __call__(self, root: Array) -> tuple[float, Array]:
         stretch, X = self._stretch(root), self.X
         value, gradient, self.fit = objective_and_gradient(
-            self.space, X, stretch * root, self.start.C, 1e-4, self.fit
+            self.space, X, stretch * root, self.start.C, _TOL, self.fit
         )
         value = max(value, 1e-12)
         gradient *= stretch / value
@@ -115,16 +116,18 @@ def _covariance(criterion: _Criterion, penalty: float, rank: int | None) -> Arra
     if rank is not None and rank < size:  # the directions that the objective would stretch most
         _, slopes = criterion(centre)
         centre = np.linalg.eigh(slopes + slopes.T)[1][:, :rank] * np.sqrt(size / rank)
-    # Moving one entry by 1 then costs what a factor of e in one feature's root would.
-    penalty *= 4 * centre.shape[1] / size
+    # Each feature's own scale is as free as in the diagonal family. The entries that mix features
+    # are many more, and are held the harder for it.
+    own = np.eye(size, dtype=bool) if centre.shape[1] == size else np.zeros(centre.shape, bool)
+    stiffness = 4 * penalty * np.where(own, 1.0, _MIXING * size)
+    unit = np.sqrt(stiffness.min() / stiffness) if penalty else np.ones(centre.shape)
 
-    def evaluate(root: Array) -> tuple[float, Array]:
-        value, gradient = criterion(root)
-        return value + penalty * np.sum((root - centre) ** 2) / 2, gradient + penalty * (
-            root - centre
-        )
+    def evaluate(steps: Array) -> tuple[float, Array]:
+        move = unit * steps
+        value, gradient = criterion(centre + move)
+        return value + np.vdot(move, stiffness * move) / 2, unit * (gradient + stiffness * move)
 
-    return _descend(evaluate, centre, None)
+    return centre + unit * _descend(evaluate, np.zeros(centre.shape), None)
 
 
 def learn(
@@ -144,18 +147,33 @@ def learn(
     )
     X = dense(space.rows)
     X = X - column_moments(X, space.sample.weights)[0]
-    value = _Criterion(space, X, start, criterion == "fixed_spread")
-    strength = AUTO_SHRINKAGE[diagonal] if shrinkage == "auto" else float(shrinkage)
+    strength = AUTO_SHRINKAGE if shrinkage == "auto" else float(shrinkage)
     penalty = strength / np.count_nonzero(space.sample.weights)
-    root = value.absolute(
-        _per_feature(value, penalty) if diagonal else _covariance(value, penalty, rank)
-    )
+
+    def descend(start: Candidate) -> tuple[_Criterion, Array]:
+        value = _Criterion(space, X, start, criterion == "fixed_spread")
+        return value, _per_feature(value, penalty) if diagonal else _covariance(
+            value, penalty, rank
+        )
+
     if criterion == "objective":
-        return root, start.C
-    octaves = range(-2 * space.steps, 2 * space.steps + 1)
-    seen = by_span(space.on_rows(_project(X, root)), C, octaves, 2 * space.steps)
-    best = min(seen.values(), key=lambda candidate: (candidate.value, abs(np.log(candidate.gamma))))
+        value, root = descend(start)
+        return value.absolute(root), start.C
+    value, root = descend(_away_from_linear(space, start, C))
+    root = value.absolute(root) / np.sqrt(value.start.gamma)  # of the same spread as the rows
+    seen = by_span(space.on_rows(_project(X, root)), C, space.indices(space.steps), 2 * space.steps)
+    best = min(seen.values(), key=lambda candidate: candidate.value)
     return root * np.sqrt(best.gamma), best.C
+
+
+def _away_from_linear(space: WidthSpace, start: Candidate, C: float | None) -> Candidate:
+    """Among noisy features the best single width is nearly linear, and its C fits the noise.
+
+    The gradient there sees no curved structure, so the descent starts no wider than the base
+    width, at a soft margin.
+    """
+    gamma = min(max(start.gamma, space.base_width), space.ends[1])
+    return Candidate(gamma, 1 / space.unit_weight if C is None else C, start.value)
 
 
 def rounded(space: WidthSpace, gammas: Array) -> tuple[Array, float]:

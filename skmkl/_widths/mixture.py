@@ -98,7 +98,7 @@ def _choose_C(space: WidthSpace, gammas: Array) -> float:
         fits.append(space.solve(scaled, C, SEARCH_TOL, fits.pop() if fits else None))
         return fits[-1]
 
-    Cs = _CS / space.sample.weights[space.sample.weights > 0].mean()
+    Cs = _CS / space.unit_weight
     return float(Cs[best_C(space, fit_at, Cs)[0]])
 
 

@@ -95,7 +95,7 @@ def _minimise(
 def by_span(
     space: WidthSpace, C: float | None, indices: range, stride: int
 ) -> dict[int, Candidate]:
-    walk, unit = _Walk(space), space.sample.weights[space.sample.weights > 0].mean()
+    walk, unit = _Walk(space), space.unit_weight
 
     def evaluate(index: int) -> Candidate:
         gamma = float(space.width(index))

@@ -77,6 +77,7 @@ class WidthSpace:
         self.sample = _exact_part(self._base)
         source: Any = self.sample.gram.source
         self.rows, self.base_kernel = source.data.part(0), source.kernel.parts_[0].kernel
+        self.unit_weight = float(self.sample.weights[self.sample.weights > 0].mean())
         self.base_width = float(self.base_kernel.gammas_[0])
         if automatic:
             self.ends = self.base_width / 4**4, self.base_width * 4**3
@@ -101,7 +102,8 @@ class WidthSpace:
             return ()
         return (
             f"The best width, gamma={gamma:.3g}, is on the edge of gamma_range="
-            f"({self.ends[0]:.3g}, {self.ends[1]:.3g}). Widen the range: a better one may lie beyond it.",
+            f"({self.ends[0]:.3g}, {self.ends[1]:.3g}). Widen the range: a better one may "
+            "lie beyond it.",
         )
 
     def on_rows(self, rows: Any) -> "WidthSpace":

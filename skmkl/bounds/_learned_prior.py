@@ -10,7 +10,7 @@ from scipy.special import ndtr
 
 from .._gram import Gram
 from .._gram.moments import measure
-from .._gram.scaling import RESOLVED_SCALINGS, kernel_scales
+from .._gram.scaling import SCALINGS, kernel_scales
 from .._solvers.block import factor, solve_block
 from .._solvers.problem import classification
 from .._utils.arrays import Array, chunks
@@ -18,9 +18,9 @@ from ..kernels._widths import index_cost
 from ._pac_bayes import PacBayesBound, gibbs_losses, mixture
 
 MIN_ROWS = 200
-_PRIOR_SHARE, _MAX_PRIOR_ROWS, _MAX_LANDMARKS = 0.4, 3000, 400
-_BUDGET = 4
-_STIFFNESSES = 4.0 ** np.arange(-2, 2)
+_PRIOR_SHARE, _MAX_PRIOR_ROWS, _MAX_LANDMARKS = 0.35, 3000, 400
+_BUDGET, _PRIOR_TOL = 12, 0.02
+_STIFFNESSES = 4.0 ** np.arange(-3, 2)
 _STRETCHES = 2 ** (np.arange(-2, 8) / 2)
 _SHIFTS = np.array([0.5, 1.0, 1.5, 2.0])
 
@@ -56,15 +56,15 @@ def learned_prior_bound(
     moments = measure(part, ones)
     scales = kernel_scales(scaling, moments, families, part, ones, n)
     shares, cost = mixture(np.abs(weights), _BUDGET)
-    octave = np.round(np.log2(max(C * np.abs(weights).sum() * n / n_first, 1e-30)))
+    octave = np.round(np.log2(max(C * np.abs(weights).sum() * np.sqrt(n / n_first), 1e-30)))
     t = 2.0**octave * shares / scales
-    cost += price + index_cost(octave) + np.log(len(RESOLVED_SCALINGS))
+    cost += price + index_cost(octave) + np.log(len(SCALINGS) - 1)
     cost += np.log(len(_STIFFNESSES) * len(_STRETCHES) * len(_SHIFTS))
 
     inner = gram.combine(t, first)
     problem = classification(first, labels[first], ones, "hinge", 1.0, True)
     coef = np.zeros(n_first)
-    solve_block(inner, 0 * ones, problem, coef, labels[first].copy(), 0.02, max_bursts=2)
+    solve_block(inner, 0 * ones, problem, coef, labels[first].copy(), _PRIOR_TOL, max_bursts=2)
     prior_scores = inner @ coef
     offset = intercept - problem.best_intercept(prior_scores)
     constant = max(inner.diagonal().mean(), 1.0)
