@@ -64,7 +64,8 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     def _encode(self, X: Any, y: Any) -> Array:
         """Set `classes_`, and return each row's position in it."""
         y = inputs.target_vector(self, y, X, dtype=None)
-        check_classification_targets(y)
+        if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
+            check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(

@@ -110,6 +110,9 @@ def target_vector(estimator: Any, y: Any, X: Any, dtype: Any) -> Array:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
+    plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
+    if plain and len(y) == n_rows(X):
+        return y  # scikit-learn's checks would take a tenth of a small fit
     y = column_or_1d(y.compute() if is_distributed(y) else unmasked(y), warn=True)
     if len(y) != n_rows(X):
         raise ValueError(

@@ -19,7 +19,8 @@ def relative_gap(primal: float, dual: float, rounding: float) -> float:
 
 def total_norms(problems: Sequence[Problem], points: Sequence[Point]) -> Array:
     """s_m, summed over the problems: minus twice the objective's gradient in the weights."""
-    return np.sum([p.importance * x.norms for p, x in zip(problems, points, strict=True)], axis=0)
+    first, *rest = (p.importance * x.norms for p, x in zip(problems, points, strict=True))
+    return sum(rest, first)
 
 
 def certify(

@@ -11,12 +11,13 @@ import numpy as np
 from scipy.linalg import eigh, solve_triangular
 
 from .._gram import Gram
-from .._utils.arrays import Array, chunks, largest
+from .._utils.arrays import Array, chunks
 from .block import MAX_FACTORED, factor, shape_of, solve_block, submatrix
 from .certificate import point_at
 from .problem import Problem
 from .records import Accuracy, Point
 from .smo import slopes
+from .working_set import survey, working_set
 
 _MAX_WORKING_SET = 4096
 _MAX_ROUNDS = 500
@@ -54,7 +55,7 @@ class DualMachine:
             self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
         # A solve moves a coefficient by about 1 / ridge, which must keep up with their size.
         pace = 5 * self.problem.unit / max(np.abs(point.coef).max(), 1e-300)
-        return 0.1 * np.clip(weights @ self._variances, 0, pace) * np.clip(gap, 1e-6, 1)
+        return 0.1 * min(max(float(weights @ self._variances), 0), pace) * min(max(gap, 1e-6), 1)
 
     def _block(self, weights: Array, rows: Array) -> Array:
         """The combined kernel on some rows, from the last block if that holds them."""
@@ -67,28 +68,6 @@ class DualMachine:
         self._last = weights, rows, self.gram.combine(weights, rows)
         return self._last[2]
 
-    def _working_set(self, free: Array, up: Array, down: Array) -> Array:
-        """The free rows, and those most inclined to move up and down."""
-        if len(free) <= 64:
-            return np.arange(len(free))
-        n_free = int(free.sum())
-        if n_free > 0.75 * self.limit:
-            return np.union1d(largest(up, self.limit // 2), largest(down, self.limit // 2))
-        chosen, room = free.copy(), min(max(n_free // 2, 160), (self.limit - n_free) // 2)
-        for pull in (up, down):
-            pull = np.where(free, -np.inf, pull)
-            chosen[largest(pull, min(2 * int((pull > 0).sum()) + 12, room))] = True
-        return np.flatnonzero(chosen)
-
-    def _level(self, above: Array, below: Array, free: Array) -> float:
-        """The intercept that the slopes suggest."""
-        if not self.problem.fit_intercept:
-            return 0.0
-        if free.any():
-            return above[free].mean()
-        top, bottom = above.max(), below.min()
-        return bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
-
     def solve(
         self, weights: Array, point: Point, centre: Array, ridge: float, accuracy: Accuracy
     ) -> Point:
@@ -98,27 +77,22 @@ class DualMachine:
         for count in range(_MAX_ROUNDS):
             scores = weights @ products
             grad = linear - scores - ridges * coef
-            above, below = slopes(self.shape, coef, grad)
-            free = problem.free(coef)
-            level = self._level(above, below, free)
-            up, down = above - level, level - below
-            worst = up.max() + down.max() if problem.fit_intercept else max(up.max(), down.max())
-            # To first order, a row adds its slope times its room to the duality gap.
-            room = np.maximum(problem.cost, np.abs(coef))
-            left = np.maximum(np.maximum(up, down), 0) @ room
-            value = problem.gain(coef) - (coef @ scores + ridge * np.sum((coef - centre) ** 2)) / 2
+            up, down = slopes(self.shape, coef, grad)
+            free, worst, left, sensitivity = survey(
+                up, down, coef, problem.cost, problem.fit_intercept
+            )
+            value = (
+                problem.gain(coef) - (coef @ scores + ridge * (coef - centre) @ (coef - centre)) / 2
+            )
             allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
             enough = left <= allowed and (worst <= tol or (count and not accuracy.strict))
             if not problem.smooth:
-                tol = max(min(tol, 3 * allowed / (room @ free + 1e-300)), 1e-4 * tol)
+                tol = max(min(tol, 3 * allowed / (sensitivity + 1e-300)), 1e-4 * tol)
             if enough or not worst > tol or stalls > 2:
                 break
-            rows = self._working_set(free, up, down)
-            moved = coef[rows]
+            rows, outside = working_set(free, up, down, self.limit)
             # While rows outside the block still pull hard, precision inside it is wasted.
-            outside = np.maximum(up, down)
-            outside[rows] = 0
-            precision = max(0.9 * tol, 0.1 * outside.max())
+            moved, precision = coef[rows], max(0.9 * tol, 0.1 * outside)
             block = self._block(weights, rows)
             part = problem if len(rows) == len(coef) else problem.take(rows)
             stalls += not solve_block(block, ridges[rows], part, moved, grad[rows], precision)

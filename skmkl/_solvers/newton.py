@@ -31,6 +31,7 @@ class Descent:
         self.gram, self.problems, self.weight_set, self.tol = gram, problems, weight_set, tol
         self.plain = weight_set.fixed and not gram.is_low_rank  # one ordinary solve will do
         self.damping = 1.0  # multiplies the proximal terms
+        self.caution = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
         self.care = 1.0  # divides the machines' tolerances
         self.importances = np.array([problem.importance for problem in problems])
 
@@ -49,7 +50,7 @@ class Descent:
 
     def centre_on(self, points: list[Point], weights: Array, gap: float) -> None:
         """Set the proximal terms for the next solves. They and the accuracy follow the gap."""
-        self.centres, self.gap = [point.coef for point in points], np.clip(gap, self.tol, 1)
+        self.centres, self.gap = [point.coef for point in points], min(max(gap, self.tol), 1.0)
         self.ridges = [
             0.0 if self.plain else self.damping * machine.ridge(point, weights, gap)
             for machine, point in zip(self.machines, points, strict=True)
@@ -68,31 +69,41 @@ class Descent:
 
         return self._each(one)
 
-    def step(self, weights: Array, points: list[Point], cold: bool) -> tuple[Array, list[Point]]:
-        """One Newton step on the weights, shortened until the objective falls."""
+    def step(
+        self, weights: Array, points: list[Point], ceiling: float | None, cold: bool
+    ) -> tuple[Array, list[Point]]:
+        """One Newton step on the weights, shortened until the objective falls.
+
+        If the points were not solved again after their centres moved, their values are too low.
+        The primal value, which is too high, is then given as `ceiling`.
+        """
 
         def curvature(kernels: Array) -> Array:
             def one(k: int) -> Array:
                 root = self.machines[k].curvature(points[k], weights, self.ridges[k], kernels)
                 return np.sqrt(self.importances[k]) * root
 
-            return np.vstack(self._each(one))
+            root = np.vstack(self._each(one))
+            if self.caution > 1e-4 and self.weight_set.sparse:
+                return np.vstack([root, np.diag(np.sqrt(self.caution * (root**2).sum(axis=0)))])
+            return root
 
         norms = np.maximum(total_norms(self.problems, points), 0)
         if not norms.any():
             return weights, points
         move = self.weight_set.step(weights, norms, curvature, cold)
         value = self.importances @ [point.value for point in points]
-        length = 1.0
+        noise = self.importances @ [point.slack for point in points] + 1e-13 * abs(value)
+        noise, length = noise if ceiling is None else max(noise, ceiling - value), 1.0
         for _ in range(_MAX_TRIALS):
             trial = self.weight_set.normalise(np.maximum(weights + length * move, 0))
             moved = self.solve(trial, points)
             before = -norms @ (trial - weights) / 2
             after = -total_norms(self.problems, moved) @ (trial - weights) / 2
             change = self.importances @ [point.value for point in moved] - value
-            noise = self.importances @ [point.slack for point in points] + 1e-13 * abs(value)
             # Near the optimum values drown in noise before slopes do, so either may vouch.
             if change <= 1e-4 * before or (change <= noise and after <= -0.5 * before):
+                self.caution = self.caution / 4 if length == 1 else max(4 * self.caution, 0.05)
                 return trial, moved
             # The minimum of the parabola through both values and the first slope.
             length *= np.clip(-before / (2 * max(change - before, 1e-300)), 0.1, 0.5)
@@ -141,11 +152,12 @@ def descend(
         if recentre:
             level = solution.dual
             descent.centre_on(points, weights, min(gap, 10 * best.gap))
-        if due_to_weights < 0.8 or rough:
-            points = descent.solve(weights, points)
+        ceiling: float | None = solution.objective
+        if due_to_weights < 0.6 or rough:
+            points, ceiling = descent.solve(weights, points), None
         if lagging:
             continue
-        moved, points = descent.step(weights, points, cold=n_iter == 1 and start is None)
+        moved, points = descent.step(weights, points, ceiling, cold=n_iter == 1 and start is None)
         weights, stuck = moved, moved is weights
     assert best is not None
     return replace(best, n_iter=n_iter)

@@ -13,8 +13,8 @@ from .records import Settings, Solution
 from .weight_sets import WeightSet
 
 # A sparse solution on more kernels than this is sought among a few at a time.
-MANY_KERNELS = 80
-_N_ADDED = 32
+MANY_KERNELS = 100
+_N_FIRST, _N_WORST, _N_SPREAD = 64, 36, 12
 # Features on more rows than this are first fitted on one row in `_THINNING`.
 _MANY_ROWS, _THINNING = 30_000, 6
 
@@ -50,10 +50,12 @@ def _on_fewer_rows(
 def _entering(norms: Array, weights: Array) -> Array:
     """The worst violators, and a spread of the others: the worst are often near twins."""
     level = norms[weights > 0].min()
-    order = largest(np.where(weights > 0, -np.inf, norms), max(np.sum(norms > level), _N_ADDED))
+    order = largest(
+        np.where(weights > 0, -np.inf, norms), max(np.sum(norms > level), _N_WORST + _N_SPREAD)
+    )
     order = order[np.argsort(-norms[order], kind="stable")]
-    worst, rest = order[: 3 * _N_ADDED // 4], order[3 * _N_ADDED // 4 :]
-    return np.concatenate([worst, rest[spread(len(rest), _N_ADDED // 4)]])
+    worst, rest = order[:_N_WORST], order[_N_WORST:]
+    return np.concatenate([worst, rest[spread(len(rest), _N_SPREAD)]])
 
 
 def _on_few_kernels(
@@ -64,35 +66,30 @@ def _on_few_kernels(
     start: Solution | None,
 ) -> Solution:
     """Column generation. One pass over all the kernels certifies a round, and plans the next."""
-    count = gram.n_kernels
-    weights = np.zeros(count)
-    if start is None:
-        active, gap = spread(count, _N_ADDED // 2), np.inf
-    else:
-        weights, gap = start.weights, start.gap
+    count, n_iter = gram.n_kernels, 0
+    if start is None:  # a rough machine on a spread of the kernels says which to try first
+        active = spread(count, _N_FIRST)
+        part = descend(gram.select(active), problems, weight_set, Settings(np.inf))
+    while True:
+        if start is None:
+            weights = np.zeros(count)
+            weights[active] = part.weights
+            points = [
+                replace(point, norms=gram.take(problem.rows).norms(point.coef), state=None)
+                for problem, point in zip(problems, part.points, strict=True)
+            ]
+            n_iter += part.n_iter
+            start = replace(certify(problems, points, weights, weight_set), n_iter=n_iter)
+            settings.report(n_iter, start.gap)
+            if not settings.tol < start.gap < np.inf or n_iter >= settings.max_iter:
+                return start
+        weights = start.weights
         active = np.union1d(
             np.flatnonzero(weights), _entering(total_norms(problems, start.points), weights)
         )
-    n_iter = 0
-    while True:
         inner = Settings(
-            max(settings.tol / 2, min(gap, 1.0) / 10 if gap < np.inf else np.inf),
-            settings.max_iter - n_iter,
+            max(settings.tol / 2, min(start.gap, 1.0) / 10), settings.max_iter - n_iter
         )
-        if start is not None:
-            start = replace(start, weights=weights[active])
-        part = descend(gram.select(active).for_repeated_use(), problems, weight_set, inner, start)
-        weights, n_iter = np.zeros(count), n_iter + part.n_iter
-        weights[active] = part.weights
-        points = [
-            replace(point, norms=gram.take(problem.rows).norms(point.coef), state=None)
-            for problem, point in zip(problems, part.points, strict=True)
-        ]
-        start = replace(certify(problems, points, weights, weight_set), n_iter=n_iter)
-        gap = start.gap
-        settings.report(n_iter, gap)
-        if not settings.tol < gap < np.inf or n_iter >= settings.max_iter:
-            return start
-        active = np.union1d(
-            np.flatnonzero(weights), _entering(total_norms(problems, points), weights)
-        )
+        some = gram.select(active).for_repeated_use()
+        part = descend(some, problems, weight_set, inner, replace(start, weights=weights[active]))
+        start = None

@@ -11,18 +11,18 @@ from .problem import Problem
 def minimise_on_simplex(hessian: Array, gradient: Array, start: Array, cold: bool) -> Array:
     """Minimise gradient'd + d'Hd / 2 over start + d in the simplex.
 
-    cvxopt solves it from cold. An interior-point method cannot use the last step's answer, so
-    later steps try a few warm-started SMO bursts first, and fall back on cvxopt.
+    cvxopt finds the step from cold. An interior-point method cannot start from the last step's
+    answer and never ends exactly on a face, so SMO finishes its point, and is tried first on later
+    steps. Where SMO crawls, cvxopt solves the programme to full precision.
     """
     size, scale = len(start), np.abs(gradient).max()
     hessian, gradient, ridge = hessian / scale, gradient / scale, np.full(size, 1e-7)
-    if not cold:
-        ones, point = np.ones(size), start.copy()
-        problem = Problem(np.arange(size), ones, ones, 2 * ones, total=1.0)
-        tol = 1e-3 * (gradient @ start - gradient.min()) + 1e-14
-        if solve_block(hessian, ridge, problem, point, -gradient, tol, max_bursts=5):
-            return point
-    hessian = hessian + np.diag(ridge)
-    point = simplex_qp(hessian, gradient - hessian @ start)
-    point[point < 1e-7] = 0
-    return point / point.sum()
+    damped, ones = hessian + np.diag(ridge), np.ones(size)
+    linear, reach = gradient - damped @ start, gradient @ start - gradient.min()
+    point = simplex_qp(damped, linear, reach / 30) if cold else start.copy()
+    problem = Problem(np.arange(size), ones, ones, 2 * ones, total=1.0)
+    if not solve_block(
+        hessian, ridge, problem, point, -linear - damped @ point, 1e-3 * reach + 1e-14, 4
+    ):
+        point = simplex_qp(damped, linear, 1e-10)
+    return point
