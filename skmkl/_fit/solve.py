@@ -16,7 +16,7 @@ from .._solvers.records import Point, Settings, Solution
 from .._solvers.screening import solve_newton
 from .._solvers.weight_sets import Fixed, WeightSet, weight_set
 from .._solvers.weighting import alignment_weights, easymkl_weights
-from .._utils.arrays import Array
+from .._utils.arrays import Array, spread
 from .._utils.resources import require_memory
 from ..bounds._chaos import Estimate
 from .recipe import Recipe
@@ -41,16 +41,20 @@ class Scaled:
 def scale_kernels(recipe: Recipe, sample: Sample) -> Scaled:
     kernel, gram, weights = sample.views.kernel, sample.gram, sample.weights
     trusted, families = kernel.positive_definite, kernel.families()
-    moments = measure(gram, weights, probe_symmetry=not (trusted or gram.is_low_rank))
+    sources = {part.columns for part in getattr(kernel, "parts_", ())}
+    one_bank = len(families) == len(sources) == 1 and recipe.positive
+    chosen, live = scaling.resolve(recipe.scaling, one_bank), np.flatnonzero(weights)
+    moments = None
+    if trusted and chosen == "tail" and len(live) > 4 * scaling.TAIL_ROWS:  # an estimate anyway
+        some = live[spread(len(live), 2 * scaling.TAIL_ROWS)]
+        moments = measure(gram.take(some), weights[some])
+    if moments is None or moments.constant.any():
+        moments = measure(gram, weights, probe_symmetry=not (trusted or gram.is_low_rank))
     check_kernels(gram, moments, lambda: sample.views.kernel_names)
-    rows = np.flatnonzero(weights) if sample.exact_rows is None else sample.exact_rows
+    rows = live if sample.exact_rows is None else sample.exact_rows
     exact = gram.take(rows) if sample.exact is None else sample.exact
     indefinite = np.zeros(gram.n_kernels, dtype=bool) if trusted else find_indefinite(exact)
-    sources = {part.columns for part in getattr(kernel, "parts_", ())}
-    chosen = scaling.resolve(recipe.scaling, len(families) == len(sources) == 1 and recipe.positive)
-    scales = scaling.kernel_scales(
-        chosen, moments, families, exact, weights[rows], int(np.count_nonzero(weights))
-    )
+    scales = scaling.kernel_scales(chosen, moments, families, exact, weights[rows], len(live))
     usable = np.flatnonzero(~moments.constant)
     return Scaled(
         sample, chosen, scales, moments, usable, gram.divided(scales).select(usable), indefinite

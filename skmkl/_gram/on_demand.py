@@ -9,7 +9,6 @@ from .._utils.compiled import compiled
 from .._utils.resources import Resources
 from ..kernels import Kernel
 from .source import Source, upper_tiles
-from .stored import mirror
 
 # A tile fits the second-level cache, and is large enough to hide the cost of a Python call.
 _HEIGHT, _WIDTH = 96, 512
@@ -105,13 +104,16 @@ class KernelSource(Source):
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         others = rows if columns is None else columns
-        out = np.zeros((len(rows), len(others)))
+        out = np.empty((len(rows), len(others)))
 
         def fill(tile: tuple[slice, slice]) -> None:
             top, side = tile
             A, B = self.data[rows[top]], self.data[others[side]]
-            for some in _member_chunks(len(kernels), out[tile].size):
-                out[tile] += self.kernel.combine(A, B, kernels[some], weights[some])
+            groups = _member_chunks(len(kernels), out[tile].size) or [slice(0)]
+            terms = (self.kernel.combine(A, B, kernels[k], weights[k]) for k in groups)
+            out[tile] = values = sum(terms, next(terms))
+            if columns is None:
+                out[side, top] = values.T
 
         if columns is None:
             tiles = self._triangle(len(rows))
@@ -120,8 +122,6 @@ class KernelSource(Source):
                 (i, j) for i in chunks(len(rows), _HEIGHT) for j in chunks(len(others), _WIDTH)
             ]
         self.resources.in_threads(fill, tiles, out.size)
-        if columns is None:
-            mirror(out)
         return out
 
     def fill(self, kernels: Array, rows: Array) -> Array:

@@ -10,7 +10,7 @@ from .moments import Moments
 SCALINGS = ("auto", "variance", "trace", "tail", None)
 TAIL_FLOOR = 0.05
 TAIL_ROWS = 2048
-_MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 96, 4, 128, 48
+_MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 80, 4, 128, 48
 
 
 def resolve(scaling: str | None, one_bank: bool) -> str | None:

@@ -85,7 +85,7 @@ def _combine(
 
 
 @compiled
-def mirror(matrix: Array) -> None:
+def _mirror(matrix: Array) -> None:
     """Copy the upper triangle onto the lower, tile by tile."""
     size = len(matrix)
     for top in range(0, size, 32):
@@ -175,7 +175,7 @@ class StoredSource(Source):
             skip = part.start if columns is None else -1
             _combine(self.stack, kernels, weights, rows[part], others, skip, out[part])
         if columns is None:
-            mirror(out)
+            _mirror(out)
         return out
 
     def fill(self, kernels: Array, rows: Array) -> Array:

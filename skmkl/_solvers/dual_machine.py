@@ -16,10 +16,9 @@ from .block import MAX_FACTORED, factor, shape_of, solve_block, submatrix
 from .certificate import point_at
 from .problem import Problem
 from .records import Accuracy, Point
-from .smo import slopes
+from .smo import MAX_BLOCK, slopes
 from .working_set import survey, working_set
 
-_MAX_WORKING_SET = 4096
 _MAX_ROUNDS = 500
 _KRYLOV_STEPS, _KRYLOV_SIZE = 16, 400
 
@@ -30,7 +29,7 @@ class DualMachine:
     def __init__(self, gram: Gram, problem: Problem) -> None:
         self.gram, self.problem = gram.take(problem.rows), problem
         self.shape = shape_of(problem)
-        self.limit = int(np.clip(np.sqrt(gram.resources.capacity / 4), 128, _MAX_WORKING_SET))
+        self.limit = int(np.clip(np.sqrt(gram.resources.capacity / 2), 128, MAX_BLOCK))
         self._last: tuple[Array, Array, Array] | None = None
         self._variances: Array | None = None
 
@@ -54,7 +53,7 @@ class DualMachine:
             block = self.gram.block(rows, rows)
             self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
         # A solve moves a coefficient by about 1 / ridge, which must keep up with their size.
-        pace = 5 * self.problem.unit / max(np.abs(point.coef).max(), 1e-300)
+        pace = self.problem.unit / (np.abs(point.coef).max() / 3 or self.problem.cost.max())
         return 0.1 * min(max(float(weights @ self._variances), 0), pace) * min(max(gap, 1e-6), 1)
 
     def _block(self, weights: Array, rows: Array) -> Array:

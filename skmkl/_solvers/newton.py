@@ -15,7 +15,7 @@ from .problem import Problem
 from .records import Accuracy, Point, Settings, Solution
 from .weight_sets import Fixed, WeightSet
 
-_MAX_TRIALS = 8
+_MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.85
 # Give up after this many steps that do not lower the gap: rounding has had its say.
 _PATIENCE = 25
 
@@ -60,7 +60,7 @@ class Descent:
     def accuracy(self) -> Accuracy:
         if self.plain:
             return Accuracy(self.tol / (2 * self.care), self.tol / self.care, strict=True)
-        return Accuracy(self.gap / (20 * self.care), self.gap / (50 * self.care))
+        return Accuracy(self.gap / (10 * self.care), self.gap / (50 * self.care))
 
     def solve(self, weights: Array, points: list[Point]) -> list[Point]:
         def one(k: int) -> Point:
@@ -95,7 +95,10 @@ class Descent:
         value = self.importances @ [point.value for point in points]
         noise = self.importances @ [point.slack for point in points] + 1e-13 * abs(value)
         noise, length = noise if ceiling is None else max(noise, ceiling - value), 1.0
-        for _ in range(_MAX_TRIALS):
+        if self.gap > 0.2 and self.weight_set.sparse:
+            # The objective is like 1 / theta near a face, from which Newton's steps only double.
+            length = _CAUTIOUS_LENGTH
+        for attempt in range(_MAX_TRIALS):
             trial = self.weight_set.normalise(np.maximum(weights + length * move, 0))
             moved = self.solve(trial, points)
             before = -norms @ (trial - weights) / 2
@@ -103,7 +106,7 @@ class Descent:
             change = self.importances @ [point.value for point in moved] - value
             # Near the optimum values drown in noise before slopes do, so either may vouch.
             if change <= 1e-4 * before or (change <= noise and after <= -0.5 * before):
-                self.caution = self.caution / 4 if length == 1 else max(4 * self.caution, 0.05)
+                self.caution = self.caution / 4 if attempt == 0 else max(4 * self.caution, 0.05)
                 return trial, moved
             # The minimum of the parabola through both values and the first slope.
             length *= np.clip(-before / (2 * max(change - before, 1e-300)), 0.1, 0.5)
@@ -127,6 +130,7 @@ def descend(
     descent.centre_on(points, weights, gap)
     points = descent.solve(weights, points)
     best, best_iter, level, last, stuck = None, 0, -np.inf, np.inf, False
+    null_steps = 0
     for n_iter in range(1, settings.max_iter + 1):
         solution = certify(problems, points, weights, weight_set)
         if best is None or solution.gap < best.gap:
@@ -135,22 +139,23 @@ def descend(
         gap, size = solution.gap, abs(solution.objective)
         if not settings.tol < gap < np.inf or n_iter in (settings.max_iter, best_iter + _PATIENCE):
             break
+        width = gap * max(size, abs(solution.dual))
         norms = np.maximum(total_norms(problems, points), 0)
-        due_to_weights = (weight_set.support(norms) - weights @ norms) / max(2 * gap * size, 1e-300)
-        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
-        lagging, rough = due_to_weights < 0.2, solution.dual < level or stuck
-        if lagging and gap > 0.3 * last:  # the proximal term holds the machines back
+        due_to_weights = (weight_set.support(norms) - weights @ norms) / max(2 * width, 1e-300)
+        lagging, worse = due_to_weights < 0.2, solution.dual < level
+        rough = stuck or (worse and width > 0.7 * last and null_steps > 0)
+        if lagging and width > 0.3 * last:  # the proximal term holds the machines back
             descent.damping = max(descent.damping / 3, 1e-4)
         elif rough:  # the objective is too rough for its model
             descent.damping = min(descent.damping * 2, 100)
-        if gap > 0.7 * last and (rough or lagging):
+        if width > 0.7 * last and (rough or lagging):
             descent.care = min(descent.care * 5, 1e11 * descent.gap)
-        elif gap < 0.3 * last:
+        elif width < 0.3 * last:
             descent.care = max(descent.care / 5, 1)
         # The centre moves only to a better dual point, or the weights could chase it in a cycle.
-        recentre, last = lagging or stuck or not rough, gap
-        if recentre:
-            level = solution.dual
+        last, null_steps = width, null_steps + 1
+        if lagging or stuck or not worse:
+            level, null_steps = solution.dual, 0
             descent.centre_on(points, weights, min(gap, 10 * best.gap))
         ceiling: float | None = solution.objective
         if due_to_weights < 0.6 or rough:

@@ -15,8 +15,8 @@ from .weight_sets import WeightSet
 # A sparse solution on more kernels than this is sought among a few at a time.
 MANY_KERNELS = 100
 _N_FIRST, _N_WORST, _N_SPREAD = 64, 36, 12
-# Features on more rows than this are first fitted on one row in `_THINNING`.
-_MANY_ROWS, _THINNING = 30_000, 6
+# A problem of more rows than this is first solved on one row in `_THINNING`.
+_MANY_ROWS, _MANY_ROWS_OF_FEATURES, _THINNING = 6000, 30_000, 6
 
 
 def solve_newton(
@@ -27,10 +27,10 @@ def solve_newton(
     start: Solution | None = None,
 ) -> Solution:
     """Solve the problems, which share their weights, to the certified gap."""
-    if gram.is_low_rank:
-        if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
-            start = _on_fewer_rows(gram, problems, weight_set, settings)
-    elif weight_set.sparse and gram.n_kernels > MANY_KERNELS:
+    many_rows = _MANY_ROWS_OF_FEATURES if gram.is_low_rank else _MANY_ROWS
+    if start is None and min(len(problem.rows) for problem in problems) > many_rows:
+        start = _on_fewer_rows(gram, problems, weight_set, settings)
+    if weight_set.sparse and gram.n_kernels > MANY_KERNELS and not gram.is_low_rank:
         return _on_few_kernels(gram, problems, weight_set, settings, start)
     return descend(gram, problems, weight_set, settings, start)
 
@@ -38,13 +38,27 @@ def solve_newton(
 def _on_fewer_rows(
     gram: Gram, problems: list[Problem], weight_set: WeightSet, settings: Settings
 ) -> Solution:
-    thinned = []
-    for problem in problems:
-        groups = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
-        kept = np.sort(np.concatenate([group[::_THINNING] for group in groups]))
-        thinned.append(problem.take(kept).times(np.sqrt(_THINNING)))
-    rough = Settings(max(settings.tol, 1e-2), settings.max_iter)
-    return replace(solve_newton(gram, thinned, weight_set, rough), gap=0.03)
+    """A warm start. Its C lies between the one of equal noise and the one of equal total loss."""
+    kept = [
+        np.sort(
+            np.concatenate(
+                [np.flatnonzero(p.sign == sign)[::_THINNING] for sign in np.unique(p.sign)]
+            )
+        )
+        for p in problems
+    ]
+    thinned = [
+        p.take(rows).times(np.sqrt(_THINNING)) for p, rows in zip(problems, kept, strict=True)
+    ]
+    rough = solve_newton(
+        gram, thinned, weight_set, Settings(max(settings.tol, 1e-2), settings.max_iter)
+    )
+    points = []
+    for problem, rows, point in zip(problems, kept, rough.points, strict=True):
+        coef = np.zeros(len(problem.rows))
+        coef[rows] = point.coef
+        points.append(replace(point, coef=coef))
+    return replace(rough, points=points, gap=0.05)
 
 
 def _entering(norms: Array, weights: Array) -> Array:

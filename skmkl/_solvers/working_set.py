@@ -43,7 +43,7 @@ def working_set(free: Array, up: Array, down: Array, limit: int) -> tuple[Array,
     """The free rows and those that pull hardest; and the strongest pull that is left out."""
     n_free = free.sum()
     kept = free if n_free <= 0.75 * limit else np.zeros_like(free)
-    room = min(max(n_free // 2, _MIN_ROOM), (limit - kept.sum()) // 2)
+    room = min(max(n_free // 2, len(free) // 24, _MIN_ROOM), (limit - kept.sum()) // 2)
     chosen = kept | (len(free) <= _SMALL)
     for pull in (up, down):
         _add_strongest(pull, min(2 * ((pull > 0) & ~kept).sum() + _SPARE, room), chosen, kept)

@@ -12,6 +12,8 @@ from .._utils.compiled import compiled
 
 # |a|^2 + |b|^2 - 2 a.b has lost five digits when it is this small beside its terms.
 _CANCELLATION = 1e-5
+# Up to this many columns, taking differences is quicker than a matrix product.
+_FEW_COLUMNS = 24
 
 
 def dense(X: Any) -> Array:
@@ -37,13 +39,33 @@ def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
     return spoilt
 
 
+@compiled
+def _from_differences(A: Array, columns: Array) -> Array:
+    """`columns` is B transposed. Four of them are read in each sweep along a row."""
+    out, count = np.empty((len(A), columns.shape[1])), len(columns)
+    for i in range(len(A)):
+        row = out[i]
+        row[:] = 0.0
+        for k in range(0, count - 3, 4):
+            a0, a1, a2, a3 = A[i, k], A[i, k + 1], A[i, k + 2], A[i, k + 3]
+            b0, b1, b2, b3 = columns[k], columns[k + 1], columns[k + 2], columns[k + 3]
+            for j in range(len(row)):
+                d0, d1, d2, d3 = a0 - b0[j], a1 - b1[j], a2 - b2[j], a3 - b3[j]
+                row[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
+        for k in range(count - count % 4, count):
+            a0, b0 = A[i, k], columns[k]
+            for j in range(len(row)):
+                row[j] += (a0 - b0[j]) * (a0 - b0[j])
+    return out
+
+
 def squared_euclidean(A: Any, B: Any) -> Array:
     """Squared distances that keep their precision however far the rows are from the origin."""
     left, right = A, B
     if sparse.issparse(A) or sparse.issparse(B):
         left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
-    elif A.shape[1] <= 3:
-        return cdist(A, B, "sqeuclidean")
+    elif A.shape[1] <= _FEW_COLUMNS:
+        return _from_differences(np.array(A, order="C"), np.array(B.T, order="C"))
     else:
         centre = A.mean(axis=0)
         left, right = A - centre, B - centre

@@ -12,11 +12,11 @@ from .._utils.arrays import Array
 from .._utils.compiled import compiled
 
 _PIECE = 1024
-# Each squaring doubles the relative error; after this many it is still below 1e-12.
-_MAX_SQUARINGS = 12
+# Each squaring doubles the relative error; after this many it is still near 1e-11.
+_MAX_SQUARINGS = 10
 # Smaller values become 0: their products would be denormal numbers, which are very slow.
 _TINY = 1e-60
-_TAYLOR = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+_TAYLOR = tuple(1 / math.factorial(k) for k in range(12))
 
 
 @compiled
@@ -27,9 +27,12 @@ def _exp(distances: Array, gamma: float, values: Array) -> None:
         x = x if x > -200.0 else -200.0
         k = np.floor(x * 1.4426950408889634 + 0.5)
         r = x - k * 0.6931471805599453
-        series = 0.0
-        for degree in range(13):
-            series = series * r + _TAYLOR[degree]
+        c, r2 = _TAYLOR, r * r  # Estrin's scheme: Horner's would be one long dependency chain
+        r4 = r2 * r2
+        low = c[0] + c[1] * r + r2 * (c[2] + c[3] * r)
+        middle = c[4] + c[5] * r + r2 * (c[6] + c[7] * r)
+        high = c[8] + c[9] * r + r2 * (c[10] + c[11] * r)
+        series = low + r4 * (middle + r4 * high)
         # Adding 2^52 leaves the biased exponent in the low bits.
         bits = np.float64(k + (1023 + 2.0**52)).view(np.int64) << 52
         value = series * np.int64(bits).view(np.float64)

@@ -57,7 +57,8 @@ class Bundle:
         return Bundle(self.parts, self.rows[rows])
 
     def part(self, index: int) -> Any:
-        return self.parts[index][self.rows]
+        data = self.parts[index]
+        return data.take(self.rows, axis=0) if type(data) is np.ndarray else data[self.rows]
 
     def detached(self, keep: Sequence[int] | None = None) -> "Bundle":
         """A copy of these rows alone, for some parts. Parts that shared an array still do."""
