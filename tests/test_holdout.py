@@ -69,11 +69,11 @@ def test_classes_share_delta():
     "arguments, message",
     [
         ((3, 2, 0.05), "cannot occur"),
-        ((-1, 2, 0.05), "k is -1"),
-        ((0.5, 2, 0.05), "k is 0.5"),
-        ((0, 2.5, 0.05), "n is 2.5"),
-        ((0, 2, 0.0), "delta is 0.0"),
-        ((0, 2, 95), "delta is 95"),
+        ((-1, 2, 0.05), "k must be .*got -1"),
+        ((0.5, 2, 0.05), "k must be .*got 0.5"),
+        ((0, 2.5, 0.05), "n must be .*got 2.5"),
+        ((0, 2, 0.0), "delta must be .*got 0.0"),
+        ((0, 2, 95), "delta must be .*got 95"),
     ],
 )
 def test_limit_refuses(arguments, message):
@@ -92,8 +92,8 @@ def test_limit_refuses(arguments, message):
         ([None], [0], {}, "contains None"),
         (["a", None], ["a", "b"], {}, "missing labels"),
         (["0", "1"], [0, 1], {}, "Encode the labels"),
-        ([0, 1], [0, 1], {"n_candidates": 0}, "n_candidates is 0"),
-        ([0, 1], [0, 1], {"delta": 1.5, "n_candidates": 2}, "delta is 1.5"),
+        ([0, 1], [0, 1], {"n_candidates": 0}, "n_candidates must be .*got 0"),
+        ([0, 1], [0, 1], {"delta": 1.5, "n_candidates": 2}, "delta must be .*got 1.5"),
     ],
 )
 def test_holdout_bound_refuses(y_true, y_pred, options, message):

@@ -253,7 +253,7 @@ def test_every_argument_is_checked(function):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: bounds.loss_constants(1, 1, loss="power_hinge", loss_power=0.5), "at least 1"),
+        (lambda: bounds.loss_constants(1, 1, loss="power_hinge", loss_power=0.5), r"in \[1, inf"),
         (lambda: bounds.single_kernel_margin_bound([1], [1, 1], 1, 1), "same training rows"),
         (lambda: bounds.log_covering_number_bound(0.5, 2, 1, 5), "exceeds n_samples"),
         (lambda: bounds.log_covering_number_bound(1.5, 2, 1, 1), "exceeds kappa"),

@@ -1,45 +1,29 @@
 """Argument checks shared by the bounds. Each returns the value that it accepted."""
 
-import math
-from numbers import Integral, Real
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-
-def _as_float(value: object) -> float:
-    """The value if it is a real number, and otherwise NaN, which fails every range check."""
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+from .._utils.parameters import check_number
 
 
-def check_positive(value: object, name: str) -> float:
-    number = _as_float(value)
-    if not 0 < number < math.inf:
-        raise ValueError(f"{name} is {value!r}. Pass a finite number above 0.")
-    return number
+def check_positive(value: float, name: str) -> float:
+    check_number(name, value, "(0, inf)")
+    return float(value)
 
 
-def check_at_least(value: object, name: str, minimum: float = 0) -> float:
-    number = _as_float(value)
-    if not minimum <= number < math.inf:
-        raise ValueError(f"{name} is {value!r}. Pass a finite number of at least {minimum}.")
-    return number
+def check_at_least(value: float, name: str, minimum: float = 0) -> float:
+    check_number(name, value, f"[{minimum}, inf)")
+    return float(value)
 
 
-def check_count(value: object, name: str, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
+def check_count(value: int, name: str, minimum: int = 1) -> int:
+    check_number(name, value, f"[{minimum}, inf)", integer=True)
     return int(value)
 
 
-def check_delta(delta: object) -> float:
-    number = _as_float(delta)
-    if not 0 < number < 1:
-        raise ValueError(
-            f"delta is {delta!r}, but it is the probability that the bound fails. Pass a number "
-            "strictly between 0 and 1, such as 0.05 for 95% confidence."
-        )
-    return number
+def check_delta(delta: float) -> float:
+    check_number("delta", delta, "(0, 1)")
+    return float(delta)
 
 
 def check_array(values: ArrayLike, name: str, ndim: int, remedy: str) -> NDArray[np.float64]:

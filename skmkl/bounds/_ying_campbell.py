@@ -1,4 +1,4 @@
-"""The results of Ying and Campbell, "Generalization Bounds for Learning the Kernel" (2009).
+"""The main bounds of Ying and Campbell, "Generalization Bounds for Learning the Kernel" (2009).
 
 They concern the paper's scheme (1), which minimises ``mean(loss(y * f(x))) + lambda * |f|_K^2``
 over f and over a set of kernels fixed beforehand, with no intercept and independent rows.
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
+from .._utils.parameters import check_option
 from ._checks import (
     check_at_least,
     check_count,
     check_delta,
     check_diagonal,
-    check_grams,
     check_margins,
     check_positive,
 )
@@ -23,17 +23,12 @@ from ._checks import (
 _LOSSES = ("hinge", "squared_hinge", "power_hinge", "squared_error", "logistic")
 
 
-def _check_loss(loss: str) -> None:
-    if loss not in _LOSSES:
-        raise ValueError(f"loss is {loss!r}. Pass one of {', '.join(map(repr, _LOSSES))}.")
-
-
-def _max_norm(regularization: float) -> float:
+def ball_radius(regularization: float) -> float:
     """The radius of the ball (7), which holds every solution of scheme (1)."""
     return 1 / math.sqrt(check_positive(regularization, "regularization"))
 
 
-def _confidence(n_samples: int, delta: float) -> float:
+def confidence_term(n_samples: int, delta: float) -> float:
     """sqrt(ln(2 / delta) / n)."""
     log_term = math.log(2) - math.log(check_delta(delta))
     return math.sqrt(log_term / check_count(n_samples, "n_samples"))
@@ -49,9 +44,9 @@ def _uniform_deviation(
     delta: float,
 ) -> float:
     """Lemma 9, for a cost with the given maximum and Lipschitz constant on the ball."""
-    confidence = 3 * maximum * _confidence(n_samples, delta)
+    confidence = 3 * maximum * confidence_term(n_samples, delta)
     complexity = math.sqrt(2 * check_at_least(chaos, "chaos")) + check_at_least(kappa, "kappa")
-    reach = lipschitz * _max_norm(regularization)
+    reach = lipschitz * ball_radius(regularization)
     return (4 * reach * complexity + 2) / math.sqrt(n_samples) + confidence
 
 
@@ -60,7 +55,7 @@ def margin_bound_terms(
 ) -> tuple[float, float]:
     """The complexity and confidence terms of Corollary 4, at a margin of 1."""
     total = _uniform_deviation(n_samples, chaos, kappa, regularization, 1.0, 1.0, delta)
-    confidence = 3 * _confidence(n_samples, delta)
+    confidence = 3 * confidence_term(n_samples, delta)
     return total - confidence, confidence
 
 
@@ -89,7 +84,7 @@ def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> f
     >>> regularization_from_C(1.0, 50)
     0.01
     """
-    _check_loss(loss)
+    check_option("loss", loss, _LOSSES)
     loss_at_zero = math.log(2) if loss == "logistic" else 1.0
     return 1 / (2 * check_count(n_samples, "n_samples") * check_positive(C, "C") * loss_at_zero)
 
@@ -126,8 +121,8 @@ def loss_constants(
     >>> loss_constants(1.0, 0.25, loss="squared_hinge")
     (9.0, 6.0)
     """
-    _check_loss(loss)
-    reach = check_at_least(kappa, "kappa") * _max_norm(regularization)
+    check_option("loss", loss, _LOSSES)
+    reach = check_at_least(kappa, "kappa") * ball_radius(regularization)
     if loss == "logistic":
         return float(np.logaddexp(0, reach)) / math.log(2), float(expit(reach)) / math.log(2)
     if loss == "power_hinge":
@@ -365,521 +360,3 @@ def single_kernel_margin_bound(
         )
     chaos = trace_chaos_bound(diagonal)
     return margin_bound(margins, chaos, kappa, regularization, delta=delta, margin=margin)
-
-
-def entropy_integral(grams: ArrayLike) -> float:
-    r"""Bound the entropy integral of Lemma 10 by covering the kernels greedily.
-
-    .. math::
-
-        \int_0^\infty \ln N(\mathcal K \cup \{0\}, \varepsilon) \, d\varepsilon, \qquad
-        d(K, K')^2 = \frac{1}{n^2} \sum_{i < j} (K_{ij} - K'_{ij})^2
-
-    :math:`N` counts the balls of radius :math:`\varepsilon` in a smallest cover. Centres are added
-    farthest first, starting from 0. Each stage is a cover, so the result is an upper bound.
-
-    Parameters
-    ----------
-    grams : array-like of shape (n, n, n_kernels), or a list of Grams
-        The Gram matrices of the candidate kernels.
-
-    Returns
-    -------
-    float
-        An upper bound on the integral.
-
-    Examples
-    --------
-    One kernel at distance 1/2 from 0 gives ``ln(2) / 2``:
-
-    >>> round(entropy_integral([[[1.0, 1.0], [1.0, 1.0]]]), 4)
-    0.3466
-    """
-    stack = check_grams(grams)
-    n_kernels, n, _ = stack.shape
-    points = stack[:, np.triu(np.ones((n, n), dtype=bool), 1)] / n
-    distances = np.linalg.norm(points, axis=1)
-    integral = 0.0
-    for n_centres in range(1, n_kernels + 1):
-        farthest = distances.argmax()
-        # Below this radius the cover needs one more ball, and ln N rises by ln(1 + 1/k).
-        integral += float(distances[farthest]) * math.log1p(1 / n_centres)
-        distances = np.minimum(distances, np.linalg.norm(points - points[farthest], axis=1))
-    return integral
-
-
-def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
-    r"""Bound the chaos complexity by :math:`c` times the :func:`entropy_integral` (Lemma 10).
-
-    It holds for the given kernels and for their convex hull, which has the same complexity.
-
-    Parameters
-    ----------
-    grams : array-like of shape (n, n, n_kernels), or a list of Grams
-        The Gram matrices of the candidate kernels.
-    constant : float
-        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
-
-    Returns
-    -------
-    float
-        The bound on the chaos complexity.
-
-    Examples
-    --------
-    >>> round(entropy_chaos_bound([[[1.0, 1.0], [1.0, 1.0]]], constant=2.0), 4)
-    0.6931
-    """
-    return check_positive(constant, "constant") * entropy_integral(grams)
-
-
-def log_covering_number_bound(
-    radius: float, n_samples: int, kappa: float, pseudo_dimension: int
-) -> float:
-    r"""Bound the logarithm of the kernels' covering number by their pseudo-dimension (Lemma 11).
-
-    .. math::
-
-        N(\mathcal K \cup \{0\}, \varepsilon)
-        \le 1 + \Big( \frac{e n^2 \kappa^2}{\varepsilon d} \Big)^d
-
-    It needs :math:`d \le n^2` and :math:`\varepsilon \le \kappa^2`. The logarithm is returned
-    because the number itself soon overflows.
-
-    Parameters
-    ----------
-    radius : float
-        :math:`\varepsilon`, in the metric of :func:`entropy_integral`.
-    n_samples : int
-        The number of training rows.
-    kappa : float
-        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
-    pseudo_dimension : int
-        :math:`d`, the pseudo-dimension of the candidate kernels.
-
-    Returns
-    -------
-    float
-        An upper bound on :math:`\ln N`.
-
-    Examples
-    --------
-    >>> round(log_covering_number_bound(0.1, n_samples=100, kappa=1.0, pseudo_dimension=1), 2)
-    12.51
-    """
-    radius, kappa = check_positive(radius, "radius"), check_positive(kappa, "kappa")
-    n, d = check_count(n_samples, "n_samples"), check_count(pseudo_dimension, "pseudo_dimension")
-    if d > n**2:
-        raise ValueError(
-            f"pseudo_dimension={d} exceeds n_samples**2={n**2}, where Lemma 11 does not apply. "
-            f"Pass {n**2}: the sample has no more pairs than that to shatter."
-        )
-    if radius > kappa**2:
-        raise ValueError(
-            f"radius={radius} exceeds kappa**2={kappa**2}, where one ball covers every kernel and "
-            "Lemma 11 does not apply. Pass a radius of at most kappa**2."
-        )
-    log_base = 1 + 2 * math.log(n * kappa) - math.log(radius * d)
-    return float(np.logaddexp(0, d * log_base))
-
-
-def pseudo_dimension_chaos_bound(
-    n_samples: int, kappa: float, pseudo_dimension: int, *, constant: float
-) -> float:
-    r"""Bound the chaos complexity on any sample by the kernels' pseudo-dimension (Theorem 6).
-
-    .. math:: \hat U_n \le c (1 + \kappa)^2 d \ln(2 e n^2)
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    kappa : float
-        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
-    pseudo_dimension : int
-        :math:`d`, the pseudo-dimension of the candidate kernels.
-    constant : float
-        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
-
-    Returns
-    -------
-    float
-        The bound on the chaos complexity.
-
-    Examples
-    --------
-    >>> round(pseudo_dimension_chaos_bound(100, kappa=1.0, pseudo_dimension=3, constant=1.0), 1)
-    130.8
-    """
-    size = (1 + check_at_least(kappa, "kappa")) ** 2
-    size *= check_count(pseudo_dimension, "pseudo_dimension")
-    log_term = 1 + math.log(2 * check_count(n_samples, "n_samples") ** 2)
-    return check_positive(constant, "constant") * size * log_term
-
-
-def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
-    r"""Bound the chaos complexity of all Gaussians and their mixtures (Corollary 7).
-
-    The Gaussians have :math:`\kappa = 1` and pseudo-dimension 1 (Lemma 12), so Theorem 6 gives
-    :math:`4 c \ln(2 e n^2)`. For a bounded range of widths, :func:`gaussian_range_chaos_bound`
-    needs no constant.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    constant : float
-        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
-
-    Returns
-    -------
-    float
-        The bound on the chaos complexity.
-
-    Examples
-    --------
-    >>> round(gaussian_chaos_bound(100, constant=1.0), 1)
-    43.6
-    """
-    return pseudo_dimension_chaos_bound(n_samples, 1.0, 1, constant=constant)
-
-
-def gaussian_excess_risk_bound(
-    n_samples: int,
-    regularization: float,
-    regularization_error: float,
-    *,
-    constant: float,
-    loss: str = "hinge",
-    loss_power: float = 1.5,
-    delta: float = 0.05,
-) -> float:
-    r"""Bound the excess risk of learning a Gaussian or a mixture of Gaussians (bound (14)).
-
-    .. math::
-
-        c \Big( L \sqrt{\frac{\ln n}{n \lambda}} + M \sqrt{\frac{\ln(2 / \delta)}{n}} \Big)
-        + D(\lambda)
-
-    :math:`M` and :math:`L` come from :func:`loss_constants` at :math:`\kappa = 1`. The assumptions
-    are those of :func:`generalization_gap_bound`.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows, at least 2.
-    regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
-    regularization_error : float
-        :math:`D(\lambda)`, or an upper bound on it. It depends on the true distribution.
-    constant : float
-        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
-    loss : str, default="hinge"
-        The loss, as in :func:`loss_constants`.
-    loss_power : float, default=1.5
-        The exponent of ``"power_hinge"``. Unused by the other losses.
-    delta : float, default=0.05
-        The probability that the bound fails, in (0, 1).
-
-    Returns
-    -------
-    float
-        The bound on the excess risk.
-
-    Examples
-    --------
-    >>> round(gaussian_excess_risk_bound(10_000, 0.25, 0.1, constant=1.0), 3)
-    0.218
-    """
-    n = check_count(n_samples, "n_samples", 2)
-    maximum, lipschitz = loss_constants(1.0, regularization, loss=loss, loss_power=loss_power)
-    complexity = lipschitz * _max_norm(regularization) * math.sqrt(math.log(n) / n)
-    gap = check_positive(constant, "constant") * (complexity + maximum * _confidence(n, delta))
-    return gap + check_at_least(regularization_error, "regularization_error")
-
-
-def srebro_ben_david_bound(
-    margins: ArrayLike,
-    pseudo_dimension: int,
-    kappa: float,
-    regularization: float,
-    *,
-    delta: float = 0.05,
-    margin: float = 1.0,
-) -> float:
-    r"""Evaluate the margin bound of Srebro and Ben-David, as Ying and Campbell quote it.
-
-    With :math:`a = \kappa^2 / (\gamma^2 \lambda)`, it is the share of margins below :math:`\gamma`
-    plus
-
-    .. math::
-
-        \sqrt{\frac{8 (2 + d) \ln(128 e n^3 a / d) + 256 a \ln(128 n a) + \ln(1 / \delta)}{n}}
-
-    A negative logarithm counts as 0. The assumptions are those of :func:`margin_bound`. The
-    formula follows Section 3 of Ying and Campbell, and is not checked against its source.
-
-    Parameters
-    ----------
-    margins : array-like of shape (n_samples,)
-        ``y * f(x)`` on the training rows, with ``y`` in {-1, +1}.
-    pseudo_dimension : int
-        :math:`d`, the pseudo-dimension of the candidate kernels.
-    kappa : float
-        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
-    regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
-    delta : float, default=0.05
-        The probability that the bound fails, in (0, 1).
-    margin : float, default=1.0
-        :math:`\gamma`, fixed before seeing the rows.
-
-    Returns
-    -------
-    float
-        The bound on the error rate, not clipped at 1.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> round(srebro_ben_david_bound(np.ones(10_000), 1, kappa=1.0, regularization=1.0), 3)
-    0.664
-    """
-    values, margin = check_margins(margins), check_positive(margin, "margin")
-    n, d = len(values), check_count(pseudo_dimension, "pseudo_dimension")
-    ratio = (check_at_least(kappa, "kappa") * _max_norm(regularization) / margin) ** 2
-    kernels = 8 * (2 + d) * math.log(max(128 * math.e * n**3 * ratio / d, 1))
-    functions = 256 * ratio * math.log(max(128 * n * ratio, 1))
-    gap = math.sqrt((kernels + functions - math.log(check_delta(delta))) / n)
-    return float((values < margin).mean()) + gap
-
-
-def ying_zhou_bound(
-    n_samples: int,
-    rademacher: float,
-    kappa: float,
-    regularization: float,
-    *,
-    loss: str = "hinge",
-    loss_power: float = 1.5,
-    delta: float = 0.05,
-) -> float:
-    r"""Evaluate Ying and Zhou's bound on the expected loss minus the training loss.
-
-    .. math::
-
-        4 L \frac{\sqrt{2 R_n} + \kappa}{\sqrt{\lambda \sqrt n}}
-        + M \sqrt{\frac{\ln(2 / \delta)}{n}} + \frac{2}{\sqrt n}
-
-    It follows Section 3 of Ying and Campbell, with :math:`\lambda \sqrt n` for the printed
-    :math:`\sqrt{n \lambda}`. The assumptions are those of :func:`generalization_gap_bound`.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    rademacher : float
-        :math:`R_n = E \sup_{K, x} |\sum_i \varepsilon_i K(x_i, x)| / \sqrt n`.
-    kappa : float
-        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
-    regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
-    loss : str, default="hinge"
-        The loss, as in :func:`loss_constants`.
-    loss_power : float, default=1.5
-        The exponent of ``"power_hinge"``. Unused by the other losses.
-    delta : float, default=0.05
-        The probability that the bound fails, in (0, 1).
-
-    Returns
-    -------
-    float
-        The bound on the gap.
-
-    Examples
-    --------
-    >>> round(ying_zhou_bound(10_000, rademacher=0.5, kappa=1.0, regularization=0.25), 3)
-    1.678
-    """
-    maximum, lipschitz = loss_constants(kappa, regularization, loss=loss, loss_power=loss_power)
-    confidence = maximum * _confidence(n_samples, delta) + 2 / math.sqrt(n_samples)
-    complexity = math.sqrt(2 * check_at_least(rademacher, "rademacher")) + float(kappa)
-    return 4 * lipschitz * _max_norm(regularization) * complexity / n_samples**0.25 + confidence
-
-
-def _separable_order(exponent: float) -> float:
-    """theta / (2 + 3 theta), with its limit at infinity."""
-    if exponent == math.inf:
-        return 1 / 3
-    return 1 / (3 + 2 / check_positive(exponent, "exponent"))
-
-
-def _sobolev_order(smoothness: float, n_features: int) -> float:
-    """s / (2 (4 s + d))."""
-    smoothness = check_positive(smoothness, "smoothness")
-    if smoothness > 2:
-        raise ValueError(
-            f"smoothness is {smoothness}, but Example 2 covers orders up to 2. Pass 2, which a "
-            "smoother function also has."
-        )
-    return smoothness / (2 * (4 * smoothness + check_count(n_features, "n_features")))
-
-
-def _log_factor(n_samples: int, delta: float) -> float:
-    """ln n + ln(2 / delta)."""
-    return math.log(2 * check_count(n_samples, "n_samples")) - math.log(check_delta(delta))
-
-
-def separable_regularization(n_samples: int, exponent: float) -> float:
-    r"""Compute Example 1's schedule, :math:`\lambda = n^{-(2 + \theta) / (2 + 3 \theta)}`.
-
-    It is for the hinge loss, Gaussian kernels or their mixtures, and separable classes.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
-
-    Returns
-    -------
-    float
-        :math:`\lambda`.
-
-    Examples
-    --------
-    >>> round(separable_regularization(10_000, exponent=2.0), 6)
-    0.01
-    """
-    return check_count(n_samples, "n_samples") ** (2 * _separable_order(exponent) - 1)
-
-
-def separable_rate(
-    n_samples: int, exponent: float, *, constant: float, delta: float = 0.05
-) -> float:
-    r"""Compute Example 1's rate for the error in excess of the Bayes rule's.
-
-    .. math:: c \sqrt{\ln n + \ln(2 / \delta)} \; n^{-\theta / (2 + 3 \theta)}
-
-    It assumes the setting and the schedule of :func:`separable_regularization`.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
-    constant : float
-        :math:`c`, hidden in the paper's :math:`O(\cdot)`. It depends on the distribution.
-    delta : float, default=0.05
-        The probability that the bound fails, in (0, 1).
-
-    Returns
-    -------
-    float
-        The rate at ``n_samples``.
-
-    Examples
-    --------
-    >>> round(separable_rate(10_000, exponent=2.0, constant=1.0), 3)
-    0.359
-    """
-    factor = check_positive(constant, "constant") * math.sqrt(_log_factor(n_samples, delta))
-    return factor * n_samples ** -_separable_order(exponent)
-
-
-def ying_zhou_rate(n_samples: int, exponent: float, *, constant: float) -> float:
-    r"""Compute the slower rate that :func:`ying_zhou_bound` gives in the setting of Example 1.
-
-    .. math:: c \sqrt{\ln n} \; n^{-\theta / (2 (2 + 3 \theta))}
-
-    Ying and Campbell print it without the first 2 in the exponent.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows, at least 2.
-    exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
-    constant : float
-        :math:`c`, hidden in the paper's :math:`O(\cdot)`. It depends on the distribution.
-
-    Returns
-    -------
-    float
-        The rate at ``n_samples``.
-
-    Examples
-    --------
-    >>> round(ying_zhou_rate(10_000, exponent=2.0, constant=1.0), 3)
-    0.96
-    """
-    n = check_count(n_samples, "n_samples", 2)
-    factor = check_positive(constant, "constant") * math.sqrt(math.log(n))
-    return factor * n ** (-_separable_order(exponent) / 2)
-
-
-def sobolev_regularization(n_samples: int, smoothness: float, n_features: int) -> float:
-    r"""Compute Example 2's schedule, :math:`\lambda = n^{-(2 s + d) / (2 (4 s + d))}`.
-
-    It is for the squared error, Gaussian kernels or their mixtures, inputs uniform on a domain
-    with a Lipschitz boundary, and a regression function in the Sobolev space :math:`H^s`.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    smoothness : float
-        :math:`s`, the Sobolev order of the regression function, in (0, 2].
-    n_features : int
-        :math:`d`, the dimension of the inputs.
-
-    Returns
-    -------
-    float
-        :math:`\lambda`.
-
-    Examples
-    --------
-    >>> round(sobolev_regularization(256, smoothness=1.0, n_features=4), 6)
-    0.125
-    """
-    order = _sobolev_order(smoothness, n_features)
-    return check_count(n_samples, "n_samples") ** (2 * order - 0.5)
-
-
-def sobolev_rate(
-    n_samples: int, smoothness: float, n_features: int, *, constant: float, delta: float = 0.05
-) -> float:
-    r"""Compute Example 2's rate for the fitted classifier's error in excess of the Bayes rule's.
-
-    .. math:: c \, (\ln n + \ln(2 / \delta))^{1/4} \; n^{-s / (2 (4 s + d))}
-
-    It assumes the setting and the schedule of :func:`sobolev_regularization`.
-
-    Parameters
-    ----------
-    n_samples : int
-        The number of training rows.
-    smoothness : float
-        :math:`s`, the Sobolev order of the regression function, in (0, 2].
-    n_features : int
-        :math:`d`, the dimension of the inputs.
-    constant : float
-        :math:`c`, hidden in the paper's :math:`O(\cdot)`. It depends on the distribution.
-    delta : float, default=0.05
-        The probability that the bound fails, in (0, 1).
-
-    Returns
-    -------
-    float
-        The rate at ``n_samples``.
-
-    Examples
-    --------
-    >>> round(sobolev_rate(65_536, smoothness=1.0, n_features=4, constant=1.0), 3)
-    0.98
-    """
-    factor = check_positive(constant, "constant") * _log_factor(n_samples, delta) ** 0.25
-    return factor * n_samples ** -_sobolev_order(smoothness, n_features)
