@@ -54,16 +54,12 @@ def skip_member(app, what, name, obj, skip, options):
     return True if re.fullmatch(r"set_\w+_request|get_metadata_routing", name) else None
 
 
-def tidy_docstring(app, what, name, obj, options, lines):
-    """Keep the docstrings plain for help(), and escape here what Sphinx would misread."""
-    inherited = str(getattr(obj, "__module__", "")).startswith("sklearn.")
-    for k, line in enumerate(lines):
-        if inherited:  # its links point into scikit-learn's own manual
-            line = re.sub(r":(?:ref|term):`([^`<]+?)(?: <[^`]+>)?`", r"\1", line)
-        line = line.replace("(n_features_in_,)", r"(n_features_in\_,)")  # not a link
-        lines[k] = line.replace("x . z", "x · z")  # not the end of the summary
+def unlink_inherited(app, what, name, obj, options, lines):
+    """An inherited docstring, such as that of `score`, links into scikit-learn's own manual."""
+    if str(getattr(obj, "__module__", "")).startswith("sklearn."):
+        lines[:] = [re.sub(r":(?:ref|term):`([^`<]+?)(?: <[^`]+>)?`", r"\1", x) for x in lines]
 
 
 def setup(app):
     app.connect("autodoc-skip-member", skip_member)
-    app.connect("autodoc-process-docstring", tidy_docstring)
+    app.connect("autodoc-process-docstring", unlink_inherited)

@@ -22,11 +22,11 @@ _SHARED = {
     "scaling": """scaling : {"auto", "variance", "trace", "tail"} or None, default="auto"
         What each kernel is divided by: its variance in feature space, its mean diagonal, the
         part of its variance beyond the largest ``sqrt(n)`` eigenvalues, or nothing. "auto" is
-        the tail if the kernels all read the same columns and include a bank of Gaussian widths,
-        and otherwise the variance.""",
+        the tail if the kernels all read the same columns and include just one bank of Gaussian
+        widths. Otherwise, or with signed weights, it is the variance.""",
     "missing": """missing : {"error", "ignore_view"}, default="error"
         With "ignore_view", a row whose view is wholly NaN sits at that view's training mean in
-        feature space, and a table given to `predict` may lack the view's columns.""",
+        feature space, and a table given to `predict` or `kernel_` may lack the view's columns.""",
     "loss": """loss : str, default="hinge"
         "hinge", "squared_hinge", "power_hinge", "squared_error" or "logistic".
     loss_power : float, default=1.5
@@ -105,7 +105,7 @@ _SHARED = {
         An estimate of the Rademacher chaos complexity of the unscaled candidate kernels.
     n_features_in_ : int
         The number of columns of X, unless it was a list.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X was a table.""",
     "classifier_attributes": """classes_ : ndarray of shape (n_classes,)
         The labels.

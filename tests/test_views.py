@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.compose import ColumnTransformer, make_column_selector
+from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.decomposition import KernelPCA
 from sklearn.gaussian_process.kernels import Matern
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
@@ -24,7 +24,7 @@ from sklearn.svm import SVC
 from sklearn.utils import get_tags
 
 from skmkl import GaussianWidthSVC, MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
-from skmkl.kernels import RBF, GaussianBank, Linear, PerFeature, Spectrum, Transformed
+from skmkl.kernels import RBF, GaussianBank, Linear, PerFeature, Polynomial, Spectrum, Transformed
 
 X, y = blobs(40)
 X3, y3 = blobs(45, n_classes=3)
@@ -249,6 +249,31 @@ def test_unequal_scales_warn_beside_many_levels():
         svc().fit(table.assign(pay=1e4 * X[:, 0]), y)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_remedies_for_unequal_scales_work_beside_strings():
+    table, numbers = TABLE.assign(e=1e4 * X[:, 4], colour=COLOURS), list("abcde")
+    with pytest.warns(UserWarning, match=r"make_column_transformer\(\(StandardScaler.*separate"):
+        svc().fit(table, y)
+    scaler = make_column_transformer((StandardScaler(), numbers), remainder="passthrough")
+    views = [("numbers", Transformed(StandardScaler()), numbers), ("levels", "auto", ["colour"])]
+    for model in (make_pipeline(scaler.set_output(transform="pandas"), svc()), svc(views)):
+        assert model.fit(table, y).score(table, y) > 0.7
+
+
+@pytest.mark.parametrize("columns", [["a"], "a", slice("a", "b"), make_column_selector("a")])
+def test_names_on_an_array_point_to_set_output(columns):
+    with pytest.raises(ValueError, match=r"'v'.*set_output\(transform=\"pandas\"\)"):
+        make_pipeline(StandardScaler(), svc([("v", "rbf", columns)])).fit(TABLE, y)
+
+
+def test_per_feature_members_are_the_columns_in_order():
+    bank = svc([("x", PerFeature("linear"))], tol=1e-8).fit(TABLE, y)
+    entries = svc([(name, "linear", [name]) for name in TABLE], tol=1e-8).fit(TABLE, y)
+    assert_allclose(bank.kernel_weights_, entries.kernel_weights_, atol=1e-4)
+    assert list(bank.view_importances_) == ["x"]
+    assert list(entries.view_importances_) == list("abcde")
+
+
 def test_strings_in_a_list_or_a_column():
     model = svc([Spectrum(2), "spectrum"], p=2, tol=1e-8)
     stack = np.dstack([Spectrum(2)(WORDS), Spectrum(3)(WORDS)])
@@ -337,6 +362,46 @@ def test_a_table_may_lack_a_whole_view(library):
         model.predict(table[["a", "colour", "c", "dna"]])
     with pytest.raises(ValueError, match="(?s)missing.*- dna"):
         base.predict(table[["a", "b", "colour", "c"]])
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_the_learned_kernel_treats_absent_views_as_predict_does(library):
+    columns, kernels = dict(zip("abc", X.T, strict=False)), [("ab", "rbf", ["a", "b"])]
+    kernels.append(("c", "rbf", ["c"]))
+    table, blank = library.DataFrame(columns), library.DataFrame(columns | {"c": [np.nan] * 40})
+    kernel = svc(kernels, missing="ignore_view", p=2).fit(table, y).kernel_
+    assert_array_equal(kernel(table[["a", "b"]], table), kernel(blank, table))
+    with pytest.raises(ValueError, match=r"also needs \['b'\]"):
+        kernel(table[["a", "c"]])
+    strict = svc(kernels).fit(table, y)
+    for call in (strict.predict, strict.kernel_):
+        for rows in (table[["a", "b"]], blank):
+            with pytest.raises(ValueError, match='missing="ignore_view"'):
+                call(rows)
+        with pytest.raises(ValueError) as caught:
+            call(table[["a", "c"]])
+        assert "ignore_view" not in str(caught.value)
+
+
+def test_errors_list_few_columns():
+    names = [f"gene{k}" for k in range(300)]
+    table = pd.DataFrame(np.tile(X, 60), columns=names)
+    model = svc([("many", "rbf", names[:-1]), ("one", "rbf", names[-1:])]).fit(table, y)
+    faulty = [table[names[-1:]], table[names[200:]], table[names[::-1]], table * np.nan]
+    calls = [(call, rows) for call in (model.predict, model.kernel_) for rows in faulty]
+    calls.append((model.kernel_, X))
+    for entry in (("v", "rbf", [names]), (RBF(), names)):
+        calls.append((lambda rows, entry=entry: svc([entry]).fit(rows, y), table))
+    for call, rows in calls:
+        with pytest.raises(ValueError) as caught:
+            call(rows)
+        assert str(caught.value).count("gene") <= 24
+
+
+def test_summaries_hold_nothing_that_sphinx_would_misread():
+    for cls in (Linear, Polynomial):
+        assert " . " not in cls.__doc__.splitlines()[0]
+    assert "_,)" not in MultiKernelSVC.__doc__
 
 
 def test_every_kind_of_null_marks_a_missing_sequence():

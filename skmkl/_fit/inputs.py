@@ -48,16 +48,20 @@ def training_rows(estimator: Any, recipe: Recipe, X: Any, y: Any) -> Any:
     return validate_data(estimator, X, skip_check_array=True)
 
 
-def _restore_absent_views(X: Any, names: list[str], views: Views) -> Any:
-    """A table that lacks whole views gets them back, as NaN."""
-    assert isinstance(views, FeatureViews)
-    absent, given = set(names) - set(X.columns), list(X.columns)
-    selections = [part.columns for part in views.kernel.parts_ if part.columns is not None]
-    groups = [{names[column] for column in np.atleast_1d(columns)} for columns in selections]
-    whole = set().union(*(group for group in groups if group <= absent))
-    if absent and absent == whole and given == [name for name in names if name not in absent]:
+def restore_absent_views(X: Any, names: list, views: FeatureViews, impute: bool) -> Any:
+    """A table that lacks whole views gets them back, as NaN, or is told how to allow that."""
+    given = list(X.columns)
+    if not views.lacks_whole_views(given, names):
+        return X
+    if impute:
         return add_empty_columns(X, names)
-    return X
+    absent = sorted(set(names) - set(given))
+    listed = "".join(f"- {name}\n" for name in absent[:5]) + "- ...\n" * (len(absent) > 5)
+    raise ValueError(  # scikit-learn's wording, then ours
+        "The feature names should match those that were passed during fit.\n"
+        f"Feature names seen at fit time, yet now missing:\n{listed}"
+        'They make up whole views. To do without them, fit with missing="ignore_view".'
+    )
 
 
 def _check_labels(given: list, known: list) -> None:
@@ -90,8 +94,8 @@ def new_rows(estimator: Any, X: Any, views: Views, layout: Any, impute: bool) ->
         return as_list(X)
     X = row_chunks(X) if is_distributed(X) else as_table(X)
     named = is_frame(X) and isinstance(layout, list)
-    if named and impute and hasattr(estimator, "feature_names_in_"):
-        X = _restore_absent_views(X, layout, views)
+    if named:
+        X = restore_absent_views(X, layout, views, impute)
     # scikit-learn lists the string names that are unseen or lacking; it ignores other labels.
     if named and (
         set(X.columns) == set(layout)

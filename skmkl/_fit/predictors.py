@@ -10,8 +10,9 @@ from .._gram import FeatureSource
 from .._gram.low_rank import evaluate_expansions
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
-from .._utils.tables import as_list, as_table
+from .._utils.tables import abridged, as_list, as_table, is_frame
 from ..kernels._joined import Bundle, Joined
+from .inputs import restore_absent_views
 from .precomputed import PrecomputedViews, as_stack, check_shape
 from .solve import Fit
 from .views import FeatureViews, Views
@@ -141,19 +142,27 @@ class LearnedKernel:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_persistence.migrate(state))
 
-    def _prepare(self, X: Any) -> Bundle:
+    def _prepare(self, X: Any, views: FeatureViews) -> Bundle:
         if self._on_lists:
-            return self._views.kernel.prepare(as_list([X] if isinstance(X, str) else X))
+            return views.kernel.prepare(as_list([X] if isinstance(X, str) else X))
         X = as_table([list(X)] if np.ndim(X) == 1 else X)
-        seen = (
-            list(X.columns)
-            if hasattr(X, "columns") and isinstance(self._columns, list)
-            else X.shape[1]
-        )
-        count = len(self._columns) if isinstance(self._columns, list) else self._columns
-        if seen not in (self._columns, count):
-            raise ValueError(f"The kernel was learned on columns {self._columns}; got {seen}.")
-        return self._views.kernel.prepare(X)
+        known = self._columns
+        if is_frame(X) and isinstance(known, list):
+            X = restore_absent_views(X, known, views, views.imputes)
+            if (seen := list(X.columns)) != known:
+                lacking = set(known) - set(seen)
+                absent = [label for label in known if label in lacking]
+                raise ValueError(
+                    f"The kernel was learned on columns {abridged(known)}; got {abridged(seen)}. "
+                    + (
+                        f"It also needs {abridged(absent)}."
+                        if absent
+                        else "Select those, in order."
+                    )
+                )
+        elif X.shape[1] != (count := len(known) if isinstance(known, list) else known):
+            raise ValueError(f"The kernel was learned on columns {count}; got {X.shape[1]}.")
+        return views.kernel.prepare(X)
 
     def __call__(self, A: Any, B: Any = None) -> Any:
         if isinstance(self._views, PrecomputedViews):
@@ -163,8 +172,8 @@ class LearnedKernel:
             check_shape(stack, len(stack), stack.shape[1], self._views.depth)
             return _contract(self._views, stack, self._weights)
         assert isinstance(self._views, FeatureViews)
-        left = self._prepare(A)
-        right = left if B is None else self._prepare(B)
+        left = self._prepare(A, self._views)
+        right = left if B is None else self._prepare(B, self._views)
         out = np.empty((len(left), len(right)))
         for part in chunks(len(left), 2**17 / len(right)):
             out[part] = _combined(self._views.kernel, left[part], right, self._weights)

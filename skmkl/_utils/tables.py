@@ -1,5 +1,6 @@
 """Rows and columns of arrays, sparse matrices, pandas and polars tables, and plain lists."""
 
+import reprlib
 import sys
 from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
@@ -14,6 +15,15 @@ from .arrays import Array
 # Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
 _MAX_DENSIFIED = 256
 _POLARS_LEVELS = ("String", "Categorical", "Enum")
+_KEEP_NAMES = (
+    'Names need a DataFrame. In a Pipeline, call set_output(transform="pandas") on the earlier '
+    "steps."
+)
+
+
+def abridged(labels: Sequence) -> str:
+    """The first few labels, and how many follow."""
+    return f"{list(labels[:8])}" + (f" and {len(labels) - 8} more" if len(labels) > 8 else "")
 
 
 class ColumnError(ValueError):
@@ -24,8 +34,7 @@ class ColumnError(ValueError):
         self.labels, self.problem, self.context = list(labels), problem, context
 
     def __str__(self) -> str:
-        more = f" and {len(self.labels) - 8} more" if len(self.labels) > 8 else ""
-        return f"{self.context}Columns {self.labels[:8]}{more} {self.problem}"
+        return f"{self.context}Columns {abridged(self.labels)} {self.problem}"
 
 
 def is_frame(X: Any) -> bool:
@@ -113,12 +122,17 @@ def resolve_columns(X: Any, columns: Any) -> int | tuple[int, ...]:
     """The positions that a `ColumnTransformer` column specification selects."""
     labels = column_labels(X)
     if callable(columns):
-        columns = columns(X)
+        try:
+            columns = columns(X)
+        except ValueError as error:
+            if is_frame(X) or "dataframe" not in str(error).lower():  # make_column_selector's
+                raise
+            raise ValueError(f"{error}. {_KEEP_NAMES}") from error
 
     def position(column: Any) -> int:
         if isinstance(column, str):
             if column not in labels:
-                hint = "Check its spelling." if is_frame(X) else "Names need a DataFrame."
+                hint = "Check its spelling." if is_frame(X) else _KEEP_NAMES
                 raise ValueError(f"X has no column {column!r}. {hint}")
             if hasattr(X, "iloc") and not X.columns.is_unique and labels.count(column) > 1:
                 raise ValueError(f"X has several columns named {column!r}. Rename them.")
@@ -126,7 +140,8 @@ def resolve_columns(X: Any, columns: Any) -> int | tuple[int, ...]:
         is_integer = isinstance(column, Integral) and not isinstance(column, bool)
         if not is_integer or not -len(labels) <= int(column) < len(labels):
             raise ValueError(
-                f"{column!r} is not a column of X. Give names, or positions below {len(labels)}."
+                f"{reprlib.repr(column)} is not a column of X. Give names, or positions below "
+                f"{len(labels)}."
             )
         return int(column) % len(labels)
 

@@ -29,7 +29,7 @@ def _offset_cautions(X: Any, sample_weight: Array | None) -> tuple[str, ...]:
 
 
 class Linear(Kernel):
-    """The dot product, ``x . z``.
+    """The dot product, ``x @ z``.
 
     Parameters
     ----------
@@ -75,7 +75,7 @@ class Linear(Kernel):
 
 
 class Polynomial(ScaledKernel):
-    """The polynomial kernel, ``(gamma * x . z + coef0)**degree``.
+    """The polynomial kernel, ``(gamma * x @ z + coef0)**degree``.
 
     Parameters
     ----------

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array
+from .._utils.tables import column_kinds, is_frame
 
 STEPS_PER_OCTAVE = 8
 # Beyond this ratio of spreads, the narrower columns have no say in a distance.
@@ -43,8 +44,15 @@ def scale_cautions(X: Any, variances: Array) -> tuple[str, ...]:
     ratio = spreads.max() / np.quantile(spreads, 0.25, method="lower")
     if ratio <= _UNEQUAL_SCALES:
         return ()
+    remedy = "Put a StandardScaler on the numeric columns, in a Pipeline or with Transformed."
+    if is_frame(X) and (column_kinds(X) == "c").any():
+        remedy = (
+            "A StandardScaler refuses strings, so scale the numeric columns alone: start a "
+            "Pipeline with make_column_transformer((StandardScaler(), numeric_columns), "
+            'remainder="passthrough").set_output(transform="pandas"), or give the numeric and '
+            "the categorical columns separate views, the first with Transformed(StandardScaler())."
+        )
     return (
         f"The features have very unequal scales: one spreads {ratio:,.0f} times as far as "
-        "others, and will decide every distance. Put a StandardScaler on the numeric columns, "
-        "in a Pipeline or with Transformed.",
+        f"others, and will decide every distance. {remedy}",
     )

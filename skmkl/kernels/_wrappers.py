@@ -1,5 +1,6 @@
 """Kernels built on another kernel, and what may stand for a kernel."""
 
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,7 +58,7 @@ def as_kernel(kernel: Any) -> Kernel:
         )
     if isinstance(kernel, tuple | list):
         raise ValueError(
-            f"{kernel!r} is not a kernel. An entry is kernel, (name, kernel) or "
+            f"{reprlib.repr(kernel)} is not a kernel. An entry is kernel, (name, kernel) or "
             "(name, kernel, columns), where the name is a string."
         )
     raise ValueError(
@@ -188,6 +189,8 @@ class Transformed(_NamedInner, Wrapper):
 
 class PerFeature(_NamedInner, Joined):
     """One copy of a kernel, or of a bank, for each column.
+
+    Member k is the copy for column k. A bank's copies follow each other, column by column.
 
     Parameters
     ----------
