@@ -37,7 +37,7 @@ class GaussianWidthSVC(KernelClassifier):
         full metric.
     criterion : str, default="auto"
         What the widths minimise. "objective" is the scheme of Ying and Campbell; it prefers
-        narrow widths, and predicts badly. "single" also has "span" (auto), the estimated
+        narrow widths, which often predict worse. "single" also has "span" (auto), the estimated
         leave-one-out error, and "bound", the guarantee. "per_feature" and "covariance" also have
         "fixed_spread" (auto): the objective at a fixed mean squared distance, after which the
         span sets the overall width. "mixture" has only "objective", tempered by `scaling`.
@@ -172,6 +172,9 @@ class GaussianWidthSVC(KernelClassifier):
         space.contests = self._plan(recipe, space.sample)
         criterion = _CRITERIA[self.family][0] if self.criterion == "auto" else self.criterion
         C = None if self.C == "auto" and self.max_norm is None else recipe.C
+        with_metric = self.family in ("per_feature", "covariance")
+        if with_metric:
+            metric.check_size(space, self.family == "per_feature", self.rank)
         asked = self.family == "single" or self.criterion == "objective"
         self.criterion_ = criterion if asked else "span"
         best, self.width_path_ = single.search(space, self.criterion_, C)
@@ -189,9 +192,7 @@ class GaussianWidthSVC(KernelClassifier):
         )
         self.C_ = fit.recipe.C if self.max_norm is None else self.C_
         if recipe.bound is not None:
-            search = replace(
-                search, chaos=space.range_chaos(fit, self.family in ("per_feature", "covariance"))
-            )
+            search = replace(search, chaos=space.range_chaos(fit, with_metric))
         return replace(fit, search=search)
 
     def _learn_metric(

@@ -6,7 +6,7 @@ from ._classifier import KernelClassifier
 from ._docs import documented
 from ._fit.recipe import Recipe
 from ._fit.sample import build_sample
-from ._fit.solve import Fit, Report, scale_kernels, solve
+from ._fit.solve import Fit, Report, check_size, scale_kernels, solve
 from ._utils.arrays import Array
 
 
@@ -120,6 +120,9 @@ class MultiKernelSVC(KernelClassifier):
 
     def _learn(self, recipe: Recipe, X: Any, y: Any, weights: Array, report: Report | None) -> Fit:
         codes = self._encode(X, y)
-        sample = build_sample(recipe, X, codes, self._class_weighted(codes, weights))
+        # cvxopt reads each Gram once, and its size limits should be met before any is computed.
+        store = recipe.chosen_solver == "newton"
+        sample = build_sample(recipe, X, codes, self._class_weighted(codes, weights), store=store)
         problems = self._plan(recipe, sample).problems(recipe, sample)
+        check_size(recipe, sample.gram.n_kernels, problems)
         return solve(recipe, scale_kernels(recipe, sample), problems, report)

@@ -78,7 +78,7 @@ def test_thinned_starts_and_sampled_hessians_reach_the_same_optimum(loss, monkey
     X, y = make_moons(900, noise=0.3, random_state=0)
     model = MultiKernelSVC(KERNELS, loss=loss, approximation_rank=10, tol=1e-5)
     plain = model.fit(X, y).objective_
-    monkeypatch.setattr(screening, "_MANY_ROWS_OF_FEATURES", 200)
+    monkeypatch.setattr(screening, "_MANY_ROWS", 200)
     monkeypatch.setattr(primal_machine, "_MIN_SAMPLE", 100)
     assert model.fit(X, y).objective_ == approx(plain, rel=2e-5)
     error = 1 - model.score(*make_moons(5000, noise=0.3, random_state=1))

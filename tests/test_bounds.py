@@ -9,9 +9,9 @@ from scipy.special import ndtr, rel_entr
 from scipy.stats import beta
 from sklearn.datasets import make_moons
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC, MultiKernelSVCCV
-from sklearn.svm import SVC
 from skmkl._gram import Gram, StoredSource
 from skmkl._utils.resources import Resources
 from skmkl.bounds import _learned_prior, _pac_bayes, margin_bound
@@ -97,7 +97,7 @@ def test_kl_inverse_and_the_normal_table_err_upwards():
 
 
 def test_learned_prior_in_explicit_coordinates(monkeypatch):
-    """With a linear kernel the prior and the posterior are ordinary Gaussians in three dimensions."""
+    """With a linear kernel the prior and the posterior are Gaussians in three dimensions."""
     X, y = moons(600)
     model = MultiKernelSVC(["linear"], scaling=None, C=1).fit(X, y)
     monkeypatch.setattr(_learned_prior, "_PRIOR_TOL", 1e-9)
@@ -105,7 +105,7 @@ def test_learned_prior_in_explicit_coordinates(monkeypatch):
     monkeypatch.setattr(_learned_prior.PacBayesBound, "of", lambda *table: tables.append(table))
     w = np.r_[model.dual_coef_[0] @ X[model.support_], model.intercept_]
     gram, signs = Gram.of(StoredSource((X @ X.T)[:, :, None], Resources())), 2.0 * y - 1
-    options = {"weights": np.ones(1), "C": 1.0, "scaling": None, "families": [], "price": 0.0}
+    options = {"weights": np.ones(1), "C": 1.0, "scaling": None, "price": 0.0}
     norms = np.linalg.norm(w[:2], keepdims=True)
     _learned_prior.learned_prior_bound(
         gram, signs, X @ w[:2], w[2], norms, **options, rng=np.random.default_rng(0)

@@ -176,3 +176,29 @@ def test_krylov_hessian_converges_as_fast_as_the_factored_one(monkeypatch):
 def test_conflicts_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         MultiKernelSVC(**options).fit(*blobs(30, 3))
+
+
+@pytest.mark.parametrize("count", [6, 120])
+def test_a_thinned_start_reaches_the_same_optimum(count, monkeypatch):
+    X, y = blobs(200)
+    model = MultiKernelSVC([GaussianBank(np.geomspace(0.01, 3, count))], tol=1e-6, bound=None)
+    plain = model.fit(X, y).objective_
+    monkeypatch.setattr("skmkl._solvers.screening._MANY_ROWS", 50)
+    assert model.fit(X, y).objective_ == approx(plain, rel=2e-6)
+
+
+@pytest.mark.parametrize("C", [1, 1000])
+def test_separable_rank_one_kernels_do_not_make_the_weights_cycle(C):
+    y = np.arange(45) % 3
+    X = 3 * np.eye(3)[y] + 0.3 * np.random.default_rng(0).normal(size=(45, 3))
+    model = MultiKernelSVC([PerFeature(Linear())], C=C, tol=1e-6).fit(X, y == 0)
+    assert recomputed_gap(model, X[:, None] * X[None], y == 0) <= 1e-6
+
+
+def test_the_tail_of_many_rows_comes_from_a_sample(monkeypatch):
+    X, y = blobs(900)
+    whole = MultiKernelSVC(bound=None).fit(X, y).kernel_scales_
+    monkeypatch.setattr("skmkl._gram.scaling.TAIL_ROWS", 220)
+    np.testing.assert_allclose(
+        MultiKernelSVC(bound=None).fit(X, y).kernel_scales_, whole, rtol=0.35
+    )

@@ -111,7 +111,6 @@ def binary_bounds(
             weights=fit.weights[k],
             C=fit.problems[k].cost.sum() / len(rows),
             scaling=fit.scaled.scaling,
-            families=sample.views.kernel.families(),
             price=price + np.log(2),
             rng=rng,
         )
@@ -127,7 +126,8 @@ def binary_bounds(
 def _assumptions(fit: Fit, contests: Contests) -> tuple[str, ...]:
     sample = fit.scaled.sample
     lines = [
-        "The rows are independent draws from the distribution that the model will meet.",
+        "The rows are independent draws from the distribution that the model will meet, and "
+        "every possible label is in classes_.",
         "The kernels are positive semi-definite. They and any preprocessing, a scaler included, "
         "were fixed before these rows were seen; rounded widths are paid for.",
     ]
@@ -139,8 +139,6 @@ def _assumptions(fit: Fit, contests: Contests) -> tuple[str, ...]:
             "The bound is on the plain error rate over all the rows, whatever their weights. "
             "Weights that stand for repeated rows are not covered."
         )
-    if contests.n_classes > 2:
-        lines.append("Every possible label is in classes_.")
     if len(contests.live) < contests.n_classes:
         lines.append("The classes that have no weight were chosen beforehand.")
     return tuple(lines)

@@ -58,14 +58,13 @@ class PrecomputedViews(Views):
     """Named groups of positions on a stack's last axis. Without any, each kernel is a view."""
 
     def __init__(self, entries: list[Entry], stack: Array) -> None:
-        self.kernel = Kernel()  # nothing is known of them
         _, self.n_train, self.depth = stack.shape
         if len(entries) == 1 and entries[0].columns is None and entries[0].name == "precomputed":
             self.positions = np.arange(self.depth)
             names = (
                 [f"precomputed[{m}]" for m in self.positions] if self.depth > 1 else ["precomputed"]
             )
-            self._name(names, [1] * self.depth)
+            super().__init__(Kernel(), names, [1] * self.depth)
             return
         groups = []
         for name, _, positions in entries:
@@ -79,7 +78,9 @@ class PrecomputedViews(Views):
                     raise ValueError('Its entry selects no kernels. Check it, or use "drop".')
             groups.append(np.atleast_1d(chosen))
         self.positions = np.concatenate(groups)
-        self._name([entry.name for entry in entries], [len(group) for group in groups])
+        super().__init__(
+            Kernel(), [entry.name for entry in entries], [len(group) for group in groups]
+        )
 
 
 def twin_keys(gram: Gram) -> Array:

@@ -18,6 +18,7 @@ from .._utils.arrays import Array, spread
 from .._utils.hashing import scramble
 from .._utils.resources import require_memory
 from .._utils.tables import as_floats, column_moments, is_distributed, take_rows
+from ..bounds._chaos import check_draws
 from . import entries
 from .precomputed import PrecomputedViews, twin_keys
 from .recipe import Recipe
@@ -90,6 +91,9 @@ def build_sample(
     recipe: Recipe, X: Any, y: Array, weights: Array, supervised: bool = True, store: bool = True
 ) -> Sample:
     """Fit the kernels, merge the rows and make the Gram, which `store` lets into the cache."""
+    if recipe.bound is not None and recipe.n_draws != "auto":
+        seen = len(y) if recipe.approximation_rank is None else min(len(y), TAIL_ROWS)
+        check_draws(int(recipe.n_draws), seen, 1)
     if entries.is_precomputed(recipe.kernels):
         return _precomputed(recipe, X, y, weights)
     live = np.flatnonzero(weights)

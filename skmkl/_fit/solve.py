@@ -125,8 +125,9 @@ class Fit:
         return recipe.kernel_weighting == "margin" and not fixed
 
 
-def check_size(recipe: Recipe, n_kernels: int, sizes: list[int]) -> None:
-    """Refuse what the solver or the memory cannot take. `sizes` are the problems' rows."""
+def check_size(recipe: Recipe, n_kernels: int, problems: list[Problem]) -> None:
+    """Refuse what the solver or the memory cannot take."""
+    sizes = [len(problem.rows) for problem in problems]
     solver, shared = recipe.chosen_solver, recipe.share_weights and len(sizes) > 1
     if solver == "sdp" and shared:
         raise ValueError(
@@ -192,7 +193,7 @@ def solve(
     start: Fit | None = None,
 ) -> Fit:
     """Solve the problems, warm-started from a fit of the same rows at another C or p if given."""
-    check_size(recipe, scaled.gram.n_kernels, [len(problem.rows) for problem in problems])
+    check_size(recipe, scaled.gram.n_kernels, problems)
     if scaled.indefinite.any() and (
         problems[0].smooth or recipe.chosen_solver != "newton" or scaled.gram.is_low_rank
     ):

@@ -10,8 +10,8 @@ from .._gram import Gram
 from .._utils.arrays import Array
 from .._utils.resources import TooLargeError
 from .certificate import certify, point_at, relative_gap
-from .newton import descend
 from .cone import solve_cone
+from .newton import descend
 from .problem import Problem
 from .records import Settings, Solution
 from .weight_sets import Fixed, WeightSet

@@ -45,7 +45,7 @@ class Hessian:
         rates: Array,
         centred: bool,
     ) -> None:
-        self.scales, size = scales, len(scales)
+        self.scales, self.rows, self.rates, size = scales, rows, rates, len(scales)
         require_memory(
             40 * size * min(size, len(rows)),
             f"Newton's method on {size:,} features",
@@ -169,7 +169,7 @@ class PrimalMachine:
     def solve(
         self, weights: Array, point: Point, centre: Array, ridge: Any, accuracy: Accuracy
     ) -> Point:
-        problem, proximal = self.problem, (centre, ridge)
+        problem, proximal, self._hessian = self.problem, (centre, ridge), None
         scales = np.sqrt(weights * self.factors)[self.owner]
         active = scales > 0
         scales, w, scores = scales[active], point.state.w, point.scores
@@ -217,12 +217,13 @@ class PrimalMachine:
 
     def curvature(self, point: Point, weights: Array, ridge: Any, kernels: Array) -> Array:
         """R with R'R = U' (D^-1 + Phi Theta Phi')^-1 U, by Woodbury's identity."""
-        active = weights > 0
-        scales = np.sqrt(weights * self.factors)[self.owner][active[self.owner]]
-        rows, rates = self._sample(point.state.rates, len(scales))
+        if self._hessian is not None and self._hessian[0] is weights:  # the last solve's will do
+            hessian = self._hessian[1]
+        else:
+            hessian = self.hessian(weights, point.state.rates)
+        active, scales, rows, rates = weights > 0, hessian.scales, hessian.rows, hessian.rates
         if len(rows) < 2:
             return np.zeros((0, len(kernels)))
-        hessian, rows = self.hessian(weights, point.state.rates), self.rows[rows]
         pulls = (point.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
         U = self.source.forward(self.kernels[kernels], rows, pulls).T
         if self.problem.fit_intercept:

@@ -16,7 +16,7 @@ from .weight_sets import WeightSet
 MANY_KERNELS = 100
 _N_FIRST, _N_WORST, _N_SPREAD = 64, 36, 12
 # A problem of more rows than this is first solved on one row in `_THINNING`.
-_MANY_ROWS, _MANY_ROWS_OF_FEATURES, _THINNING = 6000, 30_000, 6
+_MANY_ROWS, _THINNING = 6000, 6
 
 
 def solve_newton(
@@ -27,8 +27,7 @@ def solve_newton(
     start: Solution | None = None,
 ) -> Solution:
     """Solve the problems, which share their weights, to the certified gap."""
-    many_rows = _MANY_ROWS_OF_FEATURES if gram.is_low_rank else _MANY_ROWS
-    if start is None and min(len(problem.rows) for problem in problems) > many_rows:
+    if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
         start = _on_fewer_rows(gram, problems, weight_set, settings)
     if weight_set.sparse and gram.n_kernels > MANY_KERNELS and not gram.is_low_rank:
         return _on_few_kernels(gram, problems, weight_set, settings, start)

@@ -130,6 +130,15 @@ def _covariance(criterion: _Criterion, penalty: float, rank: int | None) -> Arra
     return centre + unit * _descend(evaluate, np.zeros(centre.shape), None)
 
 
+def check_size(space: WidthSpace, diagonal: bool, rank: int | None) -> None:
+    """Refuse a metric that the memory cannot hold."""
+    n, d = space.rows.shape
+    needed = 8 * (6 * n * d + (0 if diagonal else 4 * d * d + 30 * d * min(rank or d, d)))
+    require_memory(
+        needed, f"A metric on {d:,} features", 'Use family="single", a rank, or fewer features.'
+    )
+
+
 def learn(
     space: WidthSpace,
     start: Candidate,
@@ -140,11 +149,6 @@ def learn(
     shrinkage: float | str,
 ) -> tuple[Array, float]:
     """The root, and C."""
-    n, d = space.rows.shape
-    needed = 8 * (6 * n * d + (0 if diagonal else 4 * d * d + 30 * d * min(rank or d, d)))
-    require_memory(
-        needed, f"A metric on {d:,} features", 'Use family="single", a rank, or fewer features.'
-    )
     X = dense(space.rows)
     X = X - column_moments(X, space.sample.weights)[0]
     strength = AUTO_SHRINKAGE if shrinkage == "auto" else float(shrinkage)

@@ -132,7 +132,7 @@ def fit(space: WidthSpace, C: float | None) -> tuple[Fit, Array]:
         gammas = lattice_width(np.unique(indices), steps)
     if approximate or not len(kept):  # no weight at all means that the rows are identical
         kept = kept if len(kept) else np.array([len(gammas) // 2])
-        result = space.final(MetricGaussian(gammas[kept]), C, recipe.scaling)
+        result = space.final(MetricGaussian(gammas[kept]), C, result.scaled.scaling)
     else:
         result = _on_weighted_widths(space, result, gammas, kept)
     fineness = np.log2(steps / STEPS_PER_OCTAVE)

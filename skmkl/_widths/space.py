@@ -1,5 +1,6 @@
 """The rows, their distances and the range of widths: what every family's search works on."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from .._fit.classes import Contests
 from .._fit.recipe import Recipe
 from .._fit.sample import Sample, build_sample
 from .._fit.solve import Fit, Report, Scaled, scale_kernels, solve
+from .._fit.views import Views
 from .._gram import Gram, KernelSource, StoredSource
 from .._utils.arrays import Array
 from .._utils.parameters import check_numbers
@@ -76,9 +78,9 @@ class WidthSpace:
         )
         self.sample = _exact_part(self._base)
         source: Any = self.sample.gram.source
-        self.rows, self.base_kernel = source.data.part(0), source.kernel.parts_[0].kernel
+        self.rows = source.data.part(0)
         self.unit_weight = float(self.sample.weights[self.sample.weights > 0].mean())
-        self.base_width = float(self.base_kernel.gammas_[0])
+        self.base_width = float(source.kernel.parts_[0].kernel.gammas_[0])
         if automatic:
             self.ends = self.base_width / 4**4, self.base_width * 4**3
         self.steps = STEPS_PER_OCTAVE
@@ -108,8 +110,8 @@ class WidthSpace:
 
     def on_rows(self, rows: Any) -> "WidthSpace":
         """The same search on other coordinates of the same rows."""
-        other = object.__new__(WidthSpace)
-        vars(other).update(vars(self), rows=rows)
+        other = copy.copy(self)
+        other.rows = rows
         vars(other).pop("distances", None)
         return other
 
@@ -130,11 +132,8 @@ class WidthSpace:
             gram = Gram.of(StoredSource(stack, self.recipe.resources))
         else:
             gram = self.bank(gammas)
-        views = object.__new__(type(self.sample.views))
-        views.kernel = Joined().join(
-            [Part("rbf", Gaussians(gammas).fit(None), None, np.arange(len(gammas)))]
-        )
-        views._name(["rbf"], [len(gammas)])
+        part = Part("rbf", Gaussians(gammas).fit(None), None, np.arange(len(gammas)))
+        views = Views(Joined().join([part]), ["rbf"], [len(gammas)])
         return scale_kernels(
             replace(self.recipe, scaling=scaling), replace(self.sample, views=views, gram=gram)
         )

@@ -13,7 +13,7 @@ from .._utils.resources import Resources, require_memory
 from ._checks import check_grams
 
 MIN_DRAWS, MAX_DRAWS = 24, 2000
-# "auto" spends this many operations on the draws of a small problem.
+# "auto" spends this many operations on the draws of a small problem, and fewer on a larger one.
 _BUDGET = 4e8
 _MAX_ENUMERATED = 2**15
 _N_TASKS = 8
@@ -60,16 +60,22 @@ class Draws:
         return estimate
 
 
+def check_draws(count: int, n_rows: int, n_kernels: float) -> None:
+    """Refuse more draws than the memory holds."""
+    count = min(count, 2 ** min(n_rows - 1, 62))
+    require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
+
+
 def _signs(
     n_rows: int, n_kernels: float, n_draws: int | str, rng: np.random.Generator
 ) -> tuple[Array, bool]:
     """Their number is fixed before any is drawn, as the chaos bound requires."""
-    affordable = _BUDGET / (n_kernels * (n_rows**2 + 200))
+    affordable = _BUDGET / (n_kernels * (n_rows**2 + 200)) / max(1, n_rows / 500)
     patterns = 2 ** min(n_rows - 1, 62)  # opposite signs give the same chaos
     count = int(np.clip(affordable, MIN_DRAWS, MAX_DRAWS)) if n_draws == "auto" else int(n_draws)
     if patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
         return 1.0 - 2 * ((np.arange(patterns)[:, None] >> np.arange(n_rows)) & 1), True
-    require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
+    check_draws(count, n_rows, n_kernels)
     return 1.0 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8), False
 
 
@@ -105,7 +111,7 @@ def draw_chaos(
     """
     n = gram.n_rows
     signs, exact = _signs(n, gram.n_kernels * n_sharing, n_draws, rng)
-    tiles = gram.tiles(128 if n < 4000 else 192)
+    tiles = gram.tiles(160)
     n_tasks = _N_TASKS if n >= 8 * 128 and gram.n_kernels * n < 1e6 else 1
     calls = [(gram, signs, tiles[part]) for part in chunks(len(tiles), -(-len(tiles) // n_tasks))]
     forms, squares, sums = map(sum, zip(*gram.resources.on_backend(_tile_sums, calls), strict=True))

@@ -10,7 +10,7 @@ from scipy.special import ndtr
 
 from .._gram import Gram
 from .._gram.moments import measure
-from .._gram.scaling import SCALINGS, kernel_scales
+from .._gram.scaling import SCALINGS, kernel_scales, tail_shares
 from .._solvers.block import factor, solve_block
 from .._solvers.problem import classification
 from .._utils.arrays import Array, chunks
@@ -35,7 +35,6 @@ def learned_prior_bound(
     weights: Array,
     C: float,
     scaling: str | None,
-    families: list[Array],
     price: float,
     rng: np.random.Generator,
 ) -> PacBayesBound | None:
@@ -48,14 +47,18 @@ def learned_prior_bound(
     if n < MIN_ROWS or n_first < _PRIOR_SHARE * MIN_ROWS:
         return None
     order = rng.permutation(n)
-    first, second = np.sort(order[:n_first]), np.sort(order[n_first:])
+    # The first part stays in random order: the sample's own order may depend on the second.
+    first, second = order[:n_first], np.sort(order[n_first:])
     if len(np.unique(labels[first])) < 2:
         return None
 
     part, ones = gram.take(first), np.ones(n_first)
-    moments = measure(part, ones)
-    scales = kernel_scales(scaling, moments, families, part, ones, n)
     shares, cost = mixture(np.abs(weights), _BUDGET)
+    moments, chosen = measure(part, ones), np.flatnonzero(shares > 1 / (2 * _BUDGET))
+    # A tail is dear to estimate, and matters only where the mixture has spent its budget.
+    scales = kernel_scales("variance" if scaling == "tail" else scaling, moments, [], part, ones, n)
+    if scaling == "tail":
+        scales[chosen] *= tail_shares(part.select(chosen), ones, n, moments.variances[chosen], [])
     octave = np.round(np.log2(max(C * np.abs(weights).sum() * np.sqrt(n / n_first), 1e-30)))
     t = 2.0**octave * shares / scales
     cost += price + index_cost(octave) + np.log(len(SCALINGS) - 1)

@@ -134,7 +134,7 @@ class BoundReport:
             if self.pairwise:
                 weight = binomial_upper_limit(problem.n_rows, self.n_samples, delta)
                 if kind != "corollary_4" and not _total(terms) <= 1:
-                    terms = {"pairs beyond 1": 1.0}
+                    terms = {"pairs with no useful bound": 1.0}
             for name, value in terms.items():
                 total[name] = total.get(name, 0.0) + weight * value
         if self.n_unpredicted is not None:

@@ -1,0 +1,157 @@
+"""Whether the bounds hold, how tight they are, and how well each criterion selects."""
+
+import numpy as np
+import pandas as pd
+from common import binary, each_binary, geometric_mean, run, show, splits, timed
+from joblib import Parallel, delayed
+from sklearn.datasets import load_breast_cancer, make_moons
+from sklearn.model_selection import GridSearchCV, ParameterGrid
+from sklearn.preprocessing import StandardScaler, scale
+
+from skmkl import BoundScorer, FullSampleSplit, MultiKernelSVC
+from skmkl.kernels import RBF, GaussianBank, Laplacian, PerFeature
+
+
+def reference(options):
+    """Gaussians as given, p = 1, each bound alone at delta = 0.05, 2,000 draws"""
+    X, y = load_breast_cancer(return_X_y=True)
+    sets = {
+        "breast cancer": (scale(X), y, 2.0 ** np.arange(-5, 5) / 30),
+        "moons": (*make_moons(2000, noise=0.2, random_state=0), 4.0 ** np.arange(-2, 3)),
+    }
+    rows = {}
+    for name, (X, y, gammas) in sets.items():
+        for C in (0.1, 1):
+            model = MultiKernelSVC([GaussianBank(gammas)], C=C, scaling=None, n_draws=2000)
+            report, names = (
+                model.fit(X, y).bounds_,
+                ("chaos_complexity", "corollary_4", "chaos", "pac_bayes", "span"),
+            )
+            rows[f"{name}, C = {C}"] = {name: getattr(report, name) for name in names}
+    show(rows, 3)
+
+
+def _trial(seed, random_labels):
+    """A random distribution and model: the bound and the test error, raw and with a scaler."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    signed, n_classes = rng.random() < 0.03, 2 if random_labels else pick(2, 2, 2, 3, 4)
+    n, width = 40 if signed else pick(100, 250, 500), pick(2, 2, 5)
+    shares = (
+        np.ones(n_classes) if random_labels else pick(1, 1, 0.25) ** (np.arange(n_classes) == 0)
+    )
+    y = rng.choice(n_classes, n + 4000, p=shares / shares.sum())
+    centres = rng.normal(size=(n_classes, 2, width)) * pick(1, 3, 6)
+    X = (centres[y, rng.integers(2, size=len(y))] + rng.normal(size=(len(y), width))) / 3
+    flipped = rng.random(len(y)) < (1 if random_labels else pick(0, 0, 0.1, 0.3))
+    y = np.where(flipped, rng.integers(n_classes, size=len(y)), y)
+    y[:n_classes] = np.arange(n_classes)  # every label is in classes_
+    kernels = pick(
+        "auto", "auto", [RBF(1.0)], ["linear", "poly", RBF(2.0)], [PerFeature(Laplacian(1.0))]
+    )
+    model = MultiKernelSVC(
+        kernels,
+        C=pick(0.01, 0.1, 0.1, 1, 10),
+        p=1 if signed else pick(1, 1, 2, np.inf),
+        scaling="variance" if signed else pick("auto", "variance", None),
+        loss="hinge" if signed else pick("hinge", "hinge", "squared_hinge"),
+        positive=not signed,
+        multi_class=pick("ovo", "ovr"),
+        share_weights=not signed,
+        n_draws=24,
+        random_state=seed,
+    )
+    weights = pick(None, None, (rng.random(n) < 0.7) | (np.arange(n) < n_classes))
+    results = []
+    for Z in X, StandardScaler().fit(X[:n]).transform(X):
+        model.fit(Z[:n], y[:n], weights)
+        results.append([model.generalization_bound_, 1 - model.score(Z[n:], y[n:])])
+    return results
+
+
+def coverage(options):
+    """random distributions and models, delta = 0.05, 4,000 test rows each"""
+    rows = {}
+    for labels, count in ("real", 1000), ("random", 100):
+        seeds = range(count // 50 if options.quick else count)
+        trials = np.array(Parallel(2)(delayed(_trial)(seed, labels == "random") for seed in seeds))
+        for name, (bound, error) in zip(
+            ["raw", "with a scaler"], trials.transpose(1, 2, 0), strict=True
+        ):
+            rows[f"{labels} labels, {name}"] = {
+                "fits": len(bound),
+                "below 1": (bound < 1).sum(),
+                "below 0.5": (bound < 0.5).sum(),
+                "below the error": (bound < error).sum(),
+                "least slack": (bound - error).min(),
+                "least bound": bound.min(),
+            }
+    show(rows, 3)
+
+
+def tightness(options):
+    """the guarantee beside the test error, with no rows held out"""
+    sets = {
+        "moons": (
+            *make_moons(2000, noise=0.2, random_state=0),
+            *make_moons(20_000, noise=0.2, random_state=1),
+        )
+    }
+    for name in () if options.quick else ("phoneme", "spambase", "magic"):
+        sets[name] = next(splits(*binary(name, options), 1, max_train=10_000))
+    rows = {}
+    for name, (A, a, B, b) in sets.items():
+        for label, settings in {
+            "default": {},
+            "C = 0.1, variance": {"C": 0.1, "scaling": "variance"},
+        }.items():
+            model = MultiKernelSVC(n_jobs=2, **settings).fit(A, a)
+            bound, error = model.generalization_bound_, 1 - model.score(B, b)
+            rows[f"{name}, {len(a)}, {label}"] = {
+                "bound": bound,
+                "error": error,
+                "ratio": bound / error,
+            }
+    show(rows, 3)
+
+
+def selection(options):
+    """test accuracy when each criterion chooses C and the bank"""
+    grid = {"C": [0.1, 1, 10], "kernels": ["auto", ["linear"]]}
+    criteria = {
+        name: BoundScorer(name, n_candidates=2)
+        for name in ("span", "generalization", "pac_bayes", "chaos")
+    }
+    accuracy, seconds = {}, {}
+    MultiKernelSVC().fit(*make_moons(300, noise=0.2))
+    for name, X, y in each_binary(options):
+        results, times = [], []
+        for A, a, B, b in splits(X, y, 1 if options.quick else 3):
+            searches = {
+                "5 folds": GridSearchCV(MultiKernelSVC(), grid),
+                "5 folds, bound=None": GridSearchCV(MultiKernelSVC(bound=None), grid),
+                "span": GridSearchCV(
+                    MultiKernelSVC(), grid, scoring=BoundScorer(), cv=FullSampleSplit()
+                ),
+            }
+            times.append({label: timed(search.fit, A, a)[1] for label, search in searches.items()})
+            fits = [MultiKernelSVC(**point).fit(A, a) for point in ParameterGrid(grid)]
+            tests = 100 * np.array([fit.score(B, b) for fit in fits])
+            chosen = {
+                label: np.argmax([scorer(fit) for fit in fits])
+                for label, scorer in criteria.items()
+            }
+            chosen["corollary_4"] = np.argmin([fit.bounds_.corollary_4 for fit in fits])
+            chosen = {"best": tests.argmax(), "5 folds": searches["5 folds"].best_index_} | chosen
+            results.append({label: tests[k] for label, k in chosen.items()})
+        accuracy[name], seconds[name] = pd.DataFrame(results).mean(), pd.DataFrame(times).mean()
+    accuracy, seconds = pd.DataFrame(accuracy).T, pd.DataFrame(seconds).T
+    show({"accuracy": accuracy.mean(), "regret": accuracy["best"].mean() - accuracy.mean()})
+    show({"time over the span's": seconds.div(seconds["span"], axis=0).apply(geometric_mean)})
+
+
+if __name__ == "__main__":
+    run(__doc__, {part.__name__: part for part in (reference, coverage, tightness, selection)})

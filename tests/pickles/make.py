@@ -1,0 +1,100 @@
+"""Write the pickles of a new format version, and the list of public names.
+
+Run it when the format version rises, or a public name is added. Pickles that exist are never
+rewritten: they stand for the models that users have saved.
+"""
+
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+
+import skmkl
+from skmkl._persistence import FORMAT_VERSION
+from skmkl.kernels import Chi2, Lookup, PerFeature, Spectrum, WeightedDegree
+
+HERE = Path(__file__).parent
+
+
+def cases():
+    """A model, and its rows, for each estimator and each kind of object that a model holds."""
+    rng = np.random.default_rng(0)
+    X, y = rng.uniform(size=(24, 3)), np.arange(24) % 3
+    X[:, 0] += y
+    holes = np.where((np.arange(24) % 5 == 0)[:, None] & [False, False, True], np.nan, X)
+    ids, words = np.c_[X, np.arange(24)], ["".join(rng.choice(list("ACGT"), 9)) for _ in y]
+    features = [0, 1, 2]
+    mixed = [
+        ("chi2", Chi2(), features),
+        ("each", PerFeature("laplacian"), features),
+        ("poly", "poly", features),
+        ("known", Lookup(X @ X.T), [3]),
+    ]
+    views = [("a", "auto", [0, 1]), ("b", "rbf", [2])]
+    return y, {
+        "svc": (skmkl.MultiKernelSVC(), X),
+        "svc_kernels": (skmkl.MultiKernelSVC(mixed, p=2, multi_class="ovr"), ids),
+        "svc_missing": (skmkl.MultiKernelSVC(views, p=2, missing="ignore_view"), holes),
+        "svc_sequences": (skmkl.MultiKernelSVC([Spectrum(2), WeightedDegree()], p=2), words),
+        "svc_precomputed": (skmkl.MultiKernelSVC("precomputed"), X[:, None] * X),
+        "svc_low_rank": (skmkl.MultiKernelSVC(["rbf", "linear"], p=2, approximation_rank=6), X),
+        "svc_cv": (skmkl.MultiKernelSVCCV(Cs=[1], cv=2), X),
+        "gaussian_width": (skmkl.GaussianWidthSVC(C=1, family="per_feature"), X),
+        "svr": (skmkl.MultiKernelSVR(), X),
+        "one_class": (skmkl.MultiKernelOneClassSVM(), X),
+    }
+
+
+def _signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        [p.name, p.kind.name] + ([] if p.default is p.empty else [repr(p.default)])
+        for p in parameters
+    ]
+
+
+def public_api():
+    """Each public callable's parameters, and each estimator's fitted attributes."""
+    api = {}
+    for module in skmkl, skmkl.bounds, skmkl.inspection, skmkl.kernels, skmkl.metrics:
+        for name in module.__all__:
+            if callable(item := getattr(module, name)) and name != "BoundReport":
+                api[f"{module.__name__}.{name}"] = _signature(item)
+            for method, member in (
+                inspect.getmembers(item, inspect.isroutine) if inspect.isclass(item) else ()
+            ):
+                ours = (getattr(member, "__module__", None) or "").startswith("skmkl")
+                if ours and not method.startswith("_"):
+                    api[f"{module.__name__}.{name}.{method}"] = _signature(member)
+    return api
+
+
+def fitted_attributes(model):
+    return sorted(name for name in vars(model) if name.endswith("_") and not name.startswith("_"))
+
+
+def main():
+    folder, (y, models) = HERE / f"v{FORMAT_VERSION}", cases()
+    folder.mkdir(exist_ok=True)
+    for name, (model, X) in models.items():
+        if not (path := folder / f"{name}.pkl").exists():
+            model.fit(X, y)
+            rows = X if isinstance(X, list) else X.tolist()
+            expected = {
+                "rows": rows[:8],
+                "decisions": getattr(model, "decision_function", model.predict)(X[:8]).tolist(),
+                "attributes": fitted_attributes(model),
+                "bound": float(model.bounds_.at(0.01).pac_bayes)
+                if hasattr(model, "bounds_")
+                else None,
+            }
+            path.write_bytes(pickle.dumps(model, protocol=4))
+            path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in public_api().items()]
+    (HERE.parent / "public_api.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

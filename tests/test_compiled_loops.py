@@ -1,0 +1,66 @@
+"""Every compiled loop, on input so small that it also runs uncompiled, where coverage sees it."""
+
+import numpy as np
+import pytest
+from helpers import LOSSES, blobs, gaussians, mixed_stack, recomputed_gap
+from scipy.spatial.distance import cdist
+from sklearn.svm import SVR
+
+from skmkl import MultiKernelSVC, MultiKernelSVR
+from skmkl._gram import Gram, KernelSource, StoredSource
+from skmkl._utils.resources import Resources
+from skmkl.kernels import RBF, GaussianBank, Spectrum, WeightedDegree
+from skmkl.kernels._distances import squared_euclidean
+
+GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_every_question_to_a_gram(stored):
+    X, rng = blobs(52)[0], np.random.default_rng(0)
+    gram = Gram.of(KernelSource(GaussianBank(GAMMAS).fit(X), X, 52, Resources()))
+    gram, stack = gram.for_repeated_use() if stored else gram, gaussians(X, X, GAMMAS)
+    assert isinstance(gram.source, StoredSource) == stored
+    for rows, kernels in [
+        (np.r_[3, 3, 9, 20, 1], np.arange(6)),
+        (np.arange(51)[::-1], np.array([2, 1])),
+    ]:
+        scales, coef = rng.uniform(1, 2, len(kernels)), rng.normal(size=len(rows))
+        view = gram.take(rows).select(kernels).divided(scales).for_repeated_use()
+        expected, some = stack[np.ix_(rows, rows, kernels)] / scales, np.arange(4)
+        for ours, theirs in [
+            (view.products(coef), np.einsum("ijm,j->mi", expected, coef)),
+            (view.norms(coef), np.einsum("i,ijm,j->m", coef, expected, coef)),
+            (view.combine(scales, some), expected[:4, :4] @ scales),
+            (view.combine(scales, some, some + 1), expected[:4, 1:5] @ scales),
+            (view.block(some, some + 1), np.moveaxis(expected[:4, 1:5], -1, 0)),
+            (view.diagonals, np.einsum("iim->mi", expected)),
+        ]:
+            np.testing.assert_allclose(ours, theirs, atol=1e-11)
+
+
+@pytest.mark.parametrize("width", [6, 40])
+def test_distances_between_far_clusters(width):
+    X = np.random.default_rng(0).normal(size=(8, width)) + 1e9 * (np.arange(8) % 2)[:, None]
+    np.testing.assert_allclose(squared_euclidean(X, X), cdist(X, X, "sqeuclidean"), rtol=1e-10)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_smo(loss, fit_intercept):
+    X, y = blobs(16)
+    model = MultiKernelSVC("precomputed", loss=loss, fit_intercept=fit_intercept, tol=1e-5)
+    assert recomputed_gap(model.fit(mixed_stack(X), y), mixed_stack(X), y) <= 1e-5
+
+
+def test_smo_with_a_kink():
+    X = blobs(16)[0]
+    ours = MultiKernelSVR([RBF(0.05)], scaling=None, C=10, tol=1e-7).fit(X, X[:, 0])
+    np.testing.assert_allclose(
+        ours.predict(X), SVR(gamma=0.05, C=10, tol=1e-7).fit(X, X[:, 0]).predict(X), atol=1e-4
+    )
+
+
+def test_sequences():
+    assert Spectrum(2)(["ABABC"], ["BABC"]) == 2 * 1 + 1 + 1
+    assert WeightedDegree(2)(["ABCD"], ["ABXD"]) == pytest.approx(3 * 2 / 3 + 1 / 3)

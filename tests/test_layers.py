@@ -1,0 +1,57 @@
+"""Imports point one way, and heavy libraries are imported only when they are needed."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import skmkl
+
+ROOT = Path(skmkl.__file__).parent
+LAYERS = [
+    ["_utils", "_docs", "_persistence"],
+    ["kernels"],
+    ["_gram"],
+    ["_solvers"],
+    ["bounds"],
+    ["_fit", "metrics"],
+    ["_base", "_widths"],
+    ["_classifier"],
+    ["_svc", "_svr", "_one_class", "_gaussian_width"],
+    ["_svc_cv"],
+    ["_scoring", "inspection"],
+]
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+MODULES = [
+    path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"
+]
+
+
+def imports(path):
+    package = ".".join(["skmkl", *path.parent.parts])
+    for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("path", MODULES, ids=str)
+def test_imports_point_down_and_are_public(path):
+    own = path.with_suffix("").parts[0]
+    for top, *rest in (name.split(".") for name in imports(path)):
+        if top == "skmkl":
+            assert rest[0] == own or HEIGHTS[rest[0]] < HEIGHTS[own]
+        else:
+            assert not any(part.startswith("_") for part in rest)
+            assert top != "cvxopt" or path.name == "cone.py"
+            assert top != "matplotlib" or own == "inspection"
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, skmkl; print(*{'numba', 'cvxopt', 'matplotlib', 'dask'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
