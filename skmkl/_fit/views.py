@@ -93,6 +93,21 @@ class FeatureViews(Views):
         ]
         super().__init__(Joined().join(parts), [entry.name for entry in entries], sizes.tolist())
 
+    @property
+    def imputes(self) -> bool:
+        """Whether a row may lack a whole view."""
+        return isinstance(self.kernel.parts_[0].kernel, MeanImputed)
+
+    def lacks_whole_views(self, given: list, names: list) -> bool:
+        """Whether the `given` column names are the training table's, less those of some views."""
+        absent = set(names) - set(given)
+        if not absent or not all(isinstance(name, str) for name in names):
+            return False
+        selections = [part.columns for part in self.kernel.parts_ if part.columns is not None]
+        groups = [{names[column] for column in np.atleast_1d(columns)} for columns in selections]
+        whole = set().union(*(group for group in groups if group <= absent))
+        return absent == whole and given == [name for name in names if name not in absent]
+
     def row_keys(self, X: Any) -> Array:
         """Fingerprints of the columns that some kernel reads."""
         selections: list = [part.columns for part in self.kernel.parts_]

@@ -82,7 +82,8 @@ def _on_few_kernels(
     count, n_iter = gram.n_kernels, 0
     if start is None:  # a rough machine on a spread of the kernels says which to try first
         active = spread(count, _N_FIRST)
-        part = descend(gram.select(active), problems, weight_set, Settings(np.inf))
+        some = gram.select(active).for_repeated_use()
+        part = descend(some, problems, weight_set, Settings(np.inf))
     while True:
         if start is None:
             weights = np.zeros(count)

@@ -118,7 +118,7 @@ class WidthSpace:
     @cached_property
     def distances(self) -> Array | None:
         """The one distance matrix that all the widths share, if the cache can hold it."""
-        fits = 3 * self.rows.shape[0] ** 2 <= self.recipe.resources.capacity
+        fits = 5 * self.rows.shape[0] ** 2 <= self.recipe.resources.capacity
         return squared_euclidean(self.rows, self.rows) if fits else None
 
     def bank(self, gammas: Array) -> Gram:
