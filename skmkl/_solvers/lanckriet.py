@@ -16,7 +16,7 @@ from .problem import Problem
 from .records import Settings, Solution
 from .weight_sets import Fixed, WeightSet
 
-# Rows, and entries of the constraint matrix. A fit at either limit takes about a minute.
+# Rows, and entries of the constraint matrix. A fit at either limit takes minutes.
 QCQP_LIMITS = (1000, 3e7)
 SDP_LIMITS = (250, 3e7)
 _POLISH_STEPS = 6
