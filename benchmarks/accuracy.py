@@ -101,7 +101,10 @@ def views(options):
         X, y, columns = multi_view(name, options)
         models = {
             "grid SVC": tuned_svc(X.shape[1]),
-            "mean kernel": auto_views(columns, kernel_weighting="uniform", bound=None),
+            "mean kernel": auto_views(
+                columns, kernel_weighting="uniform", scaling=None, bound=None
+            ),
+            "scaled mean": auto_views(columns, kernel_weighting="uniform", bound=None),
             "tail": auto_views(columns, scaling="tail", bound=None),
             "default": auto_views(columns, bound=None),
         }

@@ -2,12 +2,13 @@
 
 import numpy as np
 from common import binary, each_binary, multi_view, run, show, splits, table
-from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
+from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedShuffleSplit
 from sklearn.preprocessing import StandardScaler, scale
 
 from skmkl import MultiKernelSVC
 from skmkl.kernels import RBF, GaussianBank, Linear, PerFeature, Polynomial
 
+CS = (0.01, 0.1, 1, 10, 100)
 SIGMAS = np.array([0.5, 1, 2, 5, 7, 10, 12, 15, 17, 20])
 SIMPLEMKL_BANK = [
     GaussianBank(1 / (2 * SIGMAS**2)),
@@ -69,29 +70,30 @@ def _linear_stack(A, B, views):
     return np.stack([kernel(A[:, columns], B[:, columns]) for columns in views.values()], axis=-1)
 
 
-def _gonen_row(X, y, views, train, test, seed):
-    """As in the paper: C by 5 x 2 folds, then the mean test accuracy of the ten half-size fits."""
+def _gonen_row(X, y, views, train, test):
+    """C is chosen on folds of the training rows, whose models are then scored on the test rows.
+
+    There are 30 folds, or 5 x 2 from 1,000 rows up.
+    """
     X = StandardScaler().fit(X[train]).transform(X)
-    fitted, scored = (
-        _linear_stack(X[train], X[train], views),
-        _linear_stack(X[test], X[train], views),
-    )
-    halves = list(
-        StratifiedShuffleSplit(10, test_size=0.5, random_state=seed).split(fitted, y[train])
-    )
+    fitted, scored = (_linear_stack(X[rows], X[train], views) for rows in (train, test))
+    count, repeats = (30, 1) if len(train) < 1000 else (2, 5)
+    splitter = RepeatedStratifiedKFold(n_splits=count, n_repeats=repeats, random_state=0)
+    folds = list(splitter.split(fitted, y[train]))
 
     def tuned(kernels="precomputed", **settings):
-        model = MultiKernelSVC(kernels, scaling=None, bound=None, **settings)
-        search = GridSearchCV(model, {"C": [0.01, 0.1, 1, 10, 100]}, cv=halves).fit(
-            fitted, y[train]
-        )
-        whole = search.score(scored, y[test])
-        model.set_params(**search.best_params_)
-        parts = [
-            model.fit(fitted[np.ix_(half, half)], y[train][half]).score(scored[:, half], y[test])
-            for half, _ in halves
-        ]
-        return search.best_score_, 100 * np.mean(parts), 100 * whole
+        results = np.zeros((len(CS), 2))
+        for part, rest in folds:
+            blocks = (
+                fitted[np.ix_(part, part)],
+                fitted[np.ix_(rest, part)],
+                scored.take(part, axis=1),
+            )
+            for row, C in zip(results, CS, strict=True):
+                model = MultiKernelSVC(kernels, C=C, scaling=None, bound=None, **settings)
+                model.fit(blocks[0], y[train][part])
+                row += model.score(blocks[1], y[train][rest]), model.score(blocks[2], y[test])
+        return tuple(100 * results[results[:, 0].argmax()] / len(folds))
 
     results = {
         "best view": max(tuned([("view", "precomputed", [m])]) for m in range(len(views))),
@@ -99,7 +101,7 @@ def _gonen_row(X, y, views, train, test, seed):
         "p = 1": tuned(),
         "p = 2": tuned(p=2),
     }
-    return [{name: values[k] for name, values in results.items()} for k in (1, 2)]
+    return {name: accuracy for name, (_, accuracy) in results.items()}
 
 
 def gonen(options):
@@ -118,10 +120,8 @@ def gonen(options):
             train, test = next(
                 StratifiedShuffleSplit(1, test_size=1 / 3, random_state=0).split(X, y)
             )
-        rows[f"{name}, half fits"], rows[f"{name}, whole fit"] = _gonen_row(
-            X, y, views, train, test, 0
-        )
-        rows[f"{name}, published"] = dict(zip(rows[f"{name}, whole fit"], expected, strict=True))
+        rows[name] = _gonen_row(X, y, views, train, test)
+        rows[f"{name}, published"] = dict(zip(rows[name], expected, strict=True))
         if options.quick:
             break
     show(rows)
