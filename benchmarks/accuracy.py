@@ -154,7 +154,7 @@ class Himalaya:
 
 
 def regression(options):
-    """abalone, 1,500 training rows, features and target standardised"""
+    """abalone, 1,000 training rows, features and target standardised"""
     X, y = table("abalone", options)
     X, y = pd.get_dummies(X).to_numpy(dtype=float), scale(y.astype(float))
     models = {
@@ -164,7 +164,7 @@ def regression(options):
     } | ({"himalaya": Himalaya()} if peers.installed("himalaya") else {})
     MultiKernelSVR().fit(scale(X[:300]), y[:300])
     results = {name: [] for name in models}
-    count, size = (1, 300) if options.quick else (2, 1500)
+    count, size = (1, 300) if options.quick else (2, 1000)
     for train, test in ShuffleSplit(count, train_size=size, test_size=2500, random_state=0).split(
         X
     ):

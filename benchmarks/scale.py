@@ -133,7 +133,7 @@ def _plot(frame, path):
 
 def table(options):
     """against rows and against kernels, beside the peers, on generated rows"""
-    sizes = [("rows", count, 6) for count in ((300, 600) if options.quick else (500, 2000, 8000))]
+    sizes = [("rows", count, 6) for count in ((300, 600) if options.quick else (300, 1000, 10_000))]
     sizes += [("kernels", 300, count) for count in ((10, 30) if options.quick else (10, 100, 1000))]
     available = [name for name, (module, _) in STORED_PEERS.items() if peers.installed(module)]
     records = []
@@ -141,7 +141,7 @@ def table(options):
         (X, y), gammas = generated(count), np.geomspace(4.0**-3, 4.0**2, n_kernels) / 20
         ours = MultiKernelSVC([GaussianBank(gammas)], scaling=None, bound=None)
         results = {"skmkl": measure(ours, X, y), "SVC (one kernel)": measure(SVC(), X, y)}
-        if count <= 2000:  # beyond that the peers take many minutes and gigabytes
+        if count <= 1000:  # beyond that the peers take many minutes and gigabytes
             results |= {name: alone(_measure_peer, name, gammas, X, y) for name in available}
         size = {"varied": varied, "rows": count, "kernels": n_kernels}
         records += [size | {"method": name} | result for name, result in results.items()]

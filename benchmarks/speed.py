@@ -6,7 +6,7 @@ import numpy as np
 import peers
 from common import best_time, binary, geometric_mean, run, show, timed
 from published import SIMPLEMKL_KERNELS
-from sklearn.datasets import load_breast_cancer, make_moons
+from sklearn.datasets import load_breast_cancer, load_digits, make_moons
 from sklearn.preprocessing import scale
 
 from skmkl import MultiKernelSVC
@@ -61,13 +61,14 @@ def precomputed(options):
 def bounds(options):
     """seconds of a default fit without and with the bounds, the chaos and the span"""
     rows = {}
-    for count in (1000,) if options.quick else (1000, 2000, 4000):
+    for count in (1000,) if options.quick else (1000, 3000):
         sets = {name: some_rows(name, count, options) for name in ("phoneme", "spambase", "magic")}
-        for name, (X, y) in (
-            sets | {"moons": make_moons(count, noise=0.2, random_state=0)}
-        ).items():
+        sets["moons"] = make_moons(count, noise=0.2, random_state=0)
+        if count == 1000:
+            sets["digits, 10 classes"] = [part[:count] for part in load_digits(return_X_y=True)]
+        for name, (X, y) in sets.items():
             plain, full = (
-                best_time(partial(MultiKernelSVC(bound=b).fit, X, y), 3) for b in (None, "tightest")
+                best_time(partial(MultiKernelSVC(bound=b).fit, X, y), 2) for b in (None, "tightest")
             )
             rows[f"{name}, {count}"] = {"without": plain, "with": full, "ratio": full / plain}
     show(rows, 3)

@@ -9,7 +9,10 @@ from sklearn.utils.estimator_checks import (
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVR
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best width", "ignore:.*unequal scales")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The best width", "ignore:.*unequal scales"),
+    pytest.mark.no_cover,  # tracing doubles their time, and the other tests must cover the code
+]
 
 VARIANTS = [
     MultiKernelSVC(["linear", "rbf"], loss="logistic", multi_class="ovr", p=2),

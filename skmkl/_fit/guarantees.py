@@ -16,6 +16,8 @@ from .classes import Contests
 from .leave_one_out import leave_one_out, training_scores
 from .solve import Fit, indefinite_message
 
+_ROWS_PER_PROBLEM = 25
+
 
 def _given_rows(fit: Fit) -> Array:
     """The distinct row of each row as given. Those of no weight return; copies count each time."""
@@ -101,7 +103,8 @@ def binary_bounds(
         if octaves.any():
             versions.append((evidence.divided(2**octaves), price + np.log(2) + index_cost(octaves)))
     pac_bayes = [fixed_prior_bound(version, cost + np.log(2)) for version, cost in versions]
-    if not gram.is_low_rank:
+    # The bounds of many small problems add up to more than 1 with any prior.
+    if not gram.is_low_rank and len(rows) >= _ROWS_PER_PROBLEM * len(fit.problems):
         learned = learned_prior_bound(
             gram,
             labels,

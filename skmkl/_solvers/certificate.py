@@ -41,8 +41,10 @@ def certify(
     return Solution(weights, points, intercepts, float(primal), float(dual), float(gap), problems)
 
 
-def point_at(products: Array, weights: Array, coef: Array) -> Point:
+def point_at(
+    products: Array, weights: Array, coef: Array, value: float = 0.0, slack: float = 0.0
+) -> Point:
     """The point whose primal function is K_theta a, from the products K_m a."""
     norms, used = products @ coef, weights != 0
     parts = weights[used, None] * products[used]
-    return Point(coef, parts.sum(axis=0), weights @ norms / 2, norms, parts, state=products)
+    return Point(coef, parts.sum(axis=0), weights @ norms / 2, norms, parts, value, slack, products)

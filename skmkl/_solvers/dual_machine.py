@@ -5,8 +5,6 @@ SMO sees only a dense block of the free and the worst-violating rows, which is i
 the products are then updated from the coefficients that moved.
 """
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.linalg import eigh, solve_triangular
 
@@ -101,7 +99,7 @@ class DualMachine:
                 break
             coef[rows] = moved
             products = products + self.gram.products(change)
-        return replace(point_at(products, weights, coef), value=value, slack=left)
+        return point_at(products, weights, coef, value, left)
 
     def curvature(self, point: Point, weights: Array, ridge: float, kernels: Array) -> Array:
         """R with R'R = U' P U: P inverts the free rows' system, projected off the intercept."""

@@ -33,6 +33,8 @@ class Descent:
         self.damping = 1.0  # multiplies the proximal terms
         self.caution = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
         self.care = 1.0  # divides the machines' tolerances
+        self.level, self.width = -np.inf, np.inf  # the centres' dual value; the last absolute gap
+        self.recentred, self.stuck = True, False  # what the last step did
         self.importances = np.array([problem.importance for problem in problems])
 
     def _each(self, function: Callable[[int], Any]) -> list:
@@ -112,6 +114,41 @@ class Descent:
             length *= np.clip(-before / (2 * max(change - before, 1e-300)), 0.1, 0.5)
         return weights, points
 
+    def _adapt(self, progress: float, lagging: bool, rough: bool) -> None:
+        """Tune the damping and the accuracy. `progress` is the absolute gap over the last one."""
+        if lagging and progress > 0.3:  # the proximal term holds the machines back
+            self.damping = max(self.damping / 3, 1e-4)
+        elif rough:  # the objective is too rough for its model
+            self.damping = min(self.damping * 2, 100)
+        if progress > 0.7 and (rough or lagging):
+            self.care = min(self.care * 5, 1e11 * self.gap)
+        elif progress < 0.3:
+            self.care = max(self.care / 5, 1)
+
+    def advance(self, solution: Solution, best_gap: float, cold: bool) -> tuple[Array, list[Point]]:
+        """Work on whichever holds more of the gap: the machines, the weights, or both."""
+        weights, points = solution.weights, solution.points
+        width = solution.objective - solution.dual
+        norms = np.maximum(total_norms(self.problems, points), 0)
+        due_to_weights = (self.weight_set.support(norms) - weights @ norms) / (2 * width)
+        progress, self.width = width / self.width, width
+        lagging, worse = due_to_weights < 0.2, solution.dual < self.level
+        rough = self.stuck or (worse and progress > 0.7 and not self.recentred)
+        self._adapt(progress, lagging, rough)
+        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
+        self.recentred = lagging or self.stuck or not worse
+        if self.recentred:
+            self.level = solution.dual
+            self.centre_on(points, weights, min(solution.gap, 10 * best_gap))
+        ceiling: float | None = solution.objective
+        if due_to_weights < 0.6 or rough:
+            points, ceiling = self.solve(weights, points), None
+        if lagging:
+            return weights, points
+        moved, points = self.step(weights, points, ceiling, cold)
+        self.stuck = moved is weights
+        return moved, points
+
 
 def descend(
     gram: Gram,
@@ -122,48 +159,23 @@ def descend(
 ) -> Solution:
     """Minimise over the weights until the certified gap is within the tolerance."""
     descent = Descent(gram, problems, weight_set, settings.tol)
-    weights = (
-        weight_set.start(gram.n_kernels) if start is None else weight_set.normalise(start.weights)
-    )
+    if start is None:
+        weights, gap = weight_set.start(gram.n_kernels), 1.0
+    else:
+        weights, gap = weight_set.normalise(start.weights), min(max(start.gap, settings.tol), 1.0)
     points = descent.start(weights, start)
-    gap = 1.0 if start is None else float(np.clip(start.gap, settings.tol, 1))
     descent.centre_on(points, weights, gap)
     points = descent.solve(weights, points)
-    best, best_iter, level, last, stuck = None, 0, -np.inf, np.inf, False
-    null_steps = 0
+    best, best_iter = None, 0
     for n_iter in range(1, settings.max_iter + 1):
         solution = certify(problems, points, weights, weight_set)
         if best is None or solution.gap < best.gap:
             best, best_iter = solution, n_iter
         settings.report(n_iter, best.gap)
-        gap, size = solution.gap, abs(solution.objective)
-        if not settings.tol < gap < np.inf or n_iter in (settings.max_iter, best_iter + _PATIENCE):
+        exhausted = n_iter in (settings.max_iter, best_iter + _PATIENCE)
+        if exhausted or not settings.tol < solution.gap < np.inf:
             break
-        width = gap * max(size, abs(solution.dual))
-        norms = np.maximum(total_norms(problems, points), 0)
-        due_to_weights = (weight_set.support(norms) - weights @ norms) / max(2 * width, 1e-300)
-        lagging, worse = due_to_weights < 0.2, solution.dual < level
-        rough = stuck or (worse and width > 0.7 * last and null_steps > 0)
-        if lagging and width > 0.3 * last:  # the proximal term holds the machines back
-            descent.damping = max(descent.damping / 3, 1e-4)
-        elif rough:  # the objective is too rough for its model
-            descent.damping = min(descent.damping * 2, 100)
-        if width > 0.7 * last and (rough or lagging):
-            descent.care = min(descent.care * 5, 1e11 * descent.gap)
-        elif width < 0.3 * last:
-            descent.care = max(descent.care / 5, 1)
-        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
-        last, null_steps = width, null_steps + 1
-        if lagging or stuck or not worse:
-            level, null_steps = solution.dual, 0
-            descent.centre_on(points, weights, min(gap, 10 * best.gap))
-        ceiling: float | None = solution.objective
-        if due_to_weights < 0.6 or rough:
-            points, ceiling = descent.solve(weights, points), None
-        if lagging:
-            continue
-        moved, points = descent.step(weights, points, ceiling, cold=n_iter == 1 and start is None)
-        weights, stuck = moved, moved is weights
+        weights, points = descent.advance(solution, best.gap, cold=n_iter == 1 and start is None)
     assert best is not None
     return replace(best, n_iter=n_iter)
 
