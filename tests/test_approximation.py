@@ -103,3 +103,12 @@ def test_what_cannot_fit_in_memory_is_refused(monkeypatch):
     monkeypatch.setattr("skmkl._utils.resources.total_memory", lambda: 2e5)
     with pytest.raises(MemoryError, match="Lower approximation_rank"):
         MultiKernelSVC(approximation_rank=100).fit(*blobs(100))
+
+
+@pytest.mark.parametrize("weighting", ["alignment", "easymkl"])
+def test_fixed_weightings_see_the_approximated_kernels(weighting):
+    X, y = blobs(80)
+    options = {"kernel_weighting": weighting, "scaling": None, "bound": None}
+    model = MultiKernelSVC(KERNELS, approximation_rank=15, **options).fit(X, y)
+    exact = MultiKernelSVC("precomputed", **options).fit(nystrom(X, X[model.support_]), y)
+    np.testing.assert_allclose(model.kernel_weights_, exact.kernel_weights_, atol=1e-3)

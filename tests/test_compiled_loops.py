@@ -26,7 +26,8 @@ def test_every_question_to_a_gram(stored):
         (np.arange(51)[::-1], np.array([2, 1])),
     ]:
         scales, coef = rng.uniform(1, 2, len(kernels)), rng.normal(size=len(rows))
-        view = gram.take(rows).select(kernels).divided(scales).for_repeated_use()
+        view = gram.take(rows).select(kernels).divided(scales)
+        view = view.for_repeated_use() if stored else view
         expected, some = stack[np.ix_(rows, rows, kernels)] / scales, np.arange(4)
         for ours, theirs in [
             (view.products(coef), np.einsum("ijm,j->mi", expected, coef)),

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 
@@ -29,13 +27,11 @@ class Source:
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """`coef @ K[rows, rows] @ coef` for each kernel."""
-        return self.products(kernels, rows, coef[None], rows)[0] @ coef
+        raise NotImplementedError
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         """The weighted sum of the kernels. Without columns, the symmetric matrix on the rows."""
-        return np.tensordot(
-            weights, self.block(kernels, rows, rows if columns is None else columns), 1
-        )
+        raise NotImplementedError
 
     def fill(self, kernels: Array, rows: Array) -> Array:
         """A new stack of shape (rows, rows, kernels)."""

@@ -5,18 +5,21 @@ from scipy.optimize import nnls
 
 from .._gram import Gram
 from .._gram.alignment import centred_inner_products
-from .._utils.arrays import Array
+from .._utils.arrays import Array, spread
 from .newton import at_fixed_weights
 from .problem import Problem, Squared
 from .records import Settings
 
 WEIGHTINGS = ("margin", "uniform", "alignment", "easymkl")
+_SAMPLED_ROWS = 2048
 
 
 def alignment_weights(gram: Gram, problems: list[Problem]) -> Array:
     """The non-negative weights of greatest centred alignment (Cortes, Mohri and Rostamizadeh)."""
     inner, fit = np.zeros((gram.n_kernels, gram.n_kernels)), np.zeros(gram.n_kernels)
     for problem in problems:
+        if gram.is_low_rank:  # the pass is quadratic in the rows, so it sees a sample
+            problem = problem.take(spread(len(problem.rows), _SAMPLED_ROWS))
         shares = problem.cost / problem.cost.sum()
         parts = centred_inner_products(gram.take(problem.rows), shares, problem.target)
         inner, fit = inner + parts[0], fit + parts[1]
