@@ -160,6 +160,8 @@ def regression(options):
     models = {
         "MultiKernelSVR": MultiKernelSVR(),
         "squared_error": MultiKernelSVR(loss="squared_error"),
+        "alignment": MultiKernelSVR(kernel_weighting="alignment"),
+        "C by 5 folds": GridSearchCV(MultiKernelSVR(bound=None), {"C": [0.03, 0.1, 0.3, 1]}),
         "grid SVR": GridSearchCV(SVR(), tuned_svc(X.shape[1]).param_grid),
     } | ({"himalaya": Himalaya()} if peers.installed("himalaya") else {})
     MultiKernelSVR().fit(scale(X[:300]), y[:300])

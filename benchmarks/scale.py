@@ -126,6 +126,10 @@ def _plot(frame, path):
                 ax.loglog(part[varied], part[measured], "o-", color=colours[name], label=name)
             ax.set_ylabel("seconds" if measured == "seconds" else "peak memory (GB)")
             ax.grid(alpha=0.3)
+            sizes = frame.loc[frame["varied"] == varied, varied].unique()
+            ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
+            ax.set_xticks([], minor=True)
+        axes[1, column].set(yscale="linear", ylim=(0, None))
         axes[1, column].set_xlabel(label)
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=100)
@@ -133,7 +137,7 @@ def _plot(frame, path):
 
 def table(options):
     """against rows and against kernels, beside the peers, on generated rows"""
-    sizes = [("rows", count, 6) for count in ((300, 600) if options.quick else (300, 1000, 10_000))]
+    sizes = [("rows", count, 6) for count in ((150, 300) if options.quick else (250, 500, 5000))]
     sizes += [("kernels", 300, count) for count in ((10, 30) if options.quick else (10, 100, 1000))]
     available = [name for name, (module, _) in STORED_PEERS.items() if peers.installed(module)]
     records = []
@@ -141,7 +145,7 @@ def table(options):
         (X, y), gammas = generated(count), np.geomspace(4.0**-3, 4.0**2, n_kernels) / 20
         ours = MultiKernelSVC([GaussianBank(gammas)], scaling=None, bound=None)
         results = {"skmkl": measure(ours, X, y), "SVC (one kernel)": measure(SVC(), X, y)}
-        if count <= 1000:  # beyond that the peers take many minutes and gigabytes
+        if count <= 500 and n_kernels <= 100:  # beyond that the peers take minutes
             results |= {name: alone(_measure_peer, name, gammas, X, y) for name in available}
         size = {"varied": varied, "rows": count, "kernels": n_kernels}
         records += [size | {"method": name} | result for name, result in results.items()]

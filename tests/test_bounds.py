@@ -44,7 +44,7 @@ def kl_inverse(rate, budget):
     ],
 )
 def test_reference_values(data, gammas, C, expected):
-    report = bank(gammas, C=C, n_draws=2000).fit(*data).bounds_
+    report = bank(gammas, C=C, n_draws=2000, tol=1e-6).fit(*data).bounds_
     chaos, corollary, chaos_bound, pac_bayes, span = expected
     assert report.chaos_complexity == approx(chaos, abs=0.025)
     assert report.corollary_4 == approx(corollary, rel=0.025)

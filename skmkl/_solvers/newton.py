@@ -15,7 +15,7 @@ from .problem import Problem
 from .records import Accuracy, Point, Settings, Solution
 from .weight_sets import Fixed, WeightSet
 
-_MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.85
+_MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.7
 # Give up after this many steps that do not lower the gap: rounding has had its say.
 _PATIENCE = 25
 

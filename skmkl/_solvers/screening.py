@@ -14,7 +14,8 @@ from .weight_sets import WeightSet
 
 # A sparse solution on more kernels than this is sought among a few at a time.
 MANY_KERNELS = 100
-_N_FIRST, _N_WORST, _N_SPREAD = 64, 36, 12
+_N_FIRST, _N_WORST, _N_SPREAD = 64, 28, 24
+_ROUND_SHARE = 0.1  # of the gap, which one round may leave
 # A problem of more rows than this is first solved on one row in `_THINNING`.
 _MANY_ROWS, _THINNING = 6000, 6
 
@@ -102,7 +103,7 @@ def _on_few_kernels(
             np.flatnonzero(weights), _entering(total_norms(problems, start.points), weights)
         )
         inner = Settings(
-            max(settings.tol / 2, min(start.gap, 1.0) / 10), settings.max_iter - n_iter
+            max(settings.tol / 2, min(start.gap, 1.0) * _ROUND_SHARE), settings.max_iter - n_iter
         )
         some = gram.select(active).for_repeated_use()
         part = descend(some, problems, weight_set, inner, replace(start, weights=weights[active]))

@@ -10,7 +10,7 @@ from .block import factor
 from .simplex_qp import minimise_on_simplex
 
 # How many kernels of weight zero may enter in one step.
-N_ENTERING = 30
+N_ENTERING = 52
 
 Curvature = Callable[[Array], Array]
 """Given some kernels, a matrix R whose R'R is the objective's Hessian in their weights."""
