@@ -20,8 +20,9 @@ from ._fit.progress import progress_bar
 from ._fit.recipe import Recipe
 from ._fit.solve import Fit, Report, indefinite_message
 from ._utils.arrays import Array
+from ._utils.blas import single_threaded_blas
 from ._utils.parameters import check_option
-from ._utils.resources import Resources, single_threaded_blas
+from ._utils.resources import Resources
 from ._utils.tables import is_distributed, n_rows
 
 

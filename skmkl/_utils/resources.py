@@ -1,9 +1,8 @@
 """Memory and threads."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 from joblib import cpu_count, effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
-from threadpoolctl import ThreadpoolController
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Starting a pool takes about 10 ms, the time of this many kernel values.
@@ -69,34 +67,3 @@ class Resources:
             return [function(*call) for call in calls]
         parallel = Parallel(self.n_jobs, prefer="threads")
         return parallel(delayed(function)(*call) for call in calls)
-
-
-class _BlasLimit:
-    """One BLAS thread while any fit is running.
-
-    numpy, scipy and cvxopt each bring a BLAS whose idle threads spin, and a fit alternates
-    short calls to all three. The limit is process-wide, so concurrent fits count its users.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._controller: ThreadpoolController | None = None
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            self._controller = self._controller or ThreadpoolController()
-            if self._users == 0:
-                self._limit = self._controller.limit(limits=1, user_api="blas")
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    self._limit.restore_original_limits()
-
-
-single_threaded_blas = _BlasLimit()
