@@ -18,9 +18,14 @@ from common import (
     tuned_svc,
     with_noise,
 )
-from sklearn.base import clone
-from sklearn.datasets import make_moons
-from sklearn.metrics import r2_score
+from sklearn.base import BaseEstimator, RegressorMixin, clone
+from sklearn.datasets import (
+    load_diabetes,
+    make_friedman1,
+    make_friedman2,
+    make_friedman3,
+    make_moons,
+)
 from sklearn.model_selection import GridSearchCV, ShuffleSplit, StratifiedKFold, cross_val_score
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.svm import SVR
@@ -30,7 +35,7 @@ from skmkl.kernels import GaussianBank, Spectrum, WeightedDegree
 
 
 def compare(models, parts):
-    """Each model's mean accuracy in percent, and mean seconds to fit, on the same splits."""
+    """Each model's mean score in percent, and mean seconds to fit, on the same splits."""
     results = []
     for A, a, B, b in parts:
         fits = {name: timed(clone(model).fit, A, a) for name, model in models.items()}
@@ -141,7 +146,7 @@ def features(options):
     print(f"Two moons with 20 noise columns: the real ones rank first in {found} of 10 draws")
 
 
-class Himalaya:
+class Himalaya(RegressorMixin, BaseEstimator):
     """Multiple-kernel ridge on the default bank."""
 
     def fit(self, X, y):
@@ -153,34 +158,35 @@ class Himalaya:
         return self.model.predict(np.moveaxis(self.bank(X, self.X), -1, 0)) + self.mean
 
 
-def regression(options):
-    """abalone, 1,000 training rows, features and target standardised"""
+def regression_sets(options):
     X, y = table("abalone", options)
-    X, y = pd.get_dummies(X).to_numpy(dtype=float), scale(y.astype(float))
-    models = {
-        "MultiKernelSVR": MultiKernelSVR(),
-        "squared_error": MultiKernelSVR(loss="squared_error"),
-        "alignment": MultiKernelSVR(kernel_weighting="alignment"),
-        "C by 5 folds": GridSearchCV(MultiKernelSVR(bound=None), {"C": [0.03, 0.1, 0.3, 1]}),
-        "grid SVR": GridSearchCV(SVR(), tuned_svc(X.shape[1]).param_grid),
-    } | ({"himalaya": Himalaya()} if peers.installed("himalaya") else {})
-    MultiKernelSVR().fit(scale(X[:300]), y[:300])
-    results = {name: [] for name in models}
-    count, size = (1, 300) if options.quick else (2, 1000)
-    for train, test in ShuffleSplit(count, train_size=size, test_size=2500, random_state=0).split(
-        X
-    ):
-        Z = StandardScaler().fit(X[train]).transform(X)
-        for name, model in models.items():
-            seconds = timed(model.fit, Z[train], y[train])[1]
-            results[name].append([r2_score(y[test], model.predict(Z[test])), seconds])
-    show(
-        {
-            name: dict(zip(["R2", "seconds"], np.mean(r, axis=0), strict=True))
-            for name, r in results.items()
-        },
-        3,
-    )
+    yield "abalone", pd.get_dummies(X).to_numpy(dtype=float), y.astype(float)
+    if not options.quick:
+        yield "diabetes", *load_diabetes(return_X_y=True)
+        yield "Friedman 1", *make_friedman1(3500, noise=1, random_state=0)
+        yield "Friedman 2", *make_friedman2(3500, noise=125, random_state=0)
+        yield "Friedman 3", *make_friedman3(3500, noise=0.1, random_state=0)
+
+
+def regression(options):
+    """R2, then seconds; at most 1,000 training rows, features and target standardised"""
+    MultiKernelSVR().fit(*make_friedman1(300))
+    scores, seconds = {}, {}
+    for name, X, y in regression_sets(options):
+        models = {
+            "default": MultiKernelSVR(),
+            "squared_error": MultiKernelSVR(loss="squared_error"),
+            "C=1": MultiKernelSVR(C=1),
+            "grid SVR": GridSearchCV(SVR(), tuned_svc(X.shape[1]).param_grid),
+        } | ({"himalaya": Himalaya()} if peers.installed("himalaya") else {})
+        count, size = (1, 300) if options.quick else (3, min(1000, int(0.7 * len(y))))
+        y, parts = scale(y), []
+        for train, test in ShuffleSplit(count, train_size=size, random_state=0).split(X):
+            Z = StandardScaler().fit(X[train]).transform(X)
+            parts.append((Z[train], y[train], Z[test], y[test]))
+        scores[name], seconds[name] = compare(models, parts)
+    show(pd.DataFrame(scores).T / 100, 3)
+    show(seconds)
 
 
 def sequences(options):

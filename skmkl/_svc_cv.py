@@ -17,6 +17,7 @@ from ._fit import inputs
 from ._fit.classes import Contests
 from ._fit.fingerprints import RowSketch
 from ._fit.leave_one_out import leave_one_out
+from ._fit.paths import warm_path
 from ._fit.recipe import Recipe
 from ._fit.sample import Sample, build_sample
 from ._fit.solve import Fit, Report, Search, scale_kernels, solve
@@ -30,13 +31,16 @@ def _path(
     recipe: Recipe, sample: Sample, contests: Contests, grid: list[dict]
 ) -> Iterator[tuple[int, Fit]]:
     """Each candidate's fit, started from its neighbour's. Each p sweeps C in turn up and down."""
-    scaled, fit = scale_kernels(recipe, sample), None
+    scaled, order = scale_kernels(recipe, sample), []
     for turn, p in enumerate(sorted({point["p"] for point in grid}, reverse=True)):
         row = [k for k, point in enumerate(grid) if point["p"] == p]
-        for k in sorted(row, key=lambda k: grid[k]["C"], reverse=turn % 2 == 1):
-            candidate = replace(recipe, **grid[k])
-            fit = solve(candidate, scaled, contests.problems(candidate, sample), start=fit)
-            yield k, fit
+        order += sorted(row, key=lambda k: grid[k]["C"], reverse=turn % 2 == 1)
+
+    def fit_from(k: int, start: Fit | None) -> Fit:
+        candidate = replace(recipe, **grid[k])
+        return solve(candidate, scaled, contests.problems(candidate, sample), start=start)
+
+    return zip(order, warm_path(fit_from, order), strict=True)
 
 
 @documented

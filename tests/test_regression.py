@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from helpers import blobs, mixed_stack
 from pytest import approx
+from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.svm import SVR, OneClassSVM
 
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVR
@@ -38,6 +40,72 @@ def test_one_kernel_reproduces_one_class_svm(nu, rank):
     ours.fit(X, sample_weight=WEIGHTS)
     np.testing.assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=2e-4)
     np.testing.assert_allclose(ours.score_samples(X), theirs.score_samples(X), atol=2e-4)
+
+
+LOSSES = ["epsilon_insensitive", "squared_error"]
+
+
+def sine(n, noise, seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(n, 3))
+    return rows, np.sin(2 * rows[:, 0]) + noise * rng.normal(size=n)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("rank", [None, 30])
+def test_automatic_C_gives_the_fit_at_that_C(loss, rank):
+    chosen = MultiKernelSVR(loss=loss, approximation_rank=rank, tol=1e-7).fit(X, Y)
+    given = clone(chosen).set_params(C=chosen.C_).fit(X, Y)
+    assert given.C_ == chosen.C_ and chosen.C == "auto" and chosen.dual_gap_ <= 1e-7
+    np.testing.assert_allclose(chosen.predict(X), given.predict(X), atol=5e-3)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_automatic_C_falls_with_the_noise_and_predicts_better(loss):
+    clean, noisy = (MultiKernelSVR(loss=loss).fit(*sine(300, noise, 0)) for noise in (0.02, 1.5))
+    fixed = MultiKernelSVR(loss=loss, C=1).fit(*sine(300, 1.5, 0))
+    assert clean.C_ > noisy.C_
+    assert noisy.score(*sine(2000, 0, 1)) > fixed.score(*sine(2000, 0, 1)) + 0.1
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(("unit", "weight"), [(1e4, 1), (1e-4, 1), (1, 1e3)])
+def test_automatic_C_follows_the_units(loss, unit, weight):
+    plain = MultiKernelSVR(loss=loss, tol=1e-7).fit(X, Y, WEIGHTS)
+    other = clone(plain).set_params(epsilon=0.1 * unit).fit(X, unit * (Y + 7), weight * WEIGHTS)
+    np.testing.assert_allclose(other.predict(X) / unit - 7, plain.predict(X), atol=5e-3)
+
+
+def test_one_unscaled_kernel_reproduces_svr_at_its_defaults():
+    ours = MultiKernelSVR([RBF(0.2)], scaling=None, tol=1e-9).fit(X, Y)
+    theirs = SVR(gamma=0.2, tol=1e-9).fit(X, Y)
+    assert ours.C_ == 1
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=2e-4)
+
+
+def test_automatic_C_is_best_among_its_neighbours_by_true_leave_one_out():
+    """For ridge regression on one kernel the span estimate is exact."""
+    model = MultiKernelSVR([RBF(0.2)], loss="squared_error", scaling="trace", fit_intercept=False)
+    ridges = [
+        KernelRidge(alpha=0.5 / C, kernel="rbf", gamma=0.2)
+        for C in model.fit(X, Y).C_ * 3.0 ** np.arange(-2, 3)
+    ]
+    errors = [np.mean((cross_val_predict(r, X, Y, cv=LeaveOneOut()) - Y) ** 2) for r in ridges]
+    assert np.argmin(errors) == 2
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("value", [0.0, 5.0])
+def test_automatic_C_on_a_constant_target(loss, value):
+    model = MultiKernelSVR(loss=loss).fit(X, np.full(80, value))
+    assert 0 < model.C_ < np.inf
+    np.testing.assert_allclose(model.predict(X), value, atol=1e-9)
+
+
+@pytest.mark.parametrize("C", ["best", 0, -1, np.inf, None, [1]])
+def test_bad_C_names_the_choices(C):
+    with pytest.raises(ValueError, match="C must.*auto"):
+        MultiKernelSVR(C=C).fit(X, Y)
 
 
 def norms_of(model, stack):

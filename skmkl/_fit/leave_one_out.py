@@ -1,4 +1,4 @@
-"""A fitted classifier's scores on its training rows, with and without each row."""
+"""A fit's scores on its training rows, with and without each row."""
 
 from dataclasses import dataclass
 
@@ -50,9 +50,9 @@ class LeaveOneOut:
         return float(self.shares @ expit(-SHARPNESS * self.margins))
 
 
-def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> LeaveOneOut:
-    """`scores` are the `training_scores`, if the caller has them."""
-    recipe, sample = fit.recipe, fit.scaled.sample
+def _left_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, bool]:
+    """Each problem's estimated score of each row, had the fit not seen it; whether all is exact."""
+    recipe = fit.recipe
     scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
     p, exact, k = recipe.p if recipe.l1_ratio is None else 2 - recipe.l1_ratio, True, 0
     for solution in fit.solutions:
@@ -69,6 +69,19 @@ def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> 
             )
             scores[k, problem.rows] -= shifts
             exact, k = exact and whole, k + 1
+    return scores, exact
+
+
+def leave_one_out_rmse(fit: Fit) -> float:
+    """The span estimate of a regression's root mean squared error."""
+    (problem,), (scores,) = fit.problems, _left_out_scores(fit)[0]
+    residuals = problem.target - scores[problem.rows]
+    return float(np.sqrt(np.average(residuals**2, weights=problem.cost)))
+
+
+def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> LeaveOneOut:
+    """A classifier's estimate. `scores` are the `training_scores`, if the caller has them."""
+    sample, (scores, exact) = fit.scaled.sample, _left_out_scores(fit, scores)
     rows = np.flatnonzero(sample.weights)
     y, scores, shares = sample.y[rows], scores[:, rows], sample.weights[rows] / sample.weights.sum()
     labels = np.array([contests.labels(k, y) for k in range(len(scores))])

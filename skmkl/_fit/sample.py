@@ -44,6 +44,11 @@ class Sample:
     def weights(self) -> Array:
         return np.bincount(self.inverse, self.row_weights, len(self.y))
 
+    @property
+    def unit_weight(self) -> float:
+        """The mean weight of the distinct rows that have any."""
+        return float(self.weights[self.weights > 0].mean())
+
     def reweighted(self, row_weights: Array) -> "Sample":
         return replace(self, row_weights=row_weights)
 

@@ -177,7 +177,7 @@ def _away_from_linear(space: WidthSpace, start: Candidate, C: float | None) -> C
     width, at a soft margin.
     """
     gamma = min(max(start.gamma, space.base_width), space.ends[1])
-    return Candidate(gamma, 1 / space.unit_weight if C is None else C, start.value)
+    return Candidate(gamma, 1 / space.sample.unit_weight if C is None else C, start.value)
 
 
 def rounded(space: WidthSpace, gammas: Array) -> tuple[Array, float]:

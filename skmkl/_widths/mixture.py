@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._fit.paths import SEARCH_TOL, climb
 from .._fit.solve import Fit, Scaled, Search
 from .._gram.moments import measure
 from .._solvers.certificate import relative_gap, total_norms
@@ -11,7 +12,6 @@ from .._solvers.records import Solution
 from .._utils.arrays import Array, spread
 from ..kernels._radial import MetricGaussian
 from ..kernels._widths import STEPS_PER_OCTAVE, index_cost, lattice_index, lattice_width
-from .single import SEARCH_TOL, best_C
 from .space import WidthSpace
 
 # |d^2/dt^2 exp(-e^t)| <= 0.31, so between grid points h apart in t = ln(gamma), a'Ka exceeds the
@@ -92,14 +92,8 @@ def _on_weighted_widths(space: WidthSpace, fit: Fit, gammas: Array, kept: Array)
 
 def _choose_C(space: WidthSpace, gammas: Array) -> float:
     scaled = space.scaled(gammas[spread(len(gammas), 8)], space.recipe.scaling)
-    fits: list[Fit] = []
-
-    def fit_at(C: float) -> Fit:
-        fits.append(space.solve(scaled, C, SEARCH_TOL, fits.pop() if fits else None))
-        return fits[-1]
-
-    Cs = _CS / space.unit_weight
-    return float(Cs[best_C(space, fit_at, Cs)[0]])
+    fits = space.path(scaled, _CS / space.sample.unit_weight, SEARCH_TOL)
+    return float(climb(fits, space.span)[0].recipe.C)
 
 
 def fit(space: WidthSpace, C: float | None) -> tuple[Fit, Array]:

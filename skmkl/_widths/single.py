@@ -1,21 +1,21 @@
 """One width, and C: a scan of the range, then a refinement of its local minima."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from .._fit.guarantees import report_bounds
-from .._fit.leave_one_out import leave_one_out
-from .._fit.solve import Fit, Search
+from .._fit.paths import SEARCH_TOL, climb
+from .._fit.solve import Fit, Scaled, Search
 from .._utils.arrays import Array
 from .space import WidthSpace
 
 # C times the kernel's variance: the same values then suit wide and narrow kernels.
 STRENGTHS = 3.0 ** np.arange(-1, 6)
 _PLAIN_CS = 4.0 ** np.arange(-1, 4)
-SEARCH_TOL = 1e-2
 _NEGLIGIBLE_ERROR = 2e-3
 
 
@@ -33,44 +33,20 @@ class Candidate:
     value: float
 
 
-def span_of(space: WidthSpace, fit: Fit) -> float:
-    return leave_one_out(fit, space.contests).smoothed
-
-
-def best_C(
-    space: WidthSpace, fit_at: Callable[[float], Fit], Cs: Array, first: int = 0
-) -> tuple[int, float]:
-    """Climb from Cs[first] until the span has risen twice, or the margin is hard."""
-    best, least, rises = first, np.inf, 0
-    for k in range(first, len(Cs)):
-        fit = fit_at(Cs[k])
-        value = span_of(space, fit)
-        best, least, rises = (k, value, 0) if value < least else (best, least, rises + 1)
-        pressed = (np.abs(x.coef) >= p.cost for p, x in zip(fit.problems, fit.points, strict=True))
-        if rises == 2 or not (fit.problems[0].smooth or any(map(np.any, pressed))):
-            break
-    return best, least
-
-
 class _Walk:
-    """Fits along a path, each started from the nearest one before it."""
+    """Paths over C, one width after another. Each starts from the first fit of the last."""
 
     def __init__(self, space: WidthSpace) -> None:
         self.space = space
-        self.opening: Fit | None = None  # the last width's first fit
+        self.opening: Fit | None = None
 
-    def at_width(self, gamma: float, tol: float) -> tuple[Callable[[float], Fit], float]:
-        """A function that fits any C at this width, and the kernel's variance."""
-        scaled = self.space.scaled(np.array([gamma]))
-        fits: list[Fit] = []
+    def along(self, scaled: Scaled, Cs: Sequence[float] | Array, tol: float) -> Iterator[Fit]:
+        fits = self.space.path(scaled, Cs, tol, self.opening)
+        self.opening = next(fits)
+        return chain([self.opening], fits)
 
-        def fit_at(C: float) -> Fit:
-            fits.append(self.space.solve(scaled, C, tol, fits.pop() if fits else self.opening))
-            if self.opening is None or self.opening.scaled is not scaled:
-                self.opening = fits[-1]
-            return fits[-1]
-
-        return fit_at, max(scaled.moments.variances[0], 1e-6)
+    def at(self, gamma: float, C: float, tol: float) -> Fit:
+        return next(self.along(self.space.scaled(np.array([gamma])), [C], tol))
 
 
 def _minimise(
@@ -95,14 +71,14 @@ def _minimise(
 def by_span(
     space: WidthSpace, C: float | None, indices: range, stride: int
 ) -> dict[int, Candidate]:
-    walk, unit = _Walk(space), space.unit_weight
+    walk, unit = _Walk(space), space.sample.unit_weight
 
     def evaluate(index: int) -> Candidate:
         gamma = float(space.width(index))
-        fit_at, variance = walk.at_width(gamma, SEARCH_TOL)
-        Cs = STRENGTHS / (variance * unit) if C is None else np.array([C])
-        position, value = best_C(space, fit_at, Cs)
-        return Candidate(gamma, float(Cs[position]), value)
+        scaled = space.scaled(np.array([gamma]))
+        Cs = STRENGTHS / (max(scaled.moments.variances[0], 1e-6) * unit) if C is None else [C]
+        best, value = climb(walk.along(scaled, Cs, SEARCH_TOL), space.span)
+        return Candidate(gamma, float(best.recipe.C), value)
 
     return _minimise(evaluate, indices, stride, finest=max(stride // 4, 1), n_minima=1)
 
@@ -113,7 +89,7 @@ def _by_value(space: WidthSpace, criterion: str, C: float) -> tuple[dict[int, Ca
 
     def evaluate(index: int) -> Candidate:
         gamma = float(space.width(index))
-        fit = walk.at_width(gamma, min(space.recipe.tol, 1e-4))[0](C)
+        fit = walk.at(gamma, C, min(space.recipe.tol, 1e-4))
         if criterion == "objective":
             return Candidate(gamma, C, sum(solution.objective for solution in fit.solutions))
         recipe = replace(fit.recipe, bound=fit.recipe.bound or "tightest")
@@ -123,7 +99,7 @@ def _by_value(space: WidthSpace, criterion: str, C: float) -> tuple[dict[int, Ca
     stride, n_minima = (space.steps, 3) if criterion == "objective" else (2 * space.steps, 1)
     seen = _minimise(evaluate, space.indices(space.steps), stride, 1, n_minima)
     best = min(seen.values(), key=lambda candidate: candidate.value)
-    return seen, span_of(space, walk.at_width(best.gamma, SEARCH_TOL)[0](C))
+    return seen, space.span(walk.at(best.gamma, C, SEARCH_TOL))
 
 
 def search(space: WidthSpace, criterion: str, C: float | None) -> tuple[Candidate, WidthPath]:

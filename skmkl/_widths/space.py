@@ -1,6 +1,7 @@
 """The rows, their distances and the range of widths: what every family's search works on."""
 
 import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._fit.classes import Contests
+from .._fit.leave_one_out import leave_one_out
+from .._fit.paths import warm_path
 from .._fit.recipe import Recipe
 from .._fit.sample import Sample, build_sample
 from .._fit.solve import Fit, Report, Scaled, scale_kernels, solve
@@ -79,7 +82,6 @@ class WidthSpace:
         self.sample = _exact_part(self._base)
         source: Any = self.sample.gram.source
         self.rows = source.data.part(0)
-        self.unit_weight = float(self.sample.weights[self.sample.weights > 0].mean())
         self.base_width = float(source.kernel.parts_[0].kernel.gammas_[0])
         if automatic:
             self.ends = self.base_width / 4**4, self.base_width * 4**3
@@ -146,6 +148,14 @@ class WidthSpace:
         return solve(
             recipe, scaled, self.contests.problems(recipe, self.sample), self.report, start
         )
+
+    def path(
+        self, scaled: Scaled, Cs: Sequence[float] | Array, tol: float, start: Fit | None = None
+    ) -> Iterator[Fit]:
+        return warm_path(lambda C, last: self.solve(scaled, C, tol, last), Cs, start)
+
+    def span(self, fit: Fit) -> float:
+        return leave_one_out(fit, self.contests).smoothed
 
     def final_sample(self, kernel: MetricGaussian) -> Sample:
         sample = build_sample(replace(self.recipe, kernels=[("rbf", kernel)]), *self._given)
