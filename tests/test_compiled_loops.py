@@ -40,6 +40,23 @@ def test_every_question_to_a_gram(stored):
             np.testing.assert_allclose(ours, theirs, atol=1e-11)
 
 
+@pytest.mark.parametrize("rows_per_call", [1, 3, 6, 100])
+@pytest.mark.parametrize("count", [1, 2, 7, 12])
+def test_stored_rows_in_bands_of_any_length(monkeypatch, count, rows_per_call):
+    monkeypatch.setattr("skmkl._gram.stored._VALUES_PER_CALL", rows_per_call * count * len(GAMMAS))
+    X, rng = blobs(16)[0], np.random.default_rng(count)
+    stack = np.ascontiguousarray(gaussians(X, X, GAMMAS))
+    rows, kernels, coef = rng.permutation(16)[:count], np.array([4, 0]), rng.normal(size=count)
+    source, expected = StoredSource(stack, Resources()), stack[np.ix_(rows, rows, kernels)]
+    for ours, theirs in [
+        (source.fill(kernels, rows), expected),
+        (source.norms(kernels, rows, coef), np.einsum("i,ijm,j->m", coef, expected, coef)),
+        (source.combine(kernels, np.array([2.0, 3.0]), rows, None), expected @ [2, 3]),
+        (source.combine(kernels, np.array([2.0, 3.0]), rows, rows), expected @ [2, 3]),
+    ]:
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
 @pytest.mark.parametrize("width", [6, 40])
 def test_distances_between_far_clusters(width):
     X = np.random.default_rng(0).normal(size=(8, width)) + 1e9 * (np.arange(8) % 2)[:, None]

@@ -1,7 +1,8 @@
 """Grams held in memory, in the layout of precomputed input: (rows, rows, kernels).
 
 The caller's stack is therefore read where it lies. Its rows are contiguous across all kernels,
-so a product with a sparse vector streams through the support vectors' rows alone.
+so a product with a sparse vector streams through the support vectors' rows alone. The loops
+wait on memory, which serves four streams faster than one, so they read four rows at a time.
 """
 
 import numpy as np
@@ -18,11 +19,12 @@ _STRIP = 1024
 
 @compiled
 def _add_rows(flat: Array, rows: Array, coef: Array, out: Array) -> None:
-    """out += coef @ flat[rows], four rows at a time."""
+    """out += coef @ flat[rows]."""
     whole = len(rows) - len(rows) % 4
+    strip = _STRIP if len(coef) > 1 else flat.shape[1]  # it stays in cache for the next vector
     for i in range(0, whole, 4):
-        for start in range(0, flat.shape[1], _STRIP):
-            stop = start + _STRIP
+        for start in range(0, flat.shape[1], strip):
+            stop = start + strip
             r0, r1 = flat[rows[i], start:stop], flat[rows[i + 1], start:stop]
             r2, r3 = flat[rows[i + 2], start:stop], flat[rows[i + 3], start:stop]
             for v in range(len(coef)):
@@ -51,15 +53,24 @@ def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Ar
 
 
 @compiled
+def _band(first: int, stop: int) -> tuple[int, int, int, int]:
+    """Four positions in a row. The last before `stop` stands in for those beyond it."""
+    return first, min(first + 1, stop - 1), min(first + 2, stop - 1), min(first + 3, stop - 1)
+
+
+@compiled
 def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Array:
     """Some rows' share of the quadratic forms, from the upper triangle."""
     out = np.zeros(stack.shape[2])
-    for i in range(start, stop):
-        row = stack[rows[i]]
+    for i in range(start, stop, 4):
+        a, b, c, d = _band(i, stop)
+        r0, r1, r2, r3 = stack[rows[a]], stack[rows[b]], stack[rows[c]], stack[rows[d]]
+        c0, c1, c2, c3 = coef[a], coef[b] * (b > a), coef[c] * (c > b), coef[d] * (d > c)
         for j in range(i, len(rows)):
-            factor, entry = coef[i] * coef[j] * (1.0 if i == j else 2.0), row[rows[j]]
+            factor, column = coef[j] * (1.0 if j <= d else 2.0), rows[j]
+            e0, e1, e2, e3 = r0[column], r1[column], r2[column], r3[column]
             for k in range(len(out)):
-                out[k] += factor * entry[k]
+                out[k] += factor * (c0 * e0[k] + c1 * e1[k] + c2 * e2[k] + c3 * e3[k])
     return out
 
 
@@ -75,13 +86,19 @@ def _combine(
 ) -> None:
     """With skip >= 0, row i begins at column skip + i: the upper triangle."""
     width = np.uint64(stack.shape[2])
-    for i in range(len(rows)):
-        row, target = stack[rows[i]].ravel(), out[i]
+    flat = stack.reshape(len(stack), -1)
+    for i in range(0, len(rows), 4):
+        a, b, c, d = _band(i, len(rows))
+        r0, r1, r2, r3 = flat[rows[a]], flat[rows[b]], flat[rows[c]], flat[rows[d]]
         for j in range(0 if skip < 0 else skip + i, len(columns)):
-            base, total = np.uint64(columns[j]) * width, 0.0
+            base, t0, t1, t2, t3 = np.uint64(columns[j]) * width, 0.0, 0.0, 0.0, 0.0
             for k in range(len(kernels)):
-                total += weights[k] * row[base + np.uint64(kernels[k])]
-            target[j] = total
+                place, weight = base + np.uint64(kernels[k]), weights[k]
+                t0 += weight * r0[place]
+                t1 += weight * r1[place]
+                t2 += weight * r2[place]
+                t3 += weight * r3[place]
+            out[a, j], out[b, j], out[c, j], out[d, j] = t0, t1, t2, t3
 
 
 @compiled
@@ -111,12 +128,20 @@ def _gather(stack: Array, kernels: Array, rows: Array, columns: Array) -> Array:
 
 @compiled
 def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, out: Array) -> None:
-    for i in range(start, stop):
-        row = stack[rows[i]]
+    """Copy some rows of the upper triangle to both triangles of `out`."""
+    for i in range(start, stop, 4):
+        a, b, c, d = _band(i, stop)
+        r0, r1, r2, r3 = stack[rows[a]], stack[rows[b]], stack[rows[c]], stack[rows[d]]
         for j in range(i, len(rows)):
-            entry, upper, lower = row[rows[j]], out[i, j], out[j, i]
+            e0, e1, e2, e3 = r0[rows[j]], r1[rows[j]], r2[rows[j]], r3[rows[j]]
+            t0, t1, t2, t3 = out[j, a], out[j, b], out[j, c], out[j, d]
             for k in range(len(kernels)):
-                upper[k] = lower[k] = entry[np.uint64(kernels[k])]
+                m = np.uint64(kernels[k])
+                t0[k], t1[k], t2[k], t3[k] = e0[m], e1[m], e2[m], e3[m]
+            for above in range(i, min(d + 1, j)):
+                lower, upper = out[j, above], out[above, j]
+                for k in range(len(kernels)):
+                    upper[k] = lower[k]
 
 
 class StoredSource(Source):

@@ -15,7 +15,7 @@ from .weight_sets import WeightSet
 # A sparse solution on more kernels than this is sought among a few at a time.
 MANY_KERNELS = 100
 _N_FIRST, _N_WORST, _N_SPREAD = 64, 28, 24
-_ROUND_SHARE = 0.1  # of the gap, which one round may leave
+_ROUND_SHARE = 0.1  # of the gap, which one round may leave; near the end, the gap's square
 # A problem of more rows than this is first solved on one row in `_THINNING`.
 _MANY_ROWS, _THINNING = 6000, 6
 
@@ -102,9 +102,8 @@ def _on_few_kernels(
         active = np.union1d(
             np.flatnonzero(weights), _entering(total_norms(problems, start.points), weights)
         )
-        inner = Settings(
-            max(settings.tol / 2, min(start.gap, 1.0) * _ROUND_SHARE), settings.max_iter - n_iter
-        )
+        goal = min(_ROUND_SHARE, _ROUND_SHARE * start.gap, start.gap**2)
+        inner = Settings(max(settings.tol / 2, goal), settings.max_iter - n_iter)
         some = gram.select(active).for_repeated_use()
         part = descend(some, problems, weight_set, inner, replace(start, weights=weights[active]))
         start = None
