@@ -1,7 +1,7 @@
 """The multiple kernel classifier, with C and p chosen along a warm-started path."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -41,6 +41,20 @@ def _path(
         return solve(candidate, scaled, contests.problems(candidate, sample), start=start)
 
     return zip(order, warm_path(fit_from, order), strict=True)
+
+
+def _score(scorer: Callable, model: Any, X: Any, y: Array, weights: Array | None) -> float:
+    if weights is None:
+        return scorer(model, X, y)
+    try:
+        return scorer(model, X, y, sample_weight=weights)
+    except TypeError as error:
+        if "sample_weight" not in str(error):
+            raise
+        raise TypeError(
+            "fit was given sample_weight, but scoring does not take it. Give the scorer or its "
+            "metric a sample_weight argument, which it may ignore."
+        ) from error
 
 
 @documented
@@ -226,12 +240,12 @@ class MultiKernelSVCCV(KernelClassifier):
         scorer = check_scoring(model, self.scoring)
         if not getattr(scorer, "reads_bounds", False):
             recipe = replace(recipe, bound=None)
-        options = {} if (weights == 1).all() else {"sample_weight": weights[test]}
+        test_weights = None if (weights == 1).all() else weights[test]
         X_test, results, started = take_rows(X, test), np.empty((2, len(grid))), time.perf_counter()
         for k, fit in _path(recipe, sample, model._plan(recipe, sample), grid):
             model.set_params(**grid[k])._adopt(fit, inputs.layout_of(X))
             results[1, k] = time.perf_counter() - started
-            results[0, k] = scorer(model, X_test, self.classes_[codes[test]], **options)
+            results[0, k] = _score(scorer, model, X_test, self.classes_[codes[test]], test_weights)
             started = time.perf_counter()
         return results
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import blobs, mixed_stack
 from pytest import approx
 from sklearn.feature_selection import SelectKBest
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold
 
 from skmkl import BoundScorer, FullSampleSplit, MultiKernelSVC, MultiKernelSVCCV
@@ -73,3 +74,15 @@ def test_span():
 def test_bad_parameters_are_named(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         MultiKernelSVCCV(**options).fit(*blobs(20))
+
+
+@pytest.mark.parametrize(
+    "scoring",
+    [lambda model, X, y: model.score(X, y), make_scorer(lambda y, guess: np.mean(y == guess))],
+)
+def test_a_scorer_that_takes_no_weights(scoring):
+    X, y = blobs(40)
+    model = MultiKernelSVCCV(Cs=[1], ps=[1], scoring=scoring)
+    assert model.fit(X, y).best_score_ == MultiKernelSVCCV(Cs=[1], ps=[1]).fit(X, y).best_score_
+    with pytest.raises(TypeError, match="scoring does not take it"):
+        model.fit(X, y, sample_weight=1 + np.arange(40) % 2)
