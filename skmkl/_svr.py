@@ -13,15 +13,17 @@ from ._fit.leave_one_out import leave_one_out_rmse
 from ._fit.paths import SEARCH_TOL, climb, warm_path
 from ._fit.recipe import Recipe
 from ._fit.sample import Sample, build_sample
-from ._fit.solve import Fit, Report, scale_kernels, solve
+from ._fit.solve import Fit, Report, Scaled, scale_kernels, solve
 from ._solvers.problem import Problem, Squared
-from ._utils.arrays import Array
+from ._utils.arrays import Array, spread
 from ._utils.parameters import check_number, check_option
 
 # C sqrt(n), for targets of unit spread. Coefficients of size C and random sign give f about that
 # norm, so the first value can hardly fit noise. The first few fits may all be near the constant.
 _STRENGTHS = 3.0 ** np.arange(-1, 9)
 _N_ALWAYS_TRIED = 4
+# An approximated fit gains little from a warm start, so its C is chosen on this many rows.
+_SEARCH_ROWS = 2048
 
 
 @documented
@@ -34,7 +36,8 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     C : float or "auto", default="auto"
         The weight of the loss against the squared norm, as in ``SVR``. "auto" chooses it, from
         about five warm-started fits, by the span estimate of the leave-one-out squared error.
-        With ``scaling=None`` "auto" is 1, so that one kernel reproduces ``SVR``.
+        With `approximation_rank` they are on at most 2,048 of the rows. With ``scaling=None``
+        "auto" is 1, so that one kernel reproduces ``SVR``.
     epsilon : float, default=0.1
         Residuals up to this size cost nothing. Unused with the squared error.
     loss : {"epsilon_insensitive", "squared_error"}, default="epsilon_insensitive"
@@ -113,35 +116,37 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         check_number("C", self.C, "(0, inf)", also=["auto"])
         return super()._parameters() | {"C": 1.0 if self.C == "auto" else self.C}
 
-    def _problem(self, sample: Sample, C: float) -> Problem:
-        rows = np.flatnonzero(sample.weights)
+    def _problem(self, sample: Sample, rows: Array, C: float) -> Problem:
         parts = rows, sample.y[rows], np.zeros(len(rows)), C * sample.weights[rows]
         if self.loss == "squared_error":
             return Squared(*parts, self.fit_intercept)
         return Problem(*parts, self.fit_intercept, epsilon=float(self.epsilon))
 
-    def _candidates(self, sample: Sample) -> Array:
-        """Values of C that follow the units of the targets and of the weights."""
-        problem = self._problem(sample, 1.0)
-        unit = 1.0 if problem.smooth else problem.unit
-        return _STRENGTHS * unit / (sample.unit_weight * np.sqrt(len(problem.rows)))
+    def _search(self, recipe: Recipe, scaled: Scaled, rows: Array, report: Report | None) -> Fit:
+        """A rough fit at the best of some C that follow the units of the targets and weights."""
+        sample, rough = scaled.sample, replace(recipe, tol=max(recipe.tol, SEARCH_TOL))
+
+        def fit_from(C: float, start: Fit | None) -> Fit:
+            problems = [self._problem(sample, rows, C)]
+            return solve(replace(rough, C=C), scaled, problems, report, start)
+
+        problem = self._problem(sample, rows, 1.0)
+        unit = (1.0 if problem.smooth else problem.unit) / sample.unit_weight
+        fits = warm_path(fit_from, _STRENGTHS * unit / np.sqrt(len(rows)))
+        return climb(fits, leave_one_out_rmse, at_least=_N_ALWAYS_TRIED)[0]
 
     def _learn(self, recipe: Recipe, X: Any, y: Any, weights: Array, report: Report | None) -> Fit:
         check_number("epsilon", self.epsilon, "[0, inf)")
         check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform", "alignment"))
         sample = build_sample(recipe, X, inputs.target_vector(self, y, X, np.float64), weights)
-        scaled = scale_kernels(recipe, sample)
-
-        def fit_from(C: float, start: Fit | None, tol: float = max(recipe.tol, SEARCH_TOL)) -> Fit:
-            problems = [self._problem(sample, C)]
-            return solve(replace(recipe, C=C, tol=tol), scaled, problems, report, start)
-
-        best = None
+        scaled, rows, start = scale_kernels(recipe, sample), np.flatnonzero(sample.weights), None
         if self.C == "auto" and recipe.scaling is not None:
-            fits = warm_path(fit_from, self._candidates(sample))
-            best, _ = climb(fits, leave_one_out_rmse, at_least=_N_ALWAYS_TRIED)
-        self.C_ = float(recipe.C if best is None else best.recipe.C)
-        return fit_from(self.C_, best, recipe.tol)
+            some = rows[spread(len(rows), _SEARCH_ROWS)] if sample.gram.is_low_rank else rows
+            best = self._search(recipe, scaled, some, report)
+            recipe = replace(recipe, C=best.recipe.C)
+            start = best if len(some) == len(rows) else None
+        self.C_ = float(recipe.C)
+        return solve(recipe, scaled, [self._problem(sample, rows, self.C_)], report, start)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MultiKernelSVR":
         """Learn the kernel and the function.

@@ -61,6 +61,16 @@ def test_automatic_C_gives_the_fit_at_that_C(loss, rank):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+def test_automatic_C_from_some_rows_is_used_on_all(monkeypatch, loss):
+    model = MultiKernelSVR(loss=loss, approximation_rank=30, tol=1e-7)
+    from_all = model.fit(X, Y).C_
+    monkeypatch.setattr("skmkl._svr._SEARCH_ROWS", 40)
+    given = clone(model).set_params(C=model.fit(X, Y).C_).fit(X, Y)
+    assert np.log(model.C_ / from_all / np.sqrt(2)) / np.log(3) == approx(0, abs=2.2)
+    assert from_all != model.C_ and model.objective_ == approx(given.objective_)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
 def test_automatic_C_falls_with_the_noise_and_predicts_better(loss):
     clean, noisy = (MultiKernelSVR(loss=loss).fit(*sine(300, noise, 0)) for noise in (0.02, 1.5))
     fixed = MultiKernelSVR(loss=loss, C=1).fit(*sine(300, 1.5, 0))

@@ -74,8 +74,10 @@ def _left_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, bool
 
 def leave_one_out_rmse(fit: Fit) -> float:
     """The span estimate of a regression's root mean squared error."""
-    (problem,), (scores,) = fit.problems, _left_out_scores(fit)[0]
-    residuals = problem.target - scores[problem.rows]
+    (problem,), (point,) = fit.problems, fit.points
+    scores = np.zeros((1, fit.scaled.gram.n_rows))  # those of other rows are not needed
+    scores[0, problem.rows] = point.scores
+    residuals = problem.target - _left_out_scores(fit, scores)[0][0, problem.rows]
     return float(np.sqrt(np.average(residuals**2, weights=problem.cost)))
 
 
