@@ -43,9 +43,11 @@ def _peak_gigabytes():
 
 def _measure_model(model, X, y, test):
     if isinstance(model, MultiKernelSVC):  # load the compiled code
-        MultiKernelSVC(cache_size=0.1, approximation_rank=model.approximation_rank).fit(
-            X[:200], np.arange(200) % 2
-        )
+        for cache_size in (0.1, 10):
+            small = MultiKernelSVC(
+                cache_size=cache_size, approximation_rank=model.approximation_rank
+            )
+            small.fit(X[:200], np.arange(200) % 2)
     seconds = timed(model.fit, X, y)[1]
     result = {"seconds": seconds, "GB": _peak_gigabytes()}
     if test is not None:
@@ -137,7 +139,7 @@ def _plot(frame, path):
 
 def table(options):
     """against rows and against kernels, beside the peers, on generated rows"""
-    sizes = [("rows", count, 6) for count in ((150, 300) if options.quick else (250, 500, 5000))]
+    sizes = [("rows", count, 6) for count in ((150, 300) if options.quick else (250, 1000, 4000))]
     sizes += [("kernels", 300, count) for count in ((10, 30) if options.quick else (10, 100, 1000))]
     available = [name for name, (module, _) in STORED_PEERS.items() if peers.installed(module)]
     records = []
@@ -145,8 +147,9 @@ def table(options):
         (X, y), gammas = generated(count), np.geomspace(4.0**-3, 4.0**2, n_kernels) / 20
         ours = MultiKernelSVC([GaussianBank(gammas)], scaling=None, bound=None)
         results = {"skmkl": measure(ours, X, y), "SVC (one kernel)": measure(SVC(), X, y)}
-        if count <= 500 and n_kernels <= 100:  # beyond that the peers take minutes
-            results |= {name: alone(_measure_peer, name, gammas, X, y) for name in available}
+        for name in available:
+            if count <= 1000 or name != "himalaya":  # its time is cubic in the rows
+                results[name] = alone(_measure_peer, name, gammas, X, y)
         size = {"varied": varied, "rows": count, "kernels": n_kernels}
         records += [size | {"method": name} | result for name, result in results.items()]
     frame = pd.DataFrame(records)
