@@ -42,12 +42,14 @@ def _peak_gigabytes():
 
 
 def _measure_model(model, X, y, test):
-    if isinstance(model, MultiKernelSVC):  # load the compiled code
+    """Small fits first pay for lazy imports, and load the compiled code."""
+    if isinstance(model, MultiKernelSVC):
         for cache_size in (0.1, 10):
             small = MultiKernelSVC(
                 cache_size=cache_size, approximation_rank=model.approximation_rank
             )
             small.fit(X[:200], np.arange(200) % 2)
+    SVC().fit(X[:200], np.arange(200) % 2)
     seconds = timed(model.fit, X, y)[1]
     result = {"seconds": seconds, "GB": _peak_gigabytes()}
     if test is not None:
