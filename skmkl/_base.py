@@ -21,7 +21,7 @@ from ._fit.recipe import Recipe
 from ._fit.solve import Fit, Report, indefinite_message
 from ._utils.arrays import Array
 from ._utils.blas import single_threaded_blas
-from ._utils.parameters import check_option
+from ._utils.parameters import check_number, check_option
 from ._utils.resources import Resources
 from ._utils.tables import is_distributed, n_rows
 
@@ -39,6 +39,7 @@ class KernelMachine(BaseEstimator):
 
     _losses: ClassVar[tuple[str, ...]] = ("hinge",)
     _bounds: ClassVar[tuple[str | None, ...]] = ("chaos", None)
+    _chooses_C: ClassVar[bool] = False  # whether C may be "auto"
     n_jobs: int | None
     kernels: Any
 
@@ -51,7 +52,12 @@ class KernelMachine(BaseEstimator):
         self.chaos_complexity_ = float(class_draws(fit).complexity(fit.recipe.class_p))
 
     def _parameters(self) -> dict[str, Any]:
-        return super().get_params(deep=False)
+        parameters = super().get_params(deep=False)
+        if self._chooses_C:
+            check_number("C", parameters["C"], "(0, inf)", also=["auto"])
+            if parameters["C"] == "auto":
+                parameters["C"] = 1.0  # until `_learn` chooses one
+        return parameters
 
     def _recipe(self) -> Recipe:
         parameters = self._parameters()

@@ -99,6 +99,8 @@ class GaussianWidthSVC(KernelClassifier):
     True
     """
 
+    _chooses_C = True
+
     def __init__(
         self,
         *,
@@ -153,7 +155,7 @@ class GaussianWidthSVC(KernelClassifier):
         self.random_state = random_state
 
     def _parameters(self) -> dict[str, Any]:
-        check_number("C", self.C, "(0, inf)", also=["auto"])
+        parameters = super()._parameters()
         check_option("family", self.family, tuple(_CRITERIA))
         check_option(
             f"criterion, with family={self.family!r},",
@@ -162,7 +164,7 @@ class GaussianWidthSVC(KernelClassifier):
         )
         check_number("rank", self.rank, "[1, inf)", integer=True, also=[None])
         check_number("shrinkage", self.shrinkage, "[0, inf)", also=["auto"])
-        return super()._parameters() | {"C": 1.0 if self.C == "auto" else self.C}
+        return parameters
 
     def _learn(self, recipe: Recipe, X: Any, y: Any, weights: Array, report: Report | None) -> Fit:
         codes = self._encode(X, y)

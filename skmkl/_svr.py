@@ -68,6 +68,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     """
 
     _losses = ("epsilon_insensitive", "squared_error")
+    _chooses_C = True
 
     def __init__(
         self,
@@ -111,10 +112,6 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         self.n_jobs = n_jobs
         self.verbose = verbose
         self.random_state = random_state
-
-    def _parameters(self) -> dict[str, Any]:
-        check_number("C", self.C, "(0, inf)", also=["auto"])
-        return super()._parameters() | {"C": 1.0 if self.C == "auto" else self.C}
 
     def _problem(self, sample: Sample, rows: Array, C: float) -> Problem:
         parts = rows, sample.y[rows], np.zeros(len(rows)), C * sample.weights[rows]

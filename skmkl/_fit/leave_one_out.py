@@ -1,5 +1,6 @@
 """A fit's scores on its training rows, with and without each row."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,11 +51,10 @@ class LeaveOneOut:
         return float(self.shares @ expit(-SHARPNESS * self.margins))
 
 
-def _left_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, bool]:
-    """Each problem's estimated score of each row, had the fit not seen it; whether all is exact."""
+def _shifts(fit: Fit) -> Iterator[tuple[Array, bool]]:
+    """For each problem, how far its rows' scores fall without them, and whether that is exact."""
     recipe = fit.recipe
-    scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
-    p, exact, k = recipe.p if recipe.l1_ratio is None else 2 - recipe.l1_ratio, True, 0
+    p = recipe.p if recipe.l1_ratio is None else 2 - recipe.l1_ratio
     for solution in fit.solutions:
         used = solution.weights != 0
         norms = total_norms(solution.problems, solution.points)[used]
@@ -64,26 +64,23 @@ def _left_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, bool
                 response = weight_response(
                     point.parts, solution.weights[used], norms / problem.importance, p
                 )
-            shifts, whole = leave_one_out_shifts(
-                fit.scaled.gram, problem, point, solution.weights, response
-            )
-            scores[k, problem.rows] -= shifts
-            exact, k = exact and whole, k + 1
-    return scores, exact
+            yield leave_one_out_shifts(fit.scaled.gram, problem, point, solution.weights, response)
 
 
 def leave_one_out_rmse(fit: Fit) -> float:
     """The span estimate of a regression's root mean squared error."""
-    (problem,), (point,) = fit.problems, fit.points
-    scores = np.zeros((1, fit.scaled.gram.n_rows))  # those of other rows are not needed
-    scores[0, problem.rows] = point.scores
-    residuals = problem.target - _left_out_scores(fit, scores)[0][0, problem.rows]
+    (problem,), (point,), (shifts, _) = fit.problems, fit.points, next(_shifts(fit))
+    residuals = problem.target - (point.scores + fit.intercepts[0] - shifts)
     return float(np.sqrt(np.average(residuals**2, weights=problem.cost)))
 
 
 def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> LeaveOneOut:
     """A classifier's estimate. `scores` are the `training_scores`, if the caller has them."""
-    sample, (scores, exact) = fit.scaled.sample, _left_out_scores(fit, scores)
+    sample, exact = fit.scaled.sample, True
+    scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
+    for row, problem, (shifts, whole) in zip(scores, fit.problems, _shifts(fit), strict=True):
+        row[problem.rows] -= shifts
+        exact = exact and whole
     rows = np.flatnonzero(sample.weights)
     y, scores, shares = sample.y[rows], scores[:, rows], sample.weights[rows] / sample.weights.sum()
     labels = np.array([contests.labels(k, y) for k in range(len(scores))])

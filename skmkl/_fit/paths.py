@@ -36,9 +36,10 @@ def climb(
     best, least, rises = None, np.inf, 0
     for count, fit in enumerate(fits, 1):
         value = error(fit)
-        best, least, rises = (
-            (fit, value, 0) if best is None or value < least else (best, least, rises + 1)
-        )
+        if best is None or value < least:
+            best, least, rises = fit, value, 0
+        else:
+            rises += 1
         if (rises >= 2 and count >= at_least) or not _feels_C(fit):
             break
     assert best is not None

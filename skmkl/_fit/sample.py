@@ -47,7 +47,8 @@ class Sample:
     @property
     def unit_weight(self) -> float:
         """The mean weight of the distinct rows that have any."""
-        return float(self.weights[self.weights > 0].mean())
+        weights = self.weights
+        return float(weights[weights > 0].mean())
 
     def reweighted(self, row_weights: Array) -> "Sample":
         return replace(self, row_weights=row_weights)
