@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from . import _persistence
+from ._data.tables import is_distributed, n_rows
 from ._fit import entries, inputs
 from ._fit.guarantees import class_draws
 from ._fit.importances import view_variances
@@ -23,7 +24,6 @@ from ._utils.arrays import Array
 from ._utils.blas import single_threaded_blas
 from ._utils.parameters import check_number, check_option
 from ._utils.resources import Resources
-from ._utils.tables import is_distributed, n_rows
 
 
 def first_column(scores: Array) -> Array:

@@ -9,9 +9,9 @@ from sklearn.model_selection import BaseCrossValidator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ._data.tables import n_rows
 from ._utils.arrays import Array
 from ._utils.parameters import check_number, check_option
-from ._utils.tables import n_rows
 from .bounds import holdout_bound
 
 _CRITERIA = ("span", "generalization", "chaos", "pac_bayes", "holdout")

@@ -12,6 +12,7 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
 from ._classifier import KernelClassifier
+from ._data.tables import is_distributed, take_rows
 from ._docs import documented
 from ._fit import inputs
 from ._fit.classes import Contests
@@ -24,7 +25,6 @@ from ._fit.solve import Fit, Report, Search, scale_kernels, solve
 from ._svc import MultiKernelSVC
 from ._utils.arrays import Array
 from ._utils.parameters import check_number, check_numbers
-from ._utils.tables import is_distributed, take_rows
 
 
 def _path(

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ._data.columns import is_missing
 from ._gram import Gram, StoredSource
 from ._gram.moments import check_kernels, find_indefinite, measure
 from ._solvers.newton import at_fixed_weights
@@ -12,7 +13,6 @@ from ._solvers.records import Settings
 from ._solvers.weighting import nearest_points
 from ._utils.arrays import Array
 from ._utils.resources import Resources
-from ._utils.tables import is_missing
 from .bounds._checks import check_array
 
 __all__ = ["alignment", "margin", "radius"]

@@ -10,7 +10,7 @@ from pytest import approx
 from sklearn.base import clone
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVCCV, MultiKernelSVR
-from skmkl._gram.distributed import DaskBlocks
+from skmkl._data.distributed import DaskBlocks
 
 pytestmark = pytest.mark.xdist_group("dask")
 

@@ -13,6 +13,7 @@ import skmkl
 ROOT = Path(skmkl.__file__).parent
 LAYERS = [
     ["_utils", "_docs", "_persistence"],
+    ["_data"],
     ["kernels"],
     ["_gram"],
     ["_solvers"],

@@ -8,10 +8,12 @@ import numpy as np
 from scipy import sparse
 from scipy.special import bdtrc, gammaln
 
-from .._gram.distributed import DaskBlocks
+from .._data.columns import column_kinds
+from .._data.distributed import DaskBlocks
+from .._data.hashing import row_keys, scramble
+from .._data.numeric import as_floats
+from .._data.tables import is_distributed, take_columns, take_rows
 from .._utils.arrays import Array, spread
-from .._utils.hashing import row_keys, scramble
-from .._utils.tables import as_floats, column_kinds, is_distributed, take_columns, take_rows
 
 _SKETCH_SIZE = 512
 # At most this share of honest splits is mistaken for an overlap; none, if no row repeats.
@@ -32,7 +34,7 @@ def _resolution(X: Any) -> float:
     """
     if isinstance(X, list) or is_distributed(X):
         return 0.0
-    numeric = tuple(np.flatnonzero(column_kinds(X) == "n").tolist())
+    numeric = tuple(np.flatnonzero(column_kinds(X) == "number").tolist())
     if not numeric:
         return 0.0
     some = take_rows(X, spread(X.shape[0], 16))

@@ -6,18 +6,18 @@ import numpy as np
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from .._gram.distributed import row_chunks
-from .._utils.arrays import Array
-from .._utils.tables import (
+from .._data.columns import is_missing
+from .._data.distributed import row_chunks
+from .._data.tables import (
     add_empty_columns,
     as_list,
     as_table,
     is_distributed,
     is_frame,
-    is_missing,
     n_rows,
     unmasked,
 )
+from .._utils.arrays import Array
 from . import entries
 from .precomputed import as_stack, check_shape
 from .recipe import Recipe

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
+from .._data.selection import ColumnFinder
 from .._gram import Gram
 from .._utils.arrays import Array, spread
 from .._utils.resources import require_memory
-from .._utils.tables import resolve_columns
 from ..kernels import Kernel
 from ..kernels._joined import blaming
 from .entries import Entry
@@ -73,7 +73,9 @@ class PrecomputedViews(Views):
                     raise ValueError(
                         'Give its positions on the last axis: (name, "precomputed", [0]).'
                     )
-                chosen = resolve_columns(stack[0], slice(None) if positions is None else positions)
+                chosen = ColumnFinder(stack[0]).find(
+                    slice(None) if positions is None else positions
+                )
                 if chosen == ():
                     raise ValueError('Its entry selects no kernels. Check it, or use "drop".')
             groups.append(np.atleast_1d(chosen))

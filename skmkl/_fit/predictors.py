@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from .. import _persistence
+from .._data.errors import abridged
+from .._data.tables import as_list, as_table, is_frame
 from .._gram import FeatureSource
 from .._gram.low_rank import evaluate_expansions
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
-from .._utils.tables import abridged, as_list, as_table, is_frame
 from ..kernels._joined import Bundle, Joined
 from .inputs import restore_absent_views
 from .precomputed import PrecomputedViews, as_stack, check_shape

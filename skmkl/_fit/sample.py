@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from .._data.distributed import DaskBlocks
+from .._data.hashing import scramble
+from .._data.numeric import as_floats, column_moments
+from .._data.tables import is_distributed, take_rows
 from .._gram import FeatureMap, FeatureSource, Gram, KernelSource, StoredSource
-from .._gram.distributed import DaskBlocks
 from .._gram.low_rank import Blocks, LocalBlocks
 from .._gram.scaling import TAIL_ROWS
 from .._utils.arrays import Array, spread
-from .._utils.hashing import scramble
 from .._utils.resources import require_memory
-from .._utils.tables import as_floats, column_moments, is_distributed, take_rows
 from ..bounds._chaos import check_draws
 from . import entries
 from .precomputed import PrecomputedViews, twin_keys

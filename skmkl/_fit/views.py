@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from .._data.hashing import row_keys
+from .._data.selection import ColumnFinder
+from .._data.tables import take_columns
 from .._utils.arrays import Array
-from .._utils.hashing import row_keys
-from .._utils.tables import resolve_columns, take_columns
 from ..kernels import RBF, Kernel
 from ..kernels._joined import Columns, Joined, Part, blaming
 from ..kernels._missing import MeanImputed
@@ -52,7 +53,7 @@ def _selection(entry: Entry, X: Any) -> Columns:
     if entry.columns is None:
         return None
     with blaming(entry.name):
-        columns = resolve_columns(X, entry.columns)
+        columns = ColumnFinder(X).find(entry.columns)
         if columns == ():
             raise ValueError('Its entry selects no columns. Check the selection, or use "drop".')
     return columns

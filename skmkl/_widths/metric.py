@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize
 
+from .._data.numeric import column_moments
 from .._fit.solve import Fit
 from .._utils.arrays import Array, chunks
 from .._utils.resources import require_memory
-from .._utils.tables import column_moments
 from ..kernels._distances import dense
 from ..kernels._widths import index_cost, lattice_index, lattice_width
 from .single import Candidate, by_span

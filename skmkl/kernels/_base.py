@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from .._data.columns import as_objects
+from .._data.numeric import as_numeric
+from .._data.tables import n_rows
 from .._utils.arrays import Array, chunks
-from .._utils.tables import as_numeric, as_objects, n_rows
 
 
 class Kernel(BaseEstimator):
@@ -114,7 +117,7 @@ def require_fitted(kernel: Kernel, attribute: str) -> None:
 
 def checked(values: Any, A: Any, B: Any) -> Array:
     """What a kernel returned, as a finite, writable float matrix of the right shape."""
-    values = values.toarray() if hasattr(values, "toarray") else values
+    values = values.toarray() if sparse.issparse(values) else values
     if np.iscomplexobj(values):
         raise ValueError("It returned complex values. A kernel's values must be real.")
     values = np.require(np.asarray(values), np.float64, "W")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from .._data.numeric import column_moments
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number
-from .._utils.tables import column_moments
 from ._base import Kernel
 from ._distances import dense, squared_norms
 from ._radial import ScaledKernel

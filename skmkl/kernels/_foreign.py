@@ -5,10 +5,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from narwhals.dependencies import is_pandas_dataframe
 from scipy import sparse
 
+from .._data.columns import as_objects, column_kinds, is_missing
+from .._data.numeric import as_numeric
+from .._data.tables import as_2d, as_frame, is_frame, is_list_like
 from .._utils.arrays import Array
-from .._utils.tables import as_2d, as_numeric, as_objects, column_kinds, is_frame, is_missing
 from ._base import Kernel
 from ._distances import dense
 
@@ -29,11 +32,11 @@ class Function(Kernel):
         if self.on_lists_:
             return as_objects(X)
         table = as_2d(X)
-        if (column_kinds(table) == "n").all():
+        if (column_kinds(table) == "number").all():
             values = as_numeric(table)
         else:
-            values = np.asarray(table.to_numpy() if is_frame(table) else table)
-        return values[:, 0] if len(X.shape) == 1 else values
+            values = as_frame(table).to_numpy() if is_frame(table) else table
+        return values[:, 0] if is_list_like(X) else values
 
     def evaluate(self, A: Any, B: Any) -> Array:
         values = self.function(*((list(A), list(B)) if self.on_lists_ else (A, B)))
@@ -90,7 +93,7 @@ class Lookup(Kernel):
         shape = np.shape(self.matrix)
         if len(shape) != 2 or shape[0] != shape[1] or sparse.issparse(self.matrix):
             raise ValueError(f"Lookup needs a dense square matrix; got shape {shape}.")
-        if hasattr(self.matrix, "iloc"):
+        if is_pandas_dataframe(self.matrix):
             index, columns = self.matrix.index, self.matrix.columns
             if not index.is_unique or list(map(str, index)) != list(map(str, columns)):
                 raise ValueError(
@@ -116,7 +119,7 @@ class Lookup(Kernel):
                 'entry: (name, Lookup(matrix), "id").'
             )
         ids = as_objects(X)
-        if hasattr(self.matrix, "iloc"):
+        if is_pandas_dataframe(self.matrix):
             rows = self.matrix.index.get_indexer(ids)
         else:
             numbers = as_numeric(X)[:, 0]

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .._data.errors import ColumnError
+from .._data.tables import Columns, is_frame, n_rows, select_each
 from .._utils.arrays import Array
-from .._utils.tables import ColumnError, is_frame, n_rows, take_columns
 from ._base import Kernel
-
-Columns = int | tuple[int, ...] | None
 
 
 @dataclass
@@ -29,14 +28,14 @@ def blaming(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]
     """Put a kernel's name on any error that it raises."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, Warning):
         raise
     except Exception as error:
         if isinstance(error, ColumnError):
             labels = error.labels
             if columns is not None and not is_frame(X):  # from the selection's positions to X's
                 labels = np.atleast_1d(columns)[labels].tolist()
-            raise ColumnError(labels, error.problem, f"Kernel {name!r}: {error.context}") from error
+            raise type(error)(labels, error.problem, f"Kernel {name!r}: {error.context}") from error
         message = f"Kernel {name!r}: {error}"
         if isinstance(error, TypeError):
             raise TypeError(message) from error
@@ -96,11 +95,10 @@ class Joined(Kernel):
         return self
 
     def prepare(self, X: Any) -> Bundle:
-        selections: dict[Columns, Any] = {}
+        distinct = list(dict.fromkeys(part.columns for part in self.parts_))
+        selections = dict(zip(distinct, select_each(X, distinct), strict=True))
         prepared = []
         for part in self.parts_:
-            if part.columns not in selections:
-                selections[part.columns] = take_columns(X, part.columns)
             with blaming(part.name, part.columns, X):
                 prepared.append(part.kernel.prepare(selections[part.columns]))
         return Bundle(prepared, np.arange(n_rows(X)))

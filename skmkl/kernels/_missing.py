@@ -1,14 +1,32 @@
 """Rows that lack a whole view."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from .._data.columns import missing_rows
+from .._data.errors import MissingValueError
+from .._data.tables import n_rows, take_rows
 from .._utils.arrays import Array, chunks
-from .._utils.tables import missing_rows, n_rows, take_rows
 from ._base import Kernel
 from ._joined import Bundle
 from ._wrappers import Wrapper
+
+
+@contextmanager
+def _partly_missing() -> Iterator[None]:
+    """The usual advice on gaps is to set the option that brought us here."""
+    try:
+        yield
+    except MissingValueError as error:
+        raise MissingValueError(
+            error.labels,
+            "contain NaN or None in rows that have the rest of the view, and only a wholly absent "
+            "view is ignored. Fill those gaps, for example with Transformed(SimpleImputer()).",
+            error.context,
+        ) from None
 
 
 class MeanImputed(Wrapper):
@@ -27,9 +45,10 @@ class MeanImputed(Wrapper):
             raise ValueError("Its view is missing in every training row. Drop the entry.")
         X = take_rows(X, present)
         weights = np.ones(len(present)) if sample_weight is None else sample_weight[present]
-        self.kernel.fit(X, None if y is None else y[present], weights)
+        with _partly_missing():
+            self.kernel.fit(X, None if y is None else y[present], weights)
+            self.training_ = self.kernel.prepare(X)[np.arange(len(present))]
         self._adopt(self.kernel, "the mean that stands for a missing view")
-        self.training_ = self.kernel_.prepare(X)[np.arange(len(present))]
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._against_mean(self.training_)
         return self
@@ -52,7 +71,8 @@ class MeanImputed(Wrapper):
         if absent.all():
             rows = self.training_
         else:
-            rows = self.kernel_.prepare(take_rows(X, np.flatnonzero(~absent)))
+            with _partly_missing():
+                rows = self.kernel_.prepare(take_rows(X, np.flatnonzero(~absent)))
             means[~absent] = self._against_mean(rows)
         stand_ins = np.maximum(np.cumsum(~absent) - 1, 0)
         return Bundle([rows[stand_ins], absent, means], np.arange(len(absent)))

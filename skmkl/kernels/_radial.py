@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
+from .._data.errors import ColumnError
+from .._data.numeric import as_numeric, column_moments
+from .._data.tables import as_2d, column_labels, n_rows
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number, check_numbers
-from .._utils.tables import ColumnError, as_2d, as_numeric, column_labels, column_moments, n_rows
 from ._base import Kernel, require_fitted
 from ._distances import chi_squared, dense, manhattan, squared_euclidean
-from ._encoding import TableEncoder
+from ._encoding import OneHotEncoding
 from ._exponentials import exp_combine, exp_products, exp_stack
 from ._widths import rounded_width, scale_cautions
 
@@ -214,14 +216,16 @@ class GaussianBank(RadialKernel):
         self.exponents = exponents
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
-        self.encoder_ = TableEncoder(X)
-        self.uncovered = self.encoder_.uncovered
+        self.encoder_ = OneHotEncoding(X)
+        self.uncovered = ("the levels of categorical columns",) if self.encoder_.levels else ()
+        self.cautions = self.encoder_.cautions
         if self.gammas is None:
             check_numbers("exponents", self.exponents, "[-100, 100]")
             variances = column_moments(self.prepare(X), sample_weight)[1]
             base, self.description_length = rounded_width(variances.sum())
             self.gammas_ = base * 4.0 ** np.array(self.exponents, dtype=np.float64)
-            self.cautions = scale_cautions(X, self.encoder_.column_variances(variances))
+            spreads = self.encoder_.column_variances(variances)
+            self.cautions = scale_cautions(X, spreads) + self.cautions
         else:
             check_numbers("gammas", self.gammas, "[0, inf)")
             self.gammas_ = np.array(self.gammas, dtype=np.float64)

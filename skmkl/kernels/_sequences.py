@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from .._data.columns import as_objects
+from .._data.hashing import row_keys, scramble
+from .._data.tables import is_frame
 from .._utils.arrays import Array
 from .._utils.compiled import compiled
-from .._utils.hashing import row_keys, scramble
 from .._utils.parameters import check_flag, check_number
-from .._utils.tables import as_objects
 from ._base import Kernel
 from ._dot import inverse_lengths
 
@@ -35,7 +36,7 @@ def _symbols(sequence: Any) -> Array:
 
 
 def _sequences(X: Any) -> list[Array]:
-    if hasattr(X, "columns") and X.shape[1] > 1:
+    if is_frame(X) and X.shape[1] > 1:
         raise ValueError(
             f"A sequence kernel reads one column; got {X.shape[1]}. Name the column in its "
             "entry: (name, kernel, column)."

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from .._data.columns import column_kinds
+from .._data.tables import is_frame
 from .._utils.arrays import Array
-from .._utils.tables import column_kinds, is_frame
 
 STEPS_PER_OCTAVE = 8
 # Beyond this ratio of spreads, the narrower columns have no say in a distance.
@@ -45,7 +46,7 @@ def scale_cautions(X: Any, variances: Array) -> tuple[str, ...]:
     if ratio <= _UNEQUAL_SCALES:
         return ()
     remedy = "Put a StandardScaler on the numeric columns, in a Pipeline or with Transformed."
-    if is_frame(X) and (column_kinds(X) == "c").any():
+    if is_frame(X) and (column_kinds(X) == "level").any():
         remedy = (
             "A StandardScaler refuses strings, so scale the numeric columns alone: start a "
             "Pipeline with make_column_transformer((StandardScaler(), numeric_columns), "

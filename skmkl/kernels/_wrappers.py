@@ -1,5 +1,6 @@
 """Kernels built on another kernel, and what may stand for a kernel."""
 
+import copy
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +10,10 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
+from .._data.columns import is_missing
+from .._data.errors import ColumnError, MissingValueError, missing_numbers
+from .._data.tables import as_2d, column_labels, n_rows, select_each
 from .._utils.arrays import Array
-from .._utils.tables import (
-    ColumnError,
-    as_2d,
-    column_labels,
-    is_missing,
-    missing_values,
-    n_rows,
-    take_columns,
-)
 from ._base import Kernel, require_fitted
 from ._dot import Linear, Polynomial
 from ._foreign import Function, GaussianProcessKernel
@@ -142,7 +137,9 @@ class Transformed(_NamedInner, Wrapper):
 
     @staticmethod
     def _own_copy(X: Any) -> Any:
-        return X.copy() if hasattr(X, "copy") else X  # a transformer may work in place
+        return (
+            list(X) if isinstance(X, list) else copy.deepcopy(X)
+        )  # a transformer may work in place
 
     def _transform(self, X: Any) -> Any:
         output = self.transformer_.transform(self._own_copy(X))
@@ -159,10 +156,10 @@ class Transformed(_NamedInner, Wrapper):
         try:
             yield
         except ColumnError as error:
-            if "NaN" in error.problem and not isinstance(X, list):
+            if isinstance(error, MissingValueError) and not isinstance(X, list):
                 absent = np.flatnonzero(is_missing(X).any(axis=0))
                 if len(absent):
-                    raise missing_values([column_labels(as_2d(X))[j] for j in absent]) from error
+                    raise missing_numbers([column_labels(as_2d(X))[j] for j in absent]) from error
             name = type(self.transformer).__name__
             raise ValueError(f"In the output of {name}: {error}") from error
 
@@ -210,10 +207,11 @@ class PerFeature(_NamedInner, Joined):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
         X, parts, start = as_2d(X), [], 0
-        for column, label in enumerate(column_labels(X)):
-            kernel, name = as_kernel(self.kernel), f"column {label}"
+        labels = column_labels(X)
+        for column, values in enumerate(select_each(X, [(j,) for j in range(len(labels))])):
+            kernel, name = as_kernel(self.kernel), f"column {labels[column]}"
             with blaming(name, (column,), X):
-                kernel.fit(take_columns(X, (column,)), y, sample_weight)
+                kernel.fit(values, y, sample_weight)
             parts.append(Part(name, kernel, (column,), start + np.arange(kernel.n_kernels)))
             start += kernel.n_kernels
         return self.join(parts)

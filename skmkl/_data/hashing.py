@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .arrays import Array, chunks
-from .tables import as_2d, as_floats, as_objects, column_kinds, take_columns, take_rows
+from .._utils.arrays import Array, chunks
+from .columns import as_objects, column_kinds
+from .numeric import as_floats
+from .tables import as_2d, take_columns, take_rows
 
 # From here up, integer IDs are not told apart as floats.
 _EXACT_INTEGERS = 2**53
@@ -52,6 +54,8 @@ def _container_bytes(value: Any, depth: int) -> bytes | None:
 def _object_bits(value: Any, depth: int) -> int:
     if isinstance(value, str):
         return _digest(value.encode(errors="surrogatepass"))
+    if value is None:
+        value = np.nan  # a gap, however it is written
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_INTEGERS):
@@ -92,7 +96,7 @@ def row_keys(X: Any, step: float = 0.0) -> Array:
 
     X = as_2d(X)
     keys = np.zeros(X.shape[0], dtype=np.uint64)
-    is_numeric = column_kinds(X) == "n"
+    is_numeric = column_kinds(X) == "number"
     numeric, others = np.flatnonzero(is_numeric), np.flatnonzero(~is_numeric)
     if len(numeric):
         values = as_floats(take_columns(X, tuple(numeric.tolist())) if len(others) else X)

@@ -1,0 +1,185 @@
+"""What a column holds, judged by its cells wherever its dtype does not say."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from numbers import Real
+from typing import Any, Literal
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy import sparse
+
+from .._utils.arrays import Array
+from .tables import as_2d, as_frame, is_frame, take_columns
+
+Kind = Literal["number", "level", "time", "duration", "other"]
+
+_NUMBERS = (Real, Decimal, np.bool_)
+_EPOCH = datetime(1970, 1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One column, the same whichever library held it.
+
+    Numbers and booleans are floats, and so are times (seconds since 1970 on their own clock) and
+    durations (seconds), with NaN in the gaps. Levels and other things are objects, with None.
+    """
+
+    label: Any
+    kind: Kind
+    values: Array
+    is_category: bool = False  # whether its dtype says that these are levels
+    order: tuple | None = None  # the levels of an ordered category, from low to high
+
+    @property
+    def missing(self) -> Array:
+        return null_cells(self.values)
+
+
+def null_cells(cells: Array) -> Array:
+    """Which cells of an array hold NaN, NaT or a null."""
+    if cells.dtype != object:
+        return cells != cells
+    pandas_null = getattr(sys.modules.get("pandas"), "NA", None)
+    may_be_nan = (float, np.floating, Decimal, datetime, np.datetime64, np.timedelta64)
+
+    def is_null(cell: Any) -> bool:
+        return cell != cell if isinstance(cell, may_be_nan) else cell is None or cell is pandas_null
+
+    return np.fromiter(map(is_null, cells.flat), bool, cells.size).reshape(cells.shape)
+
+
+def object_array(items: Any) -> Array:
+    """A 1-D array of the items, even if they are sequences."""
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def _with_none(cells: Array) -> Array:
+    return np.where(null_cells(cells), None, cells)
+
+
+def series_cells(series: Any) -> Array:
+    """A narwhals series as Python objects, with None in the gaps."""
+    return _with_none(object_array(series.to_list()))
+
+
+def _seconds(cell: date | timedelta) -> float:
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
+    moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
+    return (moment.replace(tzinfo=None) - _EPOCH).total_seconds()
+
+
+def _from_objects(label: Any, cells: Array) -> Column:
+    """`cells` have None in their gaps."""
+    types = set(map(type, cells)) - {type(None)}
+
+    def all_are(*classes: Any) -> bool:
+        return all(issubclass(cls, classes) for cls in types)
+
+    if all_are(*_NUMBERS):
+        return Column(label, "number", cells.astype(np.float64))
+    if all_are(date) or all_are(timedelta):
+        seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
+        return Column(label, "time" if all_are(date) else "duration", seconds)
+    return Column(label, "level" if all_are(str, bytes, *_NUMBERS) else "other", cells)
+
+
+def _from_array(label: Any, values: Array) -> Column:
+    if values.dtype.kind in "biuf":
+        return Column(label, "number", values.astype(np.float64))
+    if values.dtype.kind == "M":
+        return Column(label, "time", (values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+    if values.dtype.kind == "m":
+        return Column(label, "duration", values / np.timedelta64(1, "s"))
+    return _from_objects(label, _with_none(values.astype(object)))
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return dtype.is_numeric() or dtype == nw.Boolean
+
+
+def _from_series(series: Any) -> Column:
+    label, dtype = series.name, series.dtype
+    if dtype in (nw.Categorical, nw.Enum):
+        order = None
+        if nw.is_ordered_categorical(series):
+            order = dtype.categories if dtype == nw.Enum else series.cat.get_categories().to_list()
+        return Column(label, "level", series_cells(series), True, order and tuple(order))
+    if dtype == nw.Datetime and dtype.time_zone is not None:
+        series = series.dt.replace_time_zone(None)
+    if _is_numeric(dtype) or dtype in (nw.Datetime, nw.Date, nw.Duration):
+        return _from_array(label, series.to_numpy())
+    return _from_objects(label, series_cells(series))
+
+
+def read_columns(X: Any, positions: Any = None) -> list[Column]:
+    """Some columns of a table, a matrix or a vector; by default, all."""
+    X = as_2d(X)
+    positions = range(X.shape[1]) if positions is None else positions
+    if is_frame(X):
+        frame = as_frame(X)
+        labels = frame.columns
+        return [_from_series(frame.get_column(labels[j])) for j in positions]
+    columns = []
+    for j in positions:
+        column = _from_array(int(j), take_columns(X, int(j)))
+        if column.kind == "level":  # an array has one dtype, so its numbers may be text
+            with suppress(ValueError):
+                column = Column(column.label, "number", column.values.astype(np.float64))
+        columns.append(column)
+    return columns
+
+
+def read_column(X: Any, position: int) -> Column:
+    return read_columns(X, [position])[0]
+
+
+def has_numeric_dtype(X: Any) -> Array:
+    """For each column of a table or matrix, whether its dtype says that it holds numbers."""
+    if is_frame(X):
+        return np.array([_is_numeric(dtype) for dtype in as_frame(X).schema.values()], dtype=bool)
+    return np.full(X.shape[1], X.dtype.kind in "biuf")
+
+
+def column_kinds(X: Any) -> Array:
+    """The kind of each column of a table or matrix."""
+    kinds = np.full(X.shape[1], "number", dtype=object)
+    unclear = np.flatnonzero(~has_numeric_dtype(X))
+    if len(unclear):
+        kinds[unclear] = [column.kind for column in read_columns(X, unclear)]
+    return kinds
+
+
+def as_objects(X: Any) -> Array:
+    """The rows as a 1-D array of Python objects; the cells, if X has one column."""
+    if isinstance(X, list | tuple):
+        return object_array(X)
+    X = as_2d(X)
+    if is_frame(X):
+        frame = as_frame(X)
+        return series_cells(frame[:, 0]) if X.shape[1] == 1 else object_array(frame.to_numpy())
+    X = X.toarray() if sparse.issparse(X) else X
+    return object_array(X[:, 0].tolist() if X.shape[1] == 1 else X)
+
+
+def is_missing(X: Any) -> Array:
+    """Which cells hold NaN or a null, shape (n_rows, n_columns)."""
+    X = as_2d(object_array(X) if isinstance(X, list) else X)
+    if not is_frame(X):
+        return null_cells(X.toarray() if sparse.issparse(X) else X)
+    if has_numeric_dtype(X).all():
+        return null_cells(as_frame(X).to_numpy())
+    return np.column_stack([column.missing for column in read_columns(X)])
+
+
+def missing_rows(X: Any) -> Array:
+    """Which rows hold nothing but NaN and nulls."""
+    if not sparse.issparse(X):
+        return np.asarray(is_missing(X).all(axis=1))
+    cells = sparse.coo_array(X)
+    return np.bincount(cells.row[np.isnan(cells.data)], minlength=X.shape[0]) >= X.shape[1]

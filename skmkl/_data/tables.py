@@ -1,0 +1,177 @@
+"""Containers of rows: what they are, and how to take rows and columns from them.
+
+Tables stay in their own library's type, because users' transformers and kernels receive them.
+narwhals reads them all.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.exceptions import DuplicateError
+from scipy import sparse
+from sklearn.utils import check_array
+
+from .._utils.arrays import Array
+from .distributed import DaskBlocks
+
+Columns = int | tuple[int, ...] | None
+"""Positions: one column as a vector, several as a table, or None for all."""
+
+
+def is_frame(X: Any) -> bool:
+    """Whether X is a table in memory: pandas, polars or pyarrow."""
+    return nw.dependencies.is_into_dataframe(X)
+
+
+def is_series(X: Any) -> bool:
+    return nw.dependencies.is_into_series(X)
+
+
+def is_distributed(X: Any) -> bool:
+    """Whether X is a Dask array. One can exist only after its module was imported."""
+    return "dask.array" in sys.modules and isinstance(X, sys.modules["dask.array"].Array)
+
+
+def as_frame(X: Any) -> Any:
+    """A table's narwhals view."""
+    try:
+        return nw.from_native(X, eager_only=True)
+    except DuplicateError as error:
+        raise ValueError(f"X has several columns of one name. Rename them. {error}") from error
+
+
+def unmasked(values: Any) -> Any:
+    """Masked cells as NaN. Converting a masked array would uncover what lies beneath them."""
+    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
+        return values
+    return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
+
+
+def as_table(X: Any) -> Any:
+    """X as a table, a CSR matrix or a 2-D array, its values unread."""
+    if is_frame(X):
+        if 0 in X.shape:
+            raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
+        return X
+    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
+        method = "compute" if nw.dependencies.is_dask_dataframe(X) else "collect"
+        raise ValueError(f"X is a lazy {type(X).__name__}, of unknown rows. Pass X.{method}().")
+    if isinstance(X, list | tuple):
+        values = np.asarray(X)  # numbers beside strings must stay numbers
+        X = np.array(X, dtype=object) if values.dtype.kind in "US" else values
+    if len(getattr(X, "shape", ())) > 2:
+        raise ValueError(
+            f"X has shape {X.shape}; wanted (n_samples, n_features). For a stack of Grams, pass "
+            'kernels="precomputed".'
+        )
+    return check_array(unmasked(X), accept_sparse="csr", dtype=None, ensure_all_finite=False)
+
+
+def is_list_like(X: Any) -> bool:
+    """Whether X has one item for each row, and no columns."""
+    return isinstance(X, list | tuple) or is_series(X) or len(getattr(X, "shape", ())) == 1
+
+
+def as_list(X: Any) -> list:
+    """One item for each row, unconverted. What `list` would silently misread is refused."""
+    is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
+    misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
+    items = []
+    if is_series(X):
+        items = nw.from_native(X, series_only=True).to_list()
+    elif np.iterable(X) and not (misread or is_text_column):
+        items = list(unmasked(X))
+    if not items:
+        shape = getattr(X, "shape", None)
+        seen = type(X).__name__ + ("" if shape is None else f" of shape {shape}")
+        raise ValueError(
+            f"The model reads a list with one item for each row, and at least one; got {seen}. "
+            "Wrap a single item in a list, or select the table's column."
+        )
+    return items
+
+
+def as_2d(X: Any) -> Any:
+    """A vector as a table of one column."""
+    if type(X) is not np.ndarray:
+        if is_frame(X) or sparse.issparse(X):
+            return X
+        if is_series(X):
+            return nw.from_native(X, series_only=True).to_frame().to_native()
+    X = np.asarray(X)
+    return X[:, None] if X.ndim == 1 else X
+
+
+def n_rows(X: Any) -> int:
+    return X.shape[0] if getattr(X, "shape", ()) else len(X)
+
+
+def column_labels(X: Any) -> list:
+    """The names of a table's columns; the positions of an array's."""
+    if is_frame(X):
+        return as_frame(X).columns
+    return list(range(X.shape[1] if X.ndim > 1 else 1))
+
+
+def take_rows(X: Any, rows: Array) -> Any:
+    """The rows at some positions. Those of a Dask array are brought into this process."""
+    if isinstance(X, list | tuple):
+        return [X[row] for row in rows]
+    if is_frame(X) or is_series(X):
+        return nw.from_native(X, eager_only=True, allow_series=True)[rows].to_native()
+    return DaskBlocks(X).take(rows) if is_distributed(X) else X[rows]
+
+
+def take_columns(X: Any, columns: Columns) -> Any:
+    return select_each(X, [columns])[0]
+
+
+def select_each(X: Any, selections: Sequence[Columns]) -> list:
+    """The columns of each selection. A wide table is costly to open, and is opened once."""
+    if not is_frame(X) or all(columns is None for columns in selections):
+        return [_matrix_columns(X, columns) for columns in selections]
+    frame = as_frame(X)
+    labels = frame.columns
+    return [
+        X if columns is None else _frame_columns(frame, labels, columns).to_native()
+        for columns in selections
+    ]
+
+
+def _matrix_columns(X: Any, columns: Columns) -> Any:
+    if columns is None:
+        return X
+    if not isinstance(columns, int):
+        return X[:, list(columns)]
+    return X[:, [columns]].toarray().ravel() if sparse.issparse(X) else X[:, columns]
+
+
+def _frame_columns(frame: Any, labels: list, columns: int | tuple[int, ...]) -> Any:
+    if isinstance(columns, int):
+        return frame.get_column(labels[columns])
+    if len(columns) == 1:
+        return frame.get_column(labels[columns[0]]).to_frame()
+    if len(set(columns)) == len(columns):
+        return frame[:, list(columns)]
+    copies, parts = Counter[int](), []  # a table cannot hold one name twice
+    for column in columns:
+        name = f"{labels[column]}{'+' * copies[column]}"
+        parts.append(frame.get_column(labels[column]).alias(name).to_frame())
+        copies[column] += 1
+    return nw.concat(parts, how="horizontal")
+
+
+def add_empty_columns(X: Any, names: Sequence[str]) -> Any:
+    """The table with its columns in the order of `names`; the absent ones hold NaN."""
+    frame = as_frame(X)
+    present = set(frame.columns)
+    gaps = np.full(len(frame), np.nan)
+    absent = nw.from_dict(
+        {name: gaps for name in names if name not in present}, backend=frame.implementation
+    )
+    whole = nw.concat([nw.maybe_reset_index(frame), absent], how="horizontal")
+    return whole.select(list(names)).to_native()
