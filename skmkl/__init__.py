@@ -1,12 +1,15 @@
 """Multiple kernel learning for scikit-learn."""
 
 from . import bounds, inspection, kernels, metrics
-from ._gaussian_width import GaussianWidthSVC
-from ._one_class import MultiKernelOneClassSVM
+from ._estimators.gaussian_width import GaussianWidthSVC
+from ._estimators.one_class import MultiKernelOneClassSVM
+from ._estimators.svc import MultiKernelSVC
+from ._estimators.svc_cv import MultiKernelSVCCV
+from ._estimators.svr import MultiKernelSVR
+from ._persistence import format_1
 from ._scoring import BoundScorer, FullSampleSplit
-from ._svc import MultiKernelSVC
-from ._svc_cv import MultiKernelSVCCV
-from ._svr import MultiKernelSVR
+
+format_1.install()
 
 __version__ = "0.1.0"
 

@@ -10,11 +10,13 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ._data.tables import n_rows
+from ._guarantees.families import GUARANTEES
+from ._persistence import stored
 from ._utils.arrays import Array
 from ._utils.parameters import check_number, check_option
 from .bounds import holdout_bound
 
-_CRITERIA = ("span", "generalization", "chaos", "pac_bayes", "holdout")
+_CRITERIA = ("span", "generalization", *GUARANTEES, "holdout")
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
 
@@ -28,6 +30,7 @@ def _final_step(estimator: Any, X: Any = None) -> tuple[Any, Any]:
     return estimator, X
 
 
+@stored("bound_scorer")
 class BoundScorer:
     """A scorer that reads a classifier's estimate of its error, or a bound on it.
 
@@ -105,10 +108,11 @@ class BoundScorer:
                 "whose `bound` is not None, or a Pipeline that ends in one."
             )
         report = model.bounds_
-        if self.criterion != "span":
-            report = report.at(self.delta, self.n_candidates)
-        name = "unclipped" if self.criterion == "generalization" else self.criterion
-        return -float(np.fmin(getattr(report, name), _WORST))
+        if self.criterion == "span":
+            return -report.span
+        report = report.at(self.delta, self.n_candidates)
+        own = self.criterion == "generalization"
+        return -float(np.fmin(report.unclipped if own else report.value(self.criterion), _WORST))
 
     def _holdout(self, model: Any, X: Any, y: Any) -> float:
         if not hasattr(model, "was_trained_on"):
@@ -130,6 +134,7 @@ class BoundScorer:
         return holdout_bound(y, predictions, delta=delta, n_candidates=self.n_candidates)
 
 
+@stored("full_sample_split")
 class FullSampleSplit(BaseCrossValidator):
     """One split, whose training and test parts are both all the rows.
 

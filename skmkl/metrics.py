@@ -7,8 +7,8 @@ import numpy as np
 from ._data.columns import is_missing
 from ._gram import Gram, StoredSource
 from ._gram.moments import check_kernels, find_indefinite, measure
+from ._solvers.losses import Hinge, OneClass
 from ._solvers.newton import at_fixed_weights
-from ._solvers.problem import Problem
 from ._solvers.records import Settings
 from ._solvers.weighting import nearest_points
 from ._utils.arrays import Array
@@ -127,9 +127,7 @@ def margin(gram: Any, y: Any) -> float:
     if n_classes != 2:
         raise ValueError(f"y has {n_classes} classes. A margin is between two: select their rows.")
     signs, ones = 2.0 * codes - 1, np.ones(unit.n_rows)
-    coef = nearest_points(
-        unit, _ONE, Problem(np.arange(unit.n_rows), signs, signs, ones), 1e-8 * ones
-    )
+    coef = nearest_points(unit, _ONE, Hinge(np.arange(unit.n_rows), signs, ones), 1e-8 * ones)
     return float(np.sqrt(variance * max(unit.norms(coef)[0], 0)) / 2)
 
 
@@ -157,6 +155,6 @@ def radius(gram: Any) -> float:
     unit, variance = _unit_gram(_square(gram, "gram"))
     ones = np.ones(unit.n_rows)
     # R^2 / 2 = max a'diag(K) / 2 - a'Ka / 2 over the simplex: a one-class problem.
-    problem = Problem(np.arange(unit.n_rows), unit.diagonals[0] / 2, ones, 2 * ones, total=1.0)
+    problem = OneClass(np.arange(unit.n_rows), unit.diagonals[0] / 2, 2 * ones, total=1.0)
     solution = at_fixed_weights(unit, [problem], _ONE, Settings(tol=1e-9))
     return float(np.sqrt(2 * variance * max(solution.objective, 0)))

@@ -12,17 +12,16 @@ import skmkl
 
 ROOT = Path(skmkl.__file__).parent
 LAYERS = [
-    ["_utils", "_docs", "_persistence"],
+    ["_utils", "_persistence"],
     ["_data"],
     ["kernels"],
     ["_gram"],
-    ["_solvers"],
+    ["_solvers", "_model"],
     ["bounds"],
     ["_fit", "metrics"],
-    ["_base", "_widths"],
-    ["_classifier"],
-    ["_svc", "_svr", "_one_class", "_gaussian_width"],
-    ["_svc_cv"],
+    ["_guarantees"],
+    ["_selection"],
+    ["_estimators"],
     ["_scoring", "inspection"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -56,3 +55,13 @@ def test_imports_point_down_and_are_public(path):
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, skmkl; print(*{'numba', 'cvxopt', 'matplotlib', 'dask'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("path", MODULES, ids=str)
+def test_the_kind_of_a_gram_and_a_machines_state_stay_private(path):
+    text = (ROOT / path).read_text(encoding="utf-8")
+    is_machine = path.parts[0] == "_solvers" and "machine" in path.name
+    if path.parts[0] != "_gram" and not is_machine:
+        assert "FeatureSource" not in text and ".source" not in text
+    if not is_machine and path.name != "records.py":
+        assert ".state" not in text

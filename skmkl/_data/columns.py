@@ -59,7 +59,9 @@ def object_array(items: Any) -> Array:
 
 
 def _with_none(cells: Array) -> Array:
-    return np.where(null_cells(cells), None, cells)
+    """In place."""
+    cells[null_cells(cells)] = None
+    return cells
 
 
 def series_cells(series: Any) -> Array:

@@ -1,1 +1,1 @@
-"""The steps of the one fit: read the input, build the kernels, solve, and describe the result."""
+"""The one fit. Start at `fit.fit`, which takes parameters, a task and rows."""

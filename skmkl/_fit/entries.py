@@ -89,11 +89,37 @@ def check(kernels: Any, reserved: Collection[str]) -> None:
         )
 
 
+def misread_names(kernels: Any) -> list[Warning]:
+    """A warning for each entry like ["rbf", "linear"], which is one kernel and not two."""
+    items = kernels if isinstance(kernels, list | tuple) else []
+    found: list[Warning] = []
+    for item in items:
+        if _is_named(item) and item[0] in NAMED and _is_another_kernel(item):
+            found.append(
+                UserWarning(
+                    f"The entry {item!r} is one {item[1]!r} kernel, and the kernel's name "
+                    f"{item[0]!r} was read as the entry's name. For two kernels, list them side by "
+                    "side; to try lists of kernels in turn, give them to a search. Another name "
+                    "for the entry silences this."
+                )
+            )
+    return found
+
+
+def _is_another_kernel(item: Any) -> bool:
+    is_name = len(item) == 2 and isinstance(item[1], str) and item[1] in NAMED
+    return is_name and NAMED[item[0]] is not NAMED[item[1]]
+
+
 def _with_parameters(kernel: Any) -> Any:
     """The kernel as an object with nested parameters, or None if it has none."""
     if isinstance(kernel, str):
         return as_kernel(kernel) if kernel in NAMED else None
-    return kernel if hasattr(kernel, "get_params") and not isinstance(kernel, type) else None
+    return (
+        kernel
+        if callable(getattr(kernel, "get_params", None)) and not isinstance(kernel, type)
+        else None
+    )
 
 
 def nested_parameters(kernels: Any) -> dict[str, Any]:

@@ -1,89 +1,101 @@
 """A fit's scores on its training rows, with and without each row."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import expit
 
-from .._gram import FeatureSource
 from .._solvers.certificate import total_norms
+from .._solvers.span import weight_response
 from .._utils.arrays import Array
-from ..bounds._span import leave_one_out_shifts, span_estimate, weight_response
-from .classes import Contests
-from .solve import Fit
+from .result import Fit
 
-SHARPNESS = 8.0
+_SHARPNESS = 8.0
 
 
 def training_scores(fit: Fit) -> Array:
     """Each problem's f, without its intercept, on every distinct row."""
-    gram = fit.scaled.gram
-    scores = np.zeros((len(fit.problems), gram.n_rows))
-    for row, problem, point, owner in zip(
-        scores, fit.problems, fit.points, fit.owners, strict=True
-    ):
-        others = np.setdiff1d(np.arange(gram.n_rows), problem.rows, assume_unique=True)
-        row[problem.rows] = point.scores
-        if not (len(others) and owner.weights.any()):
-            continue
-        if isinstance(gram.source, FeatureSource):
-            row[others] = gram.source.forward(gram.kernels, gram.rows[others], point.state.w).sum(
-                axis=0
-            )
-        else:
-            row[others] = gram.apply(owner.weights, problem.rows, point.coef, others)
+    everyone = np.arange(fit.gram.n_rows)
+    scores = np.zeros((len(fit.problems), len(everyone)))
+    for row, function, iterate in zip(scores, fit.functions, fit.iterates, strict=True):
+        row[function.rows] = iterate.scores
+        others = np.setdiff1d(everyone, function.rows, assume_unique=True)
+        if len(others) and function.weights.any():
+            row[others] = function.scores(others)
     return scores
 
 
-@dataclass(frozen=True, eq=False)
-class LeaveOneOut:
-    """The span estimate, and each weighted row's leave-one-out margin and share of the weight."""
-
-    estimate: float
-    exact: bool
-    margins: Array
-    shares: Array
-
-    @property
-    def smoothed(self) -> float:
-        """The estimate with a soft threshold: less noisy, for ranking many close candidates."""
-        return float(self.shares @ expit(-SHARPNESS * self.margins))
-
-
-def _shifts(fit: Fit) -> Iterator[tuple[Array, bool]]:
-    """For each problem, how far its rows' scores fall without them, and whether that is exact."""
-    recipe = fit.recipe
-    p = recipe.p if recipe.l1_ratio is None else 2 - recipe.l1_ratio
+def _weight_responses(fit: Fit) -> list[Array]:
+    """For each problem, how the kernel weights would follow its coefficients."""
+    weighting, responses = fit.params.weighting, []
     for solution in fit.solutions:
         used = solution.weights != 0
-        norms = total_norms(solution.problems, solution.points)[used]
-        for problem, point in zip(solution.problems, solution.points, strict=True):
+        norms = total_norms(solution.problems, solution.iterates)[used]
+        for problem, iterate in zip(solution.problems, solution.iterates, strict=True):
             response = np.zeros((0, len(problem.rows)))
-            if fit.learns_weights and point.parts is not None:
+            if weighting.by_margin(len(used)) and iterate.parts is not None:
                 response = weight_response(
-                    point.parts, solution.weights[used], norms / problem.importance, p
+                    iterate.parts,
+                    solution.weights[used],
+                    norms / problem.importance,
+                    weighting.effective_p,
                 )
-            yield leave_one_out_shifts(fit.scaled.gram, problem, point, solution.weights, response)
+            responses.append(response)
+    return responses
+
+
+def leave_one_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, bool]:
+    """The span estimate of each problem's score on each distinct row, had it been left out.
+
+    `scores` are the `training_scores`, if the caller has them. The flag says whether every span
+    was computed on the whole system.
+    """
+    scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
+    exact = True
+    for k, response in enumerate(_weight_responses(fit)):
+        function, iterate = fit.functions[k], fit.iterates[k]
+        if function.weights.any():
+            spans, whole = fit.machine(k).spans(iterate, function.weights, response)
+            scores[k, function.rows] -= iterate.coef * np.maximum(spans, 0)
+            exact = exact and whole
+    return scores, exact
 
 
 def leave_one_out_rmse(fit: Fit) -> float:
     """The span estimate of a regression's root mean squared error."""
-    (problem,), (point,), (shifts, _) = fit.problems, fit.points, next(_shifts(fit))
-    residuals = problem.target - (point.scores + fit.intercepts[0] - shifts)
+    (problem,), (scores, _) = fit.problems, leave_one_out_scores(fit)
+    residuals = problem.target - scores[0, problem.rows]
     return float(np.sqrt(np.average(residuals**2, weights=problem.cost)))
 
 
-def leave_one_out(fit: Fit, contests: Contests, scores: Array | None = None) -> LeaveOneOut:
-    """A classifier's estimate. `scores` are the `training_scores`, if the caller has them."""
-    sample, exact = fit.scaled.sample, True
-    scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
-    for row, problem, (shifts, whole) in zip(scores, fit.problems, _shifts(fit), strict=True):
-        row[problem.rows] -= shifts
-        exact = exact and whole
+@dataclass(frozen=True, eq=False)
+class ErrorEstimate:
+    """A classifier's results on rows that it is taken not to have seen, and their shares."""
+
+    wrong: Array
+    margins: Array
+    shares: Array
+    exact: bool
+
+    @property
+    def rate(self) -> float:
+        """The weighted share of errors. The smooth part is below one error, and breaks ties."""
+        tie_break = self.shares @ expit(-5 * self.margins) / len(self.margins)
+        return float(self.shares @ self.wrong + tie_break)
+
+    @property
+    def smoothed(self) -> float:
+        """The rate with a soft threshold: less noisy, for ranking many close candidates."""
+        return float(self.shares @ expit(-_SHARPNESS * self.margins))
+
+
+def leave_one_out_error(fit: Fit, scores: Array | None = None) -> ErrorEstimate:
+    """The span estimate of a classifier's error."""
+    sample, multiclass = fit.sample, fit.multiclass
+    scores, exact = leave_one_out_scores(fit, scores)
     rows = np.flatnonzero(sample.weights)
-    y, scores, shares = sample.y[rows], scores[:, rows], sample.weights[rows] / sample.weights.sum()
-    labels = np.array([contests.labels(k, y) for k in range(len(scores))])
-    margins = np.where(labels != 0, labels * scores, np.inf).min(axis=0)  # the closest contest
-    wrong = margins <= 0 if len(scores) == 1 else contests.decide(scores.T).argmax(axis=1) != y
-    return LeaveOneOut(span_estimate(wrong, margins, shares), exact, margins, shares)
+    y, scores = sample.y[rows], scores[:, rows]
+    labels = np.array([multiclass.labels(k, y) for k in range(len(scores))])
+    margins = np.where(labels != 0, labels * scores, np.inf).min(axis=0)  # the closest problem
+    wrong = margins <= 0 if len(scores) == 1 else multiclass.decide(scores.T).argmax(axis=1) != y
+    return ErrorEstimate(wrong, margins, sample.weights[rows] / sample.weights.sum(), exact)

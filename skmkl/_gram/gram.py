@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
-from .low_rank import FeatureSource
 from .source import Source, upper_tiles
 from .stored import StoredSource
 
@@ -45,8 +45,8 @@ class Gram:
         return self.source.resources
 
     @property
-    def is_low_rank(self) -> bool:
-        return isinstance(self.source, FeatureSource)
+    def max_pairwise_rows(self) -> int:
+        return self.source.max_pairwise_rows
 
     def take(self, rows: Array) -> "Gram":
         """The view on some rows, which may repeat."""
@@ -112,6 +112,19 @@ class Gram:
             values *= self.factors[:, None, None]
         return values
 
+    def centres(self) -> tuple[Array, Array]:
+        """For a mean c_m of the exact kernels' training features: <phi_m(x_i), c_m>, |c_m|^2."""
+        products, norms = self.source.centres(self.kernels, self.rows)
+        return products * self.factors[:, None], norms * self.factors
+
+    def exact_sample(self) -> "ExactSample":
+        """The exact kernels, on as many of these rows as a pass over all pairs can afford."""
+        source, rows, positions = self.source.exact_sample(self.rows)
+        complete = source is self.source
+        return ExactSample(
+            self if complete else replace(self, source=source, rows=rows), positions, complete
+        )
+
     def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
         """Views on so few kernels that blocks of the given size stay small."""
         for kernels in chunks(self.n_kernels, _TILE_VALUES / max(values_per_kernel, 1)):
@@ -120,3 +133,9 @@ class Gram:
     def tiles(self, side: int) -> list[tuple[slice, slice]]:
         """Square tiles of the upper triangle."""
         return list(upper_tiles(self.n_rows, side, side))
+
+
+class ExactSample(NamedTuple):
+    gram: Gram
+    rows: Array  # their positions in the Gram that was asked
+    complete: bool  # whether they stand for all its rows, and are no mere sample

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
-from ..kernels._joined import Bundle, Joined
+from ..kernels._joined import Joined, PreparedRows
 from .on_demand import kernel_products
 from .source import Source
 
@@ -27,7 +27,7 @@ class FeatureMap:
     at the landmarks, or on the exact features. Either way its norm is |w|, in the exact space.
     """
 
-    def __init__(self, kernel: Joined, landmarks: Bundle) -> None:
+    def __init__(self, kernel: Joined, landmarks: PreparedRows) -> None:
         self.kernel, self.landmarks = kernel, landmarks
         self.whitening: list[Array | None] = []
         self.sizes = np.zeros(kernel.n_kernels, dtype=np.intp)
@@ -43,7 +43,7 @@ class FeatureMap:
             self.sizes[m] = kept.sum()
         self.is_exact = np.array([matrix is None for matrix in self.whitening])
 
-    def _exact(self, data: Bundle, m: int) -> Any:
+    def _exact(self, data: PreparedRows, m: int) -> Any:
         owner = self.kernel.owner_[m]
         return self.kernel.parts_[owner].kernel.features(data.part(owner))
 
@@ -51,7 +51,7 @@ class FeatureMap:
         matrix = self.whitening[m]
         return w if matrix is None else matrix @ w
 
-    def features(self, data: Bundle, kernels: Array) -> Array:
+    def features(self, data: PreparedRows, kernels: Array) -> Array:
         """The kernels' features side by side."""
         ends = np.cumsum(self.sizes[kernels])
         out = np.empty((len(data), ends[-1] if len(ends) else 0))
@@ -66,12 +66,12 @@ class FeatureMap:
                 )
         return out
 
-    def forward(self, data: Bundle, kernels: Array, expansions: list[Array]) -> Array:
+    def forward(self, data: PreparedRows, kernels: Array, expansions: list[Array]) -> Array:
         return evaluate_expansions(
             self.kernel, self.landmarks, data, kernels, self.is_exact[kernels], expansions
         )
 
-    def backward(self, data: Bundle, coef: Array, kernels: Array) -> Array:
+    def backward(self, data: PreparedRows, coef: Array, kernels: Array) -> Array:
         """Phi_m' coef for each kernel, end to end."""
         sampled = kernels[~self.is_exact[kernels]]
         vectors = np.broadcast_to(coef, (len(sampled), len(coef)))
@@ -88,8 +88,8 @@ class FeatureMap:
 
 def evaluate_expansions(
     kernel: Joined,
-    landmarks: Bundle,
-    data: Bundle,
+    landmarks: PreparedRows,
+    data: PreparedRows,
     kernels: Array,
     is_exact: Array,
     expansions: list[Array],
@@ -122,7 +122,7 @@ class Blocks(Protocol):
 class LocalBlocks:
     """Prepared rows in this process."""
 
-    def __init__(self, data: Bundle, resources: Resources) -> None:
+    def __init__(self, data: PreparedRows, resources: Resources) -> None:
         self.data, self.resources, self.n_rows = data, resources, len(data)
 
     def _results(self, function: Callable, rows: Array, vectors: tuple) -> Iterator[Array]:
@@ -144,11 +144,11 @@ class LocalBlocks:
         return total
 
 
-def _transposed(features: FeatureMap, kernels: Array, data: Bundle) -> Array:
+def _transposed(features: FeatureMap, kernels: Array, data: PreparedRows) -> Array:
     return features.features(data, kernels).T
 
 
-def _landmark_means(features: FeatureMap, kernels: Array, data: Bundle) -> Array:
+def _landmark_means(features: FeatureMap, kernels: Array, data: PreparedRows) -> Array:
     count = len(features.landmarks)
     coef = np.full((len(kernels), count), 1 / count)
     return kernel_products(
@@ -156,7 +156,9 @@ def _landmark_means(features: FeatureMap, kernels: Array, data: Bundle) -> Array
     )
 
 
-def _second_moments(features: FeatureMap, kernels: Array, data: Bundle, weights: Array) -> Array:
+def _second_moments(
+    features: FeatureMap, kernels: Array, data: PreparedRows, weights: Array
+) -> Array:
     size = features.sizes[kernels].sum() + 1
     out = np.zeros((size, size))
     for rows in chunks(len(data), 2048):
@@ -169,11 +171,16 @@ def _second_moments(features: FeatureMap, kernels: Array, data: Bundle, weights:
 class FeatureSource(Source):
     """A feature map on blocks of rows. No feature outlives the block that it belongs to.
 
-    `diagonals` are the exact kernels': the scales and the bounds need those.
+    `exact` holds the exact kernels on the rows `drawn`. `landmarks` are some of those rows.
     """
 
-    def __init__(self, features: FeatureMap, blocks: Blocks, resources: Resources) -> None:
-        self.map, self.blocks, self.resources = features, blocks, resources
+    max_pairwise_rows = 2048
+
+    def __init__(
+        self, features: FeatureMap, blocks: Blocks, exact: Source, drawn: Array, landmarks: Array
+    ) -> None:
+        self.map, self.blocks, self.resources = features, blocks, exact.resources
+        self.exact, self.drawn, self.landmarks = exact, drawn, landmarks
         self.n_rows, self.n_kernels = blocks.n_rows, features.kernel.n_kernels
 
     def split(self, kernels: Array, vector: Array) -> list[Array]:
@@ -203,8 +210,8 @@ class FeatureSource(Source):
         """[Phi, 1]' diag(weights) [Phi, 1]."""
         return self.blocks.sum(partial(_second_moments, self.map, kernels), rows, weights)
 
-    def landmark_means(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
-        """The exact kernels' means over the landmarks: against each row, and against themselves."""
+    def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
+        """The centre is the landmarks' mean."""
         function = partial(_landmark_means, self.map, kernels)
         return self.blocks.map(function, rows), function(self.map.landmarks).mean(axis=1)
 
@@ -222,3 +229,20 @@ class FeatureSource(Source):
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         return np.array([v @ v for v in self.split(kernels, self.backward(kernels, rows, coef))])
+
+    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        left = self.features(kernels, rows)
+        right = left if columns is None else self.features(kernels, columns)
+        return (left * np.repeat(weights, self.map.sizes[kernels])) @ right.T
+
+    def fill(self, kernels: Array, rows: Array) -> Array:
+        return np.ascontiguousarray(np.moveaxis(self.block(kernels, rows, rows), 0, -1))
+
+    def worth_storing(self, kernels: Array, rows: Array) -> bool:
+        return False
+
+    def exact_sample(self, rows: Array) -> tuple[Source, Array, Array]:
+        positions = np.full(self.n_rows, -1)
+        positions[rows] = np.arange(len(rows))
+        found = np.flatnonzero(positions[self.drawn] >= 0)
+        return self.exact, found, positions[self.drawn[found]]

@@ -1,23 +1,20 @@
 """The number that each kernel is divided by before it competes for weight."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.linalg import eigvalsh, lapack, solve_triangular
 
 from .._utils.arrays import Array, spread
+from ..kernels import Kernel
 from .gram import Gram
-from .moments import Moments
+from .moments import Moments, check_kernels, find_indefinite, measure
 
 SCALINGS = ("auto", "variance", "trace", "tail", None)
 TAIL_FLOOR = 0.05
 TAIL_ROWS = 2048
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 80, 4, 128, 48
-
-
-def resolve(scaling: str | None, one_bank: bool) -> str | None:
-    """What "auto" means. Between sources the tail would favour whichever has few dimensions."""
-    if scaling != "auto":
-        return scaling
-    return "tail" if one_bank else "variance"
 
 
 def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
@@ -90,3 +87,35 @@ def kernel_scales(
     if scaling == "tail":
         scales *= tail_shares(gram, weights, n_rows, moments.variances, families)
     return np.where(moments.constant | (scaling is None), 1.0, scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """Kernels divided by their scales. `gram` holds those that are not constant, at `usable`."""
+
+    scales: Array
+    moments: Moments
+    usable: Array
+    gram: Gram
+    indefinite: Array
+
+
+def scale_kernels(
+    gram: Gram, kernel: Kernel, weights: Array, scaling: str | None, names: Callable[[], list[str]]
+) -> Scaled:
+    """Measure the kernels, refuse by name what is plainly no kernel, and scale them."""
+    trusted, live = kernel.positive_definite, np.flatnonzero(weights)
+    exact = gram.take(live).exact_sample()
+    moments = None
+    if trusted and scaling == "tail" and len(live) > 4 * TAIL_ROWS:  # an estimate anyway
+        some = live[spread(len(live), 2 * TAIL_ROWS)]
+        moments = measure(gram.take(some), weights[some])
+    if moments is None or moments.constant.any():
+        moments = measure(gram, weights, probe_symmetry=exact.complete and not trusted)
+    check_kernels(gram, moments, names)
+    indefinite = np.zeros(gram.n_kernels, dtype=bool) if trusted else find_indefinite(exact.gram)
+    scales = kernel_scales(
+        scaling, moments, kernel.families(), exact.gram, weights[live[exact.rows]], len(live)
+    )
+    usable = np.flatnonzero(~moments.constant)
+    return Scaled(scales, moments, usable, gram.divided(scales).select(usable), indefinite)

@@ -1,45 +1,63 @@
 """What every holder of kernel values provides."""
 
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+
+import numpy as np
 
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 
 
-class Source:
-    """The values of `n_kernels` kernels on `n_rows` rows. All arguments are index arrays."""
+class Source(ABC):
+    """The values of `n_kernels` kernels on `n_rows` rows. All arguments are index arrays.
+
+    A source may approximate its kernels. `diagonals`, `centres` and `exact_sample` are of the
+    exact ones all the same, because the scales and the bounds need those.
+    """
 
     n_rows: int
     n_kernels: int
     resources: Resources
+    max_pairwise_rows = sys.maxsize  # how many rows a pass over all their pairs should see
 
+    @abstractmethod
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         """A new array of shape (kernels, rows, columns)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def diagonals(self, kernels: Array, rows: Array) -> Array:
         """Shape (kernels, rows)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         """`coef @ K[rows, columns]` for each kernel, shape (len(coef), kernels, columns)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """`coef @ K[rows, rows] @ coef` for each kernel."""
-        raise NotImplementedError
 
+    @abstractmethod
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         """The weighted sum of the kernels. Without columns, the symmetric matrix on the rows."""
-        raise NotImplementedError
 
+    @abstractmethod
     def fill(self, kernels: Array, rows: Array) -> Array:
         """A new stack of shape (rows, rows, kernels)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def worth_storing(self, kernels: Array, rows: Array) -> bool:
         """Whether a compact copy would be quicker to read many times."""
-        return False
+
+    def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
+        """For a mean c_m of training features: <phi_m(x), c_m> on the rows, and |c_m|^2."""
+        products = self.products(kernels, rows, np.full((1, len(rows)), 1 / len(rows)), rows)[0]
+        return products, products.mean(axis=1)
+
+    def exact_sample(self, rows: Array) -> tuple["Source", Array, Array]:
+        """A source of the exact kernels, some of its rows, and their positions among `rows`."""
+        return self, rows, np.arange(len(rows))
 
 
 def upper_tiles(n_rows: int, height: float, width: float) -> Iterator[tuple[slice, slice]]:

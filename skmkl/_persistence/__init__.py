@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CLASSES: dict[str, type] = {}
+# For each old format, the step from an estimator's state in it to the next format.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 _KEY = "_skmkl_format_version"
 
 
@@ -61,7 +63,8 @@ def stamp(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate(state: dict[str, Any]) -> dict[str, Any]:
-    """The state in the current format. A change of format adds its step here."""
+    """An estimator's state in the current format."""
     state = dict(state)
-    check_format(state.pop(_KEY, FORMAT_VERSION))
+    for version in range(check_format(state.pop(_KEY, FORMAT_VERSION)), FORMAT_VERSION):
+        state = MIGRATIONS[version](state)
     return state

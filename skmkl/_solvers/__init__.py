@@ -1,1 +1,1 @@
-"""Solvers. Each takes a Gram, problems, a set of weights and settings, and returns a Solution."""
+"""Losses and solvers. `solve.solve` is the way in: a Gram and problems give a Solution."""

@@ -15,11 +15,6 @@ _MAX_BURSTS = 60
 _NEWTON_BUDGET = 3e8
 
 
-def shape_of(problem: Problem) -> tuple:
-    """The separable terms, as the compiled loops read them."""
-    return (*problem.box, problem.cost, float(problem.epsilon), problem.kind, float(problem.power))
-
-
 def factor(matrix: Array, diagonal: Any) -> Array:
     """The lower Cholesky factor of matrix + diag(diagonal), with the least jitter that it needs."""
     jitter = 1e-13 * np.abs(matrix.diagonal()).max(initial=1e-280)
@@ -44,8 +39,8 @@ def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad:
     free = np.flatnonzero(problem.free(coef))
     if not 1 < len(free) <= MAX_FACTORED:
         return 0
-    shape = shape_of(problem)
-    diagonal = ridge + problem.stiffness(coef) - problem.quadratic
+    shape = problem.separable
+    diagonal = ridge + problem.curvature(coef) - problem.quadratic
     lower = factor(submatrix(gram, free), diagonal[free])
     slope = slopes(shape, coef, grad)[0][free]
     level = slope.mean() if problem.fit_intercept else 0.0
@@ -85,7 +80,7 @@ def solve_block(
     max_bursts: int = _MAX_BURSTS,
 ) -> bool:
     """Improve `coef` and `grad` in place, as `smo` does; say whether `tol` was reached."""
-    size, shape = len(coef), shape_of(problem)
+    size, shape = len(coef), problem.separable
     if not problem.sign.any() and problem.smooth:  # no box: one linear solve
         _newton_step(gram, ridge, problem, coef, grad)
     for _ in range(max_bursts):

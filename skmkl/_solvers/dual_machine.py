@@ -9,29 +9,49 @@ import numpy as np
 from scipy.linalg import eigh, solve_triangular
 
 from .._gram import Gram
+from .._gram.functions import KernelExpansion
 from .._utils.arrays import Array, chunks
-from .block import MAX_FACTORED, factor, shape_of, solve_block, submatrix
-from .certificate import point_at
+from .block import MAX_FACTORED, factor, solve_block, submatrix
 from .problem import Problem
-from .records import Accuracy, Point
+from .records import Accuracy, Iterate
 from .smo import MAX_BLOCK, slopes
+from .span import exact_spans
 from .working_set import survey, working_set
 
 _MAX_ROUNDS = 500
+# So few rows are solved in full, at little cost. Where SMO stops would depend on how rounding
+# breaks its ties, and a weighted row would then not quite equal a repeated one.
+_TINY = 24
 _KRYLOV_STEPS, _KRYLOV_SIZE = 16, 400
+
+
+def iterate_at(
+    products: Array, weights: Array, coef: Array, value: float = 0.0, slack: float = 0.0
+) -> Iterate:
+    """The point whose primal function is K_theta a, from the products K_m a."""
+    norms, used = products @ coef, weights != 0
+    parts = weights[used, None] * products[used]
+    return Iterate(
+        coef, parts.sum(axis=0), weights @ norms / 2, norms, parts, value, slack, products
+    )
 
 
 class DualMachine:
     """Solves one problem, held near a centre by a proximal term, at any weights."""
 
+    needs_smoothing = False  # whether a kinked loss needs the proximal term even at fixed weights
+    screens_kernels = True  # whether an iterate on some kernels can start a solve on others
+    takes_indefinite = True
+
     def __init__(self, gram: Gram, problem: Problem) -> None:
+        self.whole = gram
         self.gram, self.problem = gram.take(problem.rows), problem
-        self.shape = shape_of(problem)
+        self.shape = problem.separable
         self.limit = int(np.clip(np.sqrt(gram.resources.capacity / 2), 128, MAX_BLOCK))
         self._last: tuple[Array, Array, Array] | None = None
         self._variances: Array | None = None
 
-    def start(self, weights: Array, warm: Point | None, growth: float) -> Point:
+    def start(self, weights: Array, warm: Iterate | None, growth: float) -> Iterate:
         """`growth` is this problem's C over the warm start's."""
         problem = self.problem
         if warm is None:
@@ -40,9 +60,9 @@ class DualMachine:
             if growth > 1 and warm.penalty > 0:  # the multiple of greatest dual value
                 growth = np.clip(problem.target @ warm.coef / (2 * warm.penalty), 1, growth)
             coef = problem.feasible(growth * warm.coef)
-        return point_at(self.gram.products(coef), weights, coef)
+        return iterate_at(self.gram.products(coef), weights, coef)
 
-    def ridge(self, point: Point, weights: Array, gap: float) -> float:
+    def ridge(self, iterate: Iterate, weights: Array, gap: float) -> float:
         """The proximal term makes `a` unique on singular kernels, and fades with the gap."""
         if self.problem.smooth:
             return 0.0
@@ -51,7 +71,7 @@ class DualMachine:
             block = self.gram.block(rows, rows)
             self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
         # A solve moves a coefficient by about 1 / ridge, which must keep up with their size.
-        pace = self.problem.unit / (np.abs(point.coef).max() / 3 or self.problem.cost.max())
+        pace = self.problem.unit / (np.abs(iterate.coef).max() / 3 or self.problem.cost.max())
         return 0.1 * min(max(float(weights @ self._variances), 0), pace) * min(max(gap, 1e-6), 1)
 
     def _block(self, weights: Array, rows: Array) -> Array:
@@ -66,9 +86,9 @@ class DualMachine:
         return self._last[2]
 
     def solve(
-        self, weights: Array, point: Point, centre: Array, ridge: float, accuracy: Accuracy
-    ) -> Point:
-        problem, coef, products = self.problem, point.coef.copy(), point.state
+        self, weights: Array, iterate: Iterate, centre: Array, ridge: float, accuracy: Accuracy
+    ) -> Iterate:
+        problem, coef, products = self.problem, iterate.coef.copy(), iterate.state
         ridges = np.zeros(len(coef)) + ridge + problem.quadratic
         linear, stalls = problem.linear + ridge * centre, 0
         for count in range(_MAX_ROUNDS):
@@ -79,7 +99,8 @@ class DualMachine:
                 up, down, coef, problem.cost, problem.fit_intercept
             )
             value = (
-                problem.gain(coef) - (coef @ scores + ridge * (coef - centre) @ (coef - centre)) / 2
+                problem.dual_value(coef)
+                - (coef @ scores + ridge * (coef - centre) @ (coef - centre)) / 2
             )
             allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
             enough = left <= allowed and (worst <= tol or (count and not accuracy.strict))
@@ -90,6 +111,8 @@ class DualMachine:
             rows, outside = working_set(free, up, down, self.limit)
             # While rows outside the block still pull hard, precision inside it is wasted.
             moved, precision = coef[rows], max(0.9 * tol, 0.1 * outside)
+            if len(coef) <= _TINY:
+                precision = min(precision, 1e-10 * problem.unit)
             block = self._block(weights, rows)
             part = problem if len(rows) == len(coef) else problem.take(rows)
             stalls += not solve_block(block, ridges[rows], part, moved, grad[rows], precision)
@@ -99,15 +122,17 @@ class DualMachine:
                 break
             coef[rows] = moved
             products = products + self.gram.products(change)
-        return point_at(products, weights, coef, value, left)
+        return iterate_at(products, weights, coef, value, left)
 
-    def curvature(self, point: Point, weights: Array, ridge: float, kernels: Array) -> Array:
+    def curvature(self, iterate: Iterate, weights: Array, ridge: float, kernels: Array) -> Array:
         """R with R'R = U' P U: P inverts the free rows' system, projected off the intercept."""
-        free = np.flatnonzero(self.problem.free(point.coef))
+        free = np.flatnonzero(self.problem.free(iterate.coef))
         if len(free) <= self.problem.fit_intercept:
             return np.zeros((0, len(kernels)))
-        diagonal = (np.zeros(len(point.coef)) + ridge + self.problem.stiffness(point.coef))[free]
-        sides = np.vstack([point.state[kernels][:, free], np.ones(len(free))]).T
+        diagonal = (np.zeros(len(iterate.coef)) + ridge + self.problem.curvature(iterate.coef))[
+            free
+        ]
+        sides = np.vstack([iterate.state[kernels][:, free], np.ones(len(free))]).T
         if len(free) <= min(MAX_FACTORED, self.limit):
             lower = factor(self._block(weights, free), diagonal)
             whitened = solve_triangular(lower, sides, lower=True, check_finite=False)
@@ -117,6 +142,15 @@ class DualMachine:
         if self.problem.fit_intercept:
             root = root - np.outer(ones, ones @ root) / (ones @ ones)
         return root
+
+    def function(self, iterate: Iterate, weights: Array) -> KernelExpansion:
+        return KernelExpansion(
+            self.whole, weights, self.problem.rows, iterate.coef, iterate.norms, iterate.parts
+        )
+
+    def spans(self, iterate: Iterate, weights: Array, response: Array) -> tuple[Array, bool]:
+        """How far each row's score falls without it, per unit of its coefficient; and if exact."""
+        return exact_spans(self.gram, self.problem, iterate.coef, weights, response)
 
     def _whiten_iteratively(
         self, weights: Array, free: Array, diagonal: Array, sides: Array

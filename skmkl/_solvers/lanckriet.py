@@ -9,8 +9,9 @@ from scipy.linalg import lapack
 from .._gram import Gram
 from .._utils.arrays import Array
 from .._utils.resources import TooLargeError
-from .certificate import certify, point_at, relative_gap
+from .certificate import certify, relative_gap
 from .cone import solve_cone
+from .dual_machine import iterate_at
 from .newton import descend
 from .problem import Problem
 from .records import Settings, Solution
@@ -72,14 +73,14 @@ def _best_rounding(
     solutions = []
     for threshold in (1e-4, 1e-6, 1e-8, 1e-10, 0.0):
         kept = weight_set.normalise(np.where(np.abs(weights) > threshold, weights, 0))
-        points = []
+        iterates = []
         for problem, coef in zip(problems, coefs, strict=True):
             near = threshold * np.abs(coef).max()
             for bound in problem.box:
                 coef = np.where(np.abs(coef - bound) < near, bound, coef)
             coef = problem.feasible(coef)
-            points.append(point_at(gram.take(problem.rows).products(coef), kept, coef))
-        solutions.append(certify(problems, points, kept, weight_set))
+            iterates.append(iterate_at(gram.take(problem.rows).products(coef), kept, coef))
+        solutions.append(certify(problems, iterates, kept, weight_set))
         if solutions[-1].gap <= min(tol, 1e-5):
             break
     return min(solutions, key=lambda solution: solution.gap)
@@ -115,7 +116,7 @@ def solve_qcqp(
     settings: Settings,
     start: Solution | None = None,
 ) -> Solution:
-    """Maximise gain(a) - t subject to a' K_m a <= 2 t. The multipliers are the weights.
+    """Maximise g(a) - t subject to a' K_m a <= 2 t. The multipliers are the weights.
 
     The variables are a, t and, for the squared hinge, a limit on its quadratic term.
     """

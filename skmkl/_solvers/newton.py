@@ -9,10 +9,9 @@ import numpy as np
 from .._gram import Gram
 from .._utils.arrays import Array
 from .certificate import certify, total_norms
-from .dual_machine import DualMachine
-from .primal_machine import PrimalMachine
+from .machines import machine_for
 from .problem import Problem
-from .records import Accuracy, Point, Settings, Solution
+from .records import Accuracy, Iterate, Settings, Solution
 from .weight_sets import Fixed, WeightSet
 
 _MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.7
@@ -26,13 +25,13 @@ class Descent:
     def __init__(
         self, gram: Gram, problems: list[Problem], weight_set: WeightSet, tol: float
     ) -> None:
-        machine = PrimalMachine if gram.is_low_rank else DualMachine
+        machine = machine_for(gram)
         self.machines: list[Any] = [machine(gram, problem) for problem in problems]
         self.gram, self.problems, self.weight_set, self.tol = gram, problems, weight_set, tol
-        self.plain = weight_set.fixed and not gram.is_low_rank  # one ordinary solve will do
+        self.plain = weight_set.fixed and not machine.needs_smoothing  # one ordinary solve will do
         self.damping = 1.0  # multiplies the proximal terms
-        self.caution = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
-        self.care = 1.0  # divides the machines' tolerances
+        self.marquardt = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
+        self.tightening = 1.0  # divides the machines' tolerances
         self.level, self.width = -np.inf, np.inf  # the centres' dual value; the last absolute gap
         self.recentred, self.stuck = True, False  # what the last step did
         self.importances = np.array([problem.importance for problem in problems])
@@ -41,78 +40,85 @@ class Descent:
         work = sum(len(problem.rows) ** 2 for problem in self.problems) * self.gram.n_kernels
         return self.gram.resources.in_threads(function, range(len(self.problems)), work)
 
-    def start(self, weights: Array, warm: Solution | None) -> list[Point]:
-        def one(k: int) -> Point:
+    def start(self, weights: Array, warm: Solution | None) -> list[Iterate]:
+        def one(k: int) -> Iterate:
             if warm is None:
                 return self.machines[k].start(weights, None, 1.0)
             growth = self.problems[k].cost[0] / warm.problems[k].cost[0]
-            return self.machines[k].start(weights, warm.points[k], growth)
+            return self.machines[k].start(weights, warm.iterates[k], growth)
 
         return self._each(one)
 
-    def centre_on(self, points: list[Point], weights: Array, gap: float) -> None:
+    def centre_on(self, iterates: list[Iterate], weights: Array, gap: float) -> None:
         """Set the proximal terms for the next solves. They and the accuracy follow the gap."""
-        self.centres, self.gap = [point.coef for point in points], min(max(gap, self.tol), 1.0)
+        self.centres, self.gap = (
+            [iterate.coef for iterate in iterates],
+            min(max(gap, self.tol), 1.0),
+        )
         self.ridges = [
-            0.0 if self.plain else self.damping * machine.ridge(point, weights, gap)
-            for machine, point in zip(self.machines, points, strict=True)
+            0.0 if self.plain else self.damping * machine.ridge(iterate, weights, gap)
+            for machine, iterate in zip(self.machines, iterates, strict=True)
         ]
 
     @property
     def accuracy(self) -> Accuracy:
         if self.plain:
-            return Accuracy(self.tol / (2 * self.care), self.tol / self.care, strict=True)
-        return Accuracy(self.gap / (10 * self.care), self.gap / (50 * self.care))
+            return Accuracy(
+                self.tol / (2 * self.tightening), self.tol / self.tightening, strict=True
+            )
+        return Accuracy(self.gap / (10 * self.tightening), self.gap / (50 * self.tightening))
 
-    def solve(self, weights: Array, points: list[Point]) -> list[Point]:
-        def one(k: int) -> Point:
+    def solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
+        def one(k: int) -> Iterate:
             proximal = self.centres[k], self.ridges[k]
-            return self.machines[k].solve(weights, points[k], *proximal, self.accuracy)
+            return self.machines[k].solve(weights, iterates[k], *proximal, self.accuracy)
 
         return self._each(one)
 
     def step(
-        self, weights: Array, points: list[Point], ceiling: float | None, cold: bool
-    ) -> tuple[Array, list[Point]]:
+        self, weights: Array, iterates: list[Iterate], ceiling: float | None, cold: bool
+    ) -> tuple[Array, list[Iterate]]:
         """One Newton step on the weights, shortened until the objective falls.
 
-        If the points were not solved again after their centres moved, their values are too low.
+        If the iterates were not solved again after their centres moved, their values are too low.
         The primal value, which is too high, is then given as `ceiling`.
         """
 
         def curvature(kernels: Array) -> Array:
             def one(k: int) -> Array:
-                root = self.machines[k].curvature(points[k], weights, self.ridges[k], kernels)
+                root = self.machines[k].curvature(iterates[k], weights, self.ridges[k], kernels)
                 return np.sqrt(self.importances[k]) * root
 
             root = np.vstack(self._each(one))
-            if self.caution > 1e-4 and self.weight_set.sparse:
-                return np.vstack([root, np.diag(np.sqrt(self.caution * (root**2).sum(axis=0)))])
+            if self.marquardt > 1e-4 and self.weight_set.sparse:
+                return np.vstack([root, np.diag(np.sqrt(self.marquardt * (root**2).sum(axis=0)))])
             return root
 
-        norms = np.maximum(total_norms(self.problems, points), 0)
+        norms = np.maximum(total_norms(self.problems, iterates), 0)
         if not norms.any():
-            return weights, points
+            return weights, iterates
         move = self.weight_set.step(weights, norms, curvature, cold)
-        value = self.importances @ [point.value for point in points]
-        noise = self.importances @ [point.slack for point in points] + 1e-13 * abs(value)
+        value = self.importances @ [iterate.value for iterate in iterates]
+        noise = self.importances @ [iterate.slack for iterate in iterates] + 1e-13 * abs(value)
         noise, length = noise if ceiling is None else max(noise, ceiling - value), 1.0
         if self.gap > 0.2 and self.weight_set.sparse:
             # The objective is like 1 / theta near a face, from which Newton's steps only double.
             length = _CAUTIOUS_LENGTH
         for attempt in range(_MAX_TRIALS):
             trial = self.weight_set.normalise(np.maximum(weights + length * move, 0))
-            moved = self.solve(trial, points)
+            moved = self.solve(trial, iterates)
             before = -norms @ (trial - weights) / 2
             after = -total_norms(self.problems, moved) @ (trial - weights) / 2
-            change = self.importances @ [point.value for point in moved] - value
+            change = self.importances @ [iterate.value for iterate in moved] - value
             # Near the optimum values drown in noise before slopes do, so either may vouch.
             if change <= 1e-4 * before or (change <= noise and after <= -0.5 * before):
-                self.caution = self.caution / 4 if attempt == 0 else max(4 * self.caution, 0.05)
+                self.marquardt = (
+                    self.marquardt / 4 if attempt == 0 else max(4 * self.marquardt, 0.05)
+                )
                 return trial, moved
             # The minimum of the parabola through both values and the first slope.
             length *= np.clip(-before / (2 * max(change - before, 1e-300)), 0.1, 0.5)
-        return weights, points
+        return weights, iterates
 
     def _adapt(self, progress: float, lagging: bool, rough: bool) -> None:
         """Tune the damping and the accuracy. `progress` is the absolute gap over the last one."""
@@ -121,15 +127,17 @@ class Descent:
         elif rough:  # the objective is too rough for its model
             self.damping = min(self.damping * 2, 100)
         if progress > 0.7 and (rough or lagging):
-            self.care = min(self.care * 5, 1e11 * self.gap)
+            self.tightening = min(self.tightening * 5, 1e11 * self.gap)
         elif progress < 0.3:
-            self.care = max(self.care / 5, 1)
+            self.tightening = max(self.tightening / 5, 1)
 
-    def advance(self, solution: Solution, best_gap: float, cold: bool) -> tuple[Array, list[Point]]:
+    def advance(
+        self, solution: Solution, best_gap: float, cold: bool
+    ) -> tuple[Array, list[Iterate]]:
         """Work on whichever holds more of the gap: the machines, the weights, or both."""
-        weights, points = solution.weights, solution.points
+        weights, iterates = solution.weights, solution.iterates
         width = solution.objective - solution.dual
-        norms = np.maximum(total_norms(self.problems, points), 0)
+        norms = np.maximum(total_norms(self.problems, iterates), 0)
         due_to_weights = (self.weight_set.support(norms) - weights @ norms) / (2 * width)
         progress, self.width = width / self.width, width
         lagging, worse = due_to_weights < 0.2, solution.dual < self.level
@@ -139,15 +147,15 @@ class Descent:
         self.recentred = lagging or self.stuck or not worse
         if self.recentred:
             self.level = solution.dual
-            self.centre_on(points, weights, min(solution.gap, 10 * best_gap))
+            self.centre_on(iterates, weights, min(solution.gap, 10 * best_gap))
         ceiling: float | None = solution.objective
         if due_to_weights < 0.6 or rough:
-            points, ceiling = self.solve(weights, points), None
+            iterates, ceiling = self.solve(weights, iterates), None
         if lagging:
-            return weights, points
-        moved, points = self.step(weights, points, ceiling, cold)
+            return weights, iterates
+        moved, iterates = self.step(weights, iterates, ceiling, cold)
         self.stuck = moved is weights
-        return moved, points
+        return moved, iterates
 
 
 def descend(
@@ -163,19 +171,19 @@ def descend(
         weights, gap = weight_set.start(gram.n_kernels), 1.0
     else:
         weights, gap = weight_set.normalise(start.weights), min(max(start.gap, settings.tol), 1.0)
-    points = descent.start(weights, start)
-    descent.centre_on(points, weights, gap)
-    points = descent.solve(weights, points)
+    iterates = descent.start(weights, start)
+    descent.centre_on(iterates, weights, gap)
+    iterates = descent.solve(weights, iterates)
     best, best_iter = None, 0
     for n_iter in range(1, settings.max_iter + 1):
-        solution = certify(problems, points, weights, weight_set)
+        solution = certify(problems, iterates, weights, weight_set)
         if best is None or solution.gap < best.gap:
             best, best_iter = solution, n_iter
         settings.report(n_iter, best.gap)
         exhausted = n_iter in (settings.max_iter, best_iter + _PATIENCE)
         if exhausted or not settings.tol < solution.gap < np.inf:
             break
-        weights, points = descent.advance(solution, best.gap, cold=n_iter == 1 and start is None)
+        weights, iterates = descent.advance(solution, best.gap, cold=n_iter == 1 and start is None)
     assert best is not None
     return replace(best, n_iter=n_iter)
 

@@ -5,20 +5,22 @@ every loss is smooth here. Only rows in that band, or a sample of them, enter th
 step reads all the rows once to move the scores, and again where the coefficients changed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.linalg import cho_solve, solve_triangular
 
 from .._gram import FeatureSource, Gram
+from .._gram.functions import FeatureExpansion
 from .._utils.arrays import Array, spread
 from .._utils.resources import require_memory
 from .block import factor
 from .problem import Problem
-from .records import Accuracy, Point
+from .records import Accuracy, Iterate
 
 _MAX_STEPS = 100
+_SPAN_ROWS = 2048
 # Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
 _SAMPLE_RATIO, _MIN_SAMPLE = 12, 4096
 
@@ -31,6 +33,10 @@ class Primal:
     pull: Array  # Phi' a
     rates: Array  # -da/df on each row
     intercept: float = 0.0
+
+    def __rmul__(self, factor: float) -> "Primal":
+        """The state of a multiple of the function."""
+        return replace(self, w=factor * self.w)
 
 
 class Hessian:
@@ -78,7 +84,12 @@ class Hessian:
 class PrimalMachine:
     """Solves one problem, held near a centre by a proximal term, at any weights."""
 
+    needs_smoothing = True
+    screens_kernels = False
+    takes_indefinite = False
+
     def __init__(self, gram: Gram, problem: Problem) -> None:
+        self.whole = gram
         assert isinstance(gram.source, FeatureSource)
         self.source, self.problem = gram.source, problem
         self.kernels, self.factors, self.rows = gram.kernels, gram.factors, gram.rows[problem.rows]
@@ -92,19 +103,19 @@ class PrimalMachine:
         parts = self.source.forward(self.kernels[used], self.rows, w[np.isin(self.owner, used)])
         return parts.sum(axis=0)
 
-    def start(self, weights: Array, warm: Point | None, growth: float) -> Point:
+    def start(self, weights: Array, warm: Iterate | None, growth: float) -> Iterate:
         """A warm start may come from other rows: only its function is used."""
         zeros, w = np.zeros(len(self.rows)), np.zeros(len(self.owner))
         if warm is not None:
             w = warm.state.w
         state = Primal(w, np.zeros(len(w)), zeros)
-        return Point(zeros, self._scores(w), 0.0, np.zeros(len(weights)), state=state)
+        return Iterate(zeros, self._scores(w), 0.0, np.zeros(len(weights)), state=state)
 
-    def ridge(self, point: Point, weights: Array, gap: float) -> Any:
+    def ridge(self, iterate: Iterate, weights: Array, gap: float) -> Any:
         """Rounding the kink over a band of width h costs a relative gap of about h^2."""
         if self.problem.smooth:
             return 0.0
-        used = (np.abs(point.coef) / self.problem.cost).max() or 1.0  # below 1 at a hard margin
+        used = (np.abs(iterate.coef) / self.problem.cost).max() or 1.0  # below 1 at a hard margin
         return self.problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) / (used * self.problem.cost)
 
     def _sample(self, rates: Array, n_features: int) -> tuple[Array, Array]:
@@ -133,7 +144,7 @@ class PrimalMachine:
         self._hessian = weights, hessian
         return hessian
 
-    def leverages(self, weights: Array, rates: Array, rows: Array) -> Array:
+    def _leverages(self, weights: Array, rates: Array, rows: Array) -> Array:
         """phi' H^-1 phi for some rows, H being the primal's Hessian."""
         hessian = self.hessian(weights, rates)
         features = self.source.features(self.kernels[weights > 0], self.rows[rows])
@@ -152,10 +163,10 @@ class PrimalMachine:
     ) -> tuple[float, float]:
         """The best step along a direction, with the best intercept: the root of a rising slope."""
         problem, low, high, length = self.problem, 0.0, np.inf, 1.0
-        first = abs(slope - problem.respond(scores + intercept, *proximal)[0] @ shift)
+        first = abs(slope - problem.prox(scores + intercept, *proximal)[0] @ shift)
         for _ in range(40):
             intercept = problem.balance(scores + length * shift, *proximal, intercept)
-            coef, rates = problem.respond(scores + length * shift + intercept, *proximal)
+            coef, rates = problem.prox(scores + length * shift + intercept, *proximal)
             rise = slope + length * curve - coef @ shift
             if abs(rise) <= 0.02 * first:
                 break
@@ -167,25 +178,25 @@ class PrimalMachine:
         return length, intercept
 
     def solve(
-        self, weights: Array, point: Point, centre: Array, ridge: Any, accuracy: Accuracy
-    ) -> Point:
+        self, weights: Array, iterate: Iterate, centre: Array, ridge: Any, accuracy: Accuracy
+    ) -> Iterate:
         problem, proximal, self._hessian = self.problem, (centre, ridge), None
         scales = np.sqrt(weights * self.factors)[self.owner]
         active = scales > 0
-        scales, w, scores = scales[active], point.state.w, point.scores
+        scales, w, scores = scales[active], iterate.state.w, iterate.scores
         if w[~active].any():
             scores, w = scores - self._scores(w * ~active), w * active
-        u, coef, pull = w[active] / scales, point.coef, point.state.pull  # |f| = |u|
-        intercept = problem.balance(scores, *proximal, point.state.intercept)
+        u, coef, pull = w[active] / scales, iterate.coef, iterate.state.pull  # |f| = |u|
+        intercept = problem.balance(scores, *proximal, iterate.state.intercept)
         hessian, direction, previous, progress = None, np.zeros(len(u)), None, np.inf
         for count in range(_MAX_STEPS):
-            response, rates = problem.respond(scores + intercept, *proximal)
+            response, rates = problem.prox(scores + intercept, *proximal)
             response = problem.feasible(response)
             pull = pull + self.source.backward(self.kernels, self.rows, response - coef)
             coef = response
             gradient = u - scales * pull[active]
             left = gradient @ gradient / 2  # the duality gap of the proximal problem
-            dual = problem.gain(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
+            dual = problem.dual_value(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
             dual -= np.sum((scales * pull[active]) ** 2) / 2
             # The gradient in the weights is only as good as the root of this gap.
             share = accuracy.share if count else accuracy.share / 100
@@ -213,18 +224,18 @@ class PrimalMachine:
             u, w, scores = u + length * direction, w + length * move, scores + length * shift
         norms = np.bincount(self.owner, pull**2, len(weights)) * self.factors
         state = Primal(w, pull, rates, intercept)
-        return Point(coef, scores, u @ u / 2, norms, value=dual + left, slack=left, state=state)
+        return Iterate(coef, scores, u @ u / 2, norms, value=dual + left, slack=left, state=state)
 
-    def curvature(self, point: Point, weights: Array, ridge: Any, kernels: Array) -> Array:
+    def curvature(self, iterate: Iterate, weights: Array, ridge: Any, kernels: Array) -> Array:
         """R with R'R = U' (D^-1 + Phi Theta Phi')^-1 U, by Woodbury's identity."""
         if self._hessian is not None and self._hessian[0] is weights:  # the last solve's will do
             hessian = self._hessian[1]
         else:
-            hessian = self.hessian(weights, point.state.rates)
+            hessian = self.hessian(weights, iterate.state.rates)
         active, scales, rows, rates = weights > 0, hessian.scales, hessian.rows, hessian.rates
         if len(rows) < 2:
             return np.zeros((0, len(kernels)))
-        pulls = (point.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
+        pulls = (iterate.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
         U = self.source.forward(self.kernels[kernels], rows, pulls).T
         if self.problem.fit_intercept:
             U -= rates @ U / rates.sum()
@@ -234,3 +245,18 @@ class PrimalMachine:
         explained = solve_triangular(hessian.lower, np.column_stack(seen), lower=True)
         values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
         return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
+
+    def function(self, iterate: Iterate, weights: Array) -> FeatureExpansion:
+        w = iterate.state.w if len(weights) else np.zeros(0)
+        return FeatureExpansion(self.whole, weights, self.problem.rows, iterate.coef, w)
+
+    def spans(self, iterate: Iterate, weights: Array, response: Array) -> tuple[Array, bool]:
+        """From the leverage of a sample of support vectors; the others get the sample's median."""
+        support, rates = np.flatnonzero(iterate.coef), iterate.state.rates
+        spans = np.zeros(len(iterate.coef))
+        if len(support):
+            rows = support[spread(len(support), _SPAN_ROWS)]
+            leverage = self._leverages(weights, rates, rows)
+            leverage /= np.maximum(1 - rates[rows] * leverage, 1e-3)
+            spans[:], spans[rows] = np.median(leverage), leverage
+        return spans, False

@@ -1,7 +1,7 @@
 """What solvers are given, and what they return."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._utils.arrays import Array
@@ -31,7 +31,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class Iterate:
     """One problem's primal and dual variables at some kernel weights."""
 
     coef: Array  # a, feasible
@@ -41,7 +41,19 @@ class Point:
     parts: Array | None = None  # theta_m K_m a for the kernels that have weight, if known
     value: float = 0.0  # the objective, with its proximal term
     slack: float = 0.0  # how far `value` may be from its optimum
-    state: Any = None  # what the solver that made the point needs to go on from it
+    state: Any = None  # private to the machine that made the iterate, which goes on from it
+
+    def times(self, factor: float) -> "Iterate":
+        """The iterate whose function is a multiple of this one's."""
+        return replace(
+            self,
+            coef=factor * self.coef,
+            scores=factor * self.scores,
+            penalty=factor**2 * self.penalty,
+            norms=factor**2 * self.norms,
+            parts=None if self.parts is None else factor * self.parts,
+            state=None if self.state is None else factor * self.state,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +61,15 @@ class Solution:
     """Kernel weights, a point for each problem, and their certificate."""
 
     weights: Array
-    points: list[Point]
+    iterates: list[Iterate]
     intercepts: list[float]
     objective: float
     dual: float
     gap: float
     problems: list[Problem]
     n_iter: int = 1
+
+    def on_kernels(self, positions: Array) -> "Solution":
+        """The same solution on some of the kernels, which include all that have weight."""
+        iterates = [replace(each, norms=each.norms[positions]) for each in self.iterates]
+        return replace(self, weights=self.weights[positions], iterates=iterates)

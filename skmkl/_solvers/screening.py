@@ -7,6 +7,7 @@ import numpy as np
 from .._gram import Gram
 from .._utils.arrays import Array, largest, spread
 from .certificate import certify, total_norms
+from .machines import machine_for
 from .newton import descend
 from .problem import Problem
 from .records import Settings, Solution
@@ -30,7 +31,7 @@ def solve_newton(
     """Solve the problems, which share their weights, to the certified gap."""
     if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
         start = _on_fewer_rows(gram, problems, weight_set, settings)
-    if weight_set.sparse and gram.n_kernels > MANY_KERNELS and not gram.is_low_rank:
+    if weight_set.sparse and gram.n_kernels > MANY_KERNELS and machine_for(gram).screens_kernels:
         return _on_few_kernels(gram, problems, weight_set, settings, start)
     return descend(gram, problems, weight_set, settings, start)
 
@@ -53,12 +54,12 @@ def _on_fewer_rows(
     rough = solve_newton(
         gram, thinned, weight_set, Settings(max(settings.tol, 1e-2), settings.max_iter)
     )
-    points = []
-    for problem, rows, point in zip(problems, kept, rough.points, strict=True):
+    iterates = []
+    for problem, rows, iterate in zip(problems, kept, rough.iterates, strict=True):
         coef = np.zeros(len(problem.rows))
-        coef[rows] = point.coef
-        points.append(replace(point, coef=coef))
-    return replace(rough, points=points, gap=0.05)
+        coef[rows] = iterate.coef
+        iterates.append(replace(iterate, coef=coef))
+    return replace(rough, iterates=iterates, gap=0.05)
 
 
 def _entering(norms: Array, weights: Array) -> Array:
@@ -89,18 +90,18 @@ def _on_few_kernels(
         if start is None:
             weights = np.zeros(count)
             weights[active] = part.weights
-            points = [
-                replace(point, norms=gram.take(problem.rows).norms(point.coef), state=None)
-                for problem, point in zip(problems, part.points, strict=True)
+            iterates = [
+                replace(iterate, norms=gram.take(problem.rows).norms(iterate.coef), state=None)
+                for problem, iterate in zip(problems, part.iterates, strict=True)
             ]
             n_iter += part.n_iter
-            start = replace(certify(problems, points, weights, weight_set), n_iter=n_iter)
+            start = replace(certify(problems, iterates, weights, weight_set), n_iter=n_iter)
             settings.report(n_iter, start.gap)
             if not settings.tol < start.gap < np.inf or n_iter >= settings.max_iter:
                 return start
         weights = start.weights
         active = np.union1d(
-            np.flatnonzero(weights), _entering(total_norms(problems, start.points), weights)
+            np.flatnonzero(weights), _entering(total_norms(problems, start.iterates), weights)
         )
         goal = min(_ROUND_SHARE, _ROUND_SHARE * start.gap, start.gap**2)
         inner = Settings(max(settings.tol / 2, goal), settings.max_iter - n_iter)

@@ -5,7 +5,7 @@ import numpy as np
 from .._utils.arrays import Array
 from .block import solve_block
 from .cone import simplex_qp
-from .problem import Problem
+from .losses import OneClass
 
 
 def minimise_on_simplex(hessian: Array, gradient: Array, start: Array, cold: bool) -> Array:
@@ -20,7 +20,7 @@ def minimise_on_simplex(hessian: Array, gradient: Array, start: Array, cold: boo
     damped, ones = hessian + np.diag(ridge), np.ones(size)
     linear, reach = gradient - damped @ start, gradient @ start - gradient.min()
     point = simplex_qp(damped, linear, reach / 30) if cold else start.copy()
-    problem = Problem(np.arange(size), ones, ones, 2 * ones, total=1.0)
+    problem = OneClass(np.arange(size), ones, 2 * ones, total=1.0)
     if not solve_block(
         hessian, ridge, problem, point, -linear - damped @ point, 1e-3 * reach + 1e-14, 4
     ):

@@ -30,7 +30,7 @@ def _key(value: float, position: int) -> Any:
 
 
 @compiled
-def _bend(kind: int, power: float, cost: float, coef: float) -> tuple[float, float]:
+def _derivatives(kind: int, power: float, cost: float, coef: float) -> tuple[float, float]:
     """The first two derivatives of the power or entropy term."""
     if kind == LINEAR:
         return 0.0, 0.0
@@ -46,7 +46,7 @@ def _bend(kind: int, power: float, cost: float, coef: float) -> tuple[float, flo
 def _offsets(shape: tuple, k: int, coef: float) -> tuple[float, float, float]:
     """One coefficient's rise, fall and extra curvature."""
     lower, upper, cost, epsilon, kind, power = shape
-    slope, curve = _bend(kind, power, cost[k], coef)
+    slope, curve = _derivatives(kind, power, cost[k], coef)
     rise = -slope - (epsilon if coef >= 0 else -epsilon) if coef < upper[k] else -_BLOCKED
     fall = -slope - (epsilon if coef > 0 else -epsilon) if coef > lower[k] else _BLOCKED
     return rise, fall, curve if coef else 0.0
@@ -72,6 +72,16 @@ def slopes(shape: tuple, coef: Array, grad: Array) -> tuple[Array, Array]:
 
 
 @compiled
+def curvatures(shape: tuple, coef: Array) -> Array:
+    """The second derivative of each power or entropy term."""
+    _, _, cost, _, kind, power = shape
+    out = np.empty(len(coef))
+    for k in range(len(coef)):
+        out[k] = _derivatives(kind, power, cost[k], coef[k])[1]
+    return out
+
+
+@compiled
 def _line_search(
     shape: tuple, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
 ) -> float:
@@ -82,9 +92,9 @@ def _line_search(
         return high
     low, step, base = 0.0, 0.0, 0.0
     for attempt in range(80):
-        pull, extra = _bend(kind, power, cost[i], coef[i] + way * step)
+        pull, extra = _derivatives(kind, power, cost[i], coef[i] + way * step)
         if j >= 0:
-            other, more = _bend(kind, power, cost[j], coef[j] - way * step)
+            other, more = _derivatives(kind, power, cost[j], coef[j] - way * step)
             pull, extra = pull - other, extra + more
         base = pull if attempt == 0 else base
         left = slope - curve * step - way * (pull - base)

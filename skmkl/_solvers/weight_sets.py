@@ -102,7 +102,7 @@ class ElasticNet(WeightSet):
         return move
 
 
-class Ball(WeightSet):
+class PNorm(WeightSet):
     """Non-negative weights of p-norm at most 1, for 1 < p < inf. None is ever exactly zero."""
 
     def __init__(self, p: float) -> None:
@@ -151,5 +151,5 @@ def weight_set(p: float, l1_ratio: float | None, n_kernels: int) -> WeightSet:
     if n_kernels == 1 or (l1_ratio is None and p == np.inf):
         return Fixed(np.ones(n_kernels))
     if l1_ratio is not None:
-        return ElasticNet(l1_ratio) if l1_ratio > 0 else Ball(2.0)
-    return ElasticNet() if p == 1 else Ball(p)
+        return ElasticNet(l1_ratio) if l1_ratio > 0 else PNorm(2.0)
+    return ElasticNet() if p == 1 else PNorm(p)

@@ -6,20 +6,19 @@ from scipy.optimize import nnls
 from .._gram import Gram
 from .._gram.alignment import centred_inner_products
 from .._utils.arrays import Array, spread
+from .losses import SquaredHinge
 from .newton import at_fixed_weights
-from .problem import Problem, Squared
+from .problem import Problem
 from .records import Settings
 
 WEIGHTINGS = ("margin", "uniform", "alignment", "easymkl")
-_SAMPLED_ROWS = 2048
 
 
 def alignment_weights(gram: Gram, problems: list[Problem]) -> Array:
     """The non-negative weights of greatest centred alignment (Cortes, Mohri and Rostamizadeh)."""
     inner, fit = np.zeros((gram.n_kernels, gram.n_kernels)), np.zeros(gram.n_kernels)
     for problem in problems:
-        if gram.is_low_rank:  # the pass is quadratic in the rows, so it sees a sample
-            problem = problem.take(spread(len(problem.rows), _SAMPLED_ROWS))
+        problem = problem.take(spread(len(problem.rows), gram.max_pairwise_rows))
         shares = problem.cost / problem.cost.sum()
         parts = centred_inner_products(gram.take(problem.rows), shares, problem.target)
         inner, fit = inner + parts[0], fit + parts[1]
@@ -37,8 +36,8 @@ def nearest_points(gram: Gram, weights: Array, problem: Problem, ridge: Array) -
 
     Up to a factor they are the coefficients of a squared-hinge SVM.
     """
-    svm = Squared(problem.rows, problem.target, problem.target, 0.5 / ridge)
-    coef = at_fixed_weights(gram, [svm], weights, Settings(tol=1e-8)).points[0].coef
+    svm = SquaredHinge(problem.rows, problem.target, 0.5 / ridge)
+    coef = at_fixed_weights(gram, [svm], weights, Settings(tol=1e-8)).iterates[0].coef
     return coef / (np.abs(coef).sum() / 2)
 
 

@@ -1,10 +1,13 @@
 """Checks of parameter values, with one wording for all of them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def check_option(name: str, value: Any, options: Collection) -> None:
@@ -44,3 +47,9 @@ def check_numbers(name: str, values: Any, interval: str) -> None:
         raise ValueError(f"{name} must be a non-empty list of numbers; got {values!r}.")
     for value in values:
         check_number(f"Each value of {name}", value, interval)
+
+
+def pick(record: type[T], parameters: Mapping[str, Any], **others: Any) -> T:
+    """A dataclass filled from those of an estimator's parameters that it has fields for."""
+    names = {field.name for field in fields(cast(Any, record))}
+    return record(**{name: parameters[name] for name in names & parameters.keys()} | others)

@@ -11,6 +11,8 @@ from typing import Any
 from joblib import cpu_count, effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
 
+from .parameters import check_number
+
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Starting a pool takes about 10 ms, the time of this many kernel values.
 _WORTH_THREADS = 2e7
@@ -47,6 +49,12 @@ class Resources:
 
     cache_size: float = 1000
     n_jobs: int | None = None
+
+    def check(self) -> None:
+        check_number("cache_size", self.cache_size, "(0, inf]")
+        check_number("n_jobs", self.n_jobs, "(-inf, inf)", integer=True, also=[None])
+        if self.n_jobs == 0:
+            raise ValueError("n_jobs must not be 0. Use 1 for one core, or -1 for all.")
 
     @property
     def capacity(self) -> float:

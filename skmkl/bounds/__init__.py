@@ -9,6 +9,7 @@ from ._entropy import (
     log_covering_number_bound,
     pseudo_dimension_chaos_bound,
 )
+from ._fit_report import BoundReport
 from ._holdout import binomial_upper_limit, holdout_bound
 from ._notes import expected_rademacher_bound, rademacher_bound, surrogate_loss_bound
 from ._rates import (
@@ -19,7 +20,6 @@ from ._rates import (
     sobolev_regularization,
     ying_zhou_rate,
 )
-from ._report import BoundReport
 from ._width_range import gaussian_range_chaos_bound, grid_allowance
 from ._ying_campbell import (
     excess_risk_bound,

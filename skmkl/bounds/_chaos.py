@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from .._gram import Gram, StoredSource
+from .._persistence import stored
 from .._utils.arrays import Array, chunks, conjugate, p_norm
 from .._utils.parameters import check_number
 from .._utils.resources import Resources, require_memory
@@ -19,6 +20,7 @@ _MAX_ENUMERATED = 2**15
 _N_TASKS = 8
 
 
+@stored("estimate")
 class Estimate(float):
     """A float with a standard error, `stderr`, which is 0 if the value is exact."""
 

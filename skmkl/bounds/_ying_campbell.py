@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
+from .._solvers.losses import CLASSIFICATION_LOSSES
 from .._utils.parameters import check_option
 from ._checks import (
     check_at_least,
@@ -19,8 +19,6 @@ from ._checks import (
     check_margins,
     check_positive,
 )
-
-_LOSSES = ("hinge", "squared_hinge", "power_hinge", "squared_error", "logistic")
 
 
 def ball_radius(regularization: float) -> float:
@@ -84,8 +82,8 @@ def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> f
     >>> regularization_from_C(1.0, 50)
     0.01
     """
-    check_option("loss", loss, _LOSSES)
-    loss_at_zero = math.log(2) if loss == "logistic" else 1.0
+    check_option("loss", loss, CLASSIFICATION_LOSSES)
+    loss_at_zero = CLASSIFICATION_LOSSES[loss].at_zero
     return 1 / (2 * check_count(n_samples, "n_samples") * check_positive(C, "C") * loss_at_zero)
 
 
@@ -121,17 +119,10 @@ def loss_constants(
     >>> loss_constants(1.0, 0.25, loss="squared_hinge")
     (9.0, 6.0)
     """
-    check_option("loss", loss, _LOSSES)
+    check_option("loss", loss, CLASSIFICATION_LOSSES)
     reach = check_at_least(kappa, "kappa") * ball_radius(regularization)
-    if loss == "logistic":
-        return float(np.logaddexp(0, reach)) / math.log(2), float(expit(reach)) / math.log(2)
-    if loss == "power_hinge":
-        power = check_at_least(loss_power, "loss_power", 1)
-    else:
-        power = 1.0 if loss == "hinge" else 2.0
-    with np.errstate(over="ignore"):  # An infinite constant is a true, if empty, bound.
-        growth = float(np.power(1 + reach, power - 1))
-    return (1 + reach) * growth, power * growth
+    power = check_at_least(loss_power, "loss_power", 1) if loss == "power_hinge" else 1.0
+    return CLASSIFICATION_LOSSES[loss].constants(reach, power)
 
 
 def generalization_gap_bound(

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import zero_one_loss
 
+from .._guarantees.families import FAMILIES
+from .._persistence import stored
 from .._utils.parameters import check_number
 from ._shared import AS_TYPED, find_model, get_axes, label_rows, write_beside
 
 _LABELS = {
-    "chaos": "chaos\n(guarantee)",
-    "pac_bayes": "PAC-Bayes\n(guarantee)",
-    "corollary_4": "Corollary 4\n(no guarantee)",
+    name: f"{family.label.title}\n({'' if family.label.is_guarantee else 'no '}guarantee)"
+    for name, family in FAMILIES.items()
 }
 # A longer bar says nothing of an error rate, and would flatten the others: it is cut.
 _LONGEST = 2.0
 
 
+@stored("bound_display")
 class BoundDisplay:
     """Each bound on the error rate as a stack of its terms, beside the estimated error.
 

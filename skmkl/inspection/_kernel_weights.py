@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
 from ._shared import find_model, get_axes, label_rows, write_beside
 
 
+@stored("kernel_weights_display")
 class KernelWeightsDisplay:
     """The learned kernel's weights, grouped by view, beside each view's importance.
 

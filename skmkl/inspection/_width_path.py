@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._persistence import stored
 from ._shared import find_model, get_axes
 
 _LABELS = {
@@ -13,6 +14,7 @@ _LABELS = {
 }
 
 
+@stored("width_path_display")
 class WidthPathDisplay:
     """The criterion at each Gaussian width that was tried, and the width that was chosen.
 

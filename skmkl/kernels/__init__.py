@@ -5,7 +5,10 @@ from ._dot import Linear, Polynomial
 from ._foreign import Lookup
 from ._radial import RBF, Chi2, GaussianBank, Laplacian
 from ._sequences import Spectrum, WeightedDegree
-from ._wrappers import PerFeature, Transformed
+from ._wrappers import PerFeature, Transformed, register
+
+register(Linear, Polynomial, RBF, Laplacian, Chi2, GaussianBank, Spectrum, WeightedDegree)
+register(auto=GaussianBank, poly=Polynomial, weighted_degree=WeightedDegree)
 
 __all__ = [
     "RBF",

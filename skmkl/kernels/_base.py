@@ -10,9 +10,11 @@ from sklearn.exceptions import NotFittedError
 from .._data.columns import as_objects
 from .._data.numeric import as_numeric
 from .._data.tables import n_rows
+from .._persistence import stored
 from .._utils.arrays import Array, chunks
 
 
+@stored("kernel")
 class Kernel(BaseEstimator):
     """Base class of kernels, and of banks of kernels that share their input.
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from .._data.numeric import column_moments
+from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number
 from ._base import Kernel
@@ -28,6 +29,7 @@ def _offset_cautions(X: Any, sample_weight: Array | None) -> tuple[str, ...]:
     )
 
 
+@stored("linear")
 class Linear(Kernel):
     """The dot product, ``x @ z``.
 
@@ -74,6 +76,7 @@ class Linear(Kernel):
         return A
 
 
+@stored("polynomial")
 class Polynomial(ScaledKernel):
     """The polynomial kernel, ``(gamma * x @ z + coef0)**degree``.
 

@@ -42,11 +42,6 @@ class OneHotEncoding:
         self.levels = [_sorted_levels(column) for column in columns]
         self.cautions = tuple(filter(None, map(level_caution, columns)))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "one_hot" in state:
-            state["levels"] = [list(seen) for seen in state.pop("one_hot").categories_]
-        vars(self).update(state)
-
     def _level_columns(self, X: Any) -> list[Column]:
         """The categorical columns' cells as they are, whatever they now look like."""
         columns = read_columns(X, self.categorical)
@@ -98,6 +93,3 @@ def _indicators(column: Column, levels: list) -> sparse.csr_array:
         warn_of_unknown_levels(column, levels)
     places = rows.astype(np.int32), codes[rows].astype(np.int32)
     return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), len(levels)))
-
-
-TableEncoder = OneHotEncoding  # the name in pickles

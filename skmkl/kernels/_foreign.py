@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 from narwhals.dependencies import is_pandas_dataframe
 from scipy import sparse
+from sklearn.gaussian_process.kernels import WhiteKernel
 
 from .._data.columns import as_objects, column_kinds, is_missing
 from .._data.numeric import as_numeric
 from .._data.tables import as_2d, as_frame, is_frame, is_list_like
+from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel
 from ._distances import dense
 
 
+@stored("callable_kernel")
 class Function(Kernel):
     """A callable k(A, B). It gets lists if X is one, float matrices if X is numeric."""
 
@@ -43,12 +46,11 @@ class Function(Kernel):
         return np.array(dense(values))  # ours to write to: the callable may keep its result
 
 
+@stored("gaussian_process_kernel")
 class GaussianProcessKernel(Function):
     """A kernel from `sklearn.gaussian_process.kernels`."""
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
-        from sklearn.gaussian_process.kernels import WhiteKernel
-
         kernel: Any = self.function
         if any(isinstance(part, WhiteKernel) for part in [kernel, *kernel.get_params().values()]):
             raise ValueError(
@@ -64,6 +66,7 @@ class GaussianProcessKernel(Function):
         return super().evaluate(A, B)
 
 
+@stored("lookup")
 class Lookup(Kernel):
     """A precomputed Gram, indexed by a column of sample IDs.
 

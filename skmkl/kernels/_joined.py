@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from .._data.errors import ColumnError
-from .._data.tables import Columns, is_frame, n_rows, select_each
+from .._data.hashing import row_keys
+from .._data.tables import Columns, is_frame, n_rows, select_each, take_columns
+from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel
 
 
+@stored("part")
 @dataclass
 class Part:
     """A fitted kernel, the columns that it reads, and its members' positions in the bank."""
@@ -24,7 +27,7 @@ class Part:
 
 
 @contextmanager
-def blaming(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]:
+def naming_errors(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]:
     """Put a kernel's name on any error that it raises."""
     try:
         yield
@@ -43,7 +46,8 @@ def blaming(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]
         raise ValueError(message + detail) from error
 
 
-class Bundle:
+@stored("prepared_rows")
+class PreparedRows:
     """The same rows, prepared for several kernels. Rows are only copied when they are read."""
 
     def __init__(self, parts: list, rows: Array) -> None:
@@ -52,14 +56,14 @@ class Bundle:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, rows: Any) -> "Bundle":
-        return Bundle(self.parts, self.rows[rows])
+    def __getitem__(self, rows: Any) -> "PreparedRows":
+        return PreparedRows(self.parts, self.rows[rows])
 
     def part(self, index: int) -> Any:
         data = self.parts[index]
         return data.take(self.rows, axis=0) if type(data) is np.ndarray else data[self.rows]
 
-    def detached(self, keep: Sequence[int] | None = None) -> "Bundle":
+    def detached(self, keep: Sequence[int] | None = None) -> "PreparedRows":
         """A copy of these rows alone, for some parts. Parts that shared an array still do."""
         copies: dict[int, Any] = {}
         parts: list = [None] * len(self.parts)
@@ -67,11 +71,12 @@ class Bundle:
             key = id(self.parts[index])
             if key not in copies:
                 data = self.part(index)
-                copies[key] = data.detached() if isinstance(data, Bundle) else data
+                copies[key] = data.detached() if isinstance(data, PreparedRows) else data
             parts[index] = copies[key]
-        return Bundle(parts, np.arange(len(self)))
+        return PreparedRows(parts, np.arange(len(self)))
 
 
+@stored("joined")
 class Joined(Kernel):
     """A bank whose members belong to several fitted kernels."""
 
@@ -94,14 +99,36 @@ class Joined(Kernel):
         )
         return self
 
-    def prepare(self, X: Any) -> Bundle:
-        distinct = list(dict.fromkeys(part.columns for part in self.parts_))
+    def prepare(self, X: Any) -> PreparedRows:
+        distinct = self.selections
         selections = dict(zip(distinct, select_each(X, distinct), strict=True))
         prepared = []
         for part in self.parts_:
-            with blaming(part.name, part.columns, X):
+            with naming_errors(part.name, part.columns, X):
                 prepared.append(part.kernel.prepare(selections[part.columns]))
-        return Bundle(prepared, np.arange(n_rows(X)))
+        return PreparedRows(prepared, np.arange(n_rows(X)))
+
+    @property
+    def selections(self) -> list[Columns]:
+        """The distinct sets of columns that the parts read."""
+        return list(dict.fromkeys(part.columns for part in self.parts_))
+
+    def column_groups(self) -> tuple[tuple[int, ...], ...]:
+        """The positions that each selection reads, unless it reads them all."""
+        chosen = [columns for columns in self.selections if columns is not None]
+        return tuple((columns,) if isinstance(columns, int) else columns for columns in chosen)
+
+    def named(self, name: str) -> Kernel:
+        """The fitted kernel of the part with this name."""
+        return next(part.kernel for part in self.parts_ if part.name == name)
+
+    def row_keys(self, X: Any) -> Array:
+        """Fingerprints of the columns that some kernel reads."""
+        selections: list = self.selections
+        if None in selections:
+            return row_keys(X)
+        used = np.unique(np.concatenate([np.atleast_1d(columns) for columns in selections]))
+        return row_keys(take_columns(X, tuple(used.tolist())))
 
     def split(self, members: Array) -> list[tuple[int, Array]]:
         """For each part that owns some of the members: its index, and where they stand."""
@@ -113,13 +140,13 @@ class Joined(Kernel):
         return [(int(owners[group[0]]), group) for group in groups if len(group)]
 
     def _delegate(
-        self, method: str, rows: tuple[Bundle, ...], members: Array, *per_member: Array
+        self, method: str, rows: tuple[PreparedRows, ...], members: Array, *per_member: Array
     ) -> Iterator[tuple[Array, Array]]:
         for index, where in self.split(members):
             part = self.parts_[index]
             data = [bundle.part(index) for bundle in rows]
             extras = [values[where] for values in per_member]
-            with blaming(part.name):
+            with naming_errors(part.name):
                 result = getattr(part.kernel, method)(*data, self.member_[members[where]], *extras)
             yield where, result
 
@@ -132,20 +159,20 @@ class Joined(Kernel):
             out[where] = values
         return out
 
-    def stack(self, A: Bundle, B: Bundle, members: Array) -> Array:
+    def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
         pieces = self._delegate("stack", (A, B), members)
         return self._assemble((len(members), len(A), len(B)), pieces)
 
-    def diagonal(self, A: Bundle, members: Array) -> Array:
+    def diagonal(self, A: PreparedRows, members: Array) -> Array:
         return self._assemble((len(members), len(A)), self._delegate("diagonal", (A,), members))
 
-    def combine(self, A: Bundle, B: Bundle, members: Array, weights: Array) -> Array:
+    def combine(self, A: PreparedRows, B: PreparedRows, members: Array, weights: Array) -> Array:
         total = None
         for _, values in self._delegate("combine", (A, B), members, weights):
             total = values if total is None else np.add(total, values, out=total)
         return np.zeros((len(A), len(B))) if total is None else total
 
-    def products(self, A: Bundle, B: Bundle, members: Array, coef: Array) -> Array:
+    def products(self, A: PreparedRows, B: PreparedRows, members: Array, coef: Array) -> Array:
         pieces = self._delegate("products", (A, B), members, coef)
         return self._assemble((len(members), len(B)), pieces)
 

@@ -9,9 +9,10 @@ import numpy as np
 from .._data.columns import missing_rows
 from .._data.errors import MissingValueError
 from .._data.tables import n_rows, take_rows
+from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from ._base import Kernel
-from ._joined import Bundle
+from ._joined import PreparedRows
 from ._wrappers import Wrapper
 
 
@@ -29,6 +30,7 @@ def _partly_missing() -> Iterator[None]:
         ) from None
 
 
+@stored("mean_imputed")
 class MeanImputed(Wrapper):
     """A kernel that puts each wholly missing row at the training mean in feature space.
 
@@ -65,7 +67,7 @@ class MeanImputed(Wrapper):
                 out[block] += self.kernel_.products(training, others, members, coef).T
         return out
 
-    def prepare(self, X: Any) -> Bundle:
+    def prepare(self, X: Any) -> PreparedRows:
         absent = missing_rows(X)
         means = np.tile(self.mean_norms_, (len(absent), 1))
         if absent.all():
@@ -75,14 +77,14 @@ class MeanImputed(Wrapper):
                 rows = self.kernel_.prepare(take_rows(X, np.flatnonzero(~absent)))
             means[~absent] = self._against_mean(rows)
         stand_ins = np.maximum(np.cumsum(~absent) - 1, 0)
-        return Bundle([rows[stand_ins], absent, means], np.arange(len(absent)))
+        return PreparedRows([rows[stand_ins], absent, means], np.arange(len(absent)))
 
-    def stack(self, A: Bundle, B: Bundle, members: Array) -> Array:
+    def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
         values = np.array(self.kernel_.stack(A.part(0), B.part(0), members))
         values[:, A.part(1)] = B.part(2).T[members, None, :]
         values[:, :, B.part(1)] = A.part(2).T[members, :, None]
         return values
 
-    def diagonal(self, A: Bundle, members: Array) -> Array:
+    def diagonal(self, A: PreparedRows, members: Array) -> Array:
         values = self.kernel_.diagonal(A.part(0), members)
         return np.where(A.part(1), self.mean_norms_[members, None], values)

@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 from .._data.errors import ColumnError
 from .._data.numeric import as_numeric, column_moments
 from .._data.tables import as_2d, column_labels, n_rows
+from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number, check_numbers
 from ._base import Kernel, require_fitted
@@ -96,6 +97,7 @@ class _OneWidth(ScaledKernel, RadialKernel):
         return np.array([self._gamma_for(A)])
 
 
+@stored("rbf")
 class RBF(_OneWidth):
     """The Gaussian kernel, ``exp(-gamma * |x - z|**2)``.
 
@@ -115,6 +117,7 @@ class RBF(_OneWidth):
     """
 
 
+@stored("laplacian")
 class Laplacian(_OneWidth):
     """The Laplacian kernel, ``exp(-gamma * sum(abs(x - z)))``.
 
@@ -134,6 +137,7 @@ class Laplacian(_OneWidth):
         return manhattan(A, B)
 
 
+@stored("chi2")
 class Chi2(_OneWidth):
     """The exponential chi-squared kernel on histograms, ``exp(-gamma * sum((x-z)**2 / (x+z)))``.
 
@@ -168,6 +172,7 @@ class Chi2(_OneWidth):
         return chi_squared(A, B)
 
 
+@stored("gaussians")
 class Gaussians(RadialKernel):
     """Gaussians of given widths on numeric columns: what several RBF entries become."""
 
@@ -180,6 +185,7 @@ class Gaussians(RadialKernel):
         return self
 
 
+@stored("gaussian_bank")
 class GaussianBank(RadialKernel):
     """Gaussian kernels of several widths, which share one distance computation.
 
@@ -237,6 +243,7 @@ class GaussianBank(RadialKernel):
         return self.encoder_.transform(X)
 
 
+@stored("metric_gaussian")
 class MetricGaussian(GaussianBank):
     """Gaussians of given widths after a linear map: a vector of factors, or a matrix."""
 

@@ -11,6 +11,7 @@ import numpy as np
 from .._data.columns import as_objects
 from .._data.hashing import row_keys, scramble
 from .._data.tables import is_frame
+from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.compiled import compiled
 from .._utils.parameters import check_flag, check_number
@@ -105,6 +106,7 @@ class _SequenceKernel(Kernel):
         return values
 
 
+@stored("spectrum")
 class Spectrum(_SequenceKernel):
     """The spectrum kernel: the dot product of two sequences' counts of words of length k.
 
@@ -149,6 +151,7 @@ class Spectrum(_SequenceKernel):
         return float((row.searchsorted(row, "right") - row.searchsorted(row, "left")).sum())
 
 
+@stored("weighted_degree")
 class WeightedDegree(_SequenceKernel):
     """The weighted degree kernel: words that two sequences share at the same position.
 

@@ -1,4 +1,4 @@
-"""Widths taken from the data: the lattice that they are rounded to, and its price."""
+"""Widths taken from the data: the lattice that they are rounded to, and its description length."""
 
 from typing import Any
 
@@ -25,16 +25,16 @@ def lattice_width(index: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
     return np.ldexp(2.0 ** (rest / steps), np.asarray(octaves, dtype=int))
 
 
-def index_cost(index: Any) -> float:
+def index_length(index: Any) -> float:
     """The nats that name some integers: exp(-cost) sums to 1 over all of them."""
     size = np.abs(index)
     return float(np.log(1.5 * (size + 1) * (size + 2)).sum())
 
 
 def rounded_width(typical_distance: float) -> tuple[float, float]:
-    """The lattice width nearest to 1 / typical_distance, and its price in nats."""
+    """The lattice width nearest to 1 / typical_distance, and its description length in nats."""
     index = lattice_index(1 / typical_distance) if typical_distance > 1e-300 else 0.0
-    return float(lattice_width(index)), index_cost(index)
+    return float(lattice_width(index)), index_length(index)
 
 
 def scale_cautions(X: Any, variances: Array) -> tuple[str, ...]:

@@ -7,33 +7,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import clone
+from sklearn.gaussian_process.kernels import Kernel as ProcessKernel
 from sklearn.utils.validation import has_fit_parameter
 
 from .._data.columns import is_missing
 from .._data.errors import ColumnError, MissingValueError, missing_numbers
-from .._data.tables import as_2d, column_labels, n_rows, select_each
+from .._data.tables import as_2d, column_labels, is_frame, n_rows, select_each
+from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel, require_fitted
-from ._dot import Linear, Polynomial
 from ._foreign import Function, GaussianProcessKernel
-from ._joined import Joined, Part, blaming
-from ._radial import RBF, Chi2, GaussianBank, Laplacian
-from ._sequences import Spectrum, WeightedDegree
+from ._joined import Joined, Part, naming_errors
 
-NAMED: dict[str, type[Kernel]] = {
-    "auto": GaussianBank,
-    "linear": Linear,
-    "poly": Polynomial,
-    "polynomial": Polynomial,
-    "rbf": RBF,
-    "laplacian": Laplacian,
-    "chi2": Chi2,
-    "gaussianbank": GaussianBank,
-    "spectrum": Spectrum,
-    "weighteddegree": WeightedDegree,
-    "weighted_degree": WeightedDegree,
-}
+NAMED: dict[str, type[Kernel]] = {}
+
+
+def register(*classes: type[Kernel], **aliases: type[Kernel]) -> None:
+    """Let each class's lower-case name, and each alias, stand for it with its defaults."""
+    NAMED.update(aliases | {cls.__name__.lower(): cls for cls in classes})
 
 
 def as_kernel(kernel: Any) -> Kernel:
@@ -42,11 +35,11 @@ def as_kernel(kernel: Any) -> Kernel:
         return clone(kernel)
     if isinstance(kernel, str) and kernel in NAMED:
         return NAMED[kernel]()
-    if hasattr(kernel, "requires_vector_input") and not isinstance(kernel, type):
+    if isinstance(kernel, ProcessKernel):
         return GaussianProcessKernel(clone(kernel))
     if callable(kernel) and not isinstance(kernel, type):
         return Function(kernel)
-    if hasattr(kernel, "shape"):
+    if isinstance(kernel, np.ndarray) or sparse.issparse(kernel) or is_frame(kernel):
         raise ValueError(
             'A matrix is not a kernel. Pass kernels="precomputed" and give fit '
             "np.stack(grams, axis=-1), or wrap the matrix in Lookup."
@@ -89,6 +82,7 @@ class Wrapper(Kernel):
         return self.kernel_.families()
 
 
+@stored("transformed")
 class Transformed(_NamedInner, Wrapper):
     """A kernel on the output of a transformer, which is fitted inside the estimator's fit.
 
@@ -184,6 +178,7 @@ class Transformed(_NamedInner, Wrapper):
         return self.kernel_.features(A)
 
 
+@stored("per_feature")
 class PerFeature(_NamedInner, Joined):
     """One copy of a kernel, or of a bank, for each column.
 
@@ -210,7 +205,7 @@ class PerFeature(_NamedInner, Joined):
         labels = column_labels(X)
         for column, values in enumerate(select_each(X, [(j,) for j in range(len(labels))])):
             kernel, name = as_kernel(self.kernel), f"column {labels[column]}"
-            with blaming(name, (column,), X):
+            with naming_errors(name, (column,), X):
                 kernel.fit(values, y, sample_weight)
             parts.append(Part(name, kernel, (column,), start + np.arange(kernel.n_kernels)))
             start += kernel.n_kernels

@@ -1,0 +1,129 @@
+"""What every estimator does: read its input, search, warn, and take on the model's attributes."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from .. import _persistence
+from .._data.tables import n_rows
+from .._fit import entries
+from .._fit.diagnostics import fit_warnings
+from .._fit.export import make_model
+from .._fit.fit import fit
+from .._fit.params import Params
+from .._fit.result import SearchResult
+from .._fit.rows import Rows, read_features, row_weights
+from .._fit.tasks import Task
+from .._guarantees.report import BoundParams, bound_attributes
+from .._model import Model
+from .._utils.arrays import Array
+from .._utils.blas import single_threaded_blas
+from .._utils.parameters import check_number, pick
+from .._utils.progress import progress_bar
+
+
+def first_column(scores: Array) -> Array:
+    return scores[:, 0]
+
+
+def given_C(C: Any) -> float | None:
+    """A checked C, or None for "auto"."""
+    check_number("C", C, "(0, inf)", also=["auto"])
+    return None if C == "auto" else float(C)
+
+
+class KernelMachine(BaseEstimator):
+    """A subclass says what its task is and, if it chooses any parameter, how it searches."""
+
+    _bound_options: ClassVar[tuple[str | None, ...]] = ("chaos", None)
+    _model: Model
+    intercept_: Array
+    kernels: Any
+    n_jobs: int | None
+    verbose: int
+
+    def _params(self) -> Params:
+        params = Params.read(vars(self))
+        entries.check(params.kernels, reserved=self.get_params(deep=False))
+        return params
+
+    def _task(self, X: Any, y: Any) -> tuple[Task, Array]:
+        """The task, and the checked y in the form that it reads."""
+        raise NotImplementedError
+
+    def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
+        return SearchResult(fit(params, task, rows))
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> Any:
+        """The estimator changes only in the last line, so a fit that fails leaves it as it was."""
+        params = self._params()
+        X, schema = read_features(params, X, y)
+        weights = row_weights(sample_weight, n_rows(X))
+        task, y = self._task(X, y)
+        task.check()
+        bounds = pick(BoundParams, vars(self))
+        bounds.check(self._bound_options, params, len(y))
+        rows = Rows(X, y, weights, schema)
+        with single_threaded_blas(), progress_bar(self.verbose, params.tol) as report:
+            result = self._search(replace(params, report=report), task, rows, **options)
+            model = make_model(result.fit, result.attributes | bound_attributes(result, bounds))
+        for warning in [*entries.misread_names(params.kernels), *fit_warnings(result)]:
+            warnings.warn(warning, stacklevel=3)
+        return self._adopt(model)
+
+    def _adopt(self, model: Model) -> Any:
+        """Become fitted, with the model's attributes in place of any earlier ones."""
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name.startswith("__") or not name.endswith("_")
+        }
+        self.__dict__ = kept | model.attributes | {"_model": model}
+        return self
+
+    def _read(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return self._model.schema.read(X, type(self).__name__)
+
+    def _scores(self, X: Any, finish: Callable[[Array], Array]) -> Any:
+        """`finish` of each problem's f, of shape (n_samples, n_problems)."""
+        X = self._read(X)
+        return self._model.scores(X, self.intercept_, finish, self.n_jobs)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the parameters; with `deep`, also each entry of `kernels` and its own parameters."""
+        parameters = super().get_params(deep)
+        nested = entries.nested_parameters(parameters.get("kernels")) if deep else {}
+        return nested | parameters
+
+    def set_params(self, **params: Any) -> Any:
+        """Set parameters, among them ``name`` and ``name__parameter`` for entries of `kernels`."""
+        if "kernels" in vars(self):
+            own = super().get_params(deep=False)
+            self.kernels = params.pop("kernels", self.kernels)
+            nested = {
+                key: params.pop(key) for key in list(params) if key.partition("__")[0] not in own
+            }
+            self.kernels = entries.updated(self.kernels, nested)
+            params |= nested
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, kernels = super().__sklearn_tags__(), getattr(self, "kernels", "auto")
+        tags.input_tags.pairwise = tags.input_tags.three_d_array = entries.is_precomputed(kernels)
+        tags.input_tags.sparse = not tags.input_tags.pairwise
+        tags.input_tags.string = tags.input_tags.one_d_array = entries.takes_objects(kernels)
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "intercept_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _persistence.stamp(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_persistence.migrate(state))

@@ -1,0 +1,143 @@
+"""What the classifiers share: labels, class weights, decisions and bounds."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from .._fit.rows import read_labels, target_vector
+from .._fit.tasks import Classification
+from .._guarantees.report import CLASSIFIER_BOUNDS
+from .._model import Multiclass
+from .._utils.arrays import Array
+from .._utils.parameters import pick
+from .base import KernelMachine
+
+
+def _labels(multiclass: Multiclass, classes: Array, scores: Array) -> Array:
+    return classes[multiclass.predict(scores)]
+
+
+def _has_probabilities(estimator: Any) -> bool:
+    if estimator.loss != "logistic":
+        raise AttributeError(
+            'predict_proba needs loss="logistic". For other losses, use '
+            "CalibratedClassifierCV(estimator, ensemble=False)."
+        )
+    if estimator.multi_class == "ovo" and len(getattr(estimator, "classes_", ())) > 2:
+        raise AttributeError('With more than two classes, predict_proba needs multi_class="ovr".')
+    return True
+
+
+class KernelClassifier(ClassifierMixin, KernelMachine):
+    """A kernel machine on binary problems made from class labels."""
+
+    _bound_options = CLASSIFIER_BOUNDS
+    classes_: Array
+
+    def _given_C(self) -> float | None:
+        """The checked C, or None if the search is to choose it."""
+        return None
+
+    def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
+        classes, codes = read_labels(type(self).__name__, y, X)
+        return pick(Classification, vars(self), classes=classes, C=self._given_C()), codes
+
+    @property
+    def _multiclass(self) -> Multiclass:
+        check_is_fitted(self)
+        assert self._model.multiclass is not None
+        return self._model.multiclass
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """Learn the kernel and the classifier.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_samples, n_kernels).
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Non-negative factors of C.
+
+        Returns
+        -------
+        self
+            The fitted estimator. If the fit fails, the estimator is left as it was.
+        """
+        return self._fit(X, y, sample_weight)
+
+    def decision_function(self, X: Any) -> Array:
+        """Score the rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            For two classes, positive values mean ``classes_[1]``. For more, the largest is the
+            prediction: the raw scores for one-vs-rest, and the votes plus a small tie-break for
+            one-vs-one.
+        """
+        return self._scores(X, self._multiclass.decision_function)
+
+    def predict(self, X: Any) -> Array:
+        """Predict the rows' labels.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The labels.
+        """
+        return self._scores(X, partial(_labels, self._multiclass, self.classes_))
+
+    def was_trained_on(self, X: Any, y: Any) -> bool:
+        """Tell, from a small hash of the training set, whether these rows overlap it.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows.
+        y : array-like of shape (n_samples,)
+            Their labels.
+
+        Returns
+        -------
+        bool
+            Whether these are the training rows, or hold far more of them than chance would give.
+            A few shared rows may go unnoticed.
+        """
+        X = self._read(X)
+        sketch = self._model.row_sketch
+        assert sketch is not None
+        positions = {label: k for k, label in enumerate(self.classes_.tolist())}
+        labels = target_vector(type(self).__name__, y, X, dtype=None).tolist()
+        return sketch.overlaps(X, np.array([positions.get(label, -1) for label in labels]))
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Array:
+        """Estimate each class's probability. Needs the logistic loss, and two classes or "ovr".
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            Probabilities in the order of `classes_`. Their argmax is the prediction.
+        """
+        return self._scores(X, self._multiclass.probabilities)

@@ -1,0 +1,135 @@
+"""Descriptions of the parameters and attributes that several estimators share."""
+
+import re
+from typing import TypeVar
+
+from .._solvers.losses import CLASSIFICATION_LOSSES
+
+T = TypeVar("T", bound=type)
+_LOSSES = ", ".join(f'"{name}"' for name in CLASSIFICATION_LOSSES)
+
+_SHARED = {
+    "kernels": """kernels : "auto", "precomputed", kernel or list, default="auto"
+        Each item of a list is a *view*: ``kernel``, ``(name, kernel)`` or
+        ``(name, kernel, columns)``, with columns as in ``ColumnTransformer``. A kernel is a
+        :class:`~skmkl.kernels.Kernel` or its lower-case name, a Gaussian process kernel, a
+        callable ``k(A, B)``, "auto" (six Gaussians) or "drop". "precomputed" takes X of shape
+        (n_samples, n_train, n_kernels).""",
+    "C": """C : float, default=1.0
+        The weight of the loss against the squared norm, as in scikit-learn's SVMs.""",
+    "p": """p : float, default=1.0
+        The kernel weights are non-negative with p-norm 1. 1 selects a few kernels; ``np.inf``
+        is their plain sum.""",
+    "l1_ratio": """l1_ratio : float, default=None
+        If set, in place of `p`: ``l1_ratio * sum(w) + (1 - l1_ratio) * sum(w**2) = 1``.""",
+    "scaling": """scaling : {"auto", "variance", "trace", "tail"} or None, default="auto"
+        What each kernel is divided by: its variance in feature space, its mean diagonal, the
+        part of its variance beyond the largest ``sqrt(n)`` eigenvalues, or nothing. "auto" is
+        the tail if the kernels all read the same columns and include just one bank of Gaussian
+        widths. Otherwise, or with signed weights, it is the variance.""",
+    "missing": """missing : {"error", "ignore_view"}, default="error"
+        With "ignore_view", a row whose view is wholly NaN sits at that view's training mean in
+        feature space, and a table given to `predict` or `kernel_` may lack the view's columns.""",
+    "loss": f"""loss : str, default="hinge"
+        One of {_LOSSES}.
+    loss_power : float, default=1.5
+        The exponent of "power_hinge", from 1 to 10. Unused with other losses.""",
+    "max_norm": """max_norm : float, default=None
+        If set, in place of `C`: minimise the mean loss subject to ``|f| <= max_norm``, for each
+        binary problem.""",
+    "fit_intercept": """fit_intercept : bool, default=True
+        Whether f has an intercept.""",
+    "multi_class": """multi_class : {"ovo", "ovr"}, default="ovo"
+        One-vs-one or one-vs-rest. Unused with two classes.
+    share_weights : bool, default=True
+        Whether the binary problems learn one kernel jointly, or one each.
+    class_weight : dict or "balanced", default=None
+        Factors of each class's sample weights.""",
+    "bound": """bound : {"tightest", "chaos", "pac_bayes"} or None, default="tightest"
+        Which guarantee `generalization_bound_` is. None skips the bounds, the chaos complexity
+        and the span estimate, and leaves their attributes unset.
+    delta : float, default=0.05
+        The probability that the guarantee fails.""",
+    "chaos_only": """bound : "chaos" or None, default="chaos"
+        None skips `chaos_complexity_`. The bounds on the error rate are for classifiers only.""",
+    "resources": """n_draws : int or "auto", default="auto"
+        The sign patterns behind `chaos_complexity_`. "auto" takes from 24 to 2,000, by cost.
+    cache_size : float, default=1000
+        The megabytes of kernel values to hold. Beyond it they are computed when needed.
+    approximation_rank : int, default=None
+        If set, each kernel is replaced by this many Nystrom features, and a linear one by its
+        exact features. The fit is then linear in the rows, and takes Dask arrays.
+    tol : float, default=1e-3
+        The relative duality gap to reach. A fit that ends above it warns.
+    max_iter : int, default=200
+        The most steps on the kernel weights.
+    n_jobs : int, default=None
+        Threads for kernel values, and workers for independent problems. -1 is all the cores.
+    verbose : int, default=0
+        Whether to show a progress bar with the current gap.
+    random_state : int, RandomState or None, default=0
+        For the chaos draws, the learned prior and the landmarks. It is fixed by default, so that
+        the candidates of a search share them.""",
+    "attributes": """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
+        Each kernel's name, and its view's.
+    kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
+        The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``. With separate
+        weights, `kernel_weights_` is the mean over the problems.
+    problem_kernel_weights_ : ndarray of shape (n_problems, n_kernels)
+        Each problem's weights.
+    view_importances_ : dict
+        Each view's share of the variance of its part of f over the training rows, with each
+        row's own term removed. This says which sources matter.
+    view_weights_ : dict
+        Each view's share of the weight. It is no importance: narrow kernels on noise act as a
+        ridge, and can take most of it.
+    kernel_ : callable
+        The learned kernel, on two sets of rows or on one precomputed stack.
+    support_ : ndarray of shape (n_support,)
+        The support vectors' positions in the training set. With `approximation_rank`, the
+        landmarks'.
+    dual_coef_ : ndarray of shape (n_problems, n_support)
+        Their coefficients in f. With `approximation_rank` each kernel has its own, and these are
+        the learned kernel's that match f on the landmarks.
+    intercept_ : ndarray of shape (n_problems,)
+        The intercepts.
+    objective_ : float
+        The primal value, ``|f|**2 / 2 + C * sum(loss)``, summed over the problems. With
+        `max_norm`, the mean loss.
+    dual_gap_ : float
+        The relative duality gap, the worst of the problems'. With fixed weights it is the SVM's
+        own; with `approximation_rank`, the approximated problem's; infinite if a kernel was
+        found to be indefinite.
+    n_iter_ : int
+        The steps taken.
+    solver_, scaling_ : str or None
+        What "auto" chose. Its choices may improve between releases.
+    chaos_complexity_ : float
+        An estimate of the Rademacher chaos complexity of the unscaled candidate kernels.
+    n_features_in_ : int
+        The number of columns of X, unless it was a list.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if X was a table.""",
+    "classifier_attributes": """classes_ : ndarray of shape (n_classes,)
+        The labels.
+    problems_ : list of tuple
+        Each binary problem's (negative, positive) classes. For one-vs-rest, the negative is a
+        tuple of the rest.
+    generalization_bound_ : float
+        At most 1. For independent rows, and kernels and preprocessing fixed before seeing them,
+        the true error rate is below it with probability ``1 - delta``. A scaler fitted on the
+        same rows is not covered by the proof.
+    bounds_ : skmkl.bounds.BoundReport
+        Every bound with its terms and assumptions, and the span estimate of the error.""",
+}
+
+
+def documented(cls: T) -> T:
+    """Replace each `$name` in a class's docstring by the shared description."""
+
+    def shared(match: re.Match) -> str:
+        indent = match[1]  # newer Pythons strip a docstring's indentation
+        return indent + _SHARED[match[2]].replace("\n    ", f"\n{indent}")
+
+    cls.__doc__ = re.sub(r"^( *)\$(\w+)$", shared, cls.__doc__ or "", flags=re.MULTILINE)
+    return cls

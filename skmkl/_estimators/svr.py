@@ -1,0 +1,155 @@
+"""Multiple kernel regression."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from .._fit.fit import fit
+from .._fit.params import Params
+from .._fit.result import SearchResult
+from .._fit.rows import Rows, target_vector
+from .._fit.tasks import Regression
+from .._persistence import stored
+from .._selection.paths import C_of
+from .._selection.regression import choose_C
+from .._utils.arrays import Array
+from .._utils.parameters import check_option, pick
+from .base import KernelMachine, first_column, given_C
+from .docs import documented
+
+
+@stored("svr")
+@documented
+class MultiKernelSVR(RegressorMixin, KernelMachine):
+    """Support vector regression, or kernel ridge regression, that learns its kernel.
+
+    Parameters
+    ----------
+    $kernels
+    C : float or "auto", default="auto"
+        The weight of the loss against the squared norm, as in ``SVR``. "auto" chooses it, from
+        about five warm-started fits, by the span estimate of the leave-one-out squared error.
+        With `approximation_rank` they are on at most 2,048 of the rows. With ``scaling=None``
+        "auto" is 1, so that one kernel reproduces ``SVR``.
+    epsilon : float, default=0.1
+        Residuals up to this size cost nothing. Unused with the squared error.
+    loss : {"epsilon_insensitive", "squared_error"}, default="epsilon_insensitive"
+        Without an intercept, the squared error is ``KernelRidge(alpha=1 / (2 * C))``.
+    $p
+    $l1_ratio
+    kernel_weighting : {"margin", "uniform", "alignment"}, default="margin"
+        "margin" learns the weights with the function. The others fix them first.
+    $scaling
+    $missing
+    $fit_intercept
+    $chaos_only
+    $resources
+
+    Attributes
+    ----------
+    C_ : float
+        The C of the fit.
+    $attributes
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skmkl import MultiKernelSVR
+    >>> X = np.linspace(0, 6, 100)[:, None]
+    >>> MultiKernelSVR().fit(X, np.sin(X[:, 0])).score(X, np.sin(X[:, 0])) > 0.95
+    True
+    """
+
+    def __init__(
+        self,
+        kernels: Any = "auto",
+        *,
+        C: float | str = "auto",
+        epsilon: float = 0.1,
+        loss: str = "epsilon_insensitive",
+        p: float = 1.0,
+        l1_ratio: float | None = None,
+        kernel_weighting: str = "margin",
+        scaling: str | None = "auto",
+        missing: str = "error",
+        fit_intercept: bool = True,
+        bound: str | None = "chaos",
+        n_draws: int | str = "auto",
+        cache_size: float = 1000,
+        approximation_rank: int | None = None,
+        tol: float = 1e-3,
+        max_iter: int = 200,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = 0,
+    ) -> None:
+        self.kernels = kernels
+        self.C = C
+        self.epsilon = epsilon
+        self.loss = loss
+        self.p = p
+        self.l1_ratio = l1_ratio
+        self.kernel_weighting = kernel_weighting
+        self.scaling = scaling
+        self.missing = missing
+        self.fit_intercept = fit_intercept
+        self.bound = bound
+        self.n_draws = n_draws
+        self.cache_size = cache_size
+        self.approximation_rank = approximation_rank
+        self.tol = tol
+        self.max_iter = max_iter
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _params(self) -> Params:
+        check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform", "alignment"))
+        return super()._params()
+
+    def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
+        C = given_C(self.C)
+        if C is None and self.scaling is None:  # so that one kernel reproduces SVR
+            C = 1.0
+        return pick(Regression, vars(self), C=C), target_vector(
+            type(self).__name__, y, X, np.float64
+        )
+
+    def _search(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
+        fitted = choose_C(params, task, rows) if task.C is None else fit(params, task, rows)
+        return SearchResult(fitted, {"C_": C_of(fitted)})
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MultiKernelSVR":
+        """Learn the kernel and the function.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_samples, n_kernels).
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Non-negative factors of C.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        return self._fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Array:
+        """Predict the rows' targets.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The predictions.
+        """
+        return self._scores(X, first_column)

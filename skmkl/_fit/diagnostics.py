@@ -1,0 +1,44 @@
+"""What a user must be told of a fit."""
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from .._model.views import Views
+from .._utils.arrays import Array
+from .result import SearchResult
+
+_MAX_CAUTIONS = 8
+
+
+def indefinite_message(views: Views, indefinite: Array) -> str:
+    names = [views.kernel_names[m] for m in np.flatnonzero(indefinite)[:5]]
+    return (
+        f"Kernel {', '.join(map(repr, names))} is not positive semi-definite, so neither the "
+        "optimum nor the error rate can be certified. Replace the kernel, or clip its Gram's "
+        "negative eigenvalues."
+    )
+
+
+def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
+    """The first few of the kernels' cautions, and a count of the others."""
+    texts = list(cautions[:_MAX_CAUTIONS])
+    if len(cautions) > _MAX_CAUTIONS:
+        texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
+    return [UserWarning(text) for text in texts]
+
+
+def fit_warnings(result: SearchResult) -> list[Warning]:
+    fit, params = result.fit, result.fit.params
+    found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
+    if fit.indefinite.any():
+        found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
+    elif not fit.gap <= params.tol:
+        remedy = (
+            "Raise max_iter" if fit.n_iter >= params.max_iter else "Scale the features, lower C"
+        )
+        message = (
+            f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}, "
+            f"above tol={params.tol:g}. {remedy}, or raise tol."
+        )
+        found.append(ConvergenceWarning(message))
+    return list({str(warning): warning for warning in found}.values())

@@ -1,0 +1,50 @@
+"""From a fit, which holds the training rows and their Grams, to a model that needs neither."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._data.schema import Schema, TableSchema
+from .._gram.predictors import expand
+from .._model import LearnedKernel, Model
+from ..kernels._joined import Joined
+from .importances import view_variances
+from .result import Fit
+
+
+def _schema(fit: Fit) -> Schema:
+    schema, kernel = fit.sample.rows.schema, fit.sample.views.kernel
+    if not (isinstance(schema, TableSchema) and isinstance(kernel, Joined)):
+        return schema
+    may_be_absent = fit.params.missing != "error"
+    return replace(schema, views=kernel.column_groups(), views_may_be_absent=may_be_absent)
+
+
+def make_model(fit: Fit, more_attributes: dict[str, Any]) -> Model:
+    sample, views, schema = fit.sample, fit.sample.views, _schema(fit)
+    expansion = expand(sample.training, fit.functions, fit.weights / fit.scales, sample.row_weights)
+    weights = fit.weights.mean(axis=0) if len(fit.solutions) > 1 else fit.weights[0].copy()
+    attributes = {
+        **schema.attributes(),
+        **fit.task.attributes(fit.multiclass, fit.intercepts),
+        "support_": expansion.support,
+        "dual_coef_": expansion.coef,
+        "intercept_": fit.intercepts,
+        "kernel_names_": np.array(views.kernel_names, dtype=object),
+        "kernel_views_": np.array(views.view_names, dtype=object)[views.view_of],
+        "problem_kernel_weights_": fit.weights,
+        "kernel_weights_": weights,
+        "kernel_scales_": fit.scales,
+        "kernel_": LearnedKernel(views.kernel, weights / fit.scales, schema),
+        "view_weights_": views.shares(np.bincount(views.view_of, weights)),
+        "view_importances_": views.shares(view_variances(fit)),
+        "objective_": fit.objective,
+        "dual_gap_": fit.gap,
+        "n_iter_": fit.n_iter,
+        "solver_": fit.params.weighting.chosen_solver,
+        "scaling_": sample.scaling,
+        **more_attributes,
+    }
+    sketch = None if fit.multiclass is None else sample.rows.sketch
+    return Model(schema, views, expansion.predictor, attributes, fit.multiclass, sketch)

@@ -1,0 +1,69 @@
+"""The parameters that a fit has whatever its task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from .._gram.scaling import SCALINGS
+from .._solvers.solve import Weighting
+from .._utils.parameters import check_number, check_option, pick
+from .._utils.progress import Report
+from .._utils.resources import Resources
+
+
+@dataclass(frozen=True)
+class Params:
+    """The kernels, how they are weighed, and when to stop."""
+
+    kernels: Any = "auto"
+    scaling: str | None = "auto"
+    missing: str = "error"
+    approximation_rank: int | None = None
+    weighting: Weighting = Weighting()
+    tol: float = 1e-3
+    max_iter: int = 200
+    resources: Resources = Resources()
+    seed: int = 0
+    report: Report | None = None
+
+    @classmethod
+    def read(cls, parameters: Mapping[str, Any]) -> "Params":
+        """The checked record of an estimator's parameters."""
+        params = pick(
+            cls,
+            parameters,
+            weighting=pick(Weighting, parameters),
+            resources=pick(Resources, parameters),
+            seed=draw_seed(parameters["random_state"]),
+            report=None,
+        )
+        params._check()
+        return params
+
+    def with_p(self, p: float) -> "Params":
+        return replace(self, weighting=replace(self.weighting, p=p))
+
+    def _check(self) -> None:
+        rank = self.approximation_rank
+        check_option("scaling", self.scaling, SCALINGS)
+        check_option("missing", self.missing, ("error", "ignore_view"))
+        check_number("approximation_rank", rank, "[1, inf)", integer=True, also=[None])
+        check_number("tol", self.tol, "(0, inf)")
+        check_number("max_iter", self.max_iter, "[1, inf)", integer=True)
+        self.resources.check()
+        self.weighting.check()
+        self.weighting.require("approximation_rank", rank, (None,))
+        if not self.weighting.positive and self.scaling not in ("auto", "variance", "trace"):
+            raise ValueError(
+                'positive=False needs scaling="variance" or "trace", without which signed '
+                f"weights can grow without limit; got scaling={self.scaling!r}."
+            )
+
+
+def draw_seed(random_state: Any) -> int:
+    if not isinstance(random_state, np.random.RandomState):
+        check_number("random_state", random_state, "[0, 4294967295]", integer=True, also=[None])
+    return int(check_random_state(random_state).randint(2**31 - 1))

@@ -1,0 +1,125 @@
+"""What a fit returns, and what a search around fits returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._gram import Gram
+from .._gram.functions import Function
+from .._gram.moments import ROUNDING
+from .._solvers.certificate import over_more_kernels
+from .._solvers.machines import Machine, machine_for
+from .._solvers.problem import Problem
+from .._solvers.records import Iterate, Solution
+from .._utils.arrays import Array
+from ..bounds._chaos import Estimate
+from .params import Params
+from .sample import Sample
+from .tasks import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """Solved problems: one solution for them all, or one for each."""
+
+    params: Params
+    task: Task
+    sample: Sample
+    solutions: list[Solution]
+    given_scales: Array | None = None  # set if they were measured on a larger bank
+
+    @property
+    def scales(self) -> Array:
+        return self.sample.scaled.scales if self.given_scales is None else self.given_scales
+
+    @property
+    def usable(self) -> Array:
+        """The kernels that are not constant. Solutions hold only these."""
+        return self.sample.scaled.usable
+
+    @cached_property
+    def gram(self) -> Gram:
+        """The usable kernels, scaled."""
+        return self.sample.gram.divided(self.scales).select(self.usable)
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return [problem for solution in self.solutions for problem in solution.problems]
+
+    @cached_property
+    def iterates(self) -> list[Iterate]:
+        return [iterate for solution in self.solutions for iterate in solution.iterates]
+
+    @cached_property
+    def intercepts(self) -> Array:
+        return np.array([b for solution in self.solutions for b in solution.intercepts])
+
+    @cached_property
+    def weights(self) -> Array:
+        """Shape (n_problems, n_kernels), constant kernels included."""
+        weights = np.zeros((len(self.problems), len(self.scales)))
+        weights[:, self.usable] = [s.weights for s in self.solutions for _ in s.problems]
+        return weights
+
+    def machine(self, k: int) -> Machine:
+        return machine_for(self.gram)(self.gram, self.problems[k])
+
+    @cached_property
+    def functions(self) -> list[Function]:
+        return [
+            self.machine(k).function(iterate, self.weights[k, self.usable])
+            for k, iterate in enumerate(self.iterates)
+        ]
+
+    @cached_property
+    def multiclass(self) -> Any:
+        """A classifier's `Multiclass`; None for other tasks."""
+        return self.task.multiclass(self.sample.y, self.sample.weights)
+
+    @cached_property
+    def indefinite(self) -> Array:
+        """The kernels that the probe, or a negative a'Ka, has shown to be indefinite."""
+        found = self.sample.scaled.indefinite.copy()
+        sizes = (self.sample.scaled.moments.traces / self.scales)[self.usable]
+        for iterate in self.iterates:
+            rounding = 10 * ROUNDING * sizes * (iterate.coef @ iterate.coef)
+            found[self.usable] |= iterate.norms < -rounding
+        return found
+
+    @property
+    def objective(self) -> float:
+        return sum(solution.objective for solution in self.solutions)
+
+    @property
+    def gap(self) -> float:
+        return np.inf if self.indefinite.any() else max(s.gap for s in self.solutions)
+
+    @property
+    def n_iter(self) -> int:
+        return max(solution.n_iter for solution in self.solutions)
+
+    def certified_against(self, support: Callable[[Solution], float]) -> "Fit":
+        """The fit with its gaps over more kernels, whose largest a'Ka is at most `support`."""
+        return replace(self, solutions=[over_more_kernels(s, support(s)) for s in self.solutions])
+
+    def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":
+        """The same solution on a sample whose bank has only the kernels `kept` of this one's."""
+        positions = self.usable.searchsorted(kept[sample.scaled.usable])
+        solutions = [solution.on_kernels(positions) for solution in self.solutions]
+        return Fit(params, self.task, sample, solutions, self.scales[kept])
+
+
+@dataclass(frozen=True, eq=False)
+class SearchResult:
+    """A final fit, and what was chosen on the rows to reach it, beyond what its kernels declare."""
+
+    fit: Fit
+    attributes: dict[str, Any] = field(default_factory=dict)
+    description_length: float = 0.0  # of the choice, in nats
+    obstacle: str | None = None  # why the bounds cannot pay for the choice
+    chaos: Estimate | None = None  # the complexity of the class that was searched
+    notes: tuple[str, ...] = ()
+    warnings: tuple[Warning, ...] = ()

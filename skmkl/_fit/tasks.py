@@ -1,0 +1,171 @@
+"""What is to be learned. Each task has its own parameters, and turns rows into problems."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._model.multiclass import Multiclass
+from .._solvers.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, OneClass
+from .._solvers.problem import Problem
+from .._utils.arrays import Array
+from .._utils.parameters import check_flag, check_number, check_option
+
+T = TypeVar("T", bound="Supervised")
+
+
+class Task(ABC):
+    """`y` and `weights` are those of the distinct rows, except in `weigh` and `kernel_targets`."""
+
+    share_weights: bool = True
+    max_norm: float | None = None
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse bad parameters."""
+
+    @abstractmethod
+    def problems(self, y: Array, weights: Array) -> list[Problem]:
+        """The problems to solve."""
+
+    @property
+    def cost_factor(self) -> float:
+        """What the problems' costs are, over their rows' weights."""
+        return 1.0
+
+    def weigh(self, y: Array, weights: Array) -> Array:
+        """The rows' weights in the loss."""
+        return weights
+
+    def kernel_targets(self, y: Array) -> Array | None:
+        """The y that kernels are fitted with."""
+        return y
+
+    def multiclass(self, y: Array, weights: Array) -> Multiclass | None:
+        """How the problems' scores become classes, if they do."""
+        return None
+
+    def attributes(self, multiclass: Any, intercepts: Array) -> dict[str, Any]:
+        """The fitted attributes that only this task has."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Supervised(Task):
+    """A task with a C. That is None while a search has still to choose it."""
+
+    C: float | None = None
+    fit_intercept: bool = True
+
+    def at(self: T, C: float) -> T:
+        return replace(self, C=float(C))
+
+    @property
+    def cost_factor(self) -> float:
+        if self.max_norm is not None:
+            return 1.0
+        assert self.C is not None
+        return self.C
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Classification(Supervised):
+    classes: Array
+    loss: str = "hinge"
+    loss_power: float = 1.5
+    max_norm: float | None = None
+    multi_class: str = "ovo"
+    share_weights: bool = True
+    class_weight: Any = None
+
+    def check(self) -> None:
+        check_option("loss", self.loss, CLASSIFICATION_LOSSES)
+        check_number("loss_power", self.loss_power, "[1, 10]")
+        check_number("max_norm", self.max_norm, "(0, inf)", also=[None])
+        check_option("multi_class", self.multi_class, ("ovo", "ovr"))
+        check_flag("fit_intercept", self.fit_intercept)
+        check_flag("share_weights", self.share_weights)
+        if isinstance(self.class_weight, dict):
+            self._check_class_weights()
+        elif not (self.class_weight is None or self.is_balanced):
+            raise ValueError(
+                f'class_weight must be a dict, "balanced" or None; got {self.class_weight!r}.'
+            )
+
+    @property
+    def is_balanced(self) -> bool:
+        return isinstance(self.class_weight, str) and self.class_weight == "balanced"
+
+    def _check_class_weights(self) -> None:
+        labels = self.classes.tolist()
+        unknown = [label for label in self.class_weight if label not in labels]
+        if unknown and any(label not in self.class_weight for label in labels):
+            raise ValueError(
+                f"class_weight names {unknown}, which are not among the classes {labels}."
+            )
+        for label, value in self.class_weight.items():
+            check_number(f"class_weight[{label!r}]", value, "[0, inf)")
+
+    def weigh(self, y: Array, weights: Array) -> Array:
+        if self.class_weight is None:
+            return weights
+        if self.is_balanced:
+            totals = np.bincount(y, weights, len(self.classes))
+            factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+        else:
+            factors = np.array([self.class_weight.get(c, 1.0) for c in self.classes.tolist()])
+        return weights * factors[y]
+
+    def multiclass(self, y: Array, weights: Array) -> Multiclass:
+        return Multiclass.plan(y, weights, len(self.classes), self.multi_class)
+
+    def problems(self, y: Array, weights: Array) -> list[Problem]:
+        multiclass, loss = self.multiclass(y, weights), CLASSIFICATION_LOSSES[self.loss]
+        cost, problems = self.cost_factor * weights, []
+        for k in range(len(multiclass.pairs)):
+            labels = multiclass.labels(k, y)
+            rows = np.flatnonzero(labels * cost)
+            problem = loss(
+                rows, labels[rows], cost[rows], self.fit_intercept, parameter=self.loss_power
+            )
+            problems.append(problem.simplified())
+        return problems
+
+    def attributes(self, multiclass: Multiclass, intercepts: Array) -> dict[str, Any]:
+        return {"classes_": self.classes, "problems_": multiclass.named_pairs(self.classes)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Regression(Supervised):
+    loss: str = "epsilon_insensitive"
+    epsilon: float = 0.1
+
+    def check(self) -> None:
+        check_option("loss", self.loss, REGRESSION_LOSSES)
+        check_number("epsilon", self.epsilon, "[0, inf)")
+        check_flag("fit_intercept", self.fit_intercept)
+
+    def problems(self, y: Array, weights: Array) -> list[Problem]:
+        rows, loss = np.flatnonzero(weights), REGRESSION_LOSSES[self.loss]
+        cost = self.cost_factor * weights[rows]
+        return [loss(rows, y[rows], cost, self.fit_intercept, parameter=float(self.epsilon))]
+
+
+@dataclass(frozen=True)
+class NoveltyDetection(Task):
+    nu: float = 0.5
+
+    def check(self) -> None:
+        check_number("nu", self.nu, "(0, 1]")
+
+    def kernel_targets(self, y: Array) -> None:
+        return None
+
+    def problems(self, y: Array, weights: Array) -> list[Problem]:
+        rows = np.flatnonzero(weights)
+        cost = weights[rows]
+        return [OneClass(rows, np.zeros(len(rows)), cost, total=self.nu * cost.sum())]
+
+    def attributes(self, multiclass: None, intercepts: Array) -> dict[str, Any]:
+        return {"offset_": -float(intercepts[0])}

@@ -1,0 +1,152 @@
+"""What a fitted model keeps in order to score new rows."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._persistence import stored
+from .._utils.arrays import Array, chunks
+from .._utils.resources import Resources
+from ..kernels._joined import Joined, PreparedRows
+from ..kernels._stack import StackBank
+from .factory import TrainingGram
+from .functions import FeatureExpansion, Function
+from .low_rank import evaluate_expansions
+
+
+def _weight_groups(weights: Array) -> list[tuple[Array, Array]]:
+    """Problems with equal weights, which share one combined kernel."""
+    if (weights == weights[0]).all():
+        return [(np.arange(len(weights)), weights[0])]
+    return [(np.array([k]), row) for k, row in enumerate(weights)]
+
+
+def combined(kernel: Joined, A: PreparedRows, B: PreparedRows, weights: Array) -> Array:
+    used, out = np.flatnonzero(weights), np.zeros((len(A), len(B)))
+    for some in chunks(len(used), 32):
+        out += kernel.combine(A, B, used[some], weights[used[some]])
+    return out
+
+
+@stored("support_vectors")
+@dataclass
+class SupportVectors:
+    """f = sum_i coef_i K_theta(x_i, .), in tiles, with the weighted kernels only."""
+
+    kernel: Joined
+    support: PreparedRows
+    weights: Array  # (n_problems, n_kernels), divided by the scales
+    coef: Array
+
+    def scores(self, X: Any, resources: Resources) -> Array:
+        data = self.kernel.prepare(X)
+        out = np.zeros((len(data), len(self.coef)))
+        height = max(96, 2**15 // len(data))
+
+        def fill(part: slice) -> None:
+            for problems, weights in _weight_groups(self.weights):
+                coef = self.coef[problems]
+                rows = np.flatnonzero(coef.any(axis=0))
+                for some in (rows[piece] for piece in chunks(len(rows), height)):
+                    block = combined(self.kernel, self.support[some], data[part], weights)
+                    out[part, problems] += (coef[:, some] @ block).T
+
+        resources.in_threads(fill, chunks(len(data), 512), 2 * len(data) * len(self.support))
+        return out
+
+
+@stored("stack_columns")
+@dataclass
+class StackColumns:
+    """The same sum, read from a precomputed stack."""
+
+    kernel: StackBank
+    support: Array
+    weights: Array
+    coef: Array
+
+    def scores(self, X: Array, resources: Resources) -> Array:
+        out = np.empty((len(X), len(self.coef)))
+        for part in chunks(len(X), 2**21 / X[0].size):
+            for problems, weights in _weight_groups(self.weights):
+                block = self.kernel.contract(X[part], weights)[:, self.support]
+                out[part, problems] = block @ self.coef[problems].T
+        return out
+
+
+@stored("landmark_expansions")
+@dataclass
+class LandmarkExpansions:
+    """Each kernel's own function, over the landmarks or its exact features."""
+
+    kernel: Joined
+    landmarks: PreparedRows
+    is_exact: Array
+    functions: list[tuple[Array, list[Array]]]  # for each problem: its kernels, their expansions
+
+    def on_prepared(self, data: PreparedRows) -> Array:
+        parts = [
+            evaluate_expansions(
+                self.kernel, self.landmarks, data, used, self.is_exact[used], vectors
+            )
+            for used, vectors in self.functions
+        ]
+        return np.column_stack([part.sum(axis=0) for part in parts])
+
+    def scores(self, X: Any, resources: Resources) -> Array:
+        data = self.kernel.prepare(X)
+        blocks = [data[part] for part in chunks(len(data), 8192)]
+        return np.vstack(
+            resources.in_threads(self.on_prepared, blocks, len(data) * len(self.landmarks))
+        )
+
+
+Predictor = SupportVectors | StackColumns | LandmarkExpansions
+
+
+class Expansion(NamedTuple):
+    """A predictor, its support's positions among the rows as given, and their coefficients."""
+
+    predictor: Predictor
+    support: Array
+    coef: Array
+
+
+def _on_landmarks(functions: list[FeatureExpansion], weights: Array) -> Expansion:
+    """The coefficients are those of K_theta that match the scores on the landmarks."""
+    source, expansions = functions[0].source, []
+    features, landmarks = source.map, source.map.landmarks
+    for function in functions:
+        kernels, vectors = function.gram.kernels, function.vectors
+        used = np.flatnonzero(function.weights)
+        expansions.append(
+            (kernels[used], [features.expansion(kernels[k], vectors[k]) for k in used])
+        )
+    predictor = LandmarkExpansions(features.kernel, landmarks, features.is_exact, expansions)
+    scores, coef = predictor.on_prepared(landmarks), np.zeros((len(weights), len(landmarks)))
+    for problems, row in _weight_groups(weights):
+        inner = combined(features.kernel, landmarks, landmarks, row)
+        coef[problems] = (np.linalg.pinv(inner, 1e-13, hermitian=True) @ scores[:, problems]).T
+    return Expansion(predictor, source.landmarks, coef)
+
+
+def expand(
+    training: TrainingGram, functions: list[Function], weights: Array, row_weights: Array
+) -> Expansion:
+    """The functions in a form that outlives the Gram. `weights` are of the unscaled kernels."""
+    if on_features := [f for f in functions if isinstance(f, FeatureExpansion)]:
+        return _on_landmarks(on_features, weights)
+    merged, inverse = np.zeros((len(functions), len(training.first))), training.inverse
+    for row, function in zip(merged, functions, strict=True):
+        row[function.rows] = function.coef
+    # A merged row's coefficient goes back to its copies, in proportion to their weights.
+    support = np.flatnonzero(merged[:, inverse].any(axis=0) & (row_weights > 0))
+    origins = inverse[support]
+    coef = merged[:, origins] * (row_weights[support] / np.bincount(inverse, row_weights)[origins])
+    kernel = training.kernel
+    if isinstance(kernel, StackBank):
+        return Expansion(StackColumns(kernel, support, weights, coef), support, coef)
+    parts = np.unique(kernel.owner_[weights.any(axis=0)]).tolist()
+    rows = training.prepared[support].detached(parts)
+    return Expansion(SupportVectors(kernel, rows, weights, coef), support, coef)

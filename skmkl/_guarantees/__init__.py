@@ -1,0 +1,1 @@
+"""The bounds and estimates of a fit. `families.py` lists the bounds; `report.py` gathers them."""

@@ -1,0 +1,122 @@
+"""What the bounds need to know of one binary classifier and its bank."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .._fit.result import Fit
+from .._utils.arrays import Array
+from ..bounds._chaos import Draws, draw_chaos
+from ..kernels._widths import index_length
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Everything is on the unscaled kernels, all of them, and on all the rows, unweighted."""
+
+    margins: Array
+    intercept: float
+    norms: Array  # |f_m|
+    diagonals: Array  # K_m(x_i, x_i)
+    centre_products: Array  # <phi_m(x_i), c_m>, c_m being a mean of training features
+    centre_norms: Array  # |c_m|^2
+    suprema: Array  # of K_m(x, x) over the input space
+    non_negative: bool
+    draws: Draws | None
+
+    def divided(self, scales: Array) -> "Evidence":
+        """The same classifier, written on the kernels K_m / scales[m]."""
+        draws = self.draws and replace(
+            self.draws,
+            values=self.draws.values / scales,
+            second_moments=self.draws.second_moments / scales**2,
+        )
+        return replace(
+            self,
+            norms=self.norms * scales**0.5,
+            diagonals=self.diagonals / scales[:, None],
+            centre_products=self.centre_products / scales[:, None],
+            centre_norms=self.centre_norms / scales,
+            suprema=self.suprema / scales,
+            draws=draws,
+        )
+
+
+def given_rows(fit: Fit) -> Array:
+    """The distinct row of each row as given. Those of no weight return; copies count each time."""
+    return np.sort(fit.sample.inverse)
+
+
+def bank_draws(fit: Fit, n_draws: int | str) -> Draws:
+    """The chaos draws of the unscaled bank, on as many rows as it is known exactly for."""
+    gram = fit.sample.gram.take(given_rows(fit)).exact_sample().gram
+    return draw_chaos(gram, n_draws, np.random.default_rng(fit.params.seed))
+
+
+class BinaryFit:
+    """One binary problem of a fit, on all the rows that have one of its labels.
+
+    This is what each family of bounds is given. `scores` are f without its intercept, and `gram`
+    is unscaled. `description_length` pays for whatever was chosen on the rows.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        index: int,
+        scores: Array,
+        bank_draws: Draws,
+        n_draws: int | str,
+        description_length: float,
+    ) -> None:
+        labels, rows = fit.multiclass.labels(index, fit.sample.y), given_rows(fit)
+        rows = rows[labels[rows] != 0]
+        self.fit, self.index, self.description_length = fit, index, description_length
+        self.gram, self.labels, self.scores = fit.sample.gram.take(rows), labels[rows], scores[rows]
+        self.rng = np.random.default_rng([fit.params.seed, index])
+        self.bank_draws = bank_draws
+        self.evidence = self._gather(self._own_draws(n_draws))
+
+    def _own_draws(self, n_draws: int | str) -> Draws | None:
+        """Draws on exactly these rows. A sample of them would prove nothing."""
+        if not self.gram.exact_sample().complete:
+            return None
+        if self.gram.n_rows == self.bank_draws.n_rows:
+            return self.bank_draws
+        return draw_chaos(self.gram, n_draws, self.rng, len(self.fit.problems))
+
+    def _gather(self, draws: Draws | None) -> Evidence:
+        fit, kernel = self.fit, self.fit.sample.views.kernel
+        if draws is None:
+            centre_products, centre_norms = self.gram.centres()
+        else:
+            centre_products, centre_norms = draws.row_means, draws.row_means.mean(axis=1)
+        norms, intercept = np.zeros(self.gram.n_kernels), fit.intercepts[self.index]
+        norms[fit.usable] = fit.functions[self.index].norms()
+        return Evidence(
+            margins=self.labels * (self.scores + intercept),
+            intercept=intercept,
+            norms=norms,
+            diagonals=self.gram.diagonals,
+            centre_products=centre_products,
+            centre_norms=centre_norms,
+            suprema=np.full(self.gram.n_kernels, kernel.supremum),
+            non_negative=kernel.non_negative,
+            draws=draws,
+        )
+
+    @cached_property
+    def versions(self) -> list[tuple[Evidence, float]]:
+        """The classifier on the kernels as given, and at like sizes; each with its nats."""
+        evidence, nats = self.evidence, self.description_length
+        if self.fit.sample.views.kernel.supremum == 1:
+            return [(evidence, nats)]
+        sizes = evidence.diagonals.mean(axis=1)
+        octaves = np.round(np.log2(np.where(sizes > 0, sizes, 1)))
+        versions = [(evidence, nats + np.log(2))]
+        if octaves.any():
+            versions.append(
+                (evidence.divided(2**octaves), nats + np.log(2) + index_length(octaves))
+            )
+        return versions

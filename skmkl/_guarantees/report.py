@@ -1,0 +1,131 @@
+"""From a fitted classifier to the report of its bounds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._fit.diagnostics import indefinite_message
+from .._fit.leave_one_out import leave_one_out_error, training_scores
+from .._fit.params import Params
+from .._fit.result import Fit, SearchResult
+from .._gram.scaling import TAIL_ROWS
+from .._utils.arrays import Array
+from .._utils.parameters import check_number, check_option
+from ..bounds._chaos import Draws, check_draws
+from ..bounds._fit_report import BinaryBounds, BoundReport
+from .evidence import BinaryFit, bank_draws
+from .families import FAMILIES, GUARANTEES
+
+CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
+
+
+@dataclass(frozen=True)
+class BoundParams:
+    bound: str | None = None
+    delta: float = 0.05
+    n_draws: int | str = "auto"
+
+    def check(self, options: tuple[str | None, ...], params: Params, n_rows: int) -> None:
+        check_option("bound", self.bound, options)
+        check_number("delta", self.delta, "(0, 1)")
+        check_number("n_draws", self.n_draws, "[2, inf)", integer=True, also=["auto"])
+        if self.bound is not None and self.n_draws != "auto":
+            seen = n_rows if params.approximation_rank is None else min(n_rows, TAIL_ROWS)
+            check_draws(int(self.n_draws), seen, 1)
+
+
+def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, Any]:
+    """The fitted attributes that `bound` asks for. Only classifiers have an error rate."""
+    fit = result.fit
+    if options.bound is None:
+        return {}
+    if fit.multiclass is None:
+        p = fit.params.weighting.enclosing_p
+        return {"chaos_complexity_": float(bank_draws(fit, options.n_draws).complexity(p))}
+    report = report_bounds(result, options)
+    return {
+        "bounds_": report,
+        "chaos_complexity_": report.chaos_complexity,
+        "generalization_bound_": report.generalization_bound,
+    }
+
+
+def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
+    assert options.bound is not None
+    fit, sample, multiclass = result.fit, result.fit.sample, result.fit.multiclass
+    scores, draws = training_scores(fit), bank_draws(fit, options.n_draws)
+    chaos = result.chaos
+    if chaos is None:
+        chaos = draws.complexity(fit.params.weighting.enclosing_p)
+    obstacle = _obstacle(result)
+    estimate = leave_one_out_error(fit, scores)
+    unpredicted = int(np.count_nonzero(~np.isin(sample.rows.y, multiclass.live)))
+    return BoundReport(
+        method=options.bound,
+        delta=options.delta,
+        n_samples=len(sample.inverse),
+        span=estimate.rate,
+        span_is_approximate=not estimate.exact,
+        chaos_complexity=float(chaos),
+        chaos_stderr=chaos.stderr,
+        assumptions=_assumptions(fit),
+        notes=_notes(fit) + result.notes,
+        problems=[] if obstacle else _binary_bounds(result, scores, draws, options),
+        pairwise=multiclass.n_classes > 2 and not multiclass.against_rest,
+        n_unpredicted=unpredicted if len(multiclass.live) < multiclass.n_classes else None,
+        obstacle=obstacle,
+        families={name: family.label for name, family in FAMILIES.items()},
+    )
+
+
+def _binary_bounds(
+    result: SearchResult, scores: Array, draws: Draws, options: BoundParams
+) -> list[BinaryBounds]:
+    nats = result.fit.sample.views.kernel.description_length + result.description_length
+    problems = []
+    for index, row in enumerate(scores):
+        binary = BinaryFit(result.fit, index, row, draws, options.n_draws, nats)
+        variants = {name: family.variants(binary) for name, family in FAMILIES.items()}
+        problems.append(BinaryBounds(binary.gram.n_rows, variants))
+    return problems
+
+
+def _obstacle(result: SearchResult) -> str | None:
+    fit = result.fit
+    if fit.indefinite.any():
+        return indefinite_message(fit.sample.views, fit.indefinite)
+    return result.obstacle
+
+
+def _assumptions(fit: Fit) -> tuple[str, ...]:
+    sample, multiclass = fit.sample, fit.multiclass
+    lines = [
+        "The rows are independent draws from the distribution that the model will meet, and "
+        "every possible label is in classes_.",
+        "The kernels are positive semi-definite. They and any preprocessing, a scaler included, "
+        "were fixed before these rows were seen; rounded widths are paid for.",
+    ]
+    if sample.views.kernel.uncovered:
+        taken = " and ".join(sample.views.kernel.uncovered)
+        lines.append(f"Not met here: {taken} came from these rows, which the proofs do not cover.")
+    if (sample.row_weights != 1).any():
+        lines.append(
+            "The bound is on the plain error rate over all the rows, whatever their weights. "
+            "Weights that stand for repeated rows are not covered."
+        )
+    if len(multiclass.live) < multiclass.n_classes:
+        lines.append("The classes that have no weight were chosen beforehand.")
+    return tuple(lines)
+
+
+def _notes(fit: Fit) -> tuple[str, ...]:
+    notes = [family.note for family in FAMILIES.values() if family.note]
+    if not fit.params.weighting.positive:
+        notes.append("The chaos complexity is that of the non-negative hull, a smaller class.")
+    if not (exact := fit.sample.gram.exact_sample()).complete:
+        notes.append(
+            f"The chaos complexity is estimated on {len(exact.rows):,} of the rows. The guarantees "
+            "do not use it: they rest on the exact kernels' traces."
+        )
+    return tuple(notes)

@@ -1,0 +1,201 @@
+"""All that is needed to read pickles of format 1. Nothing else in the package knows of it.
+
+Those pickles name classes by the modules that they then lived in. `install` makes each of those
+names importable, as today's class or as a stand-in that turns into it. Today's classes are reached
+by their tags, so this file does not change when they move.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from . import CLASSES, MIGRATIONS
+
+
+def _make(tag: str, **attributes: Any) -> Any:
+    made: Any = object.__new__(CLASSES[tag])
+    vars(made).update(attributes)
+    return made
+
+
+class _StandIn:
+    """Takes an old state, and becomes an object of the class tagged `becomes`."""
+
+    becomes: str
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self.upgraded(state))
+        self.__class__ = CLASSES[self.becomes]
+
+
+class _TableEncoder(_StandIn):
+    becomes = "one_hot_encoding"
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        categories = state["one_hot"].categories_ if state["categorical"] else []
+        return {
+            "numeric": state["numeric"],
+            "categorical": state["categorical"],
+            "levels": [levels.tolist() for levels in categories],
+            "cautions": (),
+        }
+
+
+class _ChaosBound(_StandIn):
+    becomes = "chaos_bound"
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        state["description_length"] = state.pop("price")
+        return state
+
+
+class _BoundReport(_StandIn):
+    becomes = "bound_report"
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        state.pop("unclipped", None)  # a cached value
+        state["families"] = {
+            "chaos": _make("bound_family", title="chaos", is_guarantee=True),
+            "pac_bayes": _make("bound_family", title="PAC-Bayes", is_guarantee=True),
+            "corollary_4": _make("bound_family", title="Corollary 4", is_guarantee=False),
+        }
+        return state
+
+
+class _FeatureViews:
+    """Held by an estimator and by its `kernel_`, each of which takes what it needs."""
+
+    kernel: Any
+    view_names: list[str]
+    view_of: Any
+
+    def views(self) -> Any:
+        return _make("views", kernel=self.kernel, view_names=self.view_names, view_of=self.view_of)
+
+    def schema(self, layout: Any, names: Any = None) -> Any:
+        """`layout` is "list", a table's labels, or a matrix's width."""
+        if layout == "list":
+            return _make("list_schema")
+        is_table = isinstance(layout, list)
+        labels = layout if is_table else None
+        return _make(
+            "table_schema",
+            width=len(layout) if is_table else layout,
+            labels=labels if names is None else names.tolist(),
+            views=self.kernel.column_groups(),
+            views_may_be_absent=type(self.kernel.parts_[0].kernel) is CLASSES["mean_imputed"],
+        )
+
+
+class _PrecomputedViews(_FeatureViews):
+    n_train: int
+    depth: int
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.kernel = CLASSES["stack_bank"](state["positions"], self.views().kernel_names)
+
+    def schema(self, layout: Any, names: Any = None) -> Any:
+        labels = None if names is None else names.tolist()
+        return _make("stack_schema", n_train=self.n_train, depth=self.depth, labels=labels)
+
+
+class _StackColumns(_StandIn):
+    becomes = "stack_columns"
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        state["kernel"] = state.pop("views").kernel
+        return state
+
+
+class _LearnedKernel(_StandIn):
+    becomes = "learned_kernel"
+
+    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        views = state["_views"]
+        schema = views.schema(state["_columns"])
+        return {"_bank": views.kernel, "_weights": state["_weights"], "_schema": schema}
+
+
+def _upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
+    if "_predictor" not in state:  # it was not fitted
+        return state
+    views = state.pop("_views")
+    del state["_impute"]
+    state["_model"] = _make(
+        "model",
+        schema=views.schema(state.pop("_layout"), state.get("feature_names_in_")),
+        views=views.views(),
+        predictor=state.pop("_predictor"),
+        multiclass=state.pop("_contests", None),
+        row_sketch=state.pop("_row_sketch", None),
+        attributes={name: value for name, value in state.items() if name.endswith("_")},
+    )
+    return state
+
+
+# For each old module, its classes: the tag of one whose state is unchanged, or a stand-in.
+_OLD_NAMES: dict[str, dict[str, str | type]] = {
+    "_fit": {},
+    "_fit.classes": {"Contests": "multiclass"},
+    "_fit.fingerprints": {"RowSketch": "row_sketch"},
+    "_fit.precomputed": {"PrecomputedViews": _PrecomputedViews},
+    "_fit.predictors": {
+        "Expansions": "landmark_expansions",
+        "LearnedKernel": _LearnedKernel,
+        "StackColumns": _StackColumns,
+        "SupportVectors": "support_vectors",
+    },
+    "_fit.views": {"FeatureViews": _FeatureViews},
+    "_gaussian_width": {"GaussianWidthSVC": "gaussian_width_svc"},
+    "_one_class": {"MultiKernelOneClassSVM": "one_class_svm"},
+    "_scoring": {"BoundScorer": "bound_scorer", "FullSampleSplit": "full_sample_split"},
+    "_svc": {"MultiKernelSVC": "svc"},
+    "_svc_cv": {"MultiKernelSVCCV": "svc_cv"},
+    "_svr": {"MultiKernelSVR": "svr"},
+    "_widths": {},
+    "_widths.single": {"WidthPath": "width_path"},
+    "bounds._chaos": {"Estimate": "estimate"},
+    "bounds._chaos_bound": {"ChaosBound": _ChaosBound},
+    "bounds._pac_bayes": {"PacBayesBound": "pac_bayes_bound"},
+    "bounds._report": {
+        "BinaryBounds": "binary_bounds",
+        "BoundReport": _BoundReport,
+        "Corollary4": "corollary_4",
+    },
+    "inspection._bound": {"BoundDisplay": "bound_display"},
+    "inspection._kernel_weights": {"KernelWeightsDisplay": "kernel_weights_display"},
+    "inspection._width_path": {"WidthPathDisplay": "width_path_display"},
+    "kernels._base": {"Kernel": "kernel"},
+    "kernels._dot": {"Linear": "linear", "Polynomial": "polynomial"},
+    "kernels._encoding": {"TableEncoder": _TableEncoder},
+    "kernels._foreign": {
+        "Function": "callable_kernel",
+        "GaussianProcessKernel": "gaussian_process_kernel",
+        "Lookup": "lookup",
+    },
+    "kernels._joined": {"Bundle": "prepared_rows", "Joined": "joined", "Part": "part"},
+    "kernels._missing": {"MeanImputed": "mean_imputed"},
+    "kernels._radial": {
+        "Chi2": "chi2",
+        "GaussianBank": "gaussian_bank",
+        "Gaussians": "gaussians",
+        "Laplacian": "laplacian",
+        "MetricGaussian": "metric_gaussian",
+        "RBF": "rbf",
+    },
+    "kernels._sequences": {"Spectrum": "spectrum", "WeightedDegree": "weighted_degree"},
+    "kernels._wrappers": {"PerFeature": "per_feature", "Transformed": "transformed"},
+}
+
+
+def install() -> None:
+    """Call this once the whole package is imported. A module that still exists gains the names."""
+    MIGRATIONS[1] = _upgrade_estimator
+    for path, classes in _OLD_NAMES.items():
+        module = sys.modules.setdefault(f"skmkl.{path}", ModuleType(f"skmkl.{path}"))
+        for name, target in classes.items():
+            setattr(module, name, CLASSES[target] if isinstance(target, str) else target)

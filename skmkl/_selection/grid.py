@@ -1,0 +1,114 @@
+"""C and p from a grid, by folds or by the span estimate."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from .._fit.fit import fit
+from .._fit.leave_one_out import leave_one_out_error
+from .._fit.params import Params
+from .._fit.result import Fit, SearchResult
+from .._fit.rows import Rows
+from .._fit.sample import Sample, build_sample, subsample
+from .._fit.tasks import Classification
+from .._utils.arrays import Array
+
+Grid = list[dict[str, float]]
+FoldScorer = Callable[[Rows, Array], Callable[[Fit], float]]
+"""Given the rows and a fold's test positions, a function that scores a fit on them."""
+
+
+def search_grid(
+    params: Params,
+    task: Classification,
+    rows: Rows,
+    grid: Grid,
+    splits: list | None,
+    scorer: FoldScorer,
+) -> SearchResult:
+    """The fit on all the rows at the best point. Without splits, the span estimate chooses it."""
+    sample = build_sample(params, task, rows)
+    task.multiclass(sample.y, sample.weights)  # refuses a single class before any fold does
+    quiet = replace(params, report=None)
+    if splits is None:
+        results = [_score_path(quiet, task, sample, grid, _span_accuracy)]
+    else:
+        calls = [(quiet, task, sample, grid, split, scorer) for split in splits]
+        results = params.resources.on_backend(_score_fold, calls)
+    attributes = _summarise(grid, np.array(results))
+    final = fit(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
+    n_norms = len({point["p"] for point in grid})
+    return SearchResult(final, attributes, description_length=np.log(n_norms))
+
+
+def _span_accuracy(fitted: Fit) -> float:
+    return 1 - leave_one_out_error(fitted).rate
+
+
+def _score_fold(
+    params: Params,
+    task: Classification,
+    whole: Sample,
+    grid: Grid,
+    split: tuple,
+    scorer: FoldScorer,
+) -> Array:
+    rows = whole.rows
+    train, test = (np.arange(len(rows.y))[part] for part in split)
+    weights = task.weigh(rows.y, rows.subset(train).weights)
+    if len(np.unique(rows.y[weights > 0])) < 2 or not rows.weights[test].any():
+        return np.array([np.full(len(grid), np.nan), np.zeros(len(grid))])
+    sample = subsample(params, task, whole, train)
+    return _score_path(params, task, sample, grid, scorer(rows, test))
+
+
+def _snake_order(grid: Grid) -> list[int]:
+    """Each p sweeps C in turn up and down, so that every point follows a neighbour."""
+    order = []
+    for turn, p in enumerate(sorted({point["p"] for point in grid}, reverse=True)):
+        row = [k for k, point in enumerate(grid) if point["p"] == p]
+        order += sorted(row, key=lambda k: grid[k]["C"], reverse=turn % 2 == 1)
+    return order
+
+
+def _score_path(
+    params: Params, task: Classification, sample: Sample, grid: Grid, score: Callable[[Fit], float]
+) -> Array:
+    """Each point's score, and the seconds of its fit."""
+    scores, seconds, last = np.empty(len(grid)), np.empty(len(grid)), None
+    for k in _snake_order(grid):
+        started = time.perf_counter()
+        last = fit(params.with_p(grid[k]["p"]), task.at(grid[k]["C"]), sample, start=last)
+        seconds[k] = time.perf_counter() - started
+        scores[k] = score(last)
+    return np.array([scores, seconds])
+
+
+def _summarise(grid: Grid, results: Array) -> dict[str, Any]:
+    scores, times = results[:, 0], results[:, 1]
+    usable = np.isfinite(scores).all(axis=1)
+    if not usable.any():
+        raise ValueError("No fold gave finite scores. Check scoring, and use larger folds.")
+    means = scores[usable].mean(axis=0)
+    ranks = rankdata(-means.round(12), method="min").astype(np.int32)
+    best = min(range(len(grid)), key=lambda k: (ranks[k], abs(np.log(grid[k]["C"])), grid[k]["p"]))
+    return {
+        "cv_results_": {
+            "params": grid,
+            **{f"param_{name}": np.array([point[name] for point in grid]) for name in ("C", "p")},
+            **{f"split{k}_test_score": row for k, row in enumerate(scores)},
+            "mean_test_score": means,
+            "std_test_score": scores[usable].std(axis=0),
+            "rank_test_score": ranks,
+            "mean_fit_time": times.mean(axis=0),
+        },
+        "best_index_": best,
+        "best_params_": grid[best],
+        "best_score_": float(means[best]),
+        "C_": grid[best]["C"],
+        "p_": grid[best]["p"],
+    }

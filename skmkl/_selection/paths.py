@@ -1,0 +1,60 @@
+"""Paths of warm-started fits along C."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from .._fit.fit import fit
+from .._fit.params import Params
+from .._fit.result import Fit
+from .._fit.sample import Sample
+from .._fit.tasks import Supervised
+
+# Candidates need only be ranked.
+SEARCH_TOL = 1e-2
+
+
+def rough(params: Params) -> Params:
+    """The parameters of a search's candidates."""
+    return replace(params, tol=max(params.tol, SEARCH_TOL))
+
+
+def path(
+    params: Params, task: Supervised, sample: Sample, Cs: Iterable[float], start: Fit | None = None
+) -> Iterator[Fit]:
+    """The fit at each C, started from the one before it, and only when it is asked for."""
+    for C in Cs:
+        start = fit(params, task.at(C), sample, start)
+        yield start
+
+
+def _depends_on_C(fitted: Fit) -> bool:
+    """Whether a larger C would change the fit. It would not if no coefficient is at its bound."""
+    pairs = zip(fitted.problems, fitted.iterates, strict=True)
+    return any(problem.smooth or (np.abs(it.coef) >= problem.cost).any() for problem, it in pairs)
+
+
+def climb(
+    fits: Iterable[Fit], error: Callable[[Fit], float], at_least: int = 0
+) -> tuple[Fit, float]:
+    """The best of fits at rising C, and its error. Two in a row that are no better end the climb.
+
+    That rule waits for `at_least` fits.
+    """
+    best, least, rises = None, np.inf, 0
+    for count, fitted in enumerate(fits, 1):
+        value = error(fitted)
+        if best is None or value < least:
+            best, least, rises = fitted, value, 0
+        else:
+            rises += 1
+        if (rises >= 2 and count >= at_least) or not _depends_on_C(fitted):
+            break
+    assert best is not None
+    return best, least
+
+
+def C_of(fitted: Fit) -> float:
+    assert isinstance(fitted.task, Supervised) and fitted.task.C is not None
+    return fitted.task.C

@@ -1,0 +1,118 @@
+"""The whole search of a family of Gaussians: one width first, and then the family's own."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..._fit.diagnostics import data_warnings
+from ..._fit.params import Params
+from ..._fit.result import Fit, SearchResult
+from ..._fit.rows import Rows
+from ..._fit.tasks import Classification
+from ..._guarantees.report import BoundParams
+from ..._utils.parameters import check_number, check_option
+from ...kernels._radial import MetricGaussian
+from ..paths import C_of
+from . import metric, mixture, single
+from .space import WidthSpace
+
+# The first of each family is its "auto".
+_CRITERIA = {
+    "single": ("span", "objective", "bound"),
+    "mixture": ("objective",),
+    "per_feature": ("fixed_spread", "objective"),
+    "covariance": ("fixed_spread", "objective"),
+}
+
+
+@dataclass(frozen=True)
+class WidthParams:
+    family: str = "single"
+    criterion: str = "auto"
+    gamma_range: Any = "auto"
+    rank: int | None = None
+    shrinkage: float | str = "auto"
+
+    def check(self) -> None:
+        check_option("family", self.family, tuple(_CRITERIA))
+        criteria = ("auto", *_CRITERIA[self.family])
+        check_option(f"criterion, with family={self.family!r},", self.criterion, criteria)
+        check_number("rank", self.rank, "[1, inf)", integer=True, also=[None])
+        check_number("shrinkage", self.shrinkage, "[0, inf)", also=["auto"])
+
+    @property
+    def chosen_criterion(self) -> str:
+        return _CRITERIA[self.family][0] if self.criterion == "auto" else self.criterion
+
+    @property
+    def single_criterion(self) -> str:
+        """The criterion of the single width, from which the other families start."""
+        asked = self.family == "single" or self.criterion == "objective"
+        return self.chosen_criterion if asked else "span"
+
+    @property
+    def learns_metric(self) -> bool:
+        return self.family in ("per_feature", "covariance")
+
+
+def search_widths(
+    params: Params, task: Classification, rows: Rows, widths: WidthParams, bounds: BoundParams
+) -> SearchResult:
+    space = WidthSpace(params, task, rows, widths.gamma_range)
+    C = task.C if task.max_norm is None else 1.0  # a ball needs no C
+    if widths.learns_metric:
+        metric.check_size(space, widths.family == "per_feature", widths.rank)
+    best, width_path = single.search(space, widths.single_criterion, C, bounds)
+    if widths.learns_metric:
+        result = _learn_metric(space, widths, best, C)
+    elif widths.family == "mixture":
+        result = mixture.search(space, C)
+    else:
+        result = SearchResult(
+            space.final(MetricGaussian([best.gamma]), best.C),
+            description_length=space.description_length(best.gamma),
+            warnings=space.edge_warnings(best.gamma),
+        )
+    attributes = result.attributes | {
+        "C_": _final_C(result.fit),
+        "gamma_": best.gamma,
+        "gamma_range_": space.ends,
+        "criterion_": widths.single_criterion,
+        "width_path_": width_path,
+    }
+    chaos = None
+    if bounds.bound is not None:
+        chaos = space.range_chaos(bounds.n_draws, result.fit if widths.learns_metric else None)
+    warnings = (*data_warnings(space.cautions), *result.warnings)
+    return replace(result, attributes=attributes, chaos=chaos, warnings=warnings)
+
+
+def _final_C(fitted: Fit) -> float:
+    """In a ball, the C at which the first problem has the same solution."""
+    if fitted.task.max_norm is None:
+        return C_of(fitted)
+    problem = fitted.problems[0]
+    return float(problem.cost.sum() / fitted.sample.weights[problem.rows].sum())
+
+
+def _learn_metric(
+    space: WidthSpace, widths: WidthParams, start: single.Candidate, C: float | None
+) -> SearchResult:
+    diagonal = widths.family == "per_feature"
+    root, C = metric.learn(
+        space, start, widths.chosen_criterion, C, diagonal, widths.rank, widths.shrinkage
+    )
+    notes = (
+        "The chaos complexity is a lower estimate, from single widths and the learned metric.",
+    )
+    if diagonal:
+        gammas, nats = metric.rounded(space, root**2)
+        fitted = space.final(MetricGaussian([1.0], root=np.sqrt(gammas)), C)
+        return SearchResult(fitted, {"feature_gammas_": gammas}, nats, notes=notes)
+    obstacle = (
+        'family="covariance" takes a whole matrix from the rows, which no bound can pay for. Use '
+        "skmkl.bounds.holdout_bound on rows that the fit has not seen."
+    )
+    fitted = space.final(MetricGaussian([1.0], root=root), C)
+    return SearchResult(fitted, {"metric_": root @ root.T}, obstacle=obstacle, notes=notes)

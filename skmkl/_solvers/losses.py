@@ -1,0 +1,194 @@
+"""The losses, one class each, with all that is particular to them."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import entr, expit
+
+from .._utils.arrays import Array
+from .problem import Problem
+from .smo import ENTROPY, POWER
+
+
+def _power_constants(reach: float, power: float) -> tuple[float, float]:
+    with np.errstate(over="ignore"):  # an infinite constant is a true, if empty, bound
+        growth = float(np.power(1 + reach, power - 1))
+    return (1 + reach) * growth, power * growth
+
+
+class _PiecewiseLinear(Problem):
+    smooth = False
+
+    def loss(self, scores: Array) -> float:
+        return float(self.cost @ np.maximum(np.abs(self.excess(scores)) - self.epsilon, 0))
+
+    def dual_value(self, coef: Array) -> float:
+        value = self.target @ coef
+        return float(value - self.epsilon * np.abs(coef).sum() if self.epsilon else value)
+
+    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+        pull = self.target - scores + ridge * centre
+        if self.epsilon:
+            pull = np.sign(pull) * np.maximum(np.abs(pull) - self.epsilon, 0)
+        coef = np.clip(pull / ridge, *self.box)
+        return coef, self.free(coef) / ridge
+
+    def best_intercept(self, scores: Array) -> float:
+        """A weighted quantile of the kinks."""
+        if not self.fit_intercept:
+            return 0.0
+        lower, upper = self.box
+        kinks, jumps = self.target - scores, upper - lower
+        if self.epsilon:
+            kinks = np.concatenate([kinks - self.epsilon, kinks + self.epsilon])
+            jumps = np.concatenate([upper, -lower])
+        order = kinks.argsort()
+        rise, needed = jumps[order].cumsum(), upper.sum() - self.total
+        margin = 1e-12 * rise[-1]  # where the least value is flat, take the middle
+        ends = np.minimum(rise.searchsorted([needed - margin, needed + margin]), len(rise) - 1)
+        return float(kinks[order[ends]].mean())
+
+
+class Hinge(_PiecewiseLinear):
+    """max(1 - margin, 0)."""
+
+    @staticmethod
+    def constants(reach: float, parameter: float) -> tuple[float, float]:
+        return _power_constants(reach, 1.0)
+
+
+class EpsilonInsensitive(_PiecewiseLinear):
+    """max(|residual| - epsilon, 0). The parameter is epsilon."""
+
+    @cached_property
+    def sign(self) -> Array:
+        return np.zeros(len(self.rows))
+
+    @property
+    def epsilon(self) -> float:
+        return self.parameter
+
+
+class OneClass(_PiecewiseLinear):
+    """max(target - f, 0), with non-negative coefficients that sum to `total`."""
+
+    @cached_property
+    def sign(self) -> Array:
+        return np.ones(len(self.rows))
+
+    def best_intercept(self, scores: Array) -> float:
+        # One row lies exactly on the boundary. Rounding must not decide that it is outside.
+        return float(super().best_intercept(scores) + 1e-11 * np.abs(self.target - scores).max())
+
+
+class SquaredHinge(Problem):
+    """max(1 - margin, 0)^2."""
+
+    @cached_property
+    def quadratic(self) -> Array:
+        return 0.5 / self.cost
+
+    def loss(self, scores: Array) -> float:
+        return float(self.cost @ self.excess(scores) ** 2)
+
+    def dual_value(self, coef: Array) -> float:
+        return float((self.target - self.quadratic * coef / 2) @ coef)
+
+    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+        coef = 2 * self.cost * self.excess(scores)
+        return coef, 2 * self.cost * self.free(coef)
+
+    @staticmethod
+    def constants(reach: float, parameter: float) -> tuple[float, float]:
+        return _power_constants(reach, 2.0)
+
+
+class SquaredError(SquaredHinge):
+    """residual^2, on both sides of the target."""
+
+    @cached_property
+    def sign(self) -> Array:
+        return np.zeros(len(self.rows))
+
+
+class PowerHinge(Problem):
+    """max(1 - margin, 0)^power. The parameter is the power."""
+
+    kind = POWER
+
+    def simplified(self) -> Problem:
+        if self.parameter not in (1, 2):
+            return self
+        loss = Hinge if self.parameter == 1 else SquaredHinge
+        return loss(self.rows, self.target, self.cost, self.fit_intercept)
+
+    def curvature(self, coef: Array) -> Array:
+        return super().curvature(np.maximum(np.abs(coef), 1e-12 * self.cost))
+
+    def loss(self, scores: Array) -> float:
+        return float(self.cost @ np.abs(self.excess(scores)) ** self.parameter)
+
+    def dual_value(self, coef: Array) -> float:
+        power, size = self.parameter, np.abs(coef)
+        excess = (size / (power * self.cost)) ** (1 / (power - 1))  # the one that gives this a
+        return float(self.target @ coef - (1 - 1 / power) * size @ excess)
+
+    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+        power, excess = self.parameter, np.abs(self.excess(scores))
+        size = power * self.cost * excess ** (power - 1)
+        return self.sign * size, (power - 1) * size / np.maximum(excess, 1e-6)
+
+    @staticmethod
+    def constants(reach: float, parameter: float) -> tuple[float, float]:
+        return _power_constants(reach, parameter)
+
+
+class Logistic(Problem):
+    """log(1 + exp(-margin)). Its conjugate is an entropy, infinitely steep at the bounds."""
+
+    kind = ENTROPY
+    at_zero = math.log(2)
+
+    @cached_property
+    def box(self) -> tuple[Array, Array]:
+        near, far = self.sign * self.cost * 1e-14, self.sign * self.cost * (1 - 1e-9)
+        return np.minimum(near, far), np.maximum(near, far)
+
+    @property
+    def linear(self) -> Array:
+        return np.zeros(len(self.rows))
+
+    def start(self) -> Array:
+        masses = np.bincount(self.sign > 0, self.cost)
+        return self.sign * self.cost * 0.05 * masses.min() / masses[(self.sign > 0).astype(int)]
+
+    def loss(self, scores: Array) -> float:
+        return float(self.cost @ np.logaddexp(0, -self.sign * scores))
+
+    def dual_value(self, coef: Array) -> float:
+        share = np.abs(coef) / self.cost
+        return float(self.cost @ (entr(share) + entr(1 - share)))
+
+    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+        share = expit(-self.sign * scores)
+        return np.clip(self.sign * self.cost * share, *self.box), self.cost * share * (1 - share)
+
+    @staticmethod
+    def constants(reach: float, parameter: float) -> tuple[float, float]:
+        """In base 2, where the loss is 1 at a margin of 0."""
+        return float(np.logaddexp(0, reach)) / math.log(2), float(expit(reach)) / math.log(2)
+
+
+CLASSIFICATION_LOSSES: dict[str, type[Problem]] = {
+    "hinge": Hinge,
+    "squared_hinge": SquaredHinge,
+    "power_hinge": PowerHinge,
+    "squared_error": SquaredError,
+    "logistic": Logistic,
+}
+REGRESSION_LOSSES: dict[str, type[Problem]] = {
+    "epsilon_insensitive": EpsilonInsensitive,
+    "squared_error": SquaredError,
+}

@@ -1,0 +1,232 @@
+"""The report of a fit's bounds. It holds no Gram, and is pickled with the model."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._persistence import stored
+from .._utils.parameters import check_number
+from .._utils.summary import Summary
+from ._holdout import binomial_upper_limit
+
+Terms = dict[str, float]
+
+
+@stored("bound_family")
+@dataclass(frozen=True)
+class FamilyLabel:
+    """How a family of bounds is shown, and whether a proof covers the fit that it is applied to."""
+
+    title: str
+    is_guarantee: bool
+
+
+@stored("binary_bounds")
+@dataclass(frozen=True)
+class BinaryBounds:
+    """For each kind of bound, the variants that one binary problem tried."""
+
+    n_rows: int
+    variants: dict[str, list[Any]]
+
+    def terms(self, kind: str, nats: float) -> Terms:
+        return min((variant.terms(nats) for variant in self.variants[kind]), key=_total)
+
+
+def _total(terms: Terms) -> float:
+    return float(sum(terms.values()))
+
+
+@stored("bound_report")
+@dataclass(frozen=True, repr=False)
+class BoundReport:
+    """Every bound on a classifier's error rate, with its terms and its assumptions.
+
+    The guarantees hold for independent rows, and for kernels and preprocessing fixed before the
+    rows were seen. Print the report, or show it in a notebook.
+
+    Attributes
+    ----------
+    generalization_bound : float
+        The guarantee of the estimator's `bound`, at most 1. ``float(report)`` gives it too.
+    chaos, pac_bayes : float
+        Each guarantee at `delta` alone, unclipped; infinite if it does not apply.
+    corollary_4 : float
+        The paper's margin bound as printed. It is no guarantee; NaN for signed weights.
+    span : float
+        An estimate of the leave-one-out error.
+    span_is_approximate : bool
+        Whether the span was computed on parts of the support vectors, to limit its cost.
+    chaos_complexity, chaos_stderr : float
+        The estimate of the chaos complexity, and its standard error.
+    terms : dict
+        For "chaos", "pac_bayes" and "corollary_4", a dict of terms that add up to it.
+    assumptions, notes : tuple of str
+        The conditions of the guarantees; and remarks on this fit's figures.
+    reason : str or None
+        Why `generalization_bound` is 1, if it is.
+    method : str
+        The estimator's `bound`.
+    delta : float
+        The probability that a guarantee fails.
+    n_candidates : int
+        The number of models in the search that this one won.
+    n_samples : int
+        The number of training rows.
+    """
+
+    method: str
+    delta: float
+    n_samples: int
+    span: float
+    span_is_approximate: bool
+    chaos_complexity: float
+    chaos_stderr: float
+    assumptions: tuple[str, ...]
+    notes: tuple[str, ...]
+    problems: list[BinaryBounds] = field(default_factory=list)
+    pairwise: bool = False  # whether each problem covers only its own classes' rows
+    n_unpredicted: int | None = None  # the rows of classes that have no weight, if there are any
+    obstacle: str | None = None  # why no guarantee applies
+    n_candidates: int = 1
+    families: dict[str, FamilyLabel] = field(default_factory=dict)
+
+    def at(self, delta: float | None = None, n_candidates: int = 1) -> "BoundReport":
+        """Restate the report at another confidence, or for the winner of a search.
+
+        Parameters
+        ----------
+        delta : float, default=None
+            The probability that a guarantee fails; by default, this report's. Choose it before
+            looking at the results.
+        n_candidates : int, default=1
+            How many banks, values of p or multiclass strategies were compared on these rows.
+
+        Returns
+        -------
+        BoundReport
+            A new report.
+        """
+        check_number("delta", delta, "(0, 1)", also=[None])
+        check_number("n_candidates", n_candidates, "[1, inf)", integer=True)
+        return replace(
+            self, delta=self.delta if delta is None else delta, n_candidates=n_candidates
+        )
+
+    def _terms(self, kind: str, share: float = 1.0) -> Terms:
+        """A bound's terms at a share of delta, summed over the binary problems."""
+        is_guarantee = self.families[kind].is_guarantee
+        if not self.problems or not self.problems[0].variants[kind]:
+            return {"not applicable": np.inf if is_guarantee else np.nan}
+        total: Terms = {}
+        delta = self.delta * share / self.n_candidates
+        n_events = len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
+        delta /= n_events
+        for problem in self.problems:
+            terms, weight = problem.terms(kind, -np.log(delta)), 1.0
+            if self.pairwise:
+                weight = binomial_upper_limit(problem.n_rows, self.n_samples, delta)
+                if is_guarantee and not _total(terms) <= 1:
+                    terms = {"pairs with no useful bound": 1.0}
+            for name, value in terms.items():
+                total[name] = total.get(name, 0.0) + weight * value
+        if self.n_unpredicted is not None:
+            total["unpredicted classes"] = binomial_upper_limit(
+                self.n_unpredicted, self.n_samples, delta
+            )
+        return total
+
+    @cached_property
+    def terms(self) -> dict[str, Terms]:
+        return {kind: self._terms(kind) for kind in self.families}
+
+    def value(self, family: str) -> float:
+        """Give the bound of one key of `terms`, at `delta` alone and unclipped."""
+        return _total(self.terms[family])
+
+    @property
+    def chaos(self) -> float:
+        return self.value("chaos")
+
+    @property
+    def pac_bayes(self) -> float:
+        return self.value("pac_bayes")
+
+    @property
+    def corollary_4(self) -> float:
+        return self.value("corollary_4")
+
+    @property
+    def unclipped(self) -> float:
+        """The guarantee before it is clipped at 1, which still ranks models beyond that."""
+        return _total(self._chosen_terms)
+
+    @cached_property
+    def _chosen_terms(self) -> Terms:
+        """The terms of the guarantee. To take the least of several, they share delta equally."""
+        kinds = [self.method]
+        if self.method == "tightest":
+            kinds = [kind for kind, label in self.families.items() if label.is_guarantee]
+        candidates = [self._terms(kind, 1 / len(kinds)) for kind in kinds]
+        return min(candidates, key=_total, default={"not applicable": np.inf})
+
+    @property
+    def generalization_bound(self) -> float:
+        return min(self.unclipped, 1.0)
+
+    def __float__(self) -> float:
+        return self.generalization_bound
+
+    @property
+    def reason(self) -> str | None:
+        if self.obstacle is not None or self.unclipped < 1:
+            return self.obstacle
+        if len(self.problems) > 1:
+            return (
+                f"The bounds of the {len(self.problems)} binary problems add up to more than 1. "
+                "Use skmkl.bounds.holdout_bound on rows that the fit has not seen."
+            )
+        name = max(self._chosen_terms, key=self._chosen_terms.__getitem__)
+        return (
+            f"The terms add up to {self.unclipped:.2f}, and the largest is the {name}. More rows "
+            "or a smaller C lower it; skmkl.bounds.holdout_bound needs neither."
+        )
+
+    def _headline(self) -> str:
+        search = f", as the best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
+        return (
+            f"With probability {1 - self.delta:.6g} the error rate is at most "
+            f"{self.generalization_bound:.3f} ({self.method}; {self.n_samples:,} rows{search})."
+        )
+
+    def _rows(self) -> list[tuple[str, str, str, str]]:
+        rows = []
+        for kind, label in self.families.items():
+            terms = self.terms[kind]
+            parts = [
+                f"{name} {value:.3f}" if np.isfinite(value) else name
+                for name, value in terms.items()
+            ]
+            status = "guarantee" if label.is_guarantee else "no guarantee"
+            rows.append((label.title, f"{_total(terms):.3f}", status, " + ".join(parts)))
+        span = "leave-one-out error" + ", approximated" * self.span_is_approximate
+        error = f"standard error {self.chaos_stderr:.3f}"
+        rows.append(("span", f"{self.span:.3f}", "estimate", span))
+        return [*rows, ("chaos complexity", f"{self.chaos_complexity:.3f}", "estimate", error)]
+
+    def _summary(self) -> Summary:
+        remarks = [
+            ("Why it is 1", (self.reason,) if self.reason else ()),
+            ("Assumptions", self.assumptions),
+            ("Notes", self.notes),
+        ]
+        header = "Figure", "Value", "Status", "Terms"
+        return Summary(self._headline(), header, self._rows(), remarks)
+
+    def __repr__(self) -> str:
+        return self._summary().text(with_header=False)
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()

@@ -1,0 +1,48 @@
+"""Lists of the estimators, quick settings for them, and small data that they all take."""
+
+import numpy as np
+from helpers import ESTIMATORS, blobs, scores_of
+from sklearn.base import is_classifier
+from sklearn.model_selection import cross_val_predict
+
+from skmkl import MultiKernelOneClassSVM
+
+CHEAP = {
+    "MultiKernelSVCCV": {"Cs": [1.0], "ps": [1.0], "cv": 2},
+    "GaussianWidthSVC": {"C": 1.0},
+}
+CLASSIFIERS = [cls for cls in ESTIMATORS if is_classifier(cls())]
+SUPERVISED = [cls for cls in ESTIMATORS if cls is not MultiKernelOneClassSVM]
+WITH_KERNELS = [cls for cls in ESTIMATORS if "kernels" in cls().get_params()]
+X, y = blobs(40)
+X3, y3 = blobs(45, n_classes=3)
+NAMES = list("abcde")
+
+
+def make(cls, kernels=None, **parameters):
+    """An estimator with quick settings, and no bounds unless they are asked for."""
+    parameters |= {} if kernels is None else {"kernels": kernels}
+    return cls(**{"bound": None, **CHEAP.get(cls.__name__, {}), **parameters})
+
+
+def scores(model, X):
+    return scores_of(model)(X)
+
+
+def held_out_scores(model, X, y, cv):
+    """scikit-learn takes a decision function that comes with labels for a classifier's."""
+    y = y if type(model) in SUPERVISED else None
+    return cross_val_predict(model, X, y, cv=cv, method=scores_of(model).__name__)
+
+
+def assert_finite_fit(model, X, y):
+    model.set_params(bound="chaos").fit(X, y)
+    assert np.isfinite(scores(model, X)).all()
+    assert np.isfinite([model.objective_, model.chaos_complexity_, *model.kernel_weights_]).all()
+    assert model.dual_gap_ <= model.tol
+    assert 0 <= getattr(model, "generalization_bound_", 0) <= 1
+
+
+def with_bounds(cls, **parameters):
+    """An estimator with quick settings, and its default bounds."""
+    return cls(**CHEAP.get(cls.__name__, {}), **parameters)

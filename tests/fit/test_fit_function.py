@@ -1,0 +1,48 @@
+"""`fit` and `refit`, with no estimator around them."""
+
+import numpy as np
+import pytest
+from helpers import blobs
+from numpy.testing import assert_allclose
+from sklearn.feature_selection import SelectKBest
+from sklearn.svm import SVC
+
+from skmkl import MultiKernelSVC
+from skmkl._data.schema import TableSchema
+from skmkl._fit.export import make_model
+from skmkl._fit.fit import fit, refit
+from skmkl._fit.params import Params
+from skmkl._fit.rows import Rows
+from skmkl._fit.tasks import Classification
+from skmkl.kernels import RBF, Transformed
+
+X, y = blobs(50)
+ROWS = Rows(X, y, np.ones(50), TableSchema(5))
+TASK = Classification(classes=np.arange(2), C=2.0)
+
+
+def scores(fitted):
+    return make_model(fitted, {}).scores(X, fitted.intercepts, np.ravel, None)
+
+
+def test_one_kernel_is_an_svc():
+    fitted = fit(Params([RBF(0.3)], scaling=None, tol=1e-8), TASK, ROWS)
+    expected = SVC(C=2, gamma=0.3, tol=1e-8).fit(X, y).decision_function(X)
+    assert_allclose(scores(fitted), expected, atol=1e-4)
+
+
+def test_a_start_changes_the_work_and_not_the_optimum():
+    params = Params(tol=1e-6)
+    cold = fit(params, TASK, ROWS)
+    warm = fit(params, TASK, cold.sample, start=cold)
+    assert warm.objective == pytest.approx(cold.objective, rel=1e-5)
+    assert warm.n_iter < cold.n_iter
+
+
+@pytest.mark.parametrize("kernels", [[RBF(0.3), "linear"], [Transformed(SelectKBest(k=2), "rbf")]])
+def test_a_refit_is_the_fit_of_those_rows(kernels):
+    subset = np.r_[5:40, 5:9]
+    again = refit(fit(Params(kernels, tol=1e-8), TASK, ROWS), subset)
+    weights = np.bincount(subset)[5:]
+    expected = MultiKernelSVC(kernels, C=2, tol=1e-8).fit(X[5:40], y[5:40], weights)
+    assert_allclose(scores(again), expected.decision_function(X), atol=1e-3)

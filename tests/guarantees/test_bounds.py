@@ -1,0 +1,235 @@
+"""The guarantees of a fit, against their formulas written out plainly, and reference values."""
+
+import numpy as np
+import pytest
+from helpers import blobs, cancer, gaussians
+from pytest import approx
+from scipy.optimize import brentq
+from scipy.special import ndtr, rel_entr
+from scipy.stats import beta
+from sklearn.datasets import make_moons
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from skmkl import MultiKernelSVC, MultiKernelSVCCV
+from skmkl._gram import Gram, StoredSource
+from skmkl._guarantees import learned_prior, pac_bayes
+from skmkl._utils.resources import Resources
+from skmkl.bounds import _kl, margin_bound
+from skmkl.kernels import RBF, GaussianBank, Transformed
+
+GAMMAS = [0.25, 1.0, 4.0]
+
+
+def moons(n, seed=0):
+    return make_moons(n, noise=0.2, random_state=seed)
+
+
+def bank(gammas=GAMMAS, **options):
+    return MultiKernelSVC([RBF(gamma) for gamma in gammas], **{"scaling": None, **options})
+
+
+def kl_inverse(rate, budget):
+    def excess(p):
+        return rel_entr(rate, p) + rel_entr(1 - rate, 1 - p) - budget
+
+    return brentq(excess, rate, 1 - 1e-15, xtol=1e-13) if excess(1 - 1e-15) > 0 else 1.0
+
+
+@pytest.mark.parametrize(
+    ("data", "gammas", "C", "expected"),
+    [
+        (cancer(), 2.0 ** np.arange(-5, 5) / 30, 0.1, (0.48, 4.0, 0.71, 0.408, 0.055)),
+        (cancer(), 2.0 ** np.arange(-5, 5) / 30, 1, (0.48, 11.6, 0.98, 0.533, 0.030)),
+        (moons(2000), 4.0 ** np.arange(-2, 3), 0.1, (0.45, 3.7, 0.43, 0.206, 0.029)),
+    ],
+)
+def test_reference_values(data, gammas, C, expected):
+    report = bank(gammas, C=C, n_draws=2000, tol=1e-6).fit(*data).bounds_
+    chaos, corollary, chaos_bound, pac_bayes, span = expected
+    assert report.chaos_complexity == approx(chaos, abs=0.025)
+    assert report.corollary_4 == approx(corollary, rel=0.025)
+    assert report.chaos == approx(chaos_bound, abs=0.01)
+    assert sum(report.problems[0].variants["pac_bayes"][0].terms(np.log(10)).values()) == approx(
+        pac_bayes, abs=1e-3
+    )
+    assert report.pac_bayes <= pac_bayes + 0.005
+    assert report.span == approx(span, abs=0.002)
+
+
+def test_chaos_bound_by_its_formula():
+    X, y = moons(12)
+    model = bank(p=2, C=3).fit(X, y)
+    n, stack, q = 12, gaussians(X, X, GAMMAS), 2
+    coef = np.zeros(n)
+    coef[model.support_] = model.dual_coef_[0]
+    size = np.linalg.norm(
+        model.kernel_weights_ * np.sqrt(np.einsum("i,ijm,j->m", coef, stack, coef)), 4 / 3
+    )
+    signs = 1 - 2 * ((np.arange(2**n)[:, None] >> np.arange(n)) & 1)
+    chaos = (np.einsum("ti,ijm,tj->tm", signs, stack, signs) - n) / (2 * n)
+    average = np.sqrt(
+        (3 ** (1 / q) + 2 * np.linalg.norm(np.maximum(chaos, 0), q, axis=1).mean()) / n
+    )
+    margins, values = (2 * y - 1) * model.decision_function(X), []
+    for r in 2 ** (np.arange(40) / 4):
+        j = abs(round(2 * r * model.intercept_[0] / size))
+        confidence = np.sqrt(2 * np.log(60 * (j + 1) * (j + 2) / (0.9 * 0.05)) / n)
+        values.append(
+            np.clip(1 - r * margins / size, 0, 1).mean()
+            + 2 * r * average
+            + 0.5 / n**0.5
+            + confidence
+        )
+    assert model.bounds_.chaos == approx(min(values))
+    paper = margin_bound(margins, model.chaos_complexity_, 3**0.25, 1 / (2 * n * 3))
+    assert model.bounds_.corollary_4 == approx(paper)
+    assert model.generalization_bound_ == 1 and "complexity" in model.bounds_.reason
+
+
+def test_kl_inverse_and_the_normal_table_err_upwards():
+    rng = np.random.default_rng(0)
+    rates, budgets = np.r_[0, rng.uniform(size=50) ** 3], 10 ** rng.uniform(-5, 1, 51)
+    error = _kl.kl_inverse(rates, budgets) - list(map(kl_inverse, rates, budgets))
+    assert error.min() > -1e-11 and error.max() < 1e-7
+    for margin in rng.normal(scale=4, size=50):
+        ours = pac_bayes.gibbs_losses(np.array([margin]), np.ones(1), np.ones(1), np.zeros(1))
+        assert 0 <= ours[0, 0] - ndtr(-margin) < 1e-6
+
+
+def test_learned_prior_in_explicit_coordinates(monkeypatch):
+    """With a linear kernel the prior and the posterior are Gaussians in three dimensions."""
+    X, y = moons(600)
+    model = MultiKernelSVC(["linear"], scaling=None, C=1).fit(X, y)
+    monkeypatch.setattr(learned_prior, "_PRIOR_TOL", 1e-9)
+    tables = []
+    monkeypatch.setattr(learned_prior.PacBayesBound, "of", lambda *table: tables.append(table))
+    w = np.r_[model.dual_coef_[0] @ X[model.support_], model.intercept_]
+    gram, signs = Gram.of(StoredSource((X @ X.T)[:, :, None], Resources())), 2.0 * y - 1
+    options = {"weights": np.ones(1), "C": 1.0, "scaling": None, "description_length": 0.0}
+    norms = np.linalg.norm(w[:2], keepdims=True)
+    learned_prior.learned_prior_bound(
+        gram, signs, X @ w[:2], w[2], norms, **options, rng=np.random.default_rng(0)
+    )
+    (n_second, losses, costs, _), order = tables[0], np.random.default_rng(0).permutation(600)
+    first, second = order[:-n_second], order[-n_second:]
+    prior = SVC(kernel="linear", C=2, tol=1e-9).fit(X[first], y[first])  # the amplitude is 2
+    units = np.sqrt([2, 2, 2 * (X[first] ** 2).sum(axis=1).mean()])
+    features = np.c_[X, np.ones(600)] * units
+    difference = (w - np.r_[prior.coef_[0], prior.intercept_]) / units
+    price = np.log(1.5 * 2 * 3 * 4 * losses.size)
+    for k, precision in enumerate(learned_prior._PRECISIONS):
+        precision = np.eye(3) + precision * features[first].T @ features[first]
+        spreads = np.sqrt(
+            (features[second] @ np.linalg.inv(precision) * features[second]).sum(axis=1)
+        )
+        margins = (signs * model.decision_function(X))[second]
+        for r, stretch in enumerate(learned_prior._STRETCHES):
+            divergence = stretch**2 / 2 * difference @ precision @ difference
+            assert costs[k, 0, r] - price == approx(divergence, rel=2e-3)
+            expected = ndtr(learned_prior._SHIFTS[:, None] - stretch * margins / spreads).mean(
+                axis=1
+            )
+            np.testing.assert_allclose(losses[k, :, r], expected, atol=1e-3)
+
+
+def test_moons_are_certified_within_a_few_times_their_error():
+    model = MultiKernelSVC(C=0.1, scaling="variance").fit(*moons(2000))
+    assert 1 - model.score(*moons(20_000, 1)) < model.generalization_bound_ < 0.15
+
+
+@pytest.mark.parametrize("C", [0.01, 1, 100])
+def test_random_labels_are_not_certified(C):
+    X, _ = moons(600)
+    y = np.random.default_rng(0).integers(2, size=600)
+    assert MultiKernelSVC(C=C).fit(X, y).generalization_bound_ > 0.5
+
+
+@pytest.mark.parametrize("method", ["tightest", "chaos", "pac_bayes"])
+def test_restating_equals_refitting(method):
+    X, y = moons(500)
+    model = bank(C=0.1, bound=method).fit(X, y)
+    half = model.bounds_.at(0.025)
+    expected = (
+        min(half.chaos, half.pac_bayes) if method == "tightest" else getattr(model.bounds_, method)
+    )
+    assert model.generalization_bound_ == approx(min(expected, 1))
+    refit = bank(C=0.1, bound=method, delta=0.001).fit(X, y)
+    assert float(model.bounds_.at(0.01, n_candidates=10)) == approx(refit.generalization_bound_)
+    assert refit.generalization_bound_ > model.generalization_bound_
+
+
+def test_choices_made_on_the_rows_are_paid_for():
+    X, y = moons(500)
+    gammas = GaussianBank().fit(X).gammas_
+    index = abs(8 * np.log2(gammas[3]))
+    fixed = MultiKernelSVC([GaussianBank(gammas)], C=0.1).fit(X, y).bounds_
+    learned = MultiKernelSVC(C=0.1).fit(X, y).bounds_
+    paid = fixed.at(0.05 / (1.5 * (index + 1) * (index + 2)))
+    assert (learned.chaos, learned.pac_bayes) == approx((paid.chaos, paid.pac_bayes))
+    searched = MultiKernelSVCCV(Cs=[0.1], ps=[1, 2], cv="span").fit(X, y)
+    alone = MultiKernelSVC(C=0.1, p=searched.p_).fit(X, y).bounds_
+    assert searched.bounds_.chaos == approx(alone.at(n_candidates=2).chaos)
+
+
+def test_kernels_of_unequal_size_are_tried_at_like_sizes():
+    X, y = moons(180)
+    stack = gaussians(X, X, GAMMAS)
+    like, unlike = (
+        MultiKernelSVC("precomputed", C=0.1).fit(stack * s, y) for s in (1, [1, 1, 2.0**-12])
+    )
+    assert like.bounds_.pac_bayes < unlike.bounds_.pac_bayes < like.bounds_.pac_bayes + 0.1
+
+
+def test_rows_of_weight_zero_count_against_the_bound():
+    X, y = moons(800)
+    flipped = np.where(np.arange(800) < 400, y, 1 - y)
+    model = bank(C=0.1).fit(X, flipped, np.arange(800) < 400)
+    assert model.bounds_.n_samples == 800 and model.generalization_bound_ > 0.5
+    assert model.bounds_.span < 0.1
+
+
+def three_clusters(n=180):
+    y = np.arange(n) % 3
+    return np.random.default_rng(0).normal(size=(n, 2)) * 0.2 + np.eye(3, 2)[y] * 2, y
+
+
+def test_one_vs_one_adds_each_pair_times_its_frequency():
+    X, y = three_clusters()
+    options = {"C": 0.1, "share_weights": False, "tol": 1e-8}
+    pairs = [bank(delta=0.05 / 6, **options).fit(X[y != k], y[y != k]) for k in range(3)]
+    expected = sum(pair.bounds_.pac_bayes for pair in pairs) * beta.ppf(1 - 0.05 / 6, 121, 60)
+    assert bank(**options).fit(X, y).bounds_.pac_bayes == approx(expected, rel=1e-3)
+
+
+def test_one_vs_rest_adds_the_binary_bounds():
+    X, y = three_clusters()
+    options = {"C": 0.1, "share_weights": False, "tol": 1e-8}
+    expected = sum(
+        bank(delta=0.05 / 3, **options).fit(X, y == k).bounds_.pac_bayes for k in range(3)
+    )
+    assert bank(multi_class="ovr", **options).fit(X, y).bounds_.pac_bayes == approx(
+        expected, rel=1e-3
+    )
+
+
+def test_a_class_that_is_never_predicted_adds_its_frequency():
+    report = bank(class_weight={2: 0}).fit(*three_clusters()).bounds_
+    assert report.terms["pac_bayes"]["unpredicted classes"] == approx(
+        beta.ppf(1 - 0.05 / 3, 61, 120)
+    )
+
+
+def test_the_report_says_what_it_cannot_cover():
+    X, y = blobs(40, 4)
+    text = str(MultiKernelSVC([Transformed(StandardScaler())]).fit(X, y).bounds_)
+    for phrase in (
+        "Not met here: the fitted StandardScaler",
+        "Why it is 1",
+        "holdout_bound",
+        "no guarantee",
+    ):
+        assert phrase in text
+    signed = MultiKernelSVC(positive=False).fit(*blobs(30)).bounds_
+    assert np.isnan(signed.corollary_4) and "non-negative hull" in str(signed)
+    assert not hasattr(MultiKernelSVC(bound=None).fit(X, y), "generalization_bound_")

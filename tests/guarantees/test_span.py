@@ -1,0 +1,68 @@
+"""The span estimate, against leaving rows out one by one."""
+
+import numpy as np
+import pytest
+from helpers import LOSSES, blobs
+from pytest import approx
+from scipy.special import expit
+from sklearn.base import clone
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+
+from skmkl import MultiKernelSVC
+from skmkl._solvers import span
+from skmkl.kernels import RBF
+
+
+def single(**options):
+    return MultiKernelSVC([RBF(0.3)], **{"scaling": None, "tol": 1e-8, **options})
+
+
+def left_out(model, X, y, method="predict"):
+    return cross_val_predict(
+        clone(model).set_params(bound=None), X, y, cv=LeaveOneOut(), method=method
+    )
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("rank", [None, 50])
+def test_exact_for_the_squared_error(fit_intercept, rank):
+    X, y = blobs(50)
+    model = single(loss="squared_error", fit_intercept=fit_intercept)
+    margins = (2 * y - 1) * left_out(model, X, y, "decision_function")
+    expected = (margins <= 0).mean() + expit(-5 * margins).mean() / 50
+    assert model.set_params(approximation_rank=rank).fit(X, y).bounds_.span == approx(
+        expected, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_close_on_average_for_every_loss(loss):
+    misses = []
+    for n_classes, multi_class in [(2, "ovo"), (3, "ovo"), (3, "ovr")]:
+        X, y = blobs(48, n_classes)
+        model = single(loss=loss, multi_class=multi_class, C=3, tol=1e-4)
+        misses.append(model.fit(X, y).bounds_.span - (left_out(model, X, y) != y).mean())
+    assert np.abs(misses).mean() < 2 / 48
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_close_when_the_weights_respond(p):
+    X, y = blobs(60)
+    model = MultiKernelSVC([RBF(0.05), RBF(0.5), "linear"], p=p)
+    assert model.fit(X, y).bounds_.span == approx((left_out(model, X, y) != y).mean(), abs=3.2 / 60)
+
+
+def test_twins_do_not_flatter_it():
+    X, y = blobs(50)
+    twice = single(C=5).fit(np.tile(X, (2, 1)), np.tile(y, 2))
+    assert twice.bounds_.span == approx(single(C=10).fit(X, y).bounds_.span)
+
+
+def test_neighbourhoods_approximate_it_and_say_so(monkeypatch):
+    X, y = blobs(500)
+    model = MultiKernelSVC([RBF(2.0)], C=10)
+    exact = model.fit(X, y).bounds_
+    monkeypatch.setattr(span, "MAX_EXACT_FREE", 200)
+    rough = model.fit(X, y).bounds_
+    assert (exact.span_is_approximate, rough.span_is_approximate) == (False, True)
+    assert rough.span == approx(exact.span, abs=0.04) and "approximated" in str(rough)

@@ -1,0 +1,68 @@
+"""The two promises: released programs keep working, and released pickles keep their answers."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ESTIMATORS, scores_of
+from pickles.make import cases, fitted_attributes, public_api
+
+import skmkl
+from skmkl._persistence import FORMAT_VERSION
+
+HERE = Path(__file__).parents[1]
+PICKLES = sorted(HERE.glob("pickles/v*/*.pkl"))
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_pickle_loads_whole_and_decides_the_same(path):
+    model, expected = (
+        pickle.loads(path.read_bytes()),
+        json.loads(path.with_suffix(".json").read_text()),
+    )
+    np.testing.assert_allclose(scores_of(model)(expected["rows"]), expected["decisions"], atol=1e-9)
+    again = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(*(scores_of(m)(expected["rows"]) for m in (model, again)))
+    assert set(expected["attributes"]) <= set(fitted_attributes(again))
+    if expected["bound"] is not None:
+        assert model.bounds_.at(0.01).pac_bayes == pytest.approx(expected["bound"])
+    y, models = cases()
+    fresh, X = models[path.stem]
+    assert set(expected["attributes"]) <= set(fitted_attributes(fresh.fit(X, y)))
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_parts_that_were_pickled_alone(saved_again):
+    def load(name):
+        part = pickle.loads((HERE / "pickles" / "parts_of_v1" / f"{name}.pkl").read_bytes())
+        return pickle.loads(pickle.dumps(part)) if saved_again else part
+
+    expected = json.loads((HERE / "pickles" / "parts_of_v1" / "expected.json").read_text())
+    rows = np.array(expected["rows"])
+    for name, given in [
+        ("kernel", rows),
+        ("stack_kernel", rows[:, None] * rows),
+        ("table_kernel", pd.DataFrame(expected["table"])),
+    ]:
+        np.testing.assert_allclose(load(name)(given), expected[name])
+    report = load("bounds")
+    assert type(report) is skmkl.bounds.BoundReport and "PAC-Bayes" in repr(report)
+    assert [report.span, report.at(0.01).unclipped] == pytest.approx(expected["bounds"])
+    assert report.at().terms == {k: pytest.approx(v) for k, v in expected["terms"].items()}
+    regressor, scorer, splitter = load("unfitted")
+    assert regressor.get_params() == skmkl.MultiKernelSVR(C=2.0).get_params()
+    assert type(scorer) is skmkl.BoundScorer and type(splitter) is skmkl.FullSampleSplit
+
+
+def test_every_estimator_has_a_pickle_of_the_current_format():
+    current = [path for path in PICKLES if path.parent.name == f"v{FORMAT_VERSION}"]
+    assert {type(pickle.loads(path.read_bytes())) for path in current} == set(ESTIMATORS)
+
+
+def test_public_names_and_signatures_are_those_listed():
+    assert public_api() == json.loads((HERE / "public_api.json").read_text())

@@ -1,0 +1,87 @@
+"""What a pickle holds, and which formats are read."""
+
+import io
+import pickle
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+from every_estimator import with_bounds as make
+from helpers import ESTIMATORS, blobs, mixed_stack
+from numpy.testing import assert_array_equal
+
+from skmkl import MultiKernelSVC, _persistence
+from skmkl.kernels import Lookup
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best width")
+X, y = blobs(40)
+PICKLES = sorted(Path(__file__).parents[1].glob("pickles/*/*.pkl"))
+
+
+@pytest.mark.parametrize("cls", ESTIMATORS)
+def test_a_pickle_from_a_newer_format_is_refused(cls, monkeypatch):
+    model, newer = make(cls, bound=None).fit(X, y), _persistence.FORMAT_VERSION + 1
+    assert vars(pickle.loads(pickle.dumps(model))).keys() == vars(model).keys()
+    with monkeypatch.context() as patch:
+        patch.setattr(_persistence, "FORMAT_VERSION", newer)
+        saved = [pickle.dumps(item) for item in (model, model.kernel_, cls())]
+    saved.append(saved[0].replace(b"support_vectors", b"unknown_to_this"))
+    assert saved[-1] != saved[0]
+    for data in saved:
+        with pytest.raises(ValueError, match=f"format version {newer}.*Upgrade skmkl"):
+            pickle.loads(data)
+
+
+def test_a_memory_mapped_model_predicts(tmp_path):
+    model = MultiKernelSVC(["auto", "linear"], p=2).fit(X, y)
+    joblib.dump(model, tmp_path / "model")
+    loaded = joblib.load(tmp_path / "model", mmap_mode="r")
+    assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+    assert repr(loaded.bounds_) == repr(model.bounds_)
+
+
+def test_the_only_gram_in_a_pickle_is_a_lookups():
+    rows, labels = blobs(200)
+    gram = rows @ rows.T
+    for model, data, n_grams in [
+        (MultiKernelSVC("precomputed"), mixed_stack(rows), 0),
+        (MultiKernelSVC(missing="ignore_view"), rows, 0),
+        (MultiKernelSVC([Lookup(gram)]), np.arange(200)[:, None], 1),
+    ]:
+        assert len(pickle.dumps(model.fit(data, labels))) < (n_grams + 0.15) * gram.nbytes
+
+
+def modules_named(data):
+    found = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(module)
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(data)).load()
+    return {module for module in found if module.startswith("skmkl")}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_whatever_is_saved_now_names_one_module(path):
+    assert modules_named(pickle.dumps(pickle.loads(path.read_bytes()))) == {"skmkl._persistence"}
+
+
+class Subclass(MultiKernelSVC):
+    pass
+
+
+def test_a_users_subclass_keeps_its_type():
+    model = Subclass().fit(X, y)
+    loaded = pickle.loads(pickle.dumps(model))
+    assert type(loaded) is Subclass
+    assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+
+
+def test_a_class_from_a_newer_release_is_refused():
+    data = pickle.dumps(MultiKernelSVC().fit(X, y)).replace(b"gaussian_bank", b"future_kernel")
+    with pytest.raises(ValueError, match="'future_kernel'.*Upgrade skmkl"):
+        pickle.loads(data)
