@@ -1,0 +1,347 @@
+"""The reports of the certified wrappers. They hold counts and no rows, and are pickled."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._persistence import stored
+from .._utils.parameters import check_number
+from .._utils.summary import Summary
+from ._holdout import binomial_upper_limit
+from ._pac_bayes import kl_inverse
+
+# Failures, and independent trials. A row fails or not; a group fails by its share of wrong rows.
+Tally = tuple[float, int]
+_Report = TypeVar("_Report", bound="_HeldOut")
+_STEPS_PER_GROUP = 1000
+
+
+def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
+    """A limit that the mean failure of a new trial exceeds with probability at most delta."""
+    failures, trials = tally
+    if trials == 0:
+        return 1.0
+    if not grouped:
+        return binomial_upper_limit(round(failures), trials, delta)
+    # Hoeffding's inequality for shares in [0, 1]: kl(mean || limit) = ln(1 / delta) / trials.
+    return float(kl_inverse(np.array([failures / trials]), np.array([-np.log(delta) / trials]))[0])
+
+
+def allowed_misses(trials: int, coverage: float, delta: float, grouped: bool) -> float | None:
+    """The most failures whose limit is at most 1 - coverage; None if even 0 is too many."""
+    steps = _STEPS_PER_GROUP if grouped else 1
+    n_allowed = bisect_right(
+        range(steps * trials),
+        1 - coverage,
+        key=lambda step: upper_limit((step / steps, trials), delta, grouped),
+    )
+    return (n_allowed - 1) / steps if n_allowed else None
+
+
+def trials_needed(coverage: float, delta: float) -> int:
+    """With no failure, both limits are 1 - delta ** (1 / trials)."""
+    return math.ceil(math.log(delta) / math.log(coverage))
+
+
+def _rounded_up(value: float) -> str:
+    """Three decimals, such that the printed statement is true as well."""
+    return f"{math.ceil(1000 * value) / 1000:.3f}"
+
+
+def _rounded_down(value: float) -> str:
+    return f"{math.floor(1000 * value) / 1000:.3f}"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _HeldOut:
+    """What the two reports share: the confidence, the conditions, and printing."""
+
+    delta: float
+    n_samples: int
+    n_groups: int | None = None
+    n_candidates: int = 1
+    frozen: tuple[str, ...] = ()  # the parts that were fitted before the rows were drawn
+    precomputed: bool = False
+    weighted: bool = False
+
+    def at(self: _Report, delta: float | None = None, n_candidates: int = 1) -> _Report:
+        """Restate the report at another confidence, or for the winner of a search.
+
+        The model stays as it is, and so does the radius of its intervals.
+
+        Parameters
+        ----------
+        delta : float, default=None
+            The probability that a statement fails; by default, this report's. Choose it before
+            looking at the results.
+        n_candidates : int, default=1
+            How many models were compared on these rows, counting every value of C. A search
+            inside the wrapper does not count.
+
+        Returns
+        -------
+        report
+            A new report of the same class.
+        """
+        check_number("delta", delta, "(0, 1)", also=[None])
+        check_number("n_candidates", n_candidates, "[1, inf)", integer=True)
+        return replace(
+            self, delta=self.delta if delta is None else delta, n_candidates=n_candidates
+        )
+
+    @property
+    def _unit(self) -> str:
+        return "rows" if self.n_groups is None else "groups"
+
+    def _limit(self, tally: Tally, n_statements: int = 1) -> float:
+        delta = self.delta / (self.n_candidates * n_statements)
+        return upper_limit(tally, delta, grouped=self.n_groups is not None)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        lines = [
+            f"The {self._unit} are independent draws from the distribution that the model will "
+            "meet, and the model predicts each row on its own.",
+            "Nothing outside the wrapper learned from these rows: no preprocessing, resampling "
+            "or choice of model, beyond the candidates that are counted.",
+            "delta, holdout and random_state were not picked for the figure that they give.",
+        ]
+        if self.precomputed:
+            lines.append("Each precomputed value depends on its own two rows and on no others.")
+        if self.frozen:
+            lines.insert(0, f"The frozen {', '.join(self.frozen)} has seen none of these rows.")
+        return tuple(lines)
+
+    def _shared_notes(self) -> list[str]:
+        notes = []
+        if self.n_groups is not None:
+            notes.append("Every group counts once, whatever its number of rows.")
+        if self.weighted:
+            notes.append("The sample weights shaped the fit. These figures are unweighted.")
+        return notes
+
+    def _headline(self, claim: str) -> str:
+        source = f"{self.n_samples:,} held-out rows"
+        if self.n_groups is not None:
+            source += f" in {self.n_groups:,} group" + "s" * (self.n_groups > 1)
+        if self.n_candidates > 1:
+            source += f"; best of {self.n_candidates} candidates"
+        condition = ""
+        if self.frozen:
+            condition = f", only if the frozen {', '.join(self.frozen)} has seen none of these rows"
+        return f"With probability {1 - self.delta:.12g} {claim} ({source}){condition}."
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+
+@stored("holdout_report")
+@dataclass(frozen=True, repr=False, kw_only=True)
+class HoldoutReport(_HeldOut):
+    """A classifier's guarantees from held-out rows: its error rate, recall and precision.
+
+    It makes two statements, each of which fails with probability at most `delta`. One is
+    `generalization_bound`. The other is all the limits in `recall` and `precision` together:
+    with K labels, each limit takes ``delta / (2 K)``. For both statements at once, read
+    ``report.at(report.delta / 2)``. Print the report, or show it in a notebook.
+
+    With groups, each figure is the expected share within a new group. A class's recall is then
+    over the groups that contain it, and its precision over those in which it is predicted.
+
+    Attributes
+    ----------
+    generalization_bound : float
+        The upper limit on the error rate. ``float(report)`` gives it too.
+    unclipped : float
+        The same, since this bound is never above 1.
+    holdout_error : float
+        The share of the held-out rows that are wrong; with groups, the mean of their shares.
+    recall, precision : dict
+        Lower limits, by label. A limit is 0 if no held-out row bears on it.
+    terms : dict
+        For "holdout", a dict of terms that add up to the bound.
+    assumptions, notes : tuple of str
+        The conditions of the guarantees; and remarks on this fit's figures.
+    reason : str or None
+        Why `generalization_bound` is 1, if it is.
+    delta : float
+        The probability that a statement fails.
+    n_candidates : int
+        The number of models in the search that this one won. It divides `delta`.
+    n_samples : int
+        The number of held-out rows.
+    n_groups : int or None
+        The number of held-out groups, if there are groups.
+    """
+
+    errors: Tally
+    misses: dict[Any, Tally]  # among the rows that have each label
+    wrong_calls: dict[Any, Tally]  # among the rows that are predicted to have it
+    unseen: tuple[Any, ...] = ()  # the labels that only held-out rows have
+
+    @property
+    def generalization_bound(self) -> float:
+        return self._limit(self.errors)
+
+    @property
+    def unclipped(self) -> float:
+        return self.generalization_bound
+
+    def __float__(self) -> float:
+        return self.generalization_bound
+
+    @property
+    def holdout_error(self) -> float:
+        failures, trials = self.errors
+        return failures / trials
+
+    @property
+    def terms(self) -> dict[str, dict[str, float]]:
+        error = self.holdout_error
+        return {
+            "holdout": {"held-out error": error, "confidence": self.generalization_bound - error}
+        }
+
+    def _lower_limits(self, tallies: dict[Any, Tally]) -> dict[Any, float]:
+        n_limits = len(self.misses) + len(self.wrong_calls)
+        limits = {label: 1 - self._limit(tally, n_limits) for label, tally in tallies.items()}
+        # The proof shares delta among labels that are fixed before the held-out rows are seen.
+        return limits | dict.fromkeys(self.unseen, 0.0)
+
+    @property
+    def recall(self) -> dict[Any, float]:
+        return self._lower_limits(self.misses)
+
+    @property
+    def precision(self) -> dict[Any, float]:
+        return self._lower_limits(self.wrong_calls)
+
+    @property
+    def reason(self) -> str | None:
+        if self.generalization_bound < 1:
+            return None
+        if self.holdout_error == 1:
+            return (
+                f"The model was wrong on all {self.n_samples:,} held-out rows. Pass more "
+                f"{self._unit}, or use another model."
+            )
+        return f"Too few {self._unit} were held out for so small a delta. Hold out more."
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        notes = [
+            "The first line is one statement. All the limits on recall and precision together are "
+            "a second, in which they share delta equally. Each statement fails with probability "
+            f"at most {self.delta:g}; for both at once, use at(delta / 2).",
+            *self._shared_notes(),
+        ]
+        if self.unseen:
+            notes.append(
+                f"Every row of the classes {list(self.unseen)} was held out, so the model has not "
+                "learned them."
+            )
+        if absent := [label for label, (_, trials) in self.misses.items() if trials == 0]:
+            notes.append(f"No held-out row is of the classes {absent}, so their limits are 0.")
+        return tuple(notes)
+
+    def _summary(self) -> Summary:
+        subject = "the error rate" if self.n_groups is None else "a new group's expected error rate"
+        headline = self._headline(f"{subject} is at most {_rounded_up(self.generalization_bound)}")
+        rows = [self._row("error rate", self.errors, f"at most {_rounded_up(float(self))}")]
+        recall, precision = self.recall, self.precision
+        for label in self.misses:
+            for name, (failures, trials), limit in (
+                ("recall", self.misses[label], recall[label]),
+                ("precision", self.wrong_calls[label], precision[label]),
+            ):
+                right = (trials - failures, trials)
+                rows.append(
+                    self._row(f"{name} of {label}", right, f"at least {_rounded_down(limit)}")
+                )
+        remarks = [
+            ("Why it is 1", (self.reason,) if self.reason else ()),
+            ("Assumptions", self.assumptions),
+            ("Notes", self.notes),
+        ]
+        header = ("Figure", "Guarantee", "Held out", self._unit.capitalize())
+        return Summary(headline, header, rows, remarks)
+
+    @staticmethod
+    def _row(name: str, tally: Tally, guarantee: str) -> tuple[str, ...]:
+        count, trials = tally
+        return name, guarantee, f"{count / trials:.3f}" if trials else "-", f"{trials:,}"
+
+
+@stored("interval_report")
+@dataclass(frozen=True, repr=False, kw_only=True)
+class IntervalReport(_HeldOut):
+    """A regressor's guarantee from held-out rows: how many new targets its intervals contain.
+
+    With probability ``1 - delta``, a share `coverage` or more of new targets lie within `radius`
+    of their predictions. With groups, that is the expected share within a new group. Print the
+    report, or show it in a notebook.
+
+    Attributes
+    ----------
+    radius : float
+        Half the width of every interval.
+    coverage : float
+        The lower limit on the share. After a fit it is at least the `coverage` that was asked
+        for. `at` restates it for the same radius, and may take it below that.
+    assumptions, notes : tuple of str
+        The conditions of the guarantee; and remarks on this fit's figures.
+    reason : str or None
+        Why `radius` is infinite, if it is.
+    delta : float
+        The probability that the guarantee fails.
+    n_candidates : int
+        The number of models in the search that this one won. It divides `delta`.
+    n_samples : int
+        The number of held-out rows.
+    n_groups : int or None
+        The number of held-out groups, if there are groups.
+    """
+
+    radius: float
+    allowed: float  # the held-out failures that the radius may leave; fixed before they are seen
+    reason: str | None = None
+
+    @property
+    def coverage(self) -> float:
+        if self.radius == math.inf:
+            return 1.0
+        return 1 - self._limit((self.allowed, self.n_groups or self.n_samples))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (
+            "The coverage is over new rows as a whole. Where the model is least accurate, it is "
+            "lower.",
+            *self._shared_notes(),
+        )
+
+    def _summary(self) -> Summary:
+        share = _rounded_down(self.coverage)
+        targets = "new targets" if self.n_groups is None else "a new group's targets, on average,"
+        headline = self._headline(
+            f"at least {share} of {targets} lie within {self.radius:.6g} of their predictions"
+        )
+        if self.radius == math.inf:
+            headline = "The intervals are infinite, so they say nothing about new targets."
+        rows = [("radius", f"{self.radius:.6g}"), ("coverage", f"at least {share}")]
+        remarks = [
+            ("Why the radius is infinite", (self.reason,) if self.reason else ()),
+            ("Assumptions", self.assumptions),
+            ("Notes", self.notes),
+        ]
+        header = ("Figure", "Value")
+        return Summary(headline, header, rows, remarks)
