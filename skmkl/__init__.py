@@ -1,6 +1,7 @@
 """Multiple kernel learning for scikit-learn."""
 
 from . import bounds, inspection, kernels, metrics
+from ._certified import CertifiedClassifier, CertifiedRegressor
 from ._estimators.gaussian_width import GaussianWidthSVC
 from ._estimators.one_class import MultiKernelOneClassSVM
 from ._estimators.svc import MultiKernelSVC
@@ -15,6 +16,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BoundScorer",
+    "CertifiedClassifier",
+    "CertifiedRegressor",
     "FullSampleSplit",
     "GaussianWidthSVC",
     "MultiKernelOneClassSVM",

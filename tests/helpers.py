@@ -3,17 +3,18 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import entr
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.datasets import load_breast_cancer, make_classification
 from sklearn.preprocessing import scale
 
 import skmkl
 
-ESTIMATORS = [
+EXPORTED = [
     cls
     for cls in (getattr(skmkl, name) for name in skmkl.__all__)
     if isinstance(cls, type) and issubclass(cls, BaseEstimator)
 ]
+ESTIMATORS = [cls for cls in EXPORTED if not issubclass(cls, MetaEstimatorMixin)]
 
 
 def blobs(n=60, n_classes=2, seed=0, n_features=5):

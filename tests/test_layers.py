@@ -21,7 +21,7 @@ LAYERS = [
     ["_fit", "metrics"],
     ["_guarantees"],
     ["_selection"],
-    ["_estimators"],
+    ["_estimators", "_certified"],
     ["_scoring", "inspection"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}

@@ -11,6 +11,7 @@ from ._entropy import (
 )
 from ._fit_report import BoundReport
 from ._holdout import binomial_upper_limit, holdout_bound
+from ._holdout_report import HoldoutReport, IntervalReport
 from ._notes import expected_rademacher_bound, rademacher_bound, surrogate_loss_bound
 from ._rates import (
     gaussian_excess_risk_bound,
@@ -33,6 +34,8 @@ from ._ying_campbell import (
 
 __all__ = [
     "BoundReport",
+    "HoldoutReport",
+    "IntervalReport",
     "binomial_upper_limit",
     "chaos_complexity",
     "entropy_chaos_bound",

@@ -11,7 +11,7 @@ from .._persistence import stored
 from .._utils.parameters import check_number
 from .._utils.summary import Summary
 from ._holdout import binomial_upper_limit
-from ._pac_bayes import kl_inverse
+from ._kl import kl_inverse
 
 # Failures, and independent trials. A row fails or not; a group fails by its share of wrong rows.
 Tally = tuple[float, int]
