@@ -2,6 +2,7 @@
 
 from . import bounds, inspection, kernels, metrics
 from ._certified import CertifiedClassifier, CertifiedRegressor
+from ._estimators.auto import AutoKernelClassifier, AutoKernelRegressor
 from ._estimators.gaussian_width import GaussianWidthSVC
 from ._estimators.one_class import MultiKernelOneClassSVM
 from ._estimators.svc import MultiKernelSVC
@@ -15,6 +16,8 @@ format_1.install()
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoKernelClassifier",
+    "AutoKernelRegressor",
     "BoundScorer",
     "CertifiedClassifier",
     "CertifiedRegressor",

@@ -14,7 +14,10 @@ EXPORTED = [
     for cls in (getattr(skmkl, name) for name in skmkl.__all__)
     if isinstance(cls, type) and issubclass(cls, BaseEstimator)
 ]
-ESTIMATORS = [cls for cls in EXPORTED if not issubclass(cls, MetaEstimatorMixin)]
+AUTO_PAIR = [skmkl.AutoKernelClassifier, skmkl.AutoKernelRegressor]
+ESTIMATORS = [
+    cls for cls in EXPORTED if not issubclass(cls, MetaEstimatorMixin) and cls not in AUTO_PAIR
+]
 
 
 def blobs(n=60, n_classes=2, seed=0, n_features=5):

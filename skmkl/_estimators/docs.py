@@ -110,6 +110,42 @@ _SHARED = {
         The number of columns of X, unless it was a list.
     feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X was a table.""",
+    "views": """views : dict or list, default=None
+        None is one view of all the columns. A dict maps each view's name to its columns, as in
+        ``ColumnTransformer``. A list has entries as in the `kernels` of :class:`MultiKernelSVC`,
+        so a view may have any kernel.""",
+    "auto_resources": """approximation_rank : int, "auto" or None, default="auto"
+        The number of Nystrom features that replace each kernel, or None for the exact kernels.
+        "auto" is exact while that is quick.
+    cache_size : float, default=1000
+        The megabytes of kernel values to hold. Beyond it they are computed when needed.
+    n_jobs : int, default=None
+        Threads for kernel values, and workers for independent problems. -1 is all the cores.
+    verbose : int, default=0
+        Whether to show progress.
+    random_state : int, RandomState or None, default=0
+        For the landmarks of an approximated fit. An exact fit draws nothing.""",
+    "auto_attributes": """C_ : float
+        The C of the fit.
+    approximation_rank_ : int or None
+        The rank of the fit, or None if it was exact.
+    dual_gap_ : float
+        The relative duality gap of the convex problem at the learned kernels and `C_`.
+    kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
+        Each kernel's name, and its view's.
+    kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
+        The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``.
+    kernel_ : callable
+        The learned kernel, on two sets of rows.
+    view_importances_ : dict
+        Each view's share of the variance of its part of the scores.
+    support_, dual_coef_, intercept_ : ndarray
+        As in :class:`MultiKernelSVC`. They give the final scores: calibrated, or in the targets'
+        units.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if X was a table.""",
     "classifier_attributes": """classes_ : ndarray of shape (n_classes,)
         The labels.
     problems_ : list of tuple

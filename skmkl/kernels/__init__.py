@@ -5,10 +5,11 @@ from ._dot import Linear, Polynomial
 from ._foreign import Lookup
 from ._radial import RBF, Chi2, GaussianBank, Laplacian
 from ._sequences import Spectrum, WeightedDegree
+from ._table import TableBank
 from ._wrappers import PerFeature, Transformed, register
 
 register(Linear, Polynomial, RBF, Laplacian, Chi2, GaussianBank, Spectrum, WeightedDegree)
-register(auto=GaussianBank, poly=Polynomial, weighted_degree=WeightedDegree)
+register(auto=GaussianBank, table=TableBank, poly=Polynomial, weighted_degree=WeightedDegree)
 
 __all__ = [
     "RBF",
@@ -21,6 +22,7 @@ __all__ = [
     "PerFeature",
     "Polynomial",
     "Spectrum",
+    "TableBank",
     "Transformed",
     "WeightedDegree",
 ]

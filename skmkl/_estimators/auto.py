@@ -1,0 +1,235 @@
+"""The AutoKernel pair: a "table" bank for each view, and nothing to tune."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from .._data.tables import is_distributed
+from .._fit import entries
+from .._fit.params import Params
+from .._fit.result import Fit, SearchResult
+from .._fit.rows import Rows, read_labels, target_vector
+from .._fit.tasks import Classification, Regression
+from .._persistence import stored
+from .._selection.auto.search import fit_classifier, fit_regressor
+from .._selection.paths import C_of
+from .._utils.arrays import Array
+from .._utils.parameters import check_number
+from .base import KernelMachine, first_column
+from .classifier import KernelClassifier
+from .docs import documented
+
+_MAX_EXACT_ROWS = 16_000
+_RANK = 512
+
+
+class AutoKernelMachine(KernelMachine):
+    """What the pair shares. A subclass gives its task, and its search."""
+
+    views: Any
+    approximation_rank: int | str | None
+
+    @property
+    def kernels(self) -> Any:  # type: ignore[override]
+        if isinstance(self.views, Mapping):
+            return [(name, "table", columns) for name, columns in self.views.items()]
+        return "table" if self.views is None else self.views
+
+    def _params(self) -> Params:
+        rank = self.approximation_rank
+        check_number("approximation_rank", rank, "[1, inf)", integer=True, also=["auto", None])
+        fixed = {
+            "kernels": self.kernels,
+            "scaling": "variance",
+            "p": 2.0,
+            "approximation_rank": _RANK if rank == "auto" else rank,
+        }
+        params = Params.read(vars(self) | fixed)
+        entries.check(params.kernels, reserved=self.get_params(deep=False))
+        return params
+
+    def _tuned(self, params: Params, task: Any, rows: Rows) -> Fit:
+        raise NotImplementedError
+
+    def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
+        is_quick = np.count_nonzero(rows.weights) <= _MAX_EXACT_ROWS and not is_distributed(rows.X)
+        if self.approximation_rank == "auto" and is_quick:
+            params = replace(params, approximation_rank=None)
+        fitted = self._tuned(params, task, rows)
+        chosen = {"C_": C_of(fitted), "approximation_rank_": params.approximation_rank}
+        return SearchResult(fitted, chosen)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+@stored("auto_classifier")
+@documented
+class AutoKernelClassifier(AutoKernelMachine, KernelClassifier):
+    """A classifier for raw tables, with calibrated probabilities and nothing to tune.
+
+    It learns a :class:`~skmkl.kernels.TableBank` for each view, and weighs their kernels under the
+    logistic loss, one class against the rest. C is chosen by the log loss. The kernels have seen
+    the labels, so for a guarantee wrap it in :class:`CertifiedClassifier`. See :ref:`tables`.
+
+    Parameters
+    ----------
+    $views
+    class_weight : dict or "balanced", default=None
+        Factors of each class's sample weights. The probabilities are then those of a population
+        in which the classes have these weights.
+    $auto_resources
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels.
+    problems_ : list of tuple
+        Each binary problem's (negative, positive) classes.
+    $auto_attributes
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skmkl import AutoKernelClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> X[::7, 0] = float("nan")
+    >>> model = AutoKernelClassifier().fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    def __init__(
+        self,
+        views: Any = None,
+        *,
+        class_weight: dict | str | None = None,
+        approximation_rank: int | str | None = "auto",
+        cache_size: float = 1000,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = 0,
+    ) -> None:
+        self.views = views
+        self.class_weight = class_weight
+        self.approximation_rank = approximation_rank
+        self.cache_size = cache_size
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
+        classes, codes = read_labels(type(self).__name__, y, X)
+        task = Classification(
+            classes=classes, loss="logistic", multi_class="ovr", class_weight=self.class_weight
+        )
+        return task, codes
+
+    def _tuned(self, params: Params, task: Classification, rows: Rows) -> Fit:
+        return fit_classifier(params, task, rows)
+
+    def predict_proba(self, X: Any) -> Array:
+        """Estimate each class's probability.
+
+        Parameters
+        ----------
+        X : table, array-like, sparse matrix or Dask array
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            Probabilities in the order of `classes_`. Their argmax is the prediction.
+        """
+        return self._scores(X, self._multiclass.probabilities)
+
+
+@stored("auto_regressor")
+@documented
+class AutoKernelRegressor(RegressorMixin, AutoKernelMachine):
+    """A regressor for raw tables, with nothing to tune.
+
+    It learns a :class:`~skmkl.kernels.TableBank` for each view, and weighs their kernels under the
+    squared error, by which it also chooses C. The targets may be in any units. For intervals, wrap
+    it in :class:`CertifiedRegressor`. See :ref:`tables`.
+
+    Parameters
+    ----------
+    $views
+    $auto_resources
+
+    Attributes
+    ----------
+    $auto_attributes
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman1
+    >>> from skmkl import AutoKernelRegressor
+    >>> X, y = make_friedman1(400, random_state=0)
+    >>> AutoKernelRegressor().fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.95
+    True
+    """
+
+    def __init__(
+        self,
+        views: Any = None,
+        *,
+        approximation_rank: int | str | None = "auto",
+        cache_size: float = 1000,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = 0,
+    ) -> None:
+        self.views = views
+        self.approximation_rank = approximation_rank
+        self.cache_size = cache_size
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
+        targets = target_vector(type(self).__name__, y, X, np.float64)
+        return Regression(loss="squared_error"), targets
+
+    def _tuned(self, params: Params, task: Regression, rows: Rows) -> Fit:
+        return fit_regressor(params, task, rows)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "AutoKernelRegressor":
+        """Learn the kernel and the function.
+
+        Parameters
+        ----------
+        X : table, array-like, sparse matrix or Dask array
+            The rows.
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A row of weight 2 counts as two rows.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        return self._fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Array:
+        """Predict the rows' targets.
+
+        Parameters
+        ----------
+        X : table, array-like, sparse matrix or Dask array
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The predictions.
+        """
+        return self._scores(X, first_column)

@@ -1,0 +1,9 @@
+"""The bank of kernels for raw tables.
+
+`features` and `coding` turn cells into numbers, `metric` and `loops` measure distances between the
+coded rows, and `targets`, `likelihood` and `relevances` learn how much each column counts.
+"""
+
+from .bank import TableBank
+
+__all__ = ["TableBank"]

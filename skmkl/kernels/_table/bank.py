@@ -1,0 +1,193 @@
+"""A bank of kernels for raw tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._data.tables import take_rows, unmasked
+from ..._persistence import stored
+from ..._utils.arrays import Array, chunks
+from ..._utils.blas import single_threaded_blas
+from .._base import Kernel, require_fitted
+from .._exponentials import exp_stack
+from .coding import CodedRows, TableCoding, open_table
+from .likelihood import RATES, RELEVANCES
+from .metric import Metric
+from .relevances import default_logs, learn_logs
+from .targets import check_targets, examples
+
+_LAPLACIAN, _MATERN, _ADDITIVE, _LINEAR = range(4)
+# Pairs of rows in one pass, so that its arrays stay in the second-level cache.
+_TILE = 2**15
+
+
+def _check_weights(sample_weight: Any, n_rows: int) -> Array:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = np.asarray(unmasked(sample_weight), dtype=np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}; wanted ({n_rows},), one for each row."
+        )
+    if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must be finite and non-negative, and not all zero.")
+    return weights
+
+
+def _column_shares(coding: TableCoding, metric: Metric) -> Array:
+    """Shape (2, n_columns), for the two distances. All zeros if every column is constant."""
+    means = np.zeros((coding.n_columns, 2))
+    np.add.at(means, coding.owners, metric.factors.T * coding.differences)
+    if coding.sparse is not None:
+        means[coding.sparse.positions] = np.outer(2 * coding.sparse.masses, metric.sparse_factors)
+    return (means / np.maximum(means.sum(axis=0), np.finfo(float).tiny)).T
+
+
+@stored("table_bank")
+class TableBank(Kernel):
+    """Four kernels on the columns of a raw table, with a learned relevance for each column.
+
+    This is what ``"table"`` means. Columns may hold numbers in any units, booleans, levels,
+    ordered categories, dates, times or durations, with gaps anywhere. The members are a Laplacian,
+    a Matérn 3/2, an additive and a linear kernel. See :ref:`tables`.
+
+    Attributes
+    ----------
+    relevances_ : ndarray of shape (n_features,)
+        The factor by which each column's differences are multiplied. Without targets it is 1.
+        A constant or empty column has 0.
+    uses_labels : bool
+        Whether :meth:`fit` was given targets.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skmkl.kernels import TableBank
+    >>> X = np.random.default_rng(0).normal(size=(200, 3)) * [1, 1000, 0.001]
+    >>> y = np.abs(X[:, 2]) > 0.001
+    >>> X[::10, 0] = np.nan
+    >>> bank = TableBank().fit(X, y)
+    >>> int(bank.relevances_.argmax())
+    2
+    >>> bank(X[:5], X).shape
+    (5, 200, 4)
+    """
+
+    positive_definite = True
+    n_kernels = 4
+    uses_labels = False
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "TableBank":
+        """Learn the coding of the columns and, given targets, their relevances.
+
+        Parameters
+        ----------
+        X : table, array-like or sparse matrix of shape (n_samples, n_features)
+            The rows.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Floats are the targets of a regression. Anything else is class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A row of weight 2 counts as two rows.
+
+        Returns
+        -------
+        self
+            The fitted bank.
+        """
+        X = open_table(X)
+        weights = _check_weights(sample_weight, X.shape[0])
+        targets = None if y is None else check_targets(y, X.shape[0])
+        live = np.flatnonzero(weights)
+        if len(live) < len(weights):
+            X = take_rows(X, live)
+            weights = weights[live]
+        coding = TableCoding(X, weights)
+        # The sparse block counts for as many features as it has variance.
+        sparse_size = 0.0 if coding.sparse is None else coding.sparse.masses.sum()
+        size = (len(coding.owners) + sparse_size) or 1.0
+        logs = default_logs(len(coding.owners))
+        if targets is not None:
+            with single_threaded_blas():
+                data = examples(coding(X), targets[live], weights)
+                logs = logs if data is None else learn_logs(data, coding.is_level, size)
+
+        relevances = np.exp(logs[RELEVANCES])
+        self.coding_ = coding
+        self.metric_ = Metric.of(coding.is_level, relevances, size, np.float64)
+        self.rates_ = np.exp(logs[RATES])
+        self.relevances_ = np.zeros(coding.n_columns)
+        np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
+        if coding.sparse is not None:
+            self.relevances_[coding.sparse.positions] = relevances[-1]
+        self.shares_ = _column_shares(coding, self.metric_)
+        self.cautions = coding.cautions
+        self.uses_labels = y is not None
+        self.uncovered = ("the coding of a table's columns",)
+        if self.uses_labels:
+            self.uncovered += ("the relevances of a table's columns",)
+        return self
+
+    def member_labels(self) -> list[str]:
+        """A readable label for each kernel."""
+        return ["Laplacian", "Matern 3/2", "additive", "linear"]
+
+    def column_shares(self) -> Array:
+        """Each column's share of the mean distance that each kernel is a function of."""
+        require_fitted(self, "shares_")
+        return self.shares_[[0, 1, 0, 1]]
+
+    def prepare(self, X: Any) -> CodedRows:
+        require_fitted(self, "coding_")
+        return self.coding_(open_table(X))
+
+    def _member(self, member: int, distances: Array, left: Array, right: Array) -> Array:
+        """One kernel's values, from the distances between two sets of rows and from their norms."""
+        if member == _LAPLACIAN:
+            return exp_stack(distances[0], self.rates_[:1].copy())[0]
+        if member == _MATERN:
+            radius = np.sqrt(3 * self.rates_[1] * distances[1])
+            values = exp_stack(radius, np.ones(1))[0]
+            radius += 1
+            values *= radius
+            return values
+        # k(a, b) = (d(a, 0) + d(b, 0) - d(a, b)) / 2
+        kind = 0 if member == _ADDITIVE else 1
+        values = left[kind, :, None] + right[kind]
+        values -= distances[kind]
+        values /= 2
+        return values
+
+    def _tiles(self, A: CodedRows, B: CodedRows, members: Array) -> Iterator[tuple]:
+        """For each slice of A and each member in turn: the slice, its place, and its values."""
+        left = self.metric_.norms(A)
+        right = self.metric_.norms(B)
+        parts = chunks(len(A), max(_TILE / max(len(B), 1), 16))
+        for rows, distances in zip(parts, self.metric_.distances(A, B, parts), strict=True):
+            for place, member in enumerate(members):
+                yield rows, place, self._member(member, distances, left[:, rows], right)
+
+    def stack(self, A: CodedRows, B: CodedRows, members: Array) -> Array:
+        out = np.empty((len(members), len(A), len(B)))
+        for rows, place, values in self._tiles(A, B, members):
+            out[place, rows] = values
+        return out
+
+    def combine(self, A: CodedRows, B: CodedRows, members: Array, weights: Array) -> Array:
+        out = np.zeros((len(A), len(B)))
+        for rows, place, values in self._tiles(A, B, members):
+            values *= weights[place]
+            out[rows] += values
+        return out
+
+    def products(self, A: CodedRows, B: CodedRows, members: Array, coef: Array) -> Array:
+        out = np.zeros((len(members), len(B)))
+        for rows, place, values in self._tiles(A, B, members):
+            out[place] += coef[place, rows] @ values
+        return out
+
+    def diagonal(self, A: CodedRows, members: Array) -> Array:
+        out = np.ones((self.n_kernels, len(A)))
+        for rows in chunks(len(A), 2**20 / (A.dense.shape[1] + 1)):
+            out[[_ADDITIVE, _LINEAR], rows] = self.metric_.norms(A[rows])
+        return out[members]

@@ -1,0 +1,206 @@
+"""A whole table as coded rows: a dense block of features, and a sparse block if it needs one."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import time
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from ..._data.cautions import level_caution
+from ..._data.columns import Column, as_objects, read_columns
+from ..._data.errors import ColumnError, abridged
+from ..._data.numeric import as_floats
+from ..._data.tables import as_2d, as_table, column_labels, is_frame, is_series, take_columns
+from ..._persistence import stored
+from ..._utils.arrays import Array, chunks
+from .features import ColumnCoding, tame
+
+# In a sparse matrix wider than this, the columns that are seldom filled stay sparse.
+_MAX_DENSIFIED = 256
+_DENSE_SHARE = 0.1
+# Columns are read in groups, so that no float64 copy of the whole table is made.
+_CELLS_AT_ONCE = 2**22
+
+
+@stored("table_rows")
+@dataclass(frozen=True, eq=False)
+class CodedRows:
+    """float32 features: `dense` has numbers and codes of levels, and `sparse` has numbers."""
+
+    dense: Array
+    sparse: csr_array | None = None
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: Any) -> "CodedRows":
+        return CodedRows(self.dense[rows], None if self.sparse is None else self.sparse[rows])
+
+
+def open_table(X: Any) -> Any:
+    """X as a table, a 2-D array or a canonical CSR matrix. A vector is one column."""
+    is_vector = is_series(X) or (isinstance(X, np.ndarray) and X.ndim == 1)
+    X = as_table(as_2d(X) if is_vector else X)
+    if issparse(X):
+        X = csr_array(X, dtype=np.float64, copy=True)
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    return X
+
+
+def _readable(column: Column) -> Column:
+    """Times of day become durations since midnight. Other objects are refused."""
+    if column.kind != "other":
+        return column
+    cells = column.values[~column.missing]
+    if all(isinstance(cell, time) for cell in cells):
+        seconds = np.full(len(column.values), np.nan)
+        seconds[~column.missing] = [60 * (60 * t.hour + t.minute) + t.second for t in cells]
+        return Column(column.label, "duration", seconds)
+    types = ", ".join(sorted({type(cell).__name__ for cell in cells}))
+    raise TypeError(
+        f"Column {column.label!r} holds cells of type {types}. The X argument must be a table "
+        "whose columns hold strings, numbers, dates or durations. Convert the column, or leave "
+        "it out."
+    )
+
+
+def _columns(X: Any, positions: Array) -> Iterator[Column]:
+    X = X.tocsc() if issparse(X) else X
+    for group in chunks(len(positions), _CELLS_AT_ONCE / X.shape[0]):
+        yield from map(_readable, read_columns(X, positions[group]))
+
+
+def _as_in_fit(column: Column, coding: ColumnCoding, X: Any, position: int) -> Column:
+    """The column as the kind that it was in fit, which a few cells may not reveal."""
+    if column.kind == coding.kind:
+        return column
+    is_missing = column.missing
+    if is_missing.all():
+        gap = None if coding.kind == "level" else np.nan
+        return Column(column.label, coding.kind, np.full(len(is_missing), gap))
+    if coding.kind != "level":
+        example = f", such as {reprlib.repr(column.values[~is_missing][0])}"
+        raise ColumnError(
+            [column.label],
+            f"held {coding.kind}s in fit, and now hold {column.kind}s"
+            f"{example if column.kind == 'level' else ''}. Give them the dtype that they had "
+            "in fit.",
+        )
+    cells = as_objects(take_columns(X, position))
+    cells[is_missing] = None
+    level = next(level for level in coding.codes if level is not None)
+    cell = cells[~is_missing][0]
+    had_only_text = all(isinstance(level, str | None) for level in coding.codes)
+    if had_only_text and not isinstance(cell, str):
+        raise ColumnError(
+            [column.label],
+            f"held levels such as {level!r} in fit, and now hold {cell!r}. Give them the dtype "
+            "that they had in fit.",
+        )
+    return Column(column.label, "level", cells)
+
+
+@stored("table_sparse_coding")
+class SparseCoding:
+    """Seldom filled columns, each tamed on the scale of its own entries. Zeros stay zeros.
+
+    `masses` has each column's mean square after coding.
+    """
+
+    def __init__(self, X: csr_array, positions: Array, weights: Array) -> None:
+        self.positions = positions
+        block = X[:, positions].tocoo()
+        sizes = np.abs(block.data)
+        is_finite = np.isfinite(sizes)
+        # A geometric mean resists outliers, and follows the units.
+        totals = np.bincount(block.col, weights[block.row] * is_finite, len(positions))
+        logs = np.log(sizes, where=is_finite, out=np.zeros(len(sizes)))
+        sums = _column_sums(block.col, logs, weights[block.row], len(positions))
+        self.spreads = np.exp(sums / np.where(totals > 0, totals, 1))
+        coded = self(X).tocoo()
+        squares = coded.data.astype(np.float64) ** 2
+        sums = _column_sums(coded.col, squares, weights[coded.row], len(positions))
+        self.masses = sums / weights.sum()
+
+    def __call__(self, X: Any) -> csr_array:
+        if issparse(X):
+            block = X[:, self.positions]
+        else:
+            block = csr_array(as_floats(take_columns(X, tuple(self.positions.tolist()))))
+        block.data = np.nan_to_num(tame(block.data, self.spreads[block.indices]))
+        block.sort_indices()
+        return block.astype(np.float32)
+
+
+def _column_sums(columns: Array, values: Array, weights: Array, n_columns: int) -> Array:
+    """Weighted sums that round alike for any order of the rows, and for weights or repeats."""
+    order = np.lexsort((weights, values, columns))
+    columns = columns[order]
+    values = values[order]
+    starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 0) | (np.diff(values) != 0)])
+    masses = np.add.reduceat(weights[order], starts)
+    return np.bincount(columns[starts], values[starts] * masses, n_columns)
+
+
+@stored("table_coding")
+class TableCoding:
+    """The codings of a table's columns.
+
+    For each dense feature, `owners` has its column and `is_level` its type.
+    """
+
+    def __init__(self, X: Any, weights: Array) -> None:
+        self.n_columns = X.shape[1]
+        self.names = column_labels(X) if is_frame(X) else None
+        # Sums of weights are taken in ascending order, which the rows' order cannot change.
+        order = np.argsort(weights, kind="stable")
+        ascending = weights[order]
+        positions = np.arange(self.n_columns)
+        self.sparse: SparseCoding | None = None
+        if issparse(X) and self.n_columns > _MAX_DENSIFIED:
+            X = X[order]
+            order = np.arange(len(order))
+            filled = np.bincount(X.indices, np.repeat(ascending, np.diff(X.indptr)), X.shape[1])
+            is_dense = filled >= _DENSE_SHARE * ascending.sum()
+            positions = np.flatnonzero(is_dense)
+            if len(seldom := np.flatnonzero((filled > 0) & ~is_dense)):
+                self.sparse = SparseCoding(X, seldom, ascending)
+        self.columns: dict[int, ColumnCoding] = {}
+        self.cautions: tuple[str, ...] = ()
+        for position, column in zip(positions.tolist(), _columns(X, positions), strict=True):
+            coding = ColumnCoding(replace(column, values=column.values[order]), ascending)
+            if coding.features:
+                self.columns[position] = coding
+            if column.kind == "level" and (caution := level_caution(column)):
+                self.cautions += (caution,)
+        pairs = [(j, feature) for j, coding in self.columns.items() for feature in coding.features]
+        self.owners = np.array([j for j, _ in pairs], dtype=np.intp)
+        self.is_level = np.array([feature.scale is None for _, feature in pairs], dtype=bool)
+        self.differences = np.reshape([feature.differences for _, feature in pairs], (-1, 2))
+
+    def _check_columns(self, X: Any) -> None:
+        if X.shape[1] != self.n_columns:
+            raise ValueError(
+                f"X has {X.shape[1]} features, but TableBank is expecting {self.n_columns} "
+                "features as input. Pass the columns that fit saw."
+            )
+        if self.names is not None and is_frame(X) and column_labels(X) != self.names:
+            raise ValueError(
+                f"X has the columns {abridged(column_labels(X))}, and fit saw "
+                f"{abridged(self.names)}. Pass those, in that order."
+            )
+
+    def __call__(self, X: Any) -> CodedRows:
+        self._check_columns(X)
+        dense = np.empty((X.shape[0], len(self.owners)), dtype=np.float32)
+        columns = _columns(X, np.array(list(self.columns), dtype=np.intp))
+        filled = 0
+        for (position, coding), column in zip(self.columns.items(), columns, strict=True):
+            for values in coding(_as_in_fit(column, coding, X, position)):
+                dense[:, filled] = values
+                filled += 1
+        return CodedRows(dense, None if self.sparse is None else self.sparse(X))

@@ -1,0 +1,215 @@
+"""How one column of a table becomes features: numbers on a common scale, and codes of levels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..._data.cautions import warn_of_unknown_levels
+from ..._data.columns import Column
+from ..._persistence import stored
+from ..._utils.arrays import Array
+
+# The 5% and 95% points of a normal distribution are this many standard deviations apart.
+_NORMAL_RANGE = 3.3
+# Reached 22,000 spreads from the median.
+_MAX_TAMED = 20.0
+# The shares of the normal score and of the tamed value. Their sum has a spread near 1.
+_SCORE_FACTOR = 0.7
+_TAMED_FACTOR = 0.15
+# Normal scores are interpolated between knots. More would follow the sample's noise.
+_MAX_KNOTS = 33
+_LEAST_RANK = 1e-3
+_DAY = 86_400.0
+_DAYS_IN_YEAR = 365.25
+
+
+def quantiles(values: Array, masses: Array, shares: Any) -> Array:
+    """The least of some sorted values at which their masses add up to each share."""
+    totals = np.cumsum(masses)
+    # The margin keeps the rounding of the masses from deciding an exact tie.
+    return values[np.searchsorted(totals, np.multiply(shares, totals[-1] * (1 - 1e-12)))]
+
+
+def distribution(values: Array, weights: Array) -> tuple[Array, Array]:
+    """The distinct values in order, and the total weight of each."""
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(inverse, weights, len(distinct))
+
+
+def tame(deviations: Array, spread: Any) -> Array:
+    """Linear within a spread or two of zero, and logarithmic beyond."""
+    with np.errstate(over="ignore"):
+        tamed = 2 * np.arcsinh(deviations / spread / 2)
+    return np.clip(tamed, -_MAX_TAMED, _MAX_TAMED)
+
+
+def _spread(deviations: Array, masses: Array) -> float:
+    """A robust standard deviation, which is positive unless every deviation is zero."""
+    low, high = quantiles(deviations, masses, [0.05, 0.95])
+    if high > low:
+        return float(high / _NORMAL_RANGE - low / _NORMAL_RANGE)
+    is_off = deviations != 0
+    sizes, size_masses = distribution(np.abs(deviations[is_off]), masses[is_off])
+    return float(quantiles(sizes, size_masses, 0.5) * np.sqrt(size_masses.sum() / masses.sum()))
+
+
+@stored("table_scale")
+class Scale:
+    """An increasing map of numbers: their normal score plus their tamed distance from the median.
+
+    The score resolves crowded values and both tails, and the distance keeps far values apart.
+    A gap goes where the median does, and infinity where the last finite training value does.
+    """
+
+    def __init__(self, values: Array, masses: Array) -> None:
+        """`values` are finite, distinct and sorted, and at least two."""
+        self.low = values[0]
+        self.high = values[-1]
+        self.median = float(quantiles(values, masses, 0.5))
+        self.spread = max(_spread(self._deviations(values), masses), np.finfo(float).tiny)
+        ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
+        scores = ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
+        scores -= scores[np.searchsorted(values, self.median)]
+        knots = np.arange(len(values))
+        if len(knots) > _MAX_KNOTS:
+            knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
+        self.knots = tame(self._deviations(values[knots]), self.spread)
+        self.scores = scores[knots]
+
+    def _deviations(self, values: Array) -> Array:
+        """Halved, so that the difference of two finite numbers is finite."""
+        return values / 2 - self.median / 2
+
+    def __call__(self, values: Array) -> Array:
+        if not np.isfinite(values).all():
+            values = np.nan_to_num(values, nan=self.median, posinf=self.high, neginf=self.low)
+        tamed = tame(self._deviations(values), self.spread)
+        return _SCORE_FACTOR * np.interp(tamed, self.knots, self.scores) + _TAMED_FACTOR * tamed
+
+
+def _gap_codes(values: Array) -> Array:
+    """0 for a finite number, and a level each for a gap and the two infinities."""
+    return np.isnan(values) + 2.0 * (values == np.inf) + 3.0 * (values == -np.inf)
+
+
+def _weekday(seconds: Array) -> Array:
+    return np.floor(seconds / _DAY) % 7
+
+
+def _day_angle(seconds: Array) -> Array:
+    return 2 * np.pi * (seconds % _DAY) / _DAY
+
+
+def _year_angle(seconds: Array) -> Array:
+    days = np.floor(seconds / _DAY).astype("datetime64[D]")
+    day_of_year = (days - days.astype("datetime64[Y]")) / np.timedelta64(1, "D")
+    return 2 * np.pi * day_of_year / _DAYS_IN_YEAR
+
+
+# Each aspect of a column: its function of the values, and whether the results are levels.
+_ASPECTS: dict[str, tuple[Any, bool]] = {
+    "value": (np.asarray, False),
+    "level": (np.asarray, True),
+    "gap": (_gap_codes, True),
+    "weekday": (lambda seconds: np.nan_to_num(_weekday(seconds), nan=7), True),
+    # Rounded, so that angles with equal sines or cosines have equal ranks.
+    "day_cosine": (lambda seconds: np.cos(_day_angle(seconds)).round(12), False),
+    "day_sine": (lambda seconds: np.sin(_day_angle(seconds)).round(12), False),
+    "year_cosine": (lambda seconds: np.cos(_year_angle(seconds)).round(12), False),
+    "year_sine": (lambda seconds: np.sin(_year_angle(seconds)).round(12), False),
+}
+
+
+def _cycles(seconds: Array) -> list[str]:
+    """The aspects of the cycles that the times cover. Less than a cycle only repeats the trend."""
+    known = seconds[np.isfinite(seconds)]
+    days = np.ptp(known) / _DAY if len(known) else 0.0
+    aspects = []
+    if days >= 1:
+        aspects += ["day_cosine", "day_sine"]
+    if days >= 7:
+        aspects += ["weekday"]
+    if days >= 360:
+        aspects += ["year_cosine", "year_sine"]
+    return aspects
+
+
+@stored("table_feature")
+@dataclass(frozen=True)
+class Feature:
+    """One aspect of a column. It has a scale if it is a number, and none if it is a level.
+
+    `differences` are the means of the difference between two rows, and of its square.
+    """
+
+    aspect: str
+    scale: Scale | None
+    differences: tuple[float, float]
+
+    def __call__(self, values: Array) -> Array:
+        values = _ASPECTS[self.aspect][0](values)
+        return values if self.scale is None else self.scale(values)
+
+
+def _fit_feature(aspect: str, values: Array, weights: Array) -> Feature | None:
+    """None if the aspect is constant."""
+    function, is_level = _ASPECTS[aspect]
+    values = function(values)
+    is_finite = np.isfinite(values)
+    distinct, masses = distribution(values[is_finite], weights[is_finite])
+    if len(distinct) < 2:
+        return None
+    shares = masses / masses.sum()
+    if is_level:
+        unequal = float(shares @ (1 - shares))
+        return Feature(aspect, None, (unequal, unequal))
+    scale = Scale(distinct, masses)
+    coded = scale(distinct)
+    below = np.cumsum(shares)[:-1]
+    absolute = 2 * np.diff(coded) @ (below * (1 - below))
+    squared = 2 * shares @ (coded - shares @ coded) ** 2
+    return Feature(aspect, scale, (float(absolute), float(squared)))
+
+
+def _level_order(level: Any) -> tuple:
+    """An order of levels of any types, in which 1, 1.0 and True stand together."""
+    return (0, level) if isinstance(level, int | float | np.number) else (1, repr(level))
+
+
+@stored("table_column")
+class ColumnCoding:
+    """The features of one column. A constant or empty column has none."""
+
+    def __init__(self, column: Column, weights: Array) -> None:
+        self.kind = column.kind
+        self.is_ordered = column.order is not None
+        self.codes: dict[Any, int] = {}
+        aspects = ["value", "gap"]
+        if column.order is not None:
+            self.codes = {level: code for code, level in enumerate(column.order)}
+        elif column.kind == "level":
+            levels = sorted(set(column.values), key=_level_order)
+            self.codes = {level: code for code, level in enumerate(levels)}
+            aspects = ["level"]
+        elif column.kind == "time":
+            aspects += _cycles(column.values)
+        values = self._numbers(column)
+        features = (_fit_feature(aspect, values, weights) for aspect in aspects)
+        self.features = [feature for feature in features if feature is not None]
+
+    def _numbers(self, column: Column) -> Array:
+        """An unknown level has a code of its own. In an ordered category it is a gap."""
+        if self.kind != "level":
+            return column.values
+        unknown = len(self.codes)
+        codes = np.array([self.codes.get(cell, unknown) for cell in column.values], dtype=float)
+        is_unknown = codes == unknown
+        if is_unknown.any():
+            warn_of_unknown_levels(column, self.codes.keys() - {None})
+        return np.where(is_unknown, np.nan, codes) if self.is_ordered else codes
+
+    def __call__(self, column: Column) -> list[Array]:
+        values = self._numbers(column)
+        return [feature(values) for feature in self.features]

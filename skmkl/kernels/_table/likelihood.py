@@ -1,0 +1,140 @@
+"""The gradient of a Gaussian process's marginal likelihood, whose kernel is a sum of the bank's.
+
+With K the covariance of the rows, P = K^-1 less its part along the constants, and a = P y, minus
+the log likelihood under a flat prior on the mean has the slope W = (P - a a') / 2 in K. As the rows
+of W sum to 0, only the distances matter, and not the origin of the additive and linear kernels.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import LinAlgError, blas, lapack
+
+from ..._utils.arrays import Array, chunks
+from .loops import add_gradient
+from .metric import POWERS, ByColumn, Metric
+from .targets import Examples
+
+# Logarithms, in one vector: a relevance for each dense feature and for the sparse block; the
+# amplitudes of the four kernels; the rates of the Laplacian and the Matern; the noise.
+RELEVANCES = slice(0, -7)
+AMPLITUDES = slice(-7, -3)
+RATES = slice(-3, -1)
+NOISE = -1
+
+# It keeps the covariance within float32's reach.
+NOISE_FLOOR = 1e-3
+_STRIP_HEIGHT = 64
+_SMALL_MATRIX = 128
+# exp(-40) is nothing beside 1, and its products are not denormal numbers, which are very slow.
+_MAX_EXPONENT = 40
+
+
+@dataclass(frozen=True, eq=False)
+class _Strip:
+    """Some rows of the lower triangle, few enough to stay in the cache."""
+
+    rows: slice
+    distances: Array
+    laplacian: Array
+    matern: Array
+    decay: Array  # the Matern's exponential factor
+
+
+def _inverse_factor(matrix: Array) -> Array:
+    """The inverse of the upper Cholesky factor, from the upper triangle of a matrix.
+
+    Halving puts the work into matrix products, which are twice as quick as LAPACK's routines.
+    """
+    if len(matrix) <= _SMALL_MATRIX:
+        factor, failed = lapack.spotrf(matrix)
+        if failed:
+            raise LinAlgError("The covariance is singular to float32's precision.")
+        return lapack.strtri(factor, overwrite_c=True)[0]
+    half = len(matrix) // 2
+    top = _inverse_factor(matrix[:half, :half])
+    corner = blas.strmm(1.0, top, matrix[:half, half:], trans_a=True)
+    bottom = _inverse_factor(blas.ssyrk(-1.0, corner, 1.0, matrix[half:, half:], trans=True))
+    corner = blas.strmm(-1.0, top, corner, overwrite_b=True)
+    out = np.zeros(matrix.shape, dtype=np.float32, order="F")
+    out[:half, :half] = top
+    out[:half, half:] = blas.strmm(1.0, bottom, corner, side=1, overwrite_b=True)
+    out[half:, half:] = bottom
+    return out
+
+
+def _covariance_slopes(covariance: Array, batch: Examples) -> Array:
+    """The lower triangle of W, from that of K. The targets are independent, and share K."""
+    root = _inverse_factor(covariance.T)
+    sides = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
+    solved = root @ (root.T @ sides)
+    constant = solved[:, :1]
+    coef = solved[:, 1:] - constant * (solved[:, 1:].sum(axis=0) / constant.sum())
+    vectors = np.hstack([constant / np.sqrt(constant.sum()), coef / coef.shape[1] ** 0.5])
+    inverse = lapack.slauum(root, overwrite_c=True)[0]
+    half = batch.n_free / 2
+    return blas.ssyrk(-half, vectors, half, inverse, overwrite_c=True).T
+
+
+def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: float) -> Array:
+    """The gradient in `logs` of minus the log likelihood, to float32's precision."""
+    metric = Metric.of(is_level, np.exp(logs[RELEVANCES]), size, np.float32)
+    amplitudes = np.exp(logs[AMPLITUDES]).astype(np.float32)
+    rates = np.exp(logs[RATES]).astype(np.float32)
+    noise = np.exp(logs[NOISE])
+    dense = batch.rows.dense
+    columns = np.array(dense.T, order="C")
+    n_rows = len(dense)
+    sparse_part = None
+    if batch.rows.sparse is not None:
+        sparse_part = ByColumn(batch.rows.sparse).distances(batch.rows.sparse).astype(np.float32)
+        sparse_part *= metric.sparse_factors[:, None, None]
+
+    # The constant is arbitrary. It keeps K regular when every row is near the origin.
+    offsets = (amplitudes[2:] @ metric.norms(batch.rows) + 1) / 2
+    covariance = np.zeros((n_rows, n_rows), dtype=np.float32)
+    strips = []
+    for rows in chunks(n_rows, _STRIP_HEIGHT):
+        distances = metric.dense_distances(dense[rows], columns, rows.stop)
+        if sparse_part is not None:
+            distances += sparse_part[:, rows, : rows.stop]
+        laplacian = np.exp(np.maximum(-rates[0] * distances[0], -_MAX_EXPONENT))
+        radius = np.minimum(np.sqrt(3 * rates[1] * distances[1]), _MAX_EXPONENT)
+        decay = np.exp(-radius)
+        matern = (1 + radius) * decay
+        block = covariance[rows, : rows.stop]
+        np.add(offsets[rows, None], offsets[: rows.stop], out=block)
+        block += amplitudes[0] * laplacian
+        block += amplitudes[1] * matern
+        block -= amplitudes[2] / 2 * distances[0]
+        block -= amplitudes[3] / 2 * distances[1]
+        strips.append(_Strip(rows, distances, laplacian, matern, decay))
+    covariance[np.diag_indices(n_rows)] += (noise + NOISE_FLOOR) / batch.precisions
+
+    slopes = _covariance_slopes(covariance, batch)
+    gradient = np.zeros(len(logs))
+    gradient[NOISE] = noise * np.sum(slopes.diagonal() / batch.precisions)
+    slopes[np.diag_indices(n_rows)] /= 2
+    by_factor = np.zeros(metric.factors.shape)
+    by_sparse_part = np.zeros(2)
+    for strip in strips:
+        rows = strip.rows
+        # An entry below the diagonal stands for its mirror image too.
+        weights = 2 * slopes[rows, : rows.stop]
+        by_distance = np.empty_like(strip.distances)
+        np.multiply(weights, -amplitudes[0] * rates[0] * strip.laplacian, out=by_distance[0])
+        np.multiply(weights, -1.5 * amplitudes[1] * rates[1] * strip.decay, out=by_distance[1])
+        gradient[RATES] += [np.vdot(by_distance[k], strip.distances[k]) for k in range(2)]
+        gradient[AMPLITUDES] += amplitudes * [
+            np.vdot(weights, strip.laplacian),
+            np.vdot(weights, strip.matern),
+            -np.vdot(weights, strip.distances[0]) / 2,
+            -np.vdot(weights, strip.distances[1]) / 2,
+        ]
+        by_distance -= amplitudes[2:, None, None] / 2 * weights
+        add_gradient(dense[rows], columns, metric.limits, by_distance, by_factor)
+        if sparse_part is not None:
+            by_sparse_part += (by_distance * sparse_part[:, rows, : rows.stop]).sum(axis=(1, 2))
+    by_log_factor = np.column_stack([by_factor * metric.factors, by_sparse_part])
+    gradient[RELEVANCES] = (POWERS * by_log_factor).sum(axis=0)
+    return gradient

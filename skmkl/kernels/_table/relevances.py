@@ -1,0 +1,96 @@
+"""Relevances that maximise a Gaussian process's marginal likelihood, under a heavy-tailed prior."""
+
+import numpy as np
+from scipy.linalg import LinAlgError
+
+from ..._utils.arrays import Array
+from .likelihood import NOISE, RELEVANCES, likelihood_gradient
+from .targets import Examples
+
+# The four amplitudes, the two rates and the noise: where they start, and their priors' precisions.
+_START = np.log([0.3, 0.5, 0.2, 0.2, 0.7, 0.2, 0.3])
+_PRECISIONS = np.array([1 / 9] * 4 + [1 / 4] * 2 + [0])
+# Student's t, on the logarithm of each relevance.
+_PRIOR_SPREAD = 0.5
+_PRIOR_FREEDOM = 4
+# The prior's centre is this power of a feature's association with the targets.
+_ASSOCIATION_POWER = 0.35
+_BIN_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+# The rows of each step. A step costs their cube, so the early and rough ones take few.
+_BATCHES = (500,) * 12 + (1000,) * 10
+_RATE = 0.35
+_MOMENTUM = 0.6
+_MEMORY = 0.95
+# Adam's epsilon, in nats. It is large, so that faint evidence moves little.
+_DAMPING = 0.3
+
+
+def default_logs(n_dense: int) -> Array:
+    """Equal relevances."""
+    return np.r_[np.zeros(n_dense + 1), _START]
+
+
+def _association(values: Array, is_level: bool, targets: Array) -> float:
+    """The targets' sum of squares between the bins of a feature, beyond what chance gives."""
+    order = np.argsort(values, kind="stable")
+    bins = values[order]
+    if not is_level:
+        edges = bins[(np.array(_BIN_EDGES) * len(bins)).astype(np.intp)]
+        # A value that many rows share is an edge, and gets a bin to itself.
+        bins = np.searchsorted(edges, bins, "left") + np.searchsorted(edges, bins, "right")
+    starts = np.flatnonzero(np.r_[True, bins[1:] != bins[:-1]])
+    counts = np.diff(np.r_[starts, len(bins)])
+    sums = np.add.reduceat(targets[order], starts)
+    between = np.sum(np.mean(sums**2, axis=1) / counts)
+    freedom = len(starts) - 1
+    # By chance it has a mean of `freedom`, and a spread that grows as the root of that.
+    return max(between - freedom, 0.0) / np.sqrt(max(freedom / 10, 1.0))
+
+
+def _prior_centre(data: Examples, is_level: Array) -> Array:
+    """Each feature alone says where to look first, which matters when most of many are noise."""
+    logs = default_logs(len(is_level))
+    if len(is_level):
+        features = zip(data.rows.dense.T, is_level, strict=True)
+        evidence = np.array([_association(*feature, data.targets) for feature in features])
+        # The floor leaves room for features that act only together with others.
+        relevances = (evidence + 2 + evidence.mean() / 10) ** _ASSOCIATION_POWER
+        logs[: len(is_level)] = np.log(relevances / relevances.mean())
+    return logs
+
+
+def _prior_gradient(offsets: Array) -> Array:
+    t = offsets[RELEVANCES]
+    heavy_tailed = (_PRIOR_FREEDOM + 1) * t / (_PRIOR_FREEDOM * _PRIOR_SPREAD**2 + t**2)
+    return np.r_[heavy_tailed, _PRECISIONS * offsets[RELEVANCES.stop :]]
+
+
+def learn_logs(data: Examples, is_level: Array, size: float) -> Array:
+    """A fixed number of Adam's steps, on random batches of rows."""
+    centre = _prior_centre(data, is_level)
+    logs = centre.copy()
+    last_regular = centre.copy()
+    mean = np.zeros(len(logs))
+    square = np.zeros(len(logs))
+    n_rows = len(data.rows)
+    rng = np.random.RandomState(0)  # its stream is the same in every version of numpy
+    for step, batch_size in enumerate(_BATCHES, 1):
+        rows = np.sort(rng.permutation(n_rows)[:batch_size])
+        try:
+            gradient = likelihood_gradient(logs, data.take(rows), is_level, size)
+        except LinAlgError:
+            last_regular[NOISE] += 1
+            logs = last_regular.copy()
+            continue
+        last_regular = logs.copy()
+        # A small batch stands for a full one, so that the prior weighs the same in every step.
+        gradient *= min(n_rows, max(_BATCHES)) / len(rows)
+        gradient += _prior_gradient(logs - centre)
+        mean += (1 - _MOMENTUM) * (gradient - mean)
+        square += (1 - _MEMORY) * (gradient**2 - square)
+        direction = mean / (1 - _MOMENTUM**step)
+        typical = np.sqrt(square / (1 - _MEMORY**step))
+        rate = _RATE * min(1, 2 * (1 - (step - 1) / len(_BATCHES)))
+        logs -= rate * direction / (typical + _DAMPING)
+    return logs
