@@ -14,7 +14,7 @@ from .._guarantees.report import CLASSIFIER_BOUNDS
 from .._model import Multiclass
 from .._utils.arrays import Array
 from .._utils.parameters import pick
-from .base import KernelMachine
+from .base import KernelMachine, given_C
 
 
 def _labels(multiclass: Multiclass, classes: Array, scores: Array) -> Array:
@@ -27,8 +27,6 @@ def _has_probabilities(estimator: Any) -> bool:
             'predict_proba needs loss="logistic". For other losses, use '
             "CalibratedClassifierCV(estimator, ensemble=False)."
         )
-    if estimator.multi_class == "ovo" and len(getattr(estimator, "classes_", ())) > 2:
-        raise AttributeError('With more than two classes, predict_proba needs multi_class="ovr".')
     return True
 
 
@@ -40,7 +38,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
     def _given_C(self) -> float | None:
         """The checked C, or None if the search is to choose it."""
-        return None
+        return given_C(getattr(self, "C", "auto"))
 
     def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
         classes, codes = read_labels(type(self).__name__, y, X)
@@ -128,7 +126,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
-        """Estimate each class's probability. Needs the logistic loss, and two classes or "ovr".
+        """Estimate each class's probability. Needs the logistic loss.
 
         Parameters
         ----------

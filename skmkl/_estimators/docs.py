@@ -15,8 +15,6 @@ _SHARED = {
         :class:`~skmkl.kernels.Kernel` or its lower-case name, a Gaussian process kernel, a
         callable ``k(A, B)``, "auto" (six Gaussians) or "drop". "precomputed" takes X of shape
         (n_samples, n_train, n_kernels).""",
-    "C": """C : float, default=1.0
-        The weight of the loss against the squared norm, as in scikit-learn's SVMs.""",
     "p": """p : float, default=1.0
         The kernel weights are non-negative with p-norm 1. 1 selects a few kernels; ``np.inf``
         is their plain sum.""",
@@ -26,7 +24,8 @@ _SHARED = {
         What each kernel is divided by: its variance in feature space, its mean diagonal, the
         part of its variance beyond the largest ``sqrt(n)`` eigenvalues, or nothing. "auto" is
         the tail if the kernels all read the same columns and include just one bank of Gaussian
-        widths. Otherwise, or with signed weights, it is the variance.""",
+        widths. Otherwise, or with signed weights, it is the variance. If one class's rows weigh
+        r times the average, "auto" also divides by r, so that those rows are not memorised.""",
     "missing": """missing : {"error", "ignore_view"}, default="error"
         With "ignore_view", a row whose view is wholly NaN sits at that view's training mean in
         feature space, and a table given to `predict` or `kernel_` may lack the view's columns.""",

@@ -3,8 +3,12 @@
 from typing import Any
 
 from .._fit.params import Params
+from .._fit.result import SearchResult
+from .._fit.rows import Rows
+from .._fit.tasks import Classification
 from .._persistence import stored
-from .._utils.parameters import check_number
+from .._selection.classification import fit_classifier
+from .._selection.paths import final_C
 from .classifier import KernelClassifier
 from .docs import documented
 
@@ -20,7 +24,10 @@ class MultiKernelSVC(KernelClassifier):
     Parameters
     ----------
     $kernels
-    $C
+    C : float or "auto", default=1.0
+        The weight of the loss against the squared norm, as in scikit-learn's SVMs. "auto" chooses
+        it by an estimate of the leave-one-out error, or of the log loss if `loss` is "logistic".
+        Of more than 3,072 rows the search sees 2,048. The guarantee stays valid.
     $p
     $l1_ratio
     kernel_weighting : {"margin", "uniform", "alignment", "easymkl"}, default="margin"
@@ -46,6 +53,8 @@ class MultiKernelSVC(KernelClassifier):
 
     Attributes
     ----------
+    C_ : float
+        The C of the fit.
     $classifier_attributes
     $attributes
 
@@ -63,7 +72,7 @@ class MultiKernelSVC(KernelClassifier):
         self,
         kernels: Any = "auto",
         *,
-        C: float = 1.0,
+        C: float | str = 1.0,
         p: float = 1.0,
         l1_ratio: float | None = None,
         kernel_weighting: str = "margin",
@@ -123,6 +132,6 @@ class MultiKernelSVC(KernelClassifier):
         params.weighting.require("loss", self.loss, ("hinge", "squared_hinge"))
         return params
 
-    def _given_C(self) -> float | None:
-        check_number("C", self.C, "(0, inf)")
-        return float(self.C)
+    def _search(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
+        fitted = fit_classifier(params, task, rows)
+        return SearchResult(fitted, {"C_": final_C(fitted)})

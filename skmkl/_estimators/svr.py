@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from .._fit.fit import fit
 from .._fit.params import Params
 from .._fit.result import SearchResult
 from .._fit.rows import Rows, target_vector
 from .._fit.tasks import Regression
 from .._persistence import stored
-from .._selection.paths import C_of
-from .._selection.regression import choose_C
+from .._selection.regression import fit_regressor
 from .._utils.arrays import Array
 from .._utils.parameters import check_option, pick
 from .base import KernelMachine, first_column, given_C
@@ -30,10 +28,11 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     C : float or "auto", default="auto"
         The weight of the loss against the squared norm, as in ``SVR``. "auto" chooses it, from
         about five warm-started fits, by the span estimate of the leave-one-out squared error.
-        With `approximation_rank` they are on at most 2,048 of the rows. With ``scaling=None``
-        "auto" is 1, so that one kernel reproduces ``SVR``.
-    epsilon : float, default=0.1
-        Residuals up to this size cost nothing. Unused with the squared error.
+        Of more than 3,072 rows they see 2,048. With ``scaling=None`` "auto" is 1, so that one
+        kernel reproduces ``SVR``.
+    epsilon : float or "auto", default=0.1
+        Residuals up to this size cost nothing. "auto" is a tenth of the targets' standard
+        deviation, so that the fit does not depend on their units. Unused with the squared error.
     loss : {"epsilon_insensitive", "squared_error"}, default="epsilon_insensitive"
         Without an intercept, the squared error is ``KernelRidge(alpha=1 / (2 * C))``.
     $p
@@ -48,8 +47,8 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
 
     Attributes
     ----------
-    C_ : float
-        The C of the fit.
+    C_, epsilon_ : float
+        Those of the fit.
     $attributes
 
     Examples
@@ -66,7 +65,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         kernels: Any = "auto",
         *,
         C: float | str = "auto",
-        epsilon: float = 0.1,
+        epsilon: float | str = 0.1,
         loss: str = "epsilon_insensitive",
         p: float = 1.0,
         l1_ratio: float | None = None,
@@ -117,8 +116,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         )
 
     def _search(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
-        fitted = choose_C(params, task, rows) if task.C is None else fit(params, task, rows)
-        return SearchResult(fitted, {"C_": C_of(fitted)})
+        return fit_regressor(params, task, rows)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MultiKernelSVR":
         """Learn the kernel and the function.

@@ -35,6 +35,7 @@ class Sample:
     training: TrainingGram
     row_weights: Array
     scaling: str | None
+    scale_factor: float = 1.0  # multiplies every kernel's scale
 
     @property
     def gram(self) -> Gram:
@@ -62,7 +63,7 @@ class Sample:
         views = self.views
         return scale_kernels(
             self.gram, views.kernel, self.weights, self.scaling, lambda: views.kernel_names
-        )
+        ).times(self.scale_factor)
 
     def exact_part(self) -> "Sample":
         """The exact kernels on as many of the rows as they are known for."""
@@ -101,7 +102,7 @@ def build_sample(params: Params, task: Task, rows: Rows, store: bool = True) -> 
         store=store and params.weighting.chosen_solver == "newton",
     )
     scaling = _resolve(params.scaling, views, params.weighting.positive)
-    return Sample(rows, views, training, weights, scaling)
+    return _softened(params, task, Sample(rows, views, training, weights, scaling))
 
 
 def subsample(params: Params, task: Task, sample: Sample, positions: Array) -> Sample:
@@ -110,7 +111,19 @@ def subsample(params: Params, task: Task, sample: Sample, positions: Array) -> S
     has_landmarks = params.approximation_rank is not None
     if has_landmarks or sample.views.kernel.uncovered:
         return build_sample(params, task, rows)
-    return replace(sample, rows=rows, row_weights=task.weigh(rows.y, rows.weights))
+    weights = task.weigh(rows.y, rows.weights)
+    return _softened(params, task, replace(sample, rows=rows, row_weights=weights))
+
+
+def _softened(params: Params, task: Task, sample: Sample) -> Sample:
+    """Under "auto" scaling, the heaviest class's rows get as soft a margin as unweighted rows.
+
+    A weight acts only on a row whose coefficient is at its bound. Heavy rows would be memorised
+    before they reach it, and their class would then be predicted no more often than without.
+    """
+    if params.scaling != "auto":
+        return sample
+    return replace(sample, scale_factor=task.emphasis(sample.y, sample.weights))
 
 
 def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> Views:

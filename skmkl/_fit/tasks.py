@@ -13,6 +13,8 @@ from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number, check_option
 
 T = TypeVar("T", bound="Supervised")
+# Classes whose weights differ by less than this, as they do by chance, count as equal.
+_LEAST_EMPHASIS = 1.5
 
 
 class Task(ABC):
@@ -37,6 +39,10 @@ class Task(ABC):
     def weigh(self, y: Array, weights: Array) -> Array:
         """The rows' weights in the loss."""
         return weights
+
+    def emphasis(self, y: Array, weights: Array) -> float:
+        """How many times the average row's weight the rows of the heaviest class have."""
+        return 1.0
 
     def kernel_targets(self, y: Array) -> Array | None:
         """The y that kernels are fitted with."""
@@ -117,6 +123,15 @@ class Classification(Supervised):
             factors = np.array([self.class_weight.get(c, 1.0) for c in self.classes.tolist()])
         return weights * factors[y]
 
+    def emphasis(self, y: Array, weights: Array) -> float:
+        if self.max_norm is not None:  # the loss is then a mean, and no weight acts as a C
+            return 1.0
+        y, weights = y[weights > 0], weights[weights > 0]
+        labels, counts = np.unique(y, return_counts=True)
+        typical = np.array([np.median(weights[y == label]) for label in labels])
+        ratio = float(typical.max() / np.average(typical, weights=counts))
+        return ratio if ratio >= _LEAST_EMPHASIS else 1.0
+
     def multiclass(self, y: Array, weights: Array) -> Multiclass:
         return Multiclass.plan(y, weights, len(self.classes), self.multi_class)
 
@@ -139,11 +154,11 @@ class Classification(Supervised):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Regression(Supervised):
     loss: str = "epsilon_insensitive"
-    epsilon: float = 0.1
+    epsilon: float | str = 0.1  # a search replaces "auto"
 
     def check(self) -> None:
         check_option("loss", self.loss, REGRESSION_LOSSES)
-        check_number("epsilon", self.epsilon, "[0, inf)")
+        check_number("epsilon", self.epsilon, "[0, inf)", also=["auto"])
         check_flag("fit_intercept", self.fit_intercept)
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:

@@ -1,7 +1,7 @@
 """The number that each kernel is divided by before it competes for weight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import eigvalsh, lapack, solve_triangular
@@ -98,6 +98,10 @@ class Scaled:
     usable: Array
     gram: Gram
     indefinite: Array
+
+    def times(self, factor: float) -> "Scaled":
+        """The same kernels at a multiple of their scales."""
+        return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
 
 
 def scale_kernels(

@@ -33,6 +33,7 @@ def variants(binary: BinaryFit) -> list[PacBayesBound]:
     large = binary.gram.n_rows >= _ROWS_PER_PROBLEM * len(binary.fit.problems)
     if not large or binary.evidence.draws is None:  # without draws, the Gram is not exact
         return bounds
+    mean_cost = binary.fit.problems[binary.index].cost.sum() / binary.gram.n_rows
     learned = learned_prior_bound(
         binary.gram,
         binary.labels,
@@ -40,7 +41,7 @@ def variants(binary: BinaryFit) -> list[PacBayesBound]:
         binary.evidence.intercept,
         binary.evidence.norms,
         weights=binary.fit.weights[binary.index],
-        C=binary.fit.problems[binary.index].cost.sum() / binary.gram.n_rows,
+        C=mean_cost / binary.fit.sample.scale_factor,
         scaling=binary.fit.sample.scaling,
         description_length=binary.description_length + np.log(2),
         rng=binary.rng,
@@ -66,8 +67,8 @@ def learned_prior_bound(
     `weights`, `C` and `scaling` are the fit's. They only guide choices that are paid for.
     """
     n = gram.n_rows
-    n_first = int(min(_PRIOR_SHARE * n, _MAX_PRIOR_ROWS, np.sqrt(gram.resources.capacity)))
-    if n < MIN_ROWS or n_first < _PRIOR_SHARE * MIN_ROWS:
+    n_first = int(min(_PRIOR_SHARE * n, _MAX_PRIOR_ROWS))
+    if n < MIN_ROWS:
         return None
     order = rng.permutation(n)
     # The first part stays in random order: the sample's own order may depend on the second.

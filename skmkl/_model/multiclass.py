@@ -1,13 +1,31 @@
 """Several classes as binary problems, and the problems' scores as one score for each class."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from scipy.special import log_expit, softmax
 
 from .._persistence import stored
-from .._utils.arrays import Array
+from .._utils.arrays import Array, chunks
+
+_MAX_LOG_ODDS = 600.0  # its exponential, summed over any number of classes, is still finite
+
+
+def _with_winners_first(probabilities: Array, winners: Array) -> Array:
+    """The nearest probabilities whose argmax is `winners`: each is averaged with those above it."""
+    rows = np.flatnonzero(probabilities.argmax(axis=1) != winners)
+    others, own = probabilities[rows], (np.arange(len(rows)), winners[rows])
+    totals = others[own].copy()[:, None]
+    others[own] = 0
+    totals = totals + np.sort(others)[:, :0:-1].cumsum(axis=1)
+    levels = (totals / np.arange(2, others.shape[1] + 1)).max(axis=1)
+    others = np.minimum(others, levels[:, None])
+    others[own] = levels * (1 + 1e-15)
+    probabilities[rows] = others
+    return probabilities
 
 
 @stored("multiclass")
@@ -37,30 +55,46 @@ class Multiclass:
     def against_rest(self) -> bool:
         return self.pairs[0][0] < 0
 
-    @property
+    @cached_property
+    def sides(self) -> Array:
+        """The problems' negative classes, and their positive ones."""
+        return np.array(self.pairs).T.copy()
+
+    @cached_property
     def live(self) -> Array:
-        return np.setdiff1d(self.pairs, [-1])
+        return np.setdiff1d(self.sides, [-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"n_classes": self.n_classes, "pairs": self.pairs}
 
     def labels(self, k: int, y: Array) -> Array:
         """+1 or -1 for the rows of problem k, and 0 for the others."""
         negative, positive = self.pairs[k]
         return np.where(y == positive, 1.0, np.where((y == negative) | (negative < 0), -1.0, 0.0))
 
+    def _totals(self, for_negative: Array, for_positive: Array) -> Array:
+        """For each row and class, the sum of what its one-vs-one problems give it."""
+        out = np.zeros((len(for_negative), self.n_classes))
+        for rows in chunks(len(out), 2**16 / len(self.pairs)):
+            block = out[rows]
+            starts = np.arange(0, block.size, self.n_classes)[:, None]
+            for classes, values in zip(self.sides, (for_negative, for_positive), strict=True):
+                sums = np.bincount((starts + classes).ravel(), values[rows].ravel(), block.size)
+                block += sums.reshape(block.shape)
+        return out
+
     def decide(self, scores: Array) -> Array:
         """One column for each class, whose argmax is the prediction."""
-        out = np.zeros((len(scores), self.n_classes))
         if self.against_rest:
+            out = np.zeros((len(scores), self.n_classes))
             out[:, self.live] = scores
         else:
-            leads = np.zeros_like(out)
-            for (negative, positive), score in zip(self.pairs, scores.T, strict=True):
-                out[:, positive] += score > 0
-                out[:, negative] += score <= 0
-                leads[:, positive] += score
-                leads[:, negative] -= score
+            leads = self._totals(-scores, scores)
+            out = self._totals(scores <= 0, scores > 0)
             out += leads / (3 * (np.abs(leads) + 1))  # within a third of a vote
-        absent = np.setdiff1d(np.arange(self.n_classes), self.live)
-        out[:, absent] = out[:, self.live].min(axis=1, keepdims=True) - 1
+        if len(self.live) < self.n_classes:
+            absent = np.setdiff1d(np.arange(self.n_classes), self.live)
+            out[:, absent] = out[:, self.live].min(axis=1, keepdims=True) - 1
         return out
 
     def decision_function(self, scores: Array) -> Array:
@@ -73,14 +107,19 @@ class Multiclass:
         return self.decide(scores).argmax(axis=1)
 
     def probabilities(self, scores: Array) -> Array:
-        """Each class's sigmoid, normalised: increasing in its score, so the argmax is the same."""
+        """Each class's odds against the rest, as probabilities whose argmax is the prediction.
+
+        If the score of a pair is ln(p_l / p_k), then 1 / p_k = 1 + the sum of exp(score) over l.
+        Pairs may disagree, so the results are normalised, and yield to the vote.
+        """
+        if self.against_rest:
+            logs = log_expit(scores)
+        else:
+            odds = np.exp(np.clip(scores, -_MAX_LOG_ODDS, _MAX_LOG_ODDS))
+            logs = -np.log1p(self._totals(odds, 1 / odds)[:, self.live])
         out = np.zeros((len(scores), self.n_classes))
-        scores = scores if self.against_rest else np.hstack([-scores, scores])
-        out[:, self.live] = softmax(log_expit(scores), axis=1)
-        winners = np.arange(len(out)), self.live[scores.argmax(axis=1)]
-        tied = out.argmax(axis=1) != winners[1]  # sigmoids round to 1 before scores tie
-        out[winners] = np.where(tied, np.nextafter(out[winners], 1), out[winners])
-        return out
+        out[:, self.live] = softmax(logs, axis=1)
+        return _with_winners_first(out, self.predict(scores))
 
     def named_pairs(self, classes: Array) -> list[tuple]:
         """Each problem's (negative, positive) labels. The rest are a tuple."""

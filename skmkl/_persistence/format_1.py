@@ -125,6 +125,8 @@ def _upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
         return state
     views = state.pop("_views")
     del state["_impute"]
+    for name in state.keys() & {"C", "epsilon"}:
+        state.setdefault(f"{name}_", state[name])
     state["_model"] = _make(
         "model",
         schema=views.schema(state.pop("_layout"), state.get("feature_names_in_")),

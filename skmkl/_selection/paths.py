@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from .._fit.params import Params
 from .._fit.result import Fit
 from .._fit.sample import Sample
 from .._fit.tasks import Supervised
+from .sampling import search_sample
 
+S = TypeVar("S", bound=Supervised)
 # Candidates need only be ranked.
 SEARCH_TOL = 1e-2
 
@@ -58,3 +61,20 @@ def climb(
 def C_of(fitted: Fit) -> float:
     assert isinstance(fitted.task, Supervised) and fitted.task.C is not None
     return fitted.task.C
+
+
+def final_C(fitted: Fit) -> float:
+    """The fit's C. In a ball, the C at which the first problem has the same solution."""
+    if fitted.task.max_norm is None:
+        return C_of(fitted)
+    problem = fitted.problems[0]
+    return float(problem.cost.sum() / fitted.sample.weights[problem.rows].sum())
+
+
+def fit_at_best_C(
+    params: Params, task: S, sample: Sample, choose: Callable[[Params, S, Sample], Fit]
+) -> Fit:
+    """The fit on all the rows, at the C of the rough fit that `choose` picks on some of them."""
+    part = search_sample(params, task, sample)
+    best = choose(rough(params), task, part)
+    return fit(params, best.task, sample, start=best if part is sample else None)

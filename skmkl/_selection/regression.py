@@ -1,40 +1,81 @@
-"""A regression's C, by the span estimate of its leave-one-out error."""
+"""A regression's epsilon, and its C by the span estimate of its leave-one-out error."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from scipy.special import huber
 
 from .._fit.fit import fit
-from .._fit.leave_one_out import leave_one_out_rmse
+from .._fit.leave_one_out import leave_one_out_rmse, leave_one_out_scores
 from .._fit.params import Params
-from .._fit.result import Fit
+from .._fit.result import Fit, SearchResult
 from .._fit.rows import Rows
-from .._fit.sample import Sample, build_sample, subsample
+from .._fit.sample import Sample, build_sample
 from .._fit.tasks import Regression
-from .._utils.arrays import spread
-from .paths import climb, path, rough
+from .paths import C_of, climb, fit_at_best_C, path
+from .targets import Bulk, bulk_of
 
 # C sqrt(n), for targets of unit spread. Coefficients of size C and random sign give f about that
 # norm, so the first value can hardly fit noise. The first few fits may all be near the constant.
-_STRENGTHS = 3.0 ** np.arange(-1, 9)
+_FIRST_STRENGTH, _STEP, _N_STRENGTHS = 1 / 3, 3.0, 10
 _N_ALWAYS_TRIED = 4
-# An approximated fit gains little from a warm start, so its C is chosen on this many rows.
-_SEARCH_ROWS = 2048
+_EPSILON_SHARE = 0.1  # of the targets' spread
+_FARTHEST = 1e4  # in reaches of the bulk: no fit on the path comes near, and rounding is harmless
 
 
-def choose_C(params: Params, task: Regression, rows: Rows) -> Fit:
-    """The fit at the best C."""
+def fit_regressor(params: Params, task: Regression, rows: Rows) -> SearchResult:
+    """The fit, with whichever of C and epsilon is "auto" chosen."""
     sample = build_sample(params, task, rows)
-    live = np.flatnonzero(sample.weights)
-    if params.approximation_rank is None or len(live) <= _SEARCH_ROWS:
-        best = _best_on_path(params, task, sample)
-        return fit(params, best.task, sample, start=best)
-    some = np.flatnonzero(np.isin(sample.inverse, live[spread(len(live), _SEARCH_ROWS)]))
-    best = _best_on_path(params, task, subsample(params, task, sample, some))
-    return fit(params, best.task, sample)
+    live = sample.weights > 0
+    bulk = bulk_of(sample.y[live], sample.weights[live])
+    warnings = _warnings(task, bulk)
+    if task.epsilon == "auto":
+        task = replace(task, epsilon=_EPSILON_SHARE * bulk.spread)
+    if task.C is None:
+        fitted = fit_at_best_C(params, task, sample, _best_on_path)
+    else:
+        fitted = fit(params, task, sample)
+    attributes = {"C_": C_of(fitted), "epsilon_": float(task.epsilon)}
+    return SearchResult(fitted, attributes, warnings=warnings)
+
+
+def _warnings(task: Regression, bulk: Bulk) -> tuple[Warning, ...]:
+    if task.loss == "squared_error":
+        message = (
+            f"{bulk.n_wild} of the targets are over ten times as far from the median as any other, "
+            'and will dominate the squared error. Check them, or use loss="epsilon_insensitive".'
+        )
+        return (UserWarning(message),) if bulk.n_wild else ()
+    deliberate = task.epsilon == "auto" or (
+        task.C is not None and task.epsilon != Regression.epsilon
+    )
+    if deliberate or not 0 < bulk.spread < float(task.epsilon):
+        return ()
+    message = (
+        f"epsilon={task.epsilon:g} is above the targets' standard deviation, {bulk.spread:.3g}, so "
+        'the fit ignores most of their variation. Use epsilon="auto", which follows their units.'
+    )
+    return (UserWarning(message),)
 
 
 def _best_on_path(params: Params, task: Regression, sample: Sample) -> Fit:
     """A rough fit at the best of some C that follow the units of the targets and weights."""
     (problem,) = task.at(1.0).problems(sample.y, sample.weights)
-    unit = (1.0 if problem.smooth else problem.unit) / sample.unit_weight
-    fits = path(rough(params), task, sample, _STRENGTHS * unit / np.sqrt(len(problem.rows)))
-    return climb(fits, leave_one_out_rmse, at_least=_N_ALWAYS_TRIED)[0]
+    bulk, count, error = bulk_of(problem.target), _N_STRENGTHS, leave_one_out_rmse
+    unit = 1.0 if problem.smooth else bulk.spread or 1.0
+    if bulk.n_wild and not problem.smooth:
+        # The path is longer, and goes on if it finds that those targets can be predicted.
+        count, error = 2 * count, partial(_huber_loss, bulk)
+    first = _FIRST_STRENGTH * unit / (sample.unit_weight * np.sqrt(len(problem.rows)))
+    fits = path(params, task, sample, first * _STEP ** np.arange(count))
+    return climb(fits, error, at_least=_N_ALWAYS_TRIED)[0]
+
+
+def _huber_loss(bulk: Bulk, fitted: Fit) -> float:
+    """The squared error within the bulk's reach. A wild target adds little more than a constant."""
+    (problem,), (scores, _) = fitted.problems, leave_one_out_scores(fitted)
+    limit = _FARTHEST * bulk.reach
+    targets = np.clip(problem.target, bulk.centre - limit, bulk.centre + limit)
+    losses = huber(bulk.reach, targets - scores[0, problem.rows])
+    return float(np.average(losses, weights=problem.cost))

@@ -68,9 +68,9 @@ def exact_spans(
     kernel = EffectiveKernel(gram, weights, response)
     free, diagonal = problem.free(coef), kernel.diagonal()
     spans, curvature = diagonal.copy(), np.zeros(len(coef)) + problem.curvature(coef)
-    limit = int(np.clip(np.sqrt(kernel.gram.resources.capacity / 4), 128, MAX_EXACT_FREE))
-    exact = np.count_nonzero(free) <= limit
-    for rows in _neighbourhoods(kernel, np.flatnonzero(coef), free, limit if exact else limit // 2):
+    exact = np.count_nonzero(free) <= MAX_EXACT_FREE
+    limit = MAX_EXACT_FREE if exact else MAX_EXACT_FREE // 2
+    for rows in _neighbourhoods(kernel, np.flatnonzero(coef), free, limit):
         inside, bounded = rows[free[rows]], rows[~free[rows]]
         if len(inside) < 2:  # the squared distance to the mean feature
             means = kernel.weights @ kernel.gram.products(np.full(len(coef), 1 / len(coef)))

@@ -54,7 +54,7 @@ def test_automatic_C_gives_the_fit_at_that_C(loss, rank):
 def test_automatic_C_from_some_rows_is_used_on_all(monkeypatch, loss):
     model = MultiKernelSVR(loss=loss, approximation_rank=30, tol=1e-7)
     from_all = model.fit(X, Y).C_
-    monkeypatch.setattr("skmkl._selection.regression._SEARCH_ROWS", 40)
+    monkeypatch.setattr("skmkl._selection.sampling.SEARCH_ROWS", 40)
     given = clone(model).set_params(C=model.fit(X, Y).C_).fit(X, Y)
     assert np.log(model.C_ / from_all / np.sqrt(2)) / np.log(3) == approx(0, abs=2.2)
     assert from_all != model.C_ and model.objective_ == approx(given.objective_)
@@ -124,3 +124,44 @@ def test_regression_gap(unit, fit_intercept):
     primal = model.kernel_weights_ @ norms / 2 + model.C * loss
     dual = y[model.support_] @ coef - model.epsilon * np.abs(coef).sum() - norms.max() / 2
     assert np.abs(coef).max() <= model.C * (1 + 1e-12) and -1e-9 <= 1 - dual / primal <= 1e-6
+
+
+@pytest.mark.parametrize("unit", [2e-3, 1e-8, 1e6])
+def test_automatic_epsilon_follows_the_units(unit):
+    plain = MultiKernelSVR(epsilon="auto", tol=1e-7).fit(X, Y)
+    other = clone(plain).fit(X, unit * Y)
+    assert plain.epsilon_ == approx(Y.std() / 10) and other.epsilon_ == approx(unit * Y.std() / 10)
+    np.testing.assert_allclose(other.predict(X) / unit, plain.predict(X), atol=5e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"C": 1.0}, {"epsilon": 0.01}])
+@pytest.mark.parametrize("first", [0.0, 999999999.0])
+def test_targets_inside_the_tube_warn(options, first):
+    with pytest.warns(UserWarning, match='epsilon="auto"'):
+        MultiKernelSVR(**options).fit(X, np.r_[first, 2e-3 * Y[1:]])
+
+
+@pytest.mark.parametrize("wild", [[1e3], [-1e5, 1e4, 1e4]])
+def test_wild_targets_leave_C_and_epsilon_alone(wild):
+    (rows, targets), new = sine(300, 0.3, 0), sine(1000, 0, 1)
+    clean = MultiKernelSVR(epsilon="auto").fit(rows, targets)
+    spoilt = clone(clean).fit(rows, np.r_[wild, targets[len(wild) :]])
+    assert spoilt.epsilon_ == approx(clean.epsilon_, rel=0.02)
+    assert clean.C_ / 3.1 < spoilt.C_ < 3.1 * clean.C_
+    assert spoilt.score(*new) > clean.score(*new) - 0.03
+    with pytest.warns(UserWarning, match=f"{len(wild)} of the targets.*epsilon_insensitive"):
+        MultiKernelSVR(loss="squared_error").fit(rows, np.r_[wild, targets[len(wild) :]])
+
+
+def test_far_targets_that_can_be_predicted_are():
+    rows, targets = sine(300, 0.1, 0)
+    rows[:10, 1], targets[:10] = 8 + rows[:10, 1] / 10, 500.0
+    assert MultiKernelSVR().fit(rows, targets).score(rows, targets) > 0.99
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_cache_does_not_change_the_model(loss):
+    rows, targets = sine(400, 0.1, 0)
+    large, small = (MultiKernelSVR(loss=loss, cache_size=c).fit(rows, targets) for c in (1000, 0.2))
+    assert small.C_ == large.C_
+    np.testing.assert_allclose(small.predict(rows), large.predict(rows), atol=0.03)

@@ -43,7 +43,6 @@ def test_probabilities_follow_the_decisions(labels):
     odds = np.c_[1 - odds, odds] if odds.ndim == 1 else odds
     assert_allclose(model.predict_proba(X), odds / odds.sum(axis=1, keepdims=True))
     assert not hasattr(svc(), "predict_proba")
-    assert not hasattr(svc(loss="logistic").fit(X3, y3), "predict_proba")
 
 
 def test_the_learned_kernel_serves_other_estimators():

@@ -71,9 +71,10 @@ def test_power_hinge_against_a_general_optimiser(power):
 
 @pytest.mark.parametrize("estimator", [MultiKernelSVC(), GaussianWidthSVC(C=1.0)])
 @pytest.mark.parametrize("n_classes", [2, 3])
-def test_argmax_of_probabilities_is_the_prediction(estimator, n_classes):
+@pytest.mark.parametrize("multi_class", ["ovo", "ovr"])
+def test_argmax_of_probabilities_is_the_prediction(estimator, n_classes, multi_class):
     X, y = blobs(90, n_classes)
-    model = estimator.set_params(loss="logistic", multi_class="ovr").fit(X, y)
+    model = estimator.set_params(loss="logistic", multi_class=multi_class).fit(X, y)
     probabilities = model.predict_proba(3 * X)
     np.testing.assert_allclose(probabilities.sum(axis=1), 1)
     np.testing.assert_array_equal(probabilities.argmax(axis=1), model.predict(3 * X))
@@ -81,4 +82,4 @@ def test_argmax_of_probabilities_is_the_prediction(estimator, n_classes):
 
 def test_probabilities_exist_only_where_they_mean_something():
     assert not hasattr(MultiKernelSVC(), "predict_proba")
-    assert not hasattr(MultiKernelSVC(loss="logistic").fit(*blobs(45, 3)), "predict_proba")
+    assert hasattr(MultiKernelSVC(loss="logistic").fit(*blobs(45, 3)), "predict_proba")

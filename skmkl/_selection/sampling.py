@@ -1,0 +1,55 @@
+"""The rows that a search looks at, so that only its last fit pays for all of them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._fit.params import Params
+from .._fit.sample import Sample, subsample
+from .._fit.tasks import Classification, Task
+from .._utils.arrays import Array, spread
+
+SEARCH_ROWS = 2048
+# A search on slightly fewer rows would save less than the last fit loses in its warm start.
+_LEAST_SAVING = 1.5
+_LEAST_OF_A_CLASS = 10
+
+
+def search_rows(task: Task, sample: Sample) -> Array | None:
+    """About `SEARCH_ROWS` of the distinct rows, of every class; None if they are not many more.
+
+    Rows of features are in the order of their hashes, so an even spread is a random one.
+    """
+    live = np.flatnonzero(sample.weights)
+    if len(live) <= _LEAST_SAVING * SEARCH_ROWS:
+        return None
+    if not isinstance(task, Classification):
+        return live[spread(len(live), SEARCH_ROWS)]
+    share, kept = SEARCH_ROWS / len(live), []
+    for label in np.unique(sample.y[live]):
+        own = live[sample.y[live] == label]
+        kept.append(own[spread(len(own), max(round(share * len(own)), _LEAST_OF_A_CLASS))])
+    return np.sort(np.concatenate(kept))
+
+
+def search_sample(params: Params, task: Task, sample: Sample) -> Sample:
+    """The sample of the `search_rows`, whose Gram has no others; or else the sample itself."""
+    kept = search_rows(task, sample)
+    if kept is None:
+        return sample
+    given = np.flatnonzero(np.isin(sample.inverse, kept))
+    return _without_idle_rows(subsample(params, task, sample, given))
+
+
+def _without_idle_rows(sample: Sample) -> Sample:
+    """The given rows of no weight point at some other distinct row, so it serves for no bound."""
+    training, live = sample.training, np.flatnonzero(sample.weights)
+    positions = np.zeros(len(sample.weights), dtype=np.intp)
+    positions[live] = np.arange(len(live))
+    training = replace(
+        training,
+        gram=training.gram.take(live).for_repeated_use(),
+        first=training.first[live],
+        inverse=positions[training.inverse],
+    )
+    return replace(sample, training=training)
