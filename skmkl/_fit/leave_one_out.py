@@ -6,6 +6,9 @@ import numpy as np
 from scipy.special import expit
 
 from .._solvers.certificate import total_norms
+from .._solvers.machines import Machines
+from .._solvers.records import Solution
+from .._solvers.solve import Weighting
 from .._solvers.span import weight_response
 from .._utils.arrays import Array
 from .result import Fit
@@ -19,28 +22,24 @@ def training_scores(fit: Fit) -> Array:
     scores = np.zeros((len(fit.problems), len(everyone)))
     for row, function, iterate in zip(scores, fit.functions, fit.iterates, strict=True):
         row[function.rows] = iterate.scores
-        others = np.setdiff1d(everyone, function.rows, assume_unique=True)
-        if len(others) and function.weights.any():
+        if len(function.rows) < len(everyone) and function.weights.any():
+            others = np.setdiff1d(everyone, function.rows, assume_unique=True)
             row[others] = function.scores(others)
     return scores
 
 
-def _weight_responses(fit: Fit) -> list[Array]:
+def _weight_responses(solution: Solution, weighting: Weighting) -> list[Array]:
     """For each problem, how the kernel weights would follow its coefficients."""
-    weighting, responses = fit.params.weighting, []
-    for solution in fit.solutions:
-        used = solution.weights != 0
-        norms = total_norms(solution.problems, solution.iterates)[used]
-        for problem, iterate in zip(solution.problems, solution.iterates, strict=True):
-            response = np.zeros((0, len(problem.rows)))
-            if weighting.by_margin(len(used)) and iterate.parts is not None:
-                response = weight_response(
-                    iterate.parts,
-                    solution.weights[used],
-                    norms / problem.importance,
-                    weighting.effective_p,
-                )
-            responses.append(response)
+    used, responses = solution.weights != 0, []
+    norms = total_norms(solution.problems, solution.iterates)[used]
+    learned = weighting.by_margin(len(used))
+    for problem, iterate in zip(solution.problems, solution.iterates, strict=True):
+        response = np.zeros((0, len(problem.rows)))
+        if learned and iterate.parts is not None:
+            shares = norms / problem.importance
+            weights = solution.weights[used]
+            response = weight_response(iterate.parts, weights, shares, weighting.effective_p)
+        responses.append(response)
     return responses
 
 
@@ -51,13 +50,16 @@ def leave_one_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, 
     was computed on the whole system.
     """
     scores = (training_scores(fit) if scores is None else scores) + fit.intercepts[:, None]
-    exact = True
-    for k, response in enumerate(_weight_responses(fit)):
-        function, iterate = fit.functions[k], fit.iterates[k]
-        if function.weights.any():
-            spans, whole = fit.machine(k).spans(iterate, function.weights, response)
-            scores[k, function.rows] -= iterate.coef * np.maximum(spans, 0)
+    exact, lines = True, iter(scores)
+    for solution in fit.solutions:
+        problems, iterates, weights = solution.problems, solution.iterates, solution.weights
+        spans = [np.zeros(len(problem.rows)) for problem in problems]
+        if weights.any():
+            responses = _weight_responses(solution, fit.params.weighting)
+            spans, whole = Machines(fit.gram, problems).spans(iterates, weights, responses)
             exact = exact and whole
+        for problem, iterate, span, line in zip(problems, iterates, spans, lines, strict=False):
+            line[problem.rows] -= iterate.coef * np.maximum(span, 0)
     return scores, exact
 
 

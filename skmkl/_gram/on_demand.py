@@ -13,6 +13,8 @@ from .source import Source, upper_tiles
 # A tile fits the second-level cache, and is large enough to hide the cost of a Python call.
 _HEIGHT, _WIDTH = 96, 512
 _TILE_VALUES = 2**21
+# Sums are cut into a fixed number of shares, so that no result depends on the number of threads.
+_N_SHARES = 8
 
 
 @compiled
@@ -63,6 +65,10 @@ def _member_chunks(n_members: int, tile_size: int) -> list[slice]:
     return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
 
 
+def _grid(n_rows: int, n_columns: int) -> list[tuple[slice, slice]]:
+    return [(i, j) for i in chunks(n_rows, _HEIGHT) for j in chunks(n_columns, _WIDTH)]
+
+
 class KernelSource(Source):
     """A fitted kernel and its prepared rows."""
 
@@ -81,13 +87,35 @@ class KernelSource(Source):
         return self.kernel.diagonal(self.data[rows], kernels)
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        symmetric = self.kernel.positive_definite and np.array_equal(rows, columns)
+        if symmetric or len(coef) > 1:
+            return self._shared_products(kernels, rows, coef, columns, symmetric)
         left, right = self.data[rows], self.data[columns]
-        vectors = (np.broadcast_to(vector, (len(kernels), len(rows))) for vector in coef)
-        results = [
-            kernel_products(self.kernel, kernels, left, vector, right, len(columns), self.resources)
-            for vector in vectors
-        ]
-        return results[0][None] if len(results) == 1 else np.stack(results)
+        vector = np.broadcast_to(coef, (len(kernels), len(rows)))
+        return kernel_products(
+            self.kernel, kernels, left, vector, right, len(columns), self.resources
+        )[None]
+
+    def _shared_products(
+        self, kernels: Array, rows: Array, coef: Array, columns: Array, symmetric: bool
+    ) -> Array:
+        """Each tile is computed once, for all the vectors and for its mirror image."""
+        tiles = self._triangle(len(rows)) if symmetric else _grid(len(rows), len(columns))
+
+        def share(first: int) -> Array:
+            out = np.zeros((len(kernels), len(coef), len(columns)))
+            for top, side in tiles[first::_N_SHARES]:
+                A, B = self.data[rows[top]], self.data[columns[side]]
+                for some in _member_chunks(len(kernels), len(rows[top]) * len(columns[side])):
+                    values = self.kernel.stack(A, B, kernels[some])
+                    out[some, :, side] += coef[:, top] @ values
+                    if symmetric and top != side:
+                        out[some, :, top] += coef[:, side] @ values.transpose(0, 2, 1)
+            return out
+
+        work = len(rows) * len(columns) * len(kernels) / 4
+        first, *rest = self.resources.in_threads(share, range(_N_SHARES), work)
+        return np.ascontiguousarray(sum(rest, first).transpose(1, 0, 2))
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         def share(tile: tuple[slice, slice]) -> Array:
@@ -115,12 +143,7 @@ class KernelSource(Source):
             if columns is None:
                 out[side, top] = values.T
 
-        if columns is None:
-            tiles = self._triangle(len(rows))
-        else:
-            tiles = [
-                (i, j) for i in chunks(len(rows), _HEIGHT) for j in chunks(len(others), _WIDTH)
-            ]
+        tiles = self._triangle(len(rows)) if columns is None else _grid(len(rows), len(others))
         self.resources.in_threads(fill, tiles, out.size)
         return out
 

@@ -168,6 +168,8 @@ class StoredSource(Source):
         return self._stack[rows, rows].T[kernels]
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        if len(coef) > 2 and min(len(rows), len(columns)) > self.n_rows / 3:
+            return self._many_products(kernels, rows, coef, columns)
         few = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
         stack, width = self.stack, len(columns) if few else self.n_rows
 
@@ -186,6 +188,21 @@ class StoredSource(Source):
         out = sum(rest, first)
         out = out if few else out.take(columns, axis=1)
         return out.transpose(0, 2, 1).take(kernels, axis=1)
+
+    def _many_products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        """One matrix product with the whole stack."""
+        flat = self.stack.reshape(self.n_rows, -1)
+        dense = np.array([np.bincount(rows, vector, self.n_rows) for vector in coef])
+        out = np.empty((len(coef), len(kernels), self.n_rows))
+
+        def fill(part: slice) -> None:
+            values = dense @ flat[:, part.start * self.n_kernels : part.stop * self.n_kernels]
+            values = values.reshape(len(coef), -1, self.n_kernels)
+            out[:, :, part] = values.transpose(0, 2, 1)[:, kernels]
+
+        parts = chunks(self.n_rows, _STRIP / self.n_kernels)
+        self.resources.in_threads(fill, parts, flat.size * (8 + len(coef)) / 40)
+        return out if np.array_equal(columns, np.arange(self.n_rows)) else out.take(columns, axis=2)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         out = np.zeros(self.n_kernels)

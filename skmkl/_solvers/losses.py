@@ -21,12 +21,12 @@ def _power_constants(reach: float, power: float) -> tuple[float, float]:
 class _PiecewiseLinear(Problem):
     smooth = False
 
-    def loss(self, scores: Array) -> float:
-        return float(self.cost @ np.maximum(np.abs(self.excess(scores)) - self.epsilon, 0))
+    def row_losses(self, scores: Array) -> Array:
+        return self.cost * np.maximum(np.abs(self.excess(scores)) - self.epsilon, 0)
 
-    def dual_value(self, coef: Array) -> float:
-        value = self.target @ coef
-        return float(value - self.epsilon * np.abs(coef).sum() if self.epsilon else value)
+    def row_duals(self, coef: Array) -> Array:
+        value = self.target * coef
+        return value - self.epsilon * np.abs(coef) if self.epsilon else value
 
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
         pull = self.target - scores + ridge * centre
@@ -90,11 +90,11 @@ class SquaredHinge(Problem):
     def quadratic(self) -> Array:
         return 0.5 / self.cost
 
-    def loss(self, scores: Array) -> float:
-        return float(self.cost @ self.excess(scores) ** 2)
+    def row_losses(self, scores: Array) -> Array:
+        return self.cost * self.excess(scores) ** 2
 
-    def dual_value(self, coef: Array) -> float:
-        return float((self.target - self.quadratic * coef / 2) @ coef)
+    def row_duals(self, coef: Array) -> Array:
+        return (self.target - self.quadratic * coef / 2) * coef
 
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
         coef = 2 * self.cost * self.excess(scores)
@@ -108,9 +108,24 @@ class SquaredHinge(Problem):
 class SquaredError(SquaredHinge):
     """residual^2, on both sides of the target."""
 
+    dense = constant_curvature = True
+
     @cached_property
     def sign(self) -> Array:
         return np.zeros(len(self.rows))
+
+    def excess(self, scores: Array) -> Array:
+        return self.target - scores
+
+    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+        rates = 2 * self.cost
+        return rates * self.excess(scores), rates
+
+    def best_intercept(self, scores: Array) -> float:
+        return float(self.cost @ self.excess(scores) / self.cost.sum()) * self.fit_intercept
+
+    def feasible(self, coef: Array) -> Array:
+        return coef - self.cost * (coef.sum() / self.cost.sum()) if self.fit_intercept else coef
 
 
 class PowerHinge(Problem):
@@ -127,13 +142,13 @@ class PowerHinge(Problem):
     def curvature(self, coef: Array) -> Array:
         return super().curvature(np.maximum(np.abs(coef), 1e-12 * self.cost))
 
-    def loss(self, scores: Array) -> float:
-        return float(self.cost @ np.abs(self.excess(scores)) ** self.parameter)
+    def row_losses(self, scores: Array) -> Array:
+        return self.cost * np.abs(self.excess(scores)) ** self.parameter
 
-    def dual_value(self, coef: Array) -> float:
+    def row_duals(self, coef: Array) -> Array:
         power, size = self.parameter, np.abs(coef)
         excess = (size / (power * self.cost)) ** (1 / (power - 1))  # the one that gives this a
-        return float(self.target @ coef - (1 - 1 / power) * size @ excess)
+        return self.target * coef - (1 - 1 / power) * size * excess
 
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
         power, excess = self.parameter, np.abs(self.excess(scores))
@@ -148,6 +163,7 @@ class PowerHinge(Problem):
 class Logistic(Problem):
     """log(1 + exp(-margin)). Its conjugate is an entropy, infinitely steep at the bounds."""
 
+    dense = True
     kind = ENTROPY
     at_zero = math.log(2)
 
@@ -164,12 +180,17 @@ class Logistic(Problem):
         masses = np.bincount(self.sign > 0, self.cost)
         return self.sign * self.cost * 0.05 * masses.min() / masses[(self.sign > 0).astype(int)]
 
-    def loss(self, scores: Array) -> float:
-        return float(self.cost @ np.logaddexp(0, -self.sign * scores))
+    def curvature(self, coef: Array) -> Array:
+        size = np.abs(coef)
+        return self.cost / (size * (self.cost - size))
 
-    def dual_value(self, coef: Array) -> float:
+    def row_losses(self, scores: Array) -> Array:
+        margins = self.sign * scores
+        return self.cost * (np.log1p(np.exp(-np.abs(margins))) - np.minimum(margins, 0))
+
+    def row_duals(self, coef: Array) -> Array:
         share = np.abs(coef) / self.cost
-        return float(self.cost @ (entr(share) + entr(1 - share)))
+        return self.cost * (entr(share) + entr(1 - share))
 
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
         share = expit(-self.sign * scores)

@@ -1,15 +1,13 @@
 """Newton's method on the kernel weights, around warm-started kernel machines."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from .._gram import Gram
 from .._utils.arrays import Array
 from .certificate import certify, total_norms
-from .machines import machine_for
+from .machines import Machines, machine_for
 from .problem import Problem
 from .records import Accuracy, Iterate, Settings, Solution
 from .weight_sets import Fixed, WeightSet
@@ -25,10 +23,10 @@ class Descent:
     def __init__(
         self, gram: Gram, problems: list[Problem], weight_set: WeightSet, tol: float
     ) -> None:
-        machine = machine_for(gram)
-        self.machines: list[Any] = [machine(gram, problem) for problem in problems]
+        self.machines = Machines(gram, problems)
         self.gram, self.problems, self.weight_set, self.tol = gram, problems, weight_set, tol
-        self.plain = weight_set.fixed and not machine.needs_smoothing  # one ordinary solve will do
+        # Whether one ordinary solve will do.
+        self.plain = weight_set.fixed and not machine_for(gram).needs_smoothing
         self.damping = 1.0  # multiplies the proximal terms
         self.marquardt = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
         self.tightening = 1.0  # divides the machines' tolerances
@@ -36,29 +34,20 @@ class Descent:
         self.recentred, self.stuck = True, False  # what the last step did
         self.importances = np.array([problem.importance for problem in problems])
 
-    def _each(self, function: Callable[[int], Any]) -> list:
-        work = sum(len(problem.rows) ** 2 for problem in self.problems) * self.gram.n_kernels
-        return self.gram.resources.in_threads(function, range(len(self.problems)), work)
-
     def start(self, weights: Array, warm: Solution | None) -> list[Iterate]:
-        def one(k: int) -> Iterate:
-            if warm is None:
-                return self.machines[k].start(weights, None, 1.0)
-            growth = self.problems[k].cost[0] / warm.problems[k].cost[0]
-            return self.machines[k].start(weights, warm.iterates[k], growth)
-
-        return self._each(one)
+        count = len(self.problems)
+        if warm is None:
+            return self.machines.start(weights, [None] * count, [1.0] * count)
+        pairs = zip(self.problems, warm.problems, strict=True)
+        growths = [problem.cost[0] / earlier.cost[0] for problem, earlier in pairs]
+        return self.machines.start(weights, warm.iterates, growths)
 
     def centre_on(self, iterates: list[Iterate], weights: Array, gap: float) -> None:
         """Set the proximal terms for the next solves. They and the accuracy follow the gap."""
-        self.centres, self.gap = (
-            [iterate.coef for iterate in iterates],
-            min(max(gap, self.tol), 1.0),
-        )
-        self.ridges = [
-            0.0 if self.plain else self.damping * machine.ridge(iterate, weights, gap)
-            for machine, iterate in zip(self.machines, iterates, strict=True)
-        ]
+        self.centres = [iterate.coef for iterate in iterates]
+        self.gap, self.ridges = min(max(gap, self.tol), 1.0), [0.0] * len(iterates)
+        if not self.plain:
+            self.ridges = [self.damping * r for r in self.machines.ridges(iterates, weights, gap)]
 
     @property
     def accuracy(self) -> Accuracy:
@@ -66,14 +55,11 @@ class Descent:
             return Accuracy(
                 self.tol / (2 * self.tightening), self.tol / self.tightening, strict=True
             )
-        return Accuracy(self.gap / (10 * self.tightening), self.gap / (50 * self.tightening))
+        gap = self.gap / self.tightening
+        return Accuracy(gap / 10, gap / 50, sparse=self.weight_set.sparse)
 
     def solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
-        def one(k: int) -> Iterate:
-            proximal = self.centres[k], self.ridges[k]
-            return self.machines[k].solve(weights, iterates[k], *proximal, self.accuracy)
-
-        return self._each(one)
+        return self.machines.solve(weights, iterates, self.centres, self.ridges, self.accuracy)
 
     def step(
         self, weights: Array, iterates: list[Iterate], ceiling: float | None, cold: bool
@@ -85,11 +71,7 @@ class Descent:
         """
 
         def curvature(kernels: Array) -> Array:
-            def one(k: int) -> Array:
-                root = self.machines[k].curvature(iterates[k], weights, self.ridges[k], kernels)
-                return np.sqrt(self.importances[k]) * root
-
-            root = np.vstack(self._each(one))
+            root = self.machines.curvature(iterates, weights, self.ridges, kernels)
             if self.marquardt > 1e-4 and self.weight_set.sparse:
                 return np.vstack([root, np.diag(np.sqrt(self.marquardt * (root**2).sum(axis=0)))])
             return root

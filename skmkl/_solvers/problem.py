@@ -37,16 +37,24 @@ class Problem(ABC):
     importance: float = 1.0
 
     smooth: ClassVar[bool] = True
+    dense: ClassVar[bool] = False  # whether every row is a support vector
+    constant_curvature: ClassVar[bool] = False
     kind: ClassVar[int] = LINEAR  # the part of g that is neither linear nor quadratic, for SMO
     at_zero: ClassVar[float] = 1.0  # the loss at a margin of 0
 
     @abstractmethod
-    def loss(self, scores: Array) -> float:
-        """The sum of the rows' losses."""
+    def row_losses(self, scores: Array) -> Array:
+        """Each row's loss, times its cost."""
 
     @abstractmethod
+    def row_duals(self, coef: Array) -> Array:
+        """Each g_i(a_i)."""
+
+    def loss(self, scores: Array) -> float:
+        return float(self.row_losses(scores).sum())
+
     def dual_value(self, coef: Array) -> float:
-        """The sum of g_i(a_i)."""
+        return float(self.row_duals(coef).sum())
 
     @abstractmethod
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:

@@ -28,6 +28,7 @@ class Accuracy:
     share: float  # its own duality gap, relative to its value
     slope: float  # the violation of the optimality conditions, in units of the scores
     strict: bool = False  # whether `slope` must hold on every row, or only in SMO's block
+    sparse: bool = False  # whether the weights are: the gap is then of first order in `slope`
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,14 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from .._gram import Gram
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, distinct_rows, spread
 from .block import factor
 from .problem import Problem
+from .systems import nystrom_features
 
 MAX_EXACT_FREE = 1500
 _MAX_SENSITIVITY = 10.0
+_NEIGHBOURS, _MAX_RANK = 400, 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +94,72 @@ def exact_spans(
             )
             spans[some] -= np.einsum("ij,ij->j", sides, sides) - border * (1 - ones @ sides) ** 2
     return spans, bool(exact)
+
+
+def _inverse_factor(matrix: Array, diagonal: Array) -> Array:
+    """L^-1 for the Cholesky factor L of matrix + diag(diagonal), in the matrix's precision."""
+    if matrix.dtype == np.float32:
+        shifted = matrix.copy()
+        shifted.flat[:: len(matrix) + 1] += diagonal
+        lower, failed = lapack.spotrf(shifted.T, lower=True, overwrite_a=True)
+        if not failed:
+            return lapack.strtri(lower, lower=True, overwrite_c=True)[0]
+    lower = factor(np.asarray(matrix, np.float64), diagonal)
+    return lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
+
+
+def _woodbury(solved: Array, sides: Array) -> Array:
+    """What the diagonal of A^-1 loses when A gains sides' sides. `solved` is sides @ A^-1."""
+    values, vectors = np.linalg.eigh(solved @ sides.T)
+    return 1 / (1 + np.maximum(values, 0)) @ (vectors.T @ solved) ** 2
+
+
+def smooth_spans(
+    gram: Gram, weights: Array, curvatures: Array, responses: list[Array], fit_intercept: bool
+) -> tuple[Array, bool]:
+    """S_i = 1 / [(K + D)^-1]_ii - D_i for problems whose rows are the same, and all free.
+
+    `curvatures` holds each problem's D. Beyond `MAX_EXACT_FREE` rows, K is its Nystrom
+    approximation plus the residual within each neighbourhood.
+    """
+    size, everyone = gram.n_rows, np.arange(gram.n_rows)
+    limit = int(np.clip(np.sqrt(gram.resources.capacity / 4), 128, MAX_EXACT_FREE))
+    exact, parts, features = size <= limit, [everyone], np.zeros((0, size))
+    if not exact:
+        features = nystrom_features(gram, weights, int(min(5 * np.sqrt(size), _MAX_RANK)))
+        kernel = EffectiveKernel(gram, weights, np.zeros((0, size)))
+        parts = list(_neighbourhoods(kernel, everyone, np.ones(size, bool), _NEIGHBOURS))
+    first, which = distinct_rows(curvatures)
+
+    def residual(rows: Array) -> Array:
+        block = gram.combine(weights, rows)
+        if not exact:
+            block -= features[:, rows].T @ features[:, rows]
+        small = block.diagonal().max() * np.sqrt(len(rows)) < 1e4 * curvatures.min()
+        in_range = curvatures.min() > 1e-15 and curvatures.max() < 1e30
+        return block.astype(np.float32) if small and in_range and size > _NEIGHBOURS else block
+
+    blocks = gram.resources.in_threads(residual, parts, size * len(parts[0]))
+    pivots = np.empty(curvatures.shape)
+
+    def invert(system: int) -> None:
+        members, ones = np.flatnonzero(which == system), np.ones((int(fit_intercept), size))
+        sides = np.vstack([features, ones, *(responses[k] for k in members)])
+        solved, diagonal = np.empty_like(sides), np.empty(size)
+        for rows, block in zip(parts, blocks, strict=True):
+            inverse = _inverse_factor(block, curvatures[first[system], rows])
+            diagonal[rows] = np.einsum("ij,ij->j", inverse, inverse)
+            solved[:, rows] = sides[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
+        if shared := len(features) + len(ones):
+            # Woodbury's identity. The intercept is a feature whose coefficient costs nothing.
+            prior = np.r_[np.ones(len(features)), np.zeros(len(ones))]
+            lower = factor(solved[:shared] @ sides[:shared].T, prior)
+            whitened = lapack.dtrtri(lower, lower=True)[0] @ solved[:shared]
+            diagonal -= np.einsum("ij,ij->j", whitened, whitened)
+            solved[shared:] -= (sides[shared:] @ whitened.T) @ whitened
+        for k in members:
+            own = slice(shared, shared := shared + len(responses[k]))
+            pivots[k] = diagonal - _woodbury(solved[own], sides[own])
+
+    gram.resources.in_threads(invert, range(len(first)), len(first) * size * len(parts[0]) * 4)
+    return 1 / np.maximum(pivots, 1e-150) - curvatures, exact

@@ -42,3 +42,15 @@ def conjugate(p: float) -> float:
     if p == 1:
         return np.inf
     return 1.0 if p == np.inf else p / (p - 1)
+
+
+def inner(left: Array, right: Array) -> Array:
+    """The dot products along the last axis."""
+    return np.einsum("...i,...i->...", left, right)
+
+
+def distinct_rows(matrix: Array) -> tuple[Array, Array]:
+    """The position of each distinct row's first copy, and which of those each row is."""
+    labels: dict[bytes, int] = {}
+    which = np.array([labels.setdefault(row.tobytes(), len(labels)) for row in matrix])
+    return np.unique(which, return_index=True)[1], which

@@ -1,21 +1,27 @@
 """Memory and threads."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from joblib import cpu_count, effective_n_jobs
+from sklearn import config_context, get_config
 from sklearn.utils.parallel import Parallel, delayed
 
 from .parameters import check_number
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# Starting a pool takes about 10 ms, the time of this many kernel values.
-_WORTH_THREADS = 2e7
+# Starting a thread takes a small part of the time of this many kernel values.
+_WORTH_THREADS = 5e5
+_in_worker = ContextVar("in_worker", default=False)
+_cpu_count = cache(cpu_count)
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -43,6 +49,32 @@ def require_memory(n_bytes: float, purpose: str, remedy: str) -> None:
         )
 
 
+def _map_in_threads(function: Callable[[Any], Any], items: Sequence, n_threads: int) -> list:
+    """The caller works too. joblib's pools wait 10 ms, longer than many of these maps take."""
+    results: list = [None] * len(items)
+    pending, config = deque(enumerate(items)), get_config()
+
+    def work() -> None:
+        _in_worker.set(True)
+        try:
+            with config_context(**config):
+                while True:
+                    try:
+                        position, item = pending.popleft()
+                    except IndexError:
+                        return
+                    results[position] = function(item)
+        finally:
+            pending.clear()  # after an error, or Ctrl-C, the others stop too
+
+    with ThreadPoolExecutor(n_threads - 1) as pool:
+        helpers = [pool.submit(copy_context().run, work) for _ in range(n_threads - 1)]
+        copy_context().run(work)
+        for helper in helpers:
+            helper.result()
+    return results
+
+
 @dataclass(frozen=True)
 class Resources:
     """What a fit may use: megabytes of kernel values, and workers."""
@@ -63,11 +95,12 @@ class Resources:
 
     def in_threads(self, function: Callable[[Any], Any], items: Sequence, work: float) -> list:
         """Map over items that share memory; `work` counts the kernel values touched."""
-        if work < _WORTH_THREADS or len(items) < 2:
+        if work < _WORTH_THREADS or len(items) < 2 or _in_worker.get():
             return [function(item) for item in items]
-        n_threads = min(effective_n_jobs(self.n_jobs), cpu_count())
-        parallel = Parallel(n_threads, require="sharedmem")
-        return parallel(delayed(function)(item) for item in items)
+        n_threads = min(effective_n_jobs(self.n_jobs), _cpu_count(), len(items))
+        if n_threads == 1:
+            return [function(item) for item in items]
+        return _map_in_threads(function, items, n_threads)
 
     def on_backend(self, function: Callable[..., Any], calls: Sequence[tuple]) -> list:
         """Run independent calls on joblib's active backend, which may be a cluster."""
