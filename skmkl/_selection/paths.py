@@ -77,4 +77,4 @@ def fit_at_best_C(
     """The fit on all the rows, at the C of the rough fit that `choose` picks on some of them."""
     part = search_sample(params, task, sample)
     best = choose(rough(params), task, part)
-    return fit(params, best.task, sample, start=best if part is sample else None)
+    return fit(params, best.task, sample, start=best if part.rows is sample.rows else None)

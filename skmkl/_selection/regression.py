@@ -21,6 +21,7 @@ from .targets import Bulk, bulk_of
 _FIRST_STRENGTH, _STEP, _N_STRENGTHS = 1 / 3, 3.0, 10
 _N_ALWAYS_TRIED = 4
 _EPSILON_SHARE = 0.1  # of the targets' spread
+_DOMINANT = 30.0  # in reaches of the bulk
 _FARTHEST = 1e4  # in reaches of the bulk: no fit on the path comes near, and rounding is harmless
 
 
@@ -43,14 +44,13 @@ def fit_regressor(params: Params, task: Regression, rows: Rows) -> SearchResult:
 def _warnings(task: Regression, bulk: Bulk) -> tuple[Warning, ...]:
     if task.loss == "squared_error":
         message = (
-            f"{bulk.n_wild} of the targets are over ten times as far from the median as any other, "
-            'and will dominate the squared error. Check them, or use loss="epsilon_insensitive".'
+            f"{bulk.n_wild} of the targets lie far beyond the others, up to {bulk.farthest:.3g} "
+            f"from their mean where the spread is {bulk.spread:.3g}, and will dominate the squared "
+            'error. Check them, or use loss="epsilon_insensitive".'
         )
-        return (UserWarning(message),) if bulk.n_wild else ()
-    deliberate = task.epsilon == "auto" or (
-        task.C is not None and task.epsilon != Regression.epsilon
-    )
-    if deliberate or not 0 < bulk.spread < float(task.epsilon):
+        return (UserWarning(message),) if bulk.farthest > _DOMINANT * bulk.reach else ()
+    tuned = task.C is not None and task.epsilon != Regression.epsilon
+    if tuned or task.epsilon == "auto" or not 0 < bulk.spread < float(task.epsilon):
         return ()
     message = (
         f"epsilon={task.epsilon:g} is above the targets' standard deviation, {bulk.spread:.3g}, so "
@@ -62,7 +62,8 @@ def _warnings(task: Regression, bulk: Bulk) -> tuple[Warning, ...]:
 def _best_on_path(params: Params, task: Regression, sample: Sample) -> Fit:
     """A rough fit at the best of some C that follow the units of the targets and weights."""
     (problem,) = task.at(1.0).problems(sample.y, sample.weights)
-    bulk, count, error = bulk_of(problem.target), _N_STRENGTHS, leave_one_out_rmse
+    bulk = bulk_of(problem.target, np.ones(len(problem.rows)))
+    count, error = _N_STRENGTHS, leave_one_out_rmse
     unit = 1.0 if problem.smooth else bulk.spread or 1.0
     if bulk.n_wild and not problem.smooth:
         # The path is longer, and goes on if it finds that those targets can be predicted.

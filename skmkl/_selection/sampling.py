@@ -1,5 +1,6 @@
 """The rows that a search looks at, so that only its last fit pays for all of them."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,9 @@ SEARCH_ROWS = 2048
 # A search on slightly fewer rows would save less than the last fit loses in its warm start.
 _LEAST_SAVING = 1.5
 _LEAST_OF_A_CLASS = 10
+# Megabytes for a solver to hold all the rows of a search. With fewer it would take other steps,
+# stop elsewhere within its tolerance, and break a near tie between candidates the other way.
+_LEAST_CACHE = 64
 
 
 def search_rows(task: Task, sample: Sample) -> Array | None:
@@ -33,12 +37,19 @@ def search_rows(task: Task, sample: Sample) -> Array | None:
 
 
 def search_sample(params: Params, task: Task, sample: Sample) -> Sample:
-    """The sample of the `search_rows`, whose Gram has no others; or else the sample itself."""
+    """The sample of the `search_rows`, whose Gram has no others; or else of all the rows."""
     kept = search_rows(task, sample)
-    if kept is None:
+    if kept is not None:
+        given = np.flatnonzero(np.isin(sample.inverse, kept))
+        sample = _without_idle_rows(subsample(params, task, sample, given))
+    gram = sample.gram
+    if gram.resources.cache_size < _LEAST_CACHE:
+        gram = replace(gram, source=copy.copy(gram.source))
+        gram.source.resources = replace(gram.resources, cache_size=_LEAST_CACHE)
+    gram = gram.for_repeated_use()
+    if gram is sample.gram:
         return sample
-    given = np.flatnonzero(np.isin(sample.inverse, kept))
-    return _without_idle_rows(subsample(params, task, sample, given))
+    return replace(sample, training=replace(sample.training, gram=gram))
 
 
 def _without_idle_rows(sample: Sample) -> Sample:
@@ -48,7 +59,7 @@ def _without_idle_rows(sample: Sample) -> Sample:
     positions[live] = np.arange(len(live))
     training = replace(
         training,
-        gram=training.gram.take(live).for_repeated_use(),
+        gram=training.gram.take(live),
         first=training.first[live],
         inverse=positions[training.inverse],
     )

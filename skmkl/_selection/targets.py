@@ -5,29 +5,24 @@ from typing import NamedTuple
 import numpy as np
 
 from .._utils.arrays import Array
-
-_WILD_SHARE, _WILD_GAP = 0.05, 10.0
+from ..kernels._table.targets import without_wild_values
 
 
 class Bulk(NamedTuple):
-    """The targets within `reach` of `centre`. `spread` is their standard deviation."""
+    """The targets that are not wild lie within `reach` of their mean, `centre`."""
 
     centre: float
     reach: float
-    spread: float
+    spread: float  # their standard deviation
     n_wild: int
+    farthest: float  # the distance of any target from the centre
 
 
-def bulk_of(targets: Array, weights: Array | None = None) -> Bulk:
-    """All the targets but the wild: the few that are ten times as far out as any of the others.
-
-    A heavy tail has no such gap, and stays.
-    """
-    centre = float(np.median(targets))
+def bulk_of(targets: Array, weights: Array) -> Bulk:
+    """If all the other targets are equal, the rare ones are what is to be learned, and not wild."""
+    tame = without_wild_values(targets, weights) == targets
+    tame |= np.ptp(targets[tame]) == 0
+    centre = float(np.average(targets[tame], weights=weights[tame]))
     distances = np.abs(targets - centre)
-    outer = np.sort(distances)[-1 - int(np.ceil(_WILD_SHARE * len(targets))) :]
-    gaps = np.flatnonzero((outer[:-1] > 0) & (outer[1:] > _WILD_GAP * outer[:-1]))
-    reach = float(outer[gaps[0] if len(gaps) else -1])
-    tame = distances <= reach
-    variance = np.cov(targets[tame], aweights=None if weights is None else weights[tame], ddof=0)
-    return Bulk(centre, reach, float(np.sqrt(variance)), int(np.count_nonzero(~tame)))
+    spread = float(np.sqrt(np.average(distances[tame] ** 2, weights=weights[tame])))
+    return Bulk(centre, distances[tame].max(), spread, int((~tame).sum()), distances.max())
