@@ -123,8 +123,7 @@ def smooth_spans(
     approximation plus the residual within each neighbourhood.
     """
     size, everyone = gram.n_rows, np.arange(gram.n_rows)
-    limit = int(np.clip(np.sqrt(gram.resources.capacity / 4), 128, MAX_EXACT_FREE))
-    exact, parts, features = size <= limit, [everyone], np.zeros((0, size))
+    exact, parts, features = size <= MAX_EXACT_FREE, [everyone], np.zeros((0, size))
     if not exact:
         features = nystrom_features(gram, weights, int(min(5 * np.sqrt(size), _MAX_RANK)))
         kernel = EffectiveKernel(gram, weights, np.zeros((0, size)))
