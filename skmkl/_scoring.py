@@ -4,30 +4,51 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import BaseCrossValidator
+from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import zero_one_loss
+from sklearn.model_selection import BaseCrossValidator, PredefinedSplit, cross_val_predict
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from ._certified import CertifiedClassifier
 from ._data.tables import n_rows
+from ._estimators.classifier import KernelClassifier
+from ._fit.folds import deal_folds
 from ._guarantees.families import GUARANTEES
 from ._persistence import stored
+from ._unwrap import Found, find_models
 from ._utils.arrays import Array
 from ._utils.parameters import check_number, check_option
 from .bounds import holdout_bound
+from .kernels._labels import may_cross_fit
 
 _CRITERIA = ("span", "generalization", *GUARANTEES, "holdout")
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
 
 
-def _final_step(estimator: Any, X: Any = None) -> tuple[Any, Any]:
-    """The estimator at the end of any pipelines, and X as it reaches it."""
-    while isinstance(estimator, Pipeline):
-        if X is not None and len(estimator) > 1:
-            X = estimator[:-1].transform(X)
-        estimator = estimator[-1]
-    return estimator, X
+def _is_classifier(estimator: Any) -> bool:
+    return isinstance(estimator, KernelClassifier | CertifiedClassifier)
+
+
+def _is_training_set(found: Found, X: Any, y: Any) -> bool:
+    model, rows = found.model, found.transform(X)
+    if model.was_trained_on(rows, y):
+        return True
+    return any(map(may_cross_fit, found.steps)) and model._has_training_labels(rows, y)
+
+
+def _error_by_refits(estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:
+    """The error of the whole estimator, on folds of these rows."""
+    while isinstance(estimator, FrozenEstimator):  # which clone would leave fitted
+        estimator = estimator.estimator
+    codes = np.unique(np.ravel(y), return_inverse=True)[1]
+    folds = PredefinedSplit(deal_folds(codes, seed=0))
+    return _error(y, cross_val_predict(estimator, X, y, cv=folds), sample_weight)
+
+
+def _error(y: Any, predictions: Any, sample_weight: Any) -> float:
+    return float(zero_one_loss(y, predictions, sample_weight=sample_weight))
 
 
 @stored("bound_scorer")
@@ -36,12 +57,17 @@ class BoundScorer:
 
     The score is minus that figure, unclipped, so greater is better. All criteria but "holdout"
     read the fit and ignore the rows given: any `cv` works, and :class:`FullSampleSplit` is
-    cheapest.
+    cheapest. But after a Pipeline step that may have learned from the labels, "span" is the error
+    on the rows given: of refits on folds if they are the training rows. After a step that is
+    known to, the guarantees from the training rows get the worst score.
+
+    Of a :class:`CertifiedClassifier`, "span" reads the held-out error, and "generalization" and
+    "holdout" read its guarantee.
 
     Parameters
     ----------
     criterion : str, default="span"
-        "span" estimates the leave-one-out error, and selects about as well as cross-validation.
+        "span" estimates the error on new rows, and selects about as well as cross-validation.
         "generalization" (the estimator's own `bound`), "chaos" and "pac_bayes" are guarantees
         from the training rows; they favour too small a C. "holdout" is the guarantee from the
         rows given, which must not be training rows; it ignores sample weights.
@@ -50,7 +76,7 @@ class BoundScorer:
     n_candidates : int, default=1
         The number of candidates in the search. It divides `delta`, so that the winner's bound is
         still true. Candidates that differ only in C, and share an integer `random_state`, count
-        as one, except for "holdout". Unused by "span".
+        as one, except for "holdout" and wrapped models. Unused by "span".
 
     Notes
     -----
@@ -94,43 +120,63 @@ class BoundScorer:
     def __call__(
         self, estimator: Any, X: Any = None, y: Any = None, sample_weight: Any = None
     ) -> float:
-        """Score a fitted classifier, or a Pipeline that ends in one."""
-        if self.criterion == "holdout":
-            return -self._holdout(*_final_step(estimator, X), y)
-        model, _ = _final_step(estimator)
-        if not hasattr(model, "bounds_"):
-            if hasattr(model, "was_trained_on") and model.bound is not None:
-                raise NotFittedError(
-                    f"{self!r} needs a fitted {type(model).__name__}. Call fit first."
-                )
-            raise ValueError(
-                f"{type(model).__name__} has no bound for {self!r} to read. Use a skmkl classifier "
-                "whose `bound` is not None, or a Pipeline that ends in one."
-            )
-        report = model.bounds_
+        """Score a fitted classifier, or a Pipeline, search or wrapper that holds one."""
+        found = self._find(estimator)
         if self.criterion == "span":
-            return -report.span
-        report = report.at(self.delta, self.n_candidates)
-        own = self.criterion == "generalization"
-        return -float(np.fmin(report.unclipped if own else report.value(self.criterion), _WORST))
+            return -self._estimate(estimator, found, X, y, sample_weight)
+        n_candidates = self.n_candidates * found.n_candidates
+        if self.criterion == "holdout" and isinstance(found.model, KernelClassifier):
+            return -self._holdout(found, X, y)
+        if found.label_use.unpaid:
+            return -_WORST
+        report = found.model.bounds_.at(self.delta, n_candidates)
+        bound = report.value(self.criterion) if self.criterion in GUARANTEES else report.unclipped
+        return -float(np.fmin(bound, _WORST))
 
-    def _holdout(self, model: Any, X: Any, y: Any) -> float:
-        if not hasattr(model, "was_trained_on"):
+    def _find(self, estimator: Any) -> Found:
+        """The classifier to read. A wrapper has none of the bounds from the training rows."""
+        if self.criterion in GUARANTEES:
+            models = find_models(estimator, lambda model: isinstance(model, KernelClassifier))
+        else:
+            models = find_models(estimator, _is_classifier)
+        name = type(estimator[-1] if isinstance(estimator, Pipeline) else estimator).__name__
+        if models and not models[0].is_recalibrated:
+            model = models[0].model
+            name = type(model).__name__
+            has_report = isinstance(model, CertifiedClassifier) or getattr(model, "bound", None)
+            if has_report or not self.reads_bounds:
+                check_is_fitted(model, msg=f"{self!r} needs a fitted {name}. Call fit first.")
+                return models[0]
+        raise ValueError(
+            f"{name} has no bound for {self!r} to read. Use a skmkl classifier whose `bound` is "
+            "not None, or a Pipeline that ends in one. For any other model, use "
+            "CertifiedClassifier, or skmkl.bounds.holdout_bound on its predictions."
+        )
+
+    def _estimate(self, estimator: Any, found: Found, X: Any, y: Any, sample_weight: Any) -> float:
+        model, use = found.model, found.label_use
+        is_certified = isinstance(model, CertifiedClassifier)
+        if not use.is_possible:
+            return model.bounds_.holdout_error if is_certified else model.bounds_.span
+        if X is None or y is None:
             raise ValueError(
-                f"{type(model).__name__} has no bound for {self!r}: it cannot tell held-out "
-                "rows from its own. Use a skmkl classifier, or skmkl.bounds.holdout_bound on "
-                "the predictions."
+                f"{' and '.join(use.unpaid + use.undeclared)} saw the labels before the classifier "
+                f"did, so {self!r} must refit the Pipeline. Give it the rows: scorer(model, X, y)."
             )
-        check_is_fitted(model)
+        if is_certified or _is_training_set(found, X, y):
+            return _error_by_refits(estimator, X, y, sample_weight)
+        return _error(y, estimator.predict(X), sample_weight)
+
+    def _holdout(self, found: Found, X: Any, y: Any) -> float:
         if X is None or y is None:
             raise ValueError(f"{self!r} needs held-out rows and their labels: scorer(model, X, y).")
-        predictions = model.predict(X)
-        if model.was_trained_on(X, y):
+        predictions = found.model.predict(found.transform(X))
+        if _is_training_set(found, X, y):
             raise ValueError(
                 f"{self!r} was given training rows, on which the held-out bound is false. Use a cv "
                 'that holds rows out, or criterion="generalization".'
             )
-        delta = model.delta if self.delta is None else self.delta
+        delta = getattr(found.model, "delta", 0.05) if self.delta is None else self.delta
         return holdout_bound(y, predictions, delta=delta, n_candidates=self.n_candidates)
 
 

@@ -22,6 +22,7 @@ LAYERS = [
     ["_guarantees"],
     ["_selection"],
     ["_estimators", "_certified"],
+    ["_unwrap"],
     ["_scoring", "inspection"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}

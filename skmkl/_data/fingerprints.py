@@ -1,5 +1,6 @@
 """A small sketch of the labelled training rows, by which held-out rows are told from them."""
 
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ def _identifying(X: Any) -> Any:
     return X[:, spread(X.shape[1], 8)[:, None], spread(X.shape[2], 4)].reshape(len(X), -1)
 
 
-def _resolution(X: Any) -> float:
+def resolution(X: Any) -> float:
     """A step far below the differences between rows, and far above rounding errors.
 
     The same row need not come back bit for bit: `transform` rounds unlike `fit_transform`.
@@ -54,6 +55,10 @@ def _keys(X: Any, codes: Array, step: float) -> Array:
     return scramble(keys + codes.astype(np.uint64))
 
 
+def _checksum(codes: Array) -> int:
+    return zlib.crc32(codes.astype("<i8").tobytes())
+
+
 def _all_among(size: int, total: int, copies: Array) -> Array:
     """The chance that given rows all fall in a random part of `size` out of `total`."""
     rest = np.maximum(size - copies, 0)
@@ -70,15 +75,20 @@ class RowSketch:
     counts: Array
     checksum: int
     step: float
+    label_checksum: int | None = None
 
     @classmethod
     def of(cls, X: Any, codes: Array) -> "RowSketch":
         X = _identifying(X)
-        step = _resolution(X)
+        step = resolution(X)
         keys = _keys(X, codes, step)
         distinct, counts = np.unique(keys, return_counts=True)
         counts = counts[:_SKETCH_SIZE].astype(np.min_scalar_type(counts.max()))
-        return cls(distinct[:_SKETCH_SIZE].copy(), counts, int(keys.sum()), step)
+        return cls(distinct[:_SKETCH_SIZE].copy(), counts, int(keys.sum()), step, _checksum(codes))
+
+    def has_labels(self, codes: Array) -> bool:
+        """Whether these are the rows' labels, in their order."""
+        return _checksum(codes) == self.label_checksum
 
     def overlaps(self, X: Any, codes: Array) -> bool:
         """Whether these are the rows, or hold far more of them than chance would give.

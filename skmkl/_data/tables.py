@@ -126,6 +126,19 @@ def take_rows(X: Any, rows: Array) -> Any:
     return DaskBlocks(X).take(rows) if is_distributed(X) else X[rows]
 
 
+def replace_rows(X: Any, rows: Array, others: Any) -> Any:
+    """A copy of X, with the rows of `others` at some positions."""
+    if is_frame(X):
+        both = nw.concat([as_frame(X), as_frame(others)]).to_native()
+    elif sparse.issparse(X):
+        both = sparse.vstack([X, others], format="csr")
+    else:
+        both = [*X, *others] if isinstance(X, list) else np.concatenate([X, others])
+    order = np.arange(n_rows(X))
+    order[rows] = n_rows(X) + np.arange(len(rows))
+    return take_rows(both, order)
+
+
 def take_columns(X: Any, columns: Columns) -> Any:
     return select_each(X, [columns])[0]
 

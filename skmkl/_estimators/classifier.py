@@ -118,11 +118,18 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
             A few shared rows may go unnoticed.
         """
         X = self._read(X)
-        sketch = self._model.row_sketch
-        assert sketch is not None
+        assert self._model.row_sketch is not None
+        return self._model.row_sketch.overlaps(X, self._codes(X, y))
+
+    def _has_training_labels(self, X: Any, y: Any) -> bool:
+        """For rows whose features may differ from those in the fit, as after cross-fitting."""
+        assert self._model.row_sketch is not None
+        return self._model.row_sketch.has_labels(self._codes(X, y))
+
+    def _codes(self, X: Any, y: Any) -> Array:
         positions = {label: k for k, label in enumerate(self.classes_.tolist())}
         labels = target_vector(type(self).__name__, y, X, dtype=None).tolist()
-        return sketch.overlaps(X, np.array([positions.get(label, -1) for label in labels]))
+        return np.array([positions.get(label, -1) for label in labels])
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:

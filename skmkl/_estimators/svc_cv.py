@@ -1,6 +1,7 @@
 """The multiple kernel classifier, with C and p chosen along a warm-started path."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -39,14 +40,24 @@ def _score(scorer: Callable, model: Any, X: Any, y: Array, weights: Array | None
         ) from error
 
 
+def _shared_groups(groups: Any, count: int) -> Array | None:
+    """Each row's group as a number, unless every row is alone."""
+    if groups is None:
+        return None
+    if np.size(groups) != count:
+        raise ValueError(f"groups has {np.size(groups)} items; wanted {count}, one for each row.")
+    distinct, codes = np.unique(np.ravel(groups), return_inverse=True)
+    return codes if len(distinct) < count else None
+
+
 @stored("svc_cv")
 @documented
 class MultiKernelSVCCV(KernelClassifier):
     """:class:`MultiKernelSVC` with `C` and `p` chosen by folds, or by the span estimate.
 
     The Grams are computed once for all the folds, so data-dependent widths, which use no labels,
-    come from all the rows. Kernels that fit a transformer or impute a view are fitted anew in
-    each fold.
+    come from all the rows. Kernels that fit a transformer, impute a view or may learn from the
+    labels are fitted anew in each fold.
 
     Parameters
     ----------
@@ -57,7 +68,7 @@ class MultiKernelSVCCV(KernelClassifier):
         The values of p. The guarantee divides `delta` by their number.
     cv : int, splitter, iterable of splits or "span", default=5
         An integer is that many stratified folds, or fewer if no class has so many rows. "span"
-        uses no folds: each candidate is fitted once, and scores 1 minus its span estimate.
+        scores each candidate by 1 minus its `bounds_.span`, which for most kernels needs no folds.
     scoring : str or callable, default=None
         Any scikit-learn scorer; accuracy by default. It gets the sample weights, if there are
         any. "span" is the same as ``cv="span"``.
@@ -155,7 +166,8 @@ class MultiKernelSVCCV(KernelClassifier):
         sample_weight : array-like of shape (n_samples,), default=None
             Non-negative factors of C, and weights in the score.
         groups : array-like of shape (n_samples,), default=None
-            Passed to the splitter.
+            Passed to the splitter. If rows share a group the bound is 1, and `bounds_.span` comes
+            from folds of whole groups.
 
         Returns
         -------
@@ -211,4 +223,5 @@ class MultiKernelSVCCV(KernelClassifier):
     ) -> SearchResult:
         grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, groups)
         scorer = partial(self._fold_scorer, task.classes)
-        return search_grid(params, task, rows, grid, splits, scorer)
+        result = search_grid(params, task, rows, grid, splits, scorer)
+        return replace(result, groups=_shared_groups(groups, len(rows.y)))

@@ -121,5 +121,8 @@ class SearchResult:
     description_length: float = 0.0  # of the choice, in nats
     obstacle: str | None = None  # why the bounds cannot pay for the choice
     chaos: Estimate | None = None  # the complexity of the class that was searched
+    # If the choice would fool the span: the whole search, on the rows at some positions.
+    repeat: Callable[[Array], Fit] | None = None
+    groups: Array | None = None  # each row's group, if some rows share one
     notes: tuple[str, ...] = ()
     warnings: tuple[Warning, ...] = ()

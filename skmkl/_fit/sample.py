@@ -19,7 +19,7 @@ from ..kernels._joined import Joined, Part
 from . import entries
 from .params import Params
 from .rows import Rows
-from .tasks import Task
+from .tasks import Classification, Task
 from .views import fit_views, stack_views
 
 
@@ -108,8 +108,8 @@ def build_sample(params: Params, task: Task, rows: Rows, store: bool = True) -> 
 def subsample(params: Params, task: Task, sample: Sample, positions: Array) -> Sample:
     """Some of the given rows. The Grams are kept unless the other rows have shaped them."""
     rows = sample.rows.subset(positions)
-    has_landmarks = params.approximation_rank is not None
-    if has_landmarks or sample.views.kernel.uncovered:
+    kernel, has_landmarks = sample.views.kernel, params.approximation_rank is not None
+    if has_landmarks or kernel.uncovered or kernel._label_use().is_possible:
         return build_sample(params, task, rows)
     weights = task.weigh(rows.y, rows.weights)
     return _softened(params, task, replace(sample, rows=rows, row_weights=weights))
@@ -140,7 +140,8 @@ def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> View
         X, y, weights = _stand_in(X, y, weights)
     elif len(live) < len(y):
         X, y, weights = take_rows(X, live), y[live], weights[live]
-    return fit_views(chosen, X, task.kernel_targets(y), weights, params.missing)
+    classes = task.classes if isinstance(task, Classification) else None
+    return fit_views(chosen, X, task.kernel_targets(y), weights, params.missing, classes)
 
 
 def _resolve(scaling: str | None, views: Views, positive: bool) -> str | None:

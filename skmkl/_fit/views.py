@@ -49,8 +49,10 @@ def _groups(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
     return [(columns, members) for (columns, _), members in groups.items()]
 
 
-def fit_views(entries: list[Entry], X: Any, y: Any, weights: Array, missing: str) -> Views:
-    """Kernels on columns of X."""
+def fit_views(
+    entries: list[Entry], X: Any, y: Any, weights: Array, missing: str, classes: Array | None
+) -> Views:
+    """Kernels on columns of X. For a classifier, y holds positions in `classes`."""
     weights_if_any = None if (weights == 1).all() else weights
     groups = _groups(entries, X)
     tables = select_each(X, [columns for columns, _ in groups])
@@ -60,7 +62,7 @@ def fit_views(entries: list[Entry], X: Any, y: Any, weights: Array, missing: str
             if len(members) > 1:
                 kernel: Kernel = Gaussians([entries[k].kernel.gamma for k in members])
             else:
-                kernel = as_kernel(entries[members[0]].kernel)
+                kernel = as_kernel(entries[members[0]].kernel, classes)
             if missing == "ignore_view":
                 kernel = MeanImputed(kernel)
             kernel.fit(table, y, weights_if_any)

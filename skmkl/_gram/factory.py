@@ -62,7 +62,9 @@ def make_gram(
     if is_distributed(X):
         keys = DaskBlocks(X, kernel.row_keys).map(np.asarray, np.arange(len(y)))
     else:
-        prepared, keys = kernel.prepare(X), kernel.row_keys(X)
+        prepared, keys = kernel._prepare_training(X, weights > 0), kernel.row_keys(X)
+        if kernel._is_cross_fitted():  # equal rows need not have equal features
+            keys = scramble(keys + np.arange(len(keys), dtype=np.uint64))
     first, inverse = merge(keys, y, weights, by_label=True)
     if rank is None:
         gram = Gram.of(KernelSource(kernel, prepared[first], len(first), resources))

@@ -21,7 +21,7 @@ def twin_keys(gram: Gram) -> Array:
         for i, j in zip(order[close], order[close + 1], strict=True):
             between = gram.block(np.array([i]), np.array([j]))[:, 0, 0]
             apart = np.abs(between - diagonals[:, i]) + np.abs(between - diagonals[:, j])
-            if (apart <= 1e-14 * sizes).all():
+            if (apart <= 1e-14 * np.abs(diagonals[:, [i, j]]).min(axis=1)).all():
                 keys[j] = keys[i]
     firsts = np.full(gram.n_rows, gram.n_rows)
     np.minimum.at(firsts, keys, everyone)

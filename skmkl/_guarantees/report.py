@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from .._fit.diagnostics import indefinite_message
-from .._fit.leave_one_out import leave_one_out_error, training_scores
+from .._fit.folds import estimate_error, needs_folds
+from .._fit.leave_one_out import training_scores
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
 from .._gram.scaling import TAIL_ROWS
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
 from ..bounds._chaos import Draws, check_draws
-from ..bounds._fit_report import BinaryBounds, BoundReport
+from ..bounds._fit_report import HOLD_OUT, BinaryBounds, BoundReport
 from .evidence import BinaryFit, bank_draws
 from .families import FAMILIES, GUARANTEES
 
@@ -59,13 +60,15 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
     if chaos is None:
         chaos = draws.complexity(fit.params.weighting.enclosing_p)
     obstacle = _obstacle(result)
-    estimate = leave_one_out_error(fit, scores)
+    estimate = estimate_error(result, scores)
     unpredicted = int(np.count_nonzero(~np.isin(sample.rows.y, multiclass.live)))
     return BoundReport(
         method=options.bound,
         delta=options.delta,
         n_samples=len(sample.inverse),
         span=estimate.rate,
+        span_method="folds" if needs_folds(result) else "span",
+        baseline=float(1 - np.bincount(sample.rows.y).max() / len(sample.inverse)),
         span_is_approximate=not estimate.exact,
         chaos_complexity=float(chaos),
         chaos_stderr=chaos.stderr,
@@ -95,6 +98,13 @@ def _obstacle(result: SearchResult) -> str | None:
     fit = result.fit
     if fit.indefinite.any():
         return indefinite_message(fit.sample.views, fit.indefinite)
+    if unpaid := fit.sample.views.kernel._label_use().unpaid:
+        return (
+            f"{' and '.join(unpaid)} learned from these rows' labels, which no bound from the same "
+            f"rows can pay for. {HOLD_OUT}"
+        )
+    if result.groups is not None:
+        return f"Rows of one group are not independent, and these bounds need that. {HOLD_OUT}"
     return result.obstacle
 
 
@@ -109,6 +119,11 @@ def _assumptions(fit: Fit) -> tuple[str, ...]:
     if sample.views.kernel.uncovered:
         taken = " and ".join(sample.views.kernel.uncovered)
         lines.append(f"Not met here: {taken} came from these rows, which the proofs do not cover.")
+    if undeclared := sample.views.kernel._label_use().undeclared:
+        lines.append(
+            f"Not known here: whether {' and '.join(undeclared)} took anything from the labels "
+            "that is not paid for."
+        )
     if (sample.row_weights != 1).any():
         lines.append(
             "The bound is on the plain error rate over all the rows, whatever their weights. "

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from .._fit.fit import fit
+from .._fit.folds import fold_error, span_is_sound
 from .._fit.leave_one_out import leave_one_out_error
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
@@ -30,12 +31,15 @@ def search_grid(
     splits: list | None,
     scorer: FoldScorer,
 ) -> SearchResult:
-    """The fit on all the rows at the best point. Without splits, the span estimate chooses it."""
+    """The fit on all the rows at the best point. Without splits, `bounds_.span` chooses it."""
     sample = build_sample(params, task, rows)
     task.multiclass(sample.y, sample.weights)  # refuses a single class before any fold does
     quiet = replace(params, report=None)
     if splits is None:
-        results = [_score_path(quiet, task, sample, grid, _span_accuracy)]
+        # All the candidates are judged in one way, and the sparsest weights decide which.
+        sparsest = quiet.with_p(min(point["p"] for point in grid))
+        estimate = leave_one_out_error if span_is_sound(sparsest, sample) else fold_error
+        results = [_score_path(quiet, task, sample, grid, lambda one: 1 - estimate(one).rate)]
     else:
         calls = [(quiet, task, sample, grid, split, scorer) for split in splits]
         results = params.resources.on_backend(_score_fold, calls)
@@ -43,10 +47,6 @@ def search_grid(
     final = fit(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
     n_norms = len({point["p"] for point in grid})
     return SearchResult(final, attributes, description_length=np.log(n_norms))
-
-
-def _span_accuracy(fitted: Fit) -> float:
-    return 1 - leave_one_out_error(fitted).rate
 
 
 def _score_fold(

@@ -12,6 +12,10 @@ from .._utils.summary import Summary
 from ._holdout import binomial_upper_limit
 
 Terms = dict[str, float]
+HOLD_OUT = (
+    "For a guarantee from held-out rows, wrap the model in CertifiedClassifier, or use "
+    "skmkl.bounds.holdout_bound."
+)
 
 
 @stored("bound_family")
@@ -56,7 +60,11 @@ class BoundReport:
     corollary_4 : float
         The paper's margin bound as printed. It is no guarantee; NaN for signed weights.
     span : float
-        An estimate of the leave-one-out error.
+        An estimate of the error rate on new rows.
+    span_method : {"span", "folds"}
+        How `span` was found: from the one fit, or by five refits where that would be unsound.
+    baseline : float
+        The error rate, on these rows, of always guessing the commonest class.
     span_is_approximate : bool
         Whether the span was computed on parts of the support vectors, to limit its cost.
     chaos_complexity, chaos_stderr : float
@@ -65,6 +73,8 @@ class BoundReport:
         For "chaos", "pac_bayes" and "corollary_4", a dict of terms that add up to it.
     assumptions, notes : tuple of str
         The conditions of the guarantees; and remarks on this fit's figures.
+    unmet : tuple of str
+        Those of `assumptions` that this fit is seen to break, or may break.
     reason : str or None
         Why `generalization_bound` is 1, if it is.
     method : str
@@ -92,6 +102,8 @@ class BoundReport:
     obstacle: str | None = None  # why no guarantee applies
     n_candidates: int = 1
     families: dict[str, FamilyLabel] = field(default_factory=dict)
+    span_method: str = "span"
+    baseline: float = np.nan
 
     def at(self, delta: float | None = None, n_candidates: int = 1) -> "BoundReport":
         """Restate the report at another confidence, or for the winner of a search.
@@ -186,20 +198,33 @@ class BoundReport:
         if len(self.problems) > 1:
             return (
                 f"The bounds of the {len(self.problems)} binary problems add up to more than 1. "
-                "Use skmkl.bounds.holdout_bound on rows that the fit has not seen."
+                + HOLD_OUT
             )
         name = max(self._chosen_terms, key=self._chosen_terms.__getitem__)
         return (
             f"The terms add up to {self.unclipped:.2f}, and the largest is the {name}. More rows "
-            "or a smaller C lower it; skmkl.bounds.holdout_bound needs neither."
+            f"or a smaller C lower it. {HOLD_OUT}"
         )
+
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        return tuple(x for x in self.assumptions if x.startswith(("Not met", "Not known")))
 
     def _headline(self) -> str:
         search = f", as the best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
-        return (
+        claim = (
             f"With probability {1 - self.delta:.6g} the error rate is at most "
             f"{self.generalization_bound:.3f} ({self.method}; {self.n_samples:,} rows{search})."
         )
+        if self.generalization_bound == 1:
+            return claim
+        condition = "That needs independent rows, and no scaler or other step fitted on them."
+        return " ".join([claim, condition, *self.unmet])
+
+    def _advice(self) -> tuple[str, ...]:
+        if not self.baseline <= self.generalization_bound < 1:
+            return ()
+        return (f"Guessing the commonest class is wrong on {self.baseline:.3f}. {HOLD_OUT}",)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         rows = []
@@ -212,6 +237,8 @@ class BoundReport:
             status = "guarantee" if label.is_guarantee else "no guarantee"
             rows.append((label.title, f"{_total(terms):.3f}", status, " + ".join(parts)))
         span = "leave-one-out error" + ", approximated" * self.span_is_approximate
+        if self.span_method == "folds":
+            span = "error of refits on folds"
         error = f"standard error {self.chaos_stderr:.3f}"
         rows.append(("span", f"{self.span:.3f}", "estimate", span))
         return [*rows, ("chaos complexity", f"{self.chaos_complexity:.3f}", "estimate", error)]
@@ -219,6 +246,7 @@ class BoundReport:
     def _summary(self) -> Summary:
         remarks = [
             ("Why it is 1", (self.reason,) if self.reason else ()),
+            ("No better than guessing", self._advice()),
             ("Assumptions", self.assumptions),
             ("Notes", self.notes),
         ]

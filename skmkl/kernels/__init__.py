@@ -6,7 +6,8 @@ from ._foreign import Lookup
 from ._radial import RBF, Chi2, GaussianBank, Laplacian
 from ._sequences import Spectrum, WeightedDegree
 from ._table import TableBank
-from ._wrappers import PerFeature, Transformed, register
+from ._transformed import Transformed
+from ._wrappers import PerFeature, register
 
 register(Linear, Polynomial, RBF, Laplacian, Chi2, GaussianBank, Spectrum, WeightedDegree)
 register(auto=GaussianBank, table=TableBank, poly=Polynomial, weighted_degree=WeightedDegree)

@@ -12,6 +12,7 @@ from .._data.numeric import as_numeric
 from .._data.tables import n_rows
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
+from ._labels import LabelUse
 
 
 @stored("kernel")
@@ -34,6 +35,10 @@ class Kernel(BaseEstimator):
         The nats that the bounds must pay for what :meth:`fit` chose from a countable set.
     uncovered : tuple of str
         What :meth:`fit` took from the rows and the bounds cannot pay for.
+    uses_labels : bool
+        Whether :meth:`fit` learned from y. If so, the kernel is fitted anew in each fold, and the
+        bound is 1 unless `description_length` pays for all that it learned. A subclass that has
+        its own :meth:`fit` and does not set this is fitted anew in each fold too.
     cautions : tuple of str
         Warnings about the data that :meth:`fit` saw.
     takes_objects : bool
@@ -59,6 +64,7 @@ class Kernel(BaseEstimator):
     positive_definite: bool = False
     description_length: float = 0.0
     uncovered: tuple[str, ...] = ()
+    uses_labels: bool = False
     cautions: tuple[str, ...] = ()
     takes_objects: bool = False
     n_kernels: int = 1
@@ -74,6 +80,25 @@ class Kernel(BaseEstimator):
         matrix or, with `takes_objects`, a 1-D array of objects.
         """
         return as_objects(X) if self.takes_objects else as_numeric(X)
+
+    def _prepare_training(self, X: Any, fitted: Array) -> Any:
+        """`prepare`, for rows among which those of the mask `fitted` were given to `fit`."""
+        return self.prepare(X)
+
+    def _is_cross_fitted(self) -> bool:
+        """Whether `_prepare_training` differs from `prepare`."""
+        return False
+
+    def _label_use(self) -> LabelUse:
+        """What is known of the fitted kernel's use of the labels."""
+        name = (type(self).__name__,)
+        if self.uses_labels:
+            is_paid = self.description_length > 0 and not self.uncovered
+            return LabelUse(paid=name) if is_paid else LabelUse(unpaid=name)
+        owners = [self, *(cls for cls in type(self).__mro__ if cls is not Kernel)]
+        declares = any("uses_labels" in vars(owner) for owner in owners)
+        has_own_fit = not type(self).fit.__module__.startswith("skmkl.")
+        return LabelUse(undeclared=name) if has_own_fit and not declares else LabelUse()
 
     def evaluate(self, A: Any, B: Any) -> Array:
         """The matrix of the kernel's values between two sets of prepared rows."""

@@ -1,6 +1,6 @@
 """Several kernels, each on its own columns, as one bank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from .._data.tables import Columns, is_frame, n_rows, select_each, take_columns
 from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel
+from ._labels import LabelUse
 
 
 @stored("part")
@@ -94,18 +95,36 @@ class Joined(Kernel):
         self.positive_definite = all(kernel.positive_definite for kernel in kernels)
         self.description_length = sum(kernel.description_length for kernel in kernels)
         self.uncovered = tuple(dict.fromkeys(x for kernel in kernels for x in kernel.uncovered))
+        self.uses_labels = any(kernel.uses_labels for kernel in kernels)
         self.cautions = tuple(
             f"Kernel {part.name!r}: {text}" for part in parts for text in part.kernel.cautions
         )
         return self
 
+    def _is_cross_fitted(self) -> bool:
+        return any(part.kernel._is_cross_fitted() for part in self.parts_)
+
+    def _label_use(self) -> LabelUse:
+        return LabelUse.union(part.kernel._label_use() for part in self.parts_)
+
     def prepare(self, X: Any) -> PreparedRows:
+        return self._prepare_parts(X, lambda kernel, table: kernel.prepare(table))
+
+    def _prepare_training(self, X: Any, fitted: Array) -> PreparedRows:
+        def prepare(kernel: Kernel, table: Any) -> Any:
+            if kernel._is_cross_fitted():
+                return kernel._prepare_training(table, fitted)
+            return kernel.prepare(table)
+
+        return self._prepare_parts(X, prepare)
+
+    def _prepare_parts(self, X: Any, prepare: Callable[[Kernel, Any], Any]) -> PreparedRows:
         distinct = self.selections
         selections = dict(zip(distinct, select_each(X, distinct), strict=True))
         prepared = []
         for part in self.parts_:
             with naming_errors(part.name, part.columns, X):
-                prepared.append(part.kernel.prepare(selections[part.columns]))
+                prepared.append(prepare(part.kernel, selections[part.columns]))
         return PreparedRows(prepared, np.arange(n_rows(X)))
 
     @property

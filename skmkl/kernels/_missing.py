@@ -1,6 +1,6 @@
 """Rows that lack a whole view."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,13 +68,21 @@ class MeanImputed(Wrapper):
         return out
 
     def prepare(self, X: Any) -> PreparedRows:
+        return self._bundle(X, missing_rows(X), self.kernel_.prepare)
+
+    def _prepare_training(self, X: Any, fitted: Array) -> PreparedRows:
         absent = missing_rows(X)
+        return self._bundle(
+            X, absent, lambda present: self.kernel_._prepare_training(present, fitted[~absent])
+        )
+
+    def _bundle(self, X: Any, absent: Array, prepare: Callable[[Any], Any]) -> PreparedRows:
         means = np.tile(self.mean_norms_, (len(absent), 1))
         if absent.all():
             rows = self.training_
         else:
             with _partly_missing():
-                rows = self.kernel_.prepare(take_rows(X, np.flatnonzero(~absent)))
+                rows = prepare(take_rows(X, np.flatnonzero(~absent)))
             means[~absent] = self._against_mean(rows)
         stand_ins = np.maximum(np.cumsum(~absent) - 1, 0)
         return PreparedRows([rows[stand_ins], absent, means], np.arange(len(absent)))

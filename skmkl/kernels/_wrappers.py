@@ -1,25 +1,21 @@
 """Kernels built on another kernel, and what may stand for a kernel."""
 
-import copy
 import reprlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.gaussian_process.kernels import Kernel as ProcessKernel
-from sklearn.utils.validation import has_fit_parameter
 
-from .._data.columns import is_missing
-from .._data.errors import ColumnError, MissingValueError, missing_numbers
-from .._data.tables import as_2d, column_labels, is_frame, n_rows, select_each
+from .._data.tables import as_2d, column_labels, is_frame, select_each
 from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel, require_fitted
 from ._foreign import Function, GaussianProcessKernel
 from ._joined import Joined, Part, naming_errors
+from ._labels import LabelUse
 
 NAMED: dict[str, type[Kernel]] = {}
 
@@ -29,10 +25,16 @@ def register(*classes: type[Kernel], **aliases: type[Kernel]) -> None:
     NAMED.update(aliases | {cls.__name__.lower(): cls for cls in classes})
 
 
-def as_kernel(kernel: Any) -> Kernel:
-    """A new, unfitted `Kernel` for anything that may stand for one."""
+def as_kernel(kernel: Any, classes: Array | None = None) -> Kernel:
+    """A new, unfitted `Kernel` for anything that may stand for one.
+
+    `classes` are the labels that the positions in its y will stand for.
+    """
     if isinstance(kernel, Kernel):
-        return clone(kernel)
+        new = clone(kernel)
+        if isinstance(new, AroundKernel):
+            new._classes = classes
+        return new
     if isinstance(kernel, str) and kernel in NAMED:
         return NAMED[kernel]()
     if isinstance(kernel, ProcessKernel):
@@ -55,12 +57,14 @@ def as_kernel(kernel: Any) -> Kernel:
     )
 
 
-class _NamedInner(Kernel):
-    """Lets `kernel__gamma` reach an inner kernel that was given by name."""
+class AroundKernel(Kernel):
+    """A kernel with a parameter `kernel`, which is anything that may stand for one."""
 
     kernel: Any
+    _classes: Array | None = None
 
     def set_params(self, **params: Any) -> Kernel:
+        """Set parameters. `kernel__gamma` also reaches a kernel that was given by name."""
         inner = params.get("kernel", self.kernel)
         if isinstance(inner, str) and any(key.startswith("kernel__") for key in params):
             params["kernel"] = as_kernel(inner)
@@ -70,116 +74,27 @@ class _NamedInner(Kernel):
 class Wrapper(Kernel):
     """A kernel that hands its work to a fitted inner one, `kernel_`."""
 
-    def _adopt(self, kernel: Kernel, uncovered: str) -> None:
+    def _adopt(self, kernel: Kernel, *uncovered: str) -> None:
         self.kernel_ = kernel
         self.n_kernels, self.cautions = kernel.n_kernels, kernel.cautions
         self.supremum, self.non_negative = kernel.supremum, kernel.non_negative
         self.positive_definite = kernel.positive_definite
         self.description_length = kernel.description_length
-        self.uncovered = (uncovered, *kernel.uncovered)
+        self.uncovered = (*uncovered, *kernel.uncovered)
+        self.uses_labels = self._label_use().is_certain
+
+    def _is_cross_fitted(self) -> bool:
+        return self.kernel_._is_cross_fitted()
+
+    def _label_use(self) -> LabelUse:
+        return self.kernel_._label_use()
 
     def families(self) -> list[Array]:
         return self.kernel_.families()
 
 
-@stored("transformed")
-class Transformed(_NamedInner, Wrapper):
-    """A kernel on the output of a transformer, which is fitted inside the estimator's fit.
-
-    A transformer fitted on the training rows is not covered by the proofs of the bounds.
-
-    Parameters
-    ----------
-    transformer : scikit-learn transformer
-        It gets the view's columns as they are, the labels, and the weights if it takes them.
-    kernel : kernel, default="auto"
-        Anything that may stand for a kernel.
-
-    Examples
-    --------
-    >>> from sklearn.preprocessing import StandardScaler
-    >>> from skmkl.kernels import Linear, Transformed
-    >>> X = [[10.0], [30.0]]
-    >>> Transformed(StandardScaler(), Linear()).fit(X)(X)
-    array([[ 1., -1.],
-           [-1.,  1.]])
-    """
-
-    takes_objects = True
-
-    def __init__(self, transformer: Any, kernel: Any = "auto") -> None:
-        self.transformer = transformer
-        self.kernel = kernel
-
-    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
-        if not (hasattr(self.transformer, "fit") and hasattr(self.transformer, "transform")):
-            raise ValueError(
-                f"Transformed needs a transformer, with fit and transform, before the kernel; "
-                f"got {self.transformer!r}."
-            )
-        self.transformer_ = clone(self.transformer)
-        weighted = sample_weight is not None and has_fit_parameter(
-            self.transformer_, "sample_weight"
-        )
-        options = {"sample_weight": sample_weight} if weighted else {}
-        self.transformer_.fit(self._own_copy(X), y, **options)
-        inner = as_kernel(self.kernel)
-        with self._tracing_columns(X):
-            inner.fit(self._transform(X), y, sample_weight)
-        self._adopt(inner, f"the fitted {type(self.transformer).__name__}")
-        return self
-
-    @staticmethod
-    def _own_copy(X: Any) -> Any:
-        return (
-            list(X) if isinstance(X, list) else copy.deepcopy(X)
-        )  # a transformer may work in place
-
-    def _transform(self, X: Any) -> Any:
-        output = self.transformer_.transform(self._own_copy(X))
-        if n_rows(output) != n_rows(X):
-            raise ValueError(
-                f"Its transformer turned {n_rows(X)} rows into {n_rows(output)}. It must keep all. "
-                "One for text needs its column as a single name, not in a list."
-            )
-        return output
-
-    @contextmanager
-    def _tracing_columns(self, X: Any) -> Iterator[None]:
-        """The inner kernel's errors name the transformer's columns, which are not X's."""
-        try:
-            yield
-        except ColumnError as error:
-            if isinstance(error, MissingValueError) and not isinstance(X, list):
-                absent = np.flatnonzero(is_missing(X).any(axis=0))
-                if len(absent):
-                    raise missing_numbers([column_labels(as_2d(X))[j] for j in absent]) from error
-            name = type(self.transformer).__name__
-            raise ValueError(f"In the output of {name}: {error}") from error
-
-    def prepare(self, X: Any) -> Any:
-        require_fitted(self, "kernel_")
-        with self._tracing_columns(X):
-            return self.kernel_.prepare(self._transform(X))
-
-    def stack(self, A: Any, B: Any, members: Array) -> Array:
-        return self.kernel_.stack(A, B, members)
-
-    def diagonal(self, A: Any, members: Array) -> Array:
-        return self.kernel_.diagonal(A, members)
-
-    def combine(self, A: Any, B: Any, members: Array, weights: Array) -> Array:
-        return self.kernel_.combine(A, B, members, weights)
-
-    def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
-        return self.kernel_.products(A, B, members, coef)
-
-    def features(self, A: Any) -> Any:
-        return self.kernel_.features(A)
-
-
 @stored("per_feature")
-class PerFeature(_NamedInner, Joined):
+class PerFeature(AroundKernel, Joined):
     """One copy of a kernel, or of a bank, for each column.
 
     Member k is the copy for column k. A bank's copies follow each other, column by column.
@@ -204,16 +119,16 @@ class PerFeature(_NamedInner, Joined):
         X, parts, start = as_2d(X), [], 0
         labels = column_labels(X)
         for column, values in enumerate(select_each(X, [(j,) for j in range(len(labels))])):
-            kernel, name = as_kernel(self.kernel), f"column {labels[column]}"
+            kernel, name = as_kernel(self.kernel, self._classes), f"column {labels[column]}"
             with naming_errors(name, (column,), X):
                 kernel.fit(values, y, sample_weight)
             parts.append(Part(name, kernel, (column,), start + np.arange(kernel.n_kernels)))
             start += kernel.n_kernels
         return self.join(parts)
 
-    def prepare(self, X: Any) -> Any:
+    def _prepare_parts(self, X: Any, prepare: Callable[[Kernel, Any], Any]) -> Any:
         require_fitted(self, "parts_")
         X = as_2d(X)
         if X.shape[1] != len(self.parts_):
             raise ValueError(f"It was fitted on {len(self.parts_)} columns; got {X.shape[1]}.")
-        return super().prepare(X)
+        return super()._prepare_parts(X, prepare)

@@ -1,6 +1,7 @@
 """The whole search of a family of Gaussians: one width first, and then the family's own."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from ..._fit.result import Fit, SearchResult
 from ..._fit.rows import Rows
 from ..._fit.tasks import Classification
 from ..._guarantees.report import BoundParams
+from ..._utils.arrays import Array
 from ..._utils.parameters import check_number, check_option
+from ...bounds._fit_report import HOLD_OUT
 from ...kernels._radial import MetricGaussian
 from ..paths import C_of
 from . import metric, mixture, single
@@ -85,7 +88,15 @@ def search_widths(
     if bounds.bound is not None:
         chaos = space.range_chaos(bounds.n_draws, result.fit if widths.learns_metric else None)
     warnings = (*data_warnings(space.cautions), *result.warnings)
-    return replace(result, attributes=attributes, chaos=chaos, warnings=warnings)
+    repeat = partial(_repeat, params, task, rows, widths) if widths.learns_metric else None
+    return replace(result, attributes=attributes, chaos=chaos, warnings=warnings, repeat=repeat)
+
+
+def _repeat(
+    params: Params, task: Classification, rows: Rows, widths: WidthParams, positions: Array
+) -> Fit:
+    quiet = replace(params, report=None)
+    return search_widths(quiet, task, rows.subset(positions), widths, BoundParams()).fit
 
 
 def _final_C(fitted: Fit) -> float:
@@ -111,8 +122,8 @@ def _learn_metric(
         fitted = space.final(MetricGaussian([1.0], root=np.sqrt(gammas)), C)
         return SearchResult(fitted, {"feature_gammas_": gammas}, nats, notes=notes)
     obstacle = (
-        'family="covariance" takes a whole matrix from the rows, which no bound can pay for. Use '
-        "skmkl.bounds.holdout_bound on rows that the fit has not seen."
+        'family="covariance" takes a whole matrix from the rows, which no bound can pay for. '
+        + HOLD_OUT
     )
     fitted = space.final(MetricGaussian([1.0], root=root), C)
     return SearchResult(fitted, {"metric_": root @ root.T}, obstacle=obstacle, notes=notes)
