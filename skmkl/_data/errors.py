@@ -26,7 +26,8 @@ class MissingValueError(ColumnError):
 def missing_numbers(labels: Sequence) -> MissingValueError:
     return MissingValueError(
         labels,
-        'contain NaN. Impute them or, where rows lack a whole view, pass missing="ignore_view".',
+        'contain NaN. Impute them, use the "table" kernel, which takes gaps, or, where rows lack '
+        'a whole view, pass missing="ignore_view".',
     )
 
 
@@ -34,5 +35,6 @@ def missing_levels(labels: Sequence) -> MissingValueError:
     return MissingValueError(
         labels,
         'contain NaN or None among their levels. Fill the gaps with a level, such as "unknown", '
+        'use the "table" kernel, which takes gaps, '
         'or, where rows lack a whole view, pass missing="ignore_view".',
     )

@@ -33,8 +33,8 @@ def _frame_values(X: Any) -> Array:
     if others := [column.label for column in columns if column.kind != "number"]:
         raise ColumnError(
             others,
-            'are not numeric. The "auto" kernel encodes categorical and string columns; '
-            "convert any others to numbers, or leave them out.",
+            'are not numeric. The "auto" kernel encodes categorical and string columns, and '
+            '"table" also dates and durations; convert any others to numbers, or leave them out.',
         )
     return np.column_stack([column.values for column in columns])
 

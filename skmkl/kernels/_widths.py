@@ -55,5 +55,6 @@ def scale_cautions(X: Any, variances: Array) -> tuple[str, ...]:
         )
     return (
         f"The features have very unequal scales: one spreads {ratio:,.0f} times as far as "
-        f"others, and will decide every distance. {remedy}",
+        f"others, and will decide every distance. {remedy} "
+        'Or use the "table" kernel, which takes columns in any units.',
     )

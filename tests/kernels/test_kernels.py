@@ -33,6 +33,7 @@ from skmkl.kernels import (
     PerFeature,
     Polynomial,
     Spectrum,
+    TableBank,
     Transformed,
     WeightedDegree,
 )
@@ -77,6 +78,7 @@ KERNELS = [
     (Laplacian(), X),
     (Chi2(), COUNTS),
     (GaussianBank(), X),
+    (TableBank(), X),
     (PerFeature(GaussianBank([0.1, 2.0])), X),
     (PerFeature("linear"), X),
     (Transformed(PCA(2), "auto"), X),
@@ -143,7 +145,7 @@ def test_shortcuts_agree_with_the_grams(kernel, rows):
 
 @every_kernel
 def test_a_model_on_a_kernel_is_the_model_on_its_grams(kernel, rows):
-    assert_acts_as(kernel, rows, np.atleast_3d(clone(kernel).fit(rows[:24])(rows)))
+    assert_acts_as(kernel, rows, np.atleast_3d(clone(kernel).fit(rows[:24], y[:24])(rows)))
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix, pd.DataFrame])
