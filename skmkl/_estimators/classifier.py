@@ -1,5 +1,6 @@
 """What the classifiers share: labels, class weights, decisions and bounds."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._guarantees.report import CLASSIFIER_BOUNDS
 from .._model import Multiclass
 from .._utils.arrays import Array
 from .._utils.parameters import pick
+from .._utils.resources import require_memory
 from .base import KernelMachine, given_C
 
 
@@ -34,7 +36,9 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     """A kernel machine on binary problems made from class labels."""
 
     _bound_options = CLASSIFIER_BOUNDS
+    approximation_rank: Any
     classes_: Array
+    multi_class: str
 
     def _given_C(self) -> float | None:
         """The checked C, or None if the search is to choose it."""
@@ -42,6 +46,12 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
     def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
         classes, codes = read_labels(type(self).__name__, y, X)
+        if self.multi_class == "ovo" and self.approximation_rank is None:
+            require_memory(
+                8 * len(codes) * math.comb(len(classes), 2),  # dual_coef_
+                f"One-vs-one on {len(classes):,} classes",
+                'Use multi_class="ovr", or fewer classes.',
+            )
         return pick(Classification, vars(self), classes=classes, C=self._given_C()), codes
 
     @property

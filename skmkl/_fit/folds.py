@@ -89,6 +89,5 @@ def fold_error(
 def _judge(fit: Fit, scores: Array, y: Array) -> tuple[Array, Array]:
     """Whether each row is wrong, and its margin in the closest problem."""
     multiclass = fit.multiclass
-    labels = np.array([multiclass.labels(k, y) for k in range(len(scores))])
-    margins = np.where(labels != 0, labels * scores, np.inf).min(axis=0)
+    margins = multiclass.margins(scores.T, y)
     return multiclass.predict(scores.T) != y, np.where(np.isin(y, multiclass.live), margins, -1.0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+from .._gram.functions import KernelExpansion
+from .._gram.sums import KernelSums, stacked_coef
 from .._solvers.certificate import total_norms
 from .._solvers.machines import Machines
 from .._solvers.records import Solution
@@ -14,11 +16,24 @@ from .._utils.arrays import Array
 from .result import Fit
 
 _SHARPNESS = 8.0
+_FEW_PROBLEMS = 3
+
+
+def _on_parts_of_exact_kernels(fit: Fit) -> bool:
+    first = fit.functions[0]
+    return isinstance(first, KernelExpansion) and len(first.rows) < fit.gram.n_rows
 
 
 def training_scores(fit: Fit) -> Array:
     """Each problem's f, without its intercept, on every distinct row."""
     everyone = np.arange(fit.gram.n_rows)
+    if len(fit.problems) > _FEW_PROBLEMS and _on_parts_of_exact_kernels(fit):
+        sums = KernelSums(fit.weights[:, fit.usable], stacked_coef(fit.functions))
+        return sums.evaluate(
+            lambda weights, rows, columns: fit.gram.combine(weights, rows, everyone[columns]),
+            len(everyone),
+            fit.gram.resources,
+        )
     scores = np.zeros((len(fit.problems), len(everyone)))
     for row, function, iterate in zip(scores, fit.functions, fit.iterates, strict=True):
         row[function.rows] = iterate.scores
@@ -96,8 +111,9 @@ def leave_one_out_error(fit: Fit, scores: Array | None = None) -> ErrorEstimate:
     sample, multiclass = fit.sample, fit.multiclass
     scores, exact = leave_one_out_scores(fit, scores)
     rows = np.flatnonzero(sample.weights)
-    y, scores = sample.y[rows], scores[:, rows]
-    labels = np.array([multiclass.labels(k, y) for k in range(len(scores))])
-    margins = np.where(labels != 0, labels * scores, np.inf).min(axis=0)  # the closest problem
-    wrong = margins <= 0 if len(scores) == 1 else multiclass.decide(scores.T).argmax(axis=1) != y
+    y, scores = sample.y[rows], scores if len(rows) == len(sample.y) else scores[:, rows]
+    margins = multiclass.margins(scores.T, y)
+    wrong = margins <= 0
+    if len(scores) > 1:  # a row that wins all its problems is right, and needs no vote
+        wrong[wrong] = multiclass.predict(scores[:, wrong].T) != y[wrong]
     return ErrorEstimate(wrong, margins, sample.weights[rows] / sample.weights.sum(), exact)

@@ -29,6 +29,8 @@ from .._utils.arrays import Array
 from . import entries
 from .params import Params
 
+_MANY_CLASSES = 500
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -81,6 +83,11 @@ def read_labels(reader: str, y: Any, X: Any) -> tuple[Array, Array]:
     if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
         check_classification_targets(y)
     classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) > max(_MANY_CLASSES, len(y) / 2):
+        raise ValueError(
+            f"y has {len(classes):,} classes in {len(y):,} rows, so it looks like an ID or a "
+            "quantity. Pass the column of class labels, or use a regressor."
+        )
     if len(classes) < 2:
         raise ValueError(
             "The number of classes has to be greater than one; got 1 class. For rows of one "

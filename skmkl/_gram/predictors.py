@@ -1,6 +1,7 @@
 """What a fitted model keeps in order to score new rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..kernels._stack import StackBank
 from .factory import TrainingGram
 from .functions import FeatureExpansion, Function
 from .low_rank import evaluate_expansions
+from .sums import KernelSums, stacked_coef
 
 
 def _weight_groups(weights: Array) -> list[tuple[Array, Array]]:
@@ -29,9 +31,20 @@ def combined(kernel: Joined, A: PreparedRows, B: PreparedRows, weights: Array) -
     return out
 
 
+class _SupportSums:
+    """The plan of a predictor's sums is made at its first prediction, and is not pickled."""
+
+    @cached_property
+    def _sums(self: Any) -> KernelSums:
+        return KernelSums(self.weights, self.coef)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sums"}
+
+
 @stored("support_vectors")
 @dataclass
-class SupportVectors:
+class SupportVectors(_SupportSums):
     """f = sum_i coef_i K_theta(x_i, .), in tiles, with the weighted kernels only."""
 
     kernel: Joined
@@ -41,24 +54,16 @@ class SupportVectors:
 
     def scores(self, X: Any, resources: Resources) -> Array:
         data = self.kernel.prepare(X)
-        out = np.zeros((len(data), len(self.coef)))
-        height = max(96, 2**15 // len(data))
 
-        def fill(part: slice) -> None:
-            for problems, weights in _weight_groups(self.weights):
-                coef = self.coef[problems]
-                rows = np.flatnonzero(coef.any(axis=0))
-                for some in (rows[piece] for piece in chunks(len(rows), height)):
-                    block = combined(self.kernel, self.support[some], data[part], weights)
-                    out[part, problems] += (coef[:, some] @ block).T
+        def block(weights: Array, rows: Array, columns: slice) -> Array:
+            return combined(self.kernel, self.support[rows], data[columns], weights)
 
-        resources.in_threads(fill, chunks(len(data), 512), 2 * len(data) * len(self.support))
-        return out
+        return self._sums.evaluate(block, len(data), resources).T
 
 
 @stored("stack_columns")
 @dataclass
-class StackColumns:
+class StackColumns(_SupportSums):
     """The same sum, read from a precomputed stack."""
 
     kernel: StackBank
@@ -67,12 +72,19 @@ class StackColumns:
     coef: Array
 
     def scores(self, X: Array, resources: Resources) -> Array:
-        out = np.empty((len(X), len(self.coef)))
-        for part in chunks(len(X), 2**21 / X[0].size):
-            for problems, weights in _weight_groups(self.weights):
-                block = self.kernel.contract(X[part], weights)[:, self.support]
-                out[part, problems] = block @ self.coef[problems].T
-        return out
+        parts = chunks(len(X), 2**21 / X[0].size)
+        return np.vstack([self._on_block(X[part], resources) for part in parts])
+
+    def _on_block(self, X: Array, resources: Resources) -> Array:
+        # This also refuses values that are not finite, in any column.
+        first = self.kernel.contract(X, self.weights[0])
+
+        def block(weights: Array, rows: Array, columns: slice) -> Array:
+            if np.array_equal(weights, self.weights[0]):
+                return first[columns, self.support[rows]].T
+            return self.kernel.contract(X[columns, self.support[rows]], weights).T
+
+        return self._sums.evaluate(block, len(X), resources).T
 
 
 @stored("landmark_expansions")
@@ -137,13 +149,12 @@ def expand(
     """The functions in a form that outlives the Gram. `weights` are of the unscaled kernels."""
     if on_features := [f for f in functions if isinstance(f, FeatureExpansion)]:
         return _on_landmarks(on_features, weights)
-    merged, inverse = np.zeros((len(functions), len(training.first))), training.inverse
-    for row, function in zip(merged, functions, strict=True):
-        row[function.rows] = function.coef
+    merged, inverse = stacked_coef(functions), training.inverse
     # A merged row's coefficient goes back to its copies, in proportion to their weights.
-    support = np.flatnonzero(merged[:, inverse].any(axis=0) & (row_weights > 0))
+    support = np.flatnonzero(np.isin(inverse, merged.indices) & (row_weights > 0))
     origins = inverse[support]
-    coef = merged[:, origins] * (row_weights[support] / np.bincount(inverse, row_weights)[origins])
+    coef = merged[:, origins].toarray()
+    coef *= row_weights[support] / np.bincount(inverse, row_weights)[origins]
     kernel = training.kernel
     if isinstance(kernel, StackBank):
         return Expansion(StackColumns(kernel, support, weights, coef), support, coef)

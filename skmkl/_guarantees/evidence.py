@@ -10,6 +10,8 @@ from .._utils.arrays import Array
 from ..bounds._chaos import Draws, draw_chaos
 from ..kernels._widths import index_length
 
+ESTIMATE_ROWS = 2048
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
@@ -48,9 +50,21 @@ def given_rows(fit: Fit) -> Array:
     return np.sort(fit.sample.inverse)
 
 
+def rows_to_estimate_on(count: int, seed: int) -> Array:
+    """The positions of enough rows to estimate a chaos complexity, which levels off with more."""
+    if count <= 1.5 * ESTIMATE_ROWS:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(seed).choice(count, ESTIMATE_ROWS, replace=False))
+
+
 def bank_draws(fit: Fit, n_draws: int | str) -> Draws:
-    """The chaos draws of the unscaled bank, on as many rows as it is known exactly for."""
-    gram = fit.sample.gram.take(given_rows(fit)).exact_sample().gram
+    """The chaos draws of the unscaled bank, on as many rows as it is known exactly for.
+
+    If no bound is on all the rows, they only serve an estimate, and a sample will do.
+    """
+    gram, multiclass = fit.sample.gram.take(given_rows(fit)).exact_sample().gram, fit.multiclass
+    if multiclass is None or (len(multiclass.pairs) > 1 and not multiclass.against_rest):
+        gram = gram.take(rows_to_estimate_on(gram.n_rows, fit.params.seed))
     return draw_chaos(gram, n_draws, np.random.default_rng(fit.params.seed))
 
 
@@ -82,7 +96,7 @@ class BinaryFit:
         """Draws on exactly these rows. A sample of them would prove nothing."""
         if not self.gram.exact_sample().complete:
             return None
-        if self.gram.n_rows == self.bank_draws.n_rows:
+        if self.gram.n_rows == self.bank_draws.n_rows == len(self.fit.sample.inverse):
             return self.bank_draws
         return draw_chaos(self.gram, n_draws, self.rng, len(self.fit.problems))
 

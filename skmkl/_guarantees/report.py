@@ -11,12 +11,12 @@ from .._fit.leave_one_out import training_scores
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
 from .._gram.scaling import TAIL_ROWS
-from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
 from ..bounds._chaos import Draws, check_draws
-from ..bounds._fit_report import HOLD_OUT, BinaryBounds, BoundReport
-from .evidence import BinaryFit, bank_draws
+from ..bounds._fit_report import HOLD_OUT, BoundReport
+from .evidence import bank_draws
 from .families import FAMILIES, GUARANTEES
+from .problems import binary_bounds
 
 CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
 
@@ -62,6 +62,9 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
     obstacle = _obstacle(result)
     estimate = estimate_error(result, scores)
     unpredicted = int(np.count_nonzero(~np.isin(sample.rows.y, multiclass.live)))
+    problems = []
+    if not obstacle:
+        problems = binary_bounds(result, scores, draws, options.n_draws, options.delta)
     return BoundReport(
         method=options.bound,
         delta=options.delta,
@@ -73,25 +76,13 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         chaos_complexity=float(chaos),
         chaos_stderr=chaos.stderr,
         assumptions=_assumptions(fit),
-        notes=_notes(fit) + result.notes,
-        problems=[] if obstacle else _binary_bounds(result, scores, draws, options),
+        notes=_notes(fit, draws) + result.notes,
+        problems=problems,
         pairwise=multiclass.n_classes > 2 and not multiclass.against_rest,
         n_unpredicted=unpredicted if len(multiclass.live) < multiclass.n_classes else None,
         obstacle=obstacle,
         families={name: family.label for name, family in FAMILIES.items()},
     )
-
-
-def _binary_bounds(
-    result: SearchResult, scores: Array, draws: Draws, options: BoundParams
-) -> list[BinaryBounds]:
-    nats = result.fit.sample.views.kernel.description_length + result.description_length
-    problems = []
-    for index, row in enumerate(scores):
-        binary = BinaryFit(result.fit, index, row, draws, options.n_draws, nats)
-        variants = {name: family.variants(binary) for name, family in FAMILIES.items()}
-        problems.append(BinaryBounds(binary.gram.n_rows, variants))
-    return problems
 
 
 def _obstacle(result: SearchResult) -> str | None:
@@ -134,13 +125,13 @@ def _assumptions(fit: Fit) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _notes(fit: Fit) -> tuple[str, ...]:
+def _notes(fit: Fit, draws: Draws) -> tuple[str, ...]:
     notes = [family.note for family in FAMILIES.values() if family.note]
     if not fit.params.weighting.positive:
         notes.append("The chaos complexity is that of the non-negative hull, a smaller class.")
-    if not (exact := fit.sample.gram.exact_sample()).complete:
+    if draws.n_rows < len(fit.sample.inverse):
         notes.append(
-            f"The chaos complexity is estimated on {len(exact.rows):,} of the rows. The guarantees "
-            "do not use it: they rest on the exact kernels' traces."
+            f"The chaos complexity is estimated on {draws.n_rows:,} of the rows. The guarantees do "
+            "not use that estimate."
         )
     return tuple(notes)

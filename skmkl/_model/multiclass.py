@@ -72,6 +72,15 @@ class Multiclass:
         negative, positive = self.pairs[k]
         return np.where(y == positive, 1.0, np.where((y == negative) | (negative < 0), -1.0, 0.0))
 
+    def margins(self, scores: Array, y: Array) -> Array:
+        """Each row's margin in the closest of the problems that its class takes part in."""
+        (negative, positive), out = self.sides, np.empty(len(y))
+        for label in np.unique(y):
+            own = np.flatnonzero((positive == label) | (negative == label) | (negative < 0))
+            signs, rows = np.where(positive[own] == label, 1, -1), np.flatnonzero(y == label)
+            out[rows] = (scores[np.ix_(rows, own)] * signs).min(axis=1, initial=np.inf)
+        return out
+
     def _totals(self, for_negative: Array, for_positive: Array) -> Array:
         """For each row and class, the sum of what its one-vs-one problems give it."""
         out = np.zeros((len(for_negative), self.n_classes))

@@ -58,7 +58,8 @@ class BoundReport:
     chaos, pac_bayes : float
         Each guarantee at `delta` alone, unclipped; infinite if it does not apply.
     corollary_4 : float
-        The paper's margin bound as printed. It is no guarantee; NaN for signed weights.
+        The paper's margin bound as printed. It is no guarantee; NaN for signed weights, and if
+        some of many binary problems were counted as 1.
     span : float
         An estimate of the error rate on new rows.
     span_method : {"span", "folds"}
@@ -136,10 +137,12 @@ class BoundReport:
         delta = self.delta * share / self.n_candidates
         n_events = len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
         delta /= n_events
+        sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
+        shares = {size: binomial_upper_limit(size, self.n_samples, delta) for size in sizes}
         for problem in self.problems:
             terms, weight = problem.terms(kind, -np.log(delta)), 1.0
             if self.pairwise:
-                weight = binomial_upper_limit(problem.n_rows, self.n_samples, delta)
+                weight = shares[problem.n_rows]
                 if is_guarantee and not _total(terms) <= 1:
                     terms = {"pairs with no useful bound": 1.0}
             for name, value in terms.items():

@@ -1,13 +1,17 @@
 """Several classes, for every classifier."""
 
+import pickle
+
 import numpy as np
 import pytest
 from every_estimator import CLASSIFIERS, X3, X, make, scores, y, y3
-from helpers import blobs, mixed_stack
+from helpers import blobs, gaussians, mixed_stack
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from skmkl import MultiKernelSVC
+from skmkl.kernels import RBF
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best width")
 
@@ -81,3 +85,66 @@ def test_labels_that_are_no_classes(cls):
         make(cls).fit(X, np.zeros(40))
     with pytest.raises(ValueError, match="2 classes with positive weight"):
         make(cls).fit(X, y, sample_weight=y)
+
+
+def clusters(n_classes, size, distance):
+    labels = np.arange(n_classes * size) % n_classes
+    noise = np.random.default_rng(0).normal(size=(len(labels), n_classes))
+    return noise + distance * np.eye(n_classes)[labels], labels
+
+
+@pytest.mark.parametrize("share_weights", [True, False])
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_many_classes_are_scored_by_the_formula(share_weights, precomputed):
+    rows, labels = clusters(22, 3, 4)
+    stack, kernels = gaussians(rows, rows, [0.003, 0.03]), [RBF(0.003), RBF(0.03)]
+    model = MultiKernelSVC("precomputed" if precomputed else kernels, p=2, bound=None, tol=0.1)
+    given = stack if precomputed else rows
+    before = pickle.dumps(model.set_params(share_weights=share_weights).fit(given, labels))
+    weights = model.problem_kernel_weights_ / model.kernel_scales_
+    pairs = np.einsum("isk,pk,ps->ip", stack[:, model.support_], weights, model.dual_coef_)
+    expected = model._multiclass.decide(pairs + model.intercept_)
+    assert_allclose(model.decision_function(given), expected, atol=1e-9)
+    assert_allclose(model.decision_function(given[:1]), expected[:1], atol=1e-9)
+    assert pickle.dumps(model) == before
+
+
+@pytest.mark.parametrize("multi_class", ["ovo", "ovr"])
+def test_a_hopeless_sum_of_bounds_is_cut_short(monkeypatch, multi_class):
+    model = MultiKernelSVC([RBF(0.05)], multi_class=multi_class)
+    short = model.fit(*clusters(11, 6, 3)).bounds_
+    monkeypatch.setattr("skmkl._guarantees.problems._FEW_CLASSES", 11)
+    whole = model.fit(*clusters(11, 6, 3)).bounds_
+    assert "problems counted as 1" in short.terms["pac_bayes"] and np.isnan(short.corollary_4)
+    assert "problems counted as 1" not in whole.terms["pac_bayes"] and whole.corollary_4 > 1
+    assert short.generalization_bound == whole.generalization_bound == 1
+    assert short.span == whole.span and "add up to more than 1" in short.reason
+    assert pickle.loads(pickle.dumps(short)).at(0.5).unclipped > 1
+
+
+def test_a_sum_of_bounds_that_stays_below_1_is_completed(monkeypatch):
+    model = MultiKernelSVC([RBF(0.002)], C=0.1, scaling="variance")
+    whole = model.fit(*clusters(4, 150, 40)).generalization_bound_
+    monkeypatch.setattr("skmkl._guarantees.problems._FEW_CLASSES", 2)
+    assert model.fit(*clusters(4, 150, 40)).generalization_bound_ == whole < 1
+
+
+def test_the_span_of_many_pairs_is_the_true_leave_one_out_error():
+    """For the squared error on one kernel the span is exact."""
+    rows, labels = clusters(4, 6, 1.5)
+    model = MultiKernelSVC([RBF(0.2)], loss="squared_error", scaling=None, tol=1e-9)
+    guesses = cross_val_predict(clone(model).set_params(bound=None), rows, labels, cv=LeaveOneOut())
+    assert int(24 * model.fit(rows, labels).bounds_.span) == np.sum(guesses != labels) > 0
+
+
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+@pytest.mark.parametrize("kind", [int, str])
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+def test_an_ID_for_each_row_is_refused(cls, kind):
+    with pytest.raises(ValueError, match="5,000 classes in 5,000 rows.*ID"):
+        make(cls).fit(np.arange(5000.0)[:, None], np.arange(5000).astype(kind))
+
+
+def test_too_many_pairs_are_refused():
+    with pytest.raises(MemoryError, match='10,000 classes.*multi_class="ovr"'):
+        MultiKernelSVC().fit(np.arange(30000.0)[:, None], np.arange(30000) // 3)

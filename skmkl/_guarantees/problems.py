@@ -1,0 +1,63 @@
+"""The bounds of a classifier's binary problems. Of very many, only enough to see their sum."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._fit.result import Fit, SearchResult
+from .._persistence import stored
+from .._utils.arrays import Array
+from ..bounds._chaos import Draws
+from ..bounds._fit_report import BinaryBounds, Terms
+from .evidence import BinaryFit
+from .families import FAMILIES, GUARANTEES
+
+_FEW_CLASSES = 10
+# After so many problems, a sum that is heading for so much is taken to be lost.
+_ENOUGH_TO_JUDGE, _HOPELESS = 8, 3.0
+
+
+@stored("trivial_bound")
+@dataclass(frozen=True)
+class TrivialBound:
+    """No error rate is above 1."""
+
+    def terms(self, nats: float) -> Terms:
+        return {"problems counted as 1": 1.0}
+
+
+def binary_bounds(
+    result: SearchResult, scores: Array, draws: Draws, n_draws: int | str, delta: float
+) -> list[BinaryBounds]:
+    """`scores` are the `training_scores`. To stop early can only raise the total, so it is safe."""
+    fit = result.fit
+    nats = fit.sample.views.kernel.description_length + result.description_length
+    sizes, found, total = _sizes(fit), {}, 0.0
+    for index in np.random.default_rng(fit.params.seed).permutation(len(sizes)).tolist():
+        binary = BinaryFit(fit, index, scores[index], draws, n_draws, nats)
+        variants = {name: family.variants(binary) for name, family in FAMILIES.items()}
+        found[index] = bounds = BinaryBounds(sizes[index], variants)
+        if len(fit.multiclass.live) > _FEW_CLASSES:
+            terms = (bounds.terms(name, np.log(len(sizes) / delta)) for name in GUARANTEES)
+            least = min(1.0, *(sum(each.values()) for each in terms))
+            total += least * sizes[index] / len(fit.sample.inverse)  # less than the report adds
+            heading = total * len(sizes) / len(found) if len(found) >= _ENOUGH_TO_JUDGE else 0
+            if total >= 1 or heading >= _HOPELESS:
+                break
+    if len(found) == len(sizes):
+        return [found[index] for index in range(len(sizes))]
+    # A family that is no guarantee has no trivial value, and so no sum.
+    nothing: dict[str, list] = {name: [] for name in FAMILIES if name not in GUARANTEES}
+    trivial = nothing | {name: [TrivialBound()] for name in GUARANTEES}
+    return [
+        BinaryBounds(size, found[index].variants | nothing if index in found else trivial)
+        for index, size in enumerate(sizes)
+    ]
+
+
+def _sizes(fit: Fit) -> list[int]:
+    """The rows that have one of each problem's labels."""
+    multiclass, y = fit.multiclass, fit.sample.rows.y
+    if multiclass.against_rest:
+        return [len(y)] * len(multiclass.pairs)
+    return np.bincount(y, minlength=multiclass.n_classes)[multiclass.sides].sum(axis=0).tolist()
