@@ -1,5 +1,6 @@
 """The one interface through which solvers and bounds read kernel values."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,6 +60,14 @@ class Gram:
     def divided(self, scales: Array) -> "Gram":
         """The view with each kernel divided by its scale."""
         return replace(self, factors=self.factors / scales)
+
+    def with_cache_of_at_least(self, megabytes: float) -> "Gram":
+        """The same values, for readers that may hold so many."""
+        if self.resources.cache_size >= megabytes:
+            return self
+        source = copy.copy(self.source)
+        source.resources = replace(self.resources, cache_size=megabytes)
+        return replace(self, source=source)
 
     def for_repeated_use(self) -> "Gram":
         """The same values, stored if that is quicker and they leave the solver its share."""

@@ -1,6 +1,5 @@
 """The rows that a search looks at, so that only its last fit pays for all of them."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -42,11 +41,7 @@ def search_sample(params: Params, task: Task, sample: Sample) -> Sample:
     if kept is not None:
         given = np.flatnonzero(np.isin(sample.inverse, kept))
         sample = _without_idle_rows(subsample(params, task, sample, given))
-    gram = sample.gram
-    if gram.resources.cache_size < _LEAST_CACHE:
-        gram = replace(gram, source=copy.copy(gram.source))
-        gram.source.resources = replace(gram.resources, cache_size=_LEAST_CACHE)
-    gram = gram.for_repeated_use()
+    gram = sample.gram.with_cache_of_at_least(_LEAST_CACHE).for_repeated_use()
     if gram is sample.gram:
         return sample
     return replace(sample, training=replace(sample.training, gram=gram))
