@@ -8,6 +8,7 @@ test rows, or three times below 250. The loss is the log loss, or the RMSE over 
 test targets. Seconds are for fitting and predicting, on --threads threads.
 """
 
+import time
 import warnings
 from pathlib import Path
 
@@ -93,17 +94,19 @@ def measure(model, X, y, train, test, regression):
         model.fit(X.iloc[train], y[train])
         return (model.predict if regression else model.predict_proba)(X.iloc[test])
 
+    started = time.process_time()
     output, seconds = timed(fit_and_predict)
+    times = {"seconds": seconds, "cpu": time.process_time() - started}
     truth = y[test]
     if regression:
         rmse = np.sqrt(np.mean((output - truth) ** 2))
-        return {"error": np.nan, "loss": rmse / truth.std(), "seconds": seconds}
+        return {"error": np.nan, "loss": rmse / truth.std(), **times}
     probabilities = np.maximum(output, SMALLEST_PROBABILITY)
     probabilities /= probabilities.sum(axis=1, keepdims=True)
     return {
         "error": np.mean(output.argmax(axis=1) != truth),
         "loss": -np.log(probabilities[np.arange(len(truth)), truth]).mean(),
-        "seconds": seconds,
+        **times,
     }
 
 

@@ -11,15 +11,15 @@ from ..._utils.arrays import Array, chunks
 from ..._utils.blas import single_threaded_blas
 from .._base import Kernel, require_fitted
 from .._exponentials import exp_stack
-from .coding import CodedRows, TableCoding, open_table
+from .coding import TableCoding, open_table
 from .likelihood import RATES, RELEVANCES
-from .metric import Metric
+from .loops import from_distances
+from .metric import DistancesTo, Metric, Points
 from .relevances import default_logs, learn_logs
 from .targets import check_targets, examples
 
-_LAPLACIAN, _MATERN, _ADDITIVE, _LINEAR = range(4)
-# Pairs of rows in one pass, so that its arrays stay in the second-level cache.
-_TILE = 2**15
+# The pairs of rows in one pass stay in the cache, and a few of its rows in the first-level one.
+_TILE_PAIRS, _TILE_WIDTH = 2**15, 512
 
 
 def _check_weights(sample_weight: Any, n_rows: int) -> Array:
@@ -38,9 +38,10 @@ def _check_weights(sample_weight: Any, n_rows: int) -> Array:
 def _column_shares(coding: TableCoding, metric: Metric) -> Array:
     """Shape (2, n_columns), for the two distances. All zeros if every column is constant."""
     means = np.zeros((coding.n_columns, 2))
-    np.add.at(means, coding.owners, metric.factors.T * coding.differences)
+    factors = metric.steps[:, None] ** [1, 2]
+    np.add.at(means, coding.owners, factors[:-1] * coding.differences)
     if coding.sparse is not None:
-        means[coding.sparse.positions] = np.outer(2 * coding.sparse.masses, metric.sparse_factors)
+        means[coding.sparse.positions] = np.outer(2 * coding.sparse.masses, factors[-1])
     return (means / np.maximum(means.sum(axis=0), np.finfo(float).tiny)).T
 
 
@@ -114,7 +115,7 @@ class TableBank(Kernel):
 
         relevances = np.exp(logs[RELEVANCES])
         self.coding_ = coding
-        self.metric_ = Metric.of(coding.is_level, relevances, size, np.float64)
+        self.metric_ = Metric(coding.is_level, relevances, size)
         self.rates_ = np.exp(logs[RATES])
         self.relevances_ = np.zeros(coding.n_columns)
         np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
@@ -137,57 +138,50 @@ class TableBank(Kernel):
         require_fitted(self, "shares_")
         return self.shares_[[0, 1, 0, 1]]
 
-    def prepare(self, X: Any) -> CodedRows:
+    def prepare(self, X: Any) -> Points:
         require_fitted(self, "coding_")
-        return self.coding_(open_table(X))
+        return self.metric_.points(self.coding_(open_table(X)))
 
-    def _member(self, member: int, distances: Array, left: Array, right: Array) -> Array:
-        """One kernel's values, from the distances between two sets of rows and from their norms."""
-        if member == _LAPLACIAN:
-            return exp_stack(distances[0], self.rates_[:1].copy())[0]
-        if member == _MATERN:
-            radius = np.sqrt(3 * self.rates_[1] * distances[1])
-            values = exp_stack(radius, np.ones(1))[0]
-            radius += 1
-            values *= radius
-            return values
-        # k(a, b) = (d(a, 0) + d(b, 0) - d(a, b)) / 2
-        kind = 0 if member == _ADDITIVE else 1
-        values = left[kind, :, None] + right[kind]
-        values -= distances[kind]
-        values /= 2
-        return values
+    def _tiles(self, A: Points, B: Points) -> Iterator[tuple[slice, slice, Array]]:
+        """Slices of A and of B, and the four kernels' values between them."""
+        metric = self.metric_
+        for columns in chunks(len(B), max(_TILE_WIDTH, _TILE_PAIRS / max(len(A), 1))):
+            right = B[columns]
+            to_right = DistancesTo(right, metric, np.float64)
+            for rows in chunks(len(A), _TILE_PAIRS / len(right)):
+                left = A[rows]
+                values = np.empty((self.n_kernels, len(left), len(right)))
+                to_right.write(left, values[:2])
+                norms = left.norms.T.copy(), right.norms.T.copy()
+                from_distances(values, *norms, metric.units, self.rates_)
+                decays = exp_stack(values[:2].reshape(2, -1), np.ones(1))
+                values[0] = decays[0, 0].reshape(values[0].shape)
+                values[1] += 1
+                values[1] *= decays[0, 1].reshape(values[1].shape)
+                yield rows, columns, values
 
-    def _tiles(self, A: CodedRows, B: CodedRows, members: Array) -> Iterator[tuple]:
-        """For each slice of A and each member in turn: the slice, its place, and its values."""
-        left = self.metric_.norms(A)
-        right = self.metric_.norms(B)
-        parts = chunks(len(A), max(_TILE / max(len(B), 1), 16))
-        for rows, distances in zip(parts, self.metric_.distances(A, B, parts), strict=True):
-            for place, member in enumerate(members):
-                yield rows, place, self._member(member, distances, left[:, rows], right)
-
-    def stack(self, A: CodedRows, B: CodedRows, members: Array) -> Array:
+    def stack(self, A: Points, B: Points, members: Array) -> Array:
         out = np.empty((len(members), len(A), len(B)))
-        for rows, place, values in self._tiles(A, B, members):
-            out[place, rows] = values
+        for rows, columns, values in self._tiles(A, B):
+            for place, member in enumerate(members):
+                out[place, rows, columns] = values[member]
         return out
 
-    def combine(self, A: CodedRows, B: CodedRows, members: Array, weights: Array) -> Array:
-        out = np.zeros((len(A), len(B)))
-        for rows, place, values in self._tiles(A, B, members):
-            values *= weights[place]
-            out[rows] += values
+    def combine(self, A: Points, B: Points, members: Array, weights: Array) -> Array:
+        out = np.empty((len(A), len(B)))
+        factors = np.bincount(members, weights, self.n_kernels)
+        for rows, columns, values in self._tiles(A, B):
+            out[rows, columns] = (factors @ values.reshape(len(values), -1)).reshape(
+                values[0].shape
+            )
         return out
 
-    def products(self, A: CodedRows, B: CodedRows, members: Array, coef: Array) -> Array:
+    def products(self, A: Points, B: Points, members: Array, coef: Array) -> Array:
         out = np.zeros((len(members), len(B)))
-        for rows, place, values in self._tiles(A, B, members):
-            out[place] += coef[place, rows] @ values
+        for rows, columns, values in self._tiles(A, B):
+            for place, member in enumerate(members):
+                out[place, columns] += coef[place, rows] @ values[member]
         return out
 
-    def diagonal(self, A: CodedRows, members: Array) -> Array:
-        out = np.ones((self.n_kernels, len(A)))
-        for rows in chunks(len(A), 2**20 / (A.dense.shape[1] + 1)):
-            out[[_ADDITIVE, _LINEAR], rows] = self.metric_.norms(A[rows])
-        return out[members]
+    def diagonal(self, A: Points, members: Array) -> Array:
+        return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]

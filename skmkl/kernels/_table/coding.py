@@ -25,7 +25,6 @@ _DENSE_SHARE = 0.1
 _CELLS_AT_ONCE = 2**22
 
 
-@stored("table_rows")
 @dataclass(frozen=True, eq=False)
 class CodedRows:
     """float32 features: `dense` has numbers and codes of levels, and `sparse` has numbers."""

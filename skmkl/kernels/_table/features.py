@@ -15,9 +15,8 @@ from ..._utils.arrays import Array
 _NORMAL_RANGE = 3.3
 # Reached 22,000 spreads from the median.
 _MAX_TAMED = 20.0
-# The shares of the normal score and of the tamed value. Their sum has a spread near 1.
-_SCORE_FACTOR = 0.7
-_TAMED_FACTOR = 0.15
+# The shares of the rank, its normal score and the tamed value. Their sum has a spread near 1.
+_RANK_FACTOR, _SCORE_FACTOR, _TAMED_FACTOR = 1.3, 0.2, 0.2
 # Normal scores are interpolated between knots. More would follow the sample's noise.
 _MAX_KNOTS = 33
 _LEAST_RANK = 1e-3
@@ -57,9 +56,10 @@ def _spread(deviations: Array, masses: Array) -> float:
 
 @stored("table_scale")
 class Scale:
-    """An increasing map of numbers: their normal score plus their tamed distance from the median.
+    """An increasing map of numbers: their rank, its normal score and their tamed distance, added.
 
-    The score resolves crowded values and both tails, and the distance keeps far values apart.
+    The rank resolves crowded values, the score both tails, and the distance from the median keeps
+    far values apart.
     A gap goes where the median does, and infinity where the last finite training value does.
     """
 
@@ -70,7 +70,8 @@ class Scale:
         self.median = float(quantiles(values, masses, 0.5))
         self.spread = max(_spread(self._deviations(values), masses), np.finfo(float).tiny)
         ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
-        scores = ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
+        scores = _SCORE_FACTOR * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
+        scores += _RANK_FACTOR * ranks
         scores -= scores[np.searchsorted(values, self.median)]
         knots = np.arange(len(values))
         if len(knots) > _MAX_KNOTS:
@@ -86,7 +87,7 @@ class Scale:
         if not np.isfinite(values).all():
             values = np.nan_to_num(values, nan=self.median, posinf=self.high, neginf=self.low)
         tamed = tame(self._deviations(values), self.spread)
-        return _SCORE_FACTOR * np.interp(tamed, self.knots, self.scores) + _TAMED_FACTOR * tamed
+        return np.interp(tamed, self.knots, self.scores) + _TAMED_FACTOR * tamed
 
 
 def _gap_codes(values: Array) -> Array:

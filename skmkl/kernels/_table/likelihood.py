@@ -12,7 +12,7 @@ from scipy.linalg import LinAlgError, blas, lapack
 
 from ..._utils.arrays import Array, chunks
 from .loops import add_gradient
-from .metric import POWERS, ByColumn, Metric
+from .metric import DistancesTo, Metric
 from .targets import Examples
 
 # Logarithms, in one vector: a relevance for each dense feature and for the sparse block; the
@@ -24,7 +24,7 @@ NOISE = -1
 
 # It keeps the covariance within float32's reach.
 NOISE_FLOOR = 1e-3
-_STRIP_HEIGHT = 64
+_STRIP_PAIRS = 2**16
 _SMALL_MATRIX = 128
 # exp(-40) is nothing beside 1, and its products are not denormal numbers, which are very slow.
 _MAX_EXPONENT = 40
@@ -78,36 +78,32 @@ def _covariance_slopes(covariance: Array, batch: Examples) -> Array:
 
 def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: float) -> Array:
     """The gradient in `logs` of minus the log likelihood, to float32's precision."""
-    metric = Metric.of(is_level, np.exp(logs[RELEVANCES]), size, np.float32)
-    amplitudes = np.exp(logs[AMPLITUDES]).astype(np.float32)
-    rates = np.exp(logs[RATES]).astype(np.float32)
+    metric = Metric(is_level, np.exp(logs[RELEVANCES]), size)
+    points = metric.points(batch.rows)
+    to_points = DistancesTo(points, metric, np.float32)
+    # The units of the distances go into the rates, and into the amplitudes of their kernels.
+    amplitudes = (np.exp(logs[AMPLITUDES]) * np.r_[1, 1, metric.units / 2]).astype(np.float32)
+    rates = (np.exp(logs[RATES]) * metric.units).astype(np.float32)
     noise = np.exp(logs[NOISE])
-    dense = batch.rows.dense
-    columns = np.array(dense.T, order="C")
-    n_rows = len(dense)
-    sparse_part = None
-    if batch.rows.sparse is not None:
-        sparse_part = ByColumn(batch.rows.sparse).distances(batch.rows.sparse).astype(np.float32)
-        sparse_part *= metric.sparse_factors[:, None, None]
+    n_rows = len(points)
 
     # The constant is arbitrary. It keeps K regular when every row is near the origin.
-    offsets = (amplitudes[2:] @ metric.norms(batch.rows) + 1) / 2
+    offsets = (points.norms @ amplitudes[2:] + 0.5).astype(np.float32)
     covariance = np.zeros((n_rows, n_rows), dtype=np.float32)
     strips = []
-    for rows in chunks(n_rows, _STRIP_HEIGHT):
-        distances = metric.dense_distances(dense[rows], columns, rows.stop)
-        if sparse_part is not None:
-            distances += sparse_part[:, rows, : rows.stop]
+    for rows in chunks(n_rows, _STRIP_PAIRS / n_rows):
+        distances = np.empty((2, rows.stop - rows.start, rows.stop), np.float32)
+        to_points.write(points[rows], distances)
         laplacian = np.exp(np.maximum(-rates[0] * distances[0], -_MAX_EXPONENT))
         radius = np.minimum(np.sqrt(3 * rates[1] * distances[1]), _MAX_EXPONENT)
         decay = np.exp(-radius)
         matern = (1 + radius) * decay
-        block = covariance[rows, : rows.stop]
-        np.add(offsets[rows, None], offsets[: rows.stop], out=block)
-        block += amplitudes[0] * laplacian
+        block = amplitudes[0] * laplacian
         block += amplitudes[1] * matern
-        block -= amplitudes[2] / 2 * distances[0]
-        block -= amplitudes[3] / 2 * distances[1]
+        block -= amplitudes[2] * distances[0]
+        block -= amplitudes[3] * distances[1]
+        block += offsets[rows, None]
+        np.add(block, offsets[: rows.stop], out=covariance[rows, : rows.stop])
         strips.append(_Strip(rows, distances, laplacian, matern, decay))
     covariance[np.diag_indices(n_rows)] += (noise + NOISE_FLOOR) / batch.precisions
 
@@ -115,8 +111,7 @@ def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: flo
     gradient = np.zeros(len(logs))
     gradient[NOISE] = noise * np.sum(slopes.diagonal() / batch.precisions)
     slopes[np.diag_indices(n_rows)] /= 2
-    by_factor = np.zeros(metric.factors.shape)
-    by_sparse_part = np.zeros(2)
+    by_feature = np.zeros(len(metric.limits))
     for strip in strips:
         rows = strip.rows
         # An entry below the diagonal stands for its mirror image too.
@@ -128,13 +123,14 @@ def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: flo
         gradient[AMPLITUDES] += amplitudes * [
             np.vdot(weights, strip.laplacian),
             np.vdot(weights, strip.matern),
-            -np.vdot(weights, strip.distances[0]) / 2,
-            -np.vdot(weights, strip.distances[1]) / 2,
+            -np.vdot(weights, strip.distances[0]),
+            -np.vdot(weights, strip.distances[1]),
         ]
-        by_distance -= amplitudes[2:, None, None] / 2 * weights
-        add_gradient(dense[rows], columns, metric.limits, by_distance, by_factor)
-        if sparse_part is not None:
-            by_sparse_part += (by_distance * sparse_part[:, rows, : rows.stop]).sum(axis=(1, 2))
-    by_log_factor = np.column_stack([by_factor * metric.factors, by_sparse_part])
-    gradient[RELEVANCES] = (POWERS * by_log_factor).sum(axis=0)
+        by_distance -= amplitudes[2:, None, None] * weights
+        by_distance[1] *= 2  # a squared difference grows twice as fast with the log relevance
+        add_gradient(points.dense[rows], to_points.columns, metric.limits, by_distance, by_feature)
+        if points.sparse is not None:
+            part = to_points.sparse_part(points[rows], rows.stop)
+            gradient[len(is_level)] += np.sum(by_distance * part)
+    gradient[: len(is_level)] = by_feature[: len(is_level)]
     return gradient

@@ -1,67 +1,86 @@
-"""The two distances between coded rows, Manhattan and squared Euclidean, under some relevances."""
+"""The two distances between rows, Manhattan and squared Euclidean, under some relevances."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from ..._persistence import stored
-from ..._utils.arrays import Array
+from ..._utils.arrays import Array, chunks
 from .coding import CodedRows
-from .loops import add_distances, subtract_overlaps
+from .loops import FEATURES_AT_ONCE, add_distances, subtract_overlaps
 
-# What a unit of difference adds to the two distances, at a relevance of 1.
-_NUMBER_FACTORS = np.array([[1.0], [1.32]])
-_LEVEL_FACTORS = np.array([[1.5], [2.88]])
-# A relevance r multiplies a feature, and so the two distances by these powers of r.
-POWERS = np.array([[1], [2]])
+# The difference between two levels, where that between two numbers is about 1.
+_LEVEL_STEP = 1.5
+_UNITS = np.array([1.0, 1.3])
+
+
+@stored("table_points")
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Coded rows, each feature multiplied by its relevance.
+
+    `norms` has their two distances from a row of medians and of no known level.
+    """
+
+    dense: Array
+    sparse: csr_array | None
+    norms: Array
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: Any) -> "Points":
+        sparse = None if self.sparse is None else self.sparse[rows]
+        return Points(self.dense[rows], sparse, self.norms[rows])
 
 
 @stored("table_metric")
-@dataclass(frozen=True, eq=False)
 class Metric:
-    """`factors` has a row for each distance, and a column for each dense feature.
+    """`steps` has what a unit of each feature comes to, and last that of the sparse block.
 
-    The sparse block has one factor for each distance. Results have the dtype of the factors.
+    `units` turn the two sums over features into means over `size` of them.
     """
 
-    limits: Array
-    factors: Array
-    sparse_factors: Array
+    def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
+        self.steps = relevances * np.r_[np.where(is_level, _LEVEL_STEP, 1), 1]
+        self.units = _UNITS / size
+        self.factors = (self.steps[:-1] * (1 + is_level)).astype(np.float32)
+        self.limits = np.zeros(len(is_level) + -len(is_level) % FEATURES_AT_ONCE, np.float32)
+        self.limits[: len(is_level)] = np.where(is_level, self.steps[:-1], np.inf)
 
-    @classmethod
-    def of(cls, is_level: Array, relevances: Array, size: float, dtype: type) -> "Metric":
-        """The last relevance is the sparse block's. Distances are means over `size` features."""
-        limits = np.where(is_level, 1.0, np.inf)
-        scales = relevances**POWERS / size
-        factors = np.where(is_level, _LEVEL_FACTORS, _NUMBER_FACTORS) * scales[:, :-1]
-        return cls(limits.astype(dtype), factors.astype(dtype), scales[:, -1].astype(dtype))
+    def points(self, rows: CodedRows) -> Points:
+        dense = np.zeros((len(rows), len(self.limits)), np.float32)
+        np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
+        norms = np.empty((len(rows), 2))
+        for part in chunks(len(rows), 2**17 / (len(self.limits) + 1)):
+            sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[part]))
+            sizes = sizes.astype(np.float64)
+            norms[part, 0] = sizes.sum(axis=1)
+            norms[part, 1] = np.einsum("ij,ij->i", sizes, sizes)
+        if rows.sparse is None:
+            return Points(dense, None, norms)
+        sparse = rows.sparse * np.float32(self.steps[-1])
+        return Points(dense, sparse, norms + sparse_norms(sparse).T)
 
-    def norms(self, A: CodedRows) -> Array:
-        """The distances from a row of medians and of no known level, shape (2, len(A))."""
-        sizes = np.where(self.limits == 1, 1, np.abs(A.dense)).astype(self.factors.dtype)
-        norms = np.stack([sizes @ self.factors[0], sizes**2 @ self.factors[1]])
-        if A.sparse is not None:
-            norms += self.sparse_factors[:, None] * sparse_norms(A.sparse)
-        return norms
 
-    def dense_distances(self, rows: Array, columns: Array, width: int) -> Array:
-        """From dense rows to the first `width` of some transposed ones."""
-        out = np.zeros((2, len(rows), width), dtype=self.factors.dtype)
-        add_distances(rows, columns, self.limits, self.factors, out)
-        return out
+class DistancesTo:
+    """Some points, arranged so that distances to them are quick to sum in a given precision."""
 
-    def distances(self, A: CodedRows, B: CodedRows, parts: list[slice]) -> Iterator[Array]:
-        """From each part of A in turn, shape (2, len(A[part]), len(B))."""
-        columns = np.array(B.dense.T, dtype=self.factors.dtype, order="C")
-        entries = None if B.sparse is None else ByColumn(B.sparse)
-        for part in parts:
-            rows = np.array(A.dense[part], dtype=self.factors.dtype, order="C")
-            out = self.dense_distances(rows, columns, len(B))
-            if entries is not None and A.sparse is not None:
-                out += self.sparse_factors[:, None, None] * entries.distances(A.sparse[part])
-            yield out
+    def __init__(self, points: Points, metric: Metric, dtype: type) -> None:
+        self.columns: Array = np.array(points.dense.T, dtype, order="C")
+        self.limits: Array = metric.limits.astype(dtype)
+        self.entries = None if points.sparse is None else ByColumn(points.sparse)
+
+    def write(self, points: Points, out: Array) -> None:
+        """Fill out[0] and out[1] with the distances to as many of the points as fit."""
+        out[:] = 0 if self.entries is None else self.sparse_part(points, out.shape[2])
+        add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
+
+    def sparse_part(self, points: Points, width: int) -> Array:
+        assert self.entries is not None
+        return self.entries.distances(points.sparse)[:, :, :width]
 
 
 def sparse_norms(A: csr_array) -> Array:
@@ -82,7 +101,7 @@ class ByColumn:
         self.norms = sparse_norms(B)
 
     def distances(self, A: csr_array) -> Array:
-        """Both distances from other rows to these, unweighted."""
+        """Both distances from other rows to these."""
         out = np.add(sparse_norms(A)[:, :, None], self.norms[:, None, :], dtype=np.float64)
         entries = A.tocoo()
         subtract_overlaps(

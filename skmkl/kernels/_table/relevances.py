@@ -5,6 +5,7 @@ from scipy.linalg import LinAlgError
 
 from ..._utils.arrays import Array
 from .likelihood import NOISE, RELEVANCES, likelihood_gradient
+from .screening import associations
 from .targets import Examples
 
 # The four amplitudes, the two rates and the noise: where they start, and their priors' precisions.
@@ -15,7 +16,6 @@ _PRIOR_SPREAD = 0.5
 _PRIOR_FREEDOM = 4
 # The prior's centre is this power of a feature's association with the targets.
 _ASSOCIATION_POWER = 0.35
-_BIN_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 # The rows of each step. A step costs their cube, so the early and rough ones take few.
 _BATCHES = (500,) * 12 + (1000,) * 10
@@ -31,30 +31,12 @@ def default_logs(n_dense: int) -> Array:
     return np.r_[np.zeros(n_dense + 1), _START]
 
 
-def _association(values: Array, is_level: bool, targets: Array) -> float:
-    """The targets' sum of squares between the bins of a feature, beyond what chance gives."""
-    order = np.argsort(values, kind="stable")
-    bins = values[order]
-    if not is_level:
-        edges = bins[(np.array(_BIN_EDGES) * len(bins)).astype(np.intp)]
-        # A value that many rows share is an edge, and gets a bin to itself.
-        bins = np.searchsorted(edges, bins, "left") + np.searchsorted(edges, bins, "right")
-    starts = np.flatnonzero(np.r_[True, bins[1:] != bins[:-1]])
-    counts = np.diff(np.r_[starts, len(bins)])
-    sums = np.add.reduceat(targets[order], starts)
-    between = np.sum(np.mean(sums**2, axis=1) / counts)
-    freedom = len(starts) - 1
-    # By chance it has a mean of `freedom`, and a spread that grows as the root of that.
-    return max(between - freedom, 0.0) / np.sqrt(max(freedom / 10, 1.0))
-
-
 def _prior_centre(data: Examples, is_level: Array) -> Array:
-    """Each feature alone says where to look first, which matters when most of many are noise."""
+    """The screening says where to look first, which matters when most features are noise."""
     logs = default_logs(len(is_level))
     if len(is_level):
-        features = zip(data.rows.dense.T, is_level, strict=True)
-        evidence = np.array([_association(*feature, data.targets) for feature in features])
-        # The floor leaves room for features that act only together with others.
+        evidence = associations(data, is_level)
+        # The floor leaves room for features that the screening cannot see.
         relevances = (evidence + 2 + evidence.mean() / 10) ** _ASSOCIATION_POWER
         logs[: len(is_level)] = np.log(relevances / relevances.mean())
     return logs
