@@ -108,6 +108,18 @@ class Gram:
             None if columns is None else self.rows[columns],
         )
 
+    def products_of_each(self, rows: Array, starts: Array, coef: Array) -> Array:
+        """`products` within each of many sets of rows, which lie end to end, cut by `starts`."""
+        values = self.source.products_of_each(self.kernels, self.rows[rows], starts, coef)
+        values *= self.factors[:, None]
+        return values
+
+    def combine_each(self, weights: Array, rows: Array, starts: Array) -> Array:
+        """`combine` on each such set. The square blocks are flattened, and lie end to end."""
+        used = np.flatnonzero(weights)
+        factors = weights[used] * self.factors[used]
+        return self.source.combine_each(self.kernels[used], factors, self.rows[rows], starts)
+
     def apply(self, weights: Array, rows: Array, coef: Array, columns: Array) -> Array:
         """coef @ K_theta[rows, columns]."""
         used, support = np.flatnonzero(weights), np.flatnonzero(coef)

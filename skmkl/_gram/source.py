@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -49,6 +50,20 @@ class Source(ABC):
     @abstractmethod
     def worth_storing(self, kernels: Array, rows: Array) -> bool:
         """Whether a compact copy would be quicker to read many times."""
+
+    def products_of_each(self, kernels: Array, rows: Array, starts: Array, coef: Array) -> Array:
+        """`products` within each of the sets that `starts` cuts the rows into: (kernels, rows)."""
+        out = np.zeros((len(kernels), len(rows)))
+        for start, stop in pairwise(starts):
+            if len(support := start + np.flatnonzero(coef[start:stop])):
+                places = rows[support], coef[None, support], rows[start:stop]
+                out[:, start:stop] = self.products(kernels, *places)[0]
+        return out
+
+    def combine_each(self, kernels: Array, weights: Array, rows: Array, starts: Array) -> Array:
+        """The symmetric block of each such set, flattened, end to end."""
+        sets = [rows[start:stop] for start, stop in pairwise(starts) if stop > start]
+        return np.concatenate([self.combine(kernels, weights, own, None).ravel() for own in sets])
 
     def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
         """For a mean c_m of training features: <phi_m(x), c_m> on the rows, and |c_m|^2."""

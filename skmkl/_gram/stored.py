@@ -144,6 +144,38 @@ def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, o
                     upper[k] = lower[k]
 
 
+@compiled
+def _products_of_each(stack: Array, rows: Array, starts: Array, coef: Array, out: Array) -> None:
+    """`out` has a row for each of `rows`. Runs of consecutive rows are read as one vector."""
+    flat, target, count = stack.reshape(len(stack), -1), out.reshape(-1), stack.shape[2]
+    for k in range(len(starts) - 1):
+        first = starts[k]
+        while first < starts[k + 1]:
+            last = first + 1
+            while last < starts[k + 1] and rows[last] == rows[last - 1] + 1:
+                last += 1
+            sums = target[first * count : last * count]
+            for i in range(starts[k], starts[k + 1]):
+                if coef[i] != 0:
+                    factor, values = coef[i], flat[rows[i], rows[first] * count :]
+                    for j in range(len(sums)):
+                        sums[j] += factor * values[j]
+            first = last
+
+
+@compiled
+def _combine_each(
+    stack: Array, kernels: Array, weights: Array, rows: Array, starts: Array, out: Array
+) -> None:
+    corner = 0
+    for k in range(len(starts) - 1):
+        own = rows[starts[k] : starts[k + 1]]
+        block = out[corner : corner + len(own) ** 2].reshape(len(own), len(own))
+        _combine(stack, kernels, weights, own, own, np.intp(0), block)
+        _mirror(block)
+        corner += block.size
+
+
 class StoredSource(Source):
     """A C-contiguous float64 stack, which is never written to."""
 
@@ -218,6 +250,16 @@ class StoredSource(Source):
             _combine(self.stack, kernels, weights, rows[part], others, skip, out[part])
         if columns is None:
             _mirror(out)
+        return out
+
+    def products_of_each(self, kernels: Array, rows: Array, starts: Array, coef: Array) -> Array:
+        out = np.zeros((len(rows), self.n_kernels))
+        _products_of_each(self.stack, rows, starts, coef, out)
+        return out.T[kernels]
+
+    def combine_each(self, kernels: Array, weights: Array, rows: Array, starts: Array) -> Array:
+        out = np.empty((np.diff(starts) ** 2).sum())
+        _combine_each(self.stack, kernels, weights, rows, starts, out)
         return out
 
     def fill(self, kernels: Array, rows: Array) -> Array:

@@ -70,6 +70,11 @@ def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad:
     return 0
 
 
+def burst_length(size: Any) -> Any:
+    """So many steps of SMO cost about as much as a factorisation, and never a second."""
+    return np.minimum(6 * size + size**2 / 200, 1.5e8 / size) + 200
+
+
 def solve_block(
     gram: Array,
     ridge: Array,
@@ -81,11 +86,10 @@ def solve_block(
 ) -> bool:
     """Improve `coef` and `grad` in place, as `smo` does; say whether `tol` was reached."""
     size, shape = len(coef), problem.separable
+    steps = int(burst_length(size))
     if not problem.sign.any() and problem.smooth:  # no box: one linear solve
         _newton_step(gram, ridge, problem, coef, grad)
     for _ in range(max_bursts):
-        # A burst costs about as much as a factorisation, and never a second.
-        steps = int(min(6 * size + size**2 / 200, 1.5e8 / size)) + 200
         if smo(gram, ridge, shape, problem.fit_intercept, coef, grad, tol, steps):
             return True
         # On a singular block SMO crawls along valleys, which these steps follow to their end.

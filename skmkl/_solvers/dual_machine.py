@@ -5,6 +5,9 @@ SMO sees only a dense block of the free and the worst-violating rows, which is i
 the products are then updated from the coefficients that moved.
 """
 
+from functools import cached_property
+from typing import Any
+
 import numpy as np
 from scipy.linalg import eigh, solve_triangular
 
@@ -18,10 +21,10 @@ from .smo import MAX_BLOCK, slopes
 from .span import exact_spans
 from .working_set import survey, working_set
 
-_MAX_ROUNDS = 500
+MAX_ROUNDS = 500
 # So few rows are solved in full, at little cost. Where SMO stops would depend on how rounding
 # breaks its ties, and a weighted row would then not quite equal a repeated one.
-_TINY = 24
+TINY = 24
 _KRYLOV_STEPS, _KRYLOV_SIZE = 16, 400
 
 
@@ -36,6 +39,38 @@ def iterate_at(
     )
 
 
+def first_coef(problem: Problem, warm: Iterate | None, growth: float) -> Array:
+    """A feasible start. `growth` is this problem's C over the warm start's."""
+    if warm is None:
+        return problem.start()
+    if growth > 1 and warm.penalty > 0:  # the multiple of greatest dual value
+        growth = min(max(problem.target @ warm.coef / (2 * warm.penalty), 1), growth)
+    return problem.feasible(growth * warm.coef)
+
+
+def proximal_ridge(problem: Problem, variance: float, coef: Any, cost: Any, gap: float) -> Any:
+    """It makes `a` unique on singular kernels, and fades with the gap.
+
+    `coef` and `cost` are a problem's largest. A solve moves a coefficient by about 1 / ridge,
+    which must keep up with their size.
+    """
+    pace = problem.unit / np.where(coef > 1e-200, coef / 3, cost)
+    return 0.1 * np.minimum(max(variance, 0), pace) * min(max(gap, 1e-6), 1)
+
+
+def goals(
+    problem: Problem, accuracy: Accuracy, value: Any, figures: Any, count: int
+) -> tuple[Any, Any]:
+    """Whether a problem is solved after `count` rounds, and if not, the tolerance for SMO."""
+    worst, left, sensitivity = figures
+    allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
+    enough = (left <= allowed) & ((worst <= tol) | (count > 0 and not accuracy.strict))
+    if not problem.smooth:
+        needed = 3 * allowed / np.maximum(sensitivity, 3 * allowed / tol + 1e-300)
+        tol = np.maximum(np.where(sensitivity > 0, needed, tol), 1e-4 * tol)
+    return enough | ~(worst > tol), tol
+
+
 class DualMachine:
     """Solves one problem, held near a centre by a proximal term, at any weights."""
 
@@ -46,33 +81,26 @@ class DualMachine:
     def __init__(self, gram: Gram, problem: Problem) -> None:
         self.whole = gram
         self.gram, self.problem = gram.take(problem.rows), problem
-        self.shape = problem.separable
-        self.limit = int(np.clip(np.sqrt(gram.resources.capacity / 2), 128, MAX_BLOCK))
+        self.limit = min(max(int((gram.resources.capacity / 2) ** 0.5), 128), MAX_BLOCK)
         self._last: tuple[Array, Array, Array] | None = None
-        self._variances: Array | None = None
 
     def start(self, weights: Array, warm: Iterate | None, growth: float) -> Iterate:
-        """`growth` is this problem's C over the warm start's."""
-        problem = self.problem
-        if warm is None:
-            coef = problem.start()
-        else:
-            if growth > 1 and warm.penalty > 0:  # the multiple of greatest dual value
-                growth = np.clip(problem.target @ warm.coef / (2 * warm.penalty), 1, growth)
-            coef = problem.feasible(growth * warm.coef)
+        coef = first_coef(self.problem, warm, growth)
         return iterate_at(self.gram.products(coef), weights, coef)
 
+    @cached_property
+    def variances(self) -> Array:
+        """Of each kernel, on a few rows."""
+        rows = np.arange(0, self.gram.n_rows, max(self.gram.n_rows // 16, 1))
+        block = self.gram.block(rows, rows)
+        return np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
+
     def ridge(self, iterate: Iterate, weights: Array, gap: float) -> float:
-        """The proximal term makes `a` unique on singular kernels, and fades with the gap."""
-        if self.problem.smooth:
+        problem = self.problem
+        if problem.smooth:
             return 0.0
-        if self._variances is None:
-            rows = np.arange(0, self.gram.n_rows, max(self.gram.n_rows // 16, 1))
-            block = self.gram.block(rows, rows)
-            self._variances = np.einsum("kii->k", block) / len(rows) - block.mean(axis=(1, 2))
-        # A solve moves a coefficient by about 1 / ridge, which must keep up with their size.
-        pace = self.problem.unit / (np.abs(iterate.coef).max() / 3 or self.problem.cost.max())
-        return 0.1 * min(max(float(weights @ self._variances), 0), pace) * min(max(gap, 1e-6), 1)
+        tops = np.abs(iterate.coef).max(), problem.cost.max()
+        return float(proximal_ridge(problem, weights @ self.variances, *tops, gap))
 
     def _block(self, weights: Array, rows: Array) -> Array:
         """The combined kernel on some rows, from the last block if that holds them."""
@@ -91,27 +119,23 @@ class DualMachine:
         problem, coef, products = self.problem, iterate.coef.copy(), iterate.state
         ridges = np.zeros(len(coef)) + ridge + problem.quadratic
         linear, stalls = problem.linear + ridge * centre, 0
-        for count in range(_MAX_ROUNDS):
+        shape, ends = problem.separable, np.array([0, len(coef)])
+        for count in range(MAX_ROUNDS):
             scores = weights @ products
             grad = linear - scores - ridges * coef
-            up, down = slopes(self.shape, coef, grad)
-            free, worst, left, sensitivity = survey(
-                up, down, coef, problem.cost, problem.fit_intercept
-            )
+            up, down = slopes(shape, coef, grad)
+            free, figures = survey(up, down, coef, problem.cost, ends, problem.fit_intercept)
             value = (
                 problem.dual_value(coef)
                 - (coef @ scores + ridge * (coef - centre) @ (coef - centre)) / 2
             )
-            allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
-            enough = left <= allowed and (worst <= tol or (count and not accuracy.strict))
-            if not problem.smooth:
-                tol = max(min(tol, 3 * allowed / (sensitivity + 1e-300)), 1e-4 * tol)
-            if enough or not worst > tol or stalls > 2:
+            done, tol = goals(problem, accuracy, value, figures[:, 0], count)
+            if done or stalls > 2:
                 break
             rows, outside = working_set(free, up, down, self.limit)
             # While rows outside the block still pull hard, precision inside it is wasted.
             moved, precision = coef[rows], max(0.9 * tol, 0.1 * outside)
-            if len(coef) <= _TINY:
+            if len(coef) <= TINY:
                 precision = min(precision, 1e-10 * problem.unit)
             block = self._block(weights, rows)
             part = problem if len(rows) == len(coef) else problem.take(rows)
@@ -122,7 +146,7 @@ class DualMachine:
                 break
             coef[rows] = moved
             products = products + self.gram.products(change)
-        return iterate_at(products, weights, coef, value, left)
+        return iterate_at(products, weights, coef, value, figures[1, 0])
 
     def curvature(self, iterate: Iterate, weights: Array, ridge: float, kernels: Array) -> Array:
         """R with R'R = U' P U: P inverts the free rows' system, projected off the intercept."""

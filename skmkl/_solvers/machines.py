@@ -1,13 +1,14 @@
 """The choice of the machines that solve problems at fixed kernel weights."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import numpy as np
 
 from .._gram import FeatureSource, Gram
-from .._utils.arrays import Array
+from .._utils.arrays import Array, chunks
+from .batch_machine import BatchMachine
 from .dual_machine import DualMachine
 from .primal_machine import PrimalMachine
 from .problem import Problem
@@ -15,6 +16,9 @@ from .records import Accuracy, Iterate
 from .smooth_machine import SmoothMachine
 
 Machine = DualMachine | PrimalMachine
+
+# Problems are batched if there are so many in a row, of at most so many rows.
+_MIN_BATCH, _MAX_BATCHED, _MAX_BATCHED_DENSE = 4, 1200, 400
 
 
 def machine_for(gram: Gram) -> type[Machine]:
@@ -48,15 +52,32 @@ class _Alone:
         return [spans], exact
 
 
+def _batches(problems: list[Problem], capacity: float) -> list[list[Problem]]:
+    """Runs of problems whose blocks fit in memory together, and enough of them for threads."""
+    total = sum(len(problem.rows) ** 2 for problem in problems)
+    size = min(max(total / 8, 2**19), 2**23, capacity / 8)
+    return [problems[part] for part in chunks(len(problems), len(problems) * size / total + 1)]
+
+
 def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
     """Machines that take the problems in order, one or more each."""
     single, first, capacity = machine_for(gram), problems[0], gram.resources.capacity
-    if single is DualMachine and first.dense:
-        if all(np.array_equal(problem.rows, first.rows) for problem in problems):
-            return [SmoothMachine(gram, problems, capacity)]
-        share = capacity / sum(len(problem.rows) ** 2 for problem in problems)
-        return [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in problems]
-    return [_Alone(single(gram, problem)) for problem in problems]
+    if single is PrimalMachine:
+        return [_Alone(single(gram, problem)) for problem in problems]
+    if first.dense and all(np.array_equal(problem.rows, first.rows) for problem in problems):
+        return [SmoothMachine(gram, problems, capacity)]
+    machines: list = []
+    limit = min(_MAX_BATCHED_DENSE if first.dense else _MAX_BATCHED, np.sqrt(capacity / 8))
+    share = capacity / sum(len(problem.rows) ** 2 for problem in problems)
+    for small, group in groupby(problems, lambda problem: len(problem.rows) <= limit):
+        run = list(group)
+        if small and len(run) >= _MIN_BATCH:
+            machines += [BatchMachine(gram, batch) for batch in _batches(run, capacity)]
+        elif first.dense:
+            machines += [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in run]
+        else:
+            machines += [_Alone(single(gram, problem)) for problem in run]
+    return machines
 
 
 class Machines:
@@ -66,9 +87,7 @@ class Machines:
         self.resources, self.machines = gram.resources, _choose(gram, problems)
         ends = list(accumulate(len(machine.problems) for machine in self.machines))
         self.parts = list(map(slice, [0, *ends], ends))
-        # Small problems spend their time in the interpreter, which threads cannot share.
-        sizes = [len(problem.rows) for problem in problems]
-        self.work = sum(size**2 for size in sizes if size > 400) * gram.n_kernels
+        self.work = sum(len(problem.rows) ** 2 for problem in problems) * gram.n_kernels / 20
 
     def _each(self, function: Callable[[Any, slice], Any]) -> list:
         pairs = list(zip(self.machines, self.parts, strict=True))

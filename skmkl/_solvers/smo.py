@@ -193,3 +193,30 @@ def smo(
             for k in range(n):
                 grad[k] -= way * step * row[k]
     return False
+
+
+@compiled
+def smo_on_each(
+    blocks: Array,
+    starts: Array,
+    ridge: Array,
+    shape: tuple,
+    paired: bool,
+    coef: Array,
+    grad: Array,
+    tols: Array,
+    max_steps: Array,
+) -> Array:
+    """`smo` on problems that lie end to end, as their square `blocks` do."""
+    lower, upper, cost, epsilon, kind, power = shape
+    reached, corner = np.ones(len(tols), np.bool_), 0
+    for k in range(len(tols)):
+        a, b = starts[k], starts[k + 1]
+        if b > a:
+            gram = blocks[corner : corner + (b - a) ** 2].reshape(b - a, b - a)
+            own = lower[a:b], upper[a:b], cost[a:b], epsilon, kind, power
+            reached[k] = smo(
+                gram, ridge[a:b], own, paired, coef[a:b], grad[a:b], tols[k], max_steps[k]
+            )
+            corner += (b - a) ** 2
+    return reached

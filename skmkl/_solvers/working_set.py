@@ -10,44 +10,55 @@ _MIN_ROOM, _SPARE = 160, 12
 
 
 @compiled
-def survey(above: Array, below: Array, coef: Array, cost: Array, paired: bool) -> tuple:
+def _survey(
+    above: Array, below: Array, room: Array, free: Array, starts: Array, paired: bool, out: Array
+) -> None:
+    for problem in range(len(starts) - 1):
+        top, bottom, total, n_free = -np.inf, np.inf, 0.0, 0
+        for k in range(starts[problem], starts[problem + 1]):
+            top = above[k] if above[k] > top else top
+            bottom = below[k] if below[k] < bottom else bottom
+            total += above[k] if free[k] else 0.0
+            n_free += free[k]
+        level = bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
+        level = 0.0 if not paired else total / n_free if n_free else level
+        gap, sensitivity = 0.0, 0.0
+        for k in range(starts[problem], starts[problem + 1]):
+            above[k] -= level
+            below[k] = level - below[k]
+            pull = above[k] if above[k] > below[k] else below[k]
+            gap += pull * room[k] if pull > 0 else 0.0
+            sensitivity += room[k] if free[k] else 0.0
+        out[0, problem] = top - bottom if paired else top if top > -bottom else -bottom
+        out[1, problem] = gap
+        out[2, problem] = sensitivity
+
+
+def survey(
+    above: Array, below: Array, coef: Array, cost: Array, starts: Array, paired: bool
+) -> tuple[Array, Array]:
     """Turn the slopes into each row's pull up and down, in place, about the best level.
 
-    Returns the free rows, the worst violation, what the pulls add to the duality gap to first
-    order, and what a unit pull on every free row would add.
+    `starts` cuts the rows into problems. Returns the free rows, and three figures for each
+    problem: the worst violation, what the pulls add to the duality gap to first order, and what a
+    unit pull on every free row would add.
     """
-    free = above == below
-    top, bottom, level = above.max(), below.min(), 0.0
-    if paired and free.any():
-        level = above[free].mean()
-    elif paired:
-        level = bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
-    gap, sensitivity = 0.0, 0.0
-    for k in range(len(coef)):
-        above[k], below[k] = above[k] - level, level - below[k]
-        room = max(cost[k], abs(coef[k]))
-        gap += max(above[k], below[k], 0.0) * room
-        sensitivity += room * free[k]
-    return free, top - bottom if paired else max(top, -bottom), gap, sensitivity
+    free, figures = above == below, np.empty((3, len(starts) - 1))
+    _survey(above, below, np.maximum(cost, np.abs(coef)), free, starts, paired, figures)
+    return free, figures
 
 
-@compiled
-def _add_strongest(pull: Array, count: int, chosen: Array, skipped: Array) -> None:
-    for k in np.argsort(-pull, kind="mergesort"):
-        if count > 0 and not skipped[k]:
-            chosen[k], count = True, count - 1
-
-
-@compiled
 def working_set(free: Array, up: Array, down: Array, limit: int) -> tuple[Array, float]:
     """The free rows and those that pull hardest; and the strongest pull that is left out."""
-    n_free = free.sum()
-    kept = free if n_free <= 0.75 * limit else np.zeros_like(free)
-    room = min(max(n_free // 2, len(free) // 24, _MIN_ROOM), (limit - kept.sum()) // 2)
-    chosen = kept | (len(free) <= _SMALL)
-    for pull in (up, down):
-        _add_strongest(pull, min(2 * ((pull > 0) & ~kept).sum() + _SPARE, room), chosen, kept)
-    outside = 0.0
-    for k in range(len(free)):
-        outside = outside if chosen[k] else max(outside, up[k], down[k])
-    return np.flatnonzero(chosen), outside
+    if len(free) <= _SMALL:
+        return np.arange(len(free)), 0.0
+    n_free = n_kept = np.count_nonzero(free)
+    chosen = free.copy()
+    if n_free > 0.75 * limit:
+        chosen[:], n_kept = False, 0
+    room = min(max(n_free // 2, len(free) // 24, _MIN_ROOM), (limit - n_kept) // 2)
+    others = np.flatnonzero(~chosen)
+    for pull in (up[others], down[others]):
+        count = min(2 * np.count_nonzero(pull > 0) + _SPARE, room)
+        chosen[others[np.argsort(-pull, kind="stable")[:count]]] = True
+    return np.flatnonzero(chosen), np.maximum(up, down).max(initial=0.0, where=~chosen)

@@ -54,3 +54,8 @@ def distinct_rows(matrix: Array) -> tuple[Array, Array]:
     labels: dict[bytes, int] = {}
     which = np.array([labels.setdefault(row.tobytes(), len(labels)) for row in matrix])
     return np.unique(which, return_index=True)[1], which
+
+
+def offsets(sizes: Array) -> Array:
+    """Where pieces of these sizes start when they lie end to end, and where the last one stops."""
+    return np.concatenate([[0], np.cumsum(sizes)])
