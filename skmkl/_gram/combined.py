@@ -9,7 +9,7 @@ from .gram import Gram
 
 # Up to this many rows the whole matrix stays in the processor's cache, and is one strip.
 _ONE_STRIP = 1400
-_HEIGHT, _N_SHARES = 96, 4
+_HEIGHT, _N_SHARES = 128, 4
 
 
 class CombinedKernel:

@@ -10,8 +10,9 @@ from .._utils.resources import Resources
 from ..kernels import Kernel
 from .source import Source, upper_tiles
 
-# A tile fits the second-level cache, and is large enough to hide the cost of a Python call.
-_HEIGHT, _WIDTH = 96, 512
+# A tile is large enough to hide the cost of a Python call, which threads cannot share. It is
+# lower where each kernel's values are written out.
+_HEIGHT, _STACK_HEIGHT, _WIDTH = 192, 96, 512
 _TILE_VALUES = 2**21
 # Sums are cut into a fixed number of shares, so that no result depends on the number of threads.
 _N_SHARES = 8
@@ -65,8 +66,12 @@ def _member_chunks(n_members: int, tile_size: int) -> list[slice]:
     return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
 
 
-def _grid(n_rows: int, n_columns: int) -> list[tuple[slice, slice]]:
-    return [(i, j) for i in chunks(n_rows, _HEIGHT) for j in chunks(n_columns, _WIDTH)]
+def _triangle(n_rows: int, height: int) -> list[tuple[slice, slice]]:
+    return list(upper_tiles(n_rows, min(max(n_rows / 4, height / 2), height), _WIDTH))
+
+
+def _grid(n_rows: int, n_columns: int, height: int) -> list[tuple[slice, slice]]:
+    return [(i, j) for i in chunks(n_rows, height) for j in chunks(n_columns, _WIDTH)]
 
 
 class KernelSource(Source):
@@ -76,9 +81,6 @@ class KernelSource(Source):
         self.kernel, self.data = kernel, data
         self.n_rows, self.n_kernels, self.resources = n_rows, kernel.n_kernels, resources
 
-    def _triangle(self, n_rows: int) -> list[tuple[slice, slice]]:
-        return list(upper_tiles(n_rows, np.clip(n_rows / 4, 48, _HEIGHT), _WIDTH))
-
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         values = self.kernel.stack(self.data[rows], self.data[columns], kernels)
         return values if self.kernel.positive_definite else values.copy()  # it may be the user's
@@ -87,7 +89,8 @@ class KernelSource(Source):
         return self.kernel.diagonal(self.data[rows], kernels)
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        symmetric = self.kernel.positive_definite and np.array_equal(rows, columns)
+        large = len(rows) > _WIDTH and self.kernel.positive_definite
+        symmetric = large and np.array_equal(rows, columns)
         if symmetric or len(coef) > 1:
             return self._shared_products(kernels, rows, coef, columns, symmetric)
         left, right = self.data[rows], self.data[columns]
@@ -100,7 +103,8 @@ class KernelSource(Source):
         self, kernels: Array, rows: Array, coef: Array, columns: Array, symmetric: bool
     ) -> Array:
         """Each tile is computed once, for all the vectors and for its mirror image."""
-        tiles = self._triangle(len(rows)) if symmetric else _grid(len(rows), len(columns))
+        tiles = _grid(len(rows), len(columns), _STACK_HEIGHT)
+        tiles = _triangle(len(rows), _STACK_HEIGHT) if symmetric else tiles
 
         def share(first: int) -> Array:
             out = np.zeros((len(kernels), len(coef), len(columns)))
@@ -127,7 +131,7 @@ class KernelSource(Source):
             return out if top == side else 2 * out
 
         work = len(rows) ** 2 * len(kernels) / 6
-        shares = self.resources.in_threads(share, self._triangle(len(rows)), work)
+        shares = self.resources.in_threads(share, _triangle(len(rows), _STACK_HEIGHT), work)
         return sum(shares, np.zeros(len(kernels)))
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
@@ -143,7 +147,8 @@ class KernelSource(Source):
             if columns is None:
                 out[side, top] = values.T
 
-        tiles = self._triangle(len(rows)) if columns is None else _grid(len(rows), len(others))
+        tiles = _grid(len(rows), len(others), _HEIGHT)
+        tiles = _triangle(len(rows), _HEIGHT) if columns is None else tiles
         self.resources.in_threads(fill, tiles, out.size)
         return out
 
@@ -157,7 +162,7 @@ class KernelSource(Source):
                 values = np.ascontiguousarray(self.kernel.stack(A, B, kernels[some]))
                 _scatter(values, top.start, side.start, some.start, stack)
 
-        self.resources.in_threads(fill, self._triangle(len(rows)), stack.size)
+        self.resources.in_threads(fill, _triangle(len(rows), _STACK_HEIGHT), stack.size)
         return stack
 
     def worth_storing(self, kernels: Array, rows: Array) -> bool:

@@ -21,14 +21,16 @@ from .working_set import survey
 
 _WHOLE = 64  # problems of so few rows are one block
 _NEAR = 0.25  # of the worst violation: rows that miss violating by less are in the block too
-_CURVATURE_PROBLEMS = 24  # the weights' Hessian is estimated from so many problems
 
 
 class BatchMachine:
-    """Solves problems that have one loss, each held near a centre by a proximal term."""
+    """Solves problems that have one loss, each held near a centre by a proximal term.
 
-    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
-        self.gram, self.problems = gram, problems
+    The Hessian in the weights is estimated from `n_sampled` of them.
+    """
+
+    def __init__(self, gram: Gram, problems: list[Problem], n_sampled: int) -> None:
+        self.gram, self.problems, self.n_sampled = gram, problems, n_sampled
         self.sizes = np.array([len(problem.rows) for problem in problems])
         self.starts = offsets(self.sizes)
         self.parts = list(map(slice, self.starts[:-1].tolist(), self.starts[1:].tolist()))
@@ -64,15 +66,15 @@ class BatchMachine:
 
     @cached_property
     def _variances(self) -> Array:
-        some = spread(len(self.problems), 4)
+        some = spread(len(self.problems), 2)
         return np.mean([DualMachine(self.gram, self.problems[k]).variances for k in some], axis=0)
 
     def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
         if self.flat.smooth:
             return [0.0] * len(iterates)
         coef = np.concatenate([iterate.coef for iterate in iterates])
-        tops = np.maximum.reduceat([np.abs(coef), self.flat.cost], self.starts[:-1], axis=1)
-        return list(proximal_ridge(self.flat, weights @ self._variances, *tops, gap))
+        coef, cost = np.maximum.reduceat([np.abs(coef), self.flat.cost], self.starts[:-1], axis=1)
+        return list(proximal_ridge(self.flat, weights @ self._variances, coef, cost, gap))
 
     def solve(
         self, weights: Array, iterates: list, centres: list, ridges: list, accuracy: Accuracy
@@ -127,7 +129,7 @@ class BatchMachine:
     def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
         """From a sample of the problems, spread over their sizes."""
         sizes = [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
-        chosen, roots = np.argsort(sizes)[spread(len(sizes), _CURVATURE_PROBLEMS)], []
+        chosen, roots = np.argsort(sizes)[spread(len(sizes), self.n_sampled)], []
         for k in chosen:
             machine = DualMachine(self.gram, self.problems[k])
             root = machine.curvature(iterates[k], weights, ridges[k], kernels)

@@ -1,12 +1,13 @@
 """The duality gap of any feasible primal and dual pair. Every solver is judged by it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from .._utils.arrays import Array
-from .problem import Problem
+from .problem import Problem, stacked
 from .records import Iterate, Solution
 from .weight_sets import WeightSet
 
@@ -20,23 +21,32 @@ def relative_gap(primal: float, dual: float, rounding: float) -> float:
 
 def total_norms(problems: Sequence[Problem], iterates: Sequence[Iterate]) -> Array:
     """s_m, summed over the problems: minus twice the objective's gradient in the weights."""
-    first, *rest = (p.importance * x.norms for p, x in zip(problems, iterates, strict=True))
-    return sum(rest, first)
+    return np.array([p.importance for p in problems]) @ np.array([x.norms for x in iterates])
+
+
+def _sums(problems: list[Problem], iterates: list[Iterate]) -> tuple[Array, Array]:
+    """The best intercepts of problems of one size; their primal value, their g, and its size."""
+    batch, importances = stacked(problems), np.array([p.importance for p in problems])
+    scores, coef = np.array([x.scores for x in iterates]), np.array([x.coef for x in iterates])
+    intercepts = batch.best_intercepts(scores)
+    losses = batch.row_losses(scores + intercepts[:, None]).sum(axis=1) + batch.total * intercepts
+    primal = losses + [iterate.penalty for iterate in iterates]
+    sizes = np.abs(coef * batch.target).sum(axis=1) + np.abs(losses)
+    return intercepts, np.array([primal, batch.row_duals(coef).sum(axis=1), sizes]) @ importances
 
 
 def certify(
     problems: list[Problem], iterates: list[Iterate], weights: Array, weight_set: WeightSet
 ) -> Solution:
     """The primal value at the best intercepts, against g(a) - sup_theta theta's / 2."""
-    primal = dual_value = size = 0.0
-    intercepts = []
-    for problem, iterate in zip(problems, iterates, strict=True):
-        intercept = problem.best_intercept(iterate.scores)
-        loss = problem.loss(iterate.scores + intercept) + problem.total * intercept
-        primal += problem.importance * (iterate.penalty + loss)
-        dual_value += problem.importance * problem.dual_value(iterate.coef)
-        size += problem.importance * (np.abs(iterate.coef) @ np.abs(problem.target) + abs(loss))
-        intercepts.append(intercept)
+    alike = defaultdict(list)
+    for k, problem in enumerate(problems):
+        alike[len(problem.rows), problem.total, problem.parameter].append(k)
+    found, totals = np.empty(len(problems)), np.zeros(3)
+    for group in alike.values():
+        found[group], sums = _sums([problems[k] for k in group], [iterates[k] for k in group])
+        totals += sums
+    (primal, dual_value, size), intercepts = totals, found.tolist()
     dual = dual_value - weight_set.support(np.maximum(total_norms(problems, iterates), 0)) / 2
     gap = relative_gap(primal, dual, 1e-15 * size + 1e-25)
     return Solution(weights, iterates, intercepts, float(primal), float(dual), float(gap), problems)

@@ -12,8 +12,9 @@ import numpy as np
 from scipy.linalg import eigh, solve_triangular
 
 from .._gram import Gram
+from .._gram.combined import CombinedKernel
 from .._gram.functions import KernelExpansion
-from .._utils.arrays import Array, chunks
+from .._utils.arrays import Array
 from .block import MAX_FACTORED, factor, solve_block, submatrix
 from .problem import Problem
 from .records import Accuracy, Iterate
@@ -48,7 +49,7 @@ def first_coef(problem: Problem, warm: Iterate | None, growth: float) -> Array:
     return problem.feasible(growth * warm.coef)
 
 
-def proximal_ridge(problem: Problem, variance: float, coef: Any, cost: Any, gap: float) -> Any:
+def proximal_ridge(problem: Problem, variance: Any, coef: Any, cost: Any, gap: float) -> Any:
     """It makes `a` unique on singular kernels, and fades with the gap.
 
     `coef` and `cost` are a problem's largest. A solve moves a coefficient by about 1 / ridge,
@@ -63,7 +64,8 @@ def goals(
 ) -> tuple[Any, Any]:
     """Whether a problem is solved after `count` rounds, and if not, the tolerance for SMO."""
     worst, left, sensitivity = figures
-    allowed, tol = accuracy.share * abs(value), accuracy.slope * problem.unit
+    allowed = accuracy.share * abs(value)
+    tol: Any = accuracy.slope * problem.unit
     enough = (left <= allowed) & ((worst <= tol) | (count > 0 and not accuracy.strict))
     if not problem.smooth:
         needed = 3 * allowed / np.maximum(sensitivity, 3 * allowed / tol + 1e-300)
@@ -181,21 +183,17 @@ class DualMachine:
     ) -> Array:
         """The same whitening within a block Krylov space, for systems too large to factor."""
         scale = 1 / np.sqrt(diagonal + weights @ self.gram.diagonals[:, free])[:, None]
-        held = self._block(weights, free) if len(free) <= self.limit else None
+        # Its rounding is far below the accuracy that a Hessian needs.
+        room, dtype = self.gram.resources.capacity / 4, np.float32
+        combined = CombinedKernel(self.gram.take(free), weights, dtype, room)
 
         def multiply(vectors: Array) -> Array:
-            vectors = scale * vectors
-            out = diagonal[:, None] * vectors
-            if held is not None:
-                return scale * (out + held @ vectors)
-            for part in chunks(len(free), 512):
-                block = self.gram.combine(weights, free[part], free[part.start :])
-                out[part] += block @ vectors[part.start :]
-                out[part.stop :] += block[:, part.stop - part.start :].T @ vectors[part]
-            return scale * out
+            scaled = np.ascontiguousarray((scale * vectors).T)
+            return scale * (diagonal * scaled + combined.multiply(scaled)).T
 
         sides = scale * sides
         basis, images, new = np.zeros((len(free), 0)), [], sides
+        root, energies = sides[:0], np.zeros(sides.shape[1])
         for _ in range(_KRYLOV_STEPS):
             new = new / np.maximum(np.linalg.norm(new, axis=0), 1e-300)
             for _ in range(2):
@@ -206,5 +204,10 @@ class DualMachine:
                 break
             basis = np.hstack([basis, new])
             images.append(new := multiply(new))
-        values, vectors = eigh(basis.T @ np.hstack(images))
-        return (vectors.T @ (basis.T @ sides)) / np.sqrt(np.maximum(values, 1e-12))[:, None]
+            values, vectors = eigh(basis.T @ np.hstack(images))
+            root = (vectors.T @ (basis.T @ sides)) / np.sqrt(np.maximum(values, 1e-7))[:, None]
+            # Galerkin's estimates of U' P U rise to their limits.
+            energies, previous = (root**2).sum(axis=0), energies
+            if (energies <= 1.01 * previous).all():
+                break
+        return root

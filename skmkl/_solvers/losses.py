@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, expit
 
-from .._utils.arrays import Array
+from .._utils.arrays import Array, inner
 from .problem import Problem
 from .smo import ENTROPY, POWER
 
@@ -35,20 +35,21 @@ class _PiecewiseLinear(Problem):
         coef = np.clip(pull / ridge, *self.box)
         return coef, self.free(coef) / ridge
 
-    def best_intercept(self, scores: Array) -> float:
+    def best_intercepts(self, scores: Array) -> Array:
         """A weighted quantile of the kinks."""
         if not self.fit_intercept:
-            return 0.0
+            return np.zeros(len(scores))
         lower, upper = self.box
         kinks, jumps = self.target - scores, upper - lower
         if self.epsilon:
-            kinks = np.concatenate([kinks - self.epsilon, kinks + self.epsilon])
-            jumps = np.concatenate([upper, -lower])
-        order = kinks.argsort()
-        rise, needed = jumps[order].cumsum(), upper.sum() - self.total
-        margin = 1e-12 * rise[-1]  # where the least value is flat, take the middle
-        ends = np.minimum(rise.searchsorted([needed - margin, needed + margin]), len(rise) - 1)
-        return float(kinks[order[ends]].mean())
+            kinks = np.hstack([kinks - self.epsilon, kinks + self.epsilon])
+            jumps = np.hstack([upper, -lower])
+        lines, order = np.arange(len(scores))[:, None], kinks.argsort()
+        rise = jumps[lines, order].cumsum(axis=1)
+        surplus = rise - (upper.sum(axis=1, keepdims=True) - self.total)
+        margin = 1e-12 * rise[:, -1:]  # where the least value is flat, take the middle
+        first, last = ((surplus[:, :-1] < side).sum(axis=1)[:, None] for side in (-margin, margin))
+        return (kinks[lines, order[lines, first]] + kinks[lines, order[lines, last]])[:, 0] / 2
 
 
 class Hinge(_PiecewiseLinear):
@@ -78,9 +79,9 @@ class OneClass(_PiecewiseLinear):
     def sign(self) -> Array:
         return np.ones(len(self.rows))
 
-    def best_intercept(self, scores: Array) -> float:
+    def best_intercepts(self, scores: Array) -> Array:
         # One row lies exactly on the boundary. Rounding must not decide that it is outside.
-        return float(super().best_intercept(scores) + 1e-11 * np.abs(self.target - scores).max())
+        return super().best_intercepts(scores) + 1e-11 * np.abs(self.target - scores).max(axis=1)
 
 
 class SquaredHinge(Problem):
@@ -121,8 +122,8 @@ class SquaredError(SquaredHinge):
         rates = 2 * self.cost
         return rates * self.excess(scores), rates
 
-    def best_intercept(self, scores: Array) -> float:
-        return float(self.cost @ self.excess(scores) / self.cost.sum()) * self.fit_intercept
+    def best_intercepts(self, scores: Array) -> Array:
+        return inner(self.cost, self.excess(scores)) / self.cost.sum(axis=1) * self.fit_intercept
 
     def feasible(self, coef: Array) -> Array:
         return coef - self.cost * (coef.sum() / self.cost.sum()) if self.fit_intercept else coef

@@ -19,6 +19,7 @@ Machine = DualMachine | PrimalMachine
 
 # Problems are batched if there are so many in a row, of at most so many rows.
 _MIN_BATCH, _MAX_BATCHED, _MAX_BATCHED_DENSE = 4, 1200, 400
+_N_SAMPLED = 48  # about so many batched problems give the Hessian in the weights
 
 
 def machine_for(gram: Gram) -> type[Machine]:
@@ -72,7 +73,11 @@ def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
     for small, group in groupby(problems, lambda problem: len(problem.rows) <= limit):
         run = list(group)
         if small and len(run) >= _MIN_BATCH:
-            machines += [BatchMachine(gram, batch) for batch in _batches(run, capacity)]
+            share_sampled = _N_SAMPLED / len(problems)
+            machines += [
+                BatchMachine(gram, batch, int(share_sampled * len(batch)) + 2)
+                for batch in _batches(run, capacity)
+            ]
         elif first.dense:
             machines += [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in run]
         else:

@@ -167,7 +167,15 @@ class Problem(ABC):
 
     def best_intercept(self, scores: Array) -> float:
         """The intercept of least primal value."""
-        return self.balance(scores, 0.0, 0.0, np.mean(self.target - scores))
+        return float(stacked([self]).best_intercepts(scores[None])[0])
+
+    def best_intercepts(self, scores: Array) -> Array:
+        """The same for `stacked` problems."""
+        singles = (
+            replace(self, target=t, cost=c) for t, c in zip(self.target, self.cost, strict=True)
+        )
+        pairs = zip(singles, scores, strict=True)
+        return np.array([p.balance(f, 0.0, 0.0, np.mean(p.target - f)) for p, f in pairs])
 
     def feasible(self, coef: Array) -> Array:
         """A nearby point that meets the constraints, moving free coefficients first."""
@@ -182,3 +190,9 @@ class Problem(ABC):
             if room.any():
                 coef = coef + np.copysign(min(abs(missing) / room.sum(), 1), missing) * room
         return np.clip(coef, lower, upper)
+
+
+def stacked(problems: list[Problem]) -> Problem:
+    """Problems of one loss and one size, as one whose targets and costs have a line for each."""
+    target, cost = np.array([p.target for p in problems]), np.array([p.cost for p in problems])
+    return replace(problems[0], target=target, cost=cost)

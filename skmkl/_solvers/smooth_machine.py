@@ -8,7 +8,6 @@ scores for the next steps.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from .._gram.combined import CombinedKernel
 from .._utils.arrays import Array, distinct_rows, inner, spread
 from .block import MAX_FACTORED
 from .dual_machine import iterate_at
-from .problem import Problem
+from .problem import Problem, stacked
 from .records import Accuracy, Iterate
 from .span import smooth_spans
 from .systems import Cholesky, Nystrom, Preconditioner, Systems
@@ -35,11 +34,7 @@ class SmoothMachine:
 
     def __init__(self, gram: Gram, problems: list[Problem], capacity: float) -> None:
         self.gram, self.problems, self.capacity = gram.take(problems[0].rows), problems, capacity
-        self.batch = replace(
-            problems[0],
-            target=np.array([problem.target for problem in problems]),
-            cost=np.array([problem.cost for problem in problems]),
-        )
+        self.batch = stacked(problems)
         size = self.gram.n_rows
         n_systems = len(problems)
         if self.batch.constant_curvature:
@@ -86,8 +81,7 @@ class SmoothMachine:
         return self._systems
 
     def _intercepts(self, scores: Array) -> Array:
-        pairs = zip(self.problems, scores, strict=True)
-        return np.array([[problem.best_intercept(row)] for problem, row in pairs])
+        return self.batch.best_intercepts(scores)[:, None]
 
     def _primal(self, coef: Array, scores: Array, intercepts: Array) -> Array:
         return inner(coef, scores) / 2 + self.batch.row_losses(scores + intercepts).sum(axis=1)
@@ -212,7 +206,7 @@ class SmoothMachine:
         if self._rough or isinstance(self._preconditioner, Cholesky) or not kept.any():
             return root
         sides, which = (root / values[kept, None]) @ sides, which[kept]  # now of equal energy
-        moves = systems.solve(sides, which, np.full(len(sides), 0.02), 6)[0]
+        moves = systems.solve(sides, which, np.full(len(sides), 0.05), 3)[0]
         correction = (moves / systems.roots[system]) @ sides.T
         values, vectors = np.linalg.eigh((correction + correction.T) / 2)
         return (vectors * np.sqrt(np.maximum(values, 1e-3))).T @ root

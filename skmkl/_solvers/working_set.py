@@ -52,7 +52,7 @@ def working_set(free: Array, up: Array, down: Array, limit: int) -> tuple[Array,
     """The free rows and those that pull hardest; and the strongest pull that is left out."""
     if len(free) <= _SMALL:
         return np.arange(len(free)), 0.0
-    n_free = n_kept = np.count_nonzero(free)
+    n_free = n_kept = int(np.count_nonzero(free))
     chosen = free.copy()
     if n_free > 0.75 * limit:
         chosen[:], n_kept = False, 0
