@@ -82,11 +82,10 @@ def splits(y, regression, max_train):
         train, test = train_test_split(
             np.arange(len(y)),
             train_size=n_train,
-            test_size=n_test,
             random_state=seed,
             stratify=None if regression else y,
         )
-        yield seed, train, test
+        yield seed, train, test[:n_test]
 
 
 def measure(model, X, y, train, test, regression):
