@@ -2,6 +2,7 @@
 
 from . import bounds, inspection, kernels, metrics
 from ._certified import CertifiedClassifier, CertifiedRegressor
+from ._data.selection import restrict_views
 from ._estimators.auto import AutoKernelClassifier, AutoKernelRegressor
 from ._estimators.gaussian_width import GaussianWidthSVC
 from ._estimators.one_class import MultiKernelOneClassSVM
@@ -31,4 +32,5 @@ __all__ = [
     "inspection",
     "kernels",
     "metrics",
+    "restrict_views",
 ]

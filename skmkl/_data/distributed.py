@@ -24,7 +24,24 @@ def row_chunks(X: Any) -> Any:
             f"A Dask array must be 2-D, with known chunk sizes; got shape {X.shape}. "
             "If they are unknown, call X.compute_chunk_sizes()."
         )
+    if 0 in X.shape:
+        raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
     return X.rechunk({1: -1})
+
+
+def map_rows(function: Callable, X: Any, example: Array) -> Any:
+    """A lazy array of `function` on each chunk. `example` is its result for one row."""
+    import dask
+    import dask.array as da
+
+    shared = dask.delayed(function, pure=False, traverse=False)
+    call = dask.delayed(_call, pure=False)
+    pieces = [
+        da.from_delayed(call(shared, chunk), (size, *example.shape[1:]), meta=example[:0])
+        for chunk, size in zip(X.to_delayed().ravel(), X.chunks[0], strict=True)
+        if size
+    ]
+    return da.concatenate(pieces)
 
 
 class DaskBlocks:

@@ -1,6 +1,7 @@
 """Errors that name columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 def abridged(labels: Sequence) -> str:
@@ -24,17 +25,30 @@ class MissingValueError(ColumnError):
 
 
 def missing_numbers(labels: Sequence) -> MissingValueError:
-    return MissingValueError(
-        labels,
-        'contain NaN. Impute them, use the "table" kernel, which takes gaps, or, where rows lack '
-        'a whole view, pass missing="ignore_view".',
-    )
+    return MissingValueError(labels, "contain NaN. Impute them, for example with SimpleImputer.")
 
 
 def missing_levels(labels: Sequence) -> MissingValueError:
     return MissingValueError(
         labels,
-        'contain NaN or None among their levels. Fill the gaps with a level, such as "unknown", '
-        'use the "table" kernel, which takes gaps, '
-        'or, where rows lack a whole view, pass missing="ignore_view".',
+        'contain NaN or None among their levels. Fill the gaps with a level, such as "unknown".',
     )
+
+
+@contextmanager
+def advice_on_gaps(missing: str | None) -> Iterator[None]:
+    """Add the remedies that the estimator has. None stands for one with no such parameter."""
+    try:
+        yield
+    except MissingValueError as error:
+        advice = ' Or use the kernel "table", which takes gaps as they come.'
+        if missing is None:
+            advice = ' The AutoKernel estimators take gaps as they come, by their "table" kernel.'
+        elif missing == "error":
+            advice += (
+                ' Where rows lack a whole view, pass missing="predict_view" or '
+                'missing="ignore_view".'
+            )
+        else:
+            advice += " These rows have the rest of the view, so it does not count as absent."
+        raise MissingValueError(error.labels, error.problem + advice, error.context) from None

@@ -142,7 +142,8 @@ class TableSchema:
                 return add_empty_columns(X, known)
             raise ValueError(
                 _labels_message(given, known)
-                + 'They make up whole views. To do without them, fit with missing="ignore_view".'
+                + 'They make up whole views. To do without them, fit with missing="predict_view" '
+                'or missing="ignore_view".'
             )
         if reader is not None:
             raise ValueError(_labels_message(given, known))

@@ -1,6 +1,7 @@
 """Columns chosen as in `ColumnTransformer`."""
 
 import reprlib
+from collections.abc import Collection, Mapping, Set
 from numbers import Integral
 from typing import Any
 
@@ -8,12 +9,100 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.compose import make_column_selector
 
+from .errors import abridged
 from .tables import column_labels, is_frame
 
 _KEEP_NAMES = (
     'Names need a DataFrame. In a Pipeline, call set_output(transform="pandas") on the earlier '
     "steps."
 )
+
+
+_MAX_LISTED = 200
+
+
+def as_selection(columns: Any) -> Any:
+    """A dict's value as a selection of a table's columns, the same in every process."""
+    if isinstance(columns, Set):
+        return sorted(columns, key=str)
+    return [columns] if isinstance(columns, str | Integral) else columns
+
+
+def _names(columns: Any) -> list[str]:
+    if isinstance(columns, str):
+        return [columns]
+    is_listed = isinstance(columns, Collection) and not callable(columns)
+    return [str(name) for name in columns if isinstance(name, str)] if is_listed else []
+
+
+def require_columns(views: Mapping[str, Any], X: Any) -> None:
+    """Refuse, all at once, the names that a table lacks."""
+    if not is_frame(X):
+        return
+    known = set(column_labels(X))
+    lacking = {view: [c for c in _names(views[view]) if c not in known] for view in views}
+    names = list(dict.fromkeys(name for some in lacking.values() for name in some))
+    if not names:
+        return
+    owners = abridged([view for view, some in lacking.items() if some])
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    raise ValueError(
+        f"X has no column {', '.join(map(repr, names[:_MAX_LISTED]))}{more}, which the views "
+        f"{owners} name. Check the spelling, or skip the absent columns with "
+        "views = skmkl.restrict_views(views, X)."
+    )
+
+
+def restrict_views(views: Any, X: Any) -> Any:
+    """Keep only the columns that a table has, and the views that still have any.
+
+    Published gene sets, for example, name many genes that a given assay did not measure.
+
+    Parameters
+    ----------
+    views : dict or list
+        A dict from each view's name to its columns' names, or entries as in `kernels`.
+    X : table
+        A pandas, polars or pyarrow table.
+
+    Returns
+    -------
+    dict or list
+        A copy of the same kind. Selections that are not by name stay as they are.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skmkl import restrict_views
+    >>> table = pd.DataFrame({"TP53": [0.1], "MYC": [0.7]})
+    >>> restrict_views({"growth": ["MYC", "EGFR"], "repair": ["BRCA1"]}, table)
+    {'growth': ['MYC']}
+    """
+    if not is_frame(X):
+        raise ValueError(f"X is a {type(X).__name__}, whose columns have no names. Pass a table.")
+    known = set(column_labels(X))
+
+    def is_lost(columns: Any) -> bool:
+        return bool(_names(columns)) and known.isdisjoint(_names(columns))
+
+    def kept(columns: Any) -> Any:
+        if known.issuperset(_names(columns)):
+            return columns
+        return [
+            name for name in as_selection(columns) if name in known or not isinstance(name, str)
+        ]
+
+    if isinstance(views, Mapping):
+        return {name: kept(columns) for name, columns in views.items() if not is_lost(columns)}
+    return [
+        (*entry[:2], kept(entry[2])) if _has_columns(entry) else entry
+        for entry in views
+        if not (_has_columns(entry) and is_lost(entry[2]))
+    ]
+
+
+def _has_columns(entry: Any) -> bool:
+    return isinstance(entry, tuple | list) and len(entry) == 3
 
 
 class ColumnFinder:

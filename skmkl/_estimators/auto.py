@@ -35,8 +35,13 @@ class AutoKernelMachine(KernelMachine):
     @property
     def kernels(self) -> Any:  # type: ignore[override]
         if isinstance(self.views, Mapping):
-            return [(name, "table", columns) for name, columns in self.views.items()]
+            return entries.DictViews(self.views, "table")
         return "table" if self.views is None else self.views
+
+    @property
+    def _missing(self) -> str | None:
+        """With one view there is nothing to predict an absent one from."""
+        return "predict_view" if len(entries.live_entries(self.kernels)) > 1 else None
 
     def _params(self) -> Params:
         rank = self.approximation_rank
@@ -44,6 +49,7 @@ class AutoKernelMachine(KernelMachine):
         fixed = {
             "kernels": self.kernels,
             "scaling": "variance",
+            "missing": self._missing or "error",
             "p": 2.0,
             "approximation_rank": _RANK if rank == "auto" else rank,
         }
@@ -91,6 +97,8 @@ class AutoKernelClassifier(AutoKernelMachine, KernelClassifier):
         The labels.
     problems_ : list of tuple
         Each binary problem's (negative, positive) classes.
+    class_view_importances_ : dict
+        For each label, `view_importances_` in telling that class from the rest.
     $auto_attributes
 
     Examples

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from .. import _persistence
+from .._data.errors import advice_on_gaps
 from .._data.tables import n_rows
 from .._fit import entries
 from .._fit.diagnostics import fit_warnings
@@ -20,6 +22,8 @@ from .._fit.rows import Rows, read_features, row_weights
 from .._fit.tasks import Task
 from .._guarantees.report import BoundParams, bound_attributes
 from .._model import Model
+from .._model.features import feature_importances
+from .._model.labels import kernel_labels
 from .._utils.arrays import Array
 from .._utils.blas import single_threaded_blas
 from .._utils.parameters import check_number, pick
@@ -46,6 +50,11 @@ class KernelMachine(BaseEstimator):
     n_jobs: int | None
     verbose: int
 
+    @property
+    def _missing(self) -> str | None:
+        """What is done about absent views, or None if there is no such choice."""
+        return vars(self).get("missing")
+
     def _params(self) -> Params:
         params = Params.read(vars(self))
         entries.check(params.kernels, reserved=self.get_params(deep=False))
@@ -68,7 +77,11 @@ class KernelMachine(BaseEstimator):
         bounds = pick(BoundParams, vars(self))
         bounds.check(self._bound_options, params, len(y))
         rows = Rows(X, y, weights, schema)
-        with single_threaded_blas(), progress_bar(self.verbose, params.tol) as report:
+        with (
+            single_threaded_blas(),
+            progress_bar(self.verbose, params.tol) as report,
+            advice_on_gaps(self._missing),
+        ):
             result = self._search(replace(params, report=report), task, rows, **options)
             model = make_model(result.fit, result.attributes | bound_attributes(result, bounds))
         for warning in [*entries.misread_names(params.kernels), *fit_warnings(result)]:
@@ -92,7 +105,38 @@ class KernelMachine(BaseEstimator):
     def _scores(self, X: Any, finish: Callable[[Array], Array]) -> Any:
         """`finish` of each problem's f, of shape (n_samples, n_problems)."""
         X = self._read(X)
-        return self._model.scores(X, self.intercept_, finish, self.n_jobs)
+        with advice_on_gaps(self._missing):
+            return self._model.scores(X, self.intercept_, finish, self.n_jobs)
+
+    def view_contributions(self, X: Any) -> Array:
+        """Split each row's score among the views.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows, as for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_views, n_problems)
+            The views are in the order of `view_importances_`. Their sum, plus `intercept_`, is
+            the score of each binary problem, or the prediction of each target. Compare a view's
+            value with its mean over the training rows, which need not be 0.
+        """
+        X = self._read(X)
+        with advice_on_gaps(self._missing):
+            return self._model.contributions(X, self.intercept_, self.n_jobs)
+
+    @property
+    def kernel_labels_(self) -> Array:
+        check_is_fitted(self)
+        return np.array(kernel_labels(self._model.views, self._model.schema), dtype=object)
+
+    @property
+    def feature_importances_(self) -> Array:
+        check_is_fitted(self)
+        with single_threaded_blas():
+            return feature_importances(self._model)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Get the parameters; with `deep`, also each entry of `kernels` and its own parameters."""
@@ -109,6 +153,7 @@ class KernelMachine(BaseEstimator):
                 key: params.pop(key) for key in list(params) if key.partition("__")[0] not in own
             }
             self.kernels = entries.updated(self.kernels, nested)
+            self.kernels = entries.configurable(self.kernels, params)
             params |= nested
         return super().set_params(**params)
 
@@ -117,6 +162,7 @@ class KernelMachine(BaseEstimator):
         tags.input_tags.pairwise = tags.input_tags.three_d_array = entries.is_precomputed(kernels)
         tags.input_tags.sparse = not tags.input_tags.pairwise
         tags.input_tags.string = tags.input_tags.one_d_array = entries.takes_objects(kernels)
+        tags.input_tags.allow_nan = self._missing not in ("error", None)
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:

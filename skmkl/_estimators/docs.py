@@ -9,7 +9,8 @@ T = TypeVar("T", bound=type)
 _LOSSES = ", ".join(f'"{name}"' for name in CLASSIFICATION_LOSSES)
 
 _SHARED = {
-    "kernels": """kernels : "auto", "precomputed", kernel or list, default="auto"
+    "kernels": """kernels : "auto", "precomputed", kernel, list or dict, default="auto"
+        A dict maps the name of each view to its columns, and gives each the kernel "auto".
         Each item of a list is a *view*: ``kernel``, ``(name, kernel)`` or
         ``(name, kernel, columns)``, with columns as in ``ColumnTransformer``. A kernel is a
         :class:`~skmkl.kernels.Kernel` or its lower-case name, a Gaussian process kernel, a
@@ -26,9 +27,10 @@ _SHARED = {
         the tail if the kernels all read the same columns and include just one bank of Gaussian
         widths. Otherwise, or with signed weights, it is the variance. If one class's rows weigh
         r times the average, "auto" also divides by r, so that those rows are not memorised.""",
-    "missing": """missing : {"error", "ignore_view"}, default="error"
-        With "ignore_view", a row whose view is wholly NaN sits at that view's training mean in
-        feature space, and a table given to `predict` or `kernel_` may lack the view's columns.""",
+    "missing": """missing : {"error", "predict_view", "ignore_view"}, default="error"
+        What to do with a row whose view is wholly NaN, or a table in `predict` that lacks a
+        view's columns. "predict_view" predicts that view's part of the score from the row's other
+        views. "ignore_view" gives it the training mean. See :ref:`sources_absent`.""",
     "loss": f"""loss : str, default="hinge"
         One of {_LOSSES}.
     loss_power : float, default=1.5
@@ -71,6 +73,11 @@ _SHARED = {
         the candidates of a search share them.""",
     "attributes": """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
         Each kernel's name, and its view's.
+    kernel_labels_ : ndarray of shape (n_kernels,)
+        A readable label for each kernel, with its width or its column.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the importance, for table, Gaussian, linear and per-feature
+        kernels. It is computed when it is read. See :ref:`sources`.
     kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
         The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``. With separate
         weights, `kernel_weights_` is the mean over the problems.
@@ -132,6 +139,11 @@ _SHARED = {
         The relative duality gap of the convex problem at the learned kernels and `C_`.
     kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
         Each kernel's name, and its view's.
+    kernel_labels_ : ndarray of shape (n_kernels,)
+        A readable label for each kernel, with its width or its column.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the importance, for table, Gaussian, linear and per-feature
+        kernels. It is computed when it is read. See :ref:`sources`.
     kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
         The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``.
     kernel_ : callable
@@ -150,6 +162,8 @@ _SHARED = {
     problems_ : list of tuple
         Each binary problem's (negative, positive) classes. For one-vs-rest, the negative is a
         tuple of the rest.
+    class_view_importances_ : dict
+        For each label, `view_importances_` within the problems that tell that class apart.
     generalization_bound_ : float
         At most 1. For independent rows, and kernels and preprocessing fixed before seeing them,
         the true error rate is below it with probability ``1 - delta``. A scaler fitted on the

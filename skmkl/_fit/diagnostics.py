@@ -3,6 +3,8 @@
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from .._data.tables import is_distributed
+from .._model.absent import absent_views, empty_rows_message
 from .._model.views import Views
 from .._utils.arrays import Array
 from .result import SearchResult
@@ -30,6 +32,9 @@ def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
 def fit_warnings(result: SearchResult) -> list[Warning]:
     fit, params = result.fit, result.fit.params
     found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
+    if params.missing != "error" and not is_distributed(X := fit.sample.rows.X):
+        absent = absent_views(fit.sample.views, X) & (fit.sample.row_weights > 0)[:, None]
+        found += [UserWarning(message)] if (message := empty_rows_message(absent)) else []
     if fit.indefinite.any():
         found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
     elif not fit.gap <= params.tol:

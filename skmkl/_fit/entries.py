@@ -1,11 +1,13 @@
 """The `kernels` parameter: its entries, their names, and their nested parameters."""
 
+import reprlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from sklearn.base import clone
 
+from .._data.selection import as_selection
 from ..kernels import Kernel
 from ..kernels._wrappers import NAMED, as_kernel
 
@@ -23,9 +25,22 @@ def _is_named(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) in (2, 3) and isinstance(item[0], str)
 
 
+class DictViews(list):
+    """Entries that were given as a dict. Their names are no parameters, so any name will do."""
+
+    def __init__(self, views: Mapping, kernel: str) -> None:
+        super().__init__((str(name), kernel, as_selection(views[name])) for name in views)
+
+
+def _items(kernels: Any) -> list:
+    if isinstance(kernels, Mapping):
+        return DictViews(kernels, "auto")
+    return list(kernels) if isinstance(kernels, list | tuple) else [kernels]
+
+
 def parse(kernels: Any) -> list[Entry]:
     """One entry for each item, unnamed ones named as `make_pipeline` would. It never raises."""
-    items = list(kernels) if isinstance(kernels, list | tuple) else [kernels]
+    items = _items(kernels)
     stems = [
         None if _is_named(item) else item if isinstance(item, str) else type(item).__name__.lower()
         for item in items
@@ -60,7 +75,7 @@ def takes_objects(kernels: Any) -> bool:
             return kernel.takes_objects
         return callable(kernel) and not getattr(kernel, "requires_vector_input", False)
 
-    items = kernels if isinstance(kernels, list | tuple) else [kernels]
+    items = _items(kernels)
     return all(
         able(item[1]) and (len(item) == 2 or item[2] is None) if _is_named(item) else able(item)
         for item in items
@@ -74,7 +89,7 @@ def check(kernels: Any, reserved: Collection[str]) -> None:
     for name, count in Counter(entry.name for entry in entries).items():
         if count > 1:
             raise ValueError(f"{count} kernels are named {name!r}. Give each its own name.")
-        if name in reserved or "__" in name:
+        if not isinstance(kernels, Mapping | DictViews) and (name in reserved or "__" in name):
             raise ValueError(
                 f"The kernel name {name!r} clashes with a parameter of the estimator, or "
                 "contains '__'. Choose another name."
@@ -156,3 +171,16 @@ def updated(kernels: Any, parameters: dict[str, Any]) -> Any:
         return kernels
     # Generated names are written out: they would shift with the kernels' types.
     return [i if _is_named(i) else (e.name, i) for i, e in zip(items, entries, strict=True)]
+
+
+def configurable(kernels: Any, parameters: Mapping[str, Any]) -> Any:
+    """The kernel itself in place of its name, if `parameters` reach into it."""
+    is_reached = any(key.startswith("kernels__") for key in parameters)
+    if not is_reached:
+        return kernels
+    if (owner := _with_parameters(kernels)) is None:
+        raise ValueError(
+            f"kernels={reprlib.repr(kernels)} has no parameters of its own. Those of an entry in a "
+            "list are set by its name, as in name__gamma."
+        )
+    return owner

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._data.schema import Schema, TableSchema
+from .._data.tables import take_rows
 from .._gram.predictors import expand
 from .._model import LearnedKernel, Model
+from .._model.absent import ViewImputer, max_anchors
+from .._utils.arrays import spread
 from ..kernels._joined import Joined
-from .importances import view_variances
+from .importances import class_importances, view_variances
 from .result import Fit
 
 
@@ -21,10 +24,26 @@ def _schema(fit: Fit) -> Schema:
     return replace(schema, views=kernel.column_groups(), views_may_be_absent=may_be_absent)
 
 
+def _imputer(fit: Fit) -> ViewImputer | None:
+    if fit.params.missing != "predict_view":
+        return None
+    sample, views = fit.sample, fit.sample.views
+    live = np.flatnonzero(sample.weights)
+    chosen = live[spread(len(live), max_anchors(len(views.view_names)))]
+    anchors = views.kernel.prepare(take_rows(sample.rows.X, sample.training.first[chosen]))
+    factors, view_of = np.zeros(len(views.view_of)), views.view_of[fit.usable]
+    factors[fit.usable] = (
+        1 / sample.scaled.moments.variances[fit.usable] / np.bincount(view_of)[view_of]
+    )
+    weights = sample.weights[chosen] / sample.weights[chosen].mean()
+    return ViewImputer(anchors, weights, factors, getattr(fit.task, "loss", None) == "logistic")
+
+
 def make_model(fit: Fit, more_attributes: dict[str, Any]) -> Model:
     sample, views, schema = fit.sample, fit.sample.views, _schema(fit)
     expansion = expand(sample.training, fit.functions, fit.weights / fit.scales, sample.row_weights)
     weights = fit.weights.mean(axis=0) if len(fit.solutions) > 1 else fit.weights[0].copy()
+    variances = view_variances(fit)
     attributes = {
         **schema.attributes(),
         **fit.task.attributes(fit.multiclass, fit.intercepts),
@@ -38,7 +57,7 @@ def make_model(fit: Fit, more_attributes: dict[str, Any]) -> Model:
         "kernel_scales_": fit.scales,
         "kernel_": LearnedKernel(views.kernel, weights / fit.scales, schema),
         "view_weights_": views.shares(np.bincount(views.view_of, weights)),
-        "view_importances_": views.shares(view_variances(fit)),
+        "view_importances_": views.shares(variances.sum(axis=0)),
         "objective_": fit.objective,
         "dual_gap_": fit.gap,
         "n_iter_": fit.n_iter,
@@ -46,5 +65,9 @@ def make_model(fit: Fit, more_attributes: dict[str, Any]) -> Model:
         "scaling_": sample.scaling,
         **more_attributes,
     }
+    if fit.multiclass is not None:
+        attributes["class_view_importances_"] = class_importances(fit, variances)
     sketch = None if fit.multiclass is None else sample.rows.sketch
-    return Model(schema, views, expansion.predictor, attributes, fit.multiclass, sketch)
+    return Model(
+        schema, views, expansion.predictor, attributes, fit.multiclass, sketch, _imputer(fit)
+    )

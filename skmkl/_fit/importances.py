@@ -1,9 +1,12 @@
 """Which views matter: the variance of each one's part of f, less what it has memorised."""
 
+from typing import Any
+
 import numpy as np
 
 from .._utils.arrays import Array
 from .result import Fit
+from .tasks import Classification
 
 
 def _known_row_means(fit: Fit, rows: Array) -> Array | None:
@@ -15,12 +18,12 @@ def _known_row_means(fit: Fit, rows: Array) -> Array | None:
 
 
 def view_variances(fit: Fit) -> Array:
-    """The variance of each view's part, summed over the problems."""
+    """The variance of each view's part, shape (n_problems, n_views)."""
     views = fit.sample.views
-    variances = np.zeros(len(views.view_names))
-    if len(variances) == 1:
+    variances = np.zeros((len(fit.problems), len(views.view_names)))
+    if len(views.view_names) == 1:
         return variances + fit.weights.any()
-    for problem, function in zip(fit.problems, fit.functions, strict=True):
+    for row, problem, function in zip(variances, fit.problems, fit.functions, strict=True):
         if not function.weights.any():
             continue
         parts, rows = function.parts_without_own_terms(
@@ -30,5 +33,15 @@ def view_variances(fit: Fit) -> Array:
         owners, starts = np.unique(view_of, return_index=True)
         sums = np.add.reduceat(parts, starts)
         shares = problem.cost[rows] / problem.cost[rows].sum()
-        variances[owners] += (sums - (sums @ shares)[:, None]) ** 2 @ shares
+        row[owners] = (sums - (sums @ shares)[:, None]) ** 2 @ shares
     return variances
+
+
+def class_importances(fit: Fit, variances: Array) -> dict[Any, dict[str, float]]:
+    """For each class, the views' shares in the problems that set it against another or the rest."""
+    assert isinstance(fit.task, Classification)
+    pairs = np.array(fit.multiclass.pairs)
+    return {
+        label: fit.sample.views.shares(variances[(pairs == k).any(axis=1)].sum(axis=0))
+        for k, label in enumerate(fit.task.classes.tolist())
+    }

@@ -49,7 +49,7 @@ class Params:
     def _check(self) -> None:
         rank = self.approximation_rank
         check_option("scaling", self.scaling, SCALINGS)
-        check_option("missing", self.missing, ("error", "ignore_view"))
+        check_option("missing", self.missing, ("error", "predict_view", "ignore_view"))
         check_number("approximation_rank", rank, "[1, inf)", integer=True, also=[None])
         check_number("tol", self.tol, "(0, inf)")
         check_number("max_iter", self.max_iter, "[1, inf)", integer=True)

@@ -131,7 +131,7 @@ def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> View
     if entries.is_precomputed(params.kernels):
         if params.approximation_rank is not None or params.missing != "error":
             raise ValueError(
-                'approximation_rank and missing="ignore_view" do not apply to precomputed kernels. '
+                "approximation_rank and missing do not apply to precomputed kernels. "
                 "Leave them at their defaults, or use Lookup on a column of sample IDs."
             )
         return stack_views(chosen, rows.X)
@@ -141,7 +141,7 @@ def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> View
     elif len(live) < len(y):
         X, y, weights = take_rows(X, live), y[live], weights[live]
     classes = task.classes if isinstance(task, Classification) else None
-    return fit_views(chosen, X, task.kernel_targets(y), weights, params.missing, classes)
+    return fit_views(chosen, X, task.kernel_targets(y), weights, params.missing, classes, rows.X)
 
 
 def _resolve(scaling: str | None, views: Views, positive: bool) -> str | None:

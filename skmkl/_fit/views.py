@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._data.selection import ColumnFinder
-from .._data.tables import Columns, select_each
+from .._data.columns import missing_rows
+from .._data.selection import ColumnFinder, require_columns
+from .._data.tables import Columns, is_distributed, select_each, take_columns
 from .._model.views import Views, member_names
 from .._utils.arrays import Array
 from ..kernels import RBF, Kernel
@@ -16,6 +17,8 @@ from ..kernels._radial import Gaussians
 from ..kernels._stack import StackBank
 from ..kernels._wrappers import as_kernel
 from .entries import Entry
+
+_MEAN_ROWS = 512
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
@@ -49,11 +52,31 @@ def _groups(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
     return [(columns, members) for (columns, _), members in groups.items()]
 
 
+def _for_absent_rows(kernel: Kernel, missing: str, whole: Any, columns: Columns) -> Kernel:
+    """The kernel, made to put rows that lack its view at the mean, if that is needed."""
+    if missing == "ignore_view":
+        return MeanImputed(kernel)
+    if missing == "error":
+        return kernel
+    has_absent_rows = is_distributed(whole) or missing_rows(take_columns(whole, columns)).any()
+    return MeanImputed(kernel, _MEAN_ROWS) if has_absent_rows else kernel
+
+
 def fit_views(
-    entries: list[Entry], X: Any, y: Any, weights: Array, missing: str, classes: Array | None
+    entries: list[Entry],
+    X: Any,
+    y: Any,
+    weights: Array,
+    missing: str,
+    classes: Array | None,
+    whole: Any,
 ) -> Views:
-    """Kernels on columns of X. For a classifier, y holds positions in `classes`."""
+    """Kernels on columns of X, which holds some of the rows of the `whole` training table.
+
+    For a classifier, y holds positions in `classes`.
+    """
     weights_if_any = None if (weights == 1).all() else weights
+    require_columns({entry.name: entry.columns for entry in entries}, X)
     groups = _groups(entries, X)
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, sizes = [], np.ones(len(entries), dtype=np.intp)
@@ -63,8 +86,7 @@ def fit_views(
                 kernel: Kernel = Gaussians([entries[k].kernel.gamma for k in members])
             else:
                 kernel = as_kernel(entries[members[0]].kernel, classes)
-            if missing == "ignore_view":
-                kernel = MeanImputed(kernel)
+            kernel = _for_absent_rows(kernel, missing, whole, columns)
             kernel.fit(table, y, weights_if_any)
         kernels.append(kernel)
         sizes[members] = kernel.n_kernels // len(members)

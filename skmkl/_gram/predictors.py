@@ -1,7 +1,8 @@
-"""What a fitted model keeps in order to score new rows."""
+"""What a fitted model keeps in order to score new rows, once its kernels have prepared them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +53,11 @@ class SupportVectors(_SupportSums):
     weights: Array  # (n_problems, n_kernels), divided by the scales
     coef: Array
 
-    def scores(self, X: Any, resources: Resources) -> Array:
-        data = self.kernel.prepare(X)
+    def only(self, kernels: Array) -> "SupportVectors":
+        """The part of f that the kernels of a mask make up."""
+        return replace(self, weights=self.weights * kernels)
 
+    def scores(self, data: PreparedRows, resources: Resources) -> Array:
         def block(weights: Array, rows: Array, columns: slice) -> Array:
             return combined(self.kernel, self.support[rows], data[columns], weights)
 
@@ -71,7 +74,10 @@ class StackColumns(_SupportSums):
     weights: Array
     coef: Array
 
-    def scores(self, X: Array, resources: Resources) -> Array:
+    def only(self, kernels: Array) -> "StackColumns":
+        return replace(self, weights=self.weights * kernels)
+
+    def scores(self, X: Any, resources: Resources) -> Array:
         parts = chunks(len(X), 2**21 / X[0].size)
         return np.vstack([self._on_block(X[part], resources) for part in parts])
 
@@ -106,8 +112,14 @@ class LandmarkExpansions:
         ]
         return np.column_stack([part.sum(axis=0) for part in parts])
 
-    def scores(self, X: Any, resources: Resources) -> Array:
-        data = self.kernel.prepare(X)
+    def only(self, kernels: Array) -> "LandmarkExpansions":
+        functions = [
+            (used[kernels[used]], list(compress(vectors, kernels[used])))
+            for used, vectors in self.functions
+        ]
+        return replace(self, functions=functions)
+
+    def scores(self, data: PreparedRows, resources: Resources) -> Array:
         blocks = [data[part] for part in chunks(len(data), 8192)]
         return np.vstack(
             resources.in_threads(self.on_prepared, blocks, len(data) * len(self.landmarks))

@@ -115,6 +115,10 @@ def _assumptions(fit: Fit) -> tuple[str, ...]:
             f"Not known here: whether {' and '.join(undeclared)} took anything from the labels "
             "that is not paid for."
         )
+    if fit.params.missing == "predict_view":
+        lines.append(
+            "The rows have every view. The predicted part of an absent one is not covered."
+        )
     if (sample.row_weights != 1).any():
         lines.append(
             "The bound is on the plain error rate over all the rows, whatever their weights. "

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from .._data.distributed import map_rows
 from .._data.fingerprints import RowSketch
 from .._data.schema import Schema
 from .._data.tables import is_distributed
@@ -13,6 +16,7 @@ from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.blas import single_threaded_blas
 from .._utils.resources import Resources
+from .absent import ViewImputer, absent_views, warn_of_absent_views
 from .multiclass import Multiclass
 from .views import Views
 
@@ -28,25 +32,64 @@ class Model:
     attributes: dict[str, Any]
     multiclass: Multiclass | None = None
     row_sketch: RowSketch | None = None
+    imputer: ViewImputer | None = None
 
     def scores(
         self, X: Any, intercepts: Array, finish: Callable[[Array], Array], n_jobs: int | None
     ) -> Any:
-        """`finish` of each problem's f on rows that the schema has read; lazy for a Dask array."""
-        score = partial(_finished_scores, self.predictor, intercepts, finish)
-        if is_distributed(X):
-            example = finish(intercepts[None])
-            return X.map_blocks(
-                partial(score, Resources(n_jobs=1)),
-                drop_axis=[1] if example.ndim == 1 else [],
-                chunks=(X.chunks[0], *example.shape[1:]),
-                meta=example[:0],
-            )
-        with single_threaded_blas():
-            return score(Resources(n_jobs=n_jobs), X)
+        """`finish` of each problem's f on rows that the schema has read; lazy for Dask."""
+        compute = partial(self._finished_scores, intercepts, finish)
+        return _on_rows(compute, X, lambda: finish(intercepts[None]), n_jobs)
+
+    def contributions(self, X: Any, intercepts: Array, n_jobs: int | None) -> Any:
+        """Each view's part of each problem's f, shape (n_rows, n_views, n_problems)."""
+        shape = 1, len(self.views.view_names), len(intercepts)
+        return _on_rows(
+            partial(self._contributions, intercepts), X, lambda: np.zeros(shape), n_jobs
+        )
+
+    def _absent(self, X: Any) -> Array | None:
+        """Which rows lack which views, if any do and the model has to predict their parts."""
+        if not (self.imputer or self.views.are_mean_imputed):
+            return None
+        absent = absent_views(self.views, X)
+        ignored = None if self.imputer else self.attributes["view_importances_"]
+        warn_of_absent_views(absent, ignored)
+        return absent if self.imputer and absent.any() else None
+
+    def _finished_scores(
+        self, intercepts: Array, finish: Callable, resources: Resources, X: Any
+    ) -> Array:
+        if (absent := self._absent(X)) is None:
+            scores = self.predictor.scores(self.views.kernel.prepare(X), resources)
+        else:
+            scores = self._imputed(X, absent, intercepts, resources).sum(axis=1)
+        return finish(scores + intercepts)
+
+    def _contributions(self, intercepts: Array, resources: Resources, X: Any) -> Array:
+        if (absent := self._absent(X)) is not None:
+            return self._imputed(X, absent, intercepts, resources)
+        data, views = self.views.kernel.prepare(X), range(len(self.views.view_names))
+        parts = [
+            self.predictor.only(self.views.view_of == v).scores(data, resources) for v in views
+        ]
+        return np.stack(parts, axis=1)
+
+    def _imputed(self, X: Any, absent: Array, intercepts: Array, resources: Resources) -> Array:
+        assert self.imputer is not None
+        return self.imputer.contributions(
+            self.views, self.predictor, X, absent, intercepts, resources
+        )
 
 
-def _finished_scores(
-    predictor: Predictor, intercepts: Array, finish: Callable, resources: Resources, X: Any
-) -> Array:
-    return finish(predictor.scores(X, resources) + intercepts)
+def _on_rows(
+    compute: Callable[[Resources, Any], Array],
+    X: Any,
+    make_example: Callable[[], Array],
+    n_jobs: int | None,
+) -> Any:
+    """`compute` on the rows, or lazily on each chunk. The example is a result for one row."""
+    if is_distributed(X):
+        return map_rows(partial(compute, Resources(n_jobs=1)), X, make_example())
+    with single_threaded_blas():
+        return compute(Resources(n_jobs=n_jobs), X)

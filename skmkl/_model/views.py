@@ -7,6 +7,7 @@ import numpy as np
 from .._persistence import stored
 from .._utils.arrays import Array
 from ..kernels._joined import Joined
+from ..kernels._missing import MeanImputed
 from ..kernels._stack import StackBank
 
 
@@ -34,6 +35,11 @@ class Views:
     @property
     def kernel_names(self) -> list[str]:
         return member_names(self.view_names, np.bincount(self.view_of))
+
+    @property
+    def are_mean_imputed(self) -> bool:
+        kernel = self.kernel
+        return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
 
     def shares(self, values: Array) -> dict[str, float]:
         """Each view's share of a total; zeros if there is nothing to share."""

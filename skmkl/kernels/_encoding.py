@@ -71,6 +71,10 @@ class OneHotEncoding:
                 error.labels = [self.numeric[j] for j in error.labels]
             raise
 
+    def by_column(self, values: Array) -> Array:
+        """Values for the encoded columns, summed within each original one, in the table's order."""
+        return self.column_variances(values)[np.argsort(self.numeric + self.categorical)]
+
     def column_variances(self, variances: Array) -> Array:
         """The variances of the encoded columns, summed within each original column."""
         if not self.categorical:

@@ -1,13 +1,12 @@
 """Rows that lack a whole view."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._data.columns import missing_rows
-from .._data.errors import MissingValueError
+from .._data.hashing import row_keys, scramble
 from .._data.tables import n_rows, take_rows
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
@@ -16,30 +15,20 @@ from ._joined import PreparedRows
 from ._wrappers import Wrapper
 
 
-@contextmanager
-def _partly_missing() -> Iterator[None]:
-    """The usual advice on gaps is to set the option that brought us here."""
-    try:
-        yield
-    except MissingValueError as error:
-        raise MissingValueError(
-            error.labels,
-            "contain NaN or None in rows that have the rest of the view, and only a wholly absent "
-            "view is ignored. Fill those gaps, for example with Transformed(SimpleImputer()).",
-            error.context,
-        ) from None
-
-
 @stored("mean_imputed")
 class MeanImputed(Wrapper):
     """A kernel that puts each wholly missing row at the training mean in feature space.
 
     Prepared rows are a bundle of the inner kernel's rows, a mask of the missing ones, and each
     row's inner product with the mean. A missing row borrows a present one's place in the first.
+    The mean is over at most `max_rows` rows, since each prepared row is compared with them all.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
+    max_rows: int | None = None
+
+    def __init__(self, kernel: Kernel, max_rows: int | None = None) -> None:
         self.kernel = kernel
+        self.max_rows = max_rows
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
         present = np.flatnonzero(~missing_rows(X))
@@ -47,9 +36,11 @@ class MeanImputed(Wrapper):
             raise ValueError("Its view is missing in every training row. Drop the entry.")
         X = take_rows(X, present)
         weights = np.ones(len(present)) if sample_weight is None else sample_weight[present]
-        with _partly_missing():
-            self.kernel.fit(X, None if y is None else y[present], weights)
-            self.training_ = self.kernel.prepare(X)[np.arange(len(present))]
+        self.kernel.fit(X, None if y is None else y[present], weights)
+        if self.max_rows is not None and len(present) > self.max_rows:
+            some = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
+            X, weights = take_rows(X, some), weights[some]
+        self.training_ = self.kernel.prepare(X)[np.arange(len(weights))]
         self._adopt(self.kernel, "the mean that stands for a missing view")
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._against_mean(self.training_)
@@ -81,8 +72,7 @@ class MeanImputed(Wrapper):
         if absent.all():
             rows = self.training_
         else:
-            with _partly_missing():
-                rows = prepare(take_rows(X, np.flatnonzero(~absent)))
+            rows = prepare(take_rows(X, np.flatnonzero(~absent)))
             means[~absent] = self._against_mean(rows)
         stand_ins = np.maximum(np.cumsum(~absent) - 1, 0)
         return PreparedRows([rows[stand_ins], absent, means], np.arange(len(absent)))

@@ -84,6 +84,9 @@ class RadialKernel(Kernel):
     def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
         return exp_products(self.distances(A, B), self._gammas(A)[members], np.array(coef))
 
+    def member_labels(self) -> list[str]:
+        return [f"gamma={gamma:.3g}" for gamma in self._gammas(None)]
+
     def families(self) -> list[Array]:
         return [np.arange(self.n_kernels)] if self.n_kernels > 1 else []
 
@@ -247,13 +250,17 @@ class GaussianBank(RadialKernel):
 class MetricGaussian(GaussianBank):
     """Gaussians of given widths after a linear map: a vector of factors, or a matrix."""
 
+    variances_: Array | float = 1.0  # of the columns; format 1 did not keep them
+
     def __init__(self, gammas: Any, *, root: Array | None = None) -> None:
         self.gammas = gammas
         self.root = root
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
         super().fit(X)
-        self.origin_ = dense(super().prepare(X)[:1]).copy()  # keeps the map precise far from 0
+        encoded = super().prepare(X)
+        self.variances_ = column_moments(encoded, sample_weight)[1]
+        self.origin_ = dense(encoded[:1]).copy()  # keeps the map precise far from 0
         return self
 
     def prepare(self, X: Any) -> Any:

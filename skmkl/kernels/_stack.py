@@ -1,5 +1,7 @@
 """The kernels of a precomputed stack."""
 
+from typing import Any
+
 import numpy as np
 
 from .._persistence import stored
@@ -15,6 +17,9 @@ class StackBank(Kernel):
         self.positions = positions
         self.names = names
         self.n_kernels = len(positions)
+
+    def prepare(self, X: Any) -> Any:
+        return X
 
     def contract(self, stack: Array, weights: Array) -> Array:
         """sum_m weights[m] * stack[:, :, positions[m]], refusing NaN in any of the kernels."""

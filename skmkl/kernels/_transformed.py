@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import clone
+from sklearn.base import OneToOneFeatureMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import TargetEncoder
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
@@ -132,6 +135,18 @@ class Transformed(AroundKernel, Wrapper):
                 "One for text needs its column as a single name, not in a list."
             )
         return output
+
+    @property
+    def keeps_columns(self) -> bool:
+        steps = (
+            self.transformer_ if isinstance(self.transformer_, Pipeline) else [self.transformer_]
+        )
+        steps = [step.estimator if isinstance(step, FrozenEstimator) else step for step in steps]
+        # A target encoder gives each column one output for each of several classes.
+        return all(
+            isinstance(step, OneToOneFeatureMixin) and not isinstance(step, TargetEncoder)
+            for step in steps
+        )
 
     def _is_cross_fitted(self) -> bool:
         return self._cross_fitted or super()._is_cross_fitted()

@@ -74,6 +74,11 @@ class AroundKernel(Kernel):
 class Wrapper(Kernel):
     """A kernel that hands its work to a fitted inner one, `kernel_`."""
 
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether the inner kernel's columns are the wrapper's, one for one."""
+        return True
+
     def _adopt(self, kernel: Kernel, *uncovered: str) -> None:
         self.kernel_ = kernel
         self.n_kernels, self.cautions = kernel.n_kernels, kernel.cautions

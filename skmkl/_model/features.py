@@ -1,0 +1,149 @@
+"""Which columns matter: each view's importance, shared among the columns that it reads."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._data.numeric import column_moments
+from .._data.schema import TableSchema
+from .._gram.predictors import LandmarkExpansions, SupportVectors
+from .._utils.arrays import Array, chunks, spread
+from ..kernels import RBF, GaussianBank, Kernel, Linear, PerFeature
+from ..kernels._distances import dense
+from ..kernels._joined import Joined
+from ..kernels._missing import MeanImputed
+from ..kernels._radial import Gaussians, MetricGaussian, RadialKernel
+from ..kernels._wrappers import Wrapper
+from .model import Model
+
+_MAX_PROBES = 200
+_MAX_PROBLEMS = 64
+
+
+@dataclass(frozen=True)
+class _Part:
+    """f_p = sum_m weights[p, m] K_m coef[p], over prepared rows."""
+
+    kernel: Kernel
+    rows: Any
+    weights: Array
+    coef: Array
+    is_dual: bool  # whether each coefficient is its own row's doing, and not a landmark's
+
+    @property
+    def probes(self) -> Array:
+        return spread(self.coef.shape[1], _MAX_PROBES)
+
+
+def feature_importances(model: Model) -> Array:
+    """One share for each column. AttributeError if some kernel cannot tell its columns apart."""
+    bank, predictor, fitted = model.views.kernel, model.predictor, model.attributes
+    if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
+        raise AttributeError("feature_importances_ needs columns. Read view_importances_.")
+    assert isinstance(predictor, SupportVectors | LandmarkExpansions)
+    is_dual = isinstance(predictor, SupportVectors)
+    rows = predictor.support if isinstance(predictor, SupportVectors) else predictor.landmarks
+    problems = spread(len(fitted["intercept_"]), _MAX_PROBLEMS)
+    weights = (fitted["problem_kernel_weights_"] / fitted["kernel_scales_"])[problems]
+    coef = fitted["dual_coef_"][problems]
+    coef = coef / max(np.abs(coef).max(initial=0), np.finfo(float).tiny)
+    of_views = np.array(list(fitted["view_importances_"].values()))
+    total = np.zeros(model.schema.width)
+    for index, part in enumerate(bank.parts_):
+        columns = np.arange(len(total)) if part.columns is None else np.atleast_1d(part.columns)
+        importance = of_views[np.unique(model.views.view_of[part.positions])].sum()
+        if len(columns) > 1 and not _tells_columns_apart(part.kernel):
+            raise AttributeError(
+                f"The kernel of {part.name!r} does not tell its columns apart, so there are no "
+                'feature_importances_. Use "table", "auto", "rbf", "linear" or PerFeature, or '
+                "sklearn.inspection.permutation_importance."
+            )
+        if importance == 0 or len(columns) == 1:
+            total[columns[0]] += importance
+        elif coef.any():
+            own = _Part(part.kernel, rows.part(index), weights[:, part.positions], coef, is_dual)
+            np.add.at(total, columns, importance * _normalised(_of_columns(own)))
+    return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
+
+
+def _normalised(values: Array) -> Array:
+    return values / values.sum() if values.any() else values
+
+
+def _tells_columns_apart(kernel: Kernel) -> bool:
+    if isinstance(kernel, Wrapper):
+        return kernel.keeps_columns and _tells_columns_apart(kernel.kernel_)
+    known = RBF | Gaussians | GaussianBank | Linear | PerFeature
+    return isinstance(kernel, known) or kernel.column_shares() is not None
+
+
+def _of_columns(part: _Part) -> Array:
+    kernel = part.kernel
+    if isinstance(kernel, MeanImputed):
+        # A row that lacks the view sits at the mean, as if the others shared its coefficient.
+        absent = part.rows.part(1)
+        if absent.all():
+            return np.zeros(1)
+        coef = part.coef[:, ~absent] + part.coef[:, absent].sum(axis=1)[:, None] / (~absent).sum()
+        rows = part.rows.part(0)[np.flatnonzero(~absent)]
+        return _of_columns(replace(part, kernel=kernel.kernel_, rows=rows, coef=coef))
+    if isinstance(kernel, Wrapper):
+        return _of_columns(replace(part, kernel=kernel.kernel_))
+    if (shares := kernel.column_shares()) is not None:
+        return _member_functions(part).var(axis=2).sum(axis=0) @ shares
+    if isinstance(kernel, PerFeature):
+        singles = (
+            replace(
+                part,
+                kernel=one.kernel,
+                rows=part.rows.part(k),
+                weights=part.weights[:, one.positions],
+            )
+            for k, one in enumerate(kernel.parts_)
+        )
+        return np.array([_member_functions(one).sum(axis=1).var(axis=1).sum() for one in singles])
+    if isinstance(kernel, Linear):
+        slopes = part.weights * dense(part.coef @ part.rows)
+        return (slopes**2).sum(axis=0) * column_moments(part.rows, None)[1]
+    assert isinstance(kernel, RadialKernel)
+    values = _gaussian_sensitivities(part, kernel)
+    return kernel.encoder_.by_column(values) if isinstance(kernel, GaussianBank) else values
+
+
+def _member_functions(part: _Part) -> Array:
+    """Each member's f on the probes, less their own terms: shape (problems, members, probes)."""
+    members, probes = np.arange(part.kernel.n_kernels), part.probes
+    out = np.zeros((len(part.coef), len(members), len(probes)))
+    if not part.weights.any():
+        return out
+    some, everyone = part.rows[probes], np.arange(part.coef.shape[1])
+    for piece in chunks(len(everyone), 1024):
+        values = part.kernel.stack(part.rows[everyone[piece]], some, members)
+        out += np.moveaxis(part.coef[:, piece] @ values, 0, 1)
+    if part.is_dual:
+        means = part.kernel.stack(some, some, members).mean(axis=1)
+        own = part.kernel.diagonal(some, members) - 2 * means + means.mean(axis=1)[:, None]
+        out -= part.coef[:, None, probes] * own
+    return out * part.weights[:, :, None]
+
+
+def _gaussian_sensitivities(part: _Part, kernel: RadialKernel) -> Array:
+    """For each encoded column, the mean squared slope of f along it, times its variance."""
+    root = kernel.root if isinstance(kernel, MetricGaussian) else None
+    is_mixed = root is not None and root.ndim == 2
+    probes, members = part.rows[part.probes], np.arange(kernel.n_kernels)
+    points, gammas = dense(probes), kernel._gammas(probes)
+    squares = np.zeros(len(root) if root is not None and is_mixed else points.shape[1])
+    for weights, coef in zip(part.weights, part.coef, strict=True):
+        support, slopes = np.flatnonzero(coef), np.zeros_like(points)
+        for piece in chunks(len(support), 2048):
+            rows = part.rows[support[piece]]
+            # grad f(x) = 2 sum_i coef_i sum_m weights_m gamma_m K_m(x, x_i) (x_i - x)
+            pulls = kernel.combine(probes, rows, members, weights * gammas) * coef[support[piece]]
+            slopes += dense(pulls @ rows) - pulls.sum(axis=1)[:, None] * points
+        squares += ((slopes @ root.T if root is not None and is_mixed else slopes) ** 2).sum(axis=0)
+    if is_mixed:
+        assert isinstance(kernel, MetricGaussian)
+        return squares * kernel.variances_
+    return squares * column_moments(part.rows, None)[1]
