@@ -46,9 +46,10 @@ def require_columns(views: Mapping[str, Any], X: Any) -> None:
         return
     owners = abridged([view for view, some in lacking.items() if some])
     more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    listed = ", ".join(map(repr, names[:_MAX_LISTED]))
     raise ValueError(
-        f"X has no column {', '.join(map(repr, names[:_MAX_LISTED]))}{more}, which the views "
-        f"{owners} name. Check the spelling, or skip the absent columns with "
+        f"In the views {owners}, X has no column {listed}{more}. "
+        "Check the spelling, or skip the absent columns with "
         "views = skmkl.restrict_views(views, X)."
     )
 

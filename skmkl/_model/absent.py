@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg import inv
 
 from .._data.columns import missing_rows
 from .._data.errors import abridged
@@ -21,13 +20,13 @@ from .._utils.resources import Resources
 from ..kernels._joined import Joined, PreparedRows, naming_errors
 from .views import Views
 
-# The ridge, for a kernel of unit variance. Accuracy is flat from 0.01 to 0.1.
-_RIDGE = 0.03
+# The ridges to choose from, for a kernel of unit variance.
+RIDGES = 10.0 ** np.arange(-2, 3.1, 0.5)
 
 
 def max_anchors(n_views: int) -> int:
     """So few that the views' Grams take 130 MB in all, and a regression stays quick."""
-    return int(np.clip(np.sqrt(2**24 / n_views), 100, 1500))
+    return int(np.clip(np.sqrt(2**24 / n_views), 100, 1024))
 
 
 def absent_views(views: Views, X: Any) -> Array:
@@ -125,10 +124,12 @@ class ViewImputer:
         for index in np.flatnonzero(patterns.any(axis=1)):
             lost, kept = np.flatnonzero(patterns[index]), np.flatnonzero(~patterns[index])
             gram = sum((grams[view] for view in kept), np.zeros((len(self.anchors),) * 2))
-            coef, offset, variance = self._regress(gram, len(kept), targets[:, lost])
+            coef, offset, variance = _regress(
+                gram / max(len(kept), 1), targets[:, lost], self.weights
+            )
             rows = np.flatnonzero(pattern_of.ravel() == index)
             for some in (rows[part] for part in chunks(len(rows), 1024)):
-                values = self._values(views, data[some], kept)
+                values = self._values(views, data[some], kept) / max(len(kept), 1)
                 out[some[:, None], lost] = np.tensordot(values, coef, 1) + offset
             if self.scores_are_log_odds:
                 # The mean of a sigmoid over a normal error is about a sigmoid of a smaller score.
@@ -143,13 +144,28 @@ class ViewImputer:
         factors = self.factors * np.isin(views.view_of, kept)
         return combined(views.kernel, rows, self.anchors, factors)
 
-    def _regress(self, gram: Array, n_views: int, targets: Array) -> tuple[Array, Array, Array]:
-        """Coefficients, intercepts, and the leave-one-out error variance of the targets' sum."""
-        ridges = _RIDGE * max(n_views, 1) / self.weights
-        inverse = inv(gram + np.diag(ridges), check_finite=False)
-        pull = inverse.sum(axis=0)
-        offset = np.tensordot(pull / pull.sum(), targets, 1)
-        coef = np.tensordot(inverse, targets - offset, 1)
-        leverages = np.maximum(np.diag(inverse) - pull**2 / pull.sum(), 1e-12)
-        residuals = coef.sum(axis=1) / leverages[:, None]
-        return coef, offset, np.average(residuals**2, axis=0, weights=self.weights)
+
+def _regress(gram: Array, targets: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Coefficients, intercepts, and the leave-one-out error variance of the targets' sum.
+
+    The targets have shape (n_anchors, n_views, n_problems). The ridge is that of least variance.
+    """
+    root, total = np.sqrt(weights), targets.sum(axis=1)
+    values, vectors = np.linalg.eigh(root[:, None] * gram * root)
+    vectors *= root[:, None]  # (gram + ridge / weights)^-1 = vectors (values + ridge)^-1 vectors'
+    squares, of_ones = vectors**2, vectors.sum(axis=0)
+
+    def solve(ridge: float, y: Array) -> tuple[Array, Array, Array]:
+        factors = 1 / (np.maximum(values, 0) + ridge)
+        pull = vectors @ (factors * of_ones)
+        offset = pull @ y / pull.sum()
+        coef = vectors @ (factors[:, None] * (vectors.T @ (y - offset)))
+        return coef, offset, np.maximum(squares @ factors - pull**2 / pull.sum(), 1e-12)
+
+    def variance(ridge: float) -> Array:
+        coef, _, pivots = solve(ridge, total)
+        return np.average((coef / pivots[:, None]) ** 2, axis=0, weights=weights)
+
+    best = min(RIDGES, key=lambda ridge: variance(ridge).sum())
+    coef, offset, _ = solve(best, targets.reshape(len(targets), -1))
+    return coef.reshape(targets.shape), offset.reshape(targets.shape[1:]), variance(best)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._data.schema import ListSchema, Schema
+from .._data.errors import advice_on_gaps
+from .._data.schema import ListSchema, Schema, TableSchema
 from .._data.tables import as_list, is_frame, is_list_like
 from .._gram.predictors import combined
 from .._persistence import stored
@@ -35,7 +36,12 @@ class LearnedKernel:
     def _prepare(self, X: Any) -> Any:
         if self._is_one_row(X):
             X = [as_list(X)]
-        return self._bank.prepare(self._schema.read([X] if isinstance(X, str) else X, None))
+        schema = self._schema
+        has_choice = (
+            isinstance(schema, TableSchema) and schema.views and not schema.views_may_be_absent
+        )
+        with advice_on_gaps("error" if has_choice else None):
+            return self._bank.prepare(schema.read([X] if isinstance(X, str) else X, None))
 
     def __call__(self, A: Any, B: Any = None) -> Any:
         if isinstance(self._bank, StackBank):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.feature_selection import SequentialFeatureSelector
-from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import RidgeCV
 from sklearn.metrics import log_loss
 from sklearn.utils import get_tags
 
@@ -18,7 +18,7 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._model.absent import _RIDGE
+from skmkl._model.absent import RIDGES
 
 VIEWS = {name: [f"{name}{k}" for k in range(3)] for name in ("sharp", "blurred", "noise")}
 
@@ -72,9 +72,8 @@ def test_the_predicted_part_is_a_ridge_regression_on_the_other_view():
     views = [(name, "linear", VIEWS[name]) for name in ("sharp", "blurred")]
     model = MultiKernelSVR(views, p=2, C=1, missing="predict_view").fit(TABLE, HIDDEN)
     target, known = model.view_contributions(TABLE)[:, 0, 0], TABLE[VIEWS["blurred"]]
-    ridge = KernelRidge(alpha=_RIDGE * known.var(ddof=0).sum())
-    ridge.fit(known - known.mean(), target - target.mean())
-    expected = ridge.predict(NEW[VIEWS["blurred"]] - known.mean()) + target.mean()
+    ridge = RidgeCV(alphas=RIDGES * known.var(ddof=0).sum()).fit(known, target)
+    expected = ridge.predict(NEW[VIEWS["blurred"]])
     parts = model.view_contributions(without(NEW, "sharp"))[:, :, 0]
     np.testing.assert_allclose(parts[:, 0], expected, atol=1e-7)
     np.testing.assert_allclose(parts[:, 1], model.view_contributions(NEW)[:, 1, 0], atol=1e-9)

@@ -56,7 +56,7 @@ def test_a_dict_takes_any_name_and_sets_and_single_columns(cls):
 @pytest.mark.parametrize("table", [TABLE, pl.from_pandas(TABLE)])
 def test_absent_columns_are_listed_in_one_error_and_can_be_skipped(table):
     views = {"one": ["b", "x1"], "two": {"x2", "e", "x1"}, "gone": ["x3"], "whole": slice(0, 2)}
-    with pytest.raises(ValueError, match="'x1', 'x2', 'x3'.*'one', 'two', 'gone'.*restrict_views"):
+    with pytest.raises(ValueError, match="'one', 'two', 'gone'.*'x1', 'x2', 'x3'.*restrict_views"):
         MultiKernelSVC(views).fit(table, Y)
     kept = restrict_views(views, table)
     assert kept == {"one": ["b"], "two": ["e"], "whole": slice(0, 2)}
@@ -189,7 +189,7 @@ def test_a_categorys_levels_count_for_their_column():
     [
         MultiKernelSVC(),
         MultiKernelSVC("linear"),
-        MultiKernelSVC(PerFeature("linear"), bound=None),
+        MultiKernelSVC(PerFeature("linear"), p=2),
         AutoKernelClassifier(),
     ],
 )
