@@ -1,15 +1,28 @@
 """Whether the bounds hold, how tight they are, and how well each criterion selects."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 from common import binary, each_binary, geometric_mean, run, show, splits, timed
 from joblib import Parallel, delayed
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, make_moons
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.feature_selection import SelectKBest
 from sklearn.model_selection import GridSearchCV, ParameterGrid
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 
-from skmkl import BoundScorer, FullSampleSplit, MultiKernelSVC
-from skmkl.kernels import RBF, GaussianBank, Laplacian, PerFeature
+from skmkl import (
+    BoundScorer,
+    CertifiedClassifier,
+    FullSampleSplit,
+    GaussianWidthSVC,
+    MultiKernelSVC,
+    MultiKernelSVCCV,
+)
+from skmkl.kernels import RBF, GaussianBank, Laplacian, PerFeature, Transformed
 
 
 def reference(options):
@@ -153,5 +166,104 @@ def selection(options):
     show({"time over the span's": seconds.div(seconds["span"], axis=0).apply(geometric_mean)})
 
 
+def _gene_sets(width, count, rng):
+    size = min(width, 5)
+    return [(f"set {k}", "linear", rng.choice(width, size, replace=False)) for k in range(count)]
+
+
+def _shuffled_trial(seed):
+    """A random estimator, kernel, p and Pipeline, on labels that are coin flips."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    n = pick(40, 60, 100)
+    X, y = rng.normal(size=(n, int(n * pick(0.2, 1, 5, 20)))), rng.permutation(n) % 2
+    step = pick(None, None, None, StandardScaler(), SelectKBest(k=8), LinearDiscriminantAnalysis())
+    width = X.shape[1] if step is None else clone(step).fit_transform(X, y).shape[1]
+    kernels = pick(
+        "auto",
+        "table",
+        ["linear", "rbf", "poly"],
+        PerFeature("linear") if width <= 500 else "linear",
+        _gene_sets(width, pick(3, 10, 100), rng),
+        Transformed(SelectKBest(k=min(width, 8))),
+        Transformed(StandardScaler()),
+    )
+    p, common = pick(1, 1, 1.5, 2), {"n_draws": 24, "random_state": seed}
+    model = pick(
+        MultiKernelSVC(kernels, p=p, C=pick(0.1, 1, 10, "auto"), **common),
+        MultiKernelSVC(kernels, p=p, loss=pick("hinge", "logistic"), **common),
+        MultiKernelSVC(kernels, kernel_weighting=pick("uniform", "alignment", "easymkl"), **common),
+        MultiKernelSVCCV(kernels, Cs=[0.3, 3], ps=[p], cv=pick("span", 3), **common),
+        GaussianWidthSVC(
+            family=pick("single", "mixture", "per_feature") if width <= 300 else "single", **common
+        ),
+    )
+    whole = model if step is None else make_pipeline(step, model)
+    whole.fit(X, y)
+    figures = {"BoundScorer()": -BoundScorer()(whole, X, y)}
+    figures["guarantee"] = min(-BoundScorer("generalization")(whole, X, y), 1)
+    if not isinstance(step, SelectKBest | LinearDiscriminantAnalysis):
+        figures[f"bounds_.span, by {model.bounds_.span_method}"] = model.bounds_.span
+        if isinstance(model, MultiKernelSVCCV):
+            figures[f"1 - best_score_, cv={model.cv}"] = 1 - model.best_score_
+    unbounded = clone(model).set_params(bound=None)
+    wrapped = CertifiedClassifier(
+        make_pipeline(step or "passthrough", unbounded), random_state=seed
+    )
+    figures["certified guarantee"] = wrapped.fit(X, y).generalization_bound_
+    return figures
+
+
+def shuffled(options):
+    """every figure on shuffled labels, with up to 20 times more columns than rows"""
+    warnings.simplefilter("ignore")
+    trials = pd.DataFrame(map(_shuffled_trial, range(20 if options.quick else 320)))
+    summary = trials.agg(["count", "mean", "min"]).T
+    show(summary.assign(**{"share below 0.5": (trials < 0.5).sum() / trials.count()}), 3)
+
+
+def _accuracies(candidates, B, b, choices):
+    tests = 100 * np.array([fit.score(B, b) for fit in candidates])
+    return {"best": tests.max()} | {label: tests[k] for label, k in choices.items()}
+
+
+def banks(options):
+    """test accuracy when per-feature and gene-set banks are among the candidates"""
+    results, rng = [], np.random.default_rng(0)
+    for name, X, y in each_binary(options):
+        kernels = ["auto", PerFeature("linear"), PerFeature("rbf"), _gene_sets(X.shape[1], 30, rng)]
+        grid = {"C": [0.1, 1], "kernels": kernels}
+        for A, a, B, b in splits(X, y, 1 if options.quick else 3, max_train=300):
+            fits = [MultiKernelSVC(n_draws=24, **point).fit(A, a) for point in ParameterGrid(grid)]
+            folds = GridSearchCV(MultiKernelSVC(bound=None), grid, refit=False).fit(A, a)
+            choices = {
+                "5 folds": folds.best_index_,
+                "BoundScorer()": np.argmax(list(map(BoundScorer(), fits))),
+            }
+            results.append({"set": name} | _accuracies(fits, B, b, choices))
+    accuracy = pd.DataFrame(results).groupby("set").mean()
+    show(pd.concat([accuracy, accuracy.mean().to_frame("mean").T]))
+
+
+def wrapped(options):
+    """test accuracy when the certified guarantee chooses C and the bank"""
+    grid = ParameterGrid({"C": [0.1, 1, 10], "kernels": ["auto", ["linear"]]})
+    scorer, results = BoundScorer("generalization", n_candidates=len(grid)), []
+    for name, X, y in each_binary(options):
+        for A, a, B, b in splits(X, y, 1 if options.quick else 3, standardise=False):
+            pipelines = [
+                make_pipeline(StandardScaler(), MultiKernelSVC(bound=None, **point))
+                for point in grid
+            ]
+            fits = [CertifiedClassifier(pipeline).fit(A, a) for pipeline in pipelines]
+            choices = {"guarantee": np.argmax(list(map(scorer, fits)))}
+            results.append({"set": name} | _accuracies(fits, B, b, choices))
+    show({"accuracy": pd.DataFrame(results).groupby("set").mean().mean()})
+
+
 if __name__ == "__main__":
-    run(__doc__, {part.__name__: part for part in (reference, coverage, tightness, selection)})
+    parts = reference, coverage, tightness, selection, shuffled, banks, wrapped
+    run(__doc__, {part.__name__: part for part in parts})

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
@@ -13,6 +14,11 @@ from .._utils.arrays import Array
 
 def as_rows(X: Any) -> Any:
     """X in a form whose rows can be taken. Its values are left for the inner model to read."""
+    if nw.dependencies.is_dask_dataframe(X):
+        raise ValueError(
+            "Rows cannot be held out of a Dask DataFrame by position. Split it with random_split, "
+            "fit on one part, and give the predictions for the other to skmkl.bounds.holdout_bound."
+        )
     if is_distributed(X):
         # A filtered Dask array does not know its length, and finds it out in place.
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X

@@ -1,10 +1,13 @@
-"""Rows that live in the chunks of a Dask array. Only vectors and sums come back from them."""
+"""Rows that live in the chunks of Dask data. Only vectors, sums and samples come back."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+from scipy import sparse
 
 from .._utils.arrays import Array
 
@@ -17,8 +20,33 @@ def _unchanged(values: Any) -> Any:
     return values
 
 
+@dataclass(frozen=True, eq=False)
+class DaskTable:
+    """A Dask DataFrame whose partitions have been counted, so that it reads like a Dask array."""
+
+    frame: Any
+    lengths: tuple[int, ...]
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(self.lengths), len(self.frame.columns)
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        return self.lengths, self.shape[1:]
+
+    def to_delayed(self) -> Array:
+        partitions = np.empty(len(self.lengths), dtype=object)
+        for index, partition in enumerate(self.frame.to_delayed()):
+            partitions[index] = partition
+        return partitions
+
+
 def row_chunks(X: Any) -> Any:
-    """X with each chunk holding whole rows."""
+    """X with each chunk holding whole rows, of a known number."""
+    if nw.dependencies.is_dask_dataframe(X):
+        X = DaskTable(X, tuple(X.map_partitions(len).compute().tolist()))
     if X.ndim != 2 or np.isnan(X.shape[0]):
         raise ValueError(
             f"A Dask array must be 2-D, with known chunk sizes; got shape {X.shape}. "
@@ -26,7 +54,7 @@ def row_chunks(X: Any) -> Any:
         )
     if 0 in X.shape:
         raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
-    return X.rechunk({1: -1})
+    return X if isinstance(X, DaskTable) else X.rechunk({1: -1})
 
 
 def map_rows(function: Callable, X: Any, example: Array) -> Any:
@@ -80,9 +108,19 @@ class DaskBlocks:
             tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
         return tasks[0].compute()
 
-    def take(self, rows: Array) -> Array:
+    def take(self, rows: Array) -> Any:
         """A few rows, in this process."""
-        return np.ascontiguousarray(self.map(np.transpose, rows).T)
+        import dask
+
+        if isinstance(self.X, DaskTable):
+            tasks, order = DaskBlocks(self.X, nw.from_native)._tasks(_unchanged, rows, ())
+            pieces = dask.compute(*tasks)
+            return nw.concat(pieces)[np.argsort(order)].to_native().reset_index(drop=True)
+        tasks, order = self._tasks(_unchanged, rows, ())
+        pieces = dask.compute(*tasks)
+        if sparse.issparse(pieces[0]):
+            return sparse.vstack(pieces, format="csr")[np.argsort(order)]
+        return np.concatenate(pieces)[np.argsort(order)]
 
 
 def _call(function: Callable, *arguments: Any) -> Any:

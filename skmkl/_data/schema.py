@@ -11,7 +11,15 @@ from .._utils.arrays import Array
 from .distributed import row_chunks
 from .errors import abridged
 from .stacks import as_stack, check_shape
-from .tables import add_empty_columns, as_list, as_table, column_labels, is_distributed, is_frame
+from .tables import (
+    add_empty_columns,
+    as_list,
+    as_table,
+    column_labels,
+    has_labels,
+    is_distributed,
+    is_frame,
+)
 
 # scikit-learn's wording, which its checks and users' code look for.
 _NAMES_DIFFER = "The feature names should match those that were passed during fit.\n"
@@ -112,7 +120,7 @@ class TableSchema:
     def read(self, X: Any, reader: str | None) -> Any:
         """X with the training columns. `reader` is the estimator's name, or None for its kernel."""
         X = row_chunks(X) if is_distributed(X) else as_table(X)
-        given = column_labels(X) if is_frame(X) else None
+        given = column_labels(X) if has_labels(X) else None
         if _are_names(given) != _are_names(self.labels):
             self._warn_of_names(reader)
         elif given is not None and self.labels is not None and given != self.labels:

@@ -7,7 +7,7 @@ from sklearn.utils import check_array
 
 from .._utils.arrays import Array
 from .._utils.resources import require_memory
-from .tables import as_frame, is_frame, unmasked
+from .tables import as_frame, is_frame, require_equal_lengths, unmasked
 
 _REMEDY = "Put the kernels on the last axis: np.stack(grams, axis=-1)."
 
@@ -22,6 +22,8 @@ def as_stack(X: Any) -> Array:
             f"be one array of shape (n_samples, n_train, n_kernels), from Grams of equal shape. "
             f"{_REMEDY}"
         )
+    if isinstance(X, list | tuple):
+        require_equal_lengths(X)
     if not (isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.ndim in (2, 3) and X.size):
         X = check_array(X, allow_nd=True, ensure_all_finite=False)
     if X.ndim > 3:

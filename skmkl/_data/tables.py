@@ -16,7 +16,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from .._utils.arrays import Array
-from .distributed import DaskBlocks
+from .distributed import DaskBlocks, DaskTable
 
 Columns = int | tuple[int, ...] | None
 """Positions: one column as a vector, several as a table, or None for all."""
@@ -32,7 +32,9 @@ def is_series(X: Any) -> bool:
 
 
 def is_distributed(X: Any) -> bool:
-    """Whether X is a Dask array. One can exist only after its module was imported."""
+    """Whether X is a Dask array or table. One can exist only after its module was imported."""
+    if isinstance(X, DaskTable) or nw.dependencies.is_dask_dataframe(X):
+        return True
     return "dask.array" in sys.modules and isinstance(X, sys.modules["dask.array"].Array)
 
 
@@ -51,6 +53,21 @@ def unmasked(values: Any) -> Any:
     return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
 
 
+def require_equal_lengths(nested: Sequence) -> None:
+    """Refuse nested lists that make no array."""
+    level = list(nested)
+    while level and all(isinstance(item, list | tuple | np.ndarray) for item in level):
+        lengths = sorted({len(item) if getattr(item, "ndim", 1) else 0 for item in level})
+        if len(lengths) > 1:
+            raise ValueError(
+                f"X holds lists of unequal lengths, from {lengths[0]} to {lengths[-1]}. Give every "
+                "row the same columns, and every Gram the same shape."
+            )
+        if lengths == [0] or np.isscalar(level[0][0]):
+            return
+        level = [inner for item in level for inner in item]
+
+
 def as_table(X: Any) -> Any:
     """X as a table, a CSR matrix or a 2-D array, its values unread."""
     if is_frame(X):
@@ -58,9 +75,10 @@ def as_table(X: Any) -> Any:
             raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
         return X
     if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
-        method = "compute" if nw.dependencies.is_dask_dataframe(X) else "collect"
+        method = "compute" if is_distributed(X) else "collect"
         raise ValueError(f"X is a lazy {type(X).__name__}, of unknown rows. Pass X.{method}().")
     if isinstance(X, list | tuple):
+        require_equal_lengths(X)
         values = np.asarray(X)  # numbers beside strings must stay numbers
         X = np.array(X, dtype=object) if values.dtype.kind in "US" else values
     if len(getattr(X, "shape", ())) > 2:
@@ -110,8 +128,14 @@ def n_rows(X: Any) -> int:
     return X.shape[0] if getattr(X, "shape", ()) else len(X)
 
 
+def has_labels(X: Any) -> bool:
+    return is_frame(X) or isinstance(X, DaskTable)
+
+
 def column_labels(X: Any) -> list:
     """The names of a table's columns; the positions of an array's."""
+    if isinstance(X, DaskTable):
+        return list(X.frame.columns)
     if is_frame(X):
         return as_frame(X).columns
     return list(range(X.shape[1] if X.ndim > 1 else 1))
@@ -180,6 +204,9 @@ def _frame_columns(frame: Any, labels: list, columns: int | tuple[int, ...]) -> 
 
 def add_empty_columns(X: Any, names: Sequence[str]) -> Any:
     """The table with its columns in the order of `names`; the absent ones hold NaN."""
+    if isinstance(X, DaskTable):
+        empty = dict.fromkeys(set(names) - set(X.frame.columns), np.nan)
+        return DaskTable(X.frame.assign(**empty)[list(names)], X.lengths)
     frame = as_frame(X)
     present = set(frame.columns)
     gaps = np.full(len(frame), np.nan)

@@ -13,7 +13,7 @@ from .. import _persistence
 from .._data.errors import advice_on_gaps
 from .._data.tables import n_rows
 from .._fit import entries
-from .._fit.diagnostics import fit_warnings
+from .._fit.diagnostics import fit_warnings, long_fit_notice
 from .._fit.export import make_model
 from .._fit.fit import fit
 from .._fit.params import Params
@@ -27,7 +27,7 @@ from .._model.labels import kernel_labels
 from .._utils.arrays import Array
 from .._utils.blas import single_threaded_blas
 from .._utils.parameters import check_number, pick
-from .._utils.progress import progress_bar
+from .._utils.progress import progress_bar, show_stage
 
 
 def first_column(scores: Array) -> Array:
@@ -77,13 +77,18 @@ class KernelMachine(BaseEstimator):
         bounds = pick(BoundParams, vars(self))
         bounds.check(self._bound_options, params, len(y))
         rows = Rows(X, y, weights, schema)
+        if (notice := long_fit_notice(params, rows)) is not None:
+            warnings.warn(notice, stacklevel=3)
         with (
             single_threaded_blas(),
             progress_bar(self.verbose, params.tol) as report,
             advice_on_gaps(self._missing),
         ):
             result = self._search(replace(params, report=report), task, rows, **options)
-            model = make_model(result.fit, result.attributes | bound_attributes(result, bounds))
+            attributes = result.attributes | bound_attributes(result, bounds)
+            show_stage("storing the model")
+            model = make_model(result.fit, attributes)
+            show_stage("done")
         for warning in [*entries.misread_names(params.kernels), *fit_warnings(result)]:
             warnings.warn(warning, stacklevel=3)
         return self._adopt(model)
@@ -162,7 +167,9 @@ class KernelMachine(BaseEstimator):
         tags.input_tags.pairwise = tags.input_tags.three_d_array = entries.is_precomputed(kernels)
         tags.input_tags.sparse = not tags.input_tags.pairwise
         tags.input_tags.string = tags.input_tags.one_d_array = entries.takes_objects(kernels)
-        tags.input_tags.allow_nan = self._missing not in ("error", None)
+        tags.input_tags.allow_nan = self._missing not in ("error", None) or all(
+            entries.are_tables(kernels)
+        )
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:

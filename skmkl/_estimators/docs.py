@@ -67,7 +67,7 @@ _SHARED = {
     n_jobs : int, default=None
         Threads for kernel values, and workers for independent problems. -1 is all the cores.
     verbose : int, default=0
-        Whether to show a progress bar with the current gap.
+        Whether to show a progress bar with the stage, the time and the current gap.
     random_state : int, RandomState or None, default=0
         For the chaos draws, the learned prior and the landmarks. It is fixed by default, so that
         the candidates of a search share them.""",

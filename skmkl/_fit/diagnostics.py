@@ -1,15 +1,24 @@
 """What a user must be told of a fit."""
 
 import numpy as np
+from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
+from .._data.hashing import row_keys
 from .._data.tables import is_distributed
 from .._model.absent import absent_views, empty_rows_message
 from .._model.views import Views
 from .._utils.arrays import Array
+from . import entries
+from .params import Params
 from .result import SearchResult
+from .rows import Rows
 
 _MAX_CAUTIONS = 8
+# A rough cost of an exact fit, for each pair of rows: one part for each view, and one for so many
+# columns. It is that of the hinge loss on two cores; other losses take longer.
+_SECONDS_PER_PAIR, _COLUMNS_PER_PART = 2e-8, 300
+_LONG_SECONDS = 120
 
 
 def indefinite_message(views: Views, indefinite: Array) -> str:
@@ -27,6 +36,26 @@ def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
     if len(cautions) > _MAX_CAUTIONS:
         texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
     return [UserWarning(text) for text in texts]
+
+
+def long_fit_notice(params: Params, rows: Rows) -> Warning | None:
+    """What to say before an exact fit that will take many minutes."""
+    if params.approximation_rank is not None or entries.is_precomputed(params.kernels):
+        return None
+    width = 0 if sparse.issparse(rows.X) else rows.schema.attributes().get("n_features_in_", 0)
+    rate = _SECONDS_PER_PAIR * (
+        len(entries.live_entries(params.kernels)) + width / _COLUMNS_PER_PART
+    )
+    if rate * np.count_nonzero(rows.weights) ** 2 < _LONG_SECONDS:
+        return None
+    count = len(np.unique(row_keys(rows.X)[rows.weights > 0]))  # identical rows are merged
+    if rate * count**2 < _LONG_SECONDS:
+        return None
+    return UserWarning(
+        f"An exact fit of {count:,} distinct rows may take {rate * count**2 / 60:,.0f} minutes or "
+        "more, since its time grows with their square. Pass approximation_rank=500 for a fit that "
+        "is linear in the rows, or verbose=1 to follow this one."
+    )
 
 
 def fit_warnings(result: SearchResult) -> list[Warning]:

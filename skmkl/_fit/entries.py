@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sklearn.base import clone
 
 from .._data.selection import as_selection
-from ..kernels import Kernel
+from ..kernels import Kernel, TableBank
 from ..kernels._wrappers import NAMED, as_kernel
 
 
@@ -63,6 +63,11 @@ def is_precomputed(kernels: Any) -> bool:
     items = kernels if isinstance(kernels, list | tuple) else [kernels]
     chosen = (item[1] if _is_named(item) else item for item in items)
     return any(isinstance(kernel, str) and kernel == "precomputed" for kernel in chosen)
+
+
+def are_tables(kernels: Any) -> list[bool]:
+    """For each view, whether its kernel reads raw tables."""
+    return [e.is_marked("table") or isinstance(e.kernel, TableBank) for e in live_entries(kernels)]
 
 
 def takes_objects(kernels: Any) -> bool:

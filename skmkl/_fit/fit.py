@@ -6,6 +6,7 @@ from .._solvers.problem import Problem
 from .._solvers.records import Settings, Solution
 from .._solvers.solve import solve
 from .._utils.arrays import Array
+from .._utils.progress import show_solving
 from .._utils.resources import require_memory
 from .diagnostics import indefinite_message
 from .params import Params
@@ -22,6 +23,7 @@ def fit(params: Params, task: Task, rows: Rows | Sample, start: Fit | None = Non
     is a fit of the same rows on as many kernels, from which the solver sets out.
     """
     sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
+    show_solving()
     problems = task.problems(sample.y, sample.weights)
     groups = [problems] if task.share_weights else [[problem] for problem in problems]
     _check_size(params, sample, groups)

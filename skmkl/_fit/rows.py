@@ -18,6 +18,7 @@ from .._data.tables import (
     as_list,
     as_table,
     column_labels,
+    has_labels,
     is_distributed,
     is_frame,
     is_list_like,
@@ -61,10 +62,11 @@ def read_features(params: Params, X: Any, y: Any) -> tuple[Any, Schema]:
     if is_distributed(X):
         if params.approximation_rank is None or precomputed:
             raise ValueError(
-                "A Dask array is only fitted on features, with approximation_rank set. For an "
+                "Dask data is only fitted on features, with approximation_rank set. For an "
                 "exact fit, pass X.compute()."
             )
         X = row_chunks(X)
+        labels = column_labels(X) if has_labels(X) else None
     elif precomputed:
         stack = as_stack(X)
         count = len(stack) if y is None else len(np.atleast_1d(np.asarray(y)))
@@ -102,8 +104,9 @@ def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
     plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
     if plain and len(y) == n_rows(X):
         return y  # scikit-learn's checks would take a tenth of a small fit
+    y = y.compute() if is_distributed(y) else y
     y = as_frame(y).to_numpy() if is_frame(y) else y
-    y = column_or_1d(y.compute() if is_distributed(y) else unmasked(y), warn=True)
+    y = column_or_1d(unmasked(y), warn=True)
     if len(y) != n_rows(X):
         raise ValueError(
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "

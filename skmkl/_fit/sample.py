@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from .._data.distributed import DaskBlocks
-from .._data.numeric import as_floats, column_moments
-from .._data.tables import is_distributed, take_rows
+from .._data.tables import take_rows
 from .._gram import Gram
 from .._gram.factory import TrainingGram, make_gram
 from .._gram.scaling import Scaled, scale_kernels
 from .._model.views import Views
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array
+from .._utils.progress import show_stage
 from ..kernels import Kernel
 from ..kernels._joined import Joined, Part
 from . import entries
+from .kernel_rows import kernel_rows
 from .params import Params
 from .rows import Rows
 from .tasks import Classification, Task
@@ -90,6 +89,7 @@ def build_sample(params: Params, task: Task, rows: Rows, store: bool = True) -> 
     if not weights.any():
         raise ValueError("class_weight gives every row a weight of zero. Keep 2 classes or more.")
     views = _fit_kernels(params, task, rows, weights)
+    show_stage("computing kernel values")
     training = make_gram(
         views.kernel,
         rows.X,
@@ -127,6 +127,7 @@ def _softened(params: Params, task: Task, sample: Sample) -> Sample:
 
 
 def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> Views:
+    show_stage("fitting the kernels")
     chosen = entries.live_entries(params.kernels)
     if entries.is_precomputed(params.kernels):
         if params.approximation_rank is not None or params.missing != "error":
@@ -135,12 +136,8 @@ def _fit_kernels(params: Params, task: Task, rows: Rows, weights: Array) -> View
                 "Leave them at their defaults, or use Lookup on a column of sample IDs."
             )
         return stack_views(chosen, rows.X)
-    X, y, live = rows.X, rows.y, np.flatnonzero(weights)
-    if is_distributed(X):
-        X, y, weights = _stand_in(X, y, weights)
-    elif len(live) < len(y):
-        X, y, weights = take_rows(X, live), y[live], weights[live]
     classes = task.classes if isinstance(task, Classification) else None
+    X, y, weights = kernel_rows(params, rows, weights, by_class=classes is not None)
     return fit_views(chosen, X, task.kernel_targets(y), weights, params.missing, classes, rows.X)
 
 
@@ -151,21 +148,3 @@ def _resolve(scaling: str | None, views: Views, positive: bool) -> str | None:
     kernel = views.kernel
     one_bank = isinstance(kernel, Joined) and len(kernel.families()) == len(kernel.selections) == 1
     return "tail" if one_bank and positive else "variance"
-
-
-def _stand_in(X: Any, y: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """A few rows of a Dask array, moved so that each column has the whole array's moments."""
-    blocks, rows = DaskBlocks(X, as_floats), np.flatnonzero(weights)
-    shares = weights[rows] / weights.sum()
-    chosen = rows[spread(len(rows), int(np.clip(len(rows) // 10, 2, 1024)))]
-    some = blocks.take(chosen)
-    origin = some[0]
-
-    def sums(chunk: Array, shares: Array) -> Array:
-        return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
-
-    offset, squares = blocks.sum(sums, rows, shares)
-    some = np.where(np.ptp(some, axis=0) == 0, np.arange(len(some))[:, None] % 2, some)
-    means, variances = column_moments(some, None)
-    ratio = np.sqrt(np.maximum(squares - offset**2, 0) / np.maximum(variances, 1e-300))
-    return origin + offset + (some - means) * ratio, y[chosen], np.ones(len(chosen))

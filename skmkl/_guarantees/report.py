@@ -12,6 +12,7 @@ from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
 from .._gram.scaling import TAIL_ROWS
 from .._utils.parameters import check_number, check_option
+from .._utils.progress import show_stage
 from ..bounds._chaos import Draws, check_draws
 from ..bounds._fit_report import HOLD_OUT, BoundReport
 from .evidence import bank_draws
@@ -41,6 +42,7 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, An
     fit = result.fit
     if options.bound is None:
         return {}
+    show_stage("computing the bounds")
     if fit.multiclass is None:
         p = fit.params.weighting.enclosing_p
         return {"chaos_complexity_": float(bank_draws(fit, options.n_draws).complexity(p))}

@@ -1,5 +1,6 @@
 """The learned kernel, as a function of rows."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from ..kernels._joined import Joined
 from ..kernels._stack import StackBank
+
+_RECENT_BYTES = 2**25
 
 
 @stored("learned_kernel")
@@ -33,7 +36,25 @@ class LearnedKernel:
             return False
         return is_list_like(X) and np.ndim(X) == 1
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_recent"}
+
+    @cached_property
+    def _recent(self) -> dict[bytes, Any]:
+        """Single rows, prepared. KernelPCA and its kind ask for every pair of rows in turn."""
+        return {}
+
     def _prepare(self, X: Any) -> Any:
+        if not (isinstance(X, np.ndarray) and X.dtype.kind == "f" and self._is_one_row(X)):
+            return self._read(X)
+        key = X.astype(np.float64).tobytes()
+        if (prepared := self._recent.get(key)) is None:
+            if len(self._recent) * (len(key) + 4096) > _RECENT_BYTES:
+                self._recent.clear()
+            prepared = self._recent[key] = self._read(X)
+        return prepared
+
+    def _read(self, X: Any) -> Any:
         if self._is_one_row(X):
             X = [as_list(X)]
         schema = self._schema

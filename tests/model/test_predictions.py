@@ -7,9 +7,11 @@ import pytest
 from helpers import blobs, mixed_stack
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.decomposition import KernelPCA
+from sklearn.metrics import pairwise_kernels
 from sklearn.svm import SVC
 from small_tables import X3, X, svc, y, y3
 
+from skmkl import MultiKernelSVC
 from skmkl.kernels import RBF, Linear
 
 MIXED = [RBF(0.05), RBF(0.5), Linear(), ("first", "linear", [0])]
@@ -55,3 +57,20 @@ def test_the_learned_kernel_serves_other_estimators():
     assert_allclose(KernelPCA(2, kernel=kernel).fit_transform(X[:12]), expected, atol=1e-9)
     with pytest.raises(ValueError, match="learned on columns 5; got 4"):
         kernel(X[:, :4])
+
+
+def test_the_learned_kernel_prepares_a_single_row_once(monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(12, 4))
+    kernel = MultiKernelSVC("table").fit(rows, np.arange(12) % 2).kernel_
+    expected, reads, read = kernel(rows), [], kernel._read
+    monkeypatch.setattr(type(kernel), "_read", lambda self, X: reads.append(X) or read(X))
+    np.testing.assert_allclose(pairwise_kernels(rows, metric=kernel), expected, atol=1e-6)
+    assert len(reads) == 12 and b"_recent" not in pickle.dumps(kernel)
+
+
+@pytest.mark.parametrize(
+    "kernels, X", [("auto", [[1, 2], [1]]), ("precomputed", [[[1, 2], [1]], [[1, 2], [3, 4]]])]
+)
+def test_ragged_lists_are_refused_by_name(kernels, X):
+    with pytest.raises(ValueError, match="unequal lengths, from 1 to 2"):
+        MultiKernelSVC(kernels).fit(X, [0, 1])

@@ -1,6 +1,7 @@
 """The progress bar."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -35,3 +36,34 @@ def test_the_bar_of_an_unfinished_fit_is_not_full(capsys):
     with progress_bar(1, 1e-3) as show:
         show(1, np.nan)
     assert re.match(r"\[\.+\].*nan", capsys.readouterr().err.split("\r")[-1])
+
+
+def test_every_stage_shows_and_the_clock_runs_within_one(capsys):
+    def slow(A, B):
+        time.sleep(0.7 if not slept else 0)
+        slept.append(True)
+        return A @ B.T
+
+    slept = []
+    MultiKernelSVC(slow, verbose=1).fit(X, y)
+    frames = capsys.readouterr().err.split("\r")[1:]
+    stages = [frame.split(" s  ")[1].strip() for frame in frames]
+    assert list(dict.fromkeys(stages)) == [
+        "reading the rows",
+        "fitting the kernels",
+        "computing kernel values",
+        "solving (fit 1)",
+        "computing the bounds",
+        "storing the model",
+        "done",
+    ]
+    assert len(stages[: stages.index("solving (fit 1)")]) > 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_long_exact_fit_says_so_before_it_starts():
+    many = np.random.default_rng(0).normal(size=(100_000, 2))
+    with pytest.raises(UserWarning, match="100,000 distinct rows.*approximation_rank"):
+        MultiKernelSVC().fit(many, many[:, 0] > 0)
+    repeated = MultiKernelSVC(bound=None).fit(np.tile(X, (2500, 1)), np.tile(y, 2500))
+    assert repeated.dual_gap_ <= 1e-3

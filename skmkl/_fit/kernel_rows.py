@@ -1,0 +1,76 @@
+"""The rows that the kernels are fitted on: all that have weight, or a few if they are many."""
+
+from typing import Any
+
+import numpy as np
+
+from .._data.distributed import DaskBlocks, DaskTable
+from .._data.hashing import row_keys, scramble
+from .._data.numeric import as_floats, column_moments
+from .._data.tables import is_distributed, take_rows
+from .._utils.arrays import Array, spread
+from ..kernels._distances import dense
+from . import entries
+from .params import Params
+from .rows import Rows
+
+_SAMPLE_ROWS = 10_000
+_LEAST_OF_A_CLASS = 500
+
+
+def kernel_rows(
+    params: Params, rows: Rows, weights: Array, by_class: bool
+) -> tuple[Any, Array, Array]:
+    """X in this process, y and the weights."""
+    X, y, live = rows.X, rows.y, np.flatnonzero(weights)
+    reads_tables = isinstance(X, DaskTable) or any(entries.are_tables(params.kernels))
+    if reads_tables and params.approximation_rank is not None:
+        live, weights = _sample(rows, weights, by_class, params.seed)
+        return take_rows(X, live), y[live], weights
+    if is_distributed(X):
+        return _stand_in(X, y, weights)
+    return (X, y, weights) if len(live) == len(y) else (take_rows(X, live), y[live], weights[live])
+
+
+def _sample(rows: Rows, weights: Array, by_class: bool, seed: int) -> tuple[Array, Array]:
+    """Positions, and weights that make up for the share drawn from each class.
+
+    The draw depends on the rows' values alone, so a Dask table and a local one give one model.
+    """
+    live = np.flatnonzero(weights)
+    if len(live) <= _SAMPLE_ROWS:
+        return live, weights[live]
+    if is_distributed(rows.X):
+        keys = DaskBlocks(rows.X, row_keys).map(np.asarray, live)
+    else:
+        keys = row_keys(rows.X)[live]
+    lottery = live[np.argsort(scramble(keys + np.uint64(seed)), kind="stable")]
+    strata = rows.y[lottery] if by_class else np.zeros(len(live), dtype=int)
+    sizes = np.bincount(strata)
+    least = min(_LEAST_OF_A_CLASS, _SAMPLE_ROWS // len(sizes) + 1)
+    quotas = np.minimum(np.maximum(sizes * _SAMPLE_ROWS // len(live), least), sizes)
+    chosen = np.concatenate([lottery[strata == k][:quota] for k, quota in enumerate(quotas)])
+    factors = np.repeat(sizes / np.maximum(quotas, 1), quotas)
+    return chosen, weights[chosen] * factors / factors.mean()
+
+
+def _stand_in(X: Any, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """A few rows of a Dask array, moved so that each column has the whole array's moments."""
+    blocks, rows = DaskBlocks(X, _dense_floats), np.flatnonzero(weights)
+    shares = weights[rows] / weights.sum()
+    chosen = rows[spread(len(rows), int(np.clip(len(rows) // 10, 2, 1024)))]
+    some = blocks.take(chosen)
+    origin = some[0]
+
+    def sums(chunk: Array, shares: Array) -> Array:
+        return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
+
+    offset, squares = blocks.sum(sums, rows, shares)
+    some = np.where(np.ptp(some, axis=0) == 0, np.arange(len(some))[:, None] % 2, some)
+    means, variances = column_moments(some, None)
+    ratio = np.sqrt(np.maximum(squares - offset**2, 0) / np.maximum(variances, 1e-300))
+    return origin + offset + (some - means) * ratio, y[chosen], np.ones(len(chosen))
+
+
+def _dense_floats(chunk: Any) -> Array:
+    return dense(as_floats(chunk))

@@ -1,0 +1,67 @@
+"""Dask DataFrames, and Dask arrays with sparse chunks."""
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC
+from skmkl._data.distributed import DaskBlocks
+from skmkl._fit import kernel_rows
+
+RNG = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "x": RNG.normal(size=1500),
+        "gappy": np.where(RNG.random(1500) < 0.2, np.nan, RNG.normal(size=1500)),
+        "word": RNG.choice(["a", "b", "c", None], 1500),
+        "level": pd.Categorical(RNG.choice(["u", "v"], 1500)),
+        "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(RNG.integers(900, size=1500), "D"),
+    }
+)
+TARGET = TABLE["x"] + (TABLE["word"] == "a") + 0.2 * RNG.normal(size=1500)
+
+
+@pytest.mark.parametrize(
+    "cls, y", [(AutoKernelClassifier, TARGET > 0), (AutoKernelRegressor, TARGET)]
+)
+def test_a_dask_table_gives_the_local_model_and_its_bank_sees_a_sample(cls, y, monkeypatch):
+    taken, take = [], DaskBlocks.take
+    monkeypatch.setattr(kernel_rows, "_SAMPLE_ROWS", 300)
+    monkeypatch.setattr(
+        DaskBlocks, "take", lambda self, rows: taken.append(len(rows)) or take(self, rows)
+    )
+    kept = TABLE.index >= 300  # which leaves the first partition empty
+    lazy = dd.from_pandas(TABLE.assign(y=y, kept=kept), npartitions=5).query("kept")
+    local = cls(approximation_rank=20).fit(TABLE[kept], y[kept])
+    model = cls(approximation_rank=20).fit(lazy[list(TABLE)], lazy["y"])
+    assert model.feature_names_in_.tolist() == list(TABLE) and pytest.approx(local.C_) == model.C_
+    method = "predict_proba" if cls is AutoKernelClassifier else "predict"
+    result = getattr(model, method)(lazy[list(TABLE)])
+    assert isinstance(result, da.Array)
+    np.testing.assert_allclose(result.compute(), getattr(local, method)(TABLE[kept]), atol=1e-3)
+    assert model.score(TABLE, y) > 0.85 and 300 <= taken[0] < 350
+
+
+def test_a_dask_table_is_checked_by_name_and_may_lack_a_view():
+    model = AutoKernelClassifier({"a": ["x"], "b": ["word"]}).fit(
+        TABLE[["x", "word"]][:200], TARGET[:200] > 0
+    )
+    lazy = dd.from_pandas(TABLE[:50], npartitions=2)
+    np.testing.assert_array_equal(
+        model.predict(lazy[["x"]]).compute(), model.predict(TABLE[["x"]][:50])
+    )
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(lazy[["word", "x"]])
+    with pytest.raises(ValueError, match="at least 1 row"):
+        model.predict(lazy.query("x > 99"))
+
+
+def test_sparse_chunks_give_the_dense_result():
+    X, y = TABLE[["x", "gappy"]].fillna(0).to_numpy()[:300], TARGET[:300] > 0
+    lazy = da.from_array(X, (100, 2))
+    expected = MultiKernelSVC(approximation_rank=10).fit(lazy, y).decision_function(X)
+    model = MultiKernelSVC(approximation_rank=10).fit(lazy.map_blocks(sparse.csr_matrix), y)
+    np.testing.assert_allclose(model.decision_function(X), expected, atol=1e-2)
