@@ -1,18 +1,20 @@
 """Multiple kernel regression."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_is_fitted
 
 from .._fit.params import Params
 from .._fit.result import SearchResult
-from .._fit.rows import Rows, target_vector
+from .._fit.rows import Rows, read_targets
 from .._fit.tasks import Regression
 from .._persistence import stored
 from .._selection.regression import fit_regressor
 from .._utils.arrays import Array
-from .._utils.parameters import check_option, pick
+from .._utils.parameters import check_numbers, check_option, pick
 from .base import KernelMachine, first_column, given_C
 from .docs import documented
 
@@ -25,16 +27,17 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     Parameters
     ----------
     $kernels
-    C : float or "auto", default="auto"
+    C : float, "auto" or array-like of shape (n_targets,), default="auto"
         The weight of the loss against the squared norm, as in ``SVR``. "auto" chooses it, from
         about five warm-started fits, by the span estimate of the leave-one-out squared error.
         Of more than 3,072 rows they see 2,048. With ``scaling=None`` "auto" is 1, so that one
-        kernel reproduces ``SVR``.
+        kernel reproduces ``SVR``. Each of several targets gets its own.
     epsilon : float or "auto", default=0.1
         Residuals up to this size cost nothing. "auto" is a tenth of the targets' standard
         deviation, so that the fit does not depend on their units. Unused with the squared error.
     loss : {"epsilon_insensitive", "squared_error"}, default="epsilon_insensitive"
         Without an intercept, the squared error is ``KernelRidge(alpha=1 / (2 * C))``.
+        Only the squared error takes several targets.
     $p
     $l1_ratio
     kernel_weighting : {"margin", "uniform", "alignment"}, default="margin"
@@ -42,13 +45,18 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     $scaling
     $missing
     $fit_intercept
+    share_weights : bool, default=True
+        Whether several targets learn one kernel jointly, or one each. Jointly, their objectives
+        are summed, so a target in larger units has more say.
     $chaos_only
     $resources
 
     Attributes
     ----------
-    C_, epsilon_ : float
-        Those of the fit.
+    C_ : float or ndarray of shape (n_targets,)
+        The C of the fit. Each target is one problem.
+    epsilon_ : float
+        The epsilon of the fit.
     $attributes
 
     Examples
@@ -60,11 +68,13 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
     True
     """
 
+    share_weights = True  # for models that were pickled without it
+
     def __init__(
         self,
         kernels: Any = "auto",
         *,
-        C: float | str = "auto",
+        C: Any = "auto",
         epsilon: float | str = 0.1,
         loss: str = "epsilon_insensitive",
         p: float = 1.0,
@@ -73,6 +83,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         scaling: str | None = "auto",
         missing: str = "error",
         fit_intercept: bool = True,
+        share_weights: bool = True,
         bound: str | None = "chaos",
         n_draws: int | str = "auto",
         cache_size: float = 1000,
@@ -93,6 +104,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         self.scaling = scaling
         self.missing = missing
         self.fit_intercept = fit_intercept
+        self.share_weights = share_weights
         self.bound = bound
         self.n_draws = n_draws
         self.cache_size = cache_size
@@ -108,12 +120,30 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         return super()._params()
 
     def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
+        targets, y = read_targets(type(self).__name__, y, X)
+        task = pick(Regression, vars(self), C=None, targets=targets)
+        if targets is not None and self.loss == "epsilon_insensitive":
+            raise ValueError(
+                f'y has {task.n_targets} columns. Several targets need loss="squared_error", or a '
+                "MultiOutputRegressor around this estimator."
+            )
+        if targets is not None and np.ndim(self.C) > 0:
+            check_numbers("C", self.C, "(0, inf)")
+            if len(self.C) != task.n_targets:
+                raise ValueError(
+                    f"C has {len(self.C)} values, and y has {task.n_targets} targets. Give one "
+                    'for each, one number for all, or "auto".'
+                )
+            return task.at_each(np.array(self.C, dtype=np.float64)), y
         C = given_C(self.C)
         if C is None and self.scaling is None:  # so that one kernel reproduces SVR
             C = 1.0
-        return pick(Regression, vars(self), C=C), target_vector(
-            type(self).__name__, y, X, np.float64
-        )
+        return replace(task, C=C), y
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self.loss == "squared_error"
+        return tags
 
     def _search(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
         return fit_regressor(params, task, rows)
@@ -125,7 +155,7 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
         ----------
         X : array-like, sparse matrix, table, list or Dask array
             The rows. Precomputed kernels have shape (n_samples, n_samples, n_kernels).
-        y : array-like of shape (n_samples,)
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
             The targets.
         sample_weight : array-like of shape (n_samples,), default=None
             Non-negative factors of C.
@@ -147,7 +177,8 @@ class MultiKernelSVR(RegressorMixin, KernelMachine):
 
         Returns
         -------
-        ndarray of shape (n_samples,)
+        ndarray of shape (n_samples,) or (n_samples, n_targets)
             The predictions.
         """
-        return self._scores(X, first_column)
+        check_is_fitted(self)
+        return self._scores(X, first_column if len(self.intercept_) == 1 else np.asarray)

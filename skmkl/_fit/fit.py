@@ -1,5 +1,7 @@
 """The one fit: rows become a sample, the task poses its problems, and a solver certifies them."""
 
+import numpy as np
+
 from .._solvers import lanckriet
 from .._solvers.machines import machine_for
 from .._solvers.problem import Problem
@@ -16,11 +18,12 @@ from .sample import Sample, build_sample, subsample
 from .tasks import Task
 
 
-def fit(params: Params, task: Task, rows: Rows | Sample, start: Fit | None = None) -> Fit:
+def fit(params: Params, task: Task, rows: Rows | Sample, start: Fit | Array | None = None) -> Fit:
     """Learn the kernel weights and the functions.
 
     A search passes a `Sample` in place of the rows, so that its fits share their Grams. `start`
-    is a fit of the same rows on as many kernels, from which the solver sets out.
+    is a fit of the same rows on as many kernels, from which the solver sets out; or only
+    weights of the usable kernels, a row for each group of problems that share them.
     """
     sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
     show_solving()
@@ -68,14 +71,20 @@ def _check_definite(params: Params, sample: Sample, problem: Problem) -> None:
 
 
 def _solve_groups(
-    params: Params, task: Task, sample: Sample, groups: list[list[Problem]], start: Fit | None
+    params: Params,
+    task: Task,
+    sample: Sample,
+    groups: list[list[Problem]],
+    start: Fit | Array | None,
 ) -> list[Solution]:
     gram = sample.scaled.gram
     settings = Settings(params.tol, params.max_iter)
     if params.report is not None and len(groups) == 1:
         settings = Settings(params.tol, params.max_iter, params.report)
     starts: list = [None] * len(groups)
-    if start is not None and start.gram.n_kernels == gram.n_kernels:
+    if isinstance(start, np.ndarray):
+        starts = list(map(Solution.guess, start, groups))
+    elif start is not None and start.gram.n_kernels == gram.n_kernels:
         starts = start.solutions
     options = params.weighting, settings, task.cost_factor, task.max_norm
     calls = [(gram, group, warm, *options) for group, warm in zip(groups, starts, strict=True)]

@@ -9,12 +9,15 @@ from .result import Fit
 from .tasks import Classification
 
 
-def _known_row_means(fit: Fit, rows: Array) -> Array | None:
-    """The scaled kernels' means over these rows, if the scaling has computed them already."""
-    known = fit.sample.scaled.moments.row_means
-    if known is None or len(rows) < np.count_nonzero(fit.sample.weights):
+def _row_means(fit: Fit) -> Array | None:
+    """The scaled kernels' means over the rows that have weight, if they are known or shared."""
+    weights, known = fit.sample.weights, fit.sample.scaled.moments.row_means
+    live = np.flatnonzero(weights)
+    if known is not None:
+        return known[np.ix_(fit.usable, live)] * fit.gram.factors[:, None]
+    if sum(len(problem.rows) == len(live) for problem in fit.problems) < 2:
         return None
-    return known[np.ix_(fit.usable, rows)] * fit.gram.factors[:, None]
+    return fit.gram.take(live).products(weights[live] / weights.sum())
 
 
 def view_variances(fit: Fit) -> Array:
@@ -23,11 +26,12 @@ def view_variances(fit: Fit) -> Array:
     variances = np.zeros((len(fit.problems), len(views.view_names)))
     if len(views.view_names) == 1:
         return variances + fit.weights.any()
+    means, n_live = _row_means(fit), np.count_nonzero(fit.sample.weights)
     for row, problem, function in zip(variances, fit.problems, fit.functions, strict=True):
         if not function.weights.any():
             continue
         parts, rows = function.parts_without_own_terms(
-            problem.cost / problem.cost.sum(), _known_row_means(fit, problem.rows)
+            problem.cost / problem.cost.sum(), means if len(problem.rows) == n_live else None
         )
         view_of = views.view_of[fit.usable[function.weights != 0]]
         owners, starts = np.unique(view_of, return_index=True)

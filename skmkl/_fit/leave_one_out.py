@@ -78,13 +78,6 @@ def leave_one_out_scores(fit: Fit, scores: Array | None = None) -> tuple[Array, 
     return scores, exact
 
 
-def leave_one_out_rmse(fit: Fit) -> float:
-    """The span estimate of a regression's root mean squared error."""
-    (problem,), (scores, _) = fit.problems, leave_one_out_scores(fit)
-    residuals = problem.target - scores[0, problem.rows]
-    return float(np.sqrt(np.average(residuals**2, weights=problem.cost)))
-
-
 @dataclass(frozen=True, eq=False)
 class ErrorEstimate:
     """A classifier's results on rows that it is taken not to have seen, and their shares."""

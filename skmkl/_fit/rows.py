@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from .._data.columns import is_missing
 from .._data.distributed import row_chunks
 from .._data.fingerprints import RowSketch
+from .._data.hashing import row_keys
 from .._data.schema import ListSchema, Schema, StackSchema, TableSchema
 from .._data.stacks import as_stack, check_shape
 from .._data.tables import (
@@ -115,6 +116,20 @@ def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
     if y.dtype == object and is_missing(y).any():
         raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+
+
+def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
+    """None and the one target; or the distinct rows of several, and each row's position in them."""
+    values = as_frame(y).to_numpy() if is_frame(y) else y.compute() if is_distributed(y) else y
+    values = np.asarray(unmasked(values))
+    if values.ndim != 2 or values.shape[1] == 1:
+        return None, target_vector(reader, y, X, np.float64)
+    target_vector(reader, np.zeros(len(values)), X, np.float64)  # its length
+    if values.dtype == object and is_missing(values.ravel()).any():
+        raise ValueError("Input y contains NaN or None. Drop the rows that lack a target.")
+    values = check_array(values, dtype=np.float64, input_name="y")
+    _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
+    return values[first], codes
 
 
 def row_weights(sample_weight: Any, count: int) -> Array:

@@ -153,18 +153,52 @@ class Classification(Supervised):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Regression(Supervised):
+    """With several targets, y holds positions in `targets`, which has their distinct rows."""
+
     loss: str = "epsilon_insensitive"
     epsilon: float | str = 0.1  # a search replaces "auto"
+    share_weights: bool = True
+    targets: Array | None = None
+    factors: Any = 1.0  # of C: one, or one for each target
 
     def check(self) -> None:
         check_option("loss", self.loss, REGRESSION_LOSSES)
         check_number("epsilon", self.epsilon, "[0, inf)", also=["auto"])
         check_flag("fit_intercept", self.fit_intercept)
+        check_flag("share_weights", self.share_weights)
+
+    @property
+    def n_targets(self) -> int:
+        return 1 if self.targets is None else self.targets.shape[1]
+
+    @property
+    def Cs(self) -> Array:
+        """Each target's C."""
+        return self.cost_factor * self.factors * np.ones(self.n_targets)
+
+    def at_each(self, Cs: Array) -> "Regression":
+        return replace(self, C=1.0, factors=Cs)
+
+    def of_targets(self, positions: Array) -> "Regression":
+        """The task of some of its several targets."""
+        assert self.targets is not None
+        factors = self.factors[positions] if np.ndim(self.factors) else self.factors
+        return replace(self, targets=self.targets[:, positions], factors=factors)
+
+    def columns(self, y: Array) -> Array:
+        """The rows' targets, with shape (n_rows, n_targets)."""
+        return y[:, None] if self.targets is None else self.targets[y]
+
+    def kernel_targets(self, y: Array) -> Array:
+        return y if self.targets is None else self.targets[y]
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
         rows, loss = np.flatnonzero(weights), REGRESSION_LOSSES[self.loss]
-        cost = self.cost_factor * weights[rows]
-        return [loss(rows, y[rows], cost, self.fit_intercept, parameter=float(self.epsilon))]
+        targets, weights = np.ascontiguousarray(self.columns(y[rows]).T), weights[rows]
+        return [
+            loss(rows, target, C * weights, self.fit_intercept, parameter=float(self.epsilon))
+            for target, C in zip(targets, self.Cs, strict=True)
+        ]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from .._fit.params import Params
 from .._fit.result import Fit
 from .._fit.sample import Sample
 from .._fit.tasks import Supervised
-from .sampling import search_sample
 
-S = TypeVar("S", bound=Supervised)
+T = TypeVar("T")
 # Candidates need only be ranked.
 SEARCH_TOL = 1e-2
 
@@ -32,30 +31,43 @@ def path(
         yield start
 
 
+def while_C_matters(fits: Iterable[Fit]) -> Iterator[Fit]:
+    """Fits at rising C, up to the first that a larger C would not change."""
+    for fitted in fits:
+        yield fitted
+        if not _depends_on_C(fitted):
+            return
+
+
 def _depends_on_C(fitted: Fit) -> bool:
     """Whether a larger C would change the fit. It would not if no coefficient is at its bound."""
     pairs = zip(fitted.problems, fitted.iterates, strict=True)
     return any(problem.smooth or (np.abs(it.coef) >= problem.cost).any() for problem, it in pairs)
 
 
-def climb(
-    fits: Iterable[Fit], error: Callable[[Fit], float], at_least: int = 0
-) -> tuple[Fit, float]:
-    """The best of fits at rising C, and its error. Two in a row that are no better end the climb.
+def first_minimum(
+    candidates: Iterable[T], error: Callable[[T], float], at_least: int = 0
+) -> tuple[T, float]:
+    """The best candidate, and its error. Two in a row that are no better end the search.
 
-    That rule waits for `at_least` fits.
+    That rule waits for `at_least` candidates.
     """
     best, least, rises = None, np.inf, 0
-    for count, fitted in enumerate(fits, 1):
-        value = error(fitted)
+    for count, candidate in enumerate(candidates, 1):
+        value = error(candidate)
         if best is None or value < least:
-            best, least, rises = fitted, value, 0
+            best, least, rises = candidate, value, 0
         else:
             rises += 1
-        if (rises >= 2 and count >= at_least) or not _depends_on_C(fitted):
+        if rises >= 2 and count >= at_least:
             break
     assert best is not None
     return best, least
+
+
+def climb(fits: Iterable[Fit], error: Callable[[Fit], float]) -> tuple[Fit, float]:
+    """The best of fits at rising C, and its error."""
+    return first_minimum(while_C_matters(fits), error)
 
 
 def C_of(fitted: Fit) -> float:
@@ -69,12 +81,3 @@ def final_C(fitted: Fit) -> float:
         return C_of(fitted)
     problem = fitted.problems[0]
     return float(problem.cost.sum() / fitted.sample.weights[problem.rows].sum())
-
-
-def fit_at_best_C(
-    params: Params, task: S, sample: Sample, choose: Callable[[Params, S, Sample], Fit]
-) -> Fit:
-    """The fit on all the rows, at the C of the rough fit that `choose` picks on some of them."""
-    part = search_sample(params, task, sample)
-    best = choose(rough(params), task, part)
-    return fit(params, best.task, sample, start=best if part.rows is sample.rows else None)

@@ -70,6 +70,12 @@ class Solution:
     problems: list[Problem]
     n_iter: int = 1
 
+    @classmethod
+    def guess(cls, weights: Array, problems: list[Problem]) -> "Solution":
+        """A warm start that knows only weights near the optimum."""
+        unknown: list[Any] = [None] * len(problems)
+        return cls(weights, unknown, unknown, float("inf"), 0.0, 0.01, problems)
+
     def on_kernels(self, positions: Array) -> "Solution":
         """The same solution on some of the kernels, which include all that have weight."""
         iterates = [replace(each, norms=each.norms[positions]) for each in self.iterates]

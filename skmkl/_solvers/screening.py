@@ -29,6 +29,8 @@ def solve_newton(
     start: Solution | None = None,
 ) -> Solution:
     """Solve the problems, which share their weights, to the certified gap."""
+    if start is not None and start.iterates[0] is None and gram.n_kernels > MANY_KERNELS:
+        start = None  # weights alone do not say which kernels to screen
     if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
         start = _on_fewer_rows(gram, problems, weight_set, settings)
     if weight_set.sparse and gram.n_kernels > MANY_KERNELS and machine_for(gram).screens_kernels:

@@ -166,6 +166,8 @@ class SmoothMachine:
             left = np.maximum(primal - values, 0)
             gap = (left / np.maximum(primal, 1e-300)).max()
             stalled = gap > last / 4
+            if count == 0:  # a small move of the weights hardly shows in the gap, but does in a'Ka
+                aim = min(aim, max(gap / 100, 1e-16))
             if gap <= (needed if count else aim) or count == _MAX_ROUNDS:
                 break
             if stalled and self._weights is weights:

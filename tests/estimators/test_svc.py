@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 from sklearn.utils.class_weight import compute_sample_weight
 
 from skmkl import MultiKernelSVC
-from skmkl.kernels import RBF
+from skmkl.kernels import RBF, PerFeature
 
 
 def rare(n, seed=0):
@@ -81,3 +81,11 @@ def test_class_weights_are_sample_weights_and_factors_of_C():
         np.testing.assert_allclose(found, expected.decision_function(X), atol=1e-3)
     named = model.set_params(scaling="tail").fit(X, y, weights)
     np.testing.assert_allclose(expected.kernel_scales_, weights.max() * named.kernel_scales_)
+
+
+def test_automatic_C_does_not_trust_the_span_of_many_sparse_weights():
+    """The span would see a perfect fit of this noise, at a large C."""
+    X, y = np.random.default_rng(0).normal(size=(80, 200)), np.arange(80) % 2
+    model = MultiKernelSVC(PerFeature("linear"), C="auto", loss="logistic", bound=None).fit(X, y)
+    new = np.random.default_rng(1).normal(size=(400, 200))
+    assert log_loss(np.arange(400) % 2, model.predict_proba(new)) < 0.8

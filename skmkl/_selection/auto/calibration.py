@@ -9,7 +9,7 @@ from scipy.special import expit, log_expit, log_softmax
 from ..._fit.result import Fit
 from ..._model import Multiclass
 from ..._utils.arrays import Array
-from .held_out import HeldOut
+from ..held_out import HeldOut
 
 # Normal priors on the logarithm of the factor, and on the shift of each class's score.
 _FACTOR_SPREAD = 0.3

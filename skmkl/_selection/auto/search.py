@@ -12,9 +12,10 @@ from ..._fit.rows import Rows
 from ..._fit.sample import Sample, build_sample
 from ..._fit.tasks import Classification, Regression, Supervised
 from ...kernels._table.targets import without_wild_values
+from ..held_out import HeldOut
 from ..paths import rough
 from .calibration import Rescaling, calibrate
-from .held_out import HeldOut, held_out_path
+from .held_out import held_out_path
 
 # C, for rows of unit weight and kernels of unit variance.
 _LOGISTIC_CS = 4.0 ** np.arange(-3, 5) / 2

@@ -1,0 +1,78 @@
+"""Paths along C, with the scores that rows get from fits that have not seen them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._fit.folds import span_is_sound
+from .._fit.leave_one_out import leave_one_out_scores, training_scores
+from .._fit.params import Params
+from .._fit.result import Fit
+from .._fit.sample import Sample, subsample
+from .._fit.tasks import Supervised
+from .._utils.arrays import Array
+from .paths import path, while_C_matters
+
+_N_FOLDS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Scores of shape (n_rows, n_problems), with the rows' targets and weights.
+
+    `start` is the fit of the whole sample at this C, if one was made.
+    """
+
+    C: float
+    scores: Array
+    y: Array
+    weights: Array
+    start: Fit | None = None
+
+
+def held_out_scores(
+    params: Params, task: Supervised, sample: Sample, Cs: list[float]
+) -> Iterator[HeldOut]:
+    """The scores at each C, when they are asked for: by the span if it is sound, else by folds."""
+    if not span_is_sound(params, sample) and (folds := stratified_folds(task, sample)):
+        return on_folds(params, task, sample, Cs, folds)
+    return _by_span(path(params, task, sample, Cs), sample, Cs)
+
+
+def _by_span(fits: Iterable[Fit], sample: Sample, Cs: list[float]) -> Iterator[HeldOut]:
+    live = np.flatnonzero(sample.weights)
+    for C, fitted in zip(Cs, while_C_matters(fits), strict=False):
+        scores = leave_one_out_scores(fitted)[0].T[live]
+        yield HeldOut(C, scores, sample.y[live], sample.weights[live], fitted)
+
+
+def stratified_folds(task: Supervised, sample: Sample) -> list[Array]:
+    """Folds of the distinct rows: every k-th, in the order of their targets.
+
+    The only row of a class is in no fold, so that each fit has every problem.
+    """
+    rows = np.flatnonzero(sample.weights)
+    rows = rows[np.argsort(sample.y[rows], kind="stable")]
+    if task.multiclass(sample.y, sample.weights) is not None:
+        rows = rows[np.bincount(sample.y[rows])[sample.y[rows]] > 1]
+    return [rows[k::_N_FOLDS] for k in range(_N_FOLDS)] if len(rows) >= 2 * _N_FOLDS else []
+
+
+def on_folds(
+    params: Params, task: Supervised, sample: Sample, Cs: list[float], folds: list[Array]
+) -> Iterator[HeldOut]:
+    """Kernels that learn from the rows are fitted again without each fold."""
+    paths = [_on_fold(params, task, sample, Cs, fold) for fold in folds]
+    rows = np.concatenate(folds)
+    for C, scores in zip(Cs, zip(*paths, strict=True), strict=True):
+        yield HeldOut(C, np.vstack(scores), sample.y[rows], sample.weights[rows])
+
+
+def _on_fold(
+    params: Params, task: Supervised, sample: Sample, Cs: list[float], fold: Array
+) -> Iterator[Array]:
+    others = subsample(params, task, sample, np.flatnonzero(~np.isin(sample.inverse, fold)))
+    rows = others.inverse[sample.training.first[fold]]
+    for fitted in path(params, task, others, Cs):
+        yield training_scores(fitted).T[rows] + fitted.intercepts
