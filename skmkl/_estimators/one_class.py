@@ -8,8 +8,11 @@ from sklearn.base import OutlierMixin
 
 from .._data.tables import n_rows
 from .._fit.params import Params
+from .._fit.result import SearchResult
+from .._fit.rows import Rows
 from .._fit.tasks import NoveltyDetection
 from .._persistence import stored
+from .._selection.novelty import fit_novelty
 from .._utils.arrays import Array
 from .._utils.parameters import check_option
 from .base import KernelMachine, first_column
@@ -25,14 +28,19 @@ def _inlier_signs(scores: Array) -> Array:
 class MultiKernelOneClassSVM(OutlierMixin, KernelMachine):
     """A one-class SVM that learns its kernel.
 
+    Here "auto" stands for three Laplacian kernels on standardised columns, whose width is chosen
+    in the fit, and the threshold is then set for new rows. With other kernels, it is the plain
+    one-class SVM's. See :ref:`novelty`.
+
     Parameters
     ----------
     $kernels
     nu : float, default=0.5
         At most this share of the training rows, by weight, falls outside the learned region,
-        and at least this share are support vectors.
+        and at least this share are support vectors. If some kernel is "auto", then `nu` is also
+        about the share of *new* normal rows that fall outside, or somewhat more than it.
     p : float, default=2.0
-        The kernel weights are non-negative with p-norm 1. At 1 the widest Gaussian always wins.
+        The kernel weights are non-negative with p-norm 1. At 1 the widest kernel always wins.
     $l1_ratio
     kernel_weighting : {"margin", "uniform"}, default="margin"
         Whether to learn the weights, or keep them equal.
@@ -46,7 +54,8 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelMachine):
     Attributes
     ----------
     offset_ : float
-        ``decision_function = score_samples - offset_``.
+        ``decision_function = score_samples - offset_``. If some kernel is "auto", it is at most
+        the offset of the solved problem, to which `objective_` and `dual_gap_` refer.
     $attributes
 
     Examples
@@ -104,6 +113,9 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelMachine):
 
     def _task(self, X: Any, y: None) -> tuple[NoveltyDetection, Array]:
         return NoveltyDetection(self.nu), np.zeros(n_rows(X))
+
+    def _search(self, params: Params, task: NoveltyDetection, rows: Rows) -> SearchResult:
+        return fit_novelty(params, task, rows)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "MultiKernelOneClassSVM":
         """Learn the kernel and the region.

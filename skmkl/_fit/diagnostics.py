@@ -67,9 +67,8 @@ def fit_warnings(result: SearchResult) -> list[Warning]:
     if fit.indefinite.any():
         found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
     elif not fit.gap <= params.tol:
-        remedy = (
-            "Raise max_iter" if fit.n_iter >= params.max_iter else "Scale the features, lower C"
-        )
+        remedy = "Scale the features" + ", lower C" * hasattr(fit.task, "C")
+        remedy = "Raise max_iter" if fit.n_iter >= params.max_iter else remedy
         message = (
             f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}, "
             f"above tol={params.tol:g}. {remedy}, or raise tol."

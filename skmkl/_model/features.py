@@ -13,6 +13,7 @@ from ..kernels import RBF, GaussianBank, Kernel, Linear, PerFeature
 from ..kernels._distances import dense
 from ..kernels._joined import Joined
 from ..kernels._missing import MeanImputed
+from ..kernels._novelty import NoveltyBank
 from ..kernels._radial import Gaussians, MetricGaussian, RadialKernel
 from ..kernels._wrappers import Wrapper
 from .model import Model
@@ -74,7 +75,7 @@ def _normalised(values: Array) -> Array:
 def _tells_columns_apart(kernel: Kernel) -> bool:
     if isinstance(kernel, Wrapper):
         return kernel.keeps_columns and _tells_columns_apart(kernel.kernel_)
-    known = RBF | Gaussians | GaussianBank | Linear | PerFeature
+    known = RBF | Gaussians | GaussianBank | NoveltyBank | Linear | PerFeature
     return isinstance(kernel, known) or kernel.column_shares() is not None
 
 
@@ -108,7 +109,9 @@ def _of_columns(part: _Part) -> Array:
         return (slopes**2).sum(axis=0) * column_moments(part.rows, None)[1]
     assert isinstance(kernel, RadialKernel)
     values = _gaussian_sensitivities(part, kernel)
-    return kernel.encoder_.by_column(values) if isinstance(kernel, GaussianBank) else values
+    if isinstance(kernel, GaussianBank | NoveltyBank):
+        return kernel.encoder_.by_column(values)
+    return values
 
 
 def _member_functions(part: _Part) -> Array:
@@ -141,7 +144,11 @@ def _gaussian_sensitivities(part: _Part, kernel: RadialKernel) -> Array:
             rows = part.rows[support[piece]]
             # grad f(x) = 2 sum_i coef_i sum_m weights_m gamma_m K_m(x, x_i) (x_i - x)
             pulls = kernel.combine(probes, rows, members, weights * gammas) * coef[support[piece]]
-            slopes += dense(pulls @ rows) - pulls.sum(axis=1)[:, None] * points
+            if isinstance(kernel, NoveltyBank):  # a Manhattan distance's slope is a sign
+                rows = dense(rows)
+                slopes += [pull @ np.sign(rows - x) for pull, x in zip(pulls, points, strict=True)]
+            else:
+                slopes += dense(pulls @ rows) - pulls.sum(axis=1)[:, None] * points
         squares += ((slopes @ root.T if root is not None and is_mixed else slopes) ** 2).sum(axis=0)
     if is_mixed:
         assert isinstance(kernel, MetricGaussian)

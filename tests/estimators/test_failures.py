@@ -51,7 +51,10 @@ def test_a_failed_fit_changes_nothing(cls, failure, monkeypatch):
         raise KeyboardInterrupt
 
     table, (rows, labels) = pd.DataFrame(X, columns=list("abcde")), OTHER
-    fitted, fresh = make(cls, bound=None).fit(table, y), make(cls, bound=None)
+    settings = {"bound": None}
+    if cls.__name__ == "MultiKernelOneClassSVM":  # its "auto" has no warning about scales
+        settings["kernels"] = "rbf"
+    fitted, fresh = make(cls, **settings).fit(table, y), make(cls, **settings)
     before, state = scores_of(fitted)(table), dict(vars(fitted))
     if failure is KeyboardInterrupt:  # after the solver, while the model is being made
         monkeypatch.setattr("skmkl._fit.export.view_variances", interrupt)

@@ -1,0 +1,152 @@
+"""Novelty detection with "auto" kernels: their width, and a threshold that holds for new rows.
+
+Narrow kernels rank novel rows best, but each training row then lifts its own score, so that new
+normal rows fall outside the region. The threshold therefore comes from held-out folds. The
+kernels are the narrowest at which a training row that stands alone is still outside.
+"""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import betaincinv
+
+from .._data.tables import take_rows
+from .._fit import entries
+from .._fit.fit import fit
+from .._fit.leave_one_out import training_scores
+from .._fit.params import Params
+from .._fit.result import Fit, SearchResult
+from .._fit.rows import Rows
+from .._fit.sample import build_sample
+from .._fit.tasks import NoveltyDetection
+from .._utils.arrays import Array, spread
+from ..kernels._novelty import NoveltyBank
+
+_SHARPNESSES = 2.0 ** np.arange(3, -2, -0.5)
+# The offset must be this many times the score that a row can give itself, since the threshold will
+# lie below it by up to that score.
+_CLEARANCE = 2.0
+# More rows would allow narrower kernels, which gain little and make every row a support vector.
+_SEARCH_ROWS = 1000
+# The share of new rows that are flagged is to exceed _EXCESS * nu with probability _RISK at most.
+_EXCESS, _RISK = 1.4, 0.05
+# No more folds are fitted once this many held-out rows lie below the threshold.
+_N_FOLDS, _ENOUGH = 5, 200
+# Below this share of its greatest possible size, the objective is taken to be 0.
+_VANISHING = 1e-8
+
+
+def fit_novelty(params: Params, task: NoveltyDetection, rows: Rows) -> SearchResult:
+    """The plain one-class SVM, unless some of its kernels are "auto"."""
+    if not any(entry.is_marked("auto") for entry in entries.parse(params.kernels)):
+        return _checked(fit(params, task, rows))
+    fitted = fit(_at(params, _choose_sharpness(params, task, rows)), task, rows)
+    intercept = fitted.intercepts[0] * _held_out_threshold(fitted, task)
+    solution = replace(fitted.solutions[0], intercepts=[intercept])
+    return SearchResult(replace(fitted, solutions=[solution]))
+
+
+def _at(params: Params, sharpness: float) -> Params:
+    kernels = [
+        (entry.name, NoveltyBank(sharpness), entry.columns) if entry.is_marked("auto") else entry
+        for entry in entries.parse(params.kernels)
+    ]
+    return replace(params, kernels=kernels)
+
+
+def _choose_sharpness(params: Params, task: NoveltyDetection, rows: Rows) -> float:
+    params = replace(params, report=None)
+    sample = build_sample(_at(params, 1.0), task, rows, store=False)
+    live = np.flatnonzero(sample.weights)
+    live = live[spread(len(live), _SEARCH_ROWS)]
+    X = take_rows(rows.X, sample.training.first[live])
+    some = Rows(X, sample.y[live], sample.weights[live], rows.schema)
+    # Few landmarks cannot follow narrow kernels: take those that twice as many rows would get.
+    clearance = _CLEARANCE * max(1, len(live) / (2 * (params.approximation_rank or len(live))))
+    exact = replace(params, approximation_rank=None)
+
+    def flags_lone_rows(sharpness: float) -> bool:
+        fitted = fit(_at(exact, sharpness), task, some)
+        own_score = _copy_weights(fitted.sample.weights).mean() * _mean_diagonal(fitted)
+        return -fitted.intercepts[0] >= clearance * own_score
+
+    return _SHARPNESSES[bisect_left(_SHARPNESSES[:-1].tolist(), True, key=flags_lone_rows)]
+
+
+def _mean_diagonal(fitted: Fit) -> float:
+    diagonal = fitted.weights[0, fitted.usable] @ fitted.gram.diagonals
+    return float(np.average(diagonal, weights=fitted.sample.weights))
+
+
+def _copy_weights(weights: Array) -> Array:
+    """The weight of one copy of each distinct row. Whole weights count copies."""
+    if (weights % 1).any() or weights.sum() > 2**53:
+        return weights
+    return np.full(len(weights), float(np.gcd.reduce(weights.astype(np.int64))))
+
+
+def _held_out_threshold(fitted: Fit, task: NoveltyDetection) -> float:
+    """The share of the offset below which at most `nu` of the held-out rows score; at most 1.
+
+    The folds are fitted afresh, because a row has a hand in the columns' spreads too. The copies
+    of a row are dealt over the folds, as independent rows would be.
+    """
+    sample, params = fitted.sample, replace(fitted.params, report=None)
+    live = np.flatnonzero(sample.weights)
+    # Dealt by density, the folds are alike, and follow neither the rows' order nor their units.
+    density = fitted.weights[0, fitted.usable] @ fitted.gram.products(sample.weights)
+    live = live[np.argsort(density[live], kind="stable")]
+    given, weights = sample.training.first[live], sample.weights[live]
+    one = _copy_weights(weights)
+    ends = np.r_[0, np.cumsum(weights / one)]
+    held_out, ratios, count = [], [], 0.0
+    for fold in range(_N_FOLDS):
+        held = one * np.diff((ends + fold) // _N_FOLDS)
+        if not held.any() or (held == weights).all() or task.nu * count >= _ENOUGH:
+            continue
+        kept = np.bincount(given, weights - held, len(sample.rows.y))
+        part = fit(params, task, replace(sample.rows, weights=kept))
+        if part.intercepts[0] < 0:
+            ratios.append(
+                training_scores(part)[0, part.sample.inverse[given]] / -part.intercepts[0]
+            )
+            held_out.append(held)
+            count += held.sum() ** 2 / (held @ one)  # the effective number of rows
+    if not ratios:
+        return 1.0
+    share = _rank(count, task.nu) / count * (1 - 1e-9)
+    lowest = _weighted_quantile(np.concatenate(ratios), np.concatenate(held_out), share)
+    return min(lowest, 1.0)
+
+
+def _weighted_quantile(values: Array, weights: Array, share: float) -> float:
+    order = np.argsort(values)
+    totals = weights[order].cumsum()
+    return float(values[order[totals.searchsorted(min(share, 1) * totals[-1])]])
+
+
+def _rank(count: float, nu: float) -> int:
+    """Of `count` scores, the share of new ones below the k-th lowest is Beta(k, count + 1 - k)."""
+
+    def flags_too_many(k: int) -> bool:
+        return betaincinv(k, count + 1 - k, 1 - _RISK) > _EXCESS * nu
+
+    candidates = range(1, int(min(nu * (count + 1), count)) + 1)
+    return max(bisect_left(candidates, True, key=flags_too_many), 1)
+
+
+def _checked(fitted: Fit) -> SearchResult:
+    """With the origin of the feature space among the rows, the optimum is f = 0."""
+    (problem,), (solution,) = fitted.problems, fitted.solutions
+    size = problem.total**2 * _mean_diagonal(fitted)
+    if fitted.indefinite.any() or not abs(solution.dual) < _VANISHING * size:
+        return SearchResult(fitted)
+    warning = UserWarning(
+        "These kernels cannot enclose the rows, so the scores mean nothing. A one-class SVM "
+        "separates the rows from the origin of the feature space, and here the origin lies among "
+        'them, as it does for a linear kernel on centred data. Use "auto" or "rbf".'
+    )
+    # A gap cannot be relative to an optimum of 0.
+    solution = replace(solution, gap=max(solution.objective - solution.dual, 0) / size)
+    return SearchResult(replace(fitted, solutions=[solution]), warnings=(warning,))
