@@ -30,7 +30,7 @@ class Split:
 def draw(n_rows: int, groups: Any, holdout: Any, random_state: Any) -> Split:
     """Hold out units uniformly. Stratifying, or drawing again, would break the proof."""
     grouped = groups is not None
-    units = _group_codes(groups, n_rows) if grouped else np.arange(n_rows)
+    units = group_codes(groups, n_rows) if grouped else np.arange(n_rows)
     if n_rows < 2:
         raise ValueError(
             f"X has {n_rows} sample(s), and at least 2 are needed: one to fit on and one to hold "
@@ -72,7 +72,7 @@ def _size(holdout: Any, n_units: int, noun: str) -> int:
     return size
 
 
-def _group_codes(groups: Any, n_rows: int) -> Array:
+def group_codes(groups: Any, n_rows: int) -> Array:
     labels = np.asarray(groups)
     if labels.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(

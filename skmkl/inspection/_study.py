@@ -1,0 +1,147 @@
+"""The checked input of `view_significance`, and the fit of some views on one fold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import check_array, get_tags
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from .._certified.inner import group_arguments
+from .._certified.rows import as_rows, cut_params, cut_rows, take_block
+from .._certified.split import group_codes
+from .._data.errors import abridged
+from .._data.stacks import as_stack, check_shape
+from .._data.tables import n_rows
+from .._fit.rows import read_labels, target_vector
+from .._utils.arrays import Array
+from ._concordance import Concordance
+from ._folds import Fold
+from ._models import class_contributions, find_machines
+from ._view_subsets import ViewSubsets
+
+Subset = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A model's held-out scores; and each view's part of the machine's, with their sum."""
+
+    whole: Array
+    parts: dict[int, Array]
+    total: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """`codes` are the positions of a classifier's labels, and `units` number the groups or rows."""
+
+    views: ViewSubsets
+    X: Any
+    y: Array
+    classes: Array | None
+    codes: Array | None
+    units: Array
+    params: dict[str, Any]
+    pairwise: bool
+
+    @classmethod
+    def read(
+        cls, estimator: Any, X: Any, y: Any, groups: Any, params: Mapping[str, Any]
+    ) -> "Study":
+        is_estimator = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
+        if not (is_estimator and (is_classifier(estimator) or is_regressor(estimator))):
+            raise ValueError(
+                "view_significance needs a classifier or a regressor, such as "
+                f"MultiKernelSVC(views); got {estimator!r}."
+            )
+        pairwise = get_tags(estimator).input_tags.pairwise
+        X = as_stack(X) if pairwise else as_rows(X)
+        if pairwise:
+            check_shape(X, len(X), len(X))
+        views = ViewSubsets(estimator, X.shape[2] if pairwise else 1)
+        classes = codes = None
+        if is_classifier(estimator):
+            classes, codes = read_labels("view_significance", y, X)
+            y = classes[codes]
+        else:
+            y = _read_targets(y, X)
+        if groups is None:
+            return cls(views, X, y, classes, codes, np.arange(len(y)), dict(params), pairwise)
+        units = group_codes(groups, len(y))
+        params = dict.fromkeys(_group_arguments(views.estimator), units) | dict(params)
+        return cls(views, X, y, classes, codes, units, params, pairwise)
+
+    @property
+    def _columns(self) -> slice:
+        """The targets or classes that are scored. Of two classes, the second is enough."""
+        return slice(int(self.classes is not None and len(self.classes) == 2), None)
+
+    def targets(self, rows: Array) -> Array:
+        if self.classes is None:
+            return self.y[rows].reshape(len(rows), -1)
+        return self.y[rows, None] == self.classes[self._columns]
+
+    def concordance(self, folds: list[Fold]) -> Concordance:
+        targets = [self.targets(test) for _, test in folds]
+        if not any((target != target[0]).any() for target in targets):
+            raise ValueError(
+                "No fold has two different values of y both in its held-out rows and in the rows "
+                "that come before it, so there is nothing to rank. Pass more rows or groups, or "
+                "fewer folds as cv; give a splitter shuffle=True if the rows are sorted."
+            )
+        return Concordance(targets, [self.units[test] for _, test in folds])
+
+    def _part(self, rows: Array, train: Array) -> Any:
+        return take_block(self.X, rows, train) if self.pairwise else cut_rows(self.X, rows)
+
+    def fit(self, subset: Subset, train: Array) -> Any:
+        params = cut_params(self.params, len(self.y), train)
+        try:
+            return self.views.keeping(subset).fit(self._part(train, train), self.y[train], **params)
+        except ValueError as error:
+            names = abridged([self.views.names[k] for k in subset])
+            raise ValueError(
+                f"{error}\nThis was the fit of the views {names} on {len(train):,} of the "
+                f"{len(self.y):,} rows. If those are too few, pass fewer folds as cv."
+            ) from error
+
+    def scores(self, model: Any, fold: Fold, subset: Subset) -> Scores:
+        train, test = fold
+        X = self._part(test, train)
+        whole = self._whole_scores(model, X)[:, self._columns]
+        if len(subset) == 1 or not find_machines(model):
+            return Scores(whole, dict.fromkeys(subset, whole), whole)
+        parts = class_contributions(model, X, self.classes)[0][:, :, self._columns]
+        return Scores(
+            whole, dict(zip(subset, parts.swapaxes(0, 1), strict=True)), parts.sum(axis=1)
+        )
+
+    def _whole_scores(self, model: Any, X: Any) -> Array:
+        """A column for each target or class. An unseen class's is 0."""
+        if self.classes is None:
+            return np.asarray(model.predict(X)).reshape(n_rows(X), -1)
+        method = "decision_function" if hasattr(model, "decision_function") else "predict_proba"
+        values = np.asarray(getattr(model, method)(X))
+        scores = np.zeros((len(values), len(self.classes)))
+        known = self.classes.searchsorted(model.classes_)
+        scores[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
+        return scores
+
+
+def _read_targets(y: Any, X: Any) -> Array:
+    if np.ndim(y) < 2 or np.shape(y)[1] == 1:
+        return target_vector("view_significance", y, X, dtype=np.float64)
+    y = check_array(y, dtype=np.float64, input_name="y")
+    if len(y) != n_rows(X):
+        raise ValueError(f"X has {n_rows(X)} rows, and y has {len(y)}. Pass a row of y for each.")
+    return y
+
+
+def _group_arguments(estimator: Any) -> list[str]:
+    if get_config()["enable_metadata_routing"]:
+        return list(get_routing_for_object(estimator).consumes("fit", ["groups"]))
+    return group_arguments(estimator)
