@@ -54,6 +54,9 @@ def _check_size(params: Params, sample: Sample, groups: list[list[Problem]]) -> 
         )
     if solver != "newton":
         lanckriet.check_size(solver, max(sizes), n_kernels)
+    if params.weighting.kernel_weighting == "alignment":
+        purpose = f"Aligning {n_kernels:,} kernels"
+        require_memory(48 * n_kernels**2, purpose, 'Use kernel_weighting="margin".')
     require_memory(
         32 * sum(sizes) * (n_kernels + 4),
         f"A fit of {sum(map(len, groups)):,} binary problems on {n_kernels:,} kernels",

@@ -3,14 +3,12 @@
 import numpy as np
 
 from .._utils.arrays import Array
-from .._utils.resources import require_memory
 from .gram import Gram
 
 
 def centred_inner_products(gram: Gram, shares: Array, target: Array) -> tuple[Array, Array]:
     """<K_m, K_l> and <K_m, target target'> after centring, with rows weighted by `shares`."""
     count = gram.n_kernels
-    require_memory(32 * count**2, f"Aligning {count:,} kernels", 'Use kernel_weighting="margin".')
     row_means, roots = gram.products(shares), np.sqrt(shares)
     row_means -= (row_means @ shares)[:, None] / 2
     inner = np.zeros((count, count))

@@ -46,6 +46,11 @@ class Gram:
         return self.source.resources
 
     @property
+    def room(self) -> float:
+        """How many more values the cache holds."""
+        return self.resources.capacity - self.source.n_cached
+
+    @property
     def max_pairwise_rows(self) -> int:
         return self.source.max_pairwise_rows
 
@@ -73,9 +78,10 @@ class Gram:
         """The same values, stored if that is quicker and they leave the solver its share."""
         rows, positions = np.unique(self.rows, return_inverse=True)
         size = len(rows) ** 2 * (self.n_kernels + 2)
-        if size > self.resources.capacity or not self.source.worth_storing(self.kernels, rows):
+        if size > self.room or not self.source.worth_storing(self.kernels, rows):
             return self
-        source = StoredSource(self.source.fill(self.kernels, rows), self.resources)
+        stack = self.source.fill(self.kernels, rows)
+        source = StoredSource(stack, self.resources, self.source.n_cached + stack.size)
         return Gram(source, positions, np.arange(self.n_kernels), self.factors)
 
     @cached_property

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from .._utils.arrays import Array, chunks
-from .._utils.compiled import compiled
 from .._utils.resources import Resources
 from ..kernels import Kernel
 from .source import Source, upper_tiles
@@ -16,25 +15,6 @@ _HEIGHT, _STACK_HEIGHT, _WIDTH = 192, 96, 512
 _TILE_VALUES = 2**21
 # Sums are cut into a fixed number of shares, so that no result depends on the number of threads.
 _N_SHARES = 8
-
-
-@compiled
-def _scatter(tile: Array, top: int, left: int, first: int, stack: Array) -> None:
-    """Write a (kernels, rows, columns) tile and its mirror image into a stack."""
-    count, height, width = tile.shape
-    for i in range(height):
-        for j in range(width):
-            upper = stack[top + i, left + j, first : first + count]
-            for k in range(count):
-                upper[k] = tile[k, i, j]
-    if left == top:  # written whole, so that the probe can see an asymmetric kernel
-        return
-    for j in range(width):
-        for i in range(height):
-            upper = stack[top + i, left + j, first : first + count]
-            lower = stack[left + j, top + i, first : first + count]
-            for k in range(count):
-                lower[k] = upper[k]
 
 
 def kernel_products(
@@ -154,13 +134,17 @@ class KernelSource(Source):
 
     def fill(self, kernels: Array, rows: Array) -> Array:
         stack = np.empty((len(rows), len(rows), len(kernels)))
+        if not stack.size:
+            return stack
+        entries = stack.view(f"V{8 * len(kernels)}")[:, :, 0]  # all the kernels move as one item
 
         def fill(tile: tuple[slice, slice]) -> None:
             top, side = tile
             A, B = self.data[rows[top]], self.data[rows[side]]
             for some in _member_chunks(len(kernels), len(rows[top]) * len(rows[side])):
-                values = np.ascontiguousarray(self.kernel.stack(A, B, kernels[some]))
-                _scatter(values, top.start, side.start, some.start, stack)
+                stack[top, side, some] = self.kernel.stack(A, B, kernels[some]).transpose(1, 2, 0)
+            if top != side:  # the diagonal's tiles are whole, so that the probe can see asymmetry
+                entries[side, top] = entries[top, side].T
 
         self.resources.in_threads(fill, _triangle(len(rows), _STACK_HEIGHT), stack.size)
         return stack

@@ -21,6 +21,7 @@ class Source(ABC):
     n_rows: int
     n_kernels: int
     resources: Resources
+    n_cached: float = 0  # how many values of the cache it takes
     max_pairwise_rows = sys.maxsize  # how many rows a pass over all their pairs should see
 
     @abstractmethod

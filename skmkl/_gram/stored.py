@@ -8,36 +8,29 @@ wait on memory, which serves four streams faster than one, so they read four row
 import numpy as np
 
 from .._utils.arrays import Array, chunks
-from .._utils.compiled import compiled
+from .._utils.compiled import compiled, helper
 from .._utils.resources import Resources
 from .source import Source
 
 # A compiled call reads at most this many values, so that Ctrl-C is soon heard.
-_VALUES_PER_CALL = 2e7
+_VALUES_PER_CALL = 8e6
 _STRIP = 1024
+_BELOW = np.tri(128, k=-1, dtype=bool)
+_SMALL_STACK = 4e6  # values: reading only half of them would not repay compiling a loop for it
 
 
 @compiled
-def _add_rows(flat: Array, rows: Array, coef: Array, out: Array) -> None:
-    """out += coef @ flat[rows]."""
-    whole = len(rows) - len(rows) % 4
-    strip = _STRIP if len(coef) > 1 else flat.shape[1]  # it stays in cache for the next vector
-    for i in range(0, whole, 4):
+def _add_rows(flat: Array, rows: Array, coef: Array, strip: int, out: Array) -> None:
+    """out += coef @ flat[rows], for a multiple of four rows."""
+    for i in range(0, len(rows), 4):
         for start in range(0, flat.shape[1], strip):
-            stop = start + strip
-            r0, r1 = flat[rows[i], start:stop], flat[rows[i + 1], start:stop]
-            r2, r3 = flat[rows[i + 2], start:stop], flat[rows[i + 3], start:stop]
+            r0, r1 = flat[rows[i], start:], flat[rows[i + 1], start:]
+            r2, r3 = flat[rows[i + 2], start:], flat[rows[i + 3], start:]
             for v in range(len(coef)):
                 c0, c1, c2, c3 = coef[v, i], coef[v, i + 1], coef[v, i + 2], coef[v, i + 3]
-                target = out[v, start:stop]
-                for j in range(len(target)):
+                target = out[v, start:]
+                for j in range(strip if strip < len(target) else len(target)):
                     target[j] += c0 * r0[j] + c1 * r1[j] + c2 * r2[j] + c3 * r3[j]
-    for i in range(whole, len(rows)):
-        row = flat[rows[i]]
-        for v in range(len(coef)):
-            c0, target = coef[v, i], out[v]
-            for j in range(len(target)):
-                target[j] += c0 * row[j]
 
 
 @compiled
@@ -52,10 +45,12 @@ def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Ar
                     target[k] += factor * entry[k]
 
 
-@compiled
+@helper
 def _band(first: int, stop: int) -> tuple[int, int, int, int]:
     """Four positions in a row. The last before `stop` stands in for those beyond it."""
-    return first, min(first + 1, stop - 1), min(first + 2, stop - 1), min(first + 3, stop - 1)
+    second = first + (first + 1 < stop)
+    third = second + (second + 1 < stop)
+    return first, second, third, third + (third + 1 < stop)
 
 
 @compiled
@@ -76,7 +71,8 @@ def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Arr
 
 @compiled
 def _combine(
-    stack: Array,
+    flat: Array,
+    width: int,
     kernels: Array,
     weights: Array,
     rows: Array,
@@ -85,13 +81,11 @@ def _combine(
     out: Array,
 ) -> None:
     """With skip >= 0, row i begins at column skip + i: the upper triangle."""
-    width = np.uint64(stack.shape[2])
-    flat = stack.reshape(len(stack), -1)
     for i in range(0, len(rows), 4):
         a, b, c, d = _band(i, len(rows))
         r0, r1, r2, r3 = flat[rows[a]], flat[rows[b]], flat[rows[c]], flat[rows[d]]
         for j in range(0 if skip < 0 else skip + i, len(columns)):
-            base, t0, t1, t2, t3 = np.uint64(columns[j]) * width, 0.0, 0.0, 0.0, 0.0
+            base, t0, t1, t2, t3 = np.uint64(columns[j] * width), 0.0, 0.0, 0.0, 0.0
             for k in range(len(kernels)):
                 place, weight = base + np.uint64(kernels[k]), weights[k]
                 t0 += weight * r0[place]
@@ -101,29 +95,12 @@ def _combine(
             out[a, j], out[b, j], out[c, j], out[d, j] = t0, t1, t2, t3
 
 
-@compiled
 def _mirror(matrix: Array) -> None:
-    """Copy the upper triangle onto the lower, tile by tile."""
-    size = len(matrix)
-    for top in range(0, size, 32):
-        for left in range(0, top + 1, 32):
-            for i in range(top, min(top + 32, size)):
-                for j in range(left, min(left + 32, i)):
-                    matrix[i, j] = matrix[j, i]
-
-
-@compiled
-def _gather(stack: Array, kernels: Array, rows: Array, columns: Array) -> Array:
-    out = np.empty((len(kernels), len(rows), len(columns)))
-    for i in range(len(rows)):
-        row = stack[rows[i]]
-        for start in range(0, len(columns), 32):
-            some = columns[start : start + 32]
-            for k in range(len(kernels)):
-                target, kernel = out[k, i, start : start + 32], np.uint64(kernels[k])
-                for j in range(len(some)):
-                    target[j] = row[np.uint64(some[j]), kernel]
-    return out
+    """Copy the upper triangle onto the lower, strip by strip."""
+    for part in chunks(len(matrix), len(_BELOW)):
+        corner = matrix[part, part]
+        np.copyto(corner, corner.T, where=_BELOW[: len(corner), : len(corner)])
+        matrix[part.stop :, part] = matrix[part, part.stop :].T
 
 
 @compiled
@@ -167,20 +144,25 @@ def _products_of_each(stack: Array, rows: Array, starts: Array, coef: Array, out
 def _combine_each(
     stack: Array, kernels: Array, weights: Array, rows: Array, starts: Array, out: Array
 ) -> None:
-    corner = 0
+    corner, flat = 0, stack.reshape(len(stack), -1)
     for k in range(len(starts) - 1):
         own = rows[starts[k] : starts[k + 1]]
         block = out[corner : corner + len(own) ** 2].reshape(len(own), len(own))
-        _combine(stack, kernels, weights, own, own, np.intp(0), block)
-        _mirror(block)
+        _combine(flat, stack.shape[2], kernels, weights, own, own, np.intp(0), block)
+        for i in range(len(own)):
+            for j in range(i):
+                block[i, j] = block[j, i]
         corner += block.size
 
 
 class StoredSource(Source):
-    """A C-contiguous float64 stack, which is never written to."""
+    """A C-contiguous float64 stack, which is never written to.
 
-    def __init__(self, stack: Array, resources: Resources) -> None:
-        self._stack = stack
+    `n_cached` counts the values of the cache that it takes, with the stack that it was cut from.
+    """
+
+    def __init__(self, stack: Array, resources: Resources, n_cached: float = 0) -> None:
+        self._stack, self.n_cached = stack, n_cached
         self.n_rows, _, self.n_kernels = stack.shape
         self.resources = resources
 
@@ -194,7 +176,13 @@ class StoredSource(Source):
         return chunks(n_rows, _VALUES_PER_CALL / max(n_columns * self.n_kernels, 1))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
-        return _gather(self.stack, kernels, rows, columns)
+        out, flat = np.empty((len(kernels), len(rows), len(columns))), self.stack.reshape(-1)
+        places = columns * self.n_kernels + kernels[:, None]
+        if 4 * len(kernels) < self.n_kernels or places.size > 2000:
+            for i, row in enumerate(rows.tolist()):
+                out[:, i] = flat[row * self.n_rows * self.n_kernels :].take(places)
+            return out
+        return flat.take(places[:, None] + (rows * (self.n_rows * self.n_kernels))[:, None])
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
         return self._stack[rows, rows].T[kernels]
@@ -207,12 +195,16 @@ class StoredSource(Source):
 
         def add(part: slice) -> Array:
             out = np.zeros((len(coef), width, self.n_kernels))
-            factors = np.ascontiguousarray(coef[:, part])
+            count = len(rows[part])
+            factors = np.zeros((len(coef), count + -count % 4))
+            factors[:, :count] = coef[:, part]
             if few:
                 _add_entries(stack, rows[part], factors, columns, out)
-            else:
+            elif count:
                 flat = stack.reshape(self.n_rows, -1)
-                _add_rows(flat, rows[part], factors, out.reshape(len(coef), -1))
+                padded = rows[part].take(np.arange(factors.shape[1]), mode="clip")
+                strip = _STRIP if len(coef) > 1 else flat.shape[1]  # in cache for the next vector
+                _add_rows(flat, padded, factors, strip, out.reshape(len(coef), -1))
             return out
 
         parts = self._row_chunks(len(rows), width) or [slice(0)]
@@ -237,17 +229,26 @@ class StoredSource(Source):
         return out if np.array_equal(columns, np.arange(self.n_rows)) else out.take(columns, axis=2)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        out = np.zeros(self.n_kernels)
-        for part in self._row_chunks(len(rows), len(rows)):
-            out += _norms(self.stack, rows, coef, part.start, part.stop)
-        return out[kernels]
+        if self._stack.size < _SMALL_STACK:
+            everyone = np.arange(self.n_rows)
+            return self.products(kernels, rows, coef[None], everyone)[0][:, rows] @ coef
+
+        def share(part: slice) -> Array:
+            return _norms(self.stack, rows, coef, part.start, part.stop)
+
+        parts, work = self._row_chunks(len(rows), len(rows)), len(rows) ** 2 * self.n_kernels / 8
+        return sum(self.resources.in_threads(share, parts, work), np.zeros(self.n_kernels))[kernels]
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         others = rows if columns is None else columns
         out = np.empty((len(rows), len(others)))
-        for part in self._row_chunks(len(rows), len(others)):
+        flat, width = self.stack.reshape(self.n_rows, -1), self.n_kernels
+
+        def fill(part: slice) -> None:
             skip = part.start if columns is None else -1
-            _combine(self.stack, kernels, weights, rows[part], others, skip, out[part])
+            _combine(flat, width, kernels, weights, rows[part], others, skip, out[part])
+
+        self.resources.in_threads(fill, self._row_chunks(len(rows), len(others)), out.size / 2)
         if columns is None:
             _mirror(out)
         return out

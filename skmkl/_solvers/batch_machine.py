@@ -12,11 +12,11 @@ import numpy as np
 
 from .._gram import Gram
 from .._utils.arrays import Array, offsets, spread
-from .block import burst_length, solve_block
+from .block import burst_lengths, solve_block
 from .dual_machine import MAX_ROUNDS, TINY, DualMachine, first_coef, goals, proximal_ridge
 from .problem import Problem
 from .records import Accuracy, Iterate
-from .smo import slopes, smo_on_each
+from .smo import slopes, smo
 from .working_set import survey
 
 _WHOLE = 64  # problems of so few rows are one block
@@ -114,9 +114,9 @@ class BatchMachine:
         starts, part = rows.searchsorted(self.starts), self.flat.take(rows)
         sizes = np.diff(starts)
         blocks = self.gram.combine_each(weights, part.rows, starts)
-        shape, steps = part.separable, burst_length(np.maximum(sizes, 1)).astype(np.intp)
+        shape, steps = part.separable, burst_lengths(sizes)
         paired, corners = part.fit_intercept, offsets(sizes**2)
-        stalled = ~smo_on_each(blocks, starts, diagonal, shape, paired, coef, grad, tol, steps)
+        stalled = ~smo(blocks, starts, diagonal, shape, paired, coef, grad, tol, steps)
         for k in np.flatnonzero(stalled):  # these crawl, and need Newton's steps
             own = slice(starts[k], starts[k + 1])
             block = blocks[corners[k] : corners[k + 1]].reshape(sizes[k], -1)

@@ -70,9 +70,9 @@ def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad:
     return 0
 
 
-def burst_length(size: Any) -> Any:
+def burst_lengths(sizes: Array) -> Array:
     """So many steps of SMO cost about as much as a factorisation, and never a second."""
-    return np.minimum(6 * size + size**2 / 200, 1.5e8 / size) + 200
+    return np.minimum(6 * sizes + sizes**2 // 200, 150_000_000 // (sizes + 1)) + 200
 
 
 def solve_block(
@@ -85,12 +85,12 @@ def solve_block(
     max_bursts: int = _MAX_BURSTS,
 ) -> bool:
     """Improve `coef` and `grad` in place, as `smo` does; say whether `tol` was reached."""
-    size, shape = len(coef), problem.separable
-    steps = int(burst_length(size))
+    size, shape, paired = len(coef), problem.separable, problem.fit_intercept
+    ends, limits = np.array([0, size]), (np.array([tol]), burst_lengths(np.array([size])))
     if not problem.sign.any() and problem.smooth:  # no box: one linear solve
         _newton_step(gram, ridge, problem, coef, grad)
     for _ in range(max_bursts):
-        if smo(gram, ridge, shape, problem.fit_intercept, coef, grad, tol, steps):
+        if smo(gram.ravel(), ends, ridge, shape, paired, coef, grad, *limits)[0]:
             return True
         # On a singular block SMO crawls along valleys, which these steps follow to their end.
         budget = _NEWTON_BUDGET

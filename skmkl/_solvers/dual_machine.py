@@ -83,7 +83,7 @@ class DualMachine:
     def __init__(self, gram: Gram, problem: Problem) -> None:
         self.whole = gram
         self.gram, self.problem = gram.take(problem.rows), problem
-        self.limit = min(max(int((gram.resources.capacity / 2) ** 0.5), 128), MAX_BLOCK)
+        self.limit = min(max(int((gram.room / 2) ** 0.5), 128), MAX_BLOCK)
         self._last: tuple[Array, Array, Array] | None = None
 
     def start(self, weights: Array, warm: Iterate | None, growth: float) -> Iterate:
@@ -184,7 +184,7 @@ class DualMachine:
         """The same whitening within a block Krylov space, for systems too large to factor."""
         scale = 1 / np.sqrt(diagonal + weights @ self.gram.diagonals[:, free])[:, None]
         # Its rounding is far below the accuracy that a Hessian needs.
-        room, dtype = self.gram.resources.capacity / 4, np.float32
+        room, dtype = self.gram.room / 4, np.float32
         combined = CombinedKernel(self.gram.take(free), weights, dtype, room)
 
         def multiply(vectors: Array) -> Array:

@@ -134,6 +134,10 @@ class PowerHinge(Problem):
 
     kind = POWER
 
+    @property
+    def kinked(self) -> bool:
+        return self.parameter < 1.4
+
     def simplified(self) -> Problem:
         if self.parameter not in (1, 2):
             return self
@@ -152,9 +156,21 @@ class PowerHinge(Problem):
         return self.target * coef - (1 - 1 / power) * size * excess
 
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
-        power, excess = self.parameter, np.abs(self.excess(scores))
-        size = power * self.cost * excess ** (power - 1)
-        return self.sign * size, (power - 1) * size / np.maximum(excess, 1e-6)
+        power = self.parameter
+        pull = np.abs(self.excess(scores - ridge * centre))
+        size = power * self.cost * pull ** (power - 1)
+        if not np.any(ridge):
+            return self.sign * size, (power - 1) * size / np.maximum(pull, 1e-6)
+        # Newton's method on excess(a) + ridge a = pull, which is convex, from above.
+        size = np.minimum(size, pull / ridge)
+        for _ in range(30):
+            excess = (size / (power * self.cost)) ** (1 / (power - 1))
+            rates = 1 / (ridge + excess / ((power - 1) * size + 1e-300))
+            step = (excess + ridge * size - pull) * rates
+            size = np.maximum(size - step, 0)
+            if (step <= 1e-8 * size).all():
+                break
+        return self.sign * size, rates * (pull > 0)
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:

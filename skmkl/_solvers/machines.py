@@ -62,7 +62,7 @@ def _batches(problems: list[Problem], capacity: float) -> list[list[Problem]]:
 
 def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
     """Machines that take the problems in order, one or more each."""
-    single, first, capacity = machine_for(gram), problems[0], gram.resources.capacity
+    single, first, capacity = machine_for(gram), problems[0], gram.room
     if single is PrimalMachine:
         return [_Alone(single(gram, problem)) for problem in problems]
     if first.dense and all(np.array_equal(problem.rows, first.rows) for problem in problems):

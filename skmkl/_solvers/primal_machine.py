@@ -113,7 +113,7 @@ class PrimalMachine:
 
     def ridge(self, iterate: Iterate, weights: Array, gap: float) -> Any:
         """Rounding the kink over a band of width h costs a relative gap of about h^2."""
-        if self.problem.smooth:
+        if not self.problem.kinked:
             return 0.0
         used = (np.abs(iterate.coef) / self.problem.cost).max() or 1.0  # below 1 at a hard margin
         return self.problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) / (used * self.problem.cost)

@@ -60,7 +60,7 @@ class Problem(ABC):
     def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
         """The a that maximises g(a) - a f - ridge (a - centre)^2 / 2, and -da/df.
 
-        Smooth losses need no proximal term, and ignore it.
+        Only losses that are `kinked` need the proximal term. The others ignore it.
         """
 
     @staticmethod
@@ -71,6 +71,11 @@ class Problem(ABC):
     def simplified(self) -> "Problem":
         """The same problem, under the loss that is quickest to solve."""
         return self
+
+    @property
+    def kinked(self) -> bool:
+        """Whether the slope jumps, or so nearly that Newton's method in the primal needs help."""
+        return not self.smooth
 
     @property
     def sign(self) -> Array:
@@ -107,7 +112,8 @@ class Problem(ABC):
     @property
     def separable(self) -> tuple:
         """The terms of g, as the compiled loops read them."""
-        return (*self.box, self.cost, float(self.epsilon), self.kind, float(self.parameter))
+        curved = None if self.kind == LINEAR else (self.kind, float(self.parameter), self.cost)
+        return (*self.box, float(self.epsilon), curved)
 
     def curvature(self, coef: Array) -> Any:
         """Minus the second derivative of g."""

@@ -83,11 +83,15 @@ def _on_few_kernels(
     start: Solution | None,
 ) -> Solution:
     """Column generation. One pass over all the kernels certifies a round, and plans the next."""
+
+    def on(kernels: Array, goal: Settings, warm: Solution | None) -> Solution:
+        """Their stored copy is freed before the next is made."""
+        return descend(gram.select(kernels).for_repeated_use(), problems, weight_set, goal, warm)
+
     count, n_iter = gram.n_kernels, 0
     if start is None:  # a rough machine on a spread of the kernels says which to try first
         active = spread(count, _N_FIRST)
-        some = gram.select(active).for_repeated_use()
-        part = descend(some, problems, weight_set, Settings(np.inf))
+        part = on(active, Settings(np.inf), None)
     while True:
         if start is None:
             weights = np.zeros(count)
@@ -107,6 +111,5 @@ def _on_few_kernels(
         )
         goal = min(_ROUND_SHARE, _ROUND_SHARE * start.gap, start.gap**2)
         inner = Settings(max(settings.tol / 2, goal), settings.max_iter - n_iter)
-        some = gram.select(active).for_repeated_use()
-        part = descend(some, problems, weight_set, inner, replace(start, weights=weights[active]))
+        part = on(active, inner, replace(start, weights=weights[active]))
         start = None

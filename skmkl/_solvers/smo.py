@@ -1,10 +1,11 @@
 """Sequential minimal optimisation on a dense block, compiled.
 
 It maximises  linear' a - a' K a / 2 - sum_i psi_i(a_i)  over a box, with or without a fixed sum.
-psi_i holds a quadratic term, a kink at 0 and, by `kind`, a power or an entropy. `grad` is the
+psi_i holds a quadratic term, a kink at 0 and, if `curved`, a power or an entropy. `grad` is the
 gradient of all but the last two, whose one-sided slopes are kept in `rise` and `fall`: a
 coefficient gains `grad + rise` by going up, and `-(grad + fall)` by going down. A blocked
 direction has an infinite offset, so the searches have no branches and vectorise.
+Where `curved` is None, the code for those terms is not even compiled.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._utils.arrays import Array
-from .._utils.compiled import compiled
+from .._utils.compiled import compiled, helper
 
 LINEAR, POWER, ENTROPY = 0, 1, 2
 # A search packs each position into the low bits of its value, and takes one integer maximum.
@@ -22,19 +23,18 @@ _MAGNITUDE = 2**63 - 1
 _BLOCKED = 1e150
 
 
-@compiled
+@helper
 def _key(value: float, position: int) -> Any:
     """An integer that sorts as the value does."""
     bits = np.float64(value).view(np.int64)
     return ((bits ^ _MAGNITUDE if bits < 0 else bits) & ~_POSITION) | position
 
 
-@compiled
-def _derivatives(kind: int, power: float, cost: float, coef: float) -> tuple[float, float]:
+@helper
+def _derivatives(curved: tuple, k: int, coef: float) -> tuple[float, float]:
     """The first two derivatives of the power or entropy term."""
-    if kind == LINEAR:
-        return 0.0, 0.0
-    size, sign = abs(coef), 1.0 if coef > 0 else -1.0
+    kind, power, costs = curved
+    size, sign, cost = abs(coef), 1.0 if coef > 0 else -1.0, costs[k]
     if kind == ENTROPY:
         return sign * np.log(size / (cost - size)), cost / (size * (cost - size))
     floored = max(size, 1e-30 * cost)
@@ -42,59 +42,55 @@ def _derivatives(kind: int, power: float, cost: float, coef: float) -> tuple[flo
     return sign * excess if size else 0.0, excess / ((power - 1) * floored)
 
 
-@compiled
-def _offsets(shape: tuple, k: int, coef: float) -> tuple[float, float, float]:
+@helper
+def _offsets(
+    lower: float, upper: float, epsilon: float, curved: tuple | None, k: int, coef: float
+) -> tuple[float, float, float]:
     """One coefficient's rise, fall and extra curvature."""
-    lower, upper, cost, epsilon, kind, power = shape
-    slope, curve = _derivatives(kind, power, cost[k], coef)
-    rise = -slope - (epsilon if coef >= 0 else -epsilon) if coef < upper[k] else -_BLOCKED
-    fall = -slope - (epsilon if coef > 0 else -epsilon) if coef > lower[k] else _BLOCKED
-    return rise, fall, curve if coef else 0.0
+    slope, curve = 0.0, 0.0
+    if curved is not None:
+        slope, curve = _derivatives(curved, k, coef)
+    rise = -slope - (epsilon if coef >= 0 else -epsilon) if coef < upper else -_BLOCKED
+    fall = -slope - (epsilon if coef > 0 else -epsilon) if coef > lower else _BLOCKED
+    return rise, fall, curve if coef != 0 else 0.0
 
 
 @compiled
-def _stop(shape: tuple, k: int, coef: float, direction: float) -> float:
-    """Where a coefficient next meets a bound or the kink."""
-    lower, upper, _, epsilon, _, _ = shape
-    if epsilon > 0 and coef * direction < 0:
-        return 0.0
-    return upper[k] if direction > 0 else lower[k]
-
-
-@compiled
-def slopes(shape: tuple, coef: Array, grad: Array) -> tuple[Array, Array]:
-    """The objective's slope just above, and just below, each coefficient."""
-    above, below = np.empty(len(coef)), np.empty(len(coef))
+def _all_offsets(
+    lower: Array, upper: Array, epsilon: float, curved: tuple | None, coef: Array, out: Array
+) -> None:
     for k in range(len(coef)):
-        rise, fall, _ = _offsets(shape, k, coef[k])
-        above[k], below[k] = grad[k] + rise, grad[k] + fall
-    return above, below
+        out[0, k], out[1, k], out[2, k] = _offsets(lower[k], upper[k], epsilon, curved, k, coef[k])
 
 
-@compiled
-def curvatures(shape: tuple, coef: Array) -> Array:
-    """The second derivative of each power or entropy term."""
-    _, _, cost, _, kind, power = shape
-    out = np.empty(len(coef))
-    for k in range(len(coef)):
-        out[k] = _derivatives(kind, power, cost[k], coef[k])[1]
+def _table(shape: tuple, coef: Array) -> Array:
+    """Every coefficient's rise, fall and extra curvature."""
+    out = np.empty((3, len(coef)))
+    _all_offsets(*shape, coef, out)
     return out
 
 
-@compiled
+def slopes(shape: tuple, coef: Array, grad: Array) -> Array:
+    """The objective's slope just above, and just below, each coefficient."""
+    return _table(shape, coef)[:2] + grad
+
+
+def curvatures(shape: tuple, coef: Array) -> Array:
+    """The second derivative of each power or entropy term."""
+    return _table(shape, coef)[2]
+
+
+@helper
 def _line_search(
-    shape: tuple, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
+    curved: tuple, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
 ) -> float:
     """The best step in [0, room] when a_i moves by `way`, and a_j (if j >= 0) against it."""
-    _, _, cost, _, kind, power = shape
     high = min(room, slope / curve)
-    if kind == LINEAR:
-        return high
     low, step, base = 0.0, 0.0, 0.0
     for attempt in range(80):
-        pull, extra = _derivatives(kind, power, cost[i], coef[i] + way * step)
+        pull, extra = _derivatives(curved, i, coef[i] + way * step)
         if j >= 0:
-            other, more = _derivatives(kind, power, cost[j], coef[j] - way * step)
+            other, more = _derivatives(curved, j, coef[j] - way * step)
             pull, extra = pull - other, extra + more
         base = pull if attempt == 0 else base
         left = slope - curve * step - way * (pull - base)
@@ -105,98 +101,87 @@ def _line_search(
             break
         step += left / (curve + extra)
         if attempt == 1 and left > 0 and step >= high:
-            step = high * (1 - 1e-15) if kind == ENTROPY and high == room else high
+            step = high * (1 - 1e-15) if curved[0] == ENTROPY and high == room else high
         elif not low < step < high or attempt % 4 == 3:
             step = (low + high) / 2
     return step
 
 
 @compiled
-def _best(grad: Array, offsets: Array, sign: float) -> int:
-    best = -_MAGNITUDE
-    for k in range(len(grad)):
-        best = max(best, _key(sign * (grad[k] + offsets[k]), k))
-    return best & _POSITION
-
-
-@compiled
-def _partner(grad: Array, fall: Array, row: Array, curves: Array, top: float, own: float) -> int:
-    """The coefficient whose fall gains most beside the chosen rise, to second order."""
-    best: Any = 0
-    for k in range(len(grad)):
-        slope, curve = top - grad[k] - fall[k], own + curves[k] - 2 * row[k]
-        slope = slope if slope > 0 else 0.0
-        gain = slope * slope / (curve if curve > 1e-12 * own else 1e-12 * own)
-        best = max(best, (np.float64(gain).view(np.int64) & ~_POSITION) | k)
-    return best & _POSITION
-
-
-@compiled
-def smo(
-    gram: Array,
-    ridge: Array,
-    shape: tuple,
+def _smo(
+    blocks: Array,
+    starts: Array,
+    lower: Array,
+    upper: Array,
+    epsilon: float,
+    curved: tuple | None,
     paired: bool,
     coef: Array,
-    grad: Array,
-    tol: float,
-    max_steps: int,
-) -> bool:
-    """Improve `coef` and update `grad` in place; say whether no slope above `tol` is left."""
-    n = len(coef)
-    rise, fall, curves, diagonal = np.empty(n), np.empty(n), np.empty(n), np.empty(n)
-    for k in range(n):
-        diagonal[k] = max(gram[k, k] + ridge[k], 1e-150)
-        rise[k], fall[k], extra = _offsets(shape, k, coef[k])
-        curves[k] = diagonal[k] + extra
-    for _ in range(max_steps):
-        i, j, way = _best(grad, rise, 1.0), -1, 1.0
-        slope = grad[i] + rise[i]
-        if not paired:
-            k = _best(grad, fall, -1.0)
-            if -(grad[k] + fall[k]) > slope:
-                i, way, slope = k, -1.0, -(grad[k] + fall[k])
-            if not slope >= tol / 2:
-                return True
-        else:
-            j = _partner(grad, fall, gram[i], curves, slope, curves[i])
-            if not slope - grad[j] - fall[j] >= tol:  # only then can the largest slope be small
-                j = _best(grad, fall, -1.0)
-                if not slope - grad[j] - fall[j] >= tol:
-                    return True
-            slope -= grad[j] + fall[j]
-        end_i, end_j = _stop(shape, i, coef[i], way), _stop(shape, j, coef[j], -way)
-        room_i, room_j = abs(end_i - coef[i]), abs(end_j - coef[j]) if paired else np.inf
-        curve = diagonal[i] + (diagonal[j] - 2 * gram[i, j] if paired else 0.0)
-        curve = max(curve, 1e-12 * diagonal[i])
-        step = _line_search(shape, coef, i, j, way, slope, curve, min(room_i, room_j))
-        if (
-            coef[i] + way * step == coef[i]
-            and step < room_i
-            and (not paired or coef[j] - step == coef[j])
-        ):
-            return True  # rounding allows no more
-        coef[i] = end_i if step >= room_i else coef[i] + way * step
-        grad[i] -= way * step * ridge[i]
-        rise[i], fall[i], extra = _offsets(shape, i, coef[i])
-        curves[i] = diagonal[i] + extra
-        row = gram[i]
-        if paired:
-            coef[j] = end_j if step >= room_j else coef[j] - step
-            grad[j] += step * ridge[j]
-            rise[j], fall[j], extra = _offsets(shape, j, coef[j])
-            curves[j] = diagonal[j] + extra
-            other = gram[j]
+    table: Array,
+    tols: Array,
+    max_steps: Array,
+    reached: Array,
+) -> None:
+    """Positions i and j are within a problem, and p and q among all the rows."""
+    corner = 0
+    for problem in range(len(tols)):
+        first, tol = starts[problem], tols[problem]
+        n = starts[problem + 1] - first
+        rise, fall, curves = table[0, first:], table[1, first:], table[2, first:]
+        diagonal, ridge, grad = table[3, first:], table[4, first:], table[5, first:]
+        reached[problem] = True
+        for _ in range(max_steps[problem] if n else 0):
+            top, bottom = -_MAGNITUDE, -_MAGNITUDE
             for k in range(n):
-                grad[k] -= step * (row[k] - other[k])
-        else:
+                key, other_key = _key(grad[k] + rise[k], k), _key(-grad[k] - fall[k], k)
+                top = key if key > top else top
+                bottom = other_key if other_key > bottom else bottom
+            i, j, way = top & _POSITION, bottom & _POSITION, 1.0
+            slope, opposite = grad[i] + rise[i], grad[j] + fall[j]
+            if not paired and -opposite > slope:
+                i, way, slope = j, -1.0, -opposite
+            if not (slope - opposite if paired else 2 * slope) >= tol:
+                break
+            row = blocks[corner + i * n :]
+            if paired:  # the coefficient whose fall gains most beside this rise, to second order
+                best, own = 0, curves[i]
+                for k in range(n):
+                    pull, curve = slope - grad[k] - fall[k], own + curves[k] - 2 * row[k]
+                    pull = pull if pull > 0 else 0.0
+                    key = _key(pull * pull / (curve if curve > 1e-12 * own else 1e-12 * own), k)
+                    best = key if key > best else best
+                k = best & _POSITION
+                j = k if slope - grad[k] - fall[k] >= tol else j
+                slope -= grad[j] + fall[j]
+            p, q, other = first + i, first + j, blocks[corner + j * n :]
+            # Where each coefficient next meets a bound or the kink.
+            end_i = 0.0 if epsilon * coef[p] * way < 0 else upper[p] if way > 0 else lower[p]
+            end_j = 0.0 if epsilon * coef[q] > 0 else lower[q]
+            room_i, room_j = abs(end_i - coef[p]), abs(end_j - coef[q]) if paired else np.inf
+            curve = diagonal[i] + (diagonal[j] - 2 * row[j] if paired else 0.0)
+            curve = curve if curve > 1e-12 * diagonal[i] else 1e-12 * diagonal[i]
+            room = room_i if room_i < room_j else room_j
+            step = room if room < slope / curve else slope / curve
+            if curved is not None:
+                step = _line_search(curved, coef, p, q if paired else -1, way, slope, curve, room)
+            move_i, move_j = way * step, step if paired else 0.0
+            if step < room and coef[p] + move_i == coef[p] and coef[q] - move_j == coef[q]:
+                break  # rounding allows no more
+            coef[p] = end_i if step >= room_i else coef[p] + move_i
+            coef[q] = end_j if step >= room_j else coef[q] - move_j
+            grad[i] -= move_i * ridge[i]
+            grad[j] += move_j * ridge[j]
+            rise[i], fall[i], extra = _offsets(lower[p], upper[p], epsilon, curved, p, coef[p])
+            rise[j], fall[j], more = _offsets(lower[q], upper[q], epsilon, curved, q, coef[q])
+            curves[i], curves[j] = diagonal[i] + extra, diagonal[j] + more
             for k in range(n):
-                grad[k] -= way * step * row[k]
-    return False
+                grad[k] -= move_i * row[k] - move_j * other[k]
+        else:
+            reached[problem] = n == 0
+        corner += n * n
 
 
-@compiled
-def smo_on_each(
+def smo(
     blocks: Array,
     starts: Array,
     ridge: Array,
@@ -207,16 +192,18 @@ def smo_on_each(
     tols: Array,
     max_steps: Array,
 ) -> Array:
-    """`smo` on problems that lie end to end, as their square `blocks` do."""
-    lower, upper, cost, epsilon, kind, power = shape
-    reached, corner = np.ones(len(tols), np.bool_), 0
-    for k in range(len(tols)):
-        a, b = starts[k], starts[k + 1]
-        if b > a:
-            gram = blocks[corner : corner + (b - a) ** 2].reshape(b - a, b - a)
-            own = lower[a:b], upper[a:b], cost[a:b], epsilon, kind, power
-            reached[k] = smo(
-                gram, ridge[a:b], own, paired, coef[a:b], grad[a:b], tols[k], max_steps[k]
-            )
-            corner += (b - a) ** 2
+    """Improve `coef` and update `grad` in place; say where no slope above the tolerance is left.
+
+    `starts` cuts the rows into problems, whose square `blocks` lie end to end, flattened.
+    """
+    sizes, table = starts[1:] - starts[:-1], np.empty((6, len(coef)))
+    steps = np.repeat(sizes + 1, sizes)  # from each diagonal entry to the next
+    steps[starts[1:][sizes > 0] - 1] = 1
+    table[3] = np.maximum(blocks[steps.cumsum() - steps] + ridge, 1e-150)
+    table[4], table[5] = ridge, grad
+    _all_offsets(*shape, coef, table)
+    table[2] += table[3]
+    reached = np.empty(len(sizes), dtype=bool)
+    _smo(blocks, starts, *shape, bool(paired), coef, table, tols, max_steps, reached)
+    grad[:] = table[5]
     return reached

@@ -202,6 +202,8 @@ class SmoothMachine:
     def _root(self, systems: Systems, system: int, products: Array) -> Array:
         """The preconditioner gives a first root. Sparse weights need it corrected."""
         sides, which = products * systems.roots[system], np.full(len(products), system)
+        if len(sides) > sides.shape[1]:  # more kernels than rows: take a root on the smaller side
+            return self._root(systems, system, np.eye(sides.shape[1])) @ products.T
         values, vectors = np.linalg.eigh(sides @ systems.precondition(sides, which)[0].T)
         kept = values > 1e-13 * max(values[-1], 0)
         root = (vectors[:, kept] * np.sqrt(values[kept])).T

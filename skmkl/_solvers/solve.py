@@ -9,6 +9,8 @@ from .._gram import Gram
 from .._utils.parameters import check_flag, check_number, check_option
 from . import lanckriet
 from .certificate import certify
+from .far_targets import with_nearer_targets
+from .losses import EpsilonInsensitive
 from .max_norm import Solver, solve_with_max_norm
 from .problem import Problem
 from .records import Iterate, Settings, Solution
@@ -113,4 +115,14 @@ def solve(
     solver = solvers[weighting.chosen_solver]
     if max_norm is not None:
         solver = partial(solve_with_max_norm, solver=solver, radius=max_norm)
-    return solver(gram, problems, _weight_set(weighting, gram, problems, C), settings, start)
+
+    def run(problems: list[Problem], start: Solution | None) -> Solution:
+        # Steps may overflow on a kernel that is indefinite. The certificate then says so.
+        with np.errstate(over="ignore", invalid="ignore"):
+            return solver(
+                gram, problems, _weight_set(weighting, gram, problems, C), settings, start
+            )
+
+    if isinstance(problems[0], EpsilonInsensitive) and len(problems) == 1:
+        return with_nearer_targets(run, problems[0], start)
+    return run(problems, start)

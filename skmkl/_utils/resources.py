@@ -1,23 +1,24 @@
 """Memory and threads."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+import psutil
 from joblib import cpu_count, effective_n_jobs
 from sklearn import config_context, get_config
 from sklearn.utils.parallel import Parallel, delayed
 
 from .parameters import check_number
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Starting a thread takes a small part of the time of this many kernel values.
 _WORTH_THREADS = 5e5
 _in_worker = ContextVar("in_worker", default=False)
@@ -28,15 +29,24 @@ class TooLargeError(MemoryError, ValueError):
     """The input is beyond a size limit, and nothing was allocated for it."""
 
 
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's control groups and of their parents, which psutil does not read."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = PurePosixPath(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):
+                    yield int((_CGROUP_ROOT / controllers / folder / file).read_text())
+
+
 @cache
 def total_memory() -> float:
-    """The bytes that this process may use: the machine's, or its container's if fewer."""
-    limits = [float("inf")]
-    with suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    """The bytes that this process may use: the machine's, or fewer under a limit."""
+    limits, process = [psutil.virtual_memory().total, *_cgroup_limits()], psutil.Process()
+    if psutil.LINUX and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
+        limits.append(max(addresses - process.memory_info().vms, 1))
     return min(limits)
 
 
@@ -45,19 +55,19 @@ def require_memory(n_bytes: float, purpose: str, remedy: str) -> None:
     if n_bytes > 0.8 * total_memory():
         raise TooLargeError(
             f"{purpose} needs about {n_bytes / 1e9:,.1f} GB of memory, and the limit is "
-            f"{0.8 * total_memory() / 1e9:,.1f} GB, four fifths of this machine's. {remedy}"
+            f"{0.8 * total_memory() / 1e9:,.1f} GB, four fifths of this process's. {remedy}"
         )
 
 
 def _map_in_threads(function: Callable[[Any], Any], items: Sequence, n_threads: int) -> list:
     """The caller works too. joblib's pools wait 10 ms, longer than many of these maps take."""
     results: list = [None] * len(items)
-    pending, config = deque(enumerate(items)), get_config()
+    pending, config, errors = deque(enumerate(items)), get_config(), np.geterr()
 
     def work() -> None:
         _in_worker.set(True)
         try:
-            with config_context(**config):
+            with config_context(**config), np.errstate(**errors):
                 while True:
                     try:
                         position, item = pending.popleft()

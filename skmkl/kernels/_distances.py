@@ -40,12 +40,11 @@ def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
 
 
 @compiled
-def _from_differences(A: Array, columns: Array) -> Array:
+def _from_differences(A: Array, columns: Array, out: Array) -> None:
     """`columns` is B transposed. Four of them are read in each sweep along a row."""
-    out, count = np.empty((len(A), columns.shape[1])), len(columns)
+    count = len(columns)
     for i in range(len(A)):
         row = out[i]
-        row[:] = 0.0
         for k in range(0, count - 3, 4):
             a0, a1, a2, a3 = A[i, k], A[i, k + 1], A[i, k + 2], A[i, k + 3]
             b0, b1, b2, b3 = columns[k], columns[k + 1], columns[k + 2], columns[k + 3]
@@ -56,7 +55,6 @@ def _from_differences(A: Array, columns: Array) -> Array:
             a0, b0 = A[i, k], columns[k]
             for j in range(len(row)):
                 row[j] += (a0 - b0[j]) * (a0 - b0[j])
-    return out
 
 
 def squared_euclidean(A: Any, B: Any) -> Array:
@@ -65,7 +63,9 @@ def squared_euclidean(A: Any, B: Any) -> Array:
     if sparse.issparse(A) or sparse.issparse(B):
         left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
     elif A.shape[1] <= _FEW_COLUMNS:
-        return _from_differences(np.array(A, order="C"), np.array(B.T, order="C"))
+        distances = np.zeros((len(A), len(B)))
+        _from_differences(np.array(A, order="C"), np.array(B.T, order="C"), distances)
+        return distances
     else:
         centre = A.mean(axis=0)
         left, right = A - centre, B - centre
@@ -78,9 +78,15 @@ def squared_euclidean(A: Any, B: Any) -> Array:
     return distances
 
 
+def _narrowed(X: Any) -> sparse.csr_matrix:
+    """A copy with the 32-bit indices that scikit-learn needs. It also sorts them in place."""
+    X = sparse.csr_matrix(X)
+    return sparse.csr_matrix((X.data, X.indices, X.indptr), shape=X.shape, copy=True)
+
+
 def manhattan(A: Any, B: Any) -> Array:
     if sparse.issparse(A) or sparse.issparse(B):
-        return manhattan_distances(sparse.csr_matrix(A), sparse.csr_matrix(B))
+        return manhattan_distances(_narrowed(A), _narrowed(B))
     return cdist(A, B, "cityblock")
 
 

@@ -82,7 +82,7 @@ class RadialKernel(Kernel):
         return exp_combine(self.distances(A, B), self._gammas(A)[members], weights)
 
     def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
-        return exp_products(self.distances(A, B), self._gammas(A)[members], np.array(coef))
+        return exp_products(self.distances(A, B), self._gammas(A)[members], coef)
 
     def member_labels(self) -> list[str]:
         return [f"gamma={gamma:.3g}" for gamma in self._gammas(None)]

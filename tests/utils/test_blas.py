@@ -1,5 +1,6 @@
 """The limit on OpenBLAS's threads: held by a fit in any thread, and lifted by the last."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -84,4 +85,19 @@ def test_the_callers_own_limit_comes_back():
     with threadpool_limits(2, "blas"):
         spy.fit()
         assert (spy.seen, sizes()) == ({1}, {2})
+    assert sizes() == {3}
+
+
+def test_a_fit_that_ends_inside_another_threads_limit():
+    spy = Spy(wait=True)
+    with ThreadPoolExecutor(1) as pool:
+        fit = pool.submit(spy.fit)
+        assert spy.entered.wait(120)
+        with threadpool_limits(2, "blas"):
+            spy.go.set()
+            fit.result()
+            assert sizes() == {2}
+    deadline = time.monotonic() + 60
+    while sizes() != {3} and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert sizes() == {3}
