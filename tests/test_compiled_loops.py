@@ -44,6 +44,7 @@ def test_every_question_to_a_gram(stored):
 @pytest.mark.parametrize("count", [1, 2, 7, 12])
 def test_stored_rows_in_bands_of_any_length(monkeypatch, count, rows_per_call):
     monkeypatch.setattr("skmkl._gram.stored._VALUES_PER_CALL", rows_per_call * count * len(GAMMAS))
+    monkeypatch.setattr("skmkl._gram.stored._SMALL_STACK", 0)
     X, rng = blobs(16)[0], np.random.default_rng(count)
     stack = np.ascontiguousarray(gaussians(X, X, GAMMAS))
     rows, kernels, coef = rng.permutation(16)[:count], np.array([4, 0]), rng.normal(size=count)
@@ -82,3 +83,22 @@ def test_smo_with_a_kink():
 def test_sequences():
     assert Spectrum(2)(["ABABC"], ["BABC"]) == 2 * 1 + 1 + 1
     assert WeightedDegree(2)(["ABCD"], ["ABXD"]) == pytest.approx(3 * 2 / 3 + 1 / 3)
+
+
+def test_many_sets_of_rows_at_once():
+    X, rng = blobs(12)[0], np.random.default_rng(0)
+    stack, weights = gaussians(X, X, GAMMAS), rng.random(6)
+    rows, starts, coef = np.r_[2:6, 9, 1, 7, 8, 0], np.array([0, 6, 6, 9]), rng.normal(size=9)
+    gram = Gram.of(KernelSource(GaussianBank(GAMMAS).fit(X), X, 12, Resources()))
+    blocks = [stack[np.ix_(own, own)] for own in (rows[:6], rows[6:])]
+    for each in gram, gram.for_repeated_use():
+        np.testing.assert_allclose(
+            each.products_of_each(rows, starts, coef).T,
+            np.vstack([coef[:6] @ blocks[0], coef[6:] @ blocks[1]]),
+            atol=1e-11,
+        )
+        np.testing.assert_allclose(
+            each.combine_each(weights, rows, starts),
+            np.concatenate([(block @ weights).ravel() for block in blocks]),
+            atol=1e-11,
+        )

@@ -1,0 +1,37 @@
+"""Many binary problems as one computation."""
+
+import numpy as np
+import pytest
+from helpers import LOSSES, blobs, gaussians, mixed_stack, recomputed_gap
+from sklearn.svm import SVC
+
+from skmkl import MultiKernelSVC
+from skmkl.kernels import RBF, GaussianBank
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    "options",
+    [{"tol": 1e-6}, {"p": 2, "C": 100, "fit_intercept": False}, {"multi_class": "ovr", "C": 0.1}],
+)
+def test_the_gap_is_true(loss, options):
+    X, y = blobs(240, 6)
+    stack, weights = mixed_stack(X), np.random.default_rng(0).integers(0, 4, 240)
+    model = MultiKernelSVC("precomputed", loss=loss, bound=None, **options).fit(stack, y, weights)
+    assert recomputed_gap(model, stack, y, weights) <= model.tol
+
+
+def test_a_sampled_hessian_reaches_the_optimum_on_demand():
+    rng = np.random.default_rng(0)
+    y = np.repeat(np.arange(16), rng.integers(1, 30, 16))
+    X = rng.normal(size=(16, 3))[y] + 0.5 * rng.normal(size=(len(y), 3))
+    model = MultiKernelSVC([GaussianBank([0.1, 1, 5])], tol=1e-5, cache_size=1, bound=None)
+    assert recomputed_gap(model.fit(X, y), gaussians(X, X, [0.1, 1, 5]), y) <= 1e-5
+
+
+def test_one_kernel_is_svc():
+    X, y = blobs(300, 7)
+    ours = MultiKernelSVC([RBF(0.3)], scaling=None, C=3, tol=1e-7, bound=None).fit(X, y)
+    theirs = SVC(gamma=0.3, C=3, tol=1e-7).fit(X, y)
+    np.testing.assert_allclose(np.abs(ours.intercept_), np.abs(theirs.intercept_), atol=1e-3)
+    assert (ours.predict(1.1 * X) == theirs.predict(1.1 * X)).mean() > 0.98
