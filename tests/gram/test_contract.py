@@ -34,7 +34,8 @@ def nystrom(landmarks):
 def source(request):
     """A Gram, the values that it should hold, and the exact kernels' values."""
     kind, options = SOURCES[request.param]
-    kernel = fit_views(parse([GaussianBank(GAMMAS), "linear"]), X, y, np.ones(30), "error").kernel
+    entries = parse([GaussianBank(GAMMAS), "linear"])
+    kernel = fit_views(entries, X, y, np.ones(30), "error", None, X).kernel
     training = make_gram(kernel, X, y, np.ones(30), seed=0, resources=Resources(), **options)
     assert type(training.gram.source) is kind
     values = nystrom(training.gram.source.landmarks) if kind is FeatureSource else EXACT
