@@ -1,0 +1,9 @@
+"""A few of the combinations that benchmarks/robustness.py runs by the thousand."""
+
+import pytest
+from sweep import faults
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_hard_combination_gives_a_result_or_a_fitting_message(seed):
+    assert faults(seed)[0] == []

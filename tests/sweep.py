@@ -1,0 +1,187 @@
+"""Seeded combinations of estimators, parameters and hard data, and what may go wrong with one."""
+
+import pickle
+import re
+import traceback
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.preprocessing import StandardScaler
+
+import skmkl
+from skmkl.kernels import PerFeature, Transformed
+
+CLASSIFIERS = ["MultiKernelSVC"] * 3 + ["MultiKernelSVCCV", "GaussianWidthSVC"]
+CLASSIFIERS += ["AutoKernelClassifier"] * 2
+OTHERS = ["MultiKernelSVR", "AutoKernelRegressor"] * 2 + ["MultiKernelOneClassSVM"]
+# Parameters whose names are no plain words. A message may name only those that the user can set.
+PARAMETERS = {
+    name
+    for cls in set(CLASSIFIERS + OTHERS)
+    for name in getattr(skmkl, cls)().get_params()
+    if "_" in name or name in ("C", "tol", "nu", "epsilon")
+}
+
+FEATURES = {
+    "plain": lambda X, rng: X,
+    "tiny": lambda X, rng: X * 1e-12,
+    "huge": lambda X, rng: X * 1e12,
+    "offset": lambda X, rng: X + 1e9,
+    "unequal": lambda X, rng: X * 10.0 ** rng.integers(-6, 7, X.shape[1]),
+    "heavy tails": lambda X, rng: X / np.abs(rng.normal(size=X.shape)) ** 2,
+    "one wild cell": lambda X, rng: np.where(np.arange(X.size).reshape(X.shape) == 0, 1e9, X),
+    "constant": lambda X, rng: np.ones_like(X),
+    "one constant column": lambda X, rng: X * (np.arange(X.shape[1]) > 0),
+    "binary": lambda X, rng: (X > 0).astype(float),
+    "three points": lambda X, rng: X[np.arange(len(X)) % 3],
+    "collinear": lambda X, rng: X[:, :1] * np.arange(1, X.shape[1] + 1),
+    "gaps": lambda X, rng: np.where(rng.random(X.shape) < 0.2, np.nan, X),
+    "absent view": lambda X, rng: np.where(np.arange(X.shape[1]) == 0, _some_gaps(X, rng), X),
+}
+TARGETS = {
+    "plain": lambda y: y,
+    "tiny": lambda y: y * 1e-9,
+    "prices": lambda y: 2e5 * np.exp(y / 2),
+    "offset": lambda y: y + 1e9,
+    "one wild": lambda y: np.where(np.arange(len(y)) == 1, 999999999, y),
+    "constant": lambda y: np.full(len(y), 3.0),
+    "mostly zero": lambda y: np.where(y > np.quantile(y, 0.9), y, 0),
+    "several": lambda y: np.c_[y, 1e4 * y[::-1], np.zeros(len(y))],
+}
+
+
+def _some_gaps(X, rng):
+    return np.where(rng.random((len(X), 1)) < 0.3, np.nan, X)
+
+
+def _parameters(name, width, pick):
+    views = {"first": [0], "rest": list(range(width))[1:] or [0]}
+    kernels = pick(
+        "auto", "auto", "table", "linear", views, ["rbf", "linear", "poly"], ["laplacian", "auto"],
+        PerFeature("rbf"), Transformed(StandardScaler()),
+    )  # fmt: skip
+    regression = name == "MultiKernelSVR"
+    choices = {
+        "kernels": [kernels] * 4,
+        "views": [views],
+        "C": [1e-4, 0.1, 100, 1e5, "auto"],
+        "Cs": [[0.1, 10], 3],
+        "cv": [2, "span"],
+        "p": [1.01, 1.5, 2, np.inf],
+        "l1_ratio": [None, None, 0.5],
+        "kernel_weighting": ["margin", "uniform", "alignment", "easymkl"],
+        "scaling": ["variance", "trace", "tail", None],
+        "missing": ["predict_view", "ignore_view"],
+        "loss": ["squared_error"] if regression else ["logistic", "squared_hinge", "power_hinge"],
+        "loss_power": [1.05, 3],
+        "epsilon": [0, "auto"],
+        "nu": [0.01, 0.1, 1],
+        "family": ["mixture", "per_feature", "covariance"],
+        "max_norm": [None, None, 0.1, 30],
+        "fit_intercept": [False],
+        "multi_class": ["ovr"],
+        "share_weights": [False],
+        "class_weight": ["balanced"],
+        "approximation_rank": [1, 15],
+        "cache_size": [0.01],
+        "n_jobs": [2],
+    }
+    own = getattr(skmkl, name)().get_params(deep=False)
+    chosen = {key: pick(*choices[key]) for key in choices if key in own and pick(0, 0, 1)}
+    if "kernels" in own:
+        chosen["kernels"] = kernels
+    return chosen | ({"n_draws": 24} if "n_draws" in own else {})
+
+
+def combination(seed):
+    """An estimator, X, y, the weights, and a description of the data."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    name, n, width = pick(*CLASSIFIERS, *OTHERS), pick(4, 12, 40, 40, 120), pick(1, 3, 3, 8, 50)
+    X = rng.normal(size=(n, width))
+    signal = X[:, 0] + pick(0, 0.5, 100) * rng.normal(size=n)
+    if name in CLASSIFIERS:
+        target = pick("two", "two", "four", "one rare row")
+        cuts = {"two": [0.5], "four": [0.25, 0.5, 0.75], "one rare row": [1 - 0.5 / n]}[target]
+        y = np.digitize(signal, np.quantile(signal, cuts))
+    else:
+        target = pick(*TARGETS)
+        y = TARGETS[target](signal)
+    features, container = pick("plain", *FEATURES), pick("array", "array", "table", "sparse")
+    X = FEATURES[features](X, rng)
+    if container == "table":
+        X = pd.DataFrame(X).add_prefix("x")
+    elif container == "sparse":
+        X = sparse.csr_array(X)
+    spread = 10.0 ** rng.uniform(-4, 4, n)
+    weights = pick(None, None, None, rng.integers(0, 3, n), spread, np.full(n, 1e-6))
+    model = getattr(skmkl, name)(**_parameters(name, width, pick))
+    if name not in OTHERS[-1:] and pick(*range(8)) == 0:
+        wrapper = skmkl.CertifiedClassifier if name in CLASSIFIERS else skmkl.CertifiedRegressor
+        model = wrapper(model)
+    weighted = "no" if weights is None else f"{weights.min():.0e} to {weights.max():.0e}"
+    return (
+        model,
+        X,
+        y,
+        weights,
+        f"{n} x {width} {features} {container}, {target} y, {weighted} weights",
+    )
+
+
+def _outputs(model, X):
+    loaded = pickle.loads(pickle.dumps(model))
+    for method in "predict", "decision_function", "predict_proba", "view_contributions":
+        if hasattr(loaded, method):
+            yield method, getattr(loaded, method)(X)
+    inner = getattr(model, "estimator_", model)
+    for name in "kernel_weights_", "feature_importances_", "generalization_bound_", "objective_":
+        yield name, getattr(inner, name, 0)
+    yield "view_importances_", list(inner.view_importances_.values())
+    if hasattr(inner, "bounds_"):
+        yield "span", inner.bounds_.span
+    repr(getattr(model, "bounds_", None))
+
+
+def _foreign_names(message, model):
+    own = {key.rpartition("__")[2] for key in model.get_params()}
+    return set(re.findall(r"\w+", message)) & PARAMETERS - own
+
+
+def _is_deliberate(error):
+    """Whether this package raised it, or scikit-learn's checks of the input."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = "skmkl" in last.filename or "sklearn" in last.filename
+    return isinstance(error, ValueError) and is_ours and last.line.startswith("raise")
+
+
+def faults(seed):
+    """What went wrong with one combination, and whether it was refused."""
+    model, X, y, weights, data = combination(seed)
+    found, messages, refused = [], [], False
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model.fit(X, y, sample_weight=weights)
+            found += [f"NaN in {k}" for k, v in _outputs(model, X) if not np.isfinite(v).all()]
+        except Exception as error:
+            refused = True
+            messages.append(str(error))
+            if not _is_deliberate(error):
+                found.append("".join(traceback.format_exception(error)[-3:]))
+    for warning in caught:
+        messages.append(str(warning.message))
+        if issubclass(warning.category, RuntimeWarning) and "sklearn" not in warning.filename:
+            found.append(f"{warning.message} at {warning.filename}:{warning.lineno}")
+    for message in messages:
+        if names := _foreign_names(message, model):
+            found.append(f"names {sorted(names)}: {message}")
+    case = f"seed {seed}: {' '.join(repr(model).split())} on {data}"
+    return [f"{case}\n    {fault}" for fault in dict.fromkeys(found)], refused
