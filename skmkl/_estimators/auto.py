@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_is_fitted
 
 from .._data.tables import is_distributed
 from .._fit import entries
 from .._fit.params import Params
-from .._fit.result import Fit, SearchResult
-from .._fit.rows import Rows, read_labels, target_vector
+from .._fit.result import SearchResult
+from .._fit.rows import Rows, read_labels, read_targets
 from .._fit.tasks import Classification, Regression
 from .._persistence import stored
 from .._selection.auto.search import fit_classifier, fit_regressor
-from .._selection.paths import C_of
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
 from .base import KernelMachine, first_column
@@ -57,16 +57,16 @@ class AutoKernelMachine(KernelMachine):
         entries.check(params.kernels, reserved=self.get_params(deep=False))
         return params
 
-    def _tuned(self, params: Params, task: Any, rows: Rows) -> Fit:
+    def _tuned(self, params: Params, task: Any, rows: Rows) -> SearchResult:
         raise NotImplementedError
 
     def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
         is_quick = np.count_nonzero(rows.weights) <= _MAX_EXACT_ROWS and not is_distributed(rows.X)
         if self.approximation_rank == "auto" and is_quick:
             params = replace(params, approximation_rank=None)
-        fitted = self._tuned(params, task, rows)
-        chosen = {"C_": C_of(fitted), "approximation_rank_": params.approximation_rank}
-        return SearchResult(fitted, chosen)
+        result = self._tuned(params, task, rows)
+        chosen = {"approximation_rank_": params.approximation_rank}
+        return replace(result, attributes=result.attributes | chosen)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -138,7 +138,7 @@ class AutoKernelClassifier(AutoKernelMachine, KernelClassifier):
         )
         return task, codes
 
-    def _tuned(self, params: Params, task: Classification, rows: Rows) -> Fit:
+    def _tuned(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
         return fit_classifier(params, task, rows)
 
     def predict_proba(self, X: Any) -> Array:
@@ -202,10 +202,15 @@ class AutoKernelRegressor(RegressorMixin, AutoKernelMachine):
         self.random_state = random_state
 
     def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
-        targets = target_vector(type(self).__name__, y, X, np.float64)
-        return Regression(loss="squared_error"), targets
+        targets, y = read_targets(type(self).__name__, y, X)
+        return Regression(loss="squared_error", targets=targets), y
 
-    def _tuned(self, params: Params, task: Regression, rows: Rows) -> Fit:
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _tuned(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
         return fit_regressor(params, task, rows)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "AutoKernelRegressor":
@@ -215,8 +220,8 @@ class AutoKernelRegressor(RegressorMixin, AutoKernelMachine):
         ----------
         X : table, array-like, sparse matrix or Dask array
             The rows.
-        y : array-like of shape (n_samples,)
-            The targets.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The targets. Several share one kernel, and each has its own C.
         sample_weight : array-like of shape (n_samples,), default=None
             A row of weight 2 counts as two rows.
 
@@ -237,7 +242,8 @@ class AutoKernelRegressor(RegressorMixin, AutoKernelMachine):
 
         Returns
         -------
-        ndarray of shape (n_samples,)
+        ndarray of shape (n_samples,) or (n_samples, n_targets)
             The predictions.
         """
-        return self._scores(X, first_column)
+        check_is_fitted(self)
+        return self._scores(X, first_column if len(self.intercept_) == 1 else np.asarray)

@@ -131,8 +131,8 @@ _SHARED = {
         Whether to show progress.
     random_state : int, RandomState or None, default=0
         For the landmarks of an approximated fit. An exact fit draws nothing.""",
-    "auto_attributes": """C_ : float
-        The C of the fit.
+    "auto_attributes": """C_ : float or ndarray of shape (n_targets,)
+        The C of the fit, or of each of several targets.
     approximation_rank_ : int or None
         The rank of the fit, or None if it was exact.
     dual_gap_ : float

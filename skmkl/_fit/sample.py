@@ -88,7 +88,14 @@ def build_sample(params: Params, task: Task, rows: Rows, store: bool = True) -> 
     weights = task.weigh(rows.y, rows.weights)
     if not weights.any():
         raise ValueError("class_weight gives every row a weight of zero. Keep 2 classes or more.")
-    views = _fit_kernels(params, task, rows, weights)
+    return on_fitted_kernels(params, task, rows, _fit_kernels(params, task, rows, weights), store)
+
+
+def on_fitted_kernels(
+    params: Params, task: Task, rows: Rows, views: Views, store: bool = True
+) -> Sample:
+    """The sample of some rows under kernels that are fitted already."""
+    weights = task.weigh(rows.y, rows.weights)
     show_stage("computing kernel values")
     training = make_gram(
         views.kernel,

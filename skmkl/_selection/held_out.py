@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._fit.fit import fit
 from .._fit.folds import span_is_sound
 from .._fit.leave_one_out import leave_one_out_scores, training_scores
 from .._fit.params import Params
@@ -36,7 +37,7 @@ def held_out_scores(
 ) -> Iterator[HeldOut]:
     """The scores at each C, when they are asked for: by the span if it is sound, else by folds."""
     if not span_is_sound(params, sample) and (folds := stratified_folds(task, sample)):
-        return on_folds(params, task, sample, Cs, folds)
+        return map(OnFolds(params, task, sample, folds), Cs)
     return _by_span(path(params, task, sample, Cs), sample, Cs)
 
 
@@ -59,20 +60,39 @@ def stratified_folds(task: Supervised, sample: Sample) -> list[Array]:
     return [rows[k::_N_FOLDS] for k in range(_N_FOLDS)] if len(rows) >= 2 * _N_FOLDS else []
 
 
-def on_folds(
-    params: Params, task: Supervised, sample: Sample, Cs: list[float], folds: list[Array]
-) -> Iterator[HeldOut]:
-    """Kernels that learn from the rows are fitted again without each fold."""
-    paths = [_on_fold(params, task, sample, Cs, fold) for fold in folds]
-    rows = np.concatenate(folds)
-    for C, scores in zip(Cs, zip(*paths, strict=True), strict=True):
-        yield HeldOut(C, np.vstack(scores), sample.y[rows], sample.weights[rows])
+class WarmFits:
+    """Fits of one sample, each started from the one whose C is nearest."""
+
+    def __init__(self, params: Params, task: Supervised, sample: Sample) -> None:
+        self.params, self.task, self.sample = params, task, sample
+        self.known: dict[float, Fit] = {}
+
+    def nearest(self, C: float) -> Fit | None:
+        if not self.known:
+            return None
+        return self.known[min(self.known, key=lambda known: abs(np.log(known / C)))]
+
+    def at(self, C: float) -> Fit:
+        self.known[C] = fit(self.params, self.task.at(C), self.sample, self.nearest(C))
+        return self.known[C]
 
 
-def _on_fold(
-    params: Params, task: Supervised, sample: Sample, Cs: list[float], fold: Array
-) -> Iterator[Array]:
-    others = subsample(params, task, sample, np.flatnonzero(~np.isin(sample.inverse, fold)))
-    rows = others.inverse[sample.training.first[fold]]
-    for fitted in path(params, task, others, Cs):
-        yield training_scores(fitted).T[rows] + fitted.intercepts
+class OnFolds:
+    """The scores at any C. Kernels that learn from the rows are fitted again without each fold."""
+
+    def __init__(
+        self, params: Params, task: Supervised, sample: Sample, folds: list[Array]
+    ) -> None:
+        self.sample, self.folds = sample, folds
+        others = (np.flatnonzero(~np.isin(sample.inverse, fold)) for fold in folds)
+        self.fits = [
+            WarmFits(params, task, subsample(params, task, sample, each)) for each in others
+        ]
+
+    def __call__(self, C: float) -> HeldOut:
+        sample, scores = self.sample, []
+        for fold, fits in zip(self.folds, self.fits, strict=True):
+            fitted, rows = fits.at(C), fits.sample.inverse[sample.training.first[fold]]
+            scores.append(training_scores(fitted).T[rows] + fitted.intercepts)
+        rows = np.concatenate(self.folds)
+        return HeldOut(C, np.vstack(scores), sample.y[rows], sample.weights[rows])

@@ -13,7 +13,8 @@ from ..held_out import HeldOut
 
 # Normal priors on the logarithm of the factor, and on the shift of each class's score.
 _FACTOR_SPREAD = 0.3
-_SHIFT_SPREAD = 1.0
+_SHIFT_SPREAD = 0.3
+_LIMIT = 10.0  # of both, so that no trial step overflows
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +48,29 @@ def _log_loss(scores: Array, is_positive: Array, weights: Array) -> tuple[float,
     return -weights @ logs[is_positive], slopes
 
 
-def calibrate(held_out: HeldOut, multiclass: Multiclass) -> tuple[float, Rescaling]:
-    """The most probable map given the held-out scores, and its penalised log loss."""
+def calibrate(
+    held_out: HeldOut, multiclass: Multiclass, optimism: float
+) -> tuple[float, Rescaling]:
+    """The most probable map given the held-out scores, and its penalised log loss.
+
+    Scores that have seen a little of the labels flatter the loss by their covariance with them.
+    That is `optimism`, in nats, times the factor.
+    """
     is_positive = held_out.y[:, None] == [positive for _, positive in multiclass.pairs]
-    weights = held_out.weights / held_out.weights.mean()
+    weights = held_out.weights / held_out.weights.max()
+    weights *= weights.sum() / (weights @ weights)  # they sum to the effective number of rows
     centres = np.average(held_out.scores, axis=0, weights=weights)
     deviations = held_out.scores - centres
     precisions = np.r_[_FACTOR_SPREAD, np.full(len(centres), _SHIFT_SPREAD)] ** -2
 
     def objective(point: Array) -> tuple[float, Array]:
-        stretched = np.exp(point[0]) * deviations
+        factor = np.exp(point[0])
+        stretched = factor * deviations
         loss, slopes = _log_loss(stretched + centres + point[1:], is_positive, weights)
-        gradient = np.r_[np.vdot(slopes, stretched), slopes.sum(axis=0)]
-        return loss + precisions @ point**2 / 2, gradient + precisions * point
+        gradient = np.r_[np.vdot(slopes, stretched) + optimism * factor, slopes.sum(axis=0)]
+        return loss + optimism * factor + precisions @ point**2 / 2, gradient + precisions * point
 
-    best = minimize(objective, np.zeros(len(precisions)), jac=True, method="L-BFGS-B")
+    limits = [(-_LIMIT, _LIMIT)] * len(precisions)
+    best = minimize(objective, np.zeros(len(limits)), jac=True, bounds=limits)
     factors = np.full(len(centres), np.exp(best.x[0]))
-    return best.fun / len(weights), Rescaling(factors, (1 - factors) * centres + best.x[1:])
+    return best.fun, Rescaling(factors, (1 - factors) * centres + best.x[1:])

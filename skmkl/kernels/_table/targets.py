@@ -16,6 +16,7 @@ MAX_ROWS = 16_000
 _MAX_CLASSES = 128
 # A target is wild if it lies this many times the range of the central 98% beyond that range.
 _WILD = 3.0
+_COMMON = 0.15
 # Heavy rows are not treated as free of noise, nor light ones as nothing but noise.
 _PRECISIONS = (1e-4, 4.0)
 
@@ -60,12 +61,16 @@ def without_wild_values(y: Array, weights: Array) -> Array:
     """One column of targets, with each wild value moved to the nearer end of the bulk."""
     order = np.argsort(weights, kind="stable")
     values, masses = distribution(y[order], weights[order])
-    if len(values) < 4:
+    if len(values) < 3:
         return y
-    # However few the rows are, the extreme values do not vouch for themselves.
-    low, high = np.clip(quantiles(values, masses, [0.01, 0.99]), values[1], values[-2])
+    # However few the rows are, an extreme value vouches for itself only if it is common.
+    is_common = masses[[0, -1]] >= _COMMON * masses.sum()
+    least, greatest = np.where(is_common, values[[0, -1]], values[[1, -2]])
+    low, high = np.clip(quantiles(values, masses, [0.01, 0.99]), least, greatest)
     if low == high:
-        low, high = values[1], values[-2]
+        low, high = least, greatest
+    if low == high:
+        return y
     with np.errstate(over="ignore"):
         margin = _WILD * (high - low)
         is_wild = (y < low - margin) | (y > high + margin)
