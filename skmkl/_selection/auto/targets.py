@@ -17,8 +17,8 @@ def _wild_warnings(given: Array, tamed: Array) -> tuple[Warning, ...]:
         return ()
     row, target = np.unravel_index(distances.argmax(), distances.shape)
     message = (
-        f"{np.count_nonzero(distances):,} of the targets, such as {given[row, target]:.9g}, lie far "
-        f"beyond the others, which range from {tamed[:, target].min():.6g} to "
+        f"{np.count_nonzero(distances):,} of the targets, such as {given[row, target]:.9g}, lie "
+        f"far beyond the others, which range from {tamed[:, target].min():.6g} to "
         f"{tamed[:, target].max():.6g}. They were moved into that range. If they are real, fit "
         "their logarithm or another transform, with TransformedTargetRegressor."
     )
