@@ -24,10 +24,10 @@ def as_rows(X: Any) -> Any:
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X
     if is_frame(X) or is_series(X):
         return X
-    if hasattr(X, "__dask_graph__") or hasattr(X, "collect"):
+    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
         raise ValueError(
-            f"Rows cannot be drawn by position from a lazy {type(X).__name__}. Call its compute() "
-            "or collect() first."
+            f"Rows cannot be drawn by position from a lazy {type(X).__name__}. Call its collect() "
+            "first."
         )
     if not _has_rows(X):
         raise ValueError(

@@ -89,7 +89,7 @@ class KernelMachine(BaseEstimator):
             show_stage("storing the model")
             model = make_model(result.fit, attributes)
             show_stage("done")
-        for warning in [*entries.misread_names(params.kernels), *fit_warnings(result)]:
+        for warning in [*entries.misread_names(params.kernels), *fit_warnings(result, vars(self))]:
             warnings.warn(warning, stacklevel=3)
         return self._adopt(model)
 

@@ -1,5 +1,7 @@
 """What a user must be told of a fit."""
 
+from collections.abc import Collection
+
 import numpy as np
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
@@ -11,7 +13,7 @@ from .._model.views import Views
 from .._utils.arrays import Array
 from . import entries
 from .params import Params
-from .result import SearchResult
+from .result import Fit, SearchResult
 from .rows import Rows
 
 _MAX_CAUTIONS = 8
@@ -58,7 +60,22 @@ def long_fit_notice(params: Params, rows: Rows) -> Warning | None:
     )
 
 
-def fit_warnings(result: SearchResult) -> list[Warning]:
+def _unfinished_message(fit: Fit, settable: Collection[str]) -> str:
+    params = fit.params
+    start = f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}"
+    if "tol" not in settable:
+        return (
+            f"{start}, above its aim of {params.tol:g}. The model works, but is certified only to "
+            "that gap. Look for extreme sample weights or targets."
+        )
+    remedy = "Scale the features" + ", lower C" * ("C" in settable)
+    remedy += ", lower Cs" * ("Cs" in settable)
+    remedy = "Raise max_iter" if fit.n_iter >= params.max_iter else remedy
+    return f"{start}, above tol={params.tol:g}. {remedy}, or raise tol."
+
+
+def fit_warnings(result: SearchResult, settable: Collection[str]) -> list[Warning]:
+    """Their advice names only the estimator's own parameters, which are `settable`."""
     fit, params = result.fit, result.fit.params
     found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
     if params.missing != "error" and not is_distributed(X := fit.sample.rows.X):
@@ -67,11 +84,5 @@ def fit_warnings(result: SearchResult) -> list[Warning]:
     if fit.indefinite.any():
         found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
     elif not fit.gap <= params.tol:
-        remedy = "Scale the features" + ", lower C" * hasattr(fit.task, "C")
-        remedy = "Raise max_iter" if fit.n_iter >= params.max_iter else remedy
-        message = (
-            f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}, "
-            f"above tol={params.tol:g}. {remedy}, or raise tol."
-        )
-        found.append(ConvergenceWarning(message))
+        found.append(ConvergenceWarning(_unfinished_message(fit, settable)))
     return list({str(warning): warning for warning in found}.values())

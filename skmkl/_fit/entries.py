@@ -20,6 +20,10 @@ class Entry(NamedTuple):
     def is_marked(self, word: str) -> bool:
         return isinstance(self.kernel, str) and self.kernel == word
 
+    @property
+    def is_table(self) -> bool:
+        return self.is_marked("table") or isinstance(self.kernel, TableBank)
+
 
 def _is_named(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) in (2, 3) and isinstance(item[0], str)
@@ -67,7 +71,7 @@ def is_precomputed(kernels: Any) -> bool:
 
 def are_tables(kernels: Any) -> list[bool]:
     """For each view, whether its kernel reads raw tables."""
-    return [e.is_marked("table") or isinstance(e.kernel, TableBank) for e in live_entries(kernels)]
+    return [entry.is_table for entry in live_entries(kernels)]
 
 
 def takes_objects(kernels: Any) -> bool:

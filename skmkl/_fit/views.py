@@ -19,6 +19,7 @@ from ..kernels._wrappers import as_kernel
 from .entries import Entry
 
 _MEAN_ROWS = 512
+_FEW_TABLES, _ROWS_PER_TABLE = 16, 10
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
@@ -62,6 +63,15 @@ def _for_absent_rows(kernel: Kernel, missing: str, whole: Any, columns: Columns)
     return MeanImputed(kernel, _MEAN_ROWS) if has_absent_rows else kernel
 
 
+def _are_crowded(entries: list[Entry], n_rows: int) -> bool:
+    """Whether "table" views are so many that their relevances are better left equal.
+
+    Each bank learns on its own. Among hundreds, those that fit the labels by chance would then
+    hide the few that hold a signal.
+    """
+    return sum(entry.is_table for entry in entries) > max(_FEW_TABLES, n_rows / _ROWS_PER_TABLE)
+
+
 def fit_views(
     entries: list[Entry],
     X: Any,
@@ -77,7 +87,7 @@ def fit_views(
     """
     weights_if_any = None if (weights == 1).all() else weights
     require_columns({entry.name: entry.columns for entry in entries}, X)
-    groups = _groups(entries, X)
+    groups, crowded = _groups(entries, X), _are_crowded(entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, sizes = [], np.ones(len(entries), dtype=np.intp)
     for (columns, members), table in zip(groups, tables, strict=True):
@@ -87,7 +97,8 @@ def fit_views(
             else:
                 kernel = as_kernel(entries[members[0]].kernel, classes)
             kernel = _for_absent_rows(kernel, missing, whole, columns)
-            kernel.fit(table, y, weights_if_any)
+            targets = None if crowded and entries[members[0]].is_table else y
+            kernel.fit(table, targets, weights_if_any)
         kernels.append(kernel)
         sizes[members] = kernel.n_kernels // len(members)
     starts, parts = np.cumsum(sizes) - sizes, []

@@ -218,3 +218,11 @@ def test_labels_name_widths_and_columns():
     assert MultiKernelSVC(views, bound=None).fit(TABLE, Y).kernel_labels_.tolist() == labels
     by_position = MultiKernelSVC([("each", PerFeature("linear"), [4, 1])]).fit(X, Y)
     assert by_position.kernel_labels_.tolist() == ["each: column 4", "each: column 1"]
+
+
+def test_many_table_views_keep_equal_relevances_and_show_the_planted_one():
+    rows = np.random.default_rng(2).normal(size=(80, 160))
+    views = {f"set {k}": range(4 * k, 4 * k + 4) for k in range(40)}
+    model = AutoKernelClassifier(views).fit(rows, rows[:, 28:32].sum(axis=1) > 0)
+    assert max(model.view_importances_, key=model.view_importances_.get) == "set 7"
+    assert not model._model.views.kernel.uses_labels
