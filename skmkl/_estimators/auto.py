@@ -14,6 +14,7 @@ from .._fit.params import Params
 from .._fit.result import SearchResult
 from .._fit.rows import Rows, read_labels, read_targets
 from .._fit.tasks import Classification, Regression
+from .._fit.views import are_crowded
 from .._persistence import stored
 from .._selection.auto.search import fit_classifier, fit_regressor
 from .._utils.arrays import Array
@@ -64,6 +65,8 @@ class AutoKernelMachine(KernelMachine):
         is_quick = np.count_nonzero(rows.weights) <= _MAX_EXACT_ROWS and not is_distributed(rows.X)
         if self.approximation_rank == "auto" and is_quick:
             params = replace(params, approximation_rank=None)
+        if are_crowded(entries.live_entries(params.kernels), np.count_nonzero(rows.weights)):
+            params = params.with_p(1.0)
         result = self._tuned(params, task, rows)
         chosen = {"approximation_rank_": params.approximation_rank}
         return replace(result, attributes=result.attributes | chosen)

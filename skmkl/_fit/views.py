@@ -63,11 +63,11 @@ def _for_absent_rows(kernel: Kernel, missing: str, whole: Any, columns: Columns)
     return MeanImputed(kernel, _MEAN_ROWS) if has_absent_rows else kernel
 
 
-def _are_crowded(entries: list[Entry], n_rows: int) -> bool:
-    """Whether "table" views are so many that their relevances are better left equal.
+def are_crowded(entries: list[Entry], n_rows: int) -> bool:
+    """Whether "table" views are so many that only a few of them can hold a signal.
 
-    Each bank learns on its own. Among hundreds, those that fit the labels by chance would then
-    hide the few that hold a signal.
+    Their relevances then stay equal. Each bank learns on its own, so those that fit the labels by
+    chance would hide the few.
     """
     return sum(entry.is_table for entry in entries) > max(_FEW_TABLES, n_rows / _ROWS_PER_TABLE)
 
@@ -87,7 +87,7 @@ def fit_views(
     """
     weights_if_any = None if (weights == 1).all() else weights
     require_columns({entry.name: entry.columns for entry in entries}, X)
-    groups, crowded = _groups(entries, X), _are_crowded(entries, len(weights))
+    groups, crowded = _groups(entries, X), are_crowded(entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, sizes = [], np.ones(len(entries), dtype=np.intp)
     for (columns, members), table in zip(groups, tables, strict=True):

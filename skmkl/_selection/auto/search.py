@@ -71,7 +71,7 @@ class _Search:
             part = _on_some_rows(params, task, sample, kept)
         self.growth = (n_rows / np.count_nonzero(part.weights)) ** _GROWTH
         is_wide = self.n_columns > max(n_rows / _ROWS_PER_COLUMN, _FEW_COLUMNS)
-        self.folds = stratified_folds(task, part) if is_wide else []
+        self.folds = stratified_folds(task, part) if is_wide or params.weighting.p < 2 else []
         self.fits = WarmFits(params, task, part)
         self._held_out: Callable[[float], HeldOut]
         if self.folds:
