@@ -45,6 +45,15 @@ def himalaya_ridge(grams, y, C=None):
     return model.fit(grams, np.asarray(y, dtype=float))
 
 
+def fastest_svm():
+    """Intel's SVC on two threads, by name, if it is installed."""
+    if not installed("sklearnex"):
+        return {}
+    from sklearnex.svm import SVC as IntelSVC
+
+    return {"sklearnex SVC": IntelSVC(n_jobs=2)}
+
+
 def installed(module):
     if find_spec(module) is None:
         print(f"{module} is not installed, and is left out.")

@@ -83,9 +83,10 @@ def magic(options):
     X, y = (scale(X)[::5], y[::5]) if options.quick else (scale(X), y)
     models = {
         "SVC": SVC(),
-        "bound=None": MultiKernelSVC(bound=None),
+        **peers.fastest_svm(),
         "bound=None, n_jobs=2": MultiKernelSVC(bound=None, n_jobs=2),
         "with bounds, n_jobs=2": MultiKernelSVC(n_jobs=2),
+        "logistic, bound=None, n_jobs=2": MultiKernelSVC(loss="logistic", bound=None, n_jobs=2),
     }
     show({name: measure(model, X, y) for name, model in models.items()})
 
@@ -100,6 +101,16 @@ def kernels(options):
             rows[f"{count:,}, {scaling}"] = measure(
                 MultiKernelSVC([bank], scaling=scaling, bound=None), scale(X), y
             )
+    show(rows)
+
+
+def views(options):
+    """100 views of 5 features on 1,000 rows, within a cache"""
+    X = np.random.default_rng(0).normal(size=(300 if options.quick else 1000, 500))
+    y, rows = (X[:, :20].sum(axis=1) > 0).astype(int), {}
+    entries = [(f"view{k}", "auto", slice(5 * k, 5 * k + 5)) for k in range(100)]
+    rows["SVC, for the process's own size"] = measure(SVC(), X, y)
+    rows["cache_size=1000"] = measure(MultiKernelSVC(entries, n_jobs=2), X, y)
     show(rows)
 
 
@@ -165,5 +176,5 @@ def table(options):
 
 
 if __name__ == "__main__":
-    parts = {"table": table, "magic": magic, "kernels": kernels, "million": million}
+    parts = {part.__name__: part for part in (table, magic, kernels, views, million)}
     run(__doc__, parts, output={"type": Path, "help": "folder for scale.csv and scale.png"})

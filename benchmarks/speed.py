@@ -1,13 +1,21 @@
 """The time of a whole fit, beside the floor of one SVC and beside other solvers."""
 
+import os
+import subprocess
+import sys
+import tempfile
+import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import peers
 from common import best_time, binary, geometric_mean, run, show, timed
 from published import SIMPLEMKL_KERNELS
-from sklearn.datasets import load_breast_cancer, load_digits, make_moons
+from sklearn.base import clone
+from sklearn.datasets import load_breast_cancer, load_digits, make_classification, make_moons
 from sklearn.preprocessing import scale
+from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
 from skmkl.kernels import GaussianBank
@@ -74,5 +82,60 @@ def bounds(options):
     show(rows, 3)
 
 
+def beside_svc(models, X, y):
+    """Each model's seconds, of the clock and of the processors, and its time over SVC's."""
+    models, rows = {"SVC": SVC(), **peers.fastest_svm(), **models}, {}
+    for name, model in models.items():
+        clone(model).fit(X[:1500], y[:1500])
+        if isinstance(model, MultiKernelSVC):  # the loops for kernel values on demand
+            clone(model).set_params(cache_size=20).fit(X[:1000], y[:1000])
+        started = time.process_time()
+        seconds = timed(model.fit, X, y)[1]
+        rows[name] = {"seconds": seconds, "CPU seconds": time.process_time() - started}
+        rows[name]["over SVC"] = seconds / rows["SVC"]["seconds"]
+    return rows
+
+
+def threads(options):
+    """the default bank on 16,000 rows of magic, with bound=None, on one thread and on two"""
+    X, y = some_rows("magic", 3000 if options.quick else 16_000, options)
+    models = {
+        f"{loss}, n_jobs={n_jobs}": MultiKernelSVC(loss=loss, bound=None, n_jobs=n_jobs)
+        for loss in ("hinge", "logistic")
+        for n_jobs in (1, 2)
+    }
+    show(rows := beside_svc(models, X, y))
+    for loss in ("hinge", "logistic"):
+        one, two = (rows[f"{loss}, n_jobs={n_jobs}"]["seconds"] for n_jobs in (1, 2))
+        print(f"{loss}: two threads are {one / two:.2f} times faster")
+
+
+def classes(options):
+    """one class against another, on generated rows of 16 features, with n_jobs=2"""
+    for count, n_classes in ((2000, 12),) if options.quick else ((10_000, 26), (3000, 100)):
+        X, y = make_classification(
+            count, 16, n_informative=12, n_classes=n_classes, class_sep=2.0, random_state=0
+        )
+        models = {
+            "bound=None": MultiKernelSVC(bound=None, n_jobs=2),
+            "with bounds": MultiKernelSVC(n_jobs=2),
+        }
+        print(f"{n_classes} classes, {count:,} rows")
+        show(beside_svc(models, scale(X), y))
+
+
+def first_run(options):
+    """seconds of examples/quickstart.py with an empty cache of compiled code, and again"""
+    command = [sys.executable, Path(__file__).parents[1] / "examples" / "quickstart.py"]
+    with tempfile.TemporaryDirectory() as cache:
+        environment, rows = os.environ | {"NUMBA_CACHE_DIR": cache}, {}
+        launch = partial(subprocess.run, command, env=environment, check=True, capture_output=True)
+        for name in ("first", "second"):
+            before, seconds = sum(os.times()[2:4]), timed(launch)[1]
+            rows[name] = {"seconds": seconds, "CPU seconds": sum(os.times()[2:4]) - before}
+    show(rows, 1)
+
+
 if __name__ == "__main__":
-    run(__doc__, {"precomputed": precomputed, "bounds": bounds})
+    parts = precomputed, bounds, threads, classes, first_run
+    run(__doc__, {part.__name__: part for part in parts})
