@@ -80,7 +80,8 @@ class GaussianWidthSVC(KernelClassifier):
     supremum is a non-convex search, so it is a lower estimate. The guarantee does not use it: it
     pays for each learned width. It cannot pay for a full metric, and is then 1.
 
-    With `approximation_rank`, the widths and C are chosen on at most 2,048 of the rows.
+    Of more than 3,072 rows, 2,048 choose C and the widths. A mixture's widths and the criteria
+    "objective" and "bound" use all the rows, unless `approximation_rank` is set.
 
     Examples
     --------

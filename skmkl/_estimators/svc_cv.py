@@ -1,14 +1,16 @@
 """The multiple kernel classifier, with C and p chosen along a warm-started path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from sklearn import get_config
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._data.tables import is_distributed, take_rows
 from .._fit.export import make_model
@@ -24,20 +26,32 @@ from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_numbers, pick
 from .classifier import KernelClassifier
 from .docs import documented
+from .routing import requested_names, routed
 from .svc import MultiKernelSVC
 
+_ONE_SCORE = "C and p are chosen by one: name it, or use GridSearchCV with refit to see several."
 
-def _score(scorer: Callable, model: Any, X: Any, y: Array, weights: Array | None) -> float:
-    if weights is None:
-        return scorer(model, X, y)
+
+def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, Any]) -> float:
     try:
-        return scorer(model, X, y, sample_weight=weights)
+        score = scorer(model, X, y, **arguments)
     except TypeError as error:
-        scorer(model, X, y)  # if this fails too, the weights were not the cause
+        if "sample_weight" not in arguments:
+            raise
+        others = {name: value for name, value in arguments.items() if name != "sample_weight"}
+        scorer(model, X, y, **others)  # if this fails too, the weights were not the cause
         raise TypeError(
             "fit was given sample_weight, but scoring does not take it. Give the scorer or its "
             "metric a sample_weight argument, which it may ignore."
         ) from error
+    if isinstance(score, Mapping):
+        raise ValueError(f"scoring gave the scores {list(score)}. {_ONE_SCORE}")
+    return score
+
+
+def _of_rows(value: Any, positions: Array, count: int) -> Any:
+    """Metadata is cut with the rows if it has an item for each."""
+    return take_rows(value, positions) if np.shape(value)[:1] == (count,) else value
 
 
 def _shared_groups(groups: Any, count: int) -> Array | None:
@@ -69,9 +83,11 @@ class MultiKernelSVCCV(KernelClassifier):
     cv : int, splitter, iterable of splits or "span", default=5
         An integer is that many stratified folds, or fewer if no class has so many rows. "span"
         scores each candidate by 1 minus its `bounds_.span`, which for most kernels needs no folds.
+        With either, a candidate that has over 3,072 rows to train on is given 2,048 of them. A
+        splitter's parts are used whole.
     scoring : str or callable, default=None
-        Any scikit-learn scorer; accuracy by default. It gets the sample weights, if there are
-        any. "span" is the same as ``cv="span"``.
+        Any scikit-learn scorer; accuracy by default. It gets the sample weights, unless it
+        declines them by metadata routing. "span" is the same as ``cv="span"``.
     $scaling
     $missing
     $loss
@@ -154,7 +170,9 @@ class MultiKernelSVCCV(KernelClassifier):
         self.verbose = verbose
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Any:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, **params: Any
+    ) -> Any:
         """Choose C and p, then learn the kernel and the classifier on all the rows.
 
         Parameters
@@ -168,13 +186,42 @@ class MultiKernelSVCCV(KernelClassifier):
         groups : array-like of shape (n_samples,), default=None
             Passed to the splitter. If rows share a group the bound is 1, and `bounds_.span` comes
             from folds of whole groups.
+        **params : dict
+            With metadata routing, whatever else the splitter or the scorer requests.
 
         Returns
         -------
         self
             The fitted estimator.
         """
-        return self._fit(X, y, sample_weight, groups=groups)
+        if isinstance(self.scoring, list | tuple | set | Mapping):
+            raise ValueError(f"scoring has several metrics, {list(self.scoring)}. {_ONE_SCORE}")
+        routes = get_config()["enable_metadata_routing"]
+        if unknown := sorted(params.keys() - (self._requested() if routes else set())):
+            raise TypeError(
+                f"fit got {unknown}, which neither cv nor scoring requests. Enable metadata "
+                "routing, and call set_split_request or set_score_request on them."
+            )
+        return self._fit(X, y, sample_weight, metadata=params | {"groups": groups})
+
+    def _requested(self) -> set[str]:
+        splitter, scorer = requested_names(self.cv, "split"), requested_names(self.scoring, "score")
+        return {*splitter.values(), *scorer.values()}
+
+    def get_metadata_routing(self) -> Any:
+        """Get the metadata routing: `fit` also requests what the splitter and the scorer do.
+
+        Returns
+        -------
+        MetadataRequest
+            The requests.
+        """
+        routing = get_routing_for_object(super().get_metadata_routing())  # a copy
+        requested = self._requested() - {"sample_weight"}
+        for name in requested | {"groups"}:
+            if routing.fit.requests.get(name) is None:
+                routing.fit.add_request(param=name, alias=name in requested)
+        return routing
 
     def _grid(self) -> list[dict]:
         Cs: Any = self.Cs
@@ -185,11 +232,11 @@ class MultiKernelSVCCV(KernelClassifier):
         check_numbers("ps", self.ps, "[1, inf]")
         return [{"C": float(C), "p": float(p)} for C in Cs for p in self.ps]
 
-    def _splits(self, X: Any, codes: Array, classes: Array, groups: Any) -> list | None:
+    def _splits(self, X: Any, codes: Array, classes: Array, arguments: dict) -> list | None:
         """The folds, or None for the span estimate."""
         cv, named = self.cv, [value for value in (self.cv, self.scoring) if isinstance(value, str)]
         if "span" in named:
-            if groups is not None or not (self.scoring is None or self.scoring == "span"):
+            if arguments or not (self.scoring is None or self.scoring == "span"):
                 raise ValueError(
                     "The span estimate is of the error rate, and leaves out single rows: it takes "
                     "no other scoring and no groups. Choose by folds, for example with cv=5."
@@ -200,7 +247,9 @@ class MultiKernelSVCCV(KernelClassifier):
         if isinstance(cv, Integral):
             check_number("cv", cv, "[2, inf)", integer=True)
             cv = min(int(cv), max(np.bincount(codes).max(), 2))
-        return list(check_cv(cv, classes[codes], classifier=True).split(X, classes[codes], groups))
+        labels, others = classes[codes], dict(arguments)
+        groups = others.pop("groups", None)
+        return list(check_cv(cv, labels, classifier=True).split(X, labels, groups, **others))
 
     def _candidate(self, fitted: Fit, with_bounds: bool) -> MultiKernelSVC:
         """The fitted classifier that a scorer is shown."""
@@ -211,17 +260,29 @@ class MultiKernelSVCCV(KernelClassifier):
         model = make_model(fitted, bound_attributes(SearchResult(fitted), bounds))
         return candidate._adopt(model)
 
-    def _fold_scorer(self, classes: Array, rows: Rows, test: Array) -> Callable[[Fit], float]:
+    def _fold_scorer(
+        self, classes: Array, metadata: dict[str, Any], rows: Rows, test: Array
+    ) -> Callable[[Fit], float]:
         scorer = check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
-        with_bounds = getattr(scorer, "reads_bounds", False)
         X, y = take_rows(rows.X, test), classes[rows.y[test]]
-        weights = None if (rows.weights == 1).all() else rows.weights[test]
-        return lambda fitted: _score(scorer, self._candidate(fitted, with_bounds), X, y, weights)
+        arguments = {name: _of_rows(value, test, len(rows.y)) for name, value in metadata.items()}
+        return lambda fitted: _score(
+            scorer, self._candidate(fitted, self._scorer_reads_bounds), X, y, arguments
+        )
+
+    @property
+    def _scorer_reads_bounds(self) -> bool:
+        return getattr(self.scoring, "reads_bounds", False)
 
     def _search(
-        self, params: Params, task: Classification, rows: Rows, groups: Any = None
+        self, params: Params, task: Classification, rows: Rows, metadata: Any = None
     ) -> SearchResult:
-        grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, groups)
-        scorer = partial(self._fold_scorer, task.classes)
-        result = search_grid(params, task, rows, grid, splits, scorer)
+        metadata = metadata | {"sample_weight": None if (rows.weights == 1).all() else rows.weights}
+        for_splitter = routed(self.cv, "split", metadata, usual="groups")
+        for_scorer = routed(self.scoring, "score", metadata, usual="sample_weight")
+        grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, for_splitter)
+        scorer = partial(self._fold_scorer, task.classes, for_scorer)
+        may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
+        result = search_grid(params, task, rows, grid, splits, scorer, may_sample)
+        groups = for_splitter.get("groups", metadata["groups"])
         return replace(result, groups=_shared_groups(groups, len(rows.y)))

@@ -17,6 +17,8 @@ from .._fit.rows import Rows
 from .._fit.sample import Sample, build_sample, subsample
 from .._fit.tasks import Classification
 from .._utils.arrays import Array
+from .paths import rough
+from .sampling import compact_subsample, search_rows, search_sample
 
 Grid = list[dict[str, float]]
 FoldScorer = Callable[[Rows, Array], Callable[[Fit], float]]
@@ -30,18 +32,23 @@ def search_grid(
     grid: Grid,
     splits: list | None,
     scorer: FoldScorer,
+    may_sample: bool,
 ) -> SearchResult:
-    """The fit on all the rows at the best point. Without splits, `bounds_.span` chooses it."""
+    """The fit on all the rows at the best point. Without splits, `bounds_.span` chooses it.
+
+    With `may_sample`, a large fold trains on some of its rows, and still tests on all of its own.
+    """
     sample = build_sample(params, task, rows)
     task.multiclass(sample.y, sample.weights)  # refuses a single class before any fold does
     quiet = replace(params, report=None)
     if splits is None:
         # All the candidates are judged in one way, and the sparsest weights decide which.
         sparsest = quiet.with_p(min(point["p"] for point in grid))
-        estimate = leave_one_out_error if span_is_sound(sparsest, sample) else fold_error
-        results = [_score_path(quiet, task, sample, grid, lambda one: 1 - estimate(one).rate)]
+        part = search_sample(quiet, task, sample)
+        estimate = leave_one_out_error if span_is_sound(sparsest, part) else fold_error
+        results = [_score_path(quiet, task, part, grid, lambda one: 1 - estimate(one).rate)]
     else:
-        calls = [(quiet, task, sample, grid, split, scorer) for split in splits]
+        calls = [(quiet, task, sample, grid, split, scorer, may_sample) for split in splits]
         results = params.resources.on_backend(_score_fold, calls)
     attributes = _summarise(grid, np.array(results))
     final = fit(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
@@ -56,13 +63,19 @@ def _score_fold(
     grid: Grid,
     split: tuple,
     scorer: FoldScorer,
+    may_sample: bool,
 ) -> Array:
     rows = whole.rows
     train, test = (np.arange(len(rows.y))[part] for part in split)
     weights = task.weigh(rows.y, rows.subset(train).weights)
     if len(np.unique(rows.y[weights > 0])) < 2 or not rows.weights[test].any():
         return np.array([np.full(len(grid), np.nan), np.zeros(len(grid))])
-    sample = subsample(params, task, whole, train)
+    kept = search_rows(task, whole.y, np.bincount(whole.inverse, weights)) if may_sample else None
+    if kept is None:
+        sample = subsample(params, task, whole, train)
+    else:
+        some = train[np.isin(whole.inverse[train], kept)]
+        params, sample = rough(params), compact_subsample(params, task, whole, some)
     return _score_path(params, task, sample, grid, scorer(rows, test))
 
 

@@ -15,33 +15,47 @@ _LEAST_SAVING = 1.5
 _LEAST_OF_A_CLASS = 10
 # Megabytes for a solver to hold all the rows of a search. With fewer it would take other steps,
 # stop elsewhere within its tolerance, and break a near tie between candidates the other way.
-_LEAST_CACHE = 64
+LEAST_CACHE = 64
 
 
-def search_rows(task: Task, sample: Sample) -> Array | None:
+def search_rows(task: Task, y: Array, weights: Array) -> Array | None:
     """About `SEARCH_ROWS` of the distinct rows, of every class; None if they are not many more.
 
     Rows of features are in the order of their hashes, so an even spread is a random one.
     """
-    live = np.flatnonzero(sample.weights)
+    live = np.flatnonzero(weights)
     if len(live) <= _LEAST_SAVING * SEARCH_ROWS:
         return None
     if not isinstance(task, Classification):
         return live[spread(len(live), SEARCH_ROWS)]
     share, kept = SEARCH_ROWS / len(live), []
-    for label in np.unique(sample.y[live]):
-        own = live[sample.y[live] == label]
+    for label in np.unique(y[live]):
+        own = live[y[live] == label]
         kept.append(own[spread(len(own), max(round(share * len(own)), _LEAST_OF_A_CLASS))])
     return np.sort(np.concatenate(kept))
 
 
 def search_sample(params: Params, task: Task, sample: Sample) -> Sample:
-    """The sample of the `search_rows`, whose Gram has no others; or else of all the rows."""
-    kept = search_rows(task, sample)
-    if kept is not None:
-        given = np.flatnonzero(np.isin(sample.inverse, kept))
-        sample = _without_idle_rows(subsample(params, task, sample, given))
-    gram = sample.gram.with_cache_of_at_least(_LEAST_CACHE).for_repeated_use()
+    """The sample of the `search_rows`, or else of all the rows."""
+    kept = search_rows(task, sample.y, sample.weights)
+    if kept is None:
+        return _with_room(sample)
+    return compact_subsample(params, task, sample, np.flatnonzero(np.isin(sample.inverse, kept)))
+
+
+def compact_subsample(params: Params, task: Task, sample: Sample, positions: Array) -> Sample:
+    """A `subsample` whose Gram has no other rows."""
+    return _with_room(_without_idle_rows(subsample(params, task, sample, positions)))
+
+
+def restricted(sample: Sample, kept: Array) -> Sample:
+    """Some of the distinct rows, under the kernels and class weights of all of them."""
+    weights = sample.row_weights * np.isin(sample.inverse, kept)
+    return _without_idle_rows(replace(sample, row_weights=weights))
+
+
+def _with_room(sample: Sample) -> Sample:
+    gram = sample.gram.with_cache_of_at_least(LEAST_CACHE).for_repeated_use()
     if gram is sample.gram:
         return sample
     return replace(sample, training=replace(sample.training, gram=gram))

@@ -189,3 +189,18 @@ def test_little_memory_and_a_categorical_column(family, options):
 def test_bad_parameters_are_named(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         GaussianWidthSVC(**options).fit(*moons(20))
+
+
+@pytest.mark.parametrize("family", ["single", "mixture", "per_feature", "covariance"])
+@pytest.mark.filterwarnings("ignore:The best width")
+def test_a_search_on_some_rows_is_fitted_and_bounded_on_all(monkeypatch, family):
+    monkeypatch.setattr("skmkl._selection.sampling.SEARCH_ROWS", 60)
+    monkeypatch.setattr("skmkl._guarantees.evidence.ESTIMATE_ROWS", 60)
+    X, y = moons(150)
+    bound = "tightest" if family == "single" else None
+    model = GaussianWidthSVC(family=family, bound=bound).fit(X, y)
+    assert model.dual_gap_ <= model.tol and model.score(*moons(500, seed=1)) > 0.88
+    if family == "single":
+        alone = MultiKernelSVC([RBF(model.gamma_)], C=model.C_, scaling=None).fit(X, y)
+        assert model.objective_ == approx(alone.objective_, rel=2e-3)
+        assert model.bounds_.n_samples == 150 and model.bounds_.chaos > alone.bounds_.chaos

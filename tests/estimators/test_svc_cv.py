@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from helpers import blobs, mixed_stack
 from pytest import approx
+from sklearn import config_context
 from sklearn.feature_selection import SelectKBest
-from sklearn.metrics import make_scorer
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.metrics import accuracy_score, make_scorer
+from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_validate
 
 from skmkl import BoundScorer, FullSampleSplit, MultiKernelSVC, MultiKernelSVCCV
 from skmkl.kernels import RBF, Transformed
@@ -86,3 +87,56 @@ def test_a_scorer_that_takes_no_weights(scoring):
     assert model.fit(X, y).best_score_ == MultiKernelSVCCV(Cs=[1], ps=[1]).fit(X, y).best_score_
     with pytest.raises(TypeError, match="scoring does not take it"):
         model.fit(X, y, sample_weight=1 + np.arange(40) % 2)
+
+
+@pytest.mark.parametrize(
+    "scoring", [["accuracy", "f1"], {"a": "f1"}, lambda model, X, y: {"a": 1.0, "b": 0.0}]
+)
+def test_several_metrics_are_refused(scoring):
+    with pytest.raises(ValueError, match="scoring.*chosen by one"):
+        MultiKernelSVCCV(scoring=scoring).fit(*blobs(30))
+
+
+@pytest.mark.parametrize("request_", [False, True, "importance"])
+def test_a_scorer_gets_the_weights_that_it_requests(request_):
+    (X, y), rng = blobs(60), np.random.default_rng(0)
+    metadata = {"sample_weight": rng.uniform(0.1, 2, 60), "groups": np.arange(60) % 7}
+    metadata |= {"importance": rng.uniform(0, 2, 60).tolist()} if request_ == "importance" else {}
+    with config_context(enable_metadata_routing=True):
+        scorer = make_scorer(accuracy_score).set_score_request(sample_weight=request_)
+        ours, theirs = both(KERNELS, GroupKFold(3), scorer)
+        theirs.estimator.set_fit_request(sample_weight=True)
+        assert_same(ours.fit(X, y, **metadata), theirs.fit(X, y, **metadata))
+        with pytest.raises(TypeError, match="colour.*neither cv nor scoring"):
+            ours.fit(X, y, colour=y)
+
+
+@pytest.mark.parametrize("cv", [GroupKFold(2), "span"])
+def test_groups_are_requested_if_the_splitter_needs_them(cv):
+    (X, y), groups = blobs(60), np.arange(60) % 6
+    model = MultiKernelSVCCV(Cs=[1], ps=[1], cv=cv)
+    with config_context(enable_metadata_routing=True):
+        results = cross_validate(
+            model, X, y, cv=GroupKFold(2), params={"groups": groups}, return_estimator=True
+        )
+    for fitted in results["estimator"]:
+        assert ("one group" in (fitted.bounds_.reason or "")) == (cv != "span")
+
+
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_only_folds_given_by_their_number_train_on_a_sample(monkeypatch, precomputed):
+    monkeypatch.setattr("skmkl._selection.sampling.SEARCH_ROWS", 30)
+    (X, y), seen = blobs(150), []
+    X = mixed_stack(X) if precomputed else X
+
+    def scorer(model, X, y):
+        seen.append((len(model.support_), len(y)))
+        return model.score(X, y)
+
+    kernels = "precomputed" if precomputed else KERNELS
+    model = MultiKernelSVCCV(kernels, Cs=[1], ps=[1], loss="logistic", scoring=scorer)
+    for cv, n_trained in (3, 30), (StratifiedKFold(3), 100):
+        seen.clear()
+        assert len(model.set_params(cv=cv).fit(X, y).support_) == 150
+        assert seen == [(n_trained, 50)] * 3 and model.best_score_ > 0.7
+    assert model.set_params(cv="span", scoring=None).fit(X, y).best_score_ > 0.7

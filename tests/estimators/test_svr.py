@@ -165,3 +165,10 @@ def test_the_cache_does_not_change_the_model(loss):
     large, small = (MultiKernelSVR(loss=loss, cache_size=c).fit(rows, targets) for c in (1000, 0.2))
     assert small.C_ == large.C_
     np.testing.assert_allclose(small.predict(rows), large.predict(rows), atol=0.03)
+
+
+def test_the_chaos_complexity_of_many_rows_is_estimated_on_some(monkeypatch):
+    model = MultiKernelSVR(C=1.0, n_draws=1000)
+    from_all = model.fit(*sine(400, 0.1, 0)).chaos_complexity_
+    monkeypatch.setattr("skmkl._guarantees.evidence.ESTIMATE_ROWS", 200)
+    assert from_all != model.fit(*sine(400, 0.1, 0)).chaos_complexity_ == approx(from_all, rel=0.1)

@@ -80,7 +80,7 @@ def search(space: WidthSpace, C: float | None) -> SearchResult:
     """The widths lie on a lattice that is refined only if the gap needs it."""
     params, steps = space.params, space.steps
     gammas = lattice_width(np.array(space.indices(steps)), steps)
-    C = _choose_C(space, gammas) if C is None else C
+    C = _choose_C(space.for_looking(), gammas) if C is None else C
     on_all_rows = params.approximation_rank is None
     certifiable = on_all_rows and params.scaling in (None, "trace") and space.task.max_norm is None
     for attempt in range(_MAX_REFINEMENTS):

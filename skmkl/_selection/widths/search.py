@@ -16,7 +16,7 @@ from ..._utils.arrays import Array
 from ..._utils.parameters import check_number, check_option
 from ...bounds._fit_report import HOLD_OUT
 from ...kernels._radial import MetricGaussian
-from ..paths import C_of
+from ..paths import final_C
 from . import metric, mixture, single
 from .space import WidthSpace
 
@@ -66,9 +66,11 @@ def search_widths(
     C = task.C if task.max_norm is None else 1.0  # a ball needs no C
     if widths.learns_metric:
         metric.check_size(space, widths.family == "per_feature", widths.rank)
-    best, width_path = single.search(space, widths.single_criterion, C, bounds)
+    # The objective and the guarantee are those of all the rows, and no sample stands for them.
+    looking = space.for_looking() if widths.single_criterion == "span" else space
+    best, width_path = single.search(looking, widths.single_criterion, C, bounds)
     if widths.learns_metric:
-        result = _learn_metric(space, widths, best, C)
+        result = _learn_metric(space, looking, widths, best, C)
     elif widths.family == "mixture":
         result = mixture.search(space, C)
     else:
@@ -78,7 +80,7 @@ def search_widths(
             warnings=space.edge_warnings(best.gamma),
         )
     attributes = result.attributes | {
-        "C_": _final_C(result.fit),
+        "C_": final_C(result.fit),
         "gamma_": best.gamma,
         "gamma_range_": space.ends,
         "criterion_": widths.single_criterion,
@@ -99,20 +101,16 @@ def _repeat(
     return search_widths(quiet, task, rows.subset(positions), widths, BoundParams()).fit
 
 
-def _final_C(fitted: Fit) -> float:
-    """In a ball, the C at which the first problem has the same solution."""
-    if fitted.task.max_norm is None:
-        return C_of(fitted)
-    problem = fitted.problems[0]
-    return float(problem.cost.sum() / fitted.sample.weights[problem.rows].sum())
-
-
 def _learn_metric(
-    space: WidthSpace, widths: WidthParams, start: single.Candidate, C: float | None
+    space: WidthSpace,
+    looking: WidthSpace,
+    widths: WidthParams,
+    start: single.Candidate,
+    C: float | None,
 ) -> SearchResult:
     diagonal = widths.family == "per_feature"
     root, C = metric.learn(
-        space, start, widths.chosen_criterion, C, diagonal, widths.rank, widths.shrinkage
+        looking, start, widths.chosen_criterion, C, diagonal, widths.rank, widths.shrinkage
     )
     notes = (
         "The chaos complexity is a lower estimate, from single widths and the learned metric.",

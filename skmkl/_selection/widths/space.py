@@ -18,6 +18,7 @@ from ..._fit.rows import Rows
 from ..._fit.sample import Sample, build_sample
 from ..._fit.tasks import Classification
 from ..._gram import Gram, KernelSource, StoredSource
+from ..._guarantees.evidence import rows_to_estimate_on
 from ..._utils.arrays import Array
 from ..._utils.parameters import check_numbers
 from ...bounds._chaos import Estimate, draw_chaos
@@ -27,6 +28,7 @@ from ...kernels._exponentials import exp_stack
 from ...kernels._radial import Gaussians, MetricGaussian
 from ...kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from ..paths import path
+from ..sampling import LEAST_CACHE, restricted, search_rows
 
 # The chaos over the range exceeds that over a grid of this step in ln(gamma) by at most 0.013.
 _CHAOS_STEP = 0.5
@@ -95,6 +97,16 @@ class WidthSpace:
         vars(other).pop("distances", None)
         return other
 
+    def for_looking(self) -> "WidthSpace":
+        """The same search on few enough rows to try many candidates."""
+        kept = search_rows(self.task, self.sample.y, self.sample.weights)
+        other = self.on_rows(self.rows if kept is None else self.rows[kept])
+        other.sample = self.sample if kept is None else restricted(self.sample, kept)
+        cache_size = max(self.params.resources.cache_size, LEAST_CACHE)
+        resources = replace(self.params.resources, cache_size=cache_size)
+        other.params = replace(self.params, resources=resources)
+        return other
+
     @cached_property
     def distances(self) -> Array | None:
         """The one distance matrix that all the widths share, if the cache can hold it."""
@@ -135,6 +147,7 @@ class WidthSpace:
         length = np.log(self.ends[1] / self.ends[0])
         gammas = np.geomspace(*self.ends, int(np.ceil(length / _CHAOS_STEP)) + 1)
         rows, seed = np.sort(self.sample.inverse), self.params.seed
+        rows = rows[rows_to_estimate_on(len(rows), seed)]
         draws = draw_chaos(
             self.bank(gammas).take(rows), n_draws, np.random.default_rng(seed), 1 / 3
         )
