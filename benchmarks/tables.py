@@ -2,12 +2,14 @@
 
     python benchmarks/tables.py --data-dir FOLDER --results tables.csv
 
-The folder holds index.csv, which names each set and its task, and a NAME.csv.gz for each. A set
+FOLDER/tables holds index.csv, which names each set and its task, and a NAME.csv.gz for each. A set
 is split into min(--rows, 0.7 n) training rows and at most 3,000 test rows: once, or twice below 900
-test rows, or three times below 250. The loss is the log loss, or the RMSE over the spread of the
-test targets. Seconds are for fitting and predicting, on --threads threads.
+test rows, or three times below 250. Above 1,000, --rows leaves out the sets that have fewer. The
+loss is the log loss, or the RMSE over the spread of the test targets. Times are for fitting and
+predicting, on --threads threads. CatBoost needs many minutes in all, so keep --results.
 """
 
+import resource
 import time
 import warnings
 from pathlib import Path
@@ -25,6 +27,7 @@ from sklearn.ensemble import (
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.utils import shuffle
 from threadpoolctl import threadpool_limits
 
 import skmkl
@@ -117,7 +120,7 @@ def saved_results(path):
 
 def results_of(name, regression, options):
     """One record for each method and split, measured unless the results file has it."""
-    X, y = table(name, options)
+    X, y = table(f"tables/{name}", options)
     y = y.astype(float) if regression else np.unique(y, return_inverse=True)[1]
     saved = saved_results(options.results)
     max_train = 200 if options.quick else options.rows
@@ -154,6 +157,7 @@ def summarise(means, regression):
             "worst ratio": ratios.max(),
             "share of sets won": (ratios < 1).mean(),
             "time ratio": geometric_mean(means["seconds", method] / means["seconds", "catboost"]),
+            "cpu ratio": geometric_mean(means["cpu", method] / means["cpu", "catboost"]),
         }
         if not regression:
             gains = means["error", "catboost"] - means["error", method]
@@ -166,10 +170,11 @@ def summarise(means, regression):
 def compare(options, tasks):
     if options.data_dir is None:
         raise Unavailable("Skipped: the tables need --data-dir.")
-    index = pd.read_csv(options.data_dir / "index.csv")
+    index = pd.read_csv(options.data_dir / "tables" / "index.csv")
     if unknown := set(options.sets or ()) - set(index["name"]):
         raise SystemExit(f"index.csv does not list {sorted(unknown)}. Check --sets.")
-    names = index["name"][index["task"].isin(tasks)].tolist()
+    is_large_enough = index["rows"] >= (options.rows if options.rows > 1000 else 0)
+    names = index["name"][index["task"].isin(tasks) & is_large_enough].tolist()
     names = [name for name in names if options.sets is None or name in options.sets]
     if not names:
         raise Unavailable("Skipped: --sets names none of these.")
@@ -179,7 +184,7 @@ def compare(options, tasks):
         warm_up(regression)
     records = [record for name in names for record in results_of(name, regression, options)]
     means = pd.DataFrame(records).pivot_table(
-        ["error", "loss", "seconds"], index="set", columns="method", sort=False
+        ["error", "loss", "seconds", "cpu"], index="set", columns="method", sort=False
     )
     show(means, 3)
     if "catboost" in options.methods:
@@ -196,11 +201,59 @@ def regression(options):
     compare(options, ["regression"])
 
 
+def compare_on(name, X, y, n_train, options):
+    """One split, with the peak memory after each method."""
+    train, test = np.arange(n_train), np.arange(n_train, len(y))
+    rows = {}
+    for method in (method for method in ("skmkl", "catboost") if method in options.methods):
+        model, data = METHODS[method](name, X, False, options.threads)
+        with threadpool_limits(options.threads):
+            rows[f"{method}, {n_train:,} rows"] = measure(model, data, y, train, test, False) | {
+                "peak GB so far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+            }
+    show(rows, 4)
+
+
+def magic(options):
+    """16,000 training rows of magic."""
+    X, y = shuffle(*table("magic", options), random_state=0)
+    warm_up(False)
+    y = np.unique(y, return_inverse=True)[1]
+    compare_on("magic", X, y, 2000 if options.quick else 16_000, options)
+
+
+def generated_table(n_rows):
+    """14 numbers in many units, 5 categories and a flag, with 5% of gaps in every third column."""
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(n_rows, 14))
+    codes = [rng.integers(count, size=n_rows) for count in (3, 5, 10, 30, 100)]
+    effects = [np.cos(2.4 * code) for code in codes]
+    flag = rng.random(n_rows) < 0.3
+    score = Z[:, 0] + np.sin(2 * Z[:, 1]) + Z[:, 2] * Z[:, 3] + np.abs(Z[:, 4]) - 0.8
+    score += (Z[:, 5] > 0.5) * Z[:, 6] + effects[1] + 0.5 * effects[3] + effects[0] * Z[:, 7] * flag
+    X = pd.DataFrame(
+        {f"x{j}": np.exp(z) * 10.0**j if j % 2 else z for j, z in enumerate(Z.T)}
+        | {f"c{j}": np.char.add("level ", code.astype(str)) for j, code in enumerate(codes)}
+        | {"flag": flag.astype(float)}
+    )
+    for name in X.columns[::3]:
+        X[name] = X[name].mask(rng.random(n_rows) < 0.05)
+    return X, (1.5 * score + rng.logistic(size=n_rows) > 0).astype(int)
+
+
+def generated(options):
+    """Generated rows of 20 mixed columns with gaps, at each of --sizes, and 20,000 test rows."""
+    warm_up(False)
+    for size in [20_000] if options.quick else options.sizes:
+        compare_on("generated", *generated_table(size + 20_000), size, options)
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*unrelated levels")
     run(
         __doc__,
-        {"classification": classification, "regression": regression},
+        {part.__name__: part for part in (classification, regression, magic, generated)},
+        sizes={"nargs": "+", "type": int, "default": [100_000, 1_000_000]},
         rows={"type": int, "default": 1000, "help": "most training rows, such as 1000 or 4000"},
         sets={"nargs": "+", "help": "names in index.csv; by default, all"},
         methods={"nargs": "+", "choices": list(METHODS), "default": list(METHODS)},
