@@ -11,10 +11,10 @@ from ..._model import Multiclass
 from ..._utils.arrays import Array
 from ..held_out import HeldOut
 
-# Normal priors on the logarithm of the factor, and on the shift of each class's score.
-_FACTOR_SPREAD = 0.3
-_SHIFT_SPREAD = 0.3
-_LIMIT = 10.0  # of both, so that no trial step overflows
+# Normal priors on the logarithm of the factor, on a shift of all the scores, and on each one's own.
+# A shift of them all moves the probabilities between normalised sigmoids and a softmax.
+_FACTOR_SPREAD, _COMMON_SPREAD, _SHIFT_SPREAD = 0.3, 2.0, 0.3
+_LIMIT = 10.0  # of each, so that no trial step overflows
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +61,18 @@ def calibrate(
     weights *= weights.sum() / (weights @ weights)  # they sum to the effective number of rows
     centres = np.average(held_out.scores, axis=0, weights=weights)
     deviations = held_out.scores - centres
-    precisions = np.r_[_FACTOR_SPREAD, np.full(len(centres), _SHIFT_SPREAD)] ** -2
+    precisions = np.r_[_FACTOR_SPREAD, _COMMON_SPREAD, np.full(len(centres), _SHIFT_SPREAD)] ** -2
 
     def objective(point: Array) -> tuple[float, Array]:
         factor = np.exp(point[0])
         stretched = factor * deviations
-        loss, slopes = _log_loss(stretched + centres + point[1:], is_positive, weights)
-        gradient = np.r_[np.vdot(slopes, stretched) + optimism * factor, slopes.sum(axis=0)]
+        loss, slopes = _log_loss(stretched + centres + point[1] + point[2:], is_positive, weights)
+        gradient = np.r_[
+            np.vdot(slopes, stretched) + optimism * factor, slopes.sum(), slopes.sum(axis=0)
+        ]
         return loss + optimism * factor + precisions @ point**2 / 2, gradient + precisions * point
 
     limits = [(-_LIMIT, _LIMIT)] * len(precisions)
     best = minimize(objective, np.zeros(len(limits)), jac=True, bounds=limits)
     factors = np.full(len(centres), np.exp(best.x[0]))
-    return best.fun, Rescaling(factors, (1 - factors) * centres + best.x[1:])
+    return best.fun, Rescaling(factors, (1 - factors) * centres + best.x[1] + best.x[2:])

@@ -12,6 +12,7 @@ from ..._utils.blas import single_threaded_blas
 from .._base import Kernel, require_fitted
 from .._exponentials import exp_stack
 from .coding import TableCoding, open_table
+from .features import FOR_CLASSES, FOR_NUMBERS
 from .likelihood import RATES, RELEVANCES
 from .loops import from_distances
 from .metric import DistancesTo, Metric, Points
@@ -103,7 +104,8 @@ class TableBank(Kernel):
         if len(live) < len(weights):
             X = take_rows(X, live)
             weights = weights[live]
-        coding = TableCoding(X, weights)
+        has_classes = targets is not None and targets.ndim == 1
+        coding = TableCoding(X, weights, FOR_CLASSES if has_classes else FOR_NUMBERS)
         # The sparse block counts for as many features as it has variance.
         sparse_size = 0.0 if coding.sparse is None else coding.sparse.masses.sum()
         size = (len(coding.owners) + sparse_size) or 1.0

@@ -16,7 +16,7 @@ from ..._data.numeric import as_floats
 from ..._data.tables import as_2d, as_table, column_labels, is_frame, is_series, take_columns
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
-from .features import ColumnCoding, tame
+from .features import Blend, ColumnCoding, tame
 
 # In a sparse matrix wider than this, the columns that are seldom filled stay sparse.
 _MAX_DENSIFIED = 256
@@ -152,7 +152,7 @@ class TableCoding:
     For each dense feature, `owners` has its column and `is_level` its type.
     """
 
-    def __init__(self, X: Any, weights: Array) -> None:
+    def __init__(self, X: Any, weights: Array, blend: Blend) -> None:
         self.n_columns = X.shape[1]
         self.names = column_labels(X) if is_frame(X) else None
         # Sums of weights are taken in ascending order, which the rows' order cannot change.
@@ -171,7 +171,7 @@ class TableCoding:
         self.columns: dict[int, ColumnCoding] = {}
         self.cautions: tuple[str, ...] = ()
         for position, column in zip(positions.tolist(), _columns(X, positions), strict=True):
-            coding = ColumnCoding(replace(column, values=column.values[order]), ascending)
+            coding = ColumnCoding(replace(column, values=column.values[order]), ascending, blend)
             if coding.features:
                 self.columns[position] = coding
             if column.kind == "level" and (caution := level_caution(column)):

@@ -1,7 +1,7 @@
 """How one column of a table becomes features: numbers on a common scale, and codes of levels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -15,8 +15,6 @@ from ..._utils.arrays import Array
 _NORMAL_RANGE = 3.3
 # Reached 22,000 spreads from the median.
 _MAX_TAMED = 20.0
-# The shares of the rank, its normal score and the tamed value. Their sum has a spread near 1.
-_RANK_FACTOR, _SCORE_FACTOR, _TAMED_FACTOR = 1.3, 0.2, 0.2
 # Normal scores are interpolated between knots. More would follow the sample's noise.
 _MAX_KNOTS = 33
 _LEAST_RANK = 1e-3
@@ -54,6 +52,18 @@ def _spread(deviations: Array, masses: Array) -> float:
     return float(quantiles(sizes, size_masses, 0.5) * np.sqrt(size_masses.sum() / masses.sum()))
 
 
+class Blend(NamedTuple):
+    """The factors of a number's rank, its normal score and its tamed value in a sum of spread 1."""
+
+    rank: float
+    score: float
+    tamed: float
+
+
+# Rare classes lie in the tails, which the normal score resolves. A squared error is in the bulk.
+FOR_CLASSES, FOR_NUMBERS = Blend(0.0, 0.65, 0.2), Blend(1.3, 0.2, 0.2)
+
+
 @stored("table_scale")
 class Scale:
     """An increasing map of numbers: their rank, its normal score and their tamed distance, added.
@@ -63,15 +73,16 @@ class Scale:
     A gap goes where the median does, and infinity where the last finite training value does.
     """
 
-    def __init__(self, values: Array, masses: Array) -> None:
+    def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
         """`values` are finite, distinct and sorted, and at least two."""
+        self.tamed_factor = blend.tamed
         self.low = values[0]
         self.high = values[-1]
         self.median = float(quantiles(values, masses, 0.5))
         self.spread = max(_spread(self._deviations(values), masses), np.finfo(float).tiny)
         ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
-        scores = _SCORE_FACTOR * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
-        scores += _RANK_FACTOR * ranks
+        scores = blend.score * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
+        scores += blend.rank * ranks
         scores -= scores[np.searchsorted(values, self.median)]
         knots = np.arange(len(values))
         if len(knots) > _MAX_KNOTS:
@@ -87,7 +98,7 @@ class Scale:
         if not np.isfinite(values).all():
             values = np.nan_to_num(values, nan=self.median, posinf=self.high, neginf=self.low)
         tamed = tame(self._deviations(values), self.spread)
-        return np.interp(tamed, self.knots, self.scores) + _TAMED_FACTOR * tamed
+        return np.interp(tamed, self.knots, self.scores) + self.tamed_factor * tamed
 
 
 def _gap_codes(values: Array) -> Array:
@@ -154,7 +165,7 @@ class Feature:
         return values if self.scale is None else self.scale(values)
 
 
-def _fit_feature(aspect: str, values: Array, weights: Array) -> Feature | None:
+def _fit_feature(aspect: str, values: Array, weights: Array, blend: Blend) -> Feature | None:
     """None if the aspect is constant."""
     function, is_level = _ASPECTS[aspect]
     values = function(values)
@@ -166,7 +177,7 @@ def _fit_feature(aspect: str, values: Array, weights: Array) -> Feature | None:
     if is_level:
         unequal = float(shares @ (1 - shares))
         return Feature(aspect, None, (unequal, unequal))
-    scale = Scale(distinct, masses)
+    scale = Scale(distinct, masses, blend)
     coded = scale(distinct)
     below = np.cumsum(shares)[:-1]
     absolute = 2 * np.diff(coded) @ (below * (1 - below))
@@ -183,7 +194,7 @@ def _level_order(level: Any) -> tuple:
 class ColumnCoding:
     """The features of one column. A constant or empty column has none."""
 
-    def __init__(self, column: Column, weights: Array) -> None:
+    def __init__(self, column: Column, weights: Array, blend: Blend) -> None:
         self.kind = column.kind
         self.is_ordered = column.order is not None
         self.codes: dict[Any, int] = {}
@@ -197,7 +208,7 @@ class ColumnCoding:
         elif column.kind == "time":
             aspects += _cycles(column.values)
         values = self._numbers(column)
-        features = (_fit_feature(aspect, values, weights) for aspect in aspects)
+        features = (_fit_feature(aspect, values, weights, blend) for aspect in aspects)
         self.features = [feature for feature in features if feature is not None]
 
     def _numbers(self, column: Column) -> Array:

@@ -14,11 +14,14 @@ _PRECISIONS = np.array([1 / 9] * 4 + [1 / 4] * 2 + [0])
 # Student's t, on the logarithm of each relevance.
 _PRIOR_SPREAD = 0.5
 _PRIOR_FREEDOM = 4
-# The prior's centre is this power of a feature's association with the targets.
-_ASSOCIATION_POWER = 0.35
+# The prior's centre is this power of a feature's association with the targets. It is less when
+# each feature has more rows than these, and the likelihood can tell for itself.
+_ASSOCIATION_POWER, _ROWS_PER_FEATURE = 0.35, 5
 
 # The rows of each step. A step costs their cube, so the early and rough ones take few.
-_BATCHES = (500,) * 12 + (1000,) * 10
+_BATCHES = (500,) * 10 + (1000,) * 14
+# The prior never weighs less than it does against so many rows: the steps see few more.
+_MAX_EVIDENCE = 4000
 _RATE = 0.35
 _MOMENTUM = 0.6
 _MEMORY = 0.95
@@ -37,7 +40,8 @@ def _prior_centre(data: Examples, is_level: Array) -> Array:
     if len(is_level):
         evidence = associations(data, is_level)
         # The floor leaves room for features that the screening cannot see.
-        relevances = (evidence + 2 + evidence.mean() / 10) ** _ASSOCIATION_POWER
+        crowding = min(_ROWS_PER_FEATURE * len(evidence) / len(data.rows), 1)
+        relevances = (evidence + 2 + evidence.mean() / 10) ** (_ASSOCIATION_POWER * crowding**0.7)
         logs[: len(is_level)] = np.log(relevances / relevances.mean())
     return logs
 
@@ -66,8 +70,8 @@ def learn_logs(data: Examples, is_level: Array, size: float) -> Array:
             logs = last_regular.copy()
             continue
         last_regular = logs.copy()
-        # A small batch stands for a full one, so that the prior weighs the same in every step.
-        gradient *= min(n_rows, max(_BATCHES)) / len(rows)
+        # A batch stands for all the rows, so that the prior weighs the same in every step.
+        gradient *= min(n_rows, _MAX_EVIDENCE) / len(rows)
         gradient += _prior_gradient(logs - centre)
         mean += (1 - _MOMENTUM) * (gradient - mean)
         square += (1 - _MEMORY) * (gradient**2 - square)
