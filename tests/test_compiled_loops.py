@@ -16,7 +16,8 @@ GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_every_question_to_a_gram(stored):
+def test_every_question_to_a_gram(monkeypatch, stored):
+    monkeypatch.setattr("skmkl._gram.stored._SMALL_STACK", 0)
     X, rng = blobs(52)[0], np.random.default_rng(0)
     gram = Gram.of(KernelSource(GaussianBank(GAMMAS).fit(X), X, 52, Resources()))
     gram, stack = gram.for_repeated_use() if stored else gram, gaussians(X, X, GAMMAS)

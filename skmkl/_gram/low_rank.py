@@ -16,7 +16,7 @@ from .source import Source
 # Newton's method factors a matrix with a row for each feature, so wider linear kernels get
 # Nystrom features like any other.
 MAX_EXACT_FEATURES = 4096
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS = 4096
 _SERIAL = Resources(n_jobs=1)
 
 
@@ -85,6 +85,17 @@ class FeatureMap:
             parts.append(coef @ self._exact(data, m) if matrix is None else next(sums) @ matrix)
         return np.concatenate(parts)
 
+    def values(self, data: PreparedRows, kernels: Array) -> Iterator[tuple[slice, int, Any]]:
+        """For a few rows and one of the kernels at a time: what its expansions multiply."""
+        sampled = np.flatnonzero(~self.is_exact[kernels])
+        for k in np.flatnonzero(self.is_exact[kernels]):
+            yield slice(None), int(k), self._exact(data, kernels[k])
+        for rows in chunks(len(data), 256):
+            for some in chunks(len(sampled), 16):
+                stack = self.kernel.stack(data[rows], self.landmarks, kernels[sampled[some]])
+                for k, values in zip(sampled[some], stack, strict=True):
+                    yield rows, int(k), values
+
 
 def evaluate_expansions(
     kernel: Joined,
@@ -148,6 +159,23 @@ def _transposed(features: FeatureMap, kernels: Array, data: PreparedRows) -> Arr
     return features.features(data, kernels).T
 
 
+def _scores(
+    features: FeatureMap, kernels: Array, expansions: list[Array], data: PreparedRows
+) -> Array:
+    out = np.zeros((len(data), expansions[0].shape[1]))
+    for rows, k, values in features.values(data, kernels):
+        out[rows] += values @ expansions[k]
+    return out.T
+
+
+def _pulls(features: FeatureMap, kernels: Array, data: PreparedRows, coef: Array) -> Array:
+    sums: list[Any] = [0.0] * len(kernels)
+    for rows, k, values in features.values(data, kernels):
+        sums[k] += coef[rows].T @ values
+    pairs = zip(sums, (features.whitening[m] for m in kernels), strict=True)
+    return np.hstack([total if matrix is None else total @ matrix for total, matrix in pairs])
+
+
 def _landmark_means(features: FeatureMap, kernels: Array, data: PreparedRows) -> Array:
     count = len(features.landmarks)
     coef = np.full((len(kernels), count), 1 / count)
@@ -201,6 +229,25 @@ class FeatureSource(Source):
             return np.zeros(self.map.sizes[kernels].sum())
         function = partial(self.map.backward, kernels=kernels)
         return self.blocks.sum(function, rows[support], coef[support])
+
+    def scores(self, kernels: Array, rows: Array, w: Array) -> Array:
+        """Phi w for each row of `w`, from one pass over the kernels that any of them uses."""
+        parts = self.split(kernels, w.T)
+        used = [k for k, part in enumerate(parts) if part.any()]
+        if not used:
+            return np.zeros((len(w), len(rows)))
+        if len(w) == 1:
+            vector = np.concatenate([parts[k][:, 0] for k in used])
+            return self.forward(kernels[used], rows, vector).sum(axis=0, keepdims=True)
+        expansions = [self.map.expansion(kernels[k], parts[k]) for k in used]
+        return self.blocks.map(partial(_scores, self.map, kernels[used], expansions), rows)
+
+    def pulls(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Phi' a for each row of `coef`, from one pass."""
+        support = np.flatnonzero(coef.any(axis=0))
+        if len(coef) == 1 or len(support) == 0:
+            return np.array([self.backward(kernels, rows, vector) for vector in coef])
+        return self.blocks.sum(partial(_pulls, self.map, kernels), rows[support], coef.T[support])
 
     def features(self, kernels: Array, rows: Array) -> Array:
         """Phi on a few rows."""

@@ -16,7 +16,7 @@ from .source import Source
 _VALUES_PER_CALL = 8e6
 _STRIP = 1024
 _BELOW = np.tri(128, k=-1, dtype=bool)
-_SMALL_STACK = 4e6  # values: reading only half of them would not repay compiling a loop for it
+_SMALL_STACK = 4e6  # values: reading only some of them would not repay compiling a loop for it
 
 
 @compiled
@@ -191,6 +191,7 @@ class StoredSource(Source):
         if len(coef) > 2 and min(len(rows), len(columns)) > self.n_rows / 3:
             return self._many_products(kernels, rows, coef, columns)
         few = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
+        few = few and self._stack.size >= _SMALL_STACK
         stack, width = self.stack, len(columns) if few else self.n_rows
 
         def add(part: slice) -> Array:

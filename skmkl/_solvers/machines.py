@@ -10,7 +10,7 @@ from .._gram import FeatureSource, Gram
 from .._utils.arrays import Array, chunks
 from .batch_machine import BatchMachine
 from .dual_machine import DualMachine
-from .primal_machine import PrimalMachine
+from .primal_machine import PrimalMachine, PrimalTeam
 from .problem import Problem
 from .records import Accuracy, Iterate
 from .smooth_machine import SmoothMachine
@@ -19,6 +19,7 @@ Machine = DualMachine | PrimalMachine
 
 # Problems are batched if there are so many in a row, of at most so many rows.
 _MIN_BATCH, _MAX_BATCHED, _MAX_BATCHED_DENSE = 4, 1200, 400
+_MAX_TEAM = 32  # problems that share their passes over features
 _N_SAMPLED = 48  # about so many batched problems give the Hessian in the weights
 
 
@@ -30,7 +31,7 @@ def machine_for(gram: Gram) -> type[Machine]:
 class _Alone:
     """A machine of one problem, with the methods of those that take several."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: DualMachine) -> None:
         self.machine, self.problems = machine, [machine.problem]
 
     def start(self, weights: Array, warm: list, growths: list) -> list[Iterate]:
@@ -64,7 +65,8 @@ def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
     """Machines that take the problems in order, one or more each."""
     single, first, capacity = machine_for(gram), problems[0], gram.room
     if single is PrimalMachine:
-        return [_Alone(single(gram, problem)) for problem in problems]
+        size = min(max(gram.room / (8 * gram.n_rows), 2), _MAX_TEAM)
+        return [PrimalTeam(gram, problems[part]) for part in chunks(len(problems), size)]
     if first.dense and all(np.array_equal(problem.rows, first.rows) for problem in problems):
         return [SmoothMachine(gram, problems, capacity)]
     machines: list = []
@@ -81,7 +83,7 @@ def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
         elif first.dense:
             machines += [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in run]
         else:
-            machines += [_Alone(single(gram, problem)) for problem in run]
+            machines += [_Alone(DualMachine(gram, problem)) for problem in run]
     return machines
 
 

@@ -3,8 +3,10 @@
 The dual's proximal term is, in the primal, a rounding of the loss's kink over a narrow band, so
 every loss is smooth here. Only rows in that band, or a sample of them, enter the Hessian. Each
 step reads all the rows once to move the scores, and again where the coefficients changed.
+Several problems take their steps together, and share those passes.
 """
 
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,7 @@ from scipy.linalg import cho_solve, solve_triangular
 
 from .._gram import FeatureSource, Gram
 from .._gram.functions import FeatureExpansion
+from .._gram.low_rank import FeatureMap
 from .._utils.arrays import Array, spread
 from .._utils.resources import require_memory
 from .block import factor
@@ -24,6 +27,28 @@ _SPAN_ROWS = 2048
 # Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
 _SAMPLE_RATIO, _MIN_SAMPLE = 12, 4096
 
+_SCORES, _PULL = "scores", "pull"
+Steps = Generator[tuple[str, Array], Array, Iterate]
+"""A computation that stops for each pass over the rows. It asks for Phi w, or for Phi' a."""
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """Some of a source's rows with their rates, and the second moments of some kernels' features.
+
+    The moments cost as much as ten passes over these rows, and do not depend on the weights.
+    """
+
+    features: FeatureMap
+    kernels: Array
+    rows: Array
+    rates: Array
+    moments: Array | None  # None if the rows are fewer than the features
+
+    def times(self, factor: float) -> "Curvature":
+        assert self.moments is not None
+        return replace(self, rates=factor * self.rates, moments=factor * self.moments)
+
 
 @dataclass(frozen=True, eq=False)
 class Primal:
@@ -33,6 +58,7 @@ class Primal:
     pull: Array  # Phi' a
     rates: Array  # -da/df on each row
     intercept: float = 0.0
+    curvature: Curvature | None = None  # the last, if it may serve again
 
     def __rmul__(self, factor: float) -> "Primal":
         """The state of a multiple of the function."""
@@ -43,30 +69,21 @@ class Hessian:
     """I + Z'Z, factored on its smaller side. Z holds weighted, centred features of some rows."""
 
     def __init__(
-        self,
-        source: FeatureSource,
-        kernels: Array,
-        scales: Array,
-        rows: Array,
-        rates: Array,
-        centred: bool,
+        self, source: FeatureSource, curvature: Curvature, scales: Array, centred: bool
     ) -> None:
-        self.scales, self.rows, self.rates, size = scales, rows, rates, len(scales)
-        require_memory(
-            40 * size * min(size, len(rows)),
-            f"Newton's method on {size:,} features",
-            "Lower approximation_rank, or use fewer kernels.",
-        )
+        rows, rates, moments = curvature.rows, curvature.rates, curvature.moments
+        self.scales, self.curvature, size = scales, curvature, len(scales)
         self.Z: Array | None = None
         self.mean = np.zeros(size)
-        if len(rows) < size:
-            Z = source.features(kernels, rows) * scales if len(rows) else np.zeros((0, size))
+        if moments is None:
+            Z = np.zeros((0, size))
+            if len(rows):
+                Z = source.features(curvature.kernels, rows) * scales
             if centred and len(rows):
                 self.mean = rates @ Z / rates.sum()
             self.Z = (Z - self.mean) * np.sqrt(rates)[:, None]
             self.lower = factor(self.Z @ self.Z.T, 1.0) if len(rows) else np.zeros((0, 0))
             return
-        moments = source.second_moments(kernels, rows, rates)
         inner = moments[:-1, :-1] * scales * scales[:, None]
         if centred:
             self.mean = moments[-1, :-1] * scales / moments[-1, -1]
@@ -96,20 +113,14 @@ class PrimalMachine:
         self.owner = np.repeat(np.arange(gram.n_kernels), self.source.map.sizes[gram.kernels])
         self._hessian: tuple[Array, Hessian] | None = None
 
-    def _scores(self, w: Array) -> Array:
-        used = np.unique(self.owner[w != 0])
-        if len(used) == 0:
-            return np.zeros(len(self.rows))
-        parts = self.source.forward(self.kernels[used], self.rows, w[np.isin(self.owner, used)])
-        return parts.sum(axis=0)
-
-    def start(self, weights: Array, warm: Iterate | None, growth: float) -> Iterate:
+    def start(self, weights: Array, warm: Iterate | None) -> Steps:
         """A warm start may come from other rows: only its function is used."""
         zeros, w = np.zeros(len(self.rows)), np.zeros(len(self.owner))
-        if warm is not None:
-            w = warm.state.w
         state = Primal(w, np.zeros(len(w)), zeros)
-        return Iterate(zeros, self._scores(w), 0.0, np.zeros(len(weights)), state=state)
+        if warm is not None:
+            state = replace(state, w=warm.state.w, curvature=warm.state.curvature)
+        scores = yield _SCORES, state.w
+        return Iterate(zeros, scores, 0.0, np.zeros(len(weights)), state=state)
 
     def ridge(self, iterate: Iterate, weights: Array, gap: float) -> Any:
         """Rounding the kink over a band of width h costs a relative gap of about h^2."""
@@ -128,25 +139,36 @@ class PrimalMachine:
         picks, times = np.unique(picks, return_counts=True)
         return rows[picks], times * (mass[-1] / count)
 
-    def hessian(self, weights: Array, rates: Array) -> Hessian:
-        active = weights > 0
+    def hessian(self, weights: Array, rates: Array, earlier: Curvature | None) -> Hessian:
+        """From the `earlier` curvature, if that is of these features and of enough rows."""
+        source, active = self.source, weights > 0
         scales = np.sqrt(weights * self.factors)[self.owner][active[self.owner]]
-        rows, shares = self._sample(rates, len(scales))
-        self._hessian = None
-        hessian = Hessian(
-            self.source,
-            self.kernels[active],
-            scales,
-            self.rows[rows],
-            shares,
-            self.problem.fit_intercept,
+        positions, shares = self._sample(rates, size := len(scales))
+        kernels, rows, self._hessian = self.kernels[active], self.rows[positions], None
+        require_memory(
+            48 * size * min(size, len(rows)),
+            f"Newton's method on {size:,} features",
+            "Lower approximation_rank, or use fewer kernels.",
         )
-        self._hessian = weights, hessian
-        return hessian
+        if len(rows) < size:
+            curvature = Curvature(source.map, kernels, rows, shares, None)
+        elif (
+            earlier is not None
+            and earlier.features is source.map
+            and np.array_equal(earlier.kernels, kernels)
+            and len(earlier.rows) >= len(rows) / 2
+        ):
+            curvature = earlier.times(shares.sum() / earlier.rates.sum())
+        else:
+            moments = source.second_moments(kernels, rows, shares)
+            curvature = Curvature(source.map, kernels, rows, shares, moments)
+        self._hessian = weights, Hessian(source, curvature, scales, self.problem.fit_intercept)
+        return self._hessian[1]
 
-    def _leverages(self, weights: Array, rates: Array, rows: Array) -> Array:
+    def _leverages(self, weights: Array, state: Primal, rows: Array) -> Array:
         """phi' H^-1 phi for some rows, H being the primal's Hessian."""
-        hessian = self.hessian(weights, rates)
+        hessian, rates = self.hessian(weights, state.rates, state.curvature), state.rates
+        self._hessian = None
         features = self.source.features(self.kernels[weights > 0], self.rows[rows])
         features = features * hessian.scales - hessian.mean
         of_intercept = 1 / rates.sum() if self.problem.fit_intercept and rates.any() else 0.0
@@ -179,20 +201,21 @@ class PrimalMachine:
 
     def solve(
         self, weights: Array, iterate: Iterate, centre: Array, ridge: Any, accuracy: Accuracy
-    ) -> Iterate:
+    ) -> Steps:
         problem, proximal, self._hessian = self.problem, (centre, ridge), None
         scales = np.sqrt(weights * self.factors)[self.owner]
         active = scales > 0
         scales, w, scores = scales[active], iterate.state.w, iterate.scores
         if w[~active].any():
-            scores, w = scores - self._scores(w * ~active), w * active
+            scores, w = scores - (yield _SCORES, w * ~active), w * active
         u, coef, pull = w[active] / scales, iterate.coef, iterate.state.pull  # |f| = |u|
         intercept = problem.balance(scores, *proximal, iterate.state.intercept)
         hessian, direction, previous, progress = None, np.zeros(len(u)), None, np.inf
+        kept = iterate.state.curvature
         for count in range(_MAX_STEPS):
             response, rates = problem.prox(scores + intercept, *proximal)
             response = problem.feasible(response)
-            pull = pull + self.source.backward(self.kernels, self.rows, response - coef)
+            pull = pull + (yield _PULL, response - coef)
             coef = response
             gradient = u - scales * pull[active]
             left = gradient @ gradient / 2  # the duality gap of the proximal problem
@@ -203,7 +226,8 @@ class PrimalMachine:
             if left <= max(share, 1e-17) * abs(dual) + 1e-25 or count == _MAX_STEPS - 1:
                 break
             if hessian is None or left > 0.2 * progress:
-                hessian, previous = self.hessian(weights, rates), None
+                hessian = self.hessian(weights, rates, kept if hessian is None else None)
+                previous, kept = None, hessian.curvature
             progress, step = left, -hessian.solve(gradient)
             # Polak and Ribiere's term makes up for a sampled or stale Hessian.
             momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
@@ -212,7 +236,7 @@ class PrimalMachine:
                 direction = step
             move = np.zeros(len(w))
             move[active] = scales * direction
-            shift = self._scores(move)
+            shift = yield _SCORES, move
             length, intercept = self._line_search(
                 scores,
                 shift,
@@ -223,7 +247,8 @@ class PrimalMachine:
             )
             u, w, scores = u + length * direction, w + length * move, scores + length * shift
         norms = np.bincount(self.owner, pull**2, len(weights)) * self.factors
-        state = Primal(w, pull, rates, intercept)
+        lasts = problem.dense and kept is not None and kept.moments is not None
+        state = Primal(w, pull, rates, intercept, kept if lasts else None)
         return Iterate(coef, scores, u @ u / 2, norms, value=dual + left, slack=left, state=state)
 
     def curvature(self, iterate: Iterate, weights: Array, ridge: Any, kernels: Array) -> Array:
@@ -231,8 +256,9 @@ class PrimalMachine:
         if self._hessian is not None and self._hessian[0] is weights:  # the last solve's will do
             hessian = self._hessian[1]
         else:
-            hessian = self.hessian(weights, iterate.state.rates)
-        active, scales, rows, rates = weights > 0, hessian.scales, hessian.rows, hessian.rates
+            hessian = self.hessian(weights, iterate.state.rates, iterate.state.curvature)
+        active, scales = weights > 0, hessian.scales
+        rows, rates = hessian.curvature.rows, hessian.curvature.rates
         if len(rows) < 2:
             return np.zeros((0, len(kernels)))
         pulls = (iterate.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
@@ -241,8 +267,8 @@ class PrimalMachine:
             U -= rates @ U / rates.sum()
         if hessian.Z is not None:
             return solve_triangular(hessian.lower, U * np.sqrt(rates)[:, None], lower=True)
-        seen = [self.source.backward(self.kernels[active], rows, rates * u) * scales for u in U.T]
-        explained = solve_triangular(hessian.lower, np.column_stack(seen), lower=True)
+        seen = self.source.pulls(self.kernels[active], rows, rates * U.T) * scales
+        explained = solve_triangular(hessian.lower, seen.T, lower=True)
         values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
         return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
 
@@ -256,7 +282,69 @@ class PrimalMachine:
         spans = np.zeros(len(iterate.coef))
         if len(support):
             rows = support[spread(len(support), _SPAN_ROWS)]
-            leverage = self._leverages(weights, rates, rows)
+            leverage = self._leverages(weights, iterate.state, rows)
             leverage /= np.maximum(1 - rates[rows] * leverage, 1e-3)
             spans[:], spans[rows] = np.median(leverage), leverage
         return spans, False
+
+
+class PrimalTeam:
+    """Several problems, whose passes over the rows are made together."""
+
+    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
+        self.problems, self.members = problems, [PrimalMachine(gram, p) for p in problems]
+        self.source, self.kernels = self.members[0].source, gram.kernels
+        rows = np.unique(np.concatenate([problem.rows for problem in problems]))
+        self.rows = gram.rows[rows]
+        self.places = [rows.searchsorted(problem.rows) for problem in problems]
+
+    def _answers(self, kind: str, vectors: dict[int, Array]) -> dict[int, Array]:
+        if len(vectors) == 1:  # its own rows will do
+            ((k, vector),) = vectors.items()
+            method = self.source.scores if kind == _SCORES else self.source.pulls
+            return {k: method(self.kernels, self.members[k].rows, vector[None])[0]}
+        if kind == _SCORES:
+            scores = self.source.scores(self.kernels, self.rows, np.array([*vectors.values()]))
+            return {k: line[self.places[k]] for k, line in zip(vectors, scores, strict=True)}
+        coef = np.zeros((len(vectors), len(self.rows)))
+        for line, (k, vector) in zip(coef, vectors.items(), strict=True):
+            line[self.places[k]] = vector
+        return dict(zip(vectors, self.source.pulls(self.kernels, self.rows, coef), strict=True))
+
+    def _run(self, tasks: list[Steps]) -> list[Iterate]:
+        results: dict[int, Iterate] = {}
+        requests: dict[int, tuple[str, Array]] = {}
+        answers: dict[int, Any] = dict.fromkeys(range(len(tasks)))
+        while True:
+            for k, answer in answers.items():
+                try:
+                    requests[k] = tasks[k].send(answer)
+                except StopIteration as end:
+                    results[k] = end.value
+            if not requests:
+                return [results[k] for k in range(len(tasks))]
+            kind = requests[min(requests)][0]
+            asking = sorted(k for k, (wanted, _) in requests.items() if wanted == kind)
+            answers = self._answers(kind, {k: requests.pop(k)[1] for k in asking})
+
+    def start(self, weights: Array, warm: list, growths: list) -> list[Iterate]:
+        return self._run([m.start(weights, x) for m, x in zip(self.members, warm, strict=True)])
+
+    def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
+        return [m.ridge(x, weights, gap) for m, x in zip(self.members, iterates, strict=True)]
+
+    def solve(
+        self, weights: Array, iterates: list, centres: list, ridges: list, accuracy: Accuracy
+    ) -> list[Iterate]:
+        cases = zip(self.members, iterates, centres, ridges, strict=True)
+        return self._run([m.solve(weights, x, a, ridge, accuracy) for m, x, a, ridge in cases])
+
+    def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
+        cases = zip(self.members, iterates, ridges, strict=True)
+        return np.vstack(
+            [m.problem.importance**0.5 * m.curvature(x, weights, r, kernels) for m, x, r in cases]
+        )
+
+    def spans(self, iterates: list, weights: Array, responses: list) -> tuple[list[Array], bool]:
+        cases = zip(self.members, iterates, responses, strict=True)
+        return [m.spans(x, weights, response)[0] for m, x, response in cases], False

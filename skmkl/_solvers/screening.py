@@ -38,24 +38,25 @@ def solve_newton(
     return descend(gram, problems, weight_set, settings, start)
 
 
+def _thinned_rows(problem: Problem) -> Array:
+    sides = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
+    return np.sort(np.concatenate([rows[::_THINNING] for rows in sides]))
+
+
 def _on_fewer_rows(
     gram: Gram, problems: list[Problem], weight_set: WeightSet, settings: Settings
 ) -> Solution:
     """A warm start. Its C lies between the one of equal noise and the one of equal total loss."""
-    kept = [
-        np.sort(
-            np.concatenate(
-                [np.flatnonzero(p.sign == sign)[::_THINNING] for sign in np.unique(p.sign)]
-            )
-        )
-        for p in problems
-    ]
+    kept = [_thinned_rows(problem) for problem in problems]
+    if all(np.array_equal(problem.rows, problems[0].rows) for problem in problems):
+        # They keep the same rows, and so go on sharing their passes over the kernels.
+        firsts = [np.unique(problem.sign, return_index=True)[1] for problem in problems]
+        kept = [np.unique(np.concatenate([kept[0], *firsts]))] * len(problems)
     thinned = [
         p.take(rows).times(np.sqrt(_THINNING)) for p, rows in zip(problems, kept, strict=True)
     ]
-    rough = solve_newton(
-        gram, thinned, weight_set, Settings(max(settings.tol, 1e-2), settings.max_iter)
-    )
+    tol = max(settings.tol, 1e-3 if problems[0].dense else 1e-2)
+    rough = solve_newton(gram, thinned, weight_set, Settings(tol, settings.max_iter))
     iterates = []
     for problem, rows, iterate in zip(problems, kept, rough.iterates, strict=True):
         coef = np.zeros(len(problem.rows))

@@ -112,3 +112,13 @@ def test_fixed_weightings_see_the_approximated_kernels(weighting):
     model = MultiKernelSVC(KERNELS, approximation_rank=15, **options).fit(X, y)
     exact = MultiKernelSVC("precomputed", **options).fit(nystrom(X, X[model.support_]), y)
     np.testing.assert_allclose(model.kernel_weights_, exact.kernel_weights_, atol=1e-3)
+
+
+@pytest.mark.parametrize(("loss", "multi_class"), [("logistic", "ovr"), ("hinge", "ovo")])
+def test_classes_that_share_their_passes_reach_the_optimum_of_the_features(loss, multi_class):
+    X, y = blobs(120, 4)
+    options = {"loss": loss, "multi_class": multi_class, "scaling": None, "tol": 1e-6}
+    model = MultiKernelSVC(KERNELS, approximation_rank=15, bound=None, **options).fit(X, y)
+    stack = nystrom(X, X[model.support_])
+    exact = MultiKernelSVC("precomputed", bound=None, **options).fit(stack, y)
+    assert model.objective_ == approx(exact.objective_, rel=3e-6)
