@@ -62,7 +62,7 @@ class _Search:
         self.sample = sample = build_sample(params, task, rows)
         n_rows, self.n_columns = np.count_nonzero(sample.weights), _n_learned_columns(sample)
         params = rough(params)
-        kept = search_rows(task, sample)
+        kept = search_rows(task, sample.y, sample.weights)
         self.sees_all = kept is None
         if kept is None:
             part = search_sample(params, task, sample)
