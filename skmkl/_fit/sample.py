@@ -112,11 +112,16 @@ def on_fitted_kernels(
     return _softened(params, task, Sample(rows, views, training, weights, scaling))
 
 
-def subsample(params: Params, task: Task, sample: Sample, positions: Array) -> Sample:
-    """Some of the given rows. The Grams are kept unless the other rows have shaped them."""
+def subsample(
+    params: Params, task: Task, sample: Sample, positions: Array, strict: bool = True
+) -> Sample:
+    """Some of the given rows. The Grams are kept unless the other rows have shaped them.
+
+    Without `strict` only their labels count, which is enough for choosing a parameter.
+    """
     rows = sample.rows.subset(positions)
     kernel, has_landmarks = sample.views.kernel, params.approximation_rank is not None
-    if has_landmarks or kernel.uncovered or kernel._label_use().is_possible:
+    if has_landmarks or (strict and kernel.uncovered) or kernel._label_use().is_possible:
         return build_sample(params, task, rows)
     weights = task.weigh(rows.y, rows.weights)
     return _softened(params, task, replace(sample, rows=rows, row_weights=weights))

@@ -65,13 +65,9 @@ class PacBayesBound:
         whole = cls(n_rows, *parts)
         # kl^-1 is at least the loss, and at least its value at no loss: a cheap first screen.
         floors = np.maximum(parts[0], -np.expm1(-parts[1] / n_rows)) * parts[2]
-        some = cls(
-            n_rows,
-            *(
-                part[floors <= whole._values(_MAX_NATS, floors.argsort()[::16]).min()]
-                for part in parts
-            ),
-        )
+        ceiling = whole._values(_MAX_NATS, floors.argsort()[::16]).min()
+        # A loss that was rounded up may pass 1, and its floor the ceiling.
+        some = cls(n_rows, *(part[floors <= max(ceiling, floors.min())] for part in parts))
         values = some._values(0.0)
         kept = np.flatnonzero(values <= some._values(_MAX_NATS).min())
         kept = kept[np.argsort(values[kept])[:64]]

@@ -78,7 +78,7 @@ class WarmFits:
 
 
 class OnFolds:
-    """The scores at any C. Kernels that learn from the rows are fitted again without each fold."""
+    """The scores at any C. Kernels that learn from labels are fitted again without each fold."""
 
     def __init__(
         self, params: Params, task: Supervised, sample: Sample, folds: list[Array]
@@ -86,7 +86,8 @@ class OnFolds:
         self.sample, self.folds = sample, folds
         others = (np.flatnonzero(~np.isin(sample.inverse, fold)) for fold in folds)
         self.fits = [
-            WarmFits(params, task, subsample(params, task, sample, each)) for each in others
+            WarmFits(params, task, subsample(params, task, sample, each, strict=False))
+            for each in others
         ]
 
     def __call__(self, C: float) -> HeldOut:

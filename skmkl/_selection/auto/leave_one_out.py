@@ -50,7 +50,8 @@ def leaving_one_out(fitted: Fit, shares: Array | None) -> HeldOut:
             rows, share = problem.rows, shares[problem.rows]
             shift = seen[k, rows] - scores[k, rows]
             spans = np.divide(shift, iterate.coef, np.zeros(len(rows)), where=iterate.coef != 0)
-            leverage = spans / problem.curvature(iterate.coef)
+            with np.errstate(divide="ignore"):  # a coefficient on its limit has no leverage
+                leverage = spans / problem.curvature(iterate.coef)
             scores[k, rows] = seen[k, rows] - share * shift / (1 + (1 - share) * leverage)
     live = np.flatnonzero(sample.weights)
     return HeldOut(C_of(fitted), scores.T[live], sample.y[live], sample.weights[live], fitted)
