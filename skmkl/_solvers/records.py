@@ -76,6 +76,10 @@ class Solution:
         unknown: list[Any] = [None] * len(problems)
         return cls(weights, unknown, unknown, float("inf"), 0.0, 0.01, problems)
 
+    @property
+    def is_guess(self) -> bool:
+        return self.iterates[0] is None
+
     def on_kernels(self, positions: Array) -> "Solution":
         """The same solution on some of the kernels, which include all that have weight."""
         iterates = [replace(each, norms=each.norms[positions]) for each in self.iterates]

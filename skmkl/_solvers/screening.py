@@ -19,6 +19,8 @@ _N_FIRST, _N_WORST, _N_SPREAD = 64, 28, 24
 _ROUND_SHARE = 0.1  # of the gap, which one round may leave; near the end, the gap's square
 # A problem of more rows than this is first solved on one row in `_THINNING`.
 _MANY_ROWS, _THINNING = 6000, 6
+# The weights of more problems than this are first learned from an eighth, or so many.
+_MANY_PROBLEMS, _FEW_PROBLEMS = 300, 100
 
 
 def solve_newton(
@@ -31,11 +33,31 @@ def solve_newton(
     """Solve the problems, which share their weights, to the certified gap."""
     if start is not None and start.iterates[0] is None and gram.n_kernels > MANY_KERNELS:
         start = None  # weights alone do not say which kernels to screen
+    is_cold = start is None or start.is_guess
+    if is_cold and len(problems) > _MANY_PROBLEMS and not weight_set.fixed:
+        start = _on_fewer_problems(gram, problems, weight_set, settings, start)
     if start is None and min(len(problem.rows) for problem in problems) > _MANY_ROWS:
         start = _on_fewer_rows(gram, problems, weight_set, settings)
     if weight_set.sparse and gram.n_kernels > MANY_KERNELS and machine_for(gram).screens_kernels:
         return _on_few_kernels(gram, problems, weight_set, settings, start)
     return descend(gram, problems, weight_set, settings, start)
+
+
+def _on_fewer_problems(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None,
+) -> Solution:
+    """Weights to start from, learned on problems that are spread over the total costs."""
+    order = np.argsort([problem.cost.sum() for problem in problems], kind="stable")
+    count = _FEW_PROBLEMS if len(problems) > 8 * _FEW_PROBLEMS else len(problems) // 8
+    some = [problems[k] for k in np.sort(order[spread(len(order), count)])]
+    start = None if start is None else Solution.guess(start.weights, some)
+    rough = Settings(max(settings.tol, 1e-2), settings.max_iter)
+    weights = solve_newton(gram, some, weight_set, rough, start).weights
+    return replace(Solution.guess(weights, problems), gap=0.05)
 
 
 def _thinned_rows(problem: Problem) -> Array:
@@ -90,9 +112,13 @@ def _on_few_kernels(
         return descend(gram.select(kernels).for_repeated_use(), problems, weight_set, goal, warm)
 
     count, n_iter = gram.n_kernels, 0
-    if start is None:  # a rough machine on a spread of the kernels says which to try first
+    if start is None or start.is_guess:
+        # A rough machine on a spread of the kernels, or on those guessed, says which to try first.
         active = spread(count, _N_FIRST)
-        part = on(active, Settings(np.inf), None)
+        if start is not None and np.count_nonzero(start.weights) < count:
+            active = np.flatnonzero(start.weights)
+        guess = None if start is None else replace(start, weights=start.weights[active])
+        part, start = on(active, Settings(np.inf), guess), None
     while True:
         if start is None:
             weights = np.zeros(count)

@@ -97,6 +97,9 @@ class SmoothMachine:
             squares, goals = inner(sides, sides), 2 * share * values  # twice the gaps
             if (squares <= goals).all():
                 break
+            if batch.constant_curvature and isinstance(self._preconditioner, Cholesky):
+                systems = self._systems_at(rates)
+                return coef + np.sqrt(rates) * systems.precondition(sides, systems.which)[0]
             live = np.flatnonzero(squares > goals / 4)
             goals = np.maximum(goals / 2, 0 if batch.constant_curvature else _FORCING * squares)
             systems = self._systems_at(rates)

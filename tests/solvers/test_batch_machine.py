@@ -35,3 +35,12 @@ def test_one_kernel_is_svc():
     theirs = SVC(gamma=0.3, C=3, tol=1e-7).fit(X, y)
     np.testing.assert_allclose(np.abs(ours.intercept_), np.abs(theirs.intercept_), atol=1e-3)
     assert (ours.predict(1.1 * X) == theirs.predict(1.1 * X)).mean() > 0.98
+
+
+@pytest.mark.parametrize("n_kernels", [3, 110])
+def test_weights_from_fewer_problems_start_the_others(monkeypatch, n_kernels):
+    monkeypatch.setattr("skmkl._solvers.screening._MANY_PROBLEMS", 20)
+    X, y = blobs(80, 8)
+    stack = gaussians(X, X, np.geomspace(0.05, 3, n_kernels))
+    model = MultiKernelSVC("precomputed", tol=1e-5, bound=None).fit(stack, y)
+    assert recomputed_gap(model, stack, y) <= 1e-5
