@@ -136,7 +136,9 @@ def many(options):
     started = time.process_time()
     result = view_significance(MultiKernelSVC(entries(sets)), X, y)
     print(f"{time.process_time() - started:.0f} CPU seconds")
-    print("Alone:", result.significant_alone, "\nAdded:", result.significant_added)
+    planted = np.concatenate([sets[f"set {k}"] for k in range(3)])
+    shared = {name: int(np.isin(sets[name], planted).sum()) for name in result.significant_alone}
+    print("Alone, with their planted columns:", shared, "\nAdded:", result.significant_added)
 
 
 if __name__ == "__main__":

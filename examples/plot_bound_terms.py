@@ -2,9 +2,9 @@
 The terms of the bounds
 =======================
 
-Each bound is a sum of terms, and the largest shows what holds it up. Both guarantees lie above the
-error on fresh rows, while the span *estimate* lies close to it. The paper's Corollary 4 is far
-above 1, so its bar is cut. A small ``C`` keeps the guarantees low.
+Each bound is a sum of terms, and the largest shows what holds it up. Two guarantees come from the
+training rows alone, and a small ``C`` keeps them low. Held-out rows give a much tighter one. The
+span *estimate* lies close to the error on those rows. The paper's Corollary 4 is far above 1.
 
 The rows here are independent and nothing is preprocessed, so the assumptions under the plot hold.
 """
@@ -19,7 +19,7 @@ from skmkl.inspection import BoundDisplay
 # make_moons spaces its rows evenly. Draws with replacement from a large set are independent.
 population = make_moons(200_000, noise=0.25, random_state=0)
 X, y = resample(*population, n_samples=1_000, random_state=0)
-X_test, y_test = resample(*population, n_samples=10_000, random_state=1)
+X_test, y_test = resample(*population, n_samples=1_000, random_state=1)
 
 model = MultiKernelSVC(C=0.1, scaling="variance").fit(X, y)
 BoundDisplay.from_estimator(model, X_test, y_test)

@@ -14,7 +14,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from skmkl import MultiKernelSVC
-from skmkl.inspection import KernelWeightsDisplay
+from skmkl.inspection import ImportanceDisplay
 from skmkl.kernels import Spectrum
 
 rng = np.random.default_rng(0)
@@ -33,6 +33,6 @@ y = rng.integers(2, size=1_200)
 X = [sequence(label) for label in y]
 
 model = MultiKernelSVC([(f"length {k}", Spectrum(k)) for k in range(1, 10)]).fit(X[:600], y[:600])
-display = KernelWeightsDisplay.from_estimator(model, by="view")
+display = ImportanceDisplay.from_estimator(model)
 display.ax_.set_title(f"Test accuracy {model.score(X[600:], y[600:]):.0%}", loc="left")
 plt.show()

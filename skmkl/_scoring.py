@@ -20,7 +20,6 @@ from ._unwrap import Found, find_models
 from ._utils.arrays import Array
 from ._utils.parameters import check_number, check_option
 from .bounds import holdout_bound
-from .kernels._labels import may_cross_fit
 
 _CRITERIA = ("span", "generalization", *GUARANTEES, "holdout")
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
@@ -29,13 +28,6 @@ _WORST = 1e30
 
 def _is_classifier(estimator: Any) -> bool:
     return isinstance(estimator, KernelClassifier | CertifiedClassifier)
-
-
-def _is_training_set(found: Found, X: Any, y: Any) -> bool:
-    model, rows = found.model, found.transform(X)
-    if model.was_trained_on(rows, y):
-        return True
-    return any(map(may_cross_fit, found.steps)) and model._has_training_labels(rows, y)
 
 
 def _error_by_refits(estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:
@@ -163,7 +155,7 @@ class BoundScorer:
                 f"{' and '.join(use.unpaid + use.undeclared)} saw the labels before the classifier "
                 f"did, so {self!r} must refit the Pipeline. Give it the rows: scorer(model, X, y)."
             )
-        if is_certified or _is_training_set(found, X, y):
+        if is_certified or found.was_trained_on(X, y):
             return _error_by_refits(estimator, X, y, sample_weight)
         return _error(y, estimator.predict(X), sample_weight)
 
@@ -171,7 +163,7 @@ class BoundScorer:
         if X is None or y is None:
             raise ValueError(f"{self!r} needs held-out rows and their labels: scorer(model, X, y).")
         predictions = found.model.predict(found.transform(X))
-        if _is_training_set(found, X, y):
+        if found.was_trained_on(X, y):
             raise ValueError(
                 f"{self!r} was given training rows, on which the held-out bound is false. Use a cv "
                 'that holds rows out, or criterion="generalization".'

@@ -10,7 +10,7 @@ from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClas
 from sklearn.pipeline import Pipeline
 
 from ._certified.wrapper import HoldoutMixin
-from .kernels._labels import LabelUse, learning_steps, transformer_label_use
+from .kernels._labels import LabelUse, learning_steps, may_cross_fit, transformer_label_use
 
 _THRESHOLDS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
@@ -29,6 +29,13 @@ class Found:
         for step in self.steps:
             X = step.transform(X)
         return X
+
+    def was_trained_on(self, X: Any, y: Any) -> bool:
+        """Whether these are a skmkl classifier's training rows, as they were before the steps."""
+        rows = self.transform(X)
+        if self.model.was_trained_on(rows, y):
+            return True
+        return any(map(may_cross_fit, self.steps)) and self.model._has_training_labels(rows, y)
 
     @property
     def fitted_steps(self) -> list[str]:

@@ -1,33 +1,39 @@
 """The plot of the bounds' terms."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
+from zlib import crc32
 
 import numpy as np
-from sklearn.metrics import zero_one_loss
 
 from .._guarantees.families import FAMILIES
 from .._persistence import stored
 from .._utils.parameters import check_number
-from ._shared import AS_TYPED, find_model, get_axes, label_rows, write_beside
+from ._bound_figures import bound_figures
+from ._drawing import AS_TYPED, get_axes, label_rows, write_below, write_beside
 
-_LABELS = {
-    name: f"{family.label.title}\n({'' if family.label.is_guarantee else 'no '}guarantee)"
-    for name, family in FAMILIES.items()
+Terms = Mapping[str, float]
+_TITLES = {"holdout": "held-out"} | {name: family.label.title for name, family in FAMILIES.items()}
+_UNPROVED = [name for name, family in FAMILIES.items() if not family.label.is_guarantee]
+_COLOURS = {
+    "training loss": "C0",
+    "complexity": "C1",
+    "confidence": "C2",
+    "derandomisation": "C4",
+    "held-out error": "C9",
+    "pairs with no useful bound": "C3",
+    "unpredicted classes": "C5",
 }
-# A longer bar says nothing of an error rate, and would flatten the others: it is cut.
-_LONGEST = 2.0
 
 
 @stored("bound_display")
 class BoundDisplay:
     """Each bound on the error rate as a stack of its terms, beside the estimated error.
 
-    The guarantees hold for independent rows, and for kernels and preprocessing fixed before the
-    rows were seen. Each is drawn at `delta` alone, so the least may be a little below
-    ``generalization_bound_``, which pays for choosing between them. A bar beyond 2 is cut, and
-    ends in an arrow. Use :meth:`from_estimator` to make a display from a fitted model.
+    The guarantees come first, from the tightest, and then the estimates. Each is drawn at `delta`
+    alone, so the least may be a little below ``generalization_bound_``, which pays for choosing
+    between them. Corollary 4 is no guarantee: it comes last, and has a bar only if it is below 1.
+    Use :meth:`from_estimator` to make a display from a fitted model.
 
     Parameters
     ----------
@@ -42,6 +48,10 @@ class BoundDisplay:
         The conditions of the guarantees, for the caption.
     reason : str, default=None
         Why the guarantees say nothing, if so, for the caption.
+    caveats : sequence of str, default=()
+        The conditions that are not met. They lead the caption, in red.
+    class_terms : dict, default=None
+        For some classes, the terms of a bound on the share of their rows that are missed.
 
     Attributes
     ----------
@@ -65,20 +75,28 @@ class BoundDisplay:
     ['span', 'test error']
     """
 
+    # For displays that were pickled without them.
+    caveats: Sequence[str] = ()
+    class_terms: Mapping[Any, Terms] | None = None
+
     def __init__(
         self,
-        terms: Mapping[str, Mapping[str, float]],
+        terms: Mapping[str, Terms],
         *,
         estimates: Mapping[str, float] | None = None,
         delta: float | None = None,
         assumptions: Sequence[str] = (),
         reason: str | None = None,
+        caveats: Sequence[str] = (),
+        class_terms: Mapping[Any, Terms] | None = None,
     ) -> None:
         self.terms = terms
         self.estimates = estimates
         self.delta = delta
         self.assumptions = assumptions
         self.reason = reason
+        self.caveats = caveats
+        self.class_terms = class_terms
 
     @classmethod
     def from_estimator(
@@ -90,15 +108,16 @@ class BoundDisplay:
         n_candidates: int | None = None,
         ax: Any = None,
     ) -> "BoundDisplay":
-        """Plot a fitted classifier's bounds, beside its span estimate of the error.
+        """Plot a fitted classifier's bounds, beside the estimates of its error.
 
         Parameters
         ----------
         estimator : estimator
-            A fitted skmkl classifier whose `bound` is not None, or a Pipeline or search that
-            ends in one.
+            A fitted :class:`~skmkl.CertifiedClassifier`, or a skmkl classifier whose `bound` is not
+            None; alone or in a Pipeline, search or wrapper.
         X, y : array-like, default=None
-            Held-out rows and their labels. If given, the error on them is drawn too.
+            Rows and their labels. The error on them is drawn too: as the training error if the
+            model has seen them, and otherwise as the test error, with the bound that it gives.
         n_candidates : int, default=None
             How many models were compared to choose this one; the guarantees pay for it. By
             default, all the candidates of a search, and otherwise 1.
@@ -113,22 +132,7 @@ class BoundDisplay:
         check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
         if (X is None) != (y is None):
             raise ValueError("The test error needs both X and y. Give both, or neither.")
-        model, n_searched = find_model(
-            estimator, "bounds_", "BoundDisplay needs a skmkl classifier whose `bound` is not None"
-        )
-        report = model.bounds_
-        report = report.at(n_candidates=report.n_candidates * (n_candidates or n_searched))
-        estimates = {"span": report.span}
-        if X is not None:
-            estimates["test error"] = float(zero_one_loss(y, estimator.predict(X)))
-        display = cls(
-            report.terms,
-            estimates=estimates,
-            delta=report.delta,
-            assumptions=report.assumptions,
-            reason=report.reason,
-        )
-        return display.plot(ax)
+        return cls(**bound_figures(estimator, X, y, n_candidates)).plot(ax)
 
     def plot(self, ax: Any = None) -> "BoundDisplay":
         """Draw the bounds.
@@ -144,45 +148,74 @@ class BoundDisplay:
             This display.
         """
         estimates = self.estimates or {}
-        totals = [sum(terms.values()) for terms in self.terms.values()] + [*estimates.values()]
-        if not totals:
+        proved, unproved = self._bounds()
+        if not proved + unproved and not estimates:
             raise ValueError("There is nothing to plot: terms and estimates are both empty.")
-        self.ax_ = ax = get_axes(ax, (7.5, 2.2 + 0.48 * len(totals)))
+        guesses = [
+            (name if "training" in name else f"{name}\n(estimate)", {"": value})
+            for name, value in estimates.items()
+        ]
+        rows = proved + guesses + unproved
+        totals = [sum(terms.values()) for _, terms in rows]
+        sentences = self._caption()
+        n_lines = len(" ".join([*self.caveats, *sentences])) / 90
+        self.ax_ = ax = get_axes(ax, (7.5, 1.5 + 0.44 * len(rows) + 0.14 * n_lines))
         self.figure_ = ax.figure
-        self._stack_terms(totals)
-        self.estimate_bars_ = ax.barh(
-            range(len(self.terms), len(totals)), [*estimates.values()], height=0.6, color="0.6"
-        )
-        bounds = [total for total in totals[: len(self.terms)] if 0 < total <= _LONGEST]
-        limit = 1.08 * max([*(bounds or [1.0]), *filter(np.isfinite, estimates.values())])
+        guessed = range(len(proved), len(proved) + len(guesses))
+        drawn = [
+            row
+            for row, total in enumerate(totals)
+            if np.isfinite(total) and (row < guessed.stop or total < 1)
+        ]
+        self._stack_terms({row: rows[row][1] for row in drawn if row not in guessed})
+        self.estimate_bars_ = ax.barh(guessed, [*estimates.values()], height=0.6, color="0.6")
+        limit = 1.08 * (min(max((totals[row] for row in drawn), default=0), 1) or 1)
         for row, total in enumerate(totals):
-            if not np.isfinite(total):
-                ax.text(0.01 * limit, row, "not applicable", va="center", color="0.4")
-                continue
-            write_beside(ax, row, f"{total:.3f}" if total < 10 else f"{total:.3g}")
-            if total > limit:
+            if np.isfinite(total):
+                # A bound is rounded up, so that the figure shown is true as well.
+                shown = total if row in guessed else np.ceil(1000 * total - 1e-9) / 1000
+                write_beside(ax, row, f"{shown:.3f}" if total < 10 else f"{total:.3g}")
+            if row not in drawn:
+                words = "above 1, so it says nothing" if np.isfinite(total) else "not applicable"
+                ax.text(0.01 * limit, row, words, va="center", color="0.4")
+            elif total > limit:
                 ax.plot(0.98 * limit, row, marker=">", markersize=9, color="white")
         if limit > 1:
             ax.axvline(1, color="0.2", linestyle=":", linewidth=1)
-        names = [_LABELS.get(kind, kind) for kind in self.terms]
-        label_rows(ax, names + [f"{name}\n(estimate)" for name in estimates])
+        label_rows(ax, [name for name, _ in rows])
         ax.set(xlim=(0, limit), xlabel="Error rate")
-        self._write_caption()
+        self._write_caption(sentences)
         return self
 
-    def _stack_terms(self, totals: list[float]) -> None:
+    def _bounds(self) -> tuple[list[tuple[str, Terms]], list[tuple[str, Terms]]]:
+        """The labelled guarantees, from the tightest; and the other bounds."""
+        proved, unproved = [], []
+        for kind in sorted(self.terms, key=lambda k: np.fmin(sum(self.terms[k].values()), np.inf)):
+            title, terms = _TITLES.get(kind, kind), self.terms[kind]
+            if kind in _UNPROVED:
+                unproved.append((f"{title}\n(no guarantee)", terms))
+            else:
+                has_caveat = self.caveats and (kind != "holdout" or len(self.terms) == 1)
+                status = "see the caveat" if has_caveat else "guarantee"
+                proved.append((f"{title}\n({status})" if kind in _TITLES else title, terms))
+        for label, terms in (self.class_terms or {}).items():
+            proved.append((f"class {label}\n(1 - recall)", terms))
+        return proved, unproved
+
+    def _stack_terms(self, rows: Mapping[int, Terms]) -> None:
         pieces: dict[str, list[tuple[int, float, float]]] = {}
-        for row, terms in enumerate(self.terms.values()):
+        for row, terms in rows.items():
             start = 0.0
-            for name, value in terms.items() if np.isfinite(totals[row]) else ():
+            for name, value in terms.items():
                 pieces.setdefault(name, []).append((row, value, start))
                 start += value
         self.bars_ = {}
-        for k, (name, piece) in enumerate(pieces.items()):
-            rows, widths, starts = zip(*piece, strict=True)
-            self.bars_[name] = self.ax_.barh(rows, widths, left=starts, height=0.6, color=f"C{k}")
+        for name, piece in pieces.items():
+            places, widths, starts = zip(*piece, strict=True)
+            colour = _COLOURS.get(name, f"C{crc32(str(name).encode()) % 10}")
+            self.bars_[name] = self.ax_.barh(places, widths, left=starts, height=0.6, color=colour)
         if self.bars_:
-            self.ax_.legend(
+            legend = self.ax_.legend(
                 self.bars_.values(),
                 self.bars_.keys(),
                 loc="lower left",
@@ -191,25 +224,26 @@ class BoundDisplay:
                 frameon=False,
                 fontsize="small",
             )
+            for text in legend.get_texts():
+                text.set(**AS_TYPED)
 
-    def _write_caption(self) -> None:
-        sentences = list(self.assumptions)
+    def _caption(self) -> list[str]:
+        sentences = [line for line in self.assumptions if line not in self.caveats]
+        if self.class_terms:
+            sentences.append("The classes' limits hold together, as a second statement.")
         if self.delta is not None:
             ending = ", on these assumptions." if sentences else "."
             sentences.insert(
                 0, f"Each guarantee holds with probability {1 - self.delta:.6g}{ending}"
             )
-        if self.reason is not None:
-            sentences = [*(sentences if self.bars_ else []), self.reason]
+        if self.reason is None:
+            return sentences
+        applies = any(np.isfinite(sum(terms.values())) for _, terms in self._bounds()[0])
+        return [*(sentences if applies else []), self.reason]
+
+    def _write_caption(self, sentences: list[str]) -> None:
         inches = self.ax_.get_position().width * self.figure_.bbox.width / self.figure_.dpi
-        self.ax_.annotate(
-            textwrap.fill(" ".join(sentences), max(int(16 * inches), 30)),
-            (0, 0),
-            (0, -6),
-            xycoords=(self.ax_.transAxes, self.ax_.xaxis.label),
-            textcoords="offset points",
-            va="top",
-            fontsize=8,
-            color="0.35",
-            **AS_TYPED,
-        )
+        above, width = self.ax_.xaxis.label, max(int(16 * inches), 30)
+        if self.caveats:
+            above = write_below(self.ax_, " ".join(self.caveats), above, width, color="C3")
+        write_below(self.ax_, " ".join(sentences), above, width)

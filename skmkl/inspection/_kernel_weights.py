@@ -8,7 +8,8 @@ import numpy as np
 from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
-from ._shared import find_model, get_axes, label_rows, write_beside
+from ._drawing import AS_TYPED, count_of, get_axes, label_rows, shortened, write_beside
+from ._models import find_machines, require
 
 
 @stored("kernel_weights_display")
@@ -27,6 +28,8 @@ class KernelWeightsDisplay:
         The name of each kernel's view. By default each kernel is its own view.
     importances : dict, default=None
         Each view's importance, from 0 to 1.
+    labels : array-like of shape (n_kernels,), default=None
+        What each kernel is, as in `kernel_labels_`. It is written beside the kernel's bar.
 
     Attributes
     ----------
@@ -50,6 +53,8 @@ class KernelWeightsDisplay:
     12
     """
 
+    labels: Any = None  # for displays that were pickled without it
+
     def __init__(
         self,
         weights: Any,
@@ -57,11 +62,13 @@ class KernelWeightsDisplay:
         *,
         views: Any = None,
         importances: Mapping[str, float] | None = None,
+        labels: Any = None,
     ) -> None:
         self.weights = weights
         self.names = names
         self.views = views
         self.importances = importances
+        self.labels = labels
 
     @classmethod
     def from_estimator(
@@ -72,7 +79,8 @@ class KernelWeightsDisplay:
         Parameters
         ----------
         estimator : estimator
-            Any fitted skmkl estimator, or a Pipeline or search that ends in one.
+            Any fitted skmkl estimator, alone or in a Pipeline, search or wrapper. Of a calibrated
+            ensemble, the first model is drawn.
         ax, by, max_rows
             As in :meth:`plot`.
 
@@ -81,14 +89,14 @@ class KernelWeightsDisplay:
         KernelWeightsDisplay
             The display, drawn.
         """
-        model, _ = find_model(
-            estimator, "kernel_weights_", "KernelWeightsDisplay needs a skmkl estimator"
-        )
+        needs = "KernelWeightsDisplay needs a skmkl estimator"
+        model = require(estimator, find_machines(estimator), "kernel_weights_", needs)[0].model
         display = cls(
             model.kernel_weights_,
             model.kernel_names_,
             views=model.kernel_views_,
             importances=model.view_importances_,
+            labels=model.kernel_labels_,
         )
         return display.plot(ax, by=by, max_rows=max_rows)
 
@@ -126,7 +134,7 @@ class KernelWeightsDisplay:
         view_of = np.array([position[view] for view in views])
         n_rows = len(names) if by == "kernel" else len(position)
         n_rows = min(n_rows, max_rows or n_rows)
-        self.ax_ = get_axes(ax, (7, 1.3 + n_rows * (0.22 if by == "kernel" else 0.34)))
+        self.ax_ = get_axes(ax, (7, 1.3 + n_rows * (0.22 if by == "kernel" else 0.34)), names)
         self.figure_, self.importance_bars_ = self.ax_.figure, None
         if by == "kernel":
             self._plot_kernels(weights, names, list(position), view_of, n_rows)
@@ -146,11 +154,13 @@ class KernelWeightsDisplay:
         )
         colours = [f"C{group}" for group in group_of]
         self.bars_ = ax.barh(range(n_rows), weights[shown], height=0.7, color=colours)
+        if self.labels is not None:
+            self._write_details(shown, [views[view] for view in view_of[shown]])
         for k, (group, start, size) in enumerate(zip(groups, starts, sizes, strict=True)):
             if k % 2:
                 ax.axhspan(start - 0.5, start + size - 0.5, color="0.5", alpha=0.1, lw=0, zorder=0)
             view = views[group]
-            words = [] if size == 1 and names[shown[start]] == view else [str(view)]
+            words = [] if size == 1 and names[shown[start]] == view else [shortened(view)]
             if self.importances is not None:
                 words.append(f"importance {self.importances[view]:.1%}")
             if len(views) > 1:
@@ -158,6 +168,15 @@ class KernelWeightsDisplay:
                 write_beside(ax, start + (size - 1) / 2, text, fontsize="small")
         label_rows(ax, [names[m] for m in shown])
         ax.set_xlabel("Kernel weight" + _left_out(np.abs(weights), shown, "kernel"))
+
+    def _write_details(self, shown: Array, views: list[str]) -> None:
+        details = [
+            shortened(str(self.labels[m]).removeprefix(str(view)).removeprefix(": "))
+            for m, view in zip(shown, views, strict=True)
+        ]
+        if any(details):
+            self.ax_.bar_label(self.bars_, details, padding=4, fontsize="small", **AS_TYPED)
+            self.ax_.margins(x=0.4)
 
     def _plot_views(self, weights: Array, views: list[str], view_of: Array, n_rows: int) -> None:
         ax, rows = self.ax_, np.arange(n_rows)
@@ -191,4 +210,4 @@ def _left_out(sizes: Array, shown: Array, noun: str) -> str:
     if not len(rest):
         return ""
     share = f"{rest.sum() / sizes.sum():.1%} of the absolute weight" if rest.any() else "no weight"
-    return f"\nNot shown: {len(rest):,} {noun}{'s' * (len(rest) > 1)}, with {share}"
+    return f"\nNot shown: {count_of(len(rest), noun)}, with {share}"

@@ -28,6 +28,17 @@ def require(estimator: Any, models: list[Found], attribute: str, needs: str) -> 
     )
 
 
+def feature_names(found: Found) -> list[str]:
+    """The names of the model's columns, followed through a Pipeline's steps where they allow it."""
+    names = getattr(found.model, "feature_names_in_", None)
+    for step in found.steps if names is None else ():
+        try:
+            names = step.get_feature_names_out(names)
+        except AttributeError:  # it, or a transformer within it, has no such method
+            names = None
+    return [f"x{k}" for k in range(found.model.n_features_in_)] if names is None else list(names)
+
+
 def mean_shares(shares: list[dict[Any, float]]) -> dict[Any, float]:
     names = dict.fromkeys(name for each in shares for name in each)
     return {name: sum(each.get(name, 0.0) for each in shares) / len(shares) for name in names}

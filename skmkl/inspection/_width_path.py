@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from .._persistence import stored
-from ._shared import find_model, get_axes
+from ._drawing import get_axes
+from ._models import find_machines, require
 
 _LABELS = {
     "span": "Smoothed span estimate of the error",
@@ -77,7 +78,8 @@ class WidthPathDisplay:
         Parameters
         ----------
         estimator : estimator
-            A fitted :class:`~skmkl.GaussianWidthSVC`, or a Pipeline or search that ends in one.
+            A fitted :class:`~skmkl.GaussianWidthSVC`, alone or in a Pipeline, search or wrapper.
+            Of a calibrated ensemble, the first model is drawn.
         ax, **kwargs
             As in :meth:`plot`.
 
@@ -86,7 +88,8 @@ class WidthPathDisplay:
         WidthPathDisplay
             The display, drawn.
         """
-        model, _ = find_model(estimator, "width_path_", "WidthPathDisplay needs a GaussianWidthSVC")
+        needs = "WidthPathDisplay needs a GaussianWidthSVC"
+        model = require(estimator, find_machines(estimator), "width_path_", needs)[0].model
         gammas, values = model.width_path_
         display = cls(
             gammas,

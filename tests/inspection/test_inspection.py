@@ -3,15 +3,14 @@
 import subprocess
 import sys
 from dataclasses import replace
-from itertools import pairwise
 from xml.etree import ElementTree
 
-import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_iris, make_moons
+from plots import assert_readable, drawn_text, row_labels, texts, widths
+from sklearn.datasets import make_moons
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -27,42 +26,13 @@ from skmkl import (
 )
 from skmkl.inspection import BoundDisplay, KernelWeightsDisplay, WidthPathDisplay
 
-matplotlib.use("Agg")
-
 DISPLAYS = [KernelWeightsDisplay, BoundDisplay, WidthPathDisplay]
 X, y = make_moons(60, noise=0.25, random_state=0)
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 @pytest.fixture(scope="module")
 def model():
     return GaussianWidthSVC(C=1.0).fit(X, y)
-
-
-def row_labels(display):
-    return [label.get_text() for label in display.ax_.get_yticklabels()]
-
-
-def texts(display):
-    return [text.get_text() for text in display.ax_.texts]
-
-
-def widths(bars):
-    return [bar.get_width() for bar in bars]
-
-
-def assert_readable(display):
-    """Nothing leaves the figure, and no row's label touches the next."""
-    display.figure_.canvas.draw()
-    box, page = display.ax_.get_tightbbox(), display.figure_.bbox.padded(1)
-    assert page.contains(*box.min) and page.contains(*box.max)
-    boxes = [label.get_window_extent() for label in display.ax_.get_yticklabels()]
-    assert not any(above.overlaps(below) for above, below in pairwise(boxes))
 
 
 @pytest.mark.parametrize("Display", DISPLAYS)
@@ -166,9 +136,7 @@ def test_names_appear_as_typed(by, tmp_path):
     names = ["a<b", "R&D", r"$\oops$", "$5 to $9", "_hidden"]
     fitted = MultiKernelSVC([(name, "auto") for name in names], bound=None).fit(X, y)
     display = KernelWeightsDisplay.from_estimator(fitted, by=by, max_rows=None)
-    with plt.rc_context({"svg.fonttype": "none"}):
-        display.figure_.savefig(tmp_path / "weights.svg")
-    drawn = set(ElementTree.parse(tmp_path / "weights.svg").getroot().itertext())
+    drawn = drawn_text(display, tmp_path)
     assert drawn >= {*names, *(fitted.kernel_names_ if by == "kernel" else [])}
 
 
@@ -190,50 +158,10 @@ def test_bad_input(draw, message):
         draw()
 
 
-def test_terms_are_stacked_to_their_bounds(model):
-    display = BoundDisplay.from_estimator(model, X[:30], y[:30])
-    ends = np.zeros(3)
-    for bar in (bar for bars in display.bars_.values() for bar in bars):
-        row = round(bar.get_center()[1])
-        ends[row] = max(ends[row], bar.get_x() + bar.get_width())
-    report = model.bounds_
-    assert_allclose(ends, [report.chaos, report.pac_bayes, report.corollary_4])
-    assert_allclose(widths(display.estimate_bars_), [report.span, 1 - model.score(X[:30], y[:30])])
-    caption = " ".join(texts(display)[-1].split())
-    assert "0.95" in caption and all(line in caption for line in report.assumptions)
-
-
-def test_a_huge_bound_does_not_flatten_the_others():
-    terms = {"chaos": {"loss": 0.1, "size": 0.2}, "corollary_4": {"loss": 0.1, "size": 250.0}}
-    display = BoundDisplay(terms, estimates={"span": 0.05}).plot()
-    assert 0.3 < display.ax_.get_xlim()[1] < 0.4
-    assert {"0.300", "250", "0.050"} <= set(texts(display))
-    assert_readable(display)
-
-
-def test_bounds_that_do_not_apply():
-    terms = {"chaos": {"none": np.inf}, "corollary_4": {"none": np.nan}}
-    display = BoundDisplay(terms, estimates={"span": 0.1}, delta=0.05, reason="Why.").plot()
-    assert texts(display)[-1] == "Why."
-    assert texts(display).count("not applicable") == 2 and not display.bars_
-    assert_readable(display)
-
-
-def test_bounds_of_several_classes():
-    assert_readable(BoundDisplay.from_estimator(MultiKernelSVC().fit(*load_iris(return_X_y=True))))
-
-
-def test_the_bounds_of_a_search_pay_for_its_candidates():
-    search = GridSearchCV(MultiKernelSVC(), {"p": [1.0, 1.5, 2.0]}, cv=2).fit(X, y)
-    report = search.best_estimator_.bounds_
-    assert BoundDisplay.from_estimator(search).terms == report.at(n_candidates=3).terms
-    assert BoundDisplay.from_estimator(search, n_candidates=1).terms == report.terms
-
-
-@pytest.mark.parametrize("estimator", [MultiKernelSVC(bound=None), MultiKernelSVR()])
-def test_models_without_bounds(estimator):
-    with pytest.raises(ValueError, match="classifier whose `bound` is not None"):
-        BoundDisplay.from_estimator(estimator.fit(X, y))
+def test_each_kernels_label_is_beside_its_bar():
+    fitted = MultiKernelSVC({"a": [0]}, bound=None).fit(X, y)
+    details = [label.removeprefix("a: ") for label in fitted.kernel_labels_]
+    assert texts(KernelWeightsDisplay.from_estimator(fitted)) == details
 
 
 def test_width_path(model):
