@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._solvers import lanckriet
+from .._solvers import lanckriet, many_ridges
 from .._solvers.machines import machine_for
 from .._solvers.problem import Problem
 from .._solvers.records import Settings, Solution
@@ -90,5 +90,11 @@ def _solve_groups(
     elif start is not None and start.gram.n_kernels == gram.n_kernels:
         starts = start.solutions
     options = params.weighting, settings, task.cost_factor, task.max_norm
-    calls = [(gram, group, warm, *options) for group, warm in zip(groups, starts, strict=True)]
-    return params.resources.on_backend(solve, calls)
+    left = list(range(len(groups)))
+    if task.max_norm is None and many_ridges.applies(gram, groups, params.weighting):
+        problems = [problem for (problem,) in groups]
+        starts = many_ridges.solve_many(gram, problems, params.weighting.p, params.tol)
+        left = [k for k in left if starts[k].gap > params.tol]
+    calls = [(gram, groups[k], starts[k], *options) for k in left]
+    solved = dict(zip(left, params.resources.on_backend(solve, calls), strict=True))
+    return [solved.get(k, start) for k, start in enumerate(starts)]

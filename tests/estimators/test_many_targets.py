@@ -136,3 +136,18 @@ def test_the_C_of_many_targets_come_from_some_rows(monkeypatch):
 def test_bad_input(model, Y, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"p": 1.5}, {"p": 4, "fit_intercept": False}, {"kernels": "auto"}, {"scaling": None}],
+)
+def test_targets_that_are_solved_together_reach_their_own_optima(options):
+    Y = targets(16) * np.geomspace(1e-6, 1e6, 16)
+    model = ridge(C=np.geomspace(0.01, 3, 16), share_weights=False, **options)
+    alone = [ridge(C=C, tol=1e-6, **options) for C in model.C]
+    alone = [one.fit(X, y, WEIGHTS) for one, y in zip(alone, Y.T, strict=True)]
+    together = model.fit(X, Y, WEIGHTS).predict(X)
+    assert model.objective_ == approx(sum(one.objective_ for one in alone), rel=model.tol)
+    for one, found, y in zip(alone, together.T, Y.T, strict=True):
+        assert np.abs(found - one.predict(X)).mean() < 0.02 * y.std()
