@@ -1,5 +1,6 @@
 """Kernel values computed tile by tile when they are needed, and then forgotten."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,11 @@ def _member_chunks(n_members: int, tile_size: int) -> list[slice]:
     return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
 
 
-def _triangle(n_rows: int, height: int) -> list[tuple[slice, slice]]:
-    return list(upper_tiles(n_rows, min(max(n_rows / 4, height / 2), height), _WIDTH))
-
-
-def _grid(n_rows: int, n_columns: int, height: int) -> list[tuple[slice, slice]]:
-    return [(i, j) for i in chunks(n_rows, height) for j in chunks(n_columns, _WIDTH)]
+def _tiles(rows: Array, columns: Array | None, height: int) -> list[tuple[slice, slice]]:
+    """Without columns, those of the upper triangle."""
+    if columns is None:
+        return list(upper_tiles(len(rows), min(max(len(rows) / 4, height / 2), height), _WIDTH))
+    return list(product(chunks(len(rows), height), chunks(len(columns), _WIDTH)))
 
 
 class KernelSource(Source):
@@ -83,8 +83,7 @@ class KernelSource(Source):
         self, kernels: Array, rows: Array, coef: Array, columns: Array, symmetric: bool
     ) -> Array:
         """Each tile is computed once, for all the vectors and for its mirror image."""
-        tiles = _grid(len(rows), len(columns), _STACK_HEIGHT)
-        tiles = _triangle(len(rows), _STACK_HEIGHT) if symmetric else tiles
+        tiles = _tiles(rows, None if symmetric else columns, _STACK_HEIGHT)
 
         def share(first: int) -> Array:
             out = np.zeros((len(kernels), len(coef), len(columns)))
@@ -111,7 +110,7 @@ class KernelSource(Source):
             return out if top == side else 2 * out
 
         work = len(rows) ** 2 * len(kernels) / 6
-        shares = self.resources.in_threads(share, _triangle(len(rows), _STACK_HEIGHT), work)
+        shares = self.resources.in_threads(share, _tiles(rows, None, _STACK_HEIGHT), work)
         return sum(shares, np.zeros(len(kernels)))
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
@@ -127,9 +126,7 @@ class KernelSource(Source):
             if columns is None:
                 out[side, top] = values.T
 
-        tiles = _grid(len(rows), len(others), _HEIGHT)
-        tiles = _triangle(len(rows), _HEIGHT) if columns is None else tiles
-        self.resources.in_threads(fill, tiles, out.size)
+        self.resources.in_threads(fill, _tiles(rows, columns, _HEIGHT), out.size)
         return out
 
     def fill(self, kernels: Array, rows: Array) -> Array:
@@ -146,7 +143,7 @@ class KernelSource(Source):
             if top != side:  # the diagonal's tiles are whole, so that the probe can see asymmetry
                 entries[side, top] = entries[top, side].T
 
-        self.resources.in_threads(fill, _triangle(len(rows), _STACK_HEIGHT), stack.size)
+        self.resources.in_threads(fill, _tiles(rows, None, _STACK_HEIGHT), stack.size)
         return stack
 
     def worth_storing(self, kernels: Array, rows: Array) -> bool:

@@ -33,18 +33,23 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
         landmarks = np.unique(
             order[shares[order].cumsum().searchsorted((rows[:count] + 0.5) / count)]
         )
+
+    def head(numbered: tuple[int, Array]) -> float:
+        m, block = numbered
+        block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
+        inner = block[:, landmarks]
+        lower, pivots, rank, _ = lapack.dpstrf(inner, lower=True, tol=1e-9 * variances[m])
+        if not rank:
+            return 0.0
+        sides = block[pivots[:rank] - 1] * np.sqrt(shares)
+        features = solve_triangular(lower[:rank, :rank], sides, lower=True, check_finite=False)
+        return eigvalsh(features @ features.T, check_finite=False)[-n_head:].sum()
+
     heads = np.zeros(gram.n_kernels)
     for kernels, part in gram.batches(len(rows) * len(landmarks) / 4):
-        for m, block in enumerate(part.block(landmarks, rows), kernels.start):
-            block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
-            inner = block[:, landmarks]
-            lower, pivots, rank, _ = lapack.dpstrf(inner, lower=True, tol=1e-9 * variances[m])
-            if rank:
-                sides = block[pivots[:rank] - 1] * np.sqrt(shares)
-                features = solve_triangular(
-                    lower[:rank, :rank], sides, lower=True, check_finite=False
-                )
-                heads[m] = eigvalsh(features @ features.T, check_finite=False)[-n_head:].sum()
+        blocks = list(enumerate(part.block(landmarks, rows), kernels.start))
+        work = len(blocks) * len(rows) * len(landmarks)
+        heads[kernels] = gram.resources.in_threads(head, blocks, work)
     return heads / variances
 
 

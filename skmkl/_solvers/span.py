@@ -138,27 +138,32 @@ def smooth_spans(
         in_range = curvatures.min() > 1e-15 and curvatures.max() < 1e30
         return block.astype(np.float32) if small and in_range and size > _NEIGHBOURS else block
 
-    blocks = gram.resources.in_threads(residual, parts, size * len(parts[0]))
+    resources, work = gram.resources, 4 * len(first) * size * len(parts[0])
+    blocks = resources.in_threads(residual, parts, work)
     pivots = np.empty(curvatures.shape)
 
     def invert(system: int) -> None:
         members, ones = np.flatnonzero(which == system), np.ones((int(fit_intercept), size))
         sides = np.vstack([features, ones, *(responses[k] for k in members)])
         solved, diagonal = np.empty_like(sides), np.empty(size)
-        for rows, block in zip(parts, blocks, strict=True):
-            inverse = _inverse_factor(block, curvatures[first[system], rows])
+
+        def within(k: int) -> None:
+            rows = parts[k]
+            inverse = _inverse_factor(blocks[k], curvatures[first[system], rows])
             diagonal[rows] = np.einsum("ij,ij->j", inverse, inverse)
             solved[:, rows] = sides[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
+
+        resources.in_threads(within, range(len(parts)), work)
         if shared := len(features) + len(ones):
             # Woodbury's identity. The intercept is a feature whose coefficient costs nothing.
             prior = np.r_[np.ones(len(features)), np.zeros(len(ones))]
-            lower = factor(solved[:shared] @ sides[:shared].T, prior)
-            whitened = lapack.dtrtri(lower, lower=True)[0] @ solved[:shared]
+            lower = factor(resources.product(solved[:shared], sides[:shared].T), prior)
+            whitened = resources.product(lapack.dtrtri(lower, lower=True)[0], solved[:shared])
             diagonal -= np.einsum("ij,ij->j", whitened, whitened)
             solved[shared:] -= (sides[shared:] @ whitened.T) @ whitened
         for k in members:
             own = slice(shared, shared := shared + len(responses[k]))
             pivots[k] = diagonal - _woodbury(solved[own], sides[own])
 
-    gram.resources.in_threads(invert, range(len(first)), len(first) * size * len(parts[0]) * 4)
+    resources.in_threads(invert, range(len(first)), work)
     return 1 / np.maximum(pivots, 1e-150) - curvatures, exact

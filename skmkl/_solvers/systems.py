@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import cho_solve, lapack, solve_triangular
 
 from .._gram import Gram
-from .._utils.arrays import Array, distinct_rows, inner, spread
+from .._utils.arrays import Array, chunks, distinct_rows, inner, spread
 from .block import factor
 
 
@@ -43,7 +43,7 @@ def nystrom_features(gram: Gram, weights: Array, rank: int) -> Array:
     square = block[:, landmarks]
     lower, pivots, rank, _ = lapack.dpstrf(square, lower=True, tol=1e-10 * square.max())
     whitening = solve_triangular(lower[:rank, :rank], np.eye(rank), lower=True, check_finite=False)
-    return whitening @ block[pivots[:rank] - 1]
+    return gram.resources.product(whitening, block[pivots[:rank] - 1])
 
 
 class Nystrom:
@@ -60,8 +60,12 @@ class Nystrom:
         self.scale = np.sqrt(rates) * self.shrink
 
         def invert(masses: Array) -> Array:
-            weighted = self.features * np.sqrt(masses)
-            root = lapack.dtrtri(factor(weighted @ weighted.T, 1.0), lower=True)[0]
+            def moments(part: slice) -> Array:
+                weighted = self.features[:, part] * np.sqrt(masses[part])
+                return weighted @ weighted.T
+
+            sums = self.resources.in_threads(moments, chunks(len(masses), 2048), work)
+            root = lapack.dtrtri(factor(np.sum(sums, axis=0), 1.0), lower=True)[0]
             return root.T @ root
 
         work = len(rates) * self.features.size * len(self.features) / 100
@@ -69,10 +73,10 @@ class Nystrom:
 
     def solve(self, sides: Array, which: Array) -> Array:
         scale = self.scale[which]
-        reduced = (scale * sides) @ self.features.T
+        reduced = self.resources.product(scale * sides, self.features.T)
         for k in np.unique(which):
             reduced[which == k] = reduced[which == k] @ self.inverses[k]
-        return self.shrink[which] * sides - scale * (reduced @ self.features)
+        return self.shrink[which] * sides - scale * self.resources.product(reduced, self.features)
 
 
 class Systems:

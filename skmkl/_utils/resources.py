@@ -16,6 +16,7 @@ from joblib import cpu_count, effective_n_jobs
 from sklearn import config_context, get_config
 from sklearn.utils.parallel import Parallel, delayed
 
+from .arrays import Array, chunks
 from .parameters import check_number
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -111,6 +112,18 @@ class Resources:
         if n_threads == 1:
             return [function(item) for item in items]
         return _map_in_threads(function, items, n_threads)
+
+    def product(self, left: Array, right: Array) -> Array:
+        """left @ right, cut along the rows of `right` or its columns, whichever are more."""
+        work = right.size * (10 + len(left)) / 100
+        if work < _WORTH_THREADS:
+            return left @ right
+        parts = chunks(max(right.shape), max(right.shape) / 4 + 1)
+        if len(right) > right.shape[1]:
+            return np.sum(self.in_threads(lambda k: left[:, k] @ right[k], parts, work), axis=0)
+        out = np.empty((len(left), right.shape[1]))
+        self.in_threads(lambda k: np.matmul(left, right[:, k], out=out[:, k]), parts, work)
+        return out
 
     def on_backend(self, function: Callable[..., Any], calls: Sequence[tuple]) -> list:
         """Run independent calls on joblib's active backend, which may be a cluster."""

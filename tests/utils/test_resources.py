@@ -133,3 +133,10 @@ def test_a_damaged_or_unwritable_cache_is_compiled_afresh(tmp_path):
     source = resources.__file__.replace("resources.py", "compiled.py")
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     subprocess.run([sys.executable, tmp_path / "program.py", source], env=environment, check=True)
+
+
+@pytest.mark.parametrize("shape", [(50, 9001), (9001, 50)])
+def test_products_in_parts(shape):
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(120, shape[0])), rng.normal(size=shape)
+    np.testing.assert_allclose(TWO.product(left, right), left @ right, atol=1e-10)
