@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ESTIMATORS, scores_of
+from helpers import scores_of
 from pickles.make import cases, fitted_attributes, public_api
 
 import skmkl
@@ -61,7 +61,9 @@ def test_parts_that_were_pickled_alone(saved_again):
 
 def test_every_estimator_has_a_pickle_of_the_current_format():
     current = [path for path in PICKLES if path.parent.name == f"v{FORMAT_VERSION}"]
-    assert {type(pickle.loads(path.read_bytes())) for path in current} == set(ESTIMATORS)
+    public = [getattr(skmkl, name) for name in skmkl.__all__]
+    estimators = {item for item in public if hasattr(item, "fit")}
+    assert {type(pickle.loads(path.read_bytes())) for path in current} == estimators
 
 
 def test_public_names_and_signatures_are_those_listed():

@@ -25,6 +25,7 @@ def cases():
     X[:, 0] += y
     holes = np.where((np.arange(24) % 5 == 0)[:, None] & [False, False, True], np.nan, X)
     ids, words = np.c_[X, np.arange(24)], ["".join(rng.choice(list("ACGT"), 9)) for _ in y]
+    levels = np.c_[holes.astype(object), np.array(["low", "mid", "high"], dtype=object)[y]]
     features = [0, 1, 2]
     mixed = [
         ("chi2", Chi2(), features),
@@ -44,6 +45,12 @@ def cases():
         "gaussian_width": (skmkl.GaussianWidthSVC(C=1, family="per_feature"), X),
         "svr": (skmkl.MultiKernelSVR(), X),
         "one_class": (skmkl.MultiKernelOneClassSVM(), X),
+        "svc_predict_view": (skmkl.MultiKernelSVC(views, p=2, missing="predict_view"), holes),
+        "auto_classifier": (skmkl.AutoKernelClassifier({"a": [0, 1], "b": [2]}), holes),
+        "auto_levels": (skmkl.AutoKernelClassifier(), levels),
+        "auto_regressor": (skmkl.AutoKernelRegressor(approximation_rank=6), holes),
+        "certified_classifier": (skmkl.CertifiedClassifier(skmkl.MultiKernelSVC()), X),
+        "certified_regressor": (skmkl.CertifiedRegressor(skmkl.MultiKernelSVR(), coverage=0.3), X),
     }
 
 
@@ -87,7 +94,7 @@ def main():
                 "decisions": getattr(model, "decision_function", model.predict)(X[:8]).tolist(),
                 "attributes": fitted_attributes(model),
                 "bound": float(model.bounds_.at(0.01).pac_bayes)
-                if hasattr(model, "bounds_")
+                if isinstance(getattr(model, "bounds_", None), skmkl.bounds.BoundReport)
                 else None,
             }
             path.write_bytes(pickle.dumps(model, protocol=4))
