@@ -37,6 +37,6 @@ for label, bank in banks.items():
     ax.errorbar(counts, [float(c) for c in chaos], errors, marker="o", markersize=4, label=label)
 ax.set_xscale("log", base=2)
 ax.set_xticks(counts, counts)
-ax.set(xlabel="Kernels", ylabel="Estimated chaos complexity (± 2 standard errors)", ylim=(0, None))
+ax.set(xlabel="Kernels", ylabel="Chaos complexity (± 2 standard errors)", ylim=(0, None))
 ax.legend()
 plt.show()

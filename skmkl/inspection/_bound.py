@@ -188,11 +188,12 @@ class BoundDisplay:
         return self
 
     def _bounds(self) -> tuple[list[tuple[str, Terms]], list[tuple[str, Terms]]]:
-        """The labelled guarantees, from the tightest; and the other bounds."""
+        """The labelled guarantees, from the tightest; and the bounds that guarantee nothing."""
         proved, unproved = [], []
-        for kind in sorted(self.terms, key=lambda k: np.fmin(sum(self.terms[k].values()), np.inf)):
+        totals = {kind: np.fmin(sum(terms.values()), np.inf) for kind, terms in self.terms.items()}
+        for kind in sorted(totals, key=totals.__getitem__):
             title, terms = _TITLES.get(kind, kind), self.terms[kind]
-            if kind in _UNPROVED:
+            if kind in _UNPROVED or totals[kind] == np.inf:
                 unproved.append((f"{title}\n(no guarantee)", terms))
             else:
                 has_caveat = self.caveats and (kind != "holdout" or len(self.terms) == 1)
@@ -228,6 +229,9 @@ class BoundDisplay:
                 text.set(**AS_TYPED)
 
     def _caption(self) -> list[str]:
+        reasons = [] if self.reason is None else [self.reason]
+        if not self._bounds()[0]:
+            return reasons
         sentences = [line for line in self.assumptions if line not in self.caveats]
         if self.class_terms:
             sentences.append("The classes' limits hold together, as a second statement.")
@@ -236,10 +240,7 @@ class BoundDisplay:
             sentences.insert(
                 0, f"Each guarantee holds with probability {1 - self.delta:.6g}{ending}"
             )
-        if self.reason is None:
-            return sentences
-        applies = any(np.isfinite(sum(terms.values())) for _, terms in self._bounds()[0])
-        return [*(sentences if applies else []), self.reason]
+        return sentences + reasons
 
     def _write_caption(self, sentences: list[str]) -> None:
         inches = self.ax_.get_position().width * self.figure_.bbox.width / self.figure_.dpi

@@ -39,13 +39,9 @@ def bound_figures(estimator: Any, X: Any, y: Any, n_candidates: int | None) -> d
     elif not found.label_use.is_possible:  # else the estimate has seen the labels it is tested on
         name = "span" if report.span_method == "span" else "error on folds"
         figures["estimates"][name] = report.span
-    if unpaid := found.label_use.unpaid:
-        figures["reason"] = (
-            f"{' and '.join(unpaid)} learned from the labels first, so the bounds from the same "
-            "rows do not apply. Put the whole Pipeline inside CertifiedClassifier."
-        )
-        void = {"not applicable": np.inf}
-        figures |= {"terms": dict.fromkeys(report.terms, void), "class_terms": None}
+    if found.label_use.unpaid:
+        void = dict.fromkeys(report.terms, {"not applicable": np.inf})
+        figures |= {"terms": void, "class_terms": None, "assumptions": (), "reason": None}
     if X is not None:
         _add_rows(figures, estimator, X, y, n_candidates or 1)
     return figures
@@ -53,7 +49,12 @@ def bound_figures(estimator: Any, X: Any, y: Any, n_candidates: int | None) -> d
 
 def _caveats(found: Found, n_models: int, is_certified: bool) -> list[str]:
     caveats = []
-    if found.fitted_steps and not found.label_use.unpaid:
+    if unpaid := found.label_use.unpaid:
+        caveats.append(
+            f"{' and '.join(unpaid)} learned from the labels first, so the bounds from the same "
+            "rows do not apply. Put the whole Pipeline inside CertifiedClassifier."
+        )
+    elif found.fitted_steps:
         remedy = "Put the whole Pipeline inside the wrapper." if is_certified else HOLD_OUT
         steps = " and ".join(dict.fromkeys(found.fitted_steps))
         caveats.append(f"Not met here: {steps} was fitted on the same rows. {remedy}")

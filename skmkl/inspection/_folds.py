@@ -20,6 +20,7 @@ def forward_folds(
     cv: Any, y: Array, classes: Array | None, units: Array, grouped: bool, seed: int
 ) -> list[Fold]:
     """The training and the held-out rows of each fold. `classes` are a classifier's codes of y."""
+    cv = 5 if cv is None else cv  # as everywhere in scikit-learn
     if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
         check_number("cv", cv, "[1, inf)", integer=True)
         folds = _dealt(int(cv), np.zeros(len(y), int) if classes is None else classes, units, seed)

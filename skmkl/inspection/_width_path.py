@@ -139,7 +139,7 @@ class WidthPathDisplay:
                 linewidth=1,
                 label=f"chosen: gamma = {self.gamma:.3g}",
             )
-            ax.legend()
+            ax.legend(framealpha=1)
         ax.set_xlabel("gamma (larger is narrower)")
         ax.set_ylabel(_LABELS.get(self.criterion, self.criterion))
         return self
