@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import eigvalsh, lapack, solve_triangular
+from scipy.linalg import lapack
 
 from .._utils.arrays import Array, spread
 from ..kernels import Kernel
@@ -42,8 +42,9 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
         if not rank:
             return 0.0
         sides = block[pivots[:rank] - 1] * np.sqrt(shares)
-        features = solve_triangular(lower[:rank, :rank], sides, lower=True, check_finite=False)
-        return eigvalsh(features @ features.T, check_finite=False)[-n_head:].sum()
+        # scipy's routines hold the interpreter's lock, so the long products are numpy's.
+        features = np.tril(lapack.dtrtri(lower[:rank, :rank], lower=True)[0]) @ sides
+        return np.linalg.eigvalsh(features @ features.T)[-n_head:].sum()
 
     heads = np.zeros(gram.n_kernels)
     for kernels, part in gram.batches(len(rows) * len(landmarks) / 4):

@@ -1,13 +1,15 @@
 """Spans on exact kernels: how a solution would move if one row were left out."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import blas, lapack
+from scipy.linalg import LinAlgError, blas, lapack
 
 from .._gram import Gram
 from .._utils.arrays import Array, chunks, distinct_rows, spread
+from .._utils.linalg import inverse_factor
 from .block import factor
 from .problem import Problem
 from .systems import nystrom_features
@@ -101,9 +103,8 @@ def _inverse_factor(matrix: Array, diagonal: Array) -> Array:
     if matrix.dtype == np.float32:
         shifted = matrix.copy()
         shifted.flat[:: len(matrix) + 1] += diagonal
-        lower, failed = lapack.spotrf(shifted.T, lower=True, overwrite_a=True)
-        if not failed:
-            return lapack.strtri(lower, lower=True, overwrite_c=True)[0]
+        with suppress(LinAlgError):
+            return inverse_factor(shifted.T).T
     lower = factor(np.asarray(matrix, np.float64), diagonal)
     return lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
 

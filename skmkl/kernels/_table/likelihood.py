@@ -8,9 +8,10 @@ of W sum to 0, only the distances matter, and not the origin of the additive and
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import LinAlgError, blas, lapack
+from scipy.linalg import blas, lapack
 
 from ..._utils.arrays import Array, chunks
+from ..._utils.linalg import inverse_factor
 from .loops import add_gradient
 from .metric import DistancesTo, Metric
 from .targets import Examples
@@ -25,7 +26,6 @@ NOISE = -1
 # It keeps the covariance within float32's reach.
 NOISE_FLOOR = 1e-3
 _STRIP_PAIRS = 2**16
-_SMALL_MATRIX = 128
 # exp(-40) is nothing beside 1, and its products are not denormal numbers, which are very slow.
 _MAX_EXPONENT = 40
 
@@ -41,31 +41,9 @@ class _Strip:
     decay: Array  # the Matern's exponential factor
 
 
-def _inverse_factor(matrix: Array) -> Array:
-    """The inverse of the upper Cholesky factor, from the upper triangle of a matrix.
-
-    Halving puts the work into matrix products, which are twice as quick as LAPACK's routines.
-    """
-    if len(matrix) <= _SMALL_MATRIX:
-        factor, failed = lapack.spotrf(matrix)
-        if failed:
-            raise LinAlgError("The covariance is singular to float32's precision.")
-        return lapack.strtri(factor, overwrite_c=True)[0]
-    half = len(matrix) // 2
-    top = _inverse_factor(matrix[:half, :half])
-    corner = blas.strmm(1.0, top, matrix[:half, half:], trans_a=True)
-    bottom = _inverse_factor(blas.ssyrk(-1.0, corner, 1.0, matrix[half:, half:], trans=True))
-    corner = blas.strmm(-1.0, top, corner, overwrite_b=True)
-    out = np.zeros(matrix.shape, dtype=np.float32, order="F")
-    out[:half, :half] = top
-    out[:half, half:] = blas.strmm(1.0, bottom, corner, side=1, overwrite_b=True)
-    out[half:, half:] = bottom
-    return out
-
-
 def _covariance_slopes(covariance: Array, batch: Examples) -> Array:
     """The lower triangle of W, from that of K. The targets are independent, and share K."""
-    root = _inverse_factor(covariance.T)
+    root = inverse_factor(covariance.T)
     sides = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
     solved = root @ (root.T @ sides)
     constant = solved[:, :1]
