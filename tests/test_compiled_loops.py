@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from helpers import LOSSES, blobs, gaussians, mixed_stack, recomputed_gap
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._gram import Gram, KernelSource, StoredSource
 from skmkl._utils.resources import Resources
-from skmkl.kernels import RBF, GaussianBank, Spectrum, WeightedDegree
+from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
 from skmkl.kernels._distances import squared_euclidean
 
 GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
@@ -103,3 +104,13 @@ def test_many_sets_of_rows_at_once():
             np.concatenate([(block @ weights).ravel() for block in blocks]),
             atol=1e-11,
         )
+
+
+def test_table_distances():
+    X = np.c_[blobs(12)[0], np.eye(12, 300)]
+    bank = TableBank().fit(sparse.csr_array(X), X[:, 0])
+    points = bank.prepare(X)
+    features = np.c_[points.dense, points.sparse.toarray()].astype(float)
+    distances = cdist(features, features, "cityblock") * bank.metric_.units[0]
+    np.testing.assert_allclose(bank(X)[:, :, 0], np.exp(-bank.rates_[0] * distances), atol=1e-12)
+    assert bank.relevances_.argmax() == 0

@@ -10,6 +10,8 @@ from ..._utils.arrays import Array
 from ...kernels._table.targets import without_wild_values
 from .calibration import Rescaling
 
+_LARGEST = 1e120
+
 
 def _wild_warnings(given: Array, tamed: Array) -> tuple[Warning, ...]:
     distances = np.abs(given / 2 - tamed / 2)
@@ -33,6 +35,11 @@ def standardised(
     given, weights = task.columns(rows.y[live]), rows.weights[live]
     tamed = np.column_stack([without_wild_values(column, weights) for column in given.T])
     low, high = tamed.min(axis=0), tamed.max(axis=0)
+    if max(high.max(), -low.min()) > _LARGEST:
+        raise ValueError(
+            f"y has values beyond {_LARGEST:g}, whose squared errors would overflow. Divide it by "
+            "a constant."
+        )
     centres, units = low / 2 + high / 2, np.where(low < high, high / 2 - low / 2, 1.0)
     scaled = (tamed - centres) / units
     variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)

@@ -6,6 +6,7 @@ from ..._utils.arrays import Array, largest
 from .targets import Examples
 
 _BIN_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
+_NOISE_MEAN = 1.6  # a little above the mean evidence of a feature that is noise
 # Among fewer features, the likelihood's gradient finds the pairs by itself.
 _MIN_PAIRED, _MAX_PAIRED = 20, 1000
 _PAIR_ROWS, _PAIR_TARGETS = 4000, 4
@@ -46,6 +47,9 @@ def associations(data: Examples, is_level: Array) -> Array:
     evidence = np.array(
         [_alone(*each, data.targets) for each in zip(dense.T, is_level, strict=True)]
     )
+    # The more the features look like noise, the more of the best one's luck is taken off.
+    like_noise = _NOISE_MEAN / max(evidence.mean(), _NOISE_MEAN)
+    evidence = np.maximum(evidence - like_noise**2 * 2 * np.log(len(evidence)), 0)
     if len(evidence) >= _MIN_PAIRED:
         paired = largest(evidence, _MAX_PAIRED)
         in_pairs = _in_pairs(dense[:_PAIR_ROWS, paired], data.targets[:_PAIR_ROWS, :_PAIR_TARGETS])

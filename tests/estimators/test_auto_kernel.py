@@ -1,0 +1,208 @@
+"""The AutoKernel pair: its fit, its choices, and its place among scikit-learn's wrappers."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import blobs
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, softmax
+from sklearn.ensemble import StackingClassifier, VotingClassifier
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score, log_loss, r2_score
+from sklearn.model_selection import TunedThresholdClassifierCV
+
+from skmkl import (
+    AutoKernelClassifier,
+    AutoKernelRegressor,
+    CertifiedClassifier,
+    CertifiedRegressor,
+)
+from skmkl._fit.fit import fit
+from skmkl._fit.params import Params
+from skmkl._fit.rows import Rows, read_features
+from skmkl._fit.sample import build_sample
+from skmkl._fit.tasks import Regression
+from skmkl._model import Multiclass
+from skmkl._selection.auto.calibration import calibrate
+from skmkl._selection.auto.leave_one_out import leaving_one_out, shares_of_one_draw
+from skmkl._selection.held_out import HeldOut
+from skmkl.kernels import RBF
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def rows(n, seed=0):
+    """A raw table, and a smooth function of it."""
+    rng = np.random.default_rng(seed)
+    Z, site = rng.normal(size=(n, 3)), rng.integers(3, size=n)
+    table = pd.DataFrame({"a": Z[:, 0], "b": 1e6 * np.exp(Z[:, 1]), "noise": Z[:, 2]})
+    table["site"] = np.array(["north", "south", "east"])[site]
+    table.loc[::10, "noise"] = np.nan
+    return table, np.sin(2 * Z[:, 0]) + Z[:, 1] + (site - 1)
+
+
+def classes(n, n_classes, seed=0):
+    """Labels that are drawn from known probabilities."""
+    table, f = rows(n, seed)
+    chances = softmax(2 * np.outer(f, np.arange(n_classes)) / (n_classes - 1), axis=1)
+    draws = np.random.default_rng(seed + 100).random((n, 1))
+    return table, (draws > chances.cumsum(axis=1)).sum(axis=1), chances
+
+
+TABLE, F = rows(120)
+NEW, NEW_F = rows(400, 1)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_probabilities_are_near_the_true_ones(n_classes):
+    table, y, _ = classes(400, n_classes)
+    new, new_y, chances = classes(1000, n_classes, 1)
+    model = AutoKernelClassifier().fit(table, y)
+    found = model.predict_proba(new)
+    assert model.dual_gap_ <= 1e-3 and model.approximation_rank_ is None
+    assert log_loss(new_y, found) < log_loss(new_y, chances) + 0.03 * n_classes
+    true_chances = chances[np.arange(1000), found.argmax(axis=1)]
+    assert found.max(axis=1).mean() == pytest.approx(true_chances.mean(), abs=0.04)
+    assert_array_equal(found.argmax(axis=1), model.predict(new))
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(new), found)
+    scores = model.kernel_(new, table.iloc[model.support_]) @ model.dual_coef_.T + model.intercept_
+    assert_allclose(scores.squeeze(), model.decision_function(new), atol=1e-8)
+
+
+@pytest.mark.parametrize("shape", [(80, 300), (200, 10)])
+def test_noise_gets_the_base_rate(shape):
+    X = np.random.default_rng(0).normal(size=(shape[0] + 500, shape[1]))
+    model = AutoKernelClassifier().fit(X[: shape[0]], np.arange(shape[0]) % 4 == 0)
+    assert np.abs(model.predict_proba(X[shape[0] :])[:, 1] - 0.25).mean() < 0.05
+
+
+def test_calibration_undoes_a_known_distortion():
+    rng = np.random.default_rng(0)
+    truth = 2 * rng.normal(size=20_000)
+    y, scores = (rng.random(20_000) < expit(truth)).astype(int), (truth[:, None] - 1) / 3
+    held_out = HeldOut(1.0, scores, y, np.ones(20_000))
+    _, found = calibrate(held_out, Multiclass(2, ((0, 1),)), 0.0)
+    assert_allclose([found.factors[0], found.shifts[0]], [3, 1], atol=0.08)
+
+
+def test_a_table_of_few_distinct_rows_gets_its_frequencies():
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(2000, 2))
+    y = (X[:, 0] != X[:, 1]) ^ (rng.random(2000) < 0.1)
+    chances = AutoKernelClassifier().fit(X, y).predict_proba([[0, 0], [0, 1], [1, 0], [1, 1]])
+    cells = X @ [2, 1]
+    assert_allclose(chances[:, 1], np.bincount(cells, y) / np.bincount(cells), atol=0.02)
+
+
+def test_copies_of_a_rare_class_do_not_pass_for_evidence():
+    X, y = np.random.default_rng(0).normal(size=(700, 4)), np.arange(200) % 10 == 0
+    model = AutoKernelClassifier().fit(X[:200], y, sample_weight=np.where(y, 9, 1))
+    assert np.abs(model.predict_proba(X[200:])[:, 1] - 0.5).mean() < 0.15
+
+
+def test_one_copy_is_left_out_as_by_a_refit():
+    X, y = blobs(12)[0], np.sin(np.arange(12.0))
+    params = Params([RBF(0.2)], scaling=None, tol=1e-10)
+    task = Regression(loss="squared_error", C=2.0, fit_intercept=False)
+    counts = np.r_[3.0, np.ones(11)]
+    sample = build_sample(params, task, Rows(X, y, counts, read_features(params, X, y)[1]))
+    found = leaving_one_out(fit(params, task, sample), shares_of_one_draw(task, sample))
+    for row in 0, 1:
+        ridge = KernelRidge(alpha=0.25, kernel="rbf", gamma=0.2)
+        expected = ridge.fit(X, y, counts - (np.arange(12) == row)).predict(X[[row]])
+        assert_allclose(found.scores[sample.inverse[row]], expected, rtol=1e-5)
+
+
+def test_balanced_weights_find_the_rare_class():
+    table, f = rows(300)
+    y, new_y = f + np.random.default_rng(5).normal(size=300) > 2.5, NEW_F > 2
+    scores = [
+        balanced_accuracy_score(new_y, AutoKernelClassifier(**each).fit(table, y).predict(NEW))
+        for each in ({}, {"class_weight": "balanced"})
+    ]
+    assert scores[1] > max(scores[0], 0.8)
+
+
+def test_a_class_of_one_row_on_a_wide_table():
+    X, y = blobs(31, n_features=20)
+    y[0] = 2
+    assert AutoKernelClassifier().fit(X, y).predict_proba(X)[1:, 2].max() < 0.3
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e-200, 0), (-3.0, 1e6), (1e100, 0)])
+def test_the_targets_units_do_not_matter(unit, origin):
+    expected = AutoKernelRegressor().fit(TABLE, F).predict(NEW)
+    assert r2_score(NEW_F, expected) > 0.95
+    found = AutoKernelRegressor().fit(TABLE, unit * F + origin).predict(NEW)
+    assert_allclose((found - origin) / unit, expected, atol=2e-3)
+
+
+def test_targets_too_large_to_square():
+    with pytest.raises(ValueError, match="Divide it by a constant"):
+        AutoKernelRegressor().fit(TABLE, 1e200 * F)
+
+
+def test_one_wild_target_is_tamed_and_reported():
+    with pytest.warns(UserWarning, match="1 of the targets, such as 999999999, lie far"):
+        model = AutoKernelRegressor().fit(TABLE, np.r_[999999999, F[1:]])
+    assert model.score(NEW, NEW_F) > 0.85
+
+
+def test_each_target_has_its_own_units_and_C():
+    noise = np.random.default_rng(3).normal(size=120)
+    model = AutoKernelRegressor().fit(TABLE, np.c_[1e-6 * F, 1e6 * noise, np.full(120, 7.0)])
+    found = model.predict(NEW)
+    assert r2_score(NEW_F, 1e6 * found[:, 0]) > 0.9
+    assert found[:, 1].std() < 3e5 and model.C_[0] > 10 * model.C_[1]
+    assert_allclose(found[:, 2], 7)
+    assert_allclose(model.view_contributions(NEW).sum(axis=1) + model.intercept_, found)
+
+
+@pytest.mark.parametrize("cls", [AutoKernelClassifier, AutoKernelRegressor])
+@pytest.mark.parametrize("max_exact", [10**6, 100])
+def test_many_rows_are_searched_on_a_few_and_then_approximated(cls, max_exact, monkeypatch):
+    monkeypatch.setattr("skmkl._selection.sampling.SEARCH_ROWS", 100)
+    monkeypatch.setattr("skmkl._estimators.auto._MAX_EXACT_ROWS", max_exact)
+    monkeypatch.setattr("skmkl._estimators.auto._RANK", 60)
+    (table, f), is_classifier = rows(250), cls is AutoKernelClassifier
+    model = cls().fit(table, f > 0 if is_classifier else f)
+    assert model.approximation_rank_ == (60 if max_exact == 100 else None)
+    assert model.dual_gap_ <= 1e-3
+    assert model.score(NEW, NEW_F > 0 if is_classifier else NEW_F) > 0.92
+
+
+def test_views_may_have_any_kernel():
+    views = [("first", "table", ["a", "b", "site"]), ("second", "linear", ["plain"])]
+    model = AutoKernelRegressor(views).fit(TABLE.assign(plain=np.arange(120.0) % 7), F)
+    assert model.view_importances_["first"] > 0.95
+
+
+@pytest.mark.parametrize("rank", [0, "all", 2.5])
+def test_a_bad_rank(rank):
+    with pytest.raises(ValueError, match="approximation_rank must be an integer.*'auto'"):
+        AutoKernelRegressor(approximation_rank=rank).fit(TABLE, F)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: VotingClassifier([("a", model), ("b", LogisticRegression())], voting="soft"),
+        lambda model: StackingClassifier([("a", model)], cv=2),
+        lambda model: TunedThresholdClassifierCV(model, cv=2),
+    ],
+)
+def test_meta_estimators(wrap):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    y = np.where(X[:, 0] > X[:, 1], "yes", "no")
+    assert wrap(AutoKernelClassifier()).fit(X[:80], y[:80]).score(X[80:], y[80:]) > 0.9
+
+
+def test_certified_wrappers():
+    table, f = rows(240)
+    classifier = CertifiedClassifier(AutoKernelClassifier()).fit(table, f > 0)
+    assert 1 - classifier.score(NEW, NEW_F > 0) <= classifier.generalization_bound_ < 0.3
+    low, high = CertifiedRegressor(AutoKernelRegressor()).fit(table, f).predict_interval(NEW).T
+    assert np.mean((low <= NEW_F) & (high >= NEW_F)) >= 0.9
