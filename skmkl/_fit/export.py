@@ -68,6 +68,7 @@ def make_model(fit: Fit, more_attributes: dict[str, Any]) -> Model:
     if fit.multiclass is not None:
         attributes["class_view_importances_"] = class_importances(fit, variances)
     sketch = None if fit.multiclass is None else sample.rows.sketch
-    return Model(
-        schema, views, expansion.predictor, attributes, fit.multiclass, sketch, _imputer(fit)
-    )
+    noise = fit.task.score_noise(sample.y, sample.weights)
+    resolution = noise / np.sqrt(np.count_nonzero(sample.weights))
+    predictor, imputer = expansion.predictor, _imputer(fit)
+    return Model(schema, views, predictor, attributes, fit.multiclass, sketch, imputer, resolution)

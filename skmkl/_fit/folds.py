@@ -26,7 +26,10 @@ def span_is_sound(params: Params, sample: Sample) -> bool:
     kernel, weighting = sample.views.kernel, params.weighting
     if kernel._label_use().is_possible:
         return False
-    n_sources = kernel.n_kernels - sum(len(family) - 1 for family in kernel.families())
+    sources = np.arange(kernel.n_kernels)
+    for family in kernel.families():
+        sources[family] = family[0]
+    n_sources = len(np.unique(sources[sample.scaled.usable]))
     if weighting.kernel_weighting == "uniform":
         return True
     if weighting.kernel_weighting != "margin":

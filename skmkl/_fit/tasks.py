@@ -52,6 +52,10 @@ class Task(ABC):
         """How the problems' scores become classes, if they do."""
         return None
 
+    def score_noise(self, y: Array, weights: Array) -> float:
+        """The spread of one row's target about a constant, in the units of the scores."""
+        return 0.0
+
     def attributes(self, multiclass: Any, intercepts: Array) -> dict[str, Any]:
         """The fitted attributes that only this task has."""
         return {}
@@ -147,6 +151,9 @@ class Classification(Supervised):
             problems.append(problem.simplified())
         return problems
 
+    def score_noise(self, y: Array, weights: Array) -> float:
+        return 2.0  # a fair coin has Fisher information 1/4 about its log odds
+
     def attributes(self, multiclass: Multiclass, intercepts: Array) -> dict[str, Any]:
         return {"classes_": self.classes, "problems_": multiclass.named_pairs(self.classes)}
 
@@ -160,6 +167,7 @@ class Regression(Supervised):
     share_weights: bool = True
     targets: Array | None = None
     factors: Any = 1.0  # of C: one, or one for each target
+    units: Any = 1.0  # what a search has divided the targets by, and will multiply the scores by
 
     def check(self) -> None:
         check_option("loss", self.loss, REGRESSION_LOSSES)
@@ -191,6 +199,11 @@ class Regression(Supervised):
 
     def kernel_targets(self, y: Array) -> Array:
         return y if self.targets is None else self.targets[y]
+
+    def score_noise(self, y: Array, weights: Array) -> float:
+        targets, shares = self.columns(y), weights / weights.sum()
+        deviations = np.abs(targets - shares @ targets)  # their squares might overflow
+        return float(np.sqrt(np.pi / 2) * np.mean(shares @ deviations * self.units))
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
         rows, loss = np.flatnonzero(weights), REGRESSION_LOSSES[self.loss]

@@ -1,6 +1,7 @@
 """Which columns matter: each view's importance, shared among the columns that it reads."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from .._data.numeric import column_moments
 from .._data.schema import TableSchema
 from .._gram.predictors import LandmarkExpansions, SupportVectors
 from .._utils.arrays import Array, chunks, spread
-from ..kernels import RBF, GaussianBank, Kernel, Linear, PerFeature
+from ..kernels import RBF, GaussianBank, Kernel, Linear, PerFeature, TableBank
 from ..kernels._distances import dense
 from ..kernels._joined import Joined
 from ..kernels._missing import MeanImputed
 from ..kernels._novelty import NoveltyBank
 from ..kernels._radial import Gaussians, MetricGaussian, RadialKernel
+from ..kernels._table.effects import column_effects
 from ..kernels._wrappers import Wrapper
 from .model import Model
 
@@ -31,6 +33,7 @@ class _Part:
     weights: Array
     coef: Array
     is_dual: bool  # whether each coefficient is its own row's doing, and not a landmark's
+    resolution: float
 
     @property
     def probes(self) -> Array:
@@ -48,7 +51,8 @@ def feature_importances(model: Model) -> Array:
     problems = spread(len(fitted["intercept_"]), _MAX_PROBLEMS)
     weights = (fitted["problem_kernel_weights_"] / fitted["kernel_scales_"])[problems]
     coef = fitted["dual_coef_"][problems]
-    coef = coef / max(np.abs(coef).max(initial=0), np.finfo(float).tiny)
+    size = max(np.abs(coef).max(initial=0), 1e-100 * model.resolution, np.finfo(float).tiny)
+    coef, resolution = coef / size, model.resolution / size
     of_views = np.array(list(fitted["view_importances_"].values()))
     total = np.zeros(model.schema.width)
     for index, part in enumerate(bank.parts_):
@@ -63,7 +67,8 @@ def feature_importances(model: Model) -> Array:
         if importance == 0 or len(columns) == 1:
             total[columns[0]] += importance
         elif coef.any():
-            own = _Part(part.kernel, rows.part(index), weights[:, part.positions], coef, is_dual)
+            own_rows, own_weights = rows.part(index), weights[:, part.positions]
+            own = _Part(part.kernel, own_rows, own_weights, coef, is_dual, resolution)
             np.add.at(total, columns, importance * _normalised(_of_columns(own)))
     return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
 
@@ -75,8 +80,8 @@ def _normalised(values: Array) -> Array:
 def _tells_columns_apart(kernel: Kernel) -> bool:
     if isinstance(kernel, Wrapper):
         return kernel.keeps_columns and _tells_columns_apart(kernel.kernel_)
-    known = RBF | Gaussians | GaussianBank | NoveltyBank | Linear | PerFeature
-    return isinstance(kernel, known) or kernel.column_shares() is not None
+    known = RBF | Gaussians | GaussianBank | NoveltyBank | Linear | PerFeature | TableBank
+    return isinstance(kernel, known)
 
 
 def _of_columns(part: _Part) -> Array:
@@ -91,8 +96,9 @@ def _of_columns(part: _Part) -> Array:
         return _of_columns(replace(part, kernel=kernel.kernel_, rows=rows, coef=coef))
     if isinstance(kernel, Wrapper):
         return _of_columns(replace(part, kernel=kernel.kernel_))
-    if (shares := kernel.column_shares()) is not None:
-        return _member_functions(part).var(axis=2).sum(axis=0) @ shares
+    if isinstance(kernel, TableBank):
+        function = partial(_scores_near_probes, part)
+        return column_effects(kernel, part.rows[part.probes], function, part.resolution)
     if isinstance(kernel, PerFeature):
         singles = (
             replace(
@@ -112,6 +118,19 @@ def _of_columns(part: _Part) -> Array:
     if isinstance(kernel, GaussianBank | NoveltyBank):
         return kernel.encoder_.by_column(values)
     return values
+
+
+def _scores_near_probes(part: _Part, points: Any) -> Array:
+    """Each problem's f on altered copies of the probes, without the probes' own terms."""
+    members, probes = np.arange(part.kernel.n_kernels), part.probes
+    out = np.zeros((len(part.coef), len(probes)))
+    for piece in chunks(part.coef.shape[1], 1024):
+        values = part.kernel.stack(part.rows[piece], points, members)
+        if part.is_dual:
+            own = np.flatnonzero((piece.start <= probes) & (probes < piece.stop))
+            values[:, probes[own] - piece.start, own] = 0
+        out += np.einsum("pm,mpi->pi", part.weights, part.coef[:, piece] @ values)
+    return out
 
 
 def _member_functions(part: _Part) -> Array:

@@ -33,6 +33,7 @@ class Model:
     multiclass: Multiclass | None = None
     row_sketch: RowSketch | None = None
     imputer: ViewImputer | None = None
+    resolution: float = 0.0  # the standard error of a constant score, from the training rows
 
     def scores(
         self, X: Any, intercepts: Array, finish: Callable[[Array], Array], n_jobs: int | None

@@ -136,13 +136,6 @@ class Kernel(BaseEstimator):
         """What sets each member apart, for `kernel_labels_`. A single kernel may say nothing."""
         return [f"member {k}" for k in range(self.n_kernels)] if self.n_kernels > 1 else [""]
 
-    def column_shares(self) -> Array | None:
-        """How much each input column drives each member, for `feature_importances_`.
-
-        The shape is (n_kernels, n_columns), and each row sums to 1. None means unknown.
-        """
-        return None
-
     def features(self, A: Any) -> Any:
         """Rows whose dot products are the kernel's values, or None if there are none."""
         return None

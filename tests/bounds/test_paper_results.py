@@ -211,7 +211,8 @@ def test_pac_bayes_moment_is_at_most_twice_root_n():
         assert sum(terms) / n**n <= 2 * math.sqrt(n)
 
 
-ELSEWHERE = {"BoundReport", "binomial_upper_limit", "chaos_complexity", "holdout_bound"}
+REPORTS = {"BoundReport", "HoldoutReport", "IntervalReport"}
+ELSEWHERE = REPORTS | {"binomial_upper_limit", "chaos_complexity", "holdout_bound"}
 FUNCTIONS = [getattr(bounds, name) for name in bounds.__all__ if name not in ELSEWHERE]
 VALID = {
     "margins": [1.0, 2.0],

@@ -64,12 +64,21 @@ def test_probabilities_are_near_the_true_ones(n_classes):
     found = model.predict_proba(new)
     assert model.dual_gap_ <= 1e-3 and model.approximation_rank_ is None
     assert log_loss(new_y, found) < log_loss(new_y, chances) + 0.03 * n_classes
-    true_chances = chances[np.arange(1000), found.argmax(axis=1)]
-    assert found.max(axis=1).mean() == pytest.approx(true_chances.mean(), abs=0.04)
     assert_array_equal(found.argmax(axis=1), model.predict(new))
     assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(new), found)
     scores = model.kernel_(new, table.iloc[model.support_]) @ model.dual_coef_.T + model.intercept_
     assert_allclose(scores.squeeze(), model.decision_function(new), atol=1e-8)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_confidence_is_right_on_average(n_classes):
+    """One draw of 400 rows moves it by about 0.025."""
+    new, _, chances = classes(1000, n_classes, 1)
+    excess = []
+    for seed in range(0, 16, 2):
+        found = AutoKernelClassifier().fit(*classes(400, n_classes, seed)[:2]).predict_proba(new)
+        excess.append(found.max(axis=1) - chances[np.arange(1000), found.argmax(axis=1)])
+    assert abs(np.mean(excess)) < 0.03
 
 
 @pytest.mark.parametrize("shape", [(80, 300), (200, 10)])

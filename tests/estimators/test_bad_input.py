@@ -8,7 +8,7 @@ from every_estimator import SUPERVISED, WITH_KERNELS, X, make, y
 from helpers import ESTIMATORS, blobs, mixed_stack
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from skmkl import MultiKernelSVC
+from skmkl import MultiKernelSVC, MultiKernelSVR
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best width")
 
@@ -139,7 +139,7 @@ def test_bad_input_gets_the_same_errors(cls):
 def test_bad_targets_get_the_same_errors(cls):
     for target, message in [
         (y[:30], r"shape \(40,\); got \(30,\)"),
-        (np.c_[y, y], "1d array"),
+        (np.c_[y, y], "Several targets need" if cls is MultiKernelSVR else "1d array"),
         (None, "requires y"),
         (np.ma.masked_array(y, np.arange(40) < 3), "y contains NaN"),
         (spoilt(y, np.nan), "y contains NaN"),

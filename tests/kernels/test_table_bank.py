@@ -18,6 +18,7 @@ from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
 from skmkl.kernels import TableBank
 from skmkl.kernels._table import likelihood, relevances
 from skmkl.kernels._table.coding import TableCoding, open_table
+from skmkl.kernels._table.effects import column_effects, mean_distances
 from skmkl.kernels._table.features import FOR_NUMBERS
 from skmkl.kernels._table.metric import Metric
 from skmkl.kernels._table.targets import examples, without_wild_values
@@ -116,7 +117,7 @@ def test_the_gradient_is_that_of_the_restricted_likelihood(X, y):
 
 def test_a_singular_covariance_gets_more_noise(monkeypatch):
     with pytest.raises(LinAlgError):
-        likelihood._inverse_factor(np.ones((3, 3), np.float32))
+        likelihood.inverse_factor(np.ones((3, 3), np.float32))
     gradient, noises = relevances.likelihood_gradient, []
 
     def failing_once(logs, *others):
@@ -160,15 +161,13 @@ def test_a_narrow_sparse_matrix_is_its_dense_one():
     )
     bank = TableBank().fit(X, y)
     assert_array_equal(bank(dense), bank(X))
-    assert_allclose(bank.column_shares().sum(axis=1), 1)
 
 
-def test_relevances_and_shares_follow_the_columns():
+def test_relevances_and_distances_follow_the_columns():
     table, y = mixed_table(300)
     bank = TableBank().fit(table, y)
     assert bank.uses_labels and len(bank.member_labels()) == bank.n_kernels
-    assert_allclose(bank.column_shares().sum(axis=1), 1)
-    for values in bank.relevances_, *bank.column_shares():
+    for values in bank.relevances_, mean_distances(bank):
         assert set(table.columns[np.argsort(-values)[:2]]) == {"age", "site"}
         assert not values[-2:].any()
     blind = TableBank().fit(table)
@@ -176,15 +175,29 @@ def test_relevances_and_shares_follow_the_columns():
     assert_array_equal(blind.relevances_, [1] * 6 + [0] * 2)
 
 
-def test_shares_are_those_of_the_mean_distances():
+def test_each_columns_part_of_the_mean_distance():
     X = TABLE[["age", "site"]]
     bank = TableBank().fit(X, Y)
     age = bank.prepare(X).dense[:, 0].astype(float)
     step, sites = bank.metric_.limits[1], X["site"].fillna("gap").to_numpy(str)
     differences = np.array([np.abs(age - age[:, None]), step * (sites != sites[:, None])])
-    for shares, power in zip(bank.column_shares(), [1, 2, 1, 2], strict=True):
-        means = (differences**power).mean(axis=(1, 2))
-        assert_allclose(shares, means / means.sum(), rtol=1e-5)
+    assert_allclose(mean_distances(bank), (differences**2).mean(axis=(1, 2)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [4, 70])
+def test_effects_are_twice_the_total_effects_of_a_known_function(width):
+    X = np.random.default_rng(0).normal(size=(4000, width))
+    bank = TableBank().fit(X)
+    points = bank.prepare(X)
+    spreads = points.dense.std(axis=0)
+
+    def function(points):
+        Z = points.dense[:, :4] / spreads[:4]
+        return 2 * Z[:, 0] + Z[:, 1] * Z[:, 2]
+
+    bank.metric_.steps[:3] *= 2  # so that these three are among those measured alone
+    expected = np.r_[8, 2, 2, np.zeros(width - 3)]
+    assert_allclose(column_effects(bank, points, function, 0.0), expected, rtol=0.1)
 
 
 def test_a_pair_that_acts_only_together_is_found_among_many():
@@ -196,8 +209,8 @@ def test_a_pair_that_acts_only_together_is_found_among_many():
 def test_no_column_of_noise_stands_out():
     """The median allows for a draw in which chance makes one column significant."""
     draws = np.random.default_rng(0).normal(size=(5, 100, 300))
-    tops = [TableBank().fit(X, np.arange(100) % 2).column_shares().max() for X in draws]
-    assert np.median(tops) < 3 / 300
+    parts = [mean_distances(TableBank().fit(X, np.arange(100) % 2)) for X in draws]
+    assert np.median([part.max() / part.sum() for part in parts]) < 3 / 300
 
 
 @pytest.mark.parametrize(
@@ -259,7 +272,7 @@ def test_targets_that_say_nothing_leave_the_relevances_equal(y):
 def test_a_table_of_constants_has_constant_kernels():
     bank = TableBank().fit(TABLE[["empty", "same"]], Y)
     assert not np.ptp(bank(TABLE[["empty", "same"]]), axis=(0, 1)).any()
-    assert not bank.column_shares().any()
+    assert not mean_distances(bank).any()
 
 
 @pytest.mark.parametrize(

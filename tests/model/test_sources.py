@@ -190,7 +190,9 @@ def test_a_categorys_levels_count_for_their_column():
         MultiKernelSVC(),
         MultiKernelSVC("linear"),
         MultiKernelSVC(PerFeature("linear"), p=2),
+        MultiKernelSVC("table", bound=None),
         AutoKernelClassifier(),
+        AutoKernelRegressor(),
     ],
 )
 def test_no_column_stands_out_on_shuffled_labels(model):

@@ -52,4 +52,5 @@ def standardised(
         distinct, codes = np.unique(scaled / spreads, axis=0, return_inverse=True)
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     to_units = Rescaling(units * spreads, centres)
+    task = replace(task, units=to_units.factors)
     return task, replace(rows, y=y), to_units, _wild_warnings(given, tamed)

@@ -36,16 +36,6 @@ def _check_weights(sample_weight: Any, n_rows: int) -> Array:
     return weights
 
 
-def _column_shares(coding: TableCoding, metric: Metric) -> Array:
-    """Shape (2, n_columns), for the two distances. All zeros if every column is constant."""
-    means = np.zeros((coding.n_columns, 2))
-    factors = metric.steps[:, None] ** [1, 2]
-    np.add.at(means, coding.owners, factors[:-1] * coding.differences)
-    if coding.sparse is not None:
-        means[coding.sparse.positions] = np.outer(2 * coding.sparse.masses, factors[-1])
-    return (means / np.maximum(means.sum(axis=0), np.finfo(float).tiny)).T
-
-
 @stored("table_bank")
 class TableBank(Kernel):
     """Four kernels on the columns of a raw table, with a learned relevance for each column.
@@ -123,7 +113,6 @@ class TableBank(Kernel):
         np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
         if coding.sparse is not None:
             self.relevances_[coding.sparse.positions] = relevances[-1]
-        self.shares_ = _column_shares(coding, self.metric_)
         self.cautions = coding.cautions
         self.uses_labels = y is not None
         self.uncovered = ("the coding of a table's columns",)
@@ -134,11 +123,6 @@ class TableBank(Kernel):
     def member_labels(self) -> list[str]:
         """A readable label for each kernel."""
         return ["Laplacian", "Matern 3/2", "additive", "linear"]
-
-    def column_shares(self) -> Array:
-        """Each column's share of the mean distance that each kernel is a function of."""
-        require_fitted(self, "shares_")
-        return self.shares_[[0, 1, 0, 1]]
 
     def prepare(self, X: Any) -> Points:
         require_fitted(self, "coding_")

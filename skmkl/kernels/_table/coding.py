@@ -179,7 +179,7 @@ class TableCoding:
         pairs = [(j, feature) for j, coding in self.columns.items() for feature in coding.features]
         self.owners = np.array([j for j, _ in pairs], dtype=np.intp)
         self.is_level = np.array([feature.scale is None for _, feature in pairs], dtype=bool)
-        self.differences = np.reshape([feature.differences for _, feature in pairs], (-1, 2))
+        self.differences = np.array([feature.difference for _, feature in pairs])
 
     def _check_columns(self, X: Any) -> None:
         if X.shape[1] != self.n_columns:

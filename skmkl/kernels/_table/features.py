@@ -153,12 +153,12 @@ def _cycles(seconds: Array) -> list[str]:
 class Feature:
     """One aspect of a column. It has a scale if it is a number, and none if it is a level.
 
-    `differences` are the means of the difference between two rows, and of its square.
+    `difference` is the mean squared difference between two rows.
     """
 
     aspect: str
     scale: Scale | None
-    differences: tuple[float, float]
+    difference: float
 
     def __call__(self, values: Array) -> Array:
         values = _ASPECTS[self.aspect][0](values)
@@ -175,14 +175,10 @@ def _fit_feature(aspect: str, values: Array, weights: Array, blend: Blend) -> Fe
         return None
     shares = masses / masses.sum()
     if is_level:
-        unequal = float(shares @ (1 - shares))
-        return Feature(aspect, None, (unequal, unequal))
+        return Feature(aspect, None, float(shares @ (1 - shares)))
     scale = Scale(distinct, masses, blend)
     coded = scale(distinct)
-    below = np.cumsum(shares)[:-1]
-    absolute = 2 * np.diff(coded) @ (below * (1 - below))
-    squared = 2 * shares @ (coded - shares @ coded) ** 2
-    return Feature(aspect, scale, (float(absolute), float(squared)))
+    return Feature(aspect, scale, float(2 * shares @ (coded - shares @ coded) ** 2))
 
 
 def _level_order(level: Any) -> tuple:

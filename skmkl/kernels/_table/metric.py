@@ -53,16 +53,18 @@ class Metric:
     def points(self, rows: CodedRows) -> Points:
         dense = np.zeros((len(rows), len(self.limits)), np.float32)
         np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
-        norms = np.empty((len(rows), 2))
-        for part in chunks(len(rows), 2**17 / (len(self.limits) + 1)):
+        sparse = None if rows.sparse is None else rows.sparse * np.float32(self.steps[-1])
+        return self.with_norms(dense, sparse)
+
+    def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
+        """The points of features that are multiplied by their relevances already."""
+        norms = np.empty((len(dense), 2))
+        for part in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
             sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[part]))
             sizes = sizes.astype(np.float64)
             norms[part, 0] = sizes.sum(axis=1)
             norms[part, 1] = np.einsum("ij,ij->i", sizes, sizes)
-        if rows.sparse is None:
-            return Points(dense, None, norms)
-        sparse = rows.sparse * np.float32(self.steps[-1])
-        return Points(dense, sparse, norms + sparse_norms(sparse).T)
+        return Points(dense, sparse, norms if sparse is None else norms + sparse_norms(sparse).T)
 
 
 class DistancesTo:
