@@ -62,10 +62,11 @@ class AutoKernelMachine(KernelMachine):
         raise NotImplementedError
 
     def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
-        is_quick = np.count_nonzero(rows.weights) <= _MAX_EXACT_ROWS and not is_distributed(rows.X)
+        n_rows = int(np.count_nonzero(rows.weights))
+        is_quick = n_rows <= _MAX_EXACT_ROWS and not is_distributed(rows.X)
         if self.approximation_rank == "auto" and is_quick:
             params = replace(params, approximation_rank=None)
-        if are_crowded(entries.live_entries(params.kernels), np.count_nonzero(rows.weights)):
+        if are_crowded(entries.live_entries(params.kernels), n_rows):
             params = params.with_p(1.0)
         result = self._tuned(params, task, rows)
         chosen = {"approximation_rank_": params.approximation_rank}
