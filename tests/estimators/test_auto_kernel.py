@@ -8,11 +8,14 @@ import pytest
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
+from sklearn.datasets import load_wine
 from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, r2_score
-from sklearn.model_selection import TunedThresholdClassifierCV
+from sklearn.model_selection import TunedThresholdClassifierCV, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from skmkl import (
     AutoKernelClassifier,
@@ -79,6 +82,16 @@ def test_confidence_is_right_on_average(n_classes):
         found = AutoKernelClassifier().fit(*classes(400, n_classes, seed)[:2]).predict_proba(new)
         excess.append(found.max(axis=1) - chances[np.arange(1000), found.argmax(axis=1)])
     assert abs(np.mean(excess)) < 0.03
+
+
+def test_few_easy_rows_do_not_drive_the_relevances_apart():
+    X, y = load_wine(return_X_y=True)
+    linear = make_pipeline(StandardScaler(), LogisticRegression())
+    ours, theirs = (
+        log_loss(y, cross_val_predict(model, X, y, method="predict_proba"))
+        for model in (AutoKernelClassifier(), linear)
+    )
+    assert ours < theirs
 
 
 @pytest.mark.parametrize("shape", [(80, 300), (200, 10)])

@@ -54,7 +54,9 @@ def _covariance_slopes(covariance: Array, batch: Examples) -> Array:
     return blas.ssyrk(-half, vectors, half, inverse, overwrite_c=True).T
 
 
-def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: float) -> Array:
+def likelihood_gradient(
+    logs: Array, batch: Examples, is_level: Array, size: float, floor: float = NOISE_FLOOR
+) -> Array:
     """The gradient in `logs` of minus the log likelihood, to float32's precision."""
     metric = Metric(is_level, np.exp(logs[RELEVANCES]), size)
     points = metric.points(batch.rows)
@@ -83,7 +85,7 @@ def likelihood_gradient(logs: Array, batch: Examples, is_level: Array, size: flo
         block += offsets[rows, None]
         np.add(block, offsets[: rows.stop], out=covariance[rows, : rows.stop])
         strips.append(_Strip(rows, distances, laplacian, matern, decay))
-    covariance[np.diag_indices(n_rows)] += (noise + NOISE_FLOOR) / batch.precisions
+    covariance[np.diag_indices(n_rows)] += (noise + floor) / batch.precisions
 
     slopes = _covariance_slopes(covariance, batch)
     gradient = np.zeros(len(logs))

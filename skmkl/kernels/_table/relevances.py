@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import LinAlgError
 
 from ..._utils.arrays import Array
-from .likelihood import NOISE, RELEVANCES, likelihood_gradient
+from .likelihood import NOISE, NOISE_FLOOR, RELEVANCES, likelihood_gradient
 from .screening import associations
 from .targets import Examples
 
@@ -17,6 +17,7 @@ _PRIOR_FREEDOM = 4
 # The prior's centre is this power of a feature's association with the targets. It is less when
 # each feature has more rows than these, and the likelihood can tell for itself.
 _ASSOCIATION_POWER, _ROWS_PER_FEATURE = 0.35, 5
+_FEW_LABELS, _HIGHEST_FLOOR, _DISTRUST = 120, 0.3, 0.65
 
 # The rows of each step. A step costs their cube, so the early and rough ones take few.
 _BATCHES = (500,) * 10 + (1000,) * 14
@@ -34,16 +35,29 @@ def default_logs(n_dense: int) -> Array:
     return np.r_[np.zeros(n_dense + 1), _START]
 
 
-def _prior_centre(data: Examples, is_level: Array) -> Array:
+def _prior_centre(data: Examples, is_level: Array, crowding: float) -> Array:
     """The screening says where to look first, which matters when most features are noise."""
     logs = default_logs(len(is_level))
     if len(is_level):
         evidence = associations(data, is_level)
         # The floor leaves room for features that the screening cannot see.
-        crowding = min(_ROWS_PER_FEATURE * len(evidence) / len(data.rows), 1)
         relevances = (evidence + 2 + evidence.mean() / 10) ** (_ASSOCIATION_POWER * crowding**0.7)
         logs[: len(is_level)] = np.log(relevances / relevances.mean())
     return logs
+
+
+def _caution(data: Examples, crowding: float) -> tuple[float, float]:
+    """The least variance of the noise, and a factor of the log likelihood.
+
+    Indicators are constant within a class, so a Gaussian likelihood gains without limit from
+    extreme relevances that fit a few easy rows exactly. Among many features the prior stops that,
+    and it takes all the evidence to lift a few above the rest.
+    """
+    if not data.are_classes:
+        return NOISE_FLOOR, 1.0
+    need = 1 - crowding**2
+    floor = min((_FEW_LABELS / (data.n_free * len(data.rows))) ** 2, _HIGHEST_FLOOR)
+    return max(need * floor, NOISE_FLOOR), 1 - need * _DISTRUST
 
 
 def _prior_gradient(offsets: Array) -> Array:
@@ -54,7 +68,9 @@ def _prior_gradient(offsets: Array) -> Array:
 
 def learn_logs(data: Examples, is_level: Array, size: float) -> Array:
     """A fixed number of Adam's steps, on random batches of rows."""
-    centre = _prior_centre(data, is_level)
+    crowding = min(_ROWS_PER_FEATURE * len(is_level) / len(data.rows), 1)
+    floor, trust = _caution(data, crowding)
+    centre = _prior_centre(data, is_level, crowding)
     logs = centre.copy()
     last_regular = centre.copy()
     mean = np.zeros(len(logs))
@@ -64,14 +80,14 @@ def learn_logs(data: Examples, is_level: Array, size: float) -> Array:
     for step, batch_size in enumerate(_BATCHES, 1):
         rows = np.sort(rng.permutation(n_rows)[:batch_size])
         try:
-            gradient = likelihood_gradient(logs, data.take(rows), is_level, size)
+            gradient = likelihood_gradient(logs, data.take(rows), is_level, size, floor)
         except LinAlgError:
             last_regular[NOISE] += 1
             logs = last_regular.copy()
             continue
         last_regular = logs.copy()
         # A batch stands for all the rows, so that the prior weighs the same in every step.
-        gradient *= min(n_rows, _MAX_EVIDENCE) / len(rows)
+        gradient *= trust * min(n_rows, _MAX_EVIDENCE) / len(rows)
         gradient += _prior_gradient(logs - centre)
         mean += (1 - _MOMENTUM) * (gradient - mean)
         square += (1 - _MEMORY) * (gradient**2 - square)

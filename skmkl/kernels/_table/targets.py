@@ -32,9 +32,16 @@ class Examples:
     targets: Array
     precisions: Array
     n_free: int
+    are_classes: bool
 
     def take(self, rows: Array) -> "Examples":
-        return Examples(self.rows[rows], self.targets[rows], self.precisions[rows], self.n_free)
+        return Examples(
+            self.rows[rows],
+            self.targets[rows],
+            self.precisions[rows],
+            self.n_free,
+            self.are_classes,
+        )
 
 
 def check_targets(y: Any, n_rows: int) -> Array:
@@ -138,4 +145,4 @@ def examples(rows: CodedRows, y: Array, weights: Array) -> Examples | None:
         return None
     n_free = max(means.shape[1] - is_class, 1)
     precisions = np.clip(totals / np.median(totals), *_PRECISIONS)
-    return Examples(rows[chosen[starts]], means / np.sqrt(variance), precisions, n_free)
+    return Examples(rows[chosen[starts]], means / np.sqrt(variance), precisions, n_free, is_class)
