@@ -17,10 +17,12 @@ from .dual_machine import MAX_ROUNDS, TINY, DualMachine, first_coef, goals, prox
 from .problem import Problem
 from .records import Accuracy, Iterate
 from .smo import slopes, smo
+from .span import stacked_spans
 from .working_set import survey
 
 _WHOLE = 64  # problems of so few rows are one block
 _NEAR = 0.25  # of the worst violation: rows that miss violating by less are in the block too
+_MAX_STACKED = 80  # support vectors. With more, LAPACK takes longer than the interpreter
 
 
 class BatchMachine:
@@ -137,6 +139,28 @@ class BatchMachine:
         return np.vstack(roots) * np.sqrt(len(sizes) / len(chosen))
 
     def spans(self, iterates: list, weights: Array, responses: list) -> tuple[list[Array], bool]:
-        triples = zip(self.problems, iterates, responses, strict=True)
-        results = [DualMachine(self.gram, p).spans(x, weights, v) for p, x, v in triples]
-        return [spans for spans, _ in results], all(exact for _, exact in results)
+        """Problems with equally many support vectors are stacked, if those are few."""
+        flat, response = self.flat, np.hstack(responses)
+        coef = np.concatenate([iterate.coef for iterate in iterates])
+        support, free = np.flatnonzero(coef), flat.free(coef)
+        curvatures, spans = np.zeros(len(coef)) + flat.curvature(coef), np.zeros(len(coef))
+        starts = support.searchsorted(self.starts)
+        sizes = np.diff(starts)
+        stacked = (sizes <= _MAX_STACKED) & (self._sums(free.astype(int)) >= 2)
+        for size in np.unique(sizes[stacked]):
+            members = np.flatnonzero(stacked & (sizes == size))
+            rows = support[starts[members, None] + np.arange(size)]
+            ends = size * np.arange(len(members) + 1)
+            kernels = self.gram.combine_each(weights, flat.rows[rows.ravel()], ends)
+            own = response[:, rows].transpose(1, 0, 2)
+            kernels = kernels.reshape(-1, size, size) + own.transpose(0, 2, 1) @ own
+            try:
+                spans[rows] = stacked_spans(kernels, free[rows], curvatures[rows], flat)
+            except np.linalg.LinAlgError:  # an indefinite kernel, which needs more jitter
+                stacked[members] = False
+        exact = True
+        for k in np.flatnonzero(~stacked):
+            machine = DualMachine(self.gram, self.problems[k])
+            spans[self.parts[k]], whole = machine.spans(iterates[k], weights, responses[k])
+            exact = exact and whole
+        return [spans[part] for part in self.parts], exact

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, blas, lapack
 
 from .._gram import Gram
-from .._utils.arrays import Array, chunks, distinct_rows, spread
+from .._utils.arrays import Array, chunks, distinct_rows, inner, spread
 from .._utils.linalg import inverse_factor
 from .block import factor
 from .problem import Problem
@@ -96,6 +96,26 @@ def exact_spans(
             )
             spans[some] -= np.einsum("ij,ij->j", sides, sides) - border * (1 - ones @ sides) ** 2
     return spans, bool(exact)
+
+
+def stacked_spans(kernels: Array, free: Array, curvatures: Array, problem: Problem) -> Array:
+    """`exact_spans` from a stack of effective kernels, each on one problem's support vectors.
+
+    Each needs two free rows. A bounded row's place in the system is filled by the identity.
+    """
+    diagonals, counts = np.einsum("kii->ki", kernels), free.sum(axis=1)
+    sides = kernels * free[:, :, None]
+    systems = sides * free[:, None, :]
+    variances = (diagonals * free).sum(axis=1) / counts - systems.sum(axis=(1, 2)) / counts**2
+    jitters = 1e-13 * diagonals.max(axis=1) + (0.0 if problem.smooth else 1e-6 * variances)
+    np.einsum("kii->ki", systems)[:] += np.where(free, curvatures + jitters[:, None], 1)
+    inverses = np.linalg.inv(np.linalg.cholesky(systems))
+    ones = np.einsum("kij,kj->ki", inverses, free)
+    borders = problem.fit_intercept / inner(ones, ones)[:, None]
+    whitened = np.where(free[:, None, :], inverses, inverses @ sides)
+    squares, means = np.einsum("kij,kij->kj", whitened, whitened), (ones[:, None] @ whitened)[:, 0]
+    inside = 1 / np.maximum(squares - borders * means**2, 1e-150) - curvatures
+    return np.where(free, inside, diagonals - squares + borders * (1 - means) ** 2)
 
 
 def _inverse_factor(matrix: Array, diagonal: Array) -> Array:

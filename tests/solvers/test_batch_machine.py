@@ -6,6 +6,7 @@ from helpers import LOSSES, blobs, gaussians, mixed_stack, recomputed_gap
 from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
+from skmkl._fit.leave_one_out import leave_one_out_scores
 from skmkl.kernels import RBF, GaussianBank
 
 
@@ -44,3 +45,18 @@ def test_weights_from_fewer_problems_start_the_others(monkeypatch, n_kernels):
     stack = gaussians(X, X, np.geomspace(0.05, 3, n_kernels))
     model = MultiKernelSVC("precomputed", tol=1e-5, bound=None).fit(stack, y)
     assert recomputed_gap(model, stack, y) <= 1e-5
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "logistic"])
+@pytest.mark.parametrize("options", [{}, {"p": 2, "C": 0.2, "fit_intercept": False}, {"C": 50}])
+def test_stacked_spans_are_those_of_each_problem_alone(monkeypatch, loss, options):
+    X, y = blobs(150, 6)
+    fits = []
+    monkeypatch.setattr(
+        "skmkl._estimators.base.bound_attributes", lambda r, _: fits.append(r) or {}
+    )
+    MultiKernelSVC(loss=loss, **options).fit(X, y)
+    stacked, _ = leave_one_out_scores(fits[0].fit)
+    monkeypatch.setattr("skmkl._solvers.batch_machine._MAX_STACKED", 0)
+    alone, _ = leave_one_out_scores(fits[0].fit)
+    np.testing.assert_allclose(stacked, alone, rtol=1e-5, atol=1e-6)
