@@ -79,7 +79,7 @@ class FeatureMap:
         sums = iter(
             kernel_products(self.kernel, sampled, data, vectors, self.landmarks, count, _SERIAL)
         )
-        parts = []
+        parts = [np.zeros(0)]  # there may be no kernels, if all are constant
         for m in kernels:
             matrix = self.whitening[m]
             parts.append(coef @ self._exact(data, m) if matrix is None else next(sums) @ matrix)

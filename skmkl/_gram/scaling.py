@@ -51,7 +51,7 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
         blocks = list(enumerate(part.block(landmarks, rows), kernels.start))
         work = len(blocks) * len(rows) * len(landmarks)
         heads[kernels] = gram.resources.in_threads(head, blocks, work)
-    return heads / variances
+    return np.minimum(heads, variances) / variances
 
 
 def tail_shares(

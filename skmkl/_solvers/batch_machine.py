@@ -13,7 +13,15 @@ import numpy as np
 from .._gram import Gram
 from .._utils.arrays import Array, offsets, spread
 from .block import burst_lengths, solve_block
-from .dual_machine import MAX_ROUNDS, TINY, DualMachine, first_coef, goals, proximal_ridge
+from .dual_machine import (
+    MAX_ROUNDS,
+    TINY,
+    DualMachine,
+    Standstill,
+    first_coef,
+    goals,
+    proximal_ridge,
+)
 from .problem import Problem
 from .records import Accuracy, Iterate
 from .smo import slopes, smo
@@ -85,7 +93,7 @@ class BatchMachine:
         coef = np.concatenate([iterate.coef for iterate in iterates])
         products = np.concatenate([iterate.state for iterate in iterates], axis=1)
         centre, ridge = np.concatenate(centres), np.repeat(ridges, sizes)
-        diagonal, stalls = ridge + flat.quadratic, np.zeros(len(sizes))
+        diagonal, stalls, standstill = ridge + flat.quadratic, np.zeros(len(sizes)), Standstill()
         for count in range(MAX_ROUNDS):
             scores = weights @ products
             grad = flat.linear + ridge * centre - scores - diagonal * coef
@@ -94,7 +102,7 @@ class BatchMachine:
             values = flat.row_duals(coef) - (coef * scores + ridge * (coef - centre) ** 2) / 2
             values = self._sums(values)
             done, tol = goals(flat, accuracy, values, figures, count)
-            live = ~done & (stalls <= 2)
+            live = ~done & (stalls <= 2) & ~standstill.reached(values, figures[0])
             if not live.any():
                 break
             margin = np.where(sizes <= _WHOLE, np.inf, _NEAR * figures[0])

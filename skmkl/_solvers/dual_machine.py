@@ -22,7 +22,7 @@ from .smo import MAX_BLOCK, slopes
 from .span import exact_spans
 from .working_set import survey, working_set
 
-MAX_ROUNDS = 500
+MAX_ROUNDS, _MAX_IDLE = 500, 4
 # So few rows are solved in full, at little cost. Where SMO stops would depend on how rounding
 # breaks its ties, and a weighted row would then not quite equal a repeated one.
 TINY = 24
@@ -73,6 +73,20 @@ def goals(
     return enough | ~(worst > tol), tol
 
 
+class Standstill:
+    """Notices where rounding keeps both the dual value and the worst violation from improving."""
+
+    def __init__(self) -> None:
+        self.value: Any = -np.inf
+        self.worst: Any = np.inf
+        self.n_idle: Any = 0
+
+    def reached(self, value: Any, worst: Any) -> Any:
+        self.n_idle = (self.n_idle + 1) * ((value <= self.value) & (worst >= self.worst))
+        self.value, self.worst = np.maximum(value, self.value), np.minimum(worst, self.worst)
+        return self.n_idle > _MAX_IDLE
+
+
 class DualMachine:
     """Solves one problem, held near a centre by a proximal term, at any weights."""
 
@@ -121,7 +135,7 @@ class DualMachine:
         problem, coef, products = self.problem, iterate.coef.copy(), iterate.state
         ridges = np.zeros(len(coef)) + ridge + problem.quadratic
         linear, stalls = problem.linear + ridge * centre, 0
-        shape, ends = problem.separable, np.array([0, len(coef)])
+        shape, ends, standstill = problem.separable, np.array([0, len(coef)]), Standstill()
         for count in range(MAX_ROUNDS):
             scores = weights @ products
             grad = linear - scores - ridges * coef
@@ -132,7 +146,7 @@ class DualMachine:
                 - (coef @ scores + ridge * (coef - centre) @ (coef - centre)) / 2
             )
             done, tol = goals(problem, accuracy, value, figures[:, 0], count)
-            if done or stalls > 2:
+            if done or stalls > 2 or standstill.reached(value, figures[0, 0]):
                 break
             rows, outside = working_set(free, up, down, self.limit)
             # While rows outside the block still pull hard, precision inside it is wasted.

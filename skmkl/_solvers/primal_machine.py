@@ -225,6 +225,8 @@ class PrimalMachine:
             share = accuracy.share if count else accuracy.share / 100
             if left <= max(share, 1e-17) * abs(dual) + 1e-25 or count == _MAX_STEPS - 1:
                 break
+            if abs(left - progress) <= 1e-9 * left:  # rounding swallowed the last step
+                break
             if hessian is None or left > 0.2 * progress:
                 hessian = self.hessian(weights, rates, kept if hessian is None else None)
                 previous, kept = None, hessian.curvature

@@ -62,6 +62,12 @@ def test_blocks(case):
     assert_allclose(gram.block(slice(None), slice(None)), np.moveaxis(values, -1, 0), atol=1e-9)
 
 
+def test_a_view_may_have_no_kernels(case):
+    gram, coef = case[0].select(np.arange(0)), np.ones(14)
+    assert gram.products(coef).shape == gram.diagonals.shape == (0, 14)
+    assert gram.norms(coef).shape == (0,)
+
+
 def test_products_and_norms(case):
     gram, values, _, rng = case
     coef = rng.normal(size=(2, 14)) * (rng.random(14) < 0.7)
