@@ -186,6 +186,7 @@ def _shuffled_trial(seed):
         "auto",
         "table",
         ["linear", "rbf", "poly"],
+        RBF(1.0),
         PerFeature("linear") if width <= 500 else "linear",
         _gene_sets(width, pick(3, 10, 100), rng),
         Transformed(SelectKBest(k=min(width, 8))),
@@ -195,6 +196,7 @@ def _shuffled_trial(seed):
     model = pick(
         MultiKernelSVC(kernels, p=p, C=pick(0.1, 1, 10, "auto"), **common),
         MultiKernelSVC(kernels, p=p, loss=pick("hinge", "logistic"), **common),
+        MultiKernelSVC(kernels, C=pick(0.1, 100), approximation_rank=30, **common),
         MultiKernelSVC(kernels, kernel_weighting=pick("uniform", "alignment", "easymkl"), **common),
         MultiKernelSVCCV(kernels, Cs=[0.3, 3], ps=[p], cv=pick("span", 3), **common),
         GaussianWidthSVC(

@@ -38,17 +38,18 @@ def span_is_sound(params: Params, sample: Sample) -> bool:
     return weighting.effective_p >= 2 or n_sources <= max(4, n_rows / 100)
 
 
-def needs_folds(result: SearchResult) -> bool:
-    if result.repeat is not None or result.groups is not None:
-        return True
-    return not span_is_sound(result.fit.params, result.fit.sample)
-
-
 def estimate_error(result: SearchResult, scores: Array | None = None) -> ErrorEstimate:
     """By the span where that is sound, from the `training_scores` if given; else by folds."""
-    if needs_folds(result):
-        return fold_error(result.fit, result.repeat, result.groups)
-    return leave_one_out_error(result.fit, scores)
+    fit, repeat, groups = result.fit, result.repeat, result.groups
+    if repeat is None and groups is None and span_is_sound(fit.params, fit.sample):
+        return resolved_error(fit, scores)
+    return fold_error(fit, repeat, groups)
+
+
+def resolved_error(fit: Fit, scores: Array | None = None) -> ErrorEstimate:
+    """By the span, unless a row's own term is nearly all of its score."""
+    estimate = leave_one_out_error(fit, scores)
+    return estimate if estimate.is_resolved else fold_error(fit)
 
 
 def deal_folds(y: Array, seed: int) -> Array:
@@ -86,7 +87,7 @@ def fold_error(
     keys = sample.inverse[live] * N_FOLDS + folds
     _, kept, copies = np.unique(keys, return_index=True, return_inverse=True)
     weights = np.bincount(copies, sample.row_weights[live])
-    return ErrorEstimate(wrong[kept], margins[kept], weights / weights.sum(), exact=True)
+    return ErrorEstimate(wrong[kept], margins[kept], weights / weights.sum(), True, "folds")
 
 
 def _judge(fit: Fit, scores: Array, y: Array) -> tuple[Array, Array]:

@@ -17,6 +17,8 @@ from .result import Fit
 
 _SHARPNESS = 8.0
 _FEW_PROBLEMS = 3
+# A left-out margin below this share of the row's own term is lost in the error of that term.
+_RESOLUTION, _MAX_UNRESOLVED = 0.05, 0.25
 
 
 def _on_parts_of_exact_kernels(fit: Fit) -> bool:
@@ -86,6 +88,8 @@ class ErrorEstimate:
     margins: Array
     shares: Array
     exact: bool
+    method: str = "span"
+    is_resolved: bool = True  # whether the margins stand clear of the method's own error
 
     @property
     def rate(self) -> float:
@@ -102,11 +106,16 @@ class ErrorEstimate:
 def leave_one_out_error(fit: Fit, scores: Array | None = None) -> ErrorEstimate:
     """The span estimate of a classifier's error."""
     sample, multiclass = fit.sample, fit.multiclass
-    scores, exact = leave_one_out_scores(fit, scores)
+    seen = training_scores(fit) if scores is None else scores
+    scores, exact = leave_one_out_scores(fit, seen)
     rows = np.flatnonzero(sample.weights)
-    y, scores = sample.y[rows], scores if len(rows) == len(sample.y) else scores[:, rows]
+    if len(rows) < len(sample.y):
+        seen, scores = seen[:, rows], scores[:, rows]
+    y, shares = sample.y[rows], sample.weights[rows] / sample.weights.sum()
     margins = multiclass.margins(scores.T, y)
     wrong = margins <= 0
     if len(scores) > 1:  # a row that wins all its problems is right, and needs no vote
         wrong[wrong] = multiclass.predict(scores[:, wrong].T) != y[wrong]
-    return ErrorEstimate(wrong, margins, sample.weights[rows] / sample.weights.sum(), exact)
+    own_terms = multiclass.margins(seen.T + fit.intercepts, y) - margins
+    unresolved = shares @ (np.abs(margins) < _RESOLUTION * own_terms)
+    return ErrorEstimate(wrong, margins, shares, exact, is_resolved=unresolved <= _MAX_UNRESOLVED)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._fit.diagnostics import indefinite_message
-from .._fit.folds import estimate_error, needs_folds
+from .._fit.folds import estimate_error
 from .._fit.leave_one_out import training_scores
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
@@ -72,7 +72,7 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         delta=options.delta,
         n_samples=len(sample.inverse),
         span=estimate.rate,
-        span_method="folds" if needs_folds(result) else "span",
+        span_method=estimate.method,
         baseline=float(1 - np.bincount(sample.rows.y).max() / len(sample.inverse)),
         span_is_approximate=not estimate.exact,
         chaos_complexity=float(chaos),

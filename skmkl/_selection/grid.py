@@ -9,8 +9,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from .._fit.fit import fit
-from .._fit.folds import fold_error, span_is_sound
-from .._fit.leave_one_out import leave_one_out_error
+from .._fit.folds import fold_error, resolved_error, span_is_sound
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
 from .._fit.rows import Rows
@@ -45,7 +44,7 @@ def search_grid(
         # All the candidates are judged in one way, and the sparsest weights decide which.
         sparsest = quiet.with_p(min(point["p"] for point in grid))
         part = search_sample(quiet, task, sample)
-        estimate = leave_one_out_error if span_is_sound(sparsest, part) else fold_error
+        estimate = resolved_error if span_is_sound(sparsest, part) else fold_error
         results = [_score_path(quiet, task, part, grid, lambda one: 1 - estimate(one).rate)]
     else:
         calls = [(quiet, task, sample, grid, split, scorer, may_sample) for split in splits]

@@ -98,6 +98,11 @@ class Hessian:
         return sides - self.Z.T @ cho_solve((self.lower, True), self.Z @ sides, check_finite=False)
 
 
+def _sample_size(n_features: int) -> int:
+    """The most rows that a Hessian is computed from."""
+    return max(_SAMPLE_RATIO * n_features, _MIN_SAMPLE)
+
+
 class PrimalMachine:
     """Solves one problem, held near a centre by a proximal term, at any weights."""
 
@@ -131,7 +136,7 @@ class PrimalMachine:
 
     def _sample(self, rates: Array, n_features: int) -> tuple[Array, Array]:
         """Rows in proportion to their curvature, and weights that keep the sum unbiased."""
-        rows, count = np.flatnonzero(rates), max(_SAMPLE_RATIO * n_features, _MIN_SAMPLE)
+        rows, count = np.flatnonzero(rates), _sample_size(n_features)
         if len(rows) <= count:
             return rows, rates[rows]
         mass = np.cumsum(rates[rows])
@@ -165,14 +170,20 @@ class PrimalMachine:
         self._hessian = weights, Hessian(source, curvature, scales, self.problem.fit_intercept)
         return self._hessian[1]
 
-    def _leverages(self, weights: Array, state: Primal, rows: Array) -> Array:
-        """phi' H^-1 phi for some rows, H being the primal's Hessian."""
-        hessian, rates = self.hessian(weights, state.rates, state.curvature), state.rates
+    def _spans_of(self, weights: Array, state: Primal, rows: Array) -> Array:
+        """h / (1 - rate h) for some rows, with h = phi' H^-1 phi and H the primal's Hessian.
+
+        Where a row largely sets its own score, that needs the exact Hessian at the solution.
+        """
+        rates, n_features = state.rates, int(np.count_nonzero(weights[self.owner]))
+        is_whole = np.count_nonzero(rates) <= _sample_size(n_features)
+        hessian = self.hessian(weights, rates, None if is_whole else state.curvature)
         self._hessian = None
         features = self.source.features(self.kernels[weights > 0], self.rows[rows])
         features = features * hessian.scales - hessian.mean
         of_intercept = 1 / rates.sum() if self.problem.fit_intercept and rates.any() else 0.0
-        return np.einsum("ij,ji->i", features, hessian.solve(features.T)) + of_intercept
+        leverages = np.einsum("ij,ji->i", features, hessian.solve(features.T)) + of_intercept
+        return leverages / np.maximum(1 - rates[rows] * leverages, 1e-9 if is_whole else 1e-3)
 
     def _line_search(
         self,
@@ -280,13 +291,11 @@ class PrimalMachine:
 
     def spans(self, iterate: Iterate, weights: Array, response: Array) -> tuple[Array, bool]:
         """From the leverage of a sample of support vectors; the others get the sample's median."""
-        support, rates = np.flatnonzero(iterate.coef), iterate.state.rates
-        spans = np.zeros(len(iterate.coef))
+        support, spans = np.flatnonzero(iterate.coef), np.zeros(len(iterate.coef))
         if len(support):
             rows = support[spread(len(support), _SPAN_ROWS)]
-            leverage = self._leverages(weights, iterate.state, rows)
-            leverage /= np.maximum(1 - rates[rows] * leverage, 1e-3)
-            spans[:], spans[rows] = np.median(leverage), leverage
+            sampled = self._spans_of(weights, iterate.state, rows)
+            spans[:], spans[rows] = np.median(sampled), sampled
         return spans, False
 
 

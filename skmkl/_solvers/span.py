@@ -65,6 +65,15 @@ def _neighbourhoods(
         yield from _neighbourhoods(kernel, np.sort(half), free, limit)
 
 
+def _spans_without_free_rows(gram: Gram, problem: Problem, weights: Array) -> Array:
+    """The squared distance to the mean of the other rows, or with no intercept, to the origin."""
+    diagonal, count = weights @ gram.diagonals, gram.n_rows
+    if not problem.fit_intercept or count < 2:
+        return diagonal
+    means = weights @ gram.products(np.full(count, 1 / count))
+    return (diagonal - 2 * means + means.mean()) * (count / (count - 1)) ** 2
+
+
 def exact_spans(
     gram: Gram, problem: Problem, coef: Array, weights: Array, response: Array
 ) -> tuple[Array, bool]:
@@ -76,9 +85,8 @@ def exact_spans(
     limit = MAX_EXACT_FREE if exact else MAX_EXACT_FREE // 2
     for rows in _neighbourhoods(kernel, np.flatnonzero(coef), free, limit):
         inside, bounded = rows[free[rows]], rows[~free[rows]]
-        if len(inside) < 2:  # the squared distance to the mean feature
-            means = kernel.weights @ kernel.gram.products(np.full(len(coef), 1 / len(coef)))
-            spans[rows] = (kernel.weights @ kernel.gram.diagonals - 2 * means + means.mean())[rows]
+        if len(inside) < 2:
+            spans[rows] = _spans_without_free_rows(gram, problem, weights)[rows]
             continue
         system = kernel.block(inside)
         jitter = 0.0 if problem.smooth else 1e-6 * (system.diagonal().mean() - system.mean())

@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
-from skmkl import MultiKernelSVC
+from skmkl import GaussianWidthSVC, MultiKernelSVC
 from skmkl._solvers import span
 from skmkl.kernels import RBF
 
@@ -66,3 +66,29 @@ def test_neighbourhoods_approximate_it_and_say_so(monkeypatch):
     rough = model.fit(X, y).bounds_
     assert (exact.span_is_approximate, rough.span_is_approximate) == (False, True)
     assert rough.span == approx(exact.span, abs=0.04) and "approximated" in str(rough)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_rows_that_are_all_at_their_bound_do_not_flatter_it(fit_intercept):
+    X, y = blobs(40)[0], np.arange(40) % 2
+    model = MultiKernelSVC([RBF(30.0)], scaling=None, C=0.01, fit_intercept=fit_intercept).fit(X, y)
+    assert (np.abs(model.dual_coef_) == 0.01).all()
+    assert model.bounds_.span > 0.35
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("rank", [None, 30])
+@pytest.mark.parametrize(("loss", "C"), [("hinge", 0.01), ("hinge", 100), ("logistic", 100)])
+def test_a_kernel_that_only_memorises_finds_nothing_in_noise(
+    n_classes, fit_intercept, rank, loss, C
+):
+    X, y = np.random.default_rng(0).normal(size=(60, 100)), np.arange(60) % n_classes
+    options = {"fit_intercept": fit_intercept, "approximation_rank": rank, "n_draws": 2}
+    model = MultiKernelSVC([RBF(0.2)], loss=loss, C=C, **options).fit(X, y)
+    assert model.bounds_.span > 0.85 - 1 / n_classes
+
+
+def test_the_search_for_a_width_finds_nothing_in_wide_noise():
+    X, y = np.random.default_rng(0).normal(size=(60, 300)), np.arange(60) % 2
+    assert GaussianWidthSVC().fit(X, y).bounds_.span > 0.35
