@@ -132,8 +132,10 @@ class Classification(Supervised):
             return 1.0
         y, weights = y[weights > 0], weights[weights > 0]
         labels, counts = np.unique(y, return_counts=True)
-        typical = np.array([np.median(weights[y == label]) for label in labels])
-        ratio = float(typical.max() / np.average(typical, weights=counts))
+        # Both must agree: a median jumps between two common weights, and a mean follows one row.
+        own = [weights[y == label] for label in labels]
+        typical = np.array([[np.median(some), some.mean()] for some in own])
+        ratio = float((typical.max(axis=0) / np.average(typical, axis=0, weights=counts)).min())
         return ratio if ratio >= _LEAST_EMPHASIS else 1.0
 
     def multiclass(self, y: Array, weights: Array) -> Multiclass:

@@ -83,6 +83,16 @@ def test_class_weights_are_sample_weights_and_factors_of_C():
     np.testing.assert_allclose(expected.kernel_scales_, weights.max() * named.kernel_scales_)
 
 
+def test_weights_that_favour_no_class_leave_the_scales_alone():
+    X, y = np.random.default_rng(0).normal(size=(120, 3)), np.arange(120) % 4 == 0
+    weights = np.ones(120)
+    weights[np.flatnonzero(y)[:16]] = weights[np.flatnonzero(~y)[:44]] = 2  # medians of 2 and 1
+    auto, named = (
+        MultiKernelSVC(scaling=s, bound=None).fit(X, y, weights) for s in ("auto", "tail")
+    )
+    np.testing.assert_allclose(auto.kernel_scales_, named.kernel_scales_)
+
+
 def test_automatic_C_does_not_trust_the_span_of_many_sparse_weights():
     """The span would see a perfect fit of this noise, at a large C."""
     X, y = np.random.default_rng(0).normal(size=(80, 200)), np.arange(80) % 2
