@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from common import Unavailable, run, show, table
+from common import run, show, table, table_index
 from scipy.stats import norm
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -124,14 +124,12 @@ def _measure(X, y, seed):
 
 def tables(options):
     """the bound beside the test error at up to 1,000 rows, with the preprocessing inside"""
-    if options.data_dir is None or not (options.data_dir / "index.csv").exists():
-        raise Unavailable("Skipped: needs a --data-dir whose index.csv has each name and task.")
-    index = pd.read_csv(options.data_dir / "index.csv")
+    index = table_index(options)
     names = index.name[index.task.isin(["binary", "multiclass"])]
     warnings.filterwarnings("ignore", "Skipping features without any observed values")
     rows = {}
     for name in names[:2] if options.quick else names:
-        X, y = table(name, options)
+        X, y = table(f"tables/{name}", options)
         seeds = range(1 if options.quick else 3)
         rows[name] = pd.DataFrame([_measure(X, y, seed) for seed in seeds]).mean()
     sets = pd.DataFrame(rows).T

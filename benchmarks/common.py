@@ -87,6 +87,13 @@ def table(name, options):
     return X[complete], y[complete].to_numpy(dtype=float if name == "abalone" else str)
 
 
+def table_index(options):
+    """The raw tables' names, tasks and sizes. They lie in the data folder's own folder "tables"."""
+    if options.data_dir is None:
+        raise Unavailable("Skipped: the raw tables need --data-dir.")
+    return pd.read_csv(options.data_dir / "tables" / "index.csv")
+
+
 def binary(name, options):
     """Floats, and labels of 0 and 1. The splice task is boundary or not."""
     X, y = table(name, options)

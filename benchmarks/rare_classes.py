@@ -5,7 +5,7 @@ The sets are the tables of --data-dir whose commonest class is at least three ti
 
 import numpy as np
 import pandas as pd
-from common import Unavailable, run, show, table
+from common import run, show, table, table_index
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.metrics import balanced_accuracy_score
@@ -34,12 +34,10 @@ def coding():
 
 
 def imbalanced_sets(options):
-    if options.data_dir is None:
-        raise Unavailable("Skipped: the tables need --data-dir.")
-    index = pd.read_csv(options.data_dir / "index.csv")
+    index = table_index(options)
     names = index.name[index.task.isin(["binary", "multiclass"])]
     for name in names[:2] if options.quick else names:
-        X, y = table(name, options)
+        X, y = table(f"tables/{name}", options)
         counts = np.unique(y, return_counts=True)[1]
         if counts.max() >= 3 * counts.min():
             yield f"{name}, {counts.max() / counts.min():.0f}:1", X, y

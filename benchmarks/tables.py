@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import Unavailable, geometric_mean, run, show, table, timed
+from common import Unavailable, geometric_mean, run, show, table, table_index, timed
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
@@ -168,9 +168,7 @@ def summarise(means, regression):
 
 
 def compare(options, tasks):
-    if options.data_dir is None:
-        raise Unavailable("Skipped: the tables need --data-dir.")
-    index = pd.read_csv(options.data_dir / "tables" / "index.csv")
+    index = table_index(options)
     if unknown := set(options.sets or ()) - set(index["name"]):
         raise SystemExit(f"index.csv does not list {sorted(unknown)}. Check --sets.")
     is_large_enough = index["rows"] >= (options.rows if options.rows > 1000 else 0)
