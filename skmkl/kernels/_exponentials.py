@@ -102,3 +102,14 @@ def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
     """coef[k] @ the values of width k, shape (gammas, columns)."""
     height, width = distances.shape
     return _sums(distances, width, gammas, coef, [width, 0, height, 1], (len(gammas), width))
+
+
+@compiled
+def to_laplacian_and_matern(first: Array, second: Array) -> None:
+    """In place, r becomes exp(-r) in one vector, and (1 + r) exp(-r) in the other."""
+    for j in range(len(first)):
+        value = _exp(-first[j])
+        first[j] = value if value > _TINY else 0.0
+    for j in range(len(second)):
+        value = _exp(-second[j])
+        second[j] = (1 + second[j]) * value if value > _TINY else 0.0

@@ -10,7 +10,7 @@ from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.blas import single_threaded_blas
 from .._base import Kernel, require_fitted
-from .._exponentials import exp_stack
+from .._exponentials import to_laplacian_and_matern
 from .coding import TableCoding, open_table
 from .features import FOR_CLASSES, FOR_NUMBERS
 from .likelihood import RATES, RELEVANCES
@@ -20,7 +20,7 @@ from .relevances import default_logs, learn_logs
 from .targets import check_targets, examples
 
 # The pairs of rows in one pass stay in the cache, and a few of its rows in the first-level one.
-_TILE_PAIRS, _TILE_WIDTH = 2**15, 512
+_TILE_PAIRS, _TILE_WIDTH = 96 * 512, 512
 
 
 def _check_weights(sample_weight: Any, n_rows: int) -> Array:
@@ -140,15 +140,14 @@ class TableBank(Kernel):
                 to_right.write(left, values[:2])
                 norms = left.norms.T.copy(), right.norms.T.copy()
                 from_distances(values, *norms, metric.units, self.rates_)
-                decays = exp_stack(values[:2].reshape(2, -1), np.ones(1))
-                values[0] = decays[0, 0].reshape(values[0].shape)
-                values[1] += 1
-                values[1] *= decays[0, 1].reshape(values[1].shape)
+                to_laplacian_and_matern(values[0].ravel(), values[1].ravel())
                 yield rows, columns, values
 
     def stack(self, A: Points, B: Points, members: Array) -> Array:
         out = np.empty((len(members), len(A), len(B)))
         for rows, columns, values in self._tiles(A, B):
+            if values.shape == out.shape and np.array_equal(members, np.arange(len(out))):
+                return values
             for place, member in enumerate(members):
                 out[place, rows, columns] = values[member]
         return out
