@@ -2,17 +2,19 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array
+from .errors import ColumnError
 from .tables import as_2d, as_frame, is_frame, take_columns
 
 Kind = Literal["number", "level", "time", "duration", "other"]
@@ -34,6 +36,7 @@ class Column:
     values: Array
     is_category: bool = False  # whether its dtype says that these are levels
     order: tuple | None = None  # the levels of an ordered category, from low to high
+    zones: frozenset[str] = frozenset()  # the time zones that its times name
 
     @property
     def missing(self) -> Array:
@@ -76,6 +79,10 @@ def _seconds(cell: date | timedelta) -> float:
     return (moment.replace(tzinfo=None) - _EPOCH).total_seconds()
 
 
+def _has_zone(cell: Any) -> bool:
+    return isinstance(cell, datetime) and cell.tzinfo is not None
+
+
 def _from_objects(label: Any, cells: Array) -> Column:
     """`cells` have None in their gaps."""
     types = set(map(type, cells)) - {type(None)}
@@ -87,7 +94,9 @@ def _from_objects(label: Any, cells: Array) -> Column:
         return Column(label, "number", cells.astype(np.float64))
     if all_are(date) or all_are(timedelta):
         seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
-        return Column(label, "time" if all_are(date) else "duration", seconds)
+        zones = {str(cell.tzinfo) for cell in cells if _has_zone(cell)}
+        kind: Kind = "time" if all_are(date) else "duration"
+        return Column(label, kind, seconds, zones=frozenset(zones))
     return Column(label, "level" if all_are(str, bytes, *_NUMBERS) else "other", cells)
 
 
@@ -113,7 +122,8 @@ def _from_series(series: Any) -> Column:
             order = dtype.categories if dtype == nw.Enum else series.cat.get_categories().to_list()
         return Column(label, "level", series_cells(series), True, order and tuple(order))
     if dtype == nw.Datetime and dtype.time_zone is not None:
-        series = series.dt.replace_time_zone(None)
+        times = series.dt.replace_time_zone(None).to_numpy()
+        return replace(_from_array(label, times), zones=frozenset([dtype.time_zone]))
     if _is_numeric(dtype) or dtype in (nw.Datetime, nw.Date, nw.Duration):
         return _from_array(label, series.to_numpy())
     return _from_objects(label, series_cells(series))
@@ -139,6 +149,20 @@ def read_columns(X: Any, positions: Any = None) -> list[Column]:
 
 def read_column(X: Any, position: int) -> Column:
     return read_columns(X, [position])[0]
+
+
+def in_time_zone(column: Column, cells: Array, zone: str) -> Column:
+    """The same instants, on the clock of `zone`. `cells` are the column's own objects."""
+    try:
+        clock = ZoneInfo(zone)
+    except (ZoneInfoNotFoundError, ValueError):
+        raise ColumnError(
+            [column.label],
+            f"were in the time zone {zone!r} in fit, and are now in {sorted(column.zones)}. "
+            "Convert them to the first, or give both a named zone such as 'Europe/Paris'.",
+        ) from None
+    moved = [cell.astimezone(clock) if _has_zone(cell) else cell for cell in cells]
+    return _from_objects(column.label, _with_none(object_array(moved)))
 
 
 def has_numeric_dtype(X: Any) -> Array:

@@ -347,3 +347,28 @@ def test_auto_names_the_table_bank():
         warnings.simplefilter("always")
         MultiKernelSVC(bound=None).fit(X.fillna(1) * [1, 1e5], Y)
     assert 'the "table" kernel' in str(caught[0].message)
+
+
+def instants(zone):
+    times = pd.date_range("2021-01-01", periods=60, freq="173h", tz="UTC").tz_convert(zone)
+    return pd.DataFrame({"when": pd.Series(times).mask(np.arange(60) == 7)})
+
+
+@pytest.mark.parametrize(
+    "container", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas, lambda X: X.astype(object)]
+)
+@pytest.mark.parametrize("zones", [("Europe/Paris", "UTC"), ("UTC", "Asia/Kolkata")])
+def test_the_same_instants_in_another_time_zone_are_the_same_rows(container, zones):
+    trained, later = map(instants, zones)
+    bank = pickle.loads(pickle.dumps(TableBank().fit(container(trained))))
+    assert_array_equal(bank(container(later), trained), bank(trained, trained))
+    as_written = trained.assign(when=trained["when"].dt.tz_localize(None))
+    assert_array_equal(bank(as_written, trained), bank(trained, trained))
+
+
+def test_another_zone_than_a_bare_offset_is_refused():
+    trained = instants(datetime.timezone(datetime.timedelta(hours=1)))
+    bank = TableBank().fit(trained)
+    assert bank(trained).shape == (60, 60, 4)
+    with pytest.raises(ValueError, match=r"\['when'\] were in the time zone 'UTC\+01:00'"):
+        bank(instants("UTC"), trained)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from ..._data.cautions import level_caution
-from ..._data.columns import Column, as_objects, read_columns
+from ..._data.columns import Column, as_objects, in_time_zone, read_columns
 from ..._data.errors import ColumnError, abridged
 from ..._data.numeric import as_floats
 from ..._data.tables import as_2d, as_table, column_labels, is_frame, is_series, take_columns
@@ -75,6 +75,8 @@ def _columns(X: Any, positions: Array) -> Iterator[Column]:
 
 def _as_in_fit(column: Column, coding: ColumnCoding, X: Any, position: int) -> Column:
     """The column as the kind that it was in fit, which a few cells may not reveal."""
+    if coding.zone is not None and column.zones - {coding.zone}:
+        return in_time_zone(column, as_objects(take_columns(X, position)), coding.zone)
     if column.kind == coding.kind:
         return column
     is_missing = column.missing

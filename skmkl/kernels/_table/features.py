@@ -190,6 +190,8 @@ def _level_order(level: Any) -> tuple:
 class ColumnCoding:
     """The features of one column. A constant or empty column has none."""
 
+    zone: str | None = None  # the time zone of the training rows, if they all had one
+
     def __init__(self, column: Column, weights: Array, blend: Blend) -> None:
         self.kind = column.kind
         self.is_ordered = column.order is not None
@@ -203,6 +205,8 @@ class ColumnCoding:
             aspects = ["level"]
         elif column.kind == "time":
             aspects += _cycles(column.values)
+            if len(column.zones) == 1:
+                (self.zone,) = column.zones
         values = self._numbers(column)
         features = (_fit_feature(aspect, values, weights, blend) for aspect in aspects)
         self.features = [feature for feature in features if feature is not None]
