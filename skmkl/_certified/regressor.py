@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import check_array
 
 from .._data.tables import is_distributed
+from .._data.targets import checked_targets
 from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
@@ -90,8 +90,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         check_number("coverage", self.coverage, "(0, 1)")
 
     def _check_targets(self, y: Array) -> Array:
-        dtype = float if y.dtype == object else "numeric"
-        return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+        return checked_targets(y, np.float64)
 
     def _certify(self, y: Array, predicted: Any, split: Split, **common: Any) -> list[str]:
         grouped = split.n_groups is not None
@@ -102,7 +101,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
             self.radius_, reason = np.inf, self._shortage(len(sizes), grouped)
         else:
             centres = np.asarray(predicted, dtype=float).reshape(len(split.holdout))
-            residuals = _residuals(y[split.holdout].astype(float), centres)
+            residuals = _residuals(y[split.holdout], centres)
             self.radius_ = _radius(residuals, 1 / sizes[split.units], allowed)
             reason = None if np.isfinite(self.radius_) else _NOT_FINITE
         self.bounds_ = IntervalReport(

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._data.columns import is_missing
 from .._data.distributed import row_chunks
 from .._data.fingerprints import RowSketch
 from .._data.hashing import row_keys
@@ -27,6 +26,7 @@ from .._data.tables import (
     take_rows,
     unmasked,
 )
+from .._data.targets import checked_targets
 from .._utils.arrays import Array
 from . import entries
 from .params import Params
@@ -113,9 +113,7 @@ def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
             f"so y must have shape ({n_rows(X)},); got {y.shape}."
         )
-    if y.dtype == object and is_missing(y).any():
-        raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
-    return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+    return checked_targets(y, dtype)
 
 
 def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
@@ -125,9 +123,7 @@ def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
     if values.ndim != 2 or values.shape[1] == 1:
         return None, target_vector(reader, y, X, np.float64)
     target_vector(reader, np.zeros(len(values)), X, np.float64)  # its length
-    if values.dtype == object and is_missing(values.ravel()).any():
-        raise ValueError("Input y contains NaN or None. Drop the rows that lack a target.")
-    values = check_array(values, dtype=np.float64, input_name="y")
+    values = checked_targets(values, np.float64)
     _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
     return values[first], codes
 

@@ -25,6 +25,9 @@ def register(*classes: type[Kernel], **aliases: type[Kernel]) -> None:
     NAMED.update(aliases | {cls.__name__.lower(): cls for cls in classes})
 
 
+_FOR_COLUMNS = 'To give views by their columns alone, use a dict: {"name": columns}.'
+
+
 def as_kernel(kernel: Any, classes: Array | None = None) -> Kernel:
     """A new, unfitted `Kernel` for anything that may stand for one.
 
@@ -49,11 +52,11 @@ def as_kernel(kernel: Any, classes: Array | None = None) -> Kernel:
     if isinstance(kernel, tuple | list):
         raise ValueError(
             f"{reprlib.repr(kernel)} is not a kernel. An entry is kernel, (name, kernel) or "
-            "(name, kernel, columns), where the name is a string."
+            f"(name, kernel, columns), where the name is a string. {_FOR_COLUMNS}"
         )
     raise ValueError(
         f"{kernel!r} is not a kernel. Give a Kernel instance, a callable k(A, B), a Gaussian "
-        f"process kernel or one of {', '.join(map(repr, NAMED))}."
+        f"process kernel or one of {', '.join(map(repr, NAMED))}. {_FOR_COLUMNS}"
     )
 
 

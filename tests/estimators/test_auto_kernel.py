@@ -8,6 +8,7 @@ import pytest
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
+from sklearn.base import clone
 from sklearn.datasets import load_wine
 from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.kernel_ridge import KernelRidge
@@ -228,3 +229,32 @@ def test_certified_wrappers():
     assert 1 - classifier.score(NEW, NEW_F > 0) <= classifier.generalization_bound_ < 0.3
     low, high = CertifiedRegressor(AutoKernelRegressor()).fit(table, f).predict_interval(NEW).T
     assert np.mean((low <= NEW_F) & (high >= NEW_F)) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (AutoKernelRegressor(), (40,)),
+        (AutoKernelRegressor(), (40, 2)),
+        (CertifiedRegressor(AutoKernelRegressor(), coverage=0.5, holdout=10), (40,)),
+    ],
+)
+def test_targets_that_are_no_plain_numbers_say_so(model, shape):
+    X = np.random.default_rng(0).normal(size=(40, 2))
+    hours = np.random.default_rng(1).integers(99, size=shape)
+    waits = hours.astype("timedelta64[h]")
+    with pytest.warns(UserWarning, match=r"timedelta64\[h\].*count of that unit"):
+        fitted = clone(model).fit(X, waits)
+    assert_allclose(fitted.predict(X), clone(model).fit(X, hours).predict(X))
+    waits[3] = np.timedelta64("NaT", "h")
+    with pytest.raises(ValueError, match="Drop the rows that have no target"):
+        clone(model).fit(X, waits)
+    with pytest.raises(ValueError, match="must hold numbers.*yes.*use a classifier"):
+        clone(model).fit(X, np.full(shape, "yes"))
+
+
+@pytest.mark.parametrize("views", [["a", "b"], [["a"], ["b"]], [["a", "b"]]])
+def test_views_as_lists_of_columns_are_pointed_to_the_dict(views):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
+    with pytest.raises(ValueError, match="use a dict"):
+        AutoKernelClassifier(views).fit(X, X["a"] > 0)
