@@ -122,7 +122,11 @@ def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
     values = np.asarray(unmasked(values))
     if values.ndim != 2 or values.shape[1] == 1:
         return None, target_vector(reader, y, X, np.float64)
-    target_vector(reader, np.zeros(len(values)), X, np.float64)  # its length
+    if len(values) != n_rows(X):
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
+            f"and y has {len(values)}. Pass a row of y for each."
+        )
     values = checked_targets(values, np.float64)
     _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
     return values[first], codes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn import get_config
 from sklearn.base import is_classifier, is_regressor
-from sklearn.utils import check_array, get_tags
+from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._certified.inner import group_arguments
@@ -16,7 +16,7 @@ from .._certified.split import group_codes
 from .._data.errors import abridged
 from .._data.stacks import as_stack, check_shape
 from .._data.tables import n_rows
-from .._fit.rows import read_labels, target_vector
+from .._fit.rows import read_labels, read_targets
 from .._utils.arrays import Array
 from ._concordance import Concordance
 from ._folds import Fold
@@ -68,7 +68,8 @@ class Study:
             classes, codes = read_labels("view_significance", y, X)
             y = classes[codes]
         else:
-            y = _read_targets(y, X)
+            distinct, y = read_targets("view_significance", y, X)
+            y = y if distinct is None else distinct[y]
         if groups is None:
             return cls(views, X, y, classes, codes, np.arange(len(y)), dict(params), pairwise)
         units = group_codes(groups, len(y))
@@ -130,15 +131,6 @@ class Study:
         known = self.classes.searchsorted(model.classes_)
         scores[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
         return scores
-
-
-def _read_targets(y: Any, X: Any) -> Array:
-    if np.ndim(y) < 2 or np.shape(y)[1] == 1:
-        return target_vector("view_significance", y, X, dtype=np.float64)
-    y = check_array(y, dtype=np.float64, input_name="y")
-    if len(y) != n_rows(X):
-        raise ValueError(f"X has {n_rows(X)} rows, and y has {len(y)}. Pass a row of y for each.")
-    return y
 
 
 def _group_arguments(estimator: Any) -> list[str]:

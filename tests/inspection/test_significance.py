@@ -208,6 +208,8 @@ def test_the_report_as_text_html_and_a_table(result):
         (MultiKernelSVC([("a", "rbf", [9])]), {}, r"(?s)9.*views \['a'\]"),
         (MODEL, {"y": y[:9]}, "inconsistent numbers"),
         (MultiKernelSVR(), {"y": np.ones((9, 2))}, "y has 9"),
+        (MultiKernelSVR(), {"y": np.full((140, 2), "NaT", "m8[h]")}, "have no target"),
+        (MultiKernelSVR(), {"y": np.ma.masked_greater(X[:, :2], 1)}, "contains NaN"),
         (MODEL, {"y": np.sort(y), "cv": KFold(2)}, "nothing to rank"),
         (MODEL, {"groups": np.zeros(140)}, "nothing to rank"),
         (MODEL, {"groups": [1, 2]}, "one group label for each row"),
