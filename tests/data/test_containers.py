@@ -11,7 +11,7 @@ from scipy import sparse
 
 from skmkl import MultiKernelSVC
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best width")
+pytestmark = [pytest.mark.filterwarnings("ignore:The best width"), pytest.mark.no_cover]
 
 
 def read_only(values):

@@ -22,7 +22,7 @@ from sklearn.model_selection import LeaveOneOut
 
 from skmkl.kernels import RBF, Linear
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best width")
+pytestmark = [pytest.mark.filterwarnings("ignore:The best width"), pytest.mark.no_cover]
 
 
 @pytest.mark.parametrize("cls", ESTIMATORS)

@@ -10,7 +10,7 @@ from sklearn.base import clone, is_classifier
 
 from skmkl import GaussianWidthSVC, MultiKernelOneClassSVM, MultiKernelSVCCV
 
-pytestmark = pytest.mark.filterwarnings("ignore:The best width")
+pytestmark = [pytest.mark.filterwarnings("ignore:The best width"), pytest.mark.no_cover]
 
 CLASSIFIERS = [cls for cls in ESTIMATORS if is_classifier(cls())]
 WITH_KERNELS = [cls for cls in ESTIMATORS if "kernels" in cls().get_params()]

@@ -32,6 +32,8 @@ from skmkl import (
 from skmkl._fit.folds import deal_folds
 from skmkl.kernels import Kernel, Linear, PerFeature, Transformed
 
+pytestmark = pytest.mark.no_cover
+
 
 def noise(n, d, seed=0):
     return np.random.default_rng(seed).normal(size=(n, d)), np.arange(n) % 2

@@ -12,6 +12,8 @@ from skmkl import GaussianWidthSVC, MultiKernelSVC
 from skmkl._solvers import span
 from skmkl.kernels import RBF
 
+pytestmark = pytest.mark.no_cover
+
 
 def single(**options):
     return MultiKernelSVC([RBF(0.3)], **{"scaling": None, "tol": 1e-8, **options})

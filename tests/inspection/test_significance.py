@@ -31,6 +31,8 @@ from skmkl import (
 from skmkl.inspection import view_significance
 from skmkl.kernels import RBF, Transformed
 
+pytestmark = pytest.mark.no_cover
+
 X = np.random.default_rng(2).normal(size=(140, 4))
 X[:, 3] = X[:, 1]
 TARGET = X[:, 0] + X[:, 1]
