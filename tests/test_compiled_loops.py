@@ -134,7 +134,7 @@ def test_column_sums_on_the_training_rows(n_vectors):
     X, y = blobs(12, n_features=3)
     table = np.c_[X.astype(object), np.array(["a", "b"], object)[y]]
     bank, coef = TableBank().fit(table), X[:, :n_vectors].T
-    found = bank._exact_sums(bank.prepare(table))(coef)(None)
+    found = bank._exact_sums(bank.prepare(table)).summary(coef).function(None)
     expected = np.einsum("ki,ijm->kmj", coef, bank(table)[:, :, 2:])
     np.testing.assert_allclose(found, expected, atol=1e-6)
 

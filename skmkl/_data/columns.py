@@ -1,6 +1,7 @@
 """What a column holds, judged by its cells wherever its dtype does not say."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
@@ -37,10 +38,23 @@ class Column:
     order: tuple | None = None  # the levels of an ordered category, from low to high
     zones: frozenset[str] = frozenset()  # the time zones that its times name
     offsets: Array | None = None  # with zones, each time's seconds ahead of UTC, or NaN
+    # If its library has found them: the distinct cells, and each row's position among those.
+    distinct: tuple[Array, Array] | None = None
 
     @property
     def missing(self) -> Array:
-        return null_cells(self.values)
+        return self.apply(null_cells)
+
+    def apply(self, function: Callable[[Array], Array]) -> Array:
+        """A function of each cell alone. Equal cells share one result, if they are known."""
+        if self.distinct is None:
+            return function(self.values)
+        cells, positions = self.distinct
+        return function(cells)[positions]
+
+    def take(self, rows: Array) -> "Column":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, values=self.values[rows], offsets=offsets, distinct=None)
 
 
 def null_cells(cells: Array) -> Array:

@@ -122,17 +122,23 @@ def row_chunks(X: Any) -> Any:
     return X if isinstance(X, DaskTable) else X.rechunk({1: -1})
 
 
-def map_rows(function: Callable, X: Any, example: Array) -> Any:
-    """A lazy array of `function` on each chunk. `example` is its result for one row."""
+def _on_chunks(function: Callable, X: Any) -> list[tuple[Any, int]]:
+    """For each chunk that has rows: a delayed call of `function` on it, and their number."""
     import dask
-    import dask.array as da
 
     shared = dask.delayed(function, pure=False, traverse=False)
     call = dask.delayed(_call, pure=False)
+    pairs = zip(X.to_delayed().ravel(), X.chunks[0], strict=True)
+    return [(call(shared, chunk), size) for chunk, size in pairs if size]
+
+
+def map_rows(function: Callable, X: Any, example: Array) -> Any:
+    """A lazy array of `function` on each chunk. `example` is its result for one row."""
+    import dask.array as da
+
     pieces = [
-        da.from_delayed(call(shared, chunk), (size, *example.shape[1:]), meta=example[:0])
-        for chunk, size in zip(X.to_delayed().ravel(), X.chunks[0], strict=True)
-        if size
+        da.from_delayed(result, (size, *example.shape[1:]), meta=example[:0])
+        for result, size in _on_chunks(function, X)
     ]
     return da.concatenate(pieces)
 
@@ -147,12 +153,8 @@ class DaskBlocks:
         """For many passes: each chunk is prepared once, and stays in its worker's memory."""
         import dask
 
-        shared = dask.delayed(self.prepare, pure=False, traverse=False)
-        call = dask.delayed(_call, pure=False)
-        pairs = zip(self.X.to_delayed().ravel(), self.X.chunks[0], strict=True)
-        chunks, lengths = zip(*(pair for pair in pairs if pair[1]), strict=True)
-        prepared = dask.persist(*(call(shared, chunk) for chunk in chunks))
-        return DaskBlocks(DaskTable(list(prepared), [], lengths))
+        prepared, lengths = zip(*_on_chunks(self.prepare, self.X), strict=True)
+        return DaskBlocks(DaskTable(list(dask.persist(*prepared)), [], lengths))
 
     def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
         import dask

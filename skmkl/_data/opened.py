@@ -88,6 +88,10 @@ class OpenTable:
         if series.dtype == object:
             return from_array(label, series.to_numpy())
         # Equal strings become one object, which is made and hashed once. A gap's code is -1.
-        codes, strings = series.factorize()
-        cells = np.append(np.asarray(strings, dtype=object), np.array(None))[codes]
-        return Column(label, "level", cells) if len(strings) else from_array(label, cells)
+        codes, strings = series.array.factorize()
+        cells = np.asarray(strings, dtype=object)
+        if codes.min(initial=0) < 0:
+            cells = np.append(cells, np.array(None))
+        if not len(strings):
+            return from_array(label, cells[codes])
+        return Column(label, "level", cells[codes], distinct=(cells, codes))

@@ -53,7 +53,7 @@ class CellExpansions:
             return self.summaries[index]
         if index not in self._made:
             sums = self.kernel.parts_[index].kernel._exact_sums(self.support.parts[index])
-            self._made[index] = None if sums is None else Summary(sums, sums.statistics(self.coef))
+            self._made[index] = None if sums is None else sums.summary(self.coef)
         return self._made[index]
 
     def stand_in(self, part: int, dual_coef: Array) -> tuple[Any, Array]:

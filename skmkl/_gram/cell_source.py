@@ -146,9 +146,6 @@ class Multiplier(Source):
             out = out.take(kernels, axis=1)
         return out.take(columns, axis=2)
 
-    def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        return self.products(kernels, rows, coef[None], rows)[0] @ coef
-
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
 
@@ -214,7 +211,7 @@ class CellSource(Multiplier):
     def multiply(self, coef: Array) -> Array:
         out = np.empty((len(coef), self.n_kernels, self.n_rows))
         for index, sums in self.sums.items():
-            out[:, self._positions(index, sums.members)] = sums(coef)(None)
+            out[:, self._positions(index, sums.members)] = sums.summary(coef).function(None)
         for index, cells in self.cells.items():
             out[:, self._positions(index, cells.layout.members)] = cells.products(coef)
         return out

@@ -5,7 +5,9 @@ their values. A fit then does not depend on the rows' order, or on whether a row
 weighted, and a row's twin cannot flatter the span estimate.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from .._data.hashing import scramble
 from .._data.tables import is_distributed, take_rows
 from .._utils.arrays import Array
 from .._utils.resources import Resources, require_memory
-from ..kernels._joined import Joined
+from ..kernels._joined import Joined, PreparedRows
 from ..kernels._stack import StackBank
 from .cell_source import CellSource, Multiplier, max_rows
 from .gram import Gram
@@ -89,8 +91,12 @@ def make_gram(
     live = np.flatnonzero(weights[first])
     lottery = live[np.argsort(scramble(keys[first[live]] + np.uint64(seed)), kind="stable")]
     if isinstance(rank, str):
-        options = seed, resources, max_cell_size
-        gram = Gram.of(_with_cells(kernel, X, prepared, first, lottery, options))
+        with_cells = partial(CellSource, seed=seed, resources=resources, max_size=max_cell_size)
+        if prepared is None:
+            cells = _remote_cells(kernel, X, first, lottery, with_cells, resources)
+        else:
+            cells = _local_cells(kernel, prepared[first].detached(), lottery, with_cells, resources)
+        gram = Gram.of(cells)
         return TrainingGram(kernel, gram, first, inverse, keys)
     source = _low_rank(kernel, X, prepared, first[lottery], min(rank, len(first)), resources)
     gram = Gram.of(source).take(first)
@@ -118,30 +124,29 @@ def _low_rank(
     return FeatureSource(features, blocks, exact, drawn, drawn[chosen])
 
 
-def _with_cells(
-    kernel: Joined,
-    X: Any,
-    prepared: Any,
-    first: Array,
-    lottery: Array,
-    options: tuple[int, Resources, int | None],
+def _local_cells(
+    kernel: Joined, data: PreparedRows, lottery: Array, with_cells: Callable, resources: Resources
 ) -> Multiplier:
-    """The source of the rows `first`. Those that lead the `lottery` get cells."""
-    everyone, resources = np.arange(len(first)), options[1]
-    lazy = DaskBlocks(X, kernel.prepare) if prepared is None else None
-    limit = max_rows(kernel, prepared if lazy is None else gathered(lazy, first[:1]))
-    if len(first) <= limit:
-        data = prepared[first].detached() if lazy is None else gathered(lazy, first)
-        return CellSource(kernel, data, lottery, *options)
+    """If the rows are too many, only those that lead the `lottery` get cells."""
+    limit = max_rows(kernel, data)
+    if len(data) <= limit:
+        return with_cells(kernel, data, lottery)
     kept = np.sort(lottery[:limit])
-    exact: Source
-    blocks: Blocks
-    if lazy is None:
-        data = prepared[first].detached()
-        exact = KernelSource(kernel, data, len(first), resources)
-        blocks, places, data = LocalBlocks(data, resources, _PASS_ROWS), everyone, data[kept]
-    else:
-        blocks, places = lazy.persisted(), first
-        exact, data = RemoteSource(kernel, blocks, first, resources), gathered(blocks, first[kept])
-    sample = CellSource(kernel, data.detached(), kept.searchsorted(lottery[:limit]), *options)
-    return SampledCellSource(sample, kept, exact, blocks, places)
+    sample = with_cells(kernel, data[kept].detached(), kept.searchsorted(lottery[:limit]))
+    exact = KernelSource(kernel, data, len(data), resources)
+    blocks = LocalBlocks(data, resources, _PASS_ROWS)
+    return SampledCellSource(sample, kept, exact, blocks, np.arange(len(data)))
+
+
+def _remote_cells(
+    kernel: Joined, X: Any, first: Array, lottery: Array, with_cells: Callable, resources: Resources
+) -> Multiplier:
+    """The same for the rows `first` of Dask data. Only those that get cells are fetched."""
+    lazy = DaskBlocks(X, kernel.prepare)
+    limit = max_rows(kernel, gathered(lazy, first[:1]))
+    if len(first) <= limit:
+        return with_cells(kernel, gathered(lazy, first), lottery)
+    kept, blocks = np.sort(lottery[:limit]), lazy.persisted()
+    sample = with_cells(kernel, gathered(blocks, first[kept]), kept.searchsorted(lottery[:limit]))
+    exact = RemoteSource(kernel, blocks, first, resources)
+    return SampledCellSource(sample, kept, exact, blocks, first)

@@ -13,6 +13,7 @@ from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 from ..kernels._by_column import Sum
+from ..kernels._distances import dense
 from ..kernels._joined import Joined, PreparedRows
 from ..kernels._stack import StackBank
 from .cell_predictor import CellExpansions
@@ -69,7 +70,7 @@ class SupportVectors(_SupportSums):
         """The parts whose kernels have their own quick way to their share of f."""
         found = {}
         if (self.weights == self.weights[0]).all() and is_dense(self.coef):
-            coef = sparse.csr_array(self.coef).toarray()
+            coef = dense(self.coef)
             for index, part in enumerate(self.kernel.parts_):
                 weights = self.weights[0, part.positions]
                 if weights.any():

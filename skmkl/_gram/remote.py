@@ -70,9 +70,6 @@ class RemoteSource(Source):
         function = partial(_products, self.kernel, kernels, self.fetch(rows), coef)
         return self.blocks.map(function, self.places[columns])
 
-    def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        return self.products(kernels, rows, coef[None], rows)[0] @ coef
-
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         if columns is not None and len(rows) > len(columns):
             return self.combine(kernels, weights, columns, rows).T

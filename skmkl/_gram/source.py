@@ -40,9 +40,9 @@ class Source(ABC):
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         """`coef @ K[rows, columns]` for each kernel, shape (len(coef), kernels, columns)."""
 
-    @abstractmethod
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """`coef @ K[rows, rows] @ coef` for each kernel."""
+        return self.products(kernels, rows, coef[None], rows)[0] @ coef
 
     @abstractmethod
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:

@@ -72,6 +72,16 @@ class IntervalReport(HeldOut):
         return 1 - self._limit((math.ceil(misses), trials), n_limits * trials or 1)
 
     @property
+    def assumptions(self) -> tuple[str, ...]:
+        if self.is_drawn or not self.by_subgroup or self.n_groups is not None:
+            return super().assumptions
+        of_ties = (
+            "The subgroups' limits break ties at random, so random_state is itself random, or the "
+            "order of the rows has nothing to do with their values."
+        )
+        return (*super().assumptions, of_ties)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         unevenness = "Where the model is least accurate, it is lower."
         if self.levels is not None:

@@ -46,7 +46,7 @@ class Sum:
             return self.summary
         sums = self.kernel._exact_sums(self.support)
         assert sums is not None
-        return Summary(sums, sums.statistics(self.coef))
+        return sums.summary(self.coef)
 
     def __call__(self, rows: Any) -> Array:
         """Shape (rows, functions)."""
@@ -163,9 +163,12 @@ def _of_table(f: Sum, rows: Points, background: Points) -> Array:
             kernel = DistanceKernel(profile, member + 1, limits)
             parts += kernel.split(support, f.coef, own, base)
     if f.weights[2:].any():
-        sums: Any = f.summary.sums if f.summary else ColumnSums(metric, coding.n_codes, f.support)
-        statistics = sums.statistics(f.coef) if f.summary is None else f.summary.statistics
-        parts[:, :n_dense] += sums.by_feature(statistics, f.weights[2:], rows, background)
+        # Beside a sparse block the bank has no exact sums, but its dense features still do.
+        summary = f.summary or ColumnSums(metric, coding.n_codes, f.support).summary(f.coef)
+        assert isinstance(summary.sums, ColumnSums)
+        parts[:, :n_dense] += summary.sums.by_feature(
+            summary.statistics, f.weights[2:], rows, background
+        )
         if rows.sparse is not None:
             parts[:, n_dense:] += _of_sparse_sums(f, metric.units, rows, background)
     out = np.zeros((len(rows), coding.n_columns, len(f.coef)))

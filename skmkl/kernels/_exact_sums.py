@@ -41,8 +41,9 @@ class ExactSums(ABC):
     def compact(self) -> "ExactSums":
         """The same sums for given rows only, in a size that the training rows do not affect."""
 
-    def __call__(self, coef: Array) -> Sum:
-        return self.function(self.statistics(coef))
+    def summary(self, coef: Array) -> "Summary":
+        """The functions that have these coefficients on the training rows."""
+        return Summary(self, self.statistics(coef))
 
 
 @stored("sums_summary")

@@ -98,6 +98,14 @@ def test_a_frozen_model_counts_every_fresh_row():
         CertifiedClassifier(SVC(), holdout="all").fit(X, y)
 
 
+def test_subgroups_of_fresh_rows_state_how_their_ties_are_broken():
+    frozen = FrozenEstimator(Ridge().fit(X[:200], TARGETS[:200]))
+    model = CertifiedRegressor(frozen, holdout="all")
+    assert "order of the rows" not in str(model.fit(X[200:], TARGETS[200:]).bounds_.assumptions)
+    model.fit(X[200:], TARGETS[200:], subgroups=y[200:])
+    assert "order of the rows" in str(model.bounds_.assumptions)
+
+
 def test_signs_of_a_broken_condition_warn():
     model, order = CertifiedClassifier(LogisticRegression()), np.argsort(y)
     with pytest.warns(UserWarning, match="sorted by y.*random_state=None"):

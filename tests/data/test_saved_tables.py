@@ -44,6 +44,17 @@ def test_mixed_offsets_and_then_utc_name_the_zones():
         model.predict(pd.DataFrame({"when": TIMES.tz_convert("UTC")}))
 
 
+def test_weights_do_not_part_the_times_from_their_offsets():
+    """UTC is London's time only in winter, so a summer's day in UTC is not on its clock."""
+    times = TIMES.tz_convert("Europe/London")
+    written = pd.Series([dt.datetime.fromisoformat(t.isoformat()) for t in times], dtype=object)
+    model = AutoKernelRegressor().fit(written.to_frame("when"), CODES, 1 + TABLE["x"].to_numpy())
+    in_utc = pd.DataFrame({"when": times.tz_convert("UTC")})
+    model.predict(in_utc[times.month == 1])
+    with pytest.warns(UserWarning, match="cannot be converted"):
+        model.predict(in_utc[times.month == 7])
+
+
 def test_types_of_the_table_libraries(tmp_path):
     TABLE.astype({"town": "category"}).to_parquet(tmp_path / "table")
     assert_alike(TABLE, pd.read_parquet(tmp_path / "table", dtype_backend="pyarrow"))

@@ -77,7 +77,7 @@ def test_the_additive_and_linear_sums_are_exact(is_imputed):
     table.iloc[::7], new.iloc[::9] = np.nan, np.nan
     bank.fit(table, F[:200])
     rows, coef = bank.prepare(table), np.random.default_rng(0).normal(size=(3, 200))
-    function = bank._exact_sums(rows)(coef)
+    function = bank._exact_sums(rows).summary(coef).function
     for found, other in (function(None), table), (function(bank.prepare(new)), new):
         expected = np.einsum("vi,ijm->vmj", coef, bank(table, other)[:, :, 2:])
         assert_allclose(found, expected, atol=1e-6)

@@ -98,7 +98,7 @@ def test_the_kernel_is_its_definition_and_its_sums_are_exact():
     assert np.linalg.eigvalsh(gram).min() > -1e-10
     assert_allclose(kernel.diagonal(A, np.arange(1))[0], gram.diagonal())
     assert gram.diagonal().mean() == pytest.approx(1, abs=0.1)
-    function = kernel._exact_sums(A)(coef)
+    function = kernel._exact_sums(A).summary(coef).function
     assert_allclose(function(None)[:, 0], coef @ gram, atol=1e-10)
     assert_allclose(function(B)[:, 0], coef @ expected, atol=1e-10)
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import time
 from functools import cached_property
 from typing import Any
@@ -165,7 +165,7 @@ class TableCoding(WithoutCaches):
         for position, column in zip(
             positions.tolist(), _columns(OpenTable(X), positions), strict=True
         ):
-            coding = ColumnCoding(replace(column, values=column.values[order]), ascending, blend)
+            coding = ColumnCoding(column.take(order), ascending, blend)
             if coding.features:
                 self.columns[position] = coding
             if column.kind == "level" and (caution := level_caution(column)):

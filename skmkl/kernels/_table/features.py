@@ -146,7 +146,7 @@ class ColumnCoding(PlainState):
         """An unknown level has a code of its own. In an ordered category it is a gap."""
         if self.kind != "level":
             return column.values
-        codes = level_codes(column.values, self.codes)
+        codes = column.apply(lambda cells: level_codes(cells, self.codes))
         is_unknown = codes < 0
         if not np.count_nonzero(is_unknown):
             return codes.astype(np.float64)
