@@ -54,16 +54,27 @@ def tasks(options):
         yield entry["name"], "predict" if regression else "predict_proba", y[train], fitted
 
 
+def one_row(predict, batch):
+    """The median milliseconds."""
+    singles = [batch.iloc[[k]] for k in range(100)]
+    return 1e3 * np.median([timed(predict, row)[1] for row in singles])
+
+
+def in_two_views(model, X, y):
+    """The same estimator, fitted with each half of the columns as a view."""
+    first, second = np.array_split(X.columns.to_numpy(), 2)
+    return type(model)({"first": list(first), "second": list(second)}).fit(X, y)
+
+
 def times(model, method, batch, **options):
     def predict(rows):
         return getattr(model, method)(rows, **options)
 
-    singles = [batch.iloc[[k]] for k in range(100)]
     return {
-        "one row, ms": 1e3 * np.median([timed(predict, row)[1] for row in singles]),
+        "one row, ms": one_row(predict, batch),
         "3,000 rows, ms": 1e3 * best_time(lambda: predict(batch), 5),
         "new process, s": min(
-            python(FIRST_PREDICTION, (model, method, singles[0]))[1] for _ in range(2)
+            python(FIRST_PREDICTION, (model, method, batch.iloc[[0]]))[1] for _ in range(2)
         ),
     }
 
@@ -77,6 +88,8 @@ def latency(options):
         with threadpool_limits(1):
             row = times(ours, method, batch)
             peer = times(theirs, method, their_batch, thread_count=1)
+            row["two views, ms"] = one_row(getattr(in_two_views(ours, X, y), method), batch)
+        peer["two views, ms"] = peer["one row, ms"]
         row |= {f"{key.rpartition(',')[0]} / CatBoost": row[key] / peer[key] for key in peer}
         if options.earlier:
             data = type(ours).__name__, method, X, y, batch

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array
-from .tables import arrow_type, as_2d, as_frame, is_frame, take_columns
+from .tables import arrow_type, as_2d, as_frame, is_frame, take_columns, take_rows
 
 Kind = Literal["number", "level", "time", "duration", "other"]
 
@@ -236,6 +236,12 @@ def is_missing(X: Any) -> Array:
 
 def missing_rows(X: Any) -> Array:
     """Which rows hold nothing but NaN and nulls."""
+    if is_frame(X) and X.shape[1] > 1:
+        # Most rows have a first cell, and their other columns need not be read.
+        absent = read_column(X, 0).missing
+        if absent.any():
+            absent[absent] = is_missing(take_rows(X, np.flatnonzero(absent))).all(axis=1)
+        return absent
     if not sparse.issparse(X):
         return np.asarray(is_missing(X).all(axis=1))
     cells = sparse.coo_array(X)

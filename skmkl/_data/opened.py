@@ -1,6 +1,6 @@
 """A table that is open for reading by column, as quickly for one row as its library allows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,17 @@ from narwhals.stable.v2.dependencies import is_pandas_dataframe
 from scipy.sparse import csr_array, issparse
 
 from .._utils.arrays import Array, chunks
-from .columns import Column, from_array, read_columns
-from .tables import as_2d, as_table, column_labels, is_frame, is_series
+from .columns import Column, from_array, missing_rows, null_cells, read_columns
+from .tables import (
+    Columns,
+    as_2d,
+    as_table,
+    column_labels,
+    is_frame,
+    is_series,
+    select_each,
+    take_columns,
+)
 
 # Columns are read in groups, so that no float64 copy of the whole table is made.
 _CELLS_AT_ONCE = 2**22
@@ -71,6 +80,11 @@ class OpenTable:
             return self.X.iloc[:, positions].to_numpy(dtype=np.float64)
         return self._cells[:, positions].astype(np.float64)
 
+    def missing_rows(self) -> Array:
+        if self._cells is None:
+            return missing_rows(self.X)
+        return np.asarray(null_cells(self._cells).all(axis=1))
+
     def columns(self, positions: Array) -> Iterator[Column]:
         for group in chunks(len(positions), _CELLS_AT_ONCE / self.shape[0]):
             own = positions[group]
@@ -95,3 +109,59 @@ class OpenTable:
         if not len(strings):
             return from_array(label, cells[codes])
         return Column(label, "level", cells[codes], distinct=(cells, codes))
+
+
+class _SomeColumns(OpenTable):
+    """Distinct columns of a few converted rows. They become a table only if one is asked for."""
+
+    def __init__(self, whole: OpenTable, columns: tuple[int, ...]) -> None:
+        assert whole.labels is not None and whole._cells is not None
+        positions = np.array(columns)
+        self._whole = whole
+        self._columns = columns
+        self.shape = whole.shape[0], len(columns)
+        self.labels = [whole.labels[j] for j in columns]
+        self.coded = {}
+        self._cells = whole._cells[:, positions]
+        self._is_number = whole._is_number[positions]
+        self._is_object = whole._is_object[positions]
+
+    @cached_property
+    def X(self) -> Any:  # type: ignore[override]
+        return take_columns(self._whole.X, self._columns)
+
+
+class Selections:
+    """The columns that each of several kernels reads, as they are given or as an open table.
+
+    Cutting a pandas table takes longer than predicting a few of its rows, so those are not cut.
+    """
+
+    def __init__(self, X: Any, selections: Sequence[Columns]) -> None:
+        self._X = X
+        self._selections = selections
+        self._has_few_rows = is_pandas_dataframe(X) and len(X) <= _FEW_ROWS
+        self._opened: dict[Columns, OpenTable] = {}
+
+    @cached_property
+    def as_given(self) -> dict[Columns, Any]:
+        return dict(zip(self._selections, select_each(self._X, self._selections), strict=True))
+
+    def opened(self, columns: Columns) -> OpenTable:
+        if columns not in self._opened:
+            self._opened[columns] = self._open(columns)
+        return self._opened[columns]
+
+    def _open(self, columns: Columns) -> OpenTable:
+        if columns is None:
+            return OpenTable(self._X)
+        positions = (columns,) if isinstance(columns, int) else columns
+        if self._has_few_rows and len(set(positions)) == len(positions):
+            return _SomeColumns(self.opened(None), positions)
+        return OpenTable(self.as_given[columns])
+
+    def missing_rows(self, columns: Columns) -> Array:
+        """Which rows have nothing but gaps in these columns."""
+        if self._has_few_rows:
+            return self.opened(columns).missing_rows()
+        return missing_rows(self.as_given[columns])

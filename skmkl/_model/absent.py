@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.columns import missing_rows
 from .._data.errors import abridged
+from .._data.opened import Selections
 from .._data.tables import n_rows, select_each, take_rows
 from .._gram.predictors import Predictor, combined
 from .._persistence import stored
@@ -32,8 +32,8 @@ def absent_views(views: Views, X: Any) -> Array:
     """Whether each row has nothing but gaps in each view's columns, shape (n_rows, n_views)."""
     kernel = views.kernel
     assert isinstance(kernel, Joined)
-    tables = select_each(X, kernel.selections)
-    gaps = dict(zip(kernel.selections, map(missing_rows, tables), strict=True))
+    selections = Selections(X, kernel.selections)
+    gaps = {columns: selections.missing_rows(columns) for columns in kernel.selections}
     absent = np.empty((n_rows(X), len(views.view_names)), dtype=bool)
     for part in kernel.parts_:
         absent[:, np.unique(views.view_of[part.positions])] = gaps[part.columns][:, None]

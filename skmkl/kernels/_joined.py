@@ -10,8 +10,8 @@ import numpy as np
 from .._data.cautions import expecting_gaps
 from .._data.errors import ColumnError
 from .._data.hashing import row_keys
-from .._data.opened import OpenTable
-from .._data.tables import Columns, is_frame, n_rows, select_each, take_columns
+from .._data.opened import Selections
+from .._data.tables import Columns, is_frame, n_rows, take_columns
 from .._persistence import stored
 from .._utils.arrays import Array
 from ._base import Kernel
@@ -122,15 +122,14 @@ class Joined(Kernel):
             return self._prepare_parts(X, prepare)
 
     def _prepare_parts(self, X: Any, prepare: Callable[[Kernel, Any], Any]) -> PreparedRows:
-        distinct = self.selections
-        selections = dict(zip(distinct, select_each(X, distinct), strict=True))
-        opened: dict[Columns, OpenTable] = {}
+        selections = Selections(X, self.selections)
         prepared = []
         for part in self.parts_:
             with naming_errors(part.name, part.columns, X):
-                table = selections[part.columns]
                 if part.kernel._takes_open_table:
-                    table = opened[part.columns] = opened.get(part.columns) or OpenTable(table)
+                    table = selections.opened(part.columns)
+                else:
+                    table = selections.as_given[part.columns]
                 prepared.append(prepare(part.kernel, table))
         return PreparedRows(prepared, np.arange(n_rows(X)))
 

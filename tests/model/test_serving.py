@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC
+from skmkl._data.opened import Selections
 from skmkl.kernels import TableBank
 
 rng = np.random.default_rng(0)
@@ -44,6 +45,27 @@ def test_one_row_a_few_and_a_batch_agree_with_polars(views):
     assert_allclose(model.decision_function(TABLE[:20]), expected[:20], atol=1e-10)
     for row in range(12):
         assert_allclose(model.decision_function(TABLE.iloc[[row]]), expected[[row]], atol=1e-10)
+
+
+@pytest.mark.parametrize("count", [30, N])
+def test_a_view_is_absent_where_pandas_finds_only_gaps(count):
+    rng = np.random.default_rng(1)
+    table = TABLE.drop(columns=["flag", "large"]).assign(lag=TABLE["date"].diff())[:count]
+    table = table.mask(rng.random(table.shape) < 0.6)
+    positions = range(table.shape[1])
+    triples = [tuple(rng.permutation(positions)[:3].tolist()) for _ in range(6)]
+    chosen = [None, (1, 1, 4), *positions, *triples]
+    selections = Selections(table, chosen)
+    for columns in chosen:
+        some = table if columns is None else table.iloc[:, np.atleast_1d(columns)]
+        assert_array_equal(selections.missing_rows(columns), some.isna().all(axis=1))
+
+
+def test_views_that_share_or_repeat_columns_read_one_row_as_a_batch():
+    views = [("a", "table", "object"), ("b", "table", [8, 1, 7]), ("c", "table", [1, 1, 5])]
+    model = MultiKernelSVC([*views, ("d", "rbf", [1])], p=2, bound=None).fit(TABLE, Y > 0)
+    found = [model.decision_function(TABLE.iloc[[row]])[0] for row in range(8)]
+    assert_allclose(found, model.decision_function(TABLE)[:8], atol=1e-10)
 
 
 @pytest.mark.parametrize("kind", ["table", "absent", "sparse"])

@@ -65,7 +65,7 @@ def _columns(table: OpenTable, positions: Array) -> Iterator[Column]:
     return map(_readable, table.columns(positions))
 
 
-def _as_in_fit(column: Column, coding: ColumnCoding, X: Any, position: int) -> Column:
+def _as_in_fit(column: Column, coding: ColumnCoding, table: OpenTable, position: int) -> Column:
     """The column as the kind that it was in fit, which a few cells may not reveal."""
     if column.kind == coding.kind:
         return on_training_clock(column, coding.zone, coding.offsets)
@@ -81,7 +81,7 @@ def _as_in_fit(column: Column, coding: ColumnCoding, X: Any, position: int) -> C
             f"{example if column.kind == 'level' else ''}. Give them the dtype that they had "
             "in fit.",
         )
-    cells = as_objects(take_columns(X, position))
+    cells = as_objects(take_columns(table.X, position))
     cells[is_missing] = None
     level = next(level for level in coding.codes if level is not None)
     cell = cells[~is_missing][0]
@@ -205,7 +205,7 @@ class TableCoding(WithoutCaches):
 
     def _as_in_fit(self, table: OpenTable, positions: Array) -> Iterator[tuple[int, Column]]:
         for j, column in zip(positions.tolist(), _columns(table, positions), strict=True):
-            yield j, _as_in_fit(column, self.columns[j], table.X, j)
+            yield j, _as_in_fit(column, self.columns[j], table, j)
 
     def raw_values(self, X: Any, positions: Array) -> Array:
         """Some columns of numbers or times, as they are."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.columns import missing_rows
 from ..._data.opened import OpenTable
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, offsets
@@ -135,7 +134,7 @@ class Interactions(WithoutCaches, Companion):
         for j, one in enumerate(self.bins):
             out[:, j] = one(dense[:, one.feature])
         if self.may_be_absent:
-            out[missing_rows(table.X)] = [len(one) - 1 for one in self.bins]
+            out[table.missing_rows()] = [len(one) - 1 for one in self.bins]
         return out
 
     def evaluate(self, A: Array, B: Array) -> Array:
