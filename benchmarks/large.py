@@ -36,7 +36,7 @@ def with_dates_as_numbers(X):
     """The boosters get each date as a number, an hour, a weekday and a day of the year."""
     for name in X.select_dtypes("datetime"):
         dates = X[name].dt
-        parts = {"hour": dates.hour, "weekday": dates.weekday, "day": dates.dayofyear}
+        parts = {"hour": dates.hour, "weekday": dates.day_of_week, "day": dates.day_of_year}
         X = X.assign(**{f"{name}_{part}": values for part, values in parts.items()})
         X[name] = X[name].astype("int64")
     return X

@@ -158,5 +158,6 @@ def test_terms_of_interactions():
     a, b, c = (one.kernel[np.ix_(own, own)] for one, own in zip(bins, A.T, strict=True))
     expected = a * b * (0.25 + 0.75 * c)
     np.testing.assert_allclose(kernel.evaluate(A, A), expected)
-    np.testing.assert_allclose(kernel._exact_sums(A)(np.eye(4))(None)[:, 0], expected, atol=1e-12)
-    np.testing.assert_allclose(kernel._exact_sums(A)(np.eye(4)[:1])(A)[0, 0], expected[0])
+    summary = kernel._exact_sums(A).summary
+    np.testing.assert_allclose(summary(np.eye(4)).function(None)[:, 0], expected, atol=1e-12)
+    np.testing.assert_allclose(summary(np.eye(4)[:1]).function(A)[0, 0], expected[0])

@@ -95,6 +95,7 @@ def test_multi_metric_searches_with_weights(routing):
         assert search.cv_results_[f"mean_test_{name}"][0] == -figure(expected, name)
 
 
+@pytest.mark.no_cover
 def test_searches_in_other_processes():
     scoring = {"span": BoundScorer(), "holdout": HOLDOUT, "accuracy": "accuracy"}
     search = GridSearchCV(svc(), {"C": [1.0]}, scoring=scoring, refit=False, cv=2)

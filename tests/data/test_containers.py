@@ -38,14 +38,13 @@ CONTAINERS = {
 @pytest.mark.parametrize("cls", ESTIMATORS)
 def test_every_container_gives_the_result_of_float64(cls):
     whole, bits = np.round(2 * X), X > 0
-    cases = [(name, whole, convert(whole)) for name, convert in CONTAINERS.items()]
-    cases += [
-        ("bool", 1.0 * bits, bits),
-        ("boolean", 1.0 * bits, pd.DataFrame(bits, dtype="boolean")),
-    ]
-    for name, plain, given in cases:
+    of_whole = {name: convert(whole) for name, convert in CONTAINERS.items()}
+    of_bits = {"bool": bits, "boolean": pd.DataFrame(bits, dtype="boolean")}
+    for plain, containers in (whole, of_whole), (1.0 * bits, of_bits):
         expected = scores(make(cls).fit(plain, y), plain)
-        assert_allclose(scores(make(cls).fit(given, y), given), expected, atol=1e-9, err_msg=name)
+        for name, given in containers.items():
+            found = scores(make(cls).fit(given, y), given)
+            assert_allclose(found, expected, atol=1e-9, err_msg=name)
 
 
 @pytest.mark.parametrize("cls", ESTIMATORS)

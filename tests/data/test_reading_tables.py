@@ -36,6 +36,7 @@ SAVED = {
 }
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("cls", ESTIMATORS)
 def test_every_way_to_hold_the_table_gives_its_result(cls):
     model = make(cls).fit(CLEAN, y)

@@ -20,7 +20,8 @@ VARIANTS = [
     MultiKernelSVR(loss="squared_error"),
     AutoKernelRegressor(loss="poisson"),
     GaussianWidthSVC(family="mixture", C=1.0),
-    GaussianWidthSVC(family="per_feature", C=1.0),
+    # Its estimate of the error would search again in five folds. The sweep tries that.
+    GaussianWidthSVC(family="per_feature", C=1.0, bound=None),
 ]
 
 
