@@ -21,13 +21,13 @@ def _row_means(fit: Fit) -> Array | None:
 
 
 def view_variances(fit: Fit) -> Array:
-    """The variance of each view's part, shape (n_problems, n_views)."""
+    """The variance of each view's part over the largest, shape (n_problems, n_views)."""
     views = fit.sample.views
-    variances = np.zeros((len(fit.problems), len(views.view_names)))
+    spreads = np.zeros((len(fit.problems), len(views.view_names)))
     if len(views.view_names) == 1:
-        return variances + fit.weights.any()
+        return spreads + fit.weights.any()
     means, n_live = _row_means(fit), np.count_nonzero(fit.sample.weights)
-    for row, problem, function in zip(variances, fit.problems, fit.functions, strict=True):
+    for row, problem, function in zip(spreads, fit.problems, fit.functions, strict=True):
         if not function.weights.any():
             continue
         parts, rows = function.parts_without_own_terms(
@@ -37,8 +37,10 @@ def view_variances(fit: Fit) -> Array:
         owners, starts = np.unique(view_of, return_index=True)
         sums = np.add.reduceat(parts, starts)
         shares = problem.cost[rows] / problem.cost[rows].sum()
-        row[owners] = (sums - (sums @ shares)[:, None]) ** 2 @ shares
-    return variances
+        deviations = sums - (sums @ shares)[:, None]
+        unit = np.abs(deviations).max() or 1.0  # so that squares neither overflow nor vanish
+        row[owners] = unit * np.sqrt((deviations / unit) ** 2 @ shares)
+    return (spreads / (spreads.max() or 1.0)) ** 2
 
 
 def class_importances(fit: Fit, variances: Array) -> dict[Any, dict[str, float]]:

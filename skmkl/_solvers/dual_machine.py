@@ -23,6 +23,8 @@ from .span import exact_spans
 from .working_set import survey, working_set
 
 MAX_ROUNDS, _MAX_IDLE = 500, 4
+# Relative changes that are no progress: in the dual value, and in the worst violation.
+_VALUE_NOISE, _LEAST_FALL = 1e-14, 1e-6
 # So few rows are solved in full, at little cost. Where SMO stops would depend on how rounding
 # breaks its ties, and a weighted row would then not quite equal a repeated one.
 TINY = 24
@@ -82,7 +84,9 @@ class Standstill:
         self.n_idle: Any = 0
 
     def reached(self, value: Any, worst: Any) -> Any:
-        self.n_idle = (self.n_idle + 1) * ((value <= self.value) & (worst >= self.worst))
+        # Coefficients that swing in their last digit can set a new record in every other round.
+        is_flat = value <= self.value + _VALUE_NOISE * np.abs(value)
+        self.n_idle = (self.n_idle + 1) * (is_flat & (worst >= (1 - _LEAST_FALL) * self.worst))
         self.value, self.worst = np.maximum(value, self.value), np.minimum(worst, self.worst)
         return self.n_idle > _MAX_IDLE
 

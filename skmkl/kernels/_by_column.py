@@ -13,7 +13,7 @@ from ._base import Kernel
 from ._distances import dense
 from ._dot import Linear
 from ._exact_sums import Summary
-from ._missing import MeanImputed
+from ._missing import ImputedSums, MeanImputed
 from ._novelty import NoveltyBank
 from ._radial import RBF, GaussianBank, Gaussians, Laplacian, MetricGaussian, RadialKernel
 from ._secants import DistanceKernel
@@ -112,7 +112,9 @@ def _of_present_rows(
     rows, background = rows.part(0), background.part(0)
     present = Sum(kernel.kernel_, f.support.part(0), f.weights, f.coef * ~is_absent)
     if f.summary is not None:
-        return split(replace(present, summary=kernel.inner_summary(f.summary)), rows, background)
+        assert isinstance(f.summary.sums, ImputedSums)
+        summary = Summary(f.summary.sums.inner, f.summary.statistics)
+        return split(replace(present, summary=summary), rows, background)
     out = split(present, rows, background)
     if is_absent.any():
         coef = np.outer(f.coef @ is_absent, kernel.shares_)

@@ -1,7 +1,8 @@
 """Rows that lack a whole view."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from .._data.columns import missing_rows
 from .._data.hashing import row_keys, scramble
 from .._data.tables import n_rows, take_rows
-from .._persistence import stored
+from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from ._base import Kernel
-from ._exact_sums import ExactSums, Sum, Summary
+from ._exact_sums import ExactSums, Sum
 from ._joined import PreparedRows
 from ._wrappers import Wrapper
 
@@ -118,55 +119,50 @@ class MeanImputed(Wrapper):
 
     def _exact_sums(self, A: PreparedRows) -> ExactSums | None:
         inner = self.kernel_._exact_sums(A.part(0))
-        return None if inner is None else ImputedSums(inner, A.part(1), A.part(2))
-
-    def inner_summary(self, summary: Summary) -> Summary:
-        """The same functions of present rows. An absent row stands for those of the mean."""
-        sums = summary.sums
-        assert isinstance(sums, ImputedSums)
-        of_present, of_absent, _ = sums.split(summary.statistics)
-        of_mean = sums.inner.statistics(self.shares_[None], self.training_)
-        return Summary(sums.inner, of_present + of_absent * of_mean)
+        if inner is None:
+            return None
+        return ImputedSums(inner, A.part(1), self.training_, self.shares_)
 
 
 @stored("imputed_sums")
 @dataclass(frozen=True, eq=False)
-class ImputedSums(ExactSums):
-    """`means` are the training rows' inner products with the mean, where the `absent` ones sit.
+class ImputedSums(WithoutCaches, ExactSums):
+    """The `inner` sums, in which an `absent` row stands for the `mean_rows`, each with its share.
 
-    The statistics are the inner ones of the present rows, then the absent rows' total coefficient,
-    then each member's function at the mean.
+    The inner sums may interpolate. Beside the exact products with the mean, which the prepared rows
+    hold, they would then not be positive semi-definite.
     """
 
     inner: ExactSums
     absent: Any
-    means: Any
+    mean_rows: Any
+    shares: Array
 
     @property
     def members(self) -> Array:
         return self.inner.members
 
-    def _parts(self, rows: PreparedRows | None) -> Any:
-        return (None, self.absent, self.means) if rows is None else map(rows.part, range(3))
+    @cached_property
+    def _of_mean(self) -> Array:
+        return self.inner.statistics(self.shares[None], self.mean_rows)
+
+    def _parts(self, rows: PreparedRows | None) -> tuple[Any, Array]:
+        return (None, self.absent) if rows is None else (rows.part(0), rows.part(1))
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
-        inner, absent, means = self._parts(rows)
+        inner, absent = self._parts(rows)
         of_present = self.inner.statistics(coef * ~absent, inner)
-        return np.column_stack([of_present, coef @ absent, coef @ means[:, self.members]])
-
-    def split(self, statistics: Array) -> list[Array]:
-        return np.split(statistics, [-1 - len(self.members), -len(self.members)], axis=1)
+        return of_present + np.outer(coef @ absent, self._of_mean)
 
     def function(self, statistics: Array) -> Sum:
-        inner_statistics, of_absent, at_mean = self.split(statistics)
-        of_present = self.inner.function(inner_statistics)
+        of_present = self.inner.function(statistics)
+        at_mean = of_present(self.mean_rows) @ self.shares
 
         def evaluate(rows: PreparedRows | None) -> Array:
-            inner, absent, means = self._parts(rows)
-            values = of_present(inner) + of_absent[:, :, None] * means[:, self.members].T
-            return np.where(absent, at_mean[:, :, None], values)
+            inner, absent = self._parts(rows)
+            return np.where(absent, at_mean[:, :, None], of_present(inner))
 
         return evaluate
 
     def compact(self) -> "ImputedSums":
-        return ImputedSums(self.inner.compact(), None, None)
+        return replace(self, inner=self.inner.compact(), absent=None)

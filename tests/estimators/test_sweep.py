@@ -91,6 +91,20 @@ FOUND = {
     "12 x 50 huge sparse, mostly zero y, no weights": pinned(
         2209, CertifiedRegressor(AutoKernelRegressor(loss="poisson", n_jobs=2))
     ),
+    "12 x 3 huge array, prices y, 3e-04 to 1e+03 weights": pinned(
+        5171,
+        CertifiedRegressor(
+            MultiKernelSVR(
+                C=100000.0,
+                approximation_rank=15,
+                fit_intercept=False,
+                kernels=THREE,
+                loss="poisson",
+                n_draws=24,
+                scaling=None,
+            )
+        ),
+    ),
 }
 
 

@@ -167,6 +167,19 @@ def test_a_summary_is_split_by_column_as_its_rows_are():
     assert_allclose(by_column(summarised, new, new, 4), by_column(f, new, new, 4), atol=1e-6)
 
 
+def test_absent_rows_stay_positive_semi_definite_beside_interpolated_ones():
+    X = np.random.default_rng(0).normal(size=(100, 1))
+    X[::4] = np.nan
+    bank = MeanImputed(TableBank()).fit(X)
+    rows = bank.prepare(X)
+    sums = bank._exact_sums(rows[:6]).compact()  # the other rows fall between its knots
+    grams = sums.function(sums.statistics(np.eye(100), rows))(rows)
+    for gram in grams.transpose(1, 0, 2):
+        assert_allclose(gram, gram.T, atol=1e-6)
+        assert_allclose(gram[0], gram[~np.isnan(X[:, 0])].mean(axis=0), atol=1e-6)
+        assert np.linalg.eigvalsh(gram).min() > -1e-5
+
+
 def test_few_knots_lose_little_of_the_additive_kernel():
     X = np.random.default_rng(0).lognormal(size=(50_000, 1))
     bank = TableBank().fit(X)

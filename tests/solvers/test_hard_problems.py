@@ -7,9 +7,11 @@ import pytest
 from helpers import blobs, gaussians
 from pytest import approx
 from scipy.optimize import minimize_scalar
+from sklearn.datasets import make_classification
 from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
+from skmkl._solvers.dual_machine import Standstill
 from skmkl._solvers.losses import PowerHinge
 from skmkl._solvers.primal_machine import PrimalMachine
 from skmkl.kernels import RBF
@@ -75,3 +77,22 @@ def test_a_nearly_kinked_loss_on_features_takes_no_more_steps_than_the_hinge(mon
     of_hinge = len(steps)
     assert model.set_params(loss="power_hinge").fit(*blobs(300)).dual_gap_ <= model.tol
     assert len(steps) - of_hinge <= 2 * of_hinge
+
+
+def test_a_power_of_one_and_a_half_does_not_crawl_at_a_hard_margin(monkeypatch):
+    steps, search = [], PrimalMachine._line_search
+    monkeypatch.setattr(PrimalMachine, "_line_search", lambda *a: steps.append(1) or search(*a))
+    rows = make_classification(150, 30, random_state=0)
+    model = MultiKernelSVC(C=3000, approximation_rank=60, bound=None).fit(*rows)
+    of_hinge = len(steps)
+    assert model.set_params(loss="power_hinge").fit(*rows).dual_gap_ <= model.tol
+    assert len(steps) - of_hinge <= 2 * of_hinge
+
+
+def test_records_in_the_last_digits_are_a_standstill():
+    def is_reached(gain, fall):
+        standstill = Standstill()
+        return any(standstill.reached(1 + gain * k, 1 - fall * k) for k in range(20))
+
+    assert is_reached(1e-15, 1e-12)
+    assert not is_reached(1e-12, 0) and not is_reached(0, 1e-3)
