@@ -22,8 +22,9 @@ def fit(params: Params, task: Task, rows: Rows | Sample, start: Fit | Array | No
     """Learn the kernel weights and the functions.
 
     A search passes a `Sample` in place of the rows, so that its fits share their Grams. `start`
-    is a fit of the same rows on as many kernels, from which the solver sets out; or only
-    weights of the usable kernels, a row for each group of problems that share them.
+    is a fit of the same rows, from which the solver sets out; or only
+    weights of the usable kernels, a row for each group of problems that share them. It is
+    ignored if it has another number of usable kernels.
     """
     sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
     show_solving()
@@ -80,9 +81,9 @@ def _solve_groups(
     if params.report is not None and len(groups) == 1:
         settings = Settings(params.tol, params.max_iter, params.report)
     starts: list = [None] * len(groups)
-    if isinstance(start, np.ndarray):
+    if isinstance(start, np.ndarray) and start.shape[1] == gram.n_kernels:
         starts = list(map(Solution.guess, start, groups))
-    elif start is not None and start.gram.n_kernels == gram.n_kernels:
+    elif isinstance(start, Fit) and start.gram.n_kernels == gram.n_kernels:
         starts = start.solutions
     options = params.weighting, settings, task.cost_factor, task.max_norm
     left = list(range(len(groups)))

@@ -76,7 +76,6 @@ def _pilot(
 def _on_one_fold(
     params: Params, task: Supervised, sample: Sample, known: _Finding | None
 ) -> Validation:
-    draws, start = count_draws(task, sample, trusts_few_copies=True), None
-    if known is not None and known.weights.shape[1] == len(sample.scaled.usable):
-        start = known.weights
+    draws = count_draws(task, sample, trusts_few_copies=True)
+    start = None if known is None else known.weights
     return Validation(rough(params), task, sample, draws, start=start, is_one_fold=True)

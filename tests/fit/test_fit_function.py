@@ -41,6 +41,13 @@ def test_a_start_changes_the_work_and_not_the_optimum():
     assert warm.n_iter < cold.n_iter
 
 
+@pytest.mark.parametrize("count", [0, 3])
+def test_starting_weights_of_other_kernels_are_ignored(count):
+    params = Params([RBF(0.3), "linear"])
+    warm = fit(params, TASK, ROWS, start=np.ones((1, count)))
+    assert warm.objective == fit(params, TASK, ROWS).objective
+
+
 @pytest.mark.parametrize("kernels", [[RBF(0.3), "linear"], [Transformed(SelectKBest(k=2), "rbf")]])
 def test_a_refit_is_the_fit_of_those_rows(kernels):
     subset = np.r_[5:40, 5:9]
