@@ -1,7 +1,4 @@
-"""The time of a prediction, on one thread, against CatBoost's. Models have 1,000 training rows.
-
-With --earlier, a checkout of an earlier release fits and times its own model in another process.
-"""
+"""The time of a prediction, on one thread, against CatBoost's. Models have 1,000 training rows."""
 
 import pickle
 import subprocess
@@ -12,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import best_time, geometric_mean, run, show, table, table_index, timed
+from common import Unavailable, best_time, geometric_mean, run, show, table, table_index, timed
 from tables import METHODS, splits
 from threadpoolctl import threadpool_limits
 
@@ -21,7 +18,7 @@ import pickle, sys
 model, method, X = pickle.load(open(sys.argv[1], "rb"))
 getattr(model, method)(X)
 """
-EARLIER_BATCH = """
+BATCH = """
 import pickle, sys, timeit, warnings, skmkl
 warnings.simplefilter("ignore")
 name, method, X, y, batch = pickle.load(open(sys.argv[1], "rb"))
@@ -38,19 +35,20 @@ def python(code, data, folder=None):
         return timed(lambda: subprocess.check_output(command, cwd=folder))
 
 
-def tasks(options):
+def tasks(options, libraries):
     """For each set: its name, the method to time, the labels, and each library's model and rows."""
+    warnings.simplefilter("ignore")
     index = table_index(options).query("task != 'multiview'")
     for _, entry in (index[::4] if options.quick else index).iterrows():
         X, y = table(f"tables/{entry['name']}", options)
         regression = entry["task"] == "regression"
         y = y.astype(float) if regression else np.unique(y, return_inverse=True)[1]
         _, train, test = next(splits(y, regression, 1000))
-        fitted = {}
-        for library in "skmkl", "catboost":
+        fitted = []
+        for library in libraries:
             model, rows = METHODS[library](entry["name"], X, regression, 1)
             model.fit(rows.iloc[train], y[train])
-            fitted[library] = model, rows.iloc[train], rows.iloc[np.resize(test, 3000)]
+            fitted.append((model, rows.iloc[train], rows.iloc[np.resize(test, 3000)]))
         yield entry["name"], "predict" if regression else "predict_proba", y[train], fitted
 
 
@@ -79,27 +77,39 @@ def times(model, method, batch, **options):
     }
 
 
+def show_with_mean(rows):
+    frame = pd.DataFrame(rows).T
+    frame.loc["geometric mean"] = frame.apply(geometric_mean)
+    show(frame)
+
+
 def latency(options):
     """One row from a DataFrame, a batch, and from a new process to its first prediction."""
-    warnings.simplefilter("ignore")
     rows = {}
-    for name, method, y, fitted in tasks(options):
-        (ours, X, batch), (theirs, _, their_batch) = fitted.values()
+    for name, method, y, fitted in tasks(options, ["skmkl", "catboost"]):
+        (ours, X, batch), (theirs, _, their_batch) = fitted
         with threadpool_limits(1):
             row = times(ours, method, batch)
             peer = times(theirs, method, their_batch, thread_count=1)
             row["two views, ms"] = one_row(getattr(in_two_views(ours, X, y), method), batch)
         peer["two views, ms"] = peer["one row, ms"]
         row |= {f"{key.rpartition(',')[0]} / CatBoost": row[key] / peer[key] for key in peer}
-        if options.earlier:
-            data = type(ours).__name__, method, X, y, batch
-            seconds = float(python(EARLIER_BATCH, data, options.earlier)[0])
-            row["batch / earlier"] = row["3,000 rows, ms"] / 1e3 / seconds
         rows[name] = row
-    frame = pd.DataFrame(rows).T
-    frame.loc["geometric mean"] = frame.apply(geometric_mean)
-    show(frame)
+    show_with_mean(rows)
+
+
+def batches(options):
+    """3,000 rows beside the --earlier release. Each is fitted and timed in a process of its own."""
+    if options.earlier is None:
+        raise Unavailable("Skipped: it needs --earlier.")
+    rows = {}
+    for name, method, y, [(ours, X, batch)] in tasks(options, ["skmkl"]):
+        data = type(ours).__name__, method, X, y, batch
+        now, earlier = (1e3 * float(python(BATCH, data, at)[0]) for at in (None, options.earlier))
+        rows[name] = {"ms": now, "earlier, ms": earlier, "ratio": now / earlier}
+    show_with_mean(rows)
 
 
 if __name__ == "__main__":
-    run(__doc__, {"latency": latency}, earlier={"type": Path, "help": "an earlier checkout"})
+    parts = {part.__name__: part for part in (latency, batches)}
+    run(__doc__, parts, earlier={"type": Path, "help": "an earlier checkout"})

@@ -76,9 +76,15 @@ class OpenTable:
         """Some columns as floats, if they can be had at once. Otherwise, ask for `columns`."""
         if not self._is_number[positions].all():
             return None
-        if self._cells is None:
+        if self._cells is not None:
+            return self._cells[:, positions].astype(np.float64)
+        if self.shape[0] * self.shape[1] > _CELLS_AT_ONCE:
             return self.X.iloc[:, positions].to_numpy(dtype=np.float64)
-        return self._cells[:, positions].astype(np.float64)
+        return self._all_numbers[:, self._is_number.cumsum()[positions] - 1]
+
+    @cached_property
+    def _all_numbers(self) -> Array:
+        return self.X.iloc[:, self._is_number].to_numpy(dtype=np.float64)
 
     def missing_rows(self) -> Array:
         if self._cells is None:
@@ -138,14 +144,18 @@ class Selections:
     """
 
     def __init__(self, X: Any, selections: Sequence[Columns]) -> None:
-        self._X = X
+        self.X = X
         self._selections = selections
         self._has_few_rows = is_pandas_dataframe(X) and len(X) <= _FEW_ROWS
         self._opened: dict[Columns, OpenTable] = {}
 
+    @classmethod
+    def of(cls, X: Any, selections: Sequence[Columns]) -> "Selections":
+        return X if isinstance(X, cls) else cls(X, selections)
+
     @cached_property
     def as_given(self) -> dict[Columns, Any]:
-        return dict(zip(self._selections, select_each(self._X, self._selections), strict=True))
+        return dict(zip(self._selections, select_each(self.X, self._selections), strict=True))
 
     def opened(self, columns: Columns) -> OpenTable:
         if columns not in self._opened:
@@ -154,7 +164,7 @@ class Selections:
 
     def _open(self, columns: Columns) -> OpenTable:
         if columns is None:
-            return OpenTable(self._X)
+            return OpenTable(self.X)
         positions = (columns,) if isinstance(columns, int) else columns
         if self._has_few_rows and len(set(positions)) == len(positions):
             return _SomeColumns(self.opened(None), positions)

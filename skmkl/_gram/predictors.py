@@ -93,7 +93,7 @@ class SupportVectors(_SupportSums):
 
         out = self._sums.evaluate(block, len(data), resources)
         work = 2 * len(data) * len(self.support) * len(self._direct)
-        resources.in_threads(add_direct, chunks(len(data), 512), work)
+        resources.in_threads(add_direct, chunks(len(data), 1024), work)
         return out.T
 
 

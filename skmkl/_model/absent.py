@@ -32,9 +32,9 @@ def absent_views(views: Views, X: Any) -> Array:
     """Whether each row has nothing but gaps in each view's columns, shape (n_rows, n_views)."""
     kernel = views.kernel
     assert isinstance(kernel, Joined)
-    selections = Selections(X, kernel.selections)
+    selections = Selections.of(X, kernel.selections)
     gaps = {columns: selections.missing_rows(columns) for columns in kernel.selections}
-    absent = np.empty((n_rows(X), len(views.view_names)), dtype=bool)
+    absent = np.empty((n_rows(selections.X), len(views.view_names)), dtype=bool)
     for part in kernel.parts_:
         absent[:, np.unique(views.view_of[part.positions])] = gaps[part.columns][:, None]
     return absent

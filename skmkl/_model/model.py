@@ -11,6 +11,7 @@ import numpy as np
 from .._data.cautions import expecting_gaps
 from .._data.distributed import map_rows
 from .._data.fingerprints import RowSketch
+from .._data.opened import Selections
 from .._data.schema import Schema
 from .._data.tables import is_distributed, n_rows
 from .._gram.predictors import Predictor
@@ -19,6 +20,7 @@ from .._persistence.plain import PlainState
 from .._utils.arrays import Array
 from .._utils.blas import single_threaded_blas
 from .._utils.resources import Resources
+from ..kernels._joined import Joined
 from .absent import ViewImputer, absent_views, warn_of_absent_views
 from .hazard import BaselineHazard
 from .multiclass import Multiclass
@@ -88,8 +90,11 @@ class Model(PlainState):
 
     def raw_scores(self, intercepts: Array, resources: Resources, X: Any) -> Array:
         """Each problem's f, on rows in memory."""
-        if (absent := self._absent(X)) is None:
-            return self.predictor.scores(self.views.kernel.prepare(X), resources) + intercepts
+        kernel = self.views.kernel
+        # The search for absent views and the kernels then read the table once.
+        table = Selections(X, kernel.selections) if isinstance(kernel, Joined) else X
+        if (absent := self._absent(table)) is None:
+            return self.predictor.scores(kernel.prepare(table), resources) + intercepts
         return self._imputed(X, absent, intercepts, resources)[0].sum(axis=1) + intercepts
 
     def _finished_scores(

@@ -122,8 +122,8 @@ class Joined(Kernel):
             return self._prepare_parts(X, prepare)
 
     def _prepare_parts(self, X: Any, prepare: Callable[[Kernel, Any], Any]) -> PreparedRows:
-        selections = Selections(X, self.selections)
-        prepared = []
+        selections = Selections.of(X, self.selections)
+        X, prepared = selections.X, []
         for part in self.parts_:
             with naming_errors(part.name, part.columns, X):
                 if part.kernel._takes_open_table:

@@ -15,9 +15,13 @@ _LINE = 8  # values in a cache line
 
 
 def _piece(support: Points, coef: Array, metric: Metric) -> tuple[DistancesTo, Array]:
-    """Some support rows and their coefficients, padded with zeros to whole cache lines."""
+    """Some support rows and their coefficients, padded with zeros to whole cache lines.
+
+    The lines are odd in number. At a power of two, all the columns would compete for the same few
+    places in the cache, and the distances would take up to twice as long.
+    """
     count = len(support)
-    padded = np.arange(count + -count % _LINE)
+    padded = np.arange(count + (_LINE - count) % (2 * _LINE))
     to_support = DistancesTo(support[padded % count], metric, np.float64)
     columns = aligned_zeros(*to_support.columns.shape)
     columns[:] = to_support.columns

@@ -98,16 +98,17 @@ class Trend(Companion):
     def prepare(self, X: Any) -> Array:
         values = np.clip(self.coding.raw_values(X, self.columns), *self.limits_)
         scaled = (values - self.centres_) / self.spreads_
-        rows = np.flatnonzero(np.isnan(scaled).any(axis=1))
+        is_gap = np.isnan(scaled)
+        rows = np.flatnonzero(is_gap.any(axis=1))
         if len(rows):
-            patterns = distinct_rows(np.isnan(scaled[rows]))[1]
+            scaled[is_gap] = 0
+            patterns = distinct_rows(is_gap[rows])[1]
             order = np.argsort(patterns, kind="stable")
             for own in np.split(rows[order], np.bincount(patterns).cumsum()[:-1]):
-                gaps = np.flatnonzero(np.isnan(scaled[own[0]]))
-                pulls = self.precision_[gaps] @ np.nan_to_num(scaled[own]).T
-                scaled[own[:, None], gaps] = -np.linalg.solve(
-                    self.precision_[gaps][:, gaps], pulls
-                ).T
+                gaps = np.flatnonzero(is_gap[own[0]])
+                precision = self.precision_[gaps]
+                pulls = precision @ scaled[own].T
+                scaled[own[:, None], gaps] = -np.linalg.solve(precision[:, gaps], pulls).T
         return np.clip(scaled @ self.whitening_, -self.reach_, self.reach_)
 
     def evaluate(self, A: Array, B: Array) -> Array:
