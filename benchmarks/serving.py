@@ -19,10 +19,11 @@ model, method, X = pickle.load(open(sys.argv[1], "rb"))
 getattr(model, method)(X)
 """
 BATCH = """
-import pickle, sys, timeit, warnings, skmkl
+import pickle, sys, timeit, warnings, skmkl, threadpoolctl
 warnings.simplefilter("ignore")
 name, method, X, y, batch = pickle.load(open(sys.argv[1], "rb"))
 predict = getattr(getattr(skmkl, name)().fit(X, y), method)
+threadpoolctl.threadpool_limits(1)
 print(min(timeit.repeat(lambda: predict(batch), number=1, repeat=6)))
 """
 
