@@ -236,6 +236,7 @@ def _expected_refusals(model, X, y, arguments):
         "no event": y.dtype.names and not y["event"][weights > 0].any(),
         "1 class": sorted(counts)[-2] <= n_lost,
         "all weights are zero": np.count_nonzero(weights) <= n_lost,
+        "single group": is_wrapped and "groups" in arguments and len(set(arguments["groups"])) == 1,
         "n_splits=|No fold gave": "cv" in own and min(counts) < 2 + n_lost,
     }
     return [message for message, has_cause in causes.items() if has_cause]

@@ -156,7 +156,8 @@ class Classification(Supervised):
             return weights
         if self.is_balanced:
             totals = np.bincount(y, weights, len(self.classes))
-            factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+            n_present = max(np.count_nonzero(totals), 1)  # a fold may have no weight at all
+            factors = totals.sum() / n_present / np.where(totals, totals, 1)
         else:
             factors = np.array([self.class_weight.get(c, 1.0) for c in self.classes.tolist()])
         return weights * factors[y]

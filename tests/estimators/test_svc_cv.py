@@ -57,6 +57,18 @@ def test_a_supervised_transformer_never_sees_the_test_fold():
     assert ours.best_score_ < 0.75
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_fold_that_trains_on_no_weight_counts_for_nothing():
+    X, y = blobs(60, 2)
+    rows = np.arange(60)
+    usable, weightless = (rows[:40], rows[40:]), (rows[:10], rows[40:])
+    scores = []
+    for folds in [usable], [usable, weightless]:
+        model = MultiKernelSVCCV(KERNELS, Cs=[1.0], cv=folds, class_weight="balanced")
+        scores.append(model.fit(X, y, sample_weight=rows >= 10).best_score_)
+    assert scores[0] == scores[1]
+
+
 def test_span():
     X, y = blobs()
     ours = both(KERNELS, "span", None)[0].fit(X, y)
