@@ -288,6 +288,8 @@ class Poisson(RegressionLoss):
     """Half the Poisson deviance, exp(f) - y f + y log(y) - y, where f is the log of the mean."""
 
     dense = needs_non_negative_targets = True
+    # Newton's method overshoots an exponential by far, and then comes back by only 1 a step.
+    longest_step = 10.0
     score_name = "Logarithm of the prediction"
 
     @cached_property

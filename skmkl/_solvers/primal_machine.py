@@ -154,7 +154,7 @@ class PrimalMachine:
             f"Newton's method on {size:,} features",
             "Lower approximation_rank, or use fewer kernels.",
         )
-        if len(rows) < size:
+        if len(rows) < size or not len(rows):
             curvature = Curvature(source.map, kernels, rows, shares, None)
         elif (
             earlier is not None
@@ -194,19 +194,23 @@ class PrimalMachine:
         proximal: tuple[Array, Any],
     ) -> tuple[float, float]:
         """The best step along a direction, with the best intercept: the root of a rising slope."""
-        problem, low, high, length = self.problem, 0.0, np.inf, 1.0
+        problem = self.problem
+        reach = np.ptp(shift) if problem.fit_intercept else np.abs(shift).max()
+        longest = problem.longest_step / reach if reach > 0 else np.inf
+        low, high, length = 0.0, np.inf, min(1.0, longest)
         first = abs(slope - problem.prox(scores + intercept, *proximal)[0] @ shift)
         for _ in range(40):
             intercept = problem.balance(scores + length * shift, *proximal, intercept)
             coef, rates = problem.prox(scores + length * shift + intercept, *proximal)
             rise = slope + length * curve - coef @ shift
-            if abs(rise) <= 0.02 * first:
+            if abs(rise) <= 0.02 * first or (rise < 0 and length == longest):
                 break
             low, high = (length, high) if rise < 0 else (low, length)
             of_loss = problem.curvature_along(shift, scores + length * shift, rates)
             length -= rise / (curve + of_loss)
             if not low < length < high:
                 length = (low + high) / 2 if high < np.inf else 2 * low
+            length = min(length, longest)
         return length, intercept
 
     def solve(

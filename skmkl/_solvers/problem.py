@@ -40,6 +40,7 @@ class Problem(ABC):
     smooth: ClassVar[bool] = True
     dense: ClassVar[bool] = False  # whether every row is a support vector
     constant_curvature: ClassVar[bool] = False
+    longest_step: ClassVar[float] = np.inf  # the most that one primal step may move a score
     kind: ClassVar[int] = LINEAR  # the part of g that is neither linear nor quadratic, for SMO
 
     @abstractmethod

@@ -29,6 +29,18 @@ def test_a_linear_kernel_is_scikit_learns_model_with_exposure(options):
     assert_allclose(found, expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("size", "rank"), [(1e3, None), (1e9, None), (1e3, 5), (1e9, 5), (1e30, 5)]
+)
+def test_large_counts_are_reached_without_an_intercept(size, rank):
+    rows = np.c_[X[:200], np.ones(200)]
+    means = size * np.exp(X[:200, 0])
+    model = MultiKernelSVR(
+        "linear", loss="poisson", C=1, fit_intercept=False, tol=1e-6, approximation_rank=rank
+    )
+    assert_allclose(model.fit(rows, means).predict(rows), means, rtol=1e-2)
+
+
 @pytest.mark.parametrize("p", [1, 2])
 @pytest.mark.parametrize("C", [0.01, 1, 100])
 def test_the_gap_against_the_dual_written_out(p, C):

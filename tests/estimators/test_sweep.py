@@ -105,6 +105,18 @@ FOUND = {
             )
         ),
     ),
+    "4 x 3 binary array, two y, 7e-02 to 6e+03 weights": pinned(
+        11772,
+        MultiKernelSVC(
+            "linear",
+            approximation_rank=1,
+            cache_size=0.01,
+            fit_intercept=False,
+            missing="ignore_view",
+            n_draws=24,
+            share_weights=False,
+        ),
+    ),
 }
 
 
