@@ -83,6 +83,7 @@ def _trial(seed, n_draws, sizes, pass_groups):
 
 def simulation(options):
     """the share of 2,000 trials in which each statement is false, at delta = 0.05"""
+    warnings.filterwarnings("ignore", "The rows are sorted by y")  # the undeclared groups
     settings = {
         "200 rows": (200, SINGLE, False),
         "1,000 rows": (1000, SINGLE, False),
