@@ -13,7 +13,7 @@ from ._estimators.survival import AutoKernelSurvival
 from ._estimators.svc import MultiKernelSVC
 from ._estimators.svc_cv import MultiKernelSVCCV
 from ._estimators.svr import MultiKernelSVR
-from ._persistence import format_1
+from ._persistence import conversions, format_1  # noqa: F401 (conversions registers itself)
 
 # These are imported on first use, because a process that only predicts seldom needs them.
 _DEFERRED = {

@@ -1,23 +1,26 @@
 """The format of pickled models. This is the only module of the package that a pickle names.
 
 An object is saved as a call of `load` with a format version and a tag, followed by its attributes.
-Tags never change, so classes and files may be renamed freely.
+Tags never change, so classes and files may be renamed freely. The attributes of an earlier format
+are converted as each object is loaded, so no live class needs to know of them.
 """
 
 import copyreg
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T", bound=type)
+State = dict[str, Any]
+Conversion = Callable[[State], State]
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CLASSES: dict[str, type] = {}
 DEFERRED_MODULES: list[str] = []  # those whose tags are unknown until they are imported
-# For each old format, the step from an estimator's state in it to the next format. Format 3 only
-# adds to format 2, and each added attribute has a default on its class that keeps the old results.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {2: dict}
+# For each tag, the conversions of its state, each with the first format that does not need it.
+_CONVERSIONS: dict[str, list[tuple[int, Conversion]]] = defaultdict(list)
 _KEY = "_skmkl_format_version"
 
 
@@ -31,15 +34,63 @@ def check_format(version: int) -> int:
 
 
 def load(version: int, tag: str, *arguments: Any) -> Any:
-    """An empty object of the tagged class, which pickle then fills."""
+    """Return an empty object for the tag, which pickle then fills with the saved attributes."""
     check_format(version)
     for module in DEFERRED_MODULES:
         if tag not in CLASSES:
             import_module(module)
     if tag not in CLASSES:
         raise ValueError(f"This model holds a {tag!r} from a newer release. Upgrade skmkl.")
-    cls: Any = CLASSES[tag]
+    cls: Any = class_to_load(version, tag)
     return cls.__new__(cls, *arguments)
+
+
+def converts(*tags: str, before: int) -> Callable[[Conversion], Conversion]:
+    """Register a function that brings the state of these tags from earlier formats to `before`."""
+
+    def register(conversion: Conversion) -> Conversion:
+        for tag in tags:
+            _CONVERSIONS[tag].append((before, conversion))
+        return conversion
+
+    return register
+
+
+def _conversions(version: int, tag: str) -> list[Conversion]:
+    """List the conversions that a state of this format needs, the oldest first."""
+    steps = sorted(_CONVERSIONS.get(tag, []), key=lambda step: step[0])
+    return [conversion for before, conversion in steps if version < before]
+
+
+def converted(version: int, tag: str, state: State) -> State:
+    for conversion in _conversions(version, tag):
+        state = conversion(state)
+    return state
+
+
+class _OldObject:
+    """Receives the state of an earlier format, converts it, and becomes the tagged class."""
+
+    version: ClassVar[int]
+    tag: ClassVar[str]
+
+    def __setstate__(self, state: State) -> None:
+        from .plain import unpacked
+
+        state = unpacked(state)
+        state.pop(_KEY, None)
+        state = converted(self.version, self.tag, state)
+        self.__class__ = CLASSES[self.tag]
+        restore = getattr(self, "__setstate__", vars(self).update)
+        restore(state)
+
+
+@cache
+def class_to_load(version: int, tag: str) -> type:
+    """Return the tagged class, or a stand-in for it if this format's state must be converted."""
+    if not _conversions(version, tag):
+        return CLASSES[tag]
+    return type(f"{tag}_of_format_{version}", (_OldObject,), {"version": version, "tag": tag})
 
 
 def stored(tag: str) -> Callable[[T], T]:
@@ -64,23 +115,25 @@ class _Version(int):
         return check_format, (int(self),)
 
 
-def stamp(state: dict[str, Any]) -> dict[str, Any]:
+def stamp(state: State) -> State:
     """The state with its format. A user's subclass is pickled by name, and has no other mark."""
     return {_KEY: _Version(FORMAT_VERSION), **state}
 
 
-def migrate(state: dict[str, Any]) -> dict[str, Any]:
-    """An estimator's state in the current format."""
+def migrate(state: State, cls: type = object) -> State:
+    """Convert the state of a user's subclass, as that of the estimator which it extends."""
     state = dict(state)
-    for version in range(check_format(state.pop(_KEY, FORMAT_VERSION)), FORMAT_VERSION):
-        state = MIGRATIONS[version](state)
+    version = check_format(state.pop(_KEY, FORMAT_VERSION))
+    for tag, tagged in CLASSES.items():
+        if issubclass(cls, tagged):
+            state = converted(version, tag, state)
     return state
 
 
 class WithoutCaches:
     """A base for classes whose cached properties are not saved, but computed again."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {
             name: value
             for name, value in vars(self).items()

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import CLASSES, MIGRATIONS
+from . import CLASSES, State, class_to_load, converts
 
 
 def _make(tag: str, **attributes: Any) -> Any:
@@ -18,51 +18,32 @@ def _make(tag: str, **attributes: Any) -> Any:
     return made
 
 
-class _StandIn:
-    """Takes an old state, and becomes an object of the class tagged `becomes`."""
-
-    becomes: str
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(self.upgraded(state))
-        self.__class__ = CLASSES[self.becomes]
+@converts("one_hot_encoding", before=2)
+def _table_encoder(state: State) -> State:
+    categories = state["one_hot"].categories_ if state["categorical"] else []
+    return {
+        "numeric": state["numeric"],
+        "categorical": state["categorical"],
+        "levels": [levels.tolist() for levels in categories],
+        "cautions": (),
+    }
 
 
-class _TableEncoder(_StandIn):
-    becomes = "one_hot_encoding"
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        categories = state["one_hot"].categories_ if state["categorical"] else []
-        return {
-            "numeric": state["numeric"],
-            "categorical": state["categorical"],
-            "levels": [levels.tolist() for levels in categories],
-            "cautions": (),
-        }
+@converts("chaos_bound", before=2)
+def _chaos_bound(state: State) -> State:
+    state["description_length"] = state.pop("price")
+    return state
 
 
-class _ChaosBound(_StandIn):
-    becomes = "chaos_bound"
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        state["description_length"] = state.pop("price")
-        return state
-
-
-class _BoundReport(_StandIn):
-    becomes = "bound_report"
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        state.pop("unclipped", None)  # a cached value
-        state["families"] = {
-            "chaos": _make("bound_family", title="chaos", is_guarantee=True),
-            "pac_bayes": _make("bound_family", title="PAC-Bayes", is_guarantee=True),
-            "corollary_4": _make("bound_family", title="Corollary 4", is_guarantee=False),
-        }
-        return state
+@converts("bound_report", before=2)
+def _bound_report(state: State) -> State:
+    state.pop("unclipped", None)  # a cached value
+    state["families"] = {
+        "chaos": _make("bound_family", title="chaos", is_guarantee=True),
+        "pac_bayes": _make("bound_family", title="PAC-Bayes", is_guarantee=True),
+        "corollary_4": _make("bound_family", title="Corollary 4", is_guarantee=False),
+    }
+    return state
 
 
 class _FeatureViews:
@@ -94,7 +75,7 @@ class _PrecomputedViews(_FeatureViews):
     n_train: int
     depth: int
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         vars(self).update(state)
         self.kernel = CLASSES["stack_bank"](state["positions"], self.views().kernel_names)
 
@@ -103,24 +84,21 @@ class _PrecomputedViews(_FeatureViews):
         return _make("stack_schema", n_train=self.n_train, depth=self.depth, labels=labels)
 
 
-class _StackColumns(_StandIn):
-    becomes = "stack_columns"
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        state["kernel"] = state.pop("views").kernel
-        return state
+@converts("stack_columns", before=2)
+def _stack_columns(state: State) -> State:
+    state["kernel"] = state.pop("views").kernel
+    return state
 
 
-class _LearnedKernel(_StandIn):
-    becomes = "learned_kernel"
-
-    def upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        views = state["_views"]
-        schema = views.schema(state["_columns"])
-        return {"_bank": views.kernel, "_weights": state["_weights"], "_schema": schema}
+@converts("learned_kernel", before=2)
+def _learned_kernel(state: State) -> State:
+    views = state["_views"]
+    schema = views.schema(state["_columns"])
+    return {"_bank": views.kernel, "_weights": state["_weights"], "_schema": schema}
 
 
-def _upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
+@converts("svc", "svc_cv", "svr", "gaussian_width_svc", "one_class_svm", before=2)
+def _estimator(state: State) -> State:
     if "_predictor" not in state:  # it was not fitted
         return state
     views = state.pop("_views")
@@ -139,7 +117,7 @@ def _upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-# For each old module, its classes: the tag of one whose state is unchanged, or a stand-in.
+# For each old module, its classes: the tag of today's class, or a stand-in for one that is gone.
 # The scorer, the splitter and the displays are imported on first use, and are still where they
 # were. A test holds them to that.
 _OLD_NAMES: dict[str, dict[str, str | type]] = {
@@ -149,8 +127,8 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
     "_fit.precomputed": {"PrecomputedViews": _PrecomputedViews},
     "_fit.predictors": {
         "Expansions": "landmark_expansions",
-        "LearnedKernel": _LearnedKernel,
-        "StackColumns": _StackColumns,
+        "LearnedKernel": "learned_kernel",
+        "StackColumns": "stack_columns",
         "SupportVectors": "support_vectors",
     },
     "_fit.views": {"FeatureViews": _FeatureViews},
@@ -162,16 +140,16 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
     "_widths": {},
     "_widths.single": {"WidthPath": "width_path"},
     "bounds._chaos": {"Estimate": "estimate"},
-    "bounds._chaos_bound": {"ChaosBound": _ChaosBound},
+    "bounds._chaos_bound": {"ChaosBound": "chaos_bound"},
     "bounds._pac_bayes": {"PacBayesBound": "pac_bayes_bound"},
     "bounds._report": {
         "BinaryBounds": "binary_bounds",
-        "BoundReport": _BoundReport,
+        "BoundReport": "bound_report",
         "Corollary4": "corollary_4",
     },
     "kernels._base": {"Kernel": "kernel"},
     "kernels._dot": {"Linear": "linear", "Polynomial": "polynomial"},
-    "kernels._encoding": {"TableEncoder": _TableEncoder},
+    "kernels._encoding": {"TableEncoder": "one_hot_encoding"},
     "kernels._foreign": {
         "Function": "callable_kernel",
         "GaussianProcessKernel": "gaussian_process_kernel",
@@ -194,8 +172,8 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
 
 def install() -> None:
     """Call this once the estimators are imported. A module that still exists gains the names."""
-    MIGRATIONS[1] = _upgrade_estimator
     for path, classes in _OLD_NAMES.items():
         module = sys.modules.setdefault(f"skmkl.{path}", ModuleType(f"skmkl.{path}"))
         for name, target in classes.items():
-            setattr(module, name, CLASSES[target] if isinstance(target, str) else target)
+            cls = class_to_load(1, target) if isinstance(target, str) else target
+            vars(module).setdefault(name, cls)
