@@ -126,3 +126,16 @@ def row_keys(X: Any, step: float = 0.0) -> Array:
     for column in others.tolist():
         keys += _object_keys(_cells(X, column, kinds[column]), column)
     return keys
+
+
+def mixed_seed(seed: int, keys: Array, *values: Array) -> int:
+    """Mix a hash of some rows into a seed. The result has 32 bits, and ignores the rows' order.
+
+    A fixed seed draws the same positions from every sample, and in sorted rows those are not a
+    random choice. The mixed seed differs between samples, and is the same for the same rows.
+    `keys` are the `row_keys`, and each of the `values` has a further number for every row.
+    """
+    for column in values:
+        keys = scramble(keys) + row_keys(column)
+    total = int(scramble(keys).sum())
+    return _digest(b"%d %d" % (seed, total)) % 2**32
