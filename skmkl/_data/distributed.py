@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array
+from .order import require_same_order
 
 # The names of the tasks that move rows between partitions.
 _REORDERS = re.compile("shuffle|p2p|join|merge", re.IGNORECASE)
@@ -73,6 +74,7 @@ def in_one_order(X: Any, *others: Any) -> tuple:
     After a merge or a shuffle, each computation of a lazy frame may order its rows differently. So
     such a frame is persisted, with the lazy columns that come with it joined on.
     """
+    require_same_order(X, **dict(zip(("y", "sample_weight", "groups"), others, strict=False)))
     if not nw.dependencies.is_dask_dataframe(X):
         return X, *others
     import dask

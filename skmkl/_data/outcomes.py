@@ -9,15 +9,7 @@ import numpy as np
 from .._utils.arrays import Array
 from .columns import Column, read_column
 from .errors import abridged
-from .tables import (
-    as_frame,
-    column_labels,
-    is_distributed,
-    is_frame,
-    n_rows,
-    unmasked,
-    warn_of_another_order,
-)
+from .tables import as_frame, column_labels, is_distributed, is_frame, n_rows, unmasked
 
 _NAMES = ("time", "event")
 _FORMS = (
@@ -155,7 +147,6 @@ def read_outcomes(reader: str, y: Any, X: Any) -> Outcomes:
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
             f"and y has {len(time.values)}. Pass an outcome for each."
         )
-    warn_of_another_order(X, y)
     events = _checked_events(event)
     outcomes = Outcomes(_checked_times(time, "The times"), events, time.kind == "duration")
     require_events(events)

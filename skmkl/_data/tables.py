@@ -5,7 +5,6 @@ narwhals reads them all.
 """
 
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
-from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_pandas_series
+from narwhals.stable.v2.dependencies import is_pandas_dataframe
 from scipy import sparse
 from sklearn.utils import check_array
 
@@ -254,16 +253,3 @@ def add_empty_columns(X: Any, names: Sequence[str]) -> Any:
     )
     whole = nw.concat([nw.maybe_reset_index(frame), absent], how="horizontal")
     return whole.select(list(names)).to_native()
-
-
-def warn_of_another_order(X: Any, y: Any) -> None:
-    """Rows are matched by position, which is seldom meant if pandas' indexes say otherwise."""
-    if not is_pandas_dataframe(X) or not (is_pandas_series(y) or is_pandas_dataframe(y)):
-        return
-    if len(X) == len(y) and not X.index.equals(y.index) and set(X.index) == set(y.index):
-        warnings.warn(
-            "y has the same index as X, in another order. Rows are matched by position, so pass "
-            "y.loc[X.index]; or y.to_numpy(), if the positions are right.",
-            UserWarning,
-            stacklevel=2,
-        )

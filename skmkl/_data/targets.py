@@ -12,7 +12,7 @@ from .._utils.arrays import Array
 from .columns import is_missing
 from .hashing import row_keys
 from .outcomes import is_survival, refuse_survival, survival_advice
-from .tables import as_frame, is_distributed, is_frame, n_rows, unmasked, warn_of_another_order
+from .tables import as_frame, is_distributed, is_frame, n_rows, unmasked
 
 _MANY_CLASSES = 500
 
@@ -43,7 +43,6 @@ def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
     if plain and len(y) == n_rows(X):
         return y  # scikit-learn's checks would take a tenth of a small fit
     refuse_survival(reader, y)
-    warn_of_another_order(X, y)
     y = y.compute() if is_distributed(y) else y
     y = as_frame(y).to_numpy() if is_frame(y) else y
     y = column_or_1d(unmasked(y), warn=True)
@@ -66,7 +65,6 @@ def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
             f"and y has {len(values)}. Pass a row of y for each."
         )
-    warn_of_another_order(X, y)
     if is_survival(y):  # they may be two ordinary targets
         warnings.warn(survival_advice(reader), UserWarning, stacklevel=2)
     values = checked_targets(values, np.float64)

@@ -113,9 +113,3 @@ def test_columns_of_two_levels_and_other_containers():
     assert model.view_importances_["a"] > 0.9
     with pytest.raises(ValueError, match="join_views"):
         AutoKernelClassifier().fit({"first": TABLE, "second": TABLE}, CODES)
-
-
-@pytest.mark.parametrize("y", [pd.Series(CODES), pd.DataFrame({"a": CODES, "b": -CODES})])
-def test_targets_in_another_order_warn(y):
-    with pytest.warns(UserWarning, match=r"another order.*y.loc\[X.index\]"):
-        AutoKernelRegressor().fit(TABLE, y[::-1])

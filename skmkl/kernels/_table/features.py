@@ -142,6 +142,11 @@ class ColumnCoding(PlainState):
         scale = self.features[0].scale
         return self.kind != "level" and scale is not None and len(scale.knots) > 2
 
+    @property
+    def n_strings(self) -> int:
+        """How many of its levels are strings."""
+        return sum(isinstance(level, str) for level in self.codes)
+
     def _numbers(self, column: Column) -> Array:
         """An unknown level has a code of its own. In an ordered category it is a gap."""
         if self.kind != "level":
