@@ -89,8 +89,7 @@ def test_random_ids_get_no_kernel_and_do_no_harm():
     ids = [f"{number:08x}" for number in RNG.integers(2**32, size=400)]
     X = pd.DataFrame({"x": RNG.normal(size=400), "id": ids})
     y = X["x"] + RNG.normal(size=400) > 0
-    with pytest.warns(UserWarning, match="Leave an ID out"):
-        model = AutoKernelClassifier().fit(X[:200], y[:200])
+    model = AutoKernelClassifier().fit(X[:200], y[:200])
     plain = AutoKernelClassifier().fit(X[["x"]][:200], y[:200])
     assert not any("text" in label for label in model.kernel_labels_)
     assert np.abs(model.predict_proba(X[200:]) - plain.predict_proba(X[["x"]][200:])).mean() < 0.04

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.cautions import NEARLY_UNIQUE
 from ..._data.opened import open_table
+from ..._data.order import require_same_order
 from ..._data.tables import take_rows
 from ..._data.weights import row_weights
 from ..._persistence import stored
@@ -105,6 +105,7 @@ class TableBank(Kernel):
         return self.fit(X, y, weights) if groups is None else self._fit(X, y, weights, groups)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Array | None) -> "TableBank":
+        require_same_order(X, y=y, sample_weight=sample_weight)
         X = open_table(X)
         weights = row_weights(sample_weight, X.shape[0])
         targets = None if y is None else check_targets(y, X.shape[0])
@@ -134,7 +135,6 @@ class TableBank(Kernel):
         np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
         if coding.sparse is not None:
             self.relevances_[coding.sparse.positions] = relevances[-1]
-        self.cautions = coding.cautions
         self.uses_labels = y is not None
         self.uncovered = ("the coding of a table's columns",)
         if self.uses_labels:
@@ -149,12 +149,6 @@ class TableBank(Kernel):
     ) -> list[Any]:
         X, targets = open_table(X), check_targets(y, len(weights))
         texts = text_columns(self.coding_, X, targets, weights)
-        advice = tuple(f"Column {text.label!r} " for text in texts)
-        self.cautions = tuple(
-            caution
-            for caution in self.cautions
-            if not (caution.startswith(advice) and NEARLY_UNIQUE in caution)
-        )
         trend = Trend.of(self.coding_, X, targets, weights)
         interactions = None
         if is_large:

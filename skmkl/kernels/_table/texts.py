@@ -78,7 +78,7 @@ def text_columns(coding: TableCoding, X: Any, y: Any, weights: Array) -> list[Co
     """A kernel for each such column. A column of random IDs gets none."""
     found = []
     for position, own in coding.columns.items():
-        if own.is_ordered or sum(isinstance(level, str) for level in own.codes) < _LEAST_STRINGS:
+        if own.is_ordered or own.n_strings < _LEAST_STRINGS:
             continue
         strings = _strings(X, position)
         text = Text().fit(strings, sample_weight=weights)
