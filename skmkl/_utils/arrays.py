@@ -31,10 +31,15 @@ def spread(length: int, count: int) -> Array:
 
 
 def largest(values: Array, count: int) -> Array:
-    """The positions of the `count` largest values, in no particular order."""
+    """The positions of the `count` largest values, unsorted. Of equal values, the first are taken.
+
+    `argpartition` would choose among equal values differently on each kind of processor.
+    """
     if count >= len(values):
         return np.arange(len(values))
-    return np.argpartition(-values, count)[:count]
+    cutoff = -np.partition(-values, count)[count]
+    above = np.flatnonzero(values > cutoff)
+    return np.r_[above, np.flatnonzero(values == cutoff)[: count - len(above)]]
 
 
 def p_norm(values: Array, p: float) -> Any:
