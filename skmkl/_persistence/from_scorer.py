@@ -1,0 +1,9 @@
+"""Conversions of the bounds' reports, and of what they rely on, from formats 1 to 3."""
+
+from . import State, converts
+
+
+@converts("gaussian_bank", "metric_gaussian", before=4)
+def _gaussian_bank(state: State) -> State:
+    """A level that was not seen in training was encoded as all zeros."""
+    return state | {"_marks_new_levels": False}
