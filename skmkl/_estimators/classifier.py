@@ -47,15 +47,22 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         """The checked C, or None if the search is to choose it."""
         return given_C(getattr(self, "C", "auto"))
 
+    @property
+    def _first_multi_class(self) -> str:
+        """The task's way to split the classes, which a search may still change."""
+        return self.multi_class
+
     def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
         classes, codes = read_labels(type(self).__name__, y, X)
-        if self.multi_class == "ovo" and kind_of(self.approximation_rank).is_exact:
+        multi_class = self._first_multi_class
+        if multi_class == "ovo" and kind_of(self.approximation_rank).is_exact:
             require_memory(
                 8 * len(codes) * math.comb(len(classes), 2),  # dual_coef_
                 f"One-vs-one on {len(classes):,} classes",
                 'Use multi_class="ovr", or fewer classes.',
             )
-        return pick(Classification, vars(self), classes=classes, C=self._given_C()), codes
+        given = {"classes": classes, "C": self._given_C(), "multi_class": multi_class}
+        return pick(Classification, vars(self), **given), codes
 
     @property
     def _multiclass(self) -> Multiclass:

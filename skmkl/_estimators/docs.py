@@ -7,6 +7,10 @@ from .._solvers.losses import CLASSIFICATION_LOSSES
 
 T = TypeVar("T", bound=type)
 _LOSSES = ", ".join(f'"{name}"' for name in CLASSIFICATION_LOSSES)
+_CLASSES = """share_weights : bool, default=True
+        Whether the binary problems learn one kernel jointly, or one each.
+    class_weight : dict or "balanced", default=None
+        Factors of each class's sample weights."""
 
 _SHARED = {
     "kernels": """kernels : "auto", "precomputed", kernel, list or dict, default="auto"
@@ -40,12 +44,10 @@ _SHARED = {
         binary problem.""",
     "fit_intercept": """fit_intercept : bool, default=True
         Whether f has an intercept.""",
-    "multi_class": """multi_class : {"ovo", "ovr"}, default="ovo"
+    "classes": _CLASSES,
+    "multi_class": f"""multi_class : {{"ovo", "ovr"}}, default="ovo"
         One-vs-one or one-vs-rest. Unused with two classes.
-    share_weights : bool, default=True
-        Whether the binary problems learn one kernel jointly, or one each.
-    class_weight : dict or "balanced", default=None
-        Factors of each class's sample weights.""",
+    {_CLASSES}""",
     "bound": """bound : {"tightest", "chaos", "pac_bayes", "support"} or None, default="tightest"
         Which guarantee `generalization_bound_` is. None skips the bounds, the chaos complexity
         and the span estimate, and leaves their attributes unset.

@@ -1,13 +1,16 @@
 """The multiple kernel classifier."""
 
+from dataclasses import replace
 from typing import Any
 
 from .._fit.params import Params
 from .._fit.result import SearchResult
 from .._fit.rows import Rows
+from .._fit.sample import build_sample
 from .._fit.tasks import Classification
 from .._persistence import stored
-from .._selection.svm import search_svc
+from .._selection.svm import pairs_are_too_small, search_svc
+from .._utils.parameters import check_option
 from .classifier import KernelClassifier
 from .docs import documented
 
@@ -46,7 +49,10 @@ class MultiKernelSVC(KernelClassifier):
     positive : bool, default=True
         False allows negative weights that sum to 1 while the kernel stays positive
         semi-definite on the training rows. It needs "sdp", and variance or trace scaling.
-    $multi_class
+    multi_class : {"auto", "ovo", "ovr"}, default="auto"
+        One-vs-one or one-vs-rest. "auto" is one-vs-one, unless a pair of classes has fewer rows
+        than the kernels have directions; see :ref:`multi_class`. Unused with two classes.
+    $classes
     $bound
     $resources
 
@@ -84,7 +90,7 @@ class MultiKernelSVC(KernelClassifier):
         fit_intercept: bool = True,
         solver: str = "auto",
         positive: bool = True,
-        multi_class: str = "ovo",
+        multi_class: str = "auto",
         share_weights: bool = True,
         class_weight: dict | str | None = None,
         bound: str | None = "tightest",
@@ -129,7 +135,21 @@ class MultiKernelSVC(KernelClassifier):
     def _params(self) -> Params:
         params = super()._params()
         params.weighting.require("loss", self.loss, ("hinge", "squared_hinge"))
+        check_option("multi_class", self.multi_class, ("auto", "ovo", "ovr"))
         return params
 
+    @property
+    def _first_multi_class(self) -> str:
+        return "ovo" if self.multi_class == "auto" else self.multi_class
+
     def _search(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
-        return search_svc(params, task, rows)
+        sample = build_sample(params, task, rows)
+        if self.multi_class != "auto" or not pairs_are_too_small(sample):
+            return search_svc(params, task, sample)
+        result = search_svc(params, replace(task, multi_class="ovr"), sample)
+        # Without a bound here, that of one-vs-one need not share its delta with this choice.
+        obstacle = (
+            'multi_class="auto" chose one-vs-rest from these rows, and the proofs need that choice '
+            'to be made beforehand. Pass multi_class="ovr".'
+        )
+        return replace(result, obstacle=obstacle)

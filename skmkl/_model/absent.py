@@ -18,8 +18,8 @@ from .._gram.predictors import Predictor, combined
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
+from .._utils.ridge import Ridge
 from ..kernels._joined import Joined, PreparedRows, naming_errors
-from .ridge import Ridge
 from .views import Views
 
 

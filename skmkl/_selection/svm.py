@@ -1,7 +1,9 @@
-"""What "auto" chooses in `MultiKernelSVC` and `MultiKernelSVR`: C, and epsilon."""
+"""What "auto" chooses in `MultiKernelSVC` and `MultiKernelSVR`: C, epsilon and multi_class."""
 
 import math
 from dataclasses import replace
+
+import numpy as np
 
 from .._data.wild import bulk_of
 from .._fit.fit import fit
@@ -10,6 +12,7 @@ from .._fit.result import Fit, SearchResult
 from .._fit.rows import Rows
 from .._fit.sample import Sample, build_sample
 from .._fit.tasks import Classification, Regression
+from .._utils.arrays import spread as evenly_spaced
 from .._validation.error import optimism_of_choice
 from .._validation.held_out import Validation
 from .ladder import Ladder
@@ -21,15 +24,46 @@ _FIRST_C = 1 / 27
 # random sign give f about that norm, so this one can hardly fit noise.
 _FIRST_STRENGTH = 1 / 3
 _N_STEPS = 10
+# The kernels' rank is measured on so many rows. It cannot exceed their number, so classes of half
+# as many rows keep one-vs-one, which is the quicker for large classes.
+_RANK_ROWS = 128
 _EPSILON_SHARE = 0.1  # of the targets' spread
 
 
-def search_svc(params: Params, task: Classification, rows: Rows) -> SearchResult:
+def pairs_are_too_small(sample: Sample) -> bool:
+    """Tell whether two classes have fewer rows than the kernels have directions.
+
+    A pair's rows then show little of how the rows vary, and a new row is so unlike them all that
+    the pair's intercept decides, in favour of the larger class. One-vs-rest shows every problem
+    all the rows. It gains 10 to 34 points of accuracy on 27 protein folds, and near this limit the
+    two are about equal. Larger classes lose up to 6 points by it.
+    """
+    live = np.flatnonzero(sample.weights)
+    sizes = np.bincount(sample.y[live])
+    pair_size = 2 * (sizes @ sizes) / sizes.sum()  # twice the size of the average row's class
+    if np.count_nonzero(sizes) < 3 or pair_size >= min(_RANK_ROWS, len(live)):
+        return False
+    # Narrow Gaussians have full rank on any rows, so the widest stands for each bank of widths.
+    variances = sample.scaled.moments.variances
+    weights = np.zeros(len(variances))
+    weights[sample.scaled.usable] = 1 / variances[sample.scaled.usable]
+    for family in sample.views.kernel.families():
+        weights[family[weights[family] < weights[family].max()]] = 0
+    if not weights.any():
+        return False
+    gram = sample.gram.take(live).exact_sample().gram
+    block = gram.combine(weights, evenly_spaced(gram.n_rows, _RANK_ROWS))
+    block = block - block.mean(axis=0)
+    block -= block.mean(axis=1, keepdims=True)
+    # The effective rank is the squared sum of the eigenvalues over the sum of their squares.
+    return bool(block.trace() ** 2 > pair_size * np.vdot(block, block))
+
+
+def search_svc(params: Params, task: Classification, sample: Sample) -> SearchResult:
     """The fit at the task's C or, if it has none, at the best."""
     if task.C is not None or task.max_norm is not None:
-        fitted = fit(params, task, rows)
+        fitted = fit(params, task, sample)
         return SearchResult(fitted, {"C_": fitted.C})
-    sample = build_sample(params, task, rows)
     validation = Validation.for_search(params, task, sample)
     unit, scaled = validation.unit_weight, validation.sample.scaled
     if sample.scaling is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._gram import Gram
 from .._utils.arrays import Array, offsets, spread
-from .block import burst_lengths, solve_block
+from .block import burst_lengths, solve_block, submatrix
 from .dual_machine import (
     MAX_ROUNDS,
     TINY,
@@ -33,6 +33,10 @@ _NEAR = 0.25  # of the worst violation: rows that miss violating by less are in 
 _MAX_STACKED = 80  # support vectors. With more, LAPACK takes longer than the interpreter
 
 
+def have_same_rows(problems: list[Problem]) -> bool:
+    return all(np.array_equal(problem.rows, problems[0].rows) for problem in problems)
+
+
 class BatchMachine:
     """Solves problems that have one loss, each held near a centre by a proximal term.
 
@@ -50,12 +54,24 @@ class BatchMachine:
             target=np.concatenate([problem.target for problem in problems]),
             cost=np.concatenate([problem.cost for problem in problems]),
         )
+        # Classes against the rest all have the same rows, and so share each pass over the kernels.
+        self.shared = gram.take(problems[0].rows) if have_same_rows(problems) else None
 
     def _sums(self, values: Array) -> Array:
         return np.add.reduceat(values, self.starts[:-1], axis=-1)
 
     def _products(self, coef: Array) -> Array:
-        return self.gram.products_of_each(self.flat.rows, self.starts, coef)
+        if self.shared is None:
+            return self.gram.products_of_each(self.flat.rows, self.starts, coef)
+        return np.hstack(list(self.shared.products(coef.reshape(len(self.problems), -1))))
+
+    def _blocks(self, weights: Array, rows: Array, starts: Array) -> Array:
+        """Return the combined kernel on each problem's part of `rows`, flattened and joined."""
+        if self.shared is None or np.sum(np.diff(starts) ** 2) <= self.shared.n_rows**2:
+            return self.gram.combine_each(weights, self.flat.rows[rows], starts)
+        whole = self.shared.combine(weights, np.arange(self.shared.n_rows))
+        parts = np.split(rows % self.shared.n_rows, starts[1:-1])
+        return np.concatenate([submatrix(whole, part).ravel() for part in parts])
 
     def _iterates(
         self, products: Array, weights: Array, coef: Array, values: Array, slacks: Array
@@ -123,7 +139,7 @@ class BatchMachine:
         """SMO on each problem's block of `rows`, in place. Returns which of them stalled."""
         starts, part = rows.searchsorted(self.starts), self.flat.take(rows)
         sizes = np.diff(starts)
-        blocks = self.gram.combine_each(weights, part.rows, starts)
+        blocks = self._blocks(weights, rows, starts)
         shape, steps = part.separable, burst_lengths(sizes)
         paired, corners = part.fit_intercept, offsets(sizes**2)
         stalled = ~smo(blocks, starts, diagonal, shape, paired, coef, grad, tol, steps)
@@ -140,8 +156,11 @@ class BatchMachine:
         """From a sample of the problems, spread over their sizes."""
         sizes = [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
         chosen, roots = np.argsort(sizes)[spread(len(sizes), self.n_sampled)], []
+        whole = self.shared and self.shared.combine(weights, np.arange(self.shared.n_rows))
         for k in chosen:
             machine = DualMachine(self.gram, self.problems[k])
+            if whole is not None:
+                machine.keep_block(weights, whole)
             root = machine.curvature(iterates[k], weights, ridges[k], kernels)
             roots.append(np.sqrt(machine.problem.importance) * root)
         return np.vstack(roots) * np.sqrt(len(sizes) / len(chosen))

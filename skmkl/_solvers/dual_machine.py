@@ -122,6 +122,10 @@ class DualMachine:
         tops = np.abs(iterate.coef).max(), problem.cost.max()
         return float(proximal_ridge(problem, weights @ self.variances, *tops, gap))
 
+    def keep_block(self, weights: Array, block: Array) -> None:
+        """Keep the combined kernel on all the rows, which the caller has computed already."""
+        self._last = weights, np.arange(len(block)), block
+
     def _block(self, weights: Array, rows: Array) -> Array:
         """The combined kernel on some rows, from the last block if that holds them."""
         if self._last is not None and self._last[0] is weights:

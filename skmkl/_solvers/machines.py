@@ -8,7 +8,7 @@ import numpy as np
 
 from .._gram import FeatureSource, Gram
 from .._utils.arrays import Array, chunks
-from .batch_machine import BatchMachine
+from .batch_machine import BatchMachine, have_same_rows
 from .dual_machine import DualMachine
 from .machine_features import passes_over
 from .primal_machine import PrimalMachine, PrimalTeam
@@ -55,10 +55,12 @@ class _Alone:
         return [spans], exact
 
 
-def _batches(problems: list[Problem], capacity: float) -> list[list[Problem]]:
+def _batches(problems: list[Problem], capacity: float, n_kernels: int) -> list[list[Problem]]:
     """Runs of problems whose blocks fit in memory together, and enough of them for threads."""
     total = sum(len(problem.rows) ** 2 for problem in problems)
-    size = min(max(total / 8, 2**19), 2**23, capacity / 8)
+    # On the same rows a batch reads each kernel once, so many kernels call for large batches.
+    least = 2**19 * (n_kernels if have_same_rows(problems) else 1)
+    size = min(max(total / 8, least), 2**23, capacity / 8)
     return [problems[part] for part in chunks(len(problems), len(problems) * size / total + 1)]
 
 
@@ -69,7 +71,7 @@ def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
         size = min(max(gram.room / (8 * gram.n_rows), 2), _MAX_TEAM)
         passes = passes_over(gram)
         return [PrimalTeam(gram, problems[part], passes) for part in chunks(len(problems), size)]
-    if first.dense and all(np.array_equal(problem.rows, first.rows) for problem in problems):
+    if first.dense and have_same_rows(problems):
         return [SmoothMachine(gram, problems, capacity)]
     machines: list = []
     limit = min(_MAX_BATCHED_DENSE if first.dense else _MAX_BATCHED, np.sqrt(capacity / 8))
@@ -80,7 +82,7 @@ def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
             share_sampled = _N_SAMPLED / len(problems)
             machines += [
                 BatchMachine(gram, batch, int(share_sampled * len(batch)) + 2)
-                for batch in _batches(run, capacity)
+                for batch in _batches(run, capacity, gram.n_kernels)
             ]
         elif first.dense:
             machines += [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in run]

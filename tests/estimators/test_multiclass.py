@@ -9,6 +9,7 @@ from helpers import blobs, gaussians, mixed_stack
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
 from skmkl.kernels import RBF
@@ -148,3 +149,52 @@ def test_an_ID_for_each_row_is_refused(cls, kind):
 def test_too_many_pairs_are_refused():
     with pytest.raises(MemoryError, match='10,000 classes.*multi_class="ovr"'):
         MultiKernelSVC().fit(np.arange(30000.0)[:, None], np.arange(30000) // 3)
+
+
+def unequal_classes(n_columns, scale=1):
+    """Twelve classes of 4 to 26 rows each, times `scale`; and 30 new rows of each."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(12, n_columns)) * 3 / np.sqrt(n_columns)
+    parts = np.repeat(np.arange(12), scale * np.arange(4, 28, 2)), np.repeat(np.arange(12), 30)
+    return [(centres[part] + rng.normal(size=(len(part), n_columns)), part) for part in parts]
+
+
+@pytest.mark.parametrize("form", ["rows", "views", "stack"])
+def test_small_classes_in_many_dimensions_are_split_against_the_rest(form):
+    (rows, labels), (new, new_labels) = unequal_classes(300)
+    gram, new_gram = (gaussians(each, rows, [1 / 300]) for each in (rows, new))
+    reference = SVC(kernel="precomputed", C=100).fit(gram[:, :, 0], labels)
+    model = MultiKernelSVC()
+    if form == "views":
+        model.set_params(kernels={f"view{k}": range(k, 300, 3) for k in range(3)})
+    elif form == "stack":
+        model, rows, new = MultiKernelSVC("precomputed"), gram, new_gram
+    score = model.fit(rows, labels).score(new, new_labels)
+    assert len(model.problems_) == 12
+    assert score > reference.score(new_gram[:, :, 0], new_labels)
+    assert score > clone(model).set_params(multi_class="ovo").fit(rows, labels).score(
+        new, new_labels
+    )
+    assert model.generalization_bound_ == 1 and 'multi_class="ovr"' in model.bounds_.reason
+
+
+@pytest.mark.parametrize(
+    ("n_columns", "scale", "n_problems"), [(30, 1, 66), (90, 1, 12), (2000, 4, 66)]
+)
+@pytest.mark.parametrize("rank", [None, 50])
+def test_pairs_are_kept_while_they_have_more_rows_than_directions(
+    n_columns, scale, n_problems, rank
+):
+    (rows, labels), _ = unequal_classes(n_columns, scale)
+    model = MultiKernelSVC(approximation_rank=rank, bound=None)
+    assert len(model.fit(rows, labels).problems_) == n_problems
+
+
+@pytest.mark.parametrize("cache_size", [1000, 1])
+def test_a_batch_of_classes_against_the_rest_agrees_with_libsvm(cache_size):
+    rows, labels = clusters(6, 15, 2)
+    model = MultiKernelSVC([RBF(0.1)], scaling=None, multi_class="ovr", tol=1e-8, bound=None)
+    scores = model.set_params(cache_size=cache_size).fit(rows, labels).decision_function(rows)
+    for label in range(6):
+        reference = SVC(gamma=0.1, tol=1e-8).fit(rows, labels == label)
+        assert_allclose(scores[:, label], reference.decision_function(rows), atol=1e-3)

@@ -18,7 +18,7 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._model.ridge import RIDGES
+from skmkl._utils.ridge import RIDGES
 
 VIEWS = {name: [f"{name}{k}" for k in range(3)] for name in ("sharp", "blurred", "noise")}
 
