@@ -4,16 +4,20 @@ import json
 import pickle
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import scores_of
 from pickles.make import cases, fit, fitted_attributes, public_api
+from pickles.parts import observe
 
 import skmkl
+from skmkl import _persistence
 
 HERE = Path(__file__).parents[1]
 PICKLES = sorted(HERE.glob("pickles/v*/*.pkl"))
+PARTS = sorted(path for path in HERE.glob("pickles/parts_of_v[3-9]/*.pkl"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
@@ -57,6 +61,31 @@ def test_parts_that_were_pickled_alone(saved_again):
     regressor, scorer, splitter = load("unfitted")
     assert regressor.get_params() == skmkl.MultiKernelSVR(C=2.0).get_params()
     assert type(scorer) is skmkl.BoundScorer and type(splitter) is skmkl.FullSampleSplit
+
+
+@pytest.mark.parametrize("path", PARTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_kernel_table_or_report_shows_the_same(path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    part = pickle.loads(path.read_bytes())
+    for loaded in pickle.loads(pickle.dumps(part)), part:
+        seen = observe(loaded, expected["rows"])
+        for name, values in expected["seen"].items():
+            np.testing.assert_allclose(seen[name], values, atol=1e-9, err_msg=name)
+    plt.close("all")
+
+
+@pytest.mark.parametrize("version", [3])
+def test_every_stored_tag_has_a_pickle(version, monkeypatch):
+    load, tags = _persistence.load, set()
+
+    def recording_load(version, tag, *arguments):
+        tags.add(tag)
+        return load(version, tag, *arguments)
+
+    monkeypatch.setattr(_persistence, "load", recording_load)
+    for path in HERE.glob(f"pickles/*v{version}/*.pkl"):
+        pickle.loads(path.read_bytes())
+    assert len(tags) == 93
 
 
 def test_every_estimator_has_a_pickle_of_the_current_format():
