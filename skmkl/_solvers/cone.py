@@ -21,24 +21,6 @@ def _convert(values: Any) -> Any:
     return spmatrix(values.data.tolist(), values.row.tolist(), values.col.tolist(), values.shape)
 
 
-def simplex_qp(hessian: Array, linear: Array, tol: float) -> Array:
-    """Minimise x'Hx / 2 + linear'x over the simplex."""
-    from cvxopt import solvers
-
-    size = len(linear)
-    parts = (hessian, linear, -np.eye(size), np.zeros(size), np.ones((1, size)), np.ones(1))
-    P, q, G, h, A, b = map(_convert, parts)
-    options = {
-        "show_progress": False,
-        "abstol": float(max(tol, 1e-10)),
-        "reltol": 1e-9,
-        "feastol": 1e-5,
-    }
-    point = np.ravel(solvers.coneqp(P, q, G, h, None, A, b, options=options)["x"])
-    point[point < 1e-7] = 0
-    return point / point.sum()
-
-
 def solve_cone(
     cost: Array,
     *,

@@ -45,6 +45,10 @@ def _root(matrix: Array) -> Array:
     return np.triu(upper)[:rank, np.argsort(pivots)]
 
 
+def _block_diagonal(blocks: list[Array]) -> sparse.sparray:
+    return sparse.block_diag([sparse.coo_array(block) for block in blocks])
+
+
 def _whole(gram: Gram, problem: Problem) -> Array:
     """The problem's Grams, centred if there is an intercept: that changes no a'Ka."""
     stack = gram.block(problem.rows, problem.rows)
@@ -138,7 +142,7 @@ def solve_qcqp(
     stacks = [_whole(gram, problem) for problem in problems]
     cones = []
     for m in range(gram.n_kernels):
-        root = sparse.block_diag([_root(stack[m]) for stack in stacks]) @ sparse.diags(share**0.5)
+        root = _block_diagonal([_root(stack[m]) for stack in stacks]) @ sparse.diags(share**0.5)
         cones.append(_square_cone(_columns(root, 0, width), _columns(np.ones((1, 1)), n, width)))
     if smooth:
         root = sparse.diags(np.sqrt(share * np.concatenate([p.quadratic for p in problems])))
@@ -148,7 +152,7 @@ def solve_qcqp(
     lower, upper = (np.concatenate([p.box[side] for p in problems]) for side in (0, 1))
     limits, identity = np.r_[upper, -lower], sparse.eye(n, width, format="csr")
     finite = np.flatnonzero(np.isfinite(limits))
-    sums = _columns(sparse.block_diag([np.ones((1, size)) for size in sizes]), 0, width)
+    sums = _columns(_block_diagonal([np.ones((1, size)) for size in sizes]), 0, width)
     x, multipliers, n_iter = solve_cone(
         np.r_[-share * np.concatenate([p.target for p in problems]), np.ones(1 + smooth)],
         linear=(sparse.vstack([identity, -identity], format="csr")[finite], limits[finite]),
