@@ -6,7 +6,7 @@ the results: each numpy function that is called inside has to be compiled too.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pickle import UnpicklingError
 from typing import Any
 
@@ -31,6 +31,18 @@ def _njit() -> Any:
     return njit
 
 
+def _compile_checked(dispatcher: Any, compile: Callable[[Any], Any], signature: Any) -> Any:
+    """Compile a loop or load it from the cache, and refuse code that is for other types.
+
+    The cache takes no lock, so two processes that compile two signatures at once can leave one's
+    code under the other's name. numba would run it, and misread an array of the same item size.
+    """
+    entry_point = compile(signature)
+    if signature not in dispatcher.signatures:
+        raise OSError("numba's cache holds code for other types.")
+    return entry_point
+
+
 class compiled:
     """`numba.njit(cache=True)`, put off until the first call so that importing skmkl is quick.
 
@@ -51,9 +63,11 @@ class compiled:
     @cached_property
     def _dispatcher(self) -> Any:
         try:
-            return self._jit(cache=True)
+            dispatcher = self._jit(cache=True)
         except RuntimeError:  # no folder is writable
             return self._jit()
+        dispatcher.compile = partial(_compile_checked, dispatcher, dispatcher.compile)
+        return dispatcher
 
     def __call__(self, *arguments: Any) -> Any:
         try:

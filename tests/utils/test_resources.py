@@ -119,7 +119,7 @@ def test_laplacian_on_sparse_rows_with_long_indices():
 
 
 PROGRAM = """
-import importlib.util, pathlib, sys
+import importlib.util, numpy, pathlib, sys
 spec = importlib.util.spec_from_file_location("compiled", sys.argv[1])
 spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
 cache = pathlib.Path(__file__).parent / "cache"
@@ -142,6 +142,23 @@ for suffix in "nbi", "nbc":
     file.write_bytes(b"")
     check(), check()
     assert check(), "The cache was not mended."
+
+# Two processes that compile at once can leave each signature with the other's code.
+def last(values):
+    return values[-1]
+
+def check_both():
+    function = module.compiled(last)
+    assert function(numpy.arange(3)) == function(numpy.arange(3.0)) == 2
+    return len(function._dispatcher.stats.cache_hits)
+
+check_both()
+first, second = cache.rglob("*last*.nbc")
+codes = first.read_bytes(), second.read_bytes()
+second.write_bytes(codes[0]), first.write_bytes(codes[1])
+check_both(), check_both()
+assert check_both() == 2, "The cache was not mended."
+
 file.unlink()
 file.mkdir()  # it cannot be written, even by root
 check()
