@@ -81,7 +81,7 @@ def _others(rng):
     yield "learned_kernel", model.kernel_, X[:4].tolist()
     others = {
         "bounds": model.bounds_,
-        "estimate": skmkl.bounds.chaos_complexity((X[:, None] * X)),
+        "estimate": skmkl.bounds.chaos_complexity(X[:, None] * X),
         "significance": significance,
         "association": inspection.association_test(X, y, views),
         "unfitted": [Kernel(), skmkl.BoundScorer("chaos"), skmkl.FullSampleSplit()],
