@@ -8,7 +8,6 @@ import numpy as np
 from ..._data.hashing import float_bits, row_keys, scramble
 from ..._data.tables import unmasked
 from ..._data.targets import checked_targets, label_codes
-from ..._data.wild import without_wild_values
 from ..._utils.arrays import Array, chunks, offsets
 from .coding import CodedRows
 
@@ -94,7 +93,6 @@ def _class_targets(labels: Array, weights: Array) -> Array:
 
 def _number_targets(y: Array, weights: Array) -> Array:
     """Each target that varies, in units of its own standard deviation."""
-    y = np.column_stack([without_wild_values(column, weights) for column in y.T])
     y = y[:, y.max(axis=0) > y.min(axis=0)]
     y = y / np.abs(y).max(axis=0)  # so that squares neither overflow nor vanish
     shares = weights / weights.sum()
