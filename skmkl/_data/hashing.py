@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array, chunks
-from .columns import as_objects, column_kinds, read_column
+from .columns import as_objects, column_kinds, has_numeric_dtype, read_column, read_columns
 from .numeric import as_floats
 from .tables import as_2d, take_columns, take_rows
 
@@ -126,6 +126,14 @@ def row_keys(X: Any, step: float = 0.0) -> Array:
     for column in others.tolist():
         keys += _object_keys(_cells(X, column, kinds[column]), column)
     return keys
+
+
+def cell_keys(X: Any) -> Array:
+    """One uint64 for each cell of a table or a matrix. Within a column, equal cells share it."""
+    if has_numeric_dtype(X).all():
+        values = as_floats(X)
+        return float_bits(values.toarray() if sparse.issparse(values) else values)
+    return np.column_stack([_all_bits(column.values) for column in read_columns(X)])
 
 
 def mixed_seed(seed: int, keys: Array, *values: Array) -> int:
