@@ -34,7 +34,8 @@ _SHARED = {
     "missing": """missing : {"error", "predict_view", "ignore_view"}, default="error"
         What to do with a row whose view is wholly NaN, or a table in `predict` that lacks a
         view's columns. "predict_view" predicts that view's part of the score from the row's other
-        views. "ignore_view" gives it the training mean. See :ref:`sources_absent`.""",
+        views, and learns what the absence itself says of the target. "ignore_view" gives the view
+        its training mean. See :ref:`sources_absent`.""",
     "loss": f"""loss : str, default="hinge"
         One of {_LOSSES}.
     loss_power : float, default=1.5

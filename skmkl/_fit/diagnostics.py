@@ -4,24 +4,17 @@ from collections.abc import Collection
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning
 
-from .._data.errors import abridged
 from .._data.hashing import row_keys
-from .._data.tables import is_distributed
-from .._model.absent import absent_views, empty_rows_message
 from .._model.views import Views
 from .._utils.arrays import Array
-from ..kernels._table.examples import check_targets, numeric_targets
 from . import entries
 from .params import Params
 from .result import Fit, SearchResult
 from .rows import Rows
 
 _MAX_CAUTIONS = 8
-# The share of tables with views absent at random that get a warning all the same.
-_ABSENCE_LEVEL = 0.001
 # A rough cost of an exact fit, for each pair of rows: one part for each view, and one for so many
 # columns. It is that of the hinge loss on two cores; other losses take longer.
 _SECONDS_PER_PAIR, _COLUMNS_PER_PART = 2e-8, 300
@@ -79,45 +72,10 @@ def _unfinished_message(fit: Fit, settable: Collection[str]) -> str:
     return f"{start}, above tol={params.tol:g}. {remedy}, or raise tol."
 
 
-def _absence_warnings(fit: Fit, absent: Array) -> list[Warning]:
-    """Of the views whose absence goes with the target. The model takes no account of absence."""
-    sample = fit.sample
-    live = sample.row_weights > 0
-    y = fit.task.kernel_targets(sample.rows.y[live], sample.row_weights[live])
-    absent = absent[live]
-    views = np.flatnonzero(absent.any(axis=0) & ~absent.all(axis=0))
-    if y is None or not len(views):
-        return []
-    targets = numeric_targets(check_targets(y, len(absent)), np.ones(len(absent)))
-    if not targets.size:  # they are constant
-        return []
-    targets = targets - targets.mean(axis=0)
-    lacks = absent[:, views] - absent[:, views].mean(axis=0)
-    # The larger of two variances, since either is too small for some rare class or rare absence.
-    pooled = np.outer((lacks**2).sum(axis=0), (targets**2).mean(axis=0))
-    variances = np.maximum(pooled, (lacks**2).T @ targets**2) + 1e-300
-    evidence = (np.abs(lacks.T @ targets) / np.sqrt(variances)).max(axis=1)
-    found = views[evidence > -ndtri(_ABSENCE_LEVEL / 2 / variances.size)]
-    if not len(found):
-        return []
-    names = abridged([sample.views.view_names[view] for view in found])
-    message = (
-        f"Whether a row lacks the views {names} goes with its target. A row with nothing but gaps "
-        "in a view is taken to lack it, and that fact is not used to predict. If a gap has a "
-        'meaning, fill it, as with fillna("no"), or put the column in a view with others. If not, '
-        "check how the rows were collected: the rows that have the view are not typical."
-    )
-    return [UserWarning(message)]
-
-
 def fit_warnings(result: SearchResult, settable: Collection[str]) -> list[Warning]:
     """Their advice names only the estimator's own parameters, which are `settable`."""
     fit, params = result.fit, result.fit.params
     found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
-    if params.missing != "error" and not is_distributed(X := fit.sample.rows.X):
-        absent = absent_views(fit.sample.views, X) & (fit.sample.row_weights > 0)[:, None]
-        found += [UserWarning(message)] if (message := empty_rows_message(absent)) else []
-        found += _absence_warnings(fit, absent)
     if fit.indefinite.any():
         found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
     elif not fit.gap <= params.tol:

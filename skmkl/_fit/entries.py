@@ -37,7 +37,10 @@ class DictViews(list):
 
 
 class SomeViews(DictViews):
-    """Some of a model's entries. A row may lack one of them, even if it is the only one here."""
+    """Some or all of a model's entries, for a fit that tests the views' values.
+
+    A row may lack one of them, even if it is the only one here, and the fit does not use that fact.
+    """
 
     def __init__(self, entries: Iterable[tuple]) -> None:
         list.__init__(self, entries)
@@ -83,12 +86,13 @@ def are_tables(kernels: Any) -> list[bool]:
 
 def with_table_params(kernels: Any, **params: Any) -> list[Entry]:
     """The entries, with these parameters set in every table bank."""
-    return [
+    changed = [
         entry._replace(kernel=as_kernel(entry.kernel).set_params(**params))
         if entry.is_table
         else entry
         for entry in parse(kernels)
     ]
+    return SomeViews(changed) if isinstance(kernels, SomeViews) else changed
 
 
 def takes_objects(kernels: Any) -> bool:

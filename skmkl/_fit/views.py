@@ -12,11 +12,11 @@ from .._model.views import Views, member_names
 from .._utils.arrays import Array
 from ..kernels import RBF, Kernel
 from ..kernels._joined import Joined, Part, naming_errors
-from ..kernels._missing import MeanImputed
+from ..kernels._missing import Absence, MeanImputed
 from ..kernels._radial import Gaussians
 from ..kernels._stack import StackBank
 from ..kernels._wrappers import as_kernel
-from .entries import Entry
+from .entries import Entry, SomeViews
 from .params import Params
 from .rows import Rows
 
@@ -65,6 +65,15 @@ def _for_absent_rows(kernel: Kernel, missing: str, whole: Any, columns: Columns)
     return MeanImputed(kernel, _MEAN_ROWS) if has_absent_rows else kernel
 
 
+def _absence(params: Params, kernel: Kernel, table: Any, y: Any, weights: Array) -> list[Kernel]:
+    """Return the kernel that tells which rows lack a view, if some do and the fit may use that."""
+    is_wanted = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
+    if y is None or not is_wanted or not isinstance(kernel, MeanImputed):
+        return []
+    absence = Absence().fit(table, None, weights)
+    return [absence] if 0 < absence.share_ < 1 else []
+
+
 def are_crowded(entries: list[Entry], n_rows: int) -> bool:
     """Whether "table" views are so many that only a few of them can hold a signal.
 
@@ -87,6 +96,7 @@ def fit_views(
     groups, crowded = _groups(entries, X), are_crowded(entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, companions, sizes = [], [], np.ones(len(entries), dtype=np.intp)
+    seen: set[Columns] = set()
     for (columns, members), table in zip(groups, tables, strict=True):
         with naming_errors(entries[members[0]].name, columns, X):
             if len(members) > 1:
@@ -100,16 +110,20 @@ def fit_views(
             if params.with_companions and targets is not None:
                 is_large = params.gram_kind.only_multiplies
                 others = kernel._companions(table, y, weights, rows.groups, is_large)
+            if columns not in seen:  # entries that read the same columns are absent together
+                others += _absence(params, kernel, table, y, weights)
+        seen.add(columns)
         companions.append(others)
         kernels.append(kernel)
-        sizes[members] = kernel.n_kernels // len(members) + len(companions[-1])
+        sizes[members] = kernel.n_kernels // len(members)
+        sizes[members[0]] += len(others)
     starts, parts = np.cumsum(sizes) - sizes, []
     for (columns, members), kernel, others in zip(groups, kernels, companions, strict=True):
-        name = entries[members[0]].name
-        positions = (starts[members, None] + np.arange(sizes[members[0]])).ravel()
-        own, *rest = np.split(positions, kernel.n_kernels + np.arange(len(others)))
+        name, count = entries[members[0]].name, kernel.n_kernels // len(members)
+        own = (starts[members, None] + np.arange(count)).ravel()
         parts.append(Part(name, kernel, columns, own))
-        parts += [Part(name, one, columns, place) for one, place in zip(others, rest, strict=True)]
+        for position, other in enumerate(others, starts[members[0]] + count):
+            parts.append(Part(name, other, columns, np.array([position])))
     return Views.of(Joined().join(parts), [entry.name for entry in entries], sizes.tolist())
 
 

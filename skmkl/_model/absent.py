@@ -1,7 +1,8 @@
 """Rows that lack whole views: finding them, warning of them, and predicting the lost parts of f.
 
 An absent view's part of f is predicted from the row's other views, by kernel ridge regression on
-some of the training rows. One regression serves all the rows that lack the same views.
+some of the training rows. One regression serves all the rows that lack the same views. What the
+absence itself adds to f needs no prediction, since it is known of every row.
 """
 
 import warnings
@@ -20,6 +21,7 @@ from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 from .._utils.ridge import Ridge
 from ..kernels._joined import Joined, PreparedRows, naming_errors
+from ..kernels._missing import Absence
 from .views import Views
 
 
@@ -40,20 +42,18 @@ def absent_views(views: Views, X: Any) -> Array:
     return absent
 
 
-def empty_rows_message(absent: Array) -> str | None:
-    empty = np.flatnonzero(absent.all(axis=1))
-    if len(empty) == 0:
-        return None
-    return (
-        f"The rows at {abridged(empty.tolist())} have no view at all, so their scores are those of "
-        "an average row. Drop them, or check how the table was joined."
-    )
-
-
-def warn_of_absent_views(absent: Array, ignored: dict[str, float] | None) -> None:
+def warn_of_absent_views(views: Views, absent: Array, ignored: dict[str, float] | None) -> None:
     """`ignored` holds the views' importances, if absent ones are left out of the scores."""
-    if message := empty_rows_message(absent):
-        warnings.warn(message, UserWarning, stacklevel=2)
+    assert isinstance(views.kernel, Joined)
+    empty = np.flatnonzero(absent.all(axis=1))
+    # An empty row is no surprise if training rows lacked each of the views.
+    if len(empty) and views.tells_absence.sum() < len(views.kernel.selections):
+        warnings.warn(
+            f"The rows at {abridged(empty.tolist())} have no view at all, so their scores are "
+            "those of an average row. Drop them, or check how the table was joined.",
+            UserWarning,
+            stacklevel=2,
+        )
     if ignored is None:
         return
     shares = np.array(list(ignored.values()))
@@ -78,6 +78,9 @@ def prepare_present(views: Views, X: Any, absent: Array) -> PreparedRows:
     tables = select_each(X, [part.columns for part in kernel.parts_])
     for part, table in zip(kernel.parts_, tables, strict=True):
         present = ~absent[:, views.view_of[part.positions[0]]]
+        if isinstance(part.kernel, Absence):
+            prepared.append(1.0 * ~present[:, None])
+            continue
         if not present.any():
             prepared.append(None)
             continue
@@ -123,9 +126,10 @@ class ViewImputer:
         """
         data = prepare_present(views, X, absent)
         out = np.zeros((*absent.shape, len(intercepts)))
+        tells_absence = views.tells_absence
         for view, lacking in enumerate(absent.T):
             if not lacking.all():
-                own = predictor.only(views.view_of == view)
+                own = predictor.only((views.view_of == view) & ~tells_absence)
                 out[~lacking, view] = own.scores(data[~lacking], resources)
         variances = np.zeros((len(out), len(intercepts)))
         for found in self.regressions(views, predictor, absent, resources):
@@ -134,6 +138,9 @@ class ViewImputer:
                 values = self._values(views, data[some], found.kept) / max(len(found.kept), 1)
                 parts = values @ found.coef + found.offset
                 out[some[:, None], found.lost] = parts.reshape(len(some), len(found.lost), -1)
+        for view in views.view_of[tells_absence]:
+            own = predictor.only((views.view_of == view) & tells_absence)
+            out[:, view] += own.scores(data, resources)
         # All the views shrink alike, and those that are present share what the intercept loses.
         factors, sharing = self.shrinkage(variances)[:, None], ~absent
         sharing[absent.all(axis=1)] = True
@@ -148,8 +155,9 @@ class ViewImputer:
         self, views: Views, predictor: Predictor, absent: Array, resources: Resources
     ) -> Iterator[Regression]:
         """One for each pattern of absent views."""
+        of_values = predictor.only(~views.tells_absence)
         targets = {
-            view: predictor.only(views.view_of == view).scores(self.anchors, resources)
+            view: of_values.only(views.view_of == view).scores(self.anchors, resources)
             for view in np.flatnonzero(absent.any(axis=0))
         }
         needed = np.flatnonzero(~absent[absent.any(axis=1)].all(axis=0))

@@ -17,7 +17,7 @@ from .._utils.arrays import Array, chunks, spread
 from .._utils.resources import Resources, require_memory
 from ..kernels._by_column import Sum, by_column, can_be_split
 from ..kernels._joined import Joined, PreparedRows
-from ..kernels._missing import MeanImputed
+from ..kernels._missing import Absence, MeanImputed
 from .absent import absent_views, prepare_present
 from .model import Model, on_rows
 
@@ -140,8 +140,10 @@ class _Explainer:
 
         def fill(piece: Array) -> None:
             for index, own in references.items():
-                view = model.views.view_of[self.bank.parts_[index].positions[0]]
-                if len(rows := piece[~absent[piece, view]]):
+                part, rows = self.bank.parts_[index], piece
+                if not isinstance(part.kernel, Absence):
+                    rows = piece[~absent[piece, model.views.view_of[part.positions[0]]]]
+                if len(rows):
                     parts = self._parts(index, data[rows], own.background, Resources(n_jobs=1))
                     np.add.at(out, (rows[:, None], self.columns[index]), parts - own.centres)
 
@@ -162,6 +164,7 @@ class _Explainer:
         anchors = imputer.anchors
         for found in imputer.regressions(views, self.predictor, absent, resources):
             factors = imputer.factors * np.isin(views.view_of, found.kept) / max(len(found.kept), 1)
+            factors[views.tells_absence] = 0  # these rows have the views that are kept
             coef = found.coef.reshape(len(anchors), len(found.lost), -1).sum(axis=1).T
             for index in np.unique(self.bank.owner_[factors != 0]):
                 part, columns = self.bank.parts_[index], self.columns[index]

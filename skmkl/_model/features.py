@@ -11,6 +11,7 @@ import numpy as np
 from .._data.numeric import column_moments
 from .._data.schema import TableSchema
 from .._utils.arrays import Array, chunks, spread
+from .._utils.resources import Resources
 from ..kernels import GaussianBank, Kernel, Linear, PerFeature, TableBank
 from ..kernels._by_column import tells_columns_apart
 from ..kernels._distances import dense
@@ -80,12 +81,29 @@ def feature_importances(model: Model) -> Array:
                 'feature_importances_. Use "table", "auto", "rbf", "linear" or PerFeature, or '
                 "sklearn.inspection.permutation_importance."
             )
+        if (share := _share_of_absence(model, part.positions)) > 0:
+            np.add.at(total, columns, importance * share / len(columns))
+            importance *= 1 - share
         if importance == 0 or len(columns) == 1:
             total[columns[0]] += importance
         elif coef.any():
             own = replace(part_at(index), companions=tuple(map(part_at, companions[part.name])))
             np.add.at(total, columns, importance * _normalised(_of_columns(own)))
     return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
+
+
+def _share_of_absence(model: Model, positions: Array) -> float:
+    """Return the share of some kernels' views in the score that is due to rows that lack them."""
+    views = model.views
+    own = np.isin(views.view_of, views.view_of[positions])
+    if not (own & views.tells_absence).any():
+        return 0.0
+    predictor: Any = model.predictor
+    rows = predictor.kept_rows[spread(len(predictor.kept_rows), _MAX_PROBES)]
+    masks = own & views.tells_absence, own & ~views.tells_absence
+    scores = np.array([predictor.only(mask).scores(rows, Resources(n_jobs=1)) for mask in masks])
+    variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)
+    return float(_normalised(variances)[0])
 
 
 def _normalised(values: Array) -> Array:

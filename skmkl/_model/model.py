@@ -85,7 +85,7 @@ class Model(PlainState):
             return None
         absent = absent_views(self.views, X)
         ignored = None if self.imputer else self.attributes["view_importances_"]
-        warn_of_absent_views(absent, ignored)
+        warn_of_absent_views(self.views, absent, ignored)
         return absent if self.imputer and absent.any() else None
 
     def raw_scores(self, intercepts: Array, resources: Resources, X: Any) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from .._persistence import stored
 from .._utils.arrays import Array
 from ..kernels._joined import Joined
-from ..kernels._missing import MeanImputed
+from ..kernels._missing import Absence, MeanImputed
 from ..kernels._stack import StackBank
 
 
@@ -40,6 +40,14 @@ class Views:
     def are_mean_imputed(self) -> bool:
         kernel = self.kernel
         return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
+
+    @property
+    def tells_absence(self) -> Array:
+        """Which kernels tell whether a row lacks their view, and read none of its values."""
+        mask = np.zeros(len(self.view_of), dtype=bool)
+        for part in self.kernel.parts_ if isinstance(self.kernel, Joined) else ():
+            mask[part.positions] = isinstance(part.kernel, Absence)
+        return mask
 
     def shares(self, values: Array) -> dict[str, float]:
         """Each view's share of a total; zeros if there is nothing to share."""

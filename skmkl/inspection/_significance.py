@@ -139,7 +139,8 @@ def view_significance(
         n_samples=len(held_out),
         n_folds=len(folds),
         n_groups=len(np.unique(study.units[held_out])) if grouped else None,
-        notes=_notes(study, concordance, n_others if n_others < len(tested) - 1 else None),
+        notes=_notes(study, concordance, n_others if n_others < len(tested) - 1 else None)
+        + _absence_notes(study, [scores[k, study.everything] for k in range(len(folds))]),
     )
 
 
@@ -259,6 +260,17 @@ def _fields(
         f"interval_{test}": {name: interval for name, (_, interval) in shown.items()},
         f"p_{test}": {name: gain.p for name, gain in gains.items()},
     }
+
+
+def _absence_notes(study: Study, scores: list[Scores]) -> tuple[str, ...]:
+    is_lacked = np.vstack([each.absent for each in scores]).any(axis=0)
+    if not is_lacked.any():
+        return ()
+    names = abridged([study.views.names[view] for view in np.flatnonzero(is_lacked)])
+    return (
+        f"Some rows lack the views {names}. These figures are about the views' values alone. The "
+        "estimator itself also uses which rows lack them, and may score higher.",
+    )
 
 
 def _notes(study: Study, concordance: Concordance, n_others: int | None) -> tuple[str, ...]:

@@ -106,8 +106,5 @@ class ViewSubsets:
 
     def keeping(self, views: Sequence[int]) -> Any:
         """An unfitted copy with the views at these positions."""
-        estimator = clone(self.estimator)
-        if len(views) == len(self.names):
-            return estimator
         kept = entries.SomeViews(tuple(self._entries[k]) for k in views)
-        return estimator.set_params(**{self._key: kept})
+        return clone(self.estimator).set_params(**{self._key: kept})

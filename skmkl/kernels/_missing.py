@@ -15,7 +15,45 @@ from .._utils.arrays import Array, chunks
 from ._base import Kernel
 from ._exact_sums import ExactSums, Sum
 from ._joined import PreparedRows
+from ._table.companion import Companion
 from ._wrappers import Wrapper
+
+
+@stored("absence")
+class Absence(Companion):
+    """A linear kernel on one feature: 1 for a row that lacks the view, and 0 for one that has it.
+
+    It lets a model learn what the lack of a view says of the target.
+    """
+
+    supremum, non_negative = 1.0, True
+    uncovered = ()
+    _takes_open_table = False
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Absence":
+        self.columns = np.arange(X.shape[1] if len(getattr(X, "shape", ())) == 2 else 1)
+        self.share_ = float(np.average(missing_rows(X), weights=sample_weight))
+        # This undoes the scaling to unit variance, under which a few rows that lack the view by
+        # chance would set a large effect for all that lack it later.
+        self.emphasis = 4 * self.share_ * (1 - self.share_)
+        return self
+
+    def member_labels(self) -> list[str]:
+        return ["absent"]
+
+    def prepare(self, X: Any) -> Array:
+        return missing_rows(X)[:, None].astype(np.float64)
+
+    def evaluate(self, A: Array, B: Array) -> Array:
+        return A @ B.T
+
+    def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
+        return A
+
+    def by_column(self, A: Array, statistics: Array) -> Array:
+        """Give each of the view's columns an equal part."""
+        part = statistics @ A.T / len(self.columns)
+        return np.broadcast_to(part, (len(self.columns), *part.shape))
 
 
 @stored("mean_imputed")

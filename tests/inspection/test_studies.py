@@ -10,7 +10,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, CertifiedClassifier, MultiKernelSVC
-from skmkl.inspection import ContributionDisplay, ViewSignificanceDisplay, view_significance
+from skmkl.inspection import (
+    ContributionDisplay,
+    ViewSignificanceDisplay,
+    association_test,
+    view_significance,
+)
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(300, 6))
@@ -34,12 +39,13 @@ def test_covariates_are_in_every_fit():
             view_significance(model, rows, Y, covariates=bad)
 
 
-def test_absence_that_goes_with_the_label_is_no_evidence_and_gets_a_warning():
+def test_absence_that_goes_with_the_label_is_no_evidence():
     rows = X[:, 2:].copy()
     rows[np.random.default_rng(1).random(300) < np.where(Y, 0.1, 0.7), :2] = np.nan
     model = AutoKernelClassifier({"absent": [0, 1], "noise": [2, 3]})
-    with pytest.warns(UserWarning, match=r"lacks the views \['absent'\] goes with its target"):
-        result = view_significance(model, rows, Y, cv=3)
+    result = view_significance(model, rows, Y, cv=3)
+    assert "lack the views ['absent']" in result.notes[0]
+    assert not association_test(rows, Y, model.views).significant
     assert not result.significant_alone and not result.significant_added
     assert (
         abs(result.score_added["noise"]) < 0.12 and abs(result.score_alone["absent"] - 0.5) < 0.15
@@ -47,14 +53,10 @@ def test_absence_that_goes_with_the_label_is_no_evidence_and_gets_a_warning():
 
 
 @pytest.mark.parametrize("cls", [AutoKernelClassifier, AutoKernelRegressor])
-def test_a_column_of_yes_and_none_gets_the_remedy(cls, recwarn):
+def test_a_column_of_yes_and_none_needs_no_filling(cls):
     table = pd.DataFrame({"smokes": np.where(Y, "yes", None), "noise": X[:, 2]})
-    model = cls({"smokes": ["smokes"], "noise": ["noise"]})
-    with pytest.warns(UserWarning, match="fillna"):
-        model.fit(table, Y)
-    assert model.fit(table.fillna("no"), Y).score(table.fillna("no"), Y) > 0.95
-    model.fit(table, X[:, 3] > 0)
-    assert not recwarn
+    model = cls({"smokes": ["smokes"], "noise": ["noise"]}).fit(table[:200], Y[:200])
+    assert model.score(table[200:], Y[200:]) > 0.95
 
 
 @pytest.mark.parametrize("as_frame", [False, True])

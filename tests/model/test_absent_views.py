@@ -6,19 +6,23 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.feature_selection import SequentialFeatureSelector
 from sklearn.linear_model import RidgeCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.utils import get_tags
 
 from skmkl import (
     AutoKernelClassifier,
     AutoKernelRegressor,
+    AutoKernelSurvival,
     GaussianWidthSVC,
     MultiKernelSVC,
     MultiKernelSVR,
 )
 from skmkl._utils.ridge import RIDGES
+from skmkl.inspection import view_significance
+from skmkl.kernels import RBF
 
 VIEWS = {name: [f"{name}{k}" for k in range(3)] for name in ("sharp", "blurred", "noise")}
 
@@ -103,13 +107,71 @@ def test_probabilities_soften_when_the_best_view_is_absent():
 
 
 @pytest.mark.parametrize("missing", ["predict_view", "ignore_view"])
-def test_a_row_with_no_view_warns(missing):
+def test_a_row_with_no_view_warns_in_predict(missing):
     table = TABLE.copy()
     table.iloc[3] = np.nan
-    with pytest.warns(UserWarning, match=r"rows at \[3\] have no view"):
-        model = MultiKernelSVC(VIEWS, missing=missing).fit(table, Y)
+    model = MultiKernelSVC(VIEWS, missing=missing).fit(TABLE, Y)
     with pytest.warns(UserWarning, match=r"rows at \[3\] have no view"):
         assert np.isfinite(model.decision_function(table[:5])).all()
+
+
+def test_rows_with_no_view_are_learned_like_any_others():
+    table = TABLE.mask(np.tile(Y[:, None], 9))
+    assert AutoKernelClassifier(VIEWS).fit(table[:150], Y[:150]).score(table[150:], Y[150:]) == 1
+
+
+def measured_for_the_ill(n, seed):
+    """Rows of noise, of which 92% of the ill and 8% of the well have the first view."""
+    rng = np.random.default_rng(seed)
+    rows, is_ill = rng.normal(size=(n, 5)), rng.random(n) < 0.5
+    rows[rng.random(n) < np.where(is_ill, 0.08, 0.92), :2] = np.nan
+    return rows, is_ill
+
+
+ASSAY = {"assay": [0, 1], "record": [2, 3, 4]}
+ILL, IS_ILL = measured_for_the_ill(200, 0)
+NEW_ILL, NEW_IS_ILL = measured_for_the_ill(400, 1)
+SHARING = [("wide", RBF(0.1), [0, 1]), ("narrow", RBF(1.0), [0, 1]), ("line", "linear", [0, 1])]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        AutoKernelClassifier(ASSAY),
+        AutoKernelClassifier(ASSAY, approximation_rank=30),
+        AutoKernelRegressor(ASSAY),
+        MultiKernelSVC(ASSAY, missing="predict_view"),
+        MultiKernelSVC([*SHARING, ("record", "rbf", [2, 3, 4])], missing="predict_view"),
+        MultiKernelSVR(ASSAY, missing="predict_view"),
+    ],
+)
+def test_absence_is_a_fact_about_the_row(model):
+    model = pickle.loads(pickle.dumps(clone(model).fit(ILL, IS_ILL)))
+    has_assay = ~np.isnan(NEW_ILL[:, 0])
+    assert np.mean((model.predict(NEW_ILL) > 0.5) == has_assay) > 0.99
+    assert sum(label.endswith(": absent") for label in model.kernel_labels_) == 1
+    assert model.feature_importances_[:2].sum() > 0.9
+    scores = getattr(model, "decision_function", model.predict)(NEW_ILL)
+    by_view = model.view_contributions(NEW_ILL)[:, :, 0]
+    np.testing.assert_allclose(by_view.sum(axis=1) + model.intercept_, scores, atol=1e-9)
+    for of_assay in by_view[:, 0], model.feature_contributions(NEW_ILL)[:, :2, 0].sum(axis=1):
+        assert np.std(scores - of_assay) < 0.3 * np.std(scores)
+
+
+def test_absence_tells_the_risk_but_is_not_credited_to_the_values():
+    times = np.random.default_rng(0).exponential(np.where(IS_ILL, 0.1, 1))
+    outcomes = pd.DataFrame({"time": times, "event": True})
+    model = AutoKernelSurvival(ASSAY).fit(ILL, outcomes)
+    assert roc_auc_score(NEW_IS_ILL, model.predict(NEW_ILL)) > 0.88
+    result = view_significance(model, ILL, outcomes, cv=2)
+    assert not result.significant_alone and not result.significant_added
+
+
+def test_a_few_rows_that_lack_a_view_by_chance_move_no_later_ones():
+    table = without(TABLE, "noise", np.flatnonzero(Y)[:2])
+    model = AutoKernelClassifier(VIEWS).fit(table, Y)
+    shift = model.predict_proba(without(NEW, "noise")) - model.predict_proba(NEW)
+    assert abs(shift[:, 1].mean()) < 0.01
 
 
 def test_ignoring_warns_only_of_views_that_carry_the_decision():
