@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._data.distributed import DaskBlocks, DaskTable
-from .._data.hashing import row_keys, scramble
+from .._data.hashing import row_keys
 from .._data.numeric import as_floats, column_moments
 from .._data.tables import is_distributed
+from .._gram.points import row_lottery
 from .._utils.arrays import Array, spread
 from ..kernels._distances import dense
 from . import entries
@@ -60,7 +61,7 @@ def _sample(
         keys = DaskBlocks(rows.X, row_keys).map(np.asarray, live)
     else:
         keys = row_keys(rows.X)[live]
-    lottery = live[np.argsort(scramble(keys + np.uint64(seed)), kind="stable")]
+    lottery = live[row_lottery(keys, rows.y[live], seed)]
     strata = strata[lottery]
     sizes = np.bincount(strata)
     least = min(_LEAST_OF_A_CLASS, count // len(sizes) + 1)

@@ -27,11 +27,12 @@ class CellExpansions:
     """A new row is compared with the landmarks, and with the training rows of its own cells."""
 
     kernel: Joined
-    support: PreparedRows  # the distinct training rows that have cells
+    support: PreparedRows  # the distinct training points that have cells
     weights: Array  # (n_problems, n_kernels), divided by the scales
     coef: Array
     layouts: dict[int, Layout]  # for each part of the bank that is approximated
     expansions: dict[int, Array]  # and its `Cells.expansions`
+    cell_coef: dict[int, Array]  # and the coefficients of the rows that its cells list
     summaries: dict[int, Summary]  # for each part's exact members, if `support` lacks some rows
     # Otherwise they are made at the first prediction, and not pickled. Copies share them.
     _made: dict[int, Summary | None] = field(default_factory=dict)
@@ -43,7 +44,10 @@ class CellExpansions:
         coef = coef[:, source.kept]
         layouts = {k: cells.layout for k, cells in source.cells.items()}
         expansions = {k: cells.expansions(coef, pulls.get(k)) for k, cells in source.cells.items()}
-        return cls(source.kernel, source.data, weights, coef, layouts, expansions, summaries)
+        cell_coef = {k: cells.on_first_rows(coef) for k, cells in source.cells.items()}
+        return cls(
+            source.kernel, source.data, weights, coef, layouts, expansions, cell_coef, summaries
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_made": {}}
@@ -87,8 +91,8 @@ class CellExpansions:
         weights = weights * is_approximated / len(layout.partitions)
         pieces = (data[piece].part(part) for piece in chunks(len(data), _CHUNK_ROWS))
         points = np.vstack([layout.coordinates(layout.at_landmarks(rows)) for rows in pieces])
-        for rows, k, cell in layout.visits(points):
-            yield rows, Sum(own.kernel, training[cell], weights, self.coef[:, cell])
+        for rows, k, cell in layout.visits(data.part(part), points):
+            yield rows, Sum(own.kernel, training[cell], weights, self.cell_coef[part][:, cell])
             for member, coef in zip(layout.members, self.expansions[part][k], strict=True):
                 yield rows, Sum(own.kernel, layout.landmarks, weights * (members == member), coef.T)
 
@@ -115,9 +119,9 @@ class CellExpansions:
             at_landmarks = layout.at_landmarks(rows)
             points = layout.coordinates(at_landmarks)
             out = np.zeros((len(points), len(self.coef)))
-            for own, k, cell in layout.visits(points):
+            for own, k, cell in layout.visits(rows, points):
                 values = layout.kernel.stack(rows[own], training[cell], layout.members)
-                parts = values @ self.coef[:, cell].T
+                parts = values @ self.cell_coef[index][:, cell].T
                 parts += at_landmarks[:, own] @ self.expansions[index][k]
                 out[own] += (weights * parts).sum(axis=0)
             return out / len(layout.partitions)

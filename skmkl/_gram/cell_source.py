@@ -76,6 +76,7 @@ def _times(matrix: Array, block: Callable[[PreparedRows], Array], data: Prepared
 class Multiplier(Source):
     """An approximation whose product costs the same on any subset of the rows.
 
+    Its rows are distinct points: a Gram repeats a point for each of its targets.
     `exact` has the exact kernels. `cells` has the `Cells` of each part of the bank that needs them.
     """
 
@@ -187,7 +188,7 @@ class CellSource(Multiplier):
         resources: Resources,
         max_size: int | None = None,
     ) -> None:
-        """`lottery` holds the rows that have weight, in the order of their features' hashes."""
+        """`lottery` holds the rows that have weight, in random order."""
         self.kernel, self.data, self.kept = kernel, data, np.arange(len(data))
         self.blocks, self.places = LocalBlocks(data, resources), self.kept
         self.exact = KernelSource(kernel, data, len(data), resources)
@@ -199,13 +200,12 @@ class CellSource(Multiplier):
         approximated = approximated_members(kernel, data)
         n_approximated = sum(map(len, approximated.values()))
         size = min(size_for(len(data), n_approximated), max_size or MAX_SIZE)
-        landmarks, self.cells = np.sort(lottery[: min(size, _MAX_LANDMARKS)]), {}
-        self.n_landmarks = len(landmarks)
-        order = np.r_[lottery, np.setdiff1d(self.kept, lottery, assume_unique=True)]
+        n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
+        self.n_landmarks, self.cells = n_landmarks, {}
         for index, members in approximated.items():
             room = _CACHE_SHARE * resources.capacity * len(members) / n_approximated
             own = kernel.parts_[index].kernel, members, data.part(index)
-            self.cells[index] = Cells(*own, landmarks, order, size, room, seed, resources)
+            self.cells[index] = Cells(*own, lottery, n_landmarks, size, room, seed, resources)
         self.n_cached = sum(cells.n_cached for cells in self.cells.values())
 
     def multiply(self, coef: Array) -> Array:

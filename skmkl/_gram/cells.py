@@ -7,12 +7,12 @@ the linear one, stay exact.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._data.tables import n_rows
+from .._data.hashing import row_keys
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
@@ -21,6 +21,7 @@ from ..kernels import Kernel
 from ..kernels._exact_sums import ExactSums, Sum
 from . import packed
 from .partitions import Partition
+from .points import Copies, point_keys, table_features, uniform
 
 # The cuts are made among this many leading features.
 _N_DIRECTIONS = 64
@@ -28,6 +29,13 @@ _N_DIRECTIONS = 64
 _POWER_STEPS = 8, 1
 # One call handles the features of so many rows, or about so many values of the blocks.
 _CHUNK_ROWS, _GROUP_VALUES = 2048, 2**20
+# Coordinates are about 1. A point's hash moves it by at most the first number, which is far above
+# rounding, and its level moves it by at most the second, which leaves the levels far apart.
+_TIE_BREAK, _LEVEL_RANGE = 1e-6, 2.0**13
+# Whether to cut by levels is judged on so many points, in at most so many cells.
+_TRIAL_POINTS, _TRIAL_CELLS = 1024, 32
+# The coordinates tell fewer levels than this apart by themselves.
+_MANY_LEVELS = 16
 
 
 @stored("cell_layout")
@@ -36,6 +44,7 @@ class Layout:
     """The landmarks and the cells of some members of one kernel.
 
     `projection` takes their values at the landmarks to the coordinates in which cells are cut.
+    Rows that agree in the `level_features` of a table stay together, as far as the cells allow.
     """
 
     kernel: Kernel
@@ -43,6 +52,8 @@ class Layout:
     landmarks: Any
     projection: Array
     partitions: list[Partition]
+    level_features: Array
+    tie_break: float
 
     def at_landmarks(self, rows: Any) -> Array:
         """Shape (members, rows, landmarks)."""
@@ -51,10 +62,20 @@ class Layout:
     def coordinates(self, at_landmarks: Array) -> Array:
         return (at_landmarks @ self.projection).sum(axis=0).astype(np.float32)
 
-    def visits(self, points: Array) -> Iterator[tuple[Array, int, Array]]:
+    def offsets(self, rows: Any, keys: Array) -> Array:
+        """Return what each partition adds to the places of the rows, given their `point_keys`."""
+        seeds = range(len(_POWER_STEPS))
+        out = self.tie_break * np.array([uniform(keys, seed) for seed in seeds])
+        if len(self.level_features):
+            levels = row_keys(table_features(self.kernel, rows)[:, self.level_features])
+            out += _LEVEL_RANGE * np.array([uniform(levels, seed) for seed in seeds])
+        return out
+
+    def visits(self, new: Any, points: Array) -> Iterator[tuple[Array, int, Array]]:
         """For each cell that new rows fall in: those rows, its number, and its training rows."""
+        offsets = self.offsets(new, point_keys(self.kernel, new))
         for number, partition in enumerate(self.partitions):
-            found = partition.find(points)
+            found = partition.find(points, offsets[number])
             order = np.argsort(found, kind="stable")
             cells, starts = np.unique(found[order], return_index=True)
             for k, rows in zip(cells, np.split(order, starts[1:]), strict=True):
@@ -71,6 +92,9 @@ def _whitening(matrix: Array) -> Array:
 class Cells:
     """The approximation of some members of one kernel, on its training rows.
 
+    Rows that differ only in other views are one point here. The landmarks, the cells, the features
+    and `data` are of the distinct points, and the public methods take and give values for the rows.
+
     As many of its features and blocks as `room` allows are stored, in single precision and in
     units of each member's size. The others are computed for each product.
     """
@@ -80,20 +104,30 @@ class Cells:
         kernel: Kernel,
         members: Array,
         data: Any,
-        landmarks: Array,
-        order: Array,
+        lottery: Array,
+        n_landmarks: int,
         size: int,
         room: float,
         seed: int,
         resources: Resources,
     ) -> None:
+        """`lottery` holds the rows that have weight, in random order."""
+        keys = point_keys(kernel, data)
+        self.copies = copies = Copies.of(keys)
+        if not copies.are_none:
+            data, keys = data[copies.first], keys[copies.first]
+            lottery = copies.in_order_of(lottery)
         self.data, self.resources = data, resources
-        self.n_rows = count = n_rows(data)
+        self.n_points = count = len(keys)
+        landmarks = np.sort(lottery[:n_landmarks])
         squares = kernel.stack(data[landmarks], data[landmarks], members)
         self.units = np.einsum("mii->m", squares)[:, None, None] / len(landmarks) + 1e-300
         self.whitening = np.array([_whitening(square) for square in squares]) / self.units**0.5
         leading = _whitening((squares / self.units).sum(axis=0))[:, :_N_DIRECTIONS]
-        self.layout = Layout(kernel, members, data[landmarks], leading / self.units, [])
+        projection, no_levels = leading / self.units, np.zeros(0, np.intp)
+        self.layout = Layout(
+            kernel, members, data[landmarks], projection, [], no_levels, _TIE_BREAK
+        )
         self.chunks = [np.arange(part.start, part.stop) for part in chunks(count, _CHUNK_ROWS)]
         self.work = count * len(members) * (len(landmarks) + size * len(_POWER_STEPS))
 
@@ -107,10 +141,15 @@ class Cells:
         self.features = np.empty((len(members), n_stored, len(landmarks)), np.float32)
         points = np.vstack(self._each(self._first_pass, self.chunks))
 
-        rng = np.random.default_rng(seed)
-        for n_steps in _POWER_STEPS:
-            self.layout.partitions.append(Partition.of(points, order, size, n_steps, rng))
-        self.cells = [cell for partition in self.layout.partitions for cell in partition.cells]
+        if count > size:
+            trial = lottery[:_TRIAL_POINTS]
+            self.layout = self._better_layout(trial, points[trial], keys[trial], count / size)
+        rng, self.cells = np.random.default_rng(seed), []
+        for n_steps, offsets in zip(_POWER_STEPS, self.layout.offsets(data, keys), strict=True):
+            partition = Partition.of(points, offsets, size, n_steps, rng)
+            self.cells += partition.cells
+            first_rows = [copies.first[cell].astype(np.int32) for cell in partition.cells]
+            self.layout.partitions.append(replace(partition, cells=first_rows))
         # Each cell's rows, filled up with the position after the last row.
         self.slots = np.full((len(self.cells), max(map(len, self.cells))), count, np.int32)
         for slots, cell in zip(self.slots, self.cells, strict=True):
@@ -136,22 +175,59 @@ class Cells:
             self.features[:, rows] = self._whitened(values)
         return self.layout.coordinates(values)
 
-    def features_of(self, rows: Array) -> Array:
+    def _better_layout(self, trial: Array, points: Array, keys: Array, n_cells: float) -> Layout:
+        """Cut by a column's levels first, if cells of the `trial` points then keep more of K - Q.
+
+        Many levels are all equally far apart, so no direction shows them. Cuts along the other
+        columns would scatter each level's rows, and lose what the level does together with those.
+        """
+        layout, rows = self.layout, self.data[trial]
+        features = table_features(layout.kernel, rows)
+        n_values = np.array([len(np.unique(column)) for column in features.T])
+        has_levels = (n_values >= _MANY_LEVELS) & (n_values < len(trial))
+        choices = list(np.flatnonzero(has_levels)[:, None])
+        indicators = np.flatnonzero(n_values == 2)  # levels may have come one-hot encoded
+        if len(indicators) >= _MANY_LEVELS:
+            choices.append(indicators)
+        if not choices:
+            return layout
+        squares = (self._residuals(trial) ** 2).sum(axis=0)
+        np.fill_diagonal(squares, 0)
+        excess = squares - squares.mean()
+
+        def within_levels(chosen: Array) -> float:
+            levels = row_keys(features[:, chosen])
+            return excess[levels[:, None] == levels].sum()
+
+        def within_cells(layout: Layout) -> float:
+            size = int(np.ceil(len(trial) / min(n_cells, _TRIAL_CELLS)))
+            offsets, rng = layout.offsets(rows, keys)[0], np.random.default_rng(0)
+            cells = Partition.of(points, offsets, size, _POWER_STEPS[0], rng).cells
+            return sum(squares[np.ix_(cell, cell)].sum() for cell in cells)
+
+        by_levels = replace(layout, level_features=max(choices, key=within_levels))
+        return max(layout, by_levels, key=within_cells)
+
+    def _features_of(self, rows: Array) -> Array:
         """F, with F F' = Q in the members' units. The shape is (members, rows, landmarks)."""
         if rows.max(initial=0) < self.features.shape[1]:
             return self.features.take(rows, axis=1)
         return self._whitened(self.layout.at_landmarks(self.data[rows]))
 
+    def _residuals(self, rows: Array) -> Array:
+        """K - Q among some points, in the members' units."""
+        layout, own = self.layout, self.data[rows]
+        block = (layout.kernel.stack(own, own, layout.members) / self.units).astype(np.float32)
+        for values, features in zip(block, self._features_of(rows), strict=True):
+            values -= features @ features.T
+        return block
+
     def _blocks(self, group: slice) -> Array:
         """K - Q within some cells, packed."""
-        layout, cells = self.layout, self.cells[group]
+        cells = self.cells[group]
         out = np.zeros((len(cells), *self.shape), np.float32)
         for rows, triangles in zip(cells, out, strict=True):
-            own = self.data[rows]
-            block = (layout.kernel.stack(own, own, layout.members) / self.units).astype(np.float32)
-            for values, features in zip(block, self.features_of(rows), strict=True):
-                values -= features @ features.T
-            triangles[:, : packed.packed_size(len(rows))] = packed.pack(block)
+            triangles[:, : packed.packed_size(len(rows))] = packed.pack(self._residuals(rows))
         return out
 
     def _pulls(self, coef: Array) -> Array:
@@ -168,7 +244,7 @@ class Cells:
     def _through_landmarks(self, coef: Array) -> Array:
         pulls = self._pulls(coef)
         rounded = pulls.astype(np.float32)
-        is_stored = self.features.shape[1] == self.n_rows
+        is_stored = self.features.shape[1] == self.n_points
         expansions = None if is_stored else self.whitening @ pulls.transpose(0, 2, 1)
 
         def of_chunk(rows: Array) -> Array:
@@ -195,21 +271,31 @@ class Cells:
 
     def products(self, coef: Array, with_landmarks: bool = True) -> Array:
         """Shape (vectors, members, rows). Without the landmarks, it is the cells' part alone."""
+        coef = self.copies.totals(coef)
         sizes = np.abs(coef).max(axis=1, keepdims=True) + 1e-300  # float32's range is narrow
         coef = (coef / sizes).astype(np.float32)
         out = self._within_cells(coef).astype(np.float64)
         if with_landmarks:
             out += self._through_landmarks(coef)
         out *= self.units[:, 0] * sizes[:, :, None]
-        return out
+        return out if self.copies.are_none else out.take(self.copies.inverse, axis=2)
 
     def block(self, rows: Array, columns: Array) -> Array:
+        rows, columns = self.copies.inverse[rows], self.copies.inverse[columns]
         layout, together = self.layout, np.zeros((len(rows), len(columns)))
         for cell_of in self.places // self.slots.shape[1]:
             together += (cell_of[rows, None] == cell_of[columns]) / len(layout.partitions)
         exact = layout.kernel.stack(self.data[rows], self.data[columns], layout.members)
-        low_rank = self.features_of(rows) @ self.features_of(columns).transpose(0, 2, 1)
+        low_rank = self._features_of(rows) @ self._features_of(columns).transpose(0, 2, 1)
         return together * exact + (1 - together) * low_rank * self.units
+
+    def on_first_rows(self, coef: Array) -> Array:
+        """Move the coefficients of each point's rows to its first row, which the cells list."""
+        if self.copies.are_none:
+            return coef
+        out = np.zeros_like(coef)
+        out[:, self.copies.first] = self.copies.totals(coef)
+        return out
 
     def expansions(self, coef: Array, pulls: Array | None = None) -> Array:
         """For each cell, what a new row's values at the landmarks are to be multiplied with.
@@ -218,7 +304,8 @@ class Cells:
         outside the cells too, `pulls` is F' coef over all. The shape is (cells, members, landmarks,
         vectors).
         """
-        own = np.array(self._each(lambda rows: coef[:, rows] @ self.features_of(rows), self.cells))
+        coef = self.copies.totals(coef)
+        own = np.array(self._each(lambda rows: coef[:, rows] @ self._features_of(rows), self.cells))
         pulls = own.sum(axis=0) / len(self.layout.partitions) if pulls is None else pulls
         return self.units * self.whitening @ (pulls - own).transpose(0, 1, 3, 2)
 

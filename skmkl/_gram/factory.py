@@ -23,6 +23,7 @@ from .cell_source import CellSource, Multiplier, max_rows
 from .gram import Gram
 from .low_rank import Blocks, FeatureMap, FeatureSource, LocalBlocks
 from .on_demand import KernelSource
+from .points import Copies, row_lottery, weighted_lottery
 from .remote import RemoteSource, gathered
 from .sampled_cells import SampledCellSource
 from .source import Source
@@ -88,40 +89,46 @@ def make_gram(
         gram = Gram.of(KernelSource(kernel, prepared[first], len(first), resources))
         gram = gram.for_repeated_use() if store else gram
         return TrainingGram(kernel, gram, first, inverse, keys, prepared)
-    live = np.flatnonzero(weights[first])
-    lottery = live[np.argsort(scramble(keys[first[live]] + np.uint64(seed)), kind="stable")]
+    merged_weights = np.bincount(inverse, weights)
+    # A point is named by one of its rows that has weight, since it may become a landmark.
+    copies = Copies.of(keys[first])
+    points = first[copies.first]
+    live = first[merged_weights > 0]
+    points[copies.inverse[inverse[live]]] = live
+    lottery = weighted_lottery(keys[points], copies.totals(merged_weights[None])[0], seed)
     if isinstance(rank, str):
         with_cells = partial(CellSource, seed=seed, resources=resources, max_size=max_cell_size)
         if prepared is None:
-            cells = _remote_cells(kernel, X, first, lottery, with_cells, resources)
+            cells = _remote_cells(kernel, X, points, lottery, with_cells, resources)
         else:
-            cells = _local_cells(kernel, prepared[first].detached(), lottery, with_cells, resources)
-        gram = Gram.of(cells)
-        return TrainingGram(kernel, gram, first, inverse, keys)
-    source = _low_rank(kernel, X, prepared, first[lottery], min(rank, len(first)), resources)
+            data = prepared[points].detached()
+            cells = _local_cells(kernel, data, lottery, with_cells, resources)
+        return TrainingGram(kernel, Gram.of(cells).take(copies.inverse), first, inverse, keys)
+    n_drawn = max(rank, np.clip(len(live) // 4, 256, FeatureSource.max_pairwise_rows))
+    drawn = live[row_lottery(keys[live], y[live], seed)[:n_drawn]]
+    source = _low_rank(kernel, X, prepared, np.sort(points[lottery[:rank]]), drawn, resources)
     gram = Gram.of(source).take(first)
     return TrainingGram(kernel, gram, first, inverse, keys, prepared)
 
 
 def _low_rank(
-    kernel: Joined, X: Any, prepared: Any, lottery: Array, rank: int, resources: Resources
+    kernel: Joined, X: Any, prepared: Any, landmarks: Array, drawn: Array, resources: Resources
 ) -> FeatureSource:
-    """`lottery` holds the rows in random order. The first of them become the landmarks."""
+    """Estimates that need the exact kernels will read them on the rows `drawn`."""
     require_memory(
-        8 * rank**2 * (kernel.n_kernels + 4),
-        f"approximation_rank={rank:,}",
+        8 * len(landmarks) ** 2 * (kernel.n_kernels + 4),
+        f"approximation_rank={len(landmarks):,}",
         "Lower approximation_rank.",
     )
-    drawn = lottery[: max(rank, np.clip(len(lottery) // 4, 256, FeatureSource.max_pairwise_rows))]
+    rows = np.union1d(landmarks, drawn)
     blocks: Blocks
     if prepared is None:
-        some, blocks = kernel.prepare(take_rows(X, drawn)), DaskBlocks(X, kernel.prepare)
+        some, blocks = kernel.prepare(take_rows(X, rows)), DaskBlocks(X, kernel.prepare)
     else:
-        some, blocks = prepared[drawn].detached(), LocalBlocks(prepared, resources)
-    chosen = np.argsort(drawn[:rank])
-    features = FeatureMap(kernel, some[chosen].detached())
-    exact = KernelSource(kernel, some, len(drawn), resources)
-    return FeatureSource(features, blocks, exact, drawn, drawn[chosen])
+        some, blocks = prepared[rows], LocalBlocks(prepared, resources)
+    features = FeatureMap(kernel, some[rows.searchsorted(landmarks)].detached())
+    exact = KernelSource(kernel, some[rows.searchsorted(drawn)].detached(), len(drawn), resources)
+    return FeatureSource(features, blocks, exact, drawn, landmarks)
 
 
 def _local_cells(

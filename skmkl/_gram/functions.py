@@ -84,19 +84,23 @@ class KernelExpansion(Function):
     @staticmethod
     def expand(training: TrainingGram, functions: list, weights: Array, masses: Array) -> Expansion:
         merged, inverse = stacked_coef(functions), training.inverse
-        # A merged row's coefficient goes back to its copies, in proportion to their weights.
-        source, is_kept = training.gram.source, masses > 0
+        source, live = training.gram.source, np.flatnonzero(masses)
         if isinstance(source, Multiplier):
-            is_kept &= np.isin(inverse, source.kept)
-        support = np.flatnonzero(np.isin(inverse, merged.indices) & is_kept)
+            # One row stands for each point that has cells, with the coefficients of all its rows.
+            points = training.gram.rows
+            totals = np.array([np.bincount(points, row, source.n_rows) for row in merged.toarray()])
+            found, firsts = np.unique(points[inverse[live]], return_index=True)
+            support = np.sort(live[firsts[np.isin(found, source.kept)]])
+            coef = totals[:, points[inverse[support]]]
+            return Expansion(CellExpansions.of(source, weights, totals), support, coef)
+        # A merged row's coefficient goes back to its copies, in proportion to their weights.
+        support = live[np.isin(inverse[live], merged.indices)]
         origins = inverse[support]
         coef = merged[:, origins].toarray()
         coef *= masses[support] / np.bincount(inverse, masses)[origins]
         kernel = training.kernel
         if isinstance(kernel, StackBank):
             return Expansion(StackColumns(kernel, support, weights, coef), support, coef)
-        if isinstance(source, Multiplier):
-            return Expansion(CellExpansions.of(source, weights, merged.toarray()), support, coef)
         parts = np.unique(kernel.owner_[weights.any(axis=0)]).tolist()
         rows = training.prepared[support].detached(parts)
         return Expansion(SupportVectors(kernel, rows, weights, coef), support, coef)

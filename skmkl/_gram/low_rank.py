@@ -199,7 +199,7 @@ def _second_moments(
 class FeatureSource(Source):
     """A feature map on blocks of rows. No feature outlives the block that it belongs to.
 
-    `exact` holds the exact kernels on the rows `drawn`. `landmarks` are some of those rows.
+    `exact` holds the exact kernels on the rows `drawn`. `landmarks` are positions too.
     """
 
     is_exact = False

@@ -13,7 +13,11 @@ _SAMPLE_ROWS = 512
 @stored("partition")
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """A binary tree. `children` are positions of nodes, or -1 - c for the cell c."""
+    """A binary tree. `children` are positions of nodes, or -1 - c for the cell c.
+
+    At a node, a point's place is its position along the node's direction plus its own offset. The
+    offsets differ between points, so no cut meets a tie, and `find` gives each its own cell.
+    """
 
     directions: Array
     thresholds: Array
@@ -22,31 +26,32 @@ class Partition:
 
     @classmethod
     def of(
-        cls, points: Array, rows: Array, max_rows: int, n_power_steps: int, rng: np.random.Generator
+        cls,
+        points: Array,
+        offsets: Array,
+        max_rows: int,
+        n_power_steps: int,
+        rng: np.random.Generator,
     ) -> "Partition":
-        """The fewer `n_power_steps`, the more the cuts depend on chance.
-
-        `rows` is the order that breaks ties. It must not follow the labels, and must keep equal
-        rows together, or a held-out row would share a cell with its own label alone.
-        """
+        """Cut distinct points into cells. With fewer `n_power_steps`, more is left to chance."""
         n_nodes = (len(points) - 1) // max_rows
-        directions = rng.normal(size=(n_nodes, points.shape[1])).astype(points.dtype)
+        directions = rng.normal(size=(n_nodes, points.shape[1]))
         thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
         cells: list[Array] = []
         # Each item has some rows, the number of cells that they make, and the link to them.
-        pending, node = [(rows, n_nodes + 1, np.zeros(1, np.intp))], 0
+        pending, node = [(np.arange(len(points)), n_nodes + 1, np.zeros(1, np.intp))], 0
         while pending:
             rows, n_cells, link = pending.pop()
             if n_cells == 1:
                 link[:] = -1 - len(cells)
                 cells.append(np.sort(rows).astype(np.int32))
                 continue
-            some = points[rows[spread(len(rows), _SAMPLE_ROWS)]]
+            some = points[rows[spread(len(rows), _SAMPLE_ROWS)]].astype(np.float64)
             some = some - some.mean(axis=0)
             for _ in range(n_power_steps):
                 pulled = some @ directions[node] @ some
                 directions[node] = pulled / (np.linalg.norm(pulled) + 1e-30)
-            places = points[rows] @ directions[node]
+            places = inner(points[rows], directions[node]) + offsets[rows]
             order, n_left = np.argsort(places, kind="stable"), n_cells // 2
             cut = len(rows) * n_left // n_cells
             link[:], thresholds[node] = node, places[order[cut - 1 : cut + 1]].mean()
@@ -55,11 +60,12 @@ class Partition:
             node += 1
         return cls(directions, thresholds, children, cells)
 
-    def find(self, points: Array) -> Array:
+    def find(self, points: Array, offsets: Array) -> Array:
         """Each new row's cell."""
         nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
         while len(rows := np.flatnonzero(nodes >= 0)):
             at = nodes[rows]
-            is_right = inner(points[rows], self.directions[at]) > self.thresholds[at]
+            places = inner(points[rows], self.directions[at]) + offsets[rows]
+            is_right = places > self.thresholds[at]
             nodes[rows] = self.children[at, is_right.astype(int)]
         return -1 - nodes

@@ -59,10 +59,6 @@ class Nystrom:
         weighted = self.features[:, part] * np.sqrt(masses[part])
         return weighted @ weighted.T
 
-    def _on_all_rows(self, vectors: Array) -> Array:
-        """Vectors with an entry for each column of `features`."""
-        return vectors
-
     def _pull(self, vectors: Array) -> Array:
         return self.resources.product(vectors, self.features.T)
 
@@ -83,7 +79,7 @@ class Nystrom:
 
         rank, n_rows = self.shape
         every, work = chunks(n_rows, CHUNK_ROWS), len(rates) * n_rows * rank**2 / 100
-        each = list(self._on_all_rows(rates * self.shrink))
+        each = list(rates * self.shrink)
         self.inverses = self.resources.in_threads(invert, each, work)
 
     def solve(self, sides: Array, which: Array) -> Array:
@@ -95,24 +91,39 @@ class Nystrom:
 
 
 class SharedNystrom(Nystrom):
-    """The same from a Gram's `sketch`, which covers all its source's rows and serves many fits."""
+    """The same from a Gram's `sketch`, which covers all its source's points and serves many fits.
+
+    The rows of one point share their residual, so Nystrom's systems are those of the points, whose
+    rates are the sums of their rows'. On differences between such rows, a system is the identity.
+    """
 
     def __init__(self, gram: Gram, weights: Array, rank: int) -> None:
         self.sketch = gram.sketch(weights, rank)
-        self.shape, self.residual = self.sketch.shape, self.sketch.residual[gram.rows]
-        self.rows, self.resources = gram.rows, gram.resources
+        self.shape, self.residual = self.sketch.shape, self.sketch.residual
+        self.points, self.resources = gram.rows, gram.resources
 
     def _moments(self, part: slice, masses: Array) -> Array:
         return self.sketch.moments(part, masses)
 
-    def _on_all_rows(self, vectors: Array) -> Array:
-        return np.array([np.bincount(self.rows, one, self.shape[1]) for one in vectors])
+    def _totals(self, vectors: Array) -> Array:
+        return np.array([np.bincount(self.points, one, self.shape[1]) for one in vectors])
 
     def _pull(self, vectors: Array) -> Array:
-        return self.sketch.pull(self._on_all_rows(vectors))
+        return self.sketch.pull(vectors)
 
     def _push(self, reduced: Array) -> Array:
-        return self.sketch.push(reduced).take(self.rows, axis=1)
+        return self.sketch.push(reduced)
+
+    def prepare(self, rates: Array) -> None:
+        totals = self._totals(rates)
+        self.shares = np.sqrt(rates / np.maximum(totals.take(self.points, axis=1), 1e-300))
+        super().prepare(totals)
+
+    def solve(self, sides: Array, which: Array) -> Array:
+        shares = self.shares[which]
+        totals = self._totals(shares * sides)
+        differences = sides - shares * totals.take(self.points, axis=1)
+        return differences + shares * super().solve(totals, which).take(self.points, axis=1)
 
 
 class Systems:

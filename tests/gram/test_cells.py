@@ -83,14 +83,15 @@ def test_the_additive_and_linear_sums_are_exact(is_imputed):
         assert_allclose(found, expected, atol=1e-6)
 
 
-def test_a_partition_finds_its_own_rows_and_breaks_ties_in_the_given_order():
+@pytest.mark.parametrize("n_places", [1, 3, 1000])
+def test_a_partition_finds_its_own_points_however_many_are_tied(n_places):
     rng = np.random.default_rng(0)
-    points = rng.normal(size=(1000, 3))
-    partition = Partition.of(points, np.arange(1000), 90, 8, rng)
+    points = rng.normal(size=(n_places, 3)).astype(np.float32)[np.arange(1000) % n_places]
+    offsets = 1e-6 * rng.random(1000)
+    partition = Partition.of(points, offsets, 90, 8, rng)
     assert [len(cell) for cell in partition.cells] == pytest.approx([1000 / 12] * 12, abs=1.5)
-    assert all((partition.find(points[cell]) == k).all() for k, cell in enumerate(partition.cells))
-    tied = Partition.of(np.zeros((1000, 3)), np.arange(1000) * 7 % 1000, 250, 8, rng)
-    assert all(np.ptp(cell * 143 % 1000) == 249 for cell in tied.cells)  # 7 * 143 = 1001
+    for k, cell in enumerate(partition.cells):
+        assert (partition.find(points[cell], offsets[cell]) == k).all()
 
 
 @pytest.mark.parametrize(
@@ -140,6 +141,7 @@ def test_beyond_the_limit_more_rows_make_a_better_model_of_the_same_size(monkeyp
     monkeypatch.setattr("skmkl._selection.auto.MAX_ROWS", 50)
     monkeypatch.setattr("skmkl._selection.pilot._PILOT_ROWS", 2000)
     monkeypatch.setattr("skmkl._fit.kernel_rows._ROWS_FOR_CELLS", 1000)
+    monkeypatch.setattr("skmkl._gram.cells._TRIAL_POINTS", 15)  # a small share of those with cells
     table, _ = shops(4000, 2)
     effects = np.cos(2.4 * np.arange(100))
     f, new_f = (effects[one["shop"].str[1:].astype(int)] + one["east"] for one in (table, NEW))
