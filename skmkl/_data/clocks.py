@@ -1,7 +1,6 @@
 """New timestamps, read on the clock of the training rows."""
 
 import re
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone, tzinfo
@@ -53,21 +52,15 @@ def _converted(column: Column, clock: tzinfo) -> Column:
     return replace(column, values=values)
 
 
-def _warn_of_other_offsets(column: Column, known: Array) -> None:
-    """Months count too: UTC is London's time in winter, but not in summer."""
-    for month, offset in np.unique(_months_and_offsets(column), axis=0):
-        in_month = known[known[:, 0] == month, 1]
-        if offset not in (in_month if len(in_month) else known[:, 1]):
-            names = [str(timezone(timedelta(seconds=s))) for s in np.unique(known[:, 1])]
-            warnings.warn(
-                f"Column {column.label!r} had the time zones {abridged(names)} in fit, so its "
-                f"times are taken as written. They are now in {abridged(sorted(column.zones))}, "
-                "and cannot be converted. Write them with their local offsets, or fit on one "
-                "named zone, as in pandas.to_datetime(times, utc=True).dt.tz_convert(zone).",
-                UserWarning,
-                stacklevel=2,
-            )
-            return
+def _is_local(month: int, offset: float, known: Array) -> bool:
+    """Whether a time could be on the clock of training rows that had several offsets."""
+    offsets = np.unique(known[:, 1])
+    if len(offsets) > 2:  # the rows came from many places, and a new one may come from another
+        return offset != 0 or offset in offsets
+    # Months count too: UTC is London's time in winter, but not in summer. The clocks may change on
+    # a day that training did not reach, so the months on either side have a say.
+    near = (known[known[:, 0] == (month + step) % 12, 1] for step in (-1, 0, 1))
+    return any(offset in (seen if len(seen) else offsets) for seen in near)
 
 
 def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -> Column:
@@ -80,7 +73,16 @@ def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -
     if (clock := _clock(zone, offsets)) is not None:
         return _converted(column, clock)
     if offsets is not None:
-        _warn_of_other_offsets(column, offsets)
+        new = np.unique(_months_and_offsets(column), axis=0)
+        if not all(_is_local(month, offset, offsets) for month, offset in new):
+            names = [str(timezone(timedelta(seconds=s))) for s in np.unique(offsets[:, 1])]
+            raise ColumnError(
+                [column.label],
+                f"had the time zones {abridged(names)} in fit, so their times are taken as "
+                f"written. They are now in {abridged(sorted(column.zones))}, and cannot be "
+                "converted. Write them with their local offsets, or fit on one named zone, as in "
+                "pandas.to_datetime(times, utc=True).dt.tz_convert(zone).",
+            )
     elif zone is not None:  # a model that was saved without its offsets
         raise ColumnError(
             [column.label],

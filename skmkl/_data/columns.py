@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from .._utils.arrays import Array
-from .tables import arrow_type, as_2d, as_frame, is_frame, take_columns, take_rows
+from .tables import arrow_type, as_2d, as_frame, is_frame, plain_series, take_columns, take_rows
 
 Kind = Literal["number", "level", "time", "duration", "other"]
 
@@ -88,7 +88,7 @@ def _with_none(cells: Array) -> Array:
 
 def series_cells(series: Any) -> Array:
     """A narwhals series as Python objects, with None in the gaps."""
-    return _with_none(object_array(series.to_list()))
+    return _with_none(object_array(plain_series(series).to_list()))
 
 
 def _seconds(cell: Any) -> float:

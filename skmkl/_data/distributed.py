@@ -1,7 +1,6 @@
 """Rows that live in the chunks of Dask data. Only vectors, sums and samples come back."""
 
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +8,16 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_pandas_series
 from scipy import sparse
 
 from .._utils.arrays import Array
 from .order import require_same_order
 
-# The names of the tasks that move rows between partitions.
-_REORDERS = re.compile("shuffle|p2p|join|merge", re.IGNORECASE)
+# The names of the tasks that match rows by key, or move them between partitions.
+_REORDERS = re.compile("shuffle$|p2p|join|merge", re.IGNORECASE)
+# A merge with a table that fits in one partition gives the same order in every computation.
+_IN_FIXED_ORDER = "blockwisemerge"
 
 
 def _run(function: Callable, prepare: Callable, chunk: Any, rows: Array, *vectors: Array) -> Any:
@@ -68,28 +70,64 @@ def _is_lazy_column(values: Any) -> bool:
     return hasattr(values, "npartitions") and hasattr(values, "divisions")
 
 
+def _reorderings(values: Any) -> set[str]:
+    """Name the merges and shuffles that a lazy table or column has yet to compute."""
+    if not _is_lazy_column(values):
+        return set()
+    from dask.core import get_dependencies
+    from dask.utils import key_split
+
+    graph = dict(values.to_delayed(optimize_graph=False)[0].dask)
+    keys = [key for key in graph if isinstance(key, tuple) and _REORDERS.search(key_split(key))]
+    # A persisted partition keeps its task's name, but no longer joins several inputs.
+    return {key[0] for key in keys if len(get_dependencies(graph, key)) > 1}
+
+
+def _unpaired(name: str, cause: str) -> ValueError:
+    return ValueError(
+        f"The rows of X cannot be paired with those of {name}, since {cause}. Keep {name} as a "
+        "column through every merge and shuffle, and then take both from that one frame."
+    )
+
+
+def _require_same_index(X: Any, others: dict[str, Any]) -> None:
+    """Rows in a fixed order are paired by position, if no index says otherwise."""
+    import dask
+
+    indexed = {
+        name: one
+        for name, one in others.items()
+        if _is_lazy_column(one) or is_pandas_series(one) or is_pandas_dataframe(one)
+    }
+    if not indexed:
+        return
+    index, *indexes = dask.compute(X.index, *(one.index for one in indexed.values()))
+    for (name, one), own in zip(indexed.items(), indexes, strict=True):
+        if _is_lazy_column(one) and len(own) == len(index) and not own.equals(index):
+            raise _unpaired(name, "their indexes differ")
+        require_same_order(index.to_series(), **{name: own.to_series()})
+
+
 def in_one_order(X: Any, *others: Any) -> tuple:
-    """X and its targets, weights or groups, such that their rows match.
+    """Return X with its targets, weights and groups, such that their rows match; or refuse them.
 
     After a merge or a shuffle, each computation of a lazy frame may order its rows differently. So
     such a frame is persisted, with the lazy columns that come with it joined on.
     """
-    require_same_order(X, **dict(zip(("y", "sample_weight", "groups"), others, strict=False)))
+    pairs = zip(("y", "sample_weight", "groups"), others, strict=False)
+    named = {name: one for name, one in pairs if one is not None and not np.isscalar(one)}
+    require_same_order(X, **named)
+    reorderings = _reorderings(X)
+    for name, one in named.items():
+        if _reorderings(one) != reorderings:
+            raise _unpaired(name, "they do not come from the same lazy merge or shuffle")
     if not nw.dependencies.is_dask_dataframe(X):
         return X, *others
-    import dask
-    from dask.utils import key_split
-
-    graph = X.to_delayed(optimize_graph=False)[0].dask
-    if not any(_REORDERS.search(key_split(key)) for key in graph):
+    if not reorderings:
+        _require_same_index(X, named)
         return X, *others
-    if not all(values is None or _is_lazy_column(values) for values in others):
-        warnings.warn(
-            "X comes from a lazy merge or shuffle, so the order of its rows is not fixed, and may "
-            "not be that of y. Take y from the same lazy frame, or call persist() on it first.",
-            UserWarning,
-            stacklevel=3,
-        )
+    import dask
+
     frames = {
         k: one.to_frame() if one.ndim == 1 else one
         for k, one in enumerate(others)
@@ -101,7 +139,10 @@ def in_one_order(X: Any, *others: Any) -> tuple:
         for k, frame in frames.items()
         for name, label in zip(names[k], frame.columns, strict=True)
     }
-    partitions = dask.persist(*(X.assign(**added) if added else X).to_delayed())
+    joined = X.assign(**added) if added else X
+    if added and type(joined.expr).__name__ != "Assign":  # Dask would match them by their index
+        raise _unpaired(" and ".join(named), "they are not partitioned alike")
+    partitions = dask.persist(*joined.to_delayed())
     columns = list(others)
     for k, frame in frames.items():
         pieces = dask.compute(*(part[names[k]] for part in partitions))
@@ -113,6 +154,12 @@ def in_one_order(X: Any, *others: Any) -> tuple:
 def row_chunks(X: Any) -> Any:
     """X with each chunk holding whole rows, of a known number."""
     if nw.dependencies.is_dask_dataframe(X):
+        if not all(name.startswith(_IN_FIXED_ORDER) for name in _reorderings(X)):
+            raise ValueError(
+                "X comes from a lazy merge or shuffle, which may order its rows differently each "
+                "time, so the results could not be matched with them. Call frame = frame.persist() "
+                "on the whole frame, and then select X from it."
+            )
         X = DaskTable.of(X.to_delayed(), X.columns)
     if X.ndim != 2 or np.isnan(X.shape[0]):
         raise ValueError(

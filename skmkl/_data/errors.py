@@ -24,8 +24,18 @@ class MissingValueError(ColumnError):
     """Some columns have gaps."""
 
 
+def not_numeric(labels: Sequence) -> ColumnError:
+    return ColumnError(
+        labels,
+        'are not numeric. The "auto" kernel encodes categorical and string columns, and "table" '
+        "also dates and durations, even as text. Convert any others to numbers, or leave them out.",
+    )
+
+
 def missing_numbers(labels: Sequence) -> MissingValueError:
-    return MissingValueError(labels, "contain NaN. Impute them, for example with SimpleImputer.")
+    return MissingValueError(
+        labels, 'contain NaN, or a gap such as "?". Impute them, for example with SimpleImputer.'
+    )
 
 
 def missing_levels(labels: Sequence) -> MissingValueError:

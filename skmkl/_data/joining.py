@@ -1,9 +1,9 @@
 """Several tables about the same samples, as one table and its views."""
 
-import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from datetime import date
+from itertools import combinations, permutations
 from numbers import Real
 from typing import Any
 
@@ -11,7 +11,7 @@ import narwhals.stable.v2 as nw
 
 from .errors import abridged
 from .levels import folded
-from .tables import is_frame, is_series
+from .tables import is_frame, is_series, without_string_views
 
 
 def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any, dict]:
@@ -26,7 +26,7 @@ def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any
         rows gives a view that every sample lacks.
     on : str, default=None
         The column that holds the IDs. By default they are each table's index, which only pandas
-        tables have.
+        tables have. Row numbers are refused as IDs if a column looks like the real ones.
 
     Returns
     -------
@@ -63,16 +63,24 @@ def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any
     filled = {view: frame for view, frame in frames.items() if len(frame)}
     if not filled:
         raise ValueError("None of the tables has any rows. Give at least one sample.")
+    _refuse_row_numbers(filled)
     _require_one_type_of_id(filled)
     _require_common_ids(filled)
-    _warn_of_respelt_ids(filled)
-    _warn_of_row_numbers(filled)
+    _require_one_spelling(filled)
 
+    # pandas compares int64 with uint64 as floats, which merges large IDs. Python's are exact.
+    samples = list(dict.fromkeys(sample for frame in filled.values() for sample in frame.index))
+    views = _column_names(frames)
+    parts = []
+    for view, frame in frames.items():
+        rows = {sample: row for row, sample in enumerate(frame.index)}
+        part = frame.reset_index(drop=True).reindex([rows.get(sample, -1) for sample in samples])
+        parts.append(part.reset_index(drop=True).set_axis(views[view], axis=1))
     first, *others = (frame.index for frame in filled.values())
     ids = first.append(others).unique()
-    views = _column_names(frames)
-    parts = [frame.reindex(ids).set_axis(views[view], axis=1) for view, frame in frames.items()]
-    return pd.concat(parts, axis=1), views
+    if ids.tolist() != samples:
+        ids = pd.Index(samples).set_names(ids.names)
+    return pd.concat(parts, axis=1).set_axis(ids), views
 
 
 def _indexed(view: Any, table: Any, on: str | None) -> Any:
@@ -94,6 +102,7 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
     if table.columns.has_duplicates:
         repeated = abridged(table.columns[table.columns.duplicated()].unique().tolist())
         raise ValueError(f"The table {view!r} has several columns named {repeated}. Rename them.")
+    table = without_string_views(table)
     if on is not None and on in table.columns:
         table = table.set_index(on)
     elif on is not None and table.index.name != on:
@@ -105,6 +114,11 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
         raise ValueError(f"The table {view!r} has no columns besides its IDs. Leave it out.")
     if n_gaps := table.index.to_frame().isna().any(axis=1).sum():
         raise ValueError(f"{n_gaps:,} rows of the table {view!r} have no ID. Drop or name them.")
+    if table.index.dtype.kind == "f" and (abs(table.index) >= 2**53).any():
+        raise ValueError(
+            f"The IDs of the table {view!r} are floats, and so large that they have lost their "
+            "last digits. Read them as integers or as text, with read_csv's dtype."
+        )
     if table.index.has_duplicates:
         repeated = abridged(table.index[table.index.duplicated()].unique().tolist())
         raise ValueError(
@@ -154,38 +168,54 @@ def _require_common_ids(frames: dict) -> None:
     )
 
 
-def _warn_of_respelt_ids(frames: dict) -> None:
-    """Two spellings are one sample's, unless some table has them both."""
-    spellings: dict[Any, Any] = {}
-    for frame in frames.values():
-        for sample in frame.index:
-            first = spellings.setdefault(folded(sample), sample)
-            if first != sample and first not in frame.index:
-                warnings.warn(
-                    f"The IDs {first!r} and {sample!r} differ only in case, spaces or Unicode "
-                    "form, and are joined as two samples. If they are one, spell them alike.",
-                    UserWarning,
-                    stacklevel=3,
+def _require_one_spelling(frames: dict) -> None:
+    """Two spellings may be one sample's, unless some table has them both."""
+    spellings = defaultdict(list)
+    for sample in dict.fromkeys(sample for frame in frames.values() for sample in frame.index):
+        parts = sample if isinstance(sample, tuple) else (sample,)
+        spellings[tuple(map(folded, parts))].append(sample)
+    for samples in spellings.values():
+        for one, other in combinations(samples, 2):
+            if not any(one in frame.index and other in frame.index for frame in frames.values()):
+                raise ValueError(
+                    f"The IDs {one!r} and {other!r} differ only in case, spaces or Unicode form. "
+                    "If they are one sample, spell them alike, as with "
+                    "table.index.str.strip().str.lower(). If they are two, rename one."
                 )
-                return
 
 
-def _warn_of_row_numbers(frames: dict) -> None:
-    """A table that was read without `index_col` has its IDs in a column."""
-    counts = Counter(label for frame in frames.values() for label in frame.columns)
-    for view, frame in frames.items():
-        if frame.index.name is not None or frame.index.tolist() != list(range(len(frame))):
+def _refuse_row_numbers(frames: dict) -> None:
+    """A table that was read without `index_col` has row numbers, and its IDs in a column."""
+    for view, other in permutations(frames, 2):
+        index = frames[view].index
+        if index.name is not None or index.dtype.kind not in "iu":
             continue
-        for label, dtype in frame.dtypes.items():
-            may_be_ids = dtype.kind in "OU" or (dtype.kind in "iu" and counts[label] > 1)
-            if may_be_ids and len(frames) > 1 and frame[label].nunique() == len(frame) > 2:
-                warnings.warn(
-                    f"The table {view!r} is joined by its row numbers, but its column {label!r} "
-                    f"looks like the sample IDs. If it is, pass on={label!r} or use set_index.",
-                    UserWarning,
-                    stacklevel=3,
+        for label, dtype in frames[view].dtypes.items():
+            rivals = _rivals(frames[other], label, is_text=dtype.kind in "OU")
+            if any(_would_join_otherwise(frames[view][label], rival) for rival in rivals):
+                raise ValueError(
+                    f"The table {view!r} would be joined by its row numbers, but its column "
+                    f"{label!r} looks like the sample IDs. If it is, pass on={label!r} or use "
+                    'set_index. If the row numbers are the IDs, say so with rename_axis("id").'
                 )
-                return
+
+
+def _rivals(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
+    """Yield where a table could hold the same IDs: under that name or, for text, in any text."""
+    if frame.index.name == label or (is_text and frame.index.dtype.kind in "OU"):
+        yield frame.index.to_series()
+    if label in frame.columns:
+        yield frame[label]
+    if is_text:
+        yield from (frame[name] for name, dtype in frame.dtypes.items() if dtype.kind in "OU")
+
+
+def _would_join_otherwise(one: Any, other: Any) -> bool:
+    """Whether two columns seem to name the same samples, and disagree with the row numbers."""
+    if len(one) < 2 or not (one.is_unique and other.is_unique) or one.to_dict() == other.to_dict():
+        return False
+    are_text = one.dtype.kind in "OU" and other.dtype.kind in "OU"
+    return are_text or 2 * len(set(one) & set(other)) >= min(len(one), len(other))
 
 
 def _column_names(frames: dict) -> dict[Any, list[str]]:

@@ -1,19 +1,34 @@
-"""Matching a column's cells with the levels that fit saw."""
+"""The levels of a categorical column, and the matching of new cells with them."""
 
+import hashlib
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from itertools import repeat
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from .._persistence import stored
+from .._persistence.plain import PlainState
 from .._utils.arrays import Array
+from .cautions import warn_of_unknown_levels
+from .columns import Column
+from .errors import ColumnError
+from .written import GAP_MARKS, NUMBER
+
+_TRUTH_VALUES = {"false": "0", "true": "1"}
 
 
-def composed(level: Any) -> Any:
-    """Text in Unicode's composed form, so that "é" is one level however it was typed."""
+def _composed(level: Any) -> Any:
+    """Put text in Unicode's composed form, so that "é" is the same however it was typed."""
     return unicodedata.normalize("NFC", level) if isinstance(level, str) else level
+
+
+def _tidied(level: Any) -> Any:
+    """Return the level that a cell stands for. Stray spaces and Unicode forms do not count."""
+    return " ".join(_composed(level).split()) if isinstance(level, str) else level
 
 
 def folded(level: Any) -> Any:
@@ -23,27 +38,123 @@ def folded(level: Any) -> Any:
     return " ".join(unicodedata.normalize("NFKC", level).casefold().split())
 
 
-def _as_any_file_keeps_it(level: Any) -> Any:
-    """A fraction is rounded to single precision. A whole number is a code, and stays exact."""
-    if isinstance(level, float | np.floating) and not float(level).is_integer():
-        return float(np.float32(level))
-    return composed(level)
+def _loose_form(level: Any) -> Any:
+    """Return what is left of a level however a file has kept it.
+
+    Text loses its case, 7.0 and "07" become "7", "?" becomes a gap, and a fraction has single
+    precision.
+    """
+    if isinstance(level, str):
+        level = folded(level)
+        if level in GAP_MARKS and level != "-":  # among levels, a minus may mean "negative"
+            return None
+        if not NUMBER.fullmatch(level):
+            return _TRUTH_VALUES.get(level, level)
+        if level.isdigit():
+            return level.lstrip("0") or "0"
+        level = float(level)
+    if not isinstance(level, Real | np.bool_):
+        return level
+    number: Any = level
+    return str(int(number)) if float(number).is_integer() else float(np.float32(number))
 
 
-def level_codes(cells: Array, codes: Mapping[Any, int]) -> Array:
-    """Each cell's code, or -1. A cell may differ from its level in Unicode form or precision."""
-    found = np.fromiter(map(codes.get, cells.tolist(), repeat(-1)), np.intp, len(cells))
-    unknown = (found < 0).nonzero()[0]
-    if len(unknown):
-        forms = list(map(_as_any_file_keeps_it, codes))
-        counts = Counter(forms)
-        pairs = zip(forms, codes.values(), strict=True)
-        close = {form: code for form, code in pairs if counts[form] == 1}
-        found[unknown] = [close.get(_as_any_file_keeps_it(cell), -1) for cell in cells[unknown]]
-    return found
+def _digest(form: Any, purpose: bytes) -> int:
+    digest = hashlib.blake2b(ascii(form).encode(), digest_size=8, person=purpose).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
-def share_of_new_levels(cells: Array) -> float:
-    """Good and Turing's estimate of how often a new row has a level that these do not."""
-    counts = Counter(map(composed, cells))
-    return sum(count == 1 for count in counts.values()) / len(cells)
+def loose_digest(level: Any) -> int:
+    return _digest(_loose_form(level), b"loose")
+
+
+def _exact_digest(level: Any) -> int:
+    return _digest(_tidied(level), b"exact")
+
+
+def distinct_levels(cells: Array) -> list:
+    return list(dict.fromkeys(map(_tidied, dict.fromkeys(cells.tolist()))))
+
+
+@stored("levels")
+class Levels(PlainState):
+    """Gives each cell the position of its level among `levels`, which are those of `cells`.
+
+    A cell that is spelt like no level has the one with its loose form, if only one has that form.
+    So "Male" finds "male", and the genotypes "AA" and "Aa" stay apart.
+
+    Attributes
+    ----------
+    codes : dict
+        The code of each spelling. It leaves out any string that fewer than two rows have, since
+        that may identify a person.
+    digests : dict
+        The code of each level, by a hash of its loose form or, if others share that, of itself.
+    new_share : float
+        Good and Turing's estimate of how often a new row has a new level.
+    are_words : bool
+        Whether no level could stand for a number, so that a number in a new row is a mistake.
+    """
+
+    def __init__(self, levels: Sequence, cells: Array) -> None:
+        self.count = len(levels)
+        self.n_strings = sum(isinstance(level, str) for level in levels)
+        self.are_words = all(map(_is_word, levels))
+        positions = {_tidied(level): code for code, level in enumerate(levels)}
+        self.codes: dict[Any, int] = {}
+        sizes = np.zeros(len(levels), dtype=np.intp)
+        for spelling, size in Counter(cells.tolist()).items():
+            code = positions[_tidied(spelling)]
+            sizes[code] += size
+            if size > 1 or not isinstance(spelling, str | bytes):
+                self.codes[spelling] = code
+        self.new_share = float(np.count_nonzero(sizes == 1) / max(len(cells), 1))
+        loose = list(map(loose_digest, levels))
+        sharing = Counter(loose)
+        self.digests = {
+            digest if sharing[digest] == 1 else _exact_digest(level): code
+            for code, (level, digest) in enumerate(zip(levels, loose, strict=True))
+        }
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        """Name the levels, in the order of their codes."""
+        names = {code: _tidied(spelling) for spelling, code in self.codes.items()}
+        return (names.get(code, f"rare level {code}") for code in range(self.count))
+
+    def __call__(self, column: Column) -> Array:
+        """Return each row's code, or -1 for a level that fit did not see."""
+        codes = column.apply(self._codes)
+        if codes.min() < 0:
+            unknown = column.values[(codes < 0) & ~column.missing]
+            if self.are_words and len(unknown) and not isinstance(unknown[0], str):
+                raise ColumnError(
+                    [column.label],
+                    f"held levels such as {next(filter(None, self), '')!r} in fit, and now hold "
+                    f"{unknown[0]!r}. Give them the dtype that they had in fit.",
+                )
+            warn_of_unknown_levels(column, unknown, self.new_share)
+        return codes
+
+    def _codes(self, cells: Array) -> Array:
+        codes = np.fromiter(map(self.codes.get, cells.tolist(), repeat(-1)), np.intp, len(cells))
+        rows = (codes < 0).nonzero()[0]
+        if len(rows):
+            others = cells[rows].tolist()
+            found = {cell: self._search(cell) for cell in set(others)}
+            codes[rows] = [found[cell] for cell in others]
+        return codes
+
+    def _search(self, cell: Any) -> int:
+        code = self.codes.get(_composed(cell))
+        if code is None:
+            code = self.digests.get(loose_digest(cell))
+        return self.digests.get(_exact_digest(cell), -1) if code is None else code
+
+
+def _is_word(level: Any) -> bool:
+    if not isinstance(level, str):
+        return level is None
+    return not (NUMBER.fullmatch(level) or level.casefold() in _TRUTH_VALUES)

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from .._utils.arrays import Array
 from .columns import has_numeric_dtype, null_cells, read_columns
-from .errors import ColumnError, missing_numbers
+from .errors import ColumnError, missing_numbers, not_numeric
 from .tables import as_2d, as_frame, column_labels, is_frame
 
 # Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
@@ -31,11 +31,7 @@ def _frame_values(X: Any) -> Array:
         return as_frame(X).to_numpy()
     columns = read_columns(X)
     if others := [column.label for column in columns if column.kind != "number"]:
-        raise ColumnError(
-            others,
-            'are not numeric. The "auto" kernel encodes categorical and string columns, and '
-            '"table" also dates and durations; convert any others to numbers, or leave them out.',
-        )
+        raise not_numeric(others)
     return np.column_stack([column.values for column in columns])
 
 

@@ -19,6 +19,7 @@ from .tables import (
     is_series,
     select_each,
     take_columns,
+    without_string_views,
 )
 
 # Columns are read in groups, so that no float64 copy of the whole table is made.
@@ -59,6 +60,9 @@ class OpenTable:
             self._is_number = np.full(self.shape[1], _is_plain_number(X.dtype))
         elif is_pandas_dataframe(X):
             dtypes = X.dtypes.tolist()
+            if "ArrowDtype" in {type(dtype).__name__ for dtype in dtypes}:
+                self.X = X = without_string_views(X)
+                dtypes = X.dtypes.tolist()
             self._is_number = np.array(list(map(_is_plain_number, dtypes)))
             self._is_object = np.array([dtype.type in (str, np.object_) for dtype in dtypes])
             if self.shape[0] <= _FEW_ROWS:

@@ -12,7 +12,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
-from narwhals.stable.v2.dependencies import is_pandas_dataframe
+from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_pandas_series
 from scipy import sparse
 from sklearn.utils import check_array
 
@@ -116,7 +116,7 @@ def as_list(X: Any) -> list:
     misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
     items = []
     if is_series(X):
-        items = nw.from_native(X, series_only=True).to_list()
+        items = plain_series(nw.from_native(X, series_only=True)).to_list()
     elif np.iterable(X) and not (misread or is_text_column):
         items = list(unmasked(X))
     if not items:
@@ -167,16 +167,35 @@ def arrow_type(series: Any) -> Any:
     return getattr(native.dtype, "pyarrow_dtype", None)
 
 
-def _without_string_views(data: Any) -> Any:
-    """polars exports text as Arrow's views, from which pyarrow cannot take rows."""
-    if isinstance(data, nw.Series):
-        is_view = str(arrow_type(data)) in ("string_view", "binary_view")
-        return data.cast(data.dtype) if is_view else data
-    native = data.to_native()
-    types = native.schema.types if data.implementation.is_pyarrow() else native.dtypes
+def without_string_views(X: Any) -> Any:
+    """Cast Arrow's views, as which polars exports text. pandas and pyarrow can do little with them.
+
+    X is a table or a series. Anything else comes back as it is.
+    """
+    if is_series(X):
+        return plain_series(nw.from_native(X, series_only=True)).to_native()
+    if not is_frame(X):
+        return X
+    frame = as_frame(X)
+    types = X.schema.types if frame.implementation.is_pyarrow() else X.dtypes
     if not any("_view" in str(dtype) for dtype in set(types)):
-        return data
-    return data.with_columns(map(_without_string_views, data.iter_columns()))
+        return X
+    return frame.with_columns(map(plain_series, frame.iter_columns())).to_native()
+
+
+def plain_series(series: Any) -> Any:
+    """Return a narwhals series whose text, if it is in Arrow's views, is in ordinary strings."""
+    plain = {"string_view": "large_string", "binary_view": "large_binary"}
+    name = plain.get(str(arrow_type(series)))
+    if name is None:
+        return series
+    native = series.to_native()
+    if is_pandas_series(native):
+        cells = type(native.array)(native.array.__arrow_array__().cast(name))
+        native = type(native)(cells, native.index)
+    else:
+        native = native.cast(name)
+    return nw.from_native(native, series_only=True).alias(series.name)
 
 
 def take_rows(X: Any, rows: Array) -> Any:
@@ -184,8 +203,8 @@ def take_rows(X: Any, rows: Array) -> Any:
     if isinstance(X, list | tuple):
         return [X[row] for row in rows]
     if is_frame(X) or is_series(X):
-        data = nw.from_native(X, eager_only=True, allow_series=True)
-        return _without_string_views(data)[rows].to_native()
+        data = nw.from_native(without_string_views(X), eager_only=True, allow_series=True)
+        return data[rows].to_native()
     return DaskBlocks(X).take(rows) if is_distributed(X) else X[rows]
 
 

@@ -1,6 +1,5 @@
 """The one reader of y: class labels, or one or several numeric targets."""
 
-import warnings
 from numbers import Real
 from typing import Any
 
@@ -12,7 +11,7 @@ from .._utils.arrays import Array
 from .columns import is_missing
 from .hashing import row_keys
 from .outcomes import is_survival, refuse_survival, survival_advice
-from .tables import as_frame, is_distributed, is_frame, n_rows, unmasked
+from .tables import as_frame, is_distributed, is_frame, n_rows, unmasked, without_string_views
 
 _MANY_CLASSES = 500
 
@@ -43,7 +42,7 @@ def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
     if plain and len(y) == n_rows(X):
         return y  # scikit-learn's checks would take a tenth of a small fit
     refuse_survival(reader, y)
-    y = y.compute() if is_distributed(y) else y
+    y = y.compute() if is_distributed(y) else without_string_views(y)
     y = as_frame(y).to_numpy() if is_frame(y) else y
     y = column_or_1d(unmasked(y), warn=True)
     if len(y) != n_rows(X):
@@ -65,8 +64,10 @@ def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
             f"and y has {len(values)}. Pass a row of y for each."
         )
-    if is_survival(y):  # they may be two ordinary targets
-        warnings.warn(survival_advice(reader), UserWarning, stacklevel=2)
+    if is_survival(y):
+        raise ValueError(
+            f"{survival_advice(reader)} If they are two ordinary targets, pass y.to_numpy()."
+        )
     values = checked_targets(values, np.float64)
     _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
     return values[first], codes
@@ -91,11 +92,10 @@ def checked_targets(y: Array, dtype: Any) -> Array:
     if y.dtype.kind in "OmM" and is_missing(y.ravel()).any():
         raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     if dtype is not None and y.dtype.kind in "mM":
-        warnings.warn(
-            f"y has dtype {y.dtype}, so it is read and predicted as a count of that unit. Convert "
-            'it to numbers in the unit that you want, as in y / np.timedelta64(1, "h").',
-            UserWarning,
-            stacklevel=2,
+        raise ValueError(
+            f"y has dtype {y.dtype}, and a regressor predicts plain numbers. Convert it to the "
+            'unit that you want, as in y / np.timedelta64(1, "h"); from dates, subtract a start '
+            "first."
         )
     if dtype is not None and y.dtype.kind in "OUS":
         try:

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from .._utils.arrays import Array
-from .tables import unmasked
+from .tables import unmasked, without_string_views
 
 
 def row_weights(sample_weight: Any, count: int) -> Array:
@@ -36,7 +36,7 @@ def row_weights(sample_weight: Any, count: int) -> Array:
 
 def read_groups(groups: Any, n_rows: int, name: str = "groups") -> tuple[Array, Array]:
     """The distinct labels in increasing order, and each row's position among them."""
-    labels = np.asarray(groups)
+    labels = np.asarray(without_string_views(groups))
     if labels.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
             f"{name} has shape {labels.shape}, and X has {n_rows} rows. Pass one group label for "

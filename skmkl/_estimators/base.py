@@ -81,7 +81,9 @@ class KernelEstimator(BaseEstimator):
         task.check()
         bounds = pick(BoundParams, vars(self))
         bounds.check(self._bound_options, params, len(y))
-        rows = Rows(X, y, weights, schema, shared_groups(groups, len(y)))
+        rows = Rows(
+            X, y, weights, schema, shared_groups(groups, len(y)), has_groups=groups is not None
+        )
         if params.gram_kind.only_multiplies and not task.is_dense:
             raise ValueError(
                 'approximation_rank="auto" needs the logistic loss or the squared error. With this '
@@ -213,4 +215,4 @@ class KernelEstimator(BaseEstimator):
         return _persistence.stamp(packed(super().__getstate__()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_persistence.migrate(unpacked(state)))
+        super().__setstate__(_persistence.migrate(unpacked(state), type(self)))

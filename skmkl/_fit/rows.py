@@ -36,6 +36,7 @@ class Rows:
     groups: Array | None = None  # each row's group, if some rows share one
     taken: Array | None = None  # their positions among the rows as given, if these are only some
     used: Array | None = None  # the rows of a subset. The others stay, with no weight
+    has_groups: bool = False  # whether fit was given groups, even one for each row
 
     def subset(self, positions: Array) -> "Rows":
         """Some of the rows. One that is listed twice counts twice."""
@@ -46,7 +47,9 @@ class Rows:
         """Some of the rows and no others, with new weights."""
         groups = None if self.groups is None else self.groups[positions]
         X, taken = take_rows(self.X, positions), self.origins(positions)
-        return Rows(X, self.y[positions], weights, self.schema, groups, taken)
+        return replace(
+            self, X=X, y=self.y[positions], weights=weights, groups=groups, taken=taken, used=None
+        )
 
     def origins(self, positions: Array) -> Array:
         """Where some of these rows stand among the rows as given."""

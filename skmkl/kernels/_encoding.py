@@ -5,19 +5,18 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .._data.cautions import level_caution, warn_of_unknown_levels
-from .._data.columns import Column, as_objects, column_kinds, read_columns
-from .._data.errors import ColumnError, missing_levels
-from .._data.levels import composed, level_codes, share_of_new_levels
+from .._data.columns import Column, as_objects, has_numeric_dtype, read_columns
+from .._data.errors import ColumnError, missing_levels, not_numeric
+from .._data.levels import Levels, distinct_levels
 from .._data.numeric import as_floats, as_numeric
-from .._data.tables import as_2d, is_frame, take_columns
+from .._data.tables import as_2d, column_labels, is_frame, take_columns
+from .._data.written import interpreted, parsed
 from .._persistence import stored
-from .._persistence.plain import PlainState
 from .._utils.arrays import Array
 
 
 def _sorted_levels(column: Column) -> list:
-    levels = list(dict.fromkeys(map(composed, column.values)))
+    levels = distinct_levels(column.values)
     words = [level for level in levels if isinstance(level, str)]
     if 0 < len(words) < len(levels):
         other = next(level for level in levels if not isinstance(level, str))
@@ -30,22 +29,27 @@ def _sorted_levels(column: Column) -> list:
 
 
 @stored("one_hot_encoding")
-class OneHotEncoding(PlainState):
+class OneHotEncoding:
     """Keeps the numeric columns, and appends one column for each level of the others."""
 
-    new_shares: tuple[float, ...] = ()  # how often each column is expected to have a new level
+    cautions = ()
 
     def __init__(self, X: Any) -> None:
         X = as_2d(X)
         is_level = np.zeros(X.shape[1], dtype=bool)
+        self.has_written_numbers = False  # whether some numeric column was text
         if is_frame(X) or X.dtype == object:  # an array of text has lost its numbers
-            is_level = column_kinds(X) == "level"
+            unclear = np.flatnonzero(~has_numeric_dtype(X))
+            for position, column in zip(unclear, read_columns(X, unclear), strict=True):
+                kind = interpreted(column).kind
+                if column.kind == "level" and kind not in ("level", "number"):
+                    raise not_numeric([column.label])
+                is_level[position] = kind == "level"
+                self.has_written_numbers |= kind != column.kind
         self.numeric = tuple(np.flatnonzero(~is_level).tolist())
         self.categorical = tuple(np.flatnonzero(is_level).tolist())
         columns = self._level_columns(X) if self.categorical else []
-        self.levels = [_sorted_levels(column) for column in columns]
-        self.new_shares = tuple(share_of_new_levels(column.values) for column in columns)
-        self.cautions = tuple(filter(None, map(level_caution, columns)))
+        self.levels = [Levels(_sorted_levels(column), column.values) for column in columns]
 
     def _level_columns(self, X: Any) -> list[Column]:
         """The categorical columns' cells as they are, whatever they now look like."""
@@ -59,22 +63,35 @@ class OneHotEncoding(PlainState):
                 )
         return columns
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any, marks_new_levels: bool = False) -> Any:
+        """Encode the rows. A level that was not seen in training is all zeros.
+
+        With `marks_new_levels`, each categorical column gets one more indicator, at the very end,
+        for such a level. It is then as far from each known level as those are from each other.
+        """
         if not self.categorical:
-            return as_numeric(X)
+            return self._numbers(X) if self.has_written_numbers else as_numeric(X)
         X = as_2d(X)
         parts = [sparse.csr_array(self._numbers(X))] if self.numeric else []
-        shares = self.new_shares or [0.0] * len(self.levels)
-        for column, levels, share in zip(self._level_columns(X), self.levels, shares, strict=True):
-            parts.append(_indicators(column, levels, share))
+        for column, levels in zip(self._level_columns(X), self.levels, strict=True):
+            parts.append(_indicators(levels(column), len(levels)))
+        if marks_new_levels:
+            known = [part.sum(axis=1) for part in parts[-len(self.levels) :]]
+            parts.append(sparse.csr_array(1 - np.column_stack(known)))
         return as_floats(sparse.hstack(parts, format="csr"))
 
     def _numbers(self, X: Any) -> Array:
+        X = as_2d(X)
+        if self.has_written_numbers:
+            values = np.column_stack(list(map(_parsed_numbers, read_columns(X, self.numeric))))
+        else:
+            values = take_columns(X, self.numeric)
         try:
-            return as_numeric(take_columns(X, self.numeric))
+            return as_numeric(values)
         except ColumnError as error:
-            if not is_frame(X):  # from positions among the numeric columns to X's
-                error.labels = [self.numeric[j] for j in error.labels]
+            if not is_frame(values):  # from positions among the numeric columns to X's labels
+                labels = column_labels(X)
+                error.labels = [labels[self.numeric[j]] for j in error.labels]
             raise
 
     def by_column(self, values: Array) -> Array:
@@ -86,20 +103,21 @@ class OneHotEncoding(PlainState):
         if not self.categorical:
             return variances
         sizes = [1] * len(self.numeric) + [len(levels) for levels in self.levels]
-        return np.add.reduceat(variances, np.cumsum(sizes) - sizes)
+        of_known, of_new = np.split(variances, [sum(sizes)])
+        sums = np.add.reduceat(of_known, np.cumsum(sizes) - sizes)
+        sums[len(sums) - len(of_new) :] += of_new
+        return sums
 
 
-def _indicators(column: Column, levels: list, new_share: float) -> sparse.csr_array:
-    if isinstance(levels[0], str) != isinstance(column.values[0], str):
-        raise ColumnError(
-            [column.label],
-            f"held levels such as {levels[0]!r} in fit, and now hold {column.values[0]!r}. "
-            "Give them the dtype that they had in fit.",
-        )
-    positions = {level: k for k, level in enumerate(levels)}
-    codes = level_codes(column.values, positions)
+def _parsed_numbers(column: Column) -> Array:
+    if column.kind == "level":
+        column = parsed(column, "number", words_are_gaps=True)
+    if column.kind != "number":
+        raise not_numeric([column.label])
+    return column.values
+
+
+def _indicators(codes: Array, n_levels: int) -> sparse.csr_array:
     rows = np.flatnonzero(codes >= 0)
-    if len(rows) < len(codes):
-        warn_of_unknown_levels(column, codes < 0, levels, new_share)
     places = rows.astype(np.int32), codes[rows].astype(np.int32)
-    return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), len(levels)))
+    return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), n_levels))

@@ -85,8 +85,33 @@ def test_a_reordered_lazy_frame_meets_its_own_targets(reorder):
     assert (
         model.score(table[["x"]], table["y"]) > 0.99 and model.score(lazy[["x"]], lazy["y"]) > 0.99
     )
-    with pytest.warns(UserWarning, match="order of its rows is not fixed"):
+    with pytest.raises(ValueError, match="cannot be paired.*one frame"):
         model.score(lazy[["x"]], table["y"])
+    with pytest.raises(ValueError, match=r"could not be matched.*persist\(\)"):
+        model.predict(lazy[["x"]])
+    fixed = lazy.persist()
+    assert np.corrcoef(model.predict(fixed[["x"]]).compute(), fixed["y"].compute())[0, 1] > 0.99
+
+
+def test_rows_and_targets_from_different_frames_are_never_paired_by_a_guess():
+    table = pd.DataFrame({"x": TABLE["x"], "key": np.arange(1500) % 7, "y": TABLE["x"]})[:80]
+    lazy = dd.from_pandas(table, npartitions=4)
+    merged = lazy.merge(pd.DataFrame({"key": range(7), "more": range(7)}), how="left")
+    shuffled = table.sample(frac=1, random_state=0)
+    pairs = [
+        (merged[["x"]], lazy["y"]),
+        (merged.persist()[["x"]], lazy["y"]),
+        (lazy[["x"]], lazy.shuffle("key")["y"]),
+        (table[["x"]], lazy.shuffle("key")["y"]),
+        (lazy[["x"]], lazy.sample(frac=1, random_state=0)["y"]),
+        (dd.from_pandas(shuffled[["x"]], npartitions=2), shuffled["y"]),  # Dask sorts the index
+    ]
+    for X, y in pairs:
+        with pytest.raises(ValueError, match="cannot be paired|another order"):
+            AutoKernelRegressor().fit(X, y)
+    model = AutoKernelRegressor().fit(merged[["x"]], merged["y"])
+    assert model.score(lazy[["x"]], dd.from_pandas(table["y"], npartitions=3)) > 0.99
+    np.testing.assert_allclose(model.predict(merged[["x"]]), model.predict(table[["x"]]), atol=1e-6)
 
 
 def test_a_reordered_lazy_frame_meets_its_own_outcomes():

@@ -89,7 +89,43 @@ def test_other_mistakes_are_named():
         join_views({"clinic": CLINIC[:0]})
     with pytest.raises(ValueError, match="'clinic' has no column 'id'"):
         join_views({"clinic": CLINIC}, on="id")
-    with pytest.warns(UserWarning, match="'c' and 'C ' differ only in case"):
-        join_views({"clinic": CLINIC, "assay": ASSAY.set_axis(["d", "C ", "a"])})
-    with pytest.warns(UserWarning, match="row numbers.*on='index'"):
-        join_views({"clinic": CLINIC.reset_index(), "assay": ASSAY.reset_index()})
+
+
+@pytest.mark.parametrize("index", [pd.Index, lambda ids: pd.MultiIndex.from_product([ids, [1]])])
+def test_ids_in_two_spellings_are_refused_unless_a_table_has_both(index):
+    clinic = CLINIC.set_axis(index(["a", "b", "c"]))
+    with pytest.raises(ValueError, match="'c'.* and .*'C '.* differ only in case"):
+        join_views({"clinic": clinic, "assay": ASSAY.set_axis(index(["d", "C ", "a"]))})
+    joined, _ = join_views({"clinic": clinic, "assay": ASSAY.set_axis(index(["C", "c", "a"]))})
+    assert len(joined) == 4
+
+
+@pytest.mark.parametrize("ids", [list("pqrstu"), np.arange(100, 106), np.arange(1.0, 7)])
+def test_row_numbers_are_refused_beside_a_column_of_ids(ids):
+    one = pd.DataFrame({"id": ids, "x": np.arange(6) / 7})
+    shuffled = one.sample(frac=1, random_state=0).reset_index(drop=True)
+    for other in (shuffled, shuffled[shuffled["x"] > 0], shuffled.set_index("id")):
+        with pytest.raises(ValueError, match="row numbers.*on='id'"):
+            join_views({"one": one, "other": other.rename(columns={"x": "z"})})
+    joined, _ = join_views({"one": one, "other": shuffled}, on="id")
+    assert joined["one__x"].equals(joined["other__x"])
+    named = {"one": one.rename_axis("row"), "other": shuffled.rename_axis("row")}
+    assert len(join_views(named)[0]) == 6
+
+
+def test_parts_of_one_table_are_joined_by_its_row_numbers():
+    table = pd.DataFrame({"note": list("pqrs"), "age": [61, 47, 55, 30], "x": [1, 2, 3, 4]})
+    joined, _ = join_views({"one": table[["note", "age"]], "other": table[["x"]][::-1]})
+    assert_frame_equal(joined, table)
+
+
+@pytest.mark.parametrize("dtype", ["uint64", "UInt64", object])
+def test_large_ids_of_two_integer_types_stay_apart(dtype):
+    ids = 10**18 + np.arange(4)
+    one = pd.DataFrame({"x": range(3)}, ids[:3])
+    other = pd.DataFrame({"z": [3, 2, 1]}, pd.Index(ids[:0:-1].tolist(), dtype=dtype))
+    joined, _ = join_views({"one": one, "other": other})
+    assert joined.index.tolist() == ids.tolist()
+    assert_allclose(joined, [[0, np.nan], [1, 1], [2, 2], [np.nan, 3]])
+    with pytest.raises(ValueError, match="lost their last digits"):
+        join_views({"one": one, "other": other.set_axis(other.index.astype(float))})

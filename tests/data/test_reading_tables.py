@@ -1,6 +1,5 @@
 """Tables as people save them give the clean table's result, or a message that names the cause."""
 
-import warnings
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -54,44 +53,6 @@ def test_an_imputer_may_return_objects(output):
     assert_allclose(decisions(svc([Transformed(imputer)]), CLEAN), decisions(svc(), CLEAN))
 
 
-@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
-@pytest.mark.parametrize(
-    ("cells", "shown"),
-    [
-        (["?", *map(str, COLUMNS["a"][1:])], r"\?"),
-        (["?", *(str(k % 3) for k in range(39))], r"\?"),
-        ([f"{value} kg" for value in COLUMNS["a"]], "kg"),
-        ([f"${1000 * k:,}" for k in range(1, 41)], "1,000"),
-        ([f"{value}".replace(".", ",") for value in COLUMNS["a"]], r"\d,\d"),
-        (list(map(str, COLUMNS["a"])), r"\d\.\d"),
-    ],
-)
-def test_numbers_saved_as_text_warn(library, cells, shown):
-    with pytest.warns(UserWarning, match=f"'a'.*numbers as text.*{shown}.*na_values.*category"):
-        svc().fit(library(COLUMNS | {"a": cells}), y)
-    svc().fit(CLEAN.assign(a=pd.Categorical(cells)), y)
-
-
-@pytest.mark.parametrize(
-    "levels", [["1st", "2nd", "3rd"], ["0", "1"], ["c1", "c2"], ["0-9", "10-19"]]
-)
-def test_ordinary_levels_are_quiet(levels):
-    assert svc().fit(CLEAN.assign(colour=np.resize(levels, 40)), y).dual_gap_ < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("cells", "message"),
-    [
-        ([f"P-{k}" for k in range(40)], "Leave an ID out"),
-        ([f"it was {'very ' * k}good" for k in range(40)], 'needs the kernel "text"'),
-        ([f"2020-01-{1 + k % 28:02}" for k in range(40)], "dates as text.*to_datetime"),
-    ],
-)
-def test_identifiers_text_and_dates_warn(cells, message):
-    with pytest.warns(UserWarning, match=f"'note'.*{message}"):
-        svc().fit(CLEAN.assign(note=cells), y)
-
-
 def test_a_pyarrow_table_keeps_its_names():
     table = SAVED["pyarrow"]
     model = svc([("v", "auto", ["a", "colour"]), ("w", "rbf", "b")], missing="ignore_view")
@@ -100,16 +61,6 @@ def test_a_pyarrow_table_keeps_its_names():
         with pytest.raises(ValueError, match="order"):
             call(table.select([1, 0, 2, 3, 4, 5]))
     assert_array_equal(model.predict(table.drop(["b"])), model.predict(CLEAN.assign(b=np.nan)))
-
-
-@pytest.mark.parametrize("spell", [str.upper, " {}".format, "not {}".format])
-def test_levels_that_fit_did_not_see_warn(spell):
-    model = svc().fit(CLEAN, y)
-    with pytest.warns(UserWarning, match="'colour'.*unknown level"):
-        model.predict(CLEAN.assign(colour=CLEAN["colour"].map(spell)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model.predict(CLEAN.assign(colour=["pink", *COLOURS[1:]]))
 
 
 def test_errors_name_the_column_and_the_real_cause():

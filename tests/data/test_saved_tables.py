@@ -40,7 +40,7 @@ def test_mixed_offsets_and_then_utc_name_the_zones():
     model = AutoKernelRegressor().fit(
         pd.DataFrame({"when": pd.Series(written, dtype=object)}), CODES
     )
-    with pytest.warns(UserWarning, match=r"UTC\+01:00.*UTC\+02:00.*now in"):
+    with pytest.raises(ValueError, match=r"UTC\+01:00.*UTC\+02:00.*now in"):
         model.predict(pd.DataFrame({"when": TIMES.tz_convert("UTC")}))
 
 
@@ -51,8 +51,23 @@ def test_weights_do_not_part_the_times_from_their_offsets():
     model = AutoKernelRegressor().fit(written.to_frame("when"), CODES, 1 + TABLE["x"].to_numpy())
     in_utc = pd.DataFrame({"when": times.tz_convert("UTC")})
     model.predict(in_utc[times.month == 1])
-    with pytest.warns(UserWarning, match="cannot be converted"):
+    with pytest.raises(ValueError, match="cannot be converted"):
         model.predict(in_utc[times.month == 7])
+
+
+@pytest.mark.parametrize(
+    ("offsets", "new"),
+    [
+        ({"01-15": "+01:00", "09-15": "+02:00", "10-15": "+02:00"}, "2021-10-31T12:00+01:00"),
+        ({"01-15": "+01:00", "02-15": "-05:00", "03-15": "+09:00"}, "2021-02-20T12:00+05:45"),
+    ],
+    ids=["after the clocks change", "from one more place"],
+)
+def test_a_local_offset_that_is_new_is_taken_as_written(offsets, new):
+    written = np.array([f"2021-{day}T12:00{offset}" for day, offset in offsets.items()])
+    model = AutoKernelRegressor().fit(pd.DataFrame({"when": written[CODES]}), CODES)
+    with_zone, without = (model.predict(pd.DataFrame({"when": [one]})) for one in (new, new[:-6]))
+    assert with_zone == without
 
 
 def test_types_of_the_table_libraries(tmp_path):
@@ -65,6 +80,12 @@ def test_types_of_the_table_libraries(tmp_path):
 @pytest.mark.skipif(not hasattr(pl, "Int128"), reason="this polars has neither type")
 def test_string_views_and_wide_integers():
     assert_alike(TABLE, pa.table(pl.DataFrame(TABLE.to_dict("list"))))
+    gappy = TABLE.assign(site=pd.Series([None, "a", "b"] * 30, dtype=object))
+    for size in (30, 90):  # a few rows are read in another way
+        arrow = pa.table(pl.DataFrame(gappy[:size].to_dict("list")))
+        views = arrow.to_pandas(types_mapper=pd.ArrowDtype)
+        assert_alike(gappy[:size], views, CODES[:size])
+    assert CertifiedClassifier(AutoKernelClassifier()).fit(views, CODES).score(views, CODES) == 1
     assert_alike(pl.DataFrame({"n": CODES}), pl.DataFrame({"n": CODES}).cast(pl.Int128))
 
 
@@ -82,14 +103,12 @@ def test_levels_in_another_form_or_precision():
     assert_alike(doses.astype("category"), doses.astype("f4").astype("category"), fit_other=False)
 
 
-def test_warnings_of_emptied_columns_new_levels_and_spellings():
+def test_warnings_of_emptied_columns_and_new_levels():
     model = AutoKernelClassifier().fit(TABLE, CODES)
     with pytest.warns(UserWarning, match=r"\['x'\] are empty in far more"):
         model.predict(TABLE.assign(x=np.nan))
     with pytest.warns(UserWarning, match="levels that fit did not see"):
         model.predict(TABLE.replace("Nice", "Lyon"))
-    with pytest.warns(UserWarning, match="differ only in case or spaces"):
-        AutoKernelClassifier().fit(TABLE.replace("Orléans", "NICE"), CODES)
 
 
 @pytest.mark.parametrize("labels", [CODES, CODES > 0])
@@ -113,3 +132,10 @@ def test_columns_of_two_levels_and_other_containers():
     assert model.view_importances_["a"] > 0.9
     with pytest.raises(ValueError, match="join_views"):
         AutoKernelClassifier().fit({"first": TABLE, "second": TABLE}, CODES)
+
+
+def test_survival_outcomes_are_refused_as_two_targets():
+    y = pd.DataFrame({"time": TABLE["x"], "event": CODES > 0})
+    with pytest.raises(ValueError, match=r"AutoKernelSurvival.*y.to_numpy\(\)"):
+        AutoKernelRegressor().fit(TABLE, y)
+    assert AutoKernelRegressor().fit(TABLE, y.to_numpy()).predict(TABLE).shape == (90, 2)

@@ -29,7 +29,7 @@ def test_categorical_columns_are_one_hot_encoded(model):
     def encoded(colours):
         return np.c_[X[:, 0], X[:, 1] > 0, colours[:, None] == np.unique(COLOURS)]
 
-    later = np.where(COLOURS == "red", "pink", COLOURS)[::-1]
+    later = COLOURS[::-1]
     expected = clone(model).fit(encoded(COLOURS), y).decision_function(encoded(later))
     for table, new in zip(colour_tables(COLOURS), colour_tables(later), strict=True):
         assert_allclose(clone(model).fit(table, y).decision_function(new), expected, atol=5e-3)
@@ -49,8 +49,9 @@ def test_categorical_columns_that_cannot_be_read():
     with pytest.raises(ValueError, match=r"\['code'\] contain NaN"):
         svc().fit(table.assign(code=[None, *table.code[1:]]), y)
     model = svc().fit(table, y)
+    assert_array_equal(model.predict(table.astype({"code": int})), model.predict(table))
     with pytest.raises(ValueError, match=r"\['code'\] held levels"):
-        model.predict(table.astype({"code": int}))
+        svc().fit(table.assign(code=COLOURS), y).predict(table.astype({"code": int}))
     with pytest.raises(ValueError, match=r"\['size'\] are not numeric"):
         model.predict(table.astype({"size": str}))
 

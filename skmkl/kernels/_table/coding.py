@@ -1,6 +1,5 @@
 """A whole table as coded rows: a dense block of features, and a sparse block if it needs one."""
 
-import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import time
@@ -10,13 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from ..._data.cautions import is_far_more, level_caution, warn_of_gaps
+from ..._data.cautions import is_far_more, warn_of_gaps
 from ..._data.clocks import on_training_clock
 from ..._data.columns import Column, as_objects
 from ..._data.errors import ColumnError, abridged
 from ..._data.numeric import as_floats
 from ..._data.opened import OpenTable
 from ..._data.tables import column_labels, is_frame, take_columns
+from ..._data.written import parsed
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks
 from .features import N_ASPECT_CODES, ColumnCoding, NumberCodings
@@ -67,6 +67,8 @@ def _columns(table: OpenTable, positions: Array) -> Iterator[Column]:
 
 def _as_in_fit(column: Column, coding: ColumnCoding, table: OpenTable, position: int) -> Column:
     """The column as the kind that it was in fit, which a few cells may not reveal."""
+    if column.kind == "level" and coding.kind != "level":
+        column = parsed(column, coding.kind, words_are_gaps=coding.was_text)
     if column.kind == coding.kind:
         return on_training_clock(column, coding.zone, coding.offsets)
     is_missing = column.missing
@@ -74,24 +76,13 @@ def _as_in_fit(column: Column, coding: ColumnCoding, table: OpenTable, position:
         gap = None if coding.kind == "level" else np.nan
         return Column(column.label, coding.kind, np.full(len(is_missing), gap))
     if coding.kind != "level":
-        example = f", such as {reprlib.repr(column.values[~is_missing][0])}"
         raise ColumnError(
             [column.label],
-            f"held {coding.kind}s in fit, and now hold {column.kind}s"
-            f"{example if column.kind == 'level' else ''}. Give them the dtype that they had "
-            "in fit.",
+            f"held {coding.kind}s in fit, and now hold {column.kind}s. Give them the dtype that "
+            "they had in fit.",
         )
     cells = as_objects(take_columns(table.X, position))
     cells[is_missing] = None
-    level = next(level for level in coding.codes if level is not None)
-    cell = cells[~is_missing][0]
-    had_only_text = all(isinstance(level, str | None) for level in coding.codes)
-    if had_only_text and not isinstance(cell, str):
-        raise ColumnError(
-            [column.label],
-            f"held levels such as {level!r} in fit, and now hold {cell!r}. Give them the dtype "
-            "that they had in fit.",
-        )
     return Column(column.label, "level", cells)
 
 
@@ -161,15 +152,12 @@ class TableCoding(WithoutCaches):
             if len(seldom := np.flatnonzero((filled > 0) & ~is_dense)):
                 self.sparse = SparseCoding(X, seldom, ascending)
         self.columns: dict[int, ColumnCoding] = {}
-        self.cautions: tuple[str, ...] = ()
         for position, column in zip(
             positions.tolist(), _columns(OpenTable(X), positions), strict=True
         ):
             coding = ColumnCoding(column.take(order), ascending, blend)
             if coding.features:
                 self.columns[position] = coding
-            if column.kind == "level" and (caution := level_caution(column)):
-                self.cautions += (caution,)
         pairs = [(j, feature) for j, coding in self.columns.items() for feature in coding.features]
         self.owners = np.array([j for j, _ in pairs], dtype=np.intp)
         self.is_level = np.array([feature.scale is None for _, feature in pairs], dtype=bool)
@@ -178,7 +166,7 @@ class TableCoding(WithoutCaches):
     @cached_property
     def n_codes(self) -> Array:
         """For each feature of levels, a limit on its codes. An unknown level has one too."""
-        counts = [len(self.columns[j].codes) + 1 for j in self.owners.tolist()]
+        counts = [len(self.columns[j].levels or ()) + 1 for j in self.owners.tolist()]
         return np.maximum(counts, N_ASPECT_CODES).astype(np.intp)
 
     @cached_property

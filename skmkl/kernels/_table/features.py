@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.cautions import warn_of_unknown_levels
 from ..._data.clocks import offsets_by_month
 from ..._data.columns import Column
-from ..._data.levels import composed, level_codes, share_of_new_levels
+from ..._data.levels import Levels, distinct_levels
+from ..._data.written import interpreted
 from ..._persistence import stored
-from ..._persistence.plain import PlainState
 from ..._utils.arrays import Array, chunks, distribution
 from .scales import Blend, Scale, Scales
 
@@ -106,31 +105,27 @@ def _level_order(level: Any) -> tuple:
 
 
 @stored("table_column")
-class ColumnCoding(PlainState):
+class ColumnCoding:
     """The features of one column. A constant or empty column has none."""
 
-    zone: str | None = None  # the time zone of the training rows, if they all had one
-    offsets: Array | None = None  # their offsets from UTC, by month
-    gap_share = 1.0  # how often they had a gap
-    new_share = 0.0  # how often a new row is expected to have a new level
-
-    def __init__(self, column: Column, weights: Array, blend: Blend) -> None:
+    def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
+        column = interpreted(given)
         self.kind = column.kind
+        self.was_text = column is not given  # whether numbers or times were parsed
         self.is_ordered = column.order is not None
-        self.codes: dict[Any, int] = {}
+        self.levels: Levels | None = None
+        # The time zone of the training rows, if they all had one, and their offsets from UTC.
+        self.zone = next(iter(column.zones)) if len(column.zones) == 1 else None
+        self.offsets = offsets_by_month(column)
         aspects = ["value", "gap"]
         if column.order is not None:
-            self.codes = {level: code for code, level in enumerate(column.order)}
+            self.levels = Levels(column.order, column.values[~column.missing])
         elif column.kind == "level":
-            levels = sorted(set(map(composed, column.values)), key=_level_order)
-            self.codes = {level: code for code, level in enumerate(levels)}
-            self.new_share = share_of_new_levels(column.values)
+            levels = sorted(distinct_levels(column.values), key=_level_order)
+            self.levels = Levels(levels, column.values)
             aspects = ["level"]
         elif column.kind == "time":
             aspects += _cycles(column.values)
-            self.offsets = offsets_by_month(column)
-            if len(column.zones) == 1:
-                (self.zone,) = column.zones
         self.gap_share = float(column.missing.mean())
         values = self._numbers(column)
         features = (_fit_feature(aspect, values, weights, blend) for aspect in aspects)
@@ -145,18 +140,15 @@ class ColumnCoding(PlainState):
     @property
     def n_strings(self) -> int:
         """How many of its levels are strings."""
-        return sum(isinstance(level, str) for level in self.codes)
+        return 0 if self.levels is None else self.levels.n_strings
 
     def _numbers(self, column: Column) -> Array:
         """An unknown level has a code of its own. In an ordered category it is a gap."""
-        if self.kind != "level":
+        if self.levels is None:
             return column.values
-        codes = column.apply(lambda cells: level_codes(cells, self.codes))
-        is_unknown = codes < 0
-        if not np.count_nonzero(is_unknown):
-            return codes.astype(np.float64)
-        warn_of_unknown_levels(column, is_unknown, self.codes.keys() - {None}, self.new_share)
-        return np.where(is_unknown, np.nan if self.is_ordered else float(len(self.codes)), codes)
+        codes = self.levels(column).astype(np.float64)
+        codes[codes < 0] = np.nan if self.is_ordered else len(self.levels)
+        return codes
 
     def __call__(self, column: Column) -> list[Array]:
         values = self._numbers(column)

@@ -1,0 +1,174 @@
+"""Numbers, dates and times that a table holds as text.
+
+`read_csv` leaves dates as text, and a column of numbers too if one cell says "?". A fit decides
+what such a column holds, with `interpreted`. New rows are then `parsed` as that kind.
+"""
+
+import re
+import reprlib
+from collections import defaultdict
+from datetime import timedelta, timezone
+from typing import Any
+
+import numpy as np
+
+from .._utils.arrays import Array
+from .columns import Column, Kind, from_array
+from .errors import ColumnError
+
+# The usual ways to write a missing value, in lower case.
+GAP_MARKS = frozenset(
+    ["", "?", ".", "-", "--", "–", "—", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n"]
+    + ["missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#null!"]
+)
+# With so few distinct values each has rows enough to be learned as a level, so a column that is
+# not plainly numbers or dates need not be refused.
+_FEW = 10
+# Where more of the distinct values than this are words, the numbers among them are codes too.
+_MAX_WORD_SHARE = 0.05
+# Amounts come in a few units, such as "k" and "M". Seats and addresses have many endings.
+_MAX_UNITS = 3
+
+NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
+_TIME_OF_DAY = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
+_ISO_TIME = re.compile(
+    r"(?P<clock>(19|20)\d\d-(0[1-9]|1[0-2])|\d{4}-\d\d-\d\d"
+    r"(?P<time>[ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?)"
+    r"(?(time) ?(?P<zone>Z|UTC|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)"
+)
+_PATTERNS = {"number": NUMBER, "time": _ISO_TIME, "duration": _TIME_OF_DAY}
+
+# A number would lose a code's leading zeros, and its digits beyond the fifteenth.
+_CODE = re.compile(r"0\d+|\d{16,}")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_OTHER_TIME = re.compile(
+    r"(\d\d?[/.-] ?\d\d?[/.-] ?\d{4}|\d{4}[/.-]\d\d?[/.-]\d\d?"
+    r"|\d\d?/\d\d?/\d\d|\d\d[.-]\d\d[.-]\d\d|\d\d?/(19|20)\d\d"
+    r"|\d\d?\.? [^\W\d]{3,}\.? (19|20)\d\d|\d{4}年\d\d?月(\d\d?日)?"
+    rf"|([a-z]{{3,9}},? )?(\d\d?(st|nd|rd|th)?[ /-]?)?{_MONTH},?[ /-]?(\d\d?[a-z]*,? )?\d\d(\d\d)?"
+    r"|-?\d+ days?(?=,? \+?\d+:)|\d+:\d\d(:\d\d)?( ?[ap]m)?)([ ,T].*)?",
+    re.IGNORECASE,
+)
+# A number as spreadsheets format it: with a currency, separators, brackets or a unit.
+_AMOUNT = re.compile(
+    r"[-+−(<>≤≥~']?=?\s*([$€£¥₹]|USD|EUR|GBP|CHF)?\s*[-−]?"
+    r"(\d{1,3}(,\d\d)*([,'’\s]\d{3})+(\.\d+)?|\d{1,3}([.\s]\d{3})+(,\d+)?|\d*[.,]?\d+(E[-+]\d+)?)"
+    r"\)?\s*(?P<unit>[^\d@]{0,12})"
+)
+_OR_LEVELS = 'If they are levels, use astype("category").'
+_ADVICE = {
+    "number": "Convert them to numbers: strip any units, and give read_csv the file's na_values, "
+    "thousands or decimal.",
+    "time": "Only ISO 8601 dates, such as 2024-01-31, are read from text. Convert others with "
+    "pandas.to_datetime and their format.",
+    "duration": "Convert them with pandas.to_timedelta.",
+}
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def _has_no_digit(text: str) -> bool:
+    return not any(map(str.isdigit, text))
+
+
+def _form(text: str) -> str:
+    """Say how a cell is written."""
+    if text.casefold() in GAP_MARKS:
+        return "gap"
+    patterns = {"code": _CODE, **_PATTERNS, "other time": _OTHER_TIME, "amount": _AMOUNT}
+    return next((form for form, pattern in patterns.items() if pattern.fullmatch(text)), "word")
+
+
+def _by_form(column: Column) -> dict[str, list[str]]:
+    """Group the distinct cells by how they are written. Words and codes give no groups."""
+    cells = column.values if column.distinct is None else column.distinct[0]
+    texts = dict.fromkeys(_text(cell) for cell in dict.fromkeys(cells.tolist()) if cell is not None)
+    max_words = max(_FEW, _MAX_WORD_SHARE * len(texts))
+    forms = defaultdict(list)
+    for text in texts:
+        forms[_form(text)].append(text)
+        if "code" in forms or len(forms.get("word", ())) > max_words:
+            return {}
+    amounts = filter(None, map(_AMOUNT.fullmatch, forms.get("amount", ())))
+    return forms if len({amount["unit"] for amount in amounts}) <= _MAX_UNITS else {}
+
+
+def interpreted(column: Column) -> Column:
+    """Read a training column of text as numbers, times or levels, or refuse it as ambiguous."""
+    if column.kind != "level" or column.is_category:
+        return column
+    forms = _by_form(column)
+    gaps = forms.pop("gap", [])
+    words = forms.pop("word", [])
+    values = [text for texts in forms.values() for text in texts]
+    kind: Any = next(iter(forms)) if len(forms) == 1 else None
+    if len(values) <= _FEW:
+        are_codes = not gaps and all(map(str.isdigit, values))
+        is_plain = kind in ("number", "time") and not words and not are_codes
+        return parsed(column, kind) if is_plain else column
+    # One word among many values marks their gaps. Several words would lose their differences.
+    if kind in _PATTERNS and len(words) <= 1 and all(map(_has_no_digit, words)):
+        return parsed(column, kind, words_are_gaps=True)
+    commonest = max(forms, key=lambda form: len(forms[form]))
+    kind = "number" if commonest in ("number", "amount") else "time"
+    unread = forms.get("amount") or forms.get("other time") or words
+    unread = unread or [texts[0] for texts in forms.values()]
+    raise ColumnError(
+        [column.label],
+        f"seem to hold {'numbers' if kind == 'number' else 'dates or times'} as text, but some "
+        f"cannot be read, such as {', '.join(map(reprlib.repr, unread[:3]))}. {_ADVICE[kind]} "
+        f"{_OR_LEVELS}",
+    )
+
+
+def parsed(column: Column, kind: Kind, words_are_gaps: bool = False) -> Column:
+    """Read a column of text as numbers, times or times of day.
+
+    The `GAP_MARKS` are gaps and, with `words_are_gaps`, so is any other cell that has no digit.
+    """
+    positions: dict[Any, int] = {}
+    rows = [positions.setdefault(cell, len(positions)) for cell in column.values.tolist()]
+    matches = []
+    for text in map(_text, positions):
+        matches.append(_PATTERNS[kind].fullmatch(text))
+        is_read = matches[-1] or text.casefold() in GAP_MARKS
+        if not (is_read or (words_are_gaps and _has_no_digit(text))):
+            raise ColumnError(
+                [column.label],
+                f"held {kind}s in fit, and now hold text such as {reprlib.repr(text)}. "
+                f"{_ADVICE[kind]}",
+            )
+    if kind == "time":
+        return _times(column.label, matches).take(np.array(rows))
+    read = _seconds_since_midnight if kind == "duration" else lambda match: float(match[0])
+    values = np.array([read(match) if match else np.nan for match in matches])
+    return Column(column.label, kind, values[rows])
+
+
+def _seconds_since_midnight(match: re.Match) -> float:
+    hours, minutes, seconds = map(float, match.groups("0"))
+    return 3600 * hours + 60 * minutes + seconds
+
+
+def _offset(match: re.Match | None) -> float:
+    """Return a time's seconds ahead of UTC, or NaN if it names no zone."""
+    if match is None or match["zone"] is None:
+        return np.nan
+    seconds = 3600 * int(match["hours"] or 0) + 60 * int(match["minutes"] or 0)
+    return -seconds if match["sign"] == "-" else seconds
+
+
+def _times(label: Any, matches: list[re.Match | None]) -> Column:
+    offsets: Array = np.array(list(map(_offset, matches)), dtype=np.float64)
+    known = set(offsets[~np.isnan(offsets)].tolist())
+    try:
+        clocks = np.array([match["clock"] if match else "NaT" for match in matches], "M8[us]")
+        zones = frozenset(str(timezone(timedelta(seconds=offset))) for offset in known)
+    except ValueError as error:
+        raise ColumnError(
+            [label], f"hold a date that does not exist: {error}. Correct it, or leave it empty."
+        ) from None
+    seconds = from_array(label, clocks).values
+    return Column(label, "time", seconds, zones=zones, offsets=offsets if zones else None)
