@@ -32,9 +32,10 @@ class MultiKernelSVR(KernelRegressor):
         about five warm-started fits, by the span estimate of the leave-one-out squared error.
         Of more than 3,072 rows they see 2,048. With ``scaling=None`` "auto" is 1, so that one
         kernel reproduces ``SVR``. Each of several targets gets its own.
-    epsilon : float or "auto", default=0.1
+    epsilon : float or "auto", default="auto"
         Residuals up to this size cost nothing. "auto" is a tenth of the targets' standard
-        deviation, so that the fit does not depend on their units. Unused with the other losses.
+        deviation, so that the fit does not depend on their units. With ``scaling=None`` it is
+        0.1, as in ``SVR``. Unused with the other losses.
     loss : {"epsilon_insensitive", "squared_error", "poisson"}, default="epsilon_insensitive"
         Without an intercept, the squared error is ``KernelRidge(alpha=1 / (2 * C))``.
         Only the squared error takes several targets. "poisson" is for counts and amounts of zero
@@ -77,7 +78,7 @@ class MultiKernelSVR(KernelRegressor):
         kernels: Any = "auto",
         *,
         C: Any = "auto",
-        epsilon: float | str = 0.1,
+        epsilon: float | str = "auto",
         loss: str = "epsilon_insensitive",
         p: float = 1.0,
         l1_ratio: float | None = None,
@@ -132,10 +133,7 @@ class MultiKernelSVR(KernelRegressor):
                     'for each, one number for all, or "auto".'
                 )
             return task.at_each(np.array(self.C, dtype=np.float64)), y
-        C = given_C(self.C)
-        if C is None and self.scaling is None:  # so that one kernel reproduces SVR
-            C = 1.0
-        return replace(task, C=C), y
+        return replace(task, C=given_C(self.C)), y
 
     def _search(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
         return search_svr(params, task, rows)

@@ -259,7 +259,7 @@ class Regression(Supervised):
         return np.asarray((self.columns(y) > 0).any(axis=1), dtype=np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array:
-        return self.loss_type.for_kernels(y if self.targets is None else self.targets[y])
+        return self.loss_type.for_kernels(y if self.targets is None else self.targets[y], weights)
 
     def score_noise(self, y: Array, weights: Array) -> float:
         targets, shares = self.columns(y), weights / weights.sum()

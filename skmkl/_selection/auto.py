@@ -19,6 +19,7 @@ from .._validation.held_out import HeldOut, Validation
 from .._validation.near_copies import has_near_copies
 from .calibration import calibrate
 from .ladder import Ladder, Loss, Walk
+from .luck import beats_constant, loss_without_luck
 from .pilot import search_with_cells
 
 # The values of C to try, for draws of unit weight and kernels of unit variance. After a step that
@@ -29,6 +30,8 @@ _FOR_NUMBERS = replace(_FOR_CLASSES, steps=range(-5, 6))
 _FOR_TIMES = replace(_FOR_CLASSES, unit=0.125, steps=range(-4, 7))  # times are noisier
 # The best C grows as this power of the number of rows.
 _GROWTH = 0.4
+# A fit is all but constant when C times the rows' total weight is this small.
+_CONSTANT_COST = 0.01
 _MANY_GROUPS = 50
 
 
@@ -67,19 +70,33 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
         distinct, codes = np.unique(standard.targets, axis=0, return_inverse=True)
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     rows = replace(rows, y=y)
-    sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, HeldOut.loss)
-    Cs = walk.interpolated_C
+    sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, loss_without_luck)
+    Cs, unexplained = _regression_Cs(validation, walk)
     fitted = _final_fit(params, sample, validation, Cs[0] if task.targets is None else Cs)
     held_out = _held_out_for(fitted, validation, float(np.median(Cs)))
     predictions = loss.inverse_link(standard.factors * held_out.scores + standard.shifts)
+    # Wild targets that the columns predict are no errors, so only the others are reported.
+    warnings = loss.check_targets(targets[live][:, unexplained > 0.5], rows.weights[live], 0.0)
     assert isinstance(fitted.task, Regression)
     return SearchResult(
         fitted,
         {"C_": fitted.task.reported_C},
         residuals=_residuals(held_out, targets, predictions),
         rescaling=Rescaling(standard.factors, standard.shifts),
-        warnings=standard.warnings + _group_warnings(sample, validation),
+        warnings=warnings + _group_warnings(sample, validation),
     )
+
+
+def _regression_Cs(validation: Validation, walk: Walk) -> tuple[Array, Array]:
+    """Return each target's C, and its held-out loss as a share of a constant's.
+
+    A target that no C predicts clearly better than a constant gets a C that makes it one.
+    """
+    losses = np.min([loss_without_luck(tried) for tried in validation.known.values()], axis=0)
+    least_C = _CONSTANT_COST / validation.sample.weights.sum()
+    constant = validation.at(least_C)
+    Cs = np.where(beats_constant(losses, constant), walk.interpolated_C, least_C)
+    return Cs, losses / np.maximum(constant.loss(), 1e-300)
 
 
 def search_survival(params: Params, task: Survival, rows: Rows) -> SearchResult:

@@ -28,6 +28,8 @@ _N_STEPS = 10
 # as many rows keep one-vs-one, which is the quicker for large classes.
 _RANK_ROWS = 128
 _EPSILON_SHARE = 0.1  # of the targets' spread
+# With scaling=None, "auto" means the defaults of scikit-learn's SVR, which one kernel reproduces.
+_SVR_C, _SVR_EPSILON = 1.0, 0.1
 
 
 def pairs_are_too_small(sample: Sample) -> bool:
@@ -81,13 +83,17 @@ def search_svr(params: Params, task: Regression, rows: Rows) -> SearchResult:
     targets, weights = task.columns(rows.y[live]), rows.weights[live]
     task.loss_type.refuse_targets(targets)
     # Someone who has set both C and epsilon is taken to mean it.
-    is_tuned = task.epsilon == "auto" or (task.C is not None and task.epsilon != Regression.epsilon)
-    warnings = task.loss_type.check_targets(
-        targets, weights, 0.0 if is_tuned else float(task.epsilon)
-    )
-    if task.epsilon == "auto":
+    is_deliberate = task.C is not None and task.epsilon != "auto"
+    if params.scaling is None and task.C is None:
+        task = task.at(_SVR_C)
+    if task.epsilon == "auto" and params.scaling is None:
+        task = replace(task, epsilon=_SVR_EPSILON)
+    elif task.epsilon == "auto":
         spread = bulk_of(targets[:, 0], weights).spread if task.targets is None else 0.0
         task = replace(task, epsilon=_EPSILON_SHARE * spread)
+    warnings = task.loss_type.check_targets(
+        targets, weights, 0.0 if is_deliberate else float(task.epsilon)
+    )
     sample = build_sample(params, task, rows)
     fitted = _at_best_C(params, task, sample) if task.C is None else fit(params, task, sample)
     assert isinstance(fitted.task, Regression)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from .._data.wild import without_wild_values
 from .._utils.arrays import Array
 from .problem import Problem
 
@@ -46,7 +45,6 @@ class Standardised(NamedTuple):
     targets: Array
     factors: Array
     shifts: Array
-    warnings: tuple[Warning, ...] = ()
 
 
 class RegressionLoss(Problem):
@@ -55,6 +53,11 @@ class RegressionLoss(Problem):
     score_name: ClassVar[str] = "Prediction"
     takes_several_targets: ClassVar[bool] = False
     needs_non_negative_targets: ClassVar[bool] = False
+
+    @staticmethod
+    def link(predictions: Array) -> Array:
+        """Return the scores that give these predictions."""
+        return predictions
 
     @staticmethod
     def inverse_link(scores: Array) -> Array:
@@ -72,11 +75,11 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
-        """Warnings of targets that suit it badly, unless they are `standardised`."""
+        """Return warnings of targets that suit the loss badly."""
         return ()
 
     @staticmethod
-    def for_kernels(targets: Array) -> Array:
+    def for_kernels(targets: Array, weights: Array) -> Array:
         """What the kernels that learn from the targets are given."""
         return targets
 
@@ -92,9 +95,8 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def standardised(targets: Array, weights: Array) -> Standardised:
-        """Targets of about unit spread, without their wild values."""
-        tamed = np.column_stack([without_wild_values(column, weights) for column in targets.T])
-        low, high = tamed.min(axis=0), tamed.max(axis=0)
+        """Targets of about unit spread."""
+        low, high = targets.min(axis=0), targets.max(axis=0)
         if max(high.max(), -low.min()) > _LARGEST_TARGET:
             raise ValueError(
                 f"y has values beyond {_LARGEST_TARGET:g}, whose squared errors would overflow. "
@@ -102,30 +104,8 @@ class RegressionLoss(Problem):
             )
         centres = low / 2 + high / 2
         units = np.where(low < high, high / 2 - low / 2, 1.0)
-        scaled = (tamed - centres) / units
+        scaled = (targets - centres) / units
         variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)
         # The spreads are rounded, so that the order of the sums above changes nothing.
         spreads = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
-        warnings = _wild_warnings(targets, tamed)
-        return Standardised(scaled / spreads, units * spreads, centres, warnings)
-
-
-def _wild_warnings(given: Array, tamed: Array) -> tuple[Warning, ...]:
-    distances = np.abs(given / 2 - tamed / 2)
-    if not distances.any():
-        return ()
-    row, target = np.unravel_index(distances.argmax(), distances.shape)
-    if tamed[:, target].min() >= 0 and given[row, target] > tamed[row, target]:
-        lost = 1 - tamed[:, target].mean() / given[:, target].mean()
-        remedy = (
-            f"That takes {lost:.0%} off their total. If they are real counts or costs, use "
-            'loss="poisson", which clips nothing and keeps the total.'
-        )
-    else:
-        remedy = "If they are real, fit a transform of them, with TransformedTargetRegressor."
-    message = (
-        f"{np.count_nonzero(distances):,} of the targets, such as {given[row, target]:.9g}, lie "
-        f"far beyond the others, which range from {tamed[:, target].min():.6g} to "
-        f"{tamed[:, target].max():.6g}. They were moved into that range. {remedy}"
-    )
-    return (UserWarning(message),)
+        return Standardised(scaled / spreads, units * spreads, centres)

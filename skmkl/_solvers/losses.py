@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, expit, huber, logsumexp
 
-from .._data.wild import bulk_of
+from .._data.wild import bulk_of, without_wild_values
 from .._utils.arrays import Array, inner
 from .loss_types import ClassificationLoss, RegressionLoss, Standardised
 from .problem import Problem
@@ -101,9 +101,15 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
             return ()
         message = (
             f"epsilon={epsilon:g} is above the targets' standard deviation, {spread:.3g}, so the "
-            'fit ignores most of their variation. Use epsilon="auto", which follows their units.'
+            f"fit ignores most of their variation. Use epsilon={spread / 10:.2g}. With any scaling "
+            'but None, epsilon="auto" follows their units.'
         )
         return (UserWarning(message),)
+
+    @staticmethod
+    def for_kernels(targets: Array, weights: Array) -> Array:
+        """Wild targets have little say in this loss, so they get little in the kernels either."""
+        return without_wild_values(targets, weights)
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
@@ -171,15 +177,16 @@ class SquaredError(SquaredHinge, RegressionLoss):
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
-        bulk = bulk_of(targets[:, 0], weights)
-        if targets.shape[1] > 1 or bulk.farthest <= _DOMINANT * bulk.reach:
-            return ()
-        message = (
+        bulks = [bulk_of(column, weights) for column in targets.T]
+        messages = [
             f"{bulk.n_wild} of the targets lie far beyond the others, up to {bulk.farthest:.3g} "
-            f"from their mean where the spread is {bulk.spread:.3g}, and will dominate the squared "
-            'error. Check them, or use loss="epsilon_insensitive".'
-        )
-        return (UserWarning(message),)
+            f"from their mean where the spread is {bulk.spread:.3g}. They count in full, and "
+            "dominate the squared error. If they are mistakes or codes for a gap, drop their rows. "
+            'To all but ignore them, use MultiKernelSVR(loss="epsilon_insensitive").'
+            for bulk in bulks
+            if bulk.farthest > _DOMINANT * bulk.reach
+        ]
+        return tuple(map(UserWarning, messages[:1]))
 
 
 class PowerHinge(ClassificationLoss):
@@ -324,6 +331,10 @@ class Poisson(RegressionLoss):
         return (totals - logsumexp(scores, axis=1, b=self.cost)) * self.fit_intercept
 
     @staticmethod
+    def link(predictions: Array) -> Array:
+        return np.log(np.maximum(predictions, math.exp(-_MAX_LOG_MEAN)))
+
+    @staticmethod
     def inverse_link(scores: Array) -> Array:
         return np.exp(np.clip(scores, -_MAX_LOG_MEAN, _MAX_LOG_MEAN))
 
@@ -345,7 +356,7 @@ class Poisson(RegressionLoss):
             )
 
     @staticmethod
-    def for_kernels(targets: Array) -> Array:
+    def for_kernels(targets: Array, weights: Array) -> Array:
         """The square root of a count has about the same variance at any mean."""
         return np.sqrt(targets)
 

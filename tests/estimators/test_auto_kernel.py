@@ -149,12 +149,6 @@ def test_targets_too_large_to_square():
         AutoKernelRegressor().fit(TABLE, 1e200 * F)
 
 
-def test_one_wild_target_is_tamed_and_reported():
-    with pytest.warns(UserWarning, match="1 of the targets, such as 999999999, lie far"):
-        model = AutoKernelRegressor().fit(TABLE, np.r_[999999999, F[1:]])
-    assert model.score(NEW, NEW_F) > 0.85
-
-
 def test_each_target_has_its_own_units_and_C():
     noise = np.random.default_rng(3).normal(size=120)
     model = AutoKernelRegressor().fit(TABLE, np.c_[1e-6 * F, 1e6 * noise, np.full(120, 7.0)])

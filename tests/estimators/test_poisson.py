@@ -72,10 +72,8 @@ def test_counts_in_any_unit_keep_their_total(model, unit):
     assert found < 1.4 * best
 
 
-def test_a_long_tail_is_clipped_with_a_warning_only_by_the_squared_error():
+def test_a_long_tail_keeps_its_total():
     costs = np.where(np.arange(300) == 7, 2000, Y[:300])
-    with pytest.warns(UserWarning, match=r'takes 7\d% off their total.*loss="poisson"'):
-        AutoKernelRegressor().fit(X[:300], costs)
     assert MODELS[0].fit(X[:300], costs).predict(X[:300]).sum() == pytest.approx(costs.sum())
 
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import blobs, mixed_stack
 from pytest import approx
 from sklearn.base import clone
+from sklearn.datasets import make_friedman1
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.svm import SVR
@@ -72,7 +73,7 @@ def test_automatic_C_falls_with_the_noise_and_predicts_better(loss):
 @pytest.mark.parametrize(("unit", "weight"), [(1e4, 1), (1e-4, 1), (1, 1e3)])
 def test_automatic_C_follows_the_units(loss, unit, weight):
     plain = MultiKernelSVR(loss=loss, tol=1e-7).fit(X, Y, WEIGHTS)
-    other = clone(plain).set_params(epsilon=0.1 * unit).fit(X, unit * (Y + 7), weight * WEIGHTS)
+    other = clone(plain).fit(X, unit * (Y + 7), weight * WEIGHTS)
     np.testing.assert_allclose(other.predict(X) / unit - 7, plain.predict(X), atol=5e-3)
 
 
@@ -128,13 +129,23 @@ def test_regression_gap(unit, fit_intercept):
 
 @pytest.mark.parametrize("unit", [2e-3, 1e-8, 1e6])
 def test_automatic_epsilon_follows_the_units(unit):
-    plain = MultiKernelSVR(epsilon="auto", tol=1e-7).fit(X, Y)
+    plain = MultiKernelSVR(tol=1e-7).fit(X, Y)
     other = clone(plain).fit(X, unit * Y)
     assert plain.epsilon_ == approx(Y.std() / 10) and other.epsilon_ == approx(unit * Y.std() / 10)
     np.testing.assert_allclose(other.predict(X) / unit, plain.predict(X), atol=5e-3)
 
 
-@pytest.mark.parametrize("options", [{}, {"C": 1.0}, {"epsilon": 0.01}])
+@pytest.mark.parametrize("unit", [1 / 200, 1e9])
+@pytest.mark.parametrize("loss", [*LOSSES, "poisson"])
+def test_the_defaults_learn_friedman_1_in_any_units(loss, unit):
+    rows, targets = make_friedman1(900, n_features=5, random_state=0)
+    plain = MultiKernelSVR(loss=loss).fit(rows[:300], targets[:300])
+    other = clone(plain).fit(rows[:300], unit * targets[:300])
+    assert other.score(rows[300:], unit * targets[300:]) > 0.98
+    np.testing.assert_allclose(other.predict(rows) / unit, plain.predict(rows), atol=0.02)
+
+
+@pytest.mark.parametrize("options", [{"scaling": None}, {"epsilon": 0.01}])
 @pytest.mark.parametrize("first", [0.0, 999999999.0])
 def test_targets_inside_the_tube_warn(options, first):
     with pytest.warns(UserWarning, match='epsilon="auto"'):
@@ -144,7 +155,7 @@ def test_targets_inside_the_tube_warn(options, first):
 @pytest.mark.parametrize("wild", [[1e3], [-1e5, 1e4, 1e4]])
 def test_wild_targets_leave_C_and_epsilon_alone(wild):
     (rows, targets), new = sine(300, 0.3, 0), sine(1000, 0, 1)
-    clean = MultiKernelSVR(epsilon="auto").fit(rows, targets)
+    clean = MultiKernelSVR().fit(rows, targets)
     spoilt = clone(clean).fit(rows, np.r_[wild, targets[len(wild) :]])
     assert spoilt.epsilon_ == approx(clean.epsilon_, rel=0.02)
     assert clean.C_ / 3.1 < spoilt.C_ < 3.1 * clean.C_

@@ -109,8 +109,8 @@ def gap_without_classes(model, stack, y, weights):
         loss, gain = model.C * weights @ (y - f) ** 2, coef @ (y - coef / (4 * model.C * weights))
     else:
         assert (np.abs(coef) <= model.C * weights * (1 + 1e-12)).all()
-        loss = model.C * weights @ np.maximum(np.abs(y - f) - model.epsilon, 0)
-        gain = coef @ y - model.epsilon * np.abs(coef).sum()
+        loss = model.C * weights @ np.maximum(np.abs(y - f) - model.epsilon_, 0)
+        gain = coef @ y - model.epsilon_ * np.abs(coef).sum()
     q = np.inf if model.p == 1 else 1 if model.p == np.inf else model.p / (model.p - 1)
     primal = theta @ norms / 2 + loss
     return (primal - gain + np.linalg.norm(norms, q) / 2) / abs(primal)
