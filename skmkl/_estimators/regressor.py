@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from .._data.distributed import in_one_order
+from .._data.tables import n_rows
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array
 from .base import KernelEstimator
@@ -31,6 +33,11 @@ class KernelRegressor(RegressorMixin, KernelEstimator):
         tags.target_tags.multi_output = loss is not None and loss.takes_several_targets
         tags.target_tags.positive_only = loss is not None and loss.needs_non_negative_targets
         return tags
+
+    def _has_seen(self, X: Any, y: Any = None) -> bool | None:
+        """Tell whether these rows overlap the training rows. An older model cannot tell."""
+        X, sketch = self._read(X), self._model.row_sketch
+        return None if sketch is None else sketch.overlaps(X, np.zeros(n_rows(X), dtype=np.intp))
 
     def predict(self, X: Any) -> Array:
         """Predict the rows' targets.

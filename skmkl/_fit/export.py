@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._data.cautions import expecting_gaps
+from .._data.fingerprints import RowSketch
 from .._data.schema import Schema, TableSchema
 from .._data.tables import take_rows
 from .._gram.predictors import Expansion, SupportVectors
@@ -26,6 +27,14 @@ def _schema(fit: Fit) -> Schema:
         return schema
     may_be_absent = fit.params.missing != "error"
     return replace(schema, views=kernel.column_groups(), views_may_be_absent=may_be_absent)
+
+
+def _sketch(fit: Fit) -> RowSketch | None:
+    """Sketch the training rows. A search changes a regression's targets, so those are left out."""
+    rows = fit.sample.rows
+    if isinstance(fit.task, Regression):
+        return RowSketch.of(rows.X, np.zeros(len(rows.y), dtype=np.intp))
+    return None if fit.multiclass is None else rows.sketch
 
 
 def _imputer(fit: Fit) -> ViewImputer | None:
@@ -103,10 +112,9 @@ def make_model(result: SearchResult, more_attributes: dict[str, Any]) -> Model:
     }
     if fit.multiclass is not None:
         attributes["class_view_importances_"] = class_importances(fit, variances)
-    sketch = None if fit.multiclass is None else sample.rows.sketch
     noise = fit.task.score_noise(sample.y, sample.weights)
     resolution = noise / np.sqrt(np.count_nonzero(sample.weights))
-    predictor, imputer = expansion.predictor, _imputer(fit)
+    predictor, sketch, imputer = expansion.predictor, _sketch(fit), _imputer(fit)
     model = Model(schema, views, predictor, attributes, fit.multiclass, sketch, imputer, resolution)
     if result.residuals is not None:
         model = replace(model, spread=_spread(fit, expansion, result.residuals))

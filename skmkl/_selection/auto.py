@@ -71,12 +71,12 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     rows = replace(rows, y=y)
     sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, loss_without_luck)
-    Cs, unexplained = _regression_Cs(validation, walk)
+    Cs, is_unexplained = _regression_Cs(validation, walk)
     fitted = _final_fit(params, sample, validation, Cs[0] if task.targets is None else Cs)
     held_out = _held_out_for(fitted, validation, float(np.median(Cs)))
     predictions = loss.inverse_link(standard.factors * held_out.scores + standard.shifts)
     # Wild targets that the columns predict are no errors, so only the others are reported.
-    warnings = loss.check_targets(targets[live][:, unexplained > 0.5], rows.weights[live], 0.0)
+    warnings = loss.check_targets(targets[live][:, is_unexplained], rows.weights[live], 0.0)
     assert isinstance(fitted.task, Regression)
     return SearchResult(
         fitted,
@@ -88,15 +88,16 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
 
 
 def _regression_Cs(validation: Validation, walk: Walk) -> tuple[Array, Array]:
-    """Return each target's C, and its held-out loss as a share of a constant's.
+    """Return each target's C, and whether that leaves most of a constant's loss unexplained.
 
     A target that no C predicts clearly better than a constant gets a C that makes it one.
     """
-    losses = np.min([loss_without_luck(tried) for tried in validation.known.values()], axis=0)
+    tried = list(validation.known.values())
     least_C = _CONSTANT_COST / validation.sample.weights.sum()
     constant = validation.at(least_C)
-    Cs = np.where(beats_constant(losses, constant), walk.interpolated_C, least_C)
-    return Cs, losses / np.maximum(constant.loss(), 1e-300)
+    is_learned = beats_constant(np.min([loss_without_luck(own) for own in tried], axis=0), constant)
+    is_halved = np.min([own.loss() for own in tried], axis=0) < constant.loss() / 2
+    return np.where(is_learned, walk.interpolated_C, least_C), ~(is_learned & is_halved)
 
 
 def search_survival(params: Params, task: Survival, rows: Rows) -> SearchResult:
