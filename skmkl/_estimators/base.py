@@ -102,7 +102,7 @@ class KernelEstimator(BaseEstimator):
             show_stage("storing the model")
             model = make_model(result, attributes)
             show_stage("done")
-        for warning in [*entries.misread_names(params.kernels), *fit_warnings(result, vars(self))]:
+        for warning in fit_warnings(result, vars(self)):
             warnings.warn(warning, stacklevel=3)
         return self._adopt(model)
 

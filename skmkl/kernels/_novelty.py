@@ -34,7 +34,6 @@ class NoveltyBank(RadialKernel):
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
         self.encoder_ = OneHotEncoding(X)
         self.uncovered = ("the levels of categorical columns",) if self.encoder_.levels else ()
-        self.cautions = self.encoder_.cautions
         means, variances = column_moments(self.encoder_.transform(X), sample_weight)
         spreads = np.sqrt(variances)
         index = lattice_index(np.where(spreads > _ROUNDING * np.abs(means), spreads, 1))

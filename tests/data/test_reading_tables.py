@@ -77,13 +77,6 @@ def test_errors_name_the_column_and_the_real_cause():
     svc([Transformed(SimpleImputer())], missing="ignore_view").fit(scattered, y)
 
 
-def test_a_kernels_name_as_an_entrys_name_warns():
-    with pytest.warns(UserWarning, match="'(rbf|poly)' was read as the entry's name") as caught:
-        svc([["rbf", "linear"], ["poly", "linear"]]).fit(TABLE, y)
-    assert len(caught) == 2
-    svc([("rbf", "rbf"), ("poly", "polynomial")]).fit(TABLE, y)
-
-
 @pytest.mark.parametrize("table", [TABLE, pl.DataFrame(TABLE.to_dict("list"))])
 def test_a_view_may_list_a_column_twice(table):
     expected = decisions(svc("rbf"), TABLE.to_numpy()[:, [0, 1, 0]])

@@ -1,4 +1,4 @@
-"""Categorical columns, and columns of unequal scale."""
+"""Categorical columns."""
 
 import numpy as np
 import pandas as pd
@@ -7,13 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context
 from sklearn.base import clone
-from sklearn.compose import make_column_transformer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from small_tables import COLOURS, TABLE, X, decisions, svc, y
+from small_tables import COLOURS, X, decisions, svc, y
 
 from skmkl import GaussianWidthSVC
-from skmkl.kernels import PerFeature, Transformed
 
 
 def colour_tables(colours):
@@ -54,30 +50,3 @@ def test_categorical_columns_that_cannot_be_read():
         svc().fit(table.assign(code=COLOURS), y).predict(table.astype({"code": int}))
     with pytest.raises(ValueError, match=r"\['size'\] are not numeric"):
         model.predict(table.astype({"size": str}))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kernel", ["auto", "rbf"])
-def test_unequal_scales_warn(kernel):
-    rows = X * [1, 1, 1, 1, 1e4]
-    with pytest.warns(UserWarning, match="'v'.*unequal scales.*StandardScaler"):
-        svc([("v", kernel)]).fit(rows, y)
-    for quiet in (Transformed(StandardScaler(), kernel), PerFeature(kernel)):
-        assert svc([quiet]).fit(rows, y).score(rows, y) > 0.7
-
-
-def test_unequal_scales_warn_beside_many_levels():
-    table = pd.DataFrame({f"id{k}": np.arange(40).astype(str) for k in range(7)})
-    with pytest.warns(UserWarning, match="StandardScaler"):
-        svc().fit(table.assign(pay=1e4 * X[:, 0]), y)
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_remedies_for_unequal_scales_work_beside_strings():
-    table, numbers = TABLE.assign(e=1e4 * X[:, 4], colour=COLOURS), list("abcde")
-    with pytest.warns(UserWarning, match=r"make_column_transformer\(\(StandardScaler.*separate"):
-        svc().fit(table, y)
-    scaler = make_column_transformer((StandardScaler(), numbers), remainder="passthrough")
-    views = [("numbers", Transformed(StandardScaler()), numbers), ("levels", "auto", ["colour"])]
-    for model in (make_pipeline(scaler.set_output(transform="pandas"), svc()), svc(views)):
-        assert model.fit(table, y).score(table, y) > 0.7
