@@ -5,9 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from .._data.hashing import mixed_seed, row_keys
 from .._fit.result import Fit
 from .._utils.arrays import Array
+from .._validation.draws import count_draws
 from ..bounds._chaos import Draws, draw_chaos
+from ..kernels._stack import StackBank
 from ..kernels._widths import index_length
 
 ESTIMATE_ROWS = 2048
@@ -15,7 +18,7 @@ ESTIMATE_ROWS = 2048
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """Everything is on the unscaled kernels, all of them, and on all the rows, unweighted."""
+    """Everything is on the unscaled kernels, all of them, and on the counted rows, unweighted."""
 
     margins: Array
     intercept: float
@@ -45,9 +48,35 @@ class Evidence:
         )
 
 
-def given_rows(fit: Fit) -> Array:
-    """The distinct row of each row as given. Those of no weight return; copies count each time."""
-    return np.sort(fit.sample.inverse)
+@dataclass(frozen=True, eq=False)
+class CountedRows:
+    """The rows that the bounds take for independent draws, and the seed of their random choices."""
+
+    counts: Array  # the number of draws behind each distinct row
+    seed: int
+
+    @classmethod
+    def of(cls, fit: Fit, draws: Array | None = None) -> "CountedRows":
+        """Count the rows whatever their weights. `draws` is the fit's `count_draws`, if known."""
+        sample, ones = fit.sample, np.ones(len(fit.sample.inverse))
+        if draws is None or (sample.rows.weights != 1).any() or not sample.weights.all():
+            unweighted = replace(sample, rows=replace(sample.rows, weights=ones), row_weights=ones)
+            draws = count_draws(fit.task, unweighted)
+        counts = draws.astype(np.intp)
+        # A fixed seed would give the same signs and the same split to every sorted sample.
+        given = np.repeat(sample.training.first, counts)
+        keys = sample.training.keys[given]
+        if isinstance(sample.views.kernel, StackBank):  # its keys are only positions
+            keys = row_keys(sample.rows.X[given, given[::-1]])
+        return cls(counts, mixed_seed(fit.params.seed, keys))
+
+    @cached_property
+    def rows(self) -> Array:
+        """The distinct row of each draw."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 def rows_to_estimate_on(count: int, seed: int) -> Array:
@@ -57,19 +86,19 @@ def rows_to_estimate_on(count: int, seed: int) -> Array:
     return np.sort(np.random.default_rng(seed).choice(count, ESTIMATE_ROWS, replace=False))
 
 
-def bank_draws(fit: Fit, n_draws: int | str) -> Draws:
+def bank_draws(fit: Fit, counted: CountedRows, n_draws: int | str) -> Draws:
     """The chaos draws of the unscaled bank, on as many rows as it is known exactly for.
 
     If no bound is on all the rows, they only serve an estimate, and a sample will do.
     """
-    gram, multiclass = fit.sample.gram.take(given_rows(fit)).exact_sample().gram, fit.multiclass
+    gram, multiclass = fit.sample.gram.take(counted.rows).exact_sample().gram, fit.multiclass
     if multiclass is None or (len(multiclass.pairs) > 1 and not multiclass.against_rest):
-        gram = gram.take(rows_to_estimate_on(gram.n_rows, fit.params.seed))
-    return draw_chaos(gram, n_draws, np.random.default_rng(fit.params.seed))
+        gram = gram.take(rows_to_estimate_on(gram.n_rows, counted.seed))
+    return draw_chaos(gram, n_draws, np.random.default_rng(counted.seed))
 
 
 class BinaryFit:
-    """One binary problem of a fit, on all the rows that have one of its labels.
+    """One binary problem of a fit, on the counted rows that have one of its labels.
 
     This is what each family of bounds is given. `scores` are f without its intercept, and `gram`
     is unscaled. `description_length` pays for whatever was chosen on the rows.
@@ -78,25 +107,27 @@ class BinaryFit:
     def __init__(
         self,
         fit: Fit,
+        counted: CountedRows,
         index: int,
         scores: Array,
         bank_draws: Draws,
         n_draws: int | str,
         description_length: float,
     ) -> None:
-        labels, rows = fit.multiclass.labels(index, fit.sample.y), given_rows(fit)
+        labels, rows = fit.multiclass.labels(index, fit.sample.y), counted.rows
         rows = rows[labels[rows] != 0]
         self.fit, self.index, self.description_length = fit, index, description_length
         self.gram, self.labels, self.scores = fit.sample.gram.take(rows), labels[rows], scores[rows]
-        self.rng = np.random.default_rng([fit.params.seed, index])
+        # A last entry of 0 would give the stream that `bank_draws` came from.
+        self.rng = np.random.default_rng([counted.seed, 1 + index])
         self.bank_draws = bank_draws
-        self.evidence = self._gather(self._own_draws(n_draws))
+        self.evidence = self._gather(self._own_draws(n_draws, len(counted)))
 
-    def _own_draws(self, n_draws: int | str) -> Draws | None:
+    def _own_draws(self, n_draws: int | str, n_counted: int) -> Draws | None:
         """Draws on exactly these rows. A sample of them would prove nothing."""
         if not self.gram.is_exact:
             return None
-        if self.gram.n_rows == self.bank_draws.n_rows == len(self.fit.sample.inverse):
+        if self.gram.n_rows == self.bank_draws.n_rows == n_counted:
             return self.bank_draws
         return draw_chaos(self.gram, n_draws, self.rng, len(self.fit.problems))
 

@@ -7,7 +7,7 @@ from typing import Any
 from .._fit.result import Fit
 from ..bounds._fit_report import FamilyLabel
 from . import chaos, corollary_4, learned_prior, support
-from .evidence import BinaryFit
+from .evidence import BinaryFit, CountedRows
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class BinaryFamily:
 class JointFamily:
     """One bound on the whole classifier, however many classes it has.
 
-    `bound` is given the fit and the nats that pay for its kernels. Its result has `terms`, and an
-    `obstacle` that says why it is 1, if it does not apply.
+    `bound` is given the fit, its counted rows and the nats that pay for its kernels. Its result has
+    `terms`, and an `obstacle` that says why it is 1, if it does not apply.
     """
 
     label: FamilyLabel
-    bound: Callable[[Fit, float], Any]
+    bound: Callable[[Fit, CountedRows, float], Any]
     note: str | None = None
 
 

@@ -9,7 +9,7 @@ from .._persistence import stored
 from .._utils.arrays import Array
 from ..bounds._chaos import Draws
 from ..bounds._fit_report import BinaryBounds, Terms
-from .evidence import BinaryFit
+from .evidence import BinaryFit, CountedRows
 from .families import BINARY, GUARANTEES
 
 _FEW_CLASSES = 10
@@ -28,21 +28,27 @@ class TrivialBound:
 
 
 def binary_bounds(
-    fit: Fit, nats: float, scores: Array, draws: Draws, n_draws: int | str, delta: float
+    fit: Fit,
+    counted: CountedRows,
+    nats: float,
+    scores: Array,
+    draws: Draws,
+    n_draws: int | str,
+    delta: float,
 ) -> list[BinaryBounds]:
     """`nats` pay for the kernels, and `scores` are the `training_scores`.
 
     To stop early can only raise the total, so it is safe.
     """
-    sizes, found, total = _sizes(fit), {}, 0.0
-    for index in np.random.default_rng(fit.params.seed).permutation(len(sizes)).tolist():
-        binary = BinaryFit(fit, index, scores[index], draws, n_draws, nats)
+    sizes, found, total = _sizes(fit, counted), {}, 0.0
+    for index in np.random.default_rng(counted.seed).permutation(len(sizes)).tolist():
+        binary = BinaryFit(fit, counted, index, scores[index], draws, n_draws, nats)
         variants = {name: family.variants(binary) for name, family in BINARY.items()}
         found[index] = bounds = BinaryBounds(sizes[index], variants)
         if len(fit.multiclass.live) > _FEW_CLASSES:
             terms = (bounds.terms(name, np.log(len(sizes) / delta)) for name in _GUARANTEES)
             least = min(1.0, *(sum(each.values()) for each in terms))
-            total += least * sizes[index] / len(fit.sample.inverse)  # less than the report adds
+            total += least * sizes[index] / len(counted)  # less than the report adds
             heading = total * len(sizes) / len(found) if len(found) >= _ENOUGH_TO_JUDGE else 0
             if total >= 1 or heading >= _HOPELESS:
                 break
@@ -57,9 +63,9 @@ def binary_bounds(
     ]
 
 
-def _sizes(fit: Fit) -> list[int]:
-    """The rows that have one of each problem's labels."""
-    multiclass, y = fit.multiclass, fit.sample.rows.y
+def _sizes(fit: Fit, counted: CountedRows) -> list[int]:
+    """The number of counted rows that have one of each problem's labels."""
+    multiclass, y = fit.multiclass, fit.sample.y[counted.rows]
     if multiclass.against_rest:
         return [len(y)] * len(multiclass.pairs)
     return np.bincount(y, minlength=multiclass.n_classes)[multiclass.sides].sum(axis=0).tolist()

@@ -134,11 +134,15 @@ class Reference:
 
 
 def _gap(problem: Problem, coef: Array, margins: Array, top: float) -> float:
-    """The primal value less the dual one. It is infinite if `coef` is not feasible."""
+    """An upper limit of the squared distance between the weights of `coef` and the exact ones.
+
+    It is the duality gap, widened by what the coefficients' sum lacks of being 0. `top` is an upper
+    limit of the kernel's diagonal. The result is infinite if a coefficient is outside its range.
+    """
     alphas = problem.target * coef
-    size = top * alphas.sum() + len(coef)
-    in_box = (alphas >= 0).all() and (alphas <= problem.cost).all()
-    if not in_box or (problem.fit_intercept and abs(coef.sum()) > 100 * _ROUNDING * size):
+    if not ((alphas >= 0).all() and (alphas <= problem.cost).all()):
         return np.inf
     gaps = problem.cost * np.maximum(1 - margins, 0) - alphas * (1 - margins)
-    return float(gaps.sum() + _ROUNDING * size)
+    gap = gaps.sum() + _ROUNDING * (top * alphas.sum() + len(coef))
+    imbalance = abs(coef.sum()) if problem.fit_intercept else 0.0
+    return float((np.sqrt(gap) + np.sqrt(top) * imbalance) ** 2)

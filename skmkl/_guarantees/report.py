@@ -1,19 +1,24 @@
 """From a fitted classifier to the report of its bounds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from .._data.weights import shared_groups
 from .._fit.diagnostics import indefinite_message
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
+from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
 from .._utils.progress import show_stage
+from .._validation.draws import count_draws
 from .._validation.error import estimate_error
+from .._validation.near_copies import has_near_copies
 from ..bounds._chaos import Draws, check_draws
-from ..bounds._fit_report import HOLD_OUT, BoundReport
-from .evidence import bank_draws
+from ..bounds._fit_report import GROUPED, HOLD_OUT, NEAR_COPIES, BoundReport
+from ..kernels._joined import Joined
+from .evidence import CountedRows, bank_draws
 from .families import FAMILIES, GUARANTEES, JOINT
 from .problems import binary_bounds
 
@@ -42,8 +47,8 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, An
         return {}
     show_stage("computing the bounds")
     if fit.multiclass is None:
-        p = fit.params.weighting.enclosing_p
-        return {"chaos_complexity_": float(bank_draws(fit, options.n_draws).complexity(p))}
+        draws = bank_draws(fit, CountedRows.of(fit), options.n_draws)
+        return {"chaos_complexity_": float(draws.complexity(fit.params.weighting.enclosing_p))}
     report = report_bounds(result, options)
     return {
         "bounds_": report,
@@ -55,31 +60,35 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, An
 def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
     assert options.bound is not None
     fit, sample, multiclass = result.fit, result.fit.sample, result.fit.multiclass
-    scores, draws = fit.scores(), bank_draws(fit, options.n_draws)
+    row_draws = count_draws(fit.task, sample)
+    counted = CountedRows.of(fit, row_draws)
+    scores, draws = fit.scores(), bank_draws(fit, counted, options.n_draws)
     chaos = result.chaos
     if chaos is None:
         chaos = draws.complexity(fit.params.weighting.enclosing_p)
     obstacle = _obstacle(result)
-    estimate = estimate_error(result, scores)
-    unpredicted = int(np.count_nonzero(~np.isin(sample.rows.y, multiclass.live)))
+    estimate = estimate_error(result, scores, row_draws)
+    unpredicted = int(counted.counts[~np.isin(sample.y, multiclass.live)].sum())
     problems, joint = [], {}
     if not obstacle:
         nats = sample.views.kernel.description_length + result.description_length
-        problems = binary_bounds(fit, nats, scores, draws, options.n_draws, options.delta)
-        joint = {name: family.bound(fit, nats) for name, family in JOINT.items()}
+        problems = binary_bounds(fit, counted, nats, scores, draws, options.n_draws, options.delta)
+        joint = {name: family.bound(fit, counted, nats) for name, family in JOINT.items()}
     obstacles = tuple(bound.obstacle for bound in joint.values() if bound.obstacle)
-    return BoundReport(
+    report = BoundReport(
         method=options.bound,
         delta=options.delta,
         n_samples=len(sample.inverse),
+        n_copies=len(sample.inverse) - len(counted),
+        errors_on_copies=_errors_on_copies(fit, counted, scores),
         span=estimate.rate,
         span_method=estimate.method,
         baseline=float(1 - np.bincount(sample.rows.y).max() / len(sample.inverse)),
         span_is_approximate=not estimate.is_exact,
         chaos_complexity=float(chaos),
         chaos_stderr=chaos.stderr,
-        assumptions=_assumptions(fit),
-        notes=obstacles + _notes(fit, draws) + result.notes,
+        assumptions=_assumptions(fit, counted),
+        notes=obstacles + _notes(fit, counted, draws) + estimate.notes + result.notes,
         problems=problems,
         joint=joint,
         pairwise=multiclass.n_classes > 2 and not multiclass.against_rest,
@@ -87,6 +96,36 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         obstacle=obstacle,
         families={name: family.label for name, family in FAMILIES.items()},
     )
+    return _withheld_if_unmet(report, result)
+
+
+def _withheld_if_unmet(report: BoundReport, result: SearchResult) -> BoundReport:
+    """Make the guarantee 1 if the fit breaks a condition. The formulas stay, for inspection."""
+    if report.obstacle is not None:
+        return report
+    if report.unmet:
+        causes = " ".join(line.replace(" here:", ":", 1) for line in report.unmet)
+        return replace(report, obstacle=f"No proof covers this fit. {causes} {HOLD_OUT}")
+    # The look for near copies is spared where the bound is no better than a random guess, and where
+    # the caller's groups have declared each row a draw of its own.
+    sample, n_classes = result.fit.sample, result.fit.multiclass.n_classes
+    is_at_stake = report.generalization_bound < 1 - 1 / n_classes and result.groups is None
+    if is_at_stake and isinstance(sample.views.kernel, Joined) and has_near_copies(sample):
+        return replace(report, obstacle=NEAR_COPIES)
+    return report
+
+
+def _errors_on_copies(fit: Fit, counted: CountedRows, scores: Array) -> float:
+    """How far the training error falls when the copies are not counted.
+
+    The guarantees add it. If the copies were separate draws after all, then a row that recurs
+    often and is misclassified is not overlooked.
+    """
+    sample = fit.sample
+    if len(counted) == len(sample.inverse):
+        return 0.0
+    is_wrong = fit.multiclass.predict(scores.T + fit.intercepts) != sample.y
+    return max(float(is_wrong[sample.inverse].mean() - is_wrong[counted.rows].mean()), 0.0)
 
 
 def _obstacle(result: SearchResult) -> str | None:
@@ -100,12 +139,12 @@ def _obstacle(result: SearchResult) -> str | None:
         )
     if fit.gram.only_multiplies:
         return f"No bound from the training rows covers a model with cells. {HOLD_OUT}"
-    if result.groups is not None:
-        return f"Rows of one group are not independent, and these bounds need that. {HOLD_OUT}"
+    if shared_groups(result.groups, len(fit.sample.inverse)) is not None:
+        return GROUPED
     return result.obstacle
 
 
-def _assumptions(fit: Fit) -> tuple[str, ...]:
+def _assumptions(fit: Fit, counted: CountedRows) -> tuple[str, ...]:
     sample, multiclass = fit.sample, fit.multiclass
     lines = [
         "The rows are independent draws from the distribution that the model will meet, and "
@@ -113,18 +152,21 @@ def _assumptions(fit: Fit) -> tuple[str, ...]:
         "The kernels are positive semi-definite. They and any preprocessing, a scaler included, "
         "were fixed before these rows were seen; rounded widths are paid for.",
     ]
+    if n_copies := len(sample.inverse) - len(counted):
+        lines.append(
+            f"{n_copies:,} of the rows repeat another more often than chance explains. They are "
+            f"taken for copies, and the other {len(counted):,} for the independent draws."
+        )
     if sample.views.kernel.uncovered:
         taken = " and ".join(sample.views.kernel.uncovered)
         lines.append(f"Not met here: {taken} came from these rows, which the proofs do not cover.")
     if undeclared := sample.views.kernel._label_use().undeclared:
         lines.append(
             f"Not known here: whether {' and '.join(undeclared)} took anything from the labels "
-            "that is not paid for."
+            "that is not paid for. A kernel says so in uses_labels."
         )
-    if fit.params.missing == "predict_view":
-        lines.append(
-            "The rows have every view. The predicted part of an absent one is not covered."
-        )
+    if fit.params.missing != "error":
+        lines.append("The rows have every view. What stands in for an absent one is not covered.")
     if (sample.row_weights != 1).any():
         lines.append(
             "The bound is on the plain error rate over all the rows, whatever their weights. "
@@ -135,11 +177,11 @@ def _assumptions(fit: Fit) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _notes(fit: Fit, draws: Draws) -> tuple[str, ...]:
+def _notes(fit: Fit, counted: CountedRows, draws: Draws) -> tuple[str, ...]:
     notes = [family.note for family in FAMILIES.values() if family.note]
     if not fit.params.weighting.positive:
         notes.append("The chaos complexity is that of the non-negative hull, a smaller class.")
-    if draws.n_rows < len(fit.sample.inverse):
+    if draws.n_rows < len(counted):
         notes.append(
             f"The chaos complexity is estimated on {draws.n_rows:,} of the rows. The guarantees do "
             "not use that estimate."

@@ -17,6 +17,7 @@ from .._utils.arrays import Array
 from ..bounds._compression import compression_limit
 from ..bounds._fit_report import NOT_APPLICABLE, Terms
 from ..kernels._widths import index_length, lattice_index, lattice_width
+from .evidence import CountedRows
 from .reference import Comparison, Reference
 
 # The lattices' steps to an octave. The choice among them is paid for.
@@ -50,20 +51,19 @@ class SupportBound:
         return {"support vectors": share, "confidence": limit - share}
 
 
-def support_bound(fit: Fit, description_length: float) -> SupportBound:
+def support_bound(fit: Fit, counted: CountedRows, description_length: float) -> SupportBound:
     """`description_length` pays for the bank of kernels."""
-    copies = np.bincount(fit.sample.inverse)
-    n_rows = int(copies.sum())
+    copies, draws, n_rows = np.bincount(fit.sample.inverse), counted.counts, len(counted)
 
     def trivial(cause: str) -> SupportBound:
         return SupportBound(n_rows, n_rows, obstacle=f"The support bound is 1, because {cause}.")
 
     if cause := _obstacle(fit, copies):
         return trivial(cause)
-    nats = description_length + _price_of_form(fit)
-    if _is_useless(fit, copies, nats):
+    nats = description_length + _price_of_form(fit) + _price_of_copies(copies, draws)
+    if _is_useless(fit, draws, nats):
         return trivial("nearly every row is a support vector, or too many kernels have weight")
-    counted = np.zeros(len(copies), dtype=bool)
+    picked = np.zeros(len(copies), dtype=bool)
     for solution in fit.solutions:
         found = _near_reference(fit, solution, copies)
         if found is None:
@@ -71,9 +71,9 @@ def support_bound(fit: Fit, description_length: float) -> SupportBound:
                 "no exact SVM was found near enough to the fit. A smaller tol or C may mend that"
             )
         comparison, price = found
-        counted |= comparison.counted
+        picked |= comparison.counted
         nats += price
-    n_counted = int(copies[counted].sum())
+    n_counted = int(draws[picked].sum())
     if not np.isfinite(fit.sample.views.kernel.supremum):
         n_counted += int(fit.weights.any(axis=0).sum())  # each one's row of largest diagonal
     return SupportBound(n_rows, min(int(n_counted), n_rows), float(nats))
@@ -107,19 +107,30 @@ def _price_of_form(fit: Fit) -> float:
     return float(nats)
 
 
+def _price_of_copies(copies: Array, draws: Array) -> float:
+    """The nats for treating the draws' numbers of copies as independent of each other.
+
+    This is minus the log of the chance that independent numbers would have exactly the observed
+    frequencies. It is 0 if every draw has as many copies as every other.
+    """
+    sizes = np.bincount(np.unique(copies / draws, return_inverse=True)[1], draws)
+    n = sizes.sum()
+    return float(gammaln(sizes + 1).sum() - gammaln(n + 1) - sizes @ np.log(sizes / n))
+
+
 def lattice_price(indices: Array, steps: int) -> float:
     """The nats that name a lattice, and on it each weight's octave and its step within that."""
     return np.log(len(LATTICES)) + index_length(indices // steps) + len(indices) * np.log(steps)
 
 
-def _is_useless(fit: Fit, copies: Array, nats: float) -> bool:
+def _is_useless(fit: Fit, draws: Array, nats: float) -> bool:
     """Whether the fit's own support vectors, at the least price, already give a bound of 1."""
-    support = np.zeros(len(copies), dtype=bool)
+    support = np.zeros(len(draws), dtype=bool)
     for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
         support[problem.rows[iterate.coef != 0]] = True
     for solution in fit.solutions:
         nats += lattice_price(np.zeros(np.count_nonzero(solution.weights)), LATTICES[0])
-    return compression_limit(copies[support].sum(), copies.sum(), nats) > _USELESS
+    return compression_limit(draws[support].sum(), draws.sum(), nats) > _USELESS
 
 
 def _near_reference(fit: Fit, solution: Solution, copies: Array) -> tuple[Comparison, float] | None:

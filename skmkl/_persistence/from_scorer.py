@@ -7,3 +7,9 @@ from . import State, converts
 def _gaussian_bank(state: State) -> State:
     """A level that was not seen in training was encoded as all zeros."""
     return state | {"_marks_new_levels": False}
+
+
+@converts("bound_report", before=4)
+def _bound_report(state: State) -> State:
+    """Every row was counted as a draw."""
+    return state | {"n_copies": 0, "errors_on_copies": 0.0}

@@ -1,6 +1,5 @@
 """A fitted classifier's error rate, estimated from its training rows."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from .._data.weights import shared_groups
 from .._fit.fit import fit
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
@@ -16,7 +16,6 @@ from .._fit.rows import Rows
 from .._fit.sample import Sample, subsample
 from .._solvers.loss_types import smoothed_errors
 from .._utils.arrays import Array
-from .draws import count_draws
 from .folds import make_folds
 from .held_out import HeldOut, rough, span_is_sound
 
@@ -35,14 +34,15 @@ class ErrorEstimate(NamedTuple):
     method: str
     row_margins: Array
     is_exact: bool = True
+    notes: tuple[str, ...] = ()
 
 
-def estimate_error(result: SearchResult, scores: Array) -> ErrorEstimate:
-    """The error of a search's final fit, whose own `scores` the caller has."""
+def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEstimate:
+    """The error of a search's final fit, whose own `scores` and `count_draws` the caller has."""
     fitted = result.fit
-    draws = count_draws(fitted.task, fitted.sample)
-    if result.repeat is not None or result.groups is not None:
-        return _fold_error(fitted, draws, result.repeat, result.groups)
+    groups = shared_groups(result.groups, len(fitted.sample.inverse))
+    if result.repeat is not None or groups is not None:
+        return _fold_error(fitted, draws, result.repeat, groups)
     estimate = error_estimator(fitted.params, fitted.sample, draws, scores)(fitted)
     return estimate._replace(rate=min(estimate.rate + result.optimism, 1.0))
 
@@ -96,9 +96,14 @@ def _fold_error(
     repeat: Callable[[Rows], Fit] | None = None,
     groups: Array | None = None,
 ) -> ErrorEstimate:
-    """The error on each fold, of `repeat` on the other rows; by default, of the same fit."""
+    """The error on each fold, of `repeat` on the other rows; by default, of the same fit.
+
+    A fold without which the model cannot be fitted, for lack of rows, is left out.
+    """
     sample, folds, fits = fitted.sample, [], []
     repeat = repeat or partial(_refit, fitted)
+    tested = np.ones(len(sample.inverse))  # the share of each row that the estimate is about
+    notes: tuple[str, ...] = ()
     for fold in make_folds(fitted.task, sample, draws, groups, N_FOLDS, fitted.params.seed):
         try:
             fits.append(repeat(sample.rows.without(fold)))
@@ -106,16 +111,15 @@ def _fold_error(
         except ValueError as error:
             if not _is_refusal(error):
                 raise
-            warnings.warn(
-                "A fold could not be fitted, so bounds_.span counts its rows as errors. More rows "
-                f"may help, and bound=None skips the estimate. The cause: {error}",
-                UserWarning,
-                stacklevel=2,
+            tested -= fold
+            notes = (
+                "The estimate of the error leaves out each fold that could not be fitted, and is 1 "
+                f"if that is all of them. The cause: {error}",
             )
     if not fits:
-        return ErrorEstimate(1.0, "folds", np.full(len(draws), -1.0))
+        return ErrorEstimate(1.0, "folds", np.full(len(draws), -1.0), notes=notes)
     held_out = HeldOut.by_folds(sample, draws, folds, fits)
-    return ErrorEstimate(_rate(held_out), "folds", held_out.row_margins)
+    return ErrorEstimate(_rate(held_out, tested), "folds", held_out.row_margins, notes=notes)
 
 
 def _refit(fitted: Fit, rows: Rows) -> Fit:
@@ -130,17 +134,20 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, ValueError)
 
 
-def _rate(held_out: HeldOut) -> float:
-    """The weighted share of errors. Rows that could not be held out count as errors.
+def _rate(held_out: HeldOut, tested: Array | float = 1.0) -> float:
+    """The share of errors, by the sample weights and without the class weights.
 
-    A smooth term, which is below one error, breaks ties between candidates.
+    Rows that could not be held out count as errors, as do those of a class that has no weight. A
+    smooth term, which is below one error, breaks ties between candidates.
     """
-    margins = held_out.margins
+    sample, rows, margins = held_out.sample, held_out.rows, held_out.margins
     wrong = margins <= 0
     if held_out.scores.shape[1] > 1:  # a row that wins all its problems is right, with no vote
         predicted = held_out.fits[0].multiclass.predict(held_out.scores[wrong])
         wrong[wrong] = predicted != held_out.y[wrong]
-    shares = held_out.weights / held_out.sample.weights.sum()
+    plain = np.bincount(sample.inverse, sample.rows.weights)
+    total = (sample.rows.weights * tested).sum()
+    shares = held_out.weights / sample.weights[rows] * plain[rows] / total
     unseen = round(1 - shares.sum(), 12)
     tie_break = shares @ expit(-5 * margins) / len(margins)
     return min(float(unseen + shares @ wrong + tie_break), 1.0)

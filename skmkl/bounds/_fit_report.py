@@ -17,6 +17,11 @@ HOLD_OUT = (
     "For a guarantee from held-out rows, wrap the model in CertifiedClassifier, or use "
     "skmkl.bounds.holdout_bound."
 )
+GROUPED = f"Rows of one group are not independent, and these bounds need that. {HOLD_OUT}"
+NEAR_COPIES = (
+    "Most rows have a few near copies, as repeated measurements of one subject do, and these "
+    "bounds need independent rows. Wrap the model in CertifiedClassifier, and give fit the groups."
+)
 
 
 @stored("bound_family")
@@ -57,7 +62,8 @@ class BoundReport:
     Attributes
     ----------
     generalization_bound : float
-        The guarantee of the estimator's `bound`, at most 1. ``float(report)`` gives it too.
+        The guarantee of the estimator's `bound`, at most 1. ``float(report)`` gives it too. It is 1
+        if the fit is seen to break a condition. The next three are then only formulas.
     chaos, pac_bayes : float
         Each guarantee at `delta` alone, unclipped; infinite if it does not apply.
     support : float
@@ -67,7 +73,8 @@ class BoundReport:
         The paper's margin bound as printed. It is no guarantee; NaN for signed weights, and if
         some of many binary problems were counted as 1.
     span : float
-        An estimate of the error rate on new rows.
+        An estimate of the error rate on new rows. Sample weights count in it, and class weights
+        do not.
     span_method : {"span", "folds"}
         How `span` was found: from the one fit, or by five refits where that would be unsound.
     baseline : float
@@ -81,7 +88,8 @@ class BoundReport:
     assumptions, notes : tuple of str
         The conditions of the guarantees; and remarks on this fit's figures.
     unmet : tuple of str
-        Those of `assumptions` that this fit is seen to break, or may break.
+        Those of `assumptions` that this fit is seen to break, or may break. If there are any,
+        `generalization_bound` is 1.
     reason : str or None
         Why `generalization_bound` is 1, if it is.
     method : str
@@ -92,11 +100,17 @@ class BoundReport:
         The number of models in the search that this one won.
     n_samples : int
         The number of training rows.
+    n_copies : int
+        How many of them are taken for copies of another row, and are not counted as draws.
+    errors_on_copies : float
+        How far the training error falls when the copies are not counted. The guarantees add it.
     """
 
     method: str
     delta: float
     n_samples: int
+    n_copies: int
+    errors_on_copies: float
     span: float
     span_is_approximate: bool
     chaos_complexity: float
@@ -140,8 +154,12 @@ class BoundReport:
         """A bound's terms at a share of delta."""
         delta = self.delta * share / self.n_candidates
         if self.families[kind].is_joint:
-            return self.joint[kind].terms(-np.log(delta)) if self.joint else {NOT_APPLICABLE: 1.0}
-        return self._summed_terms(kind, delta)
+            terms = self.joint[kind].terms(-np.log(delta)) if self.joint else {NOT_APPLICABLE: 1.0}
+        else:
+            terms = self._summed_terms(kind, delta)
+        if self.errors_on_copies and NOT_APPLICABLE not in terms:
+            return terms | {"errors on copies": self.errors_on_copies}
+        return terms
 
     def _summed_terms(self, kind: str, delta: float) -> Terms:
         """A bound's terms, summed over the binary problems."""
@@ -151,8 +169,9 @@ class BoundReport:
         total: Terms = {}
         n_events = len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
         delta /= n_events
+        n_draws = self.n_samples - self.n_copies
         sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
-        shares = {size: binomial_upper_limit(size, self.n_samples, delta) for size in sizes}
+        shares = {size: binomial_upper_limit(size, n_draws, delta) for size in sizes}
         for problem in self.problems:
             terms, weight = problem.terms(kind, -np.log(delta)), 1.0
             if self.pairwise:
@@ -162,9 +181,7 @@ class BoundReport:
             for name, value in terms.items():
                 total[name] = total.get(name, 0.0) + weight * value
         if self.n_unpredicted is not None:
-            total["unpredicted classes"] = binomial_upper_limit(
-                self.n_unpredicted, self.n_samples, delta
-            )
+            total["unpredicted classes"] = binomial_upper_limit(self.n_unpredicted, n_draws, delta)
         return total
 
     @cached_property
@@ -201,6 +218,8 @@ class BoundReport:
     @cached_property
     def _chosen_terms(self) -> Terms:
         """The terms of the guarantee. To take the least of several, they share delta."""
+        if self.obstacle is not None:
+            return {NOT_APPLICABLE: np.inf}
         if self.method != "tightest":
             return self._terms(self.method)
         candidates = []
@@ -243,12 +262,15 @@ class BoundReport:
 
     def _headline(self) -> str:
         search = f", as the best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
+        rows = f"{self.n_samples:,} rows"
+        if self.n_copies:
+            rows += f", {self.n_copies:,} of them copies"
         claim = (
             f"With probability {1 - self.delta:.6g} the error rate is at most "
-            f"{self.generalization_bound:.3f} ({self.method}; {self.n_samples:,} rows{search})."
+            f"{self.generalization_bound:.3f} ({self.method}; {rows}{search})."
         )
         if self.generalization_bound == 1:
-            return claim
+            return " ".join([claim, *self.unmet])
         condition = "That needs independent rows, and no scaler or other step fitted on them."
         if self._loses_to_guessing:
             claim += f" Guessing does better: it is wrong on {self.baseline:.3f} of these rows."
@@ -275,7 +297,7 @@ class BoundReport:
                 f"{name} {value:.3f}" if np.isfinite(value) and name != NOT_APPLICABLE else name
                 for name, value in terms.items()
             ]
-            status = "guarantee" if label.is_guarantee else "no guarantee"
+            status = "guarantee" if label.is_guarantee and self.obstacle is None else "no guarantee"
             rows.append((label.title, f"{_total(terms):.3f}", status, " + ".join(parts)))
         span = "leave-one-out error" + ", approximated" * self.span_is_approximate
         if self.span_method == "folds":

@@ -29,7 +29,6 @@ def random_signs(n, count=20_000):
 @pytest.mark.parametrize("p", [1, 1.5, 2, np.inf])
 def test_few_rows_are_enumerated(p):
     X, y = blobs(11)
-    X[3], y[3] = X[0], y[0]  # a repeated row has a sign of its own
     stack = mixed_stack(X)
     exact = by_definition(stack, p, np.array(list(itertools.product([-1.0, 1.0], repeat=11))))
     model = MultiKernelSVC("precomputed", p=p).fit(stack, y, np.arange(11))
@@ -38,6 +37,14 @@ def test_few_rows_are_enumerated(p):
     assert chaos_complexity(list(np.moveaxis(stack, -1, 0)), p=p) == approx(exact)
     for cls in (MultiKernelSVR, MultiKernelOneClassSVM):
         assert cls("precomputed", p=p).fit(stack, y).chaos_complexity_ == approx(exact)
+
+
+@pytest.mark.parametrize("cls", [MultiKernelSVC, MultiKernelSVR])
+def test_copies_of_a_row_are_one_draw_with_one_sign(cls):
+    X, y = blobs(11)
+    rows = np.r_[np.arange(11), 0, 0, 3]
+    model = cls("precomputed").fit(mixed_stack(X)[rows][:, rows], y[rows])
+    assert model.chaos_complexity_ == approx(chaos_complexity(mixed_stack(X)))
 
 
 @pytest.mark.parametrize("p", [1, 2])

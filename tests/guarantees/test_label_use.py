@@ -186,7 +186,8 @@ def test_a_transformer_that_learns_from_labels_gives_a_bound_of_one(transformer,
     X[:, 0] += 6 * y
     assert Transformed(transformer).fit(X, y).uses_labels is uses_labels
     report = MultiKernelSVC(Transformed(transformer), C=0.1).fit(X, y).bounds_
-    assert (report.generalization_bound == 1) is uses_labels
+    assert np.isinf(report.pac_bayes) == uses_labels
+    assert (report.generalization_bound < 1) is isinstance(transformer, FrozenEstimator)
     assert not uses_labels or "labels" in report.reason and "CertifiedClassifier" in report.reason
 
 
@@ -194,16 +195,20 @@ def test_only_a_stated_price_pays_for_the_labels():
     X, y = noise(60, 30)
     assert "Declared learned from" in MultiKernelSVC(Declared()).fit(X, y).bounds_.reason
     assert np.isfinite(MultiKernelSVC(PricedAndDeclared()).fit(X, y).bounds_.unclipped)
-    assert "Picky" in MultiKernelSVC(Picky()).fit(X, y).bounds_.unmet[0]
+    undeclared = MultiKernelSVC(Picky()).fit(X, y).bounds_
+    assert "Picky" in undeclared.unmet[0] and "uses_labels" in undeclared.reason
 
 
-def test_an_unmet_condition_stands_on_the_first_line():
+def test_an_unmet_condition_withholds_the_guarantee():
     X, y = make_moons(400, noise=0.1, random_state=0)
     frozen = FrozenEstimator(StandardScaler().fit(make_moons(50, random_state=1)[0]))
     for transformer in frozen, FunctionTransformer(np.tanh), Normalizer(), Doubled():
         assert MultiKernelSVC(Transformed(transformer)).fit(X, y).bounds_.unmet == ()
-    report = MultiKernelSVC(Transformed(StandardScaler()), C=0.1).fit(X, y).bounds_
-    assert report.generalization_bound < 1
+    model = MultiKernelSVC(Transformed(StandardScaler()), C=0.1).fit(X, y)
+    report = model.bounds_
+    assert model.generalization_bound_ == float(report.at(0.5)) == 1 and report.pac_bayes < 0.5
+    assert "the fitted StandardScaler" in report.reason and "CertifiedClassifier" in report.reason
+    assert repr(report).count("no guarantee") == 4
     assert "Not met here: the fitted StandardScaler" in repr(report).splitlines()[0]
 
 
@@ -232,7 +237,8 @@ def test_groups_of_near_copies_give_a_bound_of_one_and_a_true_estimate():
     report = search.fit(X, groups % 2, groups=groups).bounds_
     assert report.generalization_bound == 1 and "group" in report.reason
     assert report.span > 0.25
-    assert search.fit(X, groups % 2, groups=np.arange(320)).bounds_.obstacle is None
+    distinct = noise(320, 30)[0]
+    assert search.fit(distinct, groups % 2, groups=np.arange(320)).bounds_.obstacle is None
 
 
 @pytest.mark.parametrize("options", [{}, {"missing": "ignore_view"}, {"approximation_rank": 60}])

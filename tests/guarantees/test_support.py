@@ -105,8 +105,8 @@ def test_the_count_the_distance_and_the_price_against_libsvm(comparisons, n_clas
         block, signs = stack[own][:, own], np.where(labels[own] == positive, 1, -1)
         svc = SVC(kernel="precomputed", tol=1e-9).fit(block @ t, signs)
         margins = signs * svc.decision_function(block @ t)
-        on_margin.update(own[margins <= 1 + 1e-4])
-        near_margin.update(own[margins <= 1.02])
+        on_margin.update(own[margins <= 1 + 1e-4] % 120)  # a copy is no further draw
+        near_margin.update(own[margins <= 1.02] % 120)
         fitted, exact = np.zeros((2, len(rows)))
         fitted[model.support_], exact[own[svc.support_]] = model.dual_coef_[k], svc.dual_coef_[0]
         differences = np.outer(weights, fitted) - np.outer(t, exact)
@@ -120,9 +120,10 @@ def test_the_count_the_distance_and_the_price_against_libsvm(comparisons, n_clas
     choices = (
         3 * comb(3, len(t)) * 12 / 0.9**2 * np.prod(1.5 * (octaves + 1) * (octaves + 2) * steps)
     )
-    assert model.bounds_.support == approx(
-        compression_limit(counted(model), len(rows), np.log(choices / 0.05))
-    )
+    choices /= binom.pmf(30, 120, 30 / 120)  # that exactly 30 of the draws have a copy
+    limit = compression_limit(counted(model), 120, np.log(choices / 0.05))
+    is_wrong = model.predict(rows) != labels
+    assert model.bounds_.support == approx(limit + max(is_wrong.mean() - is_wrong[:120].mean(), 0))
 
 
 def test_the_prices_of_one_weight_sum_to_one():
@@ -138,8 +139,22 @@ def test_a_poor_solve_only_raises_the_count(monkeypatch):
 
 def test_coefficients_that_are_not_feasible_prove_nothing():
     problem = Hinge(np.arange(2), np.array([1.0, -1.0]), np.ones(2))
-    for coef in [0.5, -0.4], [1.5, -1.5], [-0.5, 0.5]:
+    for coef in [1.5, -1.5], [-0.5, 0.5]:
         assert reference._gap(problem, np.array(coef), np.ones(2), 1.0) == np.inf
+
+
+@pytest.mark.parametrize("imbalance", [0, 1e-12, 1e-6, 0.01, -0.2])
+@pytest.mark.parametrize("offset", [0.0, 30.0])
+def test_the_gap_covers_coefficients_whose_sum_is_not_0(imbalance, offset):
+    """On the points offset + 1 and offset - 1, the exact weight is 1."""
+    points, signs = offset + np.array([1.0, -1.0]), np.array([1.0, -1.0])
+    problem = Hinge(np.arange(2), signs, np.ones(2))
+    coef = np.array([0.5 + imbalance, -0.5])
+    weight = coef @ points
+    margins = signs * (weight * points + reference.least_intercept(problem, weight * points))
+    top = points[0] ** 2
+    distance = np.sqrt(reference._gap(problem, coef, margins, top))
+    assert abs(weight - 1) <= distance < 1e-5 + 3 * np.sqrt(top) * abs(imbalance) ** 0.5
 
 
 def test_kernels_with_no_limit_count_their_largest_rows():
