@@ -130,7 +130,8 @@ class AutoKernelSurvival(AutoKernelEstimator):
         Returns
         -------
         ndarray of shape (n_samples,)
-            The logarithm of the hazard, relative to a training row of the mean score.
+            The logarithm of the hazard, relative to a training row of the mean score. Where times
+            are tied, the hazard is the chance of the event at one of them.
         """
         return self._scores(X, first_column)
 

@@ -16,6 +16,7 @@ from .._model.hazard import BaselineHazard
 from .._model.spread import Spread
 from .._utils.arrays import spread
 from ..kernels._joined import Joined
+from .hazard import fit_baseline
 from .importances import class_importances, view_variances
 from .result import Fit, Residuals, SearchResult
 from .tasks import Regression, Survival
@@ -71,8 +72,8 @@ def _spread(fit: Fit, expansion: Expansion, residuals: Residuals) -> Spread:
 def _baseline(fit: Fit, task: Survival) -> BaselineHazard:
     rows = fit.problems[0].rows
     sets = task.risk_sets(fit.sample.y[rows], fit.sample.weights[rows])
-    logs = sets.log_cumulative_hazards(fit.iterates[0].scores + fit.intercepts[0])
-    return BaselineHazard(sets.event_times, logs, task.outcomes.are_durations)
+    scores = fit.iterates[0].scores + fit.intercepts[0]
+    return fit_baseline(sets, scores, task.outcomes.are_durations)
 
 
 def make_model(result: SearchResult, more_attributes: dict[str, Any]) -> Model:

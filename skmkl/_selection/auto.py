@@ -181,7 +181,7 @@ def _group_warnings(sample: Sample, validation: Validation) -> tuple[Warning, ..
             "There are too few groups to hold any out, so single rows were held out, and the model "
             "may be too confident on new groups. Each class needs two groups or more."
         )
-    elif sample.rows.groups is None and has_near_copies(sample):
+    elif not sample.rows.has_groups and has_near_copies(sample):
         message = (
             "Most rows have a few near copies, as repeated measurements of one subject do. If new "
             "rows will come from new subjects, the model is too confident. Pass groups to fit, "

@@ -216,8 +216,9 @@ def test_targets_that_are_no_plain_numbers_say_so(model, shape):
     X = np.random.default_rng(0).normal(size=(40, 2))
     hours = np.random.default_rng(1).integers(99, size=shape)
     waits = hours.astype("timedelta64[h]")
-    with pytest.warns(UserWarning, match=r"timedelta64\[h\].*count of that unit"):
-        fitted = clone(model).fit(X, waits)
+    with pytest.raises(ValueError, match=r"timedelta64\[h\].*unit that you want"):
+        clone(model).fit(X, waits)
+    fitted = clone(model).fit(X, waits / np.timedelta64(1, "h"))
     assert_allclose(fitted.predict(X), clone(model).fit(X, hours).predict(X))
     waits[3] = np.timedelta64("NaT", "h")
     with pytest.raises(ValueError, match="Drop the rows that have no target"):

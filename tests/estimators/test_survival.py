@@ -60,7 +60,7 @@ def harrell(scores, y, weights):
     return np.sum(pairs * (1 + np.sign(scores[:, None] - scores)) / 2) / pairs.sum()
 
 
-def test_a_linear_kernel_is_ridge_cox_with_breslows_curves():
+def test_a_linear_kernel_is_ridge_cox():
     model = AutoKernelSurvival([("all", "linear", [0, 1, 2, 3])]).fit(X, Y)
     ridge = model.kernel_scales_[0] / model.C_
 
@@ -71,10 +71,51 @@ def test_a_linear_kernel_is_ridge_cox_with_breslows_curves():
     best = minimize(objective, np.zeros(4), jac=True, tol=1e-10)
     assert model.objective_ / model.C_ == pytest.approx(best.fun, rel=model.dual_gap_ + 1e-9)
     assert_allclose(model.predict(NEW), (NEW - X.mean(axis=0)) @ best.x, atol=2e-3)
-    times = np.array([0, 0.05, 0.3, 1, 100])
-    steps = 1 / ((Y.time[Y.event, None] <= Y.time) @ np.exp(X @ best.x))
-    hazards = np.outer(np.exp(NEW @ best.x), (Y.time[Y.event] <= times[:, None]) @ steps)
-    assert_allclose(model.predict_survival(NEW, times), np.exp(-hazards), atol=1e-3)
+
+
+def test_without_ties_the_curves_are_close_to_breslows():
+    y = outcomes(Y.time + np.random.default_rng(0).uniform(0, 0.1, 200), Y.event)
+    model = AutoKernelSurvival([("all", "linear", [0, 1, 2, 3])]).fit(X, y)
+    times = np.array([0, 0.05, 0.3, 1])
+    steps = 1 / ((y.time[y.event, None] <= y.time) @ np.exp(model.predict(X)))
+    hazards = np.outer(np.exp(model.predict(NEW)), (y.time[y.event] <= times[:, None]) @ steps)
+    assert_allclose(model.predict_survival(NEW, times), np.exp(-hazards), atol=0.01)
+
+
+@pytest.mark.parametrize("visits", [np.arange(1, 9), np.array([0.1, 0.2, 1, 5, 8])])
+@pytest.mark.parametrize("rate", [0.35, 1.2])
+def test_rounded_times_keep_the_observed_survival(visits, rate):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=600)
+    times = rng.exponential(1 / (rate * np.exp(x)))
+    y = outcomes(visits[visits.searchsorted(np.minimum(times, 8))], times < 8)
+    curves = AutoKernelSurvival().fit(x[:, None], y).predict_survival(x[:, None], visits)
+    observed = times[:, None] > visits
+    assert_allclose(curves.mean(axis=0), observed.mean(axis=0), atol=0.015)
+    for part in x > 1, x < -1:
+        assert_allclose(curves[part].mean(axis=0), observed[part].mean(axis=0), atol=0.07)
+
+
+def test_equal_rows_get_the_weighted_kaplan_meier_curve():
+    y = outcomes(np.array([1.0, 1, 2, 3, 4]), np.array([True, False, True, True, True]))
+    model = AutoKernelSurvival().fit(np.zeros((5, 1)), y, sample_weight=[5, 1, 2, 0.5, 1.5])
+    found = model.predict_survival([[0]], [0.9, 1, 2, 3, 4])
+    assert_allclose(found, [[1, 0.5, 0.25, 0.1875, 0]], atol=1e-9)
+
+
+@pytest.mark.parametrize("fitted, asked", [("f4", "f8"), ("f8", "f4"), ("f8", "f8")])
+def test_times_mean_the_same_in_any_precision(fitted, asked):
+    tenths = np.arange(1, 21)
+    y = outcomes((0.1 * tenths).astype(fitted), np.ones(20, dtype=bool))
+    model = AutoKernelSurvival().fit(np.zeros((20, 1)), y)
+    found = model.predict_survival([[0]], (tenths / 10).astype(asked))
+    assert_allclose(found[0], 1 - tenths / 20, atol=1e-9)
+
+
+def test_large_times_that_are_close_together_stay_apart():
+    y = outcomes(2e9 + np.arange(10), np.ones(10, dtype=bool))
+    model = AutoKernelSurvival().fit(np.zeros((10, 1)), y)
+    assert_allclose(model.predict_survival([[0]], [2e9 - 1, 2e9 + 4]), [[1, 0.5]])
 
 
 @pytest.mark.parametrize("strength", [0, 1, 4])
