@@ -39,8 +39,8 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     delta : float, default=0.05
         The probability that the guarantee fails.
     random_state : int, RandomState or None, default=0
-        Seeds the draw of the held-out rows. Do not pick it for the figure that it gives. If the
-        rows are sorted, pass None.
+        Seeds the draw of the held-out rows, together with a hash of the rows, so their order
+        does no harm. Do not pick it for the figure that it gives.
 
     Attributes
     ----------
@@ -80,7 +80,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     True
     """
 
-    _sets: LabelSets | None = None  # for models that were pickled without it
+    _sets: LabelSets | None
 
     def __init__(
         self,
@@ -100,9 +100,6 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
         label_codes(y)
         check_classification_targets(y)
         return y
-
-    def _strata(self, y: Array) -> Array:
-        return np.unique(y, return_inverse=True)[1]
 
     def _fit_inner(self, X_train: Any, y: Array, split: Split, params: dict[str, Any]) -> None:
         try:
@@ -140,10 +137,12 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             wrong_calls={label: split.tally(wrong, calls == label) for label in labels},
             unseen=unseen,
             by_subgroup=split.by_subgroup(wrong),
-            **self._fit_sets(X_held, truth, split),
+            **self._fit_sets(X_held, truth, split, common["unmet"]),
             **common,
         )
         self.generalization_bound_ = self.bounds_.generalization_bound
+        if self.bounds_.unmet:
+            return [f"There is no guarantee, so the bound is 1. {self.bounds_.unmet}"]
         if not unseen:
             return []
         if len(split.train) == 0:
@@ -157,7 +156,9 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             "those classes, or merge them with others."
         ]
 
-    def _fit_sets(self, X_held: Any, truth: Array, split: Split) -> dict[str, Any]:
+    def _fit_sets(
+        self, X_held: Any, truth: Array, split: Split, unmet: str | None
+    ) -> dict[str, Any]:
         """Keep what `predict_set` needs, and return what the report says of it."""
         self._sets = None
         if not hasattr(self.estimator_, "predict_proba"):
@@ -167,7 +168,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             return {}
         self._sets = LabelSets.of(probabilities, truth, self.classes_, split, float(self.delta))
         least = self._sets.least_probability(SET_COVERAGE)
-        if least == -np.inf:
+        if least == -np.inf or unmet:
             return {}
         size = float(np.mean(np.sum(probabilities >= least, axis=1)))
         return {"set_misses": self._sets.allowed(SET_COVERAGE), "set_size": size}
@@ -203,9 +204,12 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
                 "or its predict_proba lacks a column for each class. Fit it again, with a model "
                 "that has those columns."
             )
-        least = self._sets.least_probability(coverage)
+        unmet = self.bounds_.unmet
+        least = -np.inf if unmet else self._sets.least_probability(coverage)
         if least == -np.inf:
-            warnings.warn(self._sets.why_full(coverage), UserWarning, stacklevel=2)
+            reason = unmet or self._sets.why_full(coverage)
+            message = f"Every set has all the classes, and no coverage is guaranteed. {reason}"
+            warnings.warn(message, UserWarning, stacklevel=2)
         return ~(probabilities < least)  # a class whose probability is NaN stays in
 
     @available_if(inner_has("predict_proba"))

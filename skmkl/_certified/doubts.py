@@ -1,6 +1,6 @@
-"""Signs that the rows break a condition of the proofs. Each function returns a warning, or None.
+"""Signs that the rows break a condition of the proofs.
 
-They change no figure, so they may read the held-out rows.
+They can only refuse the rows, withhold a figure or warn, so they may read the held-out rows.
 """
 
 import re
@@ -11,54 +11,69 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from .._data.columns import has_numeric_dtype, read_column, read_columns
-from .._data.tables import as_frame, is_frame, take_rows
+from .._data.tables import as_frame, is_distributed, is_frame, take_rows
+from .._gram.twins import merge
 from .._unwrap import find_models
 from .._utils.arrays import Array
+from .._validation.near_copies import clustered
+from .._validation.raw_rows import as_columns
 
-# Targets count as sorted if they change from row to row at most a quarter as often as in a random
-# order. Once that order has 12 changes, chance does so in under one table in a thousand.
-_SORTED_SHARE, _MIN_CHANGES = 0.25, 12
 # Times count as ordered if this share of their steps go one way. In a random order half do.
 _ONE_WAY, _MIN_TIMES = 0.9, 20
 _ROWS_TO_JUDGE = 100  # what a column holds is judged on its first rows
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # as text, these sort as the dates do
 
 
-def fractional_groups(groups: Any) -> str | None:
+def refuse_fractional_groups(groups: Any) -> None:
     labels = np.asarray(groups)
-    if labels.dtype.kind != "f" or (labels == np.round(labels)).all():
+    if labels.dtype.kind == "f" and (labels % 1 > 0).any():
+        raise ValueError(
+            "groups holds fractions, which look like weights. The third argument of fit is groups: "
+            "pass weights as sample_weight=. If these are labels of groups, convert them to "
+            "strings."
+        )
+
+
+def refuse_training_rows(frozen: Any, X: Any, y: Array) -> None:
+    """Only skmkl's models can tell the rows that they were fitted on."""
+
+    def can_tell(model: Any) -> bool:
+        return hasattr(model, "was_trained_on") or hasattr(model, "_has_seen")
+
+    for found in find_models(frozen, can_tell):
+        if hasattr(found.model, "was_trained_on"):
+            has_seen = found.was_trained_on(X, y)
+        else:
+            has_seen = found.model._has_seen(found.transform(X), y)
+        if has_seen:
+            raise ValueError(
+                "The frozen model was fitted on these rows, or on many of them, so they can prove "
+                "nothing about it. Pass only rows that it has never seen; or remove "
+                'FrozenEstimator and holdout="all", so that it is fitted here without some rows.'
+            )
+
+
+def near_copies(estimator: Any, X: Any, y: Array, keys: Array) -> str | None:
+    """Why there is no guarantee, if the rows come in clusters."""
+    if is_distributed(X):
+        return None
+    distinct = merge(keys, np.unique(y, return_inverse=True)[1], np.ones(len(y)), False)[0]
+    if not any(clustered(table, distinct) for table in _tables(estimator, X)):
         return None
     return (
-        "groups holds fractions, which look like weights. The third argument of fit is groups: "
-        "pass weights as sample_weight=. If these are labels of groups, convert them to strings."
+        "Most rows have near copies, as repeated measurements of one subject do, so the held-out "
+        "rows say nothing about a new subject. Pass groups to fit, with each row's subject. If the "
+        "rows are independent, give each its own: groups=numpy.arange(len(y))."
     )
 
 
-def training_rows(estimator: Any, X: Any, y: Array) -> str | None:
-    """Only skmkl's classifiers can tell the rows that they were fitted on."""
-    models = find_models(estimator, lambda model: hasattr(model, "was_trained_on"))
-    if not any(found.was_trained_on(X, y) for found in models):
-        return None
-    return (
-        "The frozen model was fitted on these rows, or on many of them, so the guarantee is "
-        'false. With holdout="all", pass only rows that it has never seen.'
-    )
-
-
-def sorted_targets(strata: Array, units: Array) -> str | None:
-    """Of sorted rows, a fixed seed holds out the same uneven mix of targets in every sample."""
-    in_order = strata[np.unique(units, return_index=True)[1]]
-    shares = np.unique(in_order, return_counts=True)[1] / len(in_order)
-    by_chance = len(in_order) * (1 - shares @ shares)
-    changes = np.count_nonzero(in_order[1:] != in_order[:-1])
-    if by_chance < _MIN_CHANGES or changes > _SORTED_SHARE * by_chance:
-        return None
-    subject = "rows" if len(in_order) == len(strata) else "groups' labels"
-    return (
-        f"The {subject} are sorted by y, or nearly so, and random_state is fixed. The held-out "
-        "rows are then no random sample, and the guarantee may be false. Pass random_state=None. "
-        "Shuffling with another fixed seed does not help."
-    )
+def _tables(estimator: Any, X: Any) -> Iterator[Any]:
+    """The rows as they were given, and as they reach an AutoKernel estimator inside."""
+    yield as_columns(X)
+    for found in find_models(estimator, lambda model: hasattr(model, "_model")):
+        if "views" in found.model.get_params(deep=False):
+            rows = found.model._read(found.transform(X))
+            yield as_columns(found.model._model.views.kernel.used_columns(rows))
 
 
 def time_order(X: Any) -> str | None:

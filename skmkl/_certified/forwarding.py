@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import MetaEstimatorMixin
+from sklearn.base import MetaEstimatorMixin, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._data.distributed import in_one_order
 from .._utils.arrays import Array
-from .inner import inner_tags, weighted_score
+from .inner import inner_tags
 from .rows import as_pairwise, take_block
 from .split import holds_out_all
 
@@ -28,7 +30,7 @@ def inner_has(method: str) -> Callable[[Any], bool]:
 class ForwardingMixin(MetaEstimatorMixin):
     """Predicts and scores with the fitted `estimator_`."""
 
-    __metadata_request__score = {"sample_weight": UNUSED}  # only the inner model reads them
+    __metadata_request__score = {"sample_weight": UNUSED}  # the inner model's request decides
 
     estimator: Any
     estimator_: Any
@@ -71,9 +73,8 @@ class ForwardingMixin(MetaEstimatorMixin):
         """
         return self._call("predict", X, **params)
 
-    @available_if(inner_has("score"))
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
-        """Score with the estimator's own `score`.
+        """Give a classifier's accuracy, or a regressor's R², whatever scorer a search inside has.
 
         Parameters
         ----------
@@ -84,19 +85,21 @@ class ForwardingMixin(MetaEstimatorMixin):
         sample_weight : array-like of shape (n_samples,), default=None
             The rows' weights in the score.
         **params : dict
-            Passed to the estimator.
+            Passed to the estimator's `predict`.
 
         Returns
         -------
         float
-            The score of `estimator_`.
+            The score of the predictions.
         """
+        X, y, sample_weight = in_one_order(X, y, sample_weight)
         if sample_weight is not None:
             params["sample_weight"] = sample_weight
-        if sample_weight is None or get_config()["enable_metadata_routing"]:
-            return self._call("score", X, y, **params)
+        params = self._route("score", params)
+        weights = params.pop("sample_weight", None)
         rows = self._inner_rows(X)
-        return weighted_score(self.estimator_, rows, y, **params)
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(y, self.estimator_.predict(rows, **params), sample_weight=weights))
 
     @available_if(inner_has("score_samples"))
     def score_samples(self, X: Any) -> Any:

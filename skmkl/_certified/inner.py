@@ -59,16 +59,6 @@ def weight_argument(estimator: Any) -> str:
     return "sample_weight"
 
 
-def weighted_score(estimator: Any, X: Any, y: Any, **params: Any) -> float:
-    """A search's `score` refuses weights unless metadata is routed, but its scorer takes them."""
-    found = find_model(estimator, _is_search)
-    if found is None:
-        return estimator.score(X, y, **params)
-    search = found.model
-    scorer = search.scorer_[search.refit] if search.multimetric_ else search.scorer_
-    return scorer(search.best_estimator_, found.transform(X), y, **params)
-
-
 def find_model(estimator: Any, is_wanted: Callable[[Any], bool]) -> Found | None:
     """The part that is wanted, if its predictions are those of the whole."""
     models = find_models(estimator, is_wanted)

@@ -14,7 +14,7 @@ from .._utils.parameters import check_flag, check_number
 from ..bounds._holdout_report import allowed_misses
 from ..bounds._interval_report import IntervalReport
 from .cutoff import cutoff, shortage
-from .inner import any_part_has, find_model
+from .inner import any_part_has, find_model, inner_tags
 from .rows import as_floats
 from .split import Split
 from .wrapper import HoldoutMixin
@@ -27,8 +27,8 @@ _NO_QUANTILES = (
     "AutoKernelRegressor, alone or as the last step of a Pipeline; or pass adaptive=False."
 )
 _NOT_FINITE = (
-    "Too many of the predictions for the held-out rows are NaN or infinite. Use an estimator "
-    "that predicts a number for every row."
+    "Too many of the predictions for the held-out rows are NaN or infinite, or are amounts where "
+    "the target is negative. Use an estimator that can predict every row's target."
 )
 _NO_SPREAD = (
     "For too many of the held-out rows the two quantiles coincide and miss the target, or are NaN "
@@ -62,8 +62,8 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
     delta : float, default=0.05
         The probability that the guarantee fails.
     random_state : int, RandomState or None, default=0
-        Seeds the draw of the held-out rows. Do not pick it for the figure that it gives. If the
-        rows are sorted, pass None.
+        Seeds the draw of the held-out rows, together with a hash of the rows, so their order
+        does no harm. Do not pick it for the figure that it gives.
     adaptive : bool, default=False
         Whether each interval follows its row. It is then the range between the two quantiles
         that hold a share `coverage`, stretched or shrunk about its middle by the factor that the
@@ -103,8 +103,6 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
     True
     """
 
-    adaptive = False  # for models that were pickled without it
-
     def __init__(
         self,
         estimator: Any,
@@ -132,9 +130,6 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
     def _check_targets(self, y: Array) -> Array:
         return checked_targets(y, np.float64)
 
-    def _strata(self, y: Array) -> Array:
-        return np.searchsorted(np.quantile(y, [0.1, 0.5, 0.9]), y)
-
     def _certify(self, X_held: Any, y: Array, split: Split, **common: Any) -> list[str]:
         levels = None
         if self.adaptive:
@@ -145,15 +140,18 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         else:
             centres = np.asarray(self.estimator_.predict(X_held), dtype=float)
             scales = np.ones(len(split.holdout))
+        self._least_target = self._lower_limit(y[split.train])
         scores = _scores(y[split.holdout], centres.reshape(len(scales)), scales)
+        scores[y[split.holdout] < self._least_target] = np.inf  # no interval reaches down to them
 
         grouped = split.n_groups is not None
         n_units = split.n_groups or len(scores)
-        allowed = allowed_misses(n_units, self.coverage, self.delta, grouped)
+        unmet = common["unmet"]
+        allowed = None if unmet else allowed_misses(n_units, self.coverage, self.delta, grouped)
         self.radius_ = cutoff(scores, split.units, allowed)
         reason, missed = None, scores > self.radius_
         if allowed is None:
-            reason = shortage(n_units, grouped, self.coverage, self.delta)
+            reason = unmet or shortage(n_units, grouped, self.coverage, self.delta)
         elif self.radius_ == np.inf:
             reason = _NO_SPREAD if self.adaptive else _NOT_FINITE
         elif not grouped:
@@ -168,6 +166,16 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
             **common,
         )
         return [f"The intervals are infinite. {reason}"] if reason else []
+
+    def _lower_limit(self, y_train: Array) -> float:
+        """Where intervals stop: at 0 for amounts. The proof forbids a look at held-out targets."""
+
+        def is_for_amounts(model: Any) -> bool:
+            tags = inner_tags(model)
+            return tags is not None and tags.target_tags.positive_only
+
+        none_is_negative = self.adaptive and len(y_train) > 0 and y_train.min() >= 0
+        return 0.0 if none_is_negative or find_model(self.estimator_, is_for_amounts) else -np.inf
 
     def _inner_quantiles(self, X: Any, *args: Any, **params: Any) -> Any:
         """Pipelines and searches do not pass `predict_quantiles` on, so find the model in them."""
@@ -211,16 +219,20 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         -------
         ndarray of shape (n_samples, 2)
             The lower and the upper ends: the predictions, less and plus `radius_`; or with
-            `adaptive` the stretched quantiles.
+            `adaptive` the stretched quantiles. They stop at 0 for a model of amounts, such as one
+            with the Poisson loss, and with `adaptive` wherever no training target is negative.
+            If `radius_` is infinite, every interval is the whole line.
         """
         check_is_fitted(self)
-        offsets = np.array([-self.radius_, self.radius_])
         if self.bounds_.levels is None:
-            return as_floats(self.predict(X, **params)).reshape(-1, 1) + offsets
-        centres, scales = self._quantile_ranges(self._inner_rows(X), self.bounds_.levels, **params)
-        if self.radius_ == np.inf:  # which a scale of 0 would turn into NaN
-            return centres[:, None] + offsets
-        return centres[:, None] + scales[:, None] * offsets
+            centres, scales = as_floats(self.predict(X, **params)).reshape(-1), np.ones(1)
+        else:
+            rows = self._inner_rows(X)
+            centres, scales = self._quantile_ranges(rows, self.bounds_.levels, **params)
+        offsets = np.array([-self.radius_, self.radius_])
+        if self.radius_ == np.inf:  # even where a prediction is NaN, or a scale is 0
+            return np.zeros_like(centres)[:, None] + offsets
+        return np.maximum(centres[:, None] + scales[:, None] * offsets, self._least_target)
 
 
 def _scores(y: Array, centres: Array, scales: Array) -> Array:

@@ -48,10 +48,9 @@ class LabelSets:
         return least - _ROUNDING * abs(least)
 
     def why_full(self, coverage: float) -> str:
-        reason = (
+        if self.allowed(coverage) is None:
+            return shortage(self._n_units, self.grouped, coverage, self.delta)
+        return (
             "Too many held-out rows have a label that the model does not know, or gives no "
             "probability. Fit it on more rows of those classes, or lower coverage."
         )
-        if self.allowed(coverage) is None:
-            reason = shortage(self._n_units, self.grouped, coverage, self.delta)
-        return f"Every set has all the classes, and no coverage is guaranteed. {reason}"

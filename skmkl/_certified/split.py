@@ -1,13 +1,12 @@
-"""Drawing the held-out rows. The draw reads no feature, label or group size."""
+"""Drawing the held-out rows. Every set of units of the same size is equally likely."""
 
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
-from .._data.weights import group_codes, read_groups
+from .._data.weights import read_groups
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
 from ..bounds._holdout_report import Tally
@@ -20,11 +19,13 @@ AUTO_LIMIT = 2000
 class Split:
     """Row positions, in increasing order.
 
-    A *unit* is one independent draw: a group if there are groups, and otherwise a row.
+    A *unit* is one independent draw: a group if there are groups, and otherwise a row with those
+    of its copies that resampling made. The copies are set aside with it, and are not counted.
     """
 
     train: Array
-    holdout: Array
+    set_aside: Array  # all the other rows
+    holdout: Array  # those of them that are counted
     units: Array  # for each held-out row, its unit, numbered from 0
     n_groups: int | None  # how many groups are held out, if there are groups
     tie_breaks: Array  # for each held-out row, a random number that ranks it among equal scores
@@ -44,30 +45,31 @@ def holds_out_all(holdout: Any) -> bool:
     return isinstance(holdout, str) and holdout == "all"
 
 
-def unit_codes(groups: Any, n_rows: int) -> Array:
-    """Each row's unit, in the order that the draw numbers them."""
-    return np.arange(n_rows) if groups is None else group_codes(groups, n_rows)
+def draw(labels: Array, are_groups: bool, holdout: Any, seed: int, subgroups: Any = None) -> Split:
+    """Hold out units uniformly. Stratifying, or drawing again, would break the proof.
 
-
-def draw(n_rows: int, groups: Any, holdout: Any, random_state: Any, subgroups: Any = None) -> Split:
-    """Hold out units uniformly. Stratifying, or drawing again, would break the proof."""
-    units = unit_codes(groups, n_rows)
-    n_units = len(np.unique(units))
+    `labels` are equal for the rows of one unit.
+    """
+    _, firsts, units = np.unique(labels, return_index=True, return_inverse=True)
+    n_rows, n_units = len(units), len(firsts)
     if holds_out_all(holdout) and n_rows > 0:
         size = n_units
     else:
-        _require_two(n_rows, n_units)
-        size = _size(holdout, n_units, "rows" if groups is None else "groups")
-    rng = check_random_state(random_state)
+        _require_two(n_rows, n_units, are_groups)
+        noun = "rows" if n_units == n_rows else "rows that are not copies"
+        size = _size(holdout, n_units, "groups" if are_groups else noun)
+    rng = np.random.default_rng(seed)
     chosen = np.zeros(n_units, dtype=bool)
     chosen[rng.permutation(n_units)[:size]] = True
-    held = chosen[units]
+    set_aside = chosen[units]
+    held = set_aside & (are_groups | (firsts[units] == np.arange(n_rows)))
     return Split(
-        train=np.flatnonzero(~held),
+        train=np.flatnonzero(~set_aside),
+        set_aside=np.flatnonzero(set_aside),
         holdout=np.flatnonzero(held),
         units=np.unique(units[held], return_inverse=True)[1],
-        n_groups=None if groups is None else size,
-        tie_breaks=rng.random_sample(np.count_nonzero(held)),
+        n_groups=size if are_groups else None,
+        tie_breaks=rng.random(np.count_nonzero(held)),
         subgroups={} if subgroups is None else _members(subgroups, held),
     )
 
@@ -81,12 +83,14 @@ def _members(subgroups: Any, held: Array) -> dict[Any, Array]:
     return dict(zip(names.tolist(), members, strict=True))
 
 
-def _require_two(n_rows: int, n_units: int) -> None:
+def _require_two(n_rows: int, n_units: int, are_groups: bool) -> None:
     if n_rows < 2:
         raise ValueError(
             f"X has {n_rows} sample(s), and at least 2 are needed: one to fit on and one to hold "
             "out. Pass more rows."
         )
+    if n_units < 2 and not are_groups:
+        raise ValueError("All the rows are copies of one, so none can be held out. Pass more rows.")
     if n_units < 2:
         raise ValueError(
             "All the rows are in a single group, so no group can be held out. Pass rows from more "

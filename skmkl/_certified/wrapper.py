@@ -7,18 +7,24 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn import get_config
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import column_or_1d, get_tags
 from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import validate_data
 
 from .. import _persistence
+from .._data.fingerprints import RowSketch
+from .._data.hashing import mixed_seed, row_keys
+from .._data.order import require_same_order
 from .._data.outcomes import refuse_survival
 from .._data.tables import n_rows
+from .._data.weights import group_codes
+from .._fit.params import draw_seed
 from .._persistence.plain import packed, unpacked
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
+from .._validation.raw_rows import as_columns, draw_labels, raw_keys
 from . import doubts
 from .forwarding import ForwardingMixin
 from .inner import (
@@ -30,7 +36,7 @@ from .inner import (
     weight_argument,
 )
 from .rows import as_pairwise, as_rows, check_square, cut_params, cut_rows, take_block
-from .split import Split, draw, holds_out_all, unit_codes
+from .split import Split, draw, holds_out_all
 
 
 class HoldoutMixin(ForwardingMixin):
@@ -40,6 +46,7 @@ class HoldoutMixin(ForwardingMixin):
 
     delta: float
     random_state: Any
+    _row_sketch: RowSketch | None
 
     def _check_parameters(self) -> None:
         check_number("delta", self.delta, "(0, 1)")
@@ -71,10 +78,6 @@ class HoldoutMixin(ForwardingMixin):
         """Refuse targets that the report cannot count."""
         raise NotImplementedError
 
-    def _strata(self, y: Array) -> Array:
-        """A few kinds of target, by which to tell whether the rows are sorted."""
-        raise NotImplementedError
-
     def _certify(self, X_held: Any, y: Array, split: Split, **common: Any) -> list[str]:
         """Set `bounds_` and what follows from it, and return the warnings to give."""
         raise NotImplementedError
@@ -100,7 +103,8 @@ class HoldoutMixin(ForwardingMixin):
         groups : array-like of shape (n_samples,), default=None
             Labels for rows that belong together, such as one patient's. Whole groups are then
             held out, and the guarantee is about a new group. An inner search or step that takes
-            groups gets those of its rows.
+            groups gets those of its rows. Without groups, the copies that resampling made are
+            held out together and count once, and near copies leave no guarantee.
         sample_weight : array-like of shape (n_samples,), default=None
             Weights for the estimator's `fit`; in a Pipeline, for its last step. They do not enter
             the guarantee.
@@ -116,6 +120,9 @@ class HoldoutMixin(ForwardingMixin):
         self
             The fitted estimator.
         """
+        require_same_order(
+            X, y=y, groups=groups, sample_weight=sample_weight, subgroups=subgroups, **params
+        )
         # The work is done on a draft, so that a fit that fails changes nothing.
         draft = copy.copy(self)
         for name in vars(self):
@@ -145,13 +152,24 @@ class HoldoutMixin(ForwardingMixin):
                 f"X has {n_rows(X)} rows, and y has {len(y)}: their numbers of samples are "
                 "inconsistent. Pass one target for each row."
             )
-        split = draw(len(y), groups, self.holdout, self.random_state, subgroups)
+        is_drawn = not holds_out_all(self.holdout)
+        has_weights = any(k.endswith("sample_weight") and v is not None for k, v in params.items())
+        if has_weights and not is_drawn:
+            raise ValueError(
+                'sample_weight would have no effect with holdout="all": nothing is fitted, and the '
+                "guarantee counts every row equally. Leave the weights out."
+            )
+        if isinstance(self.estimator, FrozenEstimator) and not pairwise:
+            doubts.refuse_training_rows(self.estimator, X, y)
+        tags = inner_tags(self.estimator)
+        precomputed = tags is not None and tags.input_tags.pairwise
+        keys = raw_keys(X, pairwise)
+        split = self._split(X, y, keys, groups, subgroups, precomputed)
 
         def part(rows: Array) -> Any:
             return take_block(X, rows, split.train) if pairwise else cut_rows(X, rows)
 
         params = cut_params(self._fit_params(groups, params), len(y), split.train)
-        is_drawn = not holds_out_all(self.holdout)
         self.estimator_ = clone(self.estimator, safe=False)  # a plain class is copied
         if is_drawn:
             self._fit_inner(part(split.train), y, split, params)
@@ -161,27 +179,32 @@ class HoldoutMixin(ForwardingMixin):
                 f"The fitted {type(self.estimator).__name__} has no predict, so there is nothing "
                 "to bound. End a Pipeline with a model, and give a search refit=True."
             )
-        self.holdout_ = split.holdout
+        self.holdout_ = split.set_aside
+        self._row_sketch = None if precomputed else RowSketch.of(as_columns(X), row_keys(y))
         self._columns = split.train if pairwise else None
         for name in () if pairwise else ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
 
-        frozen, tags = frozen_parts(self.estimator), inner_tags(self.estimator)
-        has_weights = any(k.endswith("sample_weight") and v is not None for k, v in params.items())
-        signs = self._doubts(X, y, groups)
+        frozen = frozen_parts(self.estimator)
+        signs = tuple(filter(None, [doubts.time_order(X)] if is_drawn else []))
+        unmet = None
+        if groups is None and not precomputed:
+            unmet = doubts.near_copies(self.estimator_, X, y, keys)
         messages = self._certify(
-            part(split.holdout) if is_drawn else X,
+            X if len(split.holdout) == len(y) else part(split.holdout),
             y,
             split,
             delta=float(self.delta),
             n_samples=len(split.holdout),
+            n_copies=len(split.set_aside) - len(split.holdout),
             n_groups=split.n_groups,
             frozen=frozen,
-            precomputed=tags is not None and tags.input_tags.pairwise,
-            weighted=has_weights and is_drawn,
+            precomputed=precomputed,
+            weighted=has_weights,
             is_drawn=is_drawn,
             doubts=signs,
+            unmet=unmet,
         )
         if frozen and is_drawn:
             messages.append(
@@ -190,23 +213,28 @@ class HoldoutMixin(ForwardingMixin):
                 "was fitted on other rows, remove FrozenEstimator so that it is fitted here. If "
                 'the whole model was, pass holdout="all", so that every row counts.'
             )
-        if has_weights and not is_drawn:
-            messages.append(
-                'sample_weight has no effect with holdout="all": nothing is fitted, and the '
-                "guarantee counts every row equally. Leave the weights out."
-            )
         return [*signs, *messages]
 
-    def _doubts(self, X: Any, y: Array, groups: Any) -> tuple[str, ...]:
-        """The signs that a condition of the proofs is not met."""
-        signs = [doubts.fractional_groups(groups)]
-        if holds_out_all(self.holdout):
-            signs.append(doubts.training_rows(self.estimator_, X, y))
+    def _split(
+        self, X: Any, y: Array, keys: Array, groups: Any, subgroups: Any, precomputed: bool
+    ) -> Split:
+        """Draw the held-out units: the groups if there are any, or else the independent draws."""
+        are_classes = is_classifier(self)
+        if groups is None:
+            units = draw_labels(X, y, are_classes=are_classes, pairwise=precomputed, keys=keys)
         else:
-            signs.append(doubts.time_order(X))
-            if self.random_state is not None:
-                signs.append(doubts.sorted_targets(self._strata(y), unit_codes(groups, len(y))))
-        return tuple(filter(None, signs))
+            doubts.refuse_fractional_groups(groups)
+            units = group_codes(groups, len(y))
+        targets = np.unique(y, return_inverse=True)[1] if are_classes else y
+        seed = mixed_seed(draw_seed(self.random_state), keys, targets)
+        return draw(units, groups is not None, self.holdout, seed, subgroups)
+
+    def _has_seen(self, X: Any, y: Any) -> bool | None:
+        """Tell whether these rows overlap those that `fit` was given. None if that is unknown."""
+        if self._row_sketch is None:
+            return None
+        targets = self._check_targets(self._one_column(y))
+        return self._row_sketch.overlaps(as_columns(as_rows(X)), row_keys(targets))
 
     def _fit_inner(self, X_train: Any, y: Array, split: Split, params: dict[str, Any]) -> None:
         try:
@@ -252,4 +280,4 @@ class HoldoutMixin(ForwardingMixin):
         return _persistence.stamp(packed(super().__getstate__()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_persistence.migrate(unpacked(state)))
+        super().__setstate__(_persistence.migrate(unpacked(state), type(self)))

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn import get_config
 from sklearn.utils.metadata_routing import get_routing_for_object
 
+from .._data.order import require_same_order
 from .._data.tables import is_distributed, take_rows
 from .._data.weights import shared_groups
 from .._fit.export import make_model
@@ -72,7 +73,8 @@ class MultiKernelSVCCV(KernelClassifier):
         An integer is that many stratified folds, or fewer if no class has so many rows. "span"
         scores each candidate by 1 minus its `bounds_.span`, which for most kernels needs no folds.
         With either, a candidate that has over 3,072 rows to train on is given 2,048 of them. A
-        splitter's parts are used whole.
+        splitter's parts are used whole. Without groups, the copies that resampling made of a row
+        are moved to the same side of every split.
     scoring : str or callable, default=None
         Any scikit-learn scorer; accuracy by default. It gets the sample weights, unless it
         declines them by metadata routing. "span" is the same as ``cv="span"``.
@@ -172,8 +174,9 @@ class MultiKernelSVCCV(KernelClassifier):
         sample_weight : array-like of shape (n_samples,), default=None
             Non-negative factors of C, and weights in the score.
         groups : array-like of shape (n_samples,), default=None
-            Passed to the splitter. If rows share a group the bound is 1, and `bounds_.span` comes
-            from folds of whole groups.
+            Labels for rows that belong together. With an integer `cv` each fold has whole groups,
+            and a splitter is passed them. If rows share a group the bound is 1, and
+            `bounds_.span` comes from folds of whole groups.
         **params : dict
             With metadata routing, whatever else the splitter or the scorer requests.
 
@@ -190,6 +193,7 @@ class MultiKernelSVCCV(KernelClassifier):
                 f"fit got {unknown}, which neither cv nor scoring requests. Enable metadata "
                 "routing, and call set_split_request or set_score_request on them."
             )
+        require_same_order(X, groups=groups, **params)
         return self._fit(X, y, sample_weight, metadata=params | {"groups": groups})
 
     def _requested(self) -> set[str]:
@@ -206,6 +210,8 @@ class MultiKernelSVCCV(KernelClassifier):
         """
         routing = get_routing_for_object(super().get_metadata_routing())  # a copy
         requested = self._requested() - {"sample_weight"}
+        if isinstance(self.cv, Integral) and self.scoring != "span":
+            requested.add("groups")
         for name in requested | {"groups"}:
             if routing.fit.requests.get(name) is None:
                 routing.fit.add_request(param=name, alias=name in requested)
@@ -222,7 +228,7 @@ class MultiKernelSVCCV(KernelClassifier):
 
     def _splits(self, X: Any, codes: Array, classes: Array, arguments: dict) -> list | None:
         """The folds, or None for the span estimate."""
-        from sklearn.model_selection import check_cv
+        from sklearn.model_selection import StratifiedGroupKFold, check_cv
 
         cv, named = self.cv, [value for value in (self.cv, self.scoring) if isinstance(value, str)]
         if "span" in named:
@@ -234,11 +240,19 @@ class MultiKernelSVCCV(KernelClassifier):
             return None
         if is_distributed(X):
             raise ValueError('Folds would gather a Dask array. Use cv="span".')
+        labels, others = classes[codes], dict(arguments)
+        groups = others.pop("groups", None)
         if isinstance(cv, Integral):
             check_number("cv", cv, "[2, inf)", integer=True)
             cv = min(int(cv), max(np.bincount(codes).max(), 2))
-        labels, others = classes[codes], dict(arguments)
-        groups = others.pop("groups", None)
+            groups = shared_groups(groups, len(codes))
+            if groups is not None:
+                if not groups.any():
+                    raise ValueError(
+                        "All the rows are in a single group, so no group can be held out. Pass "
+                        "rows from more groups, or leave groups out."
+                    )
+                cv = StratifiedGroupKFold(min(cv, groups.max() + 1))
         return list(check_cv(cv, labels, classifier=True).split(X, labels, groups, **others))
 
     def _candidate(self, fitted: Fit, with_bounds: bool) -> MultiKernelSVC:
@@ -275,6 +289,6 @@ class MultiKernelSVCCV(KernelClassifier):
         grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, for_splitter)
         scorer = partial(self._fold_scorer, task.classes, for_scorer)
         may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
-        result = search_grid(params, task, rows, grid, splits, scorer, may_sample)
-        groups = for_splitter.get("groups", metadata["groups"])
-        return replace(result, groups=shared_groups(groups, len(rows.y)))
+        groups = shared_groups(for_splitter.get("groups", metadata["groups"]), len(rows.y))
+        result = search_grid(params, task, rows, grid, splits, scorer, may_sample, groups is None)
+        return replace(result, groups=groups)

@@ -15,6 +15,7 @@ from .._fit.rows import Rows
 from .._fit.sample import Sample, build_sample, subsample
 from .._fit.tasks import Classification
 from .._utils.arrays import Array
+from .._validation.draws import count_draws, first_copies
 from .._validation.error import error_estimator, optimism_of_choice
 from .._validation.held_out import Validation, rough
 from .._validation.sampling import compact_subsample, search_rows
@@ -32,10 +33,12 @@ def search_grid(
     splits: list | None,
     scorer: FoldScorer,
     may_sample: bool,
+    moves_copies: bool,
 ) -> SearchResult:
     """The fit on all the rows at the best point. Without splits, `bounds_.span` chooses it.
 
     With `may_sample`, a large fold trains on some of its rows, and still tests on all of its own.
+    With `moves_copies`, the copies that are one draw go to the same side of each split.
     """
     sample = build_sample(params, task, rows)
     task.multiclass(sample.y, sample.weights)  # refuses a single class before any fold does
@@ -57,12 +60,29 @@ def search_grid(
         results = [_score_path(quiet, task, part, grid, score)]
         optimism = optimism_of_choice(margins, part.weights, validation.draws, params.seed)
     else:
+        if moves_copies:
+            splits = _with_copies_together(splits, task, sample, params.seed)
         calls = [(quiet, task, sample, grid, split, scorer, may_sample) for split in splits]
         results = params.resources.on_backend(_score_fold, calls)
     attributes = _summarise(grid, np.array(results))
     final = fit(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
     n_norms = len({point["p"] for point in grid})
     return SearchResult(final, attributes, description_length=np.log(n_norms), optimism=optimism)
+
+
+def _with_copies_together(splits: list, task: Classification, sample: Sample, seed: int) -> list:
+    """Send the rows of each draw wherever a split sends one of them, which is chosen at random."""
+    order = np.random.default_rng(seed).permutation(len(sample.inverse))
+    leaders = np.empty_like(order)
+    leaders[order] = order[first_copies(sample.inverse[order], count_draws(task, sample))]
+    everyone = np.arange(len(leaders))
+    if (leaders == everyone).all():
+        return splits
+
+    def followers(part: Array) -> Array:
+        return np.repeat(everyone, np.bincount(everyone[part], minlength=len(everyone))[leaders])
+
+    return [(followers(train), followers(test)) for train, test in splits]
 
 
 def _score_fold(

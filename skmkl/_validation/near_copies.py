@@ -1,45 +1,68 @@
 """A cheap look for rows that come in tight clusters, as repeated measurements of a subject do."""
 
+from typing import Any
+
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from .._data.columns import has_numeric_dtype
 from .._data.numeric import as_floats
 from .._data.tables import is_distributed, take_columns, take_rows
 from .._fit.sample import Sample
-from .._utils.arrays import spread
+from .._utils.arrays import Array, chunks, spread
 from ..kernels._distances import dense
 from ..kernels._joined import Joined
 
-_MAX_ROWS, _MAX_COLUMNS, _N_PROBES, _N_NEIGHBOURS = 16_000, 64, 64, 20
+# Most tables are cleared by the first batch of probes.
+_N_PROBES, _PROBES_AT_ONCE = 200, 25
+# A table of more cells than this is judged on fewer of its columns, but on 8 at least.
+_MAX_CELLS, _MAX_COLUMNS = 2**21, (8, 64)
 # A row is in a cluster if one of its neighbours is this many times farther than the one before.
-# Of independent rows on a line 44% are, and in more dimensions far fewer.
-_JUMP, _LEAST_SHARE = 3.0, 0.55
+# Of independent rows on a line 44% are, and in more dimensions far fewer. Of hourly readings of the
+# weather about half are.
+_JUMP, _LEAST_SHARE = 3.0, 0.6
+# Clusters that are fewer than this are taken for classes, or kinds of row.
+_LEAST_CLUSTERS, _MAX_NEIGHBOURS = 15, 1000
 # Fewer columns than this, or columns of fewer values, form clusters by themselves.
 _LEAST_COLUMNS, _LEAST_VALUES = 3, 30
 
 
 def has_near_copies(sample: Sample) -> bool:
-    """Whether most rows have a few neighbours that are far closer than all the other rows."""
-    kernel, first = sample.views.kernel, sample.training.first[sample.weights > 0]
-    points = first[np.unique(sample.training.keys[first], return_index=True)[1]]
-    if not (_LEAST_VALUES <= len(points) <= _MAX_ROWS) or is_distributed(sample.rows.X):
+    """Whether the columns that the sample's kernels read are `clustered`."""
+    kernel = sample.views.kernel
+    if is_distributed(sample.rows.X) or not isinstance(kernel, Joined):
         return False
-    assert isinstance(kernel, Joined)
-    table = kernel.used_columns(sample.rows.X)
-    numeric = np.flatnonzero(has_numeric_dtype(table))
-    if len(numeric) < _LEAST_COLUMNS:
-        return False
-    numeric = numeric[spread(len(numeric), _MAX_COLUMNS)]
-    X = dense(as_floats(take_rows(take_columns(table, tuple(numeric.tolist())), points)))
-    X = X[:, np.isfinite(X).all(axis=0)]
-    # Ranks have no units and no outliers.
-    ranks = [np.unique(column, return_inverse=True)[1] for column in X.T]
-    ranks = [rank / rank.max() for rank in ranks if rank.max() >= _LEAST_VALUES]
+    return clustered(kernel.used_columns(sample.rows.X), sample.training.first[sample.weights > 0])
+
+
+def clustered(table: Any, rows: Array) -> bool:
+    """Whether most of these rows have some neighbours that are far closer than all the others.
+
+    The rows must be distinct, though they may differ in their targets alone.
+    """
+    ranks = _ranks(table, rows)
     if len(ranks) < _LEAST_COLUMNS:
         return False
     X = np.column_stack(ranks)
-    count = min(_N_NEIGHBOURS, len(X) // 10) + 1
-    distances = np.sort(cdist(X[spread(len(X), _N_PROBES)], X))[:, 1 : count + 1]
-    has_jump = (distances[:, 1:] > _JUMP * distances[:, :-1]).any(axis=1)
-    return bool(has_jump.mean() > _LEAST_SHARE)
+    count = min(len(X) // _LEAST_CLUSTERS + 2, _MAX_NEIGHBOURS)
+    norms, jumps = np.einsum("ij,ij->i", X, X), []
+    probes = np.random.default_rng(0).permutation(spread(len(X), _N_PROBES))
+    for part in chunks(len(probes), _PROBES_AT_ONCE):
+        # The ranks are small whole numbers, so these squared distances are exact.
+        squares = norms[probes[part], None] + norms - 2 * X[probes[part]] @ X.T
+        nearest = np.sort(np.partition(squares, count)[:, : count + 1])[:, 1:]
+        jumps += (nearest[:, 1:] > _JUMP**2 * nearest[:, :-1]).any(axis=1).tolist()
+        if np.mean(jumps) < _LEAST_SHARE / 2:
+            return False
+    return bool(np.mean(jumps) > _LEAST_SHARE)
+
+
+def _ranks(table: Any, rows: Array) -> list[Array]:
+    """The ranks in some numeric columns of many values. Ranks have no units and no outliers."""
+    numeric = np.flatnonzero(has_numeric_dtype(table))
+    if len(rows) < _LEAST_VALUES or len(numeric) < _LEAST_COLUMNS:
+        return []
+    numeric = numeric[spread(len(numeric), int(np.clip(_MAX_CELLS / len(rows), *_MAX_COLUMNS)))]
+    X = dense(as_floats(take_rows(take_columns(table, tuple(numeric.tolist())), rows)))
+    X = X[:, np.isfinite(X).all(axis=0)]
+    ranks = [np.unique(column, return_inverse=True)[1] for column in X.T]
+    return [np.round(2**20 * rank / rank.max()) for rank in ranks if rank.max() >= _LEAST_VALUES]

@@ -4,10 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from .._data.columns import object_array
 from .._data.distributed import DaskBlocks
 from .._data.hashing import row_keys, scramble
+from .._data.numeric import as_floats
 from .._data.tables import as_2d, as_table, is_distributed, take_rows
 from .._gram.twins import merge
 from .._utils.arrays import Array, chunks
@@ -39,8 +41,9 @@ def raw_keys(X: Any, pairwise: bool = False) -> Array:
     if pairwise:
         keys = np.zeros(X.shape[0], dtype=np.uint64)
         for gram in np.moveaxis(X, 2, 0) if X.ndim == 3 else [X]:
-            size = abs(gram).max() if not isinstance(gram, np.ndarray) else np.nanmax(abs(gram))
-            keys = scramble(keys) + row_keys(gram, _GRAM_STEP * float(size))
+            values = as_floats(gram)
+            size = np.nanmax(abs(values.data if sparse.issparse(values) else values), initial=0)
+            keys = scramble(keys) + row_keys(values, _GRAM_STEP * size)
         return keys
     table = as_columns(X)
     if not isinstance(table, np.ndarray) or table.dtype.kind not in "biuf" or not table.size:

@@ -67,6 +67,7 @@ class HeldOut(PlainState):
 
     delta: float
     n_samples: int
+    n_copies: int = 0  # the rows that were set aside as copies of held-out ones
     n_groups: int | None = None
     n_candidates: int = 1
     frozen: tuple[str, ...] = ()  # the parts that were fitted before the rows were drawn
@@ -75,6 +76,7 @@ class HeldOut(PlainState):
     by_subgroup: tuple[tuple[Any, Tally], ...] = ()
     is_drawn: bool = True  # False if every row that was given is held out
     doubts: tuple[str, ...] = ()
+    unmet: str | None = None  # a condition that is seen to fail, so that nothing is guaranteed
 
     def at(self: _Report, delta: float | None = None, n_candidates: int | None = None) -> _Report:
         """Restate the report at another confidence, or for the winner of a search.
@@ -106,6 +108,8 @@ class HeldOut(PlainState):
         return "rows" if self.n_groups is None else "groups"
 
     def _limit(self, tally: Tally, n_statements: int = 1) -> float:
+        if self.unmet:
+            return 1.0
         delta = self.delta / (self.n_candidates * n_statements)
         return upper_limit(tally, delta, grouped=self.n_groups is not None)
 
@@ -124,8 +128,7 @@ class HeldOut(PlainState):
         ]
         if self.is_drawn:
             lines.append(
-                "random_state is itself random, or the order of the rows has nothing to do with "
-                "their values."
+                "The seed, which mixes random_state with a hash of the rows, is as good as random."
             )
         if self.by_subgroup:
             named = "The subgroups were defined before the results were seen"
@@ -153,6 +156,11 @@ class HeldOut(PlainState):
             notes.append(
                 f"No held-out row is in the subgroups {reprlib.repr(absent)}, so their limits say "
                 "nothing."
+            )
+        if self.n_copies:
+            notes.append(
+                f"{self.n_copies:,} more rows were set aside as copies of held-out ones, and are "
+                "not counted. If copies are separate draws, give each row its own group."
             )
         if self.n_groups is not None:
             notes.append("Every group counts once, whatever its number of rows.")
@@ -252,7 +260,7 @@ class HoldoutReport(HeldOut):
     n_candidates : int
         The number of models in the search that this one won. It divides `delta`.
     n_samples : int
-        The number of held-out rows.
+        The number of held-out rows, without the copies that resampling made.
     n_groups : int or None
         The number of held-out groups, if there are groups.
     """
@@ -312,8 +320,8 @@ class HoldoutReport(HeldOut):
 
     @property
     def reason(self) -> str | None:
-        if self.generalization_bound < 1:
-            return None
+        if self.unmet or self.generalization_bound < 1:
+            return self.unmet
         if self.holdout_error == 1:
             return (
                 f"The model was wrong on all {self.n_samples:,} held-out rows. Pass more "

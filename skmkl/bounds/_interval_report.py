@@ -28,7 +28,8 @@ class IntervalReport(HeldOut):
         The levels of the quantiles that adaptive intervals are made from.
     coverage : float
         The lower limit on the share. After a fit it is at least the `coverage` that was asked
-        for. `at` restates it for the same radius, and may take it below that.
+        for. `at` restates it for the same radius, and may take it below that. It is 1 if the
+        radius is infinite, since every interval is then the whole line.
     subgroups : dict
         Lower limits on the coverage of the same intervals, by subgroup. A limit is 0 if none of
         the subgroup's rows was held out. Empty if `fit` was given no subgroups.
@@ -43,7 +44,7 @@ class IntervalReport(HeldOut):
     n_candidates : int
         The number of models in the search that this one won. It divides `delta`.
     n_samples : int
-        The number of held-out rows.
+        The number of held-out rows, without the copies that resampling made.
     n_groups : int or None
         The number of held-out groups, if there are groups.
     """
@@ -76,8 +77,8 @@ class IntervalReport(HeldOut):
         if self.is_drawn or not self.by_subgroup or self.n_groups is not None:
             return super().assumptions
         of_ties = (
-            "The subgroups' limits break ties at random, so random_state is itself random, or the "
-            "order of the rows has nothing to do with their values."
+            "The subgroups' limits break ties at random, so the seed, which mixes random_state "
+            "with a hash of the rows, is as good as random."
         )
         return (*super().assumptions, of_ties)
 

@@ -131,7 +131,10 @@ def test_predictions_that_are_not_numbers_count_as_misses():
             return np.where(X[:, 0] > 0, np.nan, super().predict(X))
 
     with pytest.warns(UserWarning, match="NaN or infinite"):
-        assert CertifiedRegressor(Gaps()).fit(Z, target).radius_ == np.inf
+        model = CertifiedRegressor(Gaps()).fit(Z, target)
+    low, high = model.predict_interval(Z).T
+    assert model.radius_ == np.inf
+    assert np.mean((low <= target) & (target <= high)) == model.bounds_.coverage == 1
 
 
 def test_shuffled_labels_and_many_columns_find_nothing():
@@ -145,11 +148,16 @@ def test_shuffled_labels_and_many_columns_find_nothing():
     assert np.mean(np.array(bounds) < 0.5) <= 0.1 and np.mean(bounds) > 0.6
 
 
+@pytest.fixture
+def fixed_draw(monkeypatch):
+    """The same positions are held out whatever the rows hold."""
+    monkeypatch.setattr("skmkl._certified.wrapper.mixed_seed", lambda seed, *rows: seed)
+
+
 def test_groups_of_near_copies_find_nothing():
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(40), 10)
     rows = rng.normal(size=(40, 5))[groups] + 0.01 * rng.normal(size=(400, 5))
     model = CertifiedClassifier(KNeighborsClassifier(1))
-    assert model.fit(rows, groups % 2).generalization_bound_ < 0.05
     assert model.fit(rows, groups % 2, groups).generalization_bound_ > 0.5
     assert model.bounds_.n_groups == 10
     assert not set(groups[model.holdout_]) & set(np.delete(groups, model.holdout_))
@@ -162,13 +170,13 @@ def test_groups_of_near_copies_find_nothing():
         (CertifiedRegressor, Ridge(), {"ridge__alpha": [0.1, 1]}),
     ],
 )
-def test_the_model_takes_nothing_from_held_out_rows(wrapper, last, grid):
+def test_the_model_takes_nothing_from_held_out_rows(wrapper, last, grid, fixed_draw):
     search = GridSearchCV(make_pipeline(StandardScaler(), last), grid, cv=2)
     name = f"{type(last).__name__.lower()}__sample_weight"
     rows, labels, weights = X.copy(), y.copy(), np.linspace(1, 2, len(y))
     first = wrapper(search).fit(rows, labels, **{name: weights})
     held = first.holdout_
-    rows[held], labels[held], weights[held] = 1e3, 0, 50
+    rows[held], labels[held], weights[held] = 1e3 * rows[held], 0, 50
     second = wrapper(search).fit(rows, labels, **{name: weights})
     assert_array_equal(second.holdout_, held)
     assert_array_equal(
@@ -177,7 +185,7 @@ def test_the_model_takes_nothing_from_held_out_rows(wrapper, last, grid):
     assert_array_equal(first.predict(X), second.predict(X))
 
 
-def test_a_label_that_was_only_held_out():
+def test_a_label_that_was_only_held_out(fixed_draw):
     model = CertifiedClassifier(GaussianNB()).fit(X, y)
     labels = y.copy()
     labels[model.holdout_[:5]] = 9
@@ -189,7 +197,7 @@ def test_a_label_that_was_only_held_out():
     assert model.generalization_bound_ == pytest.approx(binomial_limit(wrong, 0.05))
 
 
-def test_a_label_that_was_never_held_out():
+def test_a_label_that_was_never_held_out(fixed_draw):
     model = CertifiedClassifier(DummyClassifier()).fit(X, y)
     labels = y.copy()
     labels[np.delete(np.arange(len(y)), model.holdout_)[:3]] = 9
@@ -198,7 +206,7 @@ def test_a_label_that_was_never_held_out():
     assert "No held-out row is of the classes [9]" in report.notes[-1]
 
 
-def test_one_class_left_to_fit_on():
+def test_one_class_left_to_fit_on(fixed_draw):
     labels = np.zeros(len(y), dtype=int)
     labels[CertifiedClassifier(DummyClassifier()).fit(X, y).holdout_] = 1
     with pytest.raises(ValueError, match=r"classes \[1\] was held out.*lower holdout"):

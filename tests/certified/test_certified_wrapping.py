@@ -76,15 +76,15 @@ def test_column_names(model):
     [(100, "auto", 25), (20_000, "auto", 2000), (2, "auto", 1), (100, 0.07, 7), (100, 1, 1)],
 )
 def test_size_of_the_draw(n_rows, holdout, size):
-    split = draw(n_rows, None, holdout, 0)
+    split = draw(np.arange(n_rows), False, holdout, 0)
     assert len(split.holdout) == size
     assert sorted([*split.train, *split.holdout]) == list(range(n_rows))
 
 
 @pytest.mark.parametrize("groups", [None, ["a", "b", "b", "b", "c", "d"]])
 def test_every_subset_is_equally_likely(groups):
-    rng = np.random.RandomState(0)
-    subsets = [str(draw(6, groups, 2, rng).holdout) for _ in range(900)]
+    labels = np.arange(6) if groups is None else groups
+    subsets = [str(draw(labels, groups is not None, 2, seed).holdout) for seed in range(900)]
     counts = np.unique(subsets, return_counts=True)[1]
     assert len(counts) == (15 if groups is None else 6)
     assert chisquare(counts).pvalue > 0.001
@@ -105,6 +105,7 @@ def test_every_subset_is_equally_likely(groups):
         ({"estimator": None}, {}, "needs an estimator"),
         ({"estimator": StandardScaler()}, {}, "has no predict"),
         ({"estimator": GridSearchCV(SVC(), {}, cv=[(np.arange(99), [119])])}, {}, "row positions"),
+        ({}, {"groups": WEIGHTS}, "look like weights"),
         ({}, {"groups": np.zeros(120)}, "single group"),
         ({}, {"groups": GROUPS[1:]}, "one group label"),
         ({}, {"groups": np.r_[np.nan, GROUPS[1:]]}, "missing labels"),
@@ -272,7 +273,8 @@ def test_a_search_around_the_wrapper():
     assert search.fit(X, y, sample_weight=WEIGHTS).best_estimator_.estimator_.C == 1
 
 
-def test_a_precomputed_gram_gives_the_model_of_the_features():
+def test_a_precomputed_gram_gives_the_model_of_the_features(monkeypatch):
+    monkeypatch.setattr("skmkl._certified.wrapper.mixed_seed", lambda seed, *rows: seed)
     gram, expected = X @ X.T, CertifiedClassifier(SVC(kernel="linear"))
     model = CertifiedClassifier(SVC(kernel="precomputed")).fit(gram, y)
     assert model.bounds_.recall == expected.fit(X, y).bounds_.recall

@@ -92,8 +92,10 @@ def test_a_frozen_model_counts_every_fresh_row():
     model = CertifiedClassifier(frozen, holdout="all").fit(X[200:], y[200:])
     n_wrong = (frozen.predict(X[200:]) != y[200:]).sum()
     assert model.generalization_bound_ == pytest.approx(beta.ppf(0.95, n_wrong + 1, 200 - n_wrong))
-    with pytest.warns(UserWarning, match="was fitted on these rows"):
+    with pytest.raises(ValueError, match="was fitted on these rows"):
         model.fit(X[:200], y[:200])
+    with pytest.raises(ValueError, match="would have no effect"):
+        model.fit(X[200:], y[200:], sample_weight=np.ones(200))
     with pytest.raises(ValueError, match="FrozenEstimator"):
         CertifiedClassifier(SVC(), holdout="all").fit(X, y)
 
@@ -101,21 +103,15 @@ def test_a_frozen_model_counts_every_fresh_row():
 def test_subgroups_of_fresh_rows_state_how_their_ties_are_broken():
     frozen = FrozenEstimator(Ridge().fit(X[:200], TARGETS[:200]))
     model = CertifiedRegressor(frozen, holdout="all")
-    assert "order of the rows" not in str(model.fit(X[200:], TARGETS[200:]).bounds_.assumptions)
+    assert "break ties" not in str(model.fit(X[200:], TARGETS[200:]).bounds_.assumptions)
     model.fit(X[200:], TARGETS[200:], subgroups=y[200:])
-    assert "order of the rows" in str(model.bounds_.assumptions)
+    assert "break ties" in str(model.bounds_.assumptions)
 
 
-def test_signs_of_a_broken_condition_warn():
-    model, order = CertifiedClassifier(LogisticRegression()), np.argsort(y)
-    with pytest.warns(UserWarning, match="sorted by y.*random_state=None"):
-        model.fit(X[order], y[order])
-    with pytest.warns(UserWarning, match="look like weights"):
-        model.fit(X, y, SIZES[:, 0])
+def test_rows_in_the_order_of_their_dates_warn():
     dated = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=400)})
     with pytest.warns(UserWarning, match='order of the dates.*holdout="all"'):
         CertifiedRegressor(DummyRegressor()).fit(dated, TARGETS)
-    assert not model.set_params(random_state=None).fit(X[order], y[order]).bounds_.doubts
 
 
 def test_weights_arrive_through_scikit_learns_wrappers():

@@ -152,3 +152,34 @@ def test_only_folds_given_by_their_number_train_on_a_sample(monkeypatch, precomp
         assert len(model.set_params(cv=cv).fit(X, y).support_) == 150
         assert seen == [(n_trained, 50)] * 3 and model.best_score_ > 0.7
     assert model.set_params(cv="span", scoring=None).fit(X, y).best_score_ > 0.7
+
+
+@pytest.mark.parametrize("cv", [5, StratifiedKFold(3, shuffle=True, random_state=0)])
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_resampled_noise_scores_as_guessing_does(cv, precomputed):
+    rng = np.random.default_rng(0)
+    X, y, rows = rng.normal(size=(100, 5)), np.arange(100) % 2, rng.integers(100, size=400)
+    X = mixed_stack(X)[np.ix_(rows, rows)] if precomputed else X[rows]
+    kernels = "precomputed" if precomputed else "auto"
+    model = MultiKernelSVCCV(kernels, Cs=[10], ps=[2], cv=cv, bound=None).fit(X, y[rows])
+    assert 0.35 < model.best_score_ < 0.65
+
+
+def test_the_copies_in_a_table_of_levels_stay_in_their_folds():
+    rng = np.random.default_rng(0)
+    X = rng.integers(3, size=(200, 2)) * 1.0
+    y = (X[:, 0] == 1) ^ (rng.random(200) < 0.1)
+    ours, theirs = both(KERNELS, 4, None)
+    assert_same(ours.fit(X, y), theirs.fit(X, y))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("n_groups", "n_folds"), [(60, 5), (4, 4)])
+def test_groups_leave_together_with_the_default_folds(n_groups, n_folds):
+    rng, groups = np.random.default_rng(0), np.arange(240) % n_groups
+    X = rng.normal(size=(n_groups, 20))[groups] + 0.01 * rng.normal(size=(240, 20))
+    model = MultiKernelSVCCV(Cs=[10], ps=[2], bound=None).fit(X, groups % 2, groups=groups)
+    assert model.best_score_ < 0.65
+    assert sum(key.startswith("split") for key in model.cv_results_) == n_folds
+    with pytest.raises(ValueError, match="single group"):
+        model.fit(X, groups % 2, groups=0 * groups)

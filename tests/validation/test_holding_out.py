@@ -35,7 +35,7 @@ from skmkl._fit.rows import Rows, read_features
 from skmkl._fit.sample import Sample, build_sample
 from skmkl._fit.tasks import Classification, Regression
 from skmkl._selection.spectrum import RidgeSpectrum
-from skmkl._validation.draws import count_draws
+from skmkl._validation.draws import count_draws, first_copies
 from skmkl._validation.folds import make_folds
 from skmkl._validation.held_out import HeldOut
 from skmkl._validation.sampling import search_rows
@@ -291,3 +291,28 @@ def test_no_cycle_keeps_a_gram_alive(cls, options, monkeypatch):
         assert sources and not any(source() for source in sources)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("n_conflicts", "are_draws"), [(3, False), (8, True)])
+def test_conflicting_labels_show_a_search_that_rows_recur(n_conflicts, are_draws):
+    X, y = noisy(200, 0)
+    X, y = np.r_[X, X[:n_conflicts]], np.r_[y, ~y[:n_conflicts]].astype(int)
+    counts = 1.0 + (np.arange(len(y)) < 100)
+    sample = sample_of(TWO_CLASSES, X, y, counts)
+    draws = count_draws(TWO_CLASSES, sample, trusts_few_copies=True)[sample.inverse]
+    assert_array_equal(draws, counts if are_draws else 1)
+    assert (count_draws(TWO_CLASSES, sample) == 1).all()
+    resampled = sample_of(TWO_CLASSES, X, y, 4 * counts)
+    assert (count_draws(TWO_CLASSES, resampled, trusts_few_copies=True) == 1).all()
+
+
+def test_a_repeated_table_of_counts_has_the_draws_of_the_original():
+    sample = sample_of(TWO_CLASSES, np.r_[LEVELS, LEVELS + 6], np.tile(LABELS, 2), np.ones(24))
+    counts = np.tile(COUNTS, 2) * 1.0
+    repeated = sample_of(TWO_CLASSES, sample.rows.X, sample.rows.y, 5 * counts)
+    assert_array_equal(count_draws(TWO_CLASSES, repeated)[repeated.inverse], counts)
+
+
+def test_copies_are_dealt_to_their_draws_in_turn():
+    found = first_copies(np.array([1, 0, 1, 1, 2, 0, 1, 2]), np.array([1.0, 2.0, 5.0]))
+    assert found.tolist() == [0, 1, 2, 0, 4, 1, 2, 7]
