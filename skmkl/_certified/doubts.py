@@ -11,7 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from .._data.columns import has_numeric_dtype, read_column, read_columns
-from .._data.tables import as_frame, is_distributed, is_frame, take_rows
+from .._data.tables import as_frame, is_distributed, is_frame, take_rows, without_string_views
 from .._gram.twins import merge
 from .._unwrap import find_models
 from .._utils.arrays import Array
@@ -25,7 +25,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # as text, these sort as the dates d
 
 
 def refuse_fractional_groups(groups: Any) -> None:
-    labels = np.asarray(groups)
+    labels = np.asarray(without_string_views(groups))
     if labels.dtype.kind == "f" and (labels % 1 > 0).any():
         raise ValueError(
             "groups holds fractions, which look like weights. The third argument of fit is groups: "

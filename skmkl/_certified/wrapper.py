@@ -18,7 +18,7 @@ from .._data.fingerprints import RowSketch
 from .._data.hashing import mixed_seed, row_keys
 from .._data.order import require_same_order
 from .._data.outcomes import refuse_survival
-from .._data.tables import n_rows
+from .._data.tables import n_rows, without_string_views
 from .._data.weights import group_codes
 from .._fit.params import draw_seed
 from .._persistence.plain import packed, unpacked
@@ -229,12 +229,15 @@ class HoldoutMixin(ForwardingMixin):
         seed = mixed_seed(draw_seed(self.random_state), keys, targets)
         return draw(units, groups is not None, self.holdout, seed, subgroups)
 
+    def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
+        """Return the sketch of the rows that `fit` was given, and these rows as it reads them."""
+        targets = self._check_targets(self._one_column(y))
+        return self._row_sketch, as_columns(as_rows(X)), row_keys(targets)
+
     def _has_seen(self, X: Any, y: Any) -> bool | None:
         """Tell whether these rows overlap those that `fit` was given. None if that is unknown."""
-        if self._row_sketch is None:
-            return None
-        targets = self._check_targets(self._one_column(y))
-        return self._row_sketch.overlaps(as_columns(as_rows(X)), row_keys(targets))
+        sketch, rows, targets = self._sketched(X, y)
+        return None if sketch is None else sketch.overlaps(rows, targets)
 
     def _fit_inner(self, X_train: Any, y: Array, split: Split, params: dict[str, Any]) -> None:
         try:
@@ -254,7 +257,7 @@ class HoldoutMixin(ForwardingMixin):
         refuse_survival(name, y)
         if np.ma.is_masked(y):
             raise ValueError("y has masked values. Drop those rows, or give them targets.")
-        y = y.toarray() if sparse.issparse(y) else np.asarray(y)
+        y = y.toarray() if sparse.issparse(y) else np.asarray(without_string_views(y))
         if y.ndim == 2 and y.shape[1] > 1:
             raise ValueError(
                 f"y has shape {y.shape}, and {name} bounds one target: y should be a 1d array. Fit "
@@ -264,7 +267,9 @@ class HoldoutMixin(ForwardingMixin):
 
     def _fit_params(self, groups: Any, params: dict[str, Any]) -> dict[str, Any]:
         """The arguments for the inner `fit`, still with all the rows."""
-        given = {} if groups is None else {"groups": np.asarray(groups).ravel()}
+        given = (
+            {} if groups is None else {"groups": np.asarray(without_string_views(groups)).ravel()}
+        )
         if get_config()["enable_metadata_routing"]:
             return self._route("fit", given | params)
         named = dict.fromkeys(group_arguments(self.estimator), given["groups"]) if given else {}

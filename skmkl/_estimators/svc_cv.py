@@ -12,7 +12,7 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._data.order import require_same_order
 from .._data.tables import is_distributed, take_rows
-from .._data.weights import shared_groups
+from .._data.weights import group_codes, shared_groups
 from .._fit.export import make_model
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
@@ -289,6 +289,7 @@ class MultiKernelSVCCV(KernelClassifier):
         grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, for_splitter)
         scorer = partial(self._fold_scorer, task.classes, for_scorer)
         may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
-        groups = shared_groups(for_splitter.get("groups", metadata["groups"]), len(rows.y))
+        groups = for_splitter.get("groups", metadata["groups"])
+        codes = None if groups is None else group_codes(groups, len(rows.y))
         result = search_grid(params, task, rows, grid, splits, scorer, may_sample, groups is None)
-        return replace(result, groups=groups)
+        return replace(result, groups=codes)

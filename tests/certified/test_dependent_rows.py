@@ -170,6 +170,7 @@ def test_near_copies_in_the_columns_that_the_inner_model_reads():
         (CertifiedClassifier, make_pipeline(StandardScaler(), MultiKernelSVC(bound=None))),
         (CertifiedClassifier, CertifiedClassifier(TREE)),
         (CertifiedRegressor, CertifiedRegressor(Ridge())),
+        (CertifiedRegressor, AutoKernelRegressor()),
     ],
 )
 def test_a_frozen_models_own_rows_are_refused(wrapper, inner, holdout):

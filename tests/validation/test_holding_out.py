@@ -268,8 +268,8 @@ def test_a_kernels_fault_on_a_fold_is_raised(model):
 
 
 def test_a_kernels_refusal_of_a_fold_is_reported():
-    with pytest.warns(UserWarning, match="counts its rows as errors.*too few"):
-        assert MultiKernelSVC(RefusesFolds()).fit(*blobs(60)).bounds_.span == 1
+    report = MultiKernelSVC(RefusesFolds()).fit(*blobs(60)).bounds_
+    assert report.span == 1 and any("too few" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("cls", ESTIMATORS)
