@@ -171,7 +171,8 @@ _SHARED = {
     generalization_bound_ : float
         At most 1. For independent rows, and kernels and preprocessing fixed before seeing them,
         the true error rate is below it with probability ``1 - delta``. A scaler fitted on the
-        same rows is not covered by the proof.
+        same rows is not covered by the proof. It is 1 if the fit is seen to break a condition, and
+        ``bounds_.reason`` says which.
     bounds_ : skmkl.bounds.BoundReport
         Every bound with its terms and assumptions, and the span estimate of the error.""",
 }

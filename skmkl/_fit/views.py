@@ -55,20 +55,15 @@ def _groups(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
     return [(columns, members) for (columns, _), members in groups.items()]
 
 
-def _for_absent_rows(kernel: Kernel, missing: str, whole: Any, columns: Columns) -> Kernel:
-    """The kernel, made to put rows that lack its view at the mean, if that is needed."""
-    if missing == "ignore_view":
-        return MeanImputed(kernel)
-    if missing == "error":
-        return kernel
-    has_absent_rows = is_distributed(whole) or missing_rows(take_columns(whole, columns)).any()
-    return MeanImputed(kernel, _MEAN_ROWS) if has_absent_rows else kernel
+def _may_be_lacked(whole: Any, columns: Columns) -> bool:
+    """Tell whether a training row may lack these columns. Dask data is not read to find out."""
+    return is_distributed(whole) or bool(missing_rows(take_columns(whole, columns)).any())
 
 
-def _absence(params: Params, kernel: Kernel, table: Any, y: Any, weights: Array) -> list[Kernel]:
+def _absence(params: Params, table: Any, y: Any, weights: Array) -> list[Kernel]:
     """Return the kernel that tells which rows lack a view, if some do and the fit may use that."""
     is_wanted = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
-    if y is None or not is_wanted or not isinstance(kernel, MeanImputed):
+    if y is None or not is_wanted:
         return []
     absence = Absence().fit(table, None, weights)
     return [absence] if 0 < absence.share_ < 1 else []
@@ -103,15 +98,21 @@ def fit_views(
                 kernel: Kernel = Gaussians([entries[k].kernel.gamma for k in members])
             else:
                 kernel = as_kernel(entries[members[0]].kernel, classes)
-            kernel = _for_absent_rows(kernel, params.missing, whole, columns)
+            is_lacked = params.missing != "error" and _may_be_lacked(whole, columns)
+            if params.missing == "ignore_view":
+                kernel = MeanImputed(kernel)
+            elif is_lacked:
+                kernel = MeanImputed(kernel, _MEAN_ROWS)
             targets = None if crowded and entries[members[0]].is_table else y
             kernel._fit_with_groups(table, targets, weights_if_any, rows.groups)
+            if is_lacked:
+                kernel.uncovered = ("the mean that stands for a missing view", *kernel.uncovered)
             others = []
             if params.with_companions and targets is not None:
                 is_large = params.gram_kind.only_multiplies
                 others = kernel._companions(table, y, weights, rows.groups, is_large)
-            if columns not in seen:  # entries that read the same columns are absent together
-                others += _absence(params, kernel, table, y, weights)
+            if is_lacked and columns not in seen:  # entries of the same columns share one
+                others += _absence(params, table, y, weights)
         seen.add(columns)
         companions.append(others)
         kernels.append(kernel)

@@ -86,7 +86,7 @@ class MeanImputed(Wrapper):
             some = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
             X, weights = take_rows(X, some), weights[some]
         self.training_ = self.kernel.prepare(X)[np.arange(len(weights))]
-        self._adopt(self.kernel, "the mean that stands for a missing view")
+        self._adopt(self.kernel)
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._against_mean(self.training_)
         return self

@@ -56,12 +56,13 @@ class WidthSpace:
         if not self.automatic:
             self.ends = _check_range(gamma_range)
         self.params, self.task, self.given = params, task, given
-        base = self.params_for(GaussianBank(exponents=[0]), None)
+        base = self.params_for(GaussianBank(exponents=[0], rescale=False), None)
         self.sample = build_sample(base, task, given, store=False).exact_part()
         self.draws = count_draws(task, self.sample)
         bank: Any = self.sample.views.kernel
         self.cautions, gaussian = bank.cautions, bank.named("rbf")
-        self.rows = gaussian.prepare(take_rows(self.sample.rows.X, self.sample.training.first))
+        distinct = take_rows(self.sample.rows.X, self.sample.training.first)
+        self.rows = gaussian.encoder_.transform(distinct)
         self.base_width = float(gaussian.gammas_[0])
         if self.automatic:
             self.ends = self.base_width / 4**4, self.base_width * 4**3
@@ -147,7 +148,8 @@ class WidthSpace:
         """The chaos of a grid over the range, and of the kernel of `metric_fit` if there is one."""
         length = np.log(self.ends[1] / self.ends[0])
         gammas = np.geomspace(*self.ends, int(np.ceil(length / _CHAOS_STEP)) + 1)
-        rows, seed = np.sort(self.sample.inverse), self.params.seed
+        counts = np.minimum(self.draws, np.bincount(self.sample.inverse)).astype(int)
+        rows, seed = np.repeat(np.arange(len(counts)), counts), self.params.seed
         rows = rows[rows_to_estimate_on(len(rows), seed)]
         draws = draw_chaos(
             self.bank(gammas).take(rows), n_draws, np.random.default_rng(seed), 1 / 3
