@@ -68,7 +68,10 @@ def test_the_factors_are_powers_of_two_that_the_bound_pays_for():
 def test_weights_order_and_copies_do_not_change_the_choice():
     counts = np.random.default_rng(1).integers(0, 3, len(Y))
     repeated = np.repeat(np.arange(len(Y)), counts)[::-1]
-    weighted, copied = GaussianBank().fit(X, Y, counts), GaussianBank().fit(X[repeated], Y[repeated])
+    weighted, copied = (
+        GaussianBank().fit(X, Y, counts),
+        GaussianBank().fit(X[repeated], Y[repeated]),
+    )
     assert_allclose(weighted(X[:5]), copied(X[:5]))
 
 
