@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
 from .._data.distributed import in_one_order
+from .._data.order import require_same_order
 from .._data.targets import read_labels, target_vector
 from .._fit.tasks import Classification
 from .._gram.factory import kind_of
@@ -137,9 +138,14 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
             Whether these are the training rows, or hold far more of them than chance would give.
             A few shared rows may go unnoticed.
         """
+        sketch, X, codes = self._sketched(X, y)
+        return sketch.overlaps(X, codes)
+
+    def _sketched(self, X: Any, y: Any) -> tuple[Any, Any, Array]:
+        """Return the sketch of the training rows, and these rows in the form that it reads."""
+        require_same_order(X, y=y)
         X = self._read(X)
-        assert self._model.row_sketch is not None
-        return self._model.row_sketch.overlaps(X, self._codes(X, y))
+        return self._model.row_sketch, X, self._codes(X, y)
 
     def _has_training_labels(self, X: Any, y: Any) -> bool:
         """For rows whose features may differ from those in the fit, as after cross-fitting."""

@@ -15,10 +15,11 @@ from .._utils.resources import Resources
 from ..kernels import GaussianBank, Kernel, Linear, PerFeature, TableBank
 from ..kernels._by_column import tells_columns_apart
 from ..kernels._distances import dense
+from ..kernels._gaussian_bank import MetricGaussian
 from ..kernels._joined import Joined
 from ..kernels._missing import MeanImputed
 from ..kernels._novelty import NoveltyBank
-from ..kernels._radial import MetricGaussian, RadialKernel
+from ..kernels._radial import RadialKernel
 from ..kernels._table.companion import Companion
 from ..kernels._table.effects import column_effects
 from ..kernels._wrappers import Wrapper

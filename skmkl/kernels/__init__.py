@@ -3,7 +3,8 @@
 from ._base import Kernel
 from ._dot import Linear, Polynomial
 from ._foreign import Lookup
-from ._radial import RBF, Chi2, GaussianBank, Laplacian
+from ._gaussian_bank import GaussianBank
+from ._radial import RBF, Chi2, Laplacian
 from ._sequences import Spectrum, WeightedDegree
 from ._table import TableBank
 from ._text import Text

@@ -13,9 +13,10 @@ from ._base import Kernel
 from ._distances import dense
 from ._dot import Linear
 from ._exact_sums import Summary
+from ._gaussian_bank import GaussianBank, MetricGaussian
 from ._missing import ImputedSums, MeanImputed
 from ._novelty import NoveltyBank
-from ._radial import RBF, GaussianBank, Gaussians, Laplacian, MetricGaussian, RadialKernel
+from ._radial import RBF, Gaussians, Laplacian, RadialKernel
 from ._secants import DistanceKernel
 from ._table.bank import TableBank
 from ._table.column_sums import ColumnSums

@@ -22,6 +22,8 @@ _MAX_ROWS, _MIN_ROWS = 256, 16
 # A lattice width's index is below 8,200 in size, since it stands for a float. That leaves 1.6e-4
 # of the widths' prior unused, and columns that are divided take their share from there.
 _DIVISION_NATS = 9.0
+# Kernels that keep the given units warn only of a loss that is both clear and large.
+_EVIDENCE_TO_WARN, _GAIN_TO_WARN = 3.0, 0.2
 
 
 class Division(NamedTuple):
@@ -72,6 +74,18 @@ def try_division(
         return None
     standard_error = gains.std() / np.sqrt(len(gains)) + np.finfo(float).tiny
     return Division(octaves, gains.sum() / errors.sum(), gains.mean() / standard_error)
+
+
+def unit_cautions(division: Division | None) -> tuple[str, ...]:
+    """Return the warning of a kernel that cannot divide the columns, if that costs it much."""
+    if division is None or division.evidence < _EVIDENCE_TO_WARN or division.gain < _GAIN_TO_WARN:
+        return ()
+    return (
+        "The features have unequal scales, and the widest decide every distance: on scaled "
+        f"columns, nearest neighbours have {division.gain:.0%} less error. Put a StandardScaler on "
+        'the numeric columns, or use the kernel "auto" or "table" of MultiKernelSVC or '
+        "MultiKernelSVR, which take any units.",
+    )
 
 
 def _some_rows(X: Any, y: Any, weights: Array) -> tuple[Any, Array]:

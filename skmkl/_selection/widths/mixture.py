@@ -7,7 +7,7 @@ from ..._fit.sample import build_sample
 from ..._solvers.records import Solution
 from ..._utils.arrays import Array, spread
 from ..._validation.error import optimism_of_choice
-from ...kernels._radial import MetricGaussian
+from ...kernels._gaussian_bank import MetricGaussian
 from ...kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from ..ladder import Ladder
 from .space import WidthSpace, smoothed_error

@@ -14,7 +14,7 @@ from ..._fit.tasks import Classification
 from ..._guarantees.report import BoundParams
 from ..._utils.parameters import check_number, check_option
 from ...bounds._fit_report import HOLD_OUT
-from ...kernels._radial import MetricGaussian
+from ...kernels._gaussian_bank import MetricGaussian
 from . import metric, mixture, single
 from .space import WidthSpace
 

@@ -27,7 +27,8 @@ from ...bounds._chaos import Estimate, draw_chaos
 from ...kernels import GaussianBank
 from ...kernels._distances import squared_euclidean
 from ...kernels._exponentials import exp_stack
-from ...kernels._radial import Gaussians, MetricGaussian
+from ...kernels._gaussian_bank import MetricGaussian
+from ...kernels._radial import Gaussians
 from ...kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 
 # The chaos over the range exceeds that over a grid of this step in ln(gamma) by at most 0.013.
