@@ -142,23 +142,15 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
         )
         self.generalization_bound_ = self.bounds_.generalization_bound
         if self.bounds_.unmet:
-            return [f"There is no guarantee, so the bound is 1. {self.bounds_.unmet}"]
-        if not unseen:
-            return []
-        if len(split.train) == 0:
+            return [f"There is no guarantee, so the bound is 1. {self.bounds_.reason}"]
+        if unseen and len(split.train) == 0:
             return [
                 f"The frozen model does not know the classes {list(unseen)}. The bound counts "
                 "their rows as errors, and stays valid. Check that y is coded as in its fit."
             ]
-        return [
-            f"Every row of the classes {list(unseen)} was held out, so the model has not learned "
-            "them. The bound counts their rows as errors, and stays valid. Pass more rows of "
-            "those classes, or merge them with others."
-        ]
+        return []
 
-    def _fit_sets(
-        self, X_held: Any, truth: Array, split: Split, unmet: str | None
-    ) -> dict[str, Any]:
+    def _fit_sets(self, X_held: Any, truth: Array, split: Split, unmet: tuple) -> dict[str, Any]:
         """Keep what `predict_set` needs, and return what the report says of it."""
         self._sets = None
         if not hasattr(self.estimator_, "predict_proba"):
@@ -204,7 +196,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
                 "or its predict_proba lacks a column for each class. Fit it again, with a model "
                 "that has those columns."
             )
-        unmet = self.bounds_.unmet
+        unmet = " ".join(self.bounds_.unmet)
         least = -np.inf if unmet else self._sets.least_probability(coverage)
         if least == -np.inf:
             reason = unmet or self._sets.why_full(coverage)

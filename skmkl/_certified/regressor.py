@@ -146,7 +146,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
 
         grouped = split.n_groups is not None
         n_units = split.n_groups or len(scores)
-        unmet = common["unmet"]
+        unmet = " ".join(common["unmet"])
         allowed = None if unmet else allowed_misses(n_units, self.coverage, self.delta, grouped)
         self.radius_ = cutoff(scores, split.units, allowed)
         reason, missed = None, scores > self.radius_

@@ -204,7 +204,7 @@ class HoldoutMixin(ForwardingMixin):
             weighted=has_weights,
             is_drawn=is_drawn,
             doubts=signs,
-            unmet=unmet,
+            unmet=(unmet,) if unmet else (),
         )
         if frozen and is_drawn:
             messages.append(

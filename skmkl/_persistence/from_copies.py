@@ -17,4 +17,4 @@ def _regressor(state: State) -> State:
 
 @converts("holdout_report", "interval_report", before=4)
 def _report(state: State) -> State:
-    return {"n_copies": 0, "unmet": None} | state
+    return {"n_copies": 0, "unmet": ()} | state

@@ -116,21 +116,18 @@ def draws_among(
     _, examples, point_of, n_targets = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
-    coverage = _coverage(read(examples[spread(len(examples), _MAX_POINTS)]), len(examples))
-    conflicts = float(np.mean(n_targets > 1))
-    points_recur = always_recur or max(coverage, conflicts) >= _LEAST_COVERAGE
+    coverage, conflicts = _coverage(read, examples), float(np.mean(n_targets > 1))
     has_conflict = n_targets[point_of] > 1
-    may_recur = np.where(has_conflict, _chances(y) > 0, points_recur)
+    is_measured = has_conflict & (_chances(y) == 0)  # such a row's target never occurs again
 
     _, target_of = np.unique(y, return_inverse=True)
     if target_of.max() < _FEW_VALUES:
         expected = _draws_per_point(coverage, conflicts, y) * len(examples) / len(y)
     else:
         # Conflicts are the rule among many targets, and a row recurs only if its target does too.
-        chances = np.bincount(target_of, copies * may_recur)[target_of] / copies.sum()
+        chances = np.bincount(target_of, copies * ~is_measured)[target_of] / copies.sum()
         target_coverage = np.where(has_conflict, chances, 1).sum() / len(examples)
         expected = _draws_per_point(max(coverage, conflicts) * target_coverage, 0.0, y)
-    is_measured = has_conflict & ~may_recur
     if is_measured.mean() > 0.5:
         # These rows' copies can only be from resampling, which has also multiplied the others.
         copies = np.maximum(np.round(copies / copies[is_measured].mean()), 1)
@@ -145,7 +142,15 @@ def draws_among(
         _has_long_tail(copies, strata),
         _has_long_tail(copies[~has_conflict], strata[~has_conflict]),
     )
-    shares[(shares > 0.5) | has_many_singles | has_long_tail] = 1
+    is_uneven = has_many_singles | has_long_tail
+    shares[(shares > 0.5) | is_uneven] = 1
+
+    points_recur = always_recur or max(coverage, conflicts) >= _LEAST_COVERAGE
+    if not points_recur and strata.any() and is_uneven.any():
+        # Within one class the columns may have far fewer values than in the whole table.
+        most_copied = np.flatnonzero(strata == np.bincount(strata, copies - 1).argmax())
+        points_recur = len(most_copied) > _FEW_VALUES and _coverage(read, most_copied) > 0
+    may_recur = np.where(has_conflict, ~is_measured, points_recur)
     return 1 + may_recur * np.round(shares * (copies - 1))
 
 
@@ -181,15 +186,13 @@ def _chances(values: Array) -> Array:
     return counts[inverse] / len(values)
 
 
-def _coverage(some: Any, n_points: int) -> float:
-    """The chance that a new row is one of the points, from `some` of them.
-
-    It takes the columns to be independent.
-    """
+def _coverage(read: Callable[[Array], Any], points: Array) -> float:
+    """The chance that a new row is one of these points, if the columns are independent."""
+    some = read(points[spread(len(points), _MAX_POINTS)])
     if some is None or some.shape[1] > _MAX_COLUMNS:
         return 0.0
     n_some, n_columns = some.shape
-    chances = np.full(n_some, n_points / n_some)
+    chances = np.full(n_some, len(points) / n_some)
     for part in chunks(n_columns, _COLUMNS_AT_ONCE):
         for column in cell_keys(take_columns(some, tuple(range(n_columns)[part]))).T:
             chances *= _chances(column)

@@ -76,7 +76,7 @@ class HeldOut(PlainState):
     by_subgroup: tuple[tuple[Any, Tally], ...] = ()
     is_drawn: bool = True  # False if every row that was given is held out
     doubts: tuple[str, ...] = ()
-    unmet: str | None = None  # a condition that is seen to fail, so that nothing is guaranteed
+    unmet: tuple[str, ...] = ()  # the conditions that are seen to fail, which leave no guarantee
 
     def at(self: _Report, delta: float | None = None, n_candidates: int | None = None) -> _Report:
         """Restate the report at another confidence, or for the winner of a search.
@@ -253,6 +253,8 @@ class HoldoutReport(HeldOut):
         The conditions of the guarantees; and remarks on this fit's figures.
     doubts : tuple of str
         The signs, seen in `fit`, that a condition is not met.
+    unmet : tuple of str
+        The conditions that `fit` saw fail. If there is one, nothing is guaranteed.
     reason : str or None
         Why `generalization_bound` is 1, if it is.
     delta : float
@@ -320,8 +322,10 @@ class HoldoutReport(HeldOut):
 
     @property
     def reason(self) -> str | None:
-        if self.unmet or self.generalization_bound < 1:
-            return self.unmet
+        if self.unmet:
+            return " ".join(self.unmet)
+        if self.generalization_bound < 1:
+            return None
         if self.holdout_error == 1:
             return (
                 f"The model was wrong on all {self.n_samples:,} held-out rows. Pass more "

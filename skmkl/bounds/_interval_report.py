@@ -37,6 +37,8 @@ class IntervalReport(HeldOut):
         The conditions of the guarantee; and remarks on this fit's figures.
     doubts : tuple of str
         The signs, seen in `fit`, that a condition is not met.
+    unmet : tuple of str
+        The conditions that `fit` saw fail. If there is one, the radius is infinite.
     reason : str or None
         Why `radius` is infinite, if it is.
     delta : float

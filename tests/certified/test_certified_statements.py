@@ -189,8 +189,7 @@ def test_a_label_that_was_only_held_out(fixed_draw):
     model = CertifiedClassifier(GaussianNB()).fit(X, y)
     labels = y.copy()
     labels[model.holdout_[:5]] = 9
-    with pytest.warns(UserWarning, match=r"classes \[9\] was held out"):
-        model.fit(X, labels)
+    assert "Only held-out rows are of the classes [9]" in model.fit(X, labels).bounds_.notes[-1]
     assert model.classes_.tolist() == [0, 1, 2]
     assert model.bounds_.recall[9] == model.bounds_.precision[9] == 0
     wrong = model.predict(X[model.holdout_]) != labels[model.holdout_]
@@ -211,8 +210,7 @@ def test_one_class_left_to_fit_on(fixed_draw):
     labels[CertifiedClassifier(DummyClassifier()).fit(X, y).holdout_] = 1
     with pytest.raises(ValueError, match=r"classes \[1\] was held out.*lower holdout"):
         CertifiedClassifier(LogisticRegression()).fit(X, labels)
-    with pytest.warns(UserWarning, match="held out"):
-        report = CertifiedClassifier(DummyClassifier()).fit(X, labels).bounds_
+    report = CertifiedClassifier(DummyClassifier()).fit(X, labels).bounds_
     assert float(report) == 1 and "wrong on all 100" in report.reason
     assert "Why it is 1" in repr(report)
 

@@ -50,7 +50,7 @@ def kept(model, values):
     return np.delete(values, model.holdout_, axis=0)
 
 
-@pytest.mark.filterwarnings("ignore:The intervals are infinite", "ignore:Every row of the classes")
+@pytest.mark.filterwarnings("ignore:The intervals are infinite")
 @parametrize_with_checks(
     [
         CertifiedClassifier(LogisticRegression()),

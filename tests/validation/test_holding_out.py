@@ -316,3 +316,11 @@ def test_a_repeated_table_of_counts_has_the_draws_of_the_original():
 def test_copies_are_dealt_to_their_draws_in_turn():
     found = first_copies(np.array([1, 0, 1, 1, 2, 0, 1, 2]), np.array([1.0, 2.0, 5.0]))
     assert found.tolist() == [0, 1, 2, 0, 4, 1, 2, 7]
+
+
+def test_copies_are_draws_if_the_columns_could_repeat_a_row_within_its_class():
+    rng, y = np.random.default_rng(0), np.arange(700) % 2
+    scores, rare = rng.integers(1, 11, (700, 12)), rng.random((700, 12)) < 0.1
+    X = np.where((y == 1)[:, None] | rare, scores, 1.0)
+    sample = sample_of(TWO_CLASSES, X, y, np.ones(700))
+    assert len(sample.y) < 600 and count_draws(TWO_CLASSES, sample).sum() == 700
