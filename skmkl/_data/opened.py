@@ -55,18 +55,18 @@ class OpenTable:
         self.labels = column_labels(X) if is_frame(X) else None
         self.coded: dict[Any, Any] = {}  # what each coding has made of it
         self._cells = X if isinstance(X, np.ndarray) else None
-        self._is_number = self._is_object = np.zeros(self.shape[1], dtype=bool)
+        self.is_number = self._is_object = np.zeros(self.shape[1], dtype=bool)
         if isinstance(X, np.ndarray):
-            self._is_number = np.full(self.shape[1], _is_plain_number(X.dtype))
+            self.is_number = np.full(self.shape[1], _is_plain_number(X.dtype))
         elif is_pandas_dataframe(X):
             dtypes = X.dtypes.tolist()
             if "ArrowDtype" in {type(dtype).__name__ for dtype in dtypes}:
                 self.X = X = without_string_views(X)
                 dtypes = X.dtypes.tolist()
-            self._is_number = np.array(list(map(_is_plain_number, dtypes)))
+            self.is_number = np.array(list(map(_is_plain_number, dtypes)))
             self._is_object = np.array([dtype.type in (str, np.object_) for dtype in dtypes])
             if self.shape[0] <= _FEW_ROWS:
-                self._cells = X.to_numpy(dtype=np.float64 if self._is_number.all() else object)
+                self._cells = X.to_numpy(dtype=np.float64 if self.is_number.all() else object)
 
     @classmethod
     def of(cls, X: Any) -> "OpenTable":
@@ -76,19 +76,17 @@ class OpenTable:
     def _by_column(self) -> Any:
         return self.X.tocsc() if issparse(self.X) else self.X
 
-    def numbers(self, positions: Array) -> Array | None:
-        """Some columns as floats, if they can be had at once. Otherwise, ask for `columns`."""
-        if not self._is_number[positions].all():
-            return None
+    def numbers(self, positions: Array) -> Array:
+        """Return some columns as floats, all at once. Each must be marked in `is_number`."""
         if self._cells is not None:
             return self._cells[:, positions].astype(np.float64)
         if self.shape[0] * self.shape[1] > _CELLS_AT_ONCE:
             return self.X.iloc[:, positions].to_numpy(dtype=np.float64)
-        return self._all_numbers[:, self._is_number.cumsum()[positions] - 1]
+        return self._all_numbers[:, self.is_number.cumsum()[positions] - 1]
 
     @cached_property
     def _all_numbers(self) -> Array:
-        return self.X.iloc[:, self._is_number].to_numpy(dtype=np.float64)
+        return self.X.iloc[:, self.is_number].to_numpy(dtype=np.float64)
 
     def missing_rows(self) -> Array:
         if self._cells is None:
@@ -133,7 +131,7 @@ class _SomeColumns(OpenTable):
         self.labels = [whole.labels[j] for j in columns]
         self.coded = {}
         self._cells = whole._cells[:, positions]
-        self._is_number = whole._is_number[positions]
+        self.is_number = whole.is_number[positions]
         self._is_object = whole._is_object[positions]
 
     @cached_property

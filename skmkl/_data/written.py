@@ -8,13 +8,16 @@ import re
 import reprlib
 from collections import defaultdict
 from datetime import timedelta, timezone
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from .._utils.arrays import Array
 from .columns import Column, Kind, from_array
 from .errors import ColumnError
+
+Gaps = Literal["marks", "words", "all"]
+"""Which unreadable cells are gaps: the `GAP_MARKS`, also any cell with no digit, or all."""
 
 # The usual ways to write a missing value, in lower case.
 GAP_MARKS = frozenset(
@@ -110,7 +113,7 @@ def interpreted(column: Column) -> Column:
         return parsed(column, kind) if is_plain else column
     # One word among many values marks their gaps. Several words would lose their differences.
     if kind in _PATTERNS and len(words) <= 1 and all(map(_has_no_digit, words)):
-        return parsed(column, kind, words_are_gaps=True)
+        return parsed(column, kind, "words")
     commonest = max(forms, key=lambda form: len(forms[form]))
     kind = "number" if commonest in ("number", "amount") else "time"
     unread = forms.get("amount") or forms.get("other time") or words
@@ -123,18 +126,26 @@ def interpreted(column: Column) -> Column:
     )
 
 
-def parsed(column: Column, kind: Kind, words_are_gaps: bool = False) -> Column:
-    """Read a column of text as numbers, times or times of day.
+def later_gaps(given: Column, read: Column) -> Gaps:
+    """Say what new rows may write for a gap, from a training column and its interpretation.
 
-    The `GAP_MARKS` are gaps and, with `words_are_gaps`, so is any other cell that has no digit.
+    Had fit seen one more odd cell, it might still have taken the column. A held-out row with such a
+    cell must therefore not be refused.
     """
+    if given.kind == read.kind:
+        return "marks"
+    return "all" if len(np.unique(read.values[~read.missing])) <= _FEW else "words"
+
+
+def parsed(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
+    """Read a column of text as numbers, times or times of day."""
     positions: dict[Any, int] = {}
     rows = [positions.setdefault(cell, len(positions)) for cell in column.values.tolist()]
     matches = []
     for text in map(_text, positions):
         matches.append(_PATTERNS[kind].fullmatch(text))
         is_read = matches[-1] or text.casefold() in GAP_MARKS
-        if not (is_read or (words_are_gaps and _has_no_digit(text))):
+        if not (is_read or gaps == "all" or (gaps == "words" and _has_no_digit(text))):
             raise ColumnError(
                 [column.label],
                 f"held {kind}s in fit, and now hold text such as {reprlib.repr(text)}. "

@@ -38,7 +38,7 @@ def _levels(codes: dict[Any, int], new_share: float) -> Any:
 @converts("table_column", before=4)
 def _table_column(state: State) -> State:
     levels = _levels(state.pop("codes"), state.pop("new_share", 0.0))
-    defaults = {"zone": None, "offsets": None, "gap_share": 1.0, "was_text": False}
+    defaults = {"zone": None, "offsets": None, "gap_share": 1.0, "gaps": "marks"}
     return defaults | state | {"levels": levels if state["kind"] == "level" else None}
 
 

@@ -111,7 +111,7 @@ class OneHotEncoding:
 
 def _parsed_numbers(column: Column) -> Array:
     if column.kind == "level":
-        column = parsed(column, "number", words_are_gaps=True)
+        column = parsed(column, "number", "words")
     if column.kind != "number":
         raise not_numeric([column.label])
     return column.values

@@ -125,6 +125,12 @@ def test_ambiguous_text_is_refused_and_the_remedy_works(cells, message):
     assert read(pd.Categorical(cells)).kind == "level"
 
 
+def test_a_level_that_one_row_has_does_not_fail_the_fold_that_lacks_it():
+    table = pd.DataFrame({"x": X, "dose": [">5", *np.resize(["0.5", "1.0", "2.0"], 59)]})
+    model = AutoKernelRegressor().fit(table, X, groups=np.arange(60) // 2)
+    assert model.score(table, X) > 0.99
+
+
 def test_cells_that_cannot_be_read_are_named():
     with pytest.raises(ValueError, match="does not exist.*2021-02-30"):
         read(["2021-02-30", *TIMES.astype(str)])

@@ -68,7 +68,7 @@ def _columns(table: OpenTable, positions: Array) -> Iterator[Column]:
 def _as_in_fit(column: Column, coding: ColumnCoding, table: OpenTable, position: int) -> Column:
     """The column as the kind that it was in fit, which a few cells may not reveal."""
     if column.kind == "level" and coding.kind != "level":
-        column = parsed(column, coding.kind, words_are_gaps=coding.was_text)
+        column = parsed(column, coding.kind, coding.gaps)
     if column.kind == coding.kind:
         return on_training_clock(column, coding.zone, coding.offsets)
     is_missing = column.missing
@@ -170,10 +170,17 @@ class TableCoding(WithoutCaches):
         return np.maximum(counts, N_ASPECT_CODES).astype(np.intp)
 
     @cached_property
+    def _is_number(self) -> Array:
+        """For each column, whether it held numbers in fit."""
+        is_number = np.zeros(self.n_columns, dtype=bool)
+        is_number[list(self.columns)] = [own.kind == "number" for own in self.columns.values()]
+        return is_number
+
+    @cached_property
     def _plan(self) -> tuple[list[NumberCodings], Array]:
         """The columns of plain numbers, in groups that are coded together; and the others."""
-        is_number = np.array([own.kind == "number" for own in self.columns.values()], dtype=bool)
         positions = np.array(list(self.columns), dtype=np.intp)
+        is_number = self._is_number[positions]
         numbers = positions[is_number]
         groups = [numbers[group] for group in chunks(len(numbers), _COLUMNS_AT_ONCE)]
         codings = [NumberCodings(self.columns, group, self.owners) for group in groups]
@@ -198,9 +205,14 @@ class TableCoding(WithoutCaches):
     def raw_values(self, X: Any, positions: Array) -> Array:
         """Some columns of numbers or times, as they are."""
         table = OpenTable.of(X)
-        values = table.numbers(positions)
-        if values is None or any(self.columns[j].kind != "number" for j in positions.tolist()):
-            return np.column_stack([own.values for _, own in self._as_in_fit(table, positions)])
+        is_plain = table.is_number[positions] & self._is_number[positions]
+        if is_plain.all():
+            return table.numbers(positions)
+        values = np.empty((table.shape[0], len(positions)))
+        if is_plain.any():
+            values[:, is_plain] = table.numbers(positions[is_plain])
+        others = self._as_in_fit(table, positions[~is_plain])
+        values[:, ~is_plain] = np.column_stack([column.values for _, column in others])
         return values
 
     def __call__(self, X: Any) -> CodedRows:

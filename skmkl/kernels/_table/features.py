@@ -8,7 +8,7 @@ import numpy as np
 from ..._data.clocks import offsets_by_month
 from ..._data.columns import Column
 from ..._data.levels import Levels, distinct_levels
-from ..._data.written import interpreted
+from ..._data.written import interpreted, later_gaps
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks, distribution
 from .scales import Blend, Scale, Scales
@@ -111,7 +111,7 @@ class ColumnCoding:
     def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
         column = interpreted(given)
         self.kind = column.kind
-        self.was_text = column is not given  # whether numbers or times were parsed
+        self.gaps = later_gaps(given, column)
         self.is_ordered = column.order is not None
         self.levels: Levels | None = None
         # The time zone of the training rows, if they all had one, and their offsets from UTC.
