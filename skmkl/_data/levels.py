@@ -64,7 +64,7 @@ def _digest(form: Any, purpose: bytes) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def loose_digest(level: Any) -> int:
+def _loose_digest(level: Any) -> int:
     return _digest(_loose_form(level), b"loose")
 
 
@@ -109,7 +109,7 @@ class Levels(PlainState):
             if size > 1 or not isinstance(spelling, str | bytes):
                 self.codes[spelling] = code
         self.new_share = float(np.count_nonzero(sizes == 1) / max(len(cells), 1))
-        loose = list(map(loose_digest, levels))
+        loose = list(map(_loose_digest, levels))
         sharing = Counter(loose)
         self.digests = {
             digest if sharing[digest] == 1 else _exact_digest(level): code
@@ -150,7 +150,7 @@ class Levels(PlainState):
     def _search(self, cell: Any) -> int:
         code = self.codes.get(_composed(cell))
         if code is None:
-            code = self.digests.get(loose_digest(cell))
+            code = self.digests.get(_loose_digest(cell))
         return self.digests.get(_exact_digest(cell), -1) if code is None else code
 
 

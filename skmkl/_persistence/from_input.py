@@ -1,22 +1,28 @@
 """Formats 1 to 3 kept a column's levels as a plain list or dict, and read no text as numbers."""
 
+import hashlib
 import unicodedata
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from . import State, converts
+from . import CLASSES, State, converts
+
+
+def _digest_of_fraction(level: Any) -> int:
+    """Hash a fraction in single precision, as format 4 does."""
+    form = ascii(float(np.float32(level))).encode()
+    digest = hashlib.blake2b(form, digest_size=8, person=b"loose").digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def _levels(codes: dict[Any, int], new_share: float) -> Any:
     """Build `Levels` that match as they did: exactly, but for Unicode forms and precision."""
-    from .._data.levels import Levels, loose_digest
-
     strings = [level for level in codes if isinstance(level, str)]
     composed = {level: unicodedata.normalize("NFC", level) for level in strings}
     fractions = {
-        level: loose_digest(level)
+        level: _digest_of_fraction(level)
         for level in codes
         if isinstance(level, float | np.floating) and not float(level).is_integer()
     }
@@ -25,7 +31,7 @@ def _levels(codes: dict[Any, int], new_share: float) -> Any:
         counts = Counter(forms.values())
         return {form: codes[level] for level, form in forms.items() if counts[form] == 1}
 
-    levels = Levels.__new__(Levels)
+    levels: Any = object.__new__(CLASSES["levels"])
     levels.count = len(codes)
     levels.n_strings = len(strings)
     levels.are_words = len(strings) == len(codes.keys() - {None})

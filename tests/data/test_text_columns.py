@@ -20,6 +20,7 @@ from skmkl import (
 )
 from skmkl._data.columns import read_column
 from skmkl._data.written import interpreted
+from skmkl._persistence import converted
 from skmkl.kernels import TableBank
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -205,3 +206,10 @@ def test_a_string_of_one_row_is_not_in_the_pickle_and_is_still_matched(model, y)
     saved = pickle.dumps(model)
     assert b"example.org" not in saved
     assert_array_equal(pickle.loads(saved).predict(table), model.predict(table))
+
+
+def test_levels_of_an_earlier_format_match_as_they_did():
+    old = {"kind": "level", "codes": {0.1: 0, "male": 1, "\u00e9": 2}}
+    levels = converted(3, "table_column", old)["levels"]
+    cells = np.array([float(np.float32(0.1)), "male", "e\u0301", "Male", " male"], dtype=object)
+    assert levels(read_column(pd.DataFrame({"a": cells}), 0)).tolist() == [0, 1, 2, -1, -1]
