@@ -8,7 +8,14 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 
-from .kernels._labels import LabelUse, learning_steps, may_cross_fit, transformer_label_use
+from ._data.tables import take_rows
+from .kernels._labels import (
+    LabelUse,
+    learning_steps,
+    may_be_inexact,
+    may_cross_fit,
+    transformer_label_use,
+)
 
 _THRESHOLDS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
@@ -19,6 +26,7 @@ class Found:
 
     model: Any
     steps: tuple[Any, ...] = ()  # the transformers that rows pass on their way to it
+    resamplers: tuple[Any, ...] = ()  # the steps that changed its training rows, such as SMOTE
     n_candidates: int = 1  # in the searches that it won
     is_recalibrated: bool = False  # if so, its own predictions are not those of the whole
 
@@ -29,21 +37,34 @@ class Found:
         return X
 
     def was_trained_on(self, X: Any, y: Any) -> bool:
-        """Whether these are a skmkl classifier's training rows, as they were before the steps."""
-        rows = self.transform(X)
-        if self.model.was_trained_on(rows, y):
+        """Whether these are a classifier's training rows, as they were before the steps."""
+        return self.recognises(self.transform(X), y)
+
+    def recognises(self, rows: Any, y: Any) -> bool:
+        """The same for rows that have passed the steps. Without a sketch, they may well be."""
+        sketch, rows, codes = self.model._sketched(rows, y)
+        if sketch is None or sketch.overlaps(rows, codes):
             return True
-        return any(map(may_cross_fit, self.steps)) and self.model._has_training_labels(rows, y)
+        cross_fits, is_inexact = (any(map(f, self.steps)) for f in (may_cross_fit, may_be_inexact))
+        if not (cross_fits or is_inexact):
+            return False
+        for resampler in self.resamplers:
+            kept = getattr(resampler, "sample_indices_", None)
+            if kept is not None and kept.max() < len(codes):
+                rows, codes = take_rows(rows, kept), codes[kept]
+        return (cross_fits and sketch.has_labels(codes)) or sketch.resembles(rows, codes)
 
     @property
     def fitted_steps(self) -> list[str]:
-        """The names of the steps that have learned from the training rows."""
-        return [type(part).__name__ for step in self.steps for part in learning_steps(step)]
+        """The names of the steps that have learned from the training rows, or resampled them."""
+        learned = [part for step in self.steps for part in learning_steps(step)]
+        return [type(step).__name__ for step in (*learned, *self.resamplers)]
 
     @property
     def label_use(self) -> LabelUse:
-        """Which of the steps have learned from the labels."""
-        return LabelUse.union(map(transformer_label_use, self.steps))
+        """Which of the steps have learned from the labels. Every resampler reads them."""
+        resampled = [LabelUse(unpaid=(type(step).__name__,)) for step in self.resamplers]
+        return LabelUse.union([*map(transformer_label_use, self.steps), *resampled])
 
 
 def find_models(estimator: Any, is_wanted: Callable[[Any], bool]) -> list[Found]:
@@ -66,9 +87,10 @@ def _inside(found: Found) -> list[Found]:
     if isinstance(outer, FrozenEstimator):
         return [replace(found, model=outer.estimator)]
     if isinstance(outer, Pipeline):
-        # The others are "passthrough", and resamplers, which act only in fit.
-        steps = [step for _, step in outer.steps[:-1] if hasattr(step, "transform")]
-        return [replace(found, model=outer[-1], steps=(*found.steps, *steps))]
+        earlier = [step for _, step in outer.steps[:-1]]
+        steps = (*found.steps, *(step for step in earlier if hasattr(step, "transform")))
+        resamplers = (*found.resamplers, *(s for s in earlier if hasattr(s, "fit_resample")))
+        return [replace(found, model=outer[-1], steps=steps, resamplers=resamplers)]
     if hasattr(outer, "best_estimator_"):
         count = found.n_candidates * len(outer.cv_results_["params"])
         return [replace(found, model=outer.best_estimator_, n_candidates=count)]

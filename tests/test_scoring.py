@@ -68,7 +68,9 @@ def test_holdout_is_the_binomial_limit(options, delta):
     assert_allclose(BoundScorer("holdout", **options)(model, X[TEST], y[TEST]), -expected)
 
 
-@pytest.mark.parametrize("cv", [FullSampleSplit(), None, ShuffleSplit(1, random_state=0)])
+@pytest.mark.parametrize(
+    "cv", [FullSampleSplit(), None, ShuffleSplit(1, test_size=0.5, random_state=0)]
+)
 def test_searches_over_pipelines_with_any_cv(cv):
     def pipeline(C=1.0):
         return make_pipeline("passthrough", make_pipeline(StandardScaler(), svc(C=C)))
@@ -77,10 +79,11 @@ def test_searches_over_pipelines_with_any_cv(cv):
     search = GridSearchCV(pipeline(), {name: [1e-4, 1.0]}, scoring=BoundScorer(), cv=cv)
     assert search.fit(rows, labels).best_params_ == {name: 1.0}
     if cv is not None:
-        train, _ = next(cv.split(rows))
-        assert (
-            search.best_score_ == -pipeline().fit(rows[train], labels[train])[-1][-1].bounds_.span
-        )
+        train, test = next(cv.split(rows))
+        model = pipeline().fit(rows[train], labels[train])
+        error = 1 - model.score(rows[test], labels[test])
+        is_full = isinstance(cv, FullSampleSplit)
+        assert_allclose(search.best_score_, -model[-1][-1].bounds_.span if is_full else -error)
 
 
 @pytest.mark.parametrize("routing", [False, True])

@@ -49,7 +49,7 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, An
     if fit.multiclass is None:
         draws = bank_draws(fit, CountedRows.of(fit), options.n_draws)
         return {"chaos_complexity_": float(draws.complexity(fit.params.weighting.enclosing_p))}
-    report = report_bounds(result, options)
+    report = _withheld_if_unmet(report_bounds(result, options), result)
     return {
         "bounds_": report,
         "chaos_complexity_": report.chaos_complexity,
@@ -75,7 +75,7 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         problems = binary_bounds(fit, counted, nats, scores, draws, options.n_draws, options.delta)
         joint = {name: family.bound(fit, counted, nats) for name, family in JOINT.items()}
     obstacles = tuple(bound.obstacle for bound in joint.values() if bound.obstacle)
-    report = BoundReport(
+    return BoundReport(
         method=options.bound,
         delta=options.delta,
         n_samples=len(sample.inverse),
@@ -96,7 +96,6 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         obstacle=obstacle,
         families={name: family.label for name, family in FAMILIES.items()},
     )
-    return _withheld_if_unmet(report, result)
 
 
 def _withheld_if_unmet(report: BoundReport, result: SearchResult) -> BoundReport:

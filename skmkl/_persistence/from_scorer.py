@@ -13,3 +13,9 @@ def _gaussian_bank(state: State) -> State:
 def _bound_report(state: State) -> State:
     """Every row was counted as a draw."""
     return state | {"n_copies": 0, "errors_on_copies": 0.0}
+
+
+@converts("row_sketch", before=4)
+def _row_sketch(state: State) -> State:
+    """The first rows were not kept, and in format 1 neither was a checksum of the labels."""
+    return {"label_checksum": None} | state | {"leading": None, "leading_checksum": None}

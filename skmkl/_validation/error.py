@@ -47,15 +47,24 @@ def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEs
     return estimate._replace(rate=min(estimate.rate + result.optimism, 1.0))
 
 
-def optimism_of_choice(margins: list[Array], weights: Array, draws: Array, seed: int) -> float:
+def plain_weights(sample: Sample) -> Array:
+    """Each merged row's weight in an error rate: its sample weights, without the class weights."""
+    return np.bincount(sample.inverse, sample.rows.weights * (sample.row_weights > 0))
+
+
+def optimism_of_choice(
+    margins: list[Array], weights: Array, draws: Array, seed: int, plain: Array | None = None
+) -> float:
     """An estimate of how far the best of several candidates' held-out errors is too low.
 
     Choose among them on a random half of the draws. The winner's error on the other half, less its
-    error on that half, is then what the choice flattered. No candidate is fitted again.
+    error on that half, is then what the choice flattered. No candidate is fitted again. The
+    `weights` make the choice, and the errors are counted by the `plain_weights` if they differ.
     """
     live = weights > 0
     if len(margins) < 2:
         return 0.0
+    ratios = 1.0 if plain is None else plain[live] / weights[live]
     table, weights = np.array(margins)[:, live], weights[live]
     draws = draws[live].astype(np.int64)
     counts = np.random.default_rng(seed).binomial(draws, 0.5, (_N_HALVES, len(draws)))
@@ -63,6 +72,8 @@ def optimism_of_choice(margins: list[Array], weights: Array, draws: Array, seed:
     halves = np.vstack([halves, weights - halves])
     halves /= np.maximum(halves.sum(axis=1, keepdims=True), 1e-300)
     winners = (halves @ smoothed_errors(table).T).argmin(axis=1)
+    halves *= ratios
+    halves /= np.maximum(halves.sum(axis=1, keepdims=True), 1e-300)
     errors, lines = halves @ (table <= 0).T, np.arange(len(halves))
     flattered = np.roll(errors, _N_HALVES, axis=0)[lines, winners] - errors[lines, winners]
     return max(_BOTH_WAYS * float(flattered.mean()), 0.0)
@@ -145,9 +156,8 @@ def _rate(held_out: HeldOut, tested: Array | float = 1.0) -> float:
     if held_out.scores.shape[1] > 1:  # a row that wins all its problems is right, with no vote
         predicted = held_out.fits[0].multiclass.predict(held_out.scores[wrong])
         wrong[wrong] = predicted != held_out.y[wrong]
-    plain = np.bincount(sample.inverse, sample.rows.weights)
     total = (sample.rows.weights * tested).sum()
-    shares = held_out.weights / sample.weights[rows] * plain[rows] / total
+    shares = held_out.weights / sample.weights[rows] * plain_weights(sample)[rows] / total
     unseen = round(1 - shares.sum(), 12)
     tie_break = shares @ expit(-5 * margins) / len(margins)
     return min(float(unseen + shares @ wrong + tie_break), 1.0)

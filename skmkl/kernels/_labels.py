@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from sklearn.base import TransformerMixin
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import get_tags
@@ -71,13 +71,24 @@ def transformer_label_use(transformer: Any) -> LabelUse:
 
 
 def may_cross_fit(transformer: Any) -> bool:
-    """Whether `transform` may not give the training rows what `fit_transform` gave them."""
-    plain = TransformerMixin.fit_transform
+    """Whether `fit_transform` may have given each training row values from other rows' labels."""
     return any(
-        _step_label_use(step).is_possible
-        and getattr(type(step), "fit_transform", plain) is not plain
+        _step_label_use(step).is_possible and _has_own_fit_transform(step)
         for step in learning_steps(transformer)
     )
+
+
+def may_be_inexact(transformer: Any) -> bool:
+    """Whether `transform` may only come near to what `fit_transform` gave the training rows."""
+    return any(
+        _has_own_fit_transform(step) and not isinstance(step, OneToOneFeatureMixin)
+        for step in learning_steps(transformer)
+    )
+
+
+def _has_own_fit_transform(step: Any) -> bool:
+    plain = TransformerMixin.fit_transform
+    return getattr(type(step), "fit_transform", plain) is not plain
 
 
 def _learns_nothing(step: Any) -> bool:

@@ -295,9 +295,10 @@ def test_the_scorer_knows_training_rows_after_cross_fitting():
     X, y = np.arange(200)[:, None], np.random.default_rng(0).integers(2, size=200)
     pipeline = make_pipeline(TargetEncoder(), MultiKernelSVC("rbf")).fit(X, y)
     assert BoundScorer()(pipeline, X, y) < -0.35
-    assert BoundScorer("generalization")(pipeline, X, y) < -1
-    with pytest.raises(ValueError, match="training rows"):
-        BoundScorer("holdout")(pipeline, X, y)
+    assert BoundScorer("pac_bayes")(pipeline, X, y) < -1e9
+    for criterion in "generalization", "holdout":
+        with pytest.raises(ValueError, match="given training rows"):
+            BoundScorer(criterion)(pipeline, X, y)
 
 
 @pytest.mark.parametrize("criterion", ["span", "generalization", "pac_bayes", "holdout"])

@@ -118,3 +118,13 @@ def test_equal_candidates_have_no_optimism_and_unrelated_ones_that_of_their_mini
     tables = np.random.default_rng(0).choice([-1.0, 1.0], size=(20, 50, 400))
     found = [optimism_of_choice(list(one), np.ones(400), np.ones(400), 0) for one in tables]
     assert np.mean(found) == pytest.approx(2.25 * 0.5 / 200**0.5 * 1.5**0.5, rel=0.08)
+
+
+def test_the_optimism_is_that_of_the_plain_error_rate():
+    """Heavy rows decide the choice, but they are too few to move the error rate by much."""
+    tables = np.random.default_rng(0).choice([-1.0, 1.0], size=(10, 50, 400))
+    tables[:, :, 20:] = 1
+    weights, ones = np.where(np.arange(400) < 20, 19.0, 1.0), np.ones(400)
+    weighted = np.mean([optimism_of_choice(list(one), weights, ones, 0) for one in tables])
+    plain = np.mean([optimism_of_choice(list(one), weights, ones, 0, ones) for one in tables])
+    assert plain == approx(weighted / 10, rel=0.15)
