@@ -55,6 +55,7 @@ class AutoKernelEstimator(KernelEstimator):
             "with_companions": True,
         }
         params = Params.read(vars(self) | fixed)
+        entries.refuse_precomputed(params.kernels, type(self).__name__)
         entries.check(params.kernels, reserved=vars(self))
         return params
 

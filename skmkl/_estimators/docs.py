@@ -14,7 +14,8 @@ _CLASSES = """share_weights : bool, default=True
 
 _SHARED = {
     "kernels": """kernels : "auto", "precomputed", kernel, list or dict, default="auto"
-        A dict maps the name of each view to its columns, and gives each the kernel "auto".
+        A dict maps the name of each view to its columns, which get the kernel "auto", or to a
+        kernel object, which reads all the columns.
         Each item of a list is a *view*: ``kernel``, ``(name, kernel)`` or
         ``(name, kernel, columns)``, with columns as in ``ColumnTransformer``. A kernel is a
         :class:`~skmkl.kernels.Kernel` or its lower-case name, a Gaussian process kernel, a
@@ -123,7 +124,7 @@ _SHARED = {
     "views": """views : dict or list, default=None
         None is one view of all the columns. A dict maps each view's name to its columns, as in
         ``ColumnTransformer``. A list has entries as in the `kernels` of :class:`MultiKernelSVC`,
-        so a view may have any kernel.""",
+        so a view may have any kernel. A precomputed one is a :class:`~skmkl.kernels.Lookup`.""",
     "auto_resources": """approximation_rank : int, "auto" or None, default="auto"
         The number of Nystrom features that replace each kernel, or None for the exact kernels.
         "auto" is exact while that is quick, and then uses :ref:`landmarks and cells <cells>`.

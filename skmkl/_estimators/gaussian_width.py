@@ -35,7 +35,8 @@ class GaussianWidthSVC(KernelClassifier):
         span sets the overall width. "mixture" has only "objective", tempered by `scaling`.
     gamma_range : (float, float) or "auto", default="auto"
         The range of widths. "auto" spans ``4**-4`` to ``4**3`` times the base width, 2 over the
-        mean squared distance. A single width that ends on an edge warns.
+        mean squared distance, and "span" goes on to narrower widths while they do better. A single
+        width that ends on the edge of any other range warns.
     rank : int, default=None
         The rank of the metric of "covariance"; full by default. Unused in other families.
     shrinkage : float or "auto", default="auto"

@@ -3,13 +3,24 @@
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from inspect import isfunction, signature
 from typing import Any, NamedTuple
 
 from sklearn.base import clone
 
 from .._data.selection import as_selection
+from .._data.tables import column_labels
 from ..kernels import Kernel, TableBank
+from ..kernels._foreign import is_process_kernel
 from ..kernels._wrappers import NAMED, as_kernel
+
+USE_LOOKUP = (
+    "Give X a column with each row's position in the matrix, and give the view as an entry of a "
+    "list: (name, skmkl.kernels.Lookup(matrix), that_column). The matrix must cover the rows that "
+    "will be predicted too."
+)
+_USE_ENTRIES = "To choose kernels, give a list of entries: [(name, kernel, columns), ...]."
 
 
 class Entry(NamedTuple):
@@ -29,11 +40,30 @@ def _is_named(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) in (2, 3) and isinstance(item[0], str)
 
 
+def _is_kernel_object(value: Any) -> bool:
+    """Tell a kernel from a selection of columns, which may be a function of X alone."""
+    if isinstance(value, Kernel) or is_process_kernel(value):
+        return True
+    if not isfunction(value.func if isinstance(value, partial) else value):
+        return False
+    second = list(signature(value).parameters.values())[1:2]
+    # In scikit-learn's kernels, such as rbf_kernel(X, Y=None), the second argument is optional.
+    return any(
+        each.kind <= each.POSITIONAL_OR_KEYWORD and (each.default is each.empty or each.name == "Y")
+        for each in second
+    )
+
+
 class DictViews(list):
     """Entries that were given as a dict. Their names are no parameters, so any name will do."""
 
     def __init__(self, views: Mapping, kernel: str) -> None:
-        super().__init__((str(name), kernel, as_selection(views[name])) for name in views)
+        """A value is the columns for `kernel`, or a kernel object for all the columns."""
+        for name, value in views.items():
+            if _is_kernel_object(value):
+                self.append((str(name), value, None))
+            else:
+                self.append((str(name), kernel, as_selection(value)))
 
 
 class SomeViews(DictViews):
@@ -115,6 +145,9 @@ def takes_objects(kernels: Any) -> bool:
 
 def check(kernels: Any, reserved: Collection[str]) -> None:
     """Refuse names that could not be addressed, and lists with nothing to fit."""
+    _refuse_misread_names(kernels)
+    if isinstance(kernels, Mapping | DictViews):
+        _refuse_misread_columns(_items(kernels))
     entries = parse(kernels)
     for name, count in Counter(entry.name for entry in entries).items():
         if count > 1:
@@ -131,32 +164,58 @@ def check(kernels: Any, reserved: Collection[str]) -> None:
             f'{parameter} has no entry that is not "drop". Give one, or keep the default.'
         )
     if len({entry.is_marked("precomputed") for entry in live}) > 1:
-        raise ValueError(
-            '"precomputed" entries cannot stand beside other kernels. Use Lookup(matrix) on a '
-            "column of sample IDs."
-        )
+        raise ValueError(f'"precomputed" entries cannot stand beside other kernels. {USE_LOOKUP}')
 
 
-def misread_names(kernels: Any) -> list[Warning]:
-    """A warning for each entry like ["rbf", "linear"], which is one kernel and not two."""
-    items = kernels if isinstance(kernels, list | tuple) else []
-    found: list[Warning] = []
-    for item in items:
-        if _is_named(item) and item[0] in NAMED and _is_another_kernel(item):
-            found.append(
-                UserWarning(
-                    f"The entry {item!r} is one {item[1]!r} kernel, and the kernel's name "
-                    f"{item[0]!r} was read as the entry's name. For two kernels, list them side by "
-                    "side; to try lists of kernels in turn, give them to a search. Another name "
-                    "for the entry silences this."
-                )
+def refuse_precomputed(views: Any, reader: str) -> None:
+    if is_precomputed(views):
+        raise ValueError(f'{reader} takes a table, and no "precomputed" stack. {USE_LOOKUP}')
+
+
+def _refuse_misread_names(kernels: Any) -> None:
+    """Refuse an entry like ["rbf", "linear"], which may mean one kernel or two."""
+    for item in kernels if isinstance(kernels, list | tuple) else ():
+        if _is_named(item) and _is_another_kernel(item):
+            raise ValueError(
+                f"The entry {item!r} would be one {item[1]!r} kernel that is named {item[0]!r}. "
+                "For two kernels, list them side by side. To try lists of kernels in turn, give "
+                "them to a search. For one kernel, choose a name that is not a kernel's."
             )
-    return found
+
+
+def _refuse_misread_columns(views: list) -> None:
+    """Refuse a dict's values that are neither columns nor a kernel, but were meant as kernels."""
+    for name, _, columns in views:
+        if isinstance(columns, list) and len(columns) == 1 and str(columns[0]) == "precomputed":
+            raise ValueError(
+                f'The view {name!r} of a dict cannot be "precomputed". Give a list of entries with '
+                'positions in the stack: [(name, "precomputed", [0]), ...].'
+            )
+        if getattr(columns, "ndim", 1) == 2:
+            raise ValueError(f"The view {name!r} is a matrix, not a list of columns. {USE_LOOKUP}")
+        if isinstance(columns, list | tuple) and any(map(_is_kernel_object, columns[:2])):
+            raise ValueError(
+                f"The view {name!r} holds a kernel inside a {type(columns).__name__}. A dict gives "
+                f"each view either columns or one kernel. {_USE_ENTRIES}"
+            )
+
+
+def refuse_kernels_as_columns(chosen: list[Entry], X: Any) -> None:
+    """Refuse a view such as {"genes": "rbf"}, unless X has a column of that name."""
+    for name, _, columns in chosen:
+        word = columns[0] if isinstance(columns, list) and len(columns) == 1 else None
+        if not isinstance(word, str) or word not in {*NAMED, "drop"}:
+            continue
+        if word not in column_labels(X):
+            raise ValueError(
+                f"In the view {name!r}, {word!r} stands for a column, and X has none of that name. "
+                f"{_USE_ENTRIES}"
+            )
 
 
 def _is_another_kernel(item: Any) -> bool:
-    is_name = len(item) == 2 and isinstance(item[1], str) and item[1] in NAMED
-    return is_name and NAMED[item[0]] is not NAMED[item[1]]
+    are_names = len(item) == 2 and all(isinstance(part, str) and part in NAMED for part in item)
+    return are_names and NAMED[item[0]] is not NAMED[item[1]]
 
 
 def _with_parameters(kernel: Any) -> Any:
@@ -199,6 +258,8 @@ def updated(kernels: Any, parameters: dict[str, Any]) -> Any:
                 kernel = clone(owner).set_params(**nested)
         if kernel is not old:
             columns = items[position][2:] if _is_named(items[position]) else ()
+            if _is_another_kernel((name, kernel, *columns)):
+                columns = (None,)  # with its columns, the entry cannot be taken for two kernels
             items[position], changed = (name, kernel, *columns), True
     if not changed:
         return kernels

@@ -146,7 +146,7 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
         if not params.gram_kind.is_exact or params.missing != "error":
             raise ValueError(
                 "approximation_rank and missing do not apply to precomputed kernels. "
-                "Leave them at their defaults, or use Lookup on a column of sample IDs."
+                f"Leave them at their defaults, or use Lookup. {entries.USE_LOOKUP}"
             )
         return stack_views(chosen, rows.X)
     classes = task.classes if isinstance(task, Classification) else None

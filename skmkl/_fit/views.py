@@ -16,7 +16,7 @@ from ..kernels._missing import Absence, MeanImputed
 from ..kernels._radial import Gaussians
 from ..kernels._stack import StackBank
 from ..kernels._wrappers import as_kernel
-from .entries import Entry, SomeViews
+from .entries import Entry, SomeViews, refuse_kernels_as_columns
 from .params import Params
 from .rows import Rows
 
@@ -87,6 +87,7 @@ def fit_views(
     """
     X, weights = rows.X, rows.weights
     weights_if_any = None if (weights == 1).all() else weights
+    refuse_kernels_as_columns(entries, X)
     require_columns({entry.name: entry.columns for entry in entries}, X)
     groups, crowded = _groups(entries, X), are_crowded(entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])

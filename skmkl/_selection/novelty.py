@@ -41,7 +41,9 @@ _VANISHING = 1e-8
 def fit_novelty(params: Params, task: NoveltyDetection, rows: Rows) -> SearchResult:
     """The plain one-class SVM, unless some of its kernels are "auto"."""
     if not any(entry.is_marked("auto") for entry in entries.parse(params.kernels)):
-        return _checked(fit(params, task, rows))
+        fitted = fit(params, task, rows)
+        _refuse_vanishing(fitted)
+        return SearchResult(fitted)
     fitted = fit(_at(params, _choose_sharpness(params, task, rows)), task, rows)
     shifts = fitted.intercepts * (_held_out_threshold(fitted, task) - 1)
     return SearchResult(fitted, rescaling=Rescaling(np.ones(1), shifts))
@@ -113,17 +115,13 @@ def _rank(count: float, nu: float) -> int:
     return max(bisect_left(candidates, True, key=flags_too_many), 1)
 
 
-def _checked(fitted: Fit) -> SearchResult:
+def _refuse_vanishing(fitted: Fit) -> None:
     """With the origin of the feature space among the rows, the optimum is f = 0."""
     (problem,), (solution,) = fitted.problems, fitted.solutions
     size = problem.total**2 * _mean_diagonal(fitted)
-    if fitted.indefinite.any() or not abs(solution.dual) < _VANISHING * size:
-        return SearchResult(fitted)
-    warning = UserWarning(
-        "These kernels cannot enclose the rows, so the scores mean nothing. A one-class SVM "
-        "separates the rows from the origin of the feature space, and here the origin lies among "
-        'them, as it does for a linear kernel on centred data. Use "auto" or "rbf".'
-    )
-    # A gap cannot be relative to an optimum of 0.
-    solution = replace(solution, gap=max(solution.objective - solution.dual, 0) / size)
-    return SearchResult(replace(fitted, solutions=[solution]), warnings=(warning,))
+    if not fitted.indefinite.any() and abs(solution.dual) < _VANISHING * size:
+        raise ValueError(
+            "These kernels cannot enclose the rows, so the scores would mean nothing. A one-class "
+            "SVM separates the rows from the origin of the feature space, and here the origin lies "
+            'among them, as it does for a linear kernel on centred data. Use "auto" or "rbf".'
+        )

@@ -1,16 +1,19 @@
 """Whether each view is associated with the target, given covariates."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from scipy.stats import combine_pvalues
 
-from .._data.columns import is_missing, missing_rows
+from .._data.columns import Column, is_missing, missing_rows, read_columns
 from .._data.errors import abridged
 from .._data.hashing import row_keys, scramble
+from .._data.order import require_same_order
 from .._data.outcomes import Outcomes, is_survival, read_outcomes
 from .._data.selection import ColumnFinder, as_selection, require_columns
 from .._data.tables import as_table, column_labels, select_each, take_columns, take_rows
@@ -34,6 +37,11 @@ _MAX_CLASSES = 10
 _BLOCK_ROWS = 2000
 # A test needs so many rows beyond those that the covariates' linear effects use up.
 _LEAST_FREEDOM = 8
+# Covariates that use up most rows must leave so many. With 9 left, a column that decides the label
+# had a p-value of 0.07.
+_USEFUL_FREEDOM = 20
+_TIME_NAMES = re.compile("time|duration|surv|follow|stop|days|weeks|months", re.IGNORECASE)
+_EVENT_NAMES = re.compile("stat|event|dead|death|died|cens", re.IGNORECASE)
 
 Kernels = Callable[[Array], list[Array]]
 """A view's Grams on some rows."""
@@ -61,13 +69,15 @@ def association_test(
         in a view is left out of that view's test.
     y : array-like of shape (n_samples,) or (n_samples, n_targets)
         Class labels or numbers. Integers of at most 10 values are classes, and floats are numbers.
-        Or survival outcomes, as for :class:`~skmkl.AutoKernelSurvival`.
+        Or survival outcomes, as for :class:`~skmkl.AutoKernelSurvival`. Columns that look like a
+        time and an event under other names are refused.
     views : dict or list
         A dict from each view's name to its columns, which are tested with a linear and a
         Laplacian kernel. Or entries ``(name, kernel, columns)``, as in :class:`MultiKernelSVC`.
+        A precomputed kernel is a :class:`~skmkl.kernels.Lookup`.
     covariates : list, default=None
         The columns of X to adjust for, by name or position, or the names of whole views. They are
-        left out of any view that has them.
+        left out of any view that has them. Their numbers and levels must be fewer than the rows.
     alpha : float, default=0.05
         The level of the tests.
     correction : {"holm", "fdr"}, default="holm"
@@ -90,6 +100,8 @@ def association_test(
     """
     check_number("alpha", alpha, "(0, 1)")
     check_option("correction", correction, CORRECTIONS)
+    entries.refuse_precomputed(views, "association_test")
+    require_same_order(X, y=y)
     X = as_table(X)
     targets, outcome = _read_outcome(y, X)
     chosen, adjusted = _read_views(X, views, covariates)
@@ -121,6 +133,7 @@ def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
     """The targets as columns of numbers or as survival outcomes, and what they were read as."""
     if is_survival(y):
         return read_outcomes("association_test", y, X), "survival times"
+    _refuse_unnamed_survival(y)
     values = np.asarray(y)
     is_vector = values.size == len(np.atleast_1d(values))
     if values.dtype == object and values.ndim and not is_missing(values.ravel()).any():
@@ -136,16 +149,51 @@ def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
     return targets - np.median(targets, axis=0), "numbers"
 
 
+def _refuse_unnamed_survival(y: Any) -> None:
+    """Refuse several targets among which a time and an event may stand under other names.
+
+    Read as numbers, they would make whatever drives the censoring look associated.
+    """
+    if len(shape := getattr(y, "shape", None) or np.shape(y)) != 2 or shape[1] < 2:
+        return
+    columns = read_columns(as_table(y))
+    events, times = list(filter(_may_be_event, columns)), list(filter(_may_be_time, columns))
+    if len(columns) > 2:  # many traits have such values, so their names must say it too
+        events = [column for column in events if _EVENT_NAMES.search(str(column.label))]
+        times = [column for column in times if _TIME_NAMES.search(str(column.label))]
+    for time, event in product(times, events):
+        if time is not event:
+            raise ValueError(
+                f"The columns {time.label!r} and {event.label!r} of y may be a censored time and "
+                'its event. If so, pass a table of the two, named "time" and "event", with True '
+                "where the event was seen. If they are ordinary targets, subtract its mean from "
+                f"column {time.label!r}, which changes no p-value."
+            )
+
+
+def _may_be_event(column: Column) -> bool:
+    """Tell whether a column has two values, or a few codes, as for competing events."""
+    values = set(column.values[~column.missing].tolist())
+    return len(values) == 2 or (len(values) > 2 and values <= {0, 1, 2, 3})
+
+
+def _may_be_time(column: Column) -> bool:
+    values = column.values[~column.missing]
+    is_quantity = column.kind in ("number", "duration") and len(np.unique(values)) > 2
+    return is_quantity and values.min() >= 0
+
+
 def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry], list[int]]:
     """The entries with the positions of their columns, and those of the covariates."""
     views = entries.DictViews(views, "table") if isinstance(views, Mapping) else views
-    if not isinstance(views, list | tuple) or entries.is_precomputed(views):
+    if not isinstance(views, list | tuple):
         raise ValueError(
             "views must be a dict from each view's name to its columns, or a list of entries "
             f"(name, kernel, columns); got {type(views).__name__}."
         )
     entries.check(views, reserved=["views"])
     chosen, finder = entries.live_entries(views), ColumnFinder(X)
+    entries.refuse_kernels_as_columns(chosen, X)
     require_columns({entry.name: entry.columns for entry in chosen}, X)
     found = {}
     for name, _, columns in chosen:
@@ -205,7 +253,16 @@ def _test_views(
         n_blocks = -(-len(rows) // _BLOCK_ROWS) if len(rows) > _LEAST_FREEDOM else 0
         for block in (rows[k::n_blocks] for k in range(n_blocks)):
             adjustment = Adjustment.linear(numbers[block], indicators[block])
-            if len(block) - adjustment.basis.shape[1] < _LEAST_FREEDOM:
+            freedom = len(block) - adjustment.basis.shape[1]
+            if freedom < min(_USEFUL_FREEDOM, len(block) / 2):
+                raise ValueError(
+                    f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and "
+                    f"levels, which explain almost any values on the {len(block):,} rows that are "
+                    f"tested together for the views {abridged(list(kernels))}. Nothing is left to "
+                    "test. Adjust for fewer columns, such as a few principal components of them, "
+                    "or leave out a view that few rows have."
+                )
+            if freedom < _LEAST_FREEDOM:
                 continue
             own_targets = targets[block]
             if isinstance(own_targets, Outcomes):

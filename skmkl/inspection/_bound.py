@@ -6,6 +6,7 @@ from zlib import crc32
 
 import numpy as np
 
+from .._data.order import require_same_order
 from .._guarantees.families import FAMILIES
 from .._persistence import stored
 from .._utils.parameters import check_number
@@ -134,6 +135,7 @@ class BoundDisplay:
         check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
         if (X is None) != (y is None):
             raise ValueError("The test error needs both X and y. Give both, or neither.")
+        require_same_order(X, y=y)
         return cls(**bound_figures(estimator, X, y, n_candidates)).plot(ax)
 
     def plot(self, ax: Any = None) -> "BoundDisplay":

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .._data.columns import read_columns
 from .._data.tables import take_columns
 from .._utils.arrays import Array
 from ..kernels._distances import dense
@@ -46,16 +45,15 @@ class CodedTable:
 
         A gap in a number is the median, and has an indicator.
         """
-        raw = read_columns(self.table)
         features = [feature for each in self.coding.columns.values() for feature in each.features]
         numbers, indicators = [], []
         for feature, owner, coded in zip(
             features, self.coding.owners, self.features.T, strict=True
         ):
-            values = raw[owner].values
             if feature.scale is None:
                 indicators += [coded == level for level in np.unique(coded)]
-            elif feature.aspect == "value" and values.dtype == float:
+            elif feature.aspect == "value" and self.coding.columns[owner].kind != "level":
+                values = self.coding.raw_values(self.table, np.array([owner]))[:, 0]
                 numbers.append(np.where(np.isfinite(values), values, feature.scale.median))
             else:
                 numbers.append(coded)

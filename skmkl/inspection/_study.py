@@ -13,6 +13,7 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from .._certified.inner import any_part_has, group_arguments
 from .._certified.rows import as_rows, cut_params, cut_rows, take_block
 from .._data.errors import abridged
+from .._data.order import require_same_order
 from .._data.outcomes import Outcomes, read_outcomes
 from .._data.stacks import as_stack, check_shape
 from .._data.tables import n_rows
@@ -74,6 +75,7 @@ class Study:
                 "one with views, such as "
                 f"MultiKernelSVC(views); got {estimator!r}."
             )
+        require_same_order(X, **{**params, "y": y, "groups": groups})
         pairwise = get_tags(estimator).input_tags.pairwise
         X = as_stack(X) if pairwise else as_rows(X)
         if pairwise:

@@ -204,3 +204,13 @@ def test_a_search_on_some_rows_is_fitted_and_bounded_on_all(monkeypatch, family)
         alone = MultiKernelSVC([RBF(model.gamma_)], C=model.C_, scaling=None).fit(X, y)
         assert model.objective_ == approx(alone.objective_, rel=2e-3)
         assert model.bounds_.n_samples == 150 and model.bounds_.chaos > alone.bounds_.chaos
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_automatic_range_grows_while_narrower_widths_do_better():
+    rng = np.random.default_rng(0)
+    position = rng.random(900)
+    stripes, rows = np.sin(70 * np.pi * position) > 0, position[:, None]
+    model = GaussianWidthSVC(bound=None).fit(rows[:600], stripes[:600])
+    assert model.score(rows[600:], stripes[600:]) > 0.9
+    assert 4**3 / position.var() < model.gamma_ < model.gamma_range_[1]

@@ -118,9 +118,8 @@ def test_auto_reads_levels_and_views():
 
 @pytest.mark.parametrize("nu", [0.1, 0.5, 1.0])
 @pytest.mark.parametrize("rank", [None, 20])
-def test_a_kernel_that_cannot_enclose_the_rows_says_so(nu, rank):
+def test_a_kernel_that_cannot_enclose_the_rows_is_refused(nu, rank):
     model = MultiKernelOneClassSVM("linear", nu=nu, approximation_rank=rank)
-    with pytest.warns(UserWarning, match="cannot enclose the rows") as caught:
+    with pytest.raises(ValueError, match="cannot enclose the rows"):
         model.fit(X)
-    assert len(caught) == 1
     assert model.fit(X + 5).dual_gap_ <= model.tol

@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,15 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer, make_column_selector
 from sklearn.gaussian_process.kernels import Matern
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from small_tables import TABLE, X, decisions, shared_letters, svc, y
 
-from skmkl.kernels import RBF, GaussianBank, PerFeature, Transformed
+from skmkl import AutoKernelClassifier, MultiKernelSVC
+from skmkl.inspection import association_test
+from skmkl.kernels import RBF, GaussianBank, Linear, Lookup, PerFeature, Transformed
 
 
 def test_names():
@@ -178,3 +182,60 @@ def test_per_feature_members_are_the_columns_in_order():
     assert_allclose(bank.kernel_weights_, entries.kernel_weights_, atol=1e-4)
     assert list(bank.view_importances_) == ["x"]
     assert list(entries.view_importances_) == list("abcde")
+
+
+ROWS = np.random.default_rng(0).normal(size=(60, 3))
+LABELS = ROWS[:, 0] > 0
+GRAM = ROWS @ ROWS.T
+
+
+def test_a_dict_may_hold_kernel_objects():
+    kernels = {
+        "own": RBF(0.1),
+        "process": Matern(),
+        "function": lambda A, B: A @ B.T,
+        "pairwise": partial(rbf_kernel, gamma=2.0),
+    }
+    given = MultiKernelSVC(kernels | {"selected": lambda X, k=1: [k]}, p=2).fit(ROWS, LABELS)
+    listed = MultiKernelSVC([*kernels.items(), ("selected", "auto", [1])], p=2).fit(ROWS, LABELS)
+    np.testing.assert_array_equal(given.decision_function(ROWS), listed.decision_function(ROWS))
+    views = {"line": Linear(), "first": [0]}
+    assert clone(AutoKernelClassifier(views)).fit(ROWS, LABELS).score(ROWS, LABELS) > 0.95
+    assert sorted(association_test(ROWS, LABELS, views).significant) == ["first", "line"]
+
+
+@pytest.mark.parametrize(
+    ("views", "remedy"),
+    [
+        ({"a": "rbf"}, "list of entries"),
+        ({"a": (RBF(), [0])}, "list of entries"),
+        ({"a": "precomputed"}, "list of entries"),
+        ({"a": GRAM}, r"Lookup\(matrix\)"),
+        ([["rbf", "linear"]], "side by side"),
+    ],
+)
+def test_a_kernel_in_the_wrong_place_is_refused_with_a_remedy(views, remedy):
+    for cls in MultiKernelSVC, AutoKernelClassifier:
+        with pytest.raises(ValueError, match=remedy):
+            cls(views).fit(ROWS, LABELS)
+    with pytest.raises(ValueError, match=remedy):
+        association_test(ROWS, LABELS, views)
+
+
+def test_names_of_kernels_may_still_name_columns_and_entries():
+    table = pd.DataFrame(ROWS, columns=["text", "b", "c"])
+    assert MultiKernelSVC({"a": "text"}).fit(table, LABELS).score(table, LABELS) > 0.9
+    model = MultiKernelSVC(["rbf"]).set_params(rbf="linear").fit(ROWS, LABELS)
+    assert model.kernel_names_.tolist() == ["rbf"] and model.get_params()["rbf"] == "linear"
+
+
+@pytest.mark.parametrize("views", ["precomputed", [("a", "precomputed", [0])]])
+def test_a_precomputed_view_gets_a_remedy_that_works(views):
+    with pytest.raises(ValueError, match=r"Lookup\(matrix\)"):
+        AutoKernelClassifier(views).fit(GRAM[:, :, None], LABELS)
+    with pytest.raises(ValueError, match=r"Lookup\(matrix\)"):
+        association_test(GRAM[:, :, None], LABELS, views)
+    ids, remedy = np.arange(60)[:, None], [("a", Lookup(GRAM), 0)]
+    model = AutoKernelClassifier(remedy).fit(ids[:40], LABELS[:40])
+    assert model.score(ids[40:], LABELS[40:]) >= 0.9
+    assert association_test(ids, LABELS, remedy).significant == ["a"]

@@ -129,3 +129,53 @@ def test_bad_input(options, message):
     table, y = study(0)
     with pytest.raises(ValueError, match=message):
         association_test(**{"X": table, "y": y, "views": VIEWS} | options)
+
+
+def censored_by_a_column():
+    """A column that drives the censoring and has no effect on the event; times; and events."""
+    rng = np.random.default_rng(0)
+    column, lifetimes = rng.normal(size=(300, 1)), rng.exponential(size=300)
+    ends = rng.exponential(np.exp(1.5 * column[:, 0]))
+    return column, np.minimum(lifetimes, ends), lifetimes < ends
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda time, event: pd.DataFrame({"time": time, "status": event + 1}),
+        lambda time, event: pl.DataFrame({"E": event, "T": time}),
+        lambda time, event: pd.DataFrame({"os": time, "vital": np.where(event, "dead", "alive")}),
+        lambda time, event: pd.DataFrame({"t": pd.to_timedelta(time, "D"), "d": event}),
+        lambda time, event: pd.DataFrame({"start": 0, "stop": time, "event": event}),
+        lambda time, event: np.column_stack([event, time]),
+        lambda time, event: list(zip(time, event, strict=True)),
+    ],
+)
+def test_a_time_and_an_event_under_other_names_are_refused(form):
+    column, time, event = censored_by_a_column()
+    with pytest.raises(ValueError, match='named "time" and "event"'):
+        association_test(column, form(time, event), {"column": [0]})
+
+
+def test_both_remedies_for_a_time_and_an_event_work():
+    column, time, event = censored_by_a_column()
+    outcomes, views = pd.DataFrame({"time": time, "event": event}), {"column": [0]}
+    assert association_test(column, outcomes, views).p_values["column"] > 0.05
+    assert association_test(column, np.c_[time - time.mean(), event], views).significant
+    traits = pd.DataFrame({"bmi": time, "smokes": event, "pulse": np.exp(column[:, 0])})
+    assert association_test(column, traits, views).significant
+
+
+def test_covariates_that_leave_nothing_to_test_are_refused():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 101))).add_prefix("x")
+    table["id"], labels, views = [f"p{k}" for k in range(60)], table["x0"], {"first": ["x0"]}
+    assert association_test(table, labels, views, covariates=range(1, 40)).significant
+    for covariates in range(1, 41), range(1, 101), ["id"]:
+        with pytest.raises(ValueError, match="Nothing is left to test.*principal components"):
+            association_test(table, labels, views, covariates=covariates)
+
+
+def test_targets_in_another_order_are_refused():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=["a", "b"])
+    with pytest.raises(ValueError, match="another order"):
+        association_test(table, table["a"][::-1], {"a": ["a"]})

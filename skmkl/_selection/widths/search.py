@@ -67,16 +67,18 @@ def search_widths(
     # The objective and the guarantee are those of all the rows, and no sample stands for them.
     looking = space.for_looking() if widths.single_criterion == "span" else space
     best, width_path, optimism = single.search(looking, widths.single_criterion, C, bounds)
+    space.ends = looking.ends  # the search may have extended them
     if widths.learns_metric:
         result = _learn_metric(space, looking, widths, best, C)
     elif widths.family == "mixture":
         result = mixture.search(space, C)
     else:
+        is_complete = space.automatic and widths.single_criterion == "span"
         result = SearchResult(
             space.final(MetricGaussian([best.gamma]), best.C),
             description_length=space.description_length(best.gamma),
             optimism=optimism,
-            warnings=space.edge_warnings(best.gamma),
+            warnings=() if is_complete else space.edge_warnings(best.gamma),
         )
     attributes = result.attributes | {
         "C_": result.fit.C,

@@ -18,6 +18,9 @@ from .space import WidthSpace, smoothed_error
 _FIRST_STRENGTH, _N_STEPS = 1 / 3, 7
 _PLAIN_CS = 4.0 ** np.arange(-1, 4)
 _NEGLIGIBLE_ERROR = 2e-3
+# The automatic range grows by this factor, two steps of the scan, while its narrow end is the best.
+# Its wide end is as good as a linear kernel, so nothing lies beyond that.
+_EXTENSION = 16
 
 
 @stored("width_path")
@@ -77,6 +80,12 @@ def by_span(
     return _minimise(evaluate, indices, stride, finest=max(stride // 4, 1), n_minima=1)
 
 
+def _falls_at_the_narrow_end(seen: dict[int, Candidate]) -> bool:
+    """Tell whether the narrowest width is clearly the best. Errors cannot fall so for ever."""
+    *others, narrowest = (seen[index].value for index in sorted(seen))
+    return narrowest < min(others) - _NEGLIGIBLE_ERROR
+
+
 def _by_value(
     space: WidthSpace, criterion: str, C: float, bounds: BoundParams
 ) -> tuple[dict[int, Candidate], float]:
@@ -106,6 +115,11 @@ def search(
     """The best width, and C if that is None; the path; and the optimism of that choice."""
     if criterion == "span":
         seen = by_span(space, C, space.indices(space.steps), 2 * space.steps)
+        while space.automatic and _falls_at_the_narrow_end(seen):
+            first = max(seen)
+            space.ends = space.ends[0], space.ends[1] * _EXTENSION
+            more = range(first, space.indices(space.steps).stop)
+            seen = by_span(space, C, more, 2 * space.steps) | seen
     else:
         searches = [
             _by_value(space, criterion, float(C), bounds) for C in (_PLAIN_CS if C is None else [C])
