@@ -52,7 +52,8 @@ class BoundDisplay:
     reason : str, default=None
         Why the guarantees say nothing, if so, for the caption.
     caveats : sequence of str, default=()
-        The conditions that are not met. They lead the caption, in red.
+        The conditions that are not met. They lead the caption, in red, and the bounds that rest
+        on them are marked as no guarantee.
     class_terms : dict, default=None
         For some classes, the terms of a bound on the share of their rows that are missed.
 
@@ -205,7 +206,7 @@ class BoundDisplay:
                 unproved.append((f"{title}\n(no guarantee)", terms))
             else:
                 has_caveat = self.caveats and (kind != "holdout" or len(self.terms) == 1)
-                status = "see the caveat" if has_caveat else "guarantee"
+                status = "no guarantee" if has_caveat else "guarantee"
                 proved.append((f"{title}\n({status})" if kind in _TITLES else title, terms))
         for label, terms in (self.class_terms or {}).items():
             proved.append((f"class {label}\n(1 - recall)", terms))
@@ -237,7 +238,7 @@ class BoundDisplay:
                 text.set(**AS_TYPED)
 
     def _caption(self) -> list[str]:
-        reasons = [] if self.reason is None else [self.reason]
+        reasons = [] if self.reason in (None, *self.caveats) else [self.reason]
         if not self._bounds()[0]:
             return reasons
         sentences = [line for line in self.assumptions if line not in self.caveats]

@@ -26,13 +26,15 @@ def bound_figures(estimator: Any, X: Any, y: Any, n_candidates: int | None) -> d
     report = found.model.bounds_
     report = report.at(n_candidates=report.n_candidates * (n_candidates or found.n_candidates))
     is_certified = isinstance(report, HoldoutReport)
+    obstacle = getattr(report, "obstacle", None)
+    unmet = report.unmet if obstacle is None else (report.reason,)
     figures = {
         "terms": dict(report.terms),
         "estimates": {},
         "delta": report.delta,
         "assumptions": report.assumptions,
         "reason": report.reason,
-        "caveats": [*getattr(report, "unmet", ()), *_caveats(found, len(models), is_certified)],
+        "caveats": [*unmet, *_caveats(found, len(models), is_certified)],
     }
     if is_certified:
         figures["class_terms"] = _missed_shares(report)

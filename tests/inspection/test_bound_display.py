@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from skmkl import CertifiedClassifier, MultiKernelSVC, MultiKernelSVR
 from skmkl.inspection import BoundDisplay
-from skmkl.kernels import PerFeature
+from skmkl.kernels import PerFeature, Transformed
 
 X, y = make_moons(60, noise=0.25, random_state=0)
 NEW = make_moons(200, noise=0.25, random_state=1)
@@ -82,14 +82,14 @@ def test_a_selector_before_the_model_voids_its_figures():
     "estimator, caveat",
     [
         (make_pipeline(StandardScaler(), MultiKernelSVC()), "StandardScaler was fitted"),
-        (MultiKernelSVC(missing="ignore_view"), "Not met here: the mean"),
+        (MultiKernelSVC(Transformed(StandardScaler())), "No proof covers this fit"),
         (CalibratedClassifierCV(MultiKernelSVC(), cv=2), "first of the 2 models"),
         (make_pipeline(StandardScaler(), CertifiedClassifier(MultiKernelSVC())), "inside the wrap"),
     ],
 )
 def test_caveats_are_shown(estimator, caveat):
     display = BoundDisplay.from_estimator(estimator.fit(X, y), X, y)
-    assert caption(display).count(caveat) == 1 and "(see the caveat)" in row_labels(display)[0]
+    assert caption(display).count(caveat) == 1 and "(no guarantee)" in row_labels(display)[0]
     assert "training error" in display.estimates
     assert_readable(display)
 
