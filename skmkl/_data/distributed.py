@@ -15,7 +15,7 @@ from .._utils.arrays import Array
 from .order import require_same_order
 
 # The names of the tasks that match rows by key, or move them between partitions.
-_REORDERS = re.compile("shuffle$|p2p|join|merge", re.IGNORECASE)
+_REORDERS = re.compile("shuffle$|shuffle-barrier|p2p|join|merge", re.IGNORECASE)
 # A merge with a table that fits in one partition gives the same order in every computation.
 _IN_FIXED_ORDER = "blockwisemerge"
 
@@ -77,10 +77,11 @@ def _reorderings(values: Any) -> set[str]:
     from dask.core import get_dependencies
     from dask.utils import key_split
 
-    graph = dict(values.to_delayed(optimize_graph=False)[0].dask)
-    keys = [key for key in graph if isinstance(key, tuple) and _REORDERS.search(key_split(key))]
+    graph = dict(values.__dask_graph__())  # not optimised, so columns of one frame share its tasks
+    keys = [key for key in graph if _REORDERS.search(key_split(key))]
     # A persisted partition keeps its task's name, but no longer joins several inputs.
-    return {key[0] for key in keys if len(get_dependencies(graph, key)) > 1}
+    pending = (key for key in keys if len(get_dependencies(graph, key)) > 1)
+    return {key[0] if isinstance(key, tuple) else key for key in pending}
 
 
 def _unpaired(name: str, cause: str) -> ValueError:

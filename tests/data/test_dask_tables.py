@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVC
-from skmkl._data.distributed import DaskBlocks
+from skmkl._data.distributed import DaskBlocks, row_chunks
 from skmkl._fit import kernel_rows
 
 RNG = np.random.default_rng(0)
@@ -112,6 +112,13 @@ def test_rows_and_targets_from_different_frames_are_never_paired_by_a_guess():
     model = AutoKernelRegressor().fit(merged[["x"]], merged["y"])
     assert model.score(lazy[["x"]], dd.from_pandas(table["y"], npartitions=3)) > 0.99
     np.testing.assert_allclose(model.predict(merged[["x"]]), model.predict(table[["x"]]), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["tasks", "disk", "p2p"])
+def test_each_method_of_shuffling_is_noticed(method):
+    lazy = dd.from_pandas(TABLE[["x"]][:40], npartitions=3).shuffle("x", shuffle_method=method)
+    with pytest.raises(ValueError, match="lazy merge or shuffle"):
+        row_chunks(lazy)
 
 
 def test_a_reordered_lazy_frame_meets_its_own_outcomes():
