@@ -206,7 +206,8 @@ def _shuffled_trial(seed):
     whole = model if step is None else make_pipeline(step, model)
     whole.fit(X, y)
     figures = {"BoundScorer()": -BoundScorer()(whole, X, y)}
-    figures["guarantee"] = min(-BoundScorer("generalization")(whole, X, y), 1)
+    if step is None:  # after a fitted step, the training rows give no guarantee
+        figures["guarantee"] = model.generalization_bound_
     if not isinstance(step, SelectKBest | LinearDiscriminantAnalysis):
         figures[f"bounds_.span, by {model.bounds_.span_method}"] = model.bounds_.span
         if isinstance(model, MultiKernelSVCCV):
@@ -225,6 +226,47 @@ def shuffled(options):
     trials = pd.DataFrame(map(_shuffled_trial, range(20 if options.quick else 320)))
     summary = trials.agg(["count", "mean", "min"]).T
     show(summary.assign(**{"share below 0.5": (trials < 0.5).sum() / trials.count()}), 3)
+
+
+def _dependent_rows(kind, rng):
+    """Training rows of one kind, and new rows from the population that they stand for."""
+    if kind.startswith("sorted"):
+        X = rng.uniform(size=(4312, 2))
+        y = (X[:, 1] > 0.5) ^ (rng.random(len(X)) < 0.3 * X[:, 0])
+        order = np.argsort(y[:312] if "label" in kind else X[:312, 0], kind="stable")
+        return X[order], y[order], X[312:], y[312:]
+    width = rng.choice([5, 30])
+    X, y = rng.normal(size=(100, width)), rng.integers(2, size=100)
+    rows = {
+        "repeated": np.arange(600) % 40,
+        "resampled": rng.integers(100, size=400),
+        "one class oversampled": np.r_[:100, np.repeat(np.flatnonzero(y), 8)],
+        "groups of 10": np.arange(400) // 10,
+        "groups of 40": np.arange(800) // 40,
+    }[kind]
+    jitter = rng.choice([0.01, 0.1, 0.3]) if kind.startswith("groups") else 0
+    return X[rows] + jitter * rng.normal(size=(len(rows), width)), y[rows], None, None
+
+
+def dependent(options):
+    """how often the bound from the training rows is false, on rows that repeat or are sorted"""
+    kinds = ["repeated", "resampled", "one class oversampled", "groups of 10", "groups of 40"]
+    models = [MultiKernelSVC(), MultiKernelSVC(C=10, loss="logistic"), GaussianWidthSVC(C=1.0)]
+    warnings.simplefilter("ignore")
+    rows = {}
+    for kind in [*kinds, "sorted by a column", "sorted by label"]:
+        bounds, errors = [], []
+        for seed in range(30 if options.quick else 300):
+            X, y, X_new, y_new = _dependent_rows(kind, np.random.default_rng(seed))
+            model = models[seed % len(models)].fit(X, y)
+            bounds.append(model.generalization_bound_)
+            errors.append(0.5 if X_new is None else 1 - model.score(X_new, y_new))
+        rows[kind] = {
+            "false": np.mean(np.less(bounds, errors)),
+            "withheld or 1": np.mean(np.equal(bounds, 1)),
+            "least bound": min(bounds),
+        }
+    show(rows, 3)
 
 
 def _accuracies(candidates, B, b, choices):
@@ -267,5 +309,5 @@ def wrapped(options):
 
 
 if __name__ == "__main__":
-    parts = reference, coverage, tightness, selection, shuffled, banks, wrapped
+    parts = reference, coverage, tightness, selection, shuffled, dependent, banks, wrapped
     run(__doc__, {part.__name__: part for part in parts})
