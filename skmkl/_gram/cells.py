@@ -21,7 +21,7 @@ from ..kernels import Kernel
 from ..kernels._exact_sums import ExactSums, Sum
 from . import packed
 from .partitions import Partition
-from .points import Copies, point_keys, table_features, uniform
+from .points import Copies, best_levels, level_choices, point_keys, table_features, uniform
 
 # The cuts are made among this many leading features.
 _N_DIRECTIONS = 64
@@ -34,8 +34,6 @@ _CHUNK_ROWS, _GROUP_VALUES = 2048, 2**20
 _TIE_BREAK, _LEVEL_RANGE = 1e-6, 2.0**13
 # Whether to cut by levels is judged on so many points, in at most so many cells.
 _TRIAL_POINTS, _TRIAL_CELLS = 1024, 32
-# The coordinates tell fewer levels than this apart by themselves.
-_MANY_LEVELS = 16
 
 
 @stored("cell_layout")
@@ -176,28 +174,13 @@ class Cells:
         return self.layout.coordinates(values)
 
     def _better_layout(self, trial: Array, points: Array, keys: Array, n_cells: float) -> Layout:
-        """Cut by a column's levels first, if cells of the `trial` points then keep more of K - Q.
-
-        Many levels are all equally far apart, so no direction shows them. Cuts along the other
-        columns would scatter each level's rows, and lose what the level does together with those.
-        """
+        """Cut by a column's levels first, if the `trial` points' cells then keep more of K - Q."""
         layout, rows = self.layout, self.data[trial]
         features = table_features(layout.kernel, rows)
-        n_values = np.array([len(np.unique(column)) for column in features.T])
-        has_levels = (n_values >= _MANY_LEVELS) & (n_values < len(trial))
-        choices = list(np.flatnonzero(has_levels)[:, None])
-        indicators = np.flatnonzero(n_values == 2)  # levels may have come one-hot encoded
-        if len(indicators) >= _MANY_LEVELS:
-            choices.append(indicators)
-        if not choices:
+        if not (choices := level_choices(features)):
             return layout
         squares = (self._residuals(trial) ** 2).sum(axis=0)
         np.fill_diagonal(squares, 0)
-        excess = squares - squares.mean()
-
-        def within_levels(chosen: Array) -> float:
-            levels = row_keys(features[:, chosen])
-            return excess[levels[:, None] == levels].sum()
 
         def within_cells(layout: Layout) -> float:
             size = int(np.ceil(len(trial) / min(n_cells, _TRIAL_CELLS)))
@@ -205,7 +188,7 @@ class Cells:
             cells = Partition.of(points, offsets, size, _POWER_STEPS[0], rng).cells
             return sum(squares[np.ix_(cell, cell)].sum() for cell in cells)
 
-        by_levels = replace(layout, level_features=max(choices, key=within_levels))
+        by_levels = replace(layout, level_features=best_levels(features, choices, squares))
         return max(layout, by_levels, key=within_cells)
 
     def _features_of(self, rows: Array) -> Array:

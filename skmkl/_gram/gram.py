@@ -105,6 +105,7 @@ class Gram:
             return self
         stack = self.source.fill(self.kernels, rows)
         source = StoredSource(stack, self.resources, self.source.n_cached + stack.size)
+        source.features = self.source.table_features(rows)
         return Gram(source, positions, np.arange(self.n_kernels), self.factors)
 
     @cached_property
@@ -161,6 +162,10 @@ class Gram:
         if (self.factors != 1).any():
             values *= self.factors[:, None, None]
         return values
+
+    def table_features(self, rows: Array) -> Array:
+        """Return some rows' coded columns, of the tables that the kernels read."""
+        return self.source.table_features(self.rows[rows])
 
     def centres(self) -> tuple[Array, Array]:
         """For a mean c_m of the exact kernels' training features: <phi_m(x_i), c_m>, |c_m|^2."""

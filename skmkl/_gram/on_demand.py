@@ -8,6 +8,7 @@ import numpy as np
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 from ..kernels import Kernel
+from .points import table_features
 from .source import Source, upper_tiles
 
 # A tile is large enough to hide the cost of a Python call, which threads cannot share. It is
@@ -67,6 +68,9 @@ class KernelSource(Source):
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
         return self.kernel.diagonal(self.data[rows], kernels)
+
+    def table_features(self, rows: Array) -> Array:
+        return table_features(self.kernel, self.data[rows])
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         large = len(rows) > _WIDTH and self.kernel.positive_definite

@@ -14,12 +14,15 @@ from .._data.hashing import float_bits, row_keys, scramble
 from .._data.tables import n_rows
 from .._utils.arrays import Array, offsets
 from ..kernels import Kernel
-from ..kernels._joined import PreparedRows
+from ..kernels._joined import Joined, PreparedRows
 from ..kernels._missing import MeanImputed
 from ..kernels._table.metric import Points
 
 # A sample takes at most about so many rows of one point together, so that it has many points.
 PIECE_ROWS = 32
+# A few landmarks tell fewer levels than the first number apart. A column in which a larger share
+# of the values than the second is distinct repeats them only by rounding.
+_MANY_LEVELS, _MOST_DISTINCT = 16, 0.98
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +105,42 @@ def _keys(rows: Any) -> Array:
 
 
 def table_features(kernel: Kernel, rows: Any) -> Array:
-    """Return the coded columns of a table's prepared rows. Other kernels' rows have none."""
+    """Return the coded columns of tables' prepared rows. Other kernels' rows have none."""
     if isinstance(kernel, MeanImputed):
         return np.where(rows.part(1)[:, None], 0, table_features(kernel.kernel_, rows.part(0)))
-    return rows.dense if isinstance(rows, Points) else np.zeros((n_rows(rows), 0))
+    found = [np.zeros((n_rows(rows), 0), np.float32)]
+    if isinstance(kernel, Joined):
+        for index, part in enumerate(kernel.parts_):
+            if isinstance(rows.parts[index], Points | PreparedRows):
+                found.append(table_features(part.kernel, rows.part(index)))
+    elif isinstance(rows, Points):
+        found.append(rows.dense)
+        if rows.sparse is not None:  # Sparse indicators become one column, of 24 bits of a hash.
+            found.append((row_keys(rows.sparse) >> np.uint64(40)).astype(np.float32)[:, None])
+    return np.hstack(found)
+
+
+def level_choices(features: Array) -> list[Array]:
+    """List the sets of `table_features` whose values could be the many levels of one column."""
+    ordered = np.sort(features, axis=0)
+    n_values = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
+    has_levels = (n_values >= _MANY_LEVELS) & (n_values < _MOST_DISTINCT * len(features))
+    choices = list(np.flatnonzero(has_levels)[:, None])
+    indicators = np.flatnonzero(n_values == 2)  # The levels may have come one-hot encoded.
+    return [*choices, indicators] if len(indicators) >= _MANY_LEVELS else choices
+
+
+def best_levels(features: Array, choices: list[Array], squares: Array) -> Array:
+    """Return the choice whose levels hold most of a matrix's `squares`, beyond their share.
+
+    The matrix is K - Q, for a low-rank Q. Many levels are all equally far apart, so no direction
+    shows them, and cuts along directions scatter each level's rows. What a level does together with
+    the other columns is then lost, unless the rows are cut by its column first.
+    """
+    excess = squares - squares.mean()
+
+    def within_levels(chosen: Array) -> float:
+        levels = row_keys(features[:, chosen])
+        return excess[levels[:, None] == levels].sum()
+
+    return max(choices, key=within_levels)

@@ -79,6 +79,10 @@ class Source(ABC):
         """A source of the exact kernels, some of its rows, and their positions among `rows`."""
         return self, rows, np.arange(len(rows))
 
+    def table_features(self, rows: Array) -> Array:
+        """Return the coded columns that the kernels read from tables, if they are at hand."""
+        return np.zeros((len(rows), 0))
+
     def unapproximated(self) -> "Source":
         """The exact kernels on all the rows, if their blocks are quicker than this source's."""
         return self

@@ -165,6 +165,10 @@ class StoredSource(Source):
         self._stack, self.n_cached = stack, n_cached
         self.n_rows, _, self.n_kernels = stack.shape
         self.resources = resources
+        self.features = np.zeros((self.n_rows, 0))  # those of the source that it was filled from
+
+    def table_features(self, rows: Array) -> Array:
+        return self.features[rows]
 
     @property
     def stack(self) -> Array:

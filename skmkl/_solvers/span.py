@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.linalg import LinAlgError, blas, lapack
 
+from .._data.hashing import row_keys
 from .._gram import Gram
+from .._gram.points import best_levels, level_choices
 from .._utils.arrays import Array, chunks, distinct_rows, inner, spread
 from .._utils.linalg import inverse_factor
 from .block import factor
@@ -17,6 +20,7 @@ from .systems import nystrom_features
 MAX_EXACT_FREE = 1500
 _MAX_SENSITIVITY = 10.0
 _NEIGHBOURS, _MAX_RANK = 400, 500
+_TRIAL_ROWS = 512  # on which two ways to cut the rows into neighbourhoods are compared
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +55,12 @@ def weight_response(parts: Array, weights: Array, norms: Array, p: float) -> Arr
 
 
 def _neighbourhoods(
-    kernel: EffectiveKernel, rows: Array, free: Array, limit: int
+    kernel: EffectiveKernel, rows: Array, free: Array, limit: int, levels: Array | None = None
 ) -> Iterator[Array]:
-    """The rows, halved along a long axis in feature space until each part has few free ones."""
+    """The rows, halved along a long axis in feature space until each part has few free ones.
+
+    If the rows have `levels`, those are put in order first, so that few of them are cut.
+    """
     if np.count_nonzero(free[rows]) <= limit:
         yield rows
         return
@@ -61,8 +68,29 @@ def _neighbourhoods(
     profiles = kernel.block(rows, pivots)
     profiles -= profiles.mean(axis=0)
     order = rows[np.argsort(profiles @ np.linalg.eigh(profiles.T @ profiles)[1][:, -1])]
+    if levels is not None:
+        order = order[np.argsort(levels[order], kind="stable")]
     for half in np.array_split(order, 2):
-        yield from _neighbourhoods(kernel, np.sort(half), free, limit)
+        yield from _neighbourhoods(kernel, np.sort(half), free, limit, levels)
+
+
+def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Array]:
+    """Cut all the rows, by a column's levels first if that keeps more of what `features` lose."""
+    everyone, trial = np.arange(gram.n_rows), spread(gram.n_rows, _TRIAL_ROWS)
+    kernel = EffectiveKernel(gram, weights, np.zeros((0, gram.n_rows)))
+    cut = partial(_neighbourhoods, kernel, everyone, np.ones(gram.n_rows, bool), _NEIGHBOURS)
+    columns = gram.table_features(trial)
+    if not (choices := level_choices(columns)):
+        return list(cut())
+    squares = (gram.combine(weights, trial) - features[:, trial].T @ features[:, trial]) ** 2
+    np.fill_diagonal(squares, 0)
+
+    def kept(parts: list[Array]) -> float:
+        masks = (np.isin(trial, rows) for rows in parts)
+        return sum(squares[np.ix_(mask, mask)].sum() for mask in masks)
+
+    levels = row_keys(gram.table_features(everyone)[:, best_levels(columns, choices, squares)])
+    return max(list(cut()), list(cut(levels)), key=kept)
 
 
 def _spans_without_free_rows(gram: Gram, problem: Problem, weights: Array) -> Array:
@@ -155,8 +183,7 @@ def smooth_spans(
     exact, parts, features = size <= MAX_EXACT_FREE, [everyone], np.zeros((0, size))
     if not exact:
         features = nystrom_features(gram, weights, int(min(5 * np.sqrt(size), _MAX_RANK)))
-        kernel = EffectiveKernel(gram, weights, np.zeros((0, size)))
-        parts = list(_neighbourhoods(kernel, everyone, np.ones(size, bool), _NEIGHBOURS))
+        parts = _best_neighbourhoods(gram, weights, features)
     first, which = distinct_rows(curvatures)
 
     def residual(rows: Array) -> Array:
