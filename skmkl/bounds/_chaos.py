@@ -80,7 +80,8 @@ def _signs(
     if patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
         return 1.0 - 2 * ((np.arange(patterns)[:, None] >> np.arange(n_rows)) & 1), True
     check_draws(count, n_rows, n_kernels)
-    return 1.0 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8), False
+    signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
+    return np.asfortranarray(signs).astype(np.float64), False  # the tiles read them by row
 
 
 def _tile_sums(
