@@ -13,7 +13,7 @@ from .._gram.predictors import Expansion, SupportVectors
 from .._model import LearnedKernel, Model
 from .._model.absent import ViewImputer, max_anchors
 from .._model.hazard import BaselineHazard
-from .._model.spread import Spread
+from .._model.spread import RANK_BLUR, Spread, coded_columns, find_atoms, natural_limits
 from .._utils.arrays import spread
 from ..kernels._joined import Joined
 from .hazard import fit_baseline
@@ -64,9 +64,21 @@ def _spread(fit: Fit, expansion: Expansion, residuals: Residuals) -> Spread:
     # A clear trend's kernel is made large, which the scale has no need of.
     sizes = np.where(fit.weights[0] > 0, fit.sample.scaled.moments.variances, 1)
     kernel_weights = fit.weights[0] / (fit.weights[0].sum() or 1) / sizes
-    weights, predictions = residuals.weights / residuals.weights.mean(), residuals.predictions
-    errors = residuals.targets - predictions
-    return Spread(kernel, kernel_weights, rows, weights, predictions, errors, residuals.limits)
+    atoms = find_atoms(residuals.targets, residuals.weights, residuals.groups)
+    table_parts = [k for k, part in enumerate(rows.parts) if coded_columns(part) is not None]
+    return Spread(
+        kernel=kernel,
+        kernel_weights=kernel_weights,
+        rows=rows,
+        weights=residuals.weights / residuals.weights.mean(),
+        groups=residuals.groups,
+        predictions=residuals.predictions,
+        residuals=residuals.targets - residuals.predictions,
+        atoms=atoms,
+        limits=natural_limits(residuals.ends, atoms),
+        rank_blur=RANK_BLUR,
+        table_parts=np.array(table_parts, dtype=np.intp),
+    )
 
 
 def _baseline(fit: Fit, task: Survival) -> BaselineHazard:

@@ -169,9 +169,10 @@ class Residuals(NamedTuple):
 
     rows: Array
     weights: Array
+    groups: Array
     predictions: Array
     targets: Array
-    limits: Array
+    ends: Array  # the least and the greatest of all the training targets
 
 
 @dataclass(frozen=True, eq=False)

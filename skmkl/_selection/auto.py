@@ -10,29 +10,32 @@ from .._fit.fit import fit
 from .._fit.params import Params
 from .._fit.result import Fit, Rescaling, Residuals, SearchResult
 from .._fit.rows import Rows
-from .._fit.sample import Sample, build_sample
+from .._fit.sample import Sample, build_sample, reweighted
 from .._fit.tasks import Classification, Regression, Supervised, Survival
-from .._model.spread import MAX_ROWS, natural_limits
+from .._model.spread import MAX_ROWS
 from .._utils.arrays import Array, spread
 from .._validation.draws import count_draws
-from .._validation.held_out import HeldOut, Validation
+from .._validation.folds import make_folds
+from .._validation.held_out import HeldOut, Validation, rough
 from .._validation.near_copies import has_near_copies
 from .calibration import calibrate
 from .ladder import Ladder, Loss, Walk
-from .luck import beats_constant, loss_without_luck
+from .luck import beats_constant
 from .pilot import search_with_cells
 
 # The values of C to try, for draws of unit weight and kernels of unit variance. After a step that
 # gains less than `_LEAST_GAIN` of the loss, the next would gain nothing.
 _LEAST_GAIN = 0.005
 _FOR_CLASSES = Ladder(2.0, range(-4, 5), 4.0, n_first=2, patience=1, least_gain=_LEAST_GAIN)
-_FOR_NUMBERS = replace(_FOR_CLASSES, steps=range(-5, 6))
+_FOR_NUMBERS = replace(_FOR_CLASSES, steps=range(-8, 6))
 _FOR_TIMES = replace(_FOR_CLASSES, unit=0.125, steps=range(-4, 7))  # times are noisier
 # The best C grows as this power of the number of rows.
 _GROWTH = 0.4
-# A fit is all but constant when C times the rows' total weight is this small.
-_CONSTANT_COST = 0.01
-_MANY_GROUPS = 50
+# A fit is all but constant when C times the rows' total weight is this small, even on a
+# trend's kernel, which may be a thousand times as large as the others.
+_CONSTANT_COST = 1e-6
+# Quantiles from the residuals of so many groups miss their coverage by about 0.02 at most.
+_ENOUGH_GROUPS, _GROUP_FOLDS = 200, 5
 
 
 class _Search(NamedTuple):
@@ -70,10 +73,11 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
         distinct, codes = np.unique(standard.targets, axis=0, return_inverse=True)
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     rows = replace(rows, y=y)
-    sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, loss_without_luck)
+    sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, HeldOut.loss)
     Cs, is_unexplained = _regression_Cs(validation, walk)
     fitted = _final_fit(params, sample, validation, Cs[0] if task.targets is None else Cs)
     held_out = _held_out_for(fitted, validation, float(np.median(Cs)))
+    held_out = _with_enough_groups(held_out, fitted)
     predictions = loss.inverse_link(standard.factors * held_out.scores + standard.shifts)
     # Wild targets that the columns predict are no errors, so only the others are reported.
     warnings = loss.check_targets(targets[live][:, is_unexplained], rows.weights[live], 0.0)
@@ -81,7 +85,7 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
     return SearchResult(
         fitted,
         {"C_": fitted.task.reported_C},
-        residuals=_residuals(held_out, targets, predictions),
+        residuals=_residuals(held_out, targets, predictions, live),
         rescaling=Rescaling(standard.factors, standard.shifts),
         warnings=warnings + _group_warnings(sample, validation),
     )
@@ -95,8 +99,10 @@ def _regression_Cs(validation: Validation, walk: Walk) -> tuple[Array, Array]:
     tried = list(validation.known.values())
     least_C = _CONSTANT_COST / validation.sample.weights.sum()
     constant = validation.at(least_C)
-    is_learned = beats_constant(np.min([loss_without_luck(own) for own in tried], axis=0), constant)
-    is_halved = np.min([own.loss() for own in tried], axis=0) < constant.loss() / 2
+    losses = np.array([own.loss() for own in tried])
+    verdicts = np.array([beats_constant(own, constant) for own in tried])
+    is_learned = np.take_along_axis(verdicts, losses.argmin(axis=0)[None], axis=0)[0]
+    is_halved = losses.min(axis=0) < constant.loss() / 2
     return np.where(is_learned, walk.interpolated_C, least_C), ~(is_learned & is_halved)
 
 
@@ -128,23 +134,41 @@ def _held_out_for(fitted: Fit, validation: Validation, C: float) -> HeldOut:
     return HeldOut.by_span(fitted, count_draws(fitted.task, fitted.sample, trusts_few_copies=True))
 
 
-def _residuals(held_out: HeldOut, targets: Array, predictions: Array) -> Residuals:
-    """At most `MAX_ROWS` of them. Of many groups each gives one, as they are alike within it."""
-    sample, chosen = held_out.sample, np.arange(len(held_out.rows))
-    weights, given = held_out.weights, sample.rows.origins(sample.training.first[held_out.rows])
-    if sample.rows.groups is not None:
-        # At random: in their own order, each group's first row has its least target.
-        order = np.random.default_rng(0).permutation(chosen)
-        groups = sample.rows.groups[sample.training.first[held_out.rows[order]]]
-        firsts = order[np.unique(groups, return_index=True)[1]]
-        chosen = firsts if len(firsts) >= _MANY_GROUPS else chosen
+def _with_enough_groups(held_out: HeldOut, fitted: Fit) -> HeldOut:
+    """Hold out every group in turn, if the search of a large table held out only a few of them."""
+    sample, task = fitted.sample, fitted.task
+    if sample.rows.groups is None or len(held_out.rows) >= np.count_nonzero(sample.weights):
+        return held_out
+    if len(np.unique(_groups_of(held_out))) >= _ENOUGH_GROUPS:
+        return held_out
+    params, draws = rough(fitted.params), count_draws(task, sample, trusts_few_copies=True)
+    folds = make_folds(task, sample, draws, sample.rows.groups, _GROUP_FOLDS, params.seed)
+    samples = (reweighted(params, task, sample, sample.rows.without(fold)) for fold in folds)
+    fits = [fit(params, task, own, fitted.weights[:1, fitted.usable]) for own in samples]
+    return HeldOut.by_folds(sample, draws, folds, fits) if folds else held_out
+
+
+def _groups_of(held_out: HeldOut) -> Array:
+    sample = held_out.sample
+    assert sample.rows.groups is not None
+    return sample.rows.groups[sample.training.first[held_out.rows]]
+
+
+def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Array) -> Residuals:
+    """Return at most `MAX_ROWS` held-out draws. A merged row comes once for each of its draws."""
+    sample, rows = held_out.sample, held_out.rows
+    draws = held_out.draws[rows] * held_out.weights / sample.weights[rows]
+    draws = np.maximum(draws.round(), 1)
     # The merged rows are in the order of their targets, so an even spread is a stratified sample.
-    chosen = chosen[np.argsort(held_out.rows[chosen], kind="stable")]
-    chosen = chosen[spread(len(chosen), MAX_ROWS)]
-    limits = natural_limits(targets[given], weights)
-    return Residuals(
-        given[chosen], weights[chosen], predictions[chosen], targets[given[chosen]], limits
-    )
+    order = np.argsort(rows, kind="stable")
+    chosen = order[draws[order].cumsum().searchsorted(spread(int(draws.sum()), MAX_ROWS), "right")]
+    groups = np.arange(len(chosen))
+    if sample.rows.groups is not None:
+        groups = np.unique(_groups_of(held_out)[chosen], return_inverse=True)[1]
+    given = sample.rows.origins(sample.training.first[rows[chosen]])
+    weights = (held_out.weights / draws)[chosen]
+    ends = np.array([targets[live].min(axis=0), targets[live].max(axis=0)])
+    return Residuals(given, weights, groups, predictions[chosen], targets[given], ends)
 
 
 def _calibrated(held_out: HeldOut) -> tuple[float, Rescaling]:

@@ -13,7 +13,7 @@ from .._fit.rows import Rows
 from .._fit.sample import Sample, build_sample
 from .._fit.tasks import Classification, Regression
 from .._utils.arrays import spread as evenly_spaced
-from .._validation.error import optimism_of_choice
+from .._validation.error import optimism_of_choice, plain_weights
 from .._validation.held_out import Validation
 from .ladder import Ladder
 from .many_targets import fit_at_best_Cs
@@ -73,7 +73,8 @@ def search_svc(params: Params, task: Classification, sample: Sample) -> SearchRe
     C = Ladder(_FIRST_C / unit, range(_N_STEPS)).walk(validation).best_C
     fitted = fit(params, task.at(C), sample, validation.start_for(sample, C))
     weights = validation.sample.weights
-    optimism = optimism_of_choice(validation.tried_margins, weights, validation.draws, params.seed)
+    margins, plain = validation.tried_margins, plain_weights(validation.sample)
+    optimism = optimism_of_choice(margins, weights, validation.draws, params.seed, plain)
     return SearchResult(fitted, {"C_": fitted.C}, optimism=optimism)
 
 

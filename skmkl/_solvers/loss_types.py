@@ -55,11 +55,6 @@ class RegressionLoss(Problem):
     needs_non_negative_targets: ClassVar[bool] = False
 
     @staticmethod
-    def link(predictions: Array) -> Array:
-        """Return the scores that give these predictions."""
-        return predictions
-
-    @staticmethod
     def inverse_link(scores: Array) -> Array:
         """The predictions."""
         return scores

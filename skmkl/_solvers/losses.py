@@ -331,10 +331,6 @@ class Poisson(RegressionLoss):
         return (totals - logsumexp(scores, axis=1, b=self.cost)) * self.fit_intercept
 
     @staticmethod
-    def link(predictions: Array) -> Array:
-        return np.log(np.maximum(predictions, math.exp(-_MAX_LOG_MEAN)))
-
-    @staticmethod
     def inverse_link(scores: Array) -> Array:
         return np.exp(np.clip(scores, -_MAX_LOG_MEAN, _MAX_LOG_MEAN))
 

@@ -51,6 +51,14 @@ def test_on_noise_it_is_hardly_worse_than_a_constant(noise):
         assert errors[0] < 1.05 * errors[1]
 
 
+def test_a_small_effect_beside_a_strong_trend_is_learned():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=1300), rng.random(1300) < 0.5]
+    means = 10 * X[:, 0] + X[:, 1]
+    model = AutoKernelRegressor().fit(X[:300], means[:300] + 0.1 * rng.normal(size=300))
+    assert np.sqrt(np.mean((model.predict(X[300:]) - means[300:]) ** 2)) < 0.1
+
+
 def test_a_clear_signal_is_learned_from_very_few_rows():
     X = np.arange(8.0)[:, None]
     assert AutoKernelRegressor().fit(X, 3 * X[:, 0]).score(X + 0.5, 3 * X[:, 0] + 1.5) > 0.99

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import norm, poisson
+from sklearn.metrics.pairwise import rbf_kernel
 
 from skmkl import AutoKernelRegressor
+from skmkl._model.noise import GroupRidge
+from skmkl._utils.ridge import Ridge
 
 pytestmark = pytest.mark.no_cover
 
@@ -89,3 +92,65 @@ def test_noise_with_more_columns_than_rows_gets_its_own_quantiles():
     rng = np.random.default_rng(0)
     model = AutoKernelRegressor().fit(rng.normal(size=(150, 300)), rng.normal(size=150))
     assert_covers(model.predict_quantiles(rng.normal(size=(2000, 300))), rng.normal(size=2000))
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_target_that_is_mostly_zero_has_quantiles_of_exactly_zero(loss):
+    rng = np.random.default_rng(0)
+    y, new_y = ((rng.random(len(A)) < 0.1) * rng.gamma(2, np.exp(A[:, 0])) for A in (X, NEW))
+    found = AutoKernelRegressor(loss=loss).fit(X, y).predict_quantiles(NEW)
+    assert not found[:, :2].any()
+    assert 0.92 < np.mean(new_y <= found[:, 2]) < 0.98
+
+
+def test_an_atom_amid_the_targets_and_whole_numbers_are_met_exactly():
+    y = np.c_[np.where(np.arange(600) % 5 < 4, 0.5, Y), np.round(Y / 3).clip(-2, 2)]
+    found = AutoKernelRegressor().fit(X, y).predict_quantiles(NEW, LEVELS)
+    assert np.mean(found[:, 2, 0] == 0.5) > 0.98
+    assert np.isin(found[:, :, 1], np.arange(-2, 3)).mean() > 0.99
+    true_medians = np.round(5 * NEW[:, 0] / 3)
+    assert np.mean(found[:, 2, 1] == true_medians) > 0.9
+
+
+@pytest.mark.parametrize("views", [None, {"mean": [0], "rest": [1, 2]}])
+def test_a_quiet_half_gets_its_own_narrow_range(views):
+    rng = np.random.default_rng(0)
+    y = 2 * X[:, 0]
+    for half, size in (X[:, 2] < 0, 0.1), (X[:, 2] >= 0, 3):
+        # The noise has exactly the normal's quantiles, so no luck of the sample moves the range.
+        y[half] += size * norm.ppf((rng.permutation(half.sum()) + 0.5) / half.sum())
+    found = AutoKernelRegressor(views).fit(X, y).predict_quantiles(NEW, [0.05, 0.95])
+    is_quiet = NEW[:, 2] < 0
+    assert np.median(np.diff(found)[is_quiet]) == pytest.approx(0.33, abs=0.07)
+    covered = np.diff(norm.cdf(found, 2 * NEW[:, :1], np.where(is_quiet, 0.1, 3)[:, None]))
+    assert_allclose([covered[is_quiet].mean(), covered[~is_quiet].mean()], 0.9, atol=0.04)
+
+
+def test_noise_on_one_repeated_row_gets_its_own_quantiles():
+    rng = np.random.default_rng(0)
+    rows = X * (np.arange(600) % 10 == 0)[:, None]
+    model = AutoKernelRegressor().fit(rows, 5 * rows[:, 0] + rng.normal(size=600))
+    assert_allclose(model.predict_quantiles([[0, 0, 0]]), [[-1.64, 0, 1.64]], atol=0.2)
+
+
+def test_a_large_table_of_few_groups_holds_out_each_of_them(monkeypatch):
+    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
+    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,))
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(90), 10)
+    rows = np.c_[rng.normal(size=900), rng.normal(size=(90, 2))[groups]]
+    effects = norm.ppf((rng.permutation(90) + 0.5) / 90)
+    model = AutoKernelRegressor().fit(rows, 3 * rows[:, 0] + effects[groups], groups=groups)
+    assert len(np.unique(model._model.spread.groups)) == 90
+    new = rng.normal(size=(2000, 3))
+    assert_covers(model.predict_quantiles(new), 3 * new[:, 0] + rng.normal(size=2000))
+
+
+def test_residuals_without_a_group_against_refits():
+    gram, weights, groups = rbf_kernel(X[:30]), SPREADS[:30], np.arange(30) % 7
+    found = GroupRidge(gram, weights, groups).fit(Y[:30, None], 0.5).residuals
+    for group in range(7):
+        out, kept = groups == group, groups != group
+        refit = Ridge(gram[np.ix_(kept, kept)], weights[kept]).fit(Y[:30][kept, None], 0.5)
+        predictions = gram[np.ix_(out, kept)] @ refit.coef + refit.offset
+        assert_allclose(found[out], Y[:30][out, None] - predictions)
