@@ -155,6 +155,11 @@ def _combine_each(
         corner += block.size
 
 
+def _is_a_run(positions: Array) -> bool:
+    """Whether there are some positions, and each is one more than the last."""
+    return len(positions) > 0 and bool((np.diff(positions) == 1).all())
+
+
 class StoredSource(Source):
     """A C-contiguous float64 stack, which is never written to.
 
@@ -180,6 +185,9 @@ class StoredSource(Source):
         return chunks(n_rows, _VALUES_PER_CALL / max(n_columns * self.n_kernels, 1))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        if len(kernels) == self.n_kernels and all(map(_is_a_run, (rows, columns, kernels))):
+            tile = self.stack[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            return tile.transpose(2, 0, 1).copy()  # a slice needs no index for each value
         out, flat = np.empty((len(kernels), len(rows), len(columns))), self.stack.reshape(-1)
         places = columns * self.n_kernels + kernels[:, None]
         if 4 * len(kernels) < self.n_kernels or places.size > 2000:
