@@ -246,7 +246,7 @@ def dask(options):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*(unrelated levels|targets, such as|never saw)")
+    warnings.filterwarnings("ignore", ".*(targets, such as|never saw)")
     run(
         __doc__,
         {part.__name__: part for part in (compare, curve, million, dask)},

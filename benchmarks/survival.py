@@ -1,7 +1,6 @@
 """AutoKernelSurvival against scikit-survival's ridge Cox model and survival forest."""
 
 import resource
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -155,5 +154,4 @@ def shuffled(options):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*unrelated levels")
     run(__doc__, {"large": large, "accuracy": accuracy, "peers": peers, "shuffled": shuffled})

@@ -154,7 +154,7 @@ def noise(options):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*unrelated levels|The least populated class")
+    warnings.filterwarnings("ignore", "The least populated class")
     run(
         __doc__,
         {part.__name__: part for part in (binary, views, balanced, planted, noise)},

@@ -11,7 +11,6 @@ predicting, on --threads threads. CatBoost needs many minutes in all, so keep --
 
 import resource
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -250,7 +249,6 @@ def generated(options):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*unrelated levels")
     run(
         __doc__,
         {part.__name__: part for part in (classification, regression, magic, generated)},
