@@ -32,8 +32,6 @@ def _sorted_levels(column: Column) -> list:
 class OneHotEncoding:
     """Keeps the numeric columns, and appends one column for each level of the others."""
 
-    cautions = ()
-
     def __init__(self, X: Any) -> None:
         X = as_2d(X)
         is_level = np.zeros(X.shape[1], dtype=bool)
