@@ -13,6 +13,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from skmkl import CertifiedClassifier, CertifiedRegressor, MultiKernelSVC
 
@@ -83,7 +84,6 @@ def _trial(seed, n_draws, sizes, pass_groups):
 
 def simulation(options):
     """the share of 2,000 trials in which each statement is false, at delta = 0.05"""
-    warnings.filterwarnings("ignore", "The rows are sorted by y")  # the undeclared groups
     settings = {
         "200 rows": (200, SINGLE, False),
         "1,000 rows": (1000, SINGLE, False),
@@ -96,6 +96,50 @@ def simulation(options):
         for name, setting in settings.items()
     }
     show(rows, 4)
+
+
+def _noise_trial(seed, kind, n_levels):
+    """Whether each wrapper's statement is false on 200 rows of noise, copied in some way."""
+    rng = np.random.default_rng(seed)
+
+    def features(count):
+        if n_levels is None:
+            return rng.normal(size=(count, 4))
+        return rng.integers(2, size=(count, round(np.log2(n_levels))))
+
+    X, labels, targets = features(200), rng.integers(2, size=200), rng.normal(size=200)
+    rows = {
+        "plain": np.arange(200),
+        "sorted": np.lexsort((targets, labels)),
+        "bootstrap": rng.integers(200, size=200),
+        "resampled to 800": rng.integers(200, size=800),
+    }.get(kind, np.repeat(np.arange(200), 4))
+    X, groups = X[rows], rows if kind.endswith("groups") else None
+    if kind.startswith("near"):
+        X = X + 0.01 * rng.normal(size=X.shape)
+    classifier = CertifiedClassifier(DecisionTreeClassifier(random_state=0))
+    regressor = CertifiedRegressor(DecisionTreeRegressor(random_state=0))
+    low, high = regressor.fit(X, targets[rows], groups).predict_interval(features(1000)).T
+    return {
+        "error": classifier.fit(X, labels[rows], groups).generalization_bound_ < 0.5,
+        "intervals": np.mean(norm.cdf(high) - norm.cdf(low)) < regressor.coverage,
+        "withheld": bool(classifier.bounds_.unmet),
+    }
+
+
+def copied_noise(options):
+    """the share of 1,000 trials in which each statement is false on copied or sorted noise"""
+    warnings.filterwarnings("ignore", ".*near copies")
+    kinds = ["plain", "sorted", "bootstrap", "resampled to 800", "repeated", "near copies"]
+    settings = {kind: (kind, None) for kind in [*kinds, "near copies, groups"]}
+    for n_levels in 1024, 128, 8:
+        settings[f"resampled to 800, {n_levels:,} possible rows"] = "resampled to 800", n_levels
+    seeds = range(20 if options.quick else 1000)
+    rows = {
+        name: pd.DataFrame([_noise_trial(seed, *setting) for seed in seeds]).mean()
+        for name, setting in settings.items()
+    }
+    show(rows, 3)
 
 
 def _pipeline():
@@ -152,4 +196,4 @@ def tables(options):
 
 
 if __name__ == "__main__":
-    run(__doc__, {part.__name__: part for part in (simulation, tables)})
+    run(__doc__, {part.__name__: part for part in (simulation, copied_noise, tables)})
