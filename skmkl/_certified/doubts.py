@@ -53,12 +53,14 @@ def refuse_training_rows(frozen: Any, X: Any, y: Array) -> None:
             )
 
 
-def near_copies(estimator: Any, X: Any, y: Array, keys: Array) -> str | None:
+def near_copies(estimator: Any, X: Any, y: Array, keys: Array, are_classes: bool) -> str | None:
     """Why there is no guarantee, if the rows come in clusters."""
     if is_distributed(X):
         return None
-    distinct = merge(keys, np.unique(y, return_inverse=True)[1], np.ones(len(y)), False)[0]
-    if not any(clustered(table, distinct) for table in _tables(estimator, X)):
+    targets, codes = np.unique(y, return_inverse=True)
+    distinct = merge(keys, codes, np.ones(len(y)), by_label=False)[0]
+    n_classes = len(targets) if are_classes else 1
+    if not any(clustered(table, distinct, n_classes) for table in _tables(estimator, X)):
         return None
     return (
         "Most rows have near copies, as repeated measurements of one subject do, so the held-out "

@@ -190,7 +190,7 @@ class HoldoutMixin(ForwardingMixin):
         signs = tuple(filter(None, [doubts.time_order(X)] if is_drawn else []))
         unmet = None
         if groups is None and not precomputed:
-            unmet = doubts.near_copies(self.estimator_, X, y, keys)
+            unmet = doubts.near_copies(self.estimator_, X, y, keys, is_classifier(self))
         messages = self._certify(
             X if len(split.holdout) == len(y) else part(split.holdout),
             y,

@@ -16,7 +16,7 @@ from .._fit.sample import Sample, build_sample, subsample
 from .._fit.tasks import Classification
 from .._utils.arrays import Array
 from .._validation.draws import count_draws, first_copies
-from .._validation.error import error_estimator, optimism_of_choice
+from .._validation.error import error_estimator, optimism_of_choice, plain_weights
 from .._validation.held_out import Validation, rough
 from .._validation.sampling import compact_subsample, search_rows
 
@@ -58,7 +58,7 @@ def search_grid(
             return 1 - found.rate
 
         results = [_score_path(quiet, task, part, grid, score)]
-        optimism = optimism_of_choice(margins, part.weights, validation.draws, params.seed)
+        optimism = optimism_of_choice(margins, plain_weights(part), validation.draws, params.seed)
     else:
         if moves_copies:
             splits = _with_copies_together(splits, task, sample, params.seed)

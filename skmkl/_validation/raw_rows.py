@@ -28,16 +28,15 @@ def as_columns(X: Any) -> Any:
             if not isinstance(X[0], str):
                 return as_table(X)
         return object_array(X)[:, None]
-    if len(getattr(X, "shape", ())) > 2:
-        return X.reshape(X.shape[0], -1)
-    return as_2d(X)
+    if is_distributed(X):
+        return X.reshape(X.shape[0], -1).rechunk({1: -1})
+    return X.reshape(X.shape[0], -1) if len(getattr(X, "shape", ())) > 2 else as_2d(X)
 
 
 def raw_keys(X: Any, pairwise: bool = False) -> Array:
     """Hash each row of an array of any shape, a table, a list, or `pairwise` kernels."""
     if is_distributed(X):
-        whole_rows = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
-        return DaskBlocks(whole_rows, raw_keys).map(np.asarray, np.arange(X.shape[0]))
+        return DaskBlocks(as_columns(X), raw_keys).map(np.asarray, np.arange(X.shape[0]))
     if pairwise:
         keys = np.zeros(X.shape[0], dtype=np.uint64)
         for gram in np.moveaxis(X, 2, 0) if X.ndim == 3 else [X]:
