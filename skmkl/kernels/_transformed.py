@@ -53,7 +53,7 @@ class Transformed(AroundKernel, Wrapper):
     """A kernel on the output of a transformer, which is fitted inside the estimator's fit.
 
     The proofs of the bounds cover a transformer that is stateless, or frozen after a fit on other
-    rows. With one that learns from the labels, the bound is 1.
+    rows. With one that is fitted here, the bound is 1, and ``bounds_.reason`` says why.
 
     Parameters
     ----------
