@@ -17,7 +17,6 @@ from .._validation.error import estimate_error
 from .._validation.near_copies import has_near_copies
 from ..bounds._chaos import Draws, check_draws
 from ..bounds._fit_report import GROUPED, HOLD_OUT, NEAR_COPIES, BoundReport
-from ..kernels._joined import Joined
 from .evidence import CountedRows, bank_draws
 from .families import FAMILIES, GUARANTEES, JOINT
 from .problems import binary_bounds
@@ -109,7 +108,7 @@ def _withheld_if_unmet(report: BoundReport, result: SearchResult) -> BoundReport
     # the caller's groups have declared each row a draw of its own.
     sample, n_classes = result.fit.sample, result.fit.multiclass.n_classes
     is_at_stake = report.generalization_bound < 1 - 1 / n_classes and result.groups is None
-    if is_at_stake and isinstance(sample.views.kernel, Joined) and has_near_copies(sample):
+    if is_at_stake and has_near_copies(sample, n_classes):
         return replace(report, obstacle=NEAR_COPIES)
     return report
 
