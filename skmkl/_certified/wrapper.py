@@ -180,7 +180,7 @@ class HoldoutMixin(ForwardingMixin):
                 "to bound. End a Pipeline with a model, and give a search refit=True."
             )
         self.holdout_ = split.set_aside
-        self._row_sketch = None if precomputed else RowSketch.of(as_columns(X), row_keys(y))
+        self._row_sketch = RowSketch.of(self._to_sketch(X), row_keys(y))
         self._columns = split.train if pairwise else None
         for name in () if pairwise else ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimator_, name):
@@ -232,7 +232,12 @@ class HoldoutMixin(ForwardingMixin):
     def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
         """Return the sketch of the rows that `fit` was given, and these rows as it reads them."""
         targets = self._check_targets(self._one_column(y))
-        return self._row_sketch, as_columns(as_rows(X)), row_keys(targets)
+        return self._row_sketch, self._to_sketch(X), row_keys(targets)
+
+    def _to_sketch(self, X: Any) -> Any:
+        """A stack of Grams stays as it is, since a sketch reads only a few of its entries."""
+        pairwise = get_tags(self).input_tags.pairwise
+        return as_pairwise(X, allow_nan=True) if pairwise else as_columns(as_rows(X))
 
     def _has_seen(self, X: Any, y: Any) -> bool | None:
         """Tell whether these rows overlap those that `fit` was given. None if that is unknown."""

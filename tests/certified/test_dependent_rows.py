@@ -226,3 +226,15 @@ def test_an_index_in_another_order_is_refused(name):
     if name in ("y", "sample_weight"):
         with pytest.raises(ValueError, match=f"{name} has the index of X in another order"):
             model.fit(X, y).score(X, **{"y": y, name: backwards})
+
+
+def test_a_wrapper_of_precomputed_kernels_knows_its_rows():
+    X, y = noise(200)
+    gram = rbf_kernel(X, X[:100])
+    frozen = FrozenEstimator(
+        CertifiedClassifier(SVC(kernel="precomputed")).fit(gram[:100], y[:100])
+    )
+    model = CertifiedClassifier(frozen, holdout="all")
+    assert model.fit(gram[100:], y[100:]).bounds_.n_samples == 100
+    with pytest.raises(ValueError, match="fitted on these rows"):
+        model.fit(gram[:100], y[:100])
