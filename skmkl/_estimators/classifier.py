@@ -147,11 +147,6 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         X = self._read(X)
         return self._model.row_sketch, X, self._codes(X, y)
 
-    def _has_training_labels(self, X: Any, y: Any) -> bool:
-        """For rows whose features may differ from those in the fit, as after cross-fitting."""
-        assert self._model.row_sketch is not None
-        return self._model.row_sketch.has_labels(self._codes(X, y))
-
     def _codes(self, X: Any, y: Any) -> Array:
         positions = {label: k for k, label in enumerate(self.classes_.tolist())}
         labels = target_vector(type(self).__name__, y, X, dtype=None).tolist()

@@ -6,7 +6,7 @@ from ..._fit.result import Fit, SearchResult
 from ..._fit.sample import build_sample
 from ..._solvers.records import Solution
 from ..._utils.arrays import Array, spread
-from ..._validation.error import optimism_of_choice
+from ..._validation.error import optimism_of_choice, plain_weights
 from ...kernels._gaussian_bank import MetricGaussian
 from ...kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from ..ladder import Ladder
@@ -68,9 +68,8 @@ def _choose_C(space: WidthSpace, gammas: Array) -> tuple[float, float]:
     validation = space.validation(sample)
     ladder = Ladder(_FIRST_C / validation.unit_weight, range(_N_STEPS), n_first=1)
     C = float(ladder.walk(validation, smoothed_error).best_C)
-    return C, optimism_of_choice(
-        validation.tried_margins, sample.weights, space.draws, space.params.seed
-    )
+    margins, seed = validation.tried_margins, space.params.seed
+    return C, optimism_of_choice(margins, sample.weights, space.draws, seed, plain_weights(sample))
 
 
 def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:

@@ -10,7 +10,7 @@ from ..._fit.result import Fit, SearchResult
 from ..._guarantees.report import BoundParams, report_bounds
 from ..._persistence import stored
 from ..._utils.arrays import Array
-from ..._validation.error import optimism_of_choice
+from ..._validation.error import optimism_of_choice, plain_weights
 from ..ladder import Ladder
 from .space import WidthSpace, smoothed_error
 
@@ -133,6 +133,7 @@ def search(
     if space.automatic and criterion == "span" and inner.value <= best.value + _NEGLIGIBLE_ERROR:
         best = best if best not in (path[0], path[-1]) else inner
     margins = [each for candidate in path for each in candidate.margins]
-    optimism = optimism_of_choice(margins, space.sample.weights, space.draws, space.params.seed)
+    sample, seed = space.sample, space.params.seed
+    optimism = optimism_of_choice(margins, sample.weights, space.draws, seed, plain_weights(sample))
     width_path = WidthPath(np.array([c.gamma for c in path]), np.array([c.value for c in path]))
     return best, width_path, optimism
