@@ -35,7 +35,7 @@ class Absence(Companion):
         self.share_ = float(np.average(missing_rows(X), weights=sample_weight))
         # This undoes the scaling to unit variance, under which a few rows that lack the view by
         # chance would set a large effect for all that lack it later.
-        self.emphasis = 4 * self.share_ * (1 - self.share_)
+        self.emphasis = self.share_ * (1 - self.share_)
         return self
 
     def member_labels(self) -> list[str]:
