@@ -97,9 +97,9 @@ def _share_of_absence(model: Model, positions: Array) -> float:
     """Return the share of some kernels' views in the score that is due to rows that lack them."""
     views = model.views
     own = np.isin(views.view_of, views.view_of[positions])
-    if not (own & views.tells_absence).any():
-        return 0.0
     predictor: Any = model.predictor
+    if not (own & views.tells_absence).any() or not len(predictor.kept_rows):
+        return 0.0
     rows = predictor.kept_rows[spread(len(predictor.kept_rows), _MAX_PROBES)]
     masks = own & views.tells_absence, own & ~views.tells_absence
     scores = np.array([predictor.only(mask).scores(rows, Resources(n_jobs=1)) for mask in masks])
