@@ -196,9 +196,9 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
     $views
     $auto_resources
     loss : {"squared_error", "poisson"}, default="squared_error"
-        "poisson" is for counts and amounts of zero or more. Its predictions are positive. Under both
-        losses they add up to the real total on the training rows. For rates, pass the exposure as
-        `sample_weight`.
+        "poisson" is for counts and amounts of zero or more. Its predictions are positive. Under
+        both losses they add up to the real total on the training rows. For rates, pass the exposure
+        as `sample_weight`.
 
     Attributes
     ----------

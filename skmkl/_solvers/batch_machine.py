@@ -156,7 +156,9 @@ class BatchMachine:
         """From a sample of the problems, spread over their sizes."""
         sizes = [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
         chosen, roots = np.argsort(sizes)[spread(len(sizes), self.n_sampled)], []
-        whole = self.shared and self.shared.combine(weights, np.arange(self.shared.n_rows))
+        whole = None
+        if self.shared is not None:
+            whole = self.shared.combine(weights, np.arange(self.shared.n_rows))
         for k in chosen:
             machine = DualMachine(self.gram, self.problems[k])
             if whole is not None:

@@ -238,7 +238,7 @@ class BoundDisplay:
                 text.set(**AS_TYPED)
 
     def _caption(self) -> list[str]:
-        reasons = [] if self.reason in (None, *self.caveats) else [self.reason]
+        reasons = [] if self.reason is None or self.reason in self.caveats else [self.reason]
         if not self._bounds()[0]:
             return reasons
         sentences = [line for line in self.assumptions if line not in self.caveats]

@@ -27,7 +27,7 @@ class Absence(Companion):
     """
 
     supremum, non_negative = 1.0, True
-    uncovered = ()
+    uncovered = ("which rows lack a view",)
     _takes_open_table = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Absence":
