@@ -112,7 +112,7 @@ class Spread(WithoutCaches):
 
     def _columns(self, rows: PreparedRows) -> Array:
         blocks = [coded_columns(rows.part(index)) for index in self.table_parts]
-        return np.hstack([np.empty((len(rows), 0)), *blocks])
+        return np.hstack([np.empty((len(rows), 0)), *(own for own in blocks if own is not None)])
 
     def _shape(self, predictions: Array, noise: Noise) -> _Shape:
         ratios = noise.residuals / noise.scales

@@ -200,12 +200,13 @@ def _final_fit(params: Params, sample: Sample, validation: Validation, C: Any) -
 
 
 def _group_warnings(sample: Sample, validation: Validation) -> tuple[Warning, ...]:
+    n_classes = len(validation.task.classes) if isinstance(validation.task, Classification) else 1
     if sample.rows.groups is not None and not validation.folds:
         message = (
             "There are too few groups to hold any out, so single rows were held out, and the model "
             "may be too confident on new groups. Each class needs two groups or more."
         )
-    elif not sample.rows.has_groups and has_near_copies(sample):
+    elif not sample.rows.has_groups and has_near_copies(sample, n_classes):
         message = (
             "Most rows have a few near copies, as repeated measurements of one subject do. If new "
             "rows will come from new subjects, the model is too confident. Pass groups to fit, "
