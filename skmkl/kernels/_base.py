@@ -36,11 +36,13 @@ class Kernel(BaseEstimator):
     description_length : float
         The nats that the bounds must pay for what :meth:`fit` chose from a countable set.
     uncovered : tuple of str
-        What :meth:`fit` took from the rows and the bounds cannot pay for.
+        What :meth:`fit` took from the rows and the bounds cannot pay for. If there is any, the
+        bound is 1.
     uses_labels : bool
         Whether :meth:`fit` learned from y. If so, the kernel is fitted anew in each fold, and the
         bound is 1 unless `description_length` pays for all that it learned. A subclass that has
-        its own :meth:`fit` and does not set this is fitted anew in each fold too.
+        its own :meth:`fit` and does not set this is fitted anew in each fold too, and its bound
+        is 1.
     cautions : tuple of str
         Warnings about the data that :meth:`fit` saw.
     takes_objects : bool

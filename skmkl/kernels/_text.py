@@ -1,28 +1,41 @@
 """A kernel on free text."""
 
+import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
+from math import log
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.feature_extraction import FeatureHasher
 from sklearn.preprocessing import normalize
 
 from .._data.columns import as_objects, null_cells
 from .._data.tables import is_frame
 from .._data.weights import row_weights
 from .._persistence import stored
-from .._utils.arrays import Array, largest, offsets
+from .._utils.arrays import Array, offsets
 from ._base import Kernel, require_fitted
 
 _N_HASHES = 2**24
-# A long document keeps only its heaviest n-grams, so that a row's size is bounded.
-_MAX_GRAMS = 512
+_HASHER = FeatureHasher(_N_HASHES, input_type="pair", alternate_sign=False)
 _CHARACTERS_AT_ONCE = 2**20
-_COUNTER = HashingVectorizer(
-    analyzer="char_wb", ngram_range=(2, 4), n_features=_N_HASHES, alternate_sign=False, norm=None
-)
+# Chinese, Japanese and Korean characters, and emoji. Each of them counts as a word.
+_IDEOGRAPHS = "\u2600-\u27bf\u3040-\ud7ff\uf900-\ufaff\U0001f000-\U0003ffff"
+# Words end at spaces and punctuation. Python's \w would also end them at an Indic vowel sign.
+_PUNCTUATION = r"\s!-/:-@\[-`{-~" "\u00a1-\u00bf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u303f"
+_WORD = re.compile(f"[{_IDEOGRAPHS}]|[^{_PUNCTUATION}{_IDEOGRAPHS}]+")
+_IDEOGRAPH = re.compile(f"[{_IDEOGRAPHS}]")
+_IDEOGRAPH_PAIR = re.compile(f"(?=([{_IDEOGRAPHS}]{{2}}))")
+# A longer word is taken for text without spaces, as Thai is written, and is cut into runs of 4.
+_LONGEST_WORD = 24
+# A word's weight, where each of the runs of characters in a short string has 1.
+_WORD_WEIGHT = 2.0
+# The runs' weight falls to 0 at this length. In a document they would drown the words.
+_DOCUMENT_LENGTH = 400
 
 
 def _distinct_strings(X: Any) -> tuple[list[str], Array]:
@@ -42,32 +55,92 @@ def _distinct_strings(X: Any) -> tuple[list[str], Array]:
     return list(positions), inverse
 
 
-def _counts(strings: list[str]) -> Any:
-    """The counts of the hashed n-grams, for a few strings at a time, and those strings' slice."""
+def _runs(pieces: list[str], lengths: tuple[int, ...]) -> list[str]:
+    return [one[k : k + n] for one in pieces for n in lengths for k in range(len(one) - n + 1)]
+
+
+def _weighted(terms: list[str], weight: float) -> list[tuple[str, float]]:
+    return [(term, weight * (1 + log(count))) for term, count in Counter(terms).items()]
+
+
+def _terms(string: str) -> list[tuple[str, float]]:
+    """List a string's words and runs of characters, each with its weight there."""
+    # Half of a surrogate pair cannot be hashed.
+    string = unicodedata.normalize("NFKC", string.encode(errors="replace").decode())
+    string = unicodedata.normalize("NFKC", string.casefold())
+    found = _WORD.findall(string)
+    words = [word for word in found if len(word) <= _LONGEST_WORD]
+    words += _runs([word for word in found if len(word) > _LONGEST_WORD], (4,))
+    # A line break tells a word from a run of the same characters.
+    terms = _weighted([f"\n{word}" for word in words], _WORD_WEIGHT)
+    terms += _weighted(_IDEOGRAPH_PAIR.findall(string), 1 / 2)  # each character is in two pairs
+    if len(string) < _DOCUMENT_LENGTH:
+        pieces = [f" {piece} " for piece in _IDEOGRAPH.sub(" ", string).split()]
+        terms += _weighted(_runs(pieces, (2, 3, 4)), 1 - len(string) / _DOCUMENT_LENGTH)
+    return terms
+
+
+def _hashed_terms(strings: list[str]) -> Iterator[tuple[slice, Any]]:
+    """Yield a slice of a few strings at a time, and the sparse matrix of their terms' weights."""
     starts = offsets(np.array([len(string) + 1 for string in strings]))
     cuts = np.unique(starts[:-1] // _CHARACTERS_AT_ONCE, return_index=True)[1]
     for start, stop in pairwise([*cuts, len(strings)]):
-        # Half of a surrogate pair cannot be hashed.
-        some = (one.encode(errors="replace").decode() for one in strings[start:stop])
-        yield (
-            slice(start, stop),
-            _COUNTER.transform(unicodedata.normalize("NFKC", one) for one in some),
-        )
+        yield slice(start, stop), _HASHER.transform(map(_terms, strings[start:stop]))
+
+
+@stored("text_vectoriser")
+class Vectoriser:
+    """Turns strings into TF-IDF vectors. It keeps the hashes of terms, and no text."""
+
+    def __init__(self, strings: list[str], weights: Array) -> None:
+        hashes: Array = np.zeros(0, np.int32)
+        frequencies: Array = np.zeros(0)
+        for part, terms in _hashed_terms(strings):
+            hashes, places = np.unique(np.r_[hashes, terms.indices], return_inverse=True)
+            masses = np.repeat(weights[part], np.diff(terms.indptr))
+            frequencies = np.bincount(places, np.r_[frequencies, masses], len(hashes))
+        # The last entry is for the terms that fit has not seen. They are as rare as any it has.
+        self.hashes = np.r_[hashes[frequencies > 0], _N_HASHES]
+        rarities = np.log((1 + weights.sum()) / (1 + frequencies[frequencies > 0])) + 1
+        self.rarities = np.r_[rarities, np.log((1 + weights.sum()) / 2) + 1].astype(np.float32)
+
+    def __call__(self, strings: list[str]) -> Any:
+        return sparse.vstack([self._vectors(terms) for _, terms in _hashed_terms(strings)], "csr")
+
+    def _vectors(self, terms: Any) -> Any:
+        """Unseen terms count in a vector's length, as a training string's own rare terms do.
+
+        Without them a new string would be closer to the training strings than those are to each
+        other. They have no column, so its vector is shorter than 1.
+        """
+        columns = self.hashes.searchsorted(terms.indices).astype(np.int32)
+        unseen = len(self.hashes) - 1
+        columns[self.hashes[columns] != terms.indices] = unseen
+        terms.data *= self.rarities[columns]
+        values = normalize(terms).data * (columns != unseen)
+        shape = terms.shape[0], len(self.hashes)
+        vectors = sparse.csr_array((values, columns, terms.indptr), shape=shape)
+        vectors.eliminate_zeros()
+        return vectors
 
 
 @stored("text")
 class Text(Kernel):
-    """The cosine between two strings' TF-IDF vectors, over runs of 2 to 4 characters within words.
+    """The cosine between two strings' TF-IDF vectors, over words and runs of characters.
 
     This is what ``"text"`` means. It reads a list of strings, or one column of them, in any script.
-    Case does not matter, and a gap or an empty string is like no other row. A long document counts
-    by its 512 heaviest runs. The runs are hashed, so a fitted kernel holds no words.
+    Runs of 2 to 4 characters forgive misspellings in a short string. They count for less in a
+    longer one, and from 400 characters on only the words count. Each Chinese, Japanese or Korean
+    character is a word, and their pairs count too.
+
+    Case does not matter, and a gap or an empty string is like no other row. Words and runs are
+    hashed, so a fitted kernel holds no text.
 
     Examples
     --------
     >>> from skmkl.kernels import Text
     >>> titles = ["Senior engineer", "Junior Engineer", "nurse", "Head nurse", None]
-    >>> Text().fit(titles)(["engineering lead"], titles) > 0.3
+    >>> Text().fit(titles)(["engineering lead"], titles) > 0.2
     array([[ True,  True, False, False, False]])
     """
 
@@ -76,45 +149,22 @@ class Text(Kernel):
     uncovered = ("the weights of a text's n-grams",)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Text":
-        """Learn which n-grams occur, and how rare each one is."""
+        """Learn which words and runs occur, and how rare each one is."""
         strings, inverse = _distinct_strings(X)
         weights = np.bincount(inverse, row_weights(sample_weight, len(inverse)))
-        weights = weights / weights[weights > 0].min()
-        grams: Array = np.zeros(0, np.int32)
-        frequencies: Array = np.zeros(0)
-        for part, counts in _counts(strings):
-            grams, places = np.unique(np.r_[grams, counts.indices], return_inverse=True)
-            masses = np.repeat(weights[part], np.diff(counts.indptr))
-            frequencies = np.bincount(places, np.r_[frequencies, masses], len(grams))
-        # The last entry is for the n-grams that fit has not seen. They count for nothing.
-        self.grams_ = np.r_[grams[frequencies > 0], _N_HASHES]
-        rarities = np.log((1 + weights.sum()) / (1 + frequencies[frequencies > 0])) + 1
-        self.rarities_ = np.r_[rarities, 0].astype(np.float32)
+        self.vectoriser_ = Vectoriser(strings, weights / weights[weights > 0].min())
         return self
 
-    def _vectors(self, counts: Any) -> Any:
-        columns = self.grams_.searchsorted(counts.indices)
-        values = (1 + np.log(counts.data)) * self.rarities_[columns]
-        values[self.grams_[columns] != counts.indices] = 0
-        for row in np.flatnonzero(np.diff(counts.indptr) > _MAX_GRAMS):
-            own = values[counts.indptr[row] : counts.indptr[row + 1]]
-            own[largest(-own, len(own) - _MAX_GRAMS)] = 0
-        shape = counts.shape[0], len(self.grams_)
-        vectors = sparse.csr_array((values, columns.astype(np.int32), counts.indptr), shape=shape)
-        vectors.eliminate_zeros()
-        return normalize(vectors, copy=False)
-
     def prepare(self, X: Any) -> Any:
-        require_fitted(self, "grams_")
+        require_fitted(self, "vectoriser_")
         strings, inverse = _distinct_strings(X)
-        vectors = [self._vectors(counts) for _, counts in _counts(strings)]
-        return sparse.csr_array(sparse.vstack(vectors, format="csr"))[inverse]
+        return sparse.csr_array(self.vectoriser_(strings))[inverse]
 
     def evaluate(self, A: Any, B: Any) -> Array:
         return (A @ B.T).toarray()
 
     def diagonal(self, A: Any, members: Array) -> Array:
-        return 1.0 * (np.diff(A.indptr) > 0)[None]
+        return np.minimum((A * A).sum(axis=1), 1.0)[None]
 
     def features(self, A: Any) -> Any:
         return A

@@ -2,7 +2,6 @@
 
 import datetime
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -253,8 +252,7 @@ def test_new_gaps_outliers_and_levels_are_taken():
     bank = TableBank().fit(table, Y[table.index])
     median = np.quantile(table["age"], 0.5, method="inverted_cdf")
     gap = pd.DataFrame({"age": [None], "site": [np.nan]})
-    with pytest.warns(UserWarning, match="'site' holds almost only levels"):
-        unknown = bank(pd.DataFrame({"age": [median], "site": ["west"]}), table)
+    unknown = bank(pd.DataFrame({"age": [median], "site": ["west"]}), table)
     assert_array_equal(bank(gap, table), unknown)
     wild = pd.DataFrame({"age": [1e308, -np.inf], "site": "east"})
     assert np.abs(bank(wild, table)).max() < 1e3
@@ -323,12 +321,6 @@ def test_bad_input_later(other, message):
         TableBank().fit(TABLE)(other)
 
 
-def test_numbers_as_text_warn():
-    table = TABLE.assign(age=TABLE["age"].map("{:.1f} years".format))
-    with pytest.warns(UserWarning, match="'age'.*numbers as text"):
-        MultiKernelSVC("table", bound=None).fit(table, Y)
-
-
 @pytest.mark.parametrize("cls", [MultiKernelSVC, MultiKernelSVR, MultiKernelOneClassSVM])
 def test_stored_on_demand_and_approximated_fits_agree(cls):
     options = {"kernels": "table", "scaling": "variance", "p": 2, "bound": None, "tol": 1e-5}
@@ -345,10 +337,6 @@ def test_auto_names_the_table_bank():
     for gappy in X, TABLE[["age", "site"]]:
         with pytest.raises(ValueError, match='"table"'):
             MultiKernelSVC().fit(gappy, Y)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        MultiKernelSVC(bound=None).fit(X.fillna(1) * [1, 1e5], Y)
-    assert 'the "table" kernel' in str(caught[0].message)
 
 
 def instants(zone):

@@ -11,8 +11,11 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC, MultiKernelSVR
+from skmkl._utils.arrays import largest
 from skmkl.kernels import Text
 
 RNG = np.random.default_rng(0)
@@ -38,11 +41,77 @@ def jobs(n, seed):
 (TABLE, PAY), (NEW, NEW_PAY) = jobs(200, 0), jobs(200, 1)
 
 
-def test_the_kernel_is_the_cosine_of_scikit_learns_vectors():
-    old, new = [*TABLE["title"][:50], ""], NEW["title"][:20]
-    oracle = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), sublinear_tf=True).fit(old)
+def documents(n, length, vocabulary, separator=" "):
+    """Random words. In half of the documents, one of them is the vocabulary's first."""
+    words, has_word = RNG.choice(vocabulary[1:], (n, length)), RNG.random(n) < 0.5
+    words[has_word, RNG.integers(length, size=has_word.sum())] = vocabulary[0]
+    return [separator.join(own) for own in words], has_word
+
+
+LETTERS = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz"), (600, 6))
+WORDS = ["".join(letters) for letters in LETTERS]
+CHARACTERS = [chr(0x4E00 + k) for k in range(600)]
+
+
+def test_documents_have_the_cosine_of_scikit_learns_vectors_of_words():
+    old, new = [*documents(30, 80, WORDS[:99])[0], ""], documents(10, 80, WORDS[:99])[0]
+    oracle = TfidfVectorizer(sublinear_tf=True).fit(old)
     expected = (oracle.transform(new) @ oracle.transform(old).T).toarray()
     assert_allclose(Text().fit(old)(new, old), expected, atol=1e-6)
+
+
+def test_short_strings_forgive_misspellings_and_fade_into_documents():
+    kernel = Text().fit(["engineer", "nurse"])
+    right, wrong = kernel(["enginer"], ["engineer", "nurse"])[0]
+    assert right > 0.6 and wrong < 0.1
+    text = documents(1, 80, WORDS)[0][0][:398]
+    shorter, longer = text + ".", text + "..."
+    assert Text().fit([shorter, longer])([shorter], [longer]) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Straße", "STRASSE"), ("οδος", "ΟΔΟΣ"), ("ﬁne", "FINE"), ("end. " * 99, "End " * 150)],
+    ids=["German", "Greek", "ligature", "punctuation"],
+)
+def test_spellings_of_one_word_are_equal(one, other):
+    assert Text().fit([one, "x"])([one], [other]) == pytest.approx(1)
+
+
+def test_long_text_without_spaces_is_compared_by_its_runs():
+    thai = ["".join(map(chr, RNG.integers(0xE01, 0xE2F, 500))) for _ in range(2)]
+    half, none = Text().fit(thai)([thai[0][:450] + "ก" * 50], thai)[0]
+    assert half > 0.9 and none < 0.05
+
+
+@pytest.mark.parametrize(
+    ("length", "vocabulary", "separator"),
+    [(60, WORDS, " "), (300, WORDS, " "), (30, CHARACTERS, "")],
+    ids=["60 words", "300 words", "Chinese"],
+)
+def test_one_deciding_word_is_found_as_by_tf_idf(length, vocabulary, separator):
+    texts, y = documents(700, length, vocabulary, separator)
+    vectors = TfidfVectorizer(analyzer="word" if separator else "char").fit_transform(texts)
+    oracle = RidgeCV(np.logspace(-2, 2)).fit(vectors[:400], y[:400]).predict(vectors[400:])
+    X = pd.DataFrame({"text": texts})
+    scores = AutoKernelClassifier().fit(X[:400], y[:400]).decision_function(X[400:])
+    assert roc_auc_score(y[400:], scores) > max(roc_auc_score(y[400:], oracle) - 0.04, 0.7)
+
+
+@pytest.mark.parametrize("strong", ["number", "flag"])
+def test_a_word_is_found_beside_a_strong_column(strong):
+    texts, has_word = documents(500, 4, WORDS[:100])
+    x = RNG.normal(size=500) if strong == "number" else 2.0 * RNG.integers(2, size=500)
+    X, truth = pd.DataFrame({"text": texts, "x": x}), 10 * x + has_word
+    model = AutoKernelRegressor().fit(X[:300], truth[:300] + RNG.normal(0, 0.1, 300))
+    assert root_mean_squared_error(truth[300:], model.predict(X[300:])) < 0.2  # 0.5 without it
+
+
+def test_ties_among_the_largest_go_to_the_first():
+    values = RNG.integers(5, size=1000).astype(float)
+    for count in (0, 1, 300, 999, 1000):
+        expected = np.argsort(-values, kind="stable")[:count]
+        assert sorted(largest(values, count)) == sorted(expected)
 
 
 def test_gaps_forms_and_long_documents():
@@ -50,7 +119,7 @@ def test_gaps_forms_and_long_documents():
     kernel = Text().fit(["café", None, "", long, "\ud800"])
     assert kernel(["CAFÉ"], [unicodedata.normalize("NFD", "café")]) == pytest.approx(1)
     assert not kernel([None, np.nan, ""], ["café", "", None]).any()
-    assert kernel.prepare([long]).nnz == 512 and b"caf" not in pickle.dumps(Text().fit(["café"]))
+    assert kernel.prepare([long]).nnz > 29_900 and b"caf" not in pickle.dumps(Text().fit(["café"]))
     with pytest.raises(ValueError, match="3 is not a string"):
         kernel(["a", 3])
     with pytest.raises(ValueError, match="reads one column"):
@@ -110,7 +179,7 @@ def test_a_difference_survives_gaps_and_wild_cells():
     model = AutoKernelRegressor().fit(X[:200], y[:200])
     assert model.score(X[200:], y[200:]) > 0.95
     wild, gap = model.predict([[1e300, 1e7], [np.nan, 1e7]])
-    assert abs(wild) < 2 * np.ptp(y) and abs(gap) < 0.5
+    assert abs(wild) < 0.5 and abs(gap) < 0.5
 
 
 @pytest.mark.parametrize(("n", "width"), [(200, 50), (80, 200)])
@@ -137,3 +206,87 @@ def test_nearly_equal_columns_get_the_importance_that_a_swap_shows():
         swapped = np.where(is_moved, rng.permutation(X), X)
         effects.append(np.mean((model.decision_function(swapped) - scores) ** 2))
     assert np.abs(model.feature_importances_ - effects / np.sum(effects)).max() < 0.1
+
+
+@pytest.mark.parametrize("estimator", [AutoKernelRegressor, AutoKernelClassifier])
+@pytest.mark.parametrize(("n_twins", "decimals"), [(1, 2), (10, 2), (3, 0)])
+def test_the_rounding_of_a_twin_column_is_not_read(estimator, n_twins, decimals):
+    x, net = RNG.normal(size=200), RNG.normal(50, 10, (200, n_twins))
+    X, y = np.c_[x, net, (1.19 * net).round(decimals)], x + RNG.normal(0, 0.3, 200)
+    model = estimator().fit(X, y if estimator is AutoKernelRegressor else y > 0)
+    real, *twins = model.feature_contributions(X)[:, :-1].std(axis=0)
+    assert max(twins) < 0.15 * real
+
+
+@pytest.mark.parametrize("other", [lambda x: 50 * x, lambda x: 5 * np.sin(2 * x)])
+def test_a_small_difference_is_read_beside_twins_and_a_strong_column(other):
+    x, base, net = RNG.uniform(-2, 2, 500), RNG.normal(0, 1000, 500), RNG.normal(50, 10, 500)
+    difference = RNG.normal(size=500)
+    X = np.c_[x, base, base + difference, net, (1.19 * net).round(3)]
+    truth = other(x) + 0.3 * difference
+    model = AutoKernelRegressor().fit(X[:300], truth[:300] + RNG.normal(0, 0.1, 300))
+    assert root_mean_squared_error(truth[300:], model.predict(X[300:])) < 0.15
+    assert model.feature_contributions(X[300:])[:, 3:5].std(axis=0).max() < 1
+
+
+def linear_table(n_columns, n_slopes):
+    X = RNG.normal(size=(620, n_columns))
+    return X, X[:, :n_slopes] @ RNG.normal(size=n_slopes) + RNG.normal(0, 0.3, 620)
+
+
+@pytest.mark.parametrize("n_columns", [58, 62, 100, 140, 200])
+def test_a_linear_target_has_the_loss_of_ridge_at_any_width(n_columns):
+    X, y = linear_table(n_columns, n_columns)
+    ours, ridge = (
+        root_mean_squared_error(y[120:], model.fit(X[:120], y[:120]).predict(X[120:]))
+        for model in (AutoKernelRegressor(), RidgeCV(np.logspace(-2, 3)))
+    )
+    assert ours < 1.15 * ridge
+
+
+@pytest.mark.parametrize("n_columns", [62, 140])
+def test_a_few_slopes_among_many_columns_have_a_loss_near_the_noise(n_columns):
+    X, y = linear_table(n_columns, 3)
+    model = AutoKernelRegressor().fit(X[:120], y[:120])
+    assert root_mean_squared_error(y[120:], model.predict(X[120:])) < 0.37
+
+
+@pytest.mark.parametrize("limit", ["_MAX_COLUMNS", "_MAX_COLUMNS_FOR_GAPS"])
+@pytest.mark.parametrize("value", [19, 20])
+def test_the_limits_on_the_columns_make_no_step(limit, value, monkeypatch):
+    monkeypatch.setattr(f"skmkl.kernels._table.trend.{limit}", value)
+    X, y = linear_table(20, 15)
+    model = AutoKernelRegressor().fit(X[:120], y[:120])
+    X[120:, 18] = np.where(RNG.random(500) < 0.02, np.nan, X[120:, 18])
+    assert root_mean_squared_error(y[120:], model.predict(X[120:])) < 0.45
+
+
+TRENDS = {
+    "flat for 30%": lambda t: 10 * np.minimum(t, 0.7),
+    "flat for 10%": lambda t: 10 * np.minimum(t, 0.9),
+    "flat until half way": lambda t: 10 * np.maximum(t, 0.5),
+    "never flat": lambda t: 10 * t,
+}
+
+
+@pytest.mark.parametrize("shape", TRENDS)
+def test_a_trend_goes_on_as_it_ended(shape):
+    t, x = np.arange(390) / 300, RNG.normal(size=390)
+    X, truth = np.c_[t, x], TRENDS[shape](t) + x
+    y = truth[:300] + RNG.normal(0, 0.15, 300)
+    for sign in (1, -1):
+        model = AutoKernelRegressor().fit(sign * X[:300], y)
+        assert root_mean_squared_error(truth[300:], model.predict(sign * X[300:])) < 0.3
+
+
+def test_a_late_step_is_not_carried_on_as_a_slope():
+    t = np.arange(390)[:, None] / 300
+    y = 5.0 * (t[:300, 0] > 0.93) + RNG.normal(0, 0.15, 300)
+    assert_allclose(AutoKernelRegressor().fit(t[:300], y).predict(t[300:]), 5, atol=1)
+
+
+def test_the_last_wave_of_a_season_does_not_end_a_trend():
+    t = np.arange(600) / 400
+    y = 10 * t + 0.5 * np.sin(2 * np.pi * 5.7 * t) + RNG.normal(0, 0.1, 600)
+    predictions = AutoKernelRegressor().fit(t[:400, None], y[:400]).predict(t[400:, None])
+    assert predictions[-1] - predictions[100] > 1.5  # the trend adds 2.5

@@ -1,7 +1,8 @@
 """A bank of kernels for raw tables."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,20 @@ from ..._data.weights import row_weights
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.blas import single_threaded_blas
+from ..._utils.ridge import Ridge
 from .._base import Kernel, require_fitted
 from .._exponentials import to_laplacian_and_matern
 from .._labels import LabelUse
 from .coding import TableCoding
 from .column_sums import ColumnSums
-from .examples import MAX_ROWS, MAX_ROWS_FOR_NEIGHBOURS, check_targets, examples
+from .examples import (
+    MAX_ROWS,
+    MAX_ROWS_FOR_NEIGHBOURS,
+    check_targets,
+    examples,
+    some_distinct_rows,
+    tamed_targets,
+)
 from .function import TableFunctions
 from .interactions import Interactions
 from .likelihood import RATES, RELEVANCES
@@ -26,11 +35,13 @@ from .loops import from_distances
 from .metric import DistancesTo, Metric, Points
 from .relevances import default_logs, learn_logs
 from .scales import FOR_CLASSES, FOR_NUMBERS
-from .texts import text_columns
-from .trend import Trend
+from .texts import string_columns, text_columns
+from .trend import Outcome, Trend
 
 # The pairs of rows in one pass stay in the cache, and a few of its rows in the first-level one.
 _TILE_PAIRS, _TILE_WIDTH = 96 * 512, 512
+# The rows of the rough fit. It costs their cube, and has only to remove the strong effects.
+_ROUGH_ROWS = 500
 
 
 @stored("table_bank")
@@ -145,16 +156,60 @@ class TableBank(Kernel):
         return replace(super()._label_use(), n_parameters=int((self.relevances_ > 0).sum()))
 
     def _companions(
-        self, X: Any, y: Any, weights: Array, groups: Array | None, is_large: bool
+        self,
+        X: Any,
+        y: Any,
+        weights: Array,
+        groups: Array | None,
+        is_large: bool,
+        all_views: Callable[[], Any] | None = None,
     ) -> list[Any]:
+        """With several views, `all_views` gives the columns of them all, for the same rows."""
         X, targets = open_table(X), check_targets(y, len(weights))
-        texts = text_columns(self.coding_, X, targets, weights)
-        trend = Trend.of(self.coding_, X, targets, weights)
+        numbers = tamed_targets(targets, weights)
+        predictions = cache(partial(self._rough_predictions, X, numbers, weights))
+
+        def residuals() -> Array:
+            if all_views is None:
+                return numbers - predictions()
+            table = open_table(all_views())
+            bank = TableBank().fit(table, y, weights)
+            return numbers - bank._rough_predictions(table, numbers, weights)
+
+        texts = text_columns(self.coding_, X, residuals, weights) if numbers.size else []
+        outcome = Outcome(numbers, targets.ndim == 1, predictions)
+        trend = Trend.of(self.coding_, self.relevances_, X, outcome, weights)
         interactions = None
         if is_large:
             sizes = self.metric_.steps[:-1] ** 2 * self.coding_.differences
             interactions = Interactions.of(self.coding_, sizes, X, targets, weights, groups)
         return [one for one in (trend, interactions, *texts) if one is not None]
+
+    def _rough_predictions(self, X: Any, targets: Array, weights: Array) -> Array:
+        """Predict each training row from a few others, without reading the columns of text.
+
+        The trend and the texts are tested on what these predictions leave. In the raw targets, one
+        strong column would drown them.
+        """
+        rows = self.coding_(X)
+        chosen, places = some_distinct_rows(rows, _ROUGH_ROWS)
+        is_chosen = places >= 0
+        totals = np.bincount(places[is_chosen], weights[is_chosen])
+        means = np.zeros((len(chosen), targets.shape[1]))
+        np.add.at(means, places[is_chosen], (weights[:, None] * targets)[is_chosen])
+        means /= totals[:, None]
+
+        visible = rows.dense * ~np.isin(self.coding_.owners, string_columns(self.coding_))
+        points = self.metric_.points(replace(rows, dense=visible))
+        centres, members, ones = points[chosen], np.arange(self.n_kernels), np.ones(self.n_kernels)
+        regression = Ridge(self.combine(centres, centres, members, ones), totals / totals.mean())
+        fit = regression.fit(means, regression.best_ridge(means))
+        predictions = (means - fit.residuals)[places]
+        others = np.flatnonzero(~is_chosen)
+        for part in chunks(len(others), 4096):
+            values = self.combine(points[others[part]], centres, members, ones)
+            predictions[others[part]] = values @ fit.coef + fit.offset
+        return predictions
 
     def member_labels(self) -> list[str]:
         """A readable label for each kernel."""

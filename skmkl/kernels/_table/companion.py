@@ -17,7 +17,7 @@ class Companion(Kernel):
     """
 
     positive_definite = True
-    uncovered = ("the coding of a table's columns",)
+    uncovered: tuple[str, ...] = ("the coding of a table's columns",)
     _takes_open_table = True
     columns: Array
     may_be_absent = False  # whether a wholly missing row lacks the view, and sits at the origin

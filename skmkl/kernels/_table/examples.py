@@ -8,6 +8,7 @@ import numpy as np
 from ..._data.hashing import float_bits, row_keys, scramble
 from ..._data.tables import unmasked
 from ..._data.targets import checked_targets, label_codes
+from ..._data.wild import without_wild_values
 from ..._utils.arrays import Array, chunks, offsets
 from .coding import CodedRows
 
@@ -77,6 +78,18 @@ def _symmetric_order(rows: CodedRows) -> Array:
     return np.argsort(keys, kind="stable")
 
 
+def some_distinct_rows(rows: CodedRows, count: int) -> tuple[Array, Array]:
+    """Draw at most `count` distinct rows, by their values alone.
+
+    Return their positions and, for every row, which of them it equals, or -1 for none.
+    """
+    _, firsts, inverse = np.unique(_keys(rows), return_index=True, return_inverse=True)
+    chosen = _symmetric_order(rows[firsts])[:count]
+    places = np.full(len(firsts), -1)
+    places[chosen] = np.arange(len(chosen))
+    return firsts[chosen], places[inverse]
+
+
 def _starts(*columns: Array) -> Array:
     """Where each run of equal rows begins."""
     changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
@@ -103,6 +116,13 @@ def _number_targets(y: Array, weights: Array) -> Array:
 def numeric_targets(y: Array, weights: Array) -> Array:
     """A matrix of comparable targets, from `check_targets`' labels or numbers."""
     return _class_targets(y, weights) if y.ndim == 1 else _number_targets(y, weights)
+
+
+def tamed_targets(y: Array, weights: Array) -> Array:
+    """Return `numeric_targets` with wild values moved in, so that no single row decides a test."""
+    if y.ndim == 2:
+        y = np.column_stack([without_wild_values(column, weights) for column in y.T])
+    return numeric_targets(y, weights)
 
 
 def examples(

@@ -4,26 +4,48 @@ The table bank warps each column on its own, which hides the small difference of
 and flattens a trend beyond the training rows. Here the columns are whitened together instead.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh
 
 from ..._data.wild import without_wild_values
 from ..._persistence import stored
-from ..._utils.arrays import Array, distinct_rows, distribution, quantiles
+from ..._utils.arrays import Array, distinct_rows, distribution, largest, quantiles
 from .._labels import LabelUse
 from .coding import TableCoding
 from .companion import Companion
+from .whitening import LinearFit, linear_fit
 
-_MAX_COLUMNS = 1000
-# Directions of less variance than this, among the standardised columns, are taken for rounding.
-_RIDGE = 1e-12
+# The cost grows with the square of the columns. Of more than these, the most relevant are read.
+_MAX_COLUMNS = 2000
+# Predicting a gap takes a matrix of the columns' covariances. Beyond these, a gap is at the mean.
+_MAX_COLUMNS_FOR_GAPS = 1000
 # A whitened value may be this many times the largest in training. That limits a wild cell's pull.
 _MAX_STRETCH = 3.0
 # A clear trend gets a larger kernel than the others, so that it is not shared out among kernels
 # that flatten. The factor is this power of the odds that a linear fit explains, up to a limit.
 _EMPHASIS_POWER, _MAX_EMPHASIS = 1.5, 1000.0
+# The odds understate a trend of many slopes, as they include the slopes' own errors. The factor
+# grows by this times the slopes for each row, which gains 3% on 200 noisy rows of 100 columns.
+_EMPHASIS_FOR_SLOPES = 20.0
+# A column's effect is averaged in so many bins, and must gain so many nats to level off at one.
+# Only the steepest columns are examined: among thousands, that would double the time of a fit.
+_N_BINS, _LEVELLING_NATS, _MAX_LEVELLED = 32, 6.0, 32
+# A slope on less than this share of the rows is taken for a step, and is not carried on.
+_LEAST_SLOPING = 0.25
+# The relevances were fitted to the same targets, so a fit that uses them looks too good, and more
+# so with more columns for each row. Its log error is raised by this, plus the square of that ratio.
+# With 5 slopes among 150 columns of 200 rows, that fit lowers the error from 0.57 to 0.32.
+_LEAST_OPTIMISM = 0.05
+
+
+class Outcome(NamedTuple):
+    """The targets as comparable numbers, and a way to get the bank's held-out predictions."""
+
+    targets: Array
+    are_classes: bool
+    predictions: Callable[[], Array]
 
 
 def _limits(values: Array, weights: Array) -> tuple[float, float]:
@@ -37,20 +59,28 @@ def _limits(values: Array, weights: Array) -> tuple[float, float]:
 
 @stored("table_trend")
 class Trend(Companion):
-    """A gap is predicted from the row's other columns. A far value is moved to its `limits_`."""
+    """The dot product of the whitened columns.
 
+    A gap is predicted from the row's other columns. A value beyond its column's `limits_` is moved
+    to them. They are the ends of its `plausible_` range, or where its effect levels off.
+    """
+
+    uses_labels = True
     limits_: Array
 
     def __init__(self, coding: TableCoding) -> None:
         self.coding = coding
 
     @classmethod
-    def of(cls, coding: TableCoding, X: Any, y: Any, weights: Array) -> "Trend | None":
+    def of(
+        cls, coding: TableCoding, relevances: Array, X: Any, outcome: Outcome, weights: Array
+    ) -> "Trend | None":
         """None unless some columns have three values or more, and enough rows have them all."""
         trend = cls(coding)
         trend.columns = np.array([j for j, own in coding.columns.items() if own.is_continuous], int)
-        if not 0 < len(trend.columns) <= _MAX_COLUMNS:
+        if not (len(trend.columns) and outcome.targets.size):
             return None
+        trend.columns = np.sort(trend.columns[largest(relevances[trend.columns], _MAX_COLUMNS)])
         values = coding.raw_values(X, trend.columns)
         with np.errstate(over="ignore", invalid="ignore"):
             limits = np.array([_limits(column, weights) for column in values.T]).T
@@ -63,45 +93,98 @@ class Trend(Companion):
             complete = is_plain[:, kept].all(axis=1)
             if kept.any() and weights @ complete >= weights.sum() / 2:
                 trend.columns, trend.limits_ = trend.columns[kept], limits[:, kept]
-                y = None if y is None else y[complete]
-                return trend._fit(values[np.ix_(complete, kept)], y, weights[complete])
+                rows = np.flatnonzero(complete)
+                values = values[np.ix_(rows, kept)]
+                return trend._fit(values, relevances[trend.columns], outcome, rows, weights[rows])
         return None
 
-    def _fit(self, values: Array, y: Any, weights: Array) -> "Trend":
-        shares = weights / weights.sum()
+    def _fit(
+        self, values: Array, relevances: Array, outcome: Outcome, rows: Array, weights: Array
+    ) -> "Trend | None":
+        """Fit the `values` and `weights` of some `rows` of the outcome."""
+        # Copies are merged, so that they count as one piece of evidence.
+        firsts, inverse = distinct_rows(np.column_stack([values, outcome.targets[rows]]))
+        values, rows = values[firsts], rows[firsts]
+        shares = np.bincount(inverse, weights) / weights.sum()
+        targets = outcome.targets[rows] - shares @ outcome.targets[rows]
+
+        def fit_on(scaled: Array) -> LinearFit:
+            return linear_fit(scaled, targets, shares, lambda: outcome.predictions()[rows])
+
+        self.plausible_ = self.limits_
+        scaled = self._standardise(values, shares)
+        fit = fit_on(scaled)
+        limits = self._sloping_limits(values, scaled, targets, fit.slopes, shares)
+        if (limits != self.limits_).any():
+            self.limits_ = limits
+            scaled = self._standardise(np.clip(values, *limits), shares)
+            fit = fit_on(scaled)
+        self.precision_ = fit.axes.precision() if len(relevances) <= _MAX_COLUMNS_FOR_GAPS else None
+
+        # Where a few of many columns matter, the relevances spare the slopes of the others.
+        factors = relevances / np.sqrt(np.mean(relevances**2))
+        weighted = fit_on(scaled * factors)
+        optimism = np.exp(_LEAST_OPTIMISM + min(fit.axes.crowding, 1) ** 2)
+        if optimism * weighted.unexplained < fit.unexplained:
+            fit = weighted._replace(unexplained=optimism * weighted.unexplained)
+        else:
+            factors = np.ones(len(factors))
+        if not fit.whitening.size:
+            return None
+        self.whitening_ = factors[:, None] * fit.whitening
+        self.colouring_ = (fit.whitening / (fit.whitening**2).sum(axis=0)).T / factors
+        # Along a direction that is narrow by chance, new rows spread wider than the training rows.
+        stretch = _MAX_STRETCH / np.sqrt(np.clip(fit.axes.least_by_chance, 1e-6, 1))
+        self.reach_ = stretch * np.abs(scaled @ self.whitening_).max(axis=0)
+        if not outcome.are_classes:
+            self.emphasis = _emphasis(fit.unexplained, fit.n_slopes / len(rows))
+        return self
+
+    def _sloping_limits(
+        self, values: Array, scaled: Array, targets: Array, slopes: Array, shares: Array
+    ) -> Array:
+        """Narrow each column's limits to the values at which its effect levels off."""
+        residuals = targets - scaled @ slopes
+        steepest = largest((slopes**2).sum(axis=1), _MAX_LEVELLED)
+        least_gain = _LEVELLING_NATS + np.log(len(steepest))
+        limits = self.limits_.copy()
+        for j in steepest:
+            effects = residuals + np.outer(scaled[:, j], slopes[j])
+            sloping = _sloping_range(values[:, j], effects, shares, least_gain)
+            limits[:, j] = np.clip(sloping, *limits[:, j])
+        return limits
+
+    def _standardise(self, values: Array, shares: Array) -> Array:
+        """Learn the columns' means and spreads, without overflow, and apply them."""
         low, high = self.limits_
         self.centres_ = low + shares @ (values - low)
         deviations = (values - self.centres_) / (high - low)
         self.spreads_ = (high - low) * np.sqrt(shares @ deviations**2 + 1e-12)
-        scaled = (values - self.centres_) / self.spreads_
-        variances, vectors = eigh(scaled.T * shares @ scaled)
-        variances, n_points = np.maximum(variances, 0), len(distinct_rows(values)[0])
-        # With more columns than half of the rows, full whitening would make all rows equally alike.
-        ridge = max(_RIDGE, variances[-n_points // 2] if len(variances) > n_points / 2 else 0)
-        self.precision_ = vectors / (variances + ridge) @ vectors.T
-        is_kept = variances > _RIDGE
-        self.whitening_ = vectors[:, is_kept] / np.sqrt(variances[is_kept] + ridge)
-        self.colouring_ = (vectors[:, is_kept] * np.sqrt(variances[is_kept] + ridge)).T
-        features = scaled @ self.whitening_
-        self.reach_ = _MAX_STRETCH * np.abs(features).max(axis=0)
-        self.uses_labels = y is not None and y.dtype.kind == "f"
-        if self.uses_labels and n_points > 2 * len(variances) + 2:
-            self.emphasis = _emphasis(features, y.reshape(len(y), -1), shares, n_points)
-        return self
+        return (values - self.centres_) / self.spreads_
 
     def _label_use(self) -> LabelUse:
-        return LabelUse(unpaid=("TableBank",), n_parameters=0) if self.uses_labels else LabelUse()
+        return LabelUse(unpaid=("TableBank",), n_parameters=0)
 
     def member_labels(self) -> list[str]:
         return ["trend"]
 
     def prepare(self, X: Any) -> Array:
-        values = np.clip(self.coding.raw_values(X, self.columns), *self.limits_)
-        scaled = (values - self.centres_) / self.spreads_
+        values = self.coding.raw_values(X, self.columns)
+        features = self._whitened(values)
+        # A far cell that also contradicts the row's other columns is read as a gap.
+        rows = np.flatnonzero((np.abs(features) > _MAX_STRETCH * self.reach_).any(axis=1))
+        if len(rows):
+            low, high = self.plausible_
+            is_far = (values[rows] < low) | (values[rows] > high)
+            features[rows] = self._whitened(np.where(is_far, np.nan, values[rows]))
+        return np.clip(features, -self.reach_, self.reach_)
+
+    def _whitened(self, values: Array) -> Array:
+        scaled = (np.clip(values, *self.limits_) - self.centres_) / self.spreads_
         is_gap = np.isnan(scaled)
         rows = np.flatnonzero(is_gap.any(axis=1))
-        if len(rows):
-            scaled[is_gap] = 0
+        scaled[is_gap] = 0
+        if len(rows) and self.precision_ is not None:
             patterns = distinct_rows(is_gap[rows])[1]
             order = np.argsort(patterns, kind="stable")
             for own in np.split(rows[order], np.bincount(patterns).cumsum()[:-1]):
@@ -109,7 +192,7 @@ class Trend(Companion):
                 precision = self.precision_[gaps]
                 pulls = precision @ scaled[own].T
                 scaled[own[:, None], gaps] = -np.linalg.solve(precision[:, gaps], pulls).T
-        return np.clip(scaled @ self.whitening_, -self.reach_, self.reach_)
+        return scaled @ self.whitening_
 
     def evaluate(self, A: Array, B: Array) -> Array:
         return A @ B.T
@@ -124,12 +207,46 @@ class Trend(Companion):
         return slopes.T[:, :, None] * (A @ self.colouring_).T[:, None]
 
 
-def _emphasis(features: Array, y: Array, shares: Array, n_points: int) -> float:
-    """From the adjusted share of the targets' variance that the whitened columns explain."""
-    y = y - shares @ y
-    variance = (shares @ y**2).sum()
-    if not variance > 0:
-        return 1.0
-    left = 1 - ((features.T * shares @ y) ** 2).sum() / variance
-    left = max(left * (n_points - 1) / (n_points - 1 - features.shape[1]), 1e-9)
-    return float(np.clip(max(1 / left - 1, 0) ** _EMPHASIS_POWER, 1, _MAX_EMPHASIS))
+def _emphasis(unexplained: float, slopes_per_row: float) -> float:
+    """Return the kernel's size, from the share of the variance that a linear fit leaves."""
+    odds = max(1 / max(unexplained, 1e-9) - 1, 0)
+    emphasis = odds**_EMPHASIS_POWER * (1 + _EMPHASIS_FOR_SLOPES * slopes_per_row)
+    return float(np.clip(emphasis, 1, _MAX_EMPHASIS))
+
+
+def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: float) -> Array:
+    """Return the values below and above which a column's effect is level, or infinities.
+
+    Lines that level off at one end or both are fitted to the effect's means in bins. Each level end
+    must gain `least_gain` nats. The bins count as the observations, and not the rows, so that the
+    last wave of a season does not pass for the end of a trend.
+    """
+    edges = quantiles(*distribution(column, shares), np.arange(1, _N_BINS) / _N_BINS)
+    bins = np.unique(edges.searchsorted(column), return_inverse=True)[1]
+    masses = np.bincount(bins, shares)
+    if len(masses) < 4:
+        return np.array([-np.inf, np.inf])
+    low, width = column.min(), np.ptp(column)
+    sums = [np.bincount(bins, shares * own) for own in ((column - low) / width, *effects.T)]
+    positions, means = sums[0] / masses, np.column_stack(sums[1:]) / masses[:, None]
+    means -= masses @ means
+
+    total = (masses @ means**2).sum()
+    starts, stops = np.triu_indices(len(masses), 1)
+    is_level = np.column_stack([starts > 0, stops < len(masses) - 1])
+
+    def costs(lines: Array) -> Array:
+        lines = lines - (lines @ masses)[:, None]
+        explained = ((lines * masses @ means) ** 2).sum(axis=1) / (lines**2 @ masses + 1e-300)
+        errors = np.maximum(total - explained, 1e-12 * total + 1e-300)
+        return (len(masses) - 3) / 2 * np.log(errors) + least_gain * is_level.sum(axis=1)
+
+    lines = np.clip(positions, positions[starts, None], positions[stops, None])
+    level_costs = costs(lines)
+    best = level_costs.argmin()
+    # An effect that only slows down is carried on: half of the slope then fits better than none.
+    if not is_level[best].any() or costs(lines + positions).min() < level_costs[best]:
+        return np.array([-np.inf, np.inf])
+    is_brief = masses[starts[best] : stops[best]].sum() < _LEAST_SLOPING
+    ends = low + width * positions[[starts[best], stops[best]]]
+    return np.where(is_level[best] | is_brief, ends, [-np.inf, np.inf])
