@@ -123,7 +123,7 @@ def exact_spans(
         )
         ones = inverse.sum(axis=1)
         border = problem.fit_intercept / (ones @ ones)
-        pivots = np.einsum("ij,ij->j", inverse, inverse) - border * (ones @ inverse) ** 2
+        pivots = np.einsum("ij,ij->j", inverse, inverse) - (border**0.5 * ones @ inverse) ** 2
         spans[inside] = 1 / np.maximum(pivots, 1e-150) - curvature[inside]
         for part in chunks(len(bounded), 1024):
             some = bounded[part]
