@@ -20,6 +20,7 @@ MAX_EXACT_ROWS = 8000
 # Each view needs its own cells. If their rows sum to more than the first number, the cells would be
 # small, so a fit stays exact up to the second.
 _CROWDED_CELL_ROWS, _MAX_ROWS_WITHOUT_CELLS = 270_000, 16_000
+_FEW_TABLES = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Params:
     resources: Resources = Resources()
     seed: int = 0
     with_companions: bool = False  # whether a table bank brings its `_companions`
+    # Whether table banks keep equal relevances. None leaves that to the numbers of views and rows.
+    equal_relevances: bool | None = None
     max_cell_size: int | None = None  # for a search, whose cells may be smaller
     report: Report | None = None
 
@@ -57,6 +60,11 @@ class Params:
     def gram_kind(self) -> type[Source]:
         """For what must be known before there is a Gram: `is_exact` and `max_pairwise_rows`."""
         return kind_of(self.approximation_rank)
+
+    @property
+    def has_many_tables(self) -> bool:
+        """Whether the "table" views are so many that perhaps only a few of them hold a signal."""
+        return sum(entry.is_table for entry in live_entries(self.kernels)) > _FEW_TABLES
 
     def for_rows(self, n_rows: int) -> "Params":
         """The rank stays "auto" only if these rows are to get cells."""
