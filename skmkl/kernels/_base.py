@@ -152,11 +152,18 @@ class Kernel(BaseEstimator):
         return None
 
     def _companions(
-        self, X: Any, y: Any, weights: Array, groups: Array | None, is_large: bool
+        self,
+        X: Any,
+        y: Any,
+        weights: Array,
+        groups: Array | None,
+        is_large: bool,
+        all_views: Callable[[], Any] | None = None,
     ) -> list[Any]:
         """More kernels for the same view, fitted, which the AutoKernel estimators add.
 
-        `is_large` says whether the fit has cells.
+        `is_large` says whether the fit has cells. With several views of a table, `all_views` gives
+        the columns of them all, for the same rows.
         """
         return []
 

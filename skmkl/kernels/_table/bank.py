@@ -164,7 +164,6 @@ class TableBank(Kernel):
         is_large: bool,
         all_views: Callable[[], Any] | None = None,
     ) -> list[Any]:
-        """With several views, `all_views` gives the columns of them all, for the same rows."""
         X, targets = open_table(X), check_targets(y, len(weights))
         numbers = tamed_targets(targets, weights)
         predictions = cache(partial(self._rough_predictions, X, numbers, weights))
