@@ -14,7 +14,6 @@ from .._fit.params import Params
 from .._fit.result import SearchResult
 from .._fit.rows import Rows
 from .._fit.tasks import Classification, Regression
-from .._fit.views import are_crowded
 from .._persistence import stored
 from .._selection.auto import search_classifier, search_regressor
 from .._solvers.losses import REGRESSION_LOSSES
@@ -85,9 +84,6 @@ class AutoKernelEstimator(KernelEstimator):
         raise NotImplementedError
 
     def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
-        n_rows = int(np.count_nonzero(rows.weights))
-        if are_crowded(entries.live_entries(params.kernels), n_rows):
-            params = params.with_p(1.0)
         result = self._tuned(params, task, rows)
         chosen = {"approximation_rank_": result.fit.gram.n_landmarks}
         return replace(result, attributes=result.attributes | chosen)

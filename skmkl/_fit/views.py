@@ -21,7 +21,7 @@ from .params import Params
 from .rows import Rows
 
 _MEAN_ROWS = 512
-_FEW_TABLES, _ROWS_PER_TABLE = 16, 10
+_ROWS_PER_TABLE = 10
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
@@ -69,13 +69,12 @@ def _absence(params: Params, table: Any, y: Any, weights: Array) -> list[Kernel]
     return [absence] if 0 < absence.share_ < 1 else []
 
 
-def are_crowded(entries: list[Entry], n_rows: int) -> bool:
-    """Whether "table" views are so many that only a few of them can hold a signal.
-
-    Their relevances then stay equal. Each bank learns on its own, so those that fit the labels by
-    chance would hide the few.
-    """
-    return sum(entry.is_table for entry in entries) > max(_FEW_TABLES, n_rows / _ROWS_PER_TABLE)
+def _keeps_equal_relevances(params: Params, entries: list[Entry], n_rows: int) -> bool:
+    """Each bank learns on its own, so among many, those that fit by chance would hide the few."""
+    if params.equal_relevances is not None:
+        return params.equal_relevances
+    n_tables = sum(entry.is_table for entry in entries)
+    return params.has_many_tables and n_rows < _ROWS_PER_TABLE * n_tables
 
 
 def fit_views(
@@ -89,7 +88,7 @@ def fit_views(
     weights_if_any = None if (weights == 1).all() else weights
     refuse_kernels_as_columns(entries, X)
     require_columns({entry.name: entry.columns for entry in entries}, X)
-    groups, crowded = _groups(entries, X), are_crowded(entries, len(weights))
+    groups, crowded = _groups(entries, X), _keeps_equal_relevances(params, entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, companions, sizes = [], [], np.ones(len(entries), dtype=np.intp)
     seen: set[Columns] = set()
