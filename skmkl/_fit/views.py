@@ -1,6 +1,8 @@
 """The entries of `kernels`, fitted to the training rows."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,6 +79,14 @@ def _keeps_equal_relevances(params: Params, entries: list[Entry], n_rows: int) -
     return params.has_many_tables and n_rows < _ROWS_PER_TABLE * n_tables
 
 
+def _all_views(X: Any, selections: list[Columns]) -> Callable[[], Any] | None:
+    """Return a way to take the columns that any of several views reads, or None for one view."""
+    if len(selections) < 2:
+        return None
+    positions = [range(X.shape[1]) if own is None else own for own in selections]
+    return partial(take_columns, X, tuple(np.unique(np.hstack(positions)).tolist()))
+
+
 def fit_views(
     params: Params, entries: list[Entry], rows: Rows, y: Any, classes: Array | None, whole: Any
 ) -> Views:
@@ -91,6 +101,7 @@ def fit_views(
     groups, crowded = _groups(entries, X), _keeps_equal_relevances(params, entries, len(weights))
     tables = select_each(X, [columns for columns, _ in groups])
     kernels, companions, sizes = [], [], np.ones(len(entries), dtype=np.intp)
+    all_views = _all_views(X, [own for own, members in groups if entries[members[0]].is_table])
     seen: set[Columns] = set()
     for (columns, members), table in zip(groups, tables, strict=True):
         with naming_errors(entries[members[0]].name, columns, X):
@@ -110,7 +121,7 @@ def fit_views(
             others = []
             if params.with_companions and targets is not None:
                 is_large = params.gram_kind.only_multiplies
-                others = kernel._companions(table, y, weights, rows.groups, is_large)
+                others = kernel._companions(table, y, weights, rows.groups, is_large, all_views)
             if is_lacked and columns not in seen:  # entries of the same columns share one
                 others += _absence(params, table, y, weights)
         seen.add(columns)

@@ -92,12 +92,21 @@ class MeanImputed(Wrapper):
         return self
 
     def _companions(
-        self, X: Any, y: Any, weights: Array, groups: Array | None, is_large: bool
+        self,
+        X: Any,
+        y: Any,
+        weights: Array,
+        groups: Array | None,
+        is_large: bool,
+        all_views: Callable[[], Any] | None = None,
     ) -> list[Any]:
         """They put an absent row at the origin by themselves."""
         present = np.flatnonzero(~missing_rows(X))
         X, groups = take_rows(X, present), None if groups is None else groups[present]
-        found = self.kernel_._companions(X, y[present], weights[present], groups, is_large)
+        some_views = None if all_views is None else lambda: take_rows(all_views(), present)
+        found = self.kernel_._companions(
+            X, y[present], weights[present], groups, is_large, some_views
+        )
         for companion in found:
             companion.may_be_absent = True
         self.cautions = self.kernel_.cautions
