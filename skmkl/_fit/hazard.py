@@ -17,9 +17,10 @@ _N_KNOTS = 50
 _MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
 # Where the solver's chance of an event reaches 1, no hazard is high enough. That chance is only an
 # estimate, so one row's hazard is raised by at most this factor more than another's. Without
-# the limit, the log loss of 60 rows with one event time is 30% higher.
-_MAX_FACTOR = 3.0
-_MAX_NEWTON_STEPS = 30
+# the limit, the log loss of 60 rows with one event time is 23% higher. Under a limit of 3, high
+# risks are 0.1 from their observed survival where visits are far apart.
+_MAX_FACTOR = 6.0
+_MAX_NEWTON_STEPS = 50
 # It stands for a share of 0, as when every row that is at risk has its event.
 _LEAST_SHARE = 1e-12
 _MAX_HAZARD = 500.0  # its exponential is still finite
@@ -30,9 +31,11 @@ _ROUNDING, _MAX_SHARE_OF_GAP = 2 * float(np.finfo(np.float32).eps), 0.01
 
 def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> BaselineHazard:
     """Fit the curves of training rows with these risk sets and scores."""
-    knots = np.linspace(scores.min(), scores.max(), _N_KNOTS)
-    corrections = _corrections(sets, scores, knots)
-    log_steps = _log_steps(sets, scores + np.interp(scores, knots, corrections))
+    # The knots cover a range of at least 1, so that they differ even if the scores do not.
+    knots = np.linspace(scores.min(), max(scores.max(), scores.min() + 1), _N_KNOTS)
+    at_risk = _at_risk(sets, scores, knots)
+    corrections = _corrections(sets.deaths, at_risk, knots)
+    log_steps = _log_steps(sets.deaths, at_risk, knots + corrections)
     times = sets.event_times
     mean_gap = np.diff(times).mean() if len(times) > 1 else times[0]
     margins = np.minimum(_ROUNDING * times, _MAX_SHARE_OF_GAP * mean_gap)
@@ -40,47 +43,65 @@ def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> Baseline
     return BaselineHazard(times, margins, log_cumulative, knots, corrections, are_durations)
 
 
-def _log_steps(sets: RiskSets, scores: Array) -> Array:
-    """Return the logarithm of Kalbfleisch and Prentice's baseline hazard at each event time.
+def _at_risk(sets: RiskSets, scores: Array, knots: Array) -> Array:
+    """Return the weight at risk, of shape (n_knots, n_event_times).
 
-    It is the most likely one for rounded times. With equal scores it gives Kaplan-Meier's curve.
+    A row is shared between the knots on either side of its score, so that its hazard is kept.
     """
-    log_totals = sets.log_totals(scores)
-    time_of = sets.n_sets[sets.events] - 1
-    # Each event's hazard is taken as a share of its risk set's, so that nothing overflows.
-    risks = np.maximum(np.exp(scores[sets.events] - log_totals[time_of]), 1e-100)
-    shares = sets.weights[sets.events] * risks
-    surviving = np.maximum(1 - np.bincount(time_of, shares), _LEAST_SHARE)
-    # The step solves sum(shares / expm1(step * risks)) = surviving. The logarithm of that sum is
-    # convex and falls, so Newton's method climbs to the root from Breslow's step.
-    steps = sets.deaths.copy()
+    lower = np.minimum(knots.searchsorted(scores, "right") - 1, len(knots) - 2)
+    upper_share = np.clip(np.expm1(scores - knots[lower]) / np.expm1(knots[1] - knots[0]), 0, 1)
+    leaving = np.zeros((len(knots), len(sets.deaths) + 1))
+    np.add.at(leaving, (lower, sets.n_sets), sets.weights * (1 - upper_share))
+    np.add.at(leaving, (lower + 1, sets.n_sets), sets.weights * upper_share)
+    return leaving[:, :0:-1].cumsum(axis=1)[:, ::-1]
+
+
+def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
+    """Return the logarithm of the steps at which each risk set expects the events that it had.
+
+    With equal scores they give Kaplan-Meier's curve.
+    """
+    log_totals = _log_totals(at_risk, scores)
+    # Hazards are taken as shares of their risk set's, so that nothing overflows.
+    risks = np.exp(np.minimum(scores[:, None] - log_totals, _MAX_HAZARD)) * (at_risk > 0)
+    deaths = np.minimum(deaths, (1 - _LEAST_SHARE) * at_risk.sum(axis=0))
+    # The expected events are concave in the step, so Newton's method climbs to it from Breslow's.
+    steps, unsettled = deaths.copy(), np.arange(len(deaths))
     for _ in range(_MAX_NEWTON_STEPS):
-        odds = 1 / np.expm1(np.minimum(steps[time_of] * risks, _MAX_HAZARD))
-        sums = np.bincount(time_of, shares * odds)
-        slopes = np.bincount(time_of, shares * odds * risks * (1 + odds))
-        moves = np.log(sums / surviving) * sums / slopes
-        steps += moves
-        if (np.abs(moves) <= 1e-6 * steps).all():
+        weights, own = at_risk[:, unsettled], risks[:, unsettled]
+        hazards = steps[unsettled] * own
+        missing = deaths[unsettled] + np.sum(weights * np.expm1(-hazards), axis=0)
+        moves = missing / np.sum(weights * own * np.exp(-hazards), axis=0)
+        steps[unsettled] += np.maximum(moves, 0)
+        unsettled = unsettled[moves > 1e-6 * steps[unsettled]]
+        if not len(unsettled):
             break
     return np.log(steps) - log_totals
 
 
-def _corrections(sets: RiskSets, scores: Array, knots: Array) -> Array:
+def _log_totals(at_risk: Array, scores: Array) -> Array:
+    """Return the logarithm of each risk set's total relative hazard."""
+    highest = np.where(at_risk > 0, scores[:, None], -np.inf).max(axis=0)
+    risks = np.exp(np.minimum(scores[:, None] - highest, 0))
+    return highest + np.log(np.sum(at_risk * risks, axis=0))
+
+
+def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
     """Return what to add to each knot, so that rows of that score expect the solver's events."""
-    solver_chances = _hazards(knots, np.log(sets.deaths) - sets.log_totals(scores))
+    solver_chances = _hazards(knots, np.log(deaths) - _log_totals(at_risk, knots))
     # The rows at risk, over Kaplan-Meier's survival, are in proportion to those still followed.
-    at_risk = sets.sums(sets.weights)
-    surviving = np.maximum(1 - sets.deaths / at_risk, _LEAST_SHARE)
-    followed = at_risk / at_risk[0] / np.r_[1, surviving[:-1].cumprod()]
+    totals = at_risk.sum(axis=0)
+    surviving = np.maximum(1 - deaths / totals, _LEAST_SHARE)
+    followed = totals / totals[0] / np.r_[1, surviving[:-1].cumprod()]
     corrections = np.zeros(len(knots))
     for _ in range(_MAX_ROUNDS):
-        log_steps = _log_steps(sets, scores + np.interp(scores, knots, corrections))
-        hazards = _hazards(knots + corrections, log_steps)
+        scores = knots + corrections
+        hazards = _hazards(scores, _log_steps(deaths, at_risk, scores))
         exposed = followed * np.exp(hazards - hazards.cumsum(axis=1))
         wanted = np.sum(exposed * solver_chances, axis=1)
         expected = np.sum(exposed * -np.expm1(-hazards), axis=1)
         # A higher score must never get a lower hazard.
-        moved = np.maximum.accumulate(knots + corrections + np.log(wanted / expected)) - knots
+        moved = np.maximum.accumulate(scores + np.log(wanted / expected)) - knots
         previous, corrections = corrections, np.minimum(moved - moved.min(), np.log(_MAX_FACTOR))
         if np.ptp(corrections - previous) < _SCORE_TOLERANCE:
             break
