@@ -180,15 +180,28 @@ def _calibrated_loss(held_out: HeldOut) -> float:
 
 
 def _search(params: Params, task: Supervised, rows: Rows, first: Ladder, loss: Loss) -> _Search:
+    """Walk along C. Among many views, held-out loss also says whether only a few of them count.
+
+    Relevances that are learned in every view can let the views that fit by chance hide those few.
+    """
+    params = replace(params, equal_relevances=False)
     if params.gram_kind.only_multiplies:
         validation, walk = search_with_cells(params, task, rows, first, loss)
         return _Search(validation.sample, validation, walk)
-    sample = build_sample(params, task, rows)
-    validation = Validation.for_search(
-        params, task, sample, on_exact_kernels=True, trusts_few_copies=True
-    )
-    ladder = replace(first, unit=first.unit / validation.unit_weight)
-    return _Search(sample, validation, ladder.walk(validation, loss))
+    candidates = [params]
+    if params.has_many_tables:
+        candidates.append(replace(params, equal_relevances=True).with_p(1.0))
+    searches: list[_Search] = []
+    for candidate in candidates:
+        sample = build_sample(candidate, task, rows)
+        validation = Validation.for_search(
+            candidate, task, sample, on_exact_kernels=True, trusts_few_copies=True
+        )
+        if searches:  # Losses compare only if the rows were held out in the same way.
+            validation = replace(validation, needs_folds=searches[0].validation.needs_folds)
+        ladder = replace(first, unit=first.unit / validation.unit_weight)
+        searches.append(_Search(sample, validation, ladder.walk(validation, loss)))
+    return min(searches, key=lambda search: search.walk.losses.min(axis=0).sum())
 
 
 def _final_fit(params: Params, sample: Sample, validation: Validation, C: Any) -> Fit:
@@ -196,6 +209,8 @@ def _final_fit(params: Params, sample: Sample, validation: Validation, C: Any) -
     n_rows, n_searched = (np.count_nonzero(own.weights) for own in (sample, validation.sample))
     C, task = C * (n_rows / n_searched) ** _GROWTH, validation.task
     task = task.at_each(C) if isinstance(task, Regression) and np.ndim(C) else task.at(C)
+    chosen = validation.params
+    params = replace(params, weighting=chosen.weighting, equal_relevances=chosen.equal_relevances)
     return fit(params, task, sample, validation.start_for(sample, float(np.median(C))))
 
 
