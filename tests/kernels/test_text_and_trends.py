@@ -98,12 +98,15 @@ def test_one_deciding_word_is_found_as_by_tf_idf(length, vocabulary, separator):
     assert roc_auc_score(y[400:], scores) > max(roc_auc_score(y[400:], oracle) - 0.04, 0.7)
 
 
-@pytest.mark.parametrize("strong", ["number", "flag"])
-def test_a_word_is_found_beside_a_strong_column(strong):
+@pytest.mark.parametrize(
+    ("strong", "views"),
+    [("number", None), ("flag", None), ("number", {"note": ["text"], "size": ["x"]})],
+)
+def test_a_word_is_found_beside_a_strong_column(strong, views):
     texts, has_word = documents(500, 4, WORDS[:100])
     x = RNG.normal(size=500) if strong == "number" else 2.0 * RNG.integers(2, size=500)
     X, truth = pd.DataFrame({"text": texts, "x": x}), 10 * x + has_word
-    model = AutoKernelRegressor().fit(X[:300], truth[:300] + RNG.normal(0, 0.1, 300))
+    model = AutoKernelRegressor(views).fit(X[:300], truth[:300] + RNG.normal(0, 0.1, 300))
     assert root_mean_squared_error(truth[300:], model.predict(X[300:])) < 0.2  # 0.5 without it
 
 

@@ -222,13 +222,17 @@ def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: flo
     last wave of a season does not pass for the end of a trend.
     """
     edges = quantiles(*distribution(column, shares), np.arange(1, _N_BINS) / _N_BINS)
-    bins = np.unique(edges.searchsorted(column), return_inverse=True)[1]
+    bins = edges.searchsorted(column)
     masses = np.bincount(bins, shares)
-    if len(masses) < 4:
+    # A bin of a few very light rows is no observation.
+    is_filled = masses > 0.1 / _N_BINS
+    if np.count_nonzero(is_filled) < 4:
         return np.array([-np.inf, np.inf])
     low, width = column.min(), np.ptp(column)
     sums = [np.bincount(bins, shares * own) for own in ((column - low) / width, *effects.T)]
-    positions, means = sums[0] / masses, np.column_stack(sums[1:]) / masses[:, None]
+    averages = np.column_stack(sums)[is_filled] / masses[is_filled, None]
+    positions, means = averages[:, 0], averages[:, 1:]
+    masses = masses[is_filled] / masses[is_filled].sum()
     means -= masses @ means
 
     total = (masses @ means**2).sum()
