@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from .._gram import Gram
-from .._utils.arrays import Array, offsets, spread
-from .block import burst_lengths, solve_block, submatrix
+from .._utils.arrays import Array, chunks, offsets, spread
+from .block import burst_lengths, solve_block
 from .dual_machine import (
     MAX_ROUNDS,
     TINY,
@@ -56,6 +56,7 @@ class BatchMachine:
         )
         # Classes against the rest all have the same rows, and so share each pass over the kernels.
         self.shared = gram.take(problems[0].rows) if have_same_rows(problems) else None
+        self._last: tuple[Array, Array] | None = None  # kernel weights, and their shared block
 
     def _sums(self, values: Array) -> Array:
         return np.add.reduceat(values, self.starts[:-1], axis=-1)
@@ -64,14 +65,6 @@ class BatchMachine:
         if self.shared is None:
             return self.gram.products_of_each(self.flat.rows, self.starts, coef)
         return np.hstack(list(self.shared.products(coef.reshape(len(self.problems), -1))))
-
-    def _blocks(self, weights: Array, rows: Array, starts: Array) -> Array:
-        """Return the combined kernel on each problem's part of `rows`, flattened and joined."""
-        if self.shared is None or np.sum(np.diff(starts) ** 2) <= self.shared.n_rows**2:
-            return self.gram.combine_each(weights, self.flat.rows[rows], starts)
-        whole = self.shared.combine(weights, np.arange(self.shared.n_rows))
-        parts = np.split(rows % self.shared.n_rows, starts[1:-1])
-        return np.concatenate([submatrix(whole, part).ravel() for part in parts])
 
     def _iterates(
         self, products: Array, weights: Array, coef: Array, values: Array, slacks: Array
@@ -123,10 +116,13 @@ class BatchMachine:
                 break
             margin = np.where(sizes <= _WHOLE, np.inf, _NEAR * figures[0])
             chosen = free | (np.maximum(up, down) >= -np.repeat(margin, sizes))
-            rows = np.flatnonzero(chosen & np.repeat(live, sizes))
+            # Problems that need most of the same rows take them all, and share one block.
+            is_whole = self.shared is not None and chosen[np.repeat(live, sizes)].mean() > 0.5
+            improve = self._improve_on_one_block if is_whole else self._improve
+            rows = np.flatnonzero((chosen | is_whole) & np.repeat(live, sizes))
             tol = np.where(sizes <= TINY, np.minimum(tol, 1e-10 * flat.unit), 0.9 * tol)
             moved = coef[rows]
-            stalls += self._improve(weights, rows, diagonal[rows], moved, grad[rows], tol)
+            stalls += improve(weights, rows, diagonal[rows], moved, grad[rows], tol)
             change = np.zeros(len(coef))
             change[rows], coef[rows] = moved - coef[rows], moved
             stalls[self._sums(np.abs(change)) == 0] = np.inf
@@ -139,7 +135,7 @@ class BatchMachine:
         """SMO on each problem's block of `rows`, in place. Returns which of them stalled."""
         starts, part = rows.searchsorted(self.starts), self.flat.take(rows)
         sizes = np.diff(starts)
-        blocks = self._blocks(weights, rows, starts)
+        blocks = self.gram.combine_each(weights, part.rows, starts)
         shape, steps = part.separable, burst_lengths(sizes)
         paired, corners = part.fit_intercept, offsets(sizes**2)
         stalled = ~smo(blocks, starts, diagonal, shape, paired, coef, grad, tol, steps)
@@ -152,17 +148,31 @@ class BatchMachine:
             )
         return stalled
 
+    def _shared_block(self, weights: Array) -> Array:
+        assert self.shared is not None
+        if self._last is None or self._last[0] is not weights:
+            self._last = weights, self.shared.combine(weights, np.arange(self.shared.n_rows))
+        return self._last[1]
+
+    def _improve_on_one_block(
+        self, weights: Array, rows: Array, diagonal: Array, coef: Array, grad: Array, tol: Array
+    ) -> Array:
+        """Do as `_improve`, for `rows` that are all those of some problems."""
+        block, stalled = self._shared_block(weights), np.zeros(len(self.problems), dtype=bool)
+        for own in chunks(len(rows), len(block)):
+            k = rows[own.start] // len(block)
+            arrays = diagonal[own], self.problems[k], coef[own], grad[own]
+            stalled[k] = not solve_block(block, *arrays, tol[k])
+        return stalled
+
     def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
         """From a sample of the problems, spread over their sizes."""
         sizes = [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
         chosen, roots = np.argsort(sizes)[spread(len(sizes), self.n_sampled)], []
-        whole = None
-        if self.shared is not None:
-            whole = self.shared.combine(weights, np.arange(self.shared.n_rows))
         for k in chosen:
             machine = DualMachine(self.gram, self.problems[k])
-            if whole is not None:
-                machine.keep_block(weights, whole)
+            if self._last is not None and self._last[0] is weights:
+                machine.keep_block(*self._last)
             root = machine.curvature(iterates[k], weights, ridges[k], kernels)
             roots.append(np.sqrt(machine.problem.importance) * root)
         return np.vstack(roots) * np.sqrt(len(sizes) / len(chosen))

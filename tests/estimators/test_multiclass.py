@@ -198,3 +198,17 @@ def test_a_batch_of_classes_against_the_rest_agrees_with_libsvm(cache_size):
     for label in range(6):
         reference = SVC(gamma=0.1, tol=1e-8).fit(rows, labels == label)
         assert_allclose(scores[:, label], reference.decision_function(rows), atol=1e-3)
+
+
+@pytest.mark.parametrize(("n_rows", "n_problems"), [(1000, 20), (1001, 190)])
+def test_many_rows_keep_the_quicker_pairs(n_rows, n_problems):
+    model = MultiKernelSVC("precomputed", bound=None).fit(np.eye(n_rows), np.arange(n_rows) % 20)
+    assert len(model.problems_) == n_problems
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_classes_that_share_one_block_reach_the_optimum_of_the_cone_programme(loss):
+    rows, labels = clusters(5, 14, 1.5)
+    model = MultiKernelSVC([RBF(0.3), RBF(3.0)], loss=loss, multi_class="ovr", tol=1e-6, bound=None)
+    reference = clone(model).set_params(solver="qcqp").fit(rows, labels)
+    assert_allclose(model.fit(rows, labels).objective_, reference.objective_, rtol=1e-5)
