@@ -1,5 +1,6 @@
 """The search of the AutoKernel estimators: C, and the scale of the scores."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from .._validation.held_out import HeldOut, Validation, rough
 from .._validation.near_copies import has_near_copies
 from .calibration import calibrate
 from .ladder import Ladder, Loss, Walk
-from .luck import beats_constant
+from .luck import is_trusted
 from .pilot import search_with_cells
 
 # The values of C to try, for draws of unit weight and kernels of unit variance. After a step that
@@ -73,7 +74,8 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
         distinct, codes = np.unique(standard.targets, axis=0, return_inverse=True)
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     rows = replace(rows, y=y)
-    sample, validation, walk = _search(params, task, rows, _FOR_NUMBERS, HeldOut.loss)
+    ladder = _for_groups(_FOR_NUMBERS, rows)
+    sample, validation, walk = _search(params, task, rows, ladder, HeldOut.loss)
     Cs, is_unexplained = _regression_Cs(validation, walk)
     fitted = _final_fit(params, sample, validation, Cs[0] if task.targets is None else Cs)
     held_out = _held_out_for(fitted, validation, float(np.median(Cs)))
@@ -94,16 +96,32 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
 def _regression_Cs(validation: Validation, walk: Walk) -> tuple[Array, Array]:
     """Return each target's C, and whether that leaves most of a constant's loss unexplained.
 
-    A target that no C predicts clearly better than a constant gets a C that makes it one.
+    If the walk's best C may owe its gain to luck, the target gets the best of those that are
+    trusted. Among them is a C so small that the fit is a constant.
     """
-    tried = list(validation.known.values())
-    least_C = _CONSTANT_COST / validation.sample.weights.sum()
-    constant = validation.at(least_C)
+    Cs = np.array([_CONSTANT_COST / validation.sample.weights.sum(), *validation.known])
+    tried = [validation.at(C) for C in Cs]
     losses = np.array([own.loss() for own in tried])
-    verdicts = np.array([beats_constant(own, constant) for own in tried])
-    is_learned = np.take_along_axis(verdicts, losses.argmin(axis=0)[None], axis=0)[0]
-    is_halved = losses.min(axis=0) < constant.loss() / 2
-    return np.where(is_learned, walk.interpolated_C, least_C), ~(is_learned & is_halved)
+    trusted = np.array([is_trusted(own, tried[0]) for own in tried])
+    trusted[0] = True
+    losses_if_trusted = np.where(trusted, losses, np.inf)
+    best = losses_if_trusted.argmin(axis=0)
+    follows_walk = best == 1 + losses[1:].argmin(axis=0)
+    is_unexplained = losses_if_trusted.min(axis=0) >= losses[0] / 2
+    return np.where(follows_walk, walk.interpolated_C, Cs[best]), is_unexplained
+
+
+def _for_groups(ladder: Ladder, rows: Rows) -> Ladder:
+    """Start lower by the size of a group, whose rows may act as one row of that weight.
+
+    Where C is so large that the fit memorises each group, the loss is flat, and a walk stops.
+    """
+    if rows.groups is None:
+        return ladder
+    groups = rows.groups[rows.weights > 0]
+    n_steps = round(math.log(len(groups) / len(np.unique(groups)), ladder.ratio))
+    steps = range(ladder.steps.start, ladder.steps.stop + n_steps)
+    return replace(ladder, unit=ladder.C(-n_steps), steps=steps)
 
 
 def search_survival(params: Params, task: Survival, rows: Rows) -> SearchResult:

@@ -77,3 +77,13 @@ def test_the_epsilon_insensitive_loss_learns_its_relevances_in_spite_of_a_wild_t
     X, y, _ = flagged_table(200, 0, 2)
     model = MultiKernelSVR("table").fit(X, np.r_[999_999_999, y[1:]])
     assert model.feature_importances_[0] > 0.8
+
+
+def test_large_groups_of_near_copies_are_not_memorised():
+    rng = np.random.default_rng(2)
+    groups = np.repeat(np.arange(90), 100)
+    X = rng.normal(size=(90, 4))[groups] + 0.1 * rng.normal(size=(9000, 4))
+    y = X[:, 0] + X[:, 2] + rng.normal(size=90)[groups] + 0.5 * rng.normal(size=9000)
+    new = rng.normal(size=(1000, 4))
+    found = AutoKernelRegressor().fit(X, y, groups=groups).predict(new)
+    assert np.sqrt(np.mean((found - new[:, 0] - new[:, 2]) ** 2)) < 0.7
