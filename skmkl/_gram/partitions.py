@@ -39,7 +39,7 @@ class Partition:
         thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
         cells: list[Array] = []
         # Each item has some rows, the number of cells that they make, and the link to them.
-        pending, node = [(np.arange(len(points)), n_nodes + 1, np.zeros(1, np.intp))], 0
+        pending, node = [(np.argsort(offsets), n_nodes + 1, np.zeros(1, np.intp))], 0
         while pending:
             rows, n_cells, link = pending.pop()
             if n_cells == 1:
