@@ -11,7 +11,6 @@ from scipy import sparse
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVR
 from skmkl._estimators import base
 from skmkl._gram.points import row_lottery, weighted_lottery
-from skmkl._solvers.span import smooth_spans
 from skmkl.kernels import RBF, TableBank
 
 RIDGE = {"loss": "squared_error", "C": 10.0, "p": 2, "scaling": "variance", "bound": None}
@@ -50,12 +49,12 @@ def means_at_points(X, y):
     return pd.Series(y).groupby([X[name] for name in X]).transform("mean").to_numpy()
 
 
-def slopes(n_rows, seed):
-    """Each of 60 levels has its own slope."""
+def slopes(n_rows, seed, n_levels=60):
+    """Each level has its own slope."""
     rng = np.random.default_rng(seed)
-    level, x = rng.integers(60, size=n_rows), rng.normal(size=n_rows)
+    level, x = rng.integers(n_levels, size=n_rows), rng.normal(size=n_rows)
     f = np.cos(2.4 * level) * x
-    X = pd.DataFrame({"level": pd.Categorical(level, range(60)), "x": x})
+    X = pd.DataFrame({"level": pd.Categorical(level, range(n_levels)), "x": x})
     return X, f + 0.2 * rng.normal(size=n_rows)
 
 
@@ -142,17 +141,20 @@ def test_cells_keep_a_slope_for_each_level(form, monkeypatch):
     assert cells.score(new_X, new_y) > exact.score(new_X, new_y) - 0.04
 
 
-def test_approximate_spans_see_a_slope_for_each_level(fits, monkeypatch):
-    model = MultiKernelSVR("table", **RIDGE).fit(*slopes(900, 0))
-    problem = fits[0].gram, model.kernel_weights_, np.full((1, 900), 0.05), [np.zeros((0, 900))]
-    exact, is_exact = smooth_spans(*problem, True)
-    monkeypatch.setattr("skmkl._solvers.span.MAX_EXACT_FREE", 899)
+def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(monkeypatch):
     monkeypatch.setattr("skmkl._solvers.span._NEIGHBOURS", 120)
-    approximate, is_still_exact = smooth_spans(*problem, True)
-    assert is_exact and not is_still_exact
-    assert np.median(approximate / exact) == pytest.approx(1, abs=0.1)
-    monkeypatch.setattr("skmkl._solvers.span.level_choices", lambda features: [])
-    assert np.median(smooth_spans(*problem, True)[0] / exact) > 1.3
+    (X, y), (new_X, new_y) = slopes(1200, 0, n_levels=150), slopes(1000, 1, n_levels=150)
+
+    def error(exact_spans, search_rows, exact_rows):
+        monkeypatch.setattr("skmkl._solvers.span.MAX_EXACT_FREE", exact_spans)
+        monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", search_rows)
+        monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", exact_rows)
+        return np.sqrt(1 - AutoKernelRegressor().fit(X, y).score(new_X, new_y))
+
+    exact = error(1200, 800, 1200)
+    assert exact < 0.7
+    for limits in (1199, 800, 1200), (1200, 799, 1200), (1200, 800, 1199):
+        assert error(*limits) == pytest.approx(exact, rel=0.03)
 
 
 @pytest.mark.parametrize(("n_rows", "is_sparse"), [(169, False), (170, True)])
