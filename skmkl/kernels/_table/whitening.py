@@ -22,6 +22,9 @@ _SMALL = 0.01
 # The targets follow one of k such directions if its squared z-score exceeds this plus 2 log k.
 # Under Gaussian noise, chance gives that to less than one table in a thousand.
 _LEAST_SQUARED_Z = 11.0
+# Below so many columns for each row, the ridge that softens the whitening fades quickly. Real
+# columns are correlated, and their narrow directions would otherwise be lost.
+_CROWDED = 0.5
 # The ridges that a linear fit chooses from, for features whose variances are at most 1.
 _RIDGES = np.logspace(-6, 2, 33)
 
@@ -84,7 +87,8 @@ def linear_fit(
     scores = scaled @ (vectors / np.sqrt(variances))
     # With many rows for each column the whitening is complete. With few it tends to the plain dot
     # product of ridge regression, since the narrow directions are then narrow by chance.
-    sizes = variances / (variances + axes.crowding * axes.variances[-1])
+    ridge = axes.crowding * min(axes.crowding / _CROWDED, 1) ** 2 * axes.variances[-1]
+    sizes = variances / (variances + ridge)
     sizes[variances < _SMALL * axes.least_by_chance] = 0
     if (is_faint := sizes < _SMALL).any():
         sizes[_followed(scores, is_faint, targets, predictions(), shares)] = 1
