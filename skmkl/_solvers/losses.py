@@ -246,7 +246,7 @@ class PowerHinge(ClassificationLoss):
 class Logistic(ClassificationLoss):
     """log(1 + exp(-margin)). Its conjugate is an entropy, infinitely steep at the bounds."""
 
-    dense = gives_log_odds = True
+    dense = gives_log_odds = has_curved_link = True
     kind = ENTROPY
     at_zero = math.log(2)
 
@@ -294,7 +294,7 @@ class Logistic(ClassificationLoss):
 class Poisson(RegressionLoss):
     """Half the Poisson deviance, exp(f) - y f + y log(y) - y, where f is the log of the mean."""
 
-    dense = needs_non_negative_targets = True
+    dense = needs_non_negative_targets = has_curved_link = True
     # Newton's method overshoots an exponential by far, and then comes back by only 1 a step.
     longest_step = 10.0
     score_name = "Logarithm of the prediction"

@@ -40,6 +40,8 @@ class Problem(ABC):
     smooth: ClassVar[bool] = True
     dense: ClassVar[bool] = False  # whether every row is a support vector
     constant_curvature: ClassVar[bool] = False
+    # Whether a coefficient is cost * (target - mean), for a mean that is not linear in the score.
+    has_curved_link: ClassVar[bool] = False
     longest_step: ClassVar[float] = np.inf  # the most that one primal step may move a score
     kind: ClassVar[int] = LINEAR  # the part of g that is neither linear nor quadratic, for SMO
 
