@@ -19,7 +19,7 @@ from .._validation.draws import count_draws
 from .._validation.folds import make_folds
 from .._validation.held_out import HeldOut, Validation, rough
 from .._validation.near_copies import has_near_copies
-from .calibration import calibrate
+from .calibration import calibrate, calibrated_loss
 from .ladder import Ladder, Loss, Walk
 from .luck import is_trusted
 from .pilot import search_with_cells
@@ -49,14 +49,14 @@ class _Search(NamedTuple):
 
 def search_classifier(params: Params, task: Classification, rows: Rows) -> SearchResult:
     """The fit at the C of least log loss, and the calibration of its scores."""
-    sample, validation, walk = _search(params, task, rows, _FOR_CLASSES, _calibrated_loss)
+    sample, validation, walk = _search(params, task, rows, _FOR_CLASSES, calibrated_loss)
     C = walk.interpolated_C[0] if validation.is_one_fold else walk.best_C
     fitted = _final_fit(params, sample, validation, C)
     held_out = _held_out_for(fitted, validation, C)
     return SearchResult(
         fitted,
         {"C_": fitted.C},
-        rescaling=_calibrated(held_out)[1],
+        rescaling=calibrate(held_out),
         warnings=_group_warnings(sample, validation),
     )
 
@@ -187,14 +187,6 @@ def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Arra
     weights = (held_out.weights / draws)[chosen]
     ends = np.array([targets[live].min(axis=0), targets[live].max(axis=0)])
     return Residuals(given, weights, groups, predictions[chosen], targets[given], ends)
-
-
-def _calibrated(held_out: HeldOut) -> tuple[float, Rescaling]:
-    return calibrate(held_out.fits[0].multiclass, held_out.scores, held_out.y, held_out.counts)
-
-
-def _calibrated_loss(held_out: HeldOut) -> float:
-    return _calibrated(held_out)[0]
 
 
 def _search(params: Params, task: Supervised, rows: Rows, first: Ladder, loss: Loss) -> _Search:
