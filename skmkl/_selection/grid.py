@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
+from .._data.hashing import scramble
 from .._fit.fit import fit
 from .._fit.params import Params
 from .._fit.result import Fit, SearchResult
@@ -71,13 +72,26 @@ def search_grid(
 
 
 def _with_copies_together(splits: list, task: Classification, sample: Sample, seed: int) -> list:
-    """Send the rows of each draw wherever a split sends one of them, which is chosen at random."""
-    order = np.random.default_rng(seed).permutation(len(sample.inverse))
-    leaders = np.empty_like(order)
-    leaders[order] = order[first_copies(sample.inverse[order], count_draws(task, sample))]
-    everyone = np.arange(len(leaders))
-    if (leaders == everyone).all():
+    """Send the rows of each draw wherever a split sends one of them, which is chosen at random.
+
+    The choice follows the rows' weights and values, so a row of weight 2 acts as two rows would.
+    """
+    everyone = np.arange(len(sample.inverse))
+    order = np.random.default_rng(seed).permutation(everyone)
+    firsts = np.empty_like(order)
+    firsts[order] = order[first_copies(sample.inverse[order], count_draws(task, sample))]
+    if (firsts == everyone).all():
         return splits
+    test_folds = np.full(len(everyone), -1)
+    for fold, (_, test) in enumerate(splits):
+        test_folds[test] = fold
+    # A lottery by weight: each draw takes the fold whose rows there have the least ticket.
+    _, entries = np.unique(np.c_[firsts, test_folds], axis=0, return_inverse=True)
+    masses = np.bincount(entries.ravel(), sample.rows.weights)[entries.ravel()]
+    salts = scramble(np.uint64(seed) + (test_folds + 1).astype(np.uint64))
+    chances = (scramble(sample.training.keys.astype(np.uint64) + salts) + 1.0) / 2**64
+    by_ticket = np.lexsort((-np.log(chances) / (masses + 1e-300), firsts))
+    leaders = by_ticket[np.searchsorted(firsts[by_ticket], firsts)]
 
     def followers(part: Array) -> Array:
         return np.repeat(everyone, np.bincount(everyone[part], minlength=len(everyone))[leaders])

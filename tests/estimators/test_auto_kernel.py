@@ -1,6 +1,7 @@
 """The AutoKernel pair: its fit, its choices, and its place among scikit-learn's wrappers."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -101,7 +102,9 @@ def test_calibration_undoes_a_known_distortion():
     rng = np.random.default_rng(0)
     truth = 2 * rng.normal(size=20_000)
     y, scores = (rng.random(20_000) < expit(truth)).astype(int), (truth[:, None] - 1) / 3
-    _, found = calibrate(Multiclass(2, ((0, 1),)), scores, y, np.ones(20_000))
+    fits = [SimpleNamespace(multiclass=Multiclass(2, ((0, 1),)))]
+    held_out = SimpleNamespace(fits=fits, scores=scores, y=y, counts=np.ones(20_000))
+    found = calibrate(held_out)
     assert_allclose([found.factors[0], found.shifts[0]], [3, 1], atol=0.08)
 
 

@@ -53,16 +53,16 @@ def test_a_failed_fit_changes_nothing(cls, failure, monkeypatch):
 
     table, (rows, labels) = pd.DataFrame(X, columns=list("abcde")), OTHER
     settings = {"bound": None}
-    if cls.__name__ == "MultiKernelOneClassSVM":  # its "auto" has no warning about scales
-        settings["kernels"] = "rbf"
-    elif cls in AUTO:  # "table" takes gaps and any scales
+    if cls in AUTO:  # "table" takes gaps
         settings["views"] = "rbf"
     fitted, fresh = make(cls, **settings).fit(table, y), make(cls, **settings)
     before, state = scores_of(fitted)(table), dict(vars(fitted))
     if failure is KeyboardInterrupt:  # after the solver, while the model is being made
         monkeypatch.setattr("skmkl._fit.export.view_variances", interrupt)
-    else:  # an error before the solver, or a warning at the very end that is made an error
-        rows = rows * [1, 1, 1, np.nan if failure is ValueError else 1e4]
+    elif failure is UserWarning:  # a warning at the very end that is made an error
+        monkeypatch.setattr("skmkl._estimators.base.fit_warnings", lambda *_: [UserWarning()])
+    else:  # an error before the solver
+        rows = rows * [1, 1, 1, np.nan]
     for model in (fitted, fresh):
         with warnings.catch_warnings(), pytest.raises(failure):
             warnings.simplefilter("error")

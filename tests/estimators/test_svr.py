@@ -45,7 +45,7 @@ def sine(n, noise, seed):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("rank", [None, 30])
 def test_automatic_C_gives_the_fit_at_that_C(loss, rank):
-    chosen = MultiKernelSVR(loss=loss, approximation_rank=rank, tol=1e-7).fit(X, Y)
+    chosen = MultiKernelSVR(loss=loss, epsilon=0.1, approximation_rank=rank, tol=1e-7).fit(X, Y)
     given = clone(chosen).set_params(C=chosen.C_).fit(X, Y)
     assert given.C_ == chosen.C_ and chosen.C == "auto" and chosen.dual_gap_ <= 1e-7
     np.testing.assert_allclose(chosen.predict(X), given.predict(X), atol=5e-3)

@@ -59,7 +59,7 @@ def test_parts_that_were_pickled_alone(saved_again):
     assert report.support == 1 and "support" not in report.terms
     assert report.at().terms == {k: pytest.approx(v) for k, v in expected["terms"].items()}
     regressor, scorer, splitter = load("unfitted")
-    assert regressor.get_params() == skmkl.MultiKernelSVR(C=2.0).get_params()
+    assert regressor.get_params() == skmkl.MultiKernelSVR(C=2.0, epsilon=0.1).get_params()
     assert type(scorer) is skmkl.BoundScorer and type(splitter) is skmkl.FullSampleSplit
 
 
