@@ -120,7 +120,7 @@ def stamp(state: State) -> State:
     return {_KEY: _Version(FORMAT_VERSION), **state}
 
 
-def migrate(state: State, cls: type = object) -> State:
+def migrate(state: State, cls: type) -> State:
     """Convert the state of a user's subclass, as that of the estimator which it extends."""
     state = dict(state)
     version = check_format(state.pop(_KEY, FORMAT_VERSION))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -14,6 +15,7 @@ from pickles.parts import observe
 
 import skmkl
 from skmkl import _persistence
+from skmkl._persistence import FORMAT_VERSION, format_1
 
 HERE = Path(__file__).parents[1]
 PICKLES = sorted(HERE.glob("pickles/v*/*.pkl"))
@@ -63,10 +65,16 @@ def test_parts_that_were_pickled_alone(saved_again):
     assert type(scorer) is skmkl.BoundScorer and type(splitter) is skmkl.FullSampleSplit
 
 
+def breaks_ties_as_the_writer():
+    return np.argpartition(np.arange(700.0) * 37 % 11, 200)[:200].sum() == 69805
+
+
 @pytest.mark.parametrize("path", PARTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_released_kernel_table_or_report_shows_the_same(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     part = pickle.loads(path.read_bytes())
+    if path.parts[-2:] == ("parts_of_v3", "text_table.pkl") and not breaks_ties_as_the_writer():
+        pytest.skip("Format 3 cut long texts by argpartition, whose ties depend on the processor.")
     for loaded in pickle.loads(pickle.dumps(part)), part:
         seen = observe(loaded, expected["rows"])
         for name, values in expected["seen"].items():
@@ -74,8 +82,7 @@ def test_a_released_kernel_table_or_report_shows_the_same(path):
     plt.close("all")
 
 
-@pytest.mark.parametrize("version", [3])
-def test_every_stored_tag_has_a_pickle(version, monkeypatch):
+def test_every_stored_tag_has_a_pickle_of_the_current_format(monkeypatch):
     load, tags = _persistence.load, set()
 
     def recording_load(version, tag, *arguments):
@@ -83,13 +90,23 @@ def test_every_stored_tag_has_a_pickle(version, monkeypatch):
         return load(version, tag, *arguments)
 
     monkeypatch.setattr(_persistence, "load", recording_load)
-    for path in HERE.glob(f"pickles/*v{version}/*.pkl"):
+    for path in HERE.glob(f"pickles/*v{FORMAT_VERSION}/*.pkl"):
         pickle.loads(path.read_bytes())
-    assert len(tags) == 93
+    # Only a converted model holds this class, so an older pickle stands for it.
+    assert _persistence.CLASSES.keys() - tags == {"text_vectoriser_of_format_3"}
+
+
+def test_format_1_names_no_live_class_whose_state_must_be_converted():
+    """Pickle would fill such a class directly. Move it to a module of another name."""
+    for path, classes in format_1._OLD_NAMES.items():
+        for name, tag in classes.items():
+            if isinstance(tag, str):
+                found = getattr(sys.modules[f"skmkl.{path}"], name)
+                assert found is _persistence.class_to_load(1, tag), name
 
 
 def test_every_estimator_has_a_pickle_of_the_current_format():
-    current = [path for path in PICKLES if path.parent.name == "v3"]
+    current = [path for path in PICKLES if path.parent.name == f"v{FORMAT_VERSION}"]
     public = [getattr(skmkl, name) for name in skmkl.__all__]
     estimators = {item for item in public if hasattr(item, "fit")}
     assert {type(pickle.loads(path.read_bytes())) for path in current} == estimators

@@ -107,6 +107,19 @@ def test_a_users_subclass_keeps_its_type():
     assert_array_equal(loaded.decision_function(X), model.decision_function(X))
 
 
+def test_a_subclass_from_an_earlier_format_is_converted_like_its_parent(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_persistence, "FORMAT_VERSION", 3)
+        data = pickle.dumps([Subclass(), MultiKernelSVC()])
+
+    def count(state):
+        return state | {"n_conversions": state.get("n_conversions", 0) + 1}
+
+    monkeypatch.setitem(_persistence._CONVERSIONS, "svc", [(3, count), (4, count)])
+    monkeypatch.setattr(_persistence, "class_to_load", _persistence.class_to_load.__wrapped__)
+    assert [model.n_conversions for model in pickle.loads(data)] == [1, 1]
+
+
 def test_a_class_from_a_newer_release_is_refused():
     data = pickle.dumps(MultiKernelSVC().fit(X, y)).replace(b"gaussian_bank", b"future_kernel")
     with pytest.raises(ValueError, match="'future_kernel'.*Upgrade skmkl"):

@@ -16,9 +16,10 @@ from numpy.testing import assert_array_equal
 from pickles.make import cases
 
 from skmkl import AutoKernelClassifier, CertifiedClassifier, MultiKernelSVC
+from skmkl._persistence import FORMAT_VERSION
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-FOLDER = Path(__file__).parents[1] / "pickles" / "v3"
+FOLDER = Path(__file__).parents[1] / "pickles" / f"v{FORMAT_VERSION}"
 CASES = cases()[1]
 
 

@@ -57,7 +57,7 @@ def _models(rng):
         "sparse_table": (skmkl.AutoKernelClassifier(), sparse.csr_array(rare), k),
         "text_table": (skmkl.AutoKernelClassifier(), notes, k),
         "raw_table": (skmkl.AutoKernelRegressor(), raw, target + k),
-        "raw_table_svc": (skmkl.MultiKernelSVC(), raw, k),
+        "raw_table_svc": (skmkl.MultiKernelSVC(), {c: raw[c] for c in ("size", "sex", "mail")}, k),
         "mostly_zero": (skmkl.AutoKernelRegressor(), X, np.maximum(target - 2, 0)),
         "tied_times": (skmkl.AutoKernelSurvival(), X, tied),
     }
