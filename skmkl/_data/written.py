@@ -27,6 +27,11 @@ GAP_MARKS = frozenset(
 # With so few distinct values each has rows enough to be learned as a level, so a column that is
 # not plainly numbers or dates need not be refused.
 _FEW = 10
+# Numbers beside words, such as chromosomes 1 to 22, X and Y, are levels up to this many values, if
+# the values have so many rows on average.
+_MAX_MIXED_LEVELS, _ROWS_PER_LEVEL = 50, 10
+# Postcodes repeat, though they use less than this share of the numbers in their range.
+_CODE_DENSITY = 0.1
 # Where more of the distinct values than this are words, the numbers among them are codes too.
 _MAX_WORD_SHARE = 0.05
 # Amounts come in a few units, such as "k" and "M". Seats and addresses have many endings.
@@ -94,8 +99,26 @@ def _by_form(column: Column) -> dict[str, list[str]]:
         forms[_form(text)].append(text)
         if "code" in forms or len(forms.get("word", ())) > max_words:
             return {}
+    return forms if _count_units(forms) <= _MAX_UNITS else {}
+
+
+def _count_units(forms: dict[str, list[str]]) -> int:
     amounts = filter(None, map(_AMOUNT.fullmatch, forms.get("amount", ())))
-    return forms if len({amount["unit"] for amount in amounts}) <= _MAX_UNITS else {}
+    return len({amount["unit"] for amount in amounts})
+
+
+def _are_codes(texts: list[str], n_rows: int) -> bool:
+    """Tell whether strings that all read as numbers are names, such as versions or postcodes."""
+    if len(set(map(float, texts))) < len(texts):  # as with "2.1" and "2.10"
+        return True
+    if not all(map(str.isdigit, texts)):
+        return False
+    if len(texts) <= _FEW:
+        return True
+    numbers = np.array(list(map(int, texts)))
+    n_possible = np.ptp(numbers) / np.gcd.reduce(numbers)
+    have_one_length = len(set(map(len, texts))) == 1
+    return have_one_length and len(texts) <= min(n_rows / 2, _CODE_DENSITY * n_possible)
 
 
 def interpreted(column: Column) -> Column:
@@ -107,13 +130,20 @@ def interpreted(column: Column) -> Column:
     words = forms.pop("word", [])
     values = [text for texts in forms.values() for text in texts]
     kind: Any = next(iter(forms)) if len(forms) == 1 else None
+    n_rows = len(column.values)
+    # Without a mark for a gap, read_csv would have made numbers of these. Someone made them text.
+    if kind == "number" and not gaps and not words and _are_codes(values, n_rows):
+        return column
     if len(values) <= _FEW:
-        are_codes = not gaps and all(map(str.isdigit, values))
-        is_plain = kind in ("number", "time") and not words and not are_codes
+        # Two marks, such as "unknown" and "N/A", may be two different answers.
+        is_plain = kind in ("number", "time") and not words and len(set(gaps) - {""}) <= 1
         return parsed(column, kind) if is_plain else column
     # One word among many values marks their gaps. Several words would lose their differences.
     if kind in _PATTERNS and len(words) <= 1 and all(map(_has_no_digit, words)):
         return parsed(column, kind, "words")
+    is_mixed = "other time" not in forms and (words or _count_units(forms) > 1)
+    if is_mixed and len(values) + len(words) <= min(_MAX_MIXED_LEVELS, n_rows / _ROWS_PER_LEVEL):
+        return column
     commonest = max(forms, key=lambda form: len(forms[form]))
     kind = "number" if commonest in ("number", "amount") else "time"
     unread = forms.get("amount") or forms.get("other time") or words
@@ -149,7 +179,7 @@ def parsed(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
             raise ColumnError(
                 [column.label],
                 f"held {kind}s in fit, and now hold text such as {reprlib.repr(text)}. "
-                f"{_ADVICE[kind]}",
+                f"{_ADVICE[kind]} If they are levels, fit with a category dtype.",
             )
     if kind == "time":
         return _times(column.label, matches).take(np.array(rows))
