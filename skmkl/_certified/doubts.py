@@ -60,22 +60,15 @@ def near_copies(estimator: Any, X: Any, y: Array, keys: Array, are_classes: bool
     targets, codes = np.unique(y, return_inverse=True)
     distinct = merge(keys, codes, np.ones(len(y)), by_label=False)[0]
     n_classes = len(targets) if are_classes else 1
-    if not any(clustered(table, distinct, n_classes) for table in _tables(estimator, X)):
+    # A model inside may read fewer columns, or transformed ones, and see what these rows hide.
+    warned = find_models(estimator, lambda model: getattr(model, "_saw_near_copies", False))
+    if not (warned or clustered(as_columns(X), distinct, n_classes)):
         return None
     return (
         "Most rows have near copies, as repeated measurements of one subject do, so the held-out "
         "rows say nothing about a new subject. Pass groups to fit, with each row's subject. If the "
         "rows are independent, give each its own: groups=numpy.arange(len(y))."
     )
-
-
-def _tables(estimator: Any, X: Any) -> Iterator[Any]:
-    """The rows as they were given, and as they reach an AutoKernel estimator inside."""
-    yield as_columns(X)
-    for found in find_models(estimator, lambda model: hasattr(model, "_model")):
-        if "views" in found.model.get_params(deep=False):
-            rows = found.model._read(found.transform(X))
-            yield as_columns(found.model._model.views.kernel.used_columns(rows))
 
 
 def time_order(X: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import validate_data
 
 from .. import _persistence
+from .._data.cautions import expecting_gaps
 from .._data.fingerprints import RowSketch
 from .._data.hashing import mixed_seed, row_keys
 from .._data.order import require_same_order
@@ -191,21 +193,23 @@ class HoldoutMixin(ForwardingMixin):
         unmet = None
         if groups is None and not precomputed:
             unmet = doubts.near_copies(self.estimator_, X, y, keys, is_classifier(self))
-        messages = self._certify(
-            X if len(split.holdout) == len(y) else part(split.holdout),
-            y,
-            split,
-            delta=float(self.delta),
-            n_samples=len(split.holdout),
-            n_copies=len(split.set_aside) - len(split.holdout),
-            n_groups=split.n_groups,
-            frozen=frozen,
-            precomputed=precomputed,
-            weighted=has_weights,
-            is_drawn=is_drawn,
-            doubts=signs,
-            unmet=(unmet,) if unmet else (),
-        )
+        # Held-out groups and copies bring levels of their own, which is no mistake of the user's.
+        with expecting_gaps() if is_drawn else nullcontext():
+            messages = self._certify(
+                X if len(split.holdout) == len(y) else part(split.holdout),
+                y,
+                split,
+                delta=float(self.delta),
+                n_samples=len(split.holdout),
+                n_copies=len(split.set_aside) - len(split.holdout),
+                n_groups=split.n_groups,
+                frozen=frozen,
+                precomputed=precomputed,
+                weighted=has_weights,
+                is_drawn=is_drawn,
+                doubts=signs,
+                unmet=(unmet,) if unmet else (),
+            )
         if frozen and is_drawn:
             messages.append(
                 f"{', '.join(frozen)} is frozen, so it was fitted before any rows were held out. "

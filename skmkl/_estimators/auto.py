@@ -19,6 +19,7 @@ from .._selection.auto import search_classifier, search_regressor
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array
 from .._utils.parameters import check_numbers, check_option
+from .._validation.near_copies import NearCopiesWarning
 from .base import KernelEstimator
 from .classifier import KernelClassifier
 from .docs import documented
@@ -85,7 +86,11 @@ class AutoKernelEstimator(KernelEstimator):
 
     def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
         result = self._tuned(params, task, rows)
-        chosen = {"approximation_rank_": result.fit.gram.n_landmarks}
+        chosen = {
+            "approximation_rank_": result.fit.gram.n_landmarks,
+            # A certified wrapper around this model then gives no guarantee.
+            "_saw_near_copies": any(isinstance(own, NearCopiesWarning) for own in result.warnings),
+        }
         return replace(result, attributes=result.attributes | chosen)
 
     def __sklearn_tags__(self) -> Any:

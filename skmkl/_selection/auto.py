@@ -18,7 +18,7 @@ from .._utils.arrays import Array, spread
 from .._validation.draws import count_draws
 from .._validation.folds import make_folds
 from .._validation.held_out import HeldOut, Validation, rough
-from .._validation.near_copies import has_near_copies
+from .._validation.near_copies import near_copy_warnings
 from .calibration import calibrate, calibrated_loss
 from .ladder import Ladder, Loss, Walk
 from .luck import is_trusted
@@ -231,12 +231,5 @@ def _group_warnings(sample: Sample, validation: Validation) -> tuple[Warning, ..
             "There are too few groups to hold any out, so single rows were held out, and the model "
             "may be too confident on new groups. Each class needs two groups or more."
         )
-    elif not sample.rows.has_groups and has_near_copies(sample, n_classes):
-        message = (
-            "Most rows have a few near copies, as repeated measurements of one subject do. If new "
-            "rows will come from new subjects, the model is too confident. Pass groups to fit, "
-            "with each row's subject."
-        )
-    else:
-        return ()
-    return (UserWarning(message),)
+        return (UserWarning(message),)
+    return () if sample.rows.has_groups else near_copy_warnings(sample, n_classes)

@@ -19,6 +19,7 @@ from .._utils.arrays import Array
 from .._validation.draws import count_draws, first_copies
 from .._validation.error import error_estimator, optimism_of_choice, plain_weights
 from .._validation.held_out import Validation, rough
+from .._validation.near_copies import near_copy_warnings
 from .._validation.sampling import compact_subsample, search_rows
 
 Grid = list[dict[str, float]]
@@ -68,7 +69,10 @@ def search_grid(
     attributes = _summarise(grid, np.array(results))
     final = fit(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
     n_norms = len({point["p"] for point in grid})
-    return SearchResult(final, attributes, description_length=np.log(n_norms), optimism=optimism)
+    warnings = near_copy_warnings(sample, len(task.classes)) if moves_copies else ()
+    return SearchResult(
+        final, attributes, description_length=np.log(n_norms), optimism=optimism, warnings=warnings
+    )
 
 
 def _with_copies_together(splits: list, task: Classification, sample: Sample, seed: int) -> list:

@@ -29,6 +29,23 @@ _LEAST_SHARE = 0.65
 _LEAST_CLUSTERS, _CLUSTERS_PER_CLASS, _MAX_NEIGHBOURS = 15, 3, 1000
 # Fewer columns than this, or columns of fewer values, form clusters by themselves.
 _LEAST_COLUMNS, _LEAST_VALUES = 3, 30
+_ID_RANGE = 10  # serial numbers stay within this many times the number of rows
+_RANK_RANGE = 2.0**20
+
+
+class NearCopiesWarning(UserWarning):
+    """The rows that a search held out had near copies among those that it trained on."""
+
+
+def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
+    if not has_near_copies(sample, n_classes):
+        return ()
+    message = (
+        "Most rows have a few near copies, as repeated measurements of one subject do. If new rows "
+        "will come from new subjects, the model is too confident, and its held-out scores are too "
+        "good. Pass groups to fit, with each row's subject."
+    )
+    return (NearCopiesWarning(message),)
 
 
 def has_near_copies(sample: Sample, n_classes: int = 1) -> bool:
@@ -51,17 +68,35 @@ def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
     X = np.column_stack(ranks)
     least_clusters = max(_LEAST_CLUSTERS, _CLUSTERS_PER_CLASS * n_classes)
     count = min(len(X) // least_clusters + 2, _MAX_NEIGHBOURS)
+    is_known = ~np.isnan(X)
+    X[~is_known] = 0
     n_dimensions = X.shape[1] ** 2 / np.sum(np.corrcoef(X.T) ** 2)  # 1 if the columns rank alike
-    norms, jumps = np.einsum("ij,ij->i", X, X), []
+    jumps = []
     probes = np.random.default_rng(0).permutation(spread(len(X), _N_PROBES))
     for part in chunks(len(probes), _PROBES_AT_ONCE):
-        # The ranks are small whole numbers, so these squared distances are exact.
-        squares = norms[probes[part], None] + norms - 2 * X[probes[part]] @ X.T
+        squares = _squared_distances(X, is_known, probes[part])
         nearest = np.sort(np.partition(squares, count)[:, : count + 1])[:, 1:]
         jumps += _have_jumps(nearest, n_dimensions).tolist()
         if np.mean(jumps) < _LEAST_SHARE / 2:
             return False
     return bool(np.mean(jumps) > _LEAST_SHARE)
+
+
+def _squared_distances(X: Array, is_known: Array, probes: Array) -> Array:
+    """Measure from some rows to all, in the columns that both have. X has 0 for a gap.
+
+    The ranks are small whole numbers, so these sums are exact.
+    """
+    products = X[probes] @ X.T
+    if is_known.all():
+        norms = np.einsum("ij,ij->i", X, X)
+        return norms[probes, None] + norms - 2 * products
+    known = is_known.astype(np.float64)
+    sums = X[probes] ** 2 @ known.T + known[probes] @ (X**2).T - 2 * products
+    n_shared = known[probes] @ known.T
+    # Rows that share few columns may be close by chance, so they count as far apart.
+    is_comparable = n_shared >= max(_LEAST_COLUMNS, X.shape[1] / 2)
+    return X.shape[1] * np.where(is_comparable, sums / np.maximum(n_shared, 1), _RANK_RANGE**2)
 
 
 def _have_jumps(squares: Array, n_dimensions: float) -> Array:
@@ -81,6 +116,14 @@ def _ranks(table: Any, rows: Array) -> list[Array]:
         return []
     numeric = numeric[spread(len(numeric), int(np.clip(_MAX_CELLS / len(rows), *_MAX_COLUMNS)))]
     X = dense(as_floats(take_rows(take_columns(table, tuple(numeric.tolist())), rows)))
-    X = X[:, np.isfinite(X).all(axis=0)]
-    ranks = [np.unique(column, return_inverse=True)[1] for column in X.T]
-    return [np.round(2**20 * rank / rank.max()) for rank in ranks if rank.max() >= _LEAST_VALUES]
+    ranks = []
+    for column in X.T:
+        is_known = np.isfinite(column)
+        values, positions = np.unique(column[is_known], return_inverse=True)
+        # A row's number or ID would set its copies apart.
+        is_id = len(values) == len(column) and not (values % 1).any()
+        is_id = is_id and np.ptp(values) < _ID_RANGE * len(values)
+        if len(values) > _LEAST_VALUES and is_known.mean() > 1 / 2 and not is_id:
+            ranks.append(np.full(len(column), np.nan))
+            ranks[-1][is_known] = np.round(_RANK_RANGE * (positions / (len(values) - 1) - 1 / 2))
+    return ranks

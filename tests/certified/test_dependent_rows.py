@@ -26,6 +26,7 @@ from skmkl import (
     CertifiedClassifier,
     CertifiedRegressor,
     MultiKernelSVC,
+    MultiKernelSVCCV,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -153,6 +154,39 @@ def test_near_copies_leave_no_guarantee_until_groups_are_given(n_subjects, n_vis
         assert CertifiedRegressor(Ridge()).fit(X, y).radius_ == np.inf
     assert model.fit(X, y, groups=groups).generalization_bound_ > 0.48
     assert model.fit(X, y, groups=np.arange(len(y))).generalization_bound_ < 0.6
+
+
+@pytest.mark.parametrize("disguise", ["gaps", "row number"])
+def test_gaps_and_row_numbers_do_not_hide_near_copies(disguise):
+    rng = np.random.default_rng(0)
+    groups = rng.permutation(np.repeat(np.arange(80), 5))
+    X, y = rng.normal(size=(80, 8))[groups], groups % 2
+    if disguise == "gaps":
+        X = np.where(rng.random(X.shape) < 0.1, np.nan, X + 0.02 * rng.normal(size=X.shape))
+    else:
+        X = np.c_[X, np.arange(len(y))]
+    model = CertifiedClassifier(DecisionTreeClassifier(random_state=0))
+    with pytest.warns(UserWarning, match="near copies"):
+        assert model.fit(X, y).generalization_bound_ == 1
+    if disguise == "row number":
+        with pytest.warns(UserWarning, match="held-out scores are too good"):
+            MultiKernelSVCCV(Cs=[1], ps=[2], cv=2, bound=None).fit(X, y)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.45])
+def test_gaps_make_no_near_copies_of_independent_rows(share):
+    rng = np.random.default_rng(0)
+    for width in 3, 4, 8:
+        X = np.where(rng.random((300, width)) < share, np.nan, rng.normal(size=(300, width)))
+        assert not CertifiedClassifier(DummyClassifier()).fit(X, np.arange(300) % 2).bounds_.unmet
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_levels_of_held_out_copies_bring_no_warning():
+    rows = np.repeat(np.arange(40), 4)
+    table = pd.DataFrame({"name": [f"name {k}" for k in rows], "x": np.sin(rows)})
+    assert CertifiedClassifier(AutoKernelClassifier()).fit(table, rows % 2).bounds_.n_copies == 30
 
 
 def test_near_copies_in_the_columns_that_the_inner_model_reads():
