@@ -128,13 +128,13 @@ def _noise_trial(seed, kind, n_levels):
 
 
 def copied_noise(options):
-    """the share of 1,000 trials in which each statement is false on copied or sorted noise"""
+    """the share of the trials in which each statement is false on copied or sorted noise"""
     warnings.filterwarnings("ignore", ".*near copies")
     kinds = ["plain", "sorted", "bootstrap", "resampled to 800", "repeated", "near copies"]
     settings = {kind: (kind, None) for kind in [*kinds, "near copies, groups"]}
     for n_levels in 1024, 128, 8:
         settings[f"resampled to 800, {n_levels:,} possible rows"] = "resampled to 800", n_levels
-    seeds = range(20 if options.quick else 1000)
+    seeds = range(20 if options.quick else options.trials)
     rows = {
         name: pd.DataFrame([_noise_trial(seed, *setting) for seed in seeds]).mean()
         for name, setting in settings.items()
@@ -196,4 +196,8 @@ def tables(options):
 
 
 if __name__ == "__main__":
-    run(__doc__, {part.__name__: part for part in (simulation, copied_noise, tables)})
+    run(
+        __doc__,
+        {part.__name__: part for part in (simulation, copied_noise, tables)},
+        trials={"type": int, "default": 1000, "help": "trials in each setting of copied_noise"},
+    )

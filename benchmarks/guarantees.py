@@ -88,7 +88,7 @@ def _trial(seed, random_labels):
 def coverage(options):
     """random distributions and models, delta = 0.05, 4,000 test rows each"""
     rows = {}
-    for labels, count in ("real", 1000), ("random", 100):
+    for labels, count in ("real", options.trials or 1000), ("random", 100):
         seeds = range(count // 50 if options.quick else count)
         trials = np.array(Parallel(2)(delayed(_trial)(seed, labels == "random") for seed in seeds))
         for name, (bound, error) in zip(
@@ -256,7 +256,7 @@ def dependent(options):
     rows = {}
     for kind in [*kinds, "sorted by a column", "sorted by label"]:
         bounds, errors = [], []
-        for seed in range(30 if options.quick else 300):
+        for seed in range(options.trials or (30 if options.quick else 300)):
             X, y, X_new, y_new = _dependent_rows(kind, np.random.default_rng(seed))
             model = models[seed % len(models)].fit(X, y)
             bounds.append(model.generalization_bound_)
@@ -310,4 +310,8 @@ def wrapped(options):
 
 if __name__ == "__main__":
     parts = reference, coverage, tightness, selection, shuffled, dependent, banks, wrapped
-    run(__doc__, {part.__name__: part for part in parts})
+    run(
+        __doc__,
+        {part.__name__: part for part in parts},
+        trials={"type": int, "help": "fits in each setting of coverage (1,000) or dependent (300)"},
+    )
