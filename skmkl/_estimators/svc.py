@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from .._fit.params import Params
 from .._fit.result import SearchResult
 from .._fit.rows import Rows
@@ -15,10 +13,6 @@ from .._selection.svm import pairs_are_too_small, search_svc
 from .._utils.parameters import check_option
 from .classifier import KernelClassifier
 from .docs import documented
-
-# One-vs-rest takes time in proportion to the classes, and one-vs-one does not. They are about equal
-# on 300 rows. On this many, one-vs-rest took from 1 to 8 times as long.
-_MAX_OVR_ROWS = 1000
 
 
 @stored("svc")
@@ -56,9 +50,8 @@ class MultiKernelSVC(KernelClassifier):
         False allows negative weights that sum to 1 while the kernel stays positive
         semi-definite on the training rows. It needs "sdp", and variance or trace scaling.
     multi_class : {"auto", "ovo", "ovr"}, default="auto"
-        One-vs-one or one-vs-rest. "auto" is one-vs-one, unless there are at most 1,000 rows and a
-        pair of classes has fewer than the kernels have directions; see :ref:`multi_class`. Unused
-        with two classes.
+        One-vs-one or one-vs-rest. "auto" is one-vs-one, unless a pair of classes has fewer rows
+        than the kernels have directions; see :ref:`multi_class`. Unused with two classes.
     $classes
     $bound
     $resources
@@ -151,8 +144,7 @@ class MultiKernelSVC(KernelClassifier):
 
     def _search(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
         sample = build_sample(params, task, rows)
-        is_free = self.multi_class == "auto" and np.count_nonzero(sample.weights) <= _MAX_OVR_ROWS
-        if not (is_free and pairs_are_too_small(sample)):
+        if not (self.multi_class == "auto" and pairs_are_too_small(sample)):
             return search_svc(params, task, sample)
         result = search_svc(params, replace(task, multi_class="ovr"), sample)
         # Without a bound here, that of one-vs-one need not share its delta with this choice.

@@ -27,6 +27,9 @@ _N_STEPS = 10
 # The kernels' rank is measured on so many rows. It cannot exceed their number, so classes of half
 # as many rows keep one-vs-one, which is the quicker for large classes.
 _RANK_ROWS = 128
+# Beyond so many rows one-vs-rest can take 8 times as long. It is then kept for unequal classes,
+# where it gains up to 12 points: those where the average row's class is this much above the mean.
+_MANY_ROWS, _UNEQUAL = 1000, 1.1
 _EPSILON_SHARE = 0.1  # of the targets' spread
 # With scaling=None, "auto" means the defaults of scikit-learn's SVR, which one kernel reproduces.
 _SVR_C, _SVR_EPSILON = 1.0, 0.1
@@ -44,6 +47,8 @@ def pairs_are_too_small(sample: Sample) -> bool:
     sizes = np.bincount(sample.y[live])
     pair_size = 2 * (sizes @ sizes) / sizes.sum()  # twice the size of the average row's class
     if np.count_nonzero(sizes) < 3 or pair_size >= min(_RANK_ROWS, len(live)):
+        return False
+    if len(live) > _MANY_ROWS and pair_size < 2 * _UNEQUAL * sizes[sizes > 0].mean():
         return False
     # Narrow Gaussians have full rank on any rows, so the widest stands for each bank of widths.
     variances = sample.scaled.moments.variances

@@ -200,9 +200,13 @@ def test_a_batch_of_classes_against_the_rest_agrees_with_libsvm(cache_size):
         assert_allclose(scores[:, label], reference.decision_function(rows), atol=1e-3)
 
 
-@pytest.mark.parametrize(("n_rows", "n_problems"), [(1000, 20), (1001, 190)])
-def test_many_rows_keep_the_quicker_pairs(n_rows, n_problems):
-    model = MultiKernelSVC("precomputed", bound=None).fit(np.eye(n_rows), np.arange(n_rows) % 20)
+@pytest.mark.parametrize(
+    ("n_rows", "cycle", "n_problems"),
+    [(1000, 20, 20), (1001, 20, 190), (1001, 22, 190), (1001, 24, 20)],
+)
+def test_many_rows_of_equal_classes_keep_the_quicker_pairs(n_rows, cycle, n_problems):
+    labels = np.arange(n_rows) % cycle % 20  # a longer cycle doubles the first classes
+    model = MultiKernelSVC("precomputed", bound=None).fit(np.eye(n_rows), labels)
     assert len(model.problems_) == n_problems
 
 
