@@ -19,7 +19,7 @@ from .._validation.draws import count_draws
 from .._validation.folds import make_folds
 from .._validation.held_out import HeldOut, Validation, rough
 from .._validation.near_copies import near_copy_warnings
-from .calibration import calibrate, calibrated_loss
+from .calibration import calibrate, calibrated_loss, trusted_share
 from .ladder import Ladder, Loss, Walk
 from .luck import is_trusted
 from .pilot import search_with_cells
@@ -128,8 +128,22 @@ def search_survival(params: Params, task: Survival, rows: Rows) -> SearchResult:
     """The fit at the C of the best held-out partial likelihood."""
     params = replace(params, kernels=entries.with_table_params(params.kernels, tempered=True))
     sample, validation, walk = _search(params, task, rows, _FOR_TIMES, _perplexity)
-    fitted = _final_fit(params, sample, validation, walk.interpolated_C[0])
+    C = walk.interpolated_C[0]
+    # Where the gain is small so is the C, and the scores are then in proportion to it.
+    C *= trusted_share(_survival_gain(validation.nearest(C)))
+    fitted = _final_fit(params, sample, validation, C)
     return SearchResult(fitted, {"C_": fitted.C}, warnings=_group_warnings(sample, validation))
+
+
+def _survival_gain(held_out: HeldOut) -> float:
+    """Return the nats of partial likelihood that the held-out scores gain on equal risks."""
+    task = held_out.fits[0].task
+    assert isinstance(task, Survival)
+    sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
+    if not sets.events.any():
+        return 0.0
+    gain = sets.losses(np.zeros(len(scores))).sum() - sets.losses(scores).sum()
+    return gain * held_out.n_units / held_out.weights.sum()
 
 
 def _perplexity(held_out: HeldOut) -> Array:

@@ -63,6 +63,12 @@ def calibrated_loss(held_out: HeldOut) -> float:
     return _best_map(held_out.scores, _positives(held_out), held_out.counts)[0]
 
 
+def trusted_share(gain: float) -> float:
+    """Return the share of the scores' spread to keep, if they gain so many nats on a constant."""
+    gain = max(gain, _LEAST_GAIN)
+    return gain / (gain + _GAIN_BY_LUCK)
+
+
 def calibrate(held_out: HeldOut) -> Rescaling:
     """Return the best map, drawn towards the classes' shares if it gains little over them."""
     is_positive, weights = _positives(held_out), held_out.counts
@@ -70,8 +76,9 @@ def calibrate(held_out: HeldOut) -> Rescaling:
     scores = best.factors * held_out.scores + best.shifts
     constant = logit((weights @ is_positive + 0.5) / (weights.sum() + 1))
     gain = _log_loss(np.broadcast_to(constant, scores.shape), is_positive, weights)[0]
-    gain = max(gain - _log_loss(scores, is_positive, weights)[0], _LEAST_GAIN)
-    trust = gain / (gain + _GAIN_BY_LUCK)
+    gain -= _log_loss(scores, is_positive, weights)[0]
+    # The weights' own sum would be tiny if one row were very common, and hide all the others.
+    trust = trusted_share(gain * held_out.n_units / weights.sum())
     # Drawing log odds together moves the mean probability, so the shifts are fitted once more.
     drawn = trust * scores + (1 - trust) * constant
     shifts = _best_map(drawn, is_positive, weights, may_stretch=False)[1].shifts

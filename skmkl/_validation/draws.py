@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .._data.columns import missing_rows
 from .._data.hashing import cell_keys
 from .._data.schema import TableSchema
 from .._data.tables import take_columns, take_rows
@@ -151,7 +152,13 @@ def draws_among(
         most_copied = np.flatnonzero(strata == np.bincount(strata, copies - 1).argmax())
         points_recur = len(most_copied) > _FEW_VALUES and _coverage(read, most_copied) > 0
     may_recur = np.where(has_conflict, ~is_measured, points_recur)
-    return 1 + may_recur * np.round(shares * (copies - 1))
+    draws = 1 + may_recur * np.round(shares * (copies - 1))
+    # A row that is all gaps has no measurement that would be unlikely to recur.
+    commonest = np.array([copies.argmax()])
+    cells = read(commonest)
+    if cells is not None and missing_rows(cells).all():
+        draws[commonest] = copies[commonest]
+    return draws
 
 
 def first_copies(inverse: Array, draws: Array) -> Array:

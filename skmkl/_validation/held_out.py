@@ -96,6 +96,14 @@ class HeldOut:
             squares = np.bincount(sample.rows.groups, sample.row_weights / total) ** 2
         return self.weights / total / squares.sum()
 
+    @property
+    def n_units(self) -> float:
+        """The number of independent draws or groups that were held out, whatever their weights."""
+        sample, rows = self.sample, np.unique(self.rows)
+        if sample.rows.groups is None:
+            return float(self.draws[rows].sum())
+        return len(np.unique(sample.rows.groups[sample.training.first[rows]]))
+
     def loss(self) -> Any:
         """The mean of the loss's own criterion: one number, or one for each target."""
         task, shares = self.fits[0].task, self.weights / self.weights.sum()

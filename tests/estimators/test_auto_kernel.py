@@ -103,7 +103,9 @@ def test_calibration_undoes_a_known_distortion():
     truth = 2 * rng.normal(size=20_000)
     y, scores = (rng.random(20_000) < expit(truth)).astype(int), (truth[:, None] - 1) / 3
     fits = [SimpleNamespace(multiclass=Multiclass(2, ((0, 1),)))]
-    held_out = SimpleNamespace(fits=fits, scores=scores, y=y, counts=np.ones(20_000))
+    held_out = SimpleNamespace(
+        fits=fits, scores=scores, y=y, counts=np.ones(20_000), n_units=20_000
+    )
     found = calibrate(held_out)
     assert_allclose([found.factors[0], found.shifts[0]], [3, 1], atol=0.08)
 
