@@ -230,6 +230,7 @@ def _expected_refusals(model, X, y, arguments):
         "Cannot center sparse": sparse.issparse(X) and isinstance(own.get("kernels"), Transformed),
         "kernel_weighting must be": own.get("kernel_weighting")
         in weightings.get(type(inner).__name__, []),
+        "cannot enclose the rows": "nu" in own and own["kernels"] == "linear",
         "Several targets need": y.ndim == 2 and own.get("loss") != "squared_error",
         "zero or more|some positive": own.get("loss") == "poisson" and y.min() <= 0,
         "bounds one target": y.ndim == 2 and is_wrapped,
