@@ -66,7 +66,8 @@ class compiled:
             dispatcher = self._jit(cache=True)
         except RuntimeError:  # no folder is writable
             return self._jit()
-        dispatcher.compile = partial(_compile_checked, dispatcher, dispatcher.compile)
+        if dispatcher is not self._function:  # which it is under NUMBA_DISABLE_JIT
+            dispatcher.compile = partial(_compile_checked, dispatcher, dispatcher.compile)
         return dispatcher
 
     def __call__(self, *arguments: Any) -> Any:
