@@ -1,7 +1,21 @@
 import gc
 
+import pytest
+
 
 def pytest_collection_finish():
     """The libraries and the collected tests stay alive, so the collector need not keep visiting."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """The `Fit` behind each model that the test makes, in order."""
+    from skmkl._estimators import base  # not at the top, which may run before coverage starts
+
+    seen, make = [], base.make_model
+    monkeypatch.setattr(
+        base, "make_model", lambda one, rest: seen.append(one.fit) or make(one, rest)
+    )
+    return seen

@@ -1,7 +1,5 @@
 """Whether the models are any good, on a few of the tables that benchmarks/known_truth.py sweeps."""
 
-from unittest.mock import patch
-
 import dask.dataframe as dd
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import truth
 from scipy.stats import gmean
 
 import skmkl
-from skmkl._fit.export import make_model
 from skmkl._validation.held_out import HeldOut
 
 pytestmark = [pytest.mark.no_cover, pytest.mark.filterwarnings("error::UserWarning")]
@@ -121,15 +118,14 @@ def test_the_papers_estimators_beat_a_constant(name):
 
 
 @pytest.mark.parametrize("loss", ["logistic", "poisson"])
-def test_leaving_out_one_of_a_points_rows_agrees_with_refitting(loss):
+def test_leaving_out_one_of_a_points_rows_agrees_with_refitting(loss, fits):
     """One Newton step was far too kind to a point's only positive row, and so to a large C."""
     rng = np.random.default_rng(0)
     X, y = rng.integers(3, size=(45, 2)), (rng.random(45) < 0.25).astype(int)
     cls = skmkl.MultiKernelSVC if loss == "logistic" else skmkl.MultiKernelSVR
     model = cls(skmkl.kernels.RBF(1.0), loss=loss, C=50, scaling=None, bound=None, tol=1e-8)
-    with patch("skmkl._estimators.base.make_model", wraps=make_model) as spy:
-        model.fit(X, y)
-    fitted = spy.call_args.args[0].fit
+    model.fit(X, y)
+    fitted = fits[-1]
     scores = HeldOut.by_span(fitted, np.bincount(fitted.sample.inverse)).scores[:, 0]
     for merged, row in enumerate(fitted.sample.training.first):
         model.fit(np.delete(X, row, axis=0), np.delete(y, row))

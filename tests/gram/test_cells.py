@@ -19,7 +19,6 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._estimators import base
 from skmkl._gram.partitions import Partition
 from skmkl._gram.remote import RemoteSource
 from skmkl.kernels import TableBank, Transformed
@@ -59,15 +58,6 @@ def shops(n, seed):
 def without_threads():
     with dask.config.set(scheduler="synchronous"):
         yield
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    seen, make = [], base.make_model
-    monkeypatch.setattr(
-        base, "make_model", lambda one, rest: seen.append(one.fit) or make(one, rest)
-    )
-    return seen
 
 
 @pytest.mark.parametrize("is_imputed", [False, True])

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVR
-from skmkl._estimators import base
 from skmkl._gram.points import row_lottery, weighted_lottery
 from skmkl.kernels import RBF, TableBank
 
@@ -28,15 +27,6 @@ def small_limits(monkeypatch):
     monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (150,) * 6 + (None,))
     with dask.config.set(scheduler="synchronous"):
         yield
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    seen, make = [], base.make_model
-    monkeypatch.setattr(
-        base, "make_model", lambda one, rest: seen.append(one.fit) or make(one, rest)
-    )
-    return seen
 
 
 def six_points(n_rows=1500):
