@@ -171,19 +171,13 @@ def _with_enough_groups(held_out: HeldOut, fitted: Fit) -> HeldOut:
     sample, task = fitted.sample, fitted.task
     if sample.rows.groups is None or len(held_out.rows) >= np.count_nonzero(sample.weights):
         return held_out
-    if len(np.unique(_groups_of(held_out))) >= _ENOUGH_GROUPS:
+    if held_out.n_units >= _ENOUGH_GROUPS:
         return held_out
     params, draws = rough(fitted.params), count_draws(task, sample, trusts_few_copies=True)
     folds = make_folds(task, sample, draws, sample.rows.groups, _GROUP_FOLDS, params.seed)
     samples = (reweighted(params, task, sample, sample.rows.without(fold)) for fold in folds)
     fits = [fit(params, task, own, fitted.weights[:1, fitted.usable]) for own in samples]
     return HeldOut.by_folds(sample, draws, folds, fits) if folds else held_out
-
-
-def _groups_of(held_out: HeldOut) -> Array:
-    sample = held_out.sample
-    assert sample.rows.groups is not None
-    return sample.rows.groups[sample.training.first[held_out.rows]]
 
 
 def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Array) -> Residuals:
@@ -195,8 +189,8 @@ def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Arra
     order = np.argsort(rows, kind="stable")
     chosen = order[draws[order].cumsum().searchsorted(spread(int(draws.sum()), MAX_ROWS), "right")]
     groups = np.arange(len(chosen))
-    if sample.rows.groups is not None:
-        groups = np.unique(_groups_of(held_out)[chosen], return_inverse=True)[1]
+    if held_out.groups is not None:
+        groups = np.unique(held_out.groups[chosen], return_inverse=True)[1]
     given = sample.rows.origins(sample.training.first[rows[chosen]])
     weights = (held_out.weights / draws)[chosen]
     ends = np.array([targets[live].min(axis=0), targets[live].max(axis=0)])

@@ -97,12 +97,17 @@ class HeldOut:
         return self.weights / total / squares.sum()
 
     @property
+    def groups(self) -> Array | None:
+        """Each entry's group, if some rows share one."""
+        groups = self.sample.rows.groups
+        return None if groups is None else groups[self.sample.training.first[self.rows]]
+
+    @property
     def n_units(self) -> float:
         """The number of independent draws or groups that were held out, whatever their weights."""
-        sample, rows = self.sample, np.unique(self.rows)
-        if sample.rows.groups is None:
-            return float(self.draws[rows].sum())
-        return len(np.unique(sample.rows.groups[sample.training.first[rows]]))
+        if self.groups is None:
+            return float(self.draws[np.unique(self.rows)].sum())
+        return len(np.unique(self.groups))
 
     def loss(self) -> Any:
         """The mean of the loss's own criterion: one number, or one for each target."""
