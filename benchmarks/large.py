@@ -21,7 +21,7 @@ from tables import generated_table, measure, save_result, saved_results, text_co
 from threadpoolctl import threadpool_limits
 
 import skmkl
-from skmkl._gram import cell_source
+from skmkl._utils.limits import LIMITS
 
 KEY = ["set", "method", "rows", "threads", "seed"]
 CURVE_ROWS = [1000, 2000, 4000, 8000, 16_000, 32_000, 64_000]
@@ -227,7 +227,8 @@ def dask(options):
     from dask.distributed import Client
 
     if options.limit is not None:
-        cell_source.MAX_ROWS, cell_source.MAX_SIZE = options.limit, 48  # as at the real limit
+        LIMITS.max_rows_in_cells = options.limit
+        LIMITS.max_cell_size = 48  # as at the real limit
     size = 20_000 if options.quick else options.sizes[0]
     X, y = generated_table(size + 20_000)
     rows = {}

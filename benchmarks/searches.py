@@ -1,7 +1,5 @@
 """What the searches over C, p and widths cost on many rows, and the bounds on many classes."""
 
-from unittest.mock import patch
-
 from common import best_time, binary, run, show, timed
 from sklearn.base import clone
 from sklearn.datasets import make_classification, make_friedman1
@@ -10,6 +8,7 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.svm import SVC, SVR
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVCCV, MultiKernelSVR
+from skmkl._utils.limits import Limits
 
 
 def split(X, y, options):
@@ -63,7 +62,7 @@ def sampling(options):
         (MultiKernelSVCCV(**jobs), magic),
     ]:
         sampled = measure(model, *parts)
-        with patch("skmkl._validation.sampling.SEARCH_ROWS", options.rows):
+        with Limits(search_rows=options.rows).in_force():
             whole = measure(model, *parts)
         rows[type(model).__name__] = sampled | {f"all, {name}": x for name, x in whole.items()}
     show(rows)

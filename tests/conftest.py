@@ -1,4 +1,6 @@
 import gc
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -7,6 +9,15 @@ def pytest_collection_finish():
     """The libraries and the collected tests stay alive, so the collector need not keep visiting."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def set_limits():
+    """A function that changes some of the size limits until the test ends."""
+    from skmkl._utils.limits import LIMITS  # not at the top, which may run before coverage starts
+
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(replace(LIMITS, **changes).in_force())
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import re
 import traceback
 import warnings
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from sklearn.base import is_classifier
 from sklearn.preprocessing import StandardScaler
 
 import skmkl
+from skmkl._utils.limits import Limits
 from skmkl.kernels import PerFeature, Transformed
 
 CLASSIFIERS = ["MultiKernelSVC"] * 3 + ["MultiKernelSVCCV", "GaussianWidthSVC"]
@@ -278,12 +278,13 @@ def faults_with_cells(seed):
         if type(inner).__name__.startswith("AutoKernel"):
             break
     inner.approximation_rank = "auto"
-    with (
-        patch("skmkl._fit.params.MAX_EXACT_ROWS", 3),
-        patch("skmkl._gram.cell_source.MAX_SIZE", 8),
-        patch("skmkl._gram.cell_source.MAX_ROWS", _pick(rng, 20, 1000)),
-        patch("skmkl._selection.pilot._PILOT_ROWS", _pick(rng, 30, 1000)),
-        patch("skmkl.kernels._table.interaction_search._LEAST_GAIN", 0.5),
-        patch("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,) * 4),
-    ):
+    limits = Limits(
+        max_exact_rows=3,
+        max_cell_size=8,
+        max_rows_in_cells=_pick(rng, 20, 1000),
+        pilot_rows=_pick(rng, 30, 1000),
+        neighbour_batches=(None,) * 4,
+        least_interaction_gain=0.5,
+    )
+    with limits.in_force():
         return faults(model, *rest)

@@ -20,8 +20,8 @@ GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_every_question_to_a_gram(monkeypatch, stored):
-    monkeypatch.setattr("skmkl._gram.stored._SMALL_STACK", 0)
+def test_every_question_to_a_gram(set_limits, stored):
+    set_limits(small_stack=0)
     X, rng = blobs(52)[0], np.random.default_rng(0)
     gram = Gram.of(KernelSource(GaussianBank(GAMMAS).fit(X), X, 52, Resources()))
     gram, stack = gram.for_repeated_use() if stored else gram, gaussians(X, X, GAMMAS)
@@ -47,9 +47,8 @@ def test_every_question_to_a_gram(monkeypatch, stored):
 
 @pytest.mark.parametrize("rows_per_call", [1, 3, 6, 100])
 @pytest.mark.parametrize("count", [1, 2, 7, 12])
-def test_stored_rows_in_bands_of_any_length(monkeypatch, count, rows_per_call):
-    monkeypatch.setattr("skmkl._gram.stored._VALUES_PER_CALL", rows_per_call * count * len(GAMMAS))
-    monkeypatch.setattr("skmkl._gram.stored._SMALL_STACK", 0)
+def test_stored_rows_in_bands_of_any_length(set_limits, count, rows_per_call):
+    set_limits(values_per_call=rows_per_call * count * len(GAMMAS), small_stack=0)
     X, rng = blobs(16)[0], np.random.default_rng(count)
     stack = np.ascontiguousarray(gaussians(X, X, GAMMAS))
     rows, kernels, coef = rng.permutation(16)[:count], np.array([4, 0]), rng.normal(size=count)

@@ -11,13 +11,12 @@ from .._data.numeric import as_floats, column_moments
 from .._data.tables import is_distributed
 from .._gram.points import row_lottery
 from .._utils.arrays import Array, spread
+from .._utils.limits import LIMITS
 from ..kernels._distances import dense
 from . import entries
 from .params import Params
 from .rows import Rows
 
-# Cells keep every level apart, so their kernels are fitted on more rows, to see the rare ones.
-_SAMPLE_ROWS, _ROWS_FOR_CELLS = 10_000, 100_000
 _LEAST_OF_A_CLASS = 500
 
 
@@ -26,7 +25,9 @@ def kernel_rows(params: Params, rows: Rows, weights: Array, strata: Array) -> Ro
     X = rows.X
     reads_tables = isinstance(X, DaskTable) or any(entries.are_tables(params.kernels))
     if reads_tables and (is_distributed(X) or not params.gram_kind.is_exact):
-        count = _ROWS_FOR_CELLS if params.gram_kind.only_multiplies else _SAMPLE_ROWS
+        count = (
+            LIMITS.kernel_rows_for_cells if params.gram_kind.only_multiplies else LIMITS.kernel_rows
+        )
         return rows.take(*_sample(rows, weights, strata, params.seed, count))
     if is_distributed(X):
         return Rows(*_stand_in(X, rows.y, weights), rows.schema)

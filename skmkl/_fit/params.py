@@ -10,13 +10,12 @@ from sklearn.utils import check_random_state
 from .._gram.factory import Source, kind_of
 from .._gram.scaling import SCALINGS
 from .._solvers.solve import Weighting
+from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option, pick
 from .._utils.progress import Report
 from .._utils.resources import Resources
 from .entries import live_entries
 
-# Above so many rows, cells are quicker than the exact kernels and about as good.
-MAX_EXACT_ROWS = 8000
 # Each view needs its own cells. If their rows sum to more than the first number, the cells would be
 # small, so a fit stays exact up to the second.
 _CROWDED_CELL_ROWS, _MAX_ROWS_WITHOUT_CELLS = 270_000, 16_000
@@ -71,7 +70,7 @@ class Params:
         if self.approximation_rank != "auto":
             return self
         are_crowded = n_rows * len(live_entries(self.kernels)) > _CROWDED_CELL_ROWS
-        limit = _MAX_ROWS_WITHOUT_CELLS if are_crowded else MAX_EXACT_ROWS
+        limit = _MAX_ROWS_WITHOUT_CELLS if are_crowded else LIMITS.max_exact_rows
         return self if n_rows > limit else replace(self, approximation_rank=None)
 
     def with_p(self, p: float) -> "Params":

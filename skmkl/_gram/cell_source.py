@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from .._utils.arrays import Array, chunks, spread
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from ..kernels._exact_sums import ExactSums, Summary
 from ..kernels._joined import Joined, PreparedRows
@@ -17,15 +18,13 @@ from .sketch import Sketch, pivoted_whitening
 from .source import Source
 
 # The rows in a cell: as many as the default cache holds, within these limits.
-MAX_SIZE, _MIN_SIZE = 512, 48
+_MIN_SIZE = 48
 # There are as many landmarks, up to this. With 384 and cells of 768 rows the loss is about 0.2%
 # lower, and the time a fifth longer.
 _MAX_LANDMARKS = 256
 _STORED_VALUES = 2.08e8
 # The rest of the cache is left to the solver's preconditioner.
 _CACHE_SHARE = 0.8
-# At the least size, the default cache holds so many rows of two kernels, as a table bank has.
-MAX_ROWS = 1_000_000
 _CENTRE_ROWS = 384
 # More rows make worse conditioned systems, so the preconditioner's rank grows with them.
 _ROWS_PER_RANK = 400
@@ -45,13 +44,17 @@ def approximated_members(kernel: Joined, data: PreparedRows) -> dict[int, Array]
 
 def max_rows(kernel: Joined, data: PreparedRows) -> int:
     """The most rows that get cells. More than two approximated kernels share the limit."""
-    return 2 * MAX_ROWS // max(sum(map(len, approximated_members(kernel, data).values())), 2)
+    return (
+        2
+        * LIMITS.max_rows_in_cells
+        // max(sum(map(len, approximated_members(kernel, data).values())), 2)
+    )
 
 
 def size_for(count: int, n_kernels: int) -> int:
     """A row takes a feature for each landmark, and half a row of a block in each partition."""
     room = _STORED_VALUES / (2 * count * max(n_kernels, 1)) - 1
-    return min(max(int(room) // 8 * 8, _MIN_SIZE), MAX_SIZE)
+    return min(max(int(room) // 8 * 8, _MIN_SIZE), LIMITS.max_cell_size)
 
 
 def _without_cells(
@@ -199,7 +202,7 @@ class CellSource(Multiplier):
                 self.sums[index] = sums
         approximated = approximated_members(kernel, data)
         n_approximated = sum(map(len, approximated.values()))
-        size = min(size_for(len(data), n_approximated), max_size or MAX_SIZE)
+        size = min(size_for(len(data), n_approximated), max_size or LIMITS.max_cell_size)
         n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
         self.n_landmarks, self.cells = n_landmarks, {}
         for index, members in approximated.items():

@@ -15,6 +15,7 @@ import numpy as np
 from .._data.hashing import row_keys
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from .._utils.tall import pull, push
 from ..kernels import Kernel
@@ -27,13 +28,11 @@ from .points import Copies, best_levels, level_choices, point_keys, table_featur
 _N_DIRECTIONS = 64
 # One number for each partition. The first follows the variance, and the second is mostly random.
 _POWER_STEPS = 8, 1
-# One call handles the features of so many rows, or about so many values of the blocks.
-_CHUNK_ROWS, _GROUP_VALUES = 2048, 2**20
 # Coordinates are about 1. A point's hash moves it by at most the first number, which is far above
 # rounding, and its level moves it by at most the second, which leaves the levels far apart.
 _TIE_BREAK, _LEVEL_RANGE = 1e-6, 2.0**13
 # Whether to cut by levels is judged on so many points, in at most so many cells.
-_TRIAL_POINTS, _TRIAL_CELLS = 1024, 32
+_TRIAL_CELLS = 32
 
 
 @stored("cell_layout")
@@ -126,7 +125,9 @@ class Cells:
         self.layout = Layout(
             kernel, members, data[landmarks], projection, [], no_levels, _TIE_BREAK
         )
-        self.chunks = [np.arange(part.start, part.stop) for part in chunks(count, _CHUNK_ROWS)]
+        self.chunks = [
+            np.arange(part.start, part.stop) for part in chunks(count, LIMITS.feature_chunk_rows)
+        ]
         self.work = count * len(members) * (len(landmarks) + size * len(_POWER_STEPS))
 
         # Blocks take far longer to compute than features do, so they are stored first. `room`
@@ -135,12 +136,12 @@ class Cells:
         share_of_blocks = min(room / ((count + size) * row_size), 1)
         room -= share_of_blocks * (count + size) * row_size
         n_stored = int(room / (len(members) * len(landmarks) / 2))
-        n_stored = count if n_stored >= count else n_stored - n_stored % _CHUNK_ROWS
+        n_stored = count if n_stored >= count else n_stored - n_stored % LIMITS.feature_chunk_rows
         self.features = np.empty((len(members), n_stored, len(landmarks)), np.float32)
         points = np.vstack(self._each(self._first_pass, self.chunks))
 
         if count > size:
-            trial = lottery[:_TRIAL_POINTS]
+            trial = lottery[: LIMITS.level_trial_rows]
             self.layout = self._better_layout(trial, points[trial], keys[trial], count / size)
         rng, self.cells = np.random.default_rng(seed), []
         for n_steps, offsets in zip(_POWER_STEPS, self.layout.offsets(data, keys), strict=True):
@@ -156,7 +157,7 @@ class Cells:
         order = np.argsort(self.slots.ravel(), kind="stable")[: count * len(_POWER_STEPS)]
         self.places = order.reshape(count, -1).T.copy()
         self.shape = len(members), packed.packed_size(self.slots.shape[1])
-        self.groups = chunks(len(self.cells), _GROUP_VALUES / np.prod(self.shape))
+        self.groups = chunks(len(self.cells), LIMITS.cell_group_values / np.prod(self.shape))
         kept = [group for group in self.groups if group.stop <= share_of_blocks * len(self.cells)]
         self.blocks = self._each(self._blocks, kept)
         self.n_cached = (self.features.size + sum(block.size for block in self.blocks)) / 2

@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from .._utils.arrays import Array, chunks
+from .._utils.limits import LIMITS
 from ..kernels._exact_sums import ExactSums, Summary
 from ..kernels._joined import Joined, PreparedRows
 from .cell_source import CellSource, Multiplier
 from .cells import LandmarkSums
 from .low_rank import Blocks
 from .source import Source
-
-_CHUNK_ROWS = 16_384
-
 
 Parts = list[tuple[int, ExactSums]]
 """Sums, each with the index of its part of the bank."""
@@ -28,7 +26,7 @@ Parts = list[tuple[int, ExactSums]]
 def _statistics(parts: Parts, data: PreparedRows, coef: Array) -> Array:
     """Those of all the parts, end to end. `coef` has a column for each function."""
     total: Any = 0.0
-    for rows in chunks(len(data), _CHUNK_ROWS):
+    for rows in chunks(len(data), LIMITS.pass_chunk_rows):
         own = (sums.statistics(coef[rows].T, data[rows].part(index)) for index, sums in parts)
         total += np.hstack(list(own))
     return total
@@ -38,7 +36,7 @@ def _values(kernel: Joined, summaries: list[tuple[int, Summary]], data: Prepared
     out = np.empty((len(summaries[0][1].statistics), kernel.n_kernels, len(data)))
     for index, summary in summaries:
         positions = kernel.parts_[index].positions[summary.sums.members]
-        for rows in chunks(len(data), _CHUNK_ROWS):
+        for rows in chunks(len(data), LIMITS.pass_chunk_rows):
             out[:, positions, rows] = summary.function(data[rows].part(index))
     return out
 

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.linalg import lapack
 
 from .._utils.arrays import Array, spread
+from .._utils.limits import LIMITS
 from ..kernels import Kernel
 from .gram import Gram
 from .moments import Moments, check_kernels, find_indefinite, measure
 
 SCALINGS = ("auto", "variance", "trace", "tail", None)
 TAIL_FLOOR = 0.05
-TAIL_ROWS = 2048
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 80, 4, 128, 48
 
 
@@ -62,7 +62,7 @@ def tail_shares(
     Along a family of widths it is a smooth function of the variance, so a long family is measured
     at a few knots.
     """
-    rows = spread(gram.n_rows, TAIL_ROWS)
+    rows = spread(gram.n_rows, LIMITS.tail_rows)
     measured = np.ones(gram.n_kernels, dtype=bool)
     ordered = [
         family[np.argsort(variances[family])] for family in families if len(family) > _MAX_KNOTS
@@ -117,8 +117,8 @@ def scale_kernels(
     trusted, live = kernel.positive_definite, np.flatnonzero(weights)
     exact = gram.take(live).exact_sample()
     moments = None
-    if trusted and scaling == "tail" and len(live) > 4 * TAIL_ROWS:  # an estimate anyway
-        some = live[spread(len(live), 2 * TAIL_ROWS)]
+    if trusted and scaling == "tail" and len(live) > 4 * LIMITS.tail_rows:  # an estimate anyway
+        some = live[spread(len(live), 2 * LIMITS.tail_rows)]
         moments = measure(gram.take(some), weights[some])
     if moments is None or moments.constant.any():
         moments = measure(gram, weights, probe_symmetry=gram.is_exact and not trusted)

@@ -9,14 +9,12 @@ import numpy as np
 
 from .._utils.arrays import Array, chunks
 from .._utils.compiled import compiled, helper
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from .source import Source
 
-# A compiled call reads at most this many values, so that Ctrl-C is soon heard.
-_VALUES_PER_CALL = 8e6
 _STRIP = 1024
 _BELOW = np.tri(128, k=-1, dtype=bool)
-_SMALL_STACK = 4e6  # values: reading only some of them would not repay compiling a loop for it
 
 
 @compiled
@@ -182,7 +180,7 @@ class StoredSource(Source):
         return view
 
     def _row_chunks(self, n_rows: int, n_columns: int) -> list[slice]:
-        return chunks(n_rows, _VALUES_PER_CALL / max(n_columns * self.n_kernels, 1))
+        return chunks(n_rows, LIMITS.values_per_call / max(n_columns * self.n_kernels, 1))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         if len(kernels) == self.n_kernels and all(map(_is_a_run, (rows, columns, kernels))):
@@ -203,7 +201,7 @@ class StoredSource(Source):
         if len(coef) > 2 and min(len(rows), len(columns)) > self.n_rows / 3:
             return self._many_products(kernels, rows, coef, columns)
         few = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
-        few = few and self._stack.size >= _SMALL_STACK
+        few = few and self._stack.size >= LIMITS.small_stack
         stack, width = self.stack, len(columns) if few else self.n_rows
 
         def add(part: slice) -> Array:
@@ -242,7 +240,7 @@ class StoredSource(Source):
         return out if np.array_equal(columns, np.arange(self.n_rows)) else out.take(columns, axis=2)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        if self._stack.size < _SMALL_STACK:
+        if self._stack.size < LIMITS.small_stack:
             everyone = np.arange(self.n_rows)
             return self.products(kernels, rows, coef[None], everyone)[0][:, rows] @ coef
 

@@ -8,12 +8,11 @@ import numpy as np
 from .._data.hashing import mixed_seed, row_keys
 from .._fit.result import Fit
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
 from ..bounds._chaos import Draws, draw_chaos
 from ..kernels._stack import StackBank
 from ..kernels._widths import index_length
-
-ESTIMATE_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +80,9 @@ class CountedRows:
 
 def rows_to_estimate_on(count: int, seed: int) -> Array:
     """The positions of enough rows to estimate a chaos complexity, which levels off with more."""
-    if count <= 1.5 * ESTIMATE_ROWS:
+    if count <= 1.5 * LIMITS.estimate_rows:
         return np.arange(count)
-    return np.sort(np.random.default_rng(seed).choice(count, ESTIMATE_ROWS, replace=False))
+    return np.sort(np.random.default_rng(seed).choice(count, LIMITS.estimate_rows, replace=False))
 
 
 def bank_draws(fit: Fit, counted: CountedRows, n_draws: int | str) -> Draws:

@@ -7,12 +7,12 @@ import numpy as np
 from .._fit.result import Fit
 from .._persistence import stored
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from ..bounds._chaos import Draws
 from ..bounds._fit_report import BinaryBounds, Terms
 from .evidence import BinaryFit, CountedRows
 from .families import BINARY, GUARANTEES
 
-_FEW_CLASSES = 10
 _GUARANTEES = [name for name in BINARY if name in GUARANTEES]
 # After so many problems, a sum that is heading for so much is taken to be lost.
 _ENOUGH_TO_JUDGE, _HOPELESS = 8, 3.0
@@ -45,7 +45,7 @@ def binary_bounds(
         binary = BinaryFit(fit, counted, index, scores[index], draws, n_draws, nats)
         variants = {name: family.variants(binary) for name, family in BINARY.items()}
         found[index] = bounds = BinaryBounds(sizes[index], variants)
-        if len(fit.multiclass.live) > _FEW_CLASSES:
+        if len(fit.multiclass.live) > LIMITS.few_classes:
             terms = (bounds.terms(name, np.log(len(sizes) / delta)) for name in _GUARANTEES)
             least = min(1.0, *(sum(each.values()) for each in terms))
             total += least * sizes[index] / len(counted)  # less than the report adds

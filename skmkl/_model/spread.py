@@ -19,8 +19,6 @@ from ..kernels._joined import Joined, PreparedRows
 from ..kernels._table.metric import Points
 from .noise import GroupRidge, Noise, Sites, fit_noise
 
-# The regression takes the cube of this many steps, at the first request for quantiles.
-MAX_ROWS = 1500
 # The shape of the residuals is measured at these ranks of the prediction, with Gaussian weights.
 # They are wider where this few rows would fall within one standard deviation of a rank.
 _RANKS, _RANK_SPREAD, _LEAST_NEIGHBOURS = np.linspace(0, 1, 21), 0.06, 100

@@ -13,8 +13,8 @@ from .._fit.result import Fit, Rescaling, Residuals, SearchResult
 from .._fit.rows import Rows
 from .._fit.sample import Sample, build_sample, reweighted
 from .._fit.tasks import Classification, Regression, Supervised, Survival
-from .._model.spread import MAX_ROWS
 from .._utils.arrays import Array, spread
+from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
 from .._validation.folds import make_folds
 from .._validation.held_out import HeldOut, Validation, rough
@@ -181,13 +181,15 @@ def _with_enough_groups(held_out: HeldOut, fitted: Fit) -> HeldOut:
 
 
 def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Array) -> Residuals:
-    """Return at most `MAX_ROWS` held-out draws. A merged row comes once for each of its draws."""
+    """Return a sample of the held-out draws. A merged row comes once for each of its draws."""
     sample, rows = held_out.sample, held_out.rows
     draws = held_out.draws[rows] * held_out.weights / sample.weights[rows]
     draws = np.maximum(draws.round(), 1)
     # The merged rows are in the order of their targets, so an even spread is a stratified sample.
     order = np.argsort(rows, kind="stable")
-    chosen = order[draws[order].cumsum().searchsorted(spread(int(draws.sum()), MAX_ROWS), "right")]
+    chosen = order[
+        draws[order].cumsum().searchsorted(spread(int(draws.sum()), LIMITS.residual_rows), "right")
+    ]
     groups = np.arange(len(chosen))
     if held_out.groups is not None:
         groups = np.unique(held_out.groups[chosen], return_inverse=True)[1]

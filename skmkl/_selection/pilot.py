@@ -12,12 +12,13 @@ from .._fit.sample import Sample, build_sample, fit_kernels, on_fitted_kernels
 from .._fit.tasks import Supervised
 from .._model.views import Views
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
 from .._validation.held_out import Validation, rough
 from .ladder import Ladder, Loss, Walk
 
 # Fine structure shows only among many rows, so a pilot saves on the cells' size before the rows.
-_PILOT_ROWS, _PILOT_SIZE = 32_000, 64
+_PILOT_SIZE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ def search_with_cells(
     """
     weights = task.weigh(rows.y, rows.weights)
     views = fit_kernels(params, task, rows)
-    some = some_rows(rows, weights, task.strata(rows.y), params.seed, _PILOT_ROWS)
+    some = some_rows(rows, weights, task.strata(rows.y), params.seed, LIMITS.pilot_rows)
     pilot = _pilot(params, task, some, views, None)
     walk = replace(first, unit=first.unit / pilot.unit_weight).walk(pilot, loss)
     found, C = _Finding.of(views, pilot, walk), float(np.median(walk.best_C))

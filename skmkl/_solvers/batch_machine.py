@@ -12,6 +12,7 @@ import numpy as np
 
 from .._gram import Gram
 from .._utils.arrays import Array, chunks, offsets, spread
+from .._utils.limits import LIMITS
 from .block import burst_lengths, solve_block
 from .dual_machine import (
     MAX_ROUNDS,
@@ -30,7 +31,6 @@ from .working_set import survey
 
 _WHOLE = 64  # problems of so few rows are one block
 _NEAR = 0.25  # of the worst violation: rows that miss violating by less are in the block too
-_MAX_STACKED = 80  # support vectors. With more, LAPACK takes longer than the interpreter
 
 
 def have_same_rows(problems: list[Problem]) -> bool:
@@ -185,7 +185,7 @@ class BatchMachine:
         curvatures, spans = np.zeros(len(coef)) + flat.curvature(coef), np.zeros(len(coef))
         starts = support.searchsorted(self.starts)
         sizes = np.diff(starts)
-        stacked = (sizes <= _MAX_STACKED) & (self._sums(free.astype(int)) >= 2)
+        stacked = (sizes <= LIMITS.max_stacked_rows) & (self._sums(free.astype(int)) >= 2)
         for size in np.unique(sizes[stacked]):
             members = np.flatnonzero(stacked & (sizes == size))
             rows = support[starts[members, None] + np.arange(size)]

@@ -6,11 +6,10 @@ import numpy as np
 from scipy.linalg import cho_solve, lapack
 
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from .problem import Problem
 from .smo import slopes, smo
 
-# Beyond this size a factorisation takes about a second, and SMO is left to itself.
-MAX_FACTORED = 3000
 _MAX_BURSTS = 60
 _NEWTON_BUDGET = 3e8
 
@@ -37,7 +36,7 @@ def submatrix(matrix: Array, positions: Array) -> Array:
 def _newton_step(gram: Array, ridge: Array, problem: Problem, coef: Array, grad: Array) -> int:
     """Move the free coefficients towards their optimum. If a bound stops them, say how many."""
     free = np.flatnonzero(problem.free(coef))
-    if not 1 < len(free) <= MAX_FACTORED:
+    if not 1 < len(free) <= LIMITS.max_factored_rows:
         return 0
     shape = problem.separable
     diagonal = ridge + problem.curvature(coef) - problem.quadratic

@@ -15,7 +15,8 @@ from .._gram import Gram
 from .._gram.combined import CombinedKernel
 from .._gram.functions import KernelExpansion
 from .._utils.arrays import Array
-from .block import MAX_FACTORED, factor, solve_block, submatrix
+from .._utils.limits import LIMITS
+from .block import factor, solve_block, submatrix
 from .problem import Problem
 from .records import Accuracy, Iterate
 from .smo import MAX_BLOCK, slopes
@@ -181,7 +182,7 @@ class DualMachine:
             free
         ]
         sides = np.vstack([iterate.state[kernels][:, free], np.ones(len(free))]).T
-        if len(free) <= min(MAX_FACTORED, self.limit):
+        if len(free) <= min(LIMITS.max_factored_rows, self.limit):
             lower = factor(self._block(weights, free), diagonal)
             whitened = solve_triangular(lower, sides, lower=True, check_finite=False)
         else:

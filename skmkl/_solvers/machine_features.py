@@ -5,9 +5,7 @@ import numpy as np
 from .._gram import FeatureSource, Gram
 from .._gram.low_rank import LocalBlocks
 from .._utils.arrays import Array
-
-# Up to so many values, a pass that computes them again is mostly the overhead of its calls.
-_MAX_HELD = 2**20
+from .._utils.limits import LIMITS
 
 
 class HeldFeatures:
@@ -42,6 +40,8 @@ def passes_over(gram: Gram) -> Passes:
     source = gram.source
     assert isinstance(source, FeatureSource)
     size = gram.n_rows * source.map.sizes[gram.kernels].sum()
-    if isinstance(source.blocks, LocalBlocks) and 0 < size <= min(_MAX_HELD, gram.room / 4):
+    if isinstance(source.blocks, LocalBlocks) and 0 < size <= min(
+        LIMITS.max_held_features, gram.room / 4
+    ):
         return HeldFeatures(source, gram.kernels, gram.rows)
     return source

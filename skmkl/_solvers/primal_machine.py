@@ -17,6 +17,7 @@ from .._gram import FeatureSource, Gram
 from .._gram.functions import FeatureExpansion
 from .._gram.low_rank import FeatureMap
 from .._utils.arrays import Array, spread
+from .._utils.limits import LIMITS
 from .._utils.resources import require_memory
 from .block import factor
 from .machine_features import Passes
@@ -26,7 +27,7 @@ from .records import Accuracy, Iterate
 _MAX_STEPS = 100
 _SPAN_ROWS = 2048
 # Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
-_SAMPLE_RATIO, _MIN_SAMPLE = 12, 4096
+_SAMPLE_RATIO = 12
 
 _SCORES, _PULL = "scores", "pull"
 Steps = Generator[tuple[str, Array], Array, Iterate]
@@ -99,7 +100,7 @@ class Hessian:
 
 def _sample_size(n_features: int) -> int:
     """The most rows that a Hessian is computed from."""
-    return max(_SAMPLE_RATIO * n_features, _MIN_SAMPLE)
+    return max(_SAMPLE_RATIO * n_features, LIMITS.min_hessian_rows)
 
 
 class PrimalMachine:

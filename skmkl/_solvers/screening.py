@@ -6,6 +6,7 @@ import numpy as np
 
 from .._gram import Gram
 from .._utils.arrays import Array, largest, spread
+from .._utils.limits import LIMITS
 from .certificate import certify, total_norms
 from .machines import machine_for
 from .newton import descend
@@ -18,9 +19,9 @@ MANY_KERNELS = 100
 _N_FIRST, _N_WORST, _N_SPREAD = 64, 28, 24
 _ROUND_SHARE = 0.1  # of the gap, which one round may leave; near the end, the gap's square
 # A problem of more rows than this is first solved on one row in `_THINNING`.
-_MANY_ROWS, _THINNING = 6000, 6
+_THINNING = 6
 # The weights of more problems than this are first learned from an eighth, or so many.
-_MANY_PROBLEMS, _FEW_PROBLEMS = 300, 100
+_FEW_PROBLEMS = 100
 
 
 def solve_newton(
@@ -34,10 +35,10 @@ def solve_newton(
     if start is not None and start.iterates[0] is None and gram.n_kernels > MANY_KERNELS:
         start = None  # weights alone do not say which kernels to screen
     is_cold = start is None or start.is_guess
-    if is_cold and len(problems) > _MANY_PROBLEMS and not weight_set.fixed:
+    if is_cold and len(problems) > LIMITS.many_problems and not weight_set.fixed:
         start = _on_fewer_problems(gram, problems, weight_set, settings, start)
     n_rows = min(len(problem.rows) for problem in problems)
-    if start is None and n_rows > _MANY_ROWS and not gram.only_multiplies:
+    if start is None and n_rows > LIMITS.many_rows and not gram.only_multiplies:
         start = _on_fewer_rows(gram, problems, weight_set, settings)
     if weight_set.sparse and gram.n_kernels > MANY_KERNELS and machine_for(gram).screens_kernels:
         return _on_few_kernels(gram, problems, weight_set, settings, start)

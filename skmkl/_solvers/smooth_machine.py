@@ -15,7 +15,7 @@ import numpy as np
 from .._gram import Gram
 from .._gram.combined import CombinedKernel
 from .._utils.arrays import Array, distinct_rows, inner, spread
-from .block import MAX_FACTORED
+from .._utils.limits import LIMITS
 from .dual_machine import iterate_at
 from .problem import Problem, stacked
 from .records import Accuracy, Iterate
@@ -43,7 +43,7 @@ class SmoothMachine:
         self.n_systems = n_systems
         self.can_factor = (
             not gram.only_multiplies
-            and size <= MAX_FACTORED
+            and size <= LIMITS.max_factored_rows
             and (n_systems + 3) * size**2 <= capacity
         )
         # A factorisation costs as much as size / 6 products, of which a solve takes about ten.

@@ -12,14 +12,14 @@ from .._data.hashing import row_keys
 from .._gram import Gram
 from .._gram.points import best_levels, level_choices
 from .._utils.arrays import Array, chunks, distinct_rows, inner, spread
+from .._utils.limits import LIMITS
 from .._utils.linalg import inverse_factor
 from .block import factor
 from .problem import Problem
 from .systems import nystrom_features
 
-MAX_EXACT_FREE = 1500
 _MAX_SENSITIVITY = 10.0
-_NEIGHBOURS, _MAX_RANK = 400, 500
+_MAX_RANK = 500
 _TRIAL_ROWS = 512  # on which two ways to cut the rows into neighbourhoods are compared
 
 
@@ -78,7 +78,9 @@ def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Ar
     """Cut all the rows, by a column's levels first if that keeps more of what `features` lose."""
     everyone, trial = np.arange(gram.n_rows), spread(gram.n_rows, _TRIAL_ROWS)
     kernel = EffectiveKernel(gram, weights, np.zeros((0, gram.n_rows)))
-    cut = partial(_neighbourhoods, kernel, everyone, np.ones(gram.n_rows, bool), _NEIGHBOURS)
+    cut = partial(
+        _neighbourhoods, kernel, everyone, np.ones(gram.n_rows, bool), LIMITS.span_neighbours
+    )
     columns = gram.table_features(trial)
     if not (choices := level_choices(columns)):
         return list(cut())
@@ -109,8 +111,8 @@ def exact_spans(
     kernel = EffectiveKernel(gram, weights, response)
     free, diagonal = problem.free(coef), kernel.diagonal()
     spans, curvature = diagonal.copy(), np.zeros(len(coef)) + problem.curvature(coef)
-    exact = np.count_nonzero(free) <= MAX_EXACT_FREE
-    limit = MAX_EXACT_FREE if exact else MAX_EXACT_FREE // 2
+    exact = np.count_nonzero(free) <= LIMITS.max_exact_span_rows
+    limit = LIMITS.max_exact_span_rows if exact else LIMITS.max_exact_span_rows // 2
     for rows in _neighbourhoods(kernel, np.flatnonzero(coef), free, limit):
         inside, bounded = rows[free[rows]], rows[~free[rows]]
         if len(inside) < 2:
@@ -176,11 +178,11 @@ def smooth_spans(
 ) -> tuple[Array, bool]:
     """S_i = 1 / [(K + D)^-1]_ii - D_i for problems whose rows are the same, and all free.
 
-    `curvatures` holds each problem's D. Beyond `MAX_EXACT_FREE` rows, K is its Nystrom
+    `curvatures` holds each problem's D. Beyond `LIMITS.max_exact_span_rows` rows, K is its Nystrom
     approximation plus the residual within each neighbourhood.
     """
     size, everyone = gram.n_rows, np.arange(gram.n_rows)
-    exact, parts, features = size <= MAX_EXACT_FREE, [everyone], np.zeros((0, size))
+    exact, parts, features = size <= LIMITS.max_exact_span_rows, [everyone], np.zeros((0, size))
     if not exact:
         features = nystrom_features(gram, weights, int(min(5 * np.sqrt(size), _MAX_RANK)))
         parts = _best_neighbourhoods(gram, weights, features)
@@ -192,7 +194,11 @@ def smooth_spans(
             block -= features[:, rows].T @ features[:, rows]
         small = block.diagonal().max() * np.sqrt(len(rows)) < 1e4 * curvatures.min()
         in_range = curvatures.min() > 1e-15 and curvatures.max() < 1e30
-        return block.astype(np.float32) if small and in_range and size > _NEIGHBOURS else block
+        return (
+            block.astype(np.float32)
+            if small and in_range and size > LIMITS.span_neighbours
+            else block
+        )
 
     resources, work = gram.resources, 4 * len(first) * size * len(parts[0])
     blocks = resources.in_threads(residual, parts, work)

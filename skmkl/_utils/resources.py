@@ -16,11 +16,10 @@ from sklearn import get_config, set_config
 from sklearn.utils.parallel import Parallel, delayed
 
 from .arrays import Array, chunks
+from .limits import LIMITS
 from .parameters import check_number
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# Starting a thread takes a small part of the time of this many kernel values.
-_WORTH_THREADS = 5e5
 _in_worker = ContextVar("in_worker", default=False)
 _cpu_count = cache(cpu_count)
 
@@ -86,7 +85,7 @@ class Resources:
 
     def in_threads(self, function: Callable[[Any], Any], items: Sequence, work: float) -> list:
         """Map over items that share memory; `work` counts the kernel values touched."""
-        if work < _WORTH_THREADS or len(items) < 2 or _in_worker.get():
+        if work < LIMITS.worth_threads or len(items) < 2 or _in_worker.get():
             return [function(item) for item in items]
         n_threads = min(effective_n_jobs(self.n_jobs), _cpu_count(), len(items))
         if n_threads == 1:
@@ -99,7 +98,7 @@ class Resources:
     def product(self, left: Array, right: Array) -> Array:
         """left @ right, cut along the rows of `right` or its columns, whichever are more."""
         work = right.size * (10 + len(left)) / 100
-        if work < _WORTH_THREADS:
+        if work < LIMITS.worth_threads:
             return left @ right
         parts = chunks(max(right.shape), max(right.shape) / 4 + 1)
         if len(right) > right.shape[1]:

@@ -12,6 +12,7 @@ from .._fit.result import Fit
 from .._fit.sample import Sample, reweighted, subsample
 from .._fit.tasks import Classification, Regression, Supervised
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from .draws import count_draws
 from .folds import make_folds
 from .leave_one_out import leave_one_out_scores
@@ -21,7 +22,7 @@ from .sampling import search_sample
 SEARCH_TOL = 1e-2
 _SEARCH_FOLDS = 3
 # A large table holds out one fold of about so many rows: from a fifth of them to a twentieth.
-_HELD_ROWS, _ONE_FOLD_AMONG = 8000, (5, 20)
+_HELD_ROWS = 8000
 # Kernels that learn more parameters from the labels than this allows overfit, so leave-one-out is
 # too optimistic even for ranking, and a search uses folds.
 _ROWS_PER_PARAMETER, _FEW_PARAMETERS = 20, 10
@@ -188,7 +189,7 @@ class Validation:
         """Empty if leave-one-out serves, or if too few rows could be held out in folds."""
         sample = self.sample
         if self.is_one_fold:
-            n_folds = int(np.clip(self.n_draws / _HELD_ROWS, *_ONE_FOLD_AMONG))
+            n_folds = int(np.clip(self.n_draws / _HELD_ROWS, *LIMITS.one_fold_among))
             groups, seed = sample.rows.groups, self.params.seed
             return make_folds(self.task, sample, self.draws, groups, n_folds, seed)[:1]
         if not self.needs_folds:

@@ -9,8 +9,8 @@ from .._fit.params import Params
 from .._fit.sample import Sample, on_fitted_kernels, subsample
 from .._fit.tasks import Task
 from .._utils.arrays import Array, spread
+from .._utils.limits import LIMITS
 
-SEARCH_ROWS = 2048
 # A search on slightly fewer rows would save less than the last fit loses in its warm start.
 _LEAST_SAVING = 1.5
 _LEAST_OF_A_CLASS = 10
@@ -22,12 +22,12 @@ LEAST_CACHE = 64
 
 
 def search_rows(task: Task, y: Array, weights: Array, groups: Array | None = None) -> Array | None:
-    """About `SEARCH_ROWS` of the distinct rows, of every class; None if they are not many more.
+    """Return a sample of the distinct rows with every class in it, or None if they are few.
 
     Rows of features are in the order of their hashes, so an even spread is a random one.
     """
     live = np.flatnonzero(weights)
-    if len(live) <= _LEAST_SAVING * SEARCH_ROWS:
+    if len(live) <= _LEAST_SAVING * LIMITS.search_rows:
         return None
     if groups is not None:
         n_pieces = np.bincount(groups[live])[groups[live]] // _PIECE_ROWS + 1
@@ -37,7 +37,7 @@ def search_rows(task: Task, y: Array, weights: Array, groups: Array | None = Non
     kept = []
     for stratum in np.unique(strata):
         own = live[strata == stratum]
-        count = max(round(SEARCH_ROWS / len(live) * len(own)), _LEAST_OF_A_CLASS)
+        count = max(round(LIMITS.search_rows / len(live) * len(own)), _LEAST_OF_A_CLASS)
         kept.append(own[spread(len(own), count)] if groups is None else own[:count])
     return np.sort(np.concatenate(kept))
 

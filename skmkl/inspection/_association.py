@@ -21,6 +21,7 @@ from .._data.targets import read_labels, read_targets
 from .._fit import entries
 from .._utils.arrays import Array
 from .._utils.blas import single_threaded_blas
+from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
 from ..kernels._joined import naming_errors
 from ..kernels._wrappers import as_kernel
@@ -33,8 +34,6 @@ from ._significance_report import CORRECTIONS
 
 # Whole numbers are classes if they take no more values than this.
 _MAX_CLASSES = 10
-# More rows are tested in blocks, so that the time and the memory stay linear.
-_BLOCK_ROWS = 2000
 # A test needs so many rows beyond those that the covariates' linear effects use up.
 _LEAST_FREEDOM = 8
 # Covariates that use up most rows must leave so many. With 9 left, a column that decides the label
@@ -250,7 +249,7 @@ def _test_views(
     for key, kernels in on_rows.items():
         rows = np.frombuffer(key, order.dtype)
         sizes |= dict.fromkeys(kernels, len(rows))
-        n_blocks = -(-len(rows) // _BLOCK_ROWS) if len(rows) > _LEAST_FREEDOM else 0
+        n_blocks = -(-len(rows) // LIMITS.association_rows) if len(rows) > _LEAST_FREEDOM else 0
         for block in (rows[k::n_blocks] for k in range(n_blocks)):
             adjustment = Adjustment.linear(numbers[block], indicators[block])
             freedom = len(block) - adjustment.basis.shape[1]

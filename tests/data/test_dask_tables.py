@@ -9,7 +9,6 @@ from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVC
 from skmkl._data.distributed import DaskBlocks, row_chunks
-from skmkl._fit import kernel_rows
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -27,9 +26,11 @@ TARGET = TABLE["x"] + (TABLE["word"] == "a") + 0.2 * RNG.normal(size=1500)
 @pytest.mark.parametrize(
     "cls, y", [(AutoKernelClassifier, TARGET > 0), (AutoKernelRegressor, TARGET)]
 )
-def test_a_dask_table_gives_the_local_model_and_its_bank_sees_a_sample(cls, y, monkeypatch):
+def test_a_dask_table_gives_the_local_model_and_its_bank_sees_a_sample(
+    cls, y, monkeypatch, set_limits
+):
     taken, take = [], DaskBlocks.take
-    monkeypatch.setattr(kernel_rows, "_SAMPLE_ROWS", 300)
+    set_limits(kernel_rows=300)
     monkeypatch.setattr(
         DaskBlocks, "take", lambda self, rows: taken.append(len(rows)) or take(self, rows)
     )

@@ -166,8 +166,8 @@ def test_each_target_has_its_own_units_and_C():
 
 @pytest.mark.parametrize("cls", [AutoKernelClassifier, AutoKernelRegressor])
 @pytest.mark.parametrize("rank", [None, 60])
-def test_many_rows_are_searched_on_a_few_and_then_approximated(cls, rank, monkeypatch):
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 100)
+def test_many_rows_are_searched_on_a_few_and_then_approximated(cls, rank, set_limits):
+    set_limits(search_rows=100)
     (table, f), is_classifier = rows(250), cls is AutoKernelClassifier
     model = cls(approximation_rank=rank).fit(table, f > 0 if is_classifier else f)
     assert model.approximation_rank_ == rank

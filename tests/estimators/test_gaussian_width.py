@@ -193,9 +193,8 @@ def test_bad_parameters_are_named(options):
 
 @pytest.mark.parametrize("family", ["single", "mixture", "per_feature", "covariance"])
 @pytest.mark.filterwarnings("ignore:The best width")
-def test_a_search_on_some_rows_is_fitted_and_bounded_on_all(monkeypatch, family):
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 60)
-    monkeypatch.setattr("skmkl._guarantees.evidence.ESTIMATE_ROWS", 60)
+def test_a_search_on_some_rows_is_fitted_and_bounded_on_all(set_limits, family):
+    set_limits(search_rows=60, estimate_rows=60)
     X, y = moons(150)
     bound = "tightest" if family == "single" else None
     model = GaussianWidthSVC(family=family, bound=bound).fit(X, y)

@@ -11,34 +11,30 @@ from skmkl._validation.held_out import HeldOut
 
 pytestmark = [pytest.mark.no_cover, pytest.mark.filterwarnings("error::UserWarning")]
 ONE_OF_EACH_TASK = "normal", "counts", "two classes", "tied times"
-CELLS = {"_fit.params.MAX_EXACT_ROWS": 50, "_gram.cell_source.MAX_SIZE": 64}
+CELLS = {"max_exact_rows": 50, "max_cell_size": 64}
 # For each kind of Gram: the estimator's parameters, and the limits that are lowered to reach it.
 GRAMS = {
     "on demand": ({"cache_size": 0.01}, {}),
     "landmarks": ({"approximation_rank": 100}, {}),
     "cells": ({}, CELLS),
-    "sampled cells": ({}, CELLS | {"_gram.cell_source.MAX_ROWS": 500}),
+    "sampled cells": ({}, CELLS | {"max_rows_in_cells": 500}),
 }
 # For each limit on the rows: a value that makes the fit change its method above 300 rows.
 THRESHOLDS = {
-    "the search's sample": {"_validation.sampling.SEARCH_ROWS": 200},
-    "approximate spans": {"_solvers.span.MAX_EXACT_FREE": 300},
-    "cells": {"_fit.params.MAX_EXACT_ROWS": 300, "_gram.cell_source.MAX_SIZE": 64},
-    "the pilot's sample": CELLS | {"_selection.pilot._PILOT_ROWS": 300},
-    "sampled cells": CELLS | {"_gram.cell_source.MAX_ROWS": 300},
+    "the search's sample": {"search_rows": 200},
+    "approximate spans": {"max_exact_span_rows": 300},
+    "cells": {"max_exact_rows": 300, "max_cell_size": 64},
+    "the pilot's sample": CELLS | {"pilot_rows": 300},
+    "sampled cells": CELLS | {"max_rows_in_cells": 300},
 }
 
 
 @pytest.fixture
-def lower(monkeypatch):
+def lower(set_limits):
     """Lower some limits. The search among neighbours gets few steps, which saves most of a fit."""
-    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,) * 4)
+    set_limits(neighbour_batches=(None,) * 4)
 
-    def lower(limits):
-        for name, value in limits.items():
-            monkeypatch.setattr(f"skmkl.{name}", value)
-
-    return lower
+    return lambda limits: set_limits(**limits)
 
 
 def assert_sound(table, model):

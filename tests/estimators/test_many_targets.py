@@ -119,8 +119,8 @@ def test_constant_targets_and_constant_kernels(share_weights):
     assert_allclose(model.fit(0 * X, Y).predict(X[:1])[0], Y.mean(axis=0), atol=1e-9)
 
 
-def test_the_C_of_many_targets_come_from_some_rows(monkeypatch):
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 30)
+def test_the_C_of_many_targets_come_from_some_rows(set_limits):
+    set_limits(search_rows=30)
     model = ridge(tol=1e-7).fit(X, targets(16))
     assert model.objective_ == approx(ridge(C=model.C_, tol=1e-7).fit(X, targets(16)).objective_)
 

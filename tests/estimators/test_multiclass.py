@@ -111,10 +111,10 @@ def test_many_classes_are_scored_by_the_formula(share_weights, precomputed):
 
 
 @pytest.mark.parametrize("multi_class", ["ovo", "ovr"])
-def test_a_hopeless_sum_of_bounds_is_cut_short(monkeypatch, multi_class):
+def test_a_hopeless_sum_of_bounds_is_cut_short(set_limits, multi_class):
     model = MultiKernelSVC([RBF(0.05)], multi_class=multi_class)
     short = model.fit(*clusters(11, 6, 3)).bounds_
-    monkeypatch.setattr("skmkl._guarantees.problems._FEW_CLASSES", 11)
+    set_limits(few_classes=11)
     whole = model.fit(*clusters(11, 6, 3)).bounds_
     assert "problems counted as 1" in short.terms["pac_bayes"] and np.isnan(short.corollary_4)
     assert "problems counted as 1" not in whole.terms["pac_bayes"] and whole.corollary_4 > 1
@@ -123,10 +123,10 @@ def test_a_hopeless_sum_of_bounds_is_cut_short(monkeypatch, multi_class):
     assert pickle.loads(pickle.dumps(short)).at(0.5).unclipped > 1
 
 
-def test_a_sum_of_bounds_that_stays_below_1_is_completed(monkeypatch):
+def test_a_sum_of_bounds_that_stays_below_1_is_completed(set_limits):
     model = MultiKernelSVC([RBF(0.002)], C=0.1, scaling="variance")
     whole = model.fit(*clusters(4, 150, 40)).generalization_bound_
-    monkeypatch.setattr("skmkl._guarantees.problems._FEW_CLASSES", 2)
+    set_limits(few_classes=2)
     assert model.fit(*clusters(4, 150, 40)).generalization_bound_ == whole < 1
 
 

@@ -184,8 +184,8 @@ def test_times_that_the_rows_all_but_decide(noise, rank):
 
 
 @pytest.mark.parametrize("rank", [100, "auto"])
-def test_large_tables(rank, monkeypatch):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
+def test_large_tables(rank, set_limits):
+    set_limits(max_exact_rows=100)
     X, y, _ = cohort(1500, 3)
     model = AutoKernelSurvival(approximation_rank=rank).fit(X, y)
     assert model.dual_gap_ <= 1e-3 and model.approximation_rank_

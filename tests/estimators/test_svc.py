@@ -52,8 +52,8 @@ def test_automatic_C_is_idle_in_a_ball():
 
 
 @pytest.mark.parametrize("precomputed", [False, True])
-def test_a_C_from_some_rows_is_certified_on_all(monkeypatch, precomputed):
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 40)
+def test_a_C_from_some_rows_is_certified_on_all(set_limits, precomputed):
+    set_limits(search_rows=40)
     X, y = blobs(150)
     y[:2] = 2  # a class that an even spread would miss
     stack = gaussians(X, X, [0.05, 0.5])

@@ -136,8 +136,8 @@ def test_groups_are_requested_if_the_splitter_needs_them(cv):
 
 
 @pytest.mark.parametrize("precomputed", [False, True])
-def test_only_folds_given_by_their_number_train_on_a_sample(monkeypatch, precomputed):
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 30)
+def test_only_folds_given_by_their_number_train_on_a_sample(set_limits, precomputed):
+    set_limits(search_rows=30)
     (X, y), seen = blobs(150), []
     X = mixed_stack(X) if precomputed else X
 

@@ -52,10 +52,10 @@ def test_automatic_C_gives_the_fit_at_that_C(loss, rank):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_automatic_C_from_some_rows_is_used_on_all(monkeypatch, loss):
+def test_automatic_C_from_some_rows_is_used_on_all(set_limits, loss):
     model = MultiKernelSVR(loss=loss, approximation_rank=30, tol=1e-7)
     from_all = model.fit(X, Y).C_
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 40)
+    set_limits(search_rows=40)
     given = clone(model).set_params(C=model.fit(X, Y).C_).fit(X, Y)
     assert np.log(model.C_ / from_all / np.sqrt(2)) / np.log(3) == approx(0, abs=2.2)
     assert from_all != model.C_ and model.objective_ == approx(given.objective_)
@@ -178,8 +178,8 @@ def test_the_cache_does_not_change_the_model(loss):
     np.testing.assert_allclose(small.predict(rows), large.predict(rows), atol=0.03)
 
 
-def test_the_chaos_complexity_of_many_rows_is_estimated_on_some(monkeypatch):
+def test_the_chaos_complexity_of_many_rows_is_estimated_on_some(set_limits):
     model = MultiKernelSVR(C=1.0, n_draws=1000)
     from_all = model.fit(*sine(400, 0.1, 0)).chaos_complexity_
-    monkeypatch.setattr("skmkl._guarantees.evidence.ESTIMATE_ROWS", 200)
+    set_limits(estimate_rows=200)
     assert from_all != model.fit(*sine(400, 0.1, 0)).chaos_complexity_ == approx(from_all, rel=0.1)

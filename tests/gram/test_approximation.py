@@ -9,7 +9,6 @@ from sklearn.datasets import make_moons
 from sklearn.preprocessing import PolynomialFeatures
 
 from skmkl import MultiKernelSVC
-from skmkl._solvers import primal_machine, screening
 from skmkl.kernels import RBF, Linear, Polynomial, Transformed
 
 GAMMAS = [0.05, 0.3, 2.0]
@@ -74,12 +73,11 @@ def test_wide_sparse_linear_features_are_exact():
 
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic"])
-def test_thinned_starts_and_sampled_hessians_reach_the_same_optimum(loss, monkeypatch):
+def test_thinned_starts_and_sampled_hessians_reach_the_same_optimum(loss, set_limits):
     X, y = make_moons(900, noise=0.3, random_state=0)
     model = MultiKernelSVC(KERNELS, loss=loss, approximation_rank=10, tol=1e-5)
     plain = model.fit(X, y).objective_
-    monkeypatch.setattr(screening, "_MANY_ROWS", 200)
-    monkeypatch.setattr(primal_machine, "_MIN_SAMPLE", 100)
+    set_limits(many_rows=200, min_hessian_rows=100)
     assert model.fit(X, y).objective_ == approx(plain, rel=2e-5)
     error = 1 - model.score(*make_moons(5000, noise=0.3, random_state=1))
     assert error < model.generalization_bound_ < 1 and model.bounds_.span == approx(error, abs=0.03)

@@ -30,15 +30,17 @@ VIEWS = {"place": ["east", "north"], "shop": ["shop", "noise"]}
 
 
 @pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", 48)
-    monkeypatch.setattr("skmkl._gram.cells._CHUNK_ROWS", 200)
-    monkeypatch.setattr("skmkl._gram.cells._GROUP_VALUES", 10_000)
-    monkeypatch.setattr("skmkl._selection.pilot._PILOT_ROWS", 700)
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 200)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._BATCHES", (150,) * 12)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (150,) * 6 + (None,))
+def small_limits(set_limits):
+    set_limits(
+        max_exact_rows=100,
+        max_cell_size=48,
+        feature_chunk_rows=200,
+        cell_group_values=10_000,
+        pilot_rows=700,
+        search_rows=200,
+        relevance_batches=(150,) * 12,
+        neighbour_batches=(150,) * 6 + (None,),
+    )
 
 
 def shops(n, seed):
@@ -88,9 +90,9 @@ def test_a_partition_finds_its_own_points_however_many_are_tied(n_places):
     ("cache_size", "limit"), [(1000, 600), (0.5, 600), (0.01, 600), (1000, 250), (0.01, 250)]
 )
 def test_the_gap_certifies_the_problem_on_the_gram_and_predictions_use_it(
-    cache_size, limit, fits, monkeypatch
+    cache_size, limit, fits, set_limits
 ):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", limit)
+    set_limits(max_rows_in_cells=limit)
     options = {"loss": "squared_error", "C": 3.0, "p": 2, "tol": 1e-5, "cache_size": cache_size}
     model = MultiKernelSVR("table", approximation_rank="auto", **options).fit(TABLE[:600], F[:600])
     (fit,) = fits
@@ -106,9 +108,8 @@ def test_the_gap_certifies_the_problem_on_the_gram_and_predictions_use_it(
     assert_allclose(model.predict(TABLE.iloc[kept]), f[fit.sample.inverse[kept]], atol=1e-3)
 
 
-def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(fits, monkeypatch):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", 150)
-    monkeypatch.setattr("skmkl._gram.sampled_cells._CHUNK_ROWS", 100)
+def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(fits, set_limits):
+    set_limits(max_rows_in_cells=150, pass_chunk_rows=100)
     options = {"loss": "squared_error", "C": 1.0, "approximation_rank": "auto"}
     MultiKernelSVR("table", **options).fit(TABLE[:300], F[:300])
     source = fits[0].gram.source
@@ -126,12 +127,11 @@ def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(f
     assert_allclose(found[2][source.kept], expected[2][source.kept], atol=1e-5)
 
 
-def test_beyond_the_limit_more_rows_make_a_better_model_of_the_same_size(monkeypatch):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", 200)
-    monkeypatch.setattr("skmkl._selection.auto.MAX_ROWS", 50)
-    monkeypatch.setattr("skmkl._selection.pilot._PILOT_ROWS", 2000)
-    monkeypatch.setattr("skmkl._fit.kernel_rows._ROWS_FOR_CELLS", 1000)
-    monkeypatch.setattr("skmkl._gram.cells._TRIAL_POINTS", 15)  # a small share of those with cells
+def test_beyond_the_limit_more_rows_make_a_better_model_of_the_same_size(set_limits):
+    set_limits(max_rows_in_cells=200)
+    set_limits(residual_rows=50)
+    set_limits(pilot_rows=2000, kernel_rows_for_cells=1000)
+    set_limits(level_trial_rows=15)  # a small share of those with cells
     table, _ = shops(4000, 2)
     effects = np.cos(2.4 * np.arange(100))
     f, new_f = (effects[one["shop"].str[1:].astype(int)] + one["east"] for one in (table, NEW))
@@ -196,8 +196,8 @@ def test_cells_keep_what_landmarks_lose():
 
 
 @pytest.mark.parametrize(("limit", "least_score"), [(2000, 0.8), (800, 0.6)])
-def test_views_absent_views_weights_groups_and_several_targets(limit, least_score, monkeypatch):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", limit)
+def test_views_absent_views_weights_groups_and_several_targets(limit, least_score, set_limits):
+    set_limits(max_rows_in_cells=limit)
     table, new = TABLE.copy(), NEW.copy()
     table.loc[::20, VIEWS["shop"]], new.loc[::20, VIEWS["shop"]] = np.nan, np.nan
     weights, groups = np.arange(900) % 3, np.arange(900) // 2
@@ -229,9 +229,9 @@ def test_a_dask_table_gives_the_local_model():
 
 @pytest.mark.usefixtures("without_threads")
 def test_beyond_the_limit_dask_gives_the_local_gram_and_the_other_rows_stay_there(
-    fits, monkeypatch
+    fits, monkeypatch, set_limits
 ):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", 400)
+    set_limits(max_rows_in_cells=400)
     lazy = dd.from_pandas(TABLE[:400], npartitions=2)
     local, remote = (AutoKernelRegressor(VIEWS).fit(X, F[:400]) for X in (TABLE[:400], lazy))
     assert remote.score(NEW, NEW_F) == pytest.approx(local.score(NEW, NEW_F), abs=1e-3)
@@ -271,8 +271,8 @@ def test_other_losses_say_what_to_do(cls):
 
 
 @pytest.mark.parametrize("n_kernel_rows", [2000, 500])
-def test_a_cross_fitted_view_does_not_see_its_own_labels(n_kernel_rows, monkeypatch):
-    monkeypatch.setattr("skmkl._fit.kernel_rows._ROWS_FOR_CELLS", n_kernel_rows)
+def test_a_cross_fitted_view_does_not_see_its_own_labels(n_kernel_rows, set_limits):
+    set_limits(kernel_rows_for_cells=n_kernel_rows)
     table = TABLE.assign(id=np.arange(900))
     encoded = Transformed(TargetEncoder(target_type="continuous"), "linear")
     views = [("rest", "table", list(TABLE)), ("id", encoded, ["id"])]

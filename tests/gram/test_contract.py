@@ -51,9 +51,9 @@ def precision(gram, in_double):
 
 
 @pytest.fixture(params=SOURCES)
-def source(request, monkeypatch):
+def source(request, set_limits):
     """A Gram, the values that it should hold, and the exact kernels' values."""
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", RANK)
+    set_limits(max_cell_size=RANK)
     kind, options = SOURCES[request.param]
     entries = parse([GaussianBank(GAMMAS), "linear"])
     kernel = fit_views(Params(), entries, Rows(X, y, np.ones(30), None), y, None, X).kernel

@@ -16,15 +16,17 @@ RIDGE = {"loss": "squared_error", "C": 10.0, "p": 2, "scaling": "variance", "bou
 
 
 @pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-    monkeypatch.setattr("skmkl._fit.kernel_rows._SAMPLE_ROWS", 700)
-    monkeypatch.setattr("skmkl._fit.kernel_rows._ROWS_FOR_CELLS", 700)
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", 48)
-    monkeypatch.setattr("skmkl._selection.pilot._PILOT_ROWS", 700)
-    monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 400)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._BATCHES", (150,) * 12)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (150,) * 6 + (None,))
+def small_limits(set_limits):
+    set_limits(
+        max_exact_rows=100,
+        kernel_rows=700,
+        kernel_rows_for_cells=700,
+        max_cell_size=48,
+        pilot_rows=700,
+        search_rows=400,
+        relevance_batches=(150,) * 12,
+        neighbour_batches=(150,) * 6 + (None,),
+    )
     with dask.config.set(scheduler="synchronous"):
         yield
 
@@ -50,9 +52,9 @@ def slopes(n_rows, seed, n_levels=60):
 
 @pytest.mark.parametrize("is_lazy", [False, True])
 @pytest.mark.parametrize("kind", ["cells", "sampled cells", "landmarks"])
-def test_few_points_get_their_own_means(kind, is_lazy, monkeypatch):
+def test_few_points_get_their_own_means(kind, is_lazy, set_limits):
     if kind == "sampled cells":
-        monkeypatch.setattr("skmkl._gram.cell_source.MAX_ROWS", 4)
+        set_limits(max_rows_in_cells=4)
     X, f, rng = six_points()
     y = f + rng.normal(size=len(f))
     model = AutoKernelRegressor(approximation_rank=10 if kind == "landmarks" else "auto")
@@ -115,9 +117,8 @@ def test_a_point_leads_the_lottery_in_proportion_to_its_weight():
 
 
 @pytest.mark.parametrize("form", ["levels", "one-hot", "sparse"])
-def test_cells_keep_a_slope_for_each_level(form, monkeypatch):
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", 96)
-    monkeypatch.setattr("skmkl.kernels._table.coding._MAX_DENSIFIED", 10)
+def test_cells_keep_a_slope_for_each_level(form, set_limits):
+    set_limits(max_cell_size=96, max_densified_columns=10)
     (X, y), (new_X, new_y) = slopes(900, 0), slopes(1000, 1)
     if form != "levels":
         X, new_X = (pd.get_dummies(own).to_numpy(float) for own in (X, new_X))
@@ -131,14 +132,14 @@ def test_cells_keep_a_slope_for_each_level(form, monkeypatch):
     assert cells.score(new_X, new_y) > exact.score(new_X, new_y) - 0.04
 
 
-def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(monkeypatch):
-    monkeypatch.setattr("skmkl._solvers.span._NEIGHBOURS", 120)
+def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(set_limits):
+    set_limits(span_neighbours=120)
     (X, y), (new_X, new_y) = slopes(1200, 0, n_levels=150), slopes(1000, 1, n_levels=150)
 
     def error(exact_spans, search_rows, exact_rows):
-        monkeypatch.setattr("skmkl._solvers.span.MAX_EXACT_FREE", exact_spans)
-        monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", search_rows)
-        monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", exact_rows)
+        set_limits(
+            max_exact_span_rows=exact_spans, search_rows=search_rows, max_exact_rows=exact_rows
+        )
         return np.sqrt(1 - AutoKernelRegressor().fit(X, y).score(new_X, new_y))
 
     exact = error(1200, 800, 1200)
@@ -149,9 +150,9 @@ def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(m
 
 @pytest.mark.parametrize(("n_rows", "is_sparse"), [(169, False), (170, True)])
 def test_held_out_loss_and_no_count_of_rows_says_whether_few_of_many_views_count(
-    n_rows, is_sparse, monkeypatch
+    n_rows, is_sparse, set_limits
 ):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 1000)
+    set_limits(max_exact_rows=1000)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n_rows + 500, 17 * 4))
     y = X[:, 0] * X[:, 1] if is_sparse else X[:, ::4].sum(axis=1)

@@ -11,7 +11,6 @@ from sklearn.base import clone
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC
-from skmkl._solvers import span
 from skmkl._validation.error import optimism_of_choice
 from skmkl.kernels import RBF
 
@@ -63,11 +62,11 @@ def test_twins_do_not_flatter_it():
     assert twice.bounds_.span == approx(single(C=10).fit(X, y).bounds_.span)
 
 
-def test_neighbourhoods_approximate_it_and_say_so(monkeypatch):
+def test_neighbourhoods_approximate_it_and_say_so(set_limits):
     X, y = blobs(500)
     model = MultiKernelSVC([RBF(2.0)], C=10)
     exact = model.fit(X, y).bounds_
-    monkeypatch.setattr(span, "MAX_EXACT_FREE", 200)
+    set_limits(max_exact_span_rows=200)
     rough = model.fit(X, y).bounds_
     assert (exact.span_is_approximate, rough.span_is_approximate) == (False, True)
     assert rough.span == approx(exact.span, abs=0.04) and "approximated" in str(rough)

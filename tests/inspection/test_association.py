@@ -65,14 +65,14 @@ def test_shuffled_targets_in_more_columns_than_rows_find_nothing(kind):
     assert 0.01 <= np.mean(np.array([*result.p_values.values()]) <= 0.05) <= 0.08
 
 
-def test_a_curve_is_found_and_a_strong_effect_has_a_tiny_p_value(monkeypatch):
+def test_a_curve_is_found_and_a_strong_effect_has_a_tiny_p_value(set_limits):
     X = np.random.default_rng(0).normal(size=(400, 3))
     views, y = {"curve": [0], "line": [1]}, np.cos(2 * X[:, 0]) + X[:, 1] + X[:, 2]
     result = association_test(X, y, views)
     assert result.significant == ["line", "curve"] and 0 < result.p_values["line"] < 1e-15
     assert result.p_adjusted["line"] == 2 * result.p_values["line"]
     assert association_test(sparse.csr_array(X), y, views).p_values == result.p_values
-    monkeypatch.setattr("skmkl.inspection._association._BLOCK_ROWS", 200)
+    set_limits(association_rows=200)
     assert association_test(X, y, views).significant == ["line", "curve"]
 
 

@@ -31,9 +31,8 @@ def rules(n, seed):
 
 
 @pytest.fixture(autouse=True)
-def quick_relevances(monkeypatch):
-    monkeypatch.setattr("skmkl.kernels._table.relevances._BATCHES", (150,) * 12)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (150,) * 6 + (None,))
+def quick_relevances(set_limits):
+    set_limits(relevance_batches=(150,) * 12, neighbour_batches=(150,) * 6 + (None,))
 
 
 def interactions(X, y, weights=None, groups=None, bank=None):
@@ -135,9 +134,8 @@ def test_an_absent_row_and_an_unknown_level_add_nothing():
     assert not parts[-2:, 1].any() and parts[0, 1] != 0 and parts[-2:, 2].all()
 
 
-def test_a_large_fit_gains_from_them_and_credits_their_columns(monkeypatch):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-    monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", 48)
+def test_a_large_fit_gains_from_them_and_credits_their_columns(monkeypatch, set_limits):
+    set_limits(max_exact_rows=100, max_cell_size=48)
     model = AutoKernelClassifier().fit(TABLE, Y > 0)
     assert any("interactions" in label for label in model.kernel_labels_)
     importances = pd.Series(model.feature_importances_, TABLE.columns)

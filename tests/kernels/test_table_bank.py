@@ -80,12 +80,11 @@ def explicit_kernels(points, metric, rates):
 
 
 @pytest.mark.parametrize(("X", "y"), [(TABLE, Y), sparse_table()], ids=["table", "sparse"])
-def test_values_are_those_of_the_formulas(X, y, monkeypatch):
+def test_values_are_those_of_the_formulas(X, y, set_limits):
     bank = TableBank().fit(X, y)
     expected = explicit_kernels(bank.prepare(X), bank.metric_, bank.rates_)
     assert_allclose(bank(X), expected, atol=1e-10)
-    monkeypatch.setattr("skmkl.kernels._table.bank._TILE_PAIRS", 200)
-    monkeypatch.setattr("skmkl.kernels._table.bank._TILE_WIDTH", 25)
+    set_limits(table_tile_pairs=200, table_tile_width=25)
     assert_allclose(pickle.loads(pickle.dumps(bank))(X), expected, atol=1e-10)
 
 

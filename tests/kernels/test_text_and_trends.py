@@ -142,11 +142,9 @@ def test_any_estimator_takes_text():
 
 @pytest.mark.parametrize("how", ["exact", "landmarks", "cells", "dask"])
 @pytest.mark.parametrize("views", [None, {"job": ["title", "noise"], "person": ["age"]}])
-def test_the_pair_finds_text_and_credits_its_column(how, views, monkeypatch):
+def test_the_pair_finds_text_and_credits_its_column(how, views, set_limits):
     if how in ("cells", "dask"):
-        monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-        monkeypatch.setattr("skmkl._gram.cell_source.MAX_SIZE", 48)
-        monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,) * 4)
+        set_limits(max_exact_rows=100, max_cell_size=48, neighbour_batches=(None,) * 4)
     model = AutoKernelRegressor(views, approximation_rank=60 if how == "landmarks" else "auto")
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -254,10 +252,10 @@ def test_a_few_slopes_among_many_columns_have_a_loss_near_the_noise(n_columns):
     assert root_mean_squared_error(y[120:], model.predict(X[120:])) < 0.37
 
 
-@pytest.mark.parametrize("limit", ["_MAX_COLUMNS", "_MAX_COLUMNS_FOR_GAPS"])
+@pytest.mark.parametrize("limit", ["max_trend_columns", "max_imputed_columns"])
 @pytest.mark.parametrize("value", [19, 20])
-def test_the_limits_on_the_columns_make_no_step(limit, value, monkeypatch):
-    monkeypatch.setattr(f"skmkl.kernels._table.trend.{limit}", value)
+def test_the_limits_on_the_columns_make_no_step(limit, value, set_limits):
+    set_limits(**{limit: value})
     X, y = linear_table(20, 15)
     model = AutoKernelRegressor().fit(X[:120], y[:120])
     X[120:, 18] = np.where(RNG.random(500) < 0.02, np.nan, X[120:, 18])

@@ -34,13 +34,11 @@ def assert_covers(ends, y):
 
 
 @pytest.mark.parametrize("how", ["exact", "sampled", "landmarks", "cells", "folds"])
-def test_quantiles_follow_the_row_and_never_cross(how, monkeypatch):
+def test_quantiles_follow_the_row_and_never_cross(how, set_limits):
     if how in ("sampled", "cells"):
-        monkeypatch.setattr("skmkl._validation.sampling.SEARCH_ROWS", 200)
+        set_limits(search_rows=200)
     if how == "cells":
-        monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-        monkeypatch.setattr("skmkl._validation.held_out._ONE_FOLD_AMONG", (2, 2))
-        monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,))
+        set_limits(max_exact_rows=100, one_fold_among=(2, 2), neighbour_batches=(None,))
     model = AutoKernelRegressor(approximation_rank=50 if how == "landmarks" else "auto")
     model.fit(X, Y, groups=np.arange(600) // 2 if how == "folds" else None)
     found = model.predict_quantiles(NEW, LEVELS)
@@ -133,9 +131,8 @@ def test_noise_on_one_repeated_row_gets_its_own_quantiles():
     assert_allclose(model.predict_quantiles([[0, 0, 0]]), [[-1.64, 0, 1.64]], atol=0.2)
 
 
-def test_a_large_table_of_few_groups_holds_out_each_of_them(monkeypatch):
-    monkeypatch.setattr("skmkl._fit.params.MAX_EXACT_ROWS", 100)
-    monkeypatch.setattr("skmkl.kernels._table.relevances._NEIGHBOUR_BATCHES", (None,))
+def test_a_large_table_of_few_groups_holds_out_each_of_them(set_limits):
+    set_limits(max_exact_rows=100, neighbour_batches=(None,))
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(90), 10)
     rows = np.c_[rng.normal(size=900), rng.normal(size=(90, 2))[groups]]

@@ -69,9 +69,8 @@ def test_views_that_share_or_repeat_columns_read_one_row_as_a_batch():
 
 
 @pytest.mark.parametrize("kind", ["table", "absent", "sparse"])
-def test_the_scores_are_the_sum_over_the_kernels_values(kind, monkeypatch):
-    monkeypatch.setattr("skmkl.kernels._table.function._TILE_SUPPORT", 43)
-    monkeypatch.setattr("skmkl.kernels._table.function._TILE_PAIRS", 2000)
+def test_the_scores_are_the_sum_over_the_kernels_values(kind, set_limits):
+    set_limits(predict_tile_support=43, predict_tile_pairs=2000)
     X, kernels, options = TABLE.drop(columns="note"), "table", {}
     if kind == "absent":
         kernels = [("gappy", "table", ["float"]), ("rest", "table", ["single", "object"])]

@@ -8,12 +8,12 @@ import inspect
 import json
 import pickle
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import skmkl
 from skmkl._persistence import FORMAT_VERSION
+from skmkl._utils.limits import Limits
 from skmkl.kernels import Chi2, Lookup, PerFeature, Spectrum, WeightedDegree
 
 HERE = Path(__file__).parent
@@ -71,11 +71,7 @@ def fit(name, model, X, y):
     if name == "auto_survival":
         y = np.rec.fromarrays([y > 0, 3.0 - y], names=["event", "time"])
     if name.endswith("cells"):  # as if the table were large
-        with (
-            mock.patch("skmkl._fit.params.MAX_EXACT_ROWS", 10),
-            mock.patch("skmkl._gram.cell_source.MAX_ROWS", 30),
-            mock.patch("skmkl.kernels._table.interaction_search._LEAST_GAIN", 0.5),
-        ):
+        with Limits(max_exact_rows=10, max_rows_in_cells=30, least_interaction_gain=0.5).in_force():
             return model.fit(X, y)
     return model.fit(X, y)
 

@@ -39,8 +39,8 @@ def test_one_kernel_is_svc():
 
 
 @pytest.mark.parametrize("n_kernels", [3, 110])
-def test_weights_from_fewer_problems_start_the_others(monkeypatch, n_kernels):
-    monkeypatch.setattr("skmkl._solvers.screening._MANY_PROBLEMS", 20)
+def test_weights_from_fewer_problems_start_the_others(set_limits, n_kernels):
+    set_limits(many_problems=20)
     X, y = blobs(80, 8)
     stack = gaussians(X, X, np.geomspace(0.05, 3, n_kernels))
     model = MultiKernelSVC("precomputed", tol=1e-5, bound=None).fit(stack, y)
@@ -49,7 +49,7 @@ def test_weights_from_fewer_problems_start_the_others(monkeypatch, n_kernels):
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "logistic"])
 @pytest.mark.parametrize("options", [{}, {"p": 2, "C": 0.2, "fit_intercept": False}, {"C": 50}])
-def test_stacked_spans_are_those_of_each_problem_alone(monkeypatch, loss, options):
+def test_stacked_spans_are_those_of_each_problem_alone(monkeypatch, set_limits, loss, options):
     X, y = blobs(150, 6)
     fits = []
     monkeypatch.setattr(
@@ -58,6 +58,6 @@ def test_stacked_spans_are_those_of_each_problem_alone(monkeypatch, loss, option
     MultiKernelSVC(loss=loss, **options).fit(X, y)
     draws = np.ones(fits[0].fit.gram.n_rows)
     stacked = HeldOut.by_span(fits[0].fit, draws).scores
-    monkeypatch.setattr("skmkl._solvers.batch_machine._MAX_STACKED", 0)
+    set_limits(max_stacked_rows=0)
     alone = HeldOut.by_span(fits[0].fit, draws).scores
     np.testing.assert_allclose(stacked, alone, rtol=1e-5, atol=1e-6)

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 from skmkl import MultiKernelSVC
 from skmkl._gram.low_rank import LocalBlocks
-from skmkl._solvers import machine_features
 from skmkl.kernels import RBF
 
 KERNELS = [RBF(0.05), "linear", RBF(2.0)]
@@ -23,13 +22,13 @@ KERNELS = [RBF(0.05), "linear", RBF(2.0)]
         (3, {"share_weights": False}),
     ],
 )
-def test_both_ways_reach_one_optimum(n_classes, options, monkeypatch):
+def test_both_ways_reach_one_optimum(n_classes, options, set_limits):
     X, y = blobs(150, n_classes)
     weights = np.arange(150) % 3
     model = MultiKernelSVC(KERNELS, approximation_rank=15, tol=1e-7, n_draws=24, **options)
     model.fit(X, y, weights)
     held = model.objective_, model.decision_function(X), model.bounds_.span
-    monkeypatch.setattr(machine_features, "_MAX_HELD", 0)
+    set_limits(max_held_features=0)
     model.fit(X, y, weights)
     assert model.objective_ == pytest.approx(held[0], rel=2e-7)
     assert_allclose(model.decision_function(X), held[1], atol=1e-3)

@@ -88,8 +88,8 @@ def test_products_on_demand_are_the_same_on_any_number_of_threads():
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize(("limit", "mean_error"), [(1500, 1e-4), (100, 0.03)])
-def test_spans_match_the_inverse(monkeypatch, fit_intercept, limit, mean_error):
-    monkeypatch.setattr(span, "MAX_EXACT_FREE", limit)
+def test_spans_match_the_inverse(set_limits, fit_intercept, limit, mean_error):
+    set_limits(max_exact_span_rows=limit)
     X, rng = blobs(450)[0], np.random.default_rng(0)
     curvatures = rng.uniform(0.5, 5, size=(2, 450))[[0, 1, 0]]
     responses = [rng.normal(size=(count, 450)) for count in (2, 0, 1)]

@@ -8,7 +8,6 @@ from scipy.optimize import minimize
 from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
-from skmkl._solvers import dual_machine
 from skmkl.kernels import RBF, GaussianBank, Linear, PerFeature
 
 
@@ -144,8 +143,8 @@ def test_elastic_net_against_a_general_optimiser(ratio):
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
-def test_small_cache_and_threads_change_nothing(loss, monkeypatch):
-    monkeypatch.setattr("skmkl._utils.resources._WORTH_THREADS", 0)
+def test_small_cache_and_threads_change_nothing(loss, set_limits):
+    set_limits(worth_threads=0)
     X, y = blobs(300)
     options = {"tol": 1e-6, "loss": loss, "scaling": "variance", "kernels": ["auto", "linear"]}
     stored = MultiKernelSVC(**options).fit(X, y)
@@ -156,10 +155,10 @@ def test_small_cache_and_threads_change_nothing(loss, monkeypatch):
     assert lean.bounds_.span == approx(stored.bounds_.span, abs=0.04)
 
 
-def test_krylov_hessian_converges_as_fast_as_the_factored_one(monkeypatch):
+def test_krylov_hessian_converges_as_fast_as_the_factored_one(set_limits):
     X, y = blobs(150)
     factored = MultiKernelSVC(tol=1e-6, bound=None).fit(X, y)
-    monkeypatch.setattr(dual_machine, "MAX_FACTORED", 5)
+    set_limits(max_factored_rows=5)
     assert MultiKernelSVC(tol=1e-6, bound=None).fit(X, y).n_iter_ <= factored.n_iter_ + 2
 
 
@@ -179,11 +178,11 @@ def test_conflicts_are_refused_by_name(options, message):
 
 
 @pytest.mark.parametrize("count", [6, 120])
-def test_a_thinned_start_reaches_the_same_optimum(count, monkeypatch):
+def test_a_thinned_start_reaches_the_same_optimum(count, set_limits):
     X, y = blobs(200)
     model = MultiKernelSVC([GaussianBank(np.geomspace(0.01, 3, count))], tol=1e-6, bound=None)
     plain = model.fit(X, y).objective_
-    monkeypatch.setattr("skmkl._solvers.screening._MANY_ROWS", 50)
+    set_limits(many_rows=50)
     assert model.fit(X, y).objective_ == approx(plain, rel=2e-6)
 
 
@@ -195,10 +194,10 @@ def test_separable_rank_one_kernels_do_not_make_the_weights_cycle(C):
     assert recomputed_gap(model, X[:, None] * X[None], y == 0) <= 1e-6
 
 
-def test_the_tail_of_many_rows_comes_from_a_sample(monkeypatch):
+def test_the_tail_of_many_rows_comes_from_a_sample(set_limits):
     X, y = blobs(900)
     whole = MultiKernelSVC(bound=None).fit(X, y).kernel_scales_
-    monkeypatch.setattr("skmkl._gram.scaling.TAIL_ROWS", 220)
+    set_limits(tail_rows=220)
     np.testing.assert_allclose(
         MultiKernelSVC(bound=None).fit(X, y).kernel_scales_, whole, rtol=0.35
     )

@@ -14,6 +14,7 @@ from ..._data.weights import row_weights
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.blas import single_threaded_blas
+from ..._utils.limits import LIMITS
 from ..._utils.ridge import Ridge
 from .._base import Kernel, require_fitted
 from .._exponentials import to_laplacian_and_matern
@@ -38,8 +39,6 @@ from .scales import FOR_CLASSES, FOR_NUMBERS
 from .texts import string_columns, text_columns
 from .trend import Outcome, Trend
 
-# The pairs of rows in one pass stay in the cache, and a few of its rows in the first-level one.
-_TILE_PAIRS, _TILE_WIDTH = 96 * 512, 512
 # The rows of the rough fit. It costs their cube, and has only to remove the strong effects.
 _ROUGH_ROWS = 500
 
@@ -225,10 +224,12 @@ class TableBank(Kernel):
     def _tiles(self, A: Points, B: Points) -> Iterator[tuple[slice, slice, Array]]:
         """Slices of A and of B, and the four kernels' values between them."""
         metric = self.metric_
-        for columns in chunks(len(B), max(_TILE_WIDTH, _TILE_PAIRS / max(len(A), 1))):
+        for columns in chunks(
+            len(B), max(LIMITS.table_tile_width, LIMITS.table_tile_pairs / max(len(A), 1))
+        ):
             right = B[columns]
             to_right = DistancesTo(right, metric, np.float64)
-            for rows in chunks(len(A), _TILE_PAIRS / len(right)):
+            for rows in chunks(len(A), LIMITS.table_tile_pairs / len(right)):
                 left = A[rows]
                 values = np.empty((self.n_kernels, len(left), len(right)))
                 to_right.write(left, values[:2])

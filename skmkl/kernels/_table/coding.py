@@ -19,11 +19,10 @@ from ..._data.tables import column_labels, is_frame, take_columns
 from ..._data.written import parsed
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks
+from ..._utils.limits import LIMITS
 from .features import N_ASPECT_CODES, ColumnCoding, NumberCodings
 from .scales import Blend, tame
 
-# In a sparse matrix wider than this, the columns that are seldom filled stay sparse.
-_MAX_DENSIFIED = 256
 _DENSE_SHARE = 0.1
 _COLUMNS_AT_ONCE = 64  # a larger group would make a float64 copy of a wide table
 
@@ -143,7 +142,7 @@ class TableCoding(WithoutCaches):
         ascending = weights[order]
         positions = np.arange(self.n_columns)
         self.sparse: SparseCoding | None = None
-        if issparse(X) and self.n_columns > _MAX_DENSIFIED:
+        if issparse(X) and self.n_columns > LIMITS.max_densified_columns:
             X = X[order]
             order = np.arange(len(order))
             filled = np.bincount(X.indices, np.repeat(ascending, np.diff(X.indptr)), X.shape[1])

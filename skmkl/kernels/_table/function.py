@@ -3,12 +3,11 @@
 import numpy as np
 
 from ..._utils.arrays import Array, aligned_zeros, chunks
+from ..._utils.limits import LIMITS
 from .._exponentials import mix_laplacian_and_matern
 from .loops import add_distances
 from .metric import DistancesTo, Metric, Points
 
-# The distances of one tile stay in the second-level cache.
-_TILE_PAIRS, _TILE_SUPPORT = 2**15, 1024
 # So do a tile's support rows, unless that would make them too few for a vectorised loop.
 _TILE_CELLS, _LEAST_SUPPORT = 2**16, 256
 _LINE = 8  # values in a cache line
@@ -44,7 +43,10 @@ class TableFunctions:
         self.factors = np.r_[weights[:2], -halves]
         self.constants = coef @ support.norms @ halves
         self.by_norms = np.outer(halves, coef.sum(axis=1))
-        width = min(max(_TILE_CELLS / max(len(metric.limits), 1), _LEAST_SUPPORT), _TILE_SUPPORT)
+        width = min(
+            max(_TILE_CELLS / max(len(metric.limits), 1), _LEAST_SUPPORT),
+            LIMITS.predict_tile_support,
+        )
         self.pieces = [
             _piece(support[rows], coef[:, rows], metric) for rows in chunks(len(support), width)
         ]
@@ -55,7 +57,7 @@ class TableFunctions:
         if len(points) == 1 and points.sparse is None:
             return (out + self._on_one_row(dense[0])).T
         for to_support, coef in self.pieces:
-            height = min(_TILE_PAIRS // len(coef), len(points))
+            height = min(LIMITS.predict_tile_pairs // len(coef), len(points))
             memory = aligned_zeros(3 * height, len(coef))
             for rows in chunks(len(points), height):
                 scratch = memory[: 3 * (rows.stop - rows.start)].reshape(3, -1, len(coef))

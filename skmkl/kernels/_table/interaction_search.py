@@ -13,14 +13,13 @@ from math import prod
 import numpy as np
 
 from ..._utils.arrays import Array
+from ..._utils.limits import LIMITS
 from .bins import Bins, add_from_bins, along_axes, bin_sums
 from .examples import Examples
 
 Term = tuple[int, ...]
 
 _MAX_TERMS, _MAX_ORDER, _MAX_CELLS = 24, 6, 16_384
-# In nats. The best of a few thousand terms gains less than this by chance.
-_LEAST_GAIN = 8.0
 # A term is taken if its gain, measured afresh, is this share of the best gain known of another.
 _GOOD_ENOUGH = 0.7
 _VARIANCES = np.geomspace(1e-4, 3, 14)  # of a term, over that of the residuals
@@ -107,10 +106,10 @@ def find_terms(data: Examples, bins: list[Bins]) -> dict[Term, float]:
     for pair in combinations(features, 2):
         offer(pair)
     found: dict[Term, float] = {}
-    while queue and -queue[0][0] > _LEAST_GAIN and len(found) < _MAX_TERMS:
+    while queue and -queue[0][0] > LIMITS.least_interaction_gain and len(found) < _MAX_TERMS:
         term = heapq.heappop(queue)[1]
         estimate = residuals.estimate(term)
-        if estimate.gain <= _LEAST_GAIN:
+        if estimate.gain <= LIMITS.least_interaction_gain:
             continue
         if queue and estimate.gain < -_GOOD_ENOUGH * queue[0][0]:
             heapq.heappush(queue, (-estimate.gain, term))

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import LinAlgError
 
 from ..._utils.arrays import Array, largest
+from ..._utils.limits import LIMITS
 from .examples import Examples
 from .likelihood import NOISE, NOISE_FLOOR, RELEVANCES, likelihood_gradient
 from .metric import DistancesTo, Metric
@@ -24,10 +25,6 @@ _FEW_LABELS, _HIGHEST_FLOOR = 120, 0.3
 # The tempered likelihood: labels are not Gaussian, so their log likelihood loses this share.
 _TEMPERING = 0.65
 
-# The rows of each step. A step costs their cube, so the early and rough ones take few.
-_BATCHES: tuple[int | None, ...] = (500,) * 10 + (1000,) * 14
-# None is a batch of random rows, and of the neighbours of a few anchors.
-_NEIGHBOUR_BATCHES = (500,) * 8 + (None,) * 72
 _N_RANDOM, _N_ANCHORS, _N_NEIGHBOURS = 320, 4, 120
 # The prior never weighs less than it does against so many rows: the steps see few more.
 _MAX_EVIDENCE, _MAX_EVIDENCE_OF_NEIGHBOURS = 4000, 16_000
@@ -100,7 +97,7 @@ def learn_logs(
     square = np.zeros(len(logs))
     n_rows = len(data.rows)
     rng = np.random.RandomState(0)  # its stream is the same in every version of numpy
-    batches = _NEIGHBOUR_BATCHES if neighbours else _BATCHES
+    batches = LIMITS.neighbour_batches if neighbours else LIMITS.relevance_batches
     evidence = min(n_rows, _MAX_EVIDENCE_OF_NEIGHBOURS if neighbours else _MAX_EVIDENCE)
     for step, batch_size in enumerate(batches, 1):
         if batch_size is None:

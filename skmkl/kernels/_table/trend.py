@@ -12,15 +12,12 @@ import numpy as np
 from ..._data.wild import without_wild_values
 from ..._persistence import stored
 from ..._utils.arrays import Array, distinct_rows, distribution, largest, quantiles
+from ..._utils.limits import LIMITS
 from .._labels import LabelUse
 from .coding import TableCoding
 from .companion import Companion
 from .whitening import LinearFit, linear_fit
 
-# The cost grows with the square of the columns. Of more than these, the most relevant are read.
-_MAX_COLUMNS = 2000
-# Predicting a gap takes a matrix of the columns' covariances. Beyond these, a gap is at the mean.
-_MAX_COLUMNS_FOR_GAPS = 1000
 # A whitened value may be this many times the largest in training. That limits a wild cell's pull.
 _MAX_STRETCH = 3.0
 # A clear trend gets a larger kernel than the others, so that it is not shared out among kernels
@@ -80,7 +77,9 @@ class Trend(Companion):
         trend.columns = np.array([j for j, own in coding.columns.items() if own.is_continuous], int)
         if not (len(trend.columns) and outcome.targets.size):
             return None
-        trend.columns = np.sort(trend.columns[largest(relevances[trend.columns], _MAX_COLUMNS)])
+        trend.columns = np.sort(
+            trend.columns[largest(relevances[trend.columns], LIMITS.max_trend_columns)]
+        )
         values = coding.raw_values(X, trend.columns)
         with np.errstate(over="ignore", invalid="ignore"):
             limits = np.array([_limits(column, weights) for column in values.T]).T
@@ -119,7 +118,9 @@ class Trend(Companion):
             self.limits_ = limits
             scaled = self._standardise(np.clip(values, *limits), shares)
             fit = fit_on(scaled)
-        self.precision_ = fit.axes.precision() if len(relevances) <= _MAX_COLUMNS_FOR_GAPS else None
+        self.precision_ = (
+            fit.axes.precision() if len(relevances) <= LIMITS.max_imputed_columns else None
+        )
 
         # Where a few of many columns matter, the relevances spare the slopes of the others.
         factors = relevances / np.sqrt(np.mean(relevances**2))
