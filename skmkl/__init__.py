@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 
 from . import _persistence, bounds, kernels, metrics
 from ._data.joining import join_views
-from ._data.selection import restrict_views
-from ._estimators.auto import AutoKernelClassifier, AutoKernelRegressor
+from ._data.schema import restrict_views
+from ._estimators.auto import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival
 from ._estimators.gaussian_width import GaussianWidthSVC
 from ._estimators.one_class import MultiKernelOneClassSVM
-from ._estimators.survival import AutoKernelSurvival
 from ._estimators.svc import MultiKernelSVC
 from ._estimators.svc_cv import MultiKernelSVCCV
 from ._estimators.svr import MultiKernelSVR
@@ -19,15 +18,15 @@ from ._persistence import conversions, format_1  # noqa: F401 (conversions regis
 _DEFERRED = {
     "CertifiedClassifier": "skmkl._certified",
     "CertifiedRegressor": "skmkl._certified",
-    "BoundScorer": "skmkl._scoring",
-    "FullSampleSplit": "skmkl._scoring",
+    "BoundScorer": "skmkl._scorer",
+    "FullSampleSplit": "skmkl._scorer",
     "inspection": "skmkl.inspection",
 }
 
 if TYPE_CHECKING:
     from . import inspection
     from ._certified import CertifiedClassifier, CertifiedRegressor
-    from ._scoring import BoundScorer, FullSampleSplit
+    from ._scorer import BoundScorer, FullSampleSplit
 else:
 
     def __getattr__(name: str) -> object:
@@ -66,3 +65,9 @@ __all__ = [
     "metrics",
     "restrict_views",
 ]
+
+import pkgutil as _pkgutil  # noqa: E402 TEMPORARY
+
+for _module in _pkgutil.iter_modules(_persistence.__path__):
+    if _module.name.startswith("from_"):
+        _import_module(f"skmkl._persistence.{_module.name}")

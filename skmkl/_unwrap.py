@@ -8,8 +8,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 
-from ._data.tables import take_rows
-from .kernels._labels import (
+from ._data.containers import take_rows
+from .kernels._kernel import (
     LabelUse,
     learning_steps,
     may_be_inexact,

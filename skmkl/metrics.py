@@ -6,14 +6,14 @@ import numpy as np
 
 from ._data.targets import label_codes
 from ._gram import Gram, StoredSource
-from ._gram.moments import check_kernels, find_indefinite, measure
+from ._gram.scaling import check_kernels, find_indefinite, measure
 from ._solvers.losses import Hinge, OneClass
 from ._solvers.newton import at_fixed_weights
-from ._solvers.records import Settings
-from ._solvers.weighting import nearest_points
+from ._solvers.problem import Settings
+from ._solvers.solve import nearest_points
 from ._utils.arrays import Array
 from ._utils.resources import Resources
-from .bounds._checks import check_array
+from .bounds._complexity import check_array
 
 __all__ = ["alignment", "margin", "radius"]
 

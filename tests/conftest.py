@@ -23,7 +23,7 @@ def set_limits():
 @pytest.fixture
 def fits(monkeypatch):
     """The `Fit` behind each model that the test makes, in order."""
-    from skmkl._estimators import base  # not at the top, which may run before coverage starts
+    from skmkl._estimators import base
 
     seen, make = [], base.make_model
     monkeypatch.setattr(

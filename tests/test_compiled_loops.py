@@ -8,13 +8,13 @@ from scipy.spatial.distance import cdist
 from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
-from skmkl._gram import Gram, KernelSource, StoredSource, packed
-from skmkl._utils import tall
+from skmkl._gram import Gram, KernelSource, StoredSource
+from skmkl._gram import preconditioner as packed
+from skmkl._gram import preconditioner as tall
 from skmkl._utils.resources import Resources
 from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
 from skmkl.kernels._distances import squared_euclidean
-from skmkl.kernels._table.bins import Bins
-from skmkl.kernels._table.interactions import Interactions
+from skmkl.kernels._table.interactions import Bins, Interactions
 
 GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
 

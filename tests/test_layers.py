@@ -16,7 +16,8 @@ LAYERS = [
     ["_data"],
     ["kernels"],
     ["_gram"],
-    ["_solvers", "_model"],
+    ["_solvers"],
+    ["_model"],
     ["bounds"],
     ["_fit", "metrics"],
     ["_validation"],
@@ -24,7 +25,7 @@ LAYERS = [
     ["_selection"],
     ["_unwrap"],
     ["_estimators", "_certified"],
-    ["_scoring", "inspection"],
+    ["_scorer", "inspection"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 MODULES = [
@@ -50,7 +51,7 @@ def test_imports_point_down_and_are_public(path):
             assert rest[0] == own or HEIGHTS[rest[0]] < HEIGHTS[own]
         else:
             assert not any(part.startswith("_") for part in rest)
-            assert top != "cvxopt" or path.name == "cone.py"
+            assert top != "cvxopt" or path.name == "lanckriet.py"
             assert top != "matplotlib" or own == "inspection"
 
 
@@ -64,7 +65,7 @@ def test_importing_the_package_loads_nothing_heavy():
 def test_deferred_names_are_listed_and_found():
     assert set(skmkl.__all__) <= set(dir(skmkl))
     assert skmkl.__getattr__("inspection") is sys.modules["skmkl.inspection"]
-    assert skmkl.BoundScorer is sys.modules["skmkl._scoring"].BoundScorer
+    assert skmkl.BoundScorer is sys.modules["skmkl._scorer"].BoundScorer
     with pytest.raises(AttributeError, match="'skmkl' has no attribute 'Scorer'"):
         _ = skmkl.Scorer
 
@@ -72,8 +73,8 @@ def test_deferred_names_are_listed_and_found():
 @pytest.mark.parametrize("path", MODULES, ids=str)
 def test_the_kind_of_a_gram_and_a_machines_state_stay_private(path):
     text = (ROOT / path).read_text(encoding="utf-8")
-    is_machine = path.parts[0] == "_solvers" and "machine" in path.name
+    is_machine = path.parts[0] == "_solvers" and path.stem in ("dual", "smooth", "primal", "newton")
     if path.parts[0] != "_gram" and not is_machine:
         assert "FeatureSource" not in text and ".source" not in text
-    if not is_machine and path.name != "records.py":
+    if not is_machine and path.name != "problem.py":
         assert ".state" not in text

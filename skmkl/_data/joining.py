@@ -9,9 +9,8 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 
-from .errors import abridged
+from .containers import abridged, is_frame, is_series, without_string_views
 from .levels import folded
-from .tables import is_frame, is_series, without_string_views
 
 
 def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any, dict]:

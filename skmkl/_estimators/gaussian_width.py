@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from .._fit.params import Params
-from .._fit.result import SearchResult
-from .._fit.rows import Rows
-from .._fit.tasks import Classification
+from .._fit.fit import SearchResult
+from .._fit.sample import Rows
+from .._fit.tasks import Classification, Params
 from .._guarantees.report import BoundParams
 from .._persistence import stored
-from .._selection.widths.search import WidthParams, search_widths
+from .._selection.width_families import WidthParams, search_widths
 from .._utils.parameters import pick
-from .base import given_C
-from .classifier import KernelClassifier
+from .base import KernelClassifier, given_C
 from .docs import documented
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from .._data.tables import n_rows
-from .._fit.params import Params
-from .._fit.result import SearchResult
-from .._fit.rows import Rows
-from .._fit.tasks import NoveltyDetection
+from .._data.containers import n_rows
+from .._fit.fit import SearchResult
+from .._fit.sample import Rows
+from .._fit.tasks import NoveltyDetection, Params
 from .._persistence import stored
 from .._selection.novelty import fit_novelty
 from .._utils.arrays import Array

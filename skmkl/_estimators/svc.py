@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from .._fit.params import Params
-from .._fit.result import SearchResult
-from .._fit.rows import Rows
-from .._fit.sample import build_sample
-from .._fit.tasks import Classification
+from .._fit.fit import SearchResult
+from .._fit.sample import Rows, build_sample
+from .._fit.tasks import Classification, Params
 from .._persistence import stored
-from .._selection.svm import pairs_are_too_small, search_svc
+from .._selection.choose_c import pairs_are_too_small, search_svc
 from .._utils.parameters import check_option
-from .classifier import KernelClassifier
+from .base import KernelClassifier
 from .docs import documented
 
 

@@ -1,4 +1,7 @@
-"""The multiple kernel classifier, with C and p chosen along a warm-started path."""
+"""The multiple kernel classifier, with C and p chosen along a warm-started path.
+
+The metadata that a splitter or a scorer requests, when scikit-learn routes it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,25 +11,48 @@ from typing import Any
 
 import numpy as np
 from sklearn import get_config
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
-from .._data.order import require_same_order
-from .._data.tables import is_distributed, take_rows
-from .._data.weights import group_codes, shared_groups
+from .._data.containers import is_distributed, take_rows
+from .._data.distributed import require_same_order
+from .._data.targets import group_codes, shared_groups
 from .._fit.export import make_model
-from .._fit.params import Params
-from .._fit.result import Fit, SearchResult
-from .._fit.rows import Rows
-from .._fit.tasks import Classification
+from .._fit.fit import Fit, SearchResult
+from .._fit.sample import Rows
+from .._fit.tasks import Classification, Params
 from .._guarantees.report import BoundParams, bound_attributes
 from .._persistence import stored
 from .._selection.grid import search_grid
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_numbers, pick
-from .classifier import KernelClassifier
+from .base import KernelClassifier
 from .docs import documented
-from .routing import requested_names, routed
 from .svc import MultiKernelSVC
+
+
+def _requests(consumer: Any, method: str) -> dict[str, Any]:
+    routing = get_routing_for_object(consumer)
+    return getattr(routing, method).requests if isinstance(routing, MetadataRequest) else {}
+
+
+def requested_names(consumer: Any, method: str) -> dict[str, str]:
+    """For each argument that the method requests, the name under which it is passed to `fit`."""
+    return {
+        argument: argument if alias is True else alias
+        for argument, alias in _requests(consumer, method).items()
+        if alias is True or (isinstance(alias, str) and alias.isidentifier())
+    }
+
+
+def routed(consumer: Any, method: str, metadata: dict[str, Any], usual: str) -> dict[str, Any]:
+    """The method's arguments. It gets the `usual` one unless it declines or renames it."""
+    names = {usual: usual}
+    if get_config()["enable_metadata_routing"]:
+        names = names if _requests(consumer, method).get(usual) is None else {}
+        names |= requested_names(consumer, method)
+    found = {argument: metadata.get(name) for argument, name in names.items()}
+    return {argument: value for argument, value in found.items() if value is not None}
+
 
 _ONE_SCORE = "C and p are chosen by one: name it, or use GridSearchCV with refit to see several."
 

@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 
 from .._data.targets import read_targets
-from .._fit.params import Params
-from .._fit.result import SearchResult
-from .._fit.rows import Rows
-from .._fit.tasks import Regression
+from .._fit.fit import SearchResult
+from .._fit.sample import Rows
+from .._fit.tasks import Params, Regression
 from .._persistence import stored
-from .._selection.svm import search_svr
+from .._selection.choose_c import search_svr
 from .._utils.arrays import Array
 from .._utils.parameters import check_numbers, check_option, pick
-from .base import given_C
+from .base import KernelRegressor, given_C
 from .docs import documented
-from .regressor import KernelRegressor
 
 
 @stored("svr")

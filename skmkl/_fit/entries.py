@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from sklearn.base import clone
 
-from .._data.selection import as_selection
-from .._data.tables import column_labels
+from .._data.containers import column_labels
+from .._data.schema import as_selection
 from ..kernels import Kernel, TableBank
-from ..kernels._foreign import is_process_kernel
-from ..kernels._wrappers import NAMED, as_kernel
+from ..kernels._bank import NAMED, as_kernel, is_process_kernel
 
 USE_LOOKUP = (
     "Give X a column with each row's position in the matrix, and give the view as an entry of a "

@@ -6,14 +6,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._utils.arrays import Array, distinct_rows, spread
-from ..kernels._stack import StackBank
-from .cell_predictor import CellExpansions
-from .cell_source import Multiplier
+from ..kernels._bank import StackBank
+from .cells import Multiplier
 from .factory import TrainingGram
 from .gram import Gram
-from .low_rank import FeatureSource
-from .predictors import Expansion, LandmarkExpansions, StackColumns, SupportVectors, combined
-from .sums import stacked_coef
+from .landmarks import FeatureSource
+from .predictors import (
+    CellExpansions,
+    Expansion,
+    LandmarkExpansions,
+    StackColumns,
+    SupportVectors,
+    combined,
+    stacked_coef,
+)
 
 
 @dataclass(frozen=True, eq=False)

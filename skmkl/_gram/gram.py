@@ -1,18 +1,22 @@
-"""The one interface through which solvers and bounds read kernel values."""
+"""Frobenius inner products between centred kernels.
+
+The combined kernel at fixed weights, held for many products with dense vectors.
+
+The one interface through which solvers and bounds read kernel values.
+"""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._utils.arrays import Array, chunks
+from .._utils.arrays import Array, chunks, spread
 from .._utils.resources import Resources
-from .sketch import Sketch
-from .source import Source, upper_tiles
-from .stored import StoredSource
+from .preconditioner import Sketch
+from .sources import Source, StoredSource, upper_tiles
 
 _TILE_VALUES = 2**20
 
@@ -191,3 +195,63 @@ class Gram:
 class ExactSample(NamedTuple):
     gram: Gram
     rows: Array  # their positions in the Gram that was asked
+
+
+# Up to this many rows the whole matrix stays in the processor's cache, and is one strip.
+_ONE_STRIP = 1400
+_HEIGHT, _N_SHARES = 128, 4
+
+
+class CombinedKernel:
+    """Strips of the upper triangle of sum_m weights[m] K_m, in the precision `dtype`.
+
+    At most `capacity` float64 values' worth are kept; the other strips are computed for each
+    product. The kernel's mean is kept apart, so that a large constant costs no precision.
+    """
+
+    def __init__(self, gram: Gram, weights: Array, dtype: Any, capacity: float) -> None:
+        self.gram, self.weights, self.dtype, size = gram, weights, dtype, gram.n_rows
+        self.mean = gram.combine(weights, spread(size, 16)).mean()
+        room = capacity * 8 / np.dtype(dtype).itemsize
+        self.parts = chunks(size, size if size <= _ONE_STRIP and 3 * size**2 <= room else _HEIGHT)
+        sizes = np.cumsum([(part.stop - part.start) * (size - part.start) for part in self.parts])
+        kept = self.parts[: sizes.searchsorted(room, side="right")]
+        self.strips = gram.resources.in_threads(self._strip, kept, size**2)
+
+    def _strip(self, part: slice) -> Array:
+        rows = np.arange(part.start, self.gram.n_rows)
+        top = rows[: part.stop - part.start]
+        values = self.gram.combine(self.weights, top, None if len(top) == len(rows) else rows)
+        return np.subtract(values, self.mean, out=np.empty(values.shape, self.dtype))
+
+    def multiply(self, vectors: Array) -> Array:
+        """vectors @ K, in float64."""
+        sizes = np.abs(vectors).max(axis=1, keepdims=True) + 1e-300  # float32's range is narrow
+        rounded = (vectors / sizes).astype(self.dtype)
+
+        def share(first: int) -> Array:
+            out = np.zeros(rounded.shape, self.dtype)
+            for k in range(first, len(self.parts), _N_SHARES):
+                part = self.parts[k]
+                strip = self.strips[k] if k < len(self.strips) else self._strip(part)
+                out[:, part.start :] += rounded[:, part] @ strip
+                out[:, part] += rounded[:, part.stop :] @ strip[:, len(strip) :].T
+            return out
+
+        work = self.gram.n_rows**2 * (4 + len(vectors)) / 40
+        firsts = range(min(_N_SHARES, len(self.parts)))
+        first, *rest = self.gram.resources.in_threads(share, firsts, work)
+        return sizes * sum(rest, first) + self.mean * vectors.sum(axis=1, keepdims=True)
+
+
+def centred_inner_products(gram: Gram, shares: Array, target: Array) -> tuple[Array, Array]:
+    """<K_m, K_l> and <K_m, target target'> after centring, with rows weighted by `shares`."""
+    count = gram.n_kernels
+    row_means, roots = gram.products(shares), np.sqrt(shares)
+    row_means -= (row_means @ shares)[:, None] / 2
+    inner = np.zeros((count, count))
+    for top, side in gram.tiles(int(np.clip(np.sqrt(2**21 / count), 16, 256))):
+        block = gram.block(top, side) - row_means[:, top, None] - row_means[:, None, side]
+        flat = (block * np.outer(roots[top], roots[side])).reshape(count, -1)
+        inner += (1 if top == side else 2) * (flat @ flat.T)
+    return inner, gram.norms(shares * (target - shares @ target))

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from .._data.containers import n_rows
 from .._data.hashing import float_bits, row_keys, scramble
-from .._data.tables import n_rows
 from .._utils.arrays import Array, offsets
 from ..kernels import Kernel
-from ..kernels._joined import Joined, PreparedRows
-from ..kernels._missing import MeanImputed
-from ..kernels._table.metric import Points
+from ..kernels._adapters import MeanImputed
+from ..kernels._bank import Joined, PreparedRows
+from ..kernels._table.distances import Points
 
 # A sample takes at most about so many rows of one point together, so that it has many points.
 PIECE_ROWS = 32

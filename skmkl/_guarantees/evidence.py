@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from .._data.hashing import mixed_seed, row_keys
-from .._fit.result import Fit
+from .._fit.fit import Fit
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
-from ..bounds._chaos import Draws, draw_chaos
-from ..kernels._stack import StackBank
-from ..kernels._widths import index_length
+from ..bounds._complexity import Draws, draw_chaos
+from ..kernels._bank import StackBank
+from ..kernels._stationary import index_length
 
 
 @dataclass(frozen=True, eq=False)

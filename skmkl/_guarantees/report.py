@@ -1,25 +1,147 @@
-"""From a fitted classifier to the report of its bounds."""
+"""From a fitted classifier to the report of its bounds.
 
+The bounds of a classifier's binary problems. Of very many, only enough to see their sum.
+
+The families of bounds. The report, the `bound` parameter, the scorer and the plot read this.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._data.weights import shared_groups
-from .._fit.diagnostics import indefinite_message
-from .._fit.params import Params
-from .._fit.result import Fit, SearchResult
+from .._data.targets import shared_groups
+from .._fit.fit import Fit, SearchResult, indefinite_message
+from .._fit.tasks import Params
+from .._persistence import stored
 from .._utils.arrays import Array
+from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
 from .._utils.progress import show_stage
-from .._validation.draws import count_draws
+from .._validation.draws import count_draws, has_near_copies
 from .._validation.error import estimate_error
-from .._validation.near_copies import has_near_copies
-from ..bounds._chaos import Draws, check_draws
-from ..bounds._fit_report import GROUPED, HOLD_OUT, NEAR_COPIES, BoundReport
-from .evidence import CountedRows, bank_draws
-from .families import FAMILIES, GUARANTEES, JOINT
-from .problems import binary_bounds
+from ..bounds._complexity import Draws, check_draws
+from ..bounds._fit_report import (
+    GROUPED,
+    HOLD_OUT,
+    NEAR_COPIES,
+    BinaryBounds,
+    BoundReport,
+    FamilyLabel,
+    Terms,
+)
+from . import margin, support
+from .evidence import BinaryFit, CountedRows, bank_draws
+
+
+@dataclass(frozen=True)
+class BinaryFamily:
+    """Bounds on each binary problem, which the report adds up.
+
+    `variants` gives objects whose `terms(ln(1 / delta))` add up to a bound; the least is used.
+    They must have paid for that choice among themselves. The report shares delta between the
+    families, the binary problems and the candidates of a search.
+    """
+
+    label: FamilyLabel
+    variants: Callable[[BinaryFit], list]
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class JointFamily:
+    """One bound on the whole classifier, however many classes it has.
+
+    `bound` is given the fit, its counted rows and the nats that pay for its kernels. Its result has
+    `terms`, and an `obstacle` that says why it is 1, if it does not apply.
+    """
+
+    label: FamilyLabel
+    bound: Callable[[Fit, CountedRows, float], Any]
+    note: str | None = None
+
+
+# PAC-Bayes has the largest share of delta, because it pays fewest nats for other things.
+FAMILIES: dict[str, BinaryFamily | JointFamily] = {
+    "chaos": BinaryFamily(
+        FamilyLabel("chaos", is_guarantee=True, share=0.25), margin.chaos_variants
+    ),
+    "pac_bayes": BinaryFamily(
+        FamilyLabel("PAC-Bayes", is_guarantee=True, share=0.5), margin.learned_prior_variants
+    ),
+    "support": JointFamily(
+        FamilyLabel("support", is_guarantee=True, share=0.25, is_joint=True), support.support_bound
+    ),
+    "corollary_4": BinaryFamily(
+        FamilyLabel("Corollary 4", is_guarantee=False),
+        margin.corollary_4_variants,
+        note="Corollary 4 is the paper's bound as printed: it assumes no intercept, and a margin "
+        "and kernel scales fixed beforehand.",
+    ),
+}
+GUARANTEES = tuple(name for name, family in FAMILIES.items() if family.label.is_guarantee)
+BINARY = {name: each for name, each in FAMILIES.items() if isinstance(each, BinaryFamily)}
+JOINT = {name: each for name, each in FAMILIES.items() if isinstance(each, JointFamily)}
+
+
+_GUARANTEES = [name for name in BINARY if name in GUARANTEES]
+# After so many problems, a sum that is heading for so much is taken to be lost.
+_ENOUGH_TO_JUDGE, _HOPELESS = 8, 3.0
+
+
+@stored("trivial_bound")
+@dataclass(frozen=True)
+class TrivialBound:
+    """No error rate is above 1."""
+
+    def terms(self, nats: float) -> Terms:
+        return {"problems counted as 1": 1.0}
+
+
+def binary_bounds(
+    fit: Fit,
+    counted: CountedRows,
+    nats: float,
+    scores: Array,
+    draws: Draws,
+    n_draws: int | str,
+    delta: float,
+) -> list[BinaryBounds]:
+    """`nats` pay for the kernels, and `scores` are the `training_scores`.
+
+    To stop early can only raise the total, so it is safe.
+    """
+    sizes, found, total = _sizes(fit, counted), {}, 0.0
+    for index in np.random.default_rng(counted.seed).permutation(len(sizes)).tolist():
+        binary = BinaryFit(fit, counted, index, scores[index], draws, n_draws, nats)
+        variants = {name: family.variants(binary) for name, family in BINARY.items()}
+        found[index] = bounds = BinaryBounds(sizes[index], variants)
+        if len(fit.multiclass.live) > LIMITS.few_classes:
+            terms = (bounds.terms(name, np.log(len(sizes) / delta)) for name in _GUARANTEES)
+            least = min(1.0, *(sum(each.values()) for each in terms))
+            total += least * sizes[index] / len(counted)  # less than the report adds
+            heading = total * len(sizes) / len(found) if len(found) >= _ENOUGH_TO_JUDGE else 0
+            if total >= 1 or heading >= _HOPELESS:
+                break
+    if len(found) == len(sizes):
+        return [found[index] for index in range(len(sizes))]
+    # A family that is no guarantee has no trivial value, and so no sum.
+    nothing: dict[str, list] = {name: [] for name in BINARY if name not in GUARANTEES}
+    trivial = nothing | {name: [TrivialBound()] for name in _GUARANTEES}
+    return [
+        BinaryBounds(size, found[index].variants | nothing if index in found else trivial)
+        for index, size in enumerate(sizes)
+    ]
+
+
+def _sizes(fit: Fit, counted: CountedRows) -> list[int]:
+    """The number of counted rows that have one of each problem's labels."""
+    multiclass, y = fit.multiclass, fit.sample.y[counted.rows]
+    if multiclass.against_rest:
+        return [len(y)] * len(multiclass.pairs)
+    return np.bincount(y, minlength=multiclass.n_classes)[multiclass.sides].sum(axis=0).tolist()
+
 
 CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
 

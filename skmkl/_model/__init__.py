@@ -1,8 +1,6 @@
 """Everything that a fitted estimator stores. It holds no Gram, and knows nothing of fitting."""
 
-from .learned_kernel import LearnedKernel
-from .model import Model
-from .multiclass import Multiclass
-from .views import Views
+from .model import Model, Multiclass
+from .views import LearnedKernel, Views
 
 __all__ = ["LearnedKernel", "Model", "Multiclass", "Views"]

@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.errors import abridged
-from .._data.opened import Selections
-from .._data.tables import n_rows, select_each, take_rows
+from .._data.containers import abridged, n_rows, select_each, take_rows
+from .._data.table import Selections
 from .._gram.predictors import Predictor, combined
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
 from .._utils.ridge import Ridge
-from ..kernels._joined import Joined, PreparedRows, naming_errors
-from ..kernels._missing import Absence
+from ..kernels._adapters import Absence
+from ..kernels._bank import Joined, PreparedRows, naming_errors
 from .views import Views
 
 

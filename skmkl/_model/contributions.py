@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._data.cautions import expecting_gaps
+from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
 from .._utils.arrays import Array, chunks, spread
 from .._utils.resources import Resources, require_memory
+from ..kernels._adapters import Absence, MeanImputed
+from ..kernels._bank import Joined, PreparedRows
 from ..kernels._by_column import Sum, by_column, can_be_split
-from ..kernels._joined import Joined, PreparedRows
-from ..kernels._missing import Absence, MeanImputed
 from .absent import absent_views, prepare_present
 from .model import Model, on_rows
 

@@ -1,30 +1,49 @@
 """The format of pickled models. This is the only module of the package that a pickle names.
 
 An object is saved as a call of `load` with a format version and a tag, followed by its attributes.
-Tags never change, so classes and files may be renamed freely. The attributes of an earlier format
-are converted as each object is loaded, so no live class needs to know of them.
+Tags never change, so classes and files may be renamed freely. An object of an earlier format is
+converted as it is loaded, by the functions in `conversions.py`, so no live class knows of it.
 """
 
 import copyreg
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T", bound=type)
 State = dict[str, Any]
-Conversion = Callable[[State], State]
+Conversion = Callable[[State], Any]
 
 FORMAT_VERSION = 4
 CLASSES: dict[str, type] = {}
-DEFERRED_MODULES: list[str] = []  # those whose tags are unknown until they are imported
+# These modules are imported on first use, and their tags are unknown until then.
+DEFERRED_MODULES: list[str] = []
 # For each tag, the conversions of its state, each with the first format that does not need it.
 _CONVERSIONS: dict[str, list[tuple[int, Conversion]]] = defaultdict(list)
-_KEY = "_skmkl_format_version"
+_VERSION_KEY = "_skmkl_format_version"
+
+
+def stored(tag: str) -> Callable[[T], T]:
+    """Return a class decorator that pickles instances under the tag. A subclass needs its own."""
+
+    def reduce(instance: Any) -> tuple:
+        _, (_, *arguments), *state = instance.__reduce_ex__(2)
+        return load, (FORMAT_VERSION, tag, *arguments), *state
+
+    def register(cls: T) -> T:
+        CLASSES[tag] = cls
+        copyreg.pickle(cls, reduce)
+        return cls
+
+    return register
 
 
 def check_format(version: int) -> int:
+    """Refuse a format that is newer than this release."""
     if version > FORMAT_VERSION:
         raise ValueError(
             f"This model was saved in format version {version} by a newer release of skmkl, and "
@@ -35,18 +54,29 @@ def check_format(version: int) -> int:
 
 def load(version: int, tag: str, *arguments: Any) -> Any:
     """Return an empty object for the tag, which pickle then fills with the saved attributes."""
-    check_format(version)
+    cls: Any = class_to_load(check_format(version), tag)
+    return cls.__new__(cls, *arguments)
+
+
+@cache
+def class_to_load(version: int, tag: str) -> type:
+    """Return the tagged class, or a stand-in for it if this format's state must be converted."""
+    if _conversions(version, tag):
+        return type(f"{tag}_of_format_{version}", (_OldObject,), {"version": version, "tag": tag})
     for module in DEFERRED_MODULES:
         if tag not in CLASSES:
             import_module(module)
     if tag not in CLASSES:
         raise ValueError(f"This model holds a {tag!r} from a newer release. Upgrade skmkl.")
-    cls: Any = class_to_load(version, tag)
-    return cls.__new__(cls, *arguments)
+    return CLASSES[tag]
 
 
 def converts(*tags: str, before: int) -> Callable[[Conversion], Conversion]:
-    """Register a function that brings the state of these tags from earlier formats to `before`."""
+    """Register a function that converts the states of these tags from formats before `before`.
+
+    The function returns the new state. If the tag's class is gone, it returns the object that
+    takes the old one's place: one from `build`, or a `Retired` for its owner's conversion to read.
+    """
 
     def register(conversion: Conversion) -> Conversion:
         for tag in tags:
@@ -62,71 +92,56 @@ def _conversions(version: int, tag: str) -> list[Conversion]:
     return [conversion for before, conversion in steps if version < before]
 
 
-def converted(version: int, tag: str, state: State) -> State:
-    for conversion in _conversions(version, tag):
-        state = conversion(state)
-    return state
+def build(version: int, tag: str, /, **state: Any) -> Any:
+    """Return the object that loading these attributes in this format would give."""
+    built = load(version, tag)
+    getattr(built, "__setstate__", vars(built).update)(state)
+    return built
+
+
+class Retired:
+    """The attributes of an object whose class is gone. No loaded model keeps one."""
+
+    def __init__(self, state: State) -> None:
+        vars(self).update(state)
 
 
 class _OldObject:
-    """Receives the state of an earlier format, converts it, and becomes the tagged class."""
+    """A stand-in that receives the state of an earlier format, and turns into today's object."""
 
     version: ClassVar[int]
     tag: ClassVar[str]
 
     def __setstate__(self, state: State) -> None:
-        from .plain import unpacked
-
-        state = unpacked(state)
-        state.pop(_KEY, None)
-        state = converted(self.version, self.tag, state)
-        self.__class__ = CLASSES[self.tag]
-        restore = getattr(self, "__setstate__", vars(self).update)
-        restore(state)
-
-
-@cache
-def class_to_load(version: int, tag: str) -> type:
-    """Return the tagged class, or a stand-in for it if this format's state must be converted."""
-    if not _conversions(version, tag):
-        return CLASSES[tag]
-    return type(f"{tag}_of_format_{version}", (_OldObject,), {"version": version, "tag": tag})
-
-
-def stored(tag: str) -> Callable[[T], T]:
-    """Pickle a class's instances under a tag. Its subclasses need their own."""
-
-    def reduce(instance: Any) -> tuple:
-        _, (_, *arguments), *state = instance.__reduce_ex__(2)
-        return load, (FORMAT_VERSION, tag, *arguments), *state
-
-    def register(cls: T) -> T:
-        CLASSES[tag] = cls
-        copyreg.pickle(cls, reduce)
-        return cls
-
-    return register
+        result = unpacked(state)
+        result.pop(_VERSION_KEY, None)
+        for conversion in _conversions(self.version, self.tag):
+            result = conversion(result)
+        if isinstance(result, dict):
+            result = build(FORMAT_VERSION, self.tag, **result)
+        self.__class__ = type(result)
+        vars(self).update(vars(result))
 
 
 class _Version(int):
-    """Unpickled first, so that a newer model is refused before its unknown classes are sought."""
+    """A format version that is checked as it is unpickled, before any unknown class is sought."""
 
     def __reduce__(self) -> tuple:
         return check_format, (int(self),)
 
 
 def stamp(state: State) -> State:
-    """The state with its format. A user's subclass is pickled by name, and has no other mark."""
-    return {_KEY: _Version(FORMAT_VERSION), **state}
+    """Add the format to an estimator's state. A user's subclass has no tag to carry it."""
+    return {_VERSION_KEY: _Version(FORMAT_VERSION), **packed(state)}
 
 
 def migrate(state: State, cls: type) -> State:
-    """Convert the state of a user's subclass, as that of the estimator which it extends."""
-    state = dict(state)
-    version = check_format(state.pop(_KEY, FORMAT_VERSION))
-    for tag, tagged in CLASSES.items():
-        if issubclass(cls, tagged):
-            state = converted(version, tag, state)
+    """Undo `stamp`, and convert the state of a user's subclass as that of its parent would be."""
+    state = unpacked(state)
+    version = check_format(state.pop(_VERSION_KEY, FORMAT_VERSION))
+    for tag, tagged in list(CLASSES.items()):
+        for conversion in _conversions(version, tag) if issubclass(cls, tagged) else ():
+            state = conversion(state)
     return state
 
 
@@ -139,3 +154,50 @@ class WithoutCaches:
             for name, value in vars(self).items()
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
+
+
+class PlainState:
+    """A base for classes that hold users' labels or levels in a dict or a list."""
+
+    def __getstate__(self) -> State:
+        return packed(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(unpacked(state))
+
+
+@stored("items")
+@dataclass
+class Items:
+    """A dict that is saved as a list of its items."""
+
+    pairs: list[tuple[Any, Any]]
+
+
+def packed(value: Any) -> Any:
+    """Return the value in a form that skops can save, as well as pickle.
+
+    skops writes a dict's keys as JSON strings. It fails on None, silently reads False as True, and
+    merges 1 with "1". It cannot load pandas' times either. A label or a level may be any of these.
+    """
+    if type(value) is list:
+        return list(map(packed, value))
+    if type(value) is dict:
+        pairs = [(packed(key), packed(item)) for key, item in value.items()]
+        types = set(map(type, value))
+        return dict(pairs) if types <= {str} or types == {int} else Items(pairs)
+    if isinstance(value, datetime) and getattr(value, "nanosecond", None) == 0:
+        return value.to_pydatetime()  # type: ignore[attr-defined]
+    if isinstance(value, timedelta) and getattr(value, "nanoseconds", None) == 0:
+        return value.to_pytimedelta()  # type: ignore[attr-defined]
+    return value
+
+
+def unpacked(value: Any) -> Any:
+    """Undo `packed`."""
+    if type(value) is list:
+        return list(map(unpacked, value))
+    if type(value) in (dict, Items):
+        pairs = value.pairs if isinstance(value, Items) else value.items()
+        return {key: unpacked(item) for key, item in pairs}
+    return value

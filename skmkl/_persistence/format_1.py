@@ -6,16 +6,11 @@ by their tags, so this file does not change when they move.
 """
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import CLASSES, State, class_to_load, converts
-
-
-def _make(tag: str, **attributes: Any) -> Any:
-    made: Any = object.__new__(CLASSES[tag])
-    vars(made).update(attributes)
-    return made
+from . import CLASSES, State, build, class_to_load, converts
 
 
 @converts("one_hot_encoding", before=2)
@@ -39,9 +34,9 @@ def _chaos_bound(state: State) -> State:
 def _bound_report(state: State) -> State:
     state.pop("unclipped", None)  # a cached value
     state["families"] = {
-        "chaos": _make("bound_family", title="chaos", is_guarantee=True),
-        "pac_bayes": _make("bound_family", title="PAC-Bayes", is_guarantee=True),
-        "corollary_4": _make("bound_family", title="Corollary 4", is_guarantee=False),
+        "chaos": build(2, "bound_family", title="chaos", is_guarantee=True),
+        "pac_bayes": build(2, "bound_family", title="PAC-Bayes", is_guarantee=True),
+        "corollary_4": build(2, "bound_family", title="Corollary 4", is_guarantee=False),
     }
     return state
 
@@ -54,15 +49,18 @@ class _FeatureViews:
     view_of: Any
 
     def views(self) -> Any:
-        return _make("views", kernel=self.kernel, view_names=self.view_names, view_of=self.view_of)
+        return build(
+            2, "views", kernel=self.kernel, view_names=self.view_names, view_of=self.view_of
+        )
 
     def schema(self, layout: Any, names: Any = None) -> Any:
         """`layout` is "list", a table's labels, or a matrix's width."""
         if layout == "list":
-            return _make("list_schema")
+            return build(2, "list_schema")
         is_table = isinstance(layout, list)
         labels = layout if is_table else None
-        return _make(
+        return build(
+            2,
             "table_schema",
             width=len(layout) if is_table else layout,
             labels=labels if names is None else names.tolist(),
@@ -81,7 +79,7 @@ class _PrecomputedViews(_FeatureViews):
 
     def schema(self, layout: Any, names: Any = None) -> Any:
         labels = None if names is None else names.tolist()
-        return _make("stack_schema", n_train=self.n_train, depth=self.depth, labels=labels)
+        return build(2, "stack_schema", n_train=self.n_train, depth=self.depth, labels=labels)
 
 
 @converts("stack_columns", before=2)
@@ -105,7 +103,8 @@ def _estimator(state: State) -> State:
     del state["_impute"]
     for name in state.keys() & {"C", "epsilon"}:
         state.setdefault(f"{name}_", state[name])
-    state["_model"] = _make(
+    state["_model"] = build(
+        2,
         "model",
         schema=views.schema(state.pop("_layout"), state.get("feature_names_in_")),
         views=views.views(),
@@ -118,10 +117,8 @@ def _estimator(state: State) -> State:
 
 
 # For each old module, its classes: the tag of today's class, or a stand-in for one that is gone.
-# The scorer, the splitter and the displays are imported on first use, and are still where they
-# were. A test holds them to that.
+# No module of today's package may have one of these names.
 _OLD_NAMES: dict[str, dict[str, str | type]] = {
-    "_fit": {},
     "_fit.classes": {"Contests": "multiclass"},
     "_fit.fingerprints": {"RowSketch": "row_sketch"},
     "_fit.precomputed": {"PrecomputedViews": _PrecomputedViews},
@@ -134,10 +131,10 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
     "_fit.views": {"FeatureViews": _FeatureViews},
     "_gaussian_width": {"GaussianWidthSVC": "gaussian_width_svc"},
     "_one_class": {"MultiKernelOneClassSVM": "one_class_svm"},
+    "_scoring": {"BoundScorer": "bound_scorer", "FullSampleSplit": "full_sample_split"},
     "_svc": {"MultiKernelSVC": "svc"},
     "_svc_cv": {"MultiKernelSVCCV": "svc_cv"},
     "_svr": {"MultiKernelSVR": "svr"},
-    "_widths": {},
     "_widths.single": {"WidthPath": "width_path"},
     "bounds._chaos": {"Estimate": "estimate"},
     "bounds._chaos_bound": {"ChaosBound": "chaos_bound"},
@@ -147,6 +144,9 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
         "BoundReport": "bound_report",
         "Corollary4": "corollary_4",
     },
+    "inspection._bound": {"BoundDisplay": "bound_display"},
+    "inspection._kernel_weights": {"KernelWeightsDisplay": "kernel_weights_display"},
+    "inspection._width_path": {"WidthPathDisplay": "width_path_display"},
     "kernels._base": {"Kernel": "kernel"},
     "kernels._dot": {"Linear": "linear", "Polynomial": "polynomial"},
     "kernels._encoding": {"TableEncoder": "one_hot_encoding"},
@@ -170,10 +170,15 @@ _OLD_NAMES: dict[str, dict[str, str | type]] = {
 }
 
 
+def _old_class(classes: dict[str, str | type], name: str) -> type:
+    if name not in classes:
+        raise AttributeError(name)
+    target = classes[name]
+    return class_to_load(1, target) if isinstance(target, str) else target
+
+
 def install() -> None:
-    """Call this once the estimators are imported. A module that still exists gains the names."""
+    """Make the old modules importable. Each finds a class only when a pickle asks for it."""
     for path, classes in _OLD_NAMES.items():
-        module = sys.modules.setdefault(f"skmkl.{path}", ModuleType(f"skmkl.{path}"))
-        for name, target in classes.items():
-            cls = class_to_load(1, target) if isinstance(target, str) else target
-            vars(module).setdefault(name, cls)
+        module = sys.modules[f"skmkl.{path}"] = ModuleType(f"skmkl.{path}")
+        vars(module)["__getattr__"] = partial(_old_class, classes)

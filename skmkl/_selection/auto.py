@@ -1,28 +1,138 @@
-"""The search of the AutoKernel estimators: C, and the scale of the scores."""
+"""The search of the AutoKernel estimators: C, and the scale of the scores.
+
+The search of a large table. Quick pilot fits choose the relevances and C for the full Gram.
+
+Tell a regression's real gain over a constant from a gain that came by luck.
+
+Under heavy-tailed noise, two extreme targets that happen to be neighbours predict each other, and
+that one coincidence can decide the held-out loss. On a small table any noise can do the same.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._fit import entries
-from .._fit.fit import fit
-from .._fit.params import Params
-from .._fit.result import Fit, Rescaling, Residuals, SearchResult
-from .._fit.rows import Rows
-from .._fit.sample import Sample, build_sample, reweighted
-from .._fit.tasks import Classification, Regression, Supervised, Survival
+from .._fit.fit import Fit, Rescaling, Residuals, SearchResult, fit
+from .._fit.sample import (
+    Rows,
+    Sample,
+    build_sample,
+    fit_kernels,
+    on_fitted_kernels,
+    reweighted,
+    some_rows,
+)
+from .._fit.tasks import Classification, Params, Regression, Supervised, Survival
+from .._model.views import Views
 from .._utils.arrays import Array, spread
 from .._utils.limits import LIMITS
-from .._validation.draws import count_draws
-from .._validation.folds import make_folds
-from .._validation.held_out import HeldOut, Validation, rough
-from .._validation.near_copies import near_copy_warnings
+from .._validation.draws import count_draws, near_copy_warnings
+from .._validation.held_out import HeldOut, Validation, make_folds, rough
 from .calibration import calibrate, calibrated_loss, trusted_share
-from .ladder import Ladder, Loss, Walk
-from .luck import is_trusted
-from .pilot import search_with_cells
+from .choose_c import Ladder, Loss, Walk
+
+# Of 360 generated tables of 30 to 250 rows, with normal and heavy-tailed noise, the C of least
+# held-out loss left 23 more than 5% above a constant's squared error. With this test none is.
+# It costs 4% of the squared error where a signal is faint for the number of rows.
+_N_LUCKY = 2
+_LEAST_ROWS_GAINED = 8
+# A fit this near a constant, as a share of the constant's loss, can lose no more than about that.
+# Allowing such fits keeps faint signals in heavy-tailed targets, such as medical costs.
+_HARMLESS_SHARE = 0.05
+
+
+def is_trusted(held_out: HeldOut, constant: HeldOut) -> Array:
+    """Tell for each target whether the fit is clearly better than a constant, or close to one.
+
+    To be clearly better, the rows that gain most do not count, and the others must gain the loss
+    of several rows. Both arguments hold out the same rows.
+    """
+    task = held_out.fits[0].task
+    assert isinstance(task, Regression)
+    loss, targets = task.loss_type, task.columns(held_out.y)
+    shares = held_out.weights / held_out.weights.sum()
+    # A merged row may stand for many draws, of which only one is taken for lucky.
+    one_draw = (held_out.sample.weights / held_out.draws)[held_out.rows] / held_out.weights.sum()
+    one_draw = np.minimum(one_draw, shares)
+
+    def mean_without_largest(values: Array) -> Array:
+        largest = np.sort(np.maximum(values, 0) * one_draw[:, None], axis=0)[-_N_LUCKY:]
+        return shares @ values - largest.sum(axis=0)
+
+    constant_losses = loss.criterion(targets, constant.scores)
+    gain = mean_without_largest(constant_losses - loss.criterion(targets, held_out.scores))
+    is_better = gain > _LEAST_ROWS_GAINED * (shares @ one_draw) * held_out.loss()
+    departure = shares @ loss.criterion(loss.inverse_link(constant.scores), held_out.scores)
+    return is_better | (departure <= _HARMLESS_SHARE * mean_without_largest(constant_losses))
+
+
+# Fine structure shows only among many rows, so a pilot saves on the cells' size before the rows.
+_PILOT_SIZE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _Finding:
+    """What a pilot found: kernels fitted to the whole table, their weights, and C."""
+
+    views: Views
+    weights: Array
+    walk: Walk
+
+    @classmethod
+    def of(cls, views: Views, pilot: Validation, walk: Walk) -> "_Finding":
+        fitted = pilot.nearest(float(np.median(walk.best_C))).fits[0]
+        return cls(views, fitted.weights[:1, fitted.usable], walk)
+
+
+def search_with_cells(
+    params: Params, task: Supervised, rows: Rows, first: Ladder, loss: Loss
+) -> tuple[Validation, Walk]:
+    """One fold of all the rows, fitted at the best C, and the walk that found that C.
+
+    Relevances from neighbours find fine structure, and overfit where there is none. So they are
+    kept only if they lower the held-out loss.
+    """
+    weights = task.weigh(rows.y, rows.weights)
+    views = fit_kernels(params, task, rows)
+    some = some_rows(rows, weights, task.strata(rows.y), params.seed, LIMITS.pilot_rows)
+    pilot = _pilot(params, task, some, views, None)
+    walk = replace(first, unit=first.unit / pilot.unit_weight).walk(pilot, loss)
+    found, C = _Finding.of(views, pilot, walk), float(np.median(walk.best_C))
+    to_beat = (1 - first.least_gain) * np.sum(loss(pilot.nearest(C)))
+    if any(entry.is_table for entry in entries.parse(params.kernels)):
+        del pilot  # one Gram at a time fills the cache
+        near = replace(params, kernels=entries.with_table_params(params.kernels, neighbours=True))
+        views = fit_kernels(near, task, rows)
+        pilot = _pilot(near, task, some, views, found)
+        if np.sum(loss(pilot.at(C))) < to_beat:
+            found = _Finding.of(views, pilot, replace(walk.ladder, unit=C).walk(pilot, loss))
+    del pilot
+    sample = on_fitted_kernels(params, task, rows, found.views)
+    validation = _on_one_fold(params, task, sample, found)
+    # A second walk on all the rows would double the time, and finds no better C.
+    validation.at(float(np.median(found.walk.interpolated_C)))
+    return validation, found.walk
+
+
+def _pilot(
+    params: Params, task: Supervised, some: Rows, views: Views, known: _Finding | None
+) -> Validation:
+    params = replace(params, max_cell_size=_PILOT_SIZE)
+    if views.kernel._is_cross_fitted():  # such kernels serve only the rows that they were fitted on
+        return _on_one_fold(params, task, build_sample(params, task, some), known)
+    return _on_one_fold(params, task, on_fitted_kernels(params, task, some, views), known)
+
+
+def _on_one_fold(
+    params: Params, task: Supervised, sample: Sample, known: _Finding | None
+) -> Validation:
+    draws = count_draws(task, sample, trusts_few_copies=True)
+    start = None if known is None else known.weights
+    return Validation(rough(params), task, sample, draws, start=start, is_one_fold=True)
+
 
 # The values of C to try, for draws of unit weight and kernels of unit variance. After a step that
 # gains less than `_LEAST_GAIN` of the loss, the next would gain nothing.

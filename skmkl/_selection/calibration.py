@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, log_softmax, logit
 
-from .._fit.result import Rescaling
+from .._fit.fit import Rescaling
 from .._utils.arrays import Array
 from .._validation.held_out import HeldOut
 

@@ -9,18 +9,13 @@ import numpy as np
 from scipy.stats import rankdata
 
 from .._data.hashing import scramble
-from .._fit.fit import fit
-from .._fit.params import Params
-from .._fit.result import Fit, SearchResult
-from .._fit.rows import Rows
-from .._fit.sample import Sample, build_sample, subsample
-from .._fit.tasks import Classification
+from .._fit.fit import Fit, SearchResult, fit
+from .._fit.sample import Rows, Sample, build_sample, subsample
+from .._fit.tasks import Classification, Params
 from .._utils.arrays import Array
-from .._validation.draws import count_draws, first_copies
+from .._validation.draws import count_draws, first_copies, near_copy_warnings
 from .._validation.error import error_estimator, optimism_of_choice, plain_weights
-from .._validation.held_out import Validation, rough
-from .._validation.near_copies import near_copy_warnings
-from .._validation.sampling import compact_subsample, search_rows
+from .._validation.held_out import Validation, compact_subsample, rough, search_rows
 
 Grid = list[dict[str, float]]
 FoldScorer = Callable[[Rows, Array], Callable[[Fit], float]]

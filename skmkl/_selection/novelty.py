@@ -12,17 +12,13 @@ import numpy as np
 from scipy.special import betaincinv
 
 from .._fit import entries
-from .._fit.fit import fit
-from .._fit.params import Params
-from .._fit.result import Fit, Rescaling, SearchResult
-from .._fit.rows import Rows
-from .._fit.sample import build_sample
-from .._fit.tasks import NoveltyDetection
+from .._fit.fit import Fit, Rescaling, SearchResult, fit
+from .._fit.sample import Rows, build_sample
+from .._fit.tasks import NoveltyDetection, Params
 from .._utils.arrays import distribution, quantiles, spread
 from .._validation.draws import count_draws
-from .._validation.folds import make_folds
-from .._validation.held_out import HeldOut
-from ..kernels._novelty import NoveltyBank
+from .._validation.held_out import HeldOut, make_folds
+from ..kernels._gaussian_bank import NoveltyBank
 
 _SHARPNESSES = 2.0 ** np.arange(3, -2, -0.5)
 # The offset must be this many times the score that a row can give itself, since the threshold will

@@ -10,13 +10,11 @@ from scipy.linalg import eigh
 
 from .._gram import Gram
 from .._utils.arrays import Array, chunks, conjugate, p_norm
-from .certificate import certify
-from .dual_machine import iterate_at
+from .dual import iterate_at
 from .losses import SquaredError
-from .problem import Problem
-from .records import Solution
+from .problem import Problem, Solution
 from .solve import Weighting
-from .weight_sets import weight_set
+from .weight_sets import certify, weight_set
 
 _MIN_TARGETS, _MAX_KERNELS, _MAX_ROWS = 16, 32, 4000
 _MAX_BASIS, _WEIGHT_STEPS, _BATCH_VALUES = 64, 4, 2**25

@@ -1,22 +1,177 @@
-"""Problems that share their kernel weights, handed to the solver that the options name."""
+"""Problems that share their kernel weights, handed to the solver that the options name.
 
+The least mean loss within a ball, |f| <= radius, by a root search on C around any solver.
+
+C W is the inverse of the ball's multiplier, W being the rows' total weight, and |f| rises with C.
+Problems that share their weights each have a ball, and so a C, of their own.
+
+Kernel weights chosen before the classifier, by a criterion other than its margin.
+
+Targets so far from the others that their loss would swamp the gap and every tolerance.
+
+Under the epsilon-insensitive loss, a row whose coefficient is at its bound pulls with the same
+force however far its target is. So the target is brought nearer. If the row is still at its
+bound, the solution is that of the given problem, whose primal and dual values are both greater by
+the loss that was cut off.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.optimize import nnls
 
 from .._gram import Gram
+from .._gram.gram import centred_inner_products
+from .._utils.arrays import Array, spread
 from .._utils.parameters import check_flag, check_number, check_option
 from . import lanckriet
-from .certificate import certify
-from .far_targets import with_nearer_targets
-from .losses import EpsilonInsensitive
-from .max_norm import Solver, solve_with_max_norm
-from .problem import Problem
-from .records import Iterate, Settings, Solution
-from .screening import solve_newton
-from .weight_sets import Fixed, WeightSet, weight_set
-from .weighting import WEIGHTINGS, alignment_weights, easymkl_weights
+from .losses import EpsilonInsensitive, SquaredHinge
+from .newton import at_fixed_weights, solve_newton
+from .problem import Iterate, Problem, Settings, Solution
+from .weight_sets import Fixed, WeightSet, certify, relative_gap, weight_set
+
+_FIRST_REACH, _GROWTH = 3.0, 30.0  # beyond the central 90% of the targets, in units of its range
+
+
+def with_nearer_targets(
+    solve: Callable[[list[Problem], Solution | None], Solution],
+    problem: Problem,
+    start: Solution | None,
+) -> Solution:
+    """The gap is relative to the objective without the loss that was cut off, and so stricter."""
+    low, high = np.quantile(problem.target, [0.05, 0.95])
+    reach = _FIRST_REACH * (high - low + 2 * problem.epsilon) or np.inf
+    while True:
+        near = replace(problem, target=np.clip(problem.target, low - reach, high + reach))
+        cut = problem.target - near.target
+        if not cut.any():
+            return solve([problem], start)
+        start = solve([near], start)
+        if (start.iterates[0].coef * np.sign(cut) >= (1 - 1e-12) * problem.cost)[cut != 0].all():
+            lost, pulled = problem.cost @ np.abs(cut), start.iterates[0].coef @ cut
+            objective, dual = start.objective + float(lost), start.dual + float(pulled)
+            return replace(start, objective=objective, dual=dual, problems=[problem])
+        reach *= _GROWTH
+
+
+WEIGHTINGS = ("margin", "uniform", "alignment", "easymkl")
+
+
+def alignment_weights(gram: Gram, problems: list[Problem]) -> Array:
+    """The non-negative weights of greatest centred alignment (Cortes, Mohri and Rostamizadeh)."""
+    inner, fit = np.zeros((gram.n_kernels, gram.n_kernels)), np.zeros(gram.n_kernels)
+    for problem in problems:
+        problem = problem.take(spread(len(problem.rows), gram.max_pairwise_rows))
+        shares = problem.cost / problem.cost.sum()
+        parts = centred_inner_products(gram.take(problem.rows), shares, problem.target)
+        inner, fit = inner + parts[0], fit + parts[1]
+    sizes = np.sqrt(np.maximum(inner.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh(inner / np.outer(sizes, sizes))
+    roots = np.sqrt(np.maximum(values, 0) + 1e-12)
+    solution = nnls(
+        roots[:, None] * vectors.T, vectors.T @ (fit / sizes) / roots, maxiter=50 * len(fit)
+    )
+    return solution[0] / sizes
+
+
+def nearest_points(gram: Gram, weights: Array, problem: Problem, ridge: Array) -> Array:
+    """y * gamma for the distributions gamma on each class of least gamma' (YKY + ridge) gamma.
+
+    Up to a factor they are the coefficients of a squared-hinge SVM.
+    """
+    svm = SquaredHinge(problem.rows, problem.target, 0.5 / ridge)
+    coef = at_fixed_weights(gram, [svm], weights, Settings(tol=1e-8)).iterates[0].coef
+    return coef / (np.abs(coef).sum() / 2)
+
+
+def easymkl_weights(gram: Gram, problems: list[Problem], regularization: float, C: float) -> Array:
+    """EasyMKL (Aiolli and Donini): each kernel's share of the distance between the classes."""
+    mean, weights = np.full(gram.n_kernels, 1 / gram.n_kernels), np.zeros(gram.n_kernels)
+    ratio = np.clip(regularization / max(1 - regularization, 1e-9), 1e-6, None)
+    for problem in problems:
+        coef = nearest_points(gram, mean, problem, ratio * C / problem.cost)
+        distances = np.maximum(gram.take(problem.rows).norms(coef), 0)
+        weights += distances / max(distances.sum(), 1e-300)
+    return weights
+
+
+Solver = Callable[[Gram, list[Problem], WeightSet, Settings, Solution | None], Solution]
+
+_MAX_SEARCHES = 60
+
+
+def _certify_in_ball(solution: Solution, radius: float) -> Solution:
+    """Move each function into its ball, and compare the mean loss with the Lagrangian's dual."""
+    problems, iterates, intercepts = solution.problems, [], []
+    primal = slack = 0.0
+    for problem, iterate in zip(problems, solution.iterates, strict=True):
+        reach = radius / np.sqrt(2 * iterate.penalty) if iterate.penalty > 0 else 1.0
+        options = []
+        for factor in {min(reach, 1.0), reach}:  # a slack ball may be better left unfilled
+            intercept = problem.best_intercept(factor * iterate.scores)
+            options.append((problem.loss(factor * iterate.scores + intercept), factor, intercept))
+        loss, factor, intercept = min(options)
+        primal += problem.importance * loss
+        slack += problem.importance * radius**2 / 2
+        iterates.append(iterate.times(factor))
+        intercepts.append(intercept)
+    dual_value = sum(
+        p.importance * p.dual_value(x.coef)
+        for p, x in zip(problems, solution.iterates, strict=True)
+    )
+    support = 2 * (dual_value - solution.dual)
+    # The dual is g - t * slack - support / (2 t) for any t > 0, and never below 0.
+    dual = max(dual_value - np.sqrt(2 * slack * max(support, 0)), 0.0)
+    gap = relative_gap(primal, dual, 1e-12 * len(problems))
+    return replace(solution, iterates=iterates, intercepts=intercepts, objective=primal, gap=gap)
+
+
+def solve_with_max_norm(
+    gram: Gram,
+    problems: list[Problem],
+    weight_set: WeightSet,
+    settings: Settings,
+    start: Solution | None = None,
+    *,
+    solver: Solver,
+    radius: float,
+) -> Solution:
+    """The objective is the weighted mean loss, summed over the problems."""
+    totals = np.array([problem.cost.sum() for problem in problems])
+    log_C = np.log(3 * radius**2 / totals)  # as if the multiplier were a third of loss / radius^2
+    reach, previous = np.full(len(problems), 1.5), None
+    best, n_iter, solution, tol = None, 0, None, max(settings.tol, 0.03) / 4
+    for _ in range(_MAX_SEARCHES):
+        scaled = [
+            replace(problem.times(C), importance=1 / (C * total))
+            for problem, C, total in zip(problems, np.exp(log_C), totals, strict=True)
+        ]
+        solution = solver(gram, scaled, weight_set, Settings(tol, settings.max_iter), solution)
+        candidate, n_iter = _certify_in_ball(solution, radius), n_iter + solution.n_iter
+        best = candidate if best is None or candidate.gap < best.gap else best
+        settings.report(n_iter, best.gap)
+        if best.gap <= settings.tol or n_iter >= settings.max_iter * (
+            1 if solution.gap > tol else 10
+        ):
+            break
+        penalties = np.array([max(iterate.penalty, 1e-300) for iterate in solution.iterates])
+        miss = np.log(radius) - np.log(2 * penalties) / 2
+        slope = np.full(len(problems), 0.4)  # of ln |f| against ln C, which lies in [0, 1]
+        if previous is not None:
+            last_miss, last_step = previous
+            slope = np.clip((last_miss - miss) / np.where(last_step, last_step, 1), 0.02, 1)
+            crossed = miss * last_miss < 0
+            reach = np.where(crossed, np.abs(last_step) * 0.9, np.minimum(2 * reach, 2.5))
+        step = np.clip(miss / slope, -reach, reach)
+        log_C, previous = log_C + step, (miss, step)
+        # The solver's gap is relative to an objective that includes the norm.
+        ratio = candidate.objective / max(solution.objective, 1e-300)
+        tol = max(min(tol, best.gap * max(ratio, 1e-3) / 30), settings.tol * max(ratio, 1e-3) / 4)
+        solution = replace(solution, gap=max(min(np.abs(step).max() / 10, 0.3), tol))
+    assert best is not None
+    return replace(best, n_iter=n_iter)
 
 
 @dataclass(frozen=True)

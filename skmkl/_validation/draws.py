@@ -1,4 +1,6 @@
-"""Whether the copies of a row are separate draws, or one draw that was repeated.
+"""Copies among rows that are meant for any estimator, and that no kernel has read.
+
+Whether the copies of a row are separate draws, or one draw that was repeated.
 
 Identical rows are merged, and a whole weight counts as so many copies. Copies that resampling or
 weighting made must be held out together, or each would predict the others. In a table of a few
@@ -8,21 +10,147 @@ A *point* is a row without its target. Two things show that points recur by chan
 values, and points with conflicting targets, which resampling cannot make. Copies count as draws
 as far as these explain them. Where points recur, copies also count if their numbers are more
 uneven than resampling leaves them, because some rows are then simply commoner than others.
+
+A cheap look for rows that come in tight clusters, as repeated measurements of a subject do.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from .._data.columns import missing_rows
-from .._data.hashing import cell_keys
+from .._data.containers import as_2d, as_table, is_distributed, take_columns, take_rows
+from .._data.distributed import DaskBlocks
+from .._data.hashing import cell_keys, row_keys, scramble
 from .._data.schema import TableSchema
-from .._data.tables import take_columns, take_rows
+from .._data.table import as_floats, has_numeric_dtype, missing_rows, object_array
 from .._fit.sample import Sample
 from .._fit.tasks import Supervised, Task
+from .._gram.factory import merge
 from .._utils.arrays import Array, chunks, spread
-from ..kernels._joined import Joined
+from ..kernels._bank import Joined
+from ..kernels._distances import dense
+
+# Most tables are cleared by the first batch of probes.
+_N_PROBES, _PROBES_AT_ONCE = 200, 25
+# A table of more cells than this is judged on fewer of its columns, but on 8 at least.
+_MAX_CELLS, _MAX_NEAR_COLUMNS = 2**21, (8, 32)
+# A row is in a cluster if one of its neighbours is this many times farther than the one before.
+# Of independent rows on a line 44% are, and in more dimensions far fewer.
+_JUMP = 3.0
+# For independent rows, k times the logarithm of the jump after the k-th neighbour is exponential.
+# So a smaller jump counts too, if it is this many times their mean. That finds clusters that are
+# three times as wide.
+_SMALL_JUMP, _LEAST_SURPRISE = 1.25, 10.0
+# Of hourly readings of the weather 56% are in a cluster, and of other real tables at most 30%.
+_LEAST_SHARE = 0.65
+# Clusters that are fewer than this, in all or for each class, are taken for kinds of row.
+_LEAST_CLUSTERS, _CLUSTERS_PER_CLASS, _MAX_NEIGHBOURS = 15, 3, 1000
+# Fewer columns than this, or columns of fewer values, form clusters by themselves.
+_LEAST_COLUMNS, _LEAST_VALUES = 3, 30
+_ID_RANGE = 10  # serial numbers stay within this many times the number of rows
+_RANK_RANGE = 2.0**20
+
+
+class NearCopiesWarning(UserWarning):
+    """The rows that a search held out had near copies among those that it trained on."""
+
+
+def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
+    if not has_near_copies(sample, n_classes):
+        return ()
+    message = (
+        "Most rows have a few near copies, as repeated measurements of one subject do. If new rows "
+        "will come from new subjects, the model is too confident, and its held-out scores are too "
+        "good. Pass groups to fit, with each row's subject."
+    )
+    return (NearCopiesWarning(message),)
+
+
+def has_near_copies(sample: Sample, n_classes: int = 1) -> bool:
+    """Whether the columns that the sample's kernels read are `clustered`."""
+    kernel = sample.views.kernel
+    if is_distributed(sample.rows.X) or not isinstance(kernel, Joined):
+        return False
+    rows = sample.training.first[sample.weights > 0]
+    return clustered(kernel.used_columns(sample.rows.X), rows, n_classes)
+
+
+def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
+    """Whether most of these rows have some neighbours that are far closer than all the others.
+
+    The rows must be distinct, though they may differ in their targets alone.
+    """
+    ranks = _ranks(table, rows)
+    if len(ranks) < _LEAST_COLUMNS:
+        return False
+    X = np.column_stack(ranks)
+    least_clusters = max(_LEAST_CLUSTERS, _CLUSTERS_PER_CLASS * n_classes)
+    count = min(len(X) // least_clusters + 2, _MAX_NEIGHBOURS)
+    is_known = ~np.isnan(X)
+    X[~is_known] = 0
+    n_dimensions = X.shape[1] ** 2 / np.sum(np.corrcoef(X.T) ** 2)  # 1 if the columns rank alike
+    jumps = []
+    probes = np.random.default_rng(0).permutation(spread(len(X), _N_PROBES))
+    for part in chunks(len(probes), _PROBES_AT_ONCE):
+        squares = _squared_distances(X, is_known, probes[part])
+        nearest = np.sort(np.partition(squares, count)[:, : count + 1])[:, 1:]
+        jumps += _have_jumps(nearest, n_dimensions).tolist()
+        if np.mean(jumps) < _LEAST_SHARE / 2:
+            return False
+    return bool(np.mean(jumps) > _LEAST_SHARE)
+
+
+def _squared_distances(X: Array, is_known: Array, probes: Array) -> Array:
+    """Measure from some rows to all, in the columns that both have. X has 0 for a gap.
+
+    The ranks are small whole numbers, so these sums are exact.
+    """
+    products = X[probes] @ X.T
+    if is_known.all():
+        norms = np.einsum("ij,ij->i", X, X)
+        return norms[probes, None] + norms - 2 * products
+    known = is_known.astype(np.float64)
+    sums = X[probes] ** 2 @ known.T + known[probes] @ (X**2).T - 2 * products
+    n_shared = known[probes] @ known.T
+    # Rows that share few columns may be close by chance, so they count as far apart.
+    is_comparable = n_shared >= max(_LEAST_COLUMNS, X.shape[1] / 2)
+    return X.shape[1] * np.where(is_comparable, sums / np.maximum(n_shared, 1), _RANK_RANGE**2)
+
+
+def _have_jumps(squares: Array, n_dimensions: float) -> Array:
+    """For each row of increasing squared distances, whether they rise suddenly somewhere."""
+    steps = np.diff(np.log1p(squares), axis=1) / 2
+    scaled = steps * np.arange(1, squares.shape[1])
+    # Their mean is one over the dimension. The median ignores the jumps, but ties can make it 0.
+    mean = max(np.median(scaled) / np.log(2), 1 / n_dimensions)
+    is_surprising = (steps > np.log(_SMALL_JUMP)) & (scaled > _LEAST_SURPRISE * mean)
+    return np.asarray(((steps > np.log(_JUMP)) | is_surprising).any(axis=1))
+
+
+def _ranks(table: Any, rows: Array) -> list[Array]:
+    """The ranks in some numeric columns of many values. Ranks have no units and no outliers."""
+    numeric = np.flatnonzero(has_numeric_dtype(table))
+    if len(rows) < _LEAST_VALUES or len(numeric) < _LEAST_COLUMNS:
+        return []
+    numeric = numeric[
+        spread(len(numeric), int(np.clip(_MAX_CELLS / len(rows), *_MAX_NEAR_COLUMNS)))
+    ]
+    X = dense(as_floats(take_rows(take_columns(table, tuple(numeric.tolist())), rows)))
+    ranks = []
+    for column in X.T:
+        is_known = np.isfinite(column)
+        values, positions = np.unique(column[is_known], return_inverse=True)
+        # A row's number or ID would set its copies apart.
+        is_id = len(values) == len(column) and not (values % 1).any()
+        is_id = is_id and np.ptp(values) < _ID_RANGE * len(values)
+        if len(values) > _LEAST_VALUES and is_known.mean() > 1 / 2 and not is_id:
+            ranks.append(np.full(len(column), np.nan))
+            ranks[-1][is_known] = np.round(_RANK_RANGE * (positions / (len(values) - 1) - 1 / 2))
+    return ranks
+
 
 # In a column of more distinct values, one that occurs once is taken never to occur again.
 _FEW_VALUES = 32
@@ -220,3 +348,68 @@ def _draws_per_point(coverage: float, conflicts: float, y: Array) -> float:
     disagreement = max(1 - shares @ shares, 1e-9)
     rate = max(-np.log1p(-coverage), -np.log1p(-conflicts) / disagreement, 1e-9)
     return float(rate / -np.expm1(-rate))
+
+
+# The rows of two copies in a precomputed kernel differ by rounding. This share of the kernel's
+# largest value is far above that, and far below the differences between distinct rows.
+_GRAM_STEP = 1e-6
+_CELLS_AT_ONCE = 2**22
+
+
+def as_columns(X: Any) -> Any:
+    """Give the rows as a table or a matrix. Texts and other objects make one column."""
+    if isinstance(X, list | tuple):
+        with suppress(ValueError, TypeError):
+            if not isinstance(X[0], str):
+                return as_table(X)
+        return object_array(X)[:, None]
+    if is_distributed(X):
+        return X.reshape(X.shape[0], -1).rechunk({1: -1})
+    return X.reshape(X.shape[0], -1) if len(getattr(X, "shape", ())) > 2 else as_2d(X)
+
+
+def raw_keys(X: Any, pairwise: bool = False) -> Array:
+    """Hash each row of an array of any shape, a table, a list, or `pairwise` kernels."""
+    if is_distributed(X):
+        return DaskBlocks(as_columns(X), raw_keys).map(np.asarray, np.arange(X.shape[0]))
+    if pairwise:
+        keys = np.zeros(X.shape[0], dtype=np.uint64)
+        for gram in np.moveaxis(X, 2, 0) if X.ndim == 3 else [X]:
+            values = as_floats(gram)
+            size = np.nanmax(abs(values.data if sparse.issparse(values) else values), initial=0)
+            keys = scramble(keys) + row_keys(values, _GRAM_STEP * size)
+        return keys
+    table = as_columns(X)
+    if not isinstance(table, np.ndarray) or table.dtype.kind not in "biuf" or not table.size:
+        return row_keys(table)
+    parts = chunks(len(table), _CELLS_AT_ONCE / table.shape[1])  # each is copied as float64
+    return np.concatenate([row_keys(table[part]) for part in parts])
+
+
+def draw_labels(
+    X: Any, y: Array, *, are_classes: bool = True, pairwise: bool = False, keys: Array | None = None
+) -> Array:
+    """Label each row with the position of the first row of its draw.
+
+    Rows that are draws of their own get their own positions. `keys` are the `raw_keys`, if the
+    caller has them.
+    """
+    keys = raw_keys(X, pairwise) if keys is None else keys
+    codes = np.unique(y, return_inverse=True)[1]
+    first, inverse = merge(keys, codes, np.ones(len(codes)), by_label=True)
+    if len(first) == len(codes):
+        return np.arange(len(codes))
+    strata = codes[first] if are_classes else np.zeros(len(first), dtype=np.intp)
+    copies = without_common_divisor(np.bincount(inverse), strata)
+
+    def read(rows: Array) -> Any:
+        return None if pairwise else as_columns(take_rows(X, first[rows]))
+
+    draws = draws_among(copies, keys[first], codes[first], strata, read)
+    # A row that is this much commoner than its class's others, such as a row of zeros, is a part of
+    # the population. Counting it once would move an error rate by more than its margin.
+    for stratum in np.unique(strata):
+        typical = np.median(copies[strata == stratum])
+        is_common = (strata == stratum) & (copies > typical * draws * np.sqrt(len(codes)))
+        draws[is_common] = copies[is_common] // typical
+    return first_copies(inverse, draws)

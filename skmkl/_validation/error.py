@@ -8,16 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from .._data.weights import shared_groups
-from .._fit.fit import fit
-from .._fit.params import Params
-from .._fit.result import Fit, SearchResult
-from .._fit.rows import Rows
-from .._fit.sample import Sample, subsample
-from .._solvers.loss_types import smoothed_errors
+from .._data.targets import shared_groups
+from .._fit.fit import Fit, SearchResult, fit
+from .._fit.sample import Rows, Sample, subsample
+from .._fit.tasks import Params
+from .._solvers.losses import smoothed_errors
 from .._utils.arrays import Array
-from .folds import make_folds
-from .held_out import HeldOut, rough, span_is_sound
+from .held_out import HeldOut, make_folds, rough, span_is_sound
 
 N_FOLDS = 5
 _N_HALVES = 32

@@ -9,7 +9,7 @@ import numpy as np
 from .._persistence import stored
 from .._utils.parameters import check_number
 from .._utils.summary import Summary
-from ._holdout import binomial_upper_limit
+from ._binomial import binomial_upper_limit
 
 Terms = dict[str, float]
 NOT_APPLICABLE = "not applicable"

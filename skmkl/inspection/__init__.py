@@ -1,16 +1,12 @@
 """Tests of a model's views, and plots of fitted models. matplotlib is imported only to draw."""
 
 from ._association import association_test
-from ._association_report import Association
-from ._bound import BoundDisplay
-from ._contribution import ContributionDisplay
-from ._importance import ImportanceDisplay
-from ._kernel_weights import KernelWeightsDisplay
-from ._metric import MetricDisplay
+from ._bound_display import BoundDisplay
+from ._reports import Association, ViewSignificance
 from ._significance import view_significance
 from ._significance_display import ViewSignificanceDisplay
-from ._significance_report import ViewSignificance
-from ._width_path import WidthPathDisplay
+from ._view_displays import ContributionDisplay, ImportanceDisplay, KernelWeightsDisplay
+from ._width_displays import MetricDisplay, WidthPathDisplay
 
 __all__ = [
     "Association",

@@ -1,8 +1,11 @@
-"""Whether each view is associated with the target, given covariates."""
+"""Whether each view is associated with the target, given covariates.
+
+The columns that a test of association reads, coded once for all the views.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,27 +13,81 @@ from typing import Any
 import numpy as np
 from scipy.stats import combine_pvalues
 
-from .._data.columns import Column, is_missing, missing_rows, read_columns
-from .._data.errors import abridged
+from .._data.containers import (
+    abridged,
+    as_table,
+    column_labels,
+    select_each,
+    take_columns,
+    take_rows,
+)
+from .._data.distributed import require_same_order
 from .._data.hashing import row_keys, scramble
-from .._data.order import require_same_order
-from .._data.outcomes import Outcomes, is_survival, read_outcomes
-from .._data.selection import ColumnFinder, as_selection, require_columns
-from .._data.tables import as_table, column_labels, select_each, take_columns, take_rows
-from .._data.targets import read_labels, read_targets
+from .._data.schema import ColumnFinder, as_selection, require_columns
+from .._data.table import Column, is_missing, missing_rows, read_columns
+from .._data.targets import Outcomes, is_survival, read_labels, read_outcomes, read_targets
 from .._fit import entries
 from .._utils.arrays import Array
-from .._utils.blas import single_threaded_blas
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
-from ..kernels._joined import naming_errors
-from ..kernels._wrappers import as_kernel
-from ._adjustment import Adjustment
-from ._association_report import Association
-from ._coded_table import CodedTable
-from ._martingales import martingale_residuals
-from ._score_test import ScoreTest
-from ._significance_report import CORRECTIONS
+from .._utils.resources import single_threaded_blas
+from ..kernels._bank import as_kernel, naming_errors
+from ..kernels._distances import dense
+from ..kernels._table.coding import FOR_CLASSES, CodedRows, TableCoding
+from ..kernels._table.distances import DistancesTo, Metric
+from ._reports import CORRECTIONS, Association
+from ._score_test import Adjustment, ScoreTest, martingale_residuals
+
+
+class CodedTable:
+    """The features that the "table" kernel makes of some columns, without the labels."""
+
+    def __init__(self, X: Any, columns: Sequence[int]) -> None:
+        self.columns = np.unique(columns)
+        self.table = dense(take_columns(X, tuple(self.columns.tolist())))
+        self.coding = TableCoding(self.table, np.ones(X.shape[0]), FOR_CLASSES)
+        self.features = self.coding(self.table).dense
+
+    def kernels(self, columns: Sequence[int], rows: Array) -> list[Array]:
+        """A linear and a Laplacian kernel on some columns. There are none if those are constant.
+
+        The linear one is right once it is centred.
+        """
+        own = np.flatnonzero(np.isin(self.columns[self.coding.owners], columns))
+        values = self.features[np.ix_(rows, own)]
+        if (values == values[0]).all():
+            return []
+        metric = Metric(self.coding.is_level[own], np.ones(len(own) + 1), len(own))
+        points = metric.points(CodedRows(values))
+        distances = np.empty((2, len(rows), len(rows)))
+        DistancesTo(points, metric, np.float64).write(points, distances)
+        manhattan, squared = distances
+        squared *= -0.5
+        manhattan *= -1 / manhattan.mean()
+        return [squared, np.exp(manhattan, out=manhattan)]
+
+    def design(self) -> tuple[Array, Array]:
+        """The numbers, in their own units where they have any; and an indicator for each level.
+
+        A gap in a number is the median, and has an indicator.
+        """
+        features = [feature for each in self.coding.columns.values() for feature in each.features]
+        numbers, indicators = [], []
+        for feature, owner, coded in zip(
+            features, self.coding.owners, self.features.T, strict=True
+        ):
+            if feature.scale is None:
+                indicators += [coded == level for level in np.unique(coded)]
+            elif feature.aspect == "value" and self.coding.columns[owner].kind != "level":
+                values = self.coding.raw_values(self.table, np.array([owner]))[:, 0]
+                numbers.append(np.where(np.isfinite(values), values, feature.scale.median))
+            else:
+                numbers.append(coded)
+        shape = -1, len(self.features)
+        return np.array(numbers, float).reshape(shape).T, np.array(indicators, float).reshape(
+            shape
+        ).T
+
 
 # Whole numbers are classes if they take no more values than this.
 _MAX_CLASSES = 10

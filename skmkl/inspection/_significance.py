@@ -9,14 +9,13 @@ import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
 from .._certified.inner import frozen_parts
-from .._data.errors import abridged
-from .._fit.params import draw_seed
+from .._data.containers import abridged
+from .._fit.tasks import draw_seed
 from .._utils.parameters import check_number, check_option
-from ._concordance import Concordance, Gain
-from ._folds import Fold, forward_folds
-from ._models import find_machines, mean_shares, require
-from ._significance_report import CORRECTIONS, ViewSignificance
-from ._study import Scores, Study, Subset
+from .._validation.concordance import Concordance, Gain
+from ._drawing import find_machines, mean_shares, require
+from ._reports import CORRECTIONS, ViewSignificance
+from ._study import Fold, Scores, Study, Subset, forward_folds
 
 # With more views than this, "auto" compares each with a few leading ones.
 _MANY_VIEWS, _FEW_OTHERS = 20, 5

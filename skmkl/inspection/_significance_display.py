@@ -7,8 +7,8 @@ import numpy as np
 from .._persistence import stored
 from .._utils.parameters import check_number
 from ._drawing import count_of, get_axes, label_rows
+from ._reports import ViewSignificance
 from ._significance import view_significance
-from ._significance_report import ViewSignificance
 
 
 @stored("view_significance_display")

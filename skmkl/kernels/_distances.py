@@ -1,13 +1,163 @@
-"""Distances between two sets of rows, dense or sparse."""
+"""Distances between two sets of rows, dense or sparse.
 
+Compiled loops over exp(-gamma * distances), for several gammas at once.
+
+The distances are visited in pieces that stay in the first-level cache, and a width that is a
+power of two times the one before it comes from squaring, with no new exponential.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from .._utils.arrays import Array, chunks
-from .._utils.compiled import compiled
+from .._utils.compiled import compiled, helper
+
+_PIECE = 1024
+# Each squaring doubles the relative error; after this many it is still near 1e-11.
+_MAX_SQUARINGS = 10
+# Smaller values become 0: their products would be denormal numbers, which are very slow.
+_TINY = 1e-60
+_TAYLOR = tuple(1 / math.factorial(k) for k in range(12))
+_CHEBYSHEV = tuple(Chebyshev.interpolate(np.exp2, 9, [-0.5, 0.5]).convert(kind=Polynomial).coef)
+_LOG_2 = math.log(2)
+
+
+@helper
+def _power_of_two(k: float) -> float:
+    """For a whole k. Adding 2^52 leaves the biased exponent in the low bits."""
+    bits = np.float64(k + (1023 + 2.0**52)).view(np.int64) << 52
+    return np.int64(bits).view(np.float64)  # type: ignore
+
+
+@helper
+def _series(c: tuple, r: float, rest: float) -> float:
+    """c[0] + ... + c[7] r^7 + rest r^8, by Estrin's scheme. Horner's is one long chain."""
+    r2 = r * r
+    r4 = r2 * r2
+    low = c[0] + c[1] * r + r2 * (c[2] + c[3] * r)
+    middle = c[4] + c[5] * r + r2 * (c[6] + c[7] * r)
+    return low + r4 * (middle + r4 * rest)
+
+
+@helper
+def _exp(x: float) -> float:
+    """exp(x) = 2^k exp(r) with |r| <= ln(2) / 2. Unlike the C library's, it vectorises."""
+    x = x if x > -200.0 else -200.0
+    k = np.floor(x * 1.4426950408889634 + 0.5)
+    r, c = x - k * 0.6931471805599453, _TAYLOR
+    return _series(c, r, c[8] + c[9] * r + r * r * (c[10] + c[11] * r)) * _power_of_two(k)
+
+
+@helper
+def _exp2(x: float) -> float:
+    """2^x, to 14 digits, in a fifth less time. Fits need `_exp`, which is exact near 0."""
+    x = x if x > -280.0 else -280.0
+    k = np.rint(x)
+    r, c = x - k, _CHEBYSHEV
+    return _series(c, r, c[8] + c[9] * r) * _power_of_two(k)
+
+
+@compiled
+def _accumulate(
+    distances: Array,
+    width: int,
+    gammas: Array,
+    factors: Array,
+    strides: Array,
+    values: Array,
+    out: Array,
+) -> None:
+    """Add factors[k, i] exp(-gammas[k] row_i) to `out`, at k strides[0] + i strides[1].
+
+    The rows lie end to end in `distances`, and the last may be short. `values` is scratch space
+    for a whole number of them. A factor's place is k strides[2] + i strides[3].
+    """
+    for start in range(0, len(distances), len(values)):
+        piece, spent = distances[start : start + len(values)], 0
+        for k in range(len(gammas)):
+            gamma, squarings = gammas[k], 0
+            for count in range(1, 7 if k else 0):
+                doubled = abs(gamma - gammas[k - 1] * (1 << count)) <= 4e-16 * gamma
+                if doubled and spent + count <= _MAX_SQUARINGS:
+                    squarings = count
+            spent = spent + squarings if squarings else 0
+            if squarings == 0:
+                for j in range(len(piece)):
+                    value = _exp(-gamma * piece[j])
+                    values[j] = value if value > _TINY else 0.0
+            for left in range(squarings, 0, -2):
+                for j in range(len(piece)):
+                    value = values[j] * values[j]
+                    value = value * value if left > 1 else value
+                    values[j] = value if value > _TINY else 0.0
+            for first in range(0, len(piece), width):
+                i, row = (start + first) // width, values[first:]
+                factor = factors[k * strides[2] + i * strides[3]]
+                target = out[k * strides[0] + i * strides[1] :]
+                for j in range(width if first + width < len(piece) else len(piece) - first):
+                    target[j] += factor * row[j]
+
+
+def _sums(
+    distances: Array, width: int, gammas: Array, factors: Array, strides: list, shape: tuple
+) -> Array:
+    gammas, factors = np.array(gammas, np.float64), np.array(factors, np.float64, order="C").ravel()
+    flat, out = distances.ravel(), np.zeros(shape)
+    if flat.size:
+        scratch = np.empty(width * max(_PIECE // width, 1))
+        _accumulate(flat, width, gammas, factors, np.array(strides), scratch, out.ravel())
+    return out
+
+
+def exp_stack(distances: Array, gammas: Array) -> Array:
+    """Each width's values, shape (gammas, rows, columns)."""
+    strides = [distances.size, _PIECE, 0, 0]
+    return _sums(distances, _PIECE, gammas, np.ones(1), strides, (len(gammas), *distances.shape))
+
+
+def exp_combine(distances: Array, gammas: Array, weights: Array) -> Array:
+    """Their weighted sum."""
+    return _sums(distances, _PIECE, gammas, weights, [0, _PIECE, 1, 0], distances.shape)
+
+
+def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
+    """coef[k] @ the values of width k, shape (gammas, columns)."""
+    height, width = distances.shape
+    return _sums(distances, width, gammas, coef, [width, 0, height, 1], (len(gammas), width))
+
+
+@compiled
+def to_laplacian_and_matern(first: Array, second: Array) -> None:
+    """In place, r becomes exp(-r) in one vector, and (1 + r) exp(-r) in the other."""
+    for j in range(len(first)):
+        value = _exp(-first[j])
+        first[j] = value if value > _TINY else 0.0
+    for j in range(len(second)):
+        value = _exp(-second[j])
+        second[j] = (1 + second[j]) * value if value > _TINY else 0.0
+
+
+@compiled
+def mix_laplacian_and_matern(
+    first: Array, second: Array, rates: Array, factors: Array, out: Array
+) -> None:
+    """Write a weighted sum of a Laplacian, a Matern and both distances, and clear the distances."""
+    rate, squared_rate = rates[0] / _LOG_2, 3 * rates[1] / _LOG_2**2
+    laplacian, matern, of_first, of_second = factors[0], factors[1], factors[2], factors[3]
+    for j in range(len(out)):
+        linear = of_first * first[j] + of_second * second[j]
+        out[j] = linear + laplacian * _exp2(-rate * first[j])
+        first[j] = 0.0
+        second[j] = np.sqrt(squared_rate * second[j])
+    for j in range(len(out)):
+        out[j] += (matern + matern * _LOG_2 * second[j]) * _exp2(-second[j])
+        second[j] = 0.0
+
 
 # |a|^2 + |b|^2 - 2 a.b has lost five digits when it is this small beside its terms.
 _CANCELLATION = 1e-5

@@ -13,12 +13,12 @@ from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.preprocessing import normalize
 
-from .._data.columns import as_objects, null_cells
-from .._data.tables import is_frame
-from .._data.weights import row_weights
+from .._data.containers import is_frame
+from .._data.table import as_objects, null_cells
+from .._data.targets import row_weights
 from .._persistence import stored
 from .._utils.arrays import Array, offsets
-from ._base import Kernel, require_fitted
+from ._kernel import Kernel, require_fitted
 
 _N_HASHES = 2**24
 _HASHER = FeatureHasher(_N_HASHES, input_type="pair", alternate_sign=False)

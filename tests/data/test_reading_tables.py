@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.impute import SimpleImputer
 from small_tables import COLOURS, TABLE, decisions, svc, y
 
-from skmkl._data.columns import read_columns
+from skmkl._data.table import read_columns
 from skmkl.kernels import Transformed
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The best width")

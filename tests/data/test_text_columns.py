@@ -18,7 +18,7 @@ from skmkl import (
     MultiKernelOneClassSVM,
     MultiKernelSVC,
 )
-from skmkl._data.columns import read_column
+from skmkl._data.table import read_column
 from skmkl._data.written import interpreted
 from skmkl._persistence import converted
 from skmkl.kernels import TableBank

@@ -13,11 +13,11 @@ from sklearn.svm import SVC
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC
 from skmkl._data.schema import TableSchema
-from skmkl._fit.params import Params
-from skmkl._fit.rows import Rows
-from skmkl._fit.tasks import Classification
-from skmkl._selection.widths import metric, single
-from skmkl._selection.widths.space import WidthSpace
+from skmkl._fit.sample import Rows
+from skmkl._fit.tasks import Classification, Params
+from skmkl._selection import width as single
+from skmkl._selection import width_families as metric
+from skmkl._selection.width import WidthSpace
 from skmkl.kernels import RBF, GaussianBank
 
 FAMILIES = ["single", "mixture", "per_feature", "covariance"]

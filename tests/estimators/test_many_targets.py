@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 
 from skmkl import MultiKernelSVR
-from skmkl._selection.spectrum import RidgeSpectrum
+from skmkl._utils.ridge import RidgeSpectrum
 from skmkl.kernels import RBF, PerFeature
 
 X = blobs(60)[0]

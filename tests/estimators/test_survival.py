@@ -15,9 +15,9 @@ from sklearn.preprocessing import StandardScaler
 
 import skmkl
 from skmkl import AutoKernelSurvival
-from skmkl._data.outcomes import Outcomes
+from skmkl._data.targets import Outcomes
 from skmkl._solvers.cox import Cox
-from skmkl._validation.harrell import Pairs
+from skmkl._validation.concordance import Pairs
 from skmkl.inspection import association_test, view_significance
 
 VIEWS = {"signal": [0, 1], "noise": [2, 3]}

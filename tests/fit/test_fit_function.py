@@ -10,12 +10,9 @@ from sklearn.svm import SVC
 from skmkl import MultiKernelSVC
 from skmkl._data.schema import TableSchema
 from skmkl._fit.export import make_model
-from skmkl._fit.fit import fit
-from skmkl._fit.params import Params
-from skmkl._fit.result import SearchResult
-from skmkl._fit.rows import Rows
-from skmkl._fit.sample import subsample
-from skmkl._fit.tasks import Classification
+from skmkl._fit.fit import SearchResult, fit
+from skmkl._fit.sample import Rows, subsample
+from skmkl._fit.tasks import Classification, Params
 from skmkl.kernels import RBF, Transformed
 
 X, y = blobs(50)

@@ -19,12 +19,12 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._gram.partitions import Partition
-from skmkl._gram.remote import RemoteSource
+from skmkl._gram.cells import Partition
+from skmkl._gram.landmarks import RemoteSource
 from skmkl.kernels import TableBank, Transformed
+from skmkl.kernels._adapters import MeanImputed
 from skmkl.kernels._by_column import Sum, by_column
-from skmkl.kernels._exact_sums import Summary
-from skmkl.kernels._missing import MeanImputed
+from skmkl.kernels._kernel import Summary
 
 VIEWS = {"place": ["east", "north"], "shop": ["shop", "noise"]}
 

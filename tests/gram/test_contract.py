@@ -6,11 +6,10 @@ from helpers import blobs, gaussians
 from numpy.testing import assert_allclose
 
 from skmkl._fit.entries import parse
-from skmkl._fit.params import Params
-from skmkl._fit.rows import Rows
-from skmkl._fit.views import fit_views
+from skmkl._fit.sample import Rows, fit_views
+from skmkl._fit.tasks import Params
 from skmkl._gram import FeatureSource, KernelSource, StoredSource
-from skmkl._gram.cell_source import CellSource
+from skmkl._gram.cells import CellSource
 from skmkl._gram.factory import make_gram
 from skmkl._utils.resources import Resources
 from skmkl.kernels import GaussianBank

@@ -13,9 +13,11 @@ from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC, MultiKernelSVCCV
 from skmkl._gram import Gram, StoredSource
-from skmkl._guarantees import learned_prior, pac_bayes
+from skmkl._guarantees import margin as learned_prior
+from skmkl._guarantees import margin as pac_bayes
 from skmkl._utils.resources import Resources
-from skmkl.bounds import _kl, margin_bound
+from skmkl.bounds import _binomial as _kl
+from skmkl.bounds import margin_bound
 from skmkl.kernels import RBF, GaussianBank, Transformed
 
 GAMMAS = [0.25, 1.0, 4.0]

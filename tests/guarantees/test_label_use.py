@@ -29,7 +29,7 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVCCV,
 )
-from skmkl._validation.folds import shuffled
+from skmkl._validation.held_out import shuffled
 from skmkl.kernels import Kernel, Linear, PerFeature, Transformed
 
 pytestmark = pytest.mark.no_cover

@@ -14,10 +14,11 @@ from sklearn.preprocessing import scale
 from sklearn.svm import SVC
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC
-from skmkl._guarantees import reference, support
-from skmkl._guarantees.families import FAMILIES, GUARANTEES
+from skmkl._guarantees import support
+from skmkl._guarantees import support as reference
+from skmkl._guarantees.report import FAMILIES, GUARANTEES
 from skmkl._solvers.losses import Hinge
-from skmkl.bounds._compression import compression_limit
+from skmkl.bounds._binomial import compression_limit
 from skmkl.kernels import RBF
 
 GAMMAS = [0.25, 1.0, 4.0]

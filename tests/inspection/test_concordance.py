@@ -9,8 +9,8 @@ from scipy.stats import mannwhitneyu, pearsonr, rankdata, spearmanr
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 
-from skmkl.inspection._concordance import Concordance, _ranks, _shuffled_variance
-from skmkl.inspection._folds import forward_folds
+from skmkl._validation.concordance import Concordance, _ranks, _shuffled_variance
+from skmkl.inspection._study import forward_folds
 
 
 def gain(targets, scores, baseline=None, units=None):

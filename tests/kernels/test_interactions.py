@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss
 
 from skmkl import AutoKernelClassifier
 from skmkl.kernels import TableBank
-from skmkl.kernels._missing import MeanImputed
+from skmkl.kernels._adapters import MeanImputed
 from skmkl.kernels._table.interactions import Interactions
 
 

@@ -14,15 +14,15 @@ from scipy.linalg import LinAlgError
 from scipy.spatial.distance import cdist
 
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
-from skmkl._data.opened import open_table
-from skmkl._data.wild import without_wild_values
+from skmkl._data.table import open_table
+from skmkl._data.targets import without_wild_values
 from skmkl.kernels import TableBank
-from skmkl.kernels._table import likelihood, relevances
-from skmkl.kernels._table.coding import TableCoding
-from skmkl.kernels._table.effects import column_effects, mean_distances
-from skmkl.kernels._table.examples import examples
-from skmkl.kernels._table.metric import Metric
-from skmkl.kernels._table.scales import FOR_NUMBERS
+from skmkl.kernels._by_column import column_effects, mean_distances
+from skmkl.kernels._table import relevances
+from skmkl.kernels._table import relevances as likelihood
+from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
+from skmkl.kernels._table.distances import Metric
+from skmkl.kernels._table.relevances import examples
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from skmkl._model.multiclass import Multiclass, _with_winners_first
+from skmkl._model.model import Multiclass, _with_winners_first
 
 
 def one_vs_one(n_classes, live):

@@ -10,7 +10,7 @@ from scipy.stats import norm, poisson
 from sklearn.metrics.pairwise import rbf_kernel
 
 from skmkl import AutoKernelRegressor
-from skmkl._model.noise import GroupRidge
+from skmkl._model.quantiles import GroupRidge
 from skmkl._utils.ridge import Ridge
 
 pytestmark = pytest.mark.no_cover

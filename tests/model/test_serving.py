@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC
-from skmkl._data.opened import Selections
+from skmkl._data.table import Selections
 from skmkl.kernels import TableBank
 
 rng = np.random.default_rng(0)

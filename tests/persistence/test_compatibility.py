@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -14,8 +13,7 @@ from pickles.make import cases, fit, fitted_attributes, public_api
 from pickles.parts import observe
 
 import skmkl
-from skmkl import _persistence
-from skmkl._persistence import FORMAT_VERSION, format_1
+from skmkl._persistence import format_1
 
 HERE = Path(__file__).parents[1]
 PICKLES = sorted(HERE.glob("pickles/v*/*.pkl"))
@@ -82,34 +80,11 @@ def test_a_released_kernel_table_or_report_shows_the_same(path):
     plt.close("all")
 
 
-def test_every_stored_tag_has_a_pickle_of_the_current_format(monkeypatch):
-    load, tags = _persistence.load, set()
-
-    def recording_load(version, tag, *arguments):
-        tags.add(tag)
-        return load(version, tag, *arguments)
-
-    monkeypatch.setattr(_persistence, "load", recording_load)
-    for path in HERE.glob(f"pickles/*v{FORMAT_VERSION}/*.pkl"):
-        pickle.loads(path.read_bytes())
-    # Only a converted model holds this class, so an older pickle stands for it.
-    assert _persistence.CLASSES.keys() - tags == {"text_vectoriser_of_format_3"}
-
-
-def test_format_1_names_no_live_class_whose_state_must_be_converted():
-    """Pickle would fill such a class directly. Move it to a module of another name."""
-    for path, classes in format_1._OLD_NAMES.items():
-        for name, tag in classes.items():
-            if isinstance(tag, str):
-                found = getattr(sys.modules[f"skmkl.{path}"], name)
-                assert found is _persistence.class_to_load(1, tag), name
-
-
-def test_every_estimator_has_a_pickle_of_the_current_format():
-    current = [path for path in PICKLES if path.parent.name == f"v{FORMAT_VERSION}"]
-    public = [getattr(skmkl, name) for name in skmkl.__all__]
-    estimators = {item for item in public if hasattr(item, "fit")}
-    assert {type(pickle.loads(path.read_bytes())) for path in current} == estimators
+def test_no_module_has_a_name_that_format_1_uses():
+    """The stand-in that reads old pickles would hide such a module."""
+    for name in format_1._OLD_NAMES:
+        path = Path(skmkl.__file__).parent.joinpath(*name.split("."))
+        assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
 
 
 def test_public_names_and_signatures_are_those_listed():

@@ -4,7 +4,6 @@ import io
 import pickle
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import joblib
@@ -92,8 +91,9 @@ def test_a_new_process_finds_the_classes_that_are_imported_on_first_use():
         ("inspection._width_path", "WidthPathDisplay", "width_path_display"),
     ],
 )
-def test_those_classes_are_where_format_1_names_them(module, name, tag):
-    assert getattr(import_module(f"skmkl.{module}"), name) is _persistence.CLASSES[tag]
+def test_format_1_finds_the_classes_that_are_imported_on_first_use(module, name, tag):
+    found = pickle.loads(f"cskmkl.{module}\n{name}\n.".encode())
+    assert found is _persistence.class_to_load(1, tag)
 
 
 class Subclass(MultiKernelSVC):

@@ -2,9 +2,10 @@
 
 import io
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from pathlib import Path
+from functools import cache
 
 import joblib
 import numpy as np
@@ -13,14 +14,20 @@ import pytest
 import skops.io
 from helpers import scores_of
 from numpy.testing import assert_array_equal
-from pickles.make import cases
+from pickles.make import cases, fit
 
 from skmkl import AutoKernelClassifier, CertifiedClassifier, MultiKernelSVC
-from skmkl._persistence import FORMAT_VERSION
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-FOLDER = Path(__file__).parents[1] / "pickles" / f"v{FORMAT_VERSION}"
-CASES = cases()[1]
+LABELS, CASES = cases()
+
+
+@cache
+def saved(name):
+    model, X = CASES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return pickle.dumps(fit(name, model, X, LABELS))
 
 
 def by_pickle(model):
@@ -45,7 +52,7 @@ def outputs(model, X):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_that_has_served_survives(name):
-    model, X = pickle.loads((FOLDER / f"{name}.pkl").read_bytes()), CASES[name][1]
+    model, X = pickle.loads(saved(name)), CASES[name][1]
     expected = outputs(model, X)
     for save_and_load in by_pickle, by_joblib, by_skops:
         np.testing.assert_equal(outputs(save_and_load(model), X), expected)
@@ -53,7 +60,7 @@ def test_a_model_that_has_served_survives(name):
 
 @pytest.mark.parametrize("name", [name for name in CASES if "auto" in name or "cert" in name])
 def test_a_fresh_model_serves_many_threads_at_once(name):
-    data, X = (FOLDER / f"{name}.pkl").read_bytes(), CASES[name][1]
+    data, X = saved(name), CASES[name][1]
     batches = [X[start : start + 1 + start % 5] for start in range(20)] * 3
     expected = list(map(scores_of(pickle.loads(data)), batches))
     with ThreadPoolExecutor(8) as pool:

@@ -102,6 +102,11 @@ def _others(rng):
         yield name, part, None
 
 
+def all_parts(rng):
+    """List each part's name, the part, and the rows to show it."""
+    return [*_models(rng), *_others(rng)]
+
+
 def read_rows(rows):
     return pd.DataFrame(rows) if isinstance(rows, dict) else rows
 
@@ -135,7 +140,7 @@ def main():
     folder.mkdir(exist_ok=True)
     rng = np.random.default_rng(0)
     warnings.simplefilter("ignore", UserWarning)
-    for name, part, rows in [*_models(rng), *_others(rng)]:
+    for name, part, rows in all_parts(rng):
         if not (path := folder / f"{name}.pkl").exists():
             path.write_bytes(pickle.dumps(part, protocol=4))
             expected = {"rows": rows, "seen": observe(part, rows)}

@@ -11,9 +11,9 @@ from sklearn.datasets import make_classification
 from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
-from skmkl._solvers.dual_machine import Standstill
+from skmkl._solvers.dual import Standstill
 from skmkl._solvers.losses import PowerHinge
-from skmkl._solvers.primal_machine import PrimalMachine
+from skmkl._solvers.primal import PrimalMachine
 from skmkl.kernels import RBF
 
 X = blobs(150)[0]

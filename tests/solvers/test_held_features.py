@@ -6,7 +6,7 @@ from helpers import blobs
 from numpy.testing import assert_allclose
 
 from skmkl import MultiKernelSVC
-from skmkl._gram.low_rank import LocalBlocks
+from skmkl._gram.landmarks import LocalBlocks
 from skmkl.kernels import RBF
 
 KERNELS = [RBF(0.05), "linear", RBF(2.0)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cvxopt import matrix, solvers
 
-from skmkl._solvers.simplex_qp import minimise_on_simplex
+from skmkl._solvers.weight_sets import minimise_on_simplex
 
 
 @pytest.mark.parametrize("seed", range(40))

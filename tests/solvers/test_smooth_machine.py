@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose
 
 from skmkl import MultiKernelSVC
 from skmkl._gram import Gram, KernelSource, StoredSource
-from skmkl._gram.combined import CombinedKernel
+from skmkl._gram.gram import CombinedKernel
 from skmkl._solvers import span
 from skmkl._solvers.losses import SquaredError
 from skmkl._solvers.newton import at_fixed_weights
-from skmkl._solvers.records import Settings
+from skmkl._solvers.problem import Settings
 from skmkl._utils.resources import Resources
 from skmkl.kernels import GaussianBank
 

@@ -30,15 +30,11 @@ from skmkl import (
     MultiKernelSVR,
 )
 from skmkl._fit.fit import fit
-from skmkl._fit.params import Params
-from skmkl._fit.rows import Rows, read_features
-from skmkl._fit.sample import Sample, build_sample
-from skmkl._fit.tasks import Classification, Regression
-from skmkl._selection.spectrum import RidgeSpectrum
+from skmkl._fit.sample import Rows, Sample, build_sample, read_features
+from skmkl._fit.tasks import Classification, Params, Regression
+from skmkl._utils.ridge import RidgeSpectrum
 from skmkl._validation.draws import count_draws, first_copies
-from skmkl._validation.folds import make_folds
-from skmkl._validation.held_out import HeldOut
-from skmkl._validation.sampling import search_rows
+from skmkl._validation.held_out import HeldOut, make_folds, search_rows
 from skmkl.kernels import RBF
 
 pytestmark = pytest.mark.no_cover

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris, load_wine, make_blobs
 
-from skmkl._validation.near_copies import clustered
+from skmkl._validation.draws import clustered
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""The searches behind GaussianWidthSVC, one for each family."""

@@ -1,0 +1,221 @@
+"""Exact binomial bounds on the error rate, from rows that the fit has not seen.
+
+Campi and Garatti's limit on the chance that a new row changes a compression.
+
+The inverse of the relative entropy between two coins.
+"""
+
+import math
+from numbers import Number
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betaincinv, gammaln
+
+from .._utils.arrays import Array
+from .._utils.compiled import compiled
+from ._complexity import check_count, check_delta
+
+
+@compiled
+def kl_inverse(rates: Array, budgets: Array) -> Array:
+    """The largest p with kl(rate || p) <= budget, from above: Newton's method on a convex curve."""
+    out = np.ones(len(rates))
+    for k in range(len(rates)):
+        q, budget = min(max(rates[k], 1e-300), 1.0), budgets[k]
+        if q >= 1 - 1e-12 or not budget < 25:
+            continue
+        entropy = -q * math.log(q) - (1 - q) * math.log1p(-q)
+        p = min(q + math.sqrt(budget / 2), -math.expm1(-(budget + entropy) / (1 - q)))
+        for _ in range(30):
+            if p >= 1 - 1e-12 or p <= q:
+                break
+            excess = -entropy - q * math.log(p) - (1 - q) * math.log1p(-p) - budget
+            step = excess * p * (1 - p) / (p - q)
+            if step < 1e-9:
+                break
+            p -= step
+        out[k] = min(p, 1.0)
+    return out
+
+
+def compression_limit(n_picked: int, n_rows: int, nats: float) -> float:
+    """The limit for a rule that picks `n_picked` of `n_rows` rows, where `nats` is ln(1 / delta).
+
+    With k picked of n, it is the e that solves
+
+        delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1.
+
+    The logarithm of the left side is convex and rising in u = -ln(1 - e). So Newton's method,
+    started above the root, stays above it, and every step is a true limit.
+    """
+    if n_picked >= n_rows or not np.isfinite(nats):
+        return 1.0
+    m = np.arange(n_picked, n_rows + 1)
+    log_choices = gammaln(m + 1) - gammaln(m - n_picked + 1)
+    logs = log_choices[:-1] - log_choices[-1] - np.log(n_rows) - nats
+    powers = n_rows - m[:-1]
+    u = (-logs / powers).min()  # where one term alone reaches 1
+    for _ in range(50):
+        terms = np.exp(logs + powers * u)
+        total = terms.sum()
+        step = np.log(total) * total / (terms @ powers)
+        if step < 1e-12:
+            break
+        u -= step
+    return float(-np.expm1(-u))
+
+
+def binomial_upper_limit(k: int, n: int, delta: float) -> float:
+    r"""Compute the one-sided Clopper-Pearson limit on a probability.
+
+    This is the largest :math:`p` with :math:`P(\mathrm{Binomial}(n, p) \le k) \ge \delta`. For
+    independent trials, the true probability exceeds it with probability at most ``delta``.
+
+    Parameters
+    ----------
+    k : int
+        The number of events seen.
+    n : int
+        The number of trials.
+    delta : float
+        The probability that the limit fails, in (0, 1).
+
+    Returns
+    -------
+    float
+        The upper limit. It is 1 if ``k == n``.
+
+    Examples
+    --------
+    >>> round(binomial_upper_limit(0, 100, 0.05), 4)
+    0.0295
+    """
+    k, n, delta = check_count(k, "k", 0), check_count(n, "n", 0), check_delta(delta)
+    if k > n:
+        raise ValueError(f"k={k} events cannot occur in n={n} trials. Pass the events first.")
+    if k == n:
+        return 1.0
+    # The mirrored quantile avoids 1 - delta, which rounds to 1 for a tiny delta.
+    return float(1 - betaincinv(n - k, k + 1, delta))
+
+
+def _check_labels(labels: ArrayLike, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The labels as a 1-D array, and their distinct values."""
+    array = np.asarray(labels)
+    if array.ndim != 1 or array.size == 0:
+        raise ValueError(
+            f"{name} has shape {array.shape}. Pass a 1-D array with a label for each held-out row."
+        )
+    try:
+        classes = np.unique(array)
+    except TypeError as error:
+        raise ValueError(
+            f"{name} has missing labels or mixes their types. Give every row a label of one type."
+        ) from error
+    for label in classes.tolist():
+        if label is None or (isinstance(label, float) and not label.is_integer()):
+            raise ValueError(
+                f"{name} contains {label!r}, which is not a class label. Give every row a label, "
+                "and pass the output of predict rather than scores or probabilities."
+            )
+    return array, classes
+
+
+@overload
+def holdout_bound(
+    y_true: ArrayLike,
+    y_pred: ArrayLike,
+    *,
+    delta: float = ...,
+    n_candidates: int = ...,
+    per_class: Literal[False] = ...,
+) -> float: ...
+
+
+@overload
+def holdout_bound(
+    y_true: ArrayLike,
+    y_pred: ArrayLike,
+    *,
+    delta: float = ...,
+    n_candidates: int = ...,
+    per_class: Literal[True],
+) -> dict[Any, float]: ...
+
+
+@overload
+def holdout_bound(
+    y_true: ArrayLike,
+    y_pred: ArrayLike,
+    *,
+    delta: float = ...,
+    n_candidates: int = ...,
+    per_class: bool,
+) -> float | dict[Any, float]: ...
+
+
+def holdout_bound(
+    y_true: ArrayLike,
+    y_pred: ArrayLike,
+    *,
+    delta: float = 0.05,
+    n_candidates: int = 1,
+    per_class: bool = False,
+) -> float | dict[Any, float]:
+    """Bound the error rate of any classifier from its errors on held-out rows.
+
+    With ``k`` errors on ``n`` rows it is ``binomial_upper_limit(k, n, delta / n_candidates)``. The
+    rows must be independent draws that played no part in the fit or its preprocessing. The bound
+    is for the model fitted without them: not for a refit on all rows, nor for a mean over folds.
+
+    Parameters
+    ----------
+    y_true, y_pred : array-like of shape (n_samples,)
+        The true and the predicted labels of the held-out rows.
+    delta : float, default=0.05
+        The probability that the bound fails, in (0, 1).
+    n_candidates : int, default=1
+        How many models, fixed beforehand, are compared on these rows. The bound then holds for
+        all of them at once, and so for the winner.
+    per_class : bool, default=False
+        Whether to bound the error rate within each class of ``y_true``. The classes share
+        ``delta`` equally, so that their bounds hold simultaneously.
+
+    Returns
+    -------
+    float or dict
+        The bound, or with ``per_class`` a dict from label to bound.
+
+    Examples
+    --------
+    >>> y_true = ["a"] * 50 + ["b"] * 50
+    >>> y_pred = ["a"] * 53 + ["b"] * 47
+    >>> round(holdout_bound(y_true, y_pred), 3)
+    0.076
+    >>> holdout_bound(y_true, y_pred, per_class=True)
+    {'a': 0.071..., 'b': 0.165...}
+    """
+    share = check_delta(delta) / check_count(n_candidates, "n_candidates")
+    truth, classes = _check_labels(y_true, "y_true")
+    predicted, predicted_classes = _check_labels(y_pred, "y_pred")
+    if len(truth) != len(predicted):
+        raise ValueError(
+            f"y_true has {len(truth)} labels and y_pred has {len(predicted)}. Pass the labels "
+            "and the predictions of the same rows."
+        )
+    labels = classes.tolist()
+    if isinstance(labels[0], Number) != isinstance(predicted_classes.tolist()[0], Number):
+        raise ValueError(
+            "Only one of y_true and y_pred holds numbers, so every row would count as an error. "
+            "Encode the labels of both in the same way."
+        )
+    wrong = truth != predicted
+    if not per_class:
+        return binomial_upper_limit(int(wrong.sum()), len(wrong), share)
+    bounds = {}
+    for label in labels:
+        within = wrong[truth == label]
+        bounds[label] = binomial_upper_limit(int(within.sum()), len(within), share / len(labels))
+    return bounds

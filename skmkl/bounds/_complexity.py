@@ -1,0 +1,477 @@
+"""Ying and Campbell's upper bounds on the chaos complexity, from covers of the kernels.
+
+Limits on the chaos complexity of a continuous range of Gaussian widths.
+
+The Rademacher chaos complexity (Definition 2 of Ying and Campbell).
+
+Argument checks shared by the bounds. Each returns the value that it accepted.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import gammaln
+
+from .._gram import Gram, StoredSource
+from .._persistence import stored
+from .._utils.arrays import Array, chunks, conjugate, p_norm
+from .._utils.parameters import check_number
+from .._utils.resources import Resources, require_memory
+
+
+def check_positive(value: float, name: str) -> float:
+    check_number(name, value, "(0, inf)")
+    return float(value)
+
+
+def check_at_least(value: float, name: str, minimum: float = 0) -> float:
+    check_number(name, value, f"[{minimum}, inf)")
+    return float(value)
+
+
+def check_count(value: int, name: str, minimum: int = 1) -> int:
+    check_number(name, value, f"[{minimum}, inf)", integer=True)
+    return int(value)
+
+
+def check_delta(delta: float) -> float:
+    check_number("delta", delta, "(0, 1)")
+    return float(delta)
+
+
+def check_array(values: ArrayLike, name: str, ndim: int, remedy: str) -> NDArray[np.float64]:
+    """A finite, non-empty float array with ``ndim`` axes."""
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers. {remedy}") from error
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}. {remedy}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} contains NaN or infinity. Pass finite values only.")
+    return array
+
+
+def check_margins(margins: ArrayLike) -> NDArray[np.float64]:
+    remedy = "Pass a 1-D array with y * f(x) for each training row, where y is -1 or +1."
+    return check_array(margins, "margins", 1, remedy)
+
+
+def check_diagonal(diagonal: ArrayLike) -> NDArray[np.float64]:
+    remedy = "Pass a 1-D array with K(x, x) for each training row, such as np.diag(gram)."
+    array = check_array(diagonal, "diagonal", 1, remedy)
+    if array.min() < 0:
+        raise ValueError(
+            "diagonal has a negative entry, so the kernel is not positive semi-definite and the "
+            "bound does not apply. Use a positive semi-definite kernel."
+        )
+    return array
+
+
+def check_grams(grams: ArrayLike) -> NDArray[np.float64]:
+    """One Gram, a list of them or a stack, with the kernels first. Symmetry tells the layout."""
+    remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
+    stack = check_array(grams, "grams", 2 if np.ndim(grams) == 2 else 3, remedy)
+    layouts = [stack[None]] if stack.ndim == 2 else [np.moveaxis(stack, -1, 0), stack]
+    for layout in layouts[::-1] if isinstance(grams, list | tuple) else layouts:
+        if layout.shape[1] == layout.shape[2]:
+            errors = np.abs(layout - layout.transpose(0, 2, 1)).max(axis=(1, 2))
+            if (errors <= 1e-5 * np.abs(layout).max(axis=(1, 2))).all():
+                return layout
+    raise ValueError(f"grams has shape {stack.shape}, or is not symmetric. {remedy}")
+
+
+MIN_DRAWS, MAX_DRAWS = 24, 2000
+# "auto" spends this many operations on the draws of a small problem, and fewer on a larger one.
+_BUDGET = 4e8
+_MAX_ENUMERATED = 2**15
+# Small tiles skip more of the lower triangle, and large ones need fewer calls.
+_SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 160, 2048
+_N_TASKS = 8
+
+
+@stored("estimate")
+class Estimate(float):
+    """A float with a standard error, `stderr`, which is 0 if the value is exact."""
+
+    stderr: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """The chaos U_m of each kernel under shared signs, and sums from the same pass."""
+
+    values: Array  # (n_draws, n_kernels)
+    imbalance: Array  # each draw's sum of signs
+    n_rows: int
+    exact: bool  # whether the draws are all the sign patterns
+    second_moments: Array  # E U_m^2
+    row_means: Array
+
+    def complexity(self, p: float, scales: Any = 1.0) -> Estimate:
+        """E max(|U+|_q, |U-|_q), for the kernels divided by their scales."""
+        values, q = self.values / scales, conjugate(p)
+        suprema = np.maximum(p_norm(np.maximum(values, 0), q), p_norm(np.maximum(-values, 0), q))
+        if self.exact:
+            return Estimate(suprema.mean())
+        # The constant kernel's |U| has a known mean, and explains most of a wide kernel's.
+        n, lost = self.n_rows, 1
+        control = np.abs(self.imbalance**2 - n) / (2 * n)
+        if len(suprema) >= MIN_DRAWS and np.ptp(control) > 0:
+            ones = np.arange(n + 1)
+            chances = np.exp(
+                gammaln(n + 1) - gammaln(ones + 1) - gammaln(n - ones + 1) - n * np.log(2)
+            )
+            slope = np.cov(suprema, control)[0, 1] / control.var(ddof=1)
+            suprema, lost = (
+                suprema - slope * (control - chances @ np.abs((2 * ones - n) ** 2 - n) / (2 * n)),
+                2,
+            )
+        estimate = Estimate(max(suprema.mean(), 0.0))
+        estimate.stderr = float(suprema.std(ddof=lost) / np.sqrt(len(suprema)))
+        return estimate
+
+
+def check_draws(count: int, n_rows: int, n_kernels: float) -> None:
+    """Refuse more draws than the memory holds."""
+    count = min(count, 2 ** min(n_rows - 1, 62))
+    require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
+
+
+def _signs(
+    n_rows: int, n_kernels: float, n_draws: int | str, rng: np.random.Generator
+) -> tuple[Array, bool]:
+    """Their number is fixed before any is drawn, as the chaos bound requires."""
+    affordable = _BUDGET / (n_kernels * (n_rows**2 + 200)) / max(1, n_rows / 500)
+    patterns = 2 ** min(n_rows - 1, 62)  # opposite signs give the same chaos
+    count = int(np.clip(affordable, MIN_DRAWS, MAX_DRAWS)) if n_draws == "auto" else int(n_draws)
+    if patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
+        return 1.0 - 2 * ((np.arange(patterns)[:, None] >> np.arange(n_rows)) & 1), True
+    check_draws(count, n_rows, n_kernels)
+    signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
+    return np.asfortranarray(signs).astype(np.float64), False  # the tiles read them by row
+
+
+def _tile_sums(
+    gram: Gram, signs: Array, tiles: list[tuple[slice, slice]]
+) -> tuple[Array, Array, Array]:
+    """Some tiles' share of sum_{i<j} e_i e_j K_ij, of sum_{i<j} K_ij^2, and of the row sums.
+
+    `signs` has a row for each row of the Gram.
+    """
+    n_draws = signs.shape[1]
+    forms, squares = np.zeros((gram.n_kernels, n_draws)), np.zeros(gram.n_kernels)
+    sums = np.zeros((gram.n_kernels, gram.n_rows))
+    for top, side in tiles:
+        left, right = signs[top], signs[side]
+        share = 0.5 if top == side else 1.0
+        for kernels, part in gram.batches(len(left) * max(len(right), n_draws)):
+            block = part.block(top, side)
+            sums[kernels, top] += block @ np.ones(len(right))
+            if top == side:
+                np.einsum("kii->ki", block)[:] = 0
+            else:
+                sums[kernels, side] += np.ones(len(left)) @ block
+            flat = block.reshape(len(block), 1, -1)
+            squares[kernels] += share * (flat @ flat.transpose(0, 2, 1)).ravel()
+            images = (block.reshape(-1, len(right)) @ right).reshape(len(block), *left.shape)
+            forms[kernels] += share * np.einsum("kit,it->kt", images, left)
+    return forms, squares, sums
+
+
+def draw_chaos(
+    gram: Gram, n_draws: int | str, rng: np.random.Generator, n_sharing: float = 1
+) -> Draws:
+    """One pass over the upper triangle, in bounded memory, on joblib's active backend.
+
+    `n_sharing` such passes share the budget of "auto".
+    """
+    n = gram.n_rows
+    signs, exact = _signs(n, gram.n_kernels * n_sharing, n_draws, rng)
+    tiles = gram.tiles(_SMALL_TILE if n < _MANY_ROWS else _LARGE_TILE)
+    n_tasks = _N_TASKS if n >= 8 * 128 and gram.n_kernels * n < 1e6 else 1
+    by_row = np.ascontiguousarray(signs.T)
+    calls = [(gram, by_row, tiles[part]) for part in chunks(len(tiles), -(-len(tiles) // n_tasks))]
+    forms, squares, sums = map(sum, zip(*gram.resources.on_backend(_tile_sums, calls), strict=True))
+    return Draws(
+        np.transpose(forms) / n,
+        signs.sum(axis=1),
+        n,
+        exact,
+        np.divide(squares, n**2),
+        np.divide(sums, n),
+    )
+
+
+def chaos_complexity(
+    grams: Any, *, p: float = 1.0, n_draws: int | str = "auto", random_state: Any = 0
+) -> Estimate:
+    r"""Estimate the Rademacher chaos complexity of a class of kernels (Definition 2).
+
+    It is :math:`E \sup_K |\sum_{i<j} \varepsilon_i \varepsilon_j K(x_i, x_j)| / n` over the
+    non-negative combinations of the kernels whose weights have p-norm 1. Where the sign
+    patterns are few, they are all enumerated and the value is exact.
+
+    Parameters
+    ----------
+    grams : array-like of shape (n, n, n_kernels), or a list of Grams, or one Gram
+        The candidate kernels on the rows.
+    p : float, default=1.0
+        The norm of the weights. 1 is the convex hull.
+    n_draws : int or "auto", default="auto"
+        The number of sign patterns. "auto" takes from 24 to 2,000, by their cost.
+    random_state : int, Generator or None, default=0
+        The seed of the signs.
+
+    Returns
+    -------
+    float
+        The estimate. Its attribute ``stderr`` is the standard error.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> chaos = chaos_complexity(np.ones((3, 3)))
+    >>> round(chaos, 4), chaos.stderr
+    (0.5, 0.0)
+    """
+    check_number("p", p, "[1, inf]")
+    check_number("n_draws", n_draws, "[2, inf)", integer=True, also=["auto"])
+    stack = np.ascontiguousarray(np.moveaxis(check_grams(grams), 0, -1))
+    gram = Gram.of(StoredSource(stack, Resources()))
+    return draw_chaos(gram, n_draws, np.random.default_rng(random_state)).complexity(p)
+
+
+def gaussian_range_chaos_bound(gamma_min: float, gamma_max: float) -> float:
+    r"""Bound the chaos complexity of all Gaussians with a width in a range.
+
+    .. math:: \hat U_n \le \sqrt{1/2 + \sqrt{W} / 4}, \qquad W = \ln(\gamma_{max} / \gamma_{min})
+
+    It holds on every sample, for the unscaled kernels :math:`\exp(-\gamma \|x - x'\|^2)` and for
+    their mixtures. See :ref:`proofs`.
+
+    Parameters
+    ----------
+    gamma_min, gamma_max : float
+        The ends of the range, with ``0 < gamma_min <= gamma_max``.
+
+    Returns
+    -------
+    float
+        An upper bound on the empirical Rademacher chaos complexity.
+
+    Examples
+    --------
+    >>> round(gaussian_range_chaos_bound(1e-3, 1e3), 3)
+    1.196
+    """
+    low, high = check_positive(gamma_min, "gamma_min"), check_positive(gamma_max, "gamma_max")
+    if low > high:
+        raise ValueError(f"gamma_min={low} exceeds gamma_max={high}. Pass the smaller end first.")
+    return math.sqrt(0.5 + math.sqrt(math.log(high) - math.log(low)) / 4)
+
+
+def grid_allowance(step: float) -> float:
+    r"""Bound the chaos complexity that a grid of Gaussian widths misses.
+
+    The complexity of a whole range of widths exceeds that of a grid on it by at most
+    :math:`\sqrt{h^3 / 768}`, if the grid holds both ends of the range. See :ref:`proofs`.
+
+    Parameters
+    ----------
+    step : float
+        :math:`h`, the widest gap between neighbouring values of ``ln(gamma)``.
+
+    Returns
+    -------
+    float
+        What to add to the complexity of the grid.
+
+    Examples
+    --------
+    >>> import math
+    >>> round(grid_allowance(math.log(2)), 4)
+    0.0208
+    """
+    step = check_at_least(step, "step")
+    return step * math.sqrt(step / 768)
+
+
+def entropy_integral(grams: ArrayLike) -> float:
+    r"""Bound the entropy integral of Lemma 10 by covering the kernels greedily.
+
+    .. math::
+
+        \int_0^\infty \ln N(\mathcal K \cup \{0\}, \varepsilon) \, d\varepsilon, \qquad
+        d(K, K')^2 = \frac{1}{n^2} \sum_{i < j} (K_{ij} - K'_{ij})^2
+
+    :math:`N` counts the balls of radius :math:`\varepsilon` in a smallest cover. Centres are added
+    farthest first, starting from 0. Each stage is a cover, so the result is an upper bound.
+
+    Parameters
+    ----------
+    grams : array-like of shape (n, n, n_kernels), or a list of Grams
+        The Gram matrices of the candidate kernels.
+
+    Returns
+    -------
+    float
+        An upper bound on the integral.
+
+    Examples
+    --------
+    One kernel at distance 1/2 from 0 gives ``ln(2) / 2``:
+
+    >>> round(entropy_integral([[[1.0, 1.0], [1.0, 1.0]]]), 4)
+    0.3466
+    """
+    stack = check_grams(grams)
+    n_kernels, n, _ = stack.shape
+    points = stack[:, np.triu(np.ones((n, n), dtype=bool), 1)] / n
+    distances = np.linalg.norm(points, axis=1)
+    integral = 0.0
+    for n_centres in range(1, n_kernels + 1):
+        farthest = distances.argmax()
+        # Below this radius the cover needs one more ball, and ln N rises by ln(1 + 1/k).
+        integral += float(distances[farthest]) * math.log1p(1 / n_centres)
+        distances = np.minimum(distances, np.linalg.norm(points - points[farthest], axis=1))
+    return integral
+
+
+def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
+    r"""Bound the chaos complexity by :math:`c` times the :func:`entropy_integral` (Lemma 10).
+
+    It holds for the given kernels and for their convex hull, which has the same complexity.
+
+    Parameters
+    ----------
+    grams : array-like of shape (n, n, n_kernels), or a list of Grams
+        The Gram matrices of the candidate kernels.
+    constant : float
+        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
+
+    Returns
+    -------
+    float
+        The bound on the chaos complexity.
+
+    Examples
+    --------
+    >>> round(entropy_chaos_bound([[[1.0, 1.0], [1.0, 1.0]]], constant=2.0), 4)
+    0.6931
+    """
+    return check_positive(constant, "constant") * entropy_integral(grams)
+
+
+def log_covering_number_bound(
+    radius: float, n_samples: int, kappa: float, pseudo_dimension: int
+) -> float:
+    r"""Bound the logarithm of the kernels' covering number by their pseudo-dimension (Lemma 11).
+
+    .. math::
+
+        N(\mathcal K \cup \{0\}, \varepsilon)
+        \le 1 + \Big( \frac{e n^2 \kappa^2}{\varepsilon d} \Big)^d
+
+    It needs :math:`d \le n^2` and :math:`\varepsilon \le \kappa^2`. The logarithm is returned
+    because the number itself soon overflows.
+
+    Parameters
+    ----------
+    radius : float
+        :math:`\varepsilon`, in the metric of :func:`entropy_integral`.
+    n_samples : int
+        The number of training rows.
+    kappa : float
+        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
+    pseudo_dimension : int
+        :math:`d`, the pseudo-dimension of the candidate kernels.
+
+    Returns
+    -------
+    float
+        An upper bound on :math:`\ln N`.
+
+    Examples
+    --------
+    >>> round(log_covering_number_bound(0.1, n_samples=100, kappa=1.0, pseudo_dimension=1), 2)
+    12.51
+    """
+    radius, kappa = check_positive(radius, "radius"), check_positive(kappa, "kappa")
+    n, d = check_count(n_samples, "n_samples"), check_count(pseudo_dimension, "pseudo_dimension")
+    if d > n**2:
+        raise ValueError(
+            f"pseudo_dimension={d} exceeds n_samples**2={n**2}, where Lemma 11 does not apply. "
+            f"Pass {n**2}: the sample has no more pairs than that to shatter."
+        )
+    if radius > kappa**2:
+        raise ValueError(
+            f"radius={radius} exceeds kappa**2={kappa**2}, where one ball covers every kernel and "
+            "Lemma 11 does not apply. Pass a radius of at most kappa**2."
+        )
+    log_base = 1 + 2 * math.log(n * kappa) - math.log(radius * d)
+    return float(np.logaddexp(0, d * log_base))
+
+
+def pseudo_dimension_chaos_bound(
+    n_samples: int, kappa: float, pseudo_dimension: int, *, constant: float
+) -> float:
+    r"""Bound the chaos complexity on any sample by the kernels' pseudo-dimension (Theorem 6).
+
+    .. math:: \hat U_n \le c (1 + \kappa)^2 d \ln(2 e n^2)
+
+    Parameters
+    ----------
+    n_samples : int
+        The number of training rows.
+    kappa : float
+        The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
+    pseudo_dimension : int
+        :math:`d`, the pseudo-dimension of the candidate kernels.
+    constant : float
+        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
+
+    Returns
+    -------
+    float
+        The bound on the chaos complexity.
+
+    Examples
+    --------
+    >>> round(pseudo_dimension_chaos_bound(100, kappa=1.0, pseudo_dimension=3, constant=1.0), 1)
+    130.8
+    """
+    size = (1 + check_at_least(kappa, "kappa")) ** 2
+    size *= check_count(pseudo_dimension, "pseudo_dimension")
+    log_term = 1 + math.log(2 * check_count(n_samples, "n_samples") ** 2)
+    return check_positive(constant, "constant") * size * log_term
+
+
+def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
+    r"""Bound the chaos complexity of all Gaussians and their mixtures (Corollary 7).
+
+    The Gaussians have :math:`\kappa = 1` and pseudo-dimension 1 (Lemma 12), so Theorem 6 gives
+    :math:`4 c \ln(2 e n^2)`. For a bounded range of widths, :func:`gaussian_range_chaos_bound`
+    needs no constant.
+
+    Parameters
+    ----------
+    n_samples : int
+        The number of training rows.
+    constant : float
+        :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
+
+    Returns
+    -------
+    float
+        The bound on the chaos complexity.
+
+    Examples
+    --------
+    >>> round(gaussian_chaos_bound(100, constant=1.0), 1)
+    43.6
+    """
+    return pseudo_dimension_chaos_bound(n_samples, 1.0, 1, constant=constant)
