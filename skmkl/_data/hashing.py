@@ -16,7 +16,7 @@ from scipy import sparse
 from scipy.special import bdtrc, gammaln
 
 from .._persistence import stored
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .containers import as_2d, is_distributed, n_rows, take_columns, take_rows
 from .distributed import DaskBlocks
 from .table import as_floats, as_objects, column_kinds, has_numeric_dtype, read_column, read_columns
@@ -170,7 +170,9 @@ def _identifying(X: Any) -> Any:
     """A few entries identify a row of a precomputed stack."""
     if getattr(X, "ndim", 2) != 3:
         return X
-    return X[:, spread(X.shape[1], 8)[:, None], spread(X.shape[2], 4)].reshape(len(X), -1)
+    return X[:, evenly_spaced(X.shape[1], 8)[:, None], evenly_spaced(X.shape[2], 4)].reshape(
+        len(X), -1
+    )
 
 
 def _numbers(X: Any, rows: Array) -> Any:
@@ -198,7 +200,7 @@ def resolution(X: Any) -> float:
 
     The same row need not come back bit for bit: `transform` rounds unlike `fit_transform`.
     """
-    some = None if is_distributed(X) else _numbers(X, spread(n_rows(X), 16))
+    some = None if is_distributed(X) else _numbers(X, evenly_spaced(n_rows(X), 16))
     if some is None:
         return 0.0
     with np.errstate(invalid="ignore", over="ignore"):

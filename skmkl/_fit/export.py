@@ -17,7 +17,7 @@ from .._model import LearnedKernel, Model
 from .._model.absent import ViewImputer, max_anchors
 from .._model.hazard import BaselineHazard, fit_baseline
 from .._model.quantiles import RANK_BLUR, Spread, coded_columns, find_atoms, natural_limits
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from ..kernels._bank import Joined
 from .fit import Fit, Residuals, SearchResult
 from .tasks import Classification, Regression, Survival
@@ -88,7 +88,7 @@ def _imputer(fit: Fit) -> ViewImputer | None:
         return None
     sample, views = fit.sample, fit.sample.views
     live = np.flatnonzero(sample.weights)
-    chosen = live[spread(len(live), max_anchors(len(views.view_names)))]
+    chosen = live[evenly_spaced(len(live), max_anchors(len(views.view_names)))]
     anchors = views.kernel.prepare(take_rows(sample.rows.X, sample.training.first[chosen]))
     factors, view_of = np.zeros(len(views.view_of)), views.view_of[fit.usable]
     factors[fit.usable] = (

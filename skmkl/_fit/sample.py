@@ -46,7 +46,7 @@ from .._gram.factory import TrainingGram, make_gram
 from .._gram.points import row_lottery
 from .._gram.scaling import Scaled, scale_kernels
 from .._model.views import Views, member_names
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.progress import show_stage
 from ..kernels import RBF, Kernel
@@ -183,7 +183,7 @@ def _stand_in(X: Any, y: Array, weights: Array) -> tuple[Array, Array, Array]:
     """A few rows of a Dask array, moved so that each column has the whole array's moments."""
     blocks, rows = DaskBlocks(X, _dense_floats), np.flatnonzero(weights)
     shares = weights[rows] / weights.sum()
-    chosen = rows[spread(len(rows), int(np.clip(len(rows) // 10, 2, 1024)))]
+    chosen = rows[evenly_spaced(len(rows), int(np.clip(len(rows) // 10, 2, 1024)))]
     some = blocks.take(chosen)
     origin = some[0]
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from .._data.hashing import row_keys
 from .._persistence import stored
-from .._utils.arrays import Array, chunks, inner, spread
+from .._utils.arrays import Array, chunks, evenly_spaced, inner
 from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from ..kernels import Kernel
@@ -77,7 +77,7 @@ class Partition:
                 link[:] = -1 - len(cells)
                 cells.append(np.sort(rows).astype(np.int32))
                 continue
-            some = points[rows[spread(len(rows), _SAMPLE_ROWS)]].astype(np.float64)
+            some = points[rows[evenly_spaced(len(rows), _SAMPLE_ROWS)]].astype(np.float64)
             some = some - some.mean(axis=0)
             for _ in range(n_power_steps):
                 pulled = some @ directions[node] @ some
@@ -517,7 +517,7 @@ class Multiplier(Source):
 
         The exact kernels' would be far worse: their fine structure is noise to a few landmarks.
         """
-        left = self.data[spread(len(self.data), rank)].detached()
+        left = self.data[evenly_spaced(len(self.data), rank)].detached()
         is_exact, summaries = weights != 0, []
         for index, cells in self.cells.items():
             sums = LandmarkSums.of(cells)
@@ -560,13 +560,13 @@ class Multiplier(Source):
 
     def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
         """The centre is the mean of a sample of the rows."""
-        some = rows[spread(len(rows), _CENTRE_ROWS)]
+        some = rows[evenly_spaced(len(rows), _CENTRE_ROWS)]
         shares = np.full(len(some), 1 / len(some))
         products = self.exact.products(kernels, some, shares[None], rows)[0]
         return products, self.exact.norms(kernels, some, shares)
 
     def exact_sample(self, rows: Array) -> tuple[Source, Array, Array]:
-        positions = spread(len(rows), self.max_pairwise_rows)
+        positions = evenly_spaced(len(rows), self.max_pairwise_rows)
         return *self.exact.exact_sample(rows[positions])[:2], positions
 
     def unapproximated(self) -> Source:

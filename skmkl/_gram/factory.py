@@ -17,7 +17,7 @@ import numpy as np
 from .._data.containers import is_distributed, take_rows
 from .._data.distributed import DaskBlocks
 from .._data.hashing import scramble
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.resources import Resources, require_memory
 from ..kernels._bank import Joined, PreparedRows, StackBank
 from .cells import CellSource, Multiplier, SampledCellSource, max_rows
@@ -29,7 +29,7 @@ from .sources import KernelSource, Source, StoredSource
 
 def twin_keys(gram: Gram) -> Array:
     """For each row, the first row that is the same point in every kernel's feature space."""
-    everyone, probes = np.arange(gram.n_rows), spread(gram.n_rows, 3)
+    everyone, probes = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, 3)
     diagonals = gram.diagonals
     with np.errstate(all="ignore"):  # values that are not finite are reported later, by name
         sizes = np.abs(diagonals).max(axis=1) + 1e-300

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._utils.arrays import Array, distinct_rows, spread
+from .._utils.arrays import Array, distinct_rows, evenly_spaced
 from ..kernels._bank import StackBank
 from .cells import Multiplier
 from .factory import TrainingGram
@@ -136,7 +136,7 @@ class FeatureExpansion(Function):
         self, shares: Array, row_means: Array | None
     ) -> tuple[Array, Array]:
         gram, vectors = self.gram.take(self.rows), self.vectors
-        some = spread(gram.n_rows, gram.max_pairwise_rows)
+        some = evenly_spaced(gram.n_rows, gram.max_pairwise_rows)
         shares, parts = shares[some] / shares[some].sum(), []
         for m in np.flatnonzero(self.weights):
             features = self.source.features(gram.kernels[[m]], gram.rows[some])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import Resources
 from .preconditioner import Sketch
 from .sources import Source, StoredSource, upper_tiles
@@ -211,7 +211,7 @@ class CombinedKernel:
 
     def __init__(self, gram: Gram, weights: Array, dtype: Any, capacity: float) -> None:
         self.gram, self.weights, self.dtype, size = gram, weights, dtype, gram.n_rows
-        self.mean = gram.combine(weights, spread(size, 16)).mean()
+        self.mean = gram.combine(weights, evenly_spaced(size, 16)).mean()
         room = capacity * 8 / np.dtype(dtype).itemsize
         self.parts = chunks(size, size if size <= _ONE_STRIP and 3 * size**2 <= room else _HEIGHT)
         sizes = np.cumsum([(part.stop - part.start) * (size - part.start) for part in self.parts])

@@ -16,7 +16,7 @@ from scipy import sparse
 from scipy.linalg import solve
 
 from .._persistence import WithoutCaches, stored
-from .._utils.arrays import Array, chunks, distinct_rows, spread
+from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced
 from .._utils.resources import Resources
 from ..kernels._bank import Joined, PreparedRows, StackBank, naming_errors
 from ..kernels._by_column import Sum
@@ -149,7 +149,7 @@ class CellExpansions:
 
     def stand_in(self, part: int, dual_coef: Array) -> tuple[Any, Array]:
         """A ridge regression of one part of f on some of the rows."""
-        own, some = self.kernel.parts_[part], spread(len(self.support), _STAND_IN_ROWS)
+        own, some = self.kernel.parts_[part], evenly_spaced(len(self.support), _STAND_IN_ROWS)
         rows, members = self.support[some], np.arange(own.kernel.n_kernels)
         scores = self.only(self.kernel.owner_ == part).scores(rows, Resources())
         weights, coef = self.weights[:, own.positions], np.empty(scores.T.shape)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import lapack
 
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from ..kernels import Kernel
 from .gram import Gram
@@ -75,7 +75,7 @@ def check_kernels(gram: Gram, moments: Moments, names: Callable[[], list[str]]) 
 
 def find_indefinite(gram: Gram) -> Array:
     """Which kernels have a negative eigenvalue on a small block of the rows."""
-    rows = spread(gram.n_rows, int(np.clip((1e6 / gram.n_kernels) ** (1 / 3), 10, 100)))
+    rows = evenly_spaced(gram.n_rows, int(np.clip((1e6 / gram.n_kernels) ** (1 / 3), 10, 100)))
     found = np.zeros(gram.n_kernels, dtype=bool)
     for kernels, part in gram.batches(len(rows) ** 2):
         block = part.block(rows, rows)
@@ -138,7 +138,7 @@ def tail_shares(
     Along a family of widths it is a smooth function of the variance, so a long family is measured
     at a few knots.
     """
-    rows = spread(gram.n_rows, LIMITS.tail_rows)
+    rows = evenly_spaced(gram.n_rows, LIMITS.tail_rows)
     measured = np.ones(gram.n_kernels, dtype=bool)
     ordered = [
         family[np.argsort(variances[family])] for family in families if len(family) > _MAX_KNOTS
@@ -194,7 +194,7 @@ def scale_kernels(
     exact = gram.take(live).exact_sample()
     moments = None
     if trusted and scaling == "tail" and len(live) > 4 * LIMITS.tail_rows:  # an estimate anyway
-        some = live[spread(len(live), 2 * LIMITS.tail_rows)]
+        some = live[evenly_spaced(len(live), 2 * LIMITS.tail_rows)]
         moments = measure(gram.take(some), weights[some])
     if moments is None or moments.constant.any():
         moments = measure(gram, weights, probe_symmetry=gram.is_exact and not trusted)

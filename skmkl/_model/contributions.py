@@ -13,7 +13,7 @@ import numpy as np
 
 from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import Resources, require_memory
 from ..kernels._adapters import Absence, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
@@ -76,7 +76,7 @@ class _Explainer:
         """One for each kernel that has weight. They are computed once for a model."""
         if self.model not in _REFERENCES:
             kept = self.predictor.kept_rows
-            kept = kept[spread(len(kept), _N_CANDIDATES)]
+            kept = kept[evenly_spaced(len(kept), _N_CANDIDATES)]
             weights = self.model.attributes["problem_kernel_weights_"]
             used = np.unique(self.bank.owner_[weights.any(axis=0)]).tolist() if len(kept) else []
             if used:  # an even spread is then stratified by score
@@ -86,8 +86,8 @@ class _Explainer:
 
     def _reference(self, index: int, kept: PreparedRows, resources: Resources) -> _Reference:
         rows = self._having(index, kept)
-        rows = rows[spread(len(rows), _N_REFERENCE)]
-        background = rows[spread(len(rows), _N_BACKGROUND)]
+        rows = rows[evenly_spaced(len(rows), _N_REFERENCE)]
+        background = rows[evenly_spaced(len(rows), _N_BACKGROUND)]
         pieces = chunks(len(rows), self._rows_at_once)
         total: Any = sum(
             self._parts(index, rows[p], background, resources).sum(axis=0) for p in pieces
@@ -171,7 +171,7 @@ class _Explainer:
                 weights = np.tile(factors[part.positions], (len(coef), 1))
                 f = Sum(part.kernel, anchors.part(index), weights, coef)
                 having = self._having(index, anchors)
-                base = having[spread(len(having), _N_BACKGROUND)].part(index)
+                base = having[evenly_spaced(len(having), _N_BACKGROUND)].part(index)
                 for rows in (found.rows[p] for p in chunks(len(found.rows), self._rows_at_once)):
                     parts = by_column(f, data[rows].part(index), base, len(columns))
                     np.add.at(out, (rows[:, None], columns), parts)

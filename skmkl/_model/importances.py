@@ -10,7 +10,7 @@ import numpy as np
 
 from .._data.schema import TableSchema
 from .._data.table import column_moments
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import Resources
 from ..kernels import GaussianBank, Kernel, Linear, PerFeature, TableBank
 from ..kernels._adapters import MeanImputed
@@ -41,7 +41,7 @@ class _Part:
 
     @property
     def probes(self) -> Array:
-        return spread(self.coef.shape[1], _MAX_PROBES)
+        return evenly_spaced(self.coef.shape[1], _MAX_PROBES)
 
 
 def feature_importances(model: Model) -> Array:
@@ -50,7 +50,7 @@ def feature_importances(model: Model) -> Array:
     predictor: Any = model.predictor  # any but that of precomputed kernels, which have no columns
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
         raise AttributeError("feature_importances_ needs columns. Read view_importances_.")
-    problems = spread(len(fitted["intercept_"]), _MAX_PROBLEMS)
+    problems = evenly_spaced(len(fitted["intercept_"]), _MAX_PROBLEMS)
     weights = (fitted["problem_kernel_weights_"] / fitted["kernel_scales_"])[problems]
     coef = fitted["dual_coef_"][problems]
     size = max(np.abs(coef).max(initial=0), 1e-100 * model.resolution, np.finfo(float).tiny)
@@ -97,7 +97,7 @@ def _share_of_absence(model: Model, positions: Array) -> float:
     predictor: Any = model.predictor
     if not (own & views.tells_absence).any() or not len(predictor.kept_rows):
         return 0.0
-    rows = predictor.kept_rows[spread(len(predictor.kept_rows), _MAX_PROBES)]
+    rows = predictor.kept_rows[evenly_spaced(len(predictor.kept_rows), _MAX_PROBES)]
     masks = own & views.tells_absence, own & ~views.tells_absence
     scores = np.array([predictor.only(mask).scores(rows, Resources(n_jobs=1)) for mask in masks])
     variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)

@@ -27,7 +27,7 @@ from .._fit.sample import (
 )
 from .._fit.tasks import Classification, Params, Regression, Supervised, Survival
 from .._model.views import Views
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .._validation.draws import count_draws, near_copy_warnings
 from .._validation.held_out import HeldOut, Validation, make_folds, rough
@@ -298,7 +298,9 @@ def _residuals(held_out: HeldOut, targets: Array, predictions: Array, live: Arra
     # The merged rows are in the order of their targets, so an even spread is a stratified sample.
     order = np.argsort(rows, kind="stable")
     chosen = order[
-        draws[order].cumsum().searchsorted(spread(int(draws.sum()), LIMITS.residual_rows), "right")
+        draws[order]
+        .cumsum()
+        .searchsorted(evenly_spaced(int(draws.sum()), LIMITS.residual_rows), "right")
     ]
     groups = np.arange(len(chosen))
     if held_out.groups is not None:

@@ -17,8 +17,7 @@ from .._fit.fit import Fit, SearchResult, fit
 from .._fit.sample import Rows, Sample, build_sample
 from .._fit.tasks import Classification, Params, Regression
 from .._solvers.weight_sets import weight_set
-from .._utils.arrays import Array, spread
-from .._utils.arrays import spread as evenly_spaced
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.ridge import RidgeSpectrum
 from .._validation.error import optimism_of_choice, plain_weights
 from .._validation.held_out import HeldOut, Validation
@@ -131,11 +130,11 @@ def _jointly(task: Regression, validation: Validation, Cs: Array) -> tuple[Array
     The ratios between the C come from the kernel of a small C, where no narrow kernel yet acts as
     a ridge in its place. A few targets then choose a common multiple, as their weights follow it.
     """
-    some = task.of_targets(spread(task.n_targets, FEW_TARGETS))
+    some = task.of_targets(evenly_spaced(task.n_targets, FEW_TARGETS))
     smooth = fit(validation.params, some.at(Cs[1]), validation.sample).solutions[0].weights
     chosen = _from_spectra(task, validation, Cs, smooth[None])[0]
     order = np.argsort(chosen, kind="stable")
-    some = task.at_each(chosen).of_targets(order[spread(task.n_targets, FEW_TARGETS)])
+    some = task.at_each(chosen).of_targets(order[evenly_spaced(task.n_targets, FEW_TARGETS)])
     validation = replace(validation, task=some)
     multiple = _MULTIPLES.walk(validation, lambda held_out: held_out.loss().sum()).best_C
     start = validation.start_for(validation.sample, multiple)

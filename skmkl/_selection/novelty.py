@@ -15,7 +15,7 @@ from .._fit import entries
 from .._fit.fit import Fit, Rescaling, SearchResult, fit
 from .._fit.sample import Rows, build_sample
 from .._fit.tasks import NoveltyDetection, Params
-from .._utils.arrays import distribution, quantiles, spread
+from .._utils.arrays import distribution, evenly_spaced, quantiles
 from .._validation.draws import count_draws
 from .._validation.held_out import HeldOut, make_folds
 from ..kernels._gaussian_bank import NoveltyBank
@@ -57,7 +57,7 @@ def _choose_sharpness(params: Params, task: NoveltyDetection, rows: Rows) -> flo
     params = replace(params, report=None)
     sample = build_sample(_at(params, 1.0), task, rows, store=False)
     live = np.flatnonzero(sample.weights)
-    live = live[spread(len(live), _SEARCH_ROWS)]
+    live = live[evenly_spaced(len(live), _SEARCH_ROWS)]
     some = rows.take(sample.training.first[live], sample.weights[live])
     # Few landmarks cannot follow narrow kernels: take those that twice as many rows would get.
     clearance = _CLEARANCE * max(1, len(live) / (2 * (sample.gram.n_landmarks or len(live))))

@@ -21,7 +21,7 @@ from .._fit.sample import Rows, build_sample
 from .._fit.tasks import Classification, Params
 from .._guarantees.report import BoundParams
 from .._solvers.problem import Solution
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.parameters import check_number, check_option
 from .._utils.resources import require_memory
 from .._validation.error import optimism_of_choice, plain_weights
@@ -85,7 +85,7 @@ def _over_the_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
 
 def _choose_C(space: WidthSpace, gammas: Array) -> tuple[float, float]:
     """C, and the optimism of its choice."""
-    sample = space.sample_for(gammas[spread(len(gammas), 8)], space.params.scaling)
+    sample = space.sample_for(gammas[evenly_spaced(len(gammas), 8)], space.params.scaling)
     validation = space.validation(sample)
     ladder = Ladder(_FIRST_C / validation.unit_weight, range(_N_STEPS), n_first=1)
     C = float(ladder.walk(validation, smoothed_error).best_C)

@@ -21,7 +21,7 @@ from scipy.linalg import eigh, solve_triangular
 from .._gram import Gram
 from .._gram.functions import KernelExpansion
 from .._gram.gram import CombinedKernel
-from .._utils.arrays import Array, chunks, offsets, spread
+from .._utils.arrays import Array, chunks, evenly_spaced, offsets
 from .._utils.limits import LIMITS
 from .block import burst_lengths, factor, solve_block, submatrix
 from .problem import Accuracy, Iterate, Problem
@@ -297,7 +297,7 @@ class BatchMachine:
 
     @cached_property
     def _variances(self) -> Array:
-        some = spread(len(self.problems), 2)
+        some = evenly_spaced(len(self.problems), 2)
         return np.mean([DualMachine(self.gram, self.problems[k]).variances for k in some], axis=0)
 
     def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
@@ -380,7 +380,7 @@ class BatchMachine:
     def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
         """From a sample of the problems, spread over their sizes."""
         sizes = [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
-        chosen, roots = np.argsort(sizes)[spread(len(sizes), self.n_sampled)], []
+        chosen, roots = np.argsort(sizes)[evenly_spaced(len(sizes), self.n_sampled)], []
         for k in chosen:
             machine = DualMachine(self.gram, self.problems[k])
             if self._last is not None and self._last[0] is weights:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._gram import FeatureSource, Gram
-from .._utils.arrays import Array, chunks, largest, spread
+from .._utils.arrays import Array, chunks, evenly_spaced, largest
 from .._utils.limits import LIMITS
 from .dual import BatchMachine, DualMachine, have_same_rows
 from .primal import PrimalMachine, PrimalTeam, passes_over
@@ -344,7 +344,7 @@ def _on_fewer_problems(
     """Weights to start from, learned on problems that are spread over the total costs."""
     order = np.argsort([problem.cost.sum() for problem in problems], kind="stable")
     count = _FEW_PROBLEMS if len(problems) > 8 * _FEW_PROBLEMS else len(problems) // 8
-    some = [problems[k] for k in np.sort(order[spread(len(order), count)])]
+    some = [problems[k] for k in np.sort(order[evenly_spaced(len(order), count)])]
     start = None if start is None else Solution.guess(start.weights, some)
     rough = Settings(max(settings.tol, 1e-2), settings.max_iter)
     weights = solve_newton(gram, some, weight_set, rough, start).weights
@@ -386,7 +386,7 @@ def _entering(norms: Array, weights: Array) -> Array:
     )
     order = order[np.argsort(-norms[order], kind="stable")]
     worst, rest = order[:_N_WORST], order[_N_WORST:]
-    return np.concatenate([worst, rest[spread(len(rest), _N_SPREAD)]])
+    return np.concatenate([worst, rest[evenly_spaced(len(rest), _N_SPREAD)]])
 
 
 def _on_few_kernels(
@@ -405,7 +405,7 @@ def _on_few_kernels(
     count, n_iter = gram.n_kernels, 0
     if start is None or start.is_guess:
         # A rough machine on a spread of the kernels, or on those guessed, says which to try first.
-        active = spread(count, _N_FIRST)
+        active = evenly_spaced(count, _N_FIRST)
         if start is not None and np.count_nonzero(start.weights) < count:
             active = np.flatnonzero(start.weights)
         guess = None if start is None else replace(start, weights=start.weights[active])

@@ -18,7 +18,7 @@ from scipy.linalg import cho_solve, solve_triangular
 from .._gram import FeatureSource, Gram
 from .._gram.functions import FeatureExpansion
 from .._gram.landmarks import FeatureMap, LocalBlocks
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.resources import require_memory
 from .block import factor
@@ -180,7 +180,7 @@ class PrimalMachine:
         if len(rows) <= count:
             return rows, rates[rows]
         mass = np.cumsum(rates[rows])
-        picks = mass.searchsorted(spread(2 * count, count) * (mass[-1] / (2 * count)))
+        picks = mass.searchsorted(evenly_spaced(2 * count, count) * (mass[-1] / (2 * count)))
         picks, times = np.unique(picks, return_counts=True)
         return rows[picks], times * (mass[-1] / count)
 
@@ -339,7 +339,7 @@ class PrimalMachine:
         """From the leverage of a sample of support vectors; the others get the sample's median."""
         support, spans = np.flatnonzero(iterate.coef), np.zeros(len(iterate.coef))
         if len(support):
-            rows = support[spread(len(support), _SPAN_ROWS)]
+            rows = support[evenly_spaced(len(support), _SPAN_ROWS)]
             sampled = self._spans_of(weights, iterate.state, rows)
             spans[:], spans[rows] = np.median(sampled), sampled
         return spans, False

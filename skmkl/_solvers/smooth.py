@@ -14,7 +14,7 @@ import numpy as np
 
 from .._gram import Gram
 from .._gram.gram import CombinedKernel
-from .._utils.arrays import Array, distinct_rows, inner, spread
+from .._utils.arrays import Array, distinct_rows, evenly_spaced, inner
 from .._utils.limits import LIMITS
 from .dual import iterate_at
 from .problem import Accuracy, Iterate, Problem, stacked
@@ -217,7 +217,7 @@ class SmoothMachine:
         sizes = np.array(
             [p.importance * x.penalty for p, x in zip(self.problems, iterates, strict=True)]
         )
-        chosen, roots = np.argsort(sizes)[spread(len(sizes), _CURVATURE_PROBLEMS)], []
+        chosen, roots = np.argsort(sizes)[evenly_spaced(len(sizes), _CURVATURE_PROBLEMS)], []
         for k in chosen:
             root = self._root(systems, systems.which[k], iterates[k].state[kernels])
             roots.append(np.sqrt(self.problems[k].importance) * root)
@@ -259,6 +259,6 @@ class SmoothMachine:
 
 def single_precision_will_do(gram: Gram, weights: Array, problem: Problem) -> bool:
     """Whether rounding K to float32 moves Newton's systems by much less than their identity."""
-    rows = spread(gram.n_rows, 16)
+    rows = evenly_spaced(gram.n_rows, 16)
     size = np.abs(weights @ gram.diagonals - gram.combine(weights, rows).mean()).max()
     return bool(1e-20 < size < 1e20 and size * problem.cost.max() * np.sqrt(gram.n_rows) < 1e6)

@@ -24,7 +24,7 @@ from scipy.optimize import nnls
 
 from .._gram import Gram
 from .._gram.gram import centred_inner_products
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.parameters import check_flag, check_number, check_option
 from . import lanckriet
 from .losses import EpsilonInsensitive, SquaredHinge
@@ -63,7 +63,7 @@ def alignment_weights(gram: Gram, problems: list[Problem]) -> Array:
     """The non-negative weights of greatest centred alignment (Cortes, Mohri and Rostamizadeh)."""
     inner, fit = np.zeros((gram.n_kernels, gram.n_kernels)), np.zeros(gram.n_kernels)
     for problem in problems:
-        problem = problem.take(spread(len(problem.rows), gram.max_pairwise_rows))
+        problem = problem.take(evenly_spaced(len(problem.rows), gram.max_pairwise_rows))
         shares = problem.cost / problem.cost.sum()
         parts = centred_inner_products(gram.take(problem.rows), shares, problem.target)
         inner, fit = inner + parts[0], fit + parts[1]

@@ -16,7 +16,7 @@ from .._data.hashing import row_keys
 from .._gram import Gram
 from .._gram.points import best_levels, level_choices
 from .._gram.preconditioner import CHUNK_ROWS, pivoted_whitening
-from .._utils.arrays import Array, chunks, distinct_rows, inner, inverse_factor, spread
+from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner, inverse_factor
 from .._utils.limits import LIMITS
 from .block import factor
 from .problem import Problem
@@ -49,7 +49,7 @@ class Cholesky:
 
 def nystrom_features(gram: Gram, weights: Array, rank: int) -> Array:
     """F of at most `rank` rows, such that F'F is K on evenly spread landmarks, and below it."""
-    landmarks = spread(gram.n_rows, rank)
+    landmarks = evenly_spaced(gram.n_rows, rank)
     block = gram.combine(weights, landmarks, np.arange(gram.n_rows))
     whitening, chosen = pivoted_whitening(block[:, landmarks])
     return gram.resources.product(whitening, block[chosen])
@@ -255,7 +255,7 @@ def _neighbourhoods(
     if np.count_nonzero(free[rows]) <= limit:
         yield rows
         return
-    pivots = rows[spread(len(rows), 32)]
+    pivots = rows[evenly_spaced(len(rows), 32)]
     profiles = kernel.block(rows, pivots)
     profiles -= profiles.mean(axis=0)
     order = rows[np.argsort(profiles @ np.linalg.eigh(profiles.T @ profiles)[1][:, -1])]
@@ -267,7 +267,7 @@ def _neighbourhoods(
 
 def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Array]:
     """Cut all the rows, by a column's levels first if that keeps more of what `features` lose."""
-    everyone, trial = np.arange(gram.n_rows), spread(gram.n_rows, _TRIAL_ROWS)
+    everyone, trial = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, _TRIAL_ROWS)
     kernel = EffectiveKernel(gram, weights, np.zeros((0, gram.n_rows)))
     cut = partial(
         _neighbourhoods, kernel, everyone, np.ones(gram.n_rows, bool), LIMITS.span_neighbours

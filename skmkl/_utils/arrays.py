@@ -27,7 +27,7 @@ def aligned_zeros(*shape: int) -> Array:
     return memory[start : start + size].reshape(shape)
 
 
-def spread(length: int, count: int) -> Array:
+def evenly_spaced(length: int, count: int) -> Array:
     """At most `count` evenly spaced positions in `range(length)`."""
     if length <= count:
         return np.arange(length)

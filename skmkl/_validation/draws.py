@@ -29,7 +29,7 @@ from .._data.table import as_floats, has_numeric_dtype, missing_rows, object_arr
 from .._fit.sample import Sample
 from .._fit.tasks import Supervised, Task
 from .._gram.factory import merge
-from .._utils.arrays import Array, chunks, spread
+from .._utils.arrays import Array, chunks, evenly_spaced
 from ..kernels._bank import Joined
 from ..kernels._distances import dense
 
@@ -93,7 +93,7 @@ def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
     X[~is_known] = 0
     n_dimensions = X.shape[1] ** 2 / np.sum(np.corrcoef(X.T) ** 2)  # 1 if the columns rank alike
     jumps = []
-    probes = np.random.default_rng(0).permutation(spread(len(X), _N_PROBES))
+    probes = np.random.default_rng(0).permutation(evenly_spaced(len(X), _N_PROBES))
     for part in chunks(len(probes), _PROBES_AT_ONCE):
         squares = _squared_distances(X, is_known, probes[part])
         nearest = np.sort(np.partition(squares, count)[:, : count + 1])[:, 1:]
@@ -136,7 +136,7 @@ def _ranks(table: Any, rows: Array) -> list[Array]:
     if len(rows) < _LEAST_VALUES or len(numeric) < _LEAST_COLUMNS:
         return []
     numeric = numeric[
-        spread(len(numeric), int(np.clip(_MAX_CELLS / len(rows), *_MAX_NEAR_COLUMNS)))
+        evenly_spaced(len(numeric), int(np.clip(_MAX_CELLS / len(rows), *_MAX_NEAR_COLUMNS)))
     ]
     X = dense(as_floats(take_rows(take_columns(table, tuple(numeric.tolist())), rows)))
     ranks = []
@@ -323,7 +323,7 @@ def _chances(values: Array) -> Array:
 
 def _coverage(read: Callable[[Array], Any], points: Array) -> float:
     """The chance that a new row is one of these points, if the columns are independent."""
-    some = read(points[spread(len(points), _MAX_POINTS)])
+    some = read(points[evenly_spaced(len(points), _MAX_POINTS)])
     if some is None or some.shape[1] > _MAX_COLUMNS:
         return 0.0
     n_some, n_columns = some.shape

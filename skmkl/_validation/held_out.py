@@ -24,7 +24,7 @@ from .._solvers.problem import Problem, Solution
 from .._solvers.solve import Weighting
 from .._solvers.span import weight_response
 from .._solvers.weight_sets import total_norms
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .draws import count_draws
 
@@ -107,7 +107,7 @@ def search_rows(task: Task, y: Array, weights: Array, groups: Array | None = Non
     for stratum in np.unique(strata):
         own = live[strata == stratum]
         count = max(round(LIMITS.search_rows / len(live) * len(own)), _LEAST_OF_A_CLASS)
-        kept.append(own[spread(len(own), count)] if groups is None else own[:count])
+        kept.append(own[evenly_spaced(len(own), count)] if groups is None else own[:count])
     return np.sort(np.concatenate(kept))
 
 

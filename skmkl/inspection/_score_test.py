@@ -23,7 +23,7 @@ from scipy.stats import rankdata
 
 from .._data.targets import Outcomes
 from .._solvers.cox import RiskSets
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 
 # A term joins when its squared t statistic is above this. At 10, noise got in often enough to move
 # one p-value in ten by 0.07.
@@ -64,7 +64,7 @@ def _curves(values: Array, ranks: Array) -> Array:
 
 def _products(factors: Array) -> Array:
     left, right = np.triu_indices(factors.shape[1], 1)
-    some = spread(len(left), _MAX_OF_A_KIND)
+    some = evenly_spaced(len(left), _MAX_OF_A_KIND)
     return factors[:, left[some]] * factors[:, right[some]]
 
 

@@ -46,7 +46,7 @@ from .._data.targets import Outcomes, group_codes, read_labels, read_outcomes, r
 from .._estimators.base import KernelEstimator
 from .._fit import entries
 from .._model.views import member_names
-from .._utils.arrays import Array, spread
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.parameters import check_number
 from .._validation.concordance import Concordance, HarrellConcordance, Pairs
 from ..kernels._bank import Joined
@@ -132,7 +132,7 @@ def refuse_mixed_views(model: Any, X: Any) -> None:
         bank = found.model._model.views.kernel
         if not (found.steps and isinstance(bank, Joined) and len(getattr(X, "shape", ())) == 2):
             return
-        X = take_rows(X, spread(X.shape[0], _MAX_ROWS))
+        X = take_rows(X, evenly_spaced(X.shape[0], _MAX_ROWS))
         labels = column_labels(as_2d(X))
         names = {label if isinstance(label, str) else f"x{j}": j for j, label in enumerate(labels)}
         # A ColumnTransformer puts its part's name before a column's.
@@ -143,7 +143,7 @@ def refuse_mixed_views(model: Any, X: Any) -> None:
         read = {j for part in views for j in np.atleast_1d(origins[np.array(part.columns)])}
         shuffled = take_rows(X, np.random.default_rng(0).permutation(X.shape[0]))
         before = found.transform(X)
-        for part in (views[k] for k in spread(len(views), _MAX_VIEWS)):
+        for part in (views[k] for k in evenly_spaced(len(views), _MAX_VIEWS)):
             own = np.atleast_1d(origins[np.array(part.columns)])
             is_other = np.isin(np.arange(len(labels)), list(read - set(own)))
             if own.min() < 0 or not is_other.any():

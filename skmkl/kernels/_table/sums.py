@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..._persistence import stored
-from ..._utils.arrays import Array, aligned_zeros, chunks, offsets, spread
+from ..._utils.arrays import Array, aligned_zeros, chunks, evenly_spaced, offsets
 from ..._utils.compiled import compiled
 from ..._utils.limits import LIMITS
 from .._distances import mix_laplacian_and_matern
@@ -150,7 +150,9 @@ def _number_knots(values: Array) -> Array:
     """0 is one of them. There are at least two."""
     distinct = np.unique(values)
     ends = distinct[0], 0, distinct[-1] if distinct.any() else 1
-    return np.union1d(distinct[spread(len(distinct), _MAX_KNOTS)], np.array(ends, np.float32))
+    return np.union1d(
+        distinct[evenly_spaced(len(distinct), _MAX_KNOTS)], np.array(ends, np.float32)
+    )
 
 
 @stored("table_column_sums")
