@@ -1,7 +1,4 @@
-"""Array types and small array helpers.
-
-Linear algebra in single precision.
-"""
+"""The array type, and small functions of arrays that several layers use."""
 
 import math
 from typing import Any, TypeAlias
@@ -14,13 +11,13 @@ Array: TypeAlias = NDArray[Any]
 
 
 def chunks(length: int, size: float) -> list[slice]:
-    """Consecutive slices of at most `size` items that cover `range(length)`."""
+    """Return consecutive slices of at most `size` items that cover `range(length)`."""
     step = max(int(size), 1)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def aligned_zeros(*shape: int) -> Array:
-    """Zeros that start on a cache line, so that no wide load has to read two lines."""
+    """Return zeros that start on a cache line, so that no SIMD load has to read two lines."""
     size = math.prod(shape)
     memory = np.zeros(size + 7)
     start = -memory.ctypes.data % 64 // 8
@@ -28,16 +25,16 @@ def aligned_zeros(*shape: int) -> Array:
 
 
 def evenly_spaced(length: int, count: int) -> Array:
-    """At most `count` evenly spaced positions in `range(length)`."""
+    """Return at most `count` evenly spaced positions in `range(length)`."""
     if length <= count:
         return np.arange(length)
     return ((np.arange(count) + 0.5) * (length / count)).astype(np.intp)
 
 
 def largest(values: Array, count: int) -> Array:
-    """The positions of the `count` largest values, unsorted. Of equal values, the first are taken.
+    """Return the positions of the `count` largest values, unsorted.
 
-    `argpartition` would choose among equal values differently on each kind of processor.
+    Ties go to the first position. `argpartition` breaks them differently on each kind of processor.
     """
     if count >= len(values):
         return np.arange(len(values))
@@ -47,7 +44,7 @@ def largest(values: Array, count: int) -> Array:
 
 
 def p_norm(values: Array, p: float) -> Any:
-    """The p-norm of non-negative values along the last axis, safe from overflow."""
+    """Return the p-norm of non-negative values along the last axis, without overflow."""
     top = values.max(axis=-1)
     if p == np.inf:
         return top
@@ -56,38 +53,38 @@ def p_norm(values: Array, p: float) -> Any:
 
 
 def conjugate(p: float) -> float:
-    """The exponent q with 1/p + 1/q = 1."""
+    """Return the conjugate exponent q, for which 1/p + 1/q = 1."""
     if p == 1:
         return np.inf
     return 1.0 if p == np.inf else p / (p - 1)
 
 
 def inner(left: Array, right: Array) -> Array:
-    """The dot products along the last axis."""
+    """Return the dot products along the last axis."""
     return np.einsum("...i,...i->...", left, right)
 
 
 def distinct_rows(matrix: Array) -> tuple[Array, Array]:
-    """The position of each distinct row's first copy, and which of those each row is."""
+    """Return where each distinct row first occurs, and each row's index among those."""
     labels: dict[bytes, int] = {}
     which = np.array([labels.setdefault(row.tobytes(), len(labels)) for row in matrix])
     return np.unique(which, return_index=True)[1], which
 
 
 def offsets(sizes: Array) -> Array:
-    """Where pieces of these sizes start when they lie end to end, and where the last one stops."""
+    """Return where pieces of these sizes start when they lie end to end, and then their total."""
     return np.concatenate([[0], np.cumsum(sizes)])
 
 
 def quantiles(values: Array, masses: Array, shares: Any) -> Array:
-    """The least of some sorted values at which their masses add up to each share."""
+    """Return weighted quantiles: the least of the sorted values whose mass reaches each share."""
     totals = np.cumsum(masses)
     # The margin keeps the rounding of the masses from deciding an exact tie.
     return values[np.searchsorted(totals, np.multiply(shares, totals[-1] * (1 - 1e-12)))]
 
 
 def distribution(values: Array, weights: Array) -> tuple[Array, Array]:
-    """The distinct values in order, and the total weight of each."""
+    """Return the distinct values in order, and the total weight of each."""
     distinct, inverse = np.unique(values, return_inverse=True)
     return distinct, np.bincount(inverse, weights, len(distinct))
 
@@ -96,9 +93,10 @@ _SMALL_MATRIX = 128
 
 
 def inverse_factor(matrix: Array) -> Array:
-    """The inverse of the upper Cholesky factor, from the upper triangle of a matrix.
+    """Return the inverse of a matrix's upper Cholesky factor, in single precision.
 
-    Halving puts the work into matrix products, which are twice as quick as LAPACK's routines.
+    Only the upper triangle is read. Halving the matrix puts the work into matrix products, which
+    are twice as quick as LAPACK's routines.
     """
     if len(matrix) <= _SMALL_MATRIX:
         factor, failed = lapack.spotrf(matrix)

@@ -1,4 +1,4 @@
-"""How loops are compiled.
+"""The decorator that compiles a loop with numba.
 
 The first fit waits for the compiler, so compiled functions are plain loops. Their callers allocate
 the results: each numpy function that is called inside has to be compiled too.
@@ -44,7 +44,7 @@ def _compile_checked(dispatcher: Any, compile: Callable[[Any], Any], signature: 
 
 
 class compiled:
-    """`numba.njit(cache=True)`, put off until the first call so that importing skmkl is quick.
+    """Apply `numba.njit(cache=True)` at the function's first call, so that importing is quick.
 
     A compiled function may call only those of its own module, because the cache watches one file.
     """
@@ -57,16 +57,17 @@ class compiled:
 
     @cached_property
     def _callee(self) -> Any:
-        """What compiled callers link to. It is cached as a part of them."""
+        """Return the version that compiled callers link to, which is cached as a part of them."""
         return self._jit(no_cpython_wrapper=True)
 
     @cached_property
     def _dispatcher(self) -> Any:
+        """Return the version that Python calls, which is cached on disk wherever it can be."""
         try:
             dispatcher = self._jit(cache=True)
-        except RuntimeError:  # no folder is writable
+        except RuntimeError:  # No folder is writable.
             return self._jit()
-        if dispatcher is not self._function:  # which it is under NUMBA_DISABLE_JIT
+        if dispatcher is not self._function:  # They are the same under NUMBA_DISABLE_JIT.
             dispatcher.compile = partial(_compile_checked, dispatcher, dispatcher.compile)
         return dispatcher
 
@@ -75,9 +76,9 @@ class compiled:
             return self._dispatcher(*arguments)
         except _CACHE_ERRORS:
             with suppress(*_CACHE_ERRORS):
-                self._dispatcher.recompile()  # empties the cache, for the next process
+                self._dispatcher.recompile()  # This empties the cache, for the next process.
             self._dispatcher = self._jit()
             return self._dispatcher(*arguments)
 
 
-helper = compiled  # marks a function that only compiled ones call
+helper = compiled  # This name marks a function that only compiled functions call.

@@ -50,6 +50,6 @@ def check_numbers(name: str, values: Any, interval: str) -> None:
 
 
 def pick(record: type[T], parameters: Mapping[str, Any], **others: Any) -> T:
-    """A dataclass filled from those of an estimator's parameters that it has fields for."""
+    """Build a dataclass from the estimator's parameters that it has fields for, and `others`."""
     names = {field.name for field in fields(cast(Any, record))}
     return record(**{name: parameters[name] for name in names & parameters.keys()} | others)

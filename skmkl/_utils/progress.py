@@ -24,14 +24,18 @@ def show_stage(name: str) -> None:
 
 
 def show_solving() -> None:
-    """A search solves many times, and the count shows that it is moving."""
+    """Say that a solve has begun. A search solves many times, so the bar shows their count."""
     _n_solves.set(_n_solves.get() + 1)
     show_stage(f"solving (fit {_n_solves.get()})")
 
 
 @contextmanager
 def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
-    """A callback for the solver. It fills the bar as the gap falls to `tol`, on a log scale."""
+    """Show a bar during the block if `verbose` is set, and yield the callback that fills it.
+
+    The solver calls it with each step's number and duality gap. The bar fills on a logarithmic
+    scale as the gap falls to `tol`.
+    """
     if not isinstance(verbose, bool):
         check_number("verbose", verbose, "[0, inf)", integer=True)
     if not verbose:

@@ -1,11 +1,8 @@
-"""Memory and threads.
+"""The memory and the threads that a fit may use.
 
-One thread for OpenBLAS while any fit is running.
-
-The wheels of numpy and scipy each bring an OpenBLAS whose idle threads spin, and a fit alternates
-short calls to both. Their number of threads is process-wide, so `with threadpool_limits(1)` is not
-enough: each block restores the number that it found, and of two blocks that overlap in different
-threads, the second finds 1. If it ends last, the process is left with one thread for good.
+`Resources` carries the user's `cache_size` and `n_jobs`, and maps work over threads or over
+joblib's backend. `require_memory` refuses what cannot fit. `single_threaded_blas` keeps OpenBLAS
+from competing with those threads.
 """
 
 import sys
@@ -32,68 +29,6 @@ from .limits import LIMITS
 from .parameters import check_number
 
 _SECONDS_BETWEEN_TRIES = 0.1
-
-
-@cache
-def _pools(has_cvxopt: bool) -> ThreadpoolController:
-    """The copies of OpenBLAS that keep their own threads. cvxopt brings one when it is imported."""
-    return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
-
-
-def _sizes(pools: ThreadpoolController) -> list[int]:
-    return [pool["num_threads"] for pool in pools.info()]
-
-
-class _SharedLimit:
-    """The first fit to start sets the limit, and the last to end lifts it, in whichever thread.
-
-    From version 3.8, threadpoolctl obeys only the thread that last set a limit, until that thread
-    leaves a `with` block. That is the reason for the two empty blocks.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._n_fits = 0
-
-    def _try_to_lift(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> bool:
-        """Give the pools their earlier sizes, unless a fit or another thread's limit holds them."""
-        if self._n_fits or set(_sizes(pools)) != {1}:
-            return False
-        with limit:
-            pass
-        return _sizes(pools) == before
-
-    def _lift_later(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> None:
-        """Wait for the end of another thread's block, which threadpoolctl does not announce."""
-        lifted = False
-        while not lifted:
-            time.sleep(_SECONDS_BETWEEN_TRIES)
-            with self._lock:
-                lifted = self._try_to_lift(pools, limit, before)
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if self._n_fits == 0:
-                pools = _pools("cvxopt" in sys.modules)
-                before = _sizes(pools)
-                self._saved = pools, pools.limit(limits=1), before
-                with pools.limit(limits=1):
-                    pass
-                self._changed = _sizes(pools) != before
-            self._n_fits += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._n_fits -= 1
-                if self._n_fits == 0 and self._changed and not self._try_to_lift(*self._saved):
-                    threading.Thread(target=self._lift_later, args=self._saved, daemon=True).start()
-
-
-single_threaded_blas = _SharedLimit()
-
-
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _in_worker = ContextVar("in_worker", default=False)
 _cpu_count = cache(cpu_count)
@@ -104,7 +39,7 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of this process's control groups and of their parents, which psutil does not read."""
+    """Yield the memory limits of this process's control groups, which psutil does not read."""
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
@@ -117,7 +52,7 @@ def _cgroup_limits() -> Iterator[int]:
 
 @cache
 def total_memory() -> float:
-    """The bytes that this process may use: the machine's, or fewer under a limit."""
+    """Return the bytes that this process may use: the machine's, or fewer under a limit."""
     limits, process = [psutil.virtual_memory().total, *_cgroup_limits()], psutil.Process()
     if psutil.LINUX and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
         limits.append(max(addresses - process.memory_info().vms, 1))
@@ -142,12 +77,13 @@ def _start_worker(config: dict[str, Any], float_errors: Any) -> None:
 
 @dataclass(frozen=True)
 class Resources:
-    """What a fit may use: megabytes of kernel values, and workers."""
+    """The megabytes of kernel values that a fit may hold, and its number of workers."""
 
     cache_size: float = 1000
     n_jobs: int | None = None
 
     def check(self) -> None:
+        """Refuse a bad `cache_size` or `n_jobs`."""
         check_number("cache_size", self.cache_size, "(0, inf]")
         check_number("n_jobs", self.n_jobs, "(-inf, inf)", integer=True, also=[None])
         if self.n_jobs == 0:
@@ -155,11 +91,14 @@ class Resources:
 
     @property
     def capacity(self) -> float:
-        """How many float64 values the cache holds."""
+        """The number of float64 values that the cache holds."""
         return min(self.cache_size * 2**20, total_memory() / 2) / 8
 
     def in_threads(self, function: Callable[[Any], Any], items: Sequence, work: float) -> list:
-        """Map over items that share memory; `work` counts the kernel values touched."""
+        """Apply the function to each item, in threads if the work is large enough to repay them.
+
+        `work` is the cost of all the calls together, in units of one computed kernel value.
+        """
         if work < LIMITS.worth_threads or len(items) < 2 or _in_worker.get():
             return [function(item) for item in items]
         n_threads = min(effective_n_jobs(self.n_jobs), _cpu_count(), len(items))
@@ -171,7 +110,7 @@ class Resources:
             return list(pool.map(function, items))
 
     def product(self, left: Array, right: Array) -> Array:
-        """left @ right, cut along the rows of `right` or its columns, whichever are more."""
+        """Return `left @ right`, with the longer axis of `right` shared among threads."""
         work = right.size * (10 + len(left)) / 100
         if work < LIMITS.worth_threads:
             return left @ right
@@ -188,3 +127,73 @@ class Resources:
             return [function(*call) for call in calls]
         parallel = Parallel(self.n_jobs, prefer="threads")
         return parallel(delayed(function)(*call) for call in calls)
+
+
+@cache
+def _pools(has_cvxopt: bool) -> ThreadpoolController:
+    """Find the loaded copies of OpenBLAS that keep their own threads.
+
+    Importing cvxopt loads another copy, so `has_cvxopt` is the key of the cached answer.
+    """
+    return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
+
+
+def _thread_counts(pools: ThreadpoolController) -> list[int]:
+    return [pool["num_threads"] for pool in pools.info()]
+
+
+class _SharedLimit:
+    """A context in which OpenBLAS has one thread. Fits in several threads may share it.
+
+    The wheels of numpy and scipy each bring an OpenBLAS whose idle threads spin, and a fit
+    alternates short calls to both. Their number of threads is process-wide, so `with
+    threadpool_limits(1)` is not enough: each block restores the number that it found, and of two
+    blocks that overlap in different threads, the second finds 1. If it ends last, the process is
+    left with one thread for good. So here the first fit to start sets the limit, and the last to
+    end lifts it.
+
+    From version 3.8, threadpoolctl obeys only the thread that last set a limit, until that thread
+    leaves a `with` block. That is the reason for the two empty blocks.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._n_fits = 0
+
+    def _try_to_lift(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> bool:
+        """Give the pools their earlier sizes, unless a fit or another thread's limit holds them."""
+        if self._n_fits or set(_thread_counts(pools)) != {1}:
+            return False
+        with limit:
+            pass
+        return _thread_counts(pools) == before
+
+    def _lift_later(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> None:
+        """Wait for the end of another thread's block, which threadpoolctl does not announce."""
+        lifted = False
+        while not lifted:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            with self._lock:
+                lifted = self._try_to_lift(pools, limit, before)
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if self._n_fits == 0:
+                pools = _pools("cvxopt" in sys.modules)
+                before = _thread_counts(pools)
+                self._saved = pools, pools.limit(limits=1), before
+                with pools.limit(limits=1):
+                    pass
+                self._changed = _thread_counts(pools) != before
+            self._n_fits += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._n_fits -= 1
+                if self._n_fits == 0 and self._changed and not self._try_to_lift(*self._saved):
+                    threading.Thread(target=self._lift_later, args=self._saved, daemon=True).start()
+
+
+single_threaded_blas = _SharedLimit()
