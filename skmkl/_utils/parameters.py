@@ -25,17 +25,20 @@ def check_flag(name: str, value: Any) -> None:
 
 def check_number(
     name: str, value: Any, interval: str, *, integer: bool = False, also: Collection = ()
-) -> None:
-    """Refuse a value outside an interval written as "(0, 1]", unless it is in `also`."""
+) -> Any:
+    """Return the value as an int or a float, if it lies in an interval written as "(0, 1]".
+
+    Any other value is refused, unless it is one of `also`, such as "auto" or None.
+    """
     if (value is None or isinstance(value, str)) and value in also:
-        return
+        return value
     low, high = map(float, interval[1:-1].split(","))
     if isinstance(value, Integral if integer else Real) and not isinstance(value, bool):
         number = float(value)
         above = number >= low if interval[0] == "[" else number > low
         below = number <= high if interval[-1] == "]" else number < high
         if above and below:
-            return
+            return int(cast(int, value)) if integer else number
     others = "".join(f" or {other!r}" for other in also)
     kind = "an integer" if integer else "a number"
     raise ValueError(f"{name} must be {kind} in {interval}{others}; got {value!r}.")
