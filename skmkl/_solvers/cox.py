@@ -124,7 +124,7 @@ class Cox(Problem):
         own = entr(self._counts(coef) / self.cost)
         return self.cost * (own + self.target * sets.at_rows(per_event))
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         counts = self.cost * self.risk_sets.expected(scores.ravel())
         return self.cost * self.target - counts, counts
 

@@ -135,7 +135,7 @@ class _PiecewiseLinear(Problem):
         value = self.target * coef
         return value - self.epsilon * np.abs(coef) if self.epsilon else value
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         pull = self.target - scores + ridge * centre
         if self.epsilon:
             pull = np.sign(pull) * np.maximum(np.abs(pull) - self.epsilon, 0)
@@ -243,7 +243,7 @@ class SquaredHinge(ClassificationLoss):
     def row_duals(self, coef: Array) -> Array:
         return (self.target - self.quadratic * coef / 2) * coef
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         coef = 2 * self.cost * self.excess(scores)
         return coef, 2 * self.cost * self.free(coef)
 
@@ -264,7 +264,7 @@ class SquaredError(SquaredHinge, RegressionLoss):
     def excess(self, scores: Array) -> Array:
         return self.target - scores
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         rates = 2 * self.cost
         return rates * self.excess(scores), rates
 
@@ -320,7 +320,7 @@ class PowerHinge(ClassificationLoss):
         excess = (size / (power * self.cost)) ** (1 / (power - 1))  # the one that gives this a
         return self.target * coef - (1 - 1 / power) * size * excess
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         power = self.parameter
         pull = np.abs(self.excess(scores - ridge * centre))
         size = power * self.cost * pull ** (power - 1)
@@ -374,7 +374,7 @@ class Logistic(ClassificationLoss):
         share = np.abs(coef) / self.cost
         return self.cost * (entr(share) + entr(1 - share))
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         share = expit(-self.sign * scores)
         return np.clip(self.sign * self.cost * share, *self.box), self.cost * share * (1 - share)
 
@@ -420,7 +420,7 @@ class Poisson(RegressionLoss):
     def row_duals(self, coef: Array) -> Array:
         return self.cost * (entr(self._means(coef)) - entr(self.target)) - coef
 
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         rates = self.cost * self.inverse_link(scores)
         return np.minimum(self.cost * self.target - rates, self.box[1]), rates
 

@@ -5,6 +5,8 @@ for the coefficients and the weights together. The preconditioned residual then 
 One matrix product with the kernels serves all the targets in each step.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg import eigh
 
@@ -13,7 +15,6 @@ from .._utils.arrays import Array, chunks, conjugate, p_norm
 from .dual import iterate_at
 from .losses import SquaredError
 from .problem import Problem, Solution
-from .solve import Weighting
 from .weight_sets import certify, weight_set
 
 _MIN_TARGETS, _MAX_KERNELS, _MAX_ROWS = 16, 32, 4000
@@ -24,7 +25,7 @@ _MAX_LOG_STRENGTH = 14  # of C times the kernels' size: single precision is lost
 _FLOOR = 1e-5  # a weight can come back from here
 
 
-def applies(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -> bool:
+def applies(gram: Gram, groups: list[list[Problem]], weighting: Any) -> bool:
     """Whether these are many regressions that differ only in their targets and in C."""
     first = groups[0][0]
     size, shares = len(first.rows), first.cost / first.cost[0]

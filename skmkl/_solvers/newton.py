@@ -139,6 +139,21 @@ class Machines:
         return [row for spans, _ in results for row in spans], all(exact for _, exact in results)
 
 
+class _WithoutProximalTerms:
+    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
+        self.machines = Machines(gram, problems)
+
+    def start(self, weights: Array, warm: list[Iterate]) -> list[Iterate]:
+        return self.machines.start(weights, warm, [1.0] * len(warm))
+
+    def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
+        centres = [iterate.coef for iterate in iterates]
+        return self.machines.solve(weights, iterates, centres, [0.0] * len(centres), accuracy)
+
+
+inner_solver = _WithoutProximalTerms
+
+
 _MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.7
 # Give up after this many steps that do not lower the gap: rounding has had its say.
 _PATIENCE = 25

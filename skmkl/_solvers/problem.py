@@ -62,7 +62,7 @@ class Problem(ABC):
         return float(self.row_duals(coef).sum())
 
     @abstractmethod
-    def prox(self, scores: Array, centre: Any, ridge: Any) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
         """The a that maximises g(a) - a f - ridge (a - centre)^2 / 2, and -da/df.
 
         Only losses that are `kinked` need the proximal term. The others ignore it.
@@ -240,7 +240,10 @@ class Settings:
 
     tol: float = 1e-3
     max_iter: int = 200
-    report: Callable[[int, float], None] = field(default=_silent)
+    report: Any = field(default=_silent)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "report", self.report or _silent)
 
 
 @dataclass(frozen=True)
@@ -265,6 +268,11 @@ class Iterate:
     value: float = 0.0  # the objective, with its proximal term
     slack: float = 0.0  # how far `value` may be from its optimum
     state: Any = None  # private to the machine that made the iterate, which goes on from it
+
+    @property
+    def feature_coef(self) -> Array | None:
+        """The w of f = Phi w, if the problem was solved on features."""
+        return getattr(self.state, "w", None)
 
     def times(self, factor: float) -> "Iterate":
         """The iterate whose function is a multiple of this one's."""

@@ -26,11 +26,13 @@ from .._gram import Gram
 from .._gram.gram import centred_inner_products
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.parameters import check_flag, check_number, check_option
-from . import lanckriet
+from .._utils.resources import require_memory
+from . import lanckriet, many_ridges
 from .losses import EpsilonInsensitive, SquaredHinge
-from .newton import at_fixed_weights, solve_newton
+from .newton import Machines, at_fixed_weights, machine_for, solve_newton
 from .problem import Iterate, Problem, Settings, Solution
-from .weight_sets import Fixed, WeightSet, certify, relative_gap, weight_set
+from .span import weight_response
+from .weight_sets import Fixed, WeightSet, certify, relative_gap, total_norms, weight_set
 
 _FIRST_REACH, _GROWTH = 3.0, 30.0  # beyond the central 90% of the targets, in units of its range
 
@@ -281,3 +283,80 @@ def solve(
     if isinstance(problems[0], EpsilonInsensitive) and len(problems) == 1:
         return with_nearer_targets(run, problems[0], start)
     return run(problems, start)
+
+
+def solve_groups(
+    gram: Gram,
+    groups: list[list[Problem]],
+    weighting: Weighting,
+    settings: Settings,
+    start: list[Solution] | Array | None = None,
+    *,
+    C: float,
+    max_norm: float | None = None,
+) -> list[Solution]:
+    """Return a certified solution for each group of problems that share their kernel weights."""
+    _check_size(gram, groups, weighting)
+    if len(groups) > 1:
+        settings = Settings(settings.tol, settings.max_iter)
+    starts: list = [None] * len(groups)
+    if isinstance(start, np.ndarray) and start.shape[1] == gram.n_kernels:
+        starts = list(map(Solution.guess, start, groups))
+    elif isinstance(start, list) and len(start[0].weights) == gram.n_kernels:
+        starts = start
+    left = list(range(len(groups)))
+    if max_norm is None and many_ridges.applies(gram, groups, weighting):
+        problems = [problem for (problem,) in groups]
+        starts = many_ridges.solve_many(gram, problems, weighting.p, settings.tol)
+        left = [k for k in left if starts[k].gap > settings.tol]
+    calls = [(gram, groups[k], starts[k], weighting, settings, C, max_norm) for k in left]
+    solved = dict(zip(left, gram.resources.on_backend(solve, calls), strict=True))
+    return [solved.get(k, start) for k, start in enumerate(starts)]
+
+
+def _check_size(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -> None:
+    """Refuse what the solver or the memory cannot take."""
+    solver, n_kernels = weighting.chosen_solver, gram.n_kernels
+    sizes = [sum(len(problem.rows) for problem in group) for group in groups]
+    if solver == "sdp" and len(groups[0]) > 1:
+        raise ValueError(
+            'solver="sdp" (and positive=False) covers two classes, or separate weights. Pass '
+            'share_weights=False, or use solver="qcqp" or "newton".'
+        )
+    if solver != "newton":
+        largest = groups[int(np.argmax(sizes))]
+        lanckriet.check_size(solver, [len(problem.rows) for problem in largest], n_kernels)
+    if weighting.kernel_weighting == "alignment":
+        purpose = f"Aligning {n_kernels:,} kernels"
+        require_memory(48 * n_kernels**2, purpose, 'Use kernel_weighting="margin".')
+    require_memory(
+        32 * sum(sizes) * (n_kernels + 4),
+        f"A fit of {sum(map(len, groups)):,} binary problems on {n_kernels:,} kernels",
+        "Use fewer kernels, or fewer classes.",
+    )
+
+
+def takes_indefinite(gram: Gram, problem: Problem, weighting: Weighting) -> bool:
+    """Tell whether the solver is sure to end on an indefinite kernel, as only SMO in a box is."""
+    by_smo = weighting.chosen_solver == "newton" and machine_for(gram).takes_indefinite
+    return by_smo and not problem.smooth
+
+
+def leave_one_out_spans(
+    gram: Gram, solution: Solution, weighting: Weighting
+) -> tuple[list[Array], bool]:
+    """Return each problem's spans, and whether none of them was approximated."""
+    problems, iterates, weights = solution.problems, solution.iterates, solution.weights
+    if not weights.any():
+        return [np.zeros(len(problem.rows)) for problem in problems], True
+    used, responses = weights != 0, []
+    norms = total_norms(problems, iterates)[used]
+    learned = weighting.by_margin(len(used))
+    for problem, iterate in zip(problems, iterates, strict=True):
+        response = np.zeros((0, len(problem.rows)))
+        if learned and iterate.parts is not None:
+            shares = norms / problem.importance
+            response = weight_response(iterate.parts, weights[used], shares, weighting.effective_p)
+        responses.append(response)
+    spans, exact = Machines(gram, problems).spans(iterates, weights, responses)
+    return [np.maximum(span, 0) for span in spans], exact
