@@ -37,6 +37,7 @@ from ._bank import AroundKernel, PreparedRows, Wrapper, as_kernel
 from ._kernel import (
     Companion,
     ExactSums,
+    FitContext,
     Kernel,
     LabelUse,
     Sum,
@@ -290,6 +291,14 @@ class MeanImputed(Wrapper):
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._against_mean(self.training_)
         return self
+
+    def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
+        self._fit_with_groups(X, context.y, context.weights, context.groups)
+        if context.y is None:
+            return [self]
+        weights = np.ones(len(context.y)) if context.weights is None else context.weights
+        others = context.groups, context.is_large, context.all_views
+        return [self, *self._companions(X, context.y, weights, *others)]
 
     def _companions(
         self,

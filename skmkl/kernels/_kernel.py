@@ -230,6 +230,19 @@ class FeatureSums(ExactSums):
         return replace(self, training=None)
 
 
+@dataclass(frozen=True)
+class FitContext:
+    """All that an estimator can tell a kernel about its training rows, besides their values."""
+
+    y: Array | None = None
+    weights: Array | None = None  # None if every row has weight 1
+    groups: Array | None = None
+    is_large: bool = False  # whether the rows are too many for exact kernels
+    # With several views of a table, this returns the columns of them all, for the same rows.
+    all_views: Callable[[], Any] | None = None
+    may_be_absent: bool = False  # whether a row of nothing but gaps lacks the view
+
+
 @stored("kernel")
 class Kernel(BaseEstimator):
     """Base class of kernels, and of banks of kernels that share their input.
@@ -290,6 +303,11 @@ class Kernel(BaseEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Kernel":
         """Take what the kernel needs from the training rows, and return it."""
         return self
+
+    def _fit_parts(self, X: Any, context: FitContext) -> list["Kernel"]:
+        """Fit the kernel, and return the fitted kernels that stand for it in a model."""
+        self.fit(X, context.y, context.weights)
+        return [self]
 
     def _fit_with_groups(self, X: Any, y: Any, weights: Array | None, groups: Array | None) -> Any:
         """`fit`, for rows whose groups may be known. Most kernels have no use for them."""

@@ -4,6 +4,6 @@
 coded rows, and the other modules learn how much each column counts.
 """
 
-from .bank import TableBank
+from .bank import MetricKernels, TableBank
 
-__all__ = ["TableBank"]
+__all__ = ["MetricKernels", "TableBank"]

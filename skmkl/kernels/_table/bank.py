@@ -21,7 +21,7 @@ from ..._utils.limits import LIMITS
 from ..._utils.resources import single_threaded_blas
 from ..._utils.ridge import Ridge
 from .._distances import to_laplacian_and_matern
-from .._kernel import Companion, Kernel, LabelUse, require_fitted
+from .._kernel import Companion, FitContext, Kernel, LabelUse, require_fitted
 from .._text import Text
 from .coding import FOR_CLASSES, FOR_NUMBERS, TableCoding
 from .distances import DistancesTo, Metric, Points, from_distances
@@ -259,6 +259,14 @@ class TableBank(Kernel):
             self.uncovered += ("the relevances of a table's columns",)
         return self
 
+    def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
+        self._fit_with_groups(X, context.y, context.weights, context.groups)
+        if context.y is None:
+            return [self]
+        weights = np.ones(len(context.y)) if context.weights is None else context.weights
+        others = context.groups, context.is_large, context.all_views
+        return [self, *self._companions(X, context.y, weights, *others)]
+
     def _label_use(self) -> LabelUse:
         return replace(super()._label_use(), n_parameters=int((self.relevances_ > 0).sum()))
 
@@ -381,3 +389,11 @@ class TableBank(Kernel):
         if type(self).combine is not TableBank.combine:  # a subclass has other kernels
             return None
         return TableFunctions(self.metric_, self.rates_, A, weights, coef)
+
+    @property
+    def columns(self) -> Array:
+        """The positions of the columns that the kernels read."""
+        return np.arange(self.coding_.n_columns)
+
+
+MetricKernels = TableBank
