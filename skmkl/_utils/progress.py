@@ -1,9 +1,14 @@
-"""The progress bar of a fit."""
+"""The progress bar of a fit.
+
+`progress_bar` opens a bar for the calling thread, and any layer of the fit writes to it through
+the `show_` functions. They do nothing where no bar is open.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 from tqdm import tqdm
@@ -11,40 +16,31 @@ from tqdm import tqdm
 from .parameters import check_number
 
 Report = Callable[[int, float], None]
+
 _LAYOUT = "[{bar}] {desc}  {elapsed_s:5.1f} s{postfix:<25}"
 _SECONDS_BETWEEN_FRAMES = 0.5
-_bar: ContextVar[tqdm | None] = ContextVar("progress_bar", default=None)
-_n_solves = ContextVar("n_solves", default=0)
 
 
-def show_stage(name: str) -> None:
-    """Say what the fit is doing now, if it has a bar."""
-    if (bar := _bar.get()) is not None:
-        bar.set_postfix_str(name)
+@dataclass
+class _Progress:
+    """An open bar, the duality gap that fills it, and the number of solves so far."""
+
+    bar: tqdm
+    tol: float
+    n_solves: int = 0
 
 
-def show_solving() -> None:
-    """Say that a solve has begun. A search solves many times, so the bar shows their count."""
-    _n_solves.set(_n_solves.get() + 1)
-    show_stage(f"solving (fit {_n_solves.get()})")
+_progress: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 
 
 @contextmanager
 def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
-    """Show a bar during the block if `verbose` is set, and yield the callback that fills it.
-
-    The solver calls it with each step's number and duality gap. The bar fills on a logarithmic
-    scale as the gap falls to `tol`.
-    """
+    """Show a bar during the block, if `verbose` is set."""
     if not isinstance(verbose, bool):
         check_number("verbose", verbose, "[0, inf)", integer=True)
     if not verbose:
         yield None
         return
-
-    def report(n_iter: int, gap: float) -> None:
-        bar.n = 1.0 if gap <= tol else np.log(np.fmin(gap, 1.0)) / np.log(min(tol, 0.5))
-        bar.set_description_str(f"step {n_iter:3d}  gap {gap:7.1e}  tol {tol:.0e}")
 
     def keep_the_clock_running() -> None:
         while not finished.wait(_SECONDS_BETWEEN_FRAMES):
@@ -53,13 +49,33 @@ def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
     finished = threading.Event()
     clock = threading.Thread(target=keep_the_clock_running, daemon=True)
     with tqdm(total=1, bar_format=_LAYOUT, ascii=".#", postfix="reading the rows") as bar:
-        report(0, np.inf)
-        _n_solves.set(0)
-        token = _bar.set(bar)
+        token = _progress.set(_Progress(bar, tol))
         clock.start()
         try:
-            yield report
+            show_gap(0, np.inf)
+            yield show_gap
         finally:
-            _bar.reset(token)
+            _progress.reset(token)
             finished.set()
-            clock.join(_SECONDS_BETWEEN_FRAMES)  # Ctrl-C may have left tqdm's lock taken
+            clock.join(_SECONDS_BETWEEN_FRAMES)  # Ctrl-C may have left tqdm's lock taken.
+
+
+def show_stage(name: str) -> None:
+    """Say what the fit is doing now."""
+    if (progress := _progress.get()) is not None:
+        progress.bar.set_postfix_str(name)
+
+
+def show_solving() -> None:
+    """Say that a solve has begun. A search solves many times, so the bar shows their count."""
+    if (progress := _progress.get()) is not None:
+        progress.n_solves += 1
+        show_stage(f"solving (fit {progress.n_solves})")
+
+
+def show_gap(n_iter: int, gap: float) -> None:
+    """Show the solver's step, and fill the bar on a log scale as its gap falls to `tol`."""
+    if (progress := _progress.get()) is not None:
+        bar, tol = progress.bar, progress.tol
+        bar.n = 1.0 if gap <= tol else np.log(np.fmin(gap, 1.0)) / np.log(min(tol, 0.5))
+        bar.set_description_str(f"step {n_iter:3d}  gap {gap:7.1e}  tol {tol:.0e}")

@@ -101,7 +101,7 @@ def public_api():
 
 
 def fitted_attributes(model):
-    return sorted(name for name in vars(model) if name.endswith("_") and not name.startswith("_"))
+    return [name for name in dir(model) if name.endswith("_") and not name.startswith("_")]
 
 
 def main():
