@@ -7,6 +7,7 @@ weighted, and a row's twin cannot flatter the span estimate.
 Rows that are the same point, merged into one.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +19,11 @@ from .._data.containers import is_distributed, take_rows
 from .._data.distributed import DaskBlocks
 from .._data.hashing import scramble
 from .._utils.arrays import Array, evenly_spaced
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources, require_memory
 from ..kernels._bank import Joined, PreparedRows, StackBank
 from .cells import CellSource, Multiplier, SampledCellSource, max_rows
-from .gram import Gram
+from .gram import FeatureGram, Gram
 from .landmarks import Blocks, FeatureMap, FeatureSource, LocalBlocks, RemoteSource, gathered
 from .points import Copies, row_lottery, weighted_lottery
 from .sources import KernelSource, Source, StoredSource
@@ -72,6 +74,23 @@ class TrainingGram:
     inverse: Array  # each given row's distinct row
     keys: Array  # for each given row; equal where the features are, whatever the targets
     prepared: Any = None  # the rows as given, if the Gram needs them here
+
+    def export(
+        self, functions: list, weights: Array, row_weights: Array, factors: Array | None = None
+    ) -> Any:
+        if factors is not None:
+            functions = [f.times(factor) for f, factor in zip(functions, factors, strict=True)]
+        return functions[0].expand(self, functions, weights, row_weights)
+
+
+def max_kernel_rows(rank: int | str | None) -> int:
+    if rank is None:
+        return sys.maxsize
+    return LIMITS.kernel_rows_for_cells if rank == "auto" else LIMITS.kernel_rows
+
+
+def max_pairwise_rows(rank: int | str | None) -> int:
+    return kind_of(rank).max_pairwise_rows
 
 
 def kind_of(rank: int | str | None) -> type[Source]:
@@ -135,7 +154,7 @@ def make_gram(
     n_drawn = max(rank, np.clip(len(live) // 4, 256, FeatureSource.max_pairwise_rows))
     drawn = live[row_lottery(keys[live], y[live], seed)[:n_drawn]]
     source = _low_rank(kernel, X, prepared, np.sort(points[lottery[:rank]]), drawn, resources)
-    gram = Gram.of(source).take(first)
+    gram = FeatureGram.of(source).take(first)
     return TrainingGram(kernel, gram, first, inverse, keys, prepared)
 
 

@@ -9,16 +9,17 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import Resources
-from .preconditioner import Sketch
+from .preconditioner import Sketch, pivoted_whitening
 from .sources import Source, StoredSource, upper_tiles
 
 _TILE_VALUES = 2**20
+G = TypeVar("G", bound="Gram")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,64 @@ class Gram:
     def n_landmarks(self) -> int | None:
         return self.source.n_landmarks
 
+    @property
+    def solver_family(self) -> str:
+        return "blocks" if self.is_exact else "products" if self.only_multiplies else "features"
+
+    @property
+    def uncovered(self) -> str | None:
+        return "a model with cells" if self.only_multiplies else None
+
+    def exact_kernels(self) -> "Gram":
+        return self.unapproximated()
+
+    def for_estimates(self) -> "ExactSample":
+        return self.exact_sample()
+
+    def function(
+        self,
+        weights: Array,
+        rows: Array,
+        coef: Array,
+        squares: Array,
+        parts: Array | None,
+        feature_coef: Array | None,
+    ) -> Any:
+        from .functions import FeatureExpansion, KernelExpansion
+
+        if self.solver_family == "features":
+            w: Any = feature_coef if len(weights) else np.zeros(0)
+            return FeatureExpansion(self, weights, rows, coef, self.source, w)  # type: ignore
+        return KernelExpansion(self, weights, rows, coef, squares, parts)
+
+    def scores(self, functions: list) -> Array:
+        from .predictors import KernelSums, stacked_coef
+
+        everyone = np.arange(self.n_rows)
+        if not self.is_exact:
+            return np.array([function.scores(everyone) for function in functions])
+        sums = KernelSums(np.array([f.weights for f in functions]), stacked_coef(functions))
+        return sums.evaluate(
+            lambda weights, rows, columns: self.combine(weights, rows, everyone[columns]),
+            len(everyone),
+            self.resources,
+        )
+
+    def nystrom_features(self, weights: Array, rank: int) -> Array:
+        landmarks = evenly_spaced(self.n_rows, rank)
+        block = self.combine(weights, landmarks, np.arange(self.n_rows))
+        whitening, chosen = pivoted_whitening(block[:, landmarks])
+        return self.resources.product(whitening, block[chosen])
+
+    def low_rank(self, weights: Array, n_systems: int, capacity: float) -> Sketch:
+        if self.only_multiplies:
+            return replace(self.sketch(weights, int(256 / n_systems**0.5)), points=self.rows)
+        rank = int(min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32)))
+        features, diagonal = self.nystrom_features(weights, rank), weights @ self.diagonals
+        return Sketch.of(
+            lambda rows: features[:, rows], weights, diagonal, rank, np.float64, self.resources
+        )
+
     def unapproximated(self) -> "Gram":
         """The exact kernels, if this Gram `only_multiplies`. Estimates read blocks of those."""
         return replace(self, source=self.source.unapproximated())
@@ -81,11 +140,11 @@ class Gram:
     def max_pairwise_rows(self) -> int:
         return self.source.max_pairwise_rows
 
-    def take(self, rows: Array) -> "Gram":
+    def take(self: G, rows: Array) -> G:
         """The view on some rows, which may repeat."""
         return replace(self, rows=self.rows[rows])
 
-    def select(self, kernels: Array | slice) -> "Gram":
+    def select(self: G, kernels: Array | slice) -> G:
         """The view on some kernels."""
         return replace(self, kernels=self.kernels[kernels], factors=self.factors[kernels])
 
@@ -179,7 +238,7 @@ class Gram:
     def exact_sample(self) -> "ExactSample":
         """The exact kernels, on as many of these rows as a pass over all pairs can afford."""
         source, rows, positions = self.source.exact_sample(self.rows)
-        gram = self if self.is_exact else replace(self, source=source, rows=rows)
+        gram = self if self.is_exact else Gram(source, rows, self.kernels, self.factors)
         return ExactSample(gram, positions)
 
     def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
@@ -190,6 +249,34 @@ class Gram:
     def tiles(self, side: int) -> list[tuple[slice, slice]]:
         """Square tiles of the upper triangle."""
         return list(upper_tiles(self.n_rows, side, side))
+
+
+class FeatureGram(Gram):
+    """A Gram of explicit features. Every method is of the view's rows and kernels."""
+
+    source: Any
+
+    @property
+    def owners(self) -> Array:
+        return np.repeat(np.arange(self.n_kernels), self.source.map.sizes[self.kernels])
+
+    def has_features_of(self, other: "FeatureGram") -> bool:
+        return self.source.map is other.source.map and np.array_equal(self.kernels, other.kernels)
+
+    def features(self) -> Array:
+        return self.source.features(self.kernels, self.rows)
+
+    def matvec(self, w: Array) -> Array:
+        return self.source.scores(self.kernels, self.rows, w)
+
+    def rmatvec(self, coef: Array) -> Array:
+        return self.source.pulls(self.kernels, self.rows, coef)
+
+    def kernel_scores(self, w: Array) -> Array:
+        return self.source.forward(self.kernels, self.rows, w)
+
+    def second_moments(self, masses: Array) -> Array:
+        return self.source.second_moments(self.kernels, self.rows, masses)
 
 
 class ExactSample(NamedTuple):

@@ -156,6 +156,16 @@ class Sketch:
     pieces: list[tuple[Array, Array]]
     residual: Array
     resources: Resources
+    points: Array | None = None
+
+    def second_moments(self, masses: Array) -> Array:
+        return sum(self.moments(part, masses) for part in chunks(len(masses), CHUNK_ROWS))  # type: ignore
+
+    def matvec(self, vectors: Array) -> Array:
+        return self.push(vectors)
+
+    def rmatvec(self, vectors: Array) -> Array:
+        return self.pull(vectors)
 
     @classmethod
     def of(

@@ -386,3 +386,7 @@ class Expansion(NamedTuple):
     predictor: Predictor
     support: Array
     coef: Array
+
+    @property
+    def support_rows(self) -> PreparedRows | None:
+        return self.predictor.support if isinstance(self.predictor, SupportVectors) else None

@@ -12,7 +12,7 @@ from .._data.schema import TableSchema
 from .._data.table import column_moments
 from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import Resources
-from ..kernels import GaussianBank, Kernel, Linear, PerFeature, TableBank
+from ..kernels import GaussianBank, Kernel, Linear, PerFeature
 from ..kernels._adapters import MeanImputed
 from ..kernels._bank import Joined, Wrapper
 from ..kernels._by_column import column_effects, tells_columns_apart
@@ -20,6 +20,7 @@ from ..kernels._distances import dense
 from ..kernels._gaussian_bank import MetricGaussian, NoveltyBank
 from ..kernels._kernel import Companion
 from ..kernels._stationary import RadialKernel
+from ..kernels._table import MetricKernels
 from .model import Model
 
 _MAX_PROBES = 200
@@ -122,7 +123,7 @@ def _of_columns(part: _Part) -> Array:
         return _of_columns(part)
     if isinstance(kernel, Wrapper):
         return _of_columns(replace(part, kernel=kernel.kernel_))
-    if isinstance(kernel, TableBank):
+    if isinstance(kernel, MetricKernels):
         function = partial(_scores_near_probes, part)
         changes = [_companion_change(one, part.probes) for one in part.companions]
         return column_effects(kernel, part.rows[part.probes], function, part.resolution, changes)

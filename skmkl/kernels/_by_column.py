@@ -30,7 +30,7 @@ from ._dot_products import Linear
 from ._gaussian_bank import GaussianBank, MetricGaussian, NoveltyBank
 from ._kernel import Companion, Kernel, Summary
 from ._stationary import RBF, Gaussians, Laplacian, RadialKernel
-from ._table.bank import TableBank
+from ._table import MetricKernels
 from ._table.distances import Points
 from ._table.sums import ColumnSums
 
@@ -133,7 +133,7 @@ class DistanceKernel:
 _MAX_ALONE = 48
 
 
-def mean_distances(bank: TableBank) -> Array:
+def mean_distances(bank: MetricKernels) -> Array:
     """Each column's part of the mean squared distance between two rows."""
     coding, steps = bank.coding_, bank.metric_.steps
     parts = np.zeros(coding.n_columns)
@@ -144,7 +144,7 @@ def mean_distances(bank: TableBank) -> Array:
 
 
 def column_effects(
-    bank: TableBank,
+    bank: MetricKernels,
     probes: Points,
     function: Callable[[Points], Array],
     resolution: float,
@@ -185,7 +185,7 @@ def column_effects(
     return np.maximum(effects - by_luck, 0) + by_luck * distances / (distances.sum() or 1.0)
 
 
-SPLITTABLE = RBF | Gaussians | GaussianBank | NoveltyBank | Linear | PerFeature | TableBank
+SPLITTABLE = RBF | Gaussians | GaussianBank | NoveltyBank | Linear | PerFeature | MetricKernels
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,8 +252,8 @@ def by_column(f: Sum, rows: Any, background: Any, n_columns: int) -> Array:
     elif isinstance(kernel, Linear):
         slopes = (f.weights * f.summarised().statistics).T
         out[:] = (dense(rows) - dense(background).mean(axis=0))[:, :, None] * slopes
-    elif isinstance(kernel, TableBank | RadialKernel):
-        split = _of_table if isinstance(kernel, TableBank) else _of_radial
+    elif isinstance(kernel, MetricKernels | RadialKernel):
+        split = _of_table if isinstance(kernel, MetricKernels) else _of_radial
         firsts, which = distinct_rows(f.weights)
         for k, first in enumerate(firsts):
             if f.weights[first].any():
