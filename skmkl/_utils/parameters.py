@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 import numpy as np
+
+from .arrays import Array
 
 T = TypeVar("T")
 
@@ -42,6 +45,25 @@ def check_number(
     others = "".join(f" or {other!r}" for other in also)
     kind = "an integer" if integer else "a number"
     raise ValueError(f"{name} must be {kind} in {interval}{others}; got {value!r}.")
+
+
+check_positive = partial(check_number, interval="(0, inf)")
+check_non_negative = partial(check_number, interval="[0, inf)")
+check_count = partial(check_number, interval="[1, inf)", integer=True)
+check_probability = partial(check_number, interval="(0, 1)")
+
+
+def check_finite_array(name: str, values: Any, ndim: int, remedy: str) -> Array:
+    """Return the values as a non-empty array of finite floats with `ndim` axes, or refuse them."""
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers. {remedy}") from error
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}. {remedy}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} contains NaN or infinity. Pass finite values only.")
+    return array
 
 
 def check_numbers(name: str, values: Any, interval: str) -> None:
