@@ -32,7 +32,15 @@ from .._utils.limits import LIMITS
 from .._validation.draws import count_draws, near_copy_warnings
 from .._validation.held_out import HeldOut, Validation, make_folds, rough
 from .calibration import calibrate, calibrated_loss, trusted_share
-from .choose_c import Ladder, Loss, Walk
+from .choose_c import (
+    CLASSES_GRID,
+    NUMBERS_GRID,
+    TIMES_GRID,
+    choose_C,
+)
+from .choose_c import CChoice as Walk
+from .choose_c import CGrid as Ladder
+from .choose_c import Criterion as Loss
 
 # Of 360 generated tables of 30 to 250 rows, with normal and heavy-tailed noise, the C of least
 # held-out loss left 23 more than 5% above a constant's squared error. With this test none is.
@@ -83,7 +91,7 @@ class _Finding:
 
     @classmethod
     def of(cls, views: Views, pilot: Validation, walk: Walk) -> "_Finding":
-        fitted = pilot.nearest(float(np.median(walk.best_C))).fits[0]
+        fitted = pilot.nearest(float(np.median(walk.C))).fits[0]
         return cls(views, fitted.weights[:1, fitted.usable], walk)
 
 
@@ -99,8 +107,8 @@ def search_with_cells(
     views = fit_kernels(params, task, rows)
     some = some_rows(rows, weights, task.strata(rows.y), params.seed, LIMITS.pilot_rows)
     pilot = _pilot(params, task, some, views, None)
-    walk = replace(first, unit=first.unit / pilot.unit_weight).walk(pilot, loss)
-    found, C = _Finding.of(views, pilot, walk), float(np.median(walk.best_C))
+    walk = choose_C(pilot, first, loss)
+    found, C = _Finding.of(views, pilot, walk), float(np.median(walk.C))
     to_beat = (1 - first.least_gain) * np.sum(loss(pilot.nearest(C)))
     if any(entry.is_table for entry in entries.parse(params.kernels)):
         del pilot  # one Gram at a time fills the cache
@@ -108,7 +116,9 @@ def search_with_cells(
         views = fit_kernels(near, task, rows)
         pilot = _pilot(near, task, some, views, found)
         if np.sum(loss(pilot.at(C))) < to_beat:
-            found = _Finding.of(views, pilot, replace(walk.ladder, unit=C).walk(pilot, loss))
+            found = _Finding.of(
+                views, pilot, choose_C(pilot, replace(first, first=C * pilot.unit_weight), loss)
+            )
     del pilot
     sample = on_fitted_kernels(params, task, rows, found.views)
     validation = _on_one_fold(params, task, sample, found)
@@ -134,12 +144,6 @@ def _on_one_fold(
     return Validation(rough(params), task, sample, draws, start=start, is_one_fold=True)
 
 
-# The values of C to try, for draws of unit weight and kernels of unit variance. After a step that
-# gains less than `_LEAST_GAIN` of the loss, the next would gain nothing.
-_LEAST_GAIN = 0.005
-_FOR_CLASSES = Ladder(2.0, range(-4, 5), 4.0, n_first=2, patience=1, least_gain=_LEAST_GAIN)
-_FOR_NUMBERS = replace(_FOR_CLASSES, steps=range(-8, 6))
-_FOR_TIMES = replace(_FOR_CLASSES, unit=0.125, steps=range(-4, 7))  # times are noisier
 # The best C grows as this power of the number of rows.
 _GROWTH = 0.4
 # A fit is all but constant when C times the rows' total weight is this small, even on a
@@ -159,8 +163,8 @@ class _Search(NamedTuple):
 
 def search_classifier(params: Params, task: Classification, rows: Rows) -> SearchResult:
     """The fit at the C of least log loss, and the calibration of its scores."""
-    sample, validation, walk = _search(params, task, rows, _FOR_CLASSES, calibrated_loss)
-    C = walk.interpolated_C[0] if validation.is_one_fold else walk.best_C
+    sample, validation, walk = _search(params, task, rows, CLASSES_GRID, calibrated_loss)
+    C = float(walk.interpolated_C) if validation.is_one_fold else float(walk.C)
     fitted = _final_fit(params, sample, validation, C)
     held_out = _held_out_for(fitted, validation, C)
     return SearchResult(
@@ -184,7 +188,7 @@ def search_regressor(params: Params, task: Regression, rows: Rows) -> SearchResu
         distinct, codes = np.unique(standard.targets, axis=0, return_inverse=True)
         task, y[live] = replace(task, targets=distinct), codes.ravel()
     rows = replace(rows, y=y)
-    ladder = _for_groups(_FOR_NUMBERS, rows)
+    ladder = _for_groups(NUMBERS_GRID, rows)
     sample, validation, walk = _search(params, task, rows, ladder, HeldOut.loss)
     Cs, is_unexplained = _regression_Cs(validation, walk)
     fitted = _final_fit(params, sample, validation, Cs[0] if task.targets is None else Cs)
@@ -231,13 +235,13 @@ def _for_groups(ladder: Ladder, rows: Rows) -> Ladder:
     groups = rows.groups[rows.weights > 0]
     n_steps = round(math.log(len(groups) / len(np.unique(groups)), ladder.ratio))
     steps = range(ladder.steps.start, ladder.steps.stop + n_steps)
-    return replace(ladder, unit=ladder.C(-n_steps), steps=steps)
+    return replace(ladder, first=float(ladder.values(-n_steps)), steps=steps)
 
 
 def search_survival(params: Params, task: Survival, rows: Rows) -> SearchResult:
     """The fit at the C of the best held-out partial likelihood."""
     params = replace(params, kernels=entries.with_table_params(params.kernels, tempered=True))
-    sample, validation, walk = _search(params, task, rows, _FOR_TIMES, _perplexity)
+    sample, validation, walk = _search(params, task, rows, TIMES_GRID, _perplexity)
     C = walk.interpolated_C[0]
     # Where the gain is small so is the C, and the scores are then in proportion to it.
     C *= trusted_share(_survival_gain(validation.nearest(C)))
@@ -331,9 +335,8 @@ def _search(params: Params, task: Supervised, rows: Rows, first: Ladder, loss: L
         )
         if searches:  # Losses compare only if the rows were held out in the same way.
             validation = replace(validation, needs_folds=searches[0].validation.needs_folds)
-        ladder = replace(first, unit=first.unit / validation.unit_weight)
-        searches.append(_Search(sample, validation, ladder.walk(validation, loss)))
-    return min(searches, key=lambda search: search.walk.losses.min(axis=0).sum())
+        searches.append(_Search(sample, validation, choose_C(validation, first, loss)))
+    return min(searches, key=lambda search: search.walk.loss.sum())
 
 
 def _final_fit(params: Params, sample: Sample, validation: Validation, C: Any) -> Fit:

@@ -1,14 +1,14 @@
-"""What "auto" chooses in `MultiKernelSVC` and `MultiKernelSVR`: C, epsilon and multi_class.
+"""Where C is chosen, in every estimator that chooses it for itself.
 
-Several targets under the squared error: a C for each, and a start for their fit.
-
-The one search over C: a walk along a geometric ladder of values, by a held-out loss.
+`choose_C` fits along a geometric `CGrid` until the held-out loss stops falling. The grids of all
+the estimators are listed here. `auto_C` is what ``C="auto"`` means in `MultiKernelSVC` and
+`MultiKernelSVR`; the rest of the file serves it when a regression has several targets.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,72 +18,92 @@ from .._fit.sample import Rows, Sample, build_sample
 from .._fit.tasks import Classification, Params, Regression
 from .._solvers.weight_sets import weight_set
 from .._utils.arrays import Array, evenly_spaced
-from .._utils.ridge import RidgeSpectrum
+from .._utils.ridge import Ridge
 from .._validation.error import optimism_of_choice, plain_weights
 from .._validation.held_out import HeldOut, Validation
 
-Loss = Callable[[HeldOut], Any]
-
-
-class Walk(NamedTuple):
-    """The consecutive steps that were tried, and the loss at each: one, or one for each target."""
-
-    ladder: "Ladder"
-    steps: Array
-    losses: Array
-
-    @property
-    def best_C(self) -> Any:
-        return self.ladder.C(self.steps[self.ladder.best(self.steps, self.losses)])
-
-    @property
-    def interpolated_C(self) -> Array:
-        """For each target, the lowest point of a parabola through its best three losses."""
-        columns = self.losses.reshape(len(self.steps), -1).T
-        return self.ladder.C(self.steps[0] + np.array([_vertex(own) for own in columns]))
+# What a search minimises: one number for some held-out scores, or one for each target.
+Criterion = Callable[[HeldOut], float | Array]
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """The values C = unit * ratio**step, and when a walk along them ends.
+class CGrid:
+    """The values ``C = first * ratio**step``, and when a search along them stops.
 
-    The walk first tries `n_first` steps from step 0. It goes up until `patience` steps in a row
-    have not lowered the loss by the share `least_gain`, and down while the lowest step is the best.
+    The values are for kernels of unit variance and draws of unit weight. A search goes up from step
+    0 until `patience` steps in a row have not lowered the loss by the share `least_gain`. It then
+    goes down, if there are negative steps, for as long as the lowest step is the best.
     """
 
-    unit: float
+    first: float
     steps: range
     ratio: float = 3.0
-    # The first fits may all be nearly constant, and differ only by chance.
-    n_first: int = 4
+    # The first fits may all be nearly constant and differ only by chance, so this many are tried.
+    least_tried: int = 4
     patience: int = 2
     least_gain: float = 0.0
 
-    def C(self, step: Any) -> Any:
-        return self.unit * self.ratio**step
+    def values(self, steps: Array | float) -> Array:
+        """Return C at these steps, which need not be whole."""
+        return self.first * self.ratio ** np.asarray(steps, dtype=np.float64)
 
-    def best(self, steps: Array, losses: Array) -> Any:
-        """The position of the least loss. A step above 0 counts only if it gains `least_gain`."""
-        return (losses.T / (1 - self.least_gain) ** np.maximum(steps, 0)).argmin(axis=-1)
-
-    def walk(self, validation: Validation, loss: Loss = HeldOut.loss) -> Walk:
-        """With several targets, it goes on while any of them gains."""
-        losses = []
-        for step in range(self.steps.stop):
-            held_out = validation.at(self.C(step))
-            losses.append(loss(held_out))
-            n_idle = step - self.best(np.arange(step + 1), np.array(losses)).max()
-            if (step + 1 >= self.n_first and n_idle >= self.patience) or not _C_matters(held_out):
-                break
-        low = 0
-        while low - 1 in self.steps and len(losses) > 1 and np.any(losses[0] < losses[1]):
-            low -= 1
-            losses.insert(0, loss(validation.at(self.C(low))))
-        return Walk(self, low + np.arange(len(losses)), np.array(losses))
+    def best(self, steps: Array, losses: list) -> Array:
+        """Return each target's best step. A step above 0 counts only if it gains `least_gain`."""
+        discounts = (1 - self.least_gain) ** np.maximum(steps, 0)
+        return steps[(np.transpose(losses) / discounts).argmin(axis=-1)]
 
 
-def _C_matters(held_out: HeldOut) -> bool:
-    """Whether a larger C would change a fit. It would not if no coefficient is at its bound."""
+SVC_GRID = CGrid(1 / 27, range(10))
+# This is C sqrt(n), for targets of unit standard deviation. Coefficients of size C and random sign
+# give f about that norm, so the first C can hardly fit noise.
+SVR_GRID = CGrid(1 / 3, range(10))
+# These are common multiples of many targets' values of C.
+MULTIPLES_GRID = CGrid(1 / 9, range(4))
+# GaussianWidthSVC searches the first grid at each single width, and the second for a mixture.
+ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1)
+MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1)
+# The AutoKernel estimators' losses are smooth in C: after a step that gains under 0.5%, the next
+# would gain nothing. Times to an event are noisier than classes or numbers, so they start lower.
+CLASSES_GRID = CGrid(2.0, range(-4, 5), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
+NUMBERS_GRID = replace(CLASSES_GRID, steps=range(-8, 6))
+TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 7))
+
+
+class CChoice(NamedTuple):
+    """What `choose_C` found. Each field is one number, or one for each target, as the loss is."""
+
+    C: Array  # the best value on the grid
+    interpolated_C: Array  # the lowest point of a parabola through the best three losses
+    loss: Array  # the least held-out loss
+
+
+def choose_C(
+    validation: Validation, grid: CGrid, criterion: Criterion = HeldOut.loss, variance: float = 1.0
+) -> CChoice:
+    """Find the C of least held-out loss, for kernels of this `variance`.
+
+    With several targets, the search goes on while any of them gains. The `validation` keeps the
+    fits, for the caller to start from.
+    """
+    grid = replace(grid, first=grid.first / (variance * validation.unit_weight))
+    losses = []
+    for step in range(grid.steps.stop):
+        held_out = validation.at(float(grid.values(step)))
+        losses.append(criterion(held_out))
+        has_stalled = step - grid.best(np.arange(step + 1), losses).max() >= grid.patience
+        if (has_stalled and len(losses) >= grid.least_tried) or not _depends_on_C(held_out):
+            break
+    lowest = 0
+    while lowest - 1 in grid.steps and len(losses) > 1 and np.any(losses[0] < losses[1]):
+        lowest -= 1
+        losses.insert(0, criterion(validation.at(float(grid.values(lowest)))))
+    best = grid.best(lowest + np.arange(len(losses)), losses)
+    vertex = lowest + np.apply_along_axis(_vertex, 0, losses)
+    return CChoice(grid.values(best), grid.values(vertex), np.min(losses, axis=0))
+
+
+def _depends_on_C(held_out: HeldOut) -> bool:
+    """Tell whether a larger C would change a fit. With no coefficient at its bound, none would."""
     return any(
         problem.smooth or (np.abs(iterate.coef) >= problem.cost).any()
         for fitted in held_out.fits
@@ -92,89 +112,136 @@ def _C_matters(held_out: HeldOut) -> bool:
 
 
 def _vertex(losses: Array) -> float:
+    """Return where a parabola through the least loss and its two neighbours is lowest."""
     best = int(losses.argmin())
     if best in (0, len(losses) - 1):
-        return best
+        return float(best)
     below, above = losses[[best - 1, best + 1]] - losses[best]
-    return float(best + (below - above) / (2 * (below + above)))
+    return best + (below - above) / (2 * (below + above))
 
 
-# Up to so many targets are searched one by one. Of more, so many stand for the others.
-FEW_TARGETS = 12
-# Up to so many kernels are each tried alone, as a start for a target's weights.
-_MAX_CORNERS = 12
-_MULTIPLES = Ladder(1 / 9, range(4))
+class AutoC(NamedTuple):
+    """What ``C="auto"`` chose, ready for the final fit."""
+
+    task: Classification | Regression  # with its C, or with one for each target
+    start: Fit | Array | None = None  # a warm start
+    optimism: float = 0.0  # about how far the choice has lowered a classifier's held-out error
 
 
-def fit_at_best_Cs(params: Params, sample: Sample, validation: Validation, ladder: Ladder) -> Fit:
-    """The fit of the sample, with each target at a C on or near the ladder."""
-    task, usable = validation.task, validation.sample.scaled.usable
-    assert isinstance(task, Regression)
-    if not len(usable):  # f is its intercept at any C
-        return fit(params, task.at(ladder.unit), sample)
-    if task.n_targets <= FEW_TARGETS:
-        targets = np.arange(task.n_targets)
-        sets = [targets] if task.share_weights else targets[:, None]
-        walks = [ladder.walk(replace(validation, task=task.of_targets(own))) for own in sets]
-        return fit(params, task.at_each(np.concatenate([walk.best_C for walk in walks])), sample)
-    search = _jointly if task.share_weights else _separately
-    chosen, weights = search(task, validation, ladder.C(np.array(ladder.steps)))
-    if not np.array_equal(usable, sample.scaled.usable):
-        weights = None
-    return fit(params, task.at_each(chosen), sample, weights)
+def auto_C(params: Params, task: Classification | Regression, sample: Sample) -> AutoC:
+    """Choose the C of `MultiKernelSVC` or `MultiKernelSVR`, by the held-out loss."""
+    validation = Validation.for_search(params, task, sample)
+    searched = validation.sample
+    if isinstance(task, Classification):
+        variances = searched.scaled.moments.variances[searched.scaled.usable]
+        variance = variances.max(initial=0) if sample.scaling is None else 1.0
+        C = float(choose_C(validation, SVC_GRID, variance=variance or 1.0).C)
+        margins, plain = validation.tried_margins, plain_weights(searched)
+        optimism = optimism_of_choice(
+            margins, searched.weights, validation.draws, params.seed, plain
+        )
+        return AutoC(task.at(C), validation.start_for(sample, C), optimism)
+    # The grid must reach from the least unit that C may have to the greatest.
+    least, greatest = task.loss_type.C_units(task.columns(searched.y[searched.weights > 0]))
+    n_more = math.ceil(math.log(greatest, SVR_GRID.ratio) - math.log(least, SVR_GRID.ratio))
+    first = SVR_GRID.first * least / validation.n_draws**0.5
+    grid = replace(SVR_GRID, first=first, steps=range(SVR_GRID.steps.stop + n_more))
+    if task.targets is not None:
+        return _C_of_each_target(task, sample, validation, grid)
+    (C,) = choose_C(validation, grid).C
+    return AutoC(task.at(C), validation.start_for(sample, C))
 
 
-def _jointly(task: Regression, validation: Validation, Cs: Array) -> tuple[Array, Any]:
-    """Each target's C, and weights to start from.
+# Up to this many targets are searched by `choose_C`. Of more, this many stand for the others.
+_FEW_TARGETS = 12
+# Up to this many kernels are each tried alone, as a start for a target's own weights.
+_FEW_KERNELS = 12
 
-    The ratios between the C come from the kernel of a small C, where no narrow kernel yet acts as
-    a ridge in its place. A few targets then choose a common multiple, as their weights follow it.
+
+def _C_of_each_target(
+    task: Regression, sample: Sample, validation: Validation, grid: CGrid
+) -> AutoC:
+    """Choose a C for each of several targets, under the squared error.
+
+    Fitting many targets at every C would be slow. But at fixed kernel weights the fit is a ridge
+    regression, and one factorisation then gives every target's error at every C.
     """
-    some = task.of_targets(evenly_spaced(task.n_targets, FEW_TARGETS))
-    smooth = fit(validation.params, some.at(Cs[1]), validation.sample).solutions[0].weights
-    chosen = _from_spectra(task, validation, Cs, smooth[None])[0]
-    order = np.argsort(chosen, kind="stable")
-    some = task.at_each(chosen).of_targets(order[evenly_spaced(task.n_targets, FEW_TARGETS)])
-    validation = replace(validation, task=some)
-    multiple = _MULTIPLES.walk(validation, lambda held_out: held_out.loss().sum()).best_C
-    start = validation.start_for(validation.sample, multiple)
-    return multiple * chosen, start and start.solutions[0].weights[None]
+    usable = validation.sample.scaled.usable
+    Cs = grid.values(np.array(grid.steps)) / validation.unit_weight
+    if not len(usable):  # f is its intercept at any C
+        return AutoC(task.at(Cs[0]))
+    if task.n_targets <= _FEW_TARGETS:
+        targets = np.arange(task.n_targets)
+        sharing = [targets] if task.share_weights else targets[:, None]
+        searches = [replace(validation, task=task.of_targets(together)) for together in sharing]
+        return AutoC(task.at_each(np.concatenate([choose_C(one, grid).C for one in searches])))
+    search = _under_shared_weights if task.share_weights else _under_separate_weights
+    chosen, weights = search(task, validation, Cs)
+    has_same_kernels = np.array_equal(usable, sample.scaled.usable)
+    return AutoC(task.at_each(chosen), weights if has_same_kernels else None)
 
 
-def _separately(task: Regression, validation: Validation, Cs: Array) -> tuple[Array, Any]:
-    """Each target's C and starting weights, among equal weights and each kernel alone."""
-    count, weighting = len(validation.sample.scaled.usable), validation.params.weighting
-    candidates = weight_set(weighting.p, weighting.l1_ratio, count).start(count)[None]
-    if weighting.by_margin(count) and weighting.effective_p < 2 and count <= _MAX_CORNERS:
-        candidates = np.vstack([candidates, np.eye(count)])
-    return _from_spectra(task, validation, Cs, candidates)
+def _under_shared_weights(
+    task: Regression, validation: Validation, Cs: Array
+) -> tuple[Array, Array]:
+    """Return each target's C among the `Cs`, times a common multiple, and weights to start from.
+
+    The ratios between the targets come from the weights at a small C, where no narrow kernel yet
+    acts as a ridge. A few targets then choose the multiple, while the weights follow it.
+    """
+    few = evenly_spaced(task.n_targets, _FEW_TARGETS)
+    smooth = fit(validation.params, task.of_targets(few).at(Cs[1]), validation.sample)
+    chosen = _by_ridge(task, validation, Cs, smooth.weights[:1, smooth.usable])[0]
+    typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
+    validation = replace(validation, task=typical)
+    # The targets' own values of C already allow for the weight of a draw.
+    grid = replace(MULTIPLES_GRID, first=MULTIPLES_GRID.first * validation.unit_weight)
+    multiple = choose_C(validation, grid, lambda held_out: held_out.loss().sum()).C
+    best = validation.nearest(float(multiple)).fits[0]
+    return multiple * chosen, best.weights[:1, best.usable]
 
 
-def _from_spectra(
+def _under_separate_weights(
+    task: Regression, validation: Validation, Cs: Array
+) -> tuple[Array, Array]:
+    """Return each target's C, and its weights to start from: equal ones, or one kernel alone."""
+    n_kernels = len(validation.sample.scaled.usable)
+    weighting = validation.params.weighting
+    candidates = weight_set(weighting.p, weighting.l1_ratio, n_kernels).start(n_kernels)[None]
+    if weighting.by_margin(n_kernels) and weighting.effective_p < 2 and n_kernels <= _FEW_KERNELS:
+        candidates = np.vstack([candidates, np.eye(n_kernels)])
+    return _by_ridge(task, validation, Cs, candidates)
+
+
+def _by_ridge(
     task: Regression, validation: Validation, Cs: Array, candidates: Array
 ) -> tuple[Array, Array]:
-    """Each target's best C, and the candidate weights that its objective prefers there."""
-    part = validation.sample
-    live, everyone = np.flatnonzero(part.weights), np.arange(task.n_targets)
-    targets, shape = task.columns(part.y[live]), (len(Cs), task.n_targets)
-    least, errors, preferred = np.full(shape, np.inf), np.zeros(shape), np.zeros(shape, np.intp)
+    """Return each target's best C, and the row of `candidates` that its objective prefers there.
+
+    At each C a target takes the candidate weights of least objective, as a fit would. The
+    leave-one-out errors at those weights then choose its C.
+    """
+    sample = validation.sample
+    live = np.flatnonzero(sample.weights)
+    targets = task.columns(sample.y[live])
+    draws = validation.draws[live]
+    ridges = 1 / (2 * Cs)
+    least = np.full((len(Cs), task.n_targets), np.inf)
+    errors = np.zeros(least.shape)
+    preferred = np.zeros(least.shape, np.intp)
     for index, weights in enumerate(candidates):
-        kernel = part.scaled.gram.combine(weights, live)
-        spectrum = RidgeSpectrum(kernel, part.weights[live], targets, task.fit_intercept)
-        for k, objectives in enumerate(spectrum.objectives(Cs)):
+        gram = sample.scaled.gram.combine(weights, live)
+        regression = Ridge(gram, sample.weights[live], fit_intercept=task.fit_intercept)
+        coordinates = regression.coordinates(targets)
+        for k, objectives in enumerate(regression.objectives(coordinates, ridges)):
             better = np.flatnonzero(objectives < least[k])
-            least[k, better], preferred[k, better] = objectives[better], index
-            errors[k, better] = spectrum.errors(Cs[k], better, validation.draws[live])
+            least[k, better] = objectives[better]
+            preferred[k, better] = index
+            errors[k, better] = regression.errors(coordinates[:, better], ridges[k], draws)
     best = errors.argmin(axis=0)
-    return Cs[best], candidates[preferred[best, everyone]]
+    return Cs[best], candidates[preferred[best, np.arange(task.n_targets)]]
 
 
-# The first C of a classifier, for kernels of unit variance and draws of unit weight.
-_FIRST_C = 1 / 27
-# The first C sqrt(n) of a regression, for targets of unit spread. Coefficients of size C and
-# random sign give f about that norm, so this one can hardly fit noise.
-_FIRST_STRENGTH = 1 / 3
-_N_STEPS = 10
 # The kernels' rank is measured on so many rows. It cannot exceed their number, so classes of half
 # as many rows keep one-vs-one, which is the quicker for large classes.
 _RANK_ROWS = 128
@@ -222,16 +289,9 @@ def search_svc(params: Params, task: Classification, sample: Sample) -> SearchRe
     if task.C is not None or task.max_norm is not None:
         fitted = fit(params, task, sample)
         return SearchResult(fitted, {"C_": fitted.C})
-    validation = Validation.for_search(params, task, sample)
-    unit, scaled = validation.unit_weight, validation.sample.scaled
-    if sample.scaling is None:
-        unit *= scaled.moments.variances[scaled.usable].max(initial=0) or 1.0
-    C = Ladder(_FIRST_C / unit, range(_N_STEPS)).walk(validation).best_C
-    fitted = fit(params, task.at(C), sample, validation.start_for(sample, C))
-    weights = validation.sample.weights
-    margins, plain = validation.tried_margins, plain_weights(validation.sample)
-    optimism = optimism_of_choice(margins, weights, validation.draws, params.seed, plain)
-    return SearchResult(fitted, {"C_": fitted.C}, optimism=optimism)
+    chosen = auto_C(params, task, sample)
+    fitted = fit(params, chosen.task, sample, chosen.start)
+    return SearchResult(fitted, {"C_": fitted.C}, optimism=chosen.optimism)
 
 
 def search_svr(params: Params, task: Regression, rows: Rows) -> SearchResult:
@@ -252,20 +312,8 @@ def search_svr(params: Params, task: Regression, rows: Rows) -> SearchResult:
         targets, weights, 0.0 if is_deliberate else float(task.epsilon)
     )
     sample = build_sample(params, task, rows)
-    fitted = _at_best_C(params, task, sample) if task.C is None else fit(params, task, sample)
+    chosen = auto_C(params, task, sample) if task.C is None else AutoC(task)
+    fitted = fit(params, chosen.task, sample, chosen.start)
     assert isinstance(fitted.task, Regression)
     attributes = {"C_": fitted.task.reported_C, "epsilon_": float(task.epsilon)}
     return SearchResult(fitted, attributes, warnings=warnings)
-
-
-def _at_best_C(params: Params, task: Regression, sample: Sample) -> Fit:
-    validation = Validation.for_search(params, task, sample)
-    part = validation.sample
-    least, greatest = task.loss_type.C_units(task.columns(part.y[part.weights > 0]))
-    unit = _FIRST_STRENGTH * least / (validation.unit_weight * validation.n_draws**0.5)
-    n_more = math.ceil(math.log(greatest, Ladder.ratio) - math.log(least, Ladder.ratio))
-    ladder = Ladder(unit, range(_N_STEPS + n_more))
-    if task.targets is not None:
-        return fit_at_best_Cs(params, sample, validation, ladder)
-    C = ladder.walk(validation).best_C[0]
-    return fit(params, task.at(C), sample, validation.start_for(sample, C))

@@ -37,7 +37,7 @@ from ..kernels._stationary import (
     lattice_index,
     lattice_width,
 )
-from .choose_c import Ladder
+from .choose_c import ONE_WIDTH_GRID, choose_C
 
 # The chaos over the range exceeds that over a grid of this step in ln(gamma) by at most 0.013.
 _CHAOS_STEP = 0.5
@@ -230,13 +230,11 @@ def by_span(
         validation = space.validation(space.sample_for(np.array([gamma])), start)
         if C is None:
             variance = max(validation.sample.scaled.moments.variances[0], 1e-6)
-            unit = _FIRST_STRENGTH / (variance * validation.unit_weight)
-            ladder = Ladder(unit, range(_N_STEPS), n_first=1)
+            best_C, _, error = choose_C(validation, ONE_WIDTH_GRID, smoothed_error, variance)
         else:
-            ladder = Ladder(C, range(1))
-        walk = ladder.walk(validation, smoothed_error)
-        start = validation.at(ladder.unit).fits[0]
-        return Candidate(gamma, float(walk.best_C), walk.losses.min(), validation.tried_margins)
+            best_C, error = C, smoothed_error(validation.at(C))
+        start = validation.at(min(validation.known)).fits[0]
+        return Candidate(gamma, float(best_C), float(error), validation.tried_margins)
 
     return _minimise(evaluate, indices, stride, finest=max(stride // 4, 1), n_minima=1)
 

@@ -30,7 +30,7 @@ from ..kernels._distances import dense
 from ..kernels._gaussian_bank import MetricGaussian
 from ..kernels._stationary import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from . import width as single
-from .choose_c import Ladder
+from .choose_c import MIXTURE_GRID, choose_C
 from .width import Candidate, WidthSpace, by_span, smoothed_error
 
 # |d^2/dt^2 exp(-e^t)| <= 0.31, so between grid points h apart in t = ln(gamma), a'Ka exceeds the
@@ -87,8 +87,7 @@ def _choose_C(space: WidthSpace, gammas: Array) -> tuple[float, float]:
     """C, and the optimism of its choice."""
     sample = space.sample_for(gammas[evenly_spaced(len(gammas), 8)], space.params.scaling)
     validation = space.validation(sample)
-    ladder = Ladder(_FIRST_C / validation.unit_weight, range(_N_STEPS), n_first=1)
-    C = float(ladder.walk(validation, smoothed_error).best_C)
+    C = float(choose_C(validation, MIXTURE_GRID, smoothed_error).C)
     margins, seed = validation.tried_margins, space.params.seed
     return C, optimism_of_choice(margins, sample.weights, space.draws, seed, plain_weights(sample))
 

@@ -1,6 +1,6 @@
-"""Kernel ridge regression on a few hundred rows, with its ridge chosen by leave-one-out.
+"""Kernel ridge regression on a small Gram, with exact leave-one-out residuals.
 
-Kernel ridge at fixed kernel weights, for every C and every target from one factorisation.
+One eigendecomposition serves every ridge and every target, so trying many of them is cheap.
 """
 
 from typing import NamedTuple
@@ -10,79 +10,88 @@ from scipy.linalg import eigh
 
 from .arrays import Array
 
-
-class RidgeSpectrum:
-    """With row weights W, the eigenvectors V and values s of W^1/2 K W^1/2, off the intercept.
-
-    The weighted residuals are V (1 + 2 C s)^-1 V' W^1/2 y. A row's leave-one-out residual is its
-    own, divided by the diagonal of that matrix. Single precision is enough to rank values of C.
-    """
-
-    def __init__(self, kernel: Array, weights: Array, targets: Array, fit_intercept: bool) -> None:
-        roots = np.sqrt(weights)
-        sides = roots[:, None] * targets
-        kernel = kernel * roots * roots[:, None]
-        if fit_intercept:
-            # The intercept's direction gets the only negative eigenvalue, and is dropped.
-            unit = roots / np.linalg.norm(roots)
-            image = kernel @ unit
-            image -= unit * (unit @ image - (np.trace(kernel) + 1) / len(unit)) / 2
-            kernel -= np.outer(unit, image) + np.outer(image, unit)
-            sides -= np.outer(unit, unit @ sides)
-        values, vectors = eigh(kernel, driver="evd", overwrite_a=True, check_finite=False)
-        self.values = np.maximum(values[int(fit_intercept) :], 0)
-        self.vectors = vectors[:, int(fit_intercept) :].astype(np.float32)
-        self.units = np.abs(sides).max(axis=0) + 1e-300
-        self.coordinates = self.vectors.T @ (sides / self.units).astype(np.float32)
-
-    def objectives(self, Cs: Array) -> Array:
-        """The least of |f|^2 / 2 + C * loss, with shape (len(Cs), n_targets)."""
-        shrinkage = Cs[:, None] / (1 + 2 * Cs[:, None] * self.values)
-        return shrinkage @ self.coordinates**2 * self.units**2
-
-    def errors(self, C: float, targets: Array, draws: Array) -> Array:
-        """The weighted sum of some targets' squared residuals, each without one of the `draws`."""
-        shrinkage = 1 / (1 + 2 * C * self.values)
-        largest = shrinkage.max(initial=1e-300)
-        shrunk = self.vectors * (shrinkage / largest).astype(np.float32)
-        diagonal = np.maximum(np.einsum("ij,ij->i", shrunk, self.vectors), 1e-15)
-        diagonal = (diagonal + (draws - 1) / largest) / draws
-        residuals = shrunk @ self.coordinates[:, targets] / diagonal[:, None]
-        return np.einsum("it,it->t", residuals, residuals) * self.units[targets] ** 2
-
-
-# The ridges to choose from, for a kernel of unit variance.
+# The ridges to choose from, for a kernel of unit variance and weights of mean 1.
 RIDGES = 10.0 ** np.arange(-2, 3.1, 0.5)
 
 
 class RidgeFit(NamedTuple):
-    coef: Array
+    """A fitted regression, which predicts ``kernel_values @ coef + offset``."""
+
+    coef: Array  # shape (n_rows, n_targets)
     offset: Array
-    residuals: Array  # leave-one-out
+    residuals: Array  # each row's residual when it is left out
 
 
 class Ridge:
-    """One factorisation serves every ridge and all targets, which have a column each."""
+    """The regressions that minimise ``weights @ (y - f - offset)**2 + ridge * |f|**2``.
 
-    def __init__(self, gram: Array, weights: Array) -> None:
-        root = np.sqrt(weights)
+    With `groups`, a row is left out together with the other rows of its group. In every method, y
+    has a column for each target.
+    """
+
+    def __init__(
+        self, gram: Array, weights: Array, groups: Array | None = None, fit_intercept: bool = True
+    ) -> None:
         self.weights = weights
-        # (gram + ridge / weights)^-1 = vectors (values + ridge)^-1 vectors'
-        self.values, self.vectors = np.linalg.eigh(root[:, None] * gram * root)
-        self.vectors *= root[:, None]
-        self.squares, self.of_ones = self.vectors**2, self.vectors.sum(axis=0)
+        self._shares = fit_intercept * weights / weights.sum()
+        self._row_means = gram @ self._shares
+        centred = gram - self._row_means[:, None]
+        centred -= self._shares @ centred
+        # The intercept's direction is given the lowest eigenvalue, so that it can be dropped.
+        centred -= fit_intercept * 2 * (np.abs(centred).max() or 1.0)
+        roots = np.sqrt(weights)[:, None]
+        centred *= roots * roots.T
+        values, vectors = eigh(centred, driver="evd", overwrite_a=True, check_finite=False)
+        # The coefficients are vectors @ diag(1 / (values + ridge)) @ vectors.T @ y.
+        self._values = np.maximum(values[int(fit_intercept) :], 0)
+        self._vectors = roots * vectors[:, int(fit_intercept) :]
+        self._squares = self._vectors**2
+        members = [] if groups is None else [np.flatnonzero(groups == k) for k in np.unique(groups)]
+        self._groups = [rows for rows in members if 1 < len(rows) < len(weights)]
+
+    def __init_subclass__(cls) -> None:
+        """Serve `GroupRidge` until its callers pass `groups` here."""
+        del cls.__init__, cls.fit
 
     def fit(self, y: Array, ridge: float) -> RidgeFit:
-        factors = 1 / (np.maximum(self.values, 0) + ridge)
-        pull = self.vectors @ (factors * self.of_ones)
-        offset = pull @ y / pull.sum()
-        coef = self.vectors @ (factors[:, None] * (self.vectors.T @ (y - offset)))
-        pivots = np.maximum(self.squares @ factors - pull**2 / pull.sum(), 1e-12)
-        return RidgeFit(coef, offset, coef / pivots[:, None])
-
-    def variances(self, y: Array, ridge: float) -> Array:
-        """The mean squared leave-one-out residuals."""
-        return np.average(self.fit(y, ridge).residuals ** 2, axis=0, weights=self.weights)
+        """Fit every target at one ridge."""
+        coef, residuals = self._solve(self.coordinates(y), ridge)
+        return RidgeFit(coef, self._shares @ y - self._row_means @ coef, residuals)
 
     def best_ridge(self, y: Array) -> float:
-        return min(RIDGES, key=lambda ridge: self.variances(y, ridge).sum())
+        """Return the one of `RIDGES` with the least leave-one-out error over all the targets."""
+        coordinates = self.coordinates(y)
+        return min(RIDGES, key=lambda ridge: self.errors(coordinates, ridge).sum())
+
+    def variances(self, y: Array, ridge: float) -> Array:
+        """Return each target's mean squared leave-one-out residual."""
+        return self.errors(self.coordinates(y), ridge)
+
+    def coordinates(self, y: Array) -> Array:
+        """Express the targets in the eigenvectors, once for any number of ridges."""
+        return self._vectors.T @ y
+
+    def errors(self, coordinates: Array, ridge: float, draws: Array | float = 1.0) -> Array:
+        """Return the `variances` of the targets that have these `coordinates`.
+
+        A row that stands for several independent `draws` leaves out only one of them.
+        """
+        residuals = self._solve(coordinates, ridge, draws)[1]
+        return self.weights @ np.square(residuals, out=residuals) / self.weights.sum()
+
+    def objectives(self, coordinates: Array, ridges: Array) -> Array:
+        """Return each minimum divided by its ridge, with shape (len(ridges), n_targets)."""
+        return 1 / (self._values + ridges[:, None]) @ coordinates**2
+
+    def _solve(
+        self, coordinates: Array, ridge: float, draws: Array | float = 1.0
+    ) -> tuple[Array, Array]:
+        """Return the coefficients and the leave-one-out residuals."""
+        factors = 1 / (self._values + ridge)
+        coef = self._vectors @ (factors[:, None] * coordinates)
+        diagonal = (self._squares @ factors + (draws - 1) * self.weights / ridge) / draws
+        residuals = coef / np.maximum(diagonal, 1e-300)[:, None]
+        for rows in self._groups:
+            block = self._vectors[rows] * factors @ self._vectors[rows].T
+            residuals[rows] = np.linalg.solve(block, coef[rows])
+        return coef, residuals

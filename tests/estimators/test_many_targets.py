@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 
 from skmkl import MultiKernelSVR
-from skmkl._utils.ridge import RidgeSpectrum
+from skmkl._utils.ridge import Ridge
 from skmkl.kernels import RBF, PerFeature
 
 X = blobs(60)[0]
@@ -82,7 +82,7 @@ def test_noisy_targets_get_a_smaller_C(count, options):
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
-def test_the_spectrum_gives_the_true_leave_one_out_error_and_objective(fit_intercept):
+def test_one_factorisation_gives_the_true_leave_one_out_error_and_objective(fit_intercept):
     kernel, Y, C = gaussians(X, X, [0.2])[:, :, 0], 1e4 * targets(2) + 3, 2.0
     system = np.pad(
         kernel + np.diag(0.5 / (C * WEIGHTS)), (0, int(fit_intercept)), constant_values=1
@@ -93,14 +93,10 @@ def test_the_spectrum_gives_the_true_leave_one_out_error_and_objective(fit_inter
         kept = np.arange(len(system)) != row
         solved = np.linalg.solve(system[np.ix_(kept, kept)], sides[kept])
         residuals.append(Y[row] - system[row, kept] @ solved)
-    spectrum = RidgeSpectrum(kernel, WEIGHTS, Y, fit_intercept)
-    assert_allclose(
-        spectrum.errors(C, np.arange(2), np.ones(len(WEIGHTS))),
-        WEIGHTS @ np.square(residuals),
-        rtol=1e-4,
-    )
+    regression, ridges = Ridge(kernel, WEIGHTS, fit_intercept=fit_intercept), np.array([0.5 / C])
+    assert_allclose(regression.variances(Y, 0.5 / C), np.average(np.square(residuals), 0, WEIGHTS))
     optimum = (sides * np.linalg.solve(system, sides)).sum(axis=0) / 2
-    assert_allclose(spectrum.objectives(np.array([C]))[0], optimum, rtol=1e-4)
+    assert_allclose(regression.objectives(regression.coordinates(Y), ridges)[0], 2 * optimum)
 
 
 @pytest.mark.parametrize("count", [3, 20])

@@ -32,7 +32,7 @@ from skmkl import (
 from skmkl._fit.fit import fit
 from skmkl._fit.sample import Rows, Sample, build_sample, read_features
 from skmkl._fit.tasks import Classification, Params, Regression
-from skmkl._utils.ridge import RidgeSpectrum
+from skmkl._utils.ridge import Ridge
 from skmkl._validation.draws import count_draws, first_copies
 from skmkl._validation.held_out import HeldOut, make_folds, search_rows
 from skmkl.kernels import RBF
@@ -133,8 +133,9 @@ def test_one_draw_is_left_out_as_by_a_refit():
     ridge = KernelRidge(alpha=0.25, kernel="rbf", gamma=0.2)
     expected = [ridge.fit(X, y, counts - np.eye(12)[i]).predict(X)[i] for i in range(12)]
     assert_allclose(found, expected, atol=1e-5)
-    spectrum = RidgeSpectrum(RBF(0.2).fit(X)(X), counts, y[:, None], fit_intercept=False)
-    assert_allclose(spectrum.errors(2.0, [0], counts), counts @ (expected - y) ** 2, rtol=1e-3)
+    regression = Ridge(RBF(0.2).fit(X)(X), counts, fit_intercept=False)
+    errors = regression.errors(regression.coordinates(y[:, None]), 0.25, counts)
+    assert_allclose(errors, np.average((expected - y) ** 2, weights=counts))
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), min_size=4, max_size=30), st.booleans())
