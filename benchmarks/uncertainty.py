@@ -52,7 +52,9 @@ def quantiles(options):
     for row, A, a, B, b in real_splits(options, ["regression"]):
         model = AutoKernelRegressor().fit(A, a)
         found, seconds = timed(model.predict_quantiles, B, LEVELS)
-        constant = model.predict(B)[:, None] + np.quantile(model._model.spread.residuals, LEVELS)
+        constant = model.predict(B)[:, None] + np.quantile(
+            model._model.link.noise.residuals, LEVELS
+        )
         loss = pinball(b, found)
         records.append(
             {

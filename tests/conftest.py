@@ -23,10 +23,13 @@ def set_limits():
 @pytest.fixture
 def fits(monkeypatch):
     """The `Fit` behind each model that the test makes, in order."""
-    from skmkl._estimators import base
+    from skmkl._estimators.base import KernelEstimator
 
-    seen, make = [], base.make_model
-    monkeypatch.setattr(
-        base, "make_model", lambda one, rest: seen.append(one.fit) or make(one, rest)
-    )
+    seen, become_fitted = [], KernelEstimator._become_fitted
+
+    def record(estimator, fitted, result):
+        seen.append(result.fit)
+        return become_fitted(estimator, fitted, result)
+
+    monkeypatch.setattr(KernelEstimator, "_become_fitted", record)
     return seen

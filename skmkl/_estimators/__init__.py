@@ -1,1 +1,1 @@
-"""The estimators: parameters and docstrings. Each runs a search, and copies its model's fields."""
+"""The estimators. Each one's `fit` calls the stages of a fit in order; `svc.py` explains them."""

@@ -1,36 +1,38 @@
-"""What the regressors share: predictions through the loss's link.
+"""What the estimators share: the first and last stages of `fit`, and all the predictions.
 
-What the classifiers share: labels, class weights, decisions and bounds.
-
-What every estimator does: read its input, search, warn, and take on the model's attributes.
+`KernelEstimator` reads the parameters and the rows, opens the context in which a fit runs, and
+takes on the result. The stages between are in `_fit`, and each estimator's own `fit` calls them in
+order. `KernelClassifier` and `KernelRegressor` add the methods that turn scores into predictions.
 """
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from .. import _persistence
 from .._data.containers import advice_on_gaps, n_rows
 from .._data.distributed import in_one_order, require_same_order
+from .._data.hashing import RowSketch, row_keys
 from .._data.targets import read_labels, row_weights, shared_groups, target_vector
 from .._fit import entries
-from .._fit.export import make_model
-from .._fit.fit import SearchResult, fit, fit_warnings, long_fit_notice
+from .._fit.fit import Fit, SearchResult, data_warnings, export_model, indefinite_message
 from .._fit.sample import Rows, read_features
 from .._fit.tasks import Classification, Params, Task
-from .._gram.factory import kind_of
-from .._guarantees.report import CLASSIFIER_BOUNDS, BoundParams, bound_attributes
-from .._model import Model, Multiclass
+from .._guarantees.report import CLASSIFIER_BOUNDS, BoundParams
 from .._model.contributions import feature_contributions
 from .._model.importances import feature_importances
+from .._model.model import Model, Multiclass, RegressionLink
 from .._model.views import kernel_labels
 from .._solvers.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
 from .._utils.arrays import Array
@@ -38,102 +40,152 @@ from .._utils.parameters import check_number, pick
 from .._utils.progress import progress_bar, show_stage
 from .._utils.resources import require_memory, single_threaded_blas
 
+E = TypeVar("E", bound="KernelEstimator")
+T = TypeVar("T")
 
-def first_column(scores: Array) -> Array:
-    return scores[:, 0]
-
-
-def given_C(C: Any) -> float | None:
-    """A checked C, or None for "auto"."""
-    check_number("C", C, "(0, inf)", also=["auto"])
-    return None if C == "auto" else float(C)
+# The rough cost of an exact fit, for each pair of rows: one unit for each view, and one for so many
+# columns. It is that of the hinge loss on two cores, and other losses take longer.
+_SECONDS_PER_UNIT, _COLUMNS_PER_UNIT = 2e-8, 300
+_LONG_SECONDS = 120
 
 
 class KernelEstimator(BaseEstimator):
-    """A subclass says what its task is and, if it chooses any parameter, how it searches."""
+    """The base of all the estimators. A fitted one holds its `_model` and its fitted attributes."""
 
     _bound_options: ClassVar[tuple[str | None, ...]] = ("chaos", None)
     _model: Model
-    intercept_: Array
     kernels: Any
     n_jobs: int | None
     verbose: int
 
-    @property
-    def _missing(self) -> str | None:
-        """What is done about absent views, or None if there is no such choice."""
-        return vars(self).get("missing")
+    # The stages of `fit`, in the order in which it calls them.
 
-    def _params(self) -> Params:
-        params = Params.read(vars(self))
+    def _read_params(self, **fixed: Any) -> Params:
+        """Check the parameters that every fit has. `fixed` stands in for those that it lacks."""
+        params = Params.read(vars(self) | fixed)
         entries.check(params.kernels, reserved=vars(self))
         return params
 
-    def _task(self, X: Any, y: Any) -> tuple[Task, Array]:
-        """The task, and the checked y in the form that it reads."""
-        raise NotImplementedError
+    def _read_rows(
+        self,
+        params: Params,
+        read_y: Callable[[str, Any, Any], tuple[T, Array]],
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any = None,
+    ) -> tuple[Rows, T]:
+        """Check the arguments of `fit`, and return the rows and the distinct values of y.
 
-    def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
-        return SearchResult(fit(params, task, rows))
-
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, **options: Any) -> Any:
-        """The estimator changes only in the last line, so a fit that fails leaves it as it was."""
-        params = self._params()
+        `read_y(estimator_name, y, X)` returns those values, such as the classes, and the rows' y.
+        """
         X, y, sample_weight, groups = in_one_order(X, y, sample_weight, groups)
         X, schema = read_features(params, X, y)
         weights = row_weights(sample_weight, n_rows(X))
-        task, y = self._task(X, y)
-        task.check()
+        values, y = read_y(type(self).__name__, y, X)
+        rows = Rows(X, y, weights, schema, shared_groups(groups, len(y)), groups is not None)
+        return rows, values
+
+    def _read_bound_params(self, params: Params, rows: Rows) -> BoundParams:
+        """Check the parameters of the bounds, so that a bad one is refused before the solve."""
         bounds = pick(BoundParams, vars(self))
-        bounds.check(self._bound_options, params, len(y))
-        rows = Rows(
-            X, y, weights, schema, shared_groups(groups, len(y)), has_groups=groups is not None
-        )
-        if params.gram_kind.only_multiplies and not task.is_dense:
+        bounds.check(self._bound_options, params, len(rows.y))
+        return bounds
+
+    @contextmanager
+    def _fitting(self, params: Params, task: Task, rows: Rows) -> Iterator[Params]:
+        """Check the task, and run the block with a progress bar and one thread for BLAS.
+
+        This yields the parameters for these rows, in which ``approximation_rank="auto"`` has
+        become None if they are few enough for an exact fit.
+        """
+        task.check()
+        if params.approximation_rank == "auto" and not task.loss_type.dense:
             raise ValueError(
                 'approximation_rank="auto" needs the logistic loss or the squared error. With this '
                 "loss, give it a number of landmarks, such as 500."
             )
-        params = params.for_rows(int(np.count_nonzero(weights)))
-        if (notice := long_fit_notice(params, rows)) is not None:
-            warnings.warn(notice, stacklevel=3)
-        with (
-            single_threaded_blas(),
-            progress_bar(self.verbose, params.tol) as report,
-            advice_on_gaps(self._missing),
-        ):
-            result = self._search(replace(params, report=report), task, rows, **options)
-            attributes = result.attributes | bound_attributes(result, bounds)
-            show_stage("storing the model")
-            model = make_model(result, attributes)
+        params = params.for_rows(int(np.count_nonzero(rows.weights)))
+        if params.approximation_rank is None and not params.is_precomputed:
+            _warn_of_long_fit(params, rows)
+        bar = progress_bar(self.verbose, params.tol)
+        with single_threaded_blas(), bar, advice_on_gaps(self._missing):
+            yield params
             show_stage("done")
-        for warning in fit_warnings(result, vars(self)):
-            warnings.warn(warning, stacklevel=3)
-        return self._adopt(model)
 
-    def _adopt(self, model: Model) -> Any:
-        """Become fitted, with the model's attributes in place of any earlier ones."""
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name.startswith("__") or not name.endswith("_")
-        }
-        self.__dict__ = kept | model.attributes | {"_model": model}
+    def _become_fitted(self: E, fitted: dict[str, Any], result: SearchResult) -> E:
+        """Give the fit's warnings, and then take the `fitted` attributes in place of any old ones.
+
+        A warning may be raised as an error, so the estimator changes only after them.
+        """
+        fit = result.fit
+        found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
+        if fit.indefinite.any():
+            found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
+        elif not fit.gap <= fit.params.tol:
+            found.append(ConvergenceWarning(self._unfinished_message(fit)))
+        for warning in {str(warning): warning for warning in found}.values():
+            warnings.warn(warning, stacklevel=3)
+        kept = {k: v for k, v in vars(self).items() if k.startswith("__") or not k.endswith("_")}
+        self.__dict__ = kept | fitted
         return self
 
-    def _require_fit(self) -> None:
-        if not self.__sklearn_is_fitted__():  # scikit-learn's check would first build the tags
+    def _unfinished_message(self, fit: Fit) -> str:
+        """Return the warning for a gap above `tol`. It names only this estimator's parameters."""
+        tol = fit.params.tol
+        start = f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}"
+        if "tol" not in vars(self):
+            return (
+                f"{start}, above its aim of {tol:g}. The model works, but is certified only to "
+                "that gap. Look for extreme sample weights or targets."
+            )
+        remedy = "Raise max_iter"
+        if fit.n_iter < fit.params.max_iter:
+            remedy = "Scale the features" + "".join(
+                f", lower {C}" for C in {"C", "Cs"} & {*vars(self)}
+            )
+        return f"{start}, above tol={tol:g}. {remedy}, or raise tol."
+
+    def _fit(self: Any, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:  # TEMPORARY
+        params = self._params()
+        rows, task = self._read_rows(
+            params, lambda _, y, X: self._task(X, y), X, y, sample_weight, groups
+        )
+        with self._fitting(params, task, rows) as params:
+            result = self._search(params, task, rows)
+            fitted = export_model(result)
+        return self._become_fitted(fitted, result)
+
+    _multiclass = property(lambda self: self._fitted_model.link)  # TEMPORARY
+    _require_fit = property(lambda self: self._fitted_model and (lambda: None))  # TEMPORARY
+
+    # What a fitted estimator does.
+
+    @property
+    def _missing(self) -> str | None:
+        """What is done about absent views, or None if the estimator offers no such choice."""
+        return vars(self).get("missing")
+
+    @property
+    def _fitted_model(self) -> Model:
+        """The model. If there is none yet, this raises `NotFittedError`."""
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check would first build the tags.
             check_is_fitted(self)
+        return self._model
 
     def _read(self, X: Any) -> Any:
-        self._require_fit()
-        return self._model.schema.read(X, type(self).__name__)
+        """Check new rows against those of the fit, and return them as the kernels read them."""
+        return self._fitted_model.schema.read(X, type(self).__name__)
 
-    def _scores(self, X: Any, finish: Callable[[Array], Array]) -> Any:
-        """`finish` of each problem's f, of shape (n_samples, n_problems)."""
+    def _apply(self, method: Callable[..., Any], X: Any, *arguments: Any) -> Any:
+        """Read new rows, and return ``method(model, rows, *arguments, n_jobs)``."""
         X = self._read(X)
         with advice_on_gaps(self._missing):
-            return self._model.scores(X, self.intercept_, finish, self.n_jobs)
+            return method(self._model, X, *arguments, self.n_jobs)
+
+    def _scores(self, X: Any, finish: Callable[[Array], Array]) -> Any:
+        """Return `finish` of the rows' scores, which have shape (n_samples, n_problems)."""
+        return self._apply(Model.scores, X, finish)
 
     def view_contributions(self, X: Any) -> Array:
         """Split each row's score among the views.
@@ -150,9 +202,7 @@ class KernelEstimator(BaseEstimator):
             the score of each binary problem, or the prediction of each target. Compare a view's
             value with its mean over the training rows, which need not be 0.
         """
-        X = self._read(X)
-        with advice_on_gaps(self._missing):
-            return self._model.contributions(X, self.intercept_, self.n_jobs)
+        return self._apply(Model.contributions, X)
 
     def feature_contributions(self, X: Any) -> Array:
         """Split each row's score among the columns. See :ref:`contributions`.
@@ -169,20 +219,30 @@ class KernelEstimator(BaseEstimator):
             problem or target: the log odds under the logistic loss, and the logarithm of the
             prediction under the Poisson loss.
         """
-        X = self._read(X)
-        with advice_on_gaps(self._missing):
-            return feature_contributions(self._model, X, self.intercept_, self.n_jobs)
+        return self._apply(feature_contributions, X, self.intercept_)
+
+    @property
+    def intercept_(self) -> Array:
+        return self._fitted_model.intercepts
+
+    @intercept_.setter
+    def intercept_(self, values: Array) -> None:
+        self._model = replace(self._fitted_model, intercepts=np.atleast_1d(values))
+
+    @property
+    def view_importances_(self) -> dict[str, float]:
+        return self._fitted_model.view_importances
 
     @property
     def kernel_labels_(self) -> Array:
-        check_is_fitted(self)
-        return np.array(kernel_labels(self._model.views, self._model.schema), dtype=object)
+        return np.array(kernel_labels(self._fitted_model.views, self._model.schema), dtype=object)
 
     @property
     def feature_importances_(self) -> Array:
-        check_is_fitted(self)
         with single_threaded_blas():
-            return feature_importances(self._model)
+            return feature_importances(self._fitted_model)
+
+    # scikit-learn's protocols.
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Get the parameters; with `deep`, also each entry of `kernels` and its own parameters."""
@@ -193,34 +253,54 @@ class KernelEstimator(BaseEstimator):
     def set_params(self, **params: Any) -> Any:
         """Set parameters, among them ``name`` and ``name__parameter`` for entries of `kernels`."""
         if "kernels" in vars(self):
-            own = super().get_params(deep=False)
-            self.kernels = params.pop("kernels", self.kernels)
-            nested = {
-                key: params.pop(key) for key in list(params) if key.partition("__")[0] not in own
-            }
-            self.kernels = entries.updated(self.kernels, nested)
-            self.kernels = entries.configurable(self.kernels, params)
-            params |= nested
+            kernels = params.pop("kernels", self.kernels)
+            self.kernels = entries.with_parameters(kernels, params, reserved=vars(self))
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
-        tags, kernels = super().__sklearn_tags__(), getattr(self, "kernels", "auto")
-        tags.input_tags.pairwise = tags.input_tags.three_d_array = entries.is_precomputed(kernels)
-        tags.input_tags.sparse = not tags.input_tags.pairwise
-        tags.input_tags.string = tags.input_tags.one_d_array = entries.takes_objects(kernels)
-        tags.input_tags.allow_nan = self._missing not in ("error", None) or all(
-            entries.are_tables(kernels)
-        )
+        tags = super().__sklearn_tags__()
+        inputs, views = tags.input_tags, entries.live_entries(getattr(self, "kernels", "auto"))
+        inputs.pairwise = inputs.three_d_array = any(v.is_marked("precomputed") for v in views)
+        inputs.sparse = not inputs.pairwise
+        inputs.string = inputs.one_d_array = all(view.takes_objects for view in views)
+        inputs.allow_nan = self._missing not in ("error", None) or all(v.is_table for v in views)
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "intercept_")
+        return hasattr(self, "_model")
 
     def __getstate__(self) -> dict[str, Any]:
         return _persistence.stamp(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_persistence.migrate(state, type(self)))
+
+
+def read_C(C: Any) -> float | None:
+    """Check the parameter C, and return None for "auto"."""
+    C = check_number("C", C, "(0, inf)", also=["auto"])
+    return None if C == "auto" else C
+
+
+def first_column(scores: Array) -> Array:
+    """Return the scores of a model that has one problem, as a vector."""
+    return scores[:, 0]
+
+
+def _warn_of_long_fit(params: Params, rows: Rows) -> None:
+    """Warn before an exact fit that will take many minutes."""
+    width = 0 if sparse.issparse(rows.X) else rows.schema.attributes().get("n_features_in_", 0)
+    seconds_per_pair = _SECONDS_PER_UNIT * (len(params.entries) + width / _COLUMNS_PER_UNIT)
+    if seconds_per_pair * np.count_nonzero(rows.weights) ** 2 < _LONG_SECONDS:
+        return
+    n_distinct = len(np.unique(row_keys(rows.X)[rows.weights > 0]))  # A fit merges identical rows.
+    if (seconds := seconds_per_pair * n_distinct**2) >= _LONG_SECONDS:
+        warnings.warn(
+            f"An exact fit of {n_distinct:,} distinct rows may take {seconds / 60:,.0f} minutes or "
+            "more, since its time grows with their square. Pass approximation_rank=500 for a fit "
+            "that is linear in the rows, or verbose=1 to follow this one.",
+            stacklevel=5,
+        )
 
 
 def _labels(multiclass: Multiclass, classes: Array, scores: Array) -> Array:
@@ -238,58 +318,25 @@ def _has_probabilities(estimator: Any) -> bool:
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
-    """A kernel machine on binary problems made from class labels."""
+    """The base of the classifiers, which split the classes into binary problems."""
 
     _bound_options = CLASSIFIER_BOUNDS
-    approximation_rank: Any
+    _model: Model[Multiclass]
     classes_: Array
-    multi_class: str
 
-    def _given_C(self) -> float | None:
-        """The checked C, or None if the search is to choose it."""
-        return given_C(getattr(self, "C", "auto"))
-
-    @property
-    def _first_multi_class(self) -> str:
-        """The task's way to split the classes, which a search may still change."""
-        return self.multi_class
-
-    def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
-        classes, codes = read_labels(type(self).__name__, y, X)
-        multi_class = self._first_multi_class
-        if multi_class == "ovo" and kind_of(self.approximation_rank).is_exact:
+    def _read_labelled_rows(
+        self, params: Params, X: Any, y: Any, sample_weight: Any, **fixed: Any
+    ) -> tuple[Rows, Classification]:
+        """Return the checked rows, and the task that the parameters and `fixed` describe."""
+        rows, classes = self._read_rows(params, read_labels, X, y, sample_weight)
+        task = pick(Classification, vars(self), classes=classes, **fixed)
+        if task.multi_class == "ovo" and params.approximation_rank is None:
             require_memory(
-                8 * len(codes) * math.comb(len(classes), 2),  # dual_coef_
+                8 * len(rows.y) * math.comb(len(classes), 2),  # This is the size of dual_coef_.
                 f"One-vs-one on {len(classes):,} classes",
                 'Use multi_class="ovr", or fewer classes.',
             )
-        given = {"classes": classes, "C": self._given_C(), "multi_class": multi_class}
-        return pick(Classification, vars(self), **given), codes
-
-    @property
-    def _multiclass(self) -> Multiclass:
-        self._require_fit()
-        assert self._model.multiclass is not None
-        return self._model.multiclass
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
-        """Learn the kernel and the classifier.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, table, list or Dask array
-            The rows. Precomputed kernels have shape (n_samples, n_samples, n_kernels).
-        y : array-like of shape (n_samples,)
-            The labels.
-        sample_weight : array-like of shape (n_samples,), default=None
-            Non-negative factors of C.
-
-        Returns
-        -------
-        self
-            The fitted estimator. If the fit fails, the estimator is left as it was.
-        """
-        return self._fit(X, y, sample_weight)
+        return rows, task
 
     def decision_function(self, X: Any) -> Array:
         """Score the rows.
@@ -306,7 +353,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
             prediction: the raw scores for one-vs-rest, and the votes plus a small tie-break for
             one-vs-one.
         """
-        return self._scores(X, self._multiclass.decision_function)
+        return self._scores(X, self._fitted_model.link.decision_function)
 
     def predict(self, X: Any) -> Array:
         """Predict the rows' labels.
@@ -321,7 +368,27 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         ndarray of shape (n_samples,)
             The labels.
         """
-        return self._scores(X, partial(_labels, self._multiclass, self.classes_))
+        return self._scores(X, partial(_labels, self._fitted_model.link, self.classes_))
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Array:
+        """Estimate each class's probability. This needs the logistic loss.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            Probabilities in the order of `classes_`. Their argmax is the prediction.
+        """
+        return self._scores(X, self._fitted_model.link.probabilities)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on some rows. Lazy rows and labels are computed together."""
+        return super().score(*in_one_order(X, y, sample_weight))
 
     def was_trained_on(self, X: Any, y: Any) -> bool:
         """Tell, from a small hash of the training set, whether these rows overlap it.
@@ -343,61 +410,19 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         return sketch.overlaps(X, codes)
 
     def _sketched(self, X: Any, y: Any) -> tuple[Any, Any, Array]:
-        """Return the sketch of the training rows, and these rows in the form that it reads."""
+        """Return the sketch of the training rows, and these rows and labels as it reads them."""
         require_same_order(X, y=y)
         X = self._read(X)
-        return self._model.row_sketch, X, self._codes(X, y)
-
-    def _codes(self, X: Any, y: Any) -> Array:
-        positions = {label: k for k, label in enumerate(self.classes_.tolist())}
+        codes = {label: code for code, label in enumerate(self.classes_.tolist())}
         labels = target_vector(type(self).__name__, y, X, dtype=None).tolist()
-        return np.array([positions.get(label, -1) for label in labels])
-
-    @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> Array:
-        """Estimate each class's probability. Needs the logistic loss.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, table, list or Dask array
-            The rows. Precomputed kernels have shape (n_samples, n_train, n_kernels).
-
-        Returns
-        -------
-        ndarray of shape (n_samples, n_classes)
-            Probabilities in the order of `classes_`. Their argmax is the prediction.
-        """
-        return self._scores(X, self._multiclass.probabilities)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Give the accuracy on some rows. Lazy rows and targets are computed together."""
-        return super().score(*in_one_order(X, y, sample_weight))
-
-
-def _predictions(loss: str, scores: Array) -> Array:
-    values = REGRESSION_LOSSES[loss].inverse_link(scores)
-    return values[:, 0] if values.shape[1] == 1 else values
+        return self._model.row_sketch, X, np.array([codes.get(label, -1) for label in labels])
 
 
 class KernelRegressor(RegressorMixin, KernelEstimator):
-    """A kernel estimator with one problem for each target."""
+    """The base of the regressors, which solve one problem for each target."""
 
-    loss = "squared_error"
-
-    @property
-    def _score_name(self) -> str:
-        return REGRESSION_LOSSES[self._model.loss].score_name
-
-    def __sklearn_tags__(self) -> Any:
-        tags, loss = super().__sklearn_tags__(), REGRESSION_LOSSES.get(str(self.loss))
-        tags.target_tags.multi_output = loss is not None and loss.takes_several_targets
-        tags.target_tags.positive_only = loss is not None and loss.needs_non_negative_targets
-        return tags
-
-    def _has_seen(self, X: Any, y: Any = None) -> bool | None:
-        """Tell whether these rows overlap the training rows. An older model cannot tell."""
-        X, sketch = self._read(X), self._model.row_sketch
-        return None if sketch is None else sketch.overlaps(X, np.zeros(n_rows(X), dtype=np.intp))
+    _model: Model[RegressionLink]
+    loss: str
 
     def predict(self, X: Any) -> Array:
         """Predict the rows' targets.
@@ -412,9 +437,31 @@ class KernelRegressor(RegressorMixin, KernelEstimator):
         ndarray of shape (n_samples,) or (n_samples, n_targets)
             The predictions.
         """
-        check_is_fitted(self)
-        return self._scores(X, partial(_predictions, self._model.loss))
+        return self._scores(X, self._fitted_model.link.predict)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Give the R² on some rows. Lazy rows and targets are computed together."""
+        """Return the R² on some rows. Lazy rows and targets are computed together."""
         return super().score(*in_one_order(X, y, sample_weight))
+
+    @property
+    def _score_name(self) -> str:
+        """What a plot calls the score, which is the prediction or its logarithm."""
+        return REGRESSION_LOSSES[self._model.link.loss].score_name
+
+    def _sketched(self, X: Any, y: Any = None) -> tuple[RowSketch | None, Any, Array]:
+        """Return the sketch of the training rows, if one was kept, and these rows as it reads them.
+
+        A regression's sketch leaves out the targets, so each row gets the label 0.
+        """
+        X = self._read(X)
+        return self._model.row_sketch, X, np.zeros(n_rows(X), dtype=np.intp)
+
+    def _has_seen(self, X: Any, y: Any = None) -> bool | None:  # TEMPORARY
+        sketch, X, codes = self._sketched(X)
+        return None if sketch is None else sketch.overlaps(X, codes)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, loss = super().__sklearn_tags__(), REGRESSION_LOSSES.get(str(self.loss))
+        tags.target_tags.multi_output = loss is not None and loss.takes_several_targets
+        tags.target_tags.positive_only = loss is not None and loss.needs_non_negative_targets
+        return tags

@@ -1,20 +1,20 @@
 """The classifier that learns a Gaussian kernel over a continuous range of widths."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from .._fit.fit import SearchResult
-from .._fit.sample import Rows
-from .._fit.tasks import Classification, Params
-from .._guarantees.report import BoundParams
+from .._fit.fit import export_model
+from .._guarantees.report import bound_attributes
 from .._persistence import stored
 from .._selection.width_families import WidthParams, search_widths
 from .._utils.parameters import pick
-from .base import KernelClassifier, given_C
+from .base import KernelClassifier, read_C
 from .docs import documented
 
 
 @stored("gaussian_width_svc")
 @documented
+@dataclass(eq=False, repr=False, kw_only=True)
 class GaussianWidthSVC(KernelClassifier):
     """A support vector classifier that learns its Gaussian kernel's width, and C.
 
@@ -91,63 +91,54 @@ class GaussianWidthSVC(KernelClassifier):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        C: float | str = "auto",
-        family: str = "single",
-        criterion: str = "auto",
-        gamma_range: tuple[float, float] | str = "auto",
-        rank: int | None = None,
-        shrinkage: float | str = "auto",
-        scaling: str | None = "auto",
-        loss: str = "hinge",
-        loss_power: float = 1.5,
-        max_norm: float | None = None,
-        fit_intercept: bool = True,
-        multi_class: str = "ovo",
-        share_weights: bool = True,
-        class_weight: dict | str | None = None,
-        bound: str | None = "tightest",
-        delta: float = 0.05,
-        n_draws: int | str = "auto",
-        cache_size: float = 1000,
-        approximation_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.C = C
-        self.family = family
-        self.criterion = criterion
-        self.gamma_range = gamma_range
-        self.rank = rank
-        self.shrinkage = shrinkage
-        self.scaling = scaling
-        self.loss = loss
-        self.loss_power = loss_power
-        self.max_norm = max_norm
-        self.fit_intercept = fit_intercept
-        self.multi_class = multi_class
-        self.share_weights = share_weights
-        self.class_weight = class_weight
-        self.bound = bound
-        self.delta = delta
-        self.n_draws = n_draws
-        self.cache_size = cache_size
-        self.approximation_rank = approximation_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    C: float | str = "auto"
+    family: str = "single"
+    criterion: str = "auto"
+    gamma_range: tuple[float, float] | str = "auto"
+    rank: int | None = None
+    shrinkage: float | str = "auto"
+    scaling: str | None = "auto"
+    loss: str = "hinge"
+    loss_power: float = 1.5
+    max_norm: float | None = None
+    fit_intercept: bool = True
+    multi_class: str = "ovo"
+    share_weights: bool = True
+    class_weight: dict | str | None = None
+    bound: str | None = "tightest"
+    delta: float = 0.05
+    n_draws: int | str = "auto"
+    cache_size: float = 1000
+    approximation_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 200
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
-    def _given_C(self) -> float | None:
-        return given_C(self.C)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "GaussianWidthSVC":
+        """Learn the widths, C and the classifier.
 
-    def _search(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
-        widths = pick(WidthParams, vars(self))
-        widths.check()
-        return search_widths(params, task, rows, widths, pick(BoundParams, vars(self)))
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table or Dask array
+            The rows.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Non-negative factors of C.
+
+        Returns
+        -------
+        self
+            The fitted estimator. If the fit fails, the estimator is left as it was.
+        """
+        params = self._read_params()
+        width_params = pick(WidthParams, vars(self))
+        width_params.check()
+        rows, task = self._read_labelled_rows(params, X, y, sample_weight, C=read_C(self.C))
+        bound_params = self._read_bound_params(params, rows)
+        with self._fitting(params, task, rows) as params:
+            result = search_widths(params, task, rows, width_params, bound_params)
+            fitted = bound_attributes(result, bound_params) | export_model(result)
+        return self._become_fitted(fitted, result)

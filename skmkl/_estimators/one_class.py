@@ -1,15 +1,15 @@
 """Multiple kernel novelty detection."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
 from .._data.containers import n_rows
-from .._fit.fit import SearchResult
-from .._fit.sample import Rows
-from .._fit.tasks import NoveltyDetection, Params
+from .._fit.fit import export_model
+from .._fit.tasks import NoveltyDetection
+from .._guarantees.report import bound_attributes
 from .._persistence import stored
 from .._selection.novelty import fit_novelty
 from .._utils.arrays import Array
@@ -18,12 +18,17 @@ from .base import KernelEstimator, first_column
 from .docs import documented
 
 
+def _no_targets(reader: str, y: None, X: Any) -> tuple[None, Array]:
+    return None, np.zeros(n_rows(X))
+
+
 def _inlier_signs(scores: Array) -> Array:
     return np.where(scores[:, 0] >= 0, 1, -1)
 
 
 @stored("one_class_svm")
 @documented
+@dataclass(eq=False, repr=False)
 class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
     """A one-class SVM that learns its kernel.
 
@@ -66,57 +71,25 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
     array([ 1, -1])
     """
 
-    offset_: float
-
     _score_name = "Score of normality"
 
-    def __init__(
-        self,
-        kernels: Any = "auto",
-        *,
-        nu: float = 0.5,
-        p: float = 2.0,
-        l1_ratio: float | None = None,
-        kernel_weighting: str = "margin",
-        scaling: str | None = "auto",
-        missing: str = "error",
-        bound: str | None = "chaos",
-        n_draws: int | str = "auto",
-        cache_size: float = 1000,
-        approximation_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernels = kernels
-        self.nu = nu
-        self.p = p
-        self.l1_ratio = l1_ratio
-        self.kernel_weighting = kernel_weighting
-        self.scaling = scaling
-        self.missing = missing
-        self.bound = bound
-        self.n_draws = n_draws
-        self.cache_size = cache_size
-        self.approximation_rank = approximation_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
-
-    def _params(self) -> Params:
-        check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform"))
-        params = super()._params()
-        return replace(params, scaling="trace") if params.scaling == "auto" else params
-
-    def _task(self, X: Any, y: None) -> tuple[NoveltyDetection, Array]:
-        return NoveltyDetection(self.nu), np.zeros(n_rows(X))
-
-    def _search(self, params: Params, task: NoveltyDetection, rows: Rows) -> SearchResult:
-        return fit_novelty(params, task, rows)
+    kernels: Any = "auto"
+    _: KW_ONLY
+    nu: float = 0.5
+    p: float = 2.0
+    l1_ratio: float | None = None
+    kernel_weighting: str = "margin"
+    scaling: str | None = "auto"
+    missing: str = "error"
+    bound: str | None = "chaos"
+    n_draws: int | str = "auto"
+    cache_size: float = 1000
+    approximation_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 200
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "MultiKernelOneClassSVM":
         """Learn the kernel and the region.
@@ -135,7 +108,19 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
         self
             The fitted estimator.
         """
-        return self._fit(X, None, sample_weight)
+        check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform"))
+        params = self._read_params(scaling="trace" if self.scaling == "auto" else self.scaling)
+        rows, _ = self._read_rows(params, _no_targets, X, None, sample_weight)
+        task = NoveltyDetection(nu=self.nu)
+        bound_params = self._read_bound_params(params, rows)
+        with self._fitting(params, task, rows) as params:
+            result = fit_novelty(params, task, rows)
+            fitted = bound_attributes(result, bound_params) | export_model(result)
+        return self._become_fitted(fitted, result)
+
+    @property
+    def offset_(self) -> float:
+        return -float(self.intercept_[0])
 
     def decision_function(self, X: Any) -> Array:
         """Score the rows: negative outside the learned region. The shape is (n_samples,)."""

@@ -1,20 +1,36 @@
-"""The multiple kernel classifier."""
+"""`MultiKernelSVC`. Its `fit` shows the stages of a fit, which the other estimators repeat."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from .._fit.fit import SearchResult
-from .._fit.sample import Rows, build_sample
-from .._fit.tasks import Classification, Params
+import numpy as np
+
+from .._fit.fit import SearchResult, export_model, solve_sample
+from .._fit.sample import Sample, build_sample
+from .._guarantees.report import bound_attributes
 from .._persistence import stored
-from .._selection.choose_c import pairs_are_too_small, search_svc
+from .._selection.choose_c import AutoC, auto_C
+from .._utils.arrays import evenly_spaced
 from .._utils.parameters import check_option
-from .base import KernelClassifier
+from .base import KernelClassifier, read_C
 from .docs import documented
+
+# Since this choice gets no bound, the bound of one-vs-one need not share its delta with it.
+_CHOSE_ONE_VS_REST = (
+    'multi_class="auto" chose one-vs-rest from these rows, and the proofs need that choice to be '
+    'made beforehand. Pass multi_class="ovr".'
+)
+# The kernels' rank is measured on this many rows, and cannot exceed their number. So classes of
+# half as many rows keep one-vs-one, which is the quicker for large classes.
+_RANK_ROWS = 128
+# Beyond this many rows, one-vs-rest can take 8 times as long. It is then kept for unequal classes,
+# where it gains up to 12 points: those where the average row's class is this much above the mean.
+_MANY_ROWS, _UNEQUAL = 1000, 1.1
 
 
 @stored("svc")
 @documented
+@dataclass(eq=False, repr=False)
 class MultiKernelSVC(KernelClassifier):
     """A support vector classifier that learns its kernel, as a weighted sum of candidates.
 
@@ -71,83 +87,114 @@ class MultiKernelSVC(KernelClassifier):
     (True, True)
     """
 
-    def __init__(
-        self,
-        kernels: Any = "auto",
-        *,
-        C: float | str = 1.0,
-        p: float = 1.0,
-        l1_ratio: float | None = None,
-        kernel_weighting: str = "margin",
-        easymkl_lambda: float = 0.1,
-        scaling: str | None = "auto",
-        missing: str = "error",
-        loss: str = "hinge",
-        loss_power: float = 1.5,
-        max_norm: float | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        positive: bool = True,
-        multi_class: str = "auto",
-        share_weights: bool = True,
-        class_weight: dict | str | None = None,
-        bound: str | None = "tightest",
-        delta: float = 0.05,
-        n_draws: int | str = "auto",
-        cache_size: float = 1000,
-        approximation_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernels = kernels
-        self.C = C
-        self.p = p
-        self.l1_ratio = l1_ratio
-        self.kernel_weighting = kernel_weighting
-        self.easymkl_lambda = easymkl_lambda
-        self.scaling = scaling
-        self.missing = missing
-        self.loss = loss
-        self.loss_power = loss_power
-        self.max_norm = max_norm
-        self.fit_intercept = fit_intercept
-        self.solver = solver
-        self.positive = positive
-        self.multi_class = multi_class
-        self.share_weights = share_weights
-        self.class_weight = class_weight
-        self.bound = bound
-        self.delta = delta
-        self.n_draws = n_draws
-        self.cache_size = cache_size
-        self.approximation_rank = approximation_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    kernels: Any = "auto"
+    _: KW_ONLY
+    C: float | str = 1.0
+    p: float = 1.0
+    l1_ratio: float | None = None
+    kernel_weighting: str = "margin"
+    easymkl_lambda: float = 0.1
+    scaling: str | None = "auto"
+    missing: str = "error"
+    loss: str = "hinge"
+    loss_power: float = 1.5
+    max_norm: float | None = None
+    fit_intercept: bool = True
+    solver: str = "auto"
+    positive: bool = True
+    multi_class: str = "auto"
+    share_weights: bool = True
+    class_weight: dict | str | None = None
+    bound: str | None = "tightest"
+    delta: float = 0.05
+    n_draws: int | str = "auto"
+    cache_size: float = 1000
+    approximation_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 200
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
-    def _params(self) -> Params:
-        params = super()._params()
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MultiKernelSVC":
+        """Learn the kernel and the classifier.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table, list or Dask array
+            The rows. Precomputed kernels have shape (n_samples, n_samples, n_kernels).
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Non-negative factors of C.
+
+        Returns
+        -------
+        self
+            The fitted estimator. If the fit fails, the estimator is left as it was.
+        """
+        # 1. Check the parameters, and read the rows. The task holds the loss and the classes.
+        params = self._read_params()
         params.weighting.require("loss", self.loss, ("hinge", "squared_hinge"))
         check_option("multi_class", self.multi_class, ("auto", "ovo", "ovr"))
-        return params
-
-    @property
-    def _first_multi_class(self) -> str:
-        return "ovo" if self.multi_class == "auto" else self.multi_class
-
-    def _search(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
-        sample = build_sample(params, task, rows)
-        if not (self.multi_class == "auto" and pairs_are_too_small(sample)):
-            return search_svc(params, task, sample)
-        result = search_svc(params, replace(task, multi_class="ovr"), sample)
-        # Without a bound here, that of one-vs-one need not share its delta with this choice.
-        obstacle = (
-            'multi_class="auto" chose one-vs-rest from these rows, and the proofs need that choice '
-            'to be made beforehand. Pass multi_class="ovr".'
+        scheme = "ovo" if self.multi_class == "auto" else self.multi_class
+        rows, task = self._read_labelled_rows(
+            params, X, y, sample_weight, C=read_C(self.C), multi_class=scheme
         )
-        return replace(result, obstacle=obstacle)
+        bound_params = self._read_bound_params(params, rows)
+
+        with self._fitting(params, task, rows) as params:
+            # 2. Fit the kernels to the rows, merge identical rows, and build the Gram.
+            sample = build_sample(params, task, rows)
+
+            # 3. Choose what was left at "auto". The search for C makes rough fits of the sample.
+            obstacle = None
+            if self.multi_class == "auto" and _pairs_are_too_small(sample):
+                task = replace(task, multi_class="ovr")
+                obstacle = _CHOSE_ONE_VS_REST
+            is_C_open = task.C is None and task.max_norm is None
+            chosen = auto_C(params, task, sample) if is_C_open else AutoC(task)
+
+            # 4. Solve for the kernel weights and the classifier, to a certified duality gap.
+            fit = solve_sample(params, chosen.task, sample, chosen.start)
+            result = SearchResult(fit, {"C_": fit.C}, obstacle=obstacle, optimism=chosen.optimism)
+
+            # 5. Bound the error rate, and estimate it, from the training rows.
+            bounds = bound_attributes(result, bound_params)
+
+            # 6. Keep the support vectors and the fitted attributes, and let go of the Gram.
+            fitted = export_model(result) | bounds
+
+        # The estimator changes only in the last line, so a fit that fails leaves it as it was.
+        return self._become_fitted(fitted, result)
+
+
+def _pairs_are_too_small(sample: Sample) -> bool:
+    """Tell whether a pair of classes has fewer rows than the kernels have directions.
+
+    A pair's rows then show little of how rows vary. A new row is so unlike them all that the pair's
+    intercept decides, in favour of the larger class. One-vs-rest shows every problem all the rows.
+    It gains 10 to 34 points of accuracy on 27 protein folds, and near this limit the two are about
+    equal. Larger classes lose up to 6 points by it.
+    """
+    live = np.flatnonzero(sample.weights)
+    sizes = np.bincount(sample.y[live])
+    pair_size = 2 * (sizes @ sizes) / sizes.sum()  # Twice the size of the average row's class.
+    if np.count_nonzero(sizes) < 3 or pair_size >= min(_RANK_ROWS, len(live)):
+        return False
+    if len(live) > _MANY_ROWS and pair_size < 2 * _UNEQUAL * sizes[sizes > 0].mean():
+        return False
+    variances, usable = sample.scaled.moments.variances, sample.scaled.usable
+    weights = np.zeros(len(variances))
+    weights[usable] = 1 / variances[usable]
+    # Narrow Gaussians have full rank on any rows, so the widest stands for each bank of widths.
+    for family in sample.views.kernel.families():
+        weights[family[weights[family] < weights[family].max()]] = 0
+    if not weights.any():
+        return False
+    gram = sample.gram.take(live).for_estimates().gram
+    block = gram.combine(weights, evenly_spaced(gram.n_rows, _RANK_ROWS))
+    block = block - block.mean(axis=0)
+    block -= block.mean(axis=1, keepdims=True)
+    # The effective rank is the squared sum of the eigenvalues over the sum of their squares.
+    return bool(block.trace() ** 2 > pair_size * np.vdot(block, block))

@@ -4,7 +4,7 @@ The metadata that a splitter or a scorer requests, when scikit-learn routes it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -16,8 +16,7 @@ from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_obje
 from .._data.containers import is_distributed, take_rows
 from .._data.distributed import require_same_order
 from .._data.targets import group_codes, shared_groups
-from .._fit.export import make_model
-from .._fit.fit import Fit, SearchResult
+from .._fit.fit import Fit, SearchResult, export_model
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params
 from .._guarantees.report import BoundParams, bound_attributes
@@ -81,6 +80,7 @@ def _of_rows(value: Any, positions: Array, count: int) -> Any:
 
 @stored("svc_cv")
 @documented
+@dataclass(eq=False, repr=False)
 class MultiKernelSVCCV(KernelClassifier):
     """:class:`MultiKernelSVC` with `C` and `p` chosen by folds, or by the span estimate.
 
@@ -135,56 +135,30 @@ class MultiKernelSVCCV(KernelClassifier):
     (1.0, 1.0)
     """
 
-    def __init__(
-        self,
-        kernels: Any = "auto",
-        *,
-        Cs: Sequence[float] | int = (0.1, 0.3, 1.0, 3.0, 10.0),
-        ps: Sequence[float] = (1.0, 2.0),
-        cv: Any = 5,
-        scoring: Any = None,
-        scaling: str | None = "auto",
-        missing: str = "error",
-        loss: str = "hinge",
-        loss_power: float = 1.5,
-        fit_intercept: bool = True,
-        multi_class: str = "ovo",
-        share_weights: bool = True,
-        class_weight: dict | str | None = None,
-        bound: str | None = "tightest",
-        delta: float = 0.05,
-        n_draws: int | str = "auto",
-        cache_size: float = 1000,
-        approximation_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernels = kernels
-        self.Cs = Cs
-        self.ps = ps
-        self.cv = cv
-        self.scoring = scoring
-        self.scaling = scaling
-        self.missing = missing
-        self.loss = loss
-        self.loss_power = loss_power
-        self.fit_intercept = fit_intercept
-        self.multi_class = multi_class
-        self.share_weights = share_weights
-        self.class_weight = class_weight
-        self.bound = bound
-        self.delta = delta
-        self.n_draws = n_draws
-        self.cache_size = cache_size
-        self.approximation_rank = approximation_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    kernels: Any = "auto"
+    _: KW_ONLY
+    Cs: Sequence[float] | int = (0.1, 0.3, 1.0, 3.0, 10.0)
+    ps: Sequence[float] = (1.0, 2.0)
+    cv: Any = 5
+    scoring: Any = None
+    scaling: str | None = "auto"
+    missing: str = "error"
+    loss: str = "hinge"
+    loss_power: float = 1.5
+    fit_intercept: bool = True
+    multi_class: str = "ovo"
+    share_weights: bool = True
+    class_weight: dict | str | None = None
+    bound: str | None = "tightest"
+    delta: float = 0.05
+    n_draws: int | str = "auto"
+    cache_size: float = 1000
+    approximation_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 200
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, **params: Any
@@ -220,7 +194,14 @@ class MultiKernelSVCCV(KernelClassifier):
                 "routing, and call set_split_request or set_score_request on them."
             )
         require_same_order(X, groups=groups, **params)
-        return self._fit(X, y, sample_weight, metadata=params | {"groups": groups})
+        metadata = params | {"groups": groups}
+        fit_params = self._read_params()
+        rows, task = self._read_labelled_rows(fit_params, X, y, sample_weight)
+        bound_params = self._read_bound_params(fit_params, rows)
+        with self._fitting(fit_params, task, rows) as fit_params:
+            result = self._search(fit_params, task, rows, metadata)
+            fitted = bound_attributes(result, bound_params) | export_model(result)
+        return self._become_fitted(fitted, result)
 
     def _requested(self) -> set[str]:
         splitter, scorer = requested_names(self.cv, "split"), requested_names(self.scoring, "score")
@@ -288,7 +269,8 @@ class MultiKernelSVCCV(KernelClassifier):
         candidate = MultiKernelSVC(C=fitted.C, p=fitted.params.weighting.p, **shared)
         bounds = pick(BoundParams, own) if with_bounds else BoundParams(bound=None)
         result = SearchResult(fitted)
-        return candidate._adopt(make_model(result, bound_attributes(result, bounds)))
+        vars(candidate).update(bound_attributes(result, bounds) | export_model(result))
+        return candidate
 
     def _fold_scorer(
         self, classes: Array, metadata: dict[str, Any], rows: Rows, test: Array

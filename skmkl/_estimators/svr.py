@@ -1,24 +1,30 @@
 """Multiple kernel regression."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._data.targets import read_targets
-from .._fit.fit import SearchResult
-from .._fit.sample import Rows
-from .._fit.tasks import Params, Regression
+from .._data.targets import bulk_of, read_targets
+from .._fit.fit import SearchResult, export_model, solve_sample
+from .._fit.sample import build_sample
+from .._fit.tasks import Regression
+from .._guarantees.report import bound_attributes
 from .._persistence import stored
-from .._selection.choose_c import search_svr
+from .._selection.choose_c import AutoC, auto_C
 from .._utils.arrays import Array
 from .._utils.parameters import check_numbers, check_option, pick
-from .base import KernelRegressor, given_C
+from .base import KernelRegressor, read_C
 from .docs import documented
+
+_EPSILON_SHARE = 0.1  # epsilon="auto" is this share of the targets' standard deviation.
+# With scaling=None, "auto" means the defaults of scikit-learn's SVR, which one kernel reproduces.
+_SVR_C, _SVR_EPSILON = 1.0, 0.1
 
 
 @stored("svr")
 @documented
+@dataclass(eq=False, repr=False)
 class MultiKernelSVR(KernelRegressor):
     """Support vector regression, or kernel ridge regression, that learns its kernel.
 
@@ -69,72 +75,27 @@ class MultiKernelSVR(KernelRegressor):
     True
     """
 
-    share_weights = True  # for models that were pickled without it
-
-    def __init__(
-        self,
-        kernels: Any = "auto",
-        *,
-        C: Any = "auto",
-        epsilon: float | str = "auto",
-        loss: str = "epsilon_insensitive",
-        p: float = 1.0,
-        l1_ratio: float | None = None,
-        kernel_weighting: str = "margin",
-        scaling: str | None = "auto",
-        missing: str = "error",
-        fit_intercept: bool = True,
-        share_weights: bool = True,
-        bound: str | None = "chaos",
-        n_draws: int | str = "auto",
-        cache_size: float = 1000,
-        approximation_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernels = kernels
-        self.C = C
-        self.epsilon = epsilon
-        self.loss = loss
-        self.p = p
-        self.l1_ratio = l1_ratio
-        self.kernel_weighting = kernel_weighting
-        self.scaling = scaling
-        self.missing = missing
-        self.fit_intercept = fit_intercept
-        self.share_weights = share_weights
-        self.bound = bound
-        self.n_draws = n_draws
-        self.cache_size = cache_size
-        self.approximation_rank = approximation_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
-
-    def _params(self) -> Params:
-        check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform", "alignment"))
-        return super()._params()
-
-    def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
-        targets, y = read_targets(type(self).__name__, y, X)
-        task = pick(Regression, vars(self), C=None, targets=targets)
-        if targets is not None and np.ndim(self.C) > 0:
-            check_numbers("C", self.C, "(0, inf)")
-            if len(self.C) != task.n_targets:
-                raise ValueError(
-                    f"C has {len(self.C)} values, and y has {task.n_targets} targets. Give one "
-                    'for each, one number for all, or "auto".'
-                )
-            return task.at_each(np.array(self.C, dtype=np.float64)), y
-        return replace(task, C=given_C(self.C)), y
-
-    def _search(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
-        return search_svr(params, task, rows)
+    kernels: Any = "auto"
+    _: KW_ONLY
+    C: Any = "auto"
+    epsilon: float | str = "auto"
+    loss: str = "epsilon_insensitive"
+    p: float = 1.0
+    l1_ratio: float | None = None
+    kernel_weighting: str = "margin"
+    scaling: str | None = "auto"
+    missing: str = "error"
+    fit_intercept: bool = True
+    share_weights: bool = True
+    bound: str | None = "chaos"
+    n_draws: int | str = "auto"
+    cache_size: float = 1000
+    approximation_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 200
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MultiKernelSVR":
         """Learn the kernel and the function.
@@ -153,4 +114,47 @@ class MultiKernelSVR(KernelRegressor):
         self
             The fitted estimator.
         """
-        return self._fit(X, y, sample_weight)
+        check_option("kernel_weighting", self.kernel_weighting, ("margin", "uniform", "alignment"))
+        params = self._read_params()
+        rows, distinct_targets = self._read_rows(params, read_targets, X, y, sample_weight)
+        task = self._read_task(distinct_targets)
+        bound_params = self._read_bound_params(params, rows)
+        with self._fitting(params, task, rows) as params:
+            live = rows.weights > 0
+            task, warnings = self._for_targets(task, task.columns(rows.y[live]), rows.weights[live])
+            sample = build_sample(params, task, rows)
+            chosen = auto_C(params, task, sample) if task.C is None else AutoC(task)
+            fit = solve_sample(params, chosen.task, sample, chosen.start)
+            attributes = {"C_": chosen.task.reported_C, "epsilon_": float(task.epsilon)}
+            result = SearchResult(fit, attributes, warnings=warnings)
+            fitted = bound_attributes(result, bound_params) | export_model(result)
+        return self._become_fitted(fitted, result)
+
+    def _read_task(self, distinct_targets: Array | None) -> Regression:
+        """Return the task, with the given C: one number, one for each target, or None."""
+        task = pick(Regression, vars(self), C=None, targets=distinct_targets)
+        if distinct_targets is None or np.ndim(self.C) == 0:
+            C = read_C(self.C)
+            return replace(task, C=_SVR_C if C is None and self.scaling is None else C)
+        check_numbers("C", self.C, "(0, inf)")
+        if len(self.C) != task.n_targets:
+            raise ValueError(
+                f"C has {len(self.C)} values, and y has {task.n_targets} targets. Give one "
+                'for each, one number for all, or "auto".'
+            )
+        return task.at_each(np.array(self.C, dtype=np.float64))
+
+    def _for_targets(
+        self, task: Regression, targets: Array, weights: Array
+    ) -> tuple[Regression, tuple[Warning, ...]]:
+        """Check the targets, and return the task with its epsilon chosen, and any warnings."""
+        task.loss_type.refuse_targets(targets)
+        if self.epsilon == "auto" and self.scaling is None:
+            task = replace(task, epsilon=_SVR_EPSILON)
+        elif self.epsilon == "auto":
+            deviation = bulk_of(targets[:, 0], weights).spread if task.targets is None else 0.0
+            task = replace(task, epsilon=_EPSILON_SHARE * deviation)
+        # Someone who has set both C and epsilon is taken to mean it, and is not warned of epsilon.
+        is_deliberate = not isinstance(self.C, str) and self.epsilon != "auto"
+        epsilon = 0.0 if is_deliberate else float(task.epsilon)
+        return task, task.loss_type.check_targets(targets, weights, epsilon)

@@ -1,58 +1,103 @@
-"""The one fit: rows become a sample, the task poses its problems, and a solver certifies them.
+"""Solve a task on a sample, and turn the solution into a model.
 
-What a user must be told of a fit.
-
-What a fit returns, and what a search around fits returns.
+`solve_sample` learns the kernel weights and the functions, and returns a `Fit`, which still holds
+the training rows and their Gram. A `SearchResult` adds whatever was chosen on those rows to reach
+that fit. `export_model` keeps of it only what predictions and the fitted attributes need.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
 
-from .._data.hashing import row_keys
-from .._gram import Gram
-from .._gram.functions import Function
-from .._gram.predictors import KernelSums, stacked_coef
+from .._data.containers import take_rows
+from .._data.hashing import RowSketch
+from .._data.levels import expecting_gaps
+from .._data.schema import TableSchema
+from .._gram import Export, Gram, SolvedFunction
+from .._gram.predictors import SupportVectors
 from .._gram.scaling import ROUNDING
-from .._model.views import Views
-from .._solvers import lanckriet, many_ridges
-from .._solvers.newton import Machine, machine_for
+from .._model.absent import ViewImputer, max_anchors
+from .._model.hazard import fit_baseline
+from .._model.model import Link, Model, RegressionLink
+from .._model.quantiles import QuantileModel, Residuals
+from .._model.views import LearnedKernel, Views
 from .._solvers.problem import Iterate, Problem, Settings, Solution
-from .._solvers.solve import solve
+from .._solvers.solve import solve_groups, takes_indefinite
 from .._solvers.weight_sets import over_more_kernels
-from .._utils.arrays import Array
-from .._utils.progress import show_solving
-from .._utils.resources import require_memory
+from .._utils.arrays import Array, evenly_spaced
+from .._utils.progress import show_gap, show_solving, show_stage
 from ..bounds._complexity import Estimate
-from . import entries
+from ..kernels._bank import Joined
 from .sample import Rows, Sample, build_sample
-from .tasks import Params, Task
+from .tasks import Classification, Params, Regression, Survival, Task
 
 _FEW_PROBLEMS = 3
+_MAX_CAUTIONS = 8
+
+
+def solve_sample(
+    params: Params, task: Task, sample: Sample, start: "Fit | Array | None" = None
+) -> "Fit":
+    """Learn the kernel weights and the functions, to a certified duality gap.
+
+    The solver sets out from `start`: a fit of the same rows, or only weights of the usable kernels,
+    with a row for each group of problems that share them. A start that has another number of
+    usable kernels is ignored.
+    """
+    show_solving()
+    problems = task.problems(sample.y, sample.weights)
+    groups = [problems] if task.share_weights else [[problem] for problem in problems]
+    gram, indefinite = sample.scaled.gram, sample.scaled.indefinite
+    if indefinite.any() and not takes_indefinite(gram, problems[0], params.weighting):
+        raise ValueError(indefinite_message(sample.views, indefinite))
+    settings = Settings(params.tol, params.max_iter, show_gap)
+    starts = start.solutions if isinstance(start, Fit) else start
+    solutions = solve_groups(
+        gram, groups, params.weighting, settings, starts, C=task.cost_factor, max_norm=task.max_norm
+    )
+    show_gap(max(s.n_iter for s in solutions), max(s.gap for s in solutions))
+    return Fit(params, task, sample, solutions, sample.scaled.scales)
+
+
+def fit(params: Params, task: Task, rows: Any, start: Any = None) -> "Fit":  # TEMPORARY
+    sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
+    return solve_sample(params, task, sample, start)
+
+
+def indefinite_message(views: Views, indefinite: Array) -> str:
+    """Return what to tell a user of the kernels that a mask marks as indefinite."""
+    names = [views.kernel_names[m] for m in np.flatnonzero(indefinite)[:5]]
+    return (
+        f"Kernel {', '.join(map(repr, names))} is not positive semi-definite, so neither the "
+        "optimum nor the error rate can be certified. Replace the kernel, or clip its Gram's "
+        "negative eigenvalues."
+    )
+
+
+def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
+    """Return a warning for each of the kernels' first few cautions, which counts the others."""
+    texts = list(cautions[:_MAX_CAUTIONS])
+    if len(cautions) > _MAX_CAUTIONS:
+        texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
+    return [UserWarning(text) for text in texts]
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """Solved problems: one solution for them all, or one for each."""
+    """The solved problems of a sample. There is one solution for them all, or one for each."""
 
     params: Params
     task: Task
     sample: Sample
     solutions: list[Solution]
-    given_scales: Array | None = None  # set if they were measured on a larger bank
-
-    @property
-    def scales(self) -> Array:
-        return self.sample.scaled.scales if self.given_scales is None else self.given_scales
+    scales: Array  # What each kernel was divided by.
 
     @property
     def usable(self) -> Array:
-        """The kernels that are not constant. Solutions hold only these."""
+        """The positions of the kernels that are not constant. Solutions hold only these."""
         return self.sample.scaled.usable
 
     @cached_property
@@ -62,33 +107,40 @@ class Fit:
 
     @cached_property
     def problems(self) -> list[Problem]:
+        """The problems of all the solutions."""
         return [problem for solution in self.solutions for problem in solution.problems]
 
     @cached_property
     def iterates(self) -> list[Iterate]:
+        """Each problem's final coefficients and scores."""
         return [iterate for solution in self.solutions for iterate in solution.iterates]
 
     @cached_property
     def intercepts(self) -> Array:
+        """Each problem's intercept."""
         return np.array([b for solution in self.solutions for b in solution.intercepts])
 
     @cached_property
     def weights(self) -> Array:
-        """Shape (n_problems, n_kernels), constant kernels included."""
+        """The kernel weights, of shape (n_problems, n_kernels). Constant kernels have 0."""
         weights = np.zeros((len(self.problems), len(self.scales)))
         weights[:, self.usable] = [s.weights for s in self.solutions for _ in s.problems]
         return weights
 
+    @cached_property
+    def functions(self) -> list[SolvedFunction]:
+        """Each problem's f, without its intercept."""
+        solved = zip(self.weights[:, self.usable], self.problems, self.iterates, strict=True)
+        return [
+            self.gram.function(weights, problem.rows, at.coef, at.norms, at.parts, at.feature_coef)
+            for weights, problem, at in solved
+        ]
+
     def scores(self) -> Array:
-        """Each problem's f, without its intercept, on every distinct row."""
+        """Return each problem's f without its intercept, of shape (n_problems, n_distinct_rows)."""
         everyone = np.arange(self.gram.n_rows)
-        if len(self.problems) > _FEW_PROBLEMS and self._shares_kernel_values():
-            sums = KernelSums(self.weights[:, self.usable], stacked_coef(self.functions))
-            return sums.evaluate(
-                lambda weights, rows, columns: self.gram.combine(weights, rows, everyone[columns]),
-                len(everyone),
-                self.gram.resources,
-            )
+        if len(self.problems) > _FEW_PROBLEMS and len(self.problems[0].rows) < len(everyone):
+            return self.gram.scores(self.functions)
         scores = np.zeros((len(self.problems), len(everyone)))
         for row, function, iterate in zip(scores, self.functions, self.iterates, strict=True):
             row[function.rows] = iterate.scores
@@ -97,38 +149,26 @@ class Fit:
                 row[others] = function.scores(others)
         return scores
 
-    def _shares_kernel_values(self) -> bool:
-        """Whether the problems need kernel values on rows beyond their own, and can share them."""
-        return self.gram.is_exact and len(self.problems[0].rows) < self.gram.n_rows
-
-    def machine(self, k: int) -> Machine:
-        return machine_for(self.gram)(self.gram, self.problems[k])
-
-    @cached_property
-    def functions(self) -> list[Function]:
-        return [
-            self.machine(k).function(iterate, self.weights[k, self.usable])
-            for k, iterate in enumerate(self.iterates)
-        ]
-
     @cached_property
     def multiclass(self) -> Any:
-        """A classifier's `Multiclass`; None for other tasks."""
+        """A classifier's `Multiclass`, and None for any other task."""
+        if not isinstance(self.task, Classification):
+            return None
         return self.task.multiclass(self.sample.y, self.sample.weights)
 
     @cached_property
     def indefinite(self) -> Array:
-        """The kernels that the probe, or a negative a'Ka, has shown to be indefinite."""
-        found = self.sample.scaled.indefinite.copy()
-        sizes = (self.sample.scaled.moments.traces / self.scales)[self.usable]
+        """A mask of the kernels that a probe, or a negative a'Ka, has shown to be indefinite."""
+        mask = self.sample.scaled.indefinite.copy()
+        traces = (self.sample.scaled.moments.traces / self.scales)[self.usable]
         for iterate in self.iterates:
-            rounding = 10 * ROUNDING * sizes * (iterate.coef @ iterate.coef)
-            found[self.usable] |= iterate.norms < -rounding
-        return found
+            rounding = 10 * ROUNDING * traces * (iterate.coef @ iterate.coef)
+            mask[self.usable] |= iterate.norms < -rounding
+        return mask
 
     @property
     def C(self) -> float:
-        """In a ball, this is the C at which the first problem has the same solution."""
+        """The task's C. With `max_norm`, the C at which the first problem has the same solution."""
         if self.task.max_norm is None:
             return self.task.cost_factor
         problem = self.problems[0]
@@ -136,18 +176,21 @@ class Fit:
 
     @property
     def objective(self) -> float:
+        """The primal value, summed over the problems."""
         return sum(solution.objective for solution in self.solutions)
 
     @property
     def gap(self) -> float:
+        """The largest relative duality gap. It certifies nothing if a kernel is indefinite."""
         return np.inf if self.indefinite.any() else max(s.gap for s in self.solutions)
 
     @property
     def n_iter(self) -> int:
+        """The most steps that any solution took."""
         return max(solution.n_iter for solution in self.solutions)
 
     def padded_to(self, rows: Array) -> "Fit":
-        """A start for problems on more rows, whose new coefficients are 0. It is no solution."""
+        """Return a start for problems on more rows, whose new coefficients are 0."""
         solutions = []
         for solution in self.solutions:
             iterates = []
@@ -158,195 +201,182 @@ class Fit:
         return replace(self, solutions=solutions)
 
     def certified_against(self, support: Callable[[Solution], float]) -> "Fit":
-        """The fit with its gaps over more kernels, whose largest a'Ka is at most `support`."""
+        """Return the fit with its gaps over more kernels, whose a'Ka is at most `support`."""
         return replace(self, solutions=[over_more_kernels(s, support(s)) for s in self.solutions])
 
     def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":
-        """The same solution on a sample whose bank has only the kernels `kept` of this one's."""
+        """Return the same solution on a sample that has only the kernels `kept` of this one's."""
         positions = self.usable.searchsorted(kept[sample.scaled.usable])
         solutions = [solution.on_kernels(positions) for solution in self.solutions]
         return Fit(params, self.task, sample, solutions, self.scales[kept])
 
 
 class Rescaling(NamedTuple):
-    """The model's score for each problem is factor * s + shift, where s is the solved one."""
+    """The model's score for each problem is its factor times the solved score, plus its shift."""
 
     factors: Array
     shifts: Array
 
 
-class Residuals(NamedTuple):
-    """Some held-out rows, as positions among those given, in the targets' own units."""
-
-    rows: Array
-    weights: Array
-    groups: Array
-    predictions: Array
-    targets: Array
-    ends: Array  # the least and the greatest of all the training targets
-
-
 @dataclass(frozen=True, eq=False)
 class SearchResult:
-    """A final fit, and what was chosen on the rows to reach it, beyond what its kernels declare."""
+    """A final fit, and what was chosen on the training rows to reach it."""
 
     fit: Fit
-    attributes: dict[str, Any] = field(default_factory=dict)
-    description_length: float = 0.0  # of the choice, in nats
-    obstacle: str | None = None  # why the bounds cannot pay for the choice
-    chaos: Estimate | None = None  # the complexity of the class that was searched
-    # If the choice makes the span too optimistic: a function that repeats the search on a fold.
+    attributes: dict[str, Any] = field(default_factory=dict)  # Such as `C_`, for the estimator.
+
+    # These are for the bounds, and for the estimate of the error.
+    description_length: float = 0.0  # The nats that name the choice, which the bounds add.
+    obstacle: str | None = None  # The reason why no bound covers the choice, if none does.
+    chaos: Estimate | None = None  # The complexity of the class of kernels that was searched.
+    optimism: float = 0.0  # About how far the choice has lowered the span estimate.
+    # Where the optimism cannot be estimated, this repeats the whole search on a fold.
     repeat: Callable[[Rows], Fit] | None = None
-    optimism: float = 0.0  # or else, about how far the choice has lowered the span
-    rescaling: Rescaling | None = None  # a calibration, a threshold, or the targets' units
-    residuals: Residuals | None = None  # for quantiles
-    groups: Array | None = None  # each row's group, if some rows share one
+    groups: Array | None = None  # Each row's group, if the search was given groups.
     notes: tuple[str, ...] = ()
+
+    # These two change the model.
+    rescaling: Rescaling | None = None  # A calibration, a threshold, or the targets' units.
+    residuals: Residuals | None = None  # Held-out residuals, for a regressor's quantiles.
+
     warnings: tuple[Warning, ...] = ()
 
 
-_MAX_CAUTIONS = 8
-# A rough cost of an exact fit, for each pair of rows: one part for each view, and one for so many
-# columns. It is that of the hinge loss on two cores; other losses take longer.
-_SECONDS_PER_PAIR, _COLUMNS_PER_PART = 2e-8, 300
-_LONG_SECONDS = 120
+def export_model(result: SearchResult) -> dict[str, Any]:
+    """Return all that a fit adds to an estimator: its fitted attributes, and the `_model`.
 
-
-def indefinite_message(views: Views, indefinite: Array) -> str:
-    names = [views.kernel_names[m] for m in np.flatnonzero(indefinite)[:5]]
-    return (
-        f"Kernel {', '.join(map(repr, names))} is not positive semi-definite, so neither the "
-        "optimum nor the error rate can be certified. Replace the kernel, or clip its Gram's "
-        "negative eigenvalues."
-    )
-
-
-def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
-    """The first few of the kernels' cautions, and a count of the others."""
-    texts = list(cautions[:_MAX_CAUTIONS])
-    if len(cautions) > _MAX_CAUTIONS:
-        texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
-    return [UserWarning(text) for text in texts]
-
-
-def long_fit_notice(params: Params, rows: Rows) -> Warning | None:
-    """What to say before an exact fit that will take many minutes."""
-    if not params.gram_kind.is_exact or entries.is_precomputed(params.kernels):
-        return None
-    width = 0 if sparse.issparse(rows.X) else rows.schema.attributes().get("n_features_in_", 0)
-    rate = _SECONDS_PER_PAIR * (
-        len(entries.live_entries(params.kernels)) + width / _COLUMNS_PER_PART
-    )
-    if rate * np.count_nonzero(rows.weights) ** 2 < _LONG_SECONDS:
-        return None
-    count = len(np.unique(row_keys(rows.X)[rows.weights > 0]))  # identical rows are merged
-    if rate * count**2 < _LONG_SECONDS:
-        return None
-    return UserWarning(
-        f"An exact fit of {count:,} distinct rows may take {rate * count**2 / 60:,.0f} minutes or "
-        "more, since its time grows with their square. Pass approximation_rank=500 for a fit that "
-        "is linear in the rows, or verbose=1 to follow this one."
-    )
-
-
-def _unfinished_message(fit: Fit, settable: Collection[str]) -> str:
-    params = fit.params
-    start = f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}"
-    if "tol" not in settable:
-        return (
-            f"{start}, above its aim of {params.tol:g}. The model works, but is certified only to "
-            "that gap. Look for extreme sample weights or targets."
-        )
-    remedy = "Scale the features" + ", lower C" * ("C" in settable)
-    remedy += ", lower Cs" * ("Cs" in settable)
-    remedy = "Raise max_iter" if fit.n_iter >= params.max_iter else remedy
-    return f"{start}, above tol={params.tol:g}. {remedy}, or raise tol."
-
-
-def fit_warnings(result: SearchResult, settable: Collection[str]) -> list[Warning]:
-    """Their advice names only the estimator's own parameters, which are `settable`."""
-    fit, params = result.fit, result.fit.params
-    found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
-    if fit.indefinite.any():
-        found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
-    elif not fit.gap <= params.tol:
-        found.append(ConvergenceWarning(_unfinished_message(fit, settable)))
-    return list({str(warning): warning for warning in found}.values())
-
-
-def fit(params: Params, task: Task, rows: Rows | Sample, start: Fit | Array | None = None) -> Fit:
-    """Learn the kernel weights and the functions.
-
-    A search passes a `Sample` in place of the rows, so that its fits share their Grams. `start`
-    is a fit of the same rows, from which the solver sets out; or only
-    weights of the usable kernels, a row for each group of problems that share them. It is
-    ignored if it has another number of usable kernels.
+    A rescaling changes the scores, while the objective and the gap stay those that were solved.
     """
-    sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
-    show_solving()
-    problems = task.problems(sample.y, sample.weights)
-    groups = [problems] if task.share_weights else [[problem] for problem in problems]
-    _check_size(params, sample, groups)
-    _check_definite(params, sample, problems[0])
-    result = Fit(params, task, sample, _solve_groups(params, task, sample, groups, start))
-    if params.report is not None:
-        params.report(result.n_iter, result.gap)
-    return result
+    show_stage("storing the model")
+    fit, task, sample = result.fit, result.fit.task, result.fit.sample
+    views, schema = sample.views, sample.rows.schema
+    if isinstance(schema, TableSchema) and isinstance(views.kernel, Joined):
+        columns = views.kernel.column_groups()
+        schema = replace(schema, views=columns, views_may_be_absent=fit.params.missing != "error")
+    factors, intercepts, variances = None, fit.intercepts, _view_variances(fit)
+    if result.rescaling is not None:
+        factors, shifts = result.rescaling
+        intercepts = factors * intercepts + shifts
+        variances *= (factors[:, None] / factors.max()) ** 2
+    expansion = sample.training.export(
+        fit.functions, fit.weights / fit.scales, sample.row_weights, factors
+    )
+    weights = fit.weights.mean(axis=0) if len(fit.solutions) > 1 else fit.weights[0].copy()
+    attributes = {
+        "support_": expansion.support,
+        "dual_coef_": expansion.coef,
+        "kernel_names_": np.array(views.kernel_names, dtype=object),
+        "kernel_views_": np.array(views.view_names, dtype=object)[views.view_of],
+        "problem_kernel_weights_": fit.weights,
+        "kernel_weights_": weights,
+        "kernel_scales_": fit.scales,
+        "kernel_": LearnedKernel(views.kernel, weights / fit.scales, schema),
+        "view_weights_": views.shares(np.bincount(views.view_of, weights)),
+        "objective_": fit.objective,
+        "dual_gap_": fit.gap,
+        "n_iter_": fit.n_iter,
+        "solver_": fit.params.weighting.chosen_solver,
+        "scaling_": sample.scaling,
+    }
+
+    link: Link = None
+    sketch = None
+    if isinstance(task, Classification):
+        link, sketch = fit.multiclass, sample.rows.sketch
+        attributes["classes_"] = task.classes
+        attributes["problems_"] = fit.multiclass.named_pairs(task.classes)
+        attributes["class_view_importances_"] = {
+            label: views.shares(variances[(fit.multiclass.sides == k).any(axis=0)].sum(axis=0))
+            for k, label in enumerate(task.classes.tolist())
+        }
+    elif isinstance(task, Regression):
+        link = RegressionLink(task.loss, _quantile_model(fit, expansion, result.residuals))
+        # A search may have changed the targets' units, so the sketch leaves the targets out.
+        sketch = RowSketch.of(sample.rows.X, np.zeros(len(sample.rows.y), dtype=np.intp))
+    elif isinstance(task, Survival):
+        rows = fit.problems[0].rows
+        risk_sets = task.risk_sets(sample.y[rows], sample.weights[rows])
+        scores = fit.iterates[0].scores + fit.intercepts[0]
+        link = fit_baseline(risk_sets, scores, task.outcomes.are_durations)
+
+    noise = task.score_noise(sample.y, sample.weights)
+    model = Model(
+        schema,
+        views,
+        expansion.predictor,
+        intercepts,
+        link,
+        view_importances=views.shares(variances.sum(axis=0)),
+        resolution=noise / np.sqrt(np.count_nonzero(sample.weights)),
+        row_sketch=sketch,
+        imputer=_imputer(fit) if fit.params.missing == "predict_view" else None,
+        attributes=attributes  # TEMPORARY
+        | {"intercept_": intercepts, "view_importances_": views.shares(variances.sum(axis=0))},
+    )
+    return schema.attributes() | attributes | result.attributes | {"_model": model}
 
 
-def _check_size(params: Params, sample: Sample, groups: list[list[Problem]]) -> None:
-    """Refuse what the solver or the memory cannot take."""
-    solver, n_kernels = params.weighting.chosen_solver, sample.gram.n_kernels
-    sizes = [sum(len(problem.rows) for problem in group) for group in groups]
-    if solver == "sdp" and len(groups[0]) > 1:
-        raise ValueError(
-            'solver="sdp" (and positive=False) covers two classes, or separate weights. Pass '
-            'share_weights=False, or use solver="qcqp" or "newton".'
+def _view_variances(fit: Fit) -> Array:
+    """Return the variance of each view's part of f, of shape (n_problems, n_views), up to a factor.
+
+    It is measured on the training rows. Each row's own term is left out, since that is what the
+    view has memorised of the row.
+    """
+    views, weights = fit.sample.views, fit.sample.weights
+    deviations = np.zeros((len(fit.problems), len(views.view_names)))  # Standard deviations.
+    if len(views.view_names) == 1:
+        return deviations + fit.weights.any()
+    # Problems on all the rows share the kernels' row means, which the scaling may have computed.
+    live, means = np.flatnonzero(weights), fit.sample.scaled.moments.row_means
+    if means is not None:
+        means = means[np.ix_(fit.usable, live)] * fit.gram.factors[:, None]
+    elif sum(len(problem.rows) == len(live) for problem in fit.problems) > 1:
+        means = fit.gram.take(live).products(weights[live] / weights.sum())
+    for out, problem, function in zip(deviations, fit.problems, fit.functions, strict=True):
+        if not function.weights.any():
+            continue
+        parts, rows = function.parts_without_own_terms(
+            problem.cost / problem.cost.sum(), means if len(problem.rows) == len(live) else None
         )
-    if solver != "newton":
-        largest = groups[int(np.argmax(sizes))]
-        lanckriet.check_size(solver, [len(problem.rows) for problem in largest], n_kernels)
-    if params.weighting.kernel_weighting == "alignment":
-        purpose = f"Aligning {n_kernels:,} kernels"
-        require_memory(48 * n_kernels**2, purpose, 'Use kernel_weighting="margin".')
-    require_memory(
-        32 * sum(sizes) * (n_kernels + 4),
-        f"A fit of {sum(map(len, groups)):,} binary problems on {n_kernels:,} kernels",
-        "Use fewer kernels, or fewer classes.",
+        view_of = views.view_of[fit.usable[function.weights != 0]]
+        used_views, starts = np.unique(view_of, return_index=True)
+        sums = np.add.reduceat(parts, starts)
+        shares = problem.cost[rows] / problem.cost[rows].sum()
+        centred = sums - (sums @ shares)[:, None]
+        unit = np.abs(centred).max() or 1.0  # In this unit, squares neither overflow nor vanish.
+        out[used_views] = unit * np.sqrt((centred / unit) ** 2 @ shares)
+    return (deviations / (deviations.max() or 1.0)) ** 2
+
+
+def _imputer(fit: Fit) -> ViewImputer:
+    """Return what predicts an absent view's part of f, from evenly spaced training rows."""
+    sample, views = fit.sample, fit.sample.views
+    live = np.flatnonzero(sample.weights)
+    chosen = live[evenly_spaced(len(live), max_anchors(len(views.view_names)))]
+    anchors = views.kernel.prepare(take_rows(sample.rows.X, sample.training.first[chosen]))
+    factors, view_of = np.zeros(len(views.view_of)), views.view_of[fit.usable]
+    factors[fit.usable] = (
+        1 / sample.scaled.moments.variances[fit.usable] / np.bincount(view_of)[view_of]
     )
+    weights = sample.weights[chosen] / sample.weights[chosen].mean()
+    gives_log_odds = isinstance(fit.task, Classification) and fit.task.loss_type.gives_log_odds
+    return ViewImputer(anchors, weights, factors, gives_log_odds)
 
 
-def _check_definite(params: Params, sample: Sample, problem: Problem) -> None:
-    """Only SMO, on coefficients in a box, is sure to end on an indefinite kernel."""
-    by_smo = (
-        params.weighting.chosen_solver == "newton" and machine_for(sample.gram).takes_indefinite
-    )
-    if sample.scaled.indefinite.any() and (problem.smooth or not by_smo):
-        raise ValueError(indefinite_message(sample.views, sample.scaled.indefinite))
-
-
-def _solve_groups(
-    params: Params,
-    task: Task,
-    sample: Sample,
-    groups: list[list[Problem]],
-    start: Fit | Array | None,
-) -> list[Solution]:
-    gram = sample.scaled.gram
-    settings = Settings(params.tol, params.max_iter)
-    if params.report is not None and len(groups) == 1:
-        settings = Settings(params.tol, params.max_iter, params.report)
-    starts: list = [None] * len(groups)
-    if isinstance(start, np.ndarray) and start.shape[1] == gram.n_kernels:
-        starts = list(map(Solution.guess, start, groups))
-    elif isinstance(start, Fit) and start.gram.n_kernels == gram.n_kernels:
-        starts = start.solutions
-    options = params.weighting, settings, task.cost_factor, task.max_norm
-    left = list(range(len(groups)))
-    if task.max_norm is None and many_ridges.applies(gram, groups, params.weighting):
-        problems = [problem for (problem,) in groups]
-        starts = many_ridges.solve_many(gram, problems, params.weighting.p, params.tol)
-        left = [k for k in left if starts[k].gap > params.tol]
-    calls = [(gram, groups[k], starts[k], *options) for k in left]
-    solved = dict(zip(left, params.resources.on_backend(solve, calls), strict=True))
-    return [solved.get(k, start) for k, start in enumerate(starts)]
+def _quantile_model(
+    fit: Fit, expansion: Export, residuals: Residuals | None
+) -> QuantileModel | None:
+    """Return the model of a regression's noise, if the search has kept held-out residuals."""
+    kernel, predictor = fit.sample.views.kernel, expansion.predictor
+    if residuals is None or not isinstance(kernel, Joined):
+        return None
+    if isinstance(predictor, SupportVectors) and np.isin(residuals.rows, expansion.support).all():
+        rows = predictor.support[expansion.support.searchsorted(residuals.rows)]  # No second copy.
+    else:
+        with expecting_gaps():
+            rows = kernel.prepare(take_rows(fit.sample.rows.X, residuals.rows))
+    # The fit enlarges the kernel of a clear trend. The noise has no use for that, so each kernel is
+    # divided by its variance here, and not by its scale.
+    variances = np.where(fit.weights[0] > 0, fit.sample.scaled.moments.variances, 1)
+    weights = fit.weights[0] / (fit.weights[0].sum() or 1) / variances
+    return QuantileModel.of(kernel, weights, rows, residuals)

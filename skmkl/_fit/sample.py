@@ -1,10 +1,11 @@
-"""The training rows as the solver sees them: distinct, weighted, and with their scaled Grams.
+"""From the training rows to the sample that a solver sees.
 
-The entries of `kernels`, fitted to the training rows.
+`Rows` are the checked input of a fit. `build_sample` fits the kernels to them, merges identical
+rows, and builds the kernels' Gram. The result is a `Sample`, which many fits can share.
 
-The rows that the kernels are fitted on: all that have weight, or a few if they are many.
-
-The training rows, read and checked.
+There are two ways to work on only some of the rows, and both classes have them. `reweighted` keeps
+every row in its place and changes the weights, as a fold needs. `draw` keeps a few of many rows,
+to save time.
 """
 
 from collections import defaultdict
@@ -31,7 +32,7 @@ from .._data.containers import (
     take_rows,
 )
 from .._data.distributed import DaskBlocks, DaskTable, row_chunks
-from .._data.hashing import RowSketch, row_keys
+from .._data.hashing import RowSketch, row_keys, scramble
 from .._data.schema import (
     ColumnFinder,
     ListSchema,
@@ -41,341 +42,262 @@ from .._data.schema import (
     require_columns,
 )
 from .._data.table import as_floats, column_moments, missing_rows
-from .._gram import Gram
-from .._gram.factory import TrainingGram, make_gram
-from .._gram.points import row_lottery
+from .._gram import Gram, TrainingGram, make_gram, max_kernel_rows, row_lottery
 from .._gram.scaling import Scaled, scale_kernels
 from .._model.views import Views, member_names
 from .._utils.arrays import Array, evenly_spaced
-from .._utils.limits import LIMITS
 from .._utils.progress import show_stage
 from ..kernels import RBF, Kernel
 from ..kernels._adapters import Absence, MeanImputed
 from ..kernels._bank import Joined, Part, StackBank, as_kernel, naming_errors
 from ..kernels._distances import dense
+from ..kernels._kernel import FitContext
 from ..kernels._stationary import Gaussians
-from . import entries
-from .entries import Entry, SomeViews, refuse_kernels_as_columns
+from .entries import USE_LOOKUP, Entry, SomeViews, refuse_kernels_as_columns
 from .tasks import Classification, Params, Task
+
+# A draw keeps at least this many rows of a rare class: to fit the kernels, and for a search.
+_LEAST_FOR_KERNELS, _LEAST_FOR_SEARCH = 500, 10
+# A search on slightly fewer rows would save less time than the final fit loses in its warm start.
+_LEAST_SAVING = 1.5
+# Large groups are drawn in pieces of about this many rows, so that a draw has enough groups.
+_PIECE_ROWS = 32
+# Under missing="predict_view", a view's mean in feature space is taken over this many rows.
+_MEAN_ROWS = 512
+# Each table bank learns its relevances alone. With fewer rows than this for each of many banks,
+# those that fit by chance would hide the few that hold a signal, so the relevances stay equal.
+_ROWS_PER_TABLE = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """X as the kernels read it, with targets (positions, for classes) and weights."""
+    """The training rows: X as the kernels read it, y as the task reads it, and sample weights."""
 
     X: Any
     y: Array
     weights: Array
     schema: Schema
-    groups: Array | None = None  # each row's group, if some rows share one
-    taken: Array | None = None  # their positions among the rows as given, if these are only some
-    used: Array | None = None  # the rows of a subset. The others stay, with no weight
-    has_groups: bool = False  # whether fit was given groups, even one for each row
+    groups: Array | None = None  # Each row's group, if some rows share one.
+    has_groups: bool = False  # Whether the user gave groups, even a separate one for each row.
+    is_reweighted: bool = False
+    taken: Array | None = None  # TEMPORARY
 
-    def subset(self, positions: Array) -> "Rows":
-        """Some of the rows. One that is listed twice counts twice."""
-        counts = np.bincount(positions, minlength=len(self.y))
-        return replace(self, weights=self.weights * counts, used=positions)
+    def reweighted(self, factors: Array) -> "Rows":
+        """Return the same rows with their weights multiplied. A factor of 0 leaves a row out."""
+        return replace(self, weights=self.weights * factors, is_reweighted=True)
+
+    def draw(self, n_rows: int, seed: int, strata: Array) -> "Rows":
+        """Return about `n_rows` of the rows that have weight, in this process's memory.
+
+        Rare strata get more than their share of the rows, and lower weights to make up for that.
+        The draw depends only on the rows' values, so Dask data and local data give the same model.
+        """
+        live = np.flatnonzero(self.weights)
+        if len(live) <= n_rows:
+            is_whole = len(live) == len(self.y) and not is_distributed(self.X)
+            return self if is_whole else self.take(live, self.weights[live])
+        if is_distributed(self.X):
+            keys = DaskBlocks(self.X, row_keys).map(np.asarray, live)
+        else:
+            keys = row_keys(self.X)[live]
+        order = live[row_lottery(keys, self.y[live], seed)]
+        sizes = np.bincount(strata[order])
+        least = min(_LEAST_FOR_KERNELS, n_rows // len(sizes) + 1)
+        quotas = np.minimum(np.maximum(sizes * n_rows // len(live), least), sizes)
+        chosen = np.concatenate([order[strata[order] == k][:n] for k, n in enumerate(quotas)])
+        factors = np.repeat(sizes / np.maximum(quotas, 1), quotas)
+        return self.take(chosen, self.weights[chosen] * factors / factors.mean())
 
     def take(self, positions: Array, weights: Array) -> "Rows":
-        """Some of the rows and no others, with new weights."""
+        """Return a copy of the rows at these positions, with new weights."""
+        X, y = take_rows(self.X, positions), self.y[positions]
         groups = None if self.groups is None else self.groups[positions]
-        X, taken = take_rows(self.X, positions), self.origins(positions)
         return replace(
-            self, X=X, y=self.y[positions], weights=weights, groups=groups, taken=taken, used=None
+            self, X=X, y=y, weights=weights, groups=groups, taken=self.origins(positions)
         )
-
-    def origins(self, positions: Array) -> Array:
-        """Where some of these rows stand among the rows as given."""
-        return positions if self.taken is None else self.taken[positions]
-
-    def without(self, shares: Array) -> "Rows":
-        """The rows, each less a share of its weight."""
-        return replace(self, weights=self.weights * (1 - shares))
 
     @cached_property
     def sketch(self) -> RowSketch:
-        if self.used is None:
+        """A small hash of the labelled rows, without those that `reweighted` has left out."""
+        if not self.is_reweighted:
             return RowSketch.of(self.X, self.y)
-        return RowSketch.of(take_rows(self.X, self.used), self.y[self.used])
+        live = np.flatnonzero(self.weights)
+        return RowSketch.of(take_rows(self.X, live), self.y[live])
+
+    def origins(self, positions: Array) -> Array:  # TEMPORARY
+        return positions if self.taken is None else self.taken[positions]
+
+    def subset(self, positions: Array) -> "Rows":  # TEMPORARY
+        return self.reweighted(np.bincount(positions, minlength=len(self.y)))
+
+    def without(self, shares: Array) -> "Rows":  # TEMPORARY
+        return self.reweighted(1 - shares)
 
 
 def read_features(params: Params, X: Any, y: Any) -> tuple[Any, Schema]:
-    """X in the form that the kernels read, and the schema that later rows must follow."""
-    precomputed = entries.is_precomputed(params.kernels)
+    """Return X in the form that the kernels read, and the schema that later rows must follow."""
     labels = column_labels(X) if is_frame(X) else None
     if is_distributed(X):
-        if params.gram_kind.is_exact or precomputed:
+        if params.approximation_rank is None or params.is_precomputed:
             raise ValueError(
                 "Dask data is only fitted on features, with approximation_rank set. For an "
                 "exact fit, pass X.compute()."
             )
         X = row_chunks(X)
         labels = column_labels(X) if has_labels(X) else None
-    elif precomputed:
+    elif params.is_precomputed:
         stack = as_stack(X)
         count = len(stack) if y is None else len(np.atleast_1d(np.asarray(y)))
         check_shape(stack, count, count)
         return stack, StackSchema(count, stack.shape[2], labels)
-    elif entries.takes_objects(params.kernels) and is_list_like(X):
+    elif all(entry.takes_objects for entry in params.entries) and is_list_like(X):
         return as_list(X), ListSchema()
     else:
         X = as_table(X)
     return X, TableSchema(X.shape[1], labels)
 
 
-_LEAST_OF_A_CLASS = 500
-
-
-def kernel_rows(params: Params, rows: Rows, weights: Array, strata: Array) -> Rows:
-    """Rows in this process. `weights` are those in the loss."""
-    X = rows.X
-    reads_tables = isinstance(X, DaskTable) or any(entries.are_tables(params.kernels))
-    if reads_tables and (is_distributed(X) or not params.gram_kind.is_exact):
-        count = (
-            LIMITS.kernel_rows_for_cells if params.gram_kind.only_multiplies else LIMITS.kernel_rows
-        )
-        return rows.take(*_sample(rows, weights, strata, params.seed, count))
-    if is_distributed(X):
-        return Rows(*_stand_in(X, rows.y, weights), rows.schema)
-    return live_rows(rows, weights)
-
-
-def live_rows(rows: Rows, weights: Array) -> Rows:
-    """Those that have weight, with these weights."""
-    live = np.flatnonzero(weights)
-    if len(live) == len(weights):
-        return replace(rows, weights=weights)
-    return rows.take(live, weights[live])
-
-
-def some_rows(rows: Rows, weights: Array, strata: Array, seed: int, count: int) -> Rows:
-    """About `count` rows in this process, with their own weights and not the loss's."""
-    chosen, drawn = _sample(rows, weights, strata, seed, count)
-    return rows.take(chosen, drawn / weights[chosen] * rows.weights[chosen])
-
-
-def _sample(
-    rows: Rows, weights: Array, strata: Array, seed: int, count: int
-) -> tuple[Array, Array]:
-    """Positions, and weights that make up for the share drawn from each stratum.
-
-    The draw depends on the rows' values alone, so a Dask table and a local one give one model.
-    """
-    live = np.flatnonzero(weights)
-    if len(live) <= count:
-        return live, weights[live]
-    if is_distributed(rows.X):
-        keys = DaskBlocks(rows.X, row_keys).map(np.asarray, live)
-    else:
-        keys = row_keys(rows.X)[live]
-    lottery = live[row_lottery(keys, rows.y[live], seed)]
-    strata = strata[lottery]
-    sizes = np.bincount(strata)
-    least = min(_LEAST_OF_A_CLASS, count // len(sizes) + 1)
-    quotas = np.minimum(np.maximum(sizes * count // len(live), least), sizes)
-    chosen = np.concatenate([lottery[strata == k][:quota] for k, quota in enumerate(quotas)])
-    factors = np.repeat(sizes / np.maximum(quotas, 1), quotas)
-    return chosen, weights[chosen] * factors / factors.mean()
-
-
-def _stand_in(X: Any, y: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """A few rows of a Dask array, moved so that each column has the whole array's moments."""
-    blocks, rows = DaskBlocks(X, _dense_floats), np.flatnonzero(weights)
-    shares = weights[rows] / weights.sum()
-    chosen = rows[evenly_spaced(len(rows), int(np.clip(len(rows) // 10, 2, 1024)))]
-    some = blocks.take(chosen)
-    origin = some[0]
-
-    def sums(chunk: Array, shares: Array) -> Array:
-        return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
-
-    offset, squares = blocks.sum(sums, rows, shares)
-    some = np.where(np.ptp(some, axis=0) == 0, np.arange(len(some))[:, None] % 2, some)
-    means, variances = column_moments(some, None)
-    ratio = np.sqrt(np.maximum(squares - offset**2, 0) / np.maximum(variances, 1e-300))
-    return origin + offset + (some - means) * ratio, y[chosen], np.ones(len(chosen))
-
-
-def _dense_floats(chunk: Any) -> Array:
-    return dense(as_floats(chunk))
-
-
-_MEAN_ROWS = 512
-_ROWS_PER_TABLE = 10
-
-
-def _is_plain_gaussian(kernel: Any) -> bool:
-    """Whether it is an RBF of a valid, fixed width. Others meet their own checks in `fit`."""
-    return (
-        type(kernel) is RBF
-        and isinstance(kernel.gamma, float | int | np.floating | np.integer)
-        and not isinstance(kernel.gamma, bool)
-        and isinstance(kernel.normalize, bool)
-        and bool(0 <= kernel.gamma < np.inf)
-    )
-
-
-def _selection(entry: Entry, finder: ColumnFinder) -> Columns:
-    if entry.columns is None:
-        return None
-    with naming_errors(entry.name):
-        columns = finder.find(entry.columns)
-        if columns == ():
-            raise ValueError('Its entry selects no columns. Check the selection, or use "drop".')
-    return columns
-
-
-def _groups(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
-    """Columns, and the entries that one kernel serves on them: Gaussians share their distances."""
-    finder: Any = ColumnFinder(X) if any(entry.columns is not None for entry in entries) else None
-    groups: dict[tuple, list[int]] = defaultdict(list)
-    for index, entry in enumerate(entries):
-        owner = None if _is_plain_gaussian(entry.kernel) else index
-        groups[_selection(entry, finder), owner].append(index)
-    return [(columns, members) for (columns, _), members in groups.items()]
-
-
-def _may_be_lacked(whole: Any, columns: Columns) -> bool:
-    """Tell whether a training row may lack these columns. Dask data is not read to find out."""
-    return is_distributed(whole) or bool(missing_rows(take_columns(whole, columns)).any())
-
-
-def _absence(params: Params, table: Any, y: Any, weights: Array) -> list[Kernel]:
-    """Return the kernel that tells which rows lack a view, if some do and the fit may use that."""
-    is_wanted = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
-    if y is None or not is_wanted:
-        return []
-    absence = Absence().fit(table, None, weights)
-    return [absence] if 0 < absence.share_ < 1 else []
-
-
-def _keeps_equal_relevances(params: Params, entries: list[Entry], n_rows: int) -> bool:
-    """Each bank learns on its own, so among many, those that fit by chance would hide the few."""
-    if params.equal_relevances is not None:
-        return params.equal_relevances
-    n_tables = sum(entry.is_table for entry in entries)
-    return params.has_many_tables and n_rows < _ROWS_PER_TABLE * n_tables
-
-
-def _all_views(X: Any, selections: list[Columns]) -> Callable[[], Any] | None:
-    """Return a way to take the columns that any of several views reads, or None for one view."""
-    if len(selections) < 2:
-        return None
-    positions = [range(X.shape[1]) if own is None else own for own in selections]
-    return partial(take_columns, X, tuple(np.unique(np.hstack(positions)).tolist()))
-
-
-def fit_views(
-    params: Params, entries: list[Entry], rows: Rows, y: Any, classes: Array | None, whole: Any
-) -> Views:
-    """Kernels on columns of the `rows`, which are some of those in the `whole` training table.
-
-    For a classifier, y holds positions in `classes`.
-    """
-    X, weights = rows.X, rows.weights
-    weights_if_any = None if (weights == 1).all() else weights
-    refuse_kernels_as_columns(entries, X)
-    require_columns({entry.name: entry.columns for entry in entries}, X)
-    groups, crowded = _groups(entries, X), _keeps_equal_relevances(params, entries, len(weights))
-    tables = select_each(X, [columns for columns, _ in groups])
-    kernels, companions, sizes = [], [], np.ones(len(entries), dtype=np.intp)
-    all_views = _all_views(X, [own for own, members in groups if entries[members[0]].is_table])
-    seen: set[Columns] = set()
-    for (columns, members), table in zip(groups, tables, strict=True):
-        with naming_errors(entries[members[0]].name, columns, X):
-            if len(members) > 1:
-                kernel: Kernel = Gaussians([entries[k].kernel.gamma for k in members])
-            else:
-                kernel = as_kernel(entries[members[0]].kernel, classes)
-            is_lacked = params.missing != "error" and _may_be_lacked(whole, columns)
-            if params.missing == "ignore_view":
-                kernel = MeanImputed(kernel)
-            elif is_lacked:
-                kernel = MeanImputed(kernel, _MEAN_ROWS)
-            targets = None if crowded and entries[members[0]].is_table else y
-            kernel._fit_with_groups(table, targets, weights_if_any, rows.groups)
-            if is_lacked:
-                kernel.uncovered = ("the mean that stands for a missing view", *kernel.uncovered)
-            others = []
-            if params.with_companions and targets is not None:
-                is_large = params.gram_kind.only_multiplies
-                others = kernel._companions(table, y, weights, rows.groups, is_large, all_views)
-            if is_lacked and columns not in seen:  # entries of the same columns share one
-                others += _absence(params, table, y, weights)
-        seen.add(columns)
-        companions.append(others)
-        kernels.append(kernel)
-        sizes[members] = kernel.n_kernels // len(members)
-        sizes[members[0]] += len(others)
-    starts, parts = np.cumsum(sizes) - sizes, []
-    for (columns, members), kernel, others in zip(groups, kernels, companions, strict=True):
-        name, count = entries[members[0]].name, kernel.n_kernels // len(members)
-        own = (starts[members, None] + np.arange(count)).ravel()
-        parts.append(Part(name, kernel, columns, own))
-        for position, other in enumerate(others, starts[members[0]] + count):
-            parts.append(Part(name, other, columns, np.array([position])))
-    return Views.of(Joined().join(parts), [entry.name for entry in entries], sizes.tolist())
-
-
-def stack_views(entries: list[Entry], stack: Array) -> Views:
-    """Named groups of positions on a stack's last axis. Without any, each kernel is a view."""
-    depth = stack.shape[2]
-    if len(entries) == 1 and entries[0].columns is None and entries[0].name == "precomputed":
-        names = member_names(["precomputed"], [depth])
-        return Views.of(StackBank(np.arange(depth), names), names, [1] * depth)
-    groups, finder = [], ColumnFinder(stack[0])
-    for name, _, positions in entries:
-        with naming_errors(name):
-            if positions is None and len(entries) > 1:
-                raise ValueError('Give its positions on the last axis: (name, "precomputed", [0]).')
-            chosen = finder.find(slice(None) if positions is None else positions)
-            if chosen == ():
-                raise ValueError('Its entry selects no kernels. Check it, or use "drop".')
-        groups.append(np.atleast_1d(chosen))
-    names, sizes = [entry.name for entry in entries], [len(group) for group in groups]
-    return Views.of(StackBank(np.concatenate(groups), member_names(names, sizes)), names, sizes)
-
-
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Rows with their fitted kernels. Fits that are given one sample share its Grams and scales.
+    """Rows with their fitted kernels and Gram, and the parameters and task that these are for.
 
-    `gram`, `y` and `weights` are for the distinct rows; `row_weights` for the rows as given.
+    Identical rows are merged. `gram`, `y` and `weights` are indexed by the distinct rows, and
+    `rows`, `row_weights` and `inverse` by the rows as they were given.
     """
 
+    params: Params
+    task: Task
     rows: Rows
+    row_weights: Array  # The weights in the loss, which include the class weights.
     views: Views
     training: TrainingGram
-    row_weights: Array
-    scaling: str | None
-    scale_factor: float = 1.0  # multiplies every kernel's scale
 
     @property
     def gram(self) -> Gram:
+        """The kernels' values on the distinct rows, before any scaling."""
         return self.training.gram
 
     @property
     def inverse(self) -> Array:
+        """Each given row's position among the distinct rows."""
         return self.training.inverse
 
     @cached_property
     def y(self) -> Array:
+        """The distinct rows' targets."""
         return self.rows.y[self.training.first]
 
     @cached_property
     def weights(self) -> Array:
+        """The distinct rows' weights in the loss."""
         return np.bincount(self.inverse, self.row_weights, len(self.y))
+
+    @property
+    def scaling(self) -> str | None:
+        """The `scaling` parameter, with "auto" replaced by its meaning for these kernels."""
+        if self.params.scaling != "auto":
+            return self.params.scaling
+        # Between different sources, the tail would favour whichever has few dimensions.
+        bank = self.views.kernel
+        is_one_bank = isinstance(bank, Joined) and len(bank.families()) == len(bank.selections) == 1
+        return "tail" if is_one_bank and self.params.weighting.positive else "variance"
+
+    @cached_property
+    def scale_factor(self) -> float:
+        """What "auto" multiplies the scales by, to soften the margin for a heavy class.
+
+        A weight acts only on a row whose coefficient is at its bound. Heavy rows would be memorised
+        before they reach it, and their class would be predicted no more often than without weights.
+        """
+        return self.task.emphasis(self.y, self.weights) if self.params.scaling == "auto" else 1.0
 
     @cached_property
     def scaled(self) -> Scaled:
+        """The kernels, each divided by its scale."""
         views = self.views
         return scale_kernels(
             self.gram, views.kernel, self.weights, self.scaling, lambda: views.kernel_names
         ).times(self.scale_factor)
 
-    def exact_part(self) -> "Sample":
-        """The exact kernels on as many of the rows as they are known for."""
+    def reweighted(self, factors: Array) -> "Sample":
+        """Return the same kernels and Gram, with each given row's weight multiplied by a factor."""
+        rows = self.rows.reweighted(factors)
+        return replace(self, rows=rows, row_weights=self.task.weigh(rows.y, rows.weights))
+
+    def refitted(self, strict: bool = True) -> "Sample":
+        """Return a reweighted sample whose kernels and Gram owe nothing to the rows left out.
+
+        They are fitted again only if those rows can have shaped them. Without `strict`, only what
+        a kernel learned from their labels counts, which is enough for choosing a parameter.
+        """
+        bank = self.views.kernel
+        is_shaped = bank._label_use().is_possible or (strict and bank.uncovered)
+        if is_shaped or self.params.approximation_rank is not None:
+            return build_sample(self.params, self.task, self.rows)
+        return self
+
+    def draw(
+        self, n_rows: int, by_point: bool = True, exact: bool = False
+    ) -> tuple["Sample", Array]:
+        """Return a sample of about `n_rows` distinct rows, and their positions in this one.
+
+        It keeps the fitted kernels. With `by_point`, rows that differ only in their targets are
+        drawn together, since a point would seem free of noise without its other targets. With
+        `exact`, the new sample's Gram is not approximated. Otherwise the given rows that were not
+        drawn stay, with no weight, and `inverse` sends them to row 0: use it for no bound.
+        """
+        training, kept = self.training, np.flatnonzero(self.weights)
+        if len(kept) > _LEAST_SAVING * n_rows:
+            kept = self._stratified(kept, n_rows, by_point)
+        elif not exact or self.params.approximation_rank is None:
+            return self, np.arange(len(self.y))
+        if exact:
+            weights = np.bincount(self.inverse, self.rows.weights)[kept]
+            rows = self.rows.take(training.first[kept], weights)
+            params = replace(self.params, approximation_rank=None)
+            drawn = build_sample(params, self.task, rows, self.views)
+            return drawn, kept[drawn.training.first]
+        is_kept = np.isin(self.inverse, kept)
+        inverse = kept.searchsorted(self.inverse) * is_kept
+        gram, first = self.gram.take(kept), training.first[kept]
+        training = replace(training, gram=gram, first=first, inverse=inverse)
+        rows, row_weights = self.rows.reweighted(is_kept), self.row_weights * is_kept
+        return replace(self, rows=rows, row_weights=row_weights, training=training), kept
+
+    def _stratified(self, live: Array, n_rows: int, by_point: bool) -> Array:
+        """Return about `n_rows` of the distinct rows `live`, in order, with some of each stratum.
+
+        Distinct rows are sorted by target and then by hash, so evenly spaced ones are a random
+        draw. Groups are put in a random order, and the first ones are taken whole.
+        """
+        first = self.training.first
+        groups = None if self.rows.groups is None else self.rows.groups[first]
+        if groups is None and by_point:
+            points = np.unique(self.training.keys[first], return_inverse=True)[1]
+            groups = points if points.max() + 1 < len(points) else None
+        if groups is not None:
+            n_pieces = np.bincount(groups[live])[groups[live]] // _PIECE_ROWS + 1
+            pieces = groups[live] + len(first) * (live % n_pieces)
+            live = live[np.argsort(scramble(pieces.astype(np.uint64)), kind="stable")]
+        strata, kept = self.task.strata(self.y[live]), []
+        for stratum in np.unique(strata):
+            rows = live[strata == stratum]
+            quota = max(round(n_rows / len(live) * len(rows)), _LEAST_FOR_SEARCH)
+            kept.append(rows[evenly_spaced(len(rows), quota)] if groups is None else rows[:quota])
+        return np.sort(np.concatenate(kept))
+
+    def with_bank(self, name: str, bank: Kernel, gram: Gram, scaling: str | None) -> "Sample":
+        """Return the same distinct rows under one bank of widths, whose Gram the caller has."""
+        joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
+        views = Views.of(joined, [name], [bank.n_kernels])
+        training = replace(self.training, kernel=joined, gram=gram, prepared=None)
+        sample = replace(self, params=replace(self.params, scaling=scaling), views=views)
+        # Resolving "auto" here keeps the class weights out of the scales.
+        return replace(
+            sample, params=replace(self.params, scaling=sample.scaling), training=training
+        )
+
+    def exact_part(self) -> "Sample":  # TEMPORARY
         if self.gram.is_exact:
             return self
         exact = self.gram.exact_sample()
@@ -384,25 +306,18 @@ class Sample:
         rows = self.rows.take(given, weights)
         keys = self.training.keys[given]
         training = TrainingGram(self.views.kernel, exact.gram, everyone, everyone, keys)
-        return Sample(rows, self.views, training, weights, self.scaling)
-
-    def with_bank(self, name: str, bank: Kernel, gram: Gram, scaling: str | None) -> "Sample":
-        """The same distinct rows under other kernels, whose Gram the caller has. For searches."""
-        joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
-        views = Views.of(joined, [name], [bank.n_kernels])
-        training = replace(self.training, kernel=joined, gram=gram, prepared=None)
-        return replace(self, views=views, training=training, scaling=_resolve(scaling, views, True))
+        params = replace(self.params, approximation_rank=None)
+        return Sample(params, self.task, rows, weights, self.views, training)
 
 
-def build_sample(params: Params, task: Task, rows: Rows, store: bool = True) -> Sample:
-    """Fit the kernels, merge the rows and make the Gram, which `store` lets into the cache."""
-    return on_fitted_kernels(params, task, rows, fit_kernels(params, task, rows), store)
-
-
-def on_fitted_kernels(
-    params: Params, task: Task, rows: Rows, views: Views, store: bool = True
+def build_sample(
+    params: Params, task: Task, rows: Rows, views: Views | None = None, store: bool = True
 ) -> Sample:
-    """The sample of some rows under kernels that are fitted already."""
+    """Fit the kernels unless they are given as `views`, merge identical rows, and build the Gram.
+
+    With `store`, the kernel values are computed now and kept, if the cache can hold them.
+    """
+    views = views or fit_kernels(params, task, rows)
     weights = task.weigh(rows.y, rows.weights)
     show_stage("computing kernel values")
     training = make_gram(
@@ -417,71 +332,192 @@ def on_fitted_kernels(
         store=store and params.weighting.chosen_solver == "newton",
         max_cell_size=params.max_cell_size,
     )
-    scaling = _resolve(params.scaling, views, params.weighting.positive)
-    return _softened(params, task, Sample(rows, views, training, weights, scaling))
+    return Sample(params, task, rows, weights, views, training)
+
+
+def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
+    """Fit each view's kernel to the rows that have weight, or to a draw if they are many."""
+    rows = replace(rows, weights=task.weigh(rows.y, rows.weights))
+    if not rows.weights.any():
+        raise ValueError("class_weight gives every row a weight of zero. Keep 2 classes or more.")
+    show_stage("fitting the kernels")
+    rank, strata = params.approximation_rank, task.strata(rows.y)
+    if params.is_precomputed:
+        if rank is not None or params.missing != "error":
+            raise ValueError(
+                "approximation_rank and missing do not apply to precomputed kernels. "
+                f"Leave them at their defaults, or use Lookup. {USE_LOOKUP}"
+            )
+        return _stack_views(params.entries, rows.X)
+    reads_tables = params.n_tables or isinstance(rows.X, DaskTable)
+    if is_distributed(rows.X) and not reads_tables:
+        return _fit_views(params, task, _with_same_moments(rows), rows.X)
+    n_live = int(np.count_nonzero(rows.weights))
+    n_drawn = max_kernel_rows(rank) if reads_tables else n_live
+    views = _fit_views(params, task, rows.draw(n_drawn, params.seed, strata), rows.X)
+    # A cross-fitted kernel computes the training rows' features in its fit, so it needs them all.
+    if n_drawn < n_live and not is_distributed(rows.X) and views.kernel._is_cross_fitted():
+        return _fit_views(params, task, rows.draw(n_live, params.seed, strata), rows.X)
+    return views
+
+
+def _with_same_moments(rows: Rows) -> Rows:
+    """Return a few rows of a Dask array, moved to have the whole array's means and variances."""
+    blocks, live = DaskBlocks(rows.X, _dense_floats), np.flatnonzero(rows.weights)
+    chosen = live[evenly_spaced(len(live), int(np.clip(len(live) // 10, 2, 1024)))]
+    X = blocks.take(chosen)
+    origin = X[0]
+
+    def sums(chunk: Array, shares: Array) -> Array:
+        return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
+
+    offset, squares = blocks.sum(sums, live, rows.weights[live] / rows.weights.sum())
+    # A column that is constant in these rows needs some variation, to be scaled to its variance.
+    X = np.where(np.ptp(X, axis=0) == 0, np.arange(len(X))[:, None] % 2, X)
+    means, variances = column_moments(X, None)
+    ratio = np.sqrt(np.maximum(squares - offset**2, 0) / np.maximum(variances, 1e-300))
+    return Rows(origin + offset + (X - means) * ratio, rows.y[chosen], np.ones(len(X)), rows.schema)
+
+
+def _dense_floats(chunk: Any) -> Array:
+    return dense(as_floats(chunk))
+
+
+def _fit_views(params: Params, task: Task, rows: Rows, whole: Any) -> Views:
+    """Fit the entries' kernels to `rows`, which are some or all of the training table `whole`."""
+    X, entries = rows.X, params.entries
+    refuse_kernels_as_columns(entries, X)
+    require_columns({entry.name: entry.columns for entry in entries}, X)
+    batches = _batches(entries, X)
+    y = task.kernel_targets(rows.y, rows.weights)
+    weights = None if (rows.weights == 1).all() else rows.weights
+    all_views = _all_views(X, [cols for cols, views in batches if entries[views[0]].is_table])
+    context = FitContext(y, weights, rows.groups, params.approximation_rank == "auto", all_views)
+    equal_relevances = params.equal_relevances
+    if equal_relevances is None:
+        equal_relevances = (
+            params.has_many_tables and len(rows.y) < _ROWS_PER_TABLE * params.n_tables
+        )
+    classes = task.classes if isinstance(task, Classification) else None
+    learns_absence = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
+
+    fitted, view_of, seen = [], [], set()
+    tables = select_each(X, [columns for columns, _ in batches])
+    for (columns, views), table in zip(batches, tables, strict=True):
+        entry = entries[views[0]]
+        with naming_errors(entry.name, columns, X):
+            if len(views) > 1:
+                kernel: Kernel = Gaussians([entries[view].kernel.gamma for view in views])
+            else:
+                kernel = as_kernel(entry.kernel, classes)
+            is_lacked = params.missing != "error" and _may_be_lacked(whole, columns)
+            if is_lacked or params.missing == "ignore_view":
+                kernel = MeanImputed(
+                    kernel, None if params.missing == "ignore_view" else _MEAN_ROWS
+                )
+            is_blind = equal_relevances and entry.is_table
+            kernels = kernel._fit_parts(table, replace(context, y=None) if is_blind else context)
+            if is_lacked:
+                first = kernels[0]
+                first.uncovered = ("the mean that stands for a missing view", *first.uncovered)
+            # Views of the same columns are absent together, so they share one kernel of absence.
+            if is_lacked and learns_absence and y is not None and columns not in seen:
+                absence = Absence().fit(table, None, rows.weights)
+                kernels += [absence] if 0 < absence.share_ < 1 else []
+        seen.add(columns)
+        fitted += [(entry.name, kernel, columns) for kernel in kernels]
+        view_of += [np.resize(views, kernel.n_kernels) for kernel in kernels]
+
+    # The kernels are numbered view by view, so those of one batch need not be consecutive.
+    positions = np.concatenate(view_of).argsort(kind="stable").argsort()
+    positions_of = np.split(positions, np.cumsum([len(views) for views in view_of[:-1]]))
+    bank = Joined().join([Part(*part, at) for part, at in zip(fitted, positions_of, strict=True)])
+    return Views(bank, [entry.name for entry in entries], np.sort(np.concatenate(view_of)))
+
+
+def _batches(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
+    """Return the columns of each kernel that is to be fitted, and the views that it serves.
+
+    That is one view, except that plain Gaussians on the same columns share their distances.
+    """
+    finder: Any = ColumnFinder(X) if any(entry.columns is not None for entry in entries) else None
+    batches: dict[tuple, list[int]] = defaultdict(list)
+    for view, entry in enumerate(entries):
+        columns = None if entry.columns is None else _find(finder, entry.name, entry.columns)
+        batches[columns, None if _is_plain_gaussian(entry.kernel) else view].append(view)
+    return [(columns, views) for (columns, _), views in batches.items()]
+
+
+def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Columns:
+    """Return the positions that a view selects, and refuse an empty selection."""
+    with naming_errors(name):
+        if (positions := finder.find(selection)) == ():
+            raise ValueError(f'Its entry selects no {kind}. Check the selection, or use "drop".')
+    return positions
+
+
+def _is_plain_gaussian(kernel: Any) -> bool:
+    """Tell whether this is an RBF of a valid, fixed width. Any other meets the checks in `fit`."""
+    return (
+        type(kernel) is RBF
+        and isinstance(kernel.gamma, float | int | np.floating | np.integer)
+        and not isinstance(kernel.gamma, bool)
+        and isinstance(kernel.normalize, bool)
+        and bool(0 <= kernel.gamma < np.inf)
+    )
+
+
+def _may_be_lacked(X: Any, columns: Columns) -> bool:
+    """Tell whether a training row may lack these columns. Dask data is not read to find out."""
+    return is_distributed(X) or bool(missing_rows(take_columns(X, columns)).any())
+
+
+def _all_views(X: Any, selections: list[Columns]) -> Callable[[], Any] | None:
+    """Return a function that takes the columns of several views together, or None for one view."""
+    if len(selections) < 2:
+        return None
+    positions = [range(X.shape[1]) if columns is None else columns for columns in selections]
+    return partial(take_columns, X, tuple(np.unique(np.hstack(positions)).tolist()))
+
+
+def _stack_views(entries: list[Entry], stack: Array) -> Views:
+    """Return the views of a precomputed stack. Unless entries name some, each kernel is a view."""
+    depth = stack.shape[2]
+    if len(entries) == 1 and entries[0].columns is None and entries[0].name == "precomputed":
+        names = member_names(["precomputed"], [depth])
+        return Views.of(StackBank(np.arange(depth), names), names, [1] * depth)
+    finder, positions = ColumnFinder(stack[0]), []
+    for name, _, selection in entries:
+        with naming_errors(name):
+            if selection is None and len(entries) > 1:
+                raise ValueError('Give its positions on the last axis: (name, "precomputed", [0]).')
+        selection = slice(None) if selection is None else selection
+        positions.append(np.atleast_1d(_find(finder, name, selection, "kernels")))
+    names, sizes = [entry.name for entry in entries], [len(chosen) for chosen in positions]
+    return Views.of(StackBank(np.concatenate(positions), member_names(names, sizes)), names, sizes)
+
+
+def on_fitted_kernels(params: Params, task: Task, rows: Rows, views: Views) -> Sample:  # TEMPORARY
+    return build_sample(params, task, rows, views)
+
+
+def reweighted(params: Params, task: Task, sample: Sample, rows: Rows) -> Sample:  # TEMPORARY
+    return replace(sample, rows=rows, row_weights=task.weigh(rows.y, rows.weights))
 
 
 def subsample(
     params: Params, task: Task, sample: Sample, rows: Rows, strict: bool = True
-) -> Sample:
-    """The same rows with less weight. The Grams are kept unless the other rows have shaped them.
-
-    Without `strict` only their labels count, which is enough for choosing a parameter.
-    """
-    kernel = sample.views.kernel
-    if not sample.gram.is_exact or (strict and kernel.uncovered) or kernel._label_use().is_possible:
-        return build_sample(params, task, rows)
-    return reweighted(params, task, sample, rows)
+) -> Sample:  # TEMPORARY
+    return reweighted(params, task, sample, rows).refitted(strict)
 
 
-def reweighted(params: Params, task: Task, sample: Sample, rows: Rows) -> Sample:
-    """The sample's kernels and Grams, under other weights of its rows."""
-    weights = task.weigh(rows.y, rows.weights)
-    return _softened(params, task, replace(sample, rows=rows, row_weights=weights))
+def some_rows(
+    rows: Rows, weights: Array, strata: Array, seed: int, count: int
+) -> Rows:  # TEMPORARY
+    return rows.reweighted(weights > 0).draw(count, seed, strata)
 
 
-def _softened(params: Params, task: Task, sample: Sample) -> Sample:
-    """Under "auto" scaling, the heaviest class's rows get as soft a margin as unweighted rows.
+def fit_views(params: Params, entries: Any, rows: Rows, *_: Any) -> Views:  # TEMPORARY
+    from .tasks import NoveltyDetection
 
-    A weight acts only on a row whose coefficient is at its bound. Heavy rows would be memorised
-    before they reach it, and their class would then be predicted no more often than without.
-    """
-    if params.scaling != "auto":
-        return sample
-    return replace(sample, scale_factor=task.emphasis(sample.y, sample.weights))
-
-
-def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
-    weights = task.weigh(rows.y, rows.weights)
-    if not weights.any():
-        raise ValueError("class_weight gives every row a weight of zero. Keep 2 classes or more.")
-    show_stage("fitting the kernels")
-    chosen = entries.live_entries(params.kernels)
-    if entries.is_precomputed(params.kernels):
-        if not params.gram_kind.is_exact or params.missing != "error":
-            raise ValueError(
-                "approximation_rank and missing do not apply to precomputed kernels. "
-                f"Leave them at their defaults, or use Lookup. {entries.USE_LOOKUP}"
-            )
-        return stack_views(chosen, rows.X)
-    classes = task.classes if isinstance(task, Classification) else None
-
-    def fitted_on(some: Rows) -> Views:
-        y = task.kernel_targets(some.y, some.weights)
-        return fit_views(params, chosen, some, y, classes, rows.X)
-
-    some = kernel_rows(params, rows, weights, task.strata(rows.y))
-    views = fitted_on(some)
-    is_sample = len(some.y) < np.count_nonzero(weights) and not is_distributed(rows.X)
-    if is_sample and views.kernel._is_cross_fitted():  # each row's features come from the fit
-        return fitted_on(live_rows(rows, weights))
-    return views
-
-
-def _resolve(scaling: str | None, views: Views, positive: bool) -> str | None:
-    """What "auto" means. Between sources the tail would favour whichever has few dimensions."""
-    if scaling != "auto":
-        return scaling
-    kernel = views.kernel
-    one_bank = isinstance(kernel, Joined) and len(kernel.families()) == len(kernel.selections) == 1
-    return "tail" if one_bank and positive else "variance"
+    return fit_kernels(Params(entries), NoveltyDetection(), rows)

@@ -33,25 +33,6 @@ _N_FOLDS, _MAX_LEAVES, _LEAST_LEAF_ROWS = 5, 8, 20
 _TINY = 1e-150
 
 
-class GroupRidge(Ridge):
-    """A ridge regression whose held-out residuals leave out each row's whole group."""
-
-    def __init__(self, gram: Array, weights: Array, groups: Array) -> None:
-        super().__init__(gram, weights)
-        members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
-        self.shared = [rows for rows in members if 1 < len(rows) < len(groups)]
-
-    def fit(self, y: Array, ridge: float) -> RidgeFit:
-        fitted = super().fit(y, ridge)
-        factors = 1 / (np.maximum(self.values, 0) + ridge)
-        pull = self.vectors @ (factors * self.of_ones)
-        for rows in self.shared:
-            block = self.vectors[rows] * factors @ self.vectors[rows].T
-            block -= np.outer(pull[rows], pull[rows]) / pull.sum()
-            fitted.residuals[rows] = np.linalg.solve(block, fitted.coef[rows])
-        return fitted
-
-
 class Sites(NamedTuple):
     """The held-out rows: their kernel, a ridge regression on it, their columns and their groups."""
 
@@ -104,7 +85,7 @@ def fit_noise(sites: Sites, predictions: Array, residuals: Array) -> Noise:
     if not has_jumps:
         return noise
     weights = sites.regression.weights * (noise.scales.min() / noise.scales) ** 2
-    regression = GroupRidge(sites.gram, weights / weights.mean(), sites.groups)
+    regression = Ridge(sites.gram, weights / weights.mean(), sites.groups)
     least, best = weights @ residuals**2, None
     for trust in 1.0, 0.0:
         left = (residuals + (1 - trust) * predictions)[:, None]
@@ -209,9 +190,20 @@ class _Atoms(NamedTuple):
         return np.minimum(np.maximum(quantiles, lowest), highest)
 
 
+class Residuals(NamedTuple):
+    """Some held-out rows, as positions among those given, in the targets' own units."""
+
+    rows: Array
+    weights: Array
+    groups: Array
+    predictions: Array
+    targets: Array
+    ends: Array  # the least and the greatest of all the training targets
+
+
 @stored("spread")
 @dataclass(frozen=True, eq=False)
-class Spread(WithoutCaches):
+class QuantileModel(WithoutCaches):
     """Some held-out rows. `predictions`, `residuals` and `atoms` have a column for each target."""
 
     kernel: Joined
@@ -226,10 +218,30 @@ class Spread(WithoutCaches):
     rank_blur: float
     table_parts: Array  # the parts of the kernel on whose columns the noise may jump
 
+    @classmethod
+    def of(
+        cls, kernel: Joined, kernel_weights: Array, rows: PreparedRows, residuals: Residuals
+    ) -> "QuantileModel":
+        atoms = find_atoms(residuals.targets, residuals.weights, residuals.groups)
+        table_parts = [k for k, part in enumerate(rows.parts) if coded_columns(part) is not None]
+        return cls(
+            kernel=kernel,
+            kernel_weights=kernel_weights,
+            rows=rows,
+            weights=residuals.weights / residuals.weights.mean(),
+            groups=residuals.groups,
+            predictions=residuals.predictions,
+            residuals=residuals.targets - residuals.predictions,
+            atoms=atoms,
+            limits=natural_limits(residuals.ends, atoms),
+            rank_blur=RANK_BLUR,
+            table_parts=np.array(table_parts, dtype=np.intp),
+        )
+
     @cached_property
     def _fits(self) -> list[tuple[Noise, _Shape, _Atoms]]:
         gram = combined(self.kernel, self.rows, self.rows, self.kernel_weights)
-        regression = GroupRidge(gram, self.weights, self.groups)
+        regression = Ridge(gram, self.weights, self.groups)
         sites = Sites(gram, regression, self._columns(self.rows), self.groups)
         fits = []
         for target, predictions in enumerate(self.predictions.T):

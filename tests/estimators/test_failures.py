@@ -58,9 +58,9 @@ def test_a_failed_fit_changes_nothing(cls, failure, monkeypatch):
     fitted, fresh = make(cls, **settings).fit(table, y), make(cls, **settings)
     before, state = scores_of(fitted)(table), dict(vars(fitted))
     if failure is KeyboardInterrupt:  # after the solver, while the model is being made
-        monkeypatch.setattr("skmkl._fit.export.view_variances", interrupt)
+        monkeypatch.setattr("skmkl._fit.fit._view_variances", interrupt)
     elif failure is UserWarning:  # a warning at the very end that is made an error
-        monkeypatch.setattr("skmkl._estimators.base.fit_warnings", lambda *_: [UserWarning()])
+        monkeypatch.setattr("skmkl._estimators.base.data_warnings", lambda *_: [UserWarning()])
     else:  # an error before the solver
         rows = rows * [1, 1, 1, np.nan]
     for model in (fitted, fresh):

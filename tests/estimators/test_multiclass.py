@@ -104,7 +104,7 @@ def test_many_classes_are_scored_by_the_formula(share_weights, precomputed):
     before = pickle.dumps(model.set_params(share_weights=share_weights).fit(given, labels))
     weights = model.problem_kernel_weights_ / model.kernel_scales_
     pairs = np.einsum("isk,pk,ps->ip", stack[:, model.support_], weights, model.dual_coef_)
-    expected = model._multiclass.decide(pairs + model.intercept_)
+    expected = model._model.link.decision_function(pairs + model.intercept_)
     assert_allclose(model.decision_function(given), expected, atol=1e-9)
     assert_allclose(model.decision_function(given[:1]), expected[:1], atol=1e-9)
     assert pickle.dumps(model) == before

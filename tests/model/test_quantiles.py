@@ -10,7 +10,6 @@ from scipy.stats import norm, poisson
 from sklearn.metrics.pairwise import rbf_kernel
 
 from skmkl import AutoKernelRegressor
-from skmkl._model.quantiles import GroupRidge
 from skmkl._utils.ridge import Ridge
 
 pytestmark = pytest.mark.no_cover
@@ -138,14 +137,14 @@ def test_a_large_table_of_few_groups_holds_out_each_of_them(set_limits):
     rows = np.c_[rng.normal(size=900), rng.normal(size=(90, 2))[groups]]
     effects = norm.ppf((rng.permutation(90) + 0.5) / 90)
     model = AutoKernelRegressor().fit(rows, 3 * rows[:, 0] + effects[groups], groups=groups)
-    assert len(np.unique(model._model.spread.groups)) == 90
+    assert len(np.unique(model._model.link.noise.groups)) == 90
     new = rng.normal(size=(2000, 3))
     assert_covers(model.predict_quantiles(new), 3 * new[:, 0] + rng.normal(size=2000))
 
 
 def test_residuals_without_a_group_against_refits():
     gram, weights, groups = rbf_kernel(X[:30]), SPREADS[:30], np.arange(30) % 7
-    found = GroupRidge(gram, weights, groups).fit(Y[:30, None], 0.5).residuals
+    found = Ridge(gram, weights, groups).fit(Y[:30, None], 0.5).residuals
     for group in range(7):
         out, kept = groups == group, groups != group
         refit = Ridge(gram[np.ix_(kept, kept)], weights[kept]).fit(Y[:30][kept, None], 0.5)
