@@ -15,7 +15,6 @@ from ._certified import CertifiedClassifier
 from ._data.containers import is_distributed, n_rows
 from ._data.distributed import in_one_order
 from ._estimators.base import KernelClassifier
-from ._guarantees.report import GUARANTEES
 from ._persistence import stored
 from ._unwrap import Found, find_models
 from ._utils.arrays import Array
@@ -24,7 +23,7 @@ from ._validation.draws import draw_labels, raw_keys
 from ._validation.error import N_FOLDS
 from ._validation.held_out import shuffled
 from .bounds import binomial_upper_limit
-from .bounds._fit_report import GROUPED, NEAR_COPIES
+from .bounds._fit_report import GROUPED, GUARANTEES, NEAR_COPIES
 
 _CRITERIA = ("span", "generalization", *GUARANTEES, "holdout")
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.

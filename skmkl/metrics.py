@@ -12,8 +12,8 @@ from ._solvers.newton import at_fixed_weights
 from ._solvers.problem import Settings
 from ._solvers.solve import nearest_points
 from ._utils.arrays import Array
+from ._utils.parameters import check_finite_array
 from ._utils.resources import Resources
-from .bounds._complexity import check_array
 
 __all__ = ["alignment", "margin", "radius"]
 
@@ -22,7 +22,7 @@ _ONE = np.ones(1)
 
 def _square(values: Any, name: str) -> Array:
     remedy = "Pass a square Gram matrix."
-    matrix = check_array(values, name, 2, remedy)
+    matrix = check_finite_array(name, values, 2, remedy)
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} has shape {matrix.shape}. {remedy}")
     return matrix

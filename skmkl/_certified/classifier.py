@@ -16,9 +16,9 @@ from .._data.targets import label_codes, plain_labels
 from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
-from ..bounds._holdout_report import SET_COVERAGE, HoldoutReport, allowed_misses
+from ..bounds._holdout_report import SET_COVERAGE, HoldoutReport
 from .inner import inner_has
-from .split import Split, as_floats, cutoff, shortage
+from .split import Split, allowed_misses, as_floats, cutoff, shortage
 from .wrapper import HoldoutMixin
 
 # A row's probabilities may round differently in another batch. Without this margin, all the rows

@@ -11,9 +11,9 @@ from .._data.targets import checked_targets
 from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.parameters import check_flag, check_number
-from ..bounds._holdout_report import IntervalReport, allowed_misses
+from ..bounds._holdout_report import IntervalReport
 from .inner import any_part_has, find_model, inner_tags
-from .split import Split, as_floats, cutoff, shortage
+from .split import Split, allowed_misses, as_floats, cutoff, shortage
 from .wrapper import HoldoutMixin
 
 # No factor can widen a range of zero. So where the two quantiles coincide, the half-width is taken

@@ -7,6 +7,8 @@ Drawing the held-out rows. Every set of units of the same size is equally likely
 Cutting X and the fit's other arguments to some of the rows.
 """
 
+import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -28,7 +30,7 @@ from .._data.containers import (
 from .._data.targets import read_groups
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
-from ..bounds._holdout_report import Tally, trials_needed
+from ..bounds._holdout_report import Tally, upper_limit
 
 
 def as_rows(X: Any) -> Any:
@@ -217,6 +219,25 @@ def _size(holdout: Any, n_units: int, noun: str) -> int:
             f"left to fit on. Lower holdout, or pass more {noun}."
         )
     return size
+
+
+_STEPS_PER_GROUP = 1000
+
+
+def allowed_misses(trials: int, coverage: float, delta: float, grouped: bool) -> float | None:
+    """The most failures whose limit is at most 1 - coverage; None if even 0 is too many."""
+    steps = _STEPS_PER_GROUP if grouped else 1
+    n_allowed = bisect_right(
+        range(steps * trials),
+        1 - coverage,
+        key=lambda step: upper_limit((step / steps, trials), delta, grouped),
+    )
+    return (n_allowed - 1) / steps if n_allowed else None
+
+
+def trials_needed(coverage: float, delta: float) -> int:
+    """With no failure, both limits are 1 - delta ** (1 / trials)."""
+    return math.ceil(math.log(delta) / math.log(coverage))
 
 
 def cutoff(scores: Array, units: Array, allowed: float | None) -> float:

@@ -1,1 +1,277 @@
-"""The bounds and estimates of a fit. `families.py` lists the bounds; `report.py` gathers them."""
+"""The bounds that a fit gets from its own training rows.
+
+`bound_attributes` is the entry point. It decides which rows count as independent draws, and whether
+the fit meets the conditions of the proofs. It then gathers the bounds in a `BoundReport`:
+`margin.py` has those on each binary problem, and `support.py` the one on the whole classifier.
+
+A *penalty* is a number of nats that is added to ln(1 / delta), so that a bound still holds after
+something was chosen on the same rows. doc/proofs.rst derives the bounds and their penalties.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._data.hashing import mixed_seed, row_keys
+from .._data.targets import shared_groups
+from .._fit.fit import Fit, SearchResult, indefinite_message
+from .._fit.tasks import Params
+from .._gram import max_pairwise_rows
+from .._utils.arrays import Array
+from .._utils.limits import LIMITS
+from .._utils.parameters import check_number, check_option, check_probability
+from .._utils.progress import show_stage
+from .._validation.draws import count_draws, has_near_copies
+from .._validation.error import estimate_error
+from ..bounds._complexity import Estimate, check_draws, draw_chaos
+from ..bounds._fit_report import (
+    GROUPED,
+    GUARANTEES,
+    HOLD_OUT,
+    NEAR_COPIES,
+    BinaryBounds,
+    BoundReport,
+)
+from ..kernels._bank import StackBank
+from .margin import BinaryFit, chaos_bounds, corollary_4_bounds, pac_bayes_bounds
+from .support import support_bound
+
+CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
+# With many classes, the remaining problems are skipped once the sum of the bounds reaches 1, or
+# once so many problems show that it is heading for so much. With 20 classes the first rule bounds
+# 16 of the 190 problems, in a tenth of the time, and the second rule 8.
+_ENOUGH_TO_JUDGE, _HOPELESS_SUM = 8, 3.0
+
+
+@dataclass(frozen=True)
+class BoundParams:
+    """An estimator's parameters for its bounds. By default none is computed."""
+
+    bound: str | None = None
+    delta: float = 0.05
+    n_draws: int | str = "auto"
+
+    def check(self, options: tuple[str | None, ...], params: Params, n_rows: int) -> None:
+        """Refuse bad values before the fit starts. `options` are the values allowed for `bound`."""
+        check_option("bound", self.bound, options)
+        check_probability("delta", self.delta)
+        n_draws = check_number("n_draws", self.n_draws, "[2, inf)", integer=True, also=["auto"])
+        if self.bound is not None and n_draws != "auto":
+            check_draws(n_draws, min(n_rows, max_pairwise_rows(params.approximation_rank)), 1)
+
+
+def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, BoundReport | float]:
+    """Return the fitted attributes that `bound` asks for. Only a classifier has an error rate."""
+    if options.bound is None:
+        return {}
+    show_stage("computing the bounds")
+    if result.fit.multiclass is None:
+        return {"chaos_complexity_": float(Evidence(result.fit, options).chaos_complexity())}
+    report = report_bounds(result, options)
+    report = replace(report, obstacle=report.obstacle or _unmet_condition(report, result))
+    return {
+        "bounds_": report,
+        "chaos_complexity_": report.chaos_complexity,
+        "generalization_bound_": report.generalization_bound,
+    }
+
+
+def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
+    """Compute a classifier's bounds, and the estimates that are reported beside them."""
+    fit, sample, multiclass = result.fit, result.fit.sample, result.fit.multiclass
+    draw_counts = count_draws(fit.task, sample)
+    evidence = Evidence(fit, options, draw_counts)
+    scores = fit.scores()
+    chaos = evidence.chaos_complexity() if result.chaos is None else result.chaos
+    estimate = estimate_error(result, scores, draw_counts)
+    notes = (*_notes(evidence), *estimate.notes, *result.notes)
+
+    problems, support = [], None
+    if (obstacle := _obstacle(result)) is None:
+        penalty = sample.views.kernel.description_length + result.description_length
+        problems = evidence.binary_bounds(scores, penalty)
+        support, cause = support_bound(fit, evidence.rows, penalty)
+        if cause:
+            notes = (f"The support bound is 1, because {cause}.", *notes)
+
+    n_rows = len(sample.inverse)
+    n_unpredicted = int(np.sum(~np.isin(sample.y[evidence.rows], multiclass.live)))
+    return BoundReport(
+        method=options.bound or "tightest",
+        delta=options.delta,
+        n_samples=n_rows,
+        n_copies=n_rows - len(evidence.rows),
+        errors_on_copies=_errors_on_copies(fit, evidence.rows, scores),
+        span=estimate.rate,
+        span_method=estimate.method,
+        span_is_approximate=not estimate.is_exact,
+        baseline=float(1 - np.bincount(sample.rows.y).max() / n_rows),
+        chaos_complexity=float(chaos),
+        chaos_stderr=chaos.stderr,
+        assumptions=tuple(_assumptions(fit, len(evidence.rows))),
+        notes=notes,
+        shares=dict(GUARANTEES),
+        problems=problems,
+        pairwise=multiclass.n_classes > 2 and not multiclass.against_rest,
+        support_bound=support,
+        n_unpredicted=n_unpredicted if len(multiclass.live) < multiclass.n_classes else None,
+        obstacle=obstacle,
+    )
+
+
+class Evidence:
+    """The rows of a fit that count as independent draws, and the chaos of its kernels on them.
+
+    `rows` has the position of each such row among the sample's distinct rows. The bounds ignore the
+    sample weights, so `draw_counts`, the fit's own `count_draws`, is used only if there are none.
+    """
+
+    def __init__(self, fit: Fit, options: BoundParams, draw_counts: Array | None = None) -> None:
+        self.fit = fit
+        self.options = options
+        sample, multiclass = fit.sample, fit.multiclass
+        if draw_counts is None or (sample.rows.weights != 1).any() or not sample.weights.all():
+            ones = np.ones(len(sample.inverse))
+            unweighted = replace(sample, rows=replace(sample.rows, weights=ones), row_weights=ones)
+            draw_counts = count_draws(fit.task, unweighted)
+        self.rows = np.repeat(np.arange(len(draw_counts)), draw_counts.astype(np.intp))
+
+        # A fixed seed would give the same signs and the same split to every sorted sample.
+        positions = sample.training.first[self.rows]
+        keys = sample.training.keys[positions]
+        if isinstance(sample.views.kernel, StackBank):  # whose keys are only positions
+            keys = row_keys(sample.rows.X[positions, positions[::-1]])
+        self.seed = mixed_seed(fit.params.seed, keys)
+
+        gram = sample.gram.take(self.rows).for_estimates().gram
+        if multiclass is None or (len(multiclass.pairs) > 1 and not multiclass.against_rest):
+            # No bound is on all the rows, so these draws only serve the estimate.
+            gram = gram.take(rows_to_estimate_on(gram.n_rows, self.seed))
+        self.chaos_draws = draw_chaos(gram, options.n_draws, np.random.default_rng(self.seed))
+
+    def chaos_complexity(self) -> Estimate:
+        """Estimate the chaos complexity of the unscaled kernels."""
+        return self.chaos_draws.complexity(self.fit.params.weighting.enclosing_p)
+
+    def binary_bounds(self, scores: Array, penalty: float) -> list[BinaryBounds]:
+        """Bound each binary problem. `scores` are the fit's, and `penalty` is that of its kernels.
+
+        With many classes, some problems may be skipped. Each then counts as 1, so that is safe.
+        """
+        multiclass, labels = self.fit.multiclass, self.fit.sample.y[self.rows]
+        sizes = [len(labels)] * len(multiclass.pairs)
+        if not multiclass.against_rest:
+            sizes = np.bincount(labels)[multiclass.sides].sum(axis=0).tolist()
+        problems, total = [BinaryBounds(size, {}) for size in sizes], 0.0
+        nats = np.log(len(sizes) / self.options.delta)
+        order = np.random.default_rng(self.seed).permutation(len(sizes)).tolist()
+        for n_done, k in enumerate(order, start=1):
+            problems[k] = self._bound_problem(k, scores[k], penalty)
+            if len(multiclass.live) > LIMITS.few_classes:
+                bounds = [sum(problems[k].terms(f, nats).values()) for f in ("chaos", "pac_bayes")]
+                total += min(1.0, *bounds) * sizes[k] / len(labels)  # less than the report adds
+                projected = total * len(sizes) / n_done if n_done >= _ENOUGH_TO_JUDGE else 0
+                if total >= 1 or projected >= _HOPELESS_SUM:
+                    break
+        return problems
+
+    def _bound_problem(self, k: int, scores: Array, penalty: float) -> BinaryBounds:
+        """Compute each family's bounds on problem k, from the rows that have one of its labels."""
+        fit = self.fit
+        labels = fit.multiclass.labels(k, fit.sample.y)
+        rows = self.rows[labels[self.rows] != 0]
+        gram = fit.sample.gram.take(rows)
+        rng = np.random.default_rng([self.seed, 1 + k])  # a 0 would repeat `chaos_draws`
+        # A proof needs draws on the exact kernels, and on exactly these rows.
+        if fit.params.approximation_rank is not None:
+            draws = None
+        elif len(rows) == self.chaos_draws.n_rows == len(self.rows):
+            draws = self.chaos_draws
+        else:
+            draws = draw_chaos(gram, self.options.n_draws, rng, len(fit.problems))
+        binary = BinaryFit(fit, k, gram, labels[rows], scores[rows], draws, penalty)
+        variants = {
+            "chaos": chaos_bounds(binary),
+            "pac_bayes": pac_bayes_bounds(binary, rng),
+            "corollary_4": corollary_4_bounds(binary, draws or self.chaos_draws),
+        }
+        return BinaryBounds(len(rows), variants)
+
+
+def rows_to_estimate_on(n_rows: int, seed: int) -> Array:
+    """Return the positions of enough rows to estimate a chaos complexity, which soon levels off."""
+    if n_rows <= 1.5 * LIMITS.estimate_rows:
+        return np.arange(n_rows)
+    return np.sort(np.random.default_rng(seed).choice(n_rows, LIMITS.estimate_rows, replace=False))
+
+
+def _errors_on_copies(fit: Fit, rows: Array, scores: Array) -> float:
+    """Return how far the training error falls when only the independent `rows` are counted.
+
+    The guarantees add it. If the copies were separate draws after all, then a row that recurs
+    often and is misclassified is not overlooked.
+    """
+    if len(rows) == len(fit.sample.inverse):
+        return 0.0
+    is_wrong = fit.multiclass.predict(scores.T + fit.intercepts) != fit.sample.y
+    return max(float(is_wrong[fit.sample.inverse].mean() - is_wrong[rows].mean()), 0.0)
+
+
+def _obstacle(result: SearchResult) -> str | None:
+    """Say why the bounds cannot even be computed as formulas, if they cannot."""
+    fit = result.fit
+    if fit.indefinite.any():
+        return indefinite_message(fit.sample.views, fit.indefinite)
+    if names := " and ".join(fit.sample.views.kernel._label_use().unpaid):
+        return f"{names} learned from these rows' labels, so they can prove nothing. {HOLD_OUT}"
+    if fit.gram.uncovered:
+        return f"No bound from the training rows covers {fit.gram.uncovered}. {HOLD_OUT}"
+    if shared_groups(result.groups, len(fit.sample.inverse)) is not None:
+        return GROUPED
+    return result.obstacle
+
+
+def _unmet_condition(report: BoundReport, result: SearchResult) -> str | None:
+    """Say why the computed bounds are no guarantee, if so. They remain in the report."""
+    if report.unmet:
+        return f"No proof covers this fit. {' '.join(report.unmet)} {HOLD_OUT}"
+    # Near copies are not looked for where the bound is no better than a random guess, or where the
+    # caller's groups have declared each row independent.
+    n_classes = result.fit.multiclass.n_classes
+    matters = report.generalization_bound < 1 - 1 / n_classes and result.groups is None
+    return NEAR_COPIES if matters and has_near_copies(result.fit.sample, n_classes) else None
+
+
+def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
+    """List the conditions of the proofs. "Not met" and "Not known" mark the report's `unmet`."""
+    sample, kernel = fit.sample, fit.sample.views.kernel
+    yield "The rows are independent draws from the distribution of new rows."
+    yield "Every possible label is in classes_."
+    yield "The kernels are positive semi-definite."
+    yield "The kernels and any preprocessing, even a scaler, were fixed before the rows were seen."
+    yield "Widths that were estimated from the rows are allowed: the bounds include their penalty."
+    if n_copies := len(sample.inverse) - n_independent:
+        yield f"{n_copies:,} rows are taken for copies, since they recur more than chance explains."
+    if names := " and ".join(kernel.uncovered):
+        yield f"Not met here: {names} came from these rows, which the proofs do not cover."
+    if names := " and ".join(kernel._label_use().undeclared):
+        yield f"Not known here: whether {names} learned from the labels. Set its uses_labels."
+    if fit.params.missing != "error":
+        yield "The rows have every view. The bounds do not cover rows in which one is absent."
+    if (sample.row_weights != 1).any():
+        yield "The bounds are on the unweighted error rate. Weights do not count as repeated rows."
+    if len(fit.multiclass.live) < fit.multiclass.n_classes:
+        yield "The classes that have no weight were chosen beforehand."
+
+
+def _notes(evidence: Evidence) -> Iterator[str]:
+    """List the remarks on the figures that are no guarantees."""
+    yield (
+        "Corollary 4 is the paper's bound as printed: it assumes no intercept, and a margin and "
+        "kernel scales fixed beforehand."
+    )
+    if not evidence.fit.params.weighting.positive:
+        yield "The chaos complexity is that of the non-negative hull, a smaller class."
+    if (n_rows := evidence.chaos_draws.n_rows) < len(evidence.rows):
+        yield f"The chaos complexity is estimated on {n_rows:,} rows. No guarantee rests on it."

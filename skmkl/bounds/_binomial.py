@@ -1,8 +1,8 @@
-"""Exact binomial bounds on the error rate, from rows that the fit has not seen.
+"""Upper limits on a probability, from a count of events in independent trials.
 
-Campi and Garatti's limit on the chance that a new row changes a compression.
-
-The inverse of the relative entropy between two coins.
+`holdout_bound` and `binomial_upper_limit` count errors on held-out rows. `kl_inverse` gives the
+limit for losses between 0 and 1, which groups and the PAC-Bayes bounds need. `compression_limit`
+gives the limit from a count of support vectors.
 """
 
 import math
@@ -10,117 +10,12 @@ from numbers import Number
 from typing import Any, Literal, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, gammaln
 
 from .._utils.arrays import Array
 from .._utils.compiled import compiled
-from ._complexity import check_count, check_delta
-
-
-@compiled
-def kl_inverse(rates: Array, budgets: Array) -> Array:
-    """The largest p with kl(rate || p) <= budget, from above: Newton's method on a convex curve."""
-    out = np.ones(len(rates))
-    for k in range(len(rates)):
-        q, budget = min(max(rates[k], 1e-300), 1.0), budgets[k]
-        if q >= 1 - 1e-12 or not budget < 25:
-            continue
-        entropy = -q * math.log(q) - (1 - q) * math.log1p(-q)
-        p = min(q + math.sqrt(budget / 2), -math.expm1(-(budget + entropy) / (1 - q)))
-        for _ in range(30):
-            if p >= 1 - 1e-12 or p <= q:
-                break
-            excess = -entropy - q * math.log(p) - (1 - q) * math.log1p(-p) - budget
-            step = excess * p * (1 - p) / (p - q)
-            if step < 1e-9:
-                break
-            p -= step
-        out[k] = min(p, 1.0)
-    return out
-
-
-def compression_limit(n_picked: int, n_rows: int, nats: float) -> float:
-    """The limit for a rule that picks `n_picked` of `n_rows` rows, where `nats` is ln(1 / delta).
-
-    With k picked of n, it is the e that solves
-
-        delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1.
-
-    The logarithm of the left side is convex and rising in u = -ln(1 - e). So Newton's method,
-    started above the root, stays above it, and every step is a true limit.
-    """
-    if n_picked >= n_rows or not np.isfinite(nats):
-        return 1.0
-    m = np.arange(n_picked, n_rows + 1)
-    log_choices = gammaln(m + 1) - gammaln(m - n_picked + 1)
-    logs = log_choices[:-1] - log_choices[-1] - np.log(n_rows) - nats
-    powers = n_rows - m[:-1]
-    u = (-logs / powers).min()  # where one term alone reaches 1
-    for _ in range(50):
-        terms = np.exp(logs + powers * u)
-        total = terms.sum()
-        step = np.log(total) * total / (terms @ powers)
-        if step < 1e-12:
-            break
-        u -= step
-    return float(-np.expm1(-u))
-
-
-def binomial_upper_limit(k: int, n: int, delta: float) -> float:
-    r"""Compute the one-sided Clopper-Pearson limit on a probability.
-
-    This is the largest :math:`p` with :math:`P(\mathrm{Binomial}(n, p) \le k) \ge \delta`. For
-    independent trials, the true probability exceeds it with probability at most ``delta``.
-
-    Parameters
-    ----------
-    k : int
-        The number of events seen.
-    n : int
-        The number of trials.
-    delta : float
-        The probability that the limit fails, in (0, 1).
-
-    Returns
-    -------
-    float
-        The upper limit. It is 1 if ``k == n``.
-
-    Examples
-    --------
-    >>> round(binomial_upper_limit(0, 100, 0.05), 4)
-    0.0295
-    """
-    k, n, delta = check_count(k, "k", 0), check_count(n, "n", 0), check_delta(delta)
-    if k > n:
-        raise ValueError(f"k={k} events cannot occur in n={n} trials. Pass the events first.")
-    if k == n:
-        return 1.0
-    # The mirrored quantile avoids 1 - delta, which rounds to 1 for a tiny delta.
-    return float(1 - betaincinv(n - k, k + 1, delta))
-
-
-def _check_labels(labels: ArrayLike, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The labels as a 1-D array, and their distinct values."""
-    array = np.asarray(labels)
-    if array.ndim != 1 or array.size == 0:
-        raise ValueError(
-            f"{name} has shape {array.shape}. Pass a 1-D array with a label for each held-out row."
-        )
-    try:
-        classes = np.unique(array)
-    except TypeError as error:
-        raise ValueError(
-            f"{name} has missing labels or mixes their types. Give every row a label of one type."
-        ) from error
-    for label in classes.tolist():
-        if label is None or (isinstance(label, float) and not label.is_integer()):
-            raise ValueError(
-                f"{name} contains {label!r}, which is not a class label. Give every row a label, "
-                "and pass the output of predict rather than scores or probabilities."
-            )
-    return array, classes
+from .._utils.parameters import check_count, check_number, check_probability
 
 
 @overload
@@ -197,16 +92,15 @@ def holdout_bound(
     >>> holdout_bound(y_true, y_pred, per_class=True)
     {'a': 0.071..., 'b': 0.165...}
     """
-    share = check_delta(delta) / check_count(n_candidates, "n_candidates")
-    truth, classes = _check_labels(y_true, "y_true")
-    predicted, predicted_classes = _check_labels(y_pred, "y_pred")
+    share = check_probability("delta", delta) / check_count("n_candidates", n_candidates)
+    truth, labels = _check_labels(y_true, "y_true")
+    predicted, predicted_labels = _check_labels(y_pred, "y_pred")
     if len(truth) != len(predicted):
         raise ValueError(
             f"y_true has {len(truth)} labels and y_pred has {len(predicted)}. Pass the labels "
             "and the predictions of the same rows."
         )
-    labels = classes.tolist()
-    if isinstance(labels[0], Number) != isinstance(predicted_classes.tolist()[0], Number):
+    if isinstance(labels[0], Number) != isinstance(predicted_labels[0], Number):
         raise ValueError(
             "Only one of y_true and y_pred holds numbers, so every row would count as an error. "
             "Encode the labels of both in the same way."
@@ -219,3 +113,114 @@ def holdout_bound(
         within = wrong[truth == label]
         bounds[label] = binomial_upper_limit(int(within.sum()), len(within), share / len(labels))
     return bounds
+
+
+def _check_labels(labels: ArrayLike, name: str) -> tuple[Array, list[Any]]:
+    """Return the labels as a vector, and the distinct ones. Refuse what is no class label."""
+    array = np.asarray(labels)
+    if array.ndim != 1 or array.size == 0:
+        raise ValueError(
+            f"{name} has shape {array.shape}. Pass a 1-D array with a label for each held-out row."
+        )
+    try:
+        classes = np.unique(array).tolist()
+    except TypeError as error:
+        raise ValueError(
+            f"{name} has missing labels or mixes their types. Give every row a label of one type."
+        ) from error
+    for label in classes:
+        if label is None or (isinstance(label, float) and not label.is_integer()):
+            raise ValueError(
+                f"{name} contains {label!r}, which is not a class label. Give every row a label, "
+                "and pass the output of predict rather than scores or probabilities."
+            )
+    return array, classes
+
+
+def binomial_upper_limit(k: int, n: int, delta: float) -> float:
+    r"""Compute the one-sided Clopper-Pearson limit on a probability.
+
+    This is the largest :math:`p` with :math:`P(\mathrm{Binomial}(n, p) \le k) \ge \delta`. For
+    independent trials, the true probability exceeds it with probability at most ``delta``.
+
+    Parameters
+    ----------
+    k : int
+        The number of events seen.
+    n : int
+        The number of trials.
+    delta : float
+        The probability that the limit fails, in (0, 1).
+
+    Returns
+    -------
+    float
+        The upper limit. It is 1 if ``k == n``.
+
+    Examples
+    --------
+    >>> round(binomial_upper_limit(0, 100, 0.05), 4)
+    0.0295
+    """
+    k = check_number("k", k, "[0, inf)", integer=True)
+    n = check_number("n", n, "[0, inf)", integer=True)
+    delta = check_probability("delta", delta)
+    if k > n:
+        raise ValueError(f"k={k} events cannot occur in n={n} trials. Pass the events first.")
+    if k == n:
+        return 1.0
+    # The mirrored quantile avoids 1 - delta, which rounds to 1 for a tiny delta.
+    return float(1 - betaincinv(n - k, k + 1, delta))
+
+
+@compiled
+def kl_inverse(rates: Array, budgets: Array) -> Array:
+    """Return, for each rate, the largest p with kl(rate || p) <= its budget.
+
+    kl is the relative entropy between two coins. It is convex in p, so Newton's method, started
+    above the root, stays above it, and every step is a true limit.
+    """
+    out = np.ones(len(rates))
+    for k in range(len(rates)):
+        q, budget = min(max(rates[k], 1e-300), 1.0), budgets[k]
+        if q >= 1 - 1e-12 or not budget < 25:
+            continue
+        entropy = -q * math.log(q) - (1 - q) * math.log1p(-q)
+        p = min(q + math.sqrt(budget / 2), -math.expm1(-(budget + entropy) / (1 - q)))
+        for _ in range(30):
+            if p >= 1 - 1e-12 or p <= q:
+                break
+            excess = -entropy - q * math.log(p) - (1 - q) * math.log1p(-p) - budget
+            step = excess * p * (1 - p) / (p - q)
+            if step < 1e-9:
+                break
+            p -= step
+        out[k] = min(p, 1.0)
+    return out
+
+
+def compression_limit(n_picked: int, n_rows: int, nats: float) -> float:
+    """Return Campi and Garatti's limit on the chance that a new row changes a compression.
+
+    `nats` is ln(1 / delta). For a rule that picks k of n rows, the limit is the e that solves
+
+        delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1.
+
+    The logarithm of the left side is convex and rising in u = -ln(1 - e). So Newton's method,
+    started above the root, stays above it, and every step is a true limit.
+    """
+    if n_picked >= n_rows or not np.isfinite(nats):
+        return 1.0
+    m = np.arange(n_picked, n_rows + 1)
+    log_choices = gammaln(m + 1) - gammaln(m - n_picked + 1)
+    logs = log_choices[:-1] - log_choices[-1] - np.log(n_rows) - nats
+    powers = n_rows - m[:-1]
+    u = (-logs / powers).min()  # where one term alone reaches 1
+    for _ in range(50):
+        terms = np.exp(logs + powers * u)
+        total = terms.sum()
+        step = np.log(total) * total / (terms @ powers)
+        if step < 1e-12:
+            break
+        u -= step
+    return float(-np.expm1(-u))

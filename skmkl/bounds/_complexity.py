@@ -1,10 +1,9 @@
-"""Ying and Campbell's upper bounds on the chaos complexity, from covers of the kernels.
+"""The Rademacher chaos complexity of a set of kernels (Definition 2 of Ying and Campbell).
 
-Limits on the chaos complexity of a continuous range of Gaussian widths.
-
-The Rademacher chaos complexity (Definition 2 of Ying and Campbell).
-
-Argument checks shared by the bounds. Each returns the value that it accepted.
+For random signs e, the chaos of a kernel K is U = sum_{i<j} e_i e_j K_ij / n. `draw_chaos` computes
+every kernel's chaos for many draws of the signs, in one pass over the Gram matrices, and
+`ChaosDraws.complexity` turns those into an estimate. The second half of the file has the upper
+limits on the complexity: for a range of Gaussian widths, and from covers of the kernels.
 """
 
 import math
@@ -12,84 +11,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
 from .._gram import Gram, StoredSource
 from .._persistence import stored
 from .._utils.arrays import Array, chunks, conjugate, p_norm
-from .._utils.parameters import check_number
+from .._utils.parameters import (
+    check_count,
+    check_finite_array,
+    check_non_negative,
+    check_number,
+    check_positive,
+)
 from .._utils.resources import Resources, require_memory
 
-
-def check_positive(value: float, name: str) -> float:
-    check_number(name, value, "(0, inf)")
-    return float(value)
-
-
-def check_at_least(value: float, name: str, minimum: float = 0) -> float:
-    check_number(name, value, f"[{minimum}, inf)")
-    return float(value)
-
-
-def check_count(value: int, name: str, minimum: int = 1) -> int:
-    check_number(name, value, f"[{minimum}, inf)", integer=True)
-    return int(value)
-
-
-def check_delta(delta: float) -> float:
-    check_number("delta", delta, "(0, 1)")
-    return float(delta)
-
-
-def check_array(values: ArrayLike, name: str, ndim: int, remedy: str) -> NDArray[np.float64]:
-    """A finite, non-empty float array with ``ndim`` axes."""
-    try:
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} is not a rectangular array of numbers. {remedy}") from error
-    if array.ndim != ndim or array.size == 0:
-        raise ValueError(f"{name} has shape {array.shape}. {remedy}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} contains NaN or infinity. Pass finite values only.")
-    return array
-
-
-def check_margins(margins: ArrayLike) -> NDArray[np.float64]:
-    remedy = "Pass a 1-D array with y * f(x) for each training row, where y is -1 or +1."
-    return check_array(margins, "margins", 1, remedy)
-
-
-def check_diagonal(diagonal: ArrayLike) -> NDArray[np.float64]:
-    remedy = "Pass a 1-D array with K(x, x) for each training row, such as np.diag(gram)."
-    array = check_array(diagonal, "diagonal", 1, remedy)
-    if array.min() < 0:
-        raise ValueError(
-            "diagonal has a negative entry, so the kernel is not positive semi-definite and the "
-            "bound does not apply. Use a positive semi-definite kernel."
-        )
-    return array
-
-
-def check_grams(grams: ArrayLike) -> NDArray[np.float64]:
-    """One Gram, a list of them or a stack, with the kernels first. Symmetry tells the layout."""
-    remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
-    stack = check_array(grams, "grams", 2 if np.ndim(grams) == 2 else 3, remedy)
-    layouts = [stack[None]] if stack.ndim == 2 else [np.moveaxis(stack, -1, 0), stack]
-    for layout in layouts[::-1] if isinstance(grams, list | tuple) else layouts:
-        if layout.shape[1] == layout.shape[2]:
-            errors = np.abs(layout - layout.transpose(0, 2, 1)).max(axis=(1, 2))
-            if (errors <= 1e-5 * np.abs(layout).max(axis=(1, 2))).all():
-                return layout
-    raise ValueError(f"grams has shape {stack.shape}, or is not symmetric. {remedy}")
-
-
-MIN_DRAWS, MAX_DRAWS = 24, 2000
-# "auto" spends this many operations on the draws of a small problem, and fewer on a larger one.
-_BUDGET = 4e8
+# n_draws="auto" takes as many draws as so many operations allow, within these limits.
+_OPERATIONS = 4e8
+_MIN_DRAWS, _MAX_DRAWS = 24, 2000
+# It takes every sign pattern instead, if the operations allow and there are at most so many.
 _MAX_ENUMERATED = 2**15
-# Small tiles skip more of the lower triangle, and large ones need fewer calls.
+# Small tiles skip more of the lower triangle. Large ones need fewer calls, which suits many rows.
 _SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 160, 2048
+# A large pass is cut into this many tasks, whatever n_jobs is, so that its sums round alike.
 _N_TASKS = 8
 
 
@@ -100,114 +44,8 @@ class Estimate(float):
     stderr: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
-class Draws:
-    """The chaos U_m of each kernel under shared signs, and sums from the same pass."""
-
-    values: Array  # (n_draws, n_kernels)
-    imbalance: Array  # each draw's sum of signs
-    n_rows: int
-    exact: bool  # whether the draws are all the sign patterns
-    second_moments: Array  # E U_m^2
-    row_means: Array
-
-    def complexity(self, p: float, scales: Any = 1.0) -> Estimate:
-        """E max(|U+|_q, |U-|_q), for the kernels divided by their scales."""
-        values, q = self.values / scales, conjugate(p)
-        suprema = np.maximum(p_norm(np.maximum(values, 0), q), p_norm(np.maximum(-values, 0), q))
-        if self.exact:
-            return Estimate(suprema.mean())
-        # The constant kernel's |U| has a known mean, and explains most of a wide kernel's.
-        n, lost = self.n_rows, 1
-        control = np.abs(self.imbalance**2 - n) / (2 * n)
-        if len(suprema) >= MIN_DRAWS and np.ptp(control) > 0:
-            ones = np.arange(n + 1)
-            chances = np.exp(
-                gammaln(n + 1) - gammaln(ones + 1) - gammaln(n - ones + 1) - n * np.log(2)
-            )
-            slope = np.cov(suprema, control)[0, 1] / control.var(ddof=1)
-            suprema, lost = (
-                suprema - slope * (control - chances @ np.abs((2 * ones - n) ** 2 - n) / (2 * n)),
-                2,
-            )
-        estimate = Estimate(max(suprema.mean(), 0.0))
-        estimate.stderr = float(suprema.std(ddof=lost) / np.sqrt(len(suprema)))
-        return estimate
-
-
-def check_draws(count: int, n_rows: int, n_kernels: float) -> None:
-    """Refuse more draws than the memory holds."""
-    count = min(count, 2 ** min(n_rows - 1, 62))
-    require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
-
-
-def _signs(
-    n_rows: int, n_kernels: float, n_draws: int | str, rng: np.random.Generator
-) -> tuple[Array, bool]:
-    """Their number is fixed before any is drawn, as the chaos bound requires."""
-    affordable = _BUDGET / (n_kernels * (n_rows**2 + 200)) / max(1, n_rows / 500)
-    patterns = 2 ** min(n_rows - 1, 62)  # opposite signs give the same chaos
-    count = int(np.clip(affordable, MIN_DRAWS, MAX_DRAWS)) if n_draws == "auto" else int(n_draws)
-    if patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
-        return 1.0 - 2 * ((np.arange(patterns)[:, None] >> np.arange(n_rows)) & 1), True
-    check_draws(count, n_rows, n_kernels)
-    signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
-    return np.asfortranarray(signs).astype(np.float64), False  # the tiles read them by row
-
-
-def _tile_sums(
-    gram: Gram, signs: Array, tiles: list[tuple[slice, slice]]
-) -> tuple[Array, Array, Array]:
-    """Some tiles' share of sum_{i<j} e_i e_j K_ij, of sum_{i<j} K_ij^2, and of the row sums.
-
-    `signs` has a row for each row of the Gram.
-    """
-    n_draws = signs.shape[1]
-    forms, squares = np.zeros((gram.n_kernels, n_draws)), np.zeros(gram.n_kernels)
-    sums = np.zeros((gram.n_kernels, gram.n_rows))
-    for top, side in tiles:
-        left, right = signs[top], signs[side]
-        share = 0.5 if top == side else 1.0
-        for kernels, part in gram.batches(len(left) * max(len(right), n_draws)):
-            block = part.block(top, side)
-            sums[kernels, top] += block @ np.ones(len(right))
-            if top == side:
-                np.einsum("kii->ki", block)[:] = 0
-            else:
-                sums[kernels, side] += np.ones(len(left)) @ block
-            flat = block.reshape(len(block), 1, -1)
-            squares[kernels] += share * (flat @ flat.transpose(0, 2, 1)).ravel()
-            images = (block.reshape(-1, len(right)) @ right).reshape(len(block), *left.shape)
-            forms[kernels] += share * np.einsum("kit,it->kt", images, left)
-    return forms, squares, sums
-
-
-def draw_chaos(
-    gram: Gram, n_draws: int | str, rng: np.random.Generator, n_sharing: float = 1
-) -> Draws:
-    """One pass over the upper triangle, in bounded memory, on joblib's active backend.
-
-    `n_sharing` such passes share the budget of "auto".
-    """
-    n = gram.n_rows
-    signs, exact = _signs(n, gram.n_kernels * n_sharing, n_draws, rng)
-    tiles = gram.tiles(_SMALL_TILE if n < _MANY_ROWS else _LARGE_TILE)
-    n_tasks = _N_TASKS if n >= 8 * 128 and gram.n_kernels * n < 1e6 else 1
-    by_row = np.ascontiguousarray(signs.T)
-    calls = [(gram, by_row, tiles[part]) for part in chunks(len(tiles), -(-len(tiles) // n_tasks))]
-    forms, squares, sums = map(sum, zip(*gram.resources.on_backend(_tile_sums, calls), strict=True))
-    return Draws(
-        np.transpose(forms) / n,
-        signs.sum(axis=1),
-        n,
-        exact,
-        np.divide(squares, n**2),
-        np.divide(sums, n),
-    )
-
-
 def chaos_complexity(
-    grams: Any, *, p: float = 1.0, n_draws: int | str = "auto", random_state: Any = 0
+    grams: ArrayLike, *, p: float = 1.0, n_draws: int | str = "auto", random_state: Any = 0
 ) -> Estimate:
     r"""Estimate the Rademacher chaos complexity of a class of kernels (Definition 2).
 
@@ -240,9 +78,117 @@ def chaos_complexity(
     """
     check_number("p", p, "[1, inf]")
     check_number("n_draws", n_draws, "[2, inf)", integer=True, also=["auto"])
-    stack = np.ascontiguousarray(np.moveaxis(check_grams(grams), 0, -1))
+    stack = np.ascontiguousarray(np.moveaxis(_check_grams(grams), 0, -1))
     gram = Gram.of(StoredSource(stack, Resources()))
     return draw_chaos(gram, n_draws, np.random.default_rng(random_state)).complexity(p)
+
+
+@dataclass(frozen=True, eq=False)
+class ChaosDraws:
+    """The chaos U_m of each kernel under the same random signs, with by-products of the pass."""
+
+    values: Array  # U_m, of shape (n_draws, n_kernels)
+    sign_sums: Array  # the sum of each draw's signs
+    n_rows: int
+    is_exhaustive: bool  # whether the draws are all the sign patterns
+    second_moments: Array  # E U_m^2, which is known exactly
+    row_means: Array  # of each Gram matrix, of shape (n_kernels, n_rows)
+
+    def complexity(self, p: float, scales: Array | float = 1.0) -> Estimate:
+        """Estimate E max(|U+|_q, |U-|_q), for the kernels divided by their scales."""
+        values, q = self.values / scales, conjugate(p)
+        suprema = np.maximum(p_norm(np.maximum(values, 0), q), p_norm(np.maximum(-values, 0), q))
+        if self.is_exhaustive:
+            return Estimate(suprema.mean())
+        # The constant kernel's |U| is a control variate: its mean is known, and it explains most of
+        # the variance of a wide kernel's.
+        n = self.n_rows
+        control = np.abs(self.sign_sums**2 - n) / (2 * n)
+        uses_control = len(suprema) >= _MIN_DRAWS and np.ptp(control) > 0
+        if uses_control:
+            n_positive = np.arange(n + 1)
+            chances = np.exp(log_binomial(n, n_positive) - n * np.log(2))
+            control_mean = chances @ np.abs((2 * n_positive - n) ** 2 - n) / (2 * n)
+            slope = np.cov(suprema, control)[0, 1] / control.var(ddof=1)
+            suprema = suprema - slope * (control - control_mean)
+        estimate = Estimate(max(suprema.mean(), 0.0))
+        estimate.stderr = float(suprema.std(ddof=1 + uses_control) / np.sqrt(len(suprema)))
+        return estimate
+
+
+def draw_chaos(
+    gram: Gram, n_draws: int | str, rng: np.random.Generator, n_passes: float = 1
+) -> ChaosDraws:
+    """Draw signs, and compute every kernel's chaos in one pass over the upper triangle.
+
+    The pass needs bounded memory, and runs on joblib's active backend. A caller that makes
+    `n_passes` such passes divides the operations of "auto" among them.
+    """
+    n = gram.n_rows
+    signs, is_exhaustive = _draw_signs(n, gram.n_kernels * n_passes, n_draws, rng)
+    tiles = gram.tiles(_SMALL_TILE if n < _MANY_ROWS else _LARGE_TILE)
+    # Each task needs enough rows to be worth sending, and returns sums for every kernel and row.
+    n_tasks = _N_TASKS if n >= 1024 and gram.n_kernels * n < 1e6 else 1
+    by_row = np.ascontiguousarray(signs.T)
+    calls = [(gram, by_row, tiles[task]) for task in chunks(len(tiles), -(-len(tiles) // n_tasks))]
+    results = zip(*gram.resources.on_backend(_tile_sums, calls), strict=True)
+    forms, squares, sums = (np.asarray(sum(shares)) for shares in results)
+    return ChaosDraws(forms.T / n, signs.sum(axis=1), n, is_exhaustive, squares / n**2, sums / n)
+
+
+def _draw_signs(
+    n_rows: int, n_kernels: float, n_draws: int | str, rng: np.random.Generator
+) -> tuple[Array, bool]:
+    """Return signs of shape (n_draws, n_rows), and whether they are all the patterns.
+
+    The number of draws is fixed before any is made, as the proof of the chaos bound requires.
+    """
+    affordable = _OPERATIONS / (n_kernels * (n_rows**2 + 200)) / max(1, n_rows / 500)
+    n_patterns = 2 ** min(n_rows - 1, 62)  # opposite signs give the same chaos
+    count = int(np.clip(affordable, _MIN_DRAWS, _MAX_DRAWS) if n_draws == "auto" else n_draws)
+    if n_patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
+        return 1.0 - 2 * ((np.arange(n_patterns)[:, None] >> np.arange(n_rows)) & 1), True
+    check_draws(count, n_rows, n_kernels)
+    signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
+    return np.asfortranarray(signs).astype(np.float64), False  # the tiles read them by row
+
+
+def check_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
+    """Refuse more draws than the memory holds."""
+    count = min(n_draws, 2 ** min(n_rows - 1, 62))
+    require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
+
+
+def _tile_sums(
+    gram: Gram, signs: Array, tiles: list[tuple[slice, slice]]
+) -> tuple[Array, Array, Array]:
+    """Return these tiles' shares of sum_{i<j} e_i e_j K_ij, sum_{i<j} K_ij^2 and the row sums.
+
+    `signs` has shape (n_rows, n_draws). Each result has the kernels on its first axis.
+    """
+    n_draws = signs.shape[1]
+    forms, squares = np.zeros((gram.n_kernels, n_draws)), np.zeros(gram.n_kernels)
+    sums = np.zeros((gram.n_kernels, gram.n_rows))
+    for top, side in tiles:
+        left, right = signs[top], signs[side]
+        share = 0.5 if top == side else 1.0
+        for kernels, batch in gram.batches(len(left) * max(len(right), n_draws)):
+            block = batch.block(top, side)
+            sums[kernels, top] += block @ np.ones(len(right))
+            if top == side:
+                np.einsum("kii->ki", block)[:] = 0
+            else:
+                sums[kernels, side] += np.ones(len(left)) @ block
+            flat = block.reshape(len(block), 1, -1)
+            squares[kernels] += share * (flat @ flat.transpose(0, 2, 1)).ravel()
+            images = (block.reshape(-1, len(right)) @ right).reshape(len(block), *left.shape)
+            forms[kernels] += share * np.einsum("kit,it->kt", images, left)
+    return forms, squares, sums
+
+
+def log_binomial(n: Array | int, k: Array | int) -> Array:
+    """Return the logarithm of the binomial coefficient C(n, k)."""
+    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
 
 def gaussian_range_chaos_bound(gamma_min: float, gamma_max: float) -> float:
@@ -268,7 +214,7 @@ def gaussian_range_chaos_bound(gamma_min: float, gamma_max: float) -> float:
     >>> round(gaussian_range_chaos_bound(1e-3, 1e3), 3)
     1.196
     """
-    low, high = check_positive(gamma_min, "gamma_min"), check_positive(gamma_max, "gamma_max")
+    low, high = check_positive("gamma_min", gamma_min), check_positive("gamma_max", gamma_max)
     if low > high:
         raise ValueError(f"gamma_min={low} exceeds gamma_max={high}. Pass the smaller end first.")
     return math.sqrt(0.5 + math.sqrt(math.log(high) - math.log(low)) / 4)
@@ -296,7 +242,7 @@ def grid_allowance(step: float) -> float:
     >>> round(grid_allowance(math.log(2)), 4)
     0.0208
     """
-    step = check_at_least(step, "step")
+    step = check_non_negative("step", step)
     return step * math.sqrt(step / 768)
 
 
@@ -328,7 +274,7 @@ def entropy_integral(grams: ArrayLike) -> float:
     >>> round(entropy_integral([[[1.0, 1.0], [1.0, 1.0]]]), 4)
     0.3466
     """
-    stack = check_grams(grams)
+    stack = _check_grams(grams)
     n_kernels, n, _ = stack.shape
     points = stack[:, np.triu(np.ones((n, n), dtype=bool), 1)] / n
     distances = np.linalg.norm(points, axis=1)
@@ -363,7 +309,7 @@ def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
     >>> round(entropy_chaos_bound([[[1.0, 1.0], [1.0, 1.0]]], constant=2.0), 4)
     0.6931
     """
-    return check_positive(constant, "constant") * entropy_integral(grams)
+    return check_positive("constant", constant) * entropy_integral(grams)
 
 
 def log_covering_number_bound(
@@ -400,8 +346,8 @@ def log_covering_number_bound(
     >>> round(log_covering_number_bound(0.1, n_samples=100, kappa=1.0, pseudo_dimension=1), 2)
     12.51
     """
-    radius, kappa = check_positive(radius, "radius"), check_positive(kappa, "kappa")
-    n, d = check_count(n_samples, "n_samples"), check_count(pseudo_dimension, "pseudo_dimension")
+    radius, kappa = check_positive("radius", radius), check_positive("kappa", kappa)
+    n, d = check_count("n_samples", n_samples), check_count("pseudo_dimension", pseudo_dimension)
     if d > n**2:
         raise ValueError(
             f"pseudo_dimension={d} exceeds n_samples**2={n**2}, where Lemma 11 does not apply. "
@@ -444,10 +390,10 @@ def pseudo_dimension_chaos_bound(
     >>> round(pseudo_dimension_chaos_bound(100, kappa=1.0, pseudo_dimension=3, constant=1.0), 1)
     130.8
     """
-    size = (1 + check_at_least(kappa, "kappa")) ** 2
-    size *= check_count(pseudo_dimension, "pseudo_dimension")
-    log_term = 1 + math.log(2 * check_count(n_samples, "n_samples") ** 2)
-    return check_positive(constant, "constant") * size * log_term
+    size = (1 + check_non_negative("kappa", kappa)) ** 2
+    size *= check_count("pseudo_dimension", pseudo_dimension)
+    log_term = 1 + math.log(2 * check_count("n_samples", n_samples) ** 2)
+    return check_positive("constant", constant) * size * log_term
 
 
 def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
@@ -475,3 +421,19 @@ def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
     43.6
     """
     return pseudo_dimension_chaos_bound(n_samples, 1.0, 1, constant=constant)
+
+
+def _check_grams(grams: ArrayLike) -> Array:
+    """Return one Gram, a list of them or a stack as an array of shape (n_kernels, n, n).
+
+    The kernels may be on the first axis or on the last. The layout that is symmetric is taken.
+    """
+    remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
+    stack = check_finite_array("grams", grams, 2 if np.ndim(grams) == 2 else 3, remedy)
+    layouts = [stack[None]] if stack.ndim == 2 else [np.moveaxis(stack, -1, 0), stack]
+    for layout in layouts[::-1] if isinstance(grams, list | tuple) else layouts:
+        if layout.shape[1] == layout.shape[2]:
+            errors = np.abs(layout - layout.transpose(0, 2, 1)).max(axis=(1, 2))
+            if (errors <= 1e-5 * np.abs(layout).max(axis=(1, 2))).all():
+                return layout
+    raise ValueError(f"grams has shape {stack.shape}, or is not symmetric. {remedy}")

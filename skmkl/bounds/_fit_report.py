@@ -1,59 +1,111 @@
-"""The report of a fit's bounds. It holds no Gram, and is pickled with the model."""
+"""The report of the bounds that a classifier gets from its own training rows.
 
-from dataclasses import dataclass, field, replace
+A fit stores, for each family of bounds, a few numbers from which the bound follows at any
+confidence. `BoundReport` shares delta out, adds up the binary problems, and takes the least. It
+holds no Gram matrix, and is pickled with the model. doc/proofs.rst derives what it does.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from .._persistence import stored
 from .._utils.parameters import check_number
-from .._utils.summary import Summary
+from .._utils.summary import Page, Report
 from ._binomial import binomial_upper_limit
 
-Terms = dict[str, float]
+Terms = dict[str, float]  # named numbers that add up to a bound
+_Self = TypeVar("_Self", bound="Restatable")
+
+# The families of bounds, each with its title in a report or a plot.
+TITLES = {
+    "chaos": "chaos",
+    "pac_bayes": "PAC-Bayes",
+    "support": "support",
+    "corollary_4": "Corollary 4",
+}
+# The families that a proof covers, each with its share of delta under bound="tightest". PAC-Bayes
+# has the largest share, because its other penalties are the smallest, and so delta matters most.
+GUARANTEES = {"chaos": 0.25, "pac_bayes": 0.5, "support": 0.25}
+
 NOT_APPLICABLE = "not applicable"
 HOLD_OUT = (
     "For a guarantee from held-out rows, wrap the model in CertifiedClassifier, or use "
     "skmkl.bounds.holdout_bound."
 )
-GROUPED = f"Rows of one group are not independent, and these bounds need that. {HOLD_OUT}"
+GROUPED = f"These bounds need independent rows, and the rows of one group are not. {HOLD_OUT}"
 NEAR_COPIES = (
     "Most rows have a few near copies, as repeated measurements of one subject do, and these "
     "bounds need independent rows. Wrap the model in CertifiedClassifier, and give fit the groups."
 )
 
 
-@stored("bound_family")
-@dataclass(frozen=True)
-class FamilyLabel:
-    """How a family of bounds is shown, and whether a proof covers the fit that it is applied to."""
+class Bound(Protocol):
+    """The numbers from which one bound can be stated at any confidence."""
 
-    title: str
-    is_guarantee: bool
-    share: float = 0.5  # of delta, under "tightest". Older reports have two guarantees, and halves
-    is_joint: bool = False  # whether it is one bound for all the binary problems
-
-
-@stored("binary_bounds")
-@dataclass(frozen=True)
-class BinaryBounds:
-    """For each kind of bound, the variants that one binary problem tried."""
-
-    n_rows: int
-    variants: dict[str, list[Any]]
-
-    def terms(self, kind: str, nats: float) -> Terms:
-        return min((variant.terms(nats) for variant in self.variants[kind]), key=_total)
+    def terms(self, nats: float) -> Terms:
+        """Return the terms of the bound, where `nats` is ln(1 / delta)."""
 
 
 def _total(terms: Terms) -> float:
     return float(sum(terms.values()))
 
 
+@stored("binary_bounds")
+@dataclass(frozen=True)
+class BinaryBounds:
+    """The bounds on one binary problem of a classifier.
+
+    `variants` lists the bounds of each family, whose penalties already cover the choice among them.
+    It is empty for a problem that was skipped, because the sum over the problems was of no use.
+    """
+
+    n_rows: int
+    variants: dict[str, list[Bound]]
+
+    def terms(self, family: str, nats: float) -> Terms:
+        """Return the terms of the family's tightest variant, where `nats` is ln(1 / delta)."""
+        candidates = (variant.terms(nats) for variant in self.variants.get(family, []))
+        return min(candidates, key=_total, default={"problems counted as 1": 1.0})
+
+
+class Restatable:
+    """A mixin for the dataclass of a report whose limits are computed from these two fields."""
+
+    delta: float
+    n_candidates: int
+
+    def at(self: _Self, delta: float | None = None, n_candidates: int | None = None) -> _Self:
+        """Restate the report at another confidence, or for the winner of a search.
+
+        The model stays as it is, and so does the radius of its intervals.
+
+        Parameters
+        ----------
+        delta : float, default=None
+            The probability that a statement fails; by default, this report's. Choose it before
+            looking at the results.
+        n_candidates : int, default=None
+            How many models were compared on these rows; by default, this report's count. For the
+            bounds from the training rows, count the banks, the values of p and the multiclass
+            strategies. For held-out rows, count every value of C too, but not the candidates of a
+            search inside the wrapper.
+
+        Returns
+        -------
+        report
+            A new report of the same class.
+        """
+        delta = check_number("delta", delta, "(0, 1)", also=[None]) or self.delta
+        count = check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
+        return replace(self, delta=delta, n_candidates=count or self.n_candidates)  # type: ignore[type-var]
+
+
 @stored("bound_report")
 @dataclass(frozen=True, repr=False)
-class BoundReport:
+class BoundReport(Restatable, Report):
     """Every bound on a classifier's error rate, with its terms and its assumptions.
 
     The guarantees hold for independent rows, and for kernels and preprocessing fixed before the
@@ -78,7 +130,7 @@ class BoundReport:
     span_method : {"span", "folds"}
         How `span` was found: from the one fit, or by five refits where that would be unsound.
     baseline : float
-        The error rate, on these rows, of always guessing the commonest class.
+        The error rate, on these rows, of always predicting the commonest class.
     span_is_approximate : bool
         Whether the span was computed on parts of the support vectors, to limit its cost.
     chaos_complexity, chaos_stderr : float
@@ -112,87 +164,40 @@ class BoundReport:
     n_copies: int
     errors_on_copies: float
     span: float
+    span_method: str
     span_is_approximate: bool
+    baseline: float
     chaos_complexity: float
     chaos_stderr: float
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
-    problems: list[BinaryBounds] = field(default_factory=list)
-    pairwise: bool = False  # whether each problem covers only its own classes' rows
-    n_unpredicted: int | None = None  # the rows of classes that have no weight, if there are any
-    obstacle: str | None = None  # why no guarantee applies
+    shares: dict[str, float]  # of delta, for each guarantee, as they were when the model was fitted
+    problems: list[BinaryBounds]  # empty if no bound was computed
+    pairwise: bool  # whether each problem covers only the rows of its own two classes
+    support_bound: Bound | None  # one bound for all the problems; None if it does not apply
+    n_unpredicted: int | None  # the rows of classes that have no weight, if there are such classes
+    obstacle: str | None  # why no guarantee applies
     n_candidates: int = 1
-    families: dict[str, FamilyLabel] = field(default_factory=dict)
-    span_method: str = "span"
-    baseline: float = np.nan
-    joint: dict[str, Any] | None = None  # the bounds that need no sum over the problems
 
-    def at(self, delta: float | None = None, n_candidates: int | None = None) -> "BoundReport":
-        """Restate the report at another confidence, or for the winner of a search.
+    @property
+    def generalization_bound(self) -> float:
+        return min(self.unclipped, 1.0)
 
-        Parameters
-        ----------
-        delta : float, default=None
-            The probability that a guarantee fails; by default, this report's. Choose it before
-            looking at the results.
-        n_candidates : int, default=None
-            How many banks, values of p or multiclass strategies were compared on these rows;
-            by default, this report's count.
+    def __float__(self) -> float:
+        return self.generalization_bound
 
-        Returns
-        -------
-        BoundReport
-            A new report.
-        """
-        check_number("delta", delta, "(0, 1)", also=[None])
-        check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
-        return replace(
-            self, delta=delta or self.delta, n_candidates=n_candidates or self.n_candidates
-        )
-
-    def _terms(self, kind: str, share: float = 1.0) -> Terms:
-        """A bound's terms at a share of delta."""
-        delta = self.delta * share / self.n_candidates
-        if self.families[kind].is_joint:
-            terms = self.joint[kind].terms(-np.log(delta)) if self.joint else {NOT_APPLICABLE: 1.0}
-        else:
-            terms = self._summed_terms(kind, delta)
-        if self.errors_on_copies and NOT_APPLICABLE not in terms:
-            return terms | {"errors on copies": self.errors_on_copies}
-        return terms
-
-    def _summed_terms(self, kind: str, delta: float) -> Terms:
-        """A bound's terms, summed over the binary problems."""
-        is_guarantee = self.families[kind].is_guarantee
-        if not self.problems or not self.problems[0].variants[kind]:
-            return {NOT_APPLICABLE: np.inf if is_guarantee else np.nan}
-        total: Terms = {}
-        n_events = len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
-        delta /= n_events
-        n_draws = self.n_samples - self.n_copies
-        sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
-        shares = {size: binomial_upper_limit(size, n_draws, delta) for size in sizes}
-        for problem in self.problems:
-            terms, weight = problem.terms(kind, -np.log(delta)), 1.0
-            if self.pairwise:
-                weight = shares[problem.n_rows]
-                if is_guarantee and not _total(terms) <= 1:
-                    terms = {"pairs with no useful bound": 1.0}
-            for name, value in terms.items():
-                total[name] = total.get(name, 0.0) + weight * value
-        if self.n_unpredicted is not None:
-            total["unpredicted classes"] = binomial_upper_limit(self.n_unpredicted, n_draws, delta)
-        return total
+    @property
+    def unclipped(self) -> float:
+        """The guarantee before it is clipped at 1, which still ranks models beyond that."""
+        return _total(self._chosen_terms)
 
     @cached_property
     def terms(self) -> dict[str, Terms]:
-        return {kind: self._terms(kind) for kind in self.families}
+        return {family: self._terms(family) for family in [*self.shares, "corollary_4"]}
 
     def value(self, family: str) -> float:
         """Give the bound of one key of `terms`, at `delta` alone and unclipped."""
-        if family == "support" and family not in self.families:  # saved by an earlier release
-            return 1.0
-        return _total(self.terms[family])
+        return _total(self._terms(family))
 
     @property
     def chaos(self) -> float:
@@ -210,11 +215,6 @@ class BoundReport:
     def corollary_4(self) -> float:
         return self.value("corollary_4")
 
-    @property
-    def unclipped(self) -> float:
-        """The guarantee before it is clipped at 1, which still ranks models beyond that."""
-        return _total(self._chosen_terms)
-
     @cached_property
     def _chosen_terms(self) -> Terms:
         """The terms of the guarantee. To take the least of several, they share delta."""
@@ -222,102 +222,124 @@ class BoundReport:
             return {NOT_APPLICABLE: np.inf}
         if self.method != "tightest":
             return self._terms(self.method)
-        candidates = []
-        for kind, label in self.families.items():
-            if label.is_guarantee:
-                terms = self._terms(kind, label.share)
-                # A joint bound stops at 1. That would hide how far beyond 1 the others are.
-                if not label.is_joint or _total(terms) < 1:
-                    candidates.append(terms)
-        return min(candidates, key=_total, default={NOT_APPLICABLE: np.inf})
+        candidates = {family: self._terms(family, share) for family, share in self.shares.items()}
+        # The support bound stops at 1, which would hide how far beyond 1 the others are.
+        if _total(candidates.get("support", {})) >= 1:
+            del candidates["support"]
+        return min(candidates.values(), key=_total)
+
+    def _terms(self, family: str, share: float = 1.0) -> Terms:
+        """Return the terms of a family's bound on the whole classifier, at a share of delta."""
+        delta = self.delta * share / self.n_candidates
+        if family == "support":
+            if self.support_bound is None:
+                return {NOT_APPLICABLE: 1.0}
+            terms = self.support_bound.terms(-np.log(delta))
+        elif family == "corollary_4" and not self._has_corollary_4:
+            return {NOT_APPLICABLE: np.nan}
+        elif not self.problems:
+            return {NOT_APPLICABLE: np.inf}
+        else:
+            terms = self._summed_terms(family, delta)
+        return terms | (
+            {"errors on copies": self.errors_on_copies} if self.errors_on_copies else {}
+        )
 
     @property
-    def generalization_bound(self) -> float:
-        return min(self.unclipped, 1.0)
+    def _has_corollary_4(self) -> bool:
+        """Whether every problem has that figure. It is no error rate, so 1 cannot replace it."""
+        return bool(self.problems) and all(p.variants.get("corollary_4") for p in self.problems)
 
-    def __float__(self) -> float:
-        return self.generalization_bound
+    def _summed_terms(self, family: str, delta: float) -> Terms:
+        """Add up the bounds on the binary problems, which share delta equally.
+
+        With one problem for each pair of classes, each bound is weighted by an upper limit on how
+        often its two classes occur. Those limits take shares of delta too.
+        """
+        delta /= len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
+        n_independent = self.n_samples - self.n_copies
+        sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
+        frequencies = {size: binomial_upper_limit(size, n_independent, delta) for size in sizes}
+        total: Terms = {}
+        for problem in self.problems:
+            terms = problem.terms(family, -np.log(delta))
+            if self.pairwise and family in GUARANTEES and not _total(terms) <= 1:
+                terms = {"pairs with no useful bound": 1.0}
+            for name, value in terms.items():
+                total[name] = total.get(name, 0.0) + frequencies.get(problem.n_rows, 1.0) * value
+        if self.n_unpredicted is not None:
+            total["unpredicted classes"] = binomial_upper_limit(
+                self.n_unpredicted, n_independent, delta
+            )
+        return total
+
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        return tuple(line for line in self.assumptions if line.startswith(("Not met", "Not known")))
 
     @property
     def reason(self) -> str | None:
         if self.obstacle is not None or self.unclipped < 1:
             return self.obstacle
-        if self.joint and self.method in self.joint:
-            obstacle = self.joint[self.method].obstacle
-            return f"{obstacle or 'Every row is a support vector.'} {HOLD_OUT}"
-        if len(self.problems) > 1:
-            return (
-                f"The bounds of the {len(self.problems)} binary problems add up to more than 1. "
-                + HOLD_OUT
+        if self.method == "support":
+            # If that bound does not apply, the first of the notes says why.
+            cause = "Every row is a support vector." if self.support_bound else self.notes[0]
+        elif len(self.problems) > 1:
+            cause = f"The bounds of the {len(self.problems)} binary problems add up to more than 1."
+        else:
+            largest = max(self._chosen_terms, key=self._chosen_terms.__getitem__)
+            cause = (
+                f"The terms add up to {self.unclipped:.2f}, and the largest is the {largest}. More "
+                "rows or a smaller C would lower it."
             )
-        name = max(self._chosen_terms, key=self._chosen_terms.__getitem__)
-        return (
-            f"The terms add up to {self.unclipped:.2f}, and the largest is the {name}. More rows "
-            f"or a smaller C lower it. {HOLD_OUT}"
-        )
+        return f"{cause} {HOLD_OUT}"
 
-    @property
-    def unmet(self) -> tuple[str, ...]:
-        return tuple(x for x in self.assumptions if x.startswith(("Not met", "Not known")))
-
-    def _headline(self) -> str:
-        search = f", as the best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
-        rows = f"{self.n_samples:,} rows"
+    def _page(self) -> Page:
+        basis = f"{self.method}; {self.n_samples:,} rows"
         if self.n_copies:
-            rows += f", {self.n_copies:,} of them copies"
-        claim = (
+            basis += f", {self.n_copies:,} of them copies"
+        if self.n_candidates > 1:
+            basis += f", as the best of {self.n_candidates} candidates"
+        headline = (
             f"With probability {1 - self.delta:.6g} the error rate is at most "
-            f"{self.generalization_bound:.3f} ({self.method}; {rows}{search})."
+            f"{self.generalization_bound:.3f} ({basis})."
         )
-        if self.generalization_bound == 1:
-            return " ".join([claim, *self.unmet])
-        condition = "That needs independent rows, and no scaler or other step fitted on them."
-        if self._loses_to_guessing:
-            claim += f" Guessing does better: it is wrong on {self.baseline:.3f} of these rows."
-        return " ".join([claim, condition, *self.unmet])
-
-    @property
-    def _loses_to_guessing(self) -> bool:
-        return self.baseline <= self.generalization_bound < 1
-
-    def _advice(self) -> tuple[str, ...]:
-        if not self._loses_to_guessing:
-            return ()
-        return (
-            f"Guessing the commonest class is wrong on {self.baseline:.3f}, so this bound does not "
-            f"show that the model has learned anything. The model's own error is about "
-            f"{self.span:.3f}, by an estimate. More rows lower the bound. {HOLD_OUT}",
+        advice = []
+        if self.baseline <= self.generalization_bound < 1:
+            headline += (
+                " This bound is too loose to be useful: always predicting the commonest class has "
+                f"an error of {self.baseline:.3f}."
+            )
+            advice = [
+                f"More rows would help: the error is estimated at {self.span:.3f}.",
+                HOLD_OUT,
+            ]
+        if self.generalization_bound < 1:
+            headline += " It assumes independent rows, and no scaler or other step fitted on them."
+        remarks = {
+            "Why it is 1": [self.reason],
+            "For a tighter bound": advice,
+            "Assumptions": self.assumptions,
+            "Notes": self.notes,
+        }
+        header = "Figure", "Value", "Status", "Terms"
+        return Page(
+            " ".join([headline, *self.unmet]), header, self._rows(), remarks, header_in_text=False
         )
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
+        """Return the table's rows: one for each family of bounds, and one for each estimate."""
         rows = []
-        for kind, label in self.families.items():
-            terms = self.terms[kind]
-            parts = [
+        for family, terms in self.terms.items():
+            addends = [
                 f"{name} {value:.3f}" if np.isfinite(value) and name != NOT_APPLICABLE else name
                 for name, value in terms.items()
             ]
-            status = "guarantee" if label.is_guarantee and self.obstacle is None else "no guarantee"
-            rows.append((label.title, f"{_total(terms):.3f}", status, " + ".join(parts)))
-        span = "leave-one-out error" + ", approximated" * self.span_is_approximate
+            status = "guarantee" if family in GUARANTEES and not self.obstacle else "no guarantee"
+            rows.append((TITLES[family], f"{_total(terms):.3f}", status, " + ".join(addends)))
+        method = "leave-one-out error" + ", approximated" * self.span_is_approximate
         if self.span_method == "folds":
-            span = "error of refits on folds"
-        error = f"standard error {self.chaos_stderr:.3f}"
-        rows.append(("span", f"{self.span:.3f}", "estimate", span))
-        return [*rows, ("chaos complexity", f"{self.chaos_complexity:.3f}", "estimate", error)]
-
-    def _summary(self) -> Summary:
-        remarks = [
-            ("Why it is 1", (self.reason,) if self.reason else ()),
-            ("No better than guessing", self._advice()),
-            ("Assumptions", self.assumptions),
-            ("Notes", self.notes),
-        ]
-        header = "Figure", "Value", "Status", "Terms"
-        return Summary(self._headline(), header, self._rows(), remarks)
-
-    def __repr__(self) -> str:
-        return self._summary().text(with_header=False)
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
+            method = "error of refits on folds"
+        rows.append(("span", f"{self.span:.3f}", "estimate", method))
+        stderr = f"standard error {self.chaos_stderr:.3f}"
+        return [*rows, ("chaos complexity", f"{self.chaos_complexity:.3f}", "estimate", stderr)]

@@ -1,32 +1,31 @@
-"""The certified regressor's report.
+"""The reports of the guarantees from held-out rows, for a classifier and for a regressor.
 
-The certified classifier's report, and what it shares with the regressor's.
-
-Reports hold counts and no rows, and are pickled.
+A report stores counts of failures and no rows, and computes each limit when it is asked for, so it
+can be restated at any confidence. doc/proofs_holdout.rst proves the limits.
 """
 
 import math
 import reprlib
-from bisect import bisect_right
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .._persistence import PlainState, stored
-from .._utils.parameters import check_number
-from .._utils.summary import Summary
+from .._utils.summary import Page, Report, count_of
 from ._binomial import binomial_upper_limit, kl_inverse
+from ._fit_report import Restatable, Terms
 
-# Failures, and independent trials. A row fails or not; a group fails by its share of wrong rows.
+# The number of failures, and of independent trials. A row either fails or does not. A group is one
+# trial, and fails by the share of its rows that are wrong.
 Tally = tuple[float, int]
-_Report = TypeVar("_Report", bound="HeldOut")
-_STEPS_PER_GROUP = 1000
-SET_COVERAGE = 0.9  # the default of predict_set, which the report describes
+# The default coverage of `predict_set`, which is the one that the report describes.
+SET_COVERAGE = 0.9
 
 
 def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
-    """A limit that the mean failure of a new trial exceeds with probability at most delta."""
+    """Return a limit that the expected failure of a new trial exceeds with probability delta."""
     failures, trials = tally
     if trials == 0:
         return 1.0
@@ -36,188 +35,111 @@ def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
     return float(kl_inverse(np.array([failures / trials]), np.array([-np.log(delta) / trials]))[0])
 
 
-def allowed_misses(trials: int, coverage: float, delta: float, grouped: bool) -> float | None:
-    """The most failures whose limit is at most 1 - coverage; None if even 0 is too many."""
-    steps = _STEPS_PER_GROUP if grouped else 1
-    n_allowed = bisect_right(
-        range(steps * trials),
-        1 - coverage,
-        key=lambda step: upper_limit((step / steps, trials), delta, grouped),
-    )
-    return (n_allowed - 1) / steps if n_allowed else None
+# Printed limits are rounded outwards, so that the printed statement is true as well.
+def _at_most(limit: float) -> str:
+    return f"at most {math.ceil(1000 * limit) / 1000:.3f}"
 
 
-def trials_needed(coverage: float, delta: float) -> int:
-    """With no failure, both limits are 1 - delta ** (1 / trials)."""
-    return math.ceil(math.log(delta) / math.log(coverage))
+def _at_least(limit: float) -> str:
+    return f"at least {math.floor(1000 * limit) / 1000:.3f}"
 
 
-def _rounded_up(value: float) -> str:
-    """Three decimals, such that the printed statement is true as well."""
-    return f"{math.ceil(1000 * value) / 1000:.3f}"
-
-
-def rounded_down(value: float) -> str:
-    return f"{math.floor(1000 * value) / 1000:.3f}"
+def _row(name: str, tally: Tally, limit: float, of_failures: bool = False) -> tuple[str, ...]:
+    """Return the table's row for a lower limit on the successes, or an upper one `of_failures`."""
+    failures, trials = tally
+    count = failures if of_failures else trials - failures
+    guarantee = _at_most(limit) if of_failures else _at_least(limit)
+    return name, guarantee, f"{count / trials:.3f}" if trials else "-", f"{trials:,}"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class HeldOut(PlainState):
-    """What the two reports share: the confidence, the conditions, and printing."""
+class WrapperReport(PlainState, Restatable, Report):
+    """What the reports of the two certified wrappers share: the limits, conditions and layout."""
 
     delta: float
     n_samples: int
     n_copies: int = 0  # the rows that were set aside as copies of held-out ones
     n_groups: int | None = None
     n_candidates: int = 1
-    frozen: tuple[str, ...] = ()  # the parts that were fitted before the rows were drawn
-    precomputed: bool = False
-    weighted: bool = False
+    frozen: tuple[str, ...] = ()  # the class names of the parts that were fitted beforehand
+    precomputed: bool = False  # whether X held precomputed kernels
+    weighted: bool = False  # whether the fit had sample weights
     by_subgroup: tuple[tuple[Any, Tally], ...] = ()
     is_drawn: bool = True  # False if every row that was given is held out
     doubts: tuple[str, ...] = ()
-    unmet: tuple[str, ...] = ()  # the conditions that are seen to fail, which leave no guarantee
-
-    def at(self: _Report, delta: float | None = None, n_candidates: int | None = None) -> _Report:
-        """Restate the report at another confidence, or for the winner of a search.
-
-        The model stays as it is, and so does the radius of its intervals.
-
-        Parameters
-        ----------
-        delta : float, default=None
-            The probability that a statement fails; by default, this report's. Choose it before
-            looking at the results.
-        n_candidates : int, default=None
-            How many models were compared on these rows, counting every value of C; by default,
-            this report's count. A search inside the wrapper does not count.
-
-        Returns
-        -------
-        report
-            A new report of the same class.
-        """
-        check_number("delta", delta, "(0, 1)", also=[None])
-        check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
-        return replace(
-            self, delta=delta or self.delta, n_candidates=n_candidates or self.n_candidates
-        )
+    unmet: tuple[str, ...] = ()
 
     @property
-    def _unit(self) -> str:
+    def _units(self) -> str:
         return "rows" if self.n_groups is None else "groups"
 
-    def _limit(self, tally: Tally, n_statements: int = 1) -> float:
-        if self.unmet:
-            return 1.0
-        delta = self.delta / (self.n_candidates * n_statements)
-        return upper_limit(tally, delta, grouped=self.n_groups is not None)
-
-    def _coverage(self, allowed: float) -> float:
-        """The lower limit for intervals or sets that may miss this many held-out targets."""
-        return 1 - self._limit((allowed, self.n_groups or self.n_samples))
+    def _limit(self, tally: Tally, n_limits: int = 1) -> float:
+        """Return the upper limit on a rate of failure, as one of `n_limits` that share delta."""
+        delta = self.delta / (self.n_candidates * n_limits)
+        return 1.0 if self.unmet else upper_limit(tally, delta, grouped=self.n_groups is not None)
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        lines = [
-            f"The {self._unit} are independent draws from the distribution that the model will "
-            "meet, and the model predicts each row on its own.",
-            "Nothing outside the wrapper learned from these rows: no preprocessing, resampling "
-            "or choice of model, beyond the candidates that are counted.",
-            "delta, holdout and random_state were not picked for the figure that they give.",
-        ]
-        if self.is_drawn:
-            lines.append(
-                "The seed, which mixes random_state with a hash of the rows, is as good as random."
-            )
-        if self.by_subgroup:
-            named = "The subgroups were defined before the results were seen"
-            complete = ", and each of them occurs in these rows." if self.n_groups else "."
-            lines.append(named + complete)
-        if self.precomputed:
-            lines.append("Each precomputed value depends on its own two rows and on no others.")
-        if self.frozen:
-            lines.insert(0, f"The frozen {', '.join(self.frozen)} has seen none of these rows.")
-        return tuple(lines)
-
-    def _shared_notes(self) -> list[str]:
-        notes = []
-        if not self.is_drawn:
-            notes.append(
-                "The figures are for rows like those that were given. If those are from one "
-                "period, nothing is promised about the next."
-            )
-        if self.by_subgroup:
-            notes.append(
-                "The limits of all the subgroups together are a statement of their own, in which "
-                "they share delta equally."
-            )
-        if absent := [label for label, (_, trials) in self.by_subgroup if trials == 0]:
-            notes.append(
-                f"No held-out row is in the subgroups {reprlib.repr(absent)}, so their limits say "
-                "nothing."
-            )
-        if self.n_copies:
-            notes.append(
-                f"{self.n_copies:,} more rows were set aside as copies of held-out ones, and are "
-                "not counted. If copies are separate draws, give each row its own group."
-            )
-        if self.n_groups is not None:
-            notes.append("Every group counts once, whatever its number of rows.")
-        if self.weighted:
-            notes.append("The sample weights shaped the fit. These figures are unweighted.")
-        return notes
-
-    def _headline(self, claim: str) -> str:
-        source = f"{self.n_samples:,} held-out rows"
-        if self.n_groups is not None:
-            source += f" in {self.n_groups:,} group" + "s" * (self.n_groups > 1)
-        if self.n_candidates > 1:
-            source += f"; best of {self.n_candidates} candidates"
-        condition = ""
-        if self.frozen:
-            condition = f", only if the frozen {', '.join(self.frozen)} has seen none of these rows"
-        return f"With probability {1 - self.delta:.12g} {claim} ({source}){condition}."
-
-    @staticmethod
-    def _row(name: str, tally: Tally, guarantee: str) -> tuple[str, ...]:
-        count, trials = tally
-        return name, guarantee, f"{count / trials:.3f}" if trials else "-", f"{trials:,}"
-
-    def _success_row(self, name: str, tally: Tally, limit: float) -> tuple[str, ...]:
-        """The row of a figure that is one minus the share of failures."""
-        failures, trials = tally
-        return self._row(name, (trials - failures, trials), f"at least {rounded_down(limit)}")
-
-    def _table(
-        self, headline: str, rows: list[tuple[str, ...]], why: str, reason: str | None
-    ) -> Summary:
-        remarks = [
-            (why, (reason,) if reason else ()),
-            ("Conditions in doubt", self.doubts),
-            ("Assumptions", self.assumptions),
-            ("Notes", self.notes),
-        ]
-        header = ("Figure", "Guarantee", "Held out", self._unit.capitalize())
-        return Summary(headline, header, rows, remarks)
+        return tuple(self._assumptions())
 
     @property
     def notes(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        return tuple(self._notes())
 
-    def _summary(self) -> Summary:
-        raise NotImplementedError
+    def _assumptions(self) -> Iterator[str]:
+        if self.frozen:
+            yield f"The frozen {', '.join(self.frozen)} has seen none of these rows."
+        yield f"The {self._units} are independent draws from the distribution of new {self._units}."
+        yield "The model predicts each row on its own."
+        yield "No preprocessing or resampling outside the wrapper has learned from these rows."
+        yield "Every model that was compared on these rows is counted in n_candidates."
+        yield "delta, holdout and random_state were not picked for the figure that they give."
+        if self.is_drawn:
+            yield "The seed, a mix of random_state and a hash of the rows, is as good as random."
+        if self.by_subgroup:
+            yield "The subgroups were defined before the results were seen."
+        if self.by_subgroup and self.n_groups:
+            yield "Every possible subgroup occurs in these rows."
+        if self.precomputed:
+            yield "Each precomputed value depends on its own two rows and on no others."
 
-    def __repr__(self) -> str:
-        return self._summary().text()
+    def _notes(self) -> Iterator[str]:
+        if not self.is_drawn:
+            yield "If the rows are from one period, nothing is guaranteed about a later one."
+        if self.by_subgroup:
+            yield "The subgroups' limits hold together as a separate statement, and share delta."
+        if absent := [label for label, (_, trials) in self.by_subgroup if trials == 0]:
+            yield f"The limits of {reprlib.repr(absent)} say nothing: they have no held-out row."
+        if self.n_copies:
+            yield (
+                f"{self.n_copies:,} more rows were set aside as copies of held-out ones, and are "
+                "not counted. If the copies are independent rows, give each row its own group."
+            )
+        if self.n_groups is not None:
+            yield "Every group counts once, whatever its number of rows."
+        if self.weighted:
+            yield "The sample weights were used in the fit, but these figures are unweighted."
 
-    def _repr_html_(self) -> str:
-        return self._summary().html()
+    def _headline(self, claim: str) -> str:
+        basis = f"{self.n_samples:,} held-out rows"
+        if self.n_groups is not None:
+            basis += f" in {count_of(self.n_groups, 'group')}"
+        if self.n_candidates > 1:
+            basis += f"; best of {self.n_candidates} candidates"
+        condition = f", only if the frozen {', '.join(self.frozen)} has seen none of these rows"
+        ending = condition if self.frozen else ""
+        return f"With probability {1 - self.delta:.12g} {claim} ({basis}){ending}."
+
+    def _lay_out(self, headline: str, rows: list[tuple[str, ...]], why: dict[str, Any]) -> Page:
+        """Return the page. `why` is the remark that explains a guarantee which says nothing."""
+        remarks = {"Doubts": self.doubts, "Assumptions": self.assumptions, "Notes": self.notes}
+        header = "Figure", "Guarantee", "Held out", self._units.capitalize()
+        return Page(headline, header, rows, why | remarks)
 
 
 @stored("holdout_report")
 @dataclass(frozen=True, repr=False, kw_only=True)
-class HoldoutReport(HeldOut):
+class HoldoutReport(WrapperReport):
     """A classifier's guarantees from held-out rows: its error rate, recall and precision.
 
     It makes two statements, each of which fails with probability at most `delta`. One is
@@ -268,19 +190,17 @@ class HoldoutReport(HeldOut):
     """
 
     errors: Tally
-    misses: dict[Any, Tally]  # among the rows that have each label
-    wrong_calls: dict[Any, Tally]  # among the rows that are predicted to have it
+    misses: dict[Any, Tally]  # the errors among the rows that have each label
+    wrong_calls: dict[Any, Tally]  # the errors among the rows that are predicted to have it
     unseen: tuple[Any, ...] = ()  # the labels that only held-out rows have
-    set_misses: float | None = None  # the held-out failures that the sets may leave
+    set_misses: float | None = None  # how many held-out labels the sets were allowed to miss
     set_size: float | None = None
 
     @property
     def generalization_bound(self) -> float:
         return self._limit(self.errors)
 
-    @property
-    def unclipped(self) -> float:
-        return self.generalization_bound
+    unclipped = generalization_bound
 
     def __float__(self) -> float:
         return self.generalization_bound
@@ -291,17 +211,9 @@ class HoldoutReport(HeldOut):
         return failures / trials
 
     @property
-    def terms(self) -> dict[str, dict[str, float]]:
+    def terms(self) -> dict[str, Terms]:
         error = self.holdout_error
-        return {
-            "holdout": {"held-out error": error, "confidence": self.generalization_bound - error}
-        }
-
-    def _lower_limits(self, tallies: dict[Any, Tally]) -> dict[Any, float]:
-        n_limits = len(self.misses) + len(self.wrong_calls)
-        limits = {label: 1 - self._limit(tally, n_limits) for label, tally in tallies.items()}
-        # The proof shares delta among labels that are fixed before the held-out rows are seen.
-        return limits | dict.fromkeys(self.unseen, 0.0)
+        return {"holdout": {"held-out error": error, "confidence": float(self) - error}}
 
     @property
     def recall(self) -> dict[Any, float]:
@@ -311,74 +223,65 @@ class HoldoutReport(HeldOut):
     def precision(self) -> dict[Any, float]:
         return self._lower_limits(self.wrong_calls)
 
+    def _lower_limits(self, tallies: dict[Any, Tally]) -> dict[Any, float]:
+        n_limits = len(self.misses) + len(self.wrong_calls)
+        limits = {label: 1 - self._limit(tally, n_limits) for label, tally in tallies.items()}
+        # The proof shares delta among labels that are fixed before the held-out rows are seen.
+        return limits | dict.fromkeys(self.unseen, 0.0)
+
     @property
     def subgroups(self) -> dict[Any, float]:
-        n_limits = len(self.by_subgroup)
-        return {label: self._limit(tally, n_limits) for label, tally in self.by_subgroup}
+        return {name: self._limit(tally, len(self.by_subgroup)) for name, tally in self.by_subgroup}
 
     @property
     def set_coverage(self) -> float | None:
-        return None if self.set_misses is None else self._coverage(self.set_misses)
+        if self.set_misses is None:
+            return None
+        return 1 - self._limit((self.set_misses, self.errors[1]))
 
     @property
     def reason(self) -> str | None:
-        if self.unmet:
-            return " ".join(self.unmet)
-        if self.generalization_bound < 1:
-            return None
+        if self.unmet or self.generalization_bound < 1:
+            return " ".join(self.unmet) or None
         if self.holdout_error == 1:
-            return (
-                f"The model was wrong on all {self.n_samples:,} held-out rows. Pass more "
-                f"{self._unit}, or use another model."
-            )
-        return f"Too few {self._unit} were held out for so small a delta. Hold out more."
+            cause = f"The model was wrong on all {self.n_samples:,} held-out rows."
+            return f"{cause} Pass more {self._units}, or use another model."
+        return f"Too few {self._units} were held out for so small a delta. Hold out more."
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        notes = [
-            "The first line is one statement. All the limits on recall and precision together are "
-            "a second, in which they share delta equally. Each statement fails with probability "
-            f"at most {self.delta:g}; for both at once, use at(delta / 2).",
-        ]
-        if self.set_coverage is not None:
-            notes.append(
-                "The coverage of the sets is a statement of its own, about predict_set with "
-                f"coverage={SET_COVERAGE}. A held-out row's set has {self.set_size:.2f} labels on "
-                "average."
-            )
-        notes += self._shared_notes()
-        if self.unseen:
-            notes.append(
-                f"Only held-out rows are of the classes {list(self.unseen)}, so the model has not "
-                "learned them."
-            )
-        if absent := [label for label, (_, trials) in self.misses.items() if trials == 0]:
-            notes.append(f"No held-out row is of the classes {absent}, so their limits are 0.")
-        return tuple(notes)
-
-    def _summary(self) -> Summary:
-        subject = "the error rate" if self.n_groups is None else "a new group's expected error rate"
-        headline = self._headline(f"{subject} is at most {_rounded_up(self.generalization_bound)}")
-        rows = [self._row("error rate", self.errors, f"at most {_rounded_up(float(self))}")]
-        recall, precision = self.recall, self.precision
-        for label, tally in self.misses.items():
-            calls = self.wrong_calls[label]
-            rows.append(self._success_row(f"recall of {label}", tally, recall[label]))
-            rows.append(self._success_row(f"precision of {label}", calls, precision[label]))
-        subgroups = self.subgroups
-        for label, tally in self.by_subgroup:
-            guarantee = f"at most {_rounded_up(subgroups[label])}"
-            rows.append(self._row(f"error rate in {label}", tally, guarantee))
+    def _notes(self) -> Iterator[str]:
+        yield (
+            "The bound on the error rate is one statement. All the limits on recall and precision "
+            "together are a second, and share delta equally. Each statement fails with probability "
+            f"at most {self.delta:g}; for both at once, use at(delta / 2)."
+        )
         if self.set_misses is not None:
-            tally = (self.set_misses, self.errors[1])
-            limit = self._coverage(self.set_misses)
-            rows.append(self._success_row("coverage of sets", tally, limit))
-        return self._table(headline, rows, "Why it is 1", self.reason)
+            yield f"The coverage of predict_set(X, {SET_COVERAGE}) is a separate statement."
+            yield f"A held-out row's set has {self.set_size:.2f} labels on average."
+        yield from super()._notes()
+        if unseen := list(self.unseen):
+            yield f"Only held-out rows are of the classes {unseen}, so the model cannot know them."
+        if absent := [label for label, (_, trials) in self.misses.items() if trials == 0]:
+            yield f"No held-out row is of the classes {absent}, so their limits are 0."
+
+    def _page(self) -> Page:
+        rows = [_row("error rate", self.errors, float(self), of_failures=True)]
+        recall, precision, subgroups = self.recall, self.precision, self.subgroups
+        for label in self.misses:
+            rows.append(_row(f"recall of {label}", self.misses[label], recall[label]))
+            rows.append(_row(f"precision of {label}", self.wrong_calls[label], precision[label]))
+        for name, tally in self.by_subgroup:
+            rows.append(_row(f"error rate in {name}", tally, subgroups[name], of_failures=True))
+        if self.set_misses is not None:
+            tally = self.set_misses, self.errors[1]
+            rows.append(_row("coverage of sets", tally, 1 - self._limit(tally)))
+        subject = "the error rate" if self.n_groups is None else "a new group's expected error rate"
+        headline = self._headline(f"{subject} is {_at_most(self.generalization_bound)}")
+        return self._lay_out(headline, rows, {"Why it is 1": [self.reason]})
 
 
 @stored("interval_report")
 @dataclass(frozen=True, repr=False, kw_only=True)
-class IntervalReport(HeldOut):
+class IntervalReport(WrapperReport):
     """A regressor's guarantee from held-out rows: how many new targets its intervals contain.
 
     With probability ``1 - delta``, a share `coverage` or more of new targets lie within `radius`
@@ -419,61 +322,53 @@ class IntervalReport(HeldOut):
     """
 
     radius: float
-    allowed: float  # the held-out failures that the radius may leave; fixed before they are seen
+    allowed: float  # how many held-out targets the intervals may miss; fixed before they are seen
     reason: str | None = None
     levels: tuple[float, float] | None = None
 
     @property
     def coverage(self) -> float:
-        return 1.0 if self.radius == math.inf else self._coverage(self.allowed)
+        return self._coverage((self.allowed, self.n_groups or self.n_samples))
 
     @property
     def subgroups(self) -> dict[Any, float]:
-        return {label: self._subgroup_coverage(tally) for label, tally in self.by_subgroup}
+        limits = {}
+        for name, (misses, trials) in self.by_subgroup:
+            # A group may have rows in several subgroups. The proof then rounds the misses up, and
+            # shares delta among all the whole numbers that they could have come to.
+            n_limits = len(self.by_subgroup) * (max(trials, 1) if self.n_groups else 1)
+            limits[name] = self._coverage((math.ceil(misses), trials), n_limits)
+        return limits
 
-    def _subgroup_coverage(self, tally: Tally) -> float:
-        if self.radius == math.inf:
-            return 1.0
-        misses, trials = tally
-        n_limits = len(self.by_subgroup)
-        if self.n_groups is None:
-            return 1 - self._limit(tally, n_limits)
-        # A group may have rows in several subgroups, so the proof pays for every whole count.
-        return 1 - self._limit((math.ceil(misses), trials), n_limits * trials or 1)
+    def _coverage(self, tally: Tally, n_limits: int = 1) -> float:
+        return 1.0 if self.radius == math.inf else 1 - self._limit(tally, n_limits)
 
-    @property
-    def assumptions(self) -> tuple[str, ...]:
-        if self.is_drawn or not self.by_subgroup or self.n_groups is not None:
-            return super().assumptions
-        of_ties = (
-            "The subgroups' limits break ties at random, so the seed, which mixes random_state "
-            "with a hash of the rows, is as good as random."
-        )
-        return (*super().assumptions, of_ties)
+    def _assumptions(self) -> Iterator[str]:
+        yield from super()._assumptions()
+        if self.by_subgroup and not self.is_drawn and self.n_groups is None:
+            yield "The seed with which the subgroups' limits break ties is as good as random."
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        unevenness = "Where the model is least accurate, it is lower."
+    def _notes(self) -> Iterator[str]:
+        unevenness = "It is lower where the model is least accurate."
         if self.levels is not None:
             unevenness = "How even it is depends on the quantiles, which are estimates."
-        return (f"The coverage is over new rows as a whole. {unevenness}", *self._shared_notes())
+        yield f"The coverage is an average over all new rows. {unevenness}"
+        yield from super()._notes()
 
-    def _summary(self) -> Summary:
+    def _page(self) -> Page:
         place = f"within {self.radius:.6g} of their predictions"
         if self.levels is not None:
-            place = (
-                "in their intervals: the range from the model's {:.6g} to its {:.6g} quantile, "
-                "stretched by {:.6g}"
-            ).format(*self.levels, self.radius)
+            ends = "from the model's {:.6g} to its {:.6g} quantile".format(*self.levels)
+            place = f"in their intervals: the range {ends}, stretched by {self.radius:.6g}"
         targets = "new targets" if self.n_groups is None else "a new group's targets, on average,"
-        share = rounded_down(self.coverage)
-        headline = self._headline(f"at least {share} of {targets} lie {place}")
+        headline = self._headline(f"{_at_least(self.coverage)} of {targets} lie {place}")
+        misses = self.allowed
         if self.radius == math.inf:
             headline = "The intervals are infinite, so they say nothing about new targets."
-        misses = 0 if self.radius == math.inf else self.allowed
-        overall = (misses, self.n_groups or self.n_samples)
-        rows = [self._success_row("coverage", overall, self.coverage)]
-        for label, tally in self.by_subgroup:
-            limit = self._subgroup_coverage(tally)
-            rows.append(self._success_row(f"coverage in {label}", tally, limit))
-        return self._table(headline, rows, "Why the radius is infinite", self.reason)
+            misses = 0
+        rows = [_row("coverage", (misses, self.n_groups or self.n_samples), self.coverage)]
+        limits = self.subgroups
+        rows += [
+            _row(f"coverage in {name}", tally, limits[name]) for name, tally in self.by_subgroup
+        ]
+        return self._lay_out(headline, rows, {"Why the radius is infinite": [self.reason]})

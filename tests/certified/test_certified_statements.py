@@ -20,8 +20,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skmkl import CertifiedClassifier, CertifiedRegressor, MultiKernelSVC
+from skmkl._certified.split import allowed_misses, trials_needed
 from skmkl.bounds import HoldoutReport
-from skmkl.bounds._holdout_report import allowed_misses, trials_needed
 
 X, y = make_classification(400, 6, n_informative=4, n_classes=3, random_state=0)
 Z, target = make_regression(600, 4, noise=10, random_state=0)

@@ -12,12 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC, MultiKernelSVCCV
-from skmkl._gram import Gram, StoredSource
-from skmkl._guarantees import margin as learned_prior
-from skmkl._guarantees import margin as pac_bayes
-from skmkl._utils.resources import Resources
-from skmkl.bounds import _binomial as _kl
-from skmkl.bounds import margin_bound
+from skmkl._guarantees import margin
+from skmkl.bounds import _binomial, margin_bound
 from skmkl.kernels import RBF, GaussianBank, Transformed
 
 GAMMAS = [0.25, 1.0, 4.0]
@@ -92,44 +88,45 @@ def test_chaos_bound_by_its_formula():
 def test_kl_inverse_and_the_normal_table_err_upwards():
     rng = np.random.default_rng(0)
     rates, budgets = np.r_[0, rng.uniform(size=50) ** 3], 10 ** rng.uniform(-5, 1, 51)
-    error = _kl.kl_inverse(rates, budgets) - list(map(kl_inverse, rates, budgets))
+    error = _binomial.kl_inverse(rates, budgets) - list(map(kl_inverse, rates, budgets))
     assert error.min() > -1e-11 and error.max() < 1e-7
-    for margin in rng.normal(scale=4, size=50):
-        ours = pac_bayes.gibbs_losses(np.array([margin]), np.ones(1), np.ones(1), np.zeros(1))
-        assert 0 <= ours[0, 0] - ndtr(-margin) < 1e-6
+    for z in rng.normal(scale=4, size=50):
+        ours = margin._gibbs_losses(np.array([z]), np.ones(1), np.ones(1), np.zeros(1))
+        assert 0 <= ours[0, 0] - ndtr(-z) < 1e-6
 
 
 def test_learned_prior_in_explicit_coordinates(monkeypatch):
     """With a linear kernel the prior and the posterior are Gaussians in three dimensions."""
     X, y = moons(600)
+    calls, tables = [], []
+    learn, screen = margin._learned_prior_bound, margin.PacBayesBound.of
+    monkeypatch.setattr(margin, "_PRIOR_TOL", 1e-9)
+    monkeypatch.setattr(margin, "_learned_prior_bound", lambda *a: calls.append(a) or learn(*a))
+    monkeypatch.setattr(margin.PacBayesBound, "of", lambda *a: tables.append(a) or screen(*a))
     model = MultiKernelSVC(["linear"], scaling=None, C=1).fit(X, y)
-    monkeypatch.setattr(learned_prior, "_PRIOR_TOL", 1e-9)
-    tables = []
-    monkeypatch.setattr(learned_prior.PacBayesBound, "of", lambda *table: tables.append(table))
+    (binary, first, second, _), (n_second, losses, costs, _) = calls[0], tables[-1]
+    assert n_second == len(second) == 390 and sorted([*first, *second]) == list(range(600))
     w = np.r_[model.dual_coef_[0] @ X[model.support_], model.intercept_]
-    gram, signs = Gram.of(StoredSource((X @ X.T)[:, :, None], Resources())), 2.0 * y - 1
-    options = {"weights": np.ones(1), "C": 1.0, "scaling": None, "description_length": 0.0}
-    norms = np.linalg.norm(w[:2], keepdims=True)
-    learned_prior.learned_prior_bound(
-        gram, signs, X @ w[:2], w[2], norms, **options, rng=np.random.default_rng(0)
-    )
-    (n_second, losses, costs, _), order = tables[0], np.random.default_rng(0).permutation(600)
-    first, second = order[:-n_second], order[-n_second:]
-    prior = SVC(kernel="linear", C=2, tol=1e-9).fit(X[first], y[first])  # the amplitude is 2
-    units = np.sqrt([2, 2, 2 * (X[first] ** 2).sum(axis=1).mean()])
+    order = binary.fit.sample.training.first  # the fit has its own order of the rows
+    X, y = X[order], y[order]
+    signs, variance = 2.0 * y - 1, X[first].var(axis=0).sum()
+    exponent = round(np.log2(variance * np.sqrt(600 / 210)))
+    t = 2.0**exponent / variance
+    prior = SVC(kernel="linear", C=t, tol=1e-9).fit(X[first], y[first])
+    units = np.sqrt([t, t, t * (X[first] ** 2).sum(axis=1).mean()])
     features = np.c_[X, np.ones(600)] * units
     difference = (w - np.r_[prior.coef_[0], prior.intercept_]) / units
-    price = np.log(1.5 * 2 * 3 * 4 * losses.size)
-    for k, precision in enumerate(learned_prior._PRECISIONS):
+    penalty = np.log(2 * 1.5 * (exponent + 1) * (exponent + 2) * losses.size)
+    for k, precision in enumerate(margin._PRIOR_PRECISIONS):
         precision = np.eye(3) + precision * features[first].T @ features[first]
         spreads = np.sqrt(
             (features[second] @ np.linalg.inv(precision) * features[second]).sum(axis=1)
         )
         margins = (signs * model.decision_function(X))[second]
-        for r, stretch in enumerate(learned_prior._STRETCHES):
+        for r, stretch in enumerate(margin._PRIOR_STRETCHES):
             divergence = stretch**2 / 2 * difference @ precision @ difference
-            assert costs[k, 0, r] - price == approx(divergence, rel=2e-3)
-            expected = ndtr(learned_prior._SHIFTS[:, None] - stretch * margins / spreads).mean(
+            assert costs[k, 0, r] - penalty == approx(divergence, rel=2e-3)
+            expected = ndtr(margin._PRIOR_SHIFTS[:, None] - stretch * margins / spreads).mean(
                 axis=1
             )
             np.testing.assert_allclose(losses[k, :, r], expected, atol=1e-3)
@@ -160,7 +157,7 @@ def test_restating_equals_refitting(method):
     assert refit.generalization_bound_ > model.generalization_bound_
 
 
-def test_choices_made_on_the_rows_are_paid_for():
+def test_choices_made_on_the_rows_have_a_penalty():
     X, y = moons(500)
     gammas = GaussianBank().fit(X).gammas_
     index = abs(8 * np.log2(gammas[3]))

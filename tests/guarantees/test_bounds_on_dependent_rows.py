@@ -9,8 +9,7 @@ from sklearn.base import clone
 from sklearn.datasets import make_moons
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
-from skmkl import GaussianWidthSVC, MultiKernelSVC
-from skmkl._guarantees import evidence
+from skmkl import GaussianWidthSVC, MultiKernelSVC, _guarantees
 from skmkl.kernels import RBF, GaussianBank
 
 pytestmark = pytest.mark.no_cover
@@ -90,8 +89,10 @@ def test_near_copies_withhold_the_bound():
 
 @pytest.mark.parametrize("kernels", ["auto", "precomputed"])
 def test_the_seed_follows_the_rows_and_not_the_model(kernels, monkeypatch):
-    seeds, mix = [], evidence.mixed_seed
-    monkeypatch.setattr(evidence, "mixed_seed", lambda *args: seeds.append(mix(*args)) or seeds[-1])
+    seeds, mix = [], _guarantees.mixed_seed
+    monkeypatch.setattr(
+        _guarantees, "mixed_seed", lambda *args: seeds.append(mix(*args)) or seeds[-1]
+    )
     y = np.arange(30) // 15
     for seed, options in (0, {}), (0, {"C": 5}), (1, {}), (0, {"random_state": 1}):
         X = np.sort(noise(30, 1, seed)[0], axis=0)

@@ -191,7 +191,7 @@ def test_a_transformer_that_learns_from_labels_gives_a_bound_of_one(transformer,
     assert not uses_labels or "labels" in report.reason and "CertifiedClassifier" in report.reason
 
 
-def test_only_a_stated_price_pays_for_the_labels():
+def test_a_kernel_that_reads_the_labels_must_state_its_penalty():
     X, y = noise(60, 30)
     assert "Declared learned from" in MultiKernelSVC(Declared()).fit(X, y).bounds_.reason
     assert np.isfinite(MultiKernelSVC(PricedAndDeclared()).fit(X, y).bounds_.unclipped)
@@ -216,9 +216,9 @@ def test_a_bound_no_better_than_guessing_points_to_the_wrapper():
     X, y = make_moons((380, 20), noise=0.1, random_state=0)
     report = MultiKernelSVC(C=0.1).fit(X, y).bounds_
     assert report.baseline == pytest.approx(0.05) and 0.05 < report.generalization_bound < 1
-    assert "No better than guessing" in repr(report) and "CertifiedClassifier" in repr(report)
+    assert "too loose to be useful" in repr(report) and "CertifiedClassifier" in repr(report)
     tight = MultiKernelSVC(C=0.1).fit(*make_moons(600, noise=0.1, random_state=0)).bounds_
-    assert tight.generalization_bound < 0.5 and "guessing" not in repr(tight)
+    assert tight.generalization_bound < 0.5 and "too loose" not in repr(tight)
 
 
 def test_one_huge_cell_merges_no_rows():

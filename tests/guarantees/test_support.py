@@ -15,10 +15,9 @@ from sklearn.svm import SVC
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC
 from skmkl._guarantees import support
-from skmkl._guarantees import support as reference
-from skmkl._guarantees.report import FAMILIES, GUARANTEES
 from skmkl._solvers.losses import Hinge
 from skmkl.bounds._binomial import compression_limit
+from skmkl.bounds._fit_report import GUARANTEES
 from skmkl.kernels import RBF
 
 GAMMAS = [0.25, 1.0, 4.0]
@@ -30,19 +29,19 @@ def bank(**options):
 
 
 def counted(model):
-    return model.bounds_.joint["support"].n_counted
+    return model.bounds_.support_bound.n_counted
 
 
 @pytest.fixture
 def comparisons(monkeypatch):
-    """The weights t of each reference that was compared with a fit, and what was found."""
-    seen, compare = [], reference.Reference.compare
+    """The weights t of each reference that was compared with a fit, and what was proved of it."""
+    seen, compare = [], support.Reference.compare
 
-    def record(self, t, start):
-        seen.append((t, compare(self, t, start)))
+    def record(self, t):
+        seen.append((t, compare(self, t)))
         return seen[-1][1]
 
-    monkeypatch.setattr(reference.Reference, "compare", record)
+    monkeypatch.setattr(support.Reference, "compare", record)
     return seen
 
 
@@ -65,7 +64,7 @@ def test_the_limit_holds_for_the_rule_that_picks_the_largest(k, n):
 
 
 def test_the_guarantees_share_delta():
-    assert sum(FAMILIES[name].label.share for name in GUARANTEES) == 1
+    assert sum(GUARANTEES.values()) == 1
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -75,7 +74,7 @@ def test_the_least_intercept_by_enumeration(seed):
     scores, grid = rng.integers(-8, 9, 6) / 4, np.arange(-16, 17) / 4
     losses = copies @ np.maximum(1 - signs[:, None] * (scores[:, None] + grid), 0)
     expected = min(grid[losses == losses.min()], key=abs)
-    assert reference.least_intercept(Hinge(np.arange(6), signs, copies), scores) == expected
+    assert support.least_intercept(Hinge(np.arange(6), signs, copies), scores) == expected
 
 
 @pytest.mark.parametrize(
@@ -90,11 +89,11 @@ def test_the_least_intercept_by_enumeration(seed):
         (3, {"multi_class": "ovr"}),
     ],
 )
-def test_the_count_the_distance_and_the_price_against_libsvm(comparisons, n_classes, options):
+def test_the_count_the_distance_and_the_penalty_against_libsvm(comparisons, n_classes, options):
     rows, labels = blobs(120, n_classes, n_features=3)
     rows, labels = np.r_[rows, rows[:30]], np.r_[labels, labels[:30]]
     model = bank(**options).fit(rows, labels)
-    (t, found), used = comparisons[-1], np.flatnonzero(model.kernel_weights_)
+    (t, (distance, _)), used = comparisons[-1], np.flatnonzero(model.kernel_weights_)
     stack = gaussians(rows, rows, GAMMAS)[:, :, used]
     weights = (model.kernel_weights_ / model.kernel_scales_)[used]
     sides = list(combinations(range(n_classes), 2))
@@ -114,7 +113,7 @@ def test_the_count_the_distance_and_the_price_against_libsvm(comparisons, n_clas
         norms = np.sqrt(np.abs(np.einsum("mi,ijm,mj->m", differences, stack, differences)))
         distances.append(norms.sum() + abs(model.intercept_[k] - svc.intercept_[0]))
     assert len(on_margin) <= counted(model) <= len(near_margin)
-    assert max(distances) - 1e-3 <= found.distance < min(max(distances) + 0.05, 1)
+    assert max(distances) - 1e-3 <= distance < min(max(distances) + 0.05, 1)
 
     steps = next(s for s in 2 ** np.arange(1, 13) if np.allclose(np.sin(np.pi * s * np.log2(t)), 0))
     octaves = np.abs(np.floor(np.log2(t) + 1e-9))
@@ -127,21 +126,25 @@ def test_the_count_the_distance_and_the_price_against_libsvm(comparisons, n_clas
     assert model.bounds_.support == approx(limit + max(is_wrong.mean() - is_wrong[:120].mean(), 0))
 
 
-def test_the_prices_of_one_weight_sum_to_one():
-    shares = [np.exp(-support.lattice_price(np.array([index]), 4)) for index in range(-2000, 2000)]
-    assert 0.99 < len(support.LATTICES) * sum(shares) <= 1
+def test_the_shares_of_delta_for_one_weight_sum_to_one():
+    shares = [
+        np.exp(-support._lattice_penalty(np.array([index]), 4)) for index in range(-2000, 2000)
+    ]
+    assert 0.99 < len(support._LATTICES) * sum(shares) <= 1
 
 
 def test_a_poor_solve_only_raises_the_count(monkeypatch):
     model = bank().fit(X, y)
-    monkeypatch.setattr(reference, "_WANTED_SLACK", 10.0)
+    monkeypatch.setattr(support, "_WANTED_SLACK", 0.5)
     assert counted(bank().fit(X, y)) >= counted(model)
+    monkeypatch.setattr(support, "_WANTED_SLACK", 10.0)
+    assert bank().fit(X, y).bounds_.support >= model.bounds_.support
 
 
 def test_coefficients_that_are_not_feasible_prove_nothing():
     problem = Hinge(np.arange(2), np.array([1.0, -1.0]), np.ones(2))
     for coef in [1.5, -1.5], [-0.5, 0.5]:
-        assert reference._gap(problem, np.array(coef), np.ones(2), 1.0) == np.inf
+        assert support._weight_error(problem, np.array(coef), np.ones(2), 1.0) == np.inf
 
 
 @pytest.mark.parametrize("imbalance", [0, 1e-12, 1e-6, 0.01, -0.2])
@@ -152,9 +155,9 @@ def test_the_gap_covers_coefficients_whose_sum_is_not_0(imbalance, offset):
     problem = Hinge(np.arange(2), signs, np.ones(2))
     coef = np.array([0.5 + imbalance, -0.5])
     weight = coef @ points
-    margins = signs * (weight * points + reference.least_intercept(problem, weight * points))
+    margins = signs * (weight * points + support.least_intercept(problem, weight * points))
     top = points[0] ** 2
-    distance = np.sqrt(reference._gap(problem, coef, margins, top))
+    distance = support._weight_error(problem, coef, margins, top)
     assert abs(weight - 1) <= distance < 1e-5 + 3 * np.sqrt(top) * abs(imbalance) ** 0.5
 
 
@@ -164,13 +167,13 @@ def test_kernels_with_no_limit_count_their_largest_rows():
     assert counted(unknown) == counted(known) + 1
 
 
-def test_separate_weights_and_no_intercept_are_paid_for():
+def test_separate_weights_and_no_intercept_have_a_penalty():
     rows, labels = load_iris(return_X_y=True)
     shared, apart, through_origin = (
-        bank(**options).fit(scale(rows), labels).bounds_.joint["support"]
+        bank(**options).fit(scale(rows), labels).bounds_.support_bound
         for options in ({}, {"share_weights": False}, {"fit_intercept": False})
     )
-    assert apart.obstacle is None and through_origin.obstacle is None
+    assert apart is not None and through_origin is not None
     assert apart.description_length > shared.description_length + np.log(9)
     assert through_origin.description_length > np.log(10 * 3 * 12)
 
@@ -226,6 +229,6 @@ def test_a_bound_that_guessing_beats_says_so():
     rows = np.random.default_rng(0).normal(size=(200, 2))
     report = MultiKernelSVC().fit(rows, rows[:, 0] > 1.3).bounds_
     assert report.baseline < report.generalization_bound < 1
-    assert "Guessing does better" in str(report).split("Assumptions")[0]
+    assert "too loose to be useful" in str(report).split("Assumptions")[0]
     assert "CertifiedClassifier" in str(report)
-    assert "Guessing" not in str(MultiKernelSVC().fit(rows, rows[:, 0] > 0).bounds_)
+    assert "too loose" not in str(MultiKernelSVC().fit(rows, rows[:, 0] > 0).bounds_)
