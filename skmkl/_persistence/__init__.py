@@ -76,6 +76,9 @@ def converts(*tags: str, before: int) -> Callable[[Conversion], Conversion]:
 
     The function returns the new state. If the tag's class is gone, it returns the object that
     takes the old one's place: one from `build`, or a `Retired` for its owner's conversion to read.
+
+    The result takes the stand-in's place by a change of class, which Python refuses if its first
+    base is `abc.ABC`. Pickle never calls a conversion for an object that saved no attributes.
     """
 
     def register(conversion: Conversion) -> Conversion:
