@@ -1,143 +1,246 @@
-"""Precomputed stacks of shape (n_samples, n_train, n_kernels).
+"""The containers that may hold X, and how to take rows and columns from them.
 
-Containers of rows: what they are, and how to take rows and columns from them.
+X stays in its own library's type on its way through the package, because users' transformers and
+kernels receive it. `Data` names those types. Nothing here looks at the values: `Table` does that.
 
-Tables stay in their own library's type, because users' transformers and kernels receive them.
-narwhals reads them all.
-
-Errors that name columns.
+The file has five parts: what a container is, the errors that name columns, the conversion of users'
+input, the taking of rows and columns, and Dask. `n_rows`, `column_labels`, `take_rows` and
+`map_chunks` work on local and Dask data alike, so other layers seldom need to ask which they have.
 """
 
+import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
-from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_pandas_series
+from narwhals.stable.v2.dependencies import (
+    is_dask_dataframe,
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_dataframe,
+    is_pandas_series,
+)
 from scipy import sparse
 from sklearn.utils import check_array
 
-from .._utils.arrays import Array
+from .._utils.arrays import Array, offsets
 from .._utils.resources import require_memory
-from .distributed import DaskBlocks, DaskTable
+
+if TYPE_CHECKING:
+    import dask.array
+
+
+class Frame(Protocol):
+    """A pandas, polars or pyarrow table in memory."""
+
+    shape: tuple[int, int]
+    columns: Any
+
+
+Matrix: TypeAlias = Array | sparse.csr_array
+Tabular: TypeAlias = Frame | Matrix
+# A list has one object for each row. An array may also be a stack of precomputed kernels.
+LocalData: TypeAlias = Tabular | list
+DaskData: TypeAlias = "DaskTable | dask.array.Array"
+Data: TypeAlias = "LocalData | DaskData"
+# Positions of columns: one as a vector, a tuple of them as a table, or None for all of X.
+Columns: TypeAlias = int | tuple[int, ...] | None
+
+
+def is_frame(X: object) -> bool:
+    """Tell whether X is a `Frame`."""
+    return is_pandas_dataframe(X) or is_into_dataframe(X)  # the first test is quick
+
+
+def is_series(X: object) -> bool:
+    """Tell whether X is one column of a `Frame`'s library."""
+    return is_into_series(X)
+
+
+def is_distributed(X: object) -> bool:
+    """Tell whether X is a Dask array or table, without importing Dask."""
+    if isinstance(X, DaskTable) or is_dask_dataframe(X):
+        return True
+    return "dask.array" in sys.modules and isinstance(X, sys.modules["dask.array"].Array)
+
+
+def is_list_like(X: object) -> bool:
+    """Tell whether X has one item for each row, and no columns."""
+    return isinstance(X, list | tuple) or is_series(X) or len(getattr(X, "shape", ())) == 1
+
+
+def has_labels(X: object) -> bool:
+    """Tell whether the columns of X have labels, and not only positions."""
+    return is_frame(X) or isinstance(X, DaskTable)
+
+
+def n_rows(X: Any) -> int:
+    """Return the number of rows of anything that has a shape or a length."""
+    return X.shape[0] if getattr(X, "shape", ()) else len(X)
+
+
+def column_labels(X: Any) -> list:
+    """Return the labels of a table's columns, or the positions of a matrix's."""
+    if isinstance(X, DaskTable):
+        return X.columns
+    if is_pandas_dataframe(X) and X.columns.is_unique:  # narwhals takes twenty times as long
+        return X.columns.tolist()
+    return as_frame(X).columns if is_frame(X) else list(range(X.shape[1]))
 
 
 def abridged(labels: Sequence) -> str:
-    """The first few labels, and how many follow."""
+    """Return the first few labels, and how many follow, for a message."""
     return f"{list(labels[:8])}" + (f" and {len(labels) - 8} more" if len(labels) > 8 else "")
 
 
 class ColumnError(ValueError):
-    """Some columns cannot be read. `context` says who was reading them."""
+    """Some columns cannot be read. `context` opens the message, and says who was reading them."""
 
     def __init__(self, labels: Sequence, problem: str, context: str = "") -> None:
         super().__init__(labels, problem, context)
-        self.labels, self.problem, self.context = list(labels), problem, context
+        self.labels = list(labels)
+        self.problem = problem
+        self.context = context
 
     def __str__(self) -> str:
         return f"{self.context}Columns {abridged(self.labels)} {self.problem}"
 
 
 class MissingValueError(ColumnError):
-    """Some columns have gaps."""
-
-
-def not_numeric(labels: Sequence) -> ColumnError:
-    return ColumnError(
-        labels,
-        'are not numeric. The "auto" kernel encodes categorical and string columns, and "table" '
-        "also dates and durations, even as text. Convert any others to numbers, or leave them out.",
-    )
+    """Some columns have gaps, and the kernel that reads them takes none."""
 
 
 def missing_numbers(labels: Sequence) -> MissingValueError:
+    """Return the error for numeric columns that have gaps."""
     return MissingValueError(
         labels, 'contain NaN, or a gap such as "?". Impute them, for example with SimpleImputer.'
     )
 
 
-def missing_levels(labels: Sequence) -> MissingValueError:
-    return MissingValueError(
-        labels,
-        'contain NaN or None among their levels. Fill the gaps with a level, such as "unknown".',
-    )
-
-
 @contextmanager
 def advice_on_gaps(missing: str | None) -> Iterator[None]:
-    """Add the remedies that the estimator has. None stands for one with no such parameter."""
+    """Add an estimator's remedies to a `MissingValueError`.
+
+    `missing` is the estimator's parameter of that name, or None if it has no such parameter.
+    """
     try:
         yield
     except MissingValueError as error:
-        advice = ' Or use the kernel "table", which takes gaps as they come.'
+        advice = 'Or use the kernel "table", which takes gaps as they come.'
         if missing is None:
-            advice = ' The AutoKernel estimators take gaps as they come, by their "table" kernel.'
+            advice = 'The AutoKernel estimators take gaps as they come, by their "table" kernel.'
         elif missing == "error":
-            advice += (
-                ' Where rows lack a whole view, pass missing="predict_view" or '
-                'missing="ignore_view".'
-            )
+            advice += ' Where rows lack a whole view, pass missing="predict_view" or "ignore_view".'
         else:
             advice += " These rows have the rest of the view, so it does not count as absent."
-        raise MissingValueError(error.labels, error.problem + advice, error.context) from None
+        raise MissingValueError(error.labels, f"{error.problem} {advice}", error.context) from None
 
 
-Columns = int | tuple[int, ...] | None
-"""Positions: one column as a vector, several as a table, or None for all."""
-
-
-def is_frame(X: Any) -> bool:
-    """Whether X is a table in memory: pandas, polars or pyarrow."""
-    return is_pandas_dataframe(X) or nw.dependencies.is_into_dataframe(X)  # the first is quick
-
-
-def is_series(X: Any) -> bool:
-    return nw.dependencies.is_into_series(X)
-
-
-def is_distributed(X: Any) -> bool:
-    """Whether X is a Dask array or table. One can exist only after its module was imported."""
-    if isinstance(X, DaskTable) or nw.dependencies.is_dask_dataframe(X):
-        return True
-    return "dask.array" in sys.modules and isinstance(X, sys.modules["dask.array"].Array)
-
-
-def as_frame(X: Any) -> Any:
-    """A table's narwhals view."""
+def as_frame(X: Any) -> nw.DataFrame:
+    """Wrap a `Frame` in narwhals, which reads all the libraries through one interface."""
     try:
         return nw.from_native(X, eager_only=True)
     except DuplicateError as error:
         raise ValueError(f"X has several columns of one name. Rename them. {error}") from error
 
 
-def unmasked(values: Any) -> Any:
-    """Masked cells as NaN. Converting a masked array would uncover what lies beneath them."""
-    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
-        return values
-    return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
+def as_2d(X: Any) -> Any:
+    """Return X as `Tabular` data, without checking it. A vector becomes one column."""
+    if type(X) is not np.ndarray:
+        if is_frame(X) or sparse.issparse(X):
+            return X
+        if is_series(X):
+            return nw.from_native(X, series_only=True).to_frame().to_native()
+    X = np.asarray(X)
+    return X[:, None] if X.ndim == 1 else X
 
 
-def require_equal_lengths(nested: Sequence) -> None:
-    """Refuse nested lists that make no array."""
-    level = list(nested)
-    while level and all(isinstance(item, list | tuple | np.ndarray) for item in level):
-        lengths = sorted({len(item) if getattr(item, "ndim", 1) else 0 for item in level})
-        if len(lengths) > 1:
+def as_table(X: Any) -> Tabular:
+    """Check a user's X, and return it as a table, a CSR matrix or a 2-D array."""
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+        return X  # check_array would take longer than some models take to predict a row
+    if is_frame(X):
+        return _not_empty(X)
+    refuse_other_containers(X)
+    X = _from_lists(X) if isinstance(X, list | tuple) else unmasked(X)
+    if len(getattr(X, "shape", ())) > 2:
+        raise ValueError(
+            f"X has shape {X.shape}; wanted (n_samples, n_features). For a stack of Grams, pass "
+            'kernels="precomputed".'
+        )
+    return check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
+
+
+def as_list(X: Any) -> list:
+    """Return a user's X as one object for each row. What `list` would misread is refused."""
+    is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
+    is_misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
+    items = []
+    if is_series(X):
+        items = nw.from_native(X, series_only=True).to_list()
+    elif np.iterable(X) and not (is_misread or is_text_column):
+        items = list(unmasked(X))
+    if not items:
+        given = type(X).__name__ + (f" of shape {X.shape}" if hasattr(X, "shape") else "")
+        raise ValueError(
+            f"The model reads a list with one item for each row, and at least one; got {given}. "
+            "Wrap a single item in a list, or select the table's column."
+        )
+    return items
+
+
+_STACK_THEM = "Put the kernels on the last axis: np.stack(grams, axis=-1)."
+
+
+def as_stack(X: Any) -> Array:
+    """Return precomputed kernels as C-contiguous floats, of shape (n_rows, n_train, n_kernels).
+
+    They are copied at most once, and not at all if they have that form.
+    """
+    if isinstance(X, list | tuple):
+        if len(X) and getattr(X[0], "ndim", 0) == 2:
             raise ValueError(
-                f"X holds lists of unequal lengths, from {lengths[0]} to {lengths[-1]}. Give every "
-                "row the same columns, and every Gram the same shape."
+                f"X is a list of Grams, of shapes {[np.shape(gram) for gram in X[:5]]}, which "
+                "cross-validation cannot cut. It must be one array of shape (n_samples, n_train, "
+                f"n_kernels), from Grams of equal shape. {_STACK_THEM}"
             )
-        if lengths == [0] or np.isscalar(level[0][0]):
-            return
-        level = [inner for item in level for inner in item]
+        X = _from_lists(X)
+    X = as_frame(X).to_numpy() if is_frame(X) else unmasked(X)
+    if not (isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.ndim in (2, 3) and X.size):
+        X = check_array(X, allow_nd=True, ensure_all_finite=False)
+    if X.ndim > 3:
+        raise ValueError(f"X has shape {X.shape}; wanted (n_samples, n_train, n_kernels).")
+    if X.dtype != np.float64 or not X.flags.c_contiguous:
+        require_memory(8 * X.size, "A float64 copy of the Grams", "Pass features and kernels.")
+    return np.ascontiguousarray(X, dtype=np.float64).reshape(*X.shape[:2], -1)
+
+
+def check_shape(
+    stack: Array, n_rows: int, n_train: int, depth: int | None = None, context: str = ""
+) -> None:
+    """Refuse a stack whose shape is not (n_rows, n_train, depth). `context` opens the message."""
+    if stack.shape == (n_rows, n_train, depth or stack.shape[2]):
+        return
+    # scikit-learn's checks pass NaN in a matrix that is not square, and want the NaN named.
+    if not np.isfinite(stack[:64, :64]).all():
+        raise ValueError("The precomputed X contains NaN or infinity. Compute it on complete rows.")
+    given = stack.shape[:2] if stack.shape[2] == 1 else stack.shape
+    raise ValueError(
+        f"{context}The precomputed X has shape {given}; wanted ({n_rows}, {n_train}, "
+        f"{depth or 'n_kernels'}): a row for each sample, and a column for each training sample, "
+        f"so square in fit. {_STACK_THEM}"
+    )
 
 
 def refuse_other_containers(X: Any) -> None:
-    """Name the remedy for what holds a table, or several, but is none."""
+    """Refuse a dict, an AnnData or a lazy table, each with its remedy."""
     if isinstance(X, Mapping) and not sparse.issparse(X):
         raise ValueError(
             "X is a dict. For a table from each source, indexed by sample ID, use table, views = "
@@ -148,237 +251,308 @@ def refuse_other_containers(X: Any) -> None:
             "X is an AnnData. Pass X.to_df(), or its matrix X.X. To add columns of X.obs as a "
             'view, use skmkl.join_views({"assay": X.to_df(), "samples": X.obs[columns]}).'
         )
-
-
-def as_table(X: Any) -> Any:
-    """X as a table, a CSR matrix or a 2-D array, its values unread."""
-    if is_frame(X):
-        if 0 in X.shape:
-            raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
-        return X
-    refuse_other_containers(X)
     if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
         method = "compute" if is_distributed(X) else "collect"
         raise ValueError(f"X is a lazy {type(X).__name__}, of unknown rows. Pass X.{method}().")
-    if isinstance(X, list | tuple):
-        require_equal_lengths(X)
-        values = np.asarray(X)  # numbers beside strings must stay numbers
-        X = np.array(X, dtype=object) if values.dtype.kind in "US" else values
-    if len(getattr(X, "shape", ())) > 2:
+
+
+def _not_empty(X: Any) -> Any:
+    if 0 in X.shape:
+        raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
+    return X
+
+
+def _from_lists(X: Sequence) -> Array:
+    """Return nested lists as an array, in which numbers beside strings stay numbers."""
+    try:
+        values = np.asarray(X)
+    except ValueError:
+        lengths = [np.size(item) for item in np.array(X, dtype=object).flat]
         raise ValueError(
-            f"X has shape {X.shape}; wanted (n_samples, n_features). For a stack of Grams, pass "
-            'kernels="precomputed".'
-        )
-    return check_array(unmasked(X), accept_sparse="csr", dtype=None, ensure_all_finite=False)
+            f"X holds lists of unequal lengths, from {min(lengths)} to {max(lengths)}. Give every "
+            "row the same columns, and every Gram the same shape."
+        ) from None
+    return np.array(X, dtype=object) if values.dtype.kind in "US" else values
 
 
-def is_list_like(X: Any) -> bool:
-    """Whether X has one item for each row, and no columns."""
-    return isinstance(X, list | tuple) or is_series(X) or len(getattr(X, "shape", ())) == 1
+def unmasked(values: Any) -> Any:
+    """Put NaN in a masked array's masked cells. `np.asarray` would uncover what lies beneath."""
+    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
+        return values
+    return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
 
 
-def as_list(X: Any) -> list:
-    """One item for each row, unconverted. What `list` would silently misread is refused."""
-    is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
-    misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
-    items = []
-    if is_series(X):
-        items = plain_series(nw.from_native(X, series_only=True)).to_list()
-    elif np.iterable(X) and not (misread or is_text_column):
-        items = list(unmasked(X))
-    if not items:
-        shape = getattr(X, "shape", None)
-        seen = type(X).__name__ + ("" if shape is None else f" of shape {shape}")
-        raise ValueError(
-            f"The model reads a list with one item for each row, and at least one; got {seen}. "
-            "Wrap a single item in a list, or select the table's column."
-        )
-    return items
-
-
-def as_2d(X: Any) -> Any:
-    """A vector as a table of one column."""
-    if type(X) is not np.ndarray:
-        if is_frame(X) or sparse.issparse(X):
-            return X
-        if is_series(X):
-            return nw.from_native(X, series_only=True).to_frame().to_native()
-    X = np.asarray(X)
-    return X[:, None] if X.ndim == 1 else X
-
-
-def n_rows(X: Any) -> int:
-    return X.shape[0] if getattr(X, "shape", ()) else len(X)
-
-
-def has_labels(X: Any) -> bool:
-    return is_frame(X) or isinstance(X, DaskTable)
-
-
-def column_labels(X: Any) -> list:
-    """The names of a table's columns; the positions of an array's."""
-    if isinstance(X, DaskTable):
-        return X.columns
-    if is_pandas_dataframe(X) and X.columns.is_unique:  # narwhals takes twenty times as long
-        return X.columns.tolist()
-    if is_frame(X):
-        return as_frame(X).columns
-    return list(range(X.shape[1] if X.ndim > 1 else 1))
-
-
-def arrow_type(series: Any) -> Any:
-    """The pyarrow type behind a narwhals series, or None."""
+def dtype_name(series: nw.Series) -> str:
+    """Return the name that a series' own library gives its dtype."""
     native = series.to_native()
-    if series.implementation.is_pyarrow():
-        return native.type
-    return getattr(native.dtype, "pyarrow_dtype", None)
+    return str(native.type if series.implementation.is_pyarrow() else native.dtype)
 
 
 def without_string_views(X: Any) -> Any:
-    """Cast Arrow's views, as which polars exports text. pandas and pyarrow can do little with them.
+    """Cast a table's or a series' Arrow views to plain strings. Anything else is returned as it is.
 
-    X is a table or a series. Anything else comes back as it is.
+    polars exports text in that type, with which pandas and pyarrow can do little.
     """
     if is_series(X):
-        return plain_series(nw.from_native(X, series_only=True)).to_native()
+        return _plain_series(nw.from_native(X, series_only=True)).to_native()
     if not is_frame(X):
         return X
     frame = as_frame(X)
-    types = X.schema.types if frame.implementation.is_pyarrow() else X.dtypes
-    if not any("_view" in str(dtype) for dtype in set(types)):
+    dtypes = X.schema.types if frame.implementation.is_pyarrow() else X.dtypes
+    if not any("_view" in str(dtype) for dtype in set(dtypes)):
         return X
-    return frame.with_columns(map(plain_series, frame.iter_columns())).to_native()
+    return frame.with_columns(map(_plain_series, frame.iter_columns())).to_native()
 
 
-def plain_series(series: Any) -> Any:
-    """Return a narwhals series whose text, if it is in Arrow's views, is in ordinary strings."""
-    plain = {"string_view": "large_string", "binary_view": "large_binary"}
-    name = plain.get(str(arrow_type(series)))
-    if name is None:
+def _plain_series(series: nw.Series) -> nw.Series:
+    if not (view := re.match("(string|binary)_view", dtype_name(series))):
         return series
     native = series.to_native()
     if is_pandas_series(native):
-        cells = type(native.array)(native.array.__arrow_array__().cast(name))
-        native = type(native)(cells, native.index)
+        cells = native.array.__arrow_array__().cast(f"large_{view[1]}")
+        native = type(native)(type(native.array)(cells), native.index)
     else:
-        native = native.cast(name)
+        native = native.cast(f"large_{view[1]}")
     return nw.from_native(native, series_only=True).alias(series.name)
 
 
-def take_rows(X: Any, rows: Array) -> Any:
-    """The rows at some positions. Those of a Dask array are brought into this process."""
-    if isinstance(X, list | tuple):
+def take_rows(X: Any, rows: Array, *, lazy: bool = False) -> Any:
+    """Return the rows of any `Data`, series or sequence at some positions, in the same container.
+
+    Dask data is fetched into this process. With `lazy`, a Dask array stays one.
+    """
+    if isinstance(X, list | tuple | range):
         return [X[row] for row in rows]
     if is_frame(X) or is_series(X):
         data = nw.from_native(without_string_views(X), eager_only=True, allow_series=True)
         return data[rows].to_native()
-    return DaskBlocks(X).take(rows) if is_distributed(X) else X[rows]
+    return DaskBlocks(X).take(rows) if is_distributed(X) and not lazy else X[rows]
 
 
-def replace_rows(X: Any, rows: Array, others: Any) -> Any:
-    """A copy of X, with the rows of `others` at some positions."""
-    if is_frame(X):
-        both = nw.concat([as_frame(X), as_frame(others)]).to_native()
-    elif sparse.issparse(X):
-        both = sparse.vstack([X, others], format="csr")
-    else:
-        both = [*X, *others] if isinstance(X, list) else np.concatenate([X, others])
+def concatenate_rows(pieces: Sequence[LocalData]) -> Any:
+    """Return the rows of several containers of one kind, end to end."""
+    if is_frame(pieces[0]):
+        return nw.concat(map(as_frame, pieces)).to_native()
+    if sparse.issparse(pieces[0]):
+        return sparse.vstack(pieces, format="csr")
+    return sum(pieces, []) if isinstance(pieces[0], list) else np.concatenate(pieces)
+
+
+def replace_rows(X: LocalData, rows: Array, replacements: LocalData) -> LocalData:
+    """Return a copy of X that has the replacements at the positions `rows`."""
     order = np.arange(n_rows(X))
     order[rows] = n_rows(X) + np.arange(len(rows))
-    return take_rows(both, order)
+    return take_rows(concatenate_rows([X, replacements]), order)
 
 
 def take_columns(X: Any, columns: Columns) -> Any:
-    return select_each(X, [columns])[0]
-
-
-def select_each(X: Any, selections: Sequence[Columns]) -> list:
-    """The columns of each selection. A wide table is costly to open, and is opened once."""
-    if not is_frame(X) or all(columns is None for columns in selections):
-        return [_matrix_columns(X, columns) for columns in selections]
-    frame = as_frame(X)
-    labels = frame.columns
-    return [
-        X if columns is None else _frame_columns(frame, labels, columns).to_native()
-        for columns in selections
-    ]
-
-
-def _matrix_columns(X: Any, columns: Columns) -> Any:
+    """Return some columns of `Tabular` data, or of a narwhals frame, in the library's own type."""
     if columns is None:
         return X
-    if not isinstance(columns, int):
-        return X[:, list(columns)]
-    return X[:, [columns]].toarray().ravel() if sparse.issparse(X) else X[:, columns]
-
-
-def _frame_columns(frame: Any, labels: list, columns: int | tuple[int, ...]) -> Any:
-    if isinstance(columns, int):
-        return frame.get_column(labels[columns])
-    if len(columns) == 1:
-        return frame.get_column(labels[columns[0]]).to_frame()
-    if len(set(columns)) == len(columns):
-        return frame[:, list(columns)]
-    copies, parts = Counter[int](), []  # a table cannot hold one name twice
-    for column in columns:
-        name = f"{labels[column]}{'+' * copies[column]}"
-        parts.append(frame.get_column(labels[column]).alias(name).to_frame())
-        copies[column] += 1
-    return nw.concat(parts, how="horizontal")
-
-
-def add_empty_columns(X: Any, names: Sequence[str]) -> Any:
-    """The table with its columns in the order of `names`; the absent ones hold NaN."""
-    if isinstance(X, DaskTable):
-        return X.with_columns(list(names))
+    if isinstance(columns, int) and sparse.issparse(X):
+        return X[:, [columns]].toarray().ravel()
+    index = columns if isinstance(columns, int) else list(columns)
+    if not is_frame(X):
+        return X[:, index]
     frame = as_frame(X)
-    present = set(frame.columns)
-    gaps = np.full(len(frame), np.nan)
-    absent = nw.from_dict(
-        {name: gaps for name in names if name not in present}, backend=frame.implementation
-    )
-    whole = nw.concat([nw.maybe_reset_index(frame), absent], how="horizontal")
-    return whole.select(list(names)).to_native()
+    if isinstance(index, int):
+        return frame[:, index].to_native()
+    if len(set(index)) == len(index):
+        if frame.implementation.is_pandas():  # narwhals takes three times as long
+            return frame.to_native().take(index, axis=1)
+        return frame[:, index].to_native()
+    # A table cannot hold one label twice, so each further copy of a column gets another "+".
+    n_copies = Counter[int]()
+    copies = []
+    for position in index:
+        series = frame[:, position]
+        copies.append(series.alias(f"{series.name}{'+' * n_copies[position]}").to_frame())
+        n_copies[position] += 1
+    return nw.concat(copies, how="horizontal").to_native()
 
 
-_REMEDY = "Put the kernels on the last axis: np.stack(grams, axis=-1)."
+def add_empty_columns(X: "Frame | DaskTable", names: list[str]) -> "Frame | DaskTable":
+    """Return a table with the columns `names`, in that order. Those that X lacks hold NaN."""
+    if isinstance(X, DaskTable):
+        partitions = [partition.reindex(columns=names) for partition in X.partitions]
+        return replace(X, partitions=partitions, columns=names)
+    frame = nw.maybe_reset_index(as_frame(X))
+    gaps = dict.fromkeys(set(names) - set(frame.columns), np.full(len(frame), np.nan))
+    empty = nw.from_dict(gaps, backend=frame.implementation)
+    return nw.concat([frame, empty], how="horizontal").select(names).to_native()
 
 
-def as_stack(X: Any) -> Array:
-    """X as a C-contiguous float64 stack: itself if it is one already, or else one copy."""
-    X = as_frame(X).to_numpy() if is_frame(X) else unmasked(X)
-    if isinstance(X, list | tuple) and len(X) and getattr(X[0], "ndim", 0) == 2:
-        shapes = [np.shape(gram) for gram in X[:5]]
-        raise ValueError(
-            f"X is a list of Grams, of shapes {shapes}, which cross-validation cannot cut. It must "
-            f"be one array of shape (n_samples, n_train, n_kernels), from Grams of equal shape. "
-            f"{_REMEDY}"
-        )
-    if isinstance(X, list | tuple):
-        require_equal_lengths(X)
-    if not (isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.ndim in (2, 3) and X.size):
-        X = check_array(X, allow_nd=True, ensure_all_finite=False)
-    if X.ndim > 3:
-        raise ValueError(f"X has shape {X.shape}; wanted (n_samples, n_train, n_kernels).")
-    if X.dtype != np.float64 or not X.flags.c_contiguous:
-        require_memory(
-            8 * X.size,
-            "A float64 copy of the precomputed kernels",
-            "Pass features and kernels instead.",
-        )
-    return np.ascontiguousarray(X, dtype=np.float64).reshape(*X.shape[:2], -1)
+@dataclass(frozen=True, eq=False)
+class DaskTable:
+    """A Dask DataFrame whose delayed partitions are fixed, and whose rows are counted.
+
+    The DataFrame itself would plan its partitions anew for each computation, and not always alike.
+    """
+
+    partitions: Sequence
+    columns: list
+    lengths: Sequence[int]
+
+    @classmethod
+    def of(cls, partitions: Sequence, columns: Iterable) -> "DaskTable":
+        import dask
+
+        return cls(partitions, list(columns), dask.compute(*map(dask.delayed(len), partitions)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(self.lengths), len(self.columns)
 
 
-def check_shape(stack: Array, n_rows: int, n_train: int, depth: int | None = None) -> None:
-    """Refuse a stack that is not (n_rows, n_train, depth)."""
-    if stack.shape[:2] != (n_rows, n_train) or depth not in (None, stack.shape[2]):
-        if not np.isfinite(stack[:64, :64]).all():
+def is_lazy_table(values: object) -> bool:
+    """Tell whether the values are a Dask DataFrame or Series."""
+    return hasattr(values, "npartitions") and hasattr(values, "divisions")
+
+
+def pending_reorderings(values: Any) -> set[str]:
+    """Name the merges and shuffles that a Dask DataFrame or Series has yet to compute."""
+    if not is_lazy_table(values):
+        return set()
+    from dask.core import get_dependencies
+    from dask.utils import key_split
+
+    graph = dict(values.__dask_graph__())  # not optimised, so columns of one frame share its tasks
+    reorders = re.compile("shuffle$|shuffle-barrier|p2p|join|merge", re.IGNORECASE)
+    keys = [key for key in graph if reorders.search(key_split(key))]
+    # A persisted partition keeps its task's name, but no longer joins several inputs.
+    pending = (key for key in keys if len(get_dependencies(graph, key)) > 1)
+    return {key[0] if isinstance(key, tuple) else key for key in pending}
+
+
+def as_dask_data(X: Any) -> DaskData:
+    """Check a user's Dask array or DataFrame, and return it with rows of known number and order."""
+    if is_dask_dataframe(X):
+        # A merge with a table that fits in one partition gives the same order every time.
+        if not all(name.startswith("blockwisemerge") for name in pending_reorderings(X)):
             raise ValueError(
-                "The precomputed X contains NaN or infinity. Compute it on complete rows."
+                "X comes from a lazy merge or shuffle, which may order its rows differently each "
+                "time, so the results could not be matched with them. Call frame = frame.persist() "
+                "on the whole frame, and then select X from it."
             )
-        seen = stack.shape[:2] if stack.shape[2] == 1 else stack.shape
+        X = DaskTable.of(X.to_delayed(), X.columns)
+    if len(X.shape) != 2 or np.isnan(X.shape[0]):
         raise ValueError(
-            f"The precomputed X has shape {seen}; wanted ({n_rows}, {n_train}, "
-            f"{depth or 'n_kernels'}): a row for each sample, and a column for each training "
-            f"sample, so square in fit. {_REMEDY}"
+            f"A Dask array must be 2-D, with known chunk sizes; got shape {X.shape}. "
+            "If they are unknown, call X.compute_chunk_sizes()."
         )
+    return _not_empty(X)
+
+
+row_chunks = as_dask_data  # RENAMED
+
+
+def map_chunks(function: Callable[[Any], Array], X: Data) -> Array:
+    """Apply a function that gives a result for each row: to X, or to each chunk of Dask data."""
+    if not is_distributed(X):
+        return function(X)
+    return DaskBlocks(X, function).map(np.asarray, np.arange(n_rows(X)))
+
+
+def map_rows(function: Callable[[Any], Array], X: DaskData, example: Array) -> "dask.array.Array":
+    """Return a lazy array of a function's results on each chunk. `example` is that for one row."""
+    import dask.array as da
+
+    blocks = DaskBlocks(X)
+    pieces = [
+        da.from_delayed(task, (length, *example.shape[1:]), meta=example[:0])
+        for task, length in zip(_delayed(function, zip(blocks.chunks)), blocks.lengths, strict=True)
+    ]
+    return da.concatenate(pieces)
+
+
+def _unchanged(values: Any) -> Any:
+    return values
+
+
+def _on_rows(
+    function: Callable, prepare: Callable, chunk: Any, rows: Array, *vectors: Array
+) -> Any:
+    return function(take_rows(prepare(chunk), rows), *vectors)
+
+
+def _delayed(function: Callable, calls: Iterable[Iterable]) -> list:
+    """Return a Dask task for each list of arguments. The function is sent to a worker only once."""
+    import dask
+    from dask.utils import apply
+
+    shared = dask.delayed(function, pure=False, traverse=False)
+    return [dask.delayed(apply, pure=False)(shared, list(arguments)) for arguments in calls]
+
+
+class DaskBlocks:
+    """Runs functions on some rows of Dask data, in the workers that hold their chunks.
+
+    Each chunk first goes through `prepare`. A function then gets the chunk's share of the `rows`,
+    and of each of the `vectors`, which have a value for each of the `rows`. Only its results come
+    back to this process. The active scheduler does the work.
+    """
+
+    def __init__(self, X: Any, prepare: Callable = _unchanged) -> None:
+        if not isinstance(X, DaskTable):
+            whole_rows = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
+            X = DaskTable(whole_rows.to_delayed().ravel(), [], X.chunks[0])
+        # Filtering leaves empty chunks.
+        self.chunks = [X.partitions[k] for k in np.flatnonzero(X.lengths)]
+        self.lengths = [length for length in X.lengths if length]
+        self.n_rows = sum(self.lengths)
+        self.prepare = prepare
+
+    def persisted(self) -> "DaskBlocks":
+        """Prepare each chunk once, for many passes. It then stays in its worker's memory."""
+        import dask
+
+        chunks = dask.persist(*_delayed(self.prepare, zip(self.chunks)))
+        return DaskBlocks(DaskTable(chunks, [], self.lengths))
+
+    def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
+        """Return a task for each chunk that has any of the rows, and the order that sorts them."""
+        order = np.argsort(rows, kind="stable")
+        starts = offsets(np.array(self.lengths))[:-1]
+        shares = np.split(order, np.searchsorted(rows[order], starts[1:]))
+        calls = [
+            (chunk, rows[share] - start, *(vector[share] for vector in vectors))
+            for chunk, start, share in zip(self.chunks, starts, shares, strict=True)
+            if len(share)
+        ]
+        return _delayed(partial(_on_rows, function, self.prepare), calls), order
+
+    def collect(self, function: Callable, rows: Array, *vectors: Array) -> tuple[tuple, Array]:
+        """Return each chunk's result, and each row's position in those when laid end to end."""
+        import dask
+
+        tasks, order = self._tasks(function, rows, vectors)
+        return dask.compute(*tasks), np.argsort(order)
+
+    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        """Join the results along their last axis, which has an entry for each of the rows."""
+        pieces, order = self.collect(function, rows, *vectors)
+        return np.concatenate(pieces, axis=-1)[..., order]
+
+    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
+        """Add up the results, four at a time, so that no worker has to hold them all."""
+        import dask
+
+        tasks, _ = self._tasks(function, rows, vectors)
+        while len(tasks) > 1:
+            tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
+        return tasks[0].compute()
+
+    def take(self, rows: Array) -> Tabular:
+        """Fetch a few rows into this process."""
+        pieces, order = self.collect(_unchanged, rows)
+        X = take_rows(concatenate_rows(pieces), order)
+        if not is_frame(X):
+            return X
+        # Categories that differ between the partitions lose their dtype when they are joined.
+        categorical = pieces[0].select_dtypes("category").columns
+        return X.reset_index(drop=True).astype(dict.fromkeys(categorical, "category"))
+
+
+def select_each(X: Any, selections: Sequence[Columns]) -> list:  # OLD: use Table.select
+    frame = as_frame(X) if is_frame(X) else X
+    return [X if columns is None else take_columns(frame, columns) for columns in selections]

@@ -1,8 +1,10 @@
-"""The levels of a categorical column, and the matching of new cells with them.
+"""The levels of categorical columns.
 
-Warnings that a batch of new rows is unlike the training rows.
+`Levels` remembers a training column's levels, and finds them again in new rows however those spell
+them. `OneHotEncoding` uses it to turn a table into a matrix for the kernels that need numbers.
 
-No code can know whether the world has changed or the table was joined wrongly, so these only warn.
+A batch of new rows may have far more gaps or unknown levels than the training rows had. No code can
+know whether the world has changed or the table was joined wrongly, so that only gives a warning.
 """
 
 import hashlib
@@ -13,70 +15,120 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import repeat
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.special import bdtrc
 
 from .._persistence import PlainState, stored
-from .._utils.arrays import Array
-from .containers import ColumnError, abridged
-from .table import Column
-from .written import GAP_MARKS, NUMBER
+from .._utils.arrays import Array, offsets
+from .containers import ColumnError, LocalData, Matrix, MissingValueError, abridged
+from .table import Column, Table, require_finite, require_numbers
+from .written import GAP_MARKS, NUMBER, interpret_text, parse_text
 
 # A batch is unlike the training rows if it has this many times their share of gaps or new levels,
-# in at least this share of its rows, and chance would do that less often than this.
-_TIMES_MORE, _LEAST_SHARE, _FALSE_ALARMS = 3, 0.2, 1e-4
-# The share that is expected even where fit saw none, so that a few rows raise no alarm.
+_TIMES_MORE = 3
+# in at least this share of its rows,
+_LEAST_SHARE = 0.2
+# and if chance would do that less often than this.
+_FALSE_ALARMS = 1e-4
+# This share is expected even where fit saw none, so that a few rows raise no alarm.
 _LEAST_EXPECTED = 0.02
+
 _EXPECTS_GAPS = ContextVar("expects_gaps", default=False)
-
-
-@contextmanager
-def expecting_gaps() -> Iterator[None]:
-    """No warnings of gaps or new levels: held-out groups and absent views always have them."""
-    token = _EXPECTS_GAPS.set(True)
-    try:
-        yield
-    finally:
-        _EXPECTS_GAPS.reset(token)
-
-
-def is_far_more(count: int, n_rows: int, expected: float) -> bool:
-    """Whether `count` of a batch's rows is far beyond the share that training would predict."""
-    expected = max(expected, _LEAST_EXPECTED)
-    if count < n_rows * max(_TIMES_MORE * expected, _LEAST_SHARE):
-        return False
-    return bool(bdtrc(count - 1, n_rows, expected) < _FALSE_ALARMS)
-
-
-def _warn(text: str) -> None:
-    if not _EXPECTS_GAPS.get():
-        warnings.warn(text, UserWarning, stacklevel=3)
-
-
-def warn_of_gaps(labels: list) -> None:
-    """`labels` are the columns that have far more gaps than they had in fit."""
-    if labels:
-        _warn(
-            f"Columns {abridged(labels)} are empty in far more of these rows than in fit, so the "
-            "model takes their values to be unknown. Check how the table was read or joined."
-        )
-
-
-def warn_of_unknown_levels(column: Column, unknown: Array, expected: float) -> None:
-    """Warn if the `unknown` cells are far more of the column than the share `expected`."""
-    if is_far_more(len(unknown), len(column.values), expected):
-        _warn(
-            f"Column {column.label!r} has, in {len(unknown) / len(column.values):.0%} of these "
-            f"rows, levels that fit did not see, such as {reprlib.repr(unknown[0])}. An unknown "
-            "level tells the model nothing. Check that the levels are named as in fit."
-        )
-
-
 _TRUTH_VALUES = {"false": "0", "true": "1"}
+
+
+@stored("levels")
+class Levels(PlainState):
+    """Gives each cell a code, which is the position of its level among `levels`.
+
+    `cells` are the training column's. A new cell that is spelt like no level gets the level that
+    has its `_loose_form`, if only one has. So "Male" finds "male", and the genotypes "AA" and "Aa"
+    stay apart.
+    """
+
+    count: int
+    n_strings: int  # how many of the levels are strings
+    # Whether no level could stand for a number, so that a number in a new row is a mistake.
+    are_words: bool
+    # The code of each spelling. A string that only one row has is left out, since it may identify a
+    # person. It is still matched, by its digest.
+    codes: dict[Any, int]
+    # The code of each level, by a hash of its loose form or, if others share that, of the level.
+    digests: dict[int, int]
+    new_share: float  # Good and Turing's estimate of how often a new row has a new level
+
+    def __init__(self, levels: Sequence, cells: Array) -> None:
+        self.count = len(levels)
+        self.n_strings = sum(isinstance(level, str) for level in levels)
+        self.are_words = all(map(_is_word, levels))
+        positions = {_tidied(level): code for code, level in enumerate(levels)}
+        self.codes = {}
+        sizes = np.zeros(len(levels), dtype=np.intp)
+        for spelling, size in Counter(cells.tolist()).items():
+            code = positions[_tidied(spelling)]
+            sizes[code] += size
+            if size > 1 or not isinstance(spelling, str | bytes):
+                self.codes[spelling] = code
+        self.new_share = float(np.count_nonzero(sizes == 1) / max(len(cells), 1))
+        loose = [_digest(_loose_form(level), b"loose") for level in levels]
+        n_sharing = Counter(loose)
+        self.digests = {
+            digest if n_sharing[digest] == 1 else _digest(_tidied(levels[code]), b"exact"): code
+            for code, digest in enumerate(loose)
+        }
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        """Name the levels, in the order of their codes."""
+        names = {code: _tidied(spelling) for spelling, code in self.codes.items()}
+        return (names.get(code, f"rare level {code}") for code in range(self.count))
+
+    def __call__(self, column: Column) -> Array:
+        """Return each row's code, or -1 for a level that fit did not see."""
+        cells, positions = column.distinct
+        found = [self.codes[cell] if cell in self.codes else self._search(cell) for cell in cells]
+        codes = np.array(found, dtype=np.intp)[positions]
+        if -1 not in found:
+            return codes
+        unknown = column.values[(codes < 0) & ~column.missing]
+        if self.are_words and len(unknown) and not isinstance(unknown[0], str):
+            raise ColumnError(
+                [column.label],
+                f"held levels such as {next(filter(None, self), '')!r} in fit, and now hold "
+                f"{unknown[0]!r}. Give them the dtype that they had in fit.",
+            )
+        if is_far_more(len(unknown), len(codes), self.new_share):
+            _warn(
+                f"Column {column.label!r} has, in {len(unknown) / len(codes):.0%} of these rows, "
+                f"levels that fit did not see, such as {reprlib.repr(unknown[0])}. An unknown "
+                "level tells the model nothing. Check that the levels are named as in fit."
+            )
+        return codes
+
+    def _search(self, cell: Any) -> int:
+        """Return the code of a spelling that is not stored, or -1."""
+        code = self.codes.get(_composed(cell))
+        if code is None:
+            code = self.digests.get(_digest(_loose_form(cell), b"loose"))
+        return self.digests.get(_digest(_tidied(cell), b"exact"), -1) if code is None else code
+
+
+def distinct_levels(cells: Array) -> list:
+    """Return the levels that some cells stand for, in order of first appearance."""
+    return list(dict.fromkeys(map(_tidied, dict.fromkeys(cells.tolist()))))
+
+
+def folded(level: Any) -> Any:
+    """Return a form of text that ignores case, stray spaces and Unicode's variants."""
+    if not isinstance(level, str):
+        return level
+    return " ".join(unicodedata.normalize("NFKC", level).casefold().split())
 
 
 def _composed(level: Any) -> Any:
@@ -89,15 +141,8 @@ def _tidied(level: Any) -> Any:
     return " ".join(_composed(level).split()) if isinstance(level, str) else level
 
 
-def folded(level: Any) -> Any:
-    """What spellings have in common that differ only in case, spaces or Unicode form."""
-    if not isinstance(level, str):
-        return level
-    return " ".join(unicodedata.normalize("NFKC", level).casefold().split())
-
-
 def _loose_form(level: Any) -> Any:
-    """Return what is left of a level however a file has kept it.
+    """Return a form of a level that survives being saved to a file and read again.
 
     Text loses its case, 7.0 and "07" become "7", "?" becomes a gap, and a fraction has single
     precision.
@@ -111,108 +156,141 @@ def _loose_form(level: Any) -> Any:
         if level.isdigit():
             return level.lstrip("0") or "0"
         level = float(level)
-    if not isinstance(level, Real | np.bool_):
+    elif not issubclass(type(level), Real | np.bool_):
         return level
-    number: Any = level
-    return str(int(number)) if float(number).is_integer() else float(np.float32(number))
+    return str(int(level)) if float(level).is_integer() else float(np.float32(level))
 
 
 def _digest(form: Any, purpose: bytes) -> int:
+    """Hash a form of a level. Models store these digests, so they must never change."""
     digest = hashlib.blake2b(ascii(form).encode(), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest, "little", signed=True)
-
-
-def _loose_digest(level: Any) -> int:
-    return _digest(_loose_form(level), b"loose")
-
-
-def _exact_digest(level: Any) -> int:
-    return _digest(_tidied(level), b"exact")
-
-
-def distinct_levels(cells: Array) -> list:
-    return list(dict.fromkeys(map(_tidied, dict.fromkeys(cells.tolist()))))
-
-
-@stored("levels")
-class Levels(PlainState):
-    """Gives each cell the position of its level among `levels`, which are those of `cells`.
-
-    A cell that is spelt like no level has the one with its loose form, if only one has that form.
-    So "Male" finds "male", and the genotypes "AA" and "Aa" stay apart.
-
-    Attributes
-    ----------
-    codes : dict
-        The code of each spelling. It leaves out any string that fewer than two rows have, since
-        that may identify a person.
-    digests : dict
-        The code of each level, by a hash of its loose form or, if others share that, of itself.
-    new_share : float
-        Good and Turing's estimate of how often a new row has a new level.
-    are_words : bool
-        Whether no level could stand for a number, so that a number in a new row is a mistake.
-    """
-
-    def __init__(self, levels: Sequence, cells: Array) -> None:
-        self.count = len(levels)
-        self.n_strings = sum(isinstance(level, str) for level in levels)
-        self.are_words = all(map(_is_word, levels))
-        positions = {_tidied(level): code for code, level in enumerate(levels)}
-        self.codes: dict[Any, int] = {}
-        sizes = np.zeros(len(levels), dtype=np.intp)
-        for spelling, size in Counter(cells.tolist()).items():
-            code = positions[_tidied(spelling)]
-            sizes[code] += size
-            if size > 1 or not isinstance(spelling, str | bytes):
-                self.codes[spelling] = code
-        self.new_share = float(np.count_nonzero(sizes == 1) / max(len(cells), 1))
-        loose = list(map(_loose_digest, levels))
-        sharing = Counter(loose)
-        self.digests = {
-            digest if sharing[digest] == 1 else _exact_digest(level): code
-            for code, (level, digest) in enumerate(zip(levels, loose, strict=True))
-        }
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[Any]:
-        """Name the levels, in the order of their codes."""
-        names = {code: _tidied(spelling) for spelling, code in self.codes.items()}
-        return (names.get(code, f"rare level {code}") for code in range(self.count))
-
-    def __call__(self, column: Column) -> Array:
-        """Return each row's code, or -1 for a level that fit did not see."""
-        codes = column.apply(self._codes)
-        if codes.min() < 0:
-            unknown = column.values[(codes < 0) & ~column.missing]
-            if self.are_words and len(unknown) and not isinstance(unknown[0], str):
-                raise ColumnError(
-                    [column.label],
-                    f"held levels such as {next(filter(None, self), '')!r} in fit, and now hold "
-                    f"{unknown[0]!r}. Give them the dtype that they had in fit.",
-                )
-            warn_of_unknown_levels(column, unknown, self.new_share)
-        return codes
-
-    def _codes(self, cells: Array) -> Array:
-        codes = np.fromiter(map(self.codes.get, cells.tolist(), repeat(-1)), np.intp, len(cells))
-        rows = (codes < 0).nonzero()[0]
-        if len(rows):
-            others = cells[rows].tolist()
-            found = {cell: self._search(cell) for cell in set(others)}
-            codes[rows] = [found[cell] for cell in others]
-        return codes
-
-    def _search(self, cell: Any) -> int:
-        code = self.codes.get(_composed(cell))
-        if code is None:
-            code = self.digests.get(_loose_digest(cell))
-        return self.digests.get(_exact_digest(cell), -1) if code is None else code
 
 
 def _is_word(level: Any) -> bool:
     if not isinstance(level, str):
         return level is None
     return not (NUMBER.fullmatch(level) or level.casefold() in _TRUTH_VALUES)
+
+
+@stored("one_hot_encoding")
+class OneHotEncoding:
+    """Keeps a table's numeric columns, and appends an indicator for each level of the others."""
+
+    numeric: tuple[int, ...]  # the positions of the columns of numbers
+    categorical: tuple[int, ...]  # those of the columns of levels
+    levels: list[Levels]  # for each of those
+    has_written_numbers: bool  # whether some numeric column was text
+
+    def __init__(self, X: Table | LocalData) -> None:
+        table = Table.of(X)
+        is_level = np.zeros(table.shape[1], dtype=bool)
+        self.has_written_numbers = False
+        if table.has_labels or table.data.dtype == object:  # an array of text has lost its numbers
+            for position in np.flatnonzero(~table.is_number).tolist():
+                given = table.column(position)
+                column = interpret_text(given)
+                is_level[position] = column.kind == "level"
+                if column.kind != given.kind:
+                    require_numbers([column])
+                    self.has_written_numbers = True
+        self.numeric = tuple(np.flatnonzero(~is_level).tolist())
+        self.categorical = tuple(np.flatnonzero(is_level).tolist())
+        self.levels = list(map(_sorted_levels, self._level_columns(table)))
+
+    def transform(self, X: Table | LocalData, marks_new_levels: bool = False) -> Matrix:
+        """Encode the rows. A level that was not seen in training is all zeros.
+
+        With `marks_new_levels`, each categorical column gets one more indicator, at the very end,
+        for such a level. It is then as far from each known level as those are from each other.
+        """
+        table = Table.of(X)
+        if not self.categorical:
+            return self._numbers(table) if self.has_written_numbers else table.finite_floats()
+        blocks = [sparse.csr_array(self._numbers(table))] if self.numeric else []
+        pairs = zip(self.levels, self._level_columns(table), strict=True)
+        codes = np.column_stack([levels(column) for levels, column in pairs])
+        blocks += map(_indicators, codes.T, map(len, self.levels))
+        if marks_new_levels:
+            blocks.append(sparse.csr_array(codes < 0))
+        return Table(sparse.hstack(blocks, format="csr")).floats()
+
+    def by_column(self, values: Array) -> Array:
+        """Add up the values, one for each encoded column, within each of the table's columns."""
+        if not self.categorical:
+            return values
+        starts = offsets(np.array([1] * len(self.numeric) + list(map(len, self.levels))))
+        of_known_levels, of_new_levels = np.split(values, starts[-1:])
+        sums = np.add.reduceat(of_known_levels, starts[:-1])
+        sums[len(sums) - len(of_new_levels) :] += of_new_levels
+        return sums[np.argsort(self.numeric + self.categorical)]
+
+    def _numbers(self, table: Table) -> Matrix:
+        if self.has_written_numbers:
+            columns = [
+                parse_text(column, "number", "words") if column.kind == "level" else column
+                for column in table.columns(self.numeric)
+            ]
+            require_numbers(columns)
+            values = np.column_stack([column.values for column in columns])
+        else:
+            values = table.select(self.numeric).floats()
+        require_finite(values, [table.labels[position] for position in self.numeric])
+        return values
+
+    def _level_columns(self, table: Table) -> list[Column]:
+        columns = list(map(table.levels, self.categorical))
+        if labels := [column.label for column in columns if column.missing.any()]:
+            problem = "contain NaN or None among their levels. Fill the gaps with a level, such as"
+            raise MissingValueError(labels, f'{problem} "unknown".')
+        return columns
+
+
+def _sorted_levels(column: Column) -> Levels:
+    levels = distinct_levels(column.values)
+    examples = {isinstance(level, str): level for level in reversed(levels)}
+    if len(examples) > 1:
+        raise ColumnError(
+            [column.label],
+            f"mix text with other values, such as {examples[True]!r} and {examples[False]!r}. If "
+            "they are levels, convert the column with astype(str); if numbers, replace the text.",
+        )
+    return Levels(sorted(levels), column.values)
+
+
+def _indicators(codes: Array, n_levels: int) -> sparse.csr_array:
+    rows = np.flatnonzero(codes >= 0)
+    places = rows.astype(np.int32), codes[rows].astype(np.int32)
+    return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), n_levels))
+
+
+def is_far_more(count: int, n_rows: int, expected: float) -> bool:
+    """Tell whether `count` of a batch's rows is far more than the share that fit expects."""
+    expected = max(expected, _LEAST_EXPECTED)
+    if count < n_rows * max(_TIMES_MORE * expected, _LEAST_SHARE):
+        return False
+    return bool(bdtrc(count - 1, n_rows, expected) < _FALSE_ALARMS)
+
+
+def warn_of_gaps(labels: list) -> None:
+    """Warn of the columns, if there are any, that have far more gaps than they had in fit."""
+    if labels:
+        _warn(
+            f"Columns {abridged(labels)} are empty in far more of these rows than in fit, so the "
+            "model takes their values to be unknown. Check how the table was read or joined."
+        )
+
+
+@contextmanager
+def expecting_gaps() -> Iterator[None]:
+    """Silence the warnings of gaps and new levels, which held-out groups and absent views have."""
+    token = _EXPECTS_GAPS.set(True)
+    try:
+        yield
+    finally:
+        _EXPECTS_GAPS.reset(token)
+
+
+def _warn(message: str) -> None:
+    if not _EXPECTS_GAPS.get():
+        warnings.warn(message, UserWarning, stacklevel=3)

@@ -1,59 +1,63 @@
-"""A table that is open for reading by column, as quickly for one row as its library allows.
+"""The one reader of the values of X.
 
-Tables and matrices as matrices of floats.
+A `Table` opens X once, and then gives each kernel the columns that it reads: as one matrix of
+floats, as Python objects, or as a `Column` each. The result is the same whichever library held X.
 
-What a column holds, judged by its cells wherever its dtype does not say.
+What a column holds is judged by its dtype, and by its cells wherever the dtype does not say. Text
+stays text here: `written.py` decides whether it stands for numbers or times.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, Literal
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import is_pandas_dataframe
-from scipy import sparse
 from scipy.sparse import csr_array, issparse
 
-from .._utils.arrays import Array, chunks
+from .._utils.arrays import Array
 from .containers import (
     ColumnError,
     Columns,
-    arrow_type,
+    LocalData,
+    Matrix,
     as_2d,
     as_frame,
     as_table,
     column_labels,
+    dtype_name,
     is_frame,
     is_series,
     missing_numbers,
-    not_numeric,
-    plain_series,
-    select_each,
     take_columns,
     take_rows,
-    without_string_views,
 )
 
 Kind = Literal["number", "level", "time", "duration", "other"]
 
-_NUMBERS = (Real, Decimal, np.bool_)
-_WIDE_INTEGERS = (nw.Int128, nw.UInt128)
-_EPOCH = datetime(1970, 1, 1)
+# Up to this many rows of pandas, converting all the cells is quicker than asking for each column.
+_FEW_ROWS = 64
+# Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
+_MAX_DENSIFIED = 256
+# Beyond this, a square overflows.
+_LARGEST = 1e150
+# The pandas dtypes whose cells are read directly. narwhals takes several times as long.
+_PANDAS_TEXT = {"object", "str", "string", "string[pyarrow]", "large_string[pyarrow]"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Column:
-    """One column, the same whichever library held it.
+    """One column of X.
 
-    Numbers and booleans are floats, and so are times (seconds since 1970 on their own clock) and
-    durations (seconds), with NaN in the gaps. Levels and other things are objects, with None.
+    Numbers and booleans are floats. So are times, as seconds since 1970 on their own clock, and
+    durations, as seconds. Their gaps are NaN. Levels and other things are objects, with None.
     """
 
     label: Any
@@ -63,33 +67,304 @@ class Column:
     order: tuple | None = None  # the levels of an ordered category, from low to high
     zones: frozenset[str] = frozenset()  # the time zones that its times name
     offsets: Array | None = None  # with zones, each time's seconds ahead of UTC, or NaN
-    # If its library has found them: the distinct cells, and each row's position among those.
-    distinct: tuple[Array, Array] | None = None
 
     @property
     def missing(self) -> Array:
-        return self.apply(null_cells)
+        """Which rows have a gap."""
+        if self.kind == "level":
+            return np.equal(self.values, np.array(None))
+        return null_cells(self.values)
 
-    def apply(self, function: Callable[[Array], Array]) -> Array:
-        """A function of each cell alone. Equal cells share one result, if they are known."""
-        if self.distinct is None:
-            return function(self.values)
-        cells, positions = self.distinct
-        return function(cells)[positions]
+    @cached_property
+    def distinct(self) -> tuple[list, Array]:
+        """The distinct cells of a column of levels, and each row's position among them."""
+        cells = self.values.tolist()
+        positions = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
+        return list(positions), np.fromiter(map(positions.get, cells), np.intp, len(cells))
 
     def take(self, rows: Array) -> "Column":
+        """Return the rows at some positions."""
         offsets = None if self.offsets is None else self.offsets[rows]
-        return replace(self, values=self.values[rows], offsets=offsets, distinct=None)
+        return replace(self, values=self.values[rows], offsets=offsets)
+
+
+class Table:
+    """X, open for reading. Nothing is converted before it is asked for.
+
+    A vector is one column. A list is rows of numbers to `floats`, and one object for each row to
+    `objects` and `missing`. X is not checked, unless by `Table.checked`.
+
+    Attributes
+    ----------
+    native : table, matrix, vector or list
+        X as it was given, for the kernels and transformers that read it themselves.
+    has_labels : bool
+        Whether X is a table or a series. The `labels` of a matrix are positions.
+    coded : dict
+        What each coding has made of these rows, so that kernels with one coding share the work.
+    """
+
+    def __init__(self, X: LocalData) -> None:
+        self.native: Any = X
+        self.has_labels = not isinstance(X, np.ndarray) and (is_frame(X) or is_series(X))
+        self.coded: dict[object, Any] = {}
+        self._selections: dict[Columns, Table] = {}
+
+    @staticmethod
+    def of(X: "Table | LocalData") -> "Table":
+        """Return X if it is open already, and otherwise open it."""
+        return X if isinstance(X, Table) else Table(X)
+
+    @staticmethod
+    def checked(X: Any) -> "Table":
+        """Do as `of`, but first check a user's X with `as_table`. A vector is one column."""
+        if isinstance(X, Table):
+            return X
+        is_vector = X.ndim == 1 if isinstance(X, np.ndarray) else not is_frame(X) and is_series(X)
+        return Table(as_table(as_2d(X) if is_vector else X))
+
+    @cached_property
+    def data(self) -> Any:
+        """X with two dimensions. If sparse, it is CSR floats that store no cell twice, or as 0."""
+        X = as_2d(self.native)
+        if issparse(X):
+            X = csr_array(X, dtype=np.float64)
+            if not (X.has_canonical_format and X.data.all()):
+                X = X.copy()
+                X.sum_duplicates()
+                X.eliminate_zeros()
+        return X
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return self.data.shape
+
+    @cached_property
+    def labels(self) -> list:
+        return column_labels(self.data)
+
+    @cached_property
+    def is_number(self) -> Array:
+        """For each column, whether its dtype says that it holds numbers or booleans."""
+        if not self.has_labels:
+            return np.full(self.shape[1], self.data.dtype.kind in "biuf")
+        if self._pandas_dtypes:
+            return np.array([dtype.kind in "biuf" for dtype in self._pandas_dtypes])
+        return np.array(list(map(_is_numeric, self._by_column.schema.values())), dtype=bool)
+
+    @cached_property
+    def _pandas_dtypes(self) -> list:
+        return self.data.dtypes.tolist() if is_pandas_dataframe(self.data) else []
+
+    @cached_property
+    def _by_column(self) -> Any:
+        """X in the form that gives single columns most quickly. A wide table is costly to wrap."""
+        if self.has_labels:
+            return as_frame(self.data)
+        return self.data.tocsc() if issparse(self.data) else self.data
+
+    @cached_property
+    def _cells(self) -> Array | None:
+        """All the cells as one array, if X is an array or a few rows of pandas.
+
+        Those few rows are thus converted once, for all the kernels that read them.
+        """
+        X = self.data
+        if self.shape[0] <= _FEW_ROWS and self._pandas_dtypes:
+            with suppress(NotImplementedError):  # pandas cannot convert Arrow's string views
+                return X.to_numpy(np.float64 if self.is_number.all() else object, na_value=np.nan)
+        return X if isinstance(X, np.ndarray) else None
+
+    def select(self, columns: Columns) -> "Table":
+        """Return some of the columns. Kernels that read the same ones get the same table."""
+        if columns is None:
+            return self
+        if columns not in self._selections:
+            if self.has_labels and self._cells is not None:
+                self._selections[columns] = _UncutColumns(self, columns)
+            else:
+                whole = self.native if issparse(self.native) else self._by_column
+                self._selections[columns] = Table(take_columns(whole, columns))
+        return self._selections[columns]
+
+    def column(self, position: int) -> Column:
+        """Read one column."""
+        if not self.has_labels:
+            column = read_array(position, take_columns(self._by_column, position))
+            with suppress(ValueError):  # an array has one dtype, so its numbers may be text
+                if column.kind == "level":
+                    return Column(position, "number", column.values.astype(np.float64))
+            return column
+        label = self.labels[position]
+        if not self._pandas_dtypes or str(self._pandas_dtypes[position]) not in _PANDAS_TEXT:
+            return _read_series(self._by_column.get_column(label))
+        if self._cells is not None:
+            return read_array(label, self._cells[:, position])
+        return _read_pandas_text(label, self.data.iloc[:, position])
+
+    def columns(self, positions: Array | Sequence[int] | None = None) -> Iterator[Column]:
+        """Read some columns, one at a time. By default, read all."""
+        return map(self.column, range(self.shape[1]) if positions is None else map(int, positions))
+
+    def levels(self, position: int) -> Column:
+        """Read a column that held levels in fit, even if these cells look like numbers or times."""
+        column = self.column(position)
+        if column.kind == "level":
+            return column
+        cells = np.where(column.missing, np.array(None), self.select(position).objects())
+        return Column(column.label, "level", cells)
+
+    def holds_numbers(self) -> Array:
+        """Tell for each column whether it holds numbers, by its dtype or else by its cells."""
+        holds_numbers = self.is_number.copy()
+        unclear = self.columns(np.flatnonzero(~self.is_number))
+        holds_numbers[~self.is_number] = [column.kind == "number" for column in unclear]
+        return holds_numbers
+
+    def numbers(self, positions: Array) -> Array:
+        """Return a dense copy of some columns, all at once. Each must be marked in `is_number`."""
+        if self._cells is not None:
+            return self._cells[:, positions].astype(np.float64)
+        return np.array(_to_floats(take_columns(self._by_column, tuple(positions.tolist()))))
+
+    def floats(self) -> Matrix:
+        """Return X as C-contiguous floats, or as a CSR matrix if it is sparse and wide.
+
+        Gaps are NaN. The result may be X itself, so it must not be changed.
+        """
+        X = self._numeric_cells() if self.has_labels else self.data
+        if issparse(X):
+            return X.toarray() if X.shape[1] <= _MAX_DENSIFIED else X
+        if X.dtype == object:
+            X = np.where(null_cells(X), np.nan, X)
+        if X.dtype.kind in "cmM":
+            raise ValueError(f"X has dtype {X.dtype}. Convert it to real numbers.")
+        try:
+            return np.ascontiguousarray(X, dtype=np.float64)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Pass text as a DataFrame, whose string columns the 'auto' kernel "
+                "encodes, or give it a sequence kernel."
+            ) from error
+
+    def _numeric_cells(self) -> Array:
+        if self.is_number.all():
+            return _to_floats(self.data) if self._cells is None else self._cells
+        columns = list(self.columns())
+        require_numbers(columns)
+        return np.column_stack([column.values for column in columns])
+
+    def finite_floats(self) -> Matrix:
+        """Return the `floats`, after refusing NaN and any value whose square is infinite."""
+        values = self.floats()
+        require_finite(values, self.labels if self.has_labels else range(values.shape[1]))
+        return values
+
+    def objects(self) -> Array:
+        """Return a vector with an object for each row: its one cell, or an array of its cells."""
+        if isinstance(self.native, list | tuple):
+            return object_array(self.native)
+        if self.has_labels and self.shape[1] == 1:
+            return _series_cells(self._by_column[:, 0])
+        X = self._by_column.to_numpy() if self.has_labels else self.data
+        X = X.toarray() if issparse(X) else X
+        return object_array(X[:, 0].tolist() if X.shape[1] == 1 else X)
+
+    def missing(self) -> Array:
+        """Tell which cells hold NaN or a null, in an array of shape (n_rows, n_columns)."""
+        if not self.has_labels and isinstance(self.native, list):
+            return null_cells(self.objects())[:, None]
+        if self._cells is not None:
+            return null_cells(self._cells)
+        if self.is_number.all():
+            return np.isnan(_to_floats(self.data))
+        return np.column_stack([column.missing for column in self.columns()])
+
+    def missing_rows(self) -> Array:
+        """Tell which rows hold nothing but NaN and nulls."""
+        if self.has_labels and self._cells is None:
+            # Most rows have a first cell, and their other columns need not be read.
+            is_empty = self.column(0).missing
+            if self.shape[1] > 1 and is_empty.any():
+                candidates = Table(take_rows(self.data, np.flatnonzero(is_empty)))
+                is_empty[is_empty] = candidates.missing().all(axis=1)
+            return is_empty
+        if self.has_labels or not issparse(self.native):
+            return np.asarray(self.missing().all(axis=1))
+        cells = self.data.tocoo()
+        return np.bincount(cells.row, np.isnan(cells.data), self.shape[0]) == self.shape[1]
+
+
+class _UncutColumns(Table):
+    """Some columns of a few converted rows of pandas.
+
+    Cutting a pandas table takes longer than predicting a few of its rows. So these columns are read
+    from the whole table's cells, and are cut only for a reader that needs them as a table.
+    """
+
+    def __init__(self, whole: Table, columns: int | tuple[int, ...]) -> None:
+        assert whole._cells is not None
+        positions = np.atleast_1d(columns)
+        self._cut = partial(take_columns, whole._by_column, columns)
+        self.has_labels = True
+        self.coded = {}
+        self._selections = {}
+        self.shape = whole.shape[0], len(positions)
+        if len(set(positions.tolist())) == len(positions):  # cutting renames a repeated column
+            self.labels = [whole.labels[position] for position in positions]
+        self.is_number = whole.is_number[positions]
+        self._pandas_dtypes = [whole._pandas_dtypes[position] for position in positions]
+        self._cells = whole._cells[:, positions]
+
+    @cached_property
+    def native(self) -> Any:  # type: ignore[override]
+        return self._cut()
+
+
+def require_numbers(columns: Iterable[Column]) -> None:
+    """Refuse the columns that hold anything but numbers."""
+    if labels := [column.label for column in columns if column.kind != "number"]:
+        raise ColumnError(
+            labels,
+            'are not numeric. The "auto" kernel encodes categories and strings, and "table" also '
+            "dates and durations, even as text. Convert any others to numbers, or leave them out.",
+        )
+
+
+def require_finite(values: Matrix, labels: Sequence) -> None:
+    """Refuse the columns that hold NaN, or a value whose square is infinite."""
+    cells = values.data if isinstance(values, csr_array) else values
+    if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails the comparison
+        return
+    has_gaps = np.isnan(cells).any()
+    is_wrong = np.isnan(cells) if has_gaps else np.abs(cells) >= _LARGEST
+    positions = values.indices[is_wrong] if isinstance(values, csr_array) else is_wrong.nonzero()[1]
+    wrong = [labels[position] for position in np.unique(positions)]
+    if has_gaps:
+        raise missing_numbers(wrong)
+    raise ColumnError(wrong, "contain NaN, infinity or a value too large to square. Replace those.")
+
+
+def column_moments(X: Any, weights: Array | None) -> tuple[Array, Array]:
+    """Return the weighted mean and variance of each column of a `Matrix`."""
+    shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
+    if issparse(X):
+        means = shares @ X
+        cell_shares = np.repeat(shares, np.diff(X.indptr))
+        squares = np.bincount(X.indices, cell_shares * (X.data - means[X.indices]) ** 2, len(means))
+        zero_shares = 1 - np.bincount(X.indices, cell_shares, len(means))
+        return means, squares + np.where(zero_shares > 1e-12, zero_shares, 0) * means**2
+    shifted = X - X[0]  # a constant column then has a variance of exactly 0
+    offset = shares @ shifted
+    shifted -= offset
+    return X[0] + offset, np.einsum("i,ij,ij->j", shares, shifted, shifted)
 
 
 def null_cells(cells: Array) -> Array:
-    """Which cells of an array hold NaN, NaT or a null."""
+    """Tell which cells of an array hold NaN, NaT or a null."""
     if cells.dtype != object:
         return cells != cells
-    types = set(map(type, cells.flat))
-    if types == {str}:  # the common cases, ten times as quickly
-        return np.zeros(cells.shape, dtype=bool)
-    if types <= {str, float, type(None)}:
+    if set(map(type, cells.flat)) <= {str, float, type(None)}:  # common, and ten times as quick
         return np.equal(cells, np.array(None)) | (cells != cells)
     pandas_null = getattr(sys.modules.get("pandas"), "NA", None)
     may_be_nan = (float, np.floating, Decimal, datetime, np.datetime64, np.timedelta64)
@@ -101,412 +376,186 @@ def null_cells(cells: Array) -> Array:
 
 
 def object_array(items: Any) -> Array:
-    """A 1-D array of the items, even if they are sequences."""
+    """Return a vector of the items, even if they are sequences."""
     return np.fromiter(items, dtype=object, count=len(items))
 
 
-def _with_none(cells: Array) -> Array:
-    """In place."""
-    cells[null_cells(cells)] = None
-    return cells
-
-
-def series_cells(series: Any) -> Array:
-    """A narwhals series as Python objects, with None in the gaps."""
-    return _with_none(object_array(plain_series(series).to_list()))
-
-
-def _seconds(cell: Any) -> float:
-    """Since 1970 on the cell's own clock, or the length of a duration."""
-    if isinstance(cell, timedelta):
-        return cell / timedelta(seconds=1)  # total_seconds would drop pandas' nanoseconds
-    moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
-    return (moment.replace(tzinfo=None) - _EPOCH).total_seconds()
-
-
-def _from_times(label: Any, cells: Array) -> Column:
-    seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
-    zoned = [k for k, cell in enumerate(cells) if getattr(cell, "tzinfo", None) is not None]
-    offsets = np.full(len(cells), np.nan)
-    offsets[zoned] = [cell.utcoffset().total_seconds() for cell in cells[zoned]]
-    zones = frozenset(str(cell.tzinfo) for cell in cells[zoned])
-    return Column(label, "time", seconds, zones=zones, offsets=offsets if zones else None)
-
-
-def _from_objects(label: Any, cells: Array) -> Column:
-    """`cells` have None in their gaps."""
-    types = set(map(type, cells)) - {type(None)}
-    if types == {str}:
-        return Column(label, "level", cells)
-
-    def all_are(*classes: Any) -> bool:
-        return all(issubclass(cls, classes) for cls in types)
-
-    if types == {np.datetime64} or types == {np.timedelta64}:
-        return from_array(label, cells.astype(types.pop()))
-    if all_are(*_NUMBERS):
-        return Column(label, "number", cells.astype(np.float64))
-    if all_are(date):
-        return _from_times(label, cells)
-    if all_are(timedelta):
-        seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
-        return Column(label, "duration", seconds)
-    if "pandas" in sys.modules and all_are(sys.modules["pandas"].Period):
-        return _from_times(label, object_array([cell and cell.start_time for cell in cells]))
-    return Column(label, "level" if all_are(str, bytes, *_NUMBERS) else "other", cells)
-
-
-def from_array(label: Any, values: Array) -> Column:
+def read_array(label: Any, values: Array) -> Column:
+    """Read a numpy vector of any dtype."""
     if values.dtype.kind in "biuf":
         return Column(label, "number", values.astype(np.float64))
     if values.dtype.kind == "M":
         return Column(label, "time", (values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
     if values.dtype.kind == "m":
         return Column(label, "duration", values / np.timedelta64(1, "s"))
-    return _from_objects(label, _with_none(values.astype(object)))
+    return _read_objects(label, values.astype(object))
 
 
-def _is_numeric(dtype: Any) -> bool:
-    """Whether numpy can hold the dtype as numbers."""
-    return (dtype.is_numeric() and dtype not in _WIDE_INTEGERS) or dtype == nw.Boolean
+def _read_objects(label: Any, cells: Array) -> Column:
+    """Judge a column by the types of its cells. Its gaps are set to None in place."""
+    if set(map(type, cells)) == {str}:
+        return Column(label, "level", cells)
+    cells[null_cells(cells)] = None
+    types = set(map(type, cells)) - {type(None)}
+
+    def all_are(*classes: Any) -> bool:
+        return all(issubclass(cls, classes) for cls in types)
+
+    if types in ({np.datetime64}, {np.timedelta64}):
+        return read_array(label, cells.astype(types.pop()))
+    if all_are(Real, Decimal, np.bool_):
+        return Column(label, "number", cells.astype(np.float64))
+    if all_are(date) or all_are(timedelta):
+        return _read_times(label, "time" if all_are(date) else "duration", cells)
+    if "pandas" in sys.modules and all_are(sys.modules["pandas"].Period):
+        return _read_times(label, "time", [cell and cell.start_time for cell in cells])
+    return Column(
+        label, "level" if all_are(str, bytes, Real, Decimal, np.bool_) else "other", cells
+    )
 
 
-def _with_pandas_dtype(series: Any) -> Any:
-    """Arrow's dictionaries in a pandas table, and pandas' periods and intervals stored in Arrow."""
-    native = arrow_type(series)
-    is_dictionary = series.implementation.is_pandas() and str(native).startswith("dictionary")
-    if native is None or not (is_dictionary or "extension<pandas." in str(native)):
-        return series
-    return nw.from_native(series.to_arrow().to_pandas(), series_only=True).alias(series.name)
+def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
+    """Read Python's dates, times or durations."""
+    seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
+    zoned = {row: cell for row, cell in enumerate(cells) if getattr(cell, "tzinfo", None)}
+    offsets = np.full(len(cells), np.nan)
+    offsets[list(zoned)] = [cell.utcoffset().total_seconds() for cell in zoned.values()]
+    zones = frozenset(str(cell.tzinfo) for cell in zoned.values())
+    return Column(label, kind, seconds, zones=zones, offsets=offsets if zones else None)
 
 
-def _from_series(series: Any) -> Column:
-    series = _with_pandas_dtype(series)
-    label, dtype = series.name, series.dtype
+def _seconds(cell: date | timedelta) -> float:
+    """Return the seconds since 1970 on a time's own clock, or the length of a duration."""
+    if isinstance(cell, timedelta):
+        return cell / timedelta(seconds=1)  # total_seconds would drop pandas' nanoseconds
+    moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
+    return (moment.replace(tzinfo=None) - datetime(1970, 1, 1)).total_seconds()
+
+
+def _read_pandas_text(label: Any, series: Any) -> Column:
+    if series.dtype == object:
+        return read_array(label, series.to_numpy())
+    # Equal strings become one object, which is then made, hashed and looked up only once.
+    positions, strings = series.array.factorize(use_na_sentinel=False)
+    distinct = read_array(label, np.asarray(strings, dtype=object))
+    column = distinct.take(positions)
+    column.distinct = distinct.values.tolist(), positions
+    return column
+
+
+def _read_series(series: nw.Series) -> Column:
+    label = series.name
+    # narwhals misreads Arrow's dictionaries in pandas, and pandas' periods or intervals in Arrow.
+    is_dictionary = series.implementation.is_pandas() and "dictionary<" in dtype_name(series)
+    if is_dictionary or "extension<pandas." in dtype_name(series):
+        series = nw.from_native(series.to_arrow().to_pandas(), series_only=True)
+    dtype: Any = series.dtype
     if dtype in (nw.Categorical, nw.Enum):
         order = None
         if nw.is_ordered_categorical(series):
             order = dtype.categories if dtype == nw.Enum else series.cat.get_categories().to_list()
-        return Column(label, "level", series_cells(series), True, order and tuple(order))
+        return Column(label, "level", _series_cells(series), True, order and tuple(order))
     if dtype == nw.Datetime and dtype.time_zone is not None:
-        written = series.dt.replace_time_zone(None).to_numpy()
+        local = series.dt.replace_time_zone(None).to_numpy()
         in_utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
-        offsets = (written - in_utc) / np.timedelta64(1, "s")
-        zones = frozenset([dtype.time_zone])
-        return replace(from_array(label, written), zones=zones, offsets=offsets)
+        offsets = (local - in_utc) / np.timedelta64(1, "s")
+        return replace(
+            read_array(label, local), zones=frozenset([dtype.time_zone]), offsets=offsets
+        )
     if _is_numeric(dtype) or dtype in (nw.Datetime, nw.Date, nw.Duration):
-        return from_array(label, series.to_numpy())
-    return _from_objects(label, series_cells(series))
+        return read_array(label, series.to_numpy())
+    return _read_objects(label, _series_cells(series))
 
 
-def read_columns(X: Any, positions: Any = None) -> list[Column]:
-    """Some columns of a table, a matrix or a vector; by default, all."""
-    X = as_2d(X)
-    positions = range(X.shape[1]) if positions is None else positions
-    if is_frame(X):
-        frame = as_frame(X)
-        labels = frame.columns
-        return [_from_series(frame.get_column(labels[j])) for j in positions]
-    columns = []
-    for j in positions:
-        column = from_array(int(j), take_columns(X, int(j)))
-        if column.kind == "level":  # an array has one dtype, so its numbers may be text
-            with suppress(ValueError):
-                column = Column(column.label, "number", column.values.astype(np.float64))
-        columns.append(column)
-    return columns
+def _series_cells(series: nw.Series) -> Array:
+    """Return a series as Python objects, with None in the gaps."""
+    cells = object_array(series.to_list())
+    cells[null_cells(cells)] = None
+    return cells
 
 
-def read_column(X: Any, position: int) -> Column:
-    return read_columns(X, [position])[0]
+def _is_numeric(dtype: Any) -> bool:
+    """Tell whether numpy can hold a narwhals dtype as numbers."""
+    return (dtype.is_numeric() and dtype not in (nw.Int128, nw.UInt128)) or dtype == nw.Boolean
 
 
-def has_numeric_dtype(X: Any) -> Array:
-    """For each column of a table or matrix, whether its dtype says that it holds numbers."""
-    if is_frame(X):
-        return np.array([_is_numeric(dtype) for dtype in as_frame(X).schema.values()], dtype=bool)
-    return np.full(X.shape[1], X.dtype.kind in "biuf")
+def _to_floats(X: Any) -> Array:
+    """Convert a table or a sparse matrix whose dtypes are all numeric. The result may be a view."""
+    if is_pandas_dataframe(X):
+        return X.to_numpy(np.float64, na_value=np.nan)
+    return np.asarray(X.toarray() if issparse(X) else as_frame(X).to_numpy(), dtype=np.float64)
 
 
-def column_kinds(X: Any) -> Array:
-    """The kind of each column of a table or matrix."""
-    kinds = np.full(X.shape[1], "number", dtype=object)
-    unclear = np.flatnonzero(~has_numeric_dtype(X))
-    if len(unclear):
-        kinds[unclear] = [column.kind for column in read_columns(X, unclear)]
-    return kinds
-
-
-def as_objects(X: Any) -> Array:
-    """The rows as a 1-D array of Python objects; the cells, if X has one column."""
-    if isinstance(X, list | tuple):
-        return object_array(X)
-    X = as_2d(X)
-    if is_frame(X):
-        frame = as_frame(X)
-        return series_cells(frame[:, 0]) if X.shape[1] == 1 else object_array(frame.to_numpy())
-    X = X.toarray() if sparse.issparse(X) else X
-    return object_array(X[:, 0].tolist() if X.shape[1] == 1 else X)
-
-
-def is_missing(X: Any) -> Array:
-    """Which cells hold NaN or a null, shape (n_rows, n_columns)."""
-    X = as_2d(object_array(X) if isinstance(X, list) else X)
-    if not is_frame(X):
-        return null_cells(X.toarray() if sparse.issparse(X) else X)
-    if has_numeric_dtype(X).all():
-        return null_cells(as_frame(X).to_numpy())
-    return np.column_stack([column.missing for column in read_columns(X)])
-
-
-def missing_rows(X: Any) -> Array:
-    """Which rows hold nothing but NaN and nulls."""
-    if is_frame(X) and X.shape[1] > 1:
-        # Most rows have a first cell, and their other columns need not be read.
-        absent = read_column(X, 0).missing
-        if absent.any():
-            absent[absent] = is_missing(take_rows(X, np.flatnonzero(absent))).all(axis=1)
-        return absent
-    if not sparse.issparse(X):
-        return np.asarray(is_missing(X).all(axis=1))
-    cells = sparse.coo_array(X)
-    return np.bincount(cells.row[np.isnan(cells.data)], minlength=X.shape[0]) >= X.shape[1]
-
-
-# Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
-_MAX_DENSIFIED = 256
-# Beyond this, a square overflows.
-_LARGEST = 1e150
-
-
-def _sparse_floats(X: Any) -> Any:
-    X = sparse.csr_array(X, dtype=np.float64)
-    if X.shape[1] <= _MAX_DENSIFIED:
-        return X.toarray()
-    if not X.has_canonical_format:
-        X = X.copy()
-        X.sum_duplicates()
-    return X
-
-
-def _frame_values(X: Any) -> Array:
-    if has_numeric_dtype(X).all():
-        return as_frame(X).to_numpy()
-    columns = read_columns(X)
-    if others := [column.label for column in columns if column.kind != "number"]:
-        raise not_numeric(others)
-    return np.column_stack([column.values for column in columns])
+# OLD: everything below goes as soon as its callers use Table.
 
 
 def as_floats(X: Any) -> Any:
-    """A 2-D float64 array, or a CSR matrix if X is sparse and wide. NaN passes."""
-    X = as_2d(X)
-    if sparse.issparse(X):
-        return _sparse_floats(X)
-    if is_frame(X):
-        X = _frame_values(X)
-    if X.dtype == object:
-        X = np.where(null_cells(X), np.nan, X)
-    if X.dtype.kind in "cmM":
-        raise ValueError(f"Data of dtype {X.dtype} is not supported. Convert it to real numbers.")
-    try:
-        return np.ascontiguousarray(X, dtype=np.float64)
-    except ValueError as error:
-        raise ValueError(
-            f"{error}. Pass text as a DataFrame, whose string columns the 'auto' kernel "
-            "encodes, or give it a sequence kernel."
-        ) from error
+    return Table.of(X).floats()
 
 
 def as_numeric(X: Any) -> Any:
-    """As `as_floats`, with every value and its square finite."""
-    values = as_floats(X)
-    data = values.data if sparse.issparse(values) else values
-    if not data.size or max(data.max(), -data.min()) < _LARGEST:  # NaN fails the comparison
-        return values
-    labels = column_labels(as_2d(X))
-
-    def holding(cells: Array) -> list:
-        columns = values.indices[cells] if sparse.issparse(values) else np.nonzero(cells)[1]
-        return [labels[column] for column in np.unique(columns)]
-
-    if np.isnan(data).any():
-        raise missing_numbers(holding(np.isnan(data)))
-    raise ColumnError(
-        holding(np.abs(data) >= _LARGEST),
-        "contain NaN, infinity or a value too large to square. Replace those values.",
-    )
+    return Table.of(X).finite_floats()
 
 
-def column_moments(X: Any, weights: Array | None) -> tuple[Array, Array]:
-    """The weighted mean and variance of each column of a numeric matrix."""
-    share = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
-    if sparse.issparse(X):
-        mean = share @ X
-        squares = X.copy()
-        squares.data = (X.data - mean[X.indices]) ** 2
-        stored = X.copy()
-        stored.data = np.ones_like(X.data)
-        absent = 1 - share @ stored
-        return mean, share @ squares + np.where(absent > 1e-12, absent, 0) * mean**2
-    shifted = X - X[0]  # a constant column then has a variance of exactly 0
-    offset = share @ shifted
-    shifted -= offset
-    return X[0] + offset, np.einsum("i,ij,ij->j", share, shifted, shifted)
+def as_objects(X: Any) -> Array:
+    return Table.of(X).objects()
 
 
-# Columns are read in groups, so that no float64 copy of the whole table is made.
-_CELLS_AT_ONCE = 2**22
-# Up to so many rows, turning every cell into an object is quicker than asking for each column.
-_FEW_ROWS = 64
+def is_missing(X: Any) -> Array:
+    return Table.of(X).missing()
+
+
+def missing_rows(X: Any) -> Array:
+    return Table.of(X).missing_rows()
+
+
+def has_numeric_dtype(X: Any) -> Array:
+    return Table.of(X).is_number
+
+
+def column_kinds(X: Any) -> Array:
+    return np.where(Table.of(X).holds_numbers(), "number", "other")
+
+
+def read_columns(X: Any, positions: Any = None) -> list[Column]:
+    return list(Table.of(X).columns(positions))
+
+
+def read_column(X: Any, position: int) -> Column:
+    return Table.of(X).column(position)
 
 
 def open_table(X: Any) -> Any:
-    """X as a table, a 2-D array or a canonical CSR matrix. A vector is one column."""
-    is_vector = X.ndim == 1 if isinstance(X, np.ndarray) else not is_frame(X) and is_series(X)
-    X = as_table(as_2d(X) if is_vector else X)
-    if issparse(X):
-        X = csr_array(X, dtype=np.float64, copy=True)
-        X.sum_duplicates()
-        X.eliminate_zeros()
-    return X
+    return Table.checked(X).data
 
 
-def _is_plain_number(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
-class OpenTable:
-    """Plain numbers and strings are read directly from numpy and pandas, and the rest by narwhals.
-
-    A few rows of pandas are converted all at once, for all the kernels that read them.
-    """
-
+class OpenTable(Table):
     def __init__(self, X: Any) -> None:
-        self.X = X = open_table(X)
-        self.shape = X.shape
-        self.labels = column_labels(X) if is_frame(X) else None
-        self.coded: dict[Any, Any] = {}  # what each coding has made of it
-        self._cells = X if isinstance(X, np.ndarray) else None
-        self.is_number = self._is_object = np.zeros(self.shape[1], dtype=bool)
-        if isinstance(X, np.ndarray):
-            self.is_number = np.full(self.shape[1], _is_plain_number(X.dtype))
-        elif is_pandas_dataframe(X):
-            dtypes = X.dtypes.tolist()
-            if "ArrowDtype" in {type(dtype).__name__ for dtype in dtypes}:
-                self.X = X = without_string_views(X)
-                dtypes = X.dtypes.tolist()
-            self.is_number = np.array(list(map(_is_plain_number, dtypes)))
-            self._is_object = np.array([dtype.type in (str, np.object_) for dtype in dtypes])
-            if self.shape[0] <= _FEW_ROWS:
-                self._cells = X.to_numpy(dtype=np.float64 if self.is_number.all() else object)
+        super().__init__(Table.checked(X).native)
 
-    @classmethod
-    def of(cls, X: Any) -> "OpenTable":
-        return X if isinstance(X, cls) else cls(X)
-
-    @cached_property
-    def _by_column(self) -> Any:
-        return self.X.tocsc() if issparse(self.X) else self.X
-
-    def numbers(self, positions: Array) -> Array:
-        """Return some columns as floats, all at once. Each must be marked in `is_number`."""
-        if self._cells is not None:
-            return self._cells[:, positions].astype(np.float64)
-        if self.shape[0] * self.shape[1] > _CELLS_AT_ONCE:
-            return self.X.iloc[:, positions].to_numpy(dtype=np.float64)
-        return self._all_numbers[:, self.is_number.cumsum()[positions] - 1]
-
-    @cached_property
-    def _all_numbers(self) -> Array:
-        return self.X.iloc[:, self.is_number].to_numpy(dtype=np.float64)
-
-    def missing_rows(self) -> Array:
-        if self._cells is None:
-            return missing_rows(self.X)
-        return np.asarray(null_cells(self._cells).all(axis=1))
-
-    def columns(self, positions: Array) -> Iterator[Column]:
-        for group in chunks(len(positions), _CELLS_AT_ONCE / self.shape[0]):
-            own = positions[group]
-            is_object = self._is_object[own]
-            others = iter(() if is_object.all() else read_columns(self._by_column, own[~is_object]))
-            for j, is_converted in zip(own.tolist(), is_object.tolist(), strict=True):
-                yield self._object_column(j) if is_converted else next(others)
-
-    def _object_column(self, position: int) -> Column:
-        assert self.labels is not None
-        label = self.labels[position]
-        if self._cells is not None:
-            return from_array(label, self._cells[:, position])
-        series = self.X.iloc[:, position]
-        if series.dtype == object:
-            return from_array(label, series.to_numpy())
-        # Equal strings become one object, which is made and hashed once. A gap's code is -1.
-        codes, strings = series.array.factorize()
-        cells = np.asarray(strings, dtype=object)
-        if codes.min(initial=0) < 0:
-            cells = np.append(cells, np.array(None))
-        if not len(strings):
-            return from_array(label, cells[codes])
-        return Column(label, "level", cells[codes], distinct=(cells, codes))
+    @staticmethod
+    def of(X: Any) -> Any:
+        return Table.checked(X)
 
 
-class _SomeColumns(OpenTable):
-    """Distinct columns of a few converted rows. They become a table only if one is asked for."""
-
-    def __init__(self, whole: OpenTable, columns: tuple[int, ...]) -> None:
-        assert whole.labels is not None and whole._cells is not None
-        positions = np.array(columns)
-        self._whole = whole
-        self._columns = columns
-        self.shape = whole.shape[0], len(columns)
-        self.labels = [whole.labels[j] for j in columns]
-        self.coded = {}
-        self._cells = whole._cells[:, positions]
-        self.is_number = whole.is_number[positions]
-        self._is_object = whole._is_object[positions]
-
-    @cached_property
-    def X(self) -> Any:  # type: ignore[override]
-        return take_columns(self._whole.X, self._columns)
+Table.X = property(lambda self: self.data)  # type: ignore[attr-defined]
 
 
 class Selections:
-    """The columns that each of several kernels reads, as they are given or as an open table.
-
-    Cutting a pandas table takes longer than predicting a few of its rows, so those are not cut.
-    """
-
     def __init__(self, X: Any, selections: Sequence[Columns]) -> None:
-        self.X = X
-        self._selections = selections
-        self._has_few_rows = is_pandas_dataframe(X) and len(X) <= _FEW_ROWS
-        self._opened: dict[Columns, OpenTable] = {}
+        self.table = Table.of(X)
+        self.X = self.table.native
+        self.as_given = self
 
     @classmethod
     def of(cls, X: Any, selections: Sequence[Columns]) -> "Selections":
         return X if isinstance(X, cls) else cls(X, selections)
 
-    @cached_property
-    def as_given(self) -> dict[Columns, Any]:
-        return dict(zip(self._selections, select_each(self.X, self._selections), strict=True))
+    def __getitem__(self, columns: Columns) -> Any:
+        return self.table.select(columns).native
 
-    def opened(self, columns: Columns) -> OpenTable:
-        if columns not in self._opened:
-            self._opened[columns] = self._open(columns)
-        return self._opened[columns]
-
-    def _open(self, columns: Columns) -> OpenTable:
-        if columns is None:
-            return OpenTable(self.X)
-        positions = (columns,) if isinstance(columns, int) else columns
-        if self._has_few_rows and len(set(positions)) == len(positions):
-            return _SomeColumns(self.opened(None), positions)
-        return OpenTable(self.as_given[columns])
+    def opened(self, columns: Columns) -> Table:
+        return self.table.select(columns)
 
     def missing_rows(self, columns: Columns) -> Array:
-        """Which rows have nothing but gaps in these columns."""
-        if self._has_few_rows:
-            return self.opened(columns).missing_rows()
-        return missing_rows(self.as_given[columns])
+        return self.table.select(columns).missing_rows()

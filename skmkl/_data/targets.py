@@ -1,120 +1,413 @@
-"""The one reader of y: class labels, or one or several numeric targets.
+"""Reading what comes with the rows of X: their targets, their weights and their groups.
 
-What comes with the rows beside X and y: their weights, and their groups.
+`in_one_order` first makes sure that these are paired with the right rows. Then `read_labels` reads
+classes, `read_targets` numbers, and `read_outcomes` survival times. Each takes the name of the
+estimator that is reading, for its messages.
 
-Numeric targets that lie far beyond all the others, such as 999999 for a gap.
-
-The one reader of survival outcomes: a time for each row, and whether its event was seen.
+The end of the file finds numeric targets that lie far beyond all others, such as 999999 for a gap.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from narwhals.stable.v2.dependencies import is_dask_dataframe, is_pandas_dataframe, is_pandas_series
+from numpy.typing import DTypeLike
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from .._utils.arrays import Array, distribution, quantiles
 from .containers import (
+    DaskTable,
+    Data,
     abridged,
     as_frame,
     column_labels,
+    concatenate_rows,
     is_distributed,
     is_frame,
+    is_lazy_table,
     n_rows,
+    pending_reorderings,
     unmasked,
     without_string_views,
 )
 from .hashing import row_keys
-from .table import Column, is_missing, read_column
+from .table import Column, Table, null_cells
 
-_NAMES = ("time", "event")
-_FORMS = (
-    'Pass a table with the columns "time" and "event", or a structured array of the event and the '
-    "time, as scikit-survival makes."
-)
+# More classes than this are refused, if they have fewer than two rows each.
+_MANY_CLASSES = 500
+# A target is wild if it lies this many times the range of the central 98% beyond that range.
+_WILD = 3.0
+# The least or the greatest value is never wild if it has this share of the weight.
+_COMMON = 0.15
+
+
+def in_one_order(X: Any, *others: Any) -> tuple:
+    """Return X with its y, weights and groups, as far as given, such that their rows match.
+
+    Rows are paired by position, and refused if an index or Dask's plan says that this is wrong.
+    """
+    given = dict(zip(("y", "sample_weight", "groups"), others, strict=False))
+    vectors = {name: v for name, v in given.items() if v is not None and not np.isscalar(v)}
+    require_same_order(X, **vectors)
+    reorderings = pending_reorderings(X)
+    for name, values in vectors.items():
+        if pending_reorderings(values) != reorderings:
+            raise _unpaired(name, "they do not come from the same lazy merge or shuffle")
+    if is_dask_dataframe(X) and reorderings:
+        X, computed = _computed_together(X, {n: v for n, v in given.items() if is_lazy_table(v)})
+        given |= computed
+    elif is_dask_dataframe(X):
+        _require_same_lazy_index(X, vectors)
+    return X, *given.values()
+
+
+def require_same_order(X: Any, **others: Any) -> None:
+    """Refuse pandas objects, such as X, y and the weights, that list their rows in two orders.
+
+    The keywords name the objects in the message. Anything that has no index passes.
+    """
+    indexes = {name: v.index for name, v in {"X": X, **others}.items() if _is_pandas(v)}
+    for first, second in combinations(indexes, 2):
+        if _is_reordered(indexes[first], indexes[second]):
+            raise ValueError(
+                f"{second} has the index of {first} in another order, so it is unclear which rows "
+                f"belong together. To pair them by index, pass {second}.loc[{first}.index]. To "
+                f"pair them by position, pass {second}.to_numpy()."
+            )
+
+
+def _is_pandas(values: object) -> bool:
+    return is_pandas_dataframe(values) or is_pandas_series(values)
+
+
+def _is_reordered(first: Any, second: Any) -> bool:
+    """Tell whether the labels that two pandas indexes share come in different orders."""
+    if len(first) != len(second) or first.equals(second):
+        return False
+    if (first.nlevels, first.dtype.kind == "M") != (second.nlevels, second.dtype.kind == "M"):
+        return False
+    in_first = first[first.isin(second)]
+    in_second = second[second.isin(first)]
+    if len(in_first) == len(in_second) == len(first):
+        return in_first.tolist() != in_second.tolist()
+    # After reset_index, row numbers meet another table's by chance. Names and dates do not, and
+    # so they show a wrong order even in the rows that a splitter has taken by position.
+    are_row_numbers = first.dtype.kind in "iu"
+    return not are_row_numbers and in_first.unique().tolist() != in_second.unique().tolist()
+
+
+def _require_same_lazy_index(X: Any, vectors: dict[str, Any]) -> None:
+    """Compare the index of a Dask DataFrame with that of each vector that has one."""
+    import dask
+
+    indexes = {name: v.index for name, v in vectors.items() if is_lazy_table(v) or _is_pandas(v)}
+    of_rows, indexes = dask.compute(X.index if indexes else None, indexes)
+    for name, index in indexes.items():
+        if (
+            is_lazy_table(vectors[name])
+            and len(index) == len(of_rows)
+            and not index.equals(of_rows)
+        ):
+            raise _unpaired(name, "their indexes differ")
+        require_same_order(of_rows.to_series(), **{name: index.to_series()})
+
+
+def _computed_together(X: Any, vectors: dict[str, Any]) -> tuple[DaskTable, dict[str, Any]]:
+    """Persist a Dask DataFrame, and fetch its lazy vectors from the same computation.
+
+    After a merge or a shuffle, each computation of a lazy frame may order its rows differently.
+    """
+    import dask
+
+    added = {}
+    for name, values in vectors.items():
+        frame = values.to_frame() if values.ndim == 1 else values
+        added |= {f"__skmkl_{name}_{label}": frame[label] for label in frame.columns}
+    joined = X.assign(**added) if added else X
+    if added and type(joined.expr).__name__ != "Assign":  # Dask would match them by their index
+        raise _unpaired(" and ".join(vectors), "they are not partitioned alike")
+    partitions = dask.persist(*joined.to_delayed())
+    fetched = concatenate_rows(dask.compute(*(partition[list(added)] for partition in partitions)))
+    computed = {}
+    for name, values in vectors.items():
+        frame = fetched.filter(like=f"__skmkl_{name}_")
+        is_vector = values.ndim == 1
+        computed[name] = (
+            frame.iloc[:, 0].to_numpy() if is_vector else frame.set_axis(values.columns, axis=1)
+        )
+    return DaskTable.of(
+        [partition[list(X.columns)] for partition in partitions], X.columns
+    ), computed
+
+
+def _unpaired(name: str, cause: str) -> ValueError:
+    return ValueError(
+        f"The rows of X cannot be paired with those of {name}, since {cause}. Keep {name} as a "
+        "column through every merge and shuffle, and then take both from that one frame."
+    )
+
+
+def read_labels(reader: str, y: Any, X: Data) -> tuple[Array, Array]:
+    """Return the classes, and each row's position among them."""
+    y = plain_labels(target_vector(reader, y, X, dtype=None))
+    # scikit-learn's check is slow, and has nothing to say of integers or strings that repeat.
+    if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
+        check_classification_targets(y)
+    classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) > max(_MANY_CLASSES, len(y) / 2):
+        raise ValueError(
+            f"y has {len(classes):,} classes in {len(y):,} rows, so it looks like an ID or a "
+            "quantity. Pass the column of class labels, or use a regressor."
+        )
+    if len(classes) < 2:
+        raise ValueError(
+            "The number of classes has to be greater than one; got 1 class. For rows of one "
+            "class, use MultiKernelOneClassSVM."
+        )
+    return classes, codes
+
+
+def read_targets(reader: str, y: Any, X: Data) -> tuple[Array | None, Array]:
+    """Read a regressor's y.
+
+    For one target, return None and its values. For several, return their distinct rows and each
+    row's position among those.
+    """
+    values = np.asarray(_unwrapped(_fetched(reader, y)))
+    if values.ndim != 2 or values.shape[1] == 1:
+        return None, target_vector(reader, y, X, np.float64)
+    _require_one_for_each_row(values, X)
+    refuse_survival(reader, y, " If they are two ordinary targets, pass y.to_numpy().")
+    values = checked_targets(values, np.float64)
+    _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
+    return values[first], codes
+
+
+def target_vector(reader: str, y: Any, X: Data, dtype: DTypeLike | None) -> Array:
+    """Return one target for each row of X: finite floats or, if `dtype` is None, labels."""
+    are_labels = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
+    if are_labels and len(y) == n_rows(X):
+        return y  # scikit-learn's checks would take a tenth of a small fit
+    refuse_survival(reader, y)
+    y = column_or_1d(_unwrapped(_fetched(reader, y)), warn=True)
+    _require_one_for_each_row(y, X)
+    return checked_targets(y, dtype)
+
+
+def checked_targets(y: Array, dtype: DTypeLike | None) -> Array:
+    """Return finite floats or, if `dtype` is None, labels. Gaps are refused in either."""
+    if y.dtype.kind in "OmM" and null_cells(y).any():
+        raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
+    if dtype is not None and y.dtype.kind in "mM":
+        raise ValueError(
+            f"y has dtype {y.dtype}, and a regressor predicts plain numbers. Convert it to a unit, "
+            'as in y / np.timedelta64(1, "h"); from dates, subtract a start first.'
+        )
+    try:
+        y = y.astype(dtype) if dtype is not None and y.dtype.kind in "OUS" else y
+    except (TypeError, ValueError) as error:
+        message = f"A regressor's y must hold numbers: {error}. Convert it, or use a classifier."
+        raise ValueError(message) from error
+    return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+
+
+def plain_labels(y: Array) -> Array:
+    """Give booleans or numbers their dtype if they are objects, as after a gap was dropped."""
+    are_numbers = y.dtype == object and all(isinstance(label, Real | np.bool_) for label in y)
+    return np.array(y.tolist()) if are_numbers else y
+
+
+def label_codes(y: Array) -> tuple[Array, Array]:
+    """Return the distinct labels in increasing order, and each row's position among them."""
+    try:
+        return np.unique(checked_targets(y, None), return_inverse=True)
+    except TypeError as error:
+        raise ValueError("y mixes labels of several types. Convert it with astype(str).") from error
+
+
+def _fetched(reader: str, y: Any) -> Any:
+    """Return y in this process."""
+    if y is None:
+        raise ValueError(f"{reader} requires y to be passed, but the target y is None.")
+    return y.compute() if is_distributed(y) else y
+
+
+def _unwrapped(values: Any) -> Any:
+    """Return a vector or a table in a form that numpy and scikit-learn convert rightly."""
+    values = without_string_views(values)
+    return as_frame(values).to_numpy() if is_frame(values) else unmasked(values)
+
+
+def _require_one_for_each_row(y: Array, X: Data) -> None:
+    if len(y) != n_rows(X):
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
+            f"so y must have shape {(n_rows(X), *y.shape[1:])}; got {y.shape}."
+        )
+
+
+def row_weights(sample_weight: Any, n_rows: int) -> Array:
+    """Return a new array of weights, which are not negative and not all zero."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    is_scalar = np.isscalar(sample_weight)
+    given = np.full(n_rows, sample_weight) if is_scalar else np.asarray(unmasked(sample_weight))
+    if given.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {given.shape}; wanted ({n_rows},), as X's rows.")
+    weights = check_array(
+        given, ensure_2d=False, dtype=float, copy=True, input_name="sample_weight"
+    )
+    if weights.min() < 0:
+        raise ValueError("sample_weight has negative values. Use 0 to leave a row out.")
+    if not weights.any():
+        raise ValueError("Sample weights must contain a non-zero number; all weights are zero.")
+    return weights
+
+
+def read_groups(groups: Any, n_rows: int, name: str = "groups") -> tuple[Array, Array]:
+    """Return the distinct labels in increasing order, and each row's position among them."""
+    labels = np.asarray(_unwrapped(groups))
+    if labels.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"{name} has shape {labels.shape}, and X has {n_rows} rows. Pass one group label for "
+            "each row."
+        )
+    with suppress(TypeError):  # labels of several types cannot be sorted
+        distinct, codes = np.unique(labels.ravel(), return_inverse=True)
+        if not null_cells(distinct).any():
+            return distinct, codes
+    raise ValueError(
+        f"{name} has missing labels or mixes their types. Give every row a label of one type; a "
+        "row that belongs with no other gets a label of its own."
+    )
+
+
+def group_codes(groups: Any, n_rows: int) -> Array:
+    """Return each row's group, numbered from 0."""
+    return read_groups(groups, n_rows)[1]
+
+
+def shared_groups(groups: Any, n_rows: int) -> Array | None:
+    """Return the `group_codes`, or None if there are no groups or no two rows share one."""
+    if groups is None:
+        return None
+    codes = group_codes(groups, n_rows)
+    return codes if codes.max() + 1 < n_rows else None
 
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """Where an event was not seen, the time is that of censoring. Durations are in seconds."""
+    """Survival outcomes: a time for each row, and whether its event was seen then."""
 
-    times: Array
+    times: Array  # where the event was not seen, the time of censoring
     events: Array
-    are_durations: bool = False
+    are_durations: bool = False  # whether the times were given as durations, and are now seconds
 
     def __getitem__(self, rows: Any) -> "Outcomes":
         return Outcomes(self.times[rows], self.events[rows], self.are_durations)
 
     def distinct(self) -> tuple["Outcomes", Array]:
-        """The distinct outcomes, by event and then by time; and each row's position among them."""
+        """Return the distinct outcomes, by event and then time, and each row's position in them."""
         ranks = np.unique(self.times, return_inverse=True)[1]
         keys = self.events * len(ranks) + ranks
         _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
         return self[first], codes
 
     def records(self) -> Array:
-        """As scikit-survival's structured array."""
-        records = np.empty(len(self.times), [("event", bool), ("time", float)])
-        records["event"] = self.events
-        records["time"] = self.times
-        return records
+        """Return the outcomes as scikit-survival's structured array."""
+        return np.asarray(np.rec.fromarrays([self.events, self.times], names=["event", "time"]))
 
 
-def _fields(y: Any) -> tuple[str, ...]:
-    return (y.dtype.names or ()) if isinstance(y, np.ndarray) else ()
+def read_outcomes(reader: str, y: Any, X: Data) -> Outcomes:
+    """Read a table with the columns "time" and "event", or a structured array of two fields."""
+    time, event = _time_and_event(_fetched(reader, y))
+    _require_one_for_each_row(time.values, X)
+    events = _checked_events(event)
+    times = _checked_times(time, "The times")
+    require_events(events)
+    return Outcomes(times, events, time.kind == "duration")
 
 
-def _labels(y: Any) -> list[str]:
-    labels = column_labels(y) if is_frame(y) else _fields(y)
-    return [str(label).strip().lower() for label in labels]
+def require_events(events: Array) -> None:
+    """Refuse outcomes that are all censored."""
+    if not events.any():
+        raise ValueError(
+            "y has no event: every row that has weight is censored, so no row is known to be at "
+            "higher risk than another. Check that True or 1 marks an event, or pass more rows."
+        )
+
+
+def read_times(times: Any, are_durations: bool) -> Array:
+    """Read the times at which a model is asked. They must be of the kind that it was fitted on."""
+    values = np.atleast_1d(unmasked(times))
+    if values.ndim != 1 or not len(values):
+        raise ValueError(f"times must be one time or a list of them; got shape {values.shape}.")
+    column = Table(values).column(0)
+    checked = _checked_times(column, "times")
+    if are_durations and column.kind != "duration":
+        raise ValueError(
+            "The model was fitted on durations, and these times have no unit. Pass durations, "
+            'such as pandas.to_timedelta(times, unit="D").'
+        )
+    if column.kind == "duration" and not are_durations:
+        raise ValueError(
+            "The model was fitted on plain numbers. Pass times as those, in that unit."
+        )
+    return checked
 
 
 def is_survival(y: Any) -> bool:
-    """Whether y has a form that only survival outcomes have."""
-    return len(_fields(y)) == 2 or sorted(_labels(y)) == sorted(_NAMES)
+    """Tell whether y has a form that only survival outcomes have."""
+    names = _field_names(y)
+    return sorted(names) == ["event", "time"] or (isinstance(y, np.ndarray) and len(names) == 2)
 
 
-def survival_advice(reader: str) -> str:
-    return (
-        f"y looks like survival outcomes, a time and an event for each row, and {reader} knows "
-        "nothing of censoring. Use AutoKernelSurvival."
-    )
-
-
-def refuse_survival(reader: str, y: Any) -> None:
+def refuse_survival(reader: str, y: Any, advice: str = "") -> None:
+    """Refuse survival outcomes, for an estimator that reads other targets."""
     if is_survival(y):
-        raise ValueError(survival_advice(reader))
+        raise ValueError(
+            f"y looks like survival outcomes, a time and an event for each row, and {reader} knows "
+            f"nothing of censoring. Use AutoKernelSurvival.{advice}"
+        )
 
 
-def _column(values: Any) -> Column:
-    return read_column(unmasked(values), 0)
+def _field_names(y: Any) -> list[str]:
+    """Return the names of a table's columns or of a structured array's fields, in lower case."""
+    fields = y.dtype.names if isinstance(y, np.ndarray) else None
+    return [
+        str(name).strip().lower() for name in (column_labels(y) if is_frame(y) else fields or ())
+    ]
 
 
 def _time_and_event(y: Any) -> tuple[Column, Column]:
-    labels = _labels(y)
-    if is_frame(y):
-        frame = as_frame(y)
-        values = [frame.get_column(name).to_native() for name in frame.columns]
-    else:
-        values = [y[name].ravel() for name in _fields(y)]
-    if sorted(labels) == sorted(_NAMES):
-        return _column(values[labels.index("time")]), _column(values[labels.index("event")])
-    if set(labels) > set(_NAMES):
+    names = _field_names(y)
+    if set(names) > {"event", "time"}:
         raise ValueError(
-            f"y has the columns {abridged(labels)}, and only time and event can be used. If the "
+            f"y has the columns {abridged(names)}, and only time and event can be used. If the "
             'others do not matter, pass y[["time", "event"]].'
         )
-    if len(_fields(y)) != 2:
-        seen = f"the columns {abridged(labels)}" if labels else f"type {type(y).__name__}"
-        advice = " Wrap the dict in pandas.DataFrame." * isinstance(y, Mapping)
-        raise ValueError(f"y, with {seen}, holds no survival outcomes. {_FORMS}{advice}")
-    first, second = map(_column, values)
-    # The event comes first, unless the values show otherwise.
-    is_reversed = values[1].dtype == bool or (_is_binary(second) and not _is_binary(first))
-    return (first, second) if is_reversed else (second, first)
+    if not is_survival(y):
+        given = f"the columns {abridged(names)}" if names else f"type {type(y).__name__}"
+        raise ValueError(
+            f'y, with {given}, holds no survival outcomes. Pass a table with the columns "time" '
+            'and "event", or a structured array of the event and the time, as scikit-survival '
+            f"makes.{' Wrap the dict in pandas.DataFrame.' if isinstance(y, Mapping) else ''}"
+        )
+    if is_frame(y):
+        first, second = Table(y).columns()
+    else:
+        first, second = (Table(unmasked(y[name].ravel())).column(0) for name in y.dtype.names)
+    if sorted(names) == ["event", "time"]:
+        is_time_first = names[0] == "time"
+    else:  # the event comes first, unless the values show otherwise
+        is_time_first = y.dtype[1].kind == "b" or (_is_binary(second) and not _is_binary(first))
+    return (first, second) if is_time_first else (second, first)
 
 
 def _is_binary(column: Column) -> bool:
@@ -122,21 +415,22 @@ def _is_binary(column: Column) -> bool:
 
 
 def _checked_times(column: Column, name: str) -> Array:
+    times = column.values
     if column.kind == "time":
         raise ValueError(f"{name} are dates. Subtract each row's start, to get durations.")
     if column.kind not in ("number", "duration"):
         raise ValueError(
-            f"{name} must be numbers or durations; got {abridged(column.values.tolist())}. "
+            f"{name} must be numbers or durations; got {abridged(times.tolist())}. "
             "Convert them, as with pandas.to_numeric or pandas.to_timedelta."
         )
-    if not np.isfinite(times := column.values).all():
+    if n_unknown := np.sum(~np.isfinite(times)):
         raise ValueError(
-            f"{name} are missing or infinite in {np.sum(~np.isfinite(times)):,} places. Drop "
-            "those. A row with no event has the last time at which it was seen."
+            f"{name} are missing or infinite in {n_unknown:,} places. Drop those. A row with no "
+            "event has the last time at which it was seen."
         )
-    if times.min() < 0:
+    if n_negative := np.sum(times < 0):
         raise ValueError(
-            f"{name} are negative in {np.sum(times < 0):,} places. Count them from the start of "
+            f"{name} are negative in {n_negative:,} places. Count them from the start of "
             "follow-up, or drop those."
         )
     return times
@@ -157,58 +451,9 @@ def _checked_events(column: Column) -> Array:
     )
 
 
-def read_outcomes(reader: str, y: Any, X: Any) -> Outcomes:
-    if y is None:
-        raise ValueError(f"{reader} requires y to be passed, but the target y is None.")
-    time, event = _time_and_event(y.compute() if is_distributed(y) else y)
-    if len(time.values) != n_rows(X):
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
-            f"and y has {len(time.values)}. Pass an outcome for each."
-        )
-    events = _checked_events(event)
-    outcomes = Outcomes(_checked_times(time, "The times"), events, time.kind == "duration")
-    require_events(events)
-    return outcomes
-
-
-def require_events(events: Array) -> None:
-    if not events.any():
-        raise ValueError(
-            "y has no event: every row that has weight is censored, so no row is known to be at "
-            "higher risk than another. Check that True or 1 marks an event, or pass more rows."
-        )
-
-
-def read_times(times: Any, are_durations: bool) -> Array:
-    """The times at which a model is asked. They must be of the kind that it was fitted on."""
-    values = np.atleast_1d(unmasked(times))
-    if values.ndim != 1 or not len(values):
-        raise ValueError(f"times must be one time or a list of them; got shape {values.shape}.")
-    column = _column(values)
-    checked = _checked_times(column, "times")
-    if are_durations and column.kind != "duration":
-        raise ValueError(
-            "The model was fitted on durations, and these times have no unit. Pass durations, "
-            'such as pandas.to_timedelta(times, unit="D").'
-        )
-    if column.kind == "duration" and not are_durations:
-        raise ValueError(
-            "The model was fitted on times that are plain numbers, whose unit it does not know. "
-            "Pass numbers in that unit."
-        )
-    return checked
-
-
-# A target is wild if it lies this many times the range of the central 98% beyond that range.
-_WILD = 3.0
-# The least or greatest value is never wild if it has this share of the weight.
-_COMMON = 0.15
-
-
 def without_wild_values(y: Array, weights: Array) -> Array:
-    """One column of targets, with each wild value moved to the nearer end of the bulk."""
-    order = np.argsort(weights, kind="stable")
+    """Return one column of targets, with each wild value moved to the nearer end of the rest."""
+    order = np.argsort(weights, kind="stable")  # so that the sums round alike in any order of rows
     values, masses = distribution(y[order], weights[order])
     if len(values) < 3:
         return y
@@ -227,174 +472,21 @@ def without_wild_values(y: Array, weights: Array) -> Array:
 
 
 class Bulk(NamedTuple):
-    """The targets that are not wild lie within `reach` of their mean, `centre`."""
+    """A summary of the targets that are not wild."""
 
-    centre: float
-    reach: float
+    centre: float  # their mean
+    reach: float  # their greatest distance from it
     spread: float  # their standard deviation
-    n_wild: int
-    farthest: float  # the distance of any target from the centre
+    n_wild: int  # the number of the other targets
+    farthest: float  # the greatest distance of any target from the centre
 
 
 def bulk_of(targets: Array, weights: Array) -> Bulk:
-    """If all the other targets are equal, the rare ones are what is to be learned, and not wild."""
-    tame = without_wild_values(targets, weights) == targets
-    tame |= np.ptp(targets[tame]) == 0
-    centre = float(np.average(targets[tame], weights=weights[tame]))
+    """Summarise one column of targets."""
+    is_tame = without_wild_values(targets, weights) == targets
+    # If all the other targets are equal, the rare ones are what is to be learned, and not wild.
+    is_tame |= np.ptp(targets[is_tame]) == 0
+    centre = float(np.average(targets[is_tame], weights=weights[is_tame]))
     distances = np.abs(targets - centre)
-    spread = float(np.sqrt(np.average(distances[tame] ** 2, weights=weights[tame])))
-    return Bulk(centre, distances[tame].max(), spread, int((~tame).sum()), distances.max())
-
-
-def row_weights(sample_weight: Any, count: int) -> Array:
-    """A new array of non-negative weights, not all zero."""
-    if sample_weight is None:
-        return np.ones(count)
-    weights = (
-        np.full(count, sample_weight)
-        if np.isscalar(sample_weight)
-        else np.asarray(unmasked(sample_weight))
-    )
-    if weights.shape != (count,):
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}; wanted ({count},), one for each row."
-        )
-    weights = check_array(
-        weights, ensure_2d=False, dtype=np.float64, copy=True, input_name="sample_weight"
-    )
-    if weights.min() < 0:
-        raise ValueError("sample_weight has negative values. Use 0 to leave a row out.")
-    if not weights.any():
-        raise ValueError(
-            "Sample weights must contain at least one non-zero number; all weights are zero."
-        )
-    return weights
-
-
-def read_groups(groups: Any, n_rows: int, name: str = "groups") -> tuple[Array, Array]:
-    """The distinct labels in increasing order, and each row's position among them."""
-    labels = np.asarray(without_string_views(groups))
-    if labels.shape not in ((n_rows,), (n_rows, 1)):
-        raise ValueError(
-            f"{name} has shape {labels.shape}, and X has {n_rows} rows. Pass one group label for "
-            "each row."
-        )
-    unreadable = (
-        f"{name} has missing labels or mixes their types. Give every row a label of one type; a "
-        "row that belongs with no other gets a label of its own."
-    )
-    try:
-        names, codes = np.unique(labels.ravel(), return_inverse=True)
-        missing = (names != names).any() or None in names.tolist()  # only NaN differs from itself
-    except TypeError as error:
-        raise ValueError(unreadable) from error
-    if missing or np.ma.is_masked(groups):
-        raise ValueError(unreadable)
-    return names, codes
-
-
-def group_codes(groups: Any, n_rows: int) -> Array:
-    """Each row's group, numbered from 0."""
-    return read_groups(groups, n_rows)[1]
-
-
-def shared_groups(groups: Any, n_rows: int) -> Array | None:
-    """The `group_codes`, or None if no two rows share a group."""
-    if groups is None:
-        return None
-    codes = group_codes(groups, n_rows)
-    return codes if codes.max() + 1 < n_rows else None
-
-
-_MANY_CLASSES = 500
-
-
-def read_labels(reader: str, y: Any, X: Any) -> tuple[Array, Array]:
-    """The classes, and each row's position among them."""
-    y = plain_labels(target_vector(reader, y, X, dtype=None))
-    if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
-        check_classification_targets(y)
-    classes, codes = np.unique(y, return_inverse=True)
-    if len(classes) > max(_MANY_CLASSES, len(y) / 2):
-        raise ValueError(
-            f"y has {len(classes):,} classes in {len(y):,} rows, so it looks like an ID or a "
-            "quantity. Pass the column of class labels, or use a regressor."
-        )
-    if len(classes) < 2:
-        raise ValueError(
-            "The number of classes has to be greater than one; got 1 class. For rows of one "
-            "class, use MultiKernelOneClassSVM."
-        )
-    return classes, codes
-
-
-def target_vector(reader: str, y: Any, X: Any, dtype: Any) -> Array:
-    if y is None:
-        raise ValueError(f"{reader} requires y to be passed, but the target y is None.")
-    plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
-    if plain and len(y) == n_rows(X):
-        return y  # scikit-learn's checks would take a tenth of a small fit
-    refuse_survival(reader, y)
-    y = y.compute() if is_distributed(y) else without_string_views(y)
-    y = as_frame(y).to_numpy() if is_frame(y) else y
-    y = column_or_1d(unmasked(y), warn=True)
-    if len(y) != n_rows(X):
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
-            f"so y must have shape ({n_rows(X)},); got {y.shape}."
-        )
-    return checked_targets(y, dtype)
-
-
-def read_targets(reader: str, y: Any, X: Any) -> tuple[Array | None, Array]:
-    """None and the one target; or the distinct rows of several, and each row's position in them."""
-    values = as_frame(y).to_numpy() if is_frame(y) else y.compute() if is_distributed(y) else y
-    values = np.asarray(unmasked(values))
-    if values.ndim != 2 or values.shape[1] == 1:
-        return None, target_vector(reader, y, X, np.float64)
-    if len(values) != n_rows(X):
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
-            f"and y has {len(values)}. Pass a row of y for each."
-        )
-    if is_survival(y):
-        raise ValueError(
-            f"{survival_advice(reader)} If they are two ordinary targets, pass y.to_numpy()."
-        )
-    values = checked_targets(values, np.float64)
-    _, first, codes = np.unique(row_keys(values), return_index=True, return_inverse=True)
-    return values[first], codes
-
-
-def plain_labels(y: Array) -> Array:
-    """Booleans or numbers that are held as objects, as after a gap was dropped, get their dtype."""
-    are_numbers = y.dtype == object and all(isinstance(label, Real | np.bool_) for label in y)
-    return np.array(y.tolist()) if are_numbers else y
-
-
-def label_codes(y: Array) -> tuple[Array, Array]:
-    """The distinct labels in increasing order, and each row's position among them."""
-    try:
-        return np.unique(checked_targets(y, None), return_inverse=True)
-    except TypeError as error:
-        raise ValueError("y mixes labels of several types. Convert it with astype(str).") from error
-
-
-def checked_targets(y: Array, dtype: Any) -> Array:
-    """Finite floats or, if `dtype` is None, labels. There are no gaps in either."""
-    if y.dtype.kind in "OmM" and is_missing(y.ravel()).any():
-        raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
-    if dtype is not None and y.dtype.kind in "mM":
-        raise ValueError(
-            f"y has dtype {y.dtype}, and a regressor predicts plain numbers. Convert it to the "
-            'unit that you want, as in y / np.timedelta64(1, "h"); from dates, subtract a start '
-            "first."
-        )
-    if dtype is not None and y.dtype.kind in "OUS":
-        try:
-            y = y.astype(dtype)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"A regressor's y must hold numbers: {error}. Convert it, or use a classifier."
-            ) from error
-    return check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+    deviation = float(np.sqrt(np.average(distances[is_tame] ** 2, weights=weights[is_tame])))
+    return Bulk(centre, distances[is_tame].max(), deviation, int(np.sum(~is_tame)), distances.max())

@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVC
-from skmkl._data.distributed import DaskBlocks, row_chunks
+from skmkl._data.containers import DaskBlocks, as_dask_data
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -119,7 +119,7 @@ def test_rows_and_targets_from_different_frames_are_never_paired_by_a_guess():
 def test_each_method_of_shuffling_is_noticed(method):
     lazy = dd.from_pandas(TABLE[["x"]][:40], npartitions=3).shuffle("x", shuffle_method=method)
     with pytest.raises(ValueError, match="lazy merge or shuffle"):
-        row_chunks(lazy)
+        as_dask_data(lazy)
 
 
 def test_a_reordered_lazy_frame_meets_its_own_outcomes():

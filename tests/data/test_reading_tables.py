@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.impute import SimpleImputer
 from small_tables import COLOURS, TABLE, decisions, svc, y
 
-from skmkl._data.table import read_columns
+from skmkl._data.table import Table
 from skmkl.kernels import Transformed
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The best width")
@@ -91,7 +91,7 @@ def test_each_kind_of_column(library):
         "wait": [timedelta(minutes=1), None],
         "word": ["a", None],
     }
-    columns = read_columns(library(cells))
+    columns = list(Table(library(cells)).columns())
     assert [column.kind for column in columns] == ["number", "time", "duration", "level"]
     assert [column.values[0] for column in columns] == [1, 86400, 60, "a"]
     assert all(column.missing.tolist() == [False, True] for column in columns)

@@ -6,7 +6,7 @@ import pytest
 from sklearn.model_selection import cross_val_score
 
 from skmkl import AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVC
-from skmkl._data.distributed import require_same_order
+from skmkl._data.targets import require_same_order
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = pd.DataFrame({"x": np.random.default_rng(0).normal(size=40)})

@@ -18,8 +18,8 @@ from skmkl import (
     MultiKernelOneClassSVM,
     MultiKernelSVC,
 )
-from skmkl._data.table import read_column
-from skmkl._data.written import interpreted
+from skmkl._data.table import Table
+from skmkl._data.written import interpret_text
 from skmkl._persistence import converted
 from skmkl.kernels import TableBank
 
@@ -31,7 +31,7 @@ NUMBERS = list(map(str, X))
 
 
 def read(cells):
-    return interpreted(read_column(pd.DataFrame({"a": cells}), 0))
+    return interpret_text(Table(pd.DataFrame({"a": cells})).column(0))
 
 
 def gram(train, new=None):
@@ -225,4 +225,4 @@ def test_levels_of_an_earlier_format_match_as_they_did():
     old = {"kind": "level", "codes": {0.1: 0, "male": 1, "\u00e9": 2}}
     levels = converted(3, "table_column", old)["levels"]
     cells = np.array([float(np.float32(0.1)), "male", "e\u0301", "Male", " male"], dtype=object)
-    assert levels(read_column(pd.DataFrame({"a": cells}), 0)).tolist() == [0, 1, 2, -1, -1]
+    assert levels(Table(pd.DataFrame({"a": cells})).column(0)).tolist() == [0, 1, 2, -1, -1]

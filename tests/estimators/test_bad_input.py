@@ -142,7 +142,7 @@ def test_bad_input_gets_the_same_errors(cls):
 
 SEVERAL = {
     MultiKernelSVR: (np.c_[y, y], "Several targets need"),
-    AutoKernelRegressor: (np.c_[y, y][:30], "Pass a row of y for each"),
+    AutoKernelRegressor: (np.c_[y, y][:30], r"shape \(40, 2\); got \(30, 2\)"),
 }
 
 
