@@ -352,7 +352,7 @@ def take_columns(X: Any, columns: Columns) -> Any:
     if isinstance(columns, int) and sparse.issparse(X):
         return X[:, [columns]].toarray().ravel()
     index = columns if isinstance(columns, int) else list(columns)
-    if not is_frame(X):
+    if not (isinstance(X, nw.DataFrame) or is_frame(X)):
         return X[:, index]
     frame = as_frame(X)
     if isinstance(index, int):

@@ -235,7 +235,8 @@ class OneHotEncoding:
             values = np.column_stack([column.values for column in columns])
         else:
             values = table.select(self.numeric).floats()
-        require_finite(values, [table.labels[position] for position in self.numeric])
+        labels = table.labels or range(table.shape[1])
+        require_finite(values, [labels[position] for position in self.numeric])
         return values
 
     def _level_columns(self, table: Table) -> list[Column]:

@@ -99,7 +99,7 @@ class Table:
     native : table, matrix, vector or list
         X as it was given, for the kernels and transformers that read it themselves.
     has_labels : bool
-        Whether X is a table or a series. The `labels` of a matrix are positions.
+        Whether X is a table or a series.
     coded : dict
         What each coding has made of these rows, so that kernels with one coding share the work.
     """
@@ -140,8 +140,9 @@ class Table:
         return self.data.shape
 
     @cached_property
-    def labels(self) -> list:
-        return column_labels(self.data)
+    def labels(self) -> list | None:
+        """The columns' labels, or None for a matrix."""
+        return column_labels(self.data) if self.has_labels else None
 
     @cached_property
     def is_number(self) -> Array:
@@ -189,7 +190,7 @@ class Table:
 
     def column(self, position: int) -> Column:
         """Read one column."""
-        if not self.has_labels:
+        if self.labels is None:
             column = read_array(position, take_columns(self._by_column, position))
             with suppress(ValueError):  # an array has one dtype, so its numbers may be text
                 if column.kind == "level":
@@ -257,7 +258,7 @@ class Table:
     def finite_floats(self) -> Matrix:
         """Return the `floats`, after refusing NaN and any value whose square is infinite."""
         values = self.floats()
-        require_finite(values, self.labels if self.has_labels else range(values.shape[1]))
+        require_finite(values, self.labels or range(values.shape[1]))
         return values
 
     def objects(self) -> Array:
@@ -303,7 +304,7 @@ class _UncutColumns(Table):
     """
 
     def __init__(self, whole: Table, columns: int | tuple[int, ...]) -> None:
-        assert whole._cells is not None
+        assert whole.labels is not None and whole._cells is not None
         positions = np.atleast_1d(columns)
         self._cut = partial(take_columns, whole._by_column, columns)
         self.has_labels = True

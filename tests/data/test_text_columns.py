@@ -20,7 +20,7 @@ from skmkl import (
 )
 from skmkl._data.table import Table
 from skmkl._data.written import interpret_text
-from skmkl._persistence import converted
+from skmkl._persistence import build
 from skmkl.kernels import TableBank
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -223,6 +223,6 @@ def test_a_string_of_one_row_is_not_in_the_pickle_and_is_still_matched(model, y)
 
 def test_levels_of_an_earlier_format_match_as_they_did():
     old = {"kind": "level", "codes": {0.1: 0, "male": 1, "\u00e9": 2}}
-    levels = converted(3, "table_column", old)["levels"]
+    levels = build(3, "table_column", **old).levels
     cells = np.array([float(np.float32(0.1)), "male", "e\u0301", "Male", " male"], dtype=object)
     assert levels(Table(pd.DataFrame({"a": cells})).column(0)).tolist() == [0, 1, 2, -1, -1]
