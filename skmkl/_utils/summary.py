@@ -2,23 +2,29 @@
 
 A report says what to show by returning a `Page`: a headline, a table and some lists of remarks.
 This module lays the page out. Every string is shown as it was typed, and is never read as markup.
+`ViewTests` adds what the reports of a test for each view share: the correction for their number.
 """
 
 import textwrap
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
+import numpy as np
+from scipy.stats import false_discovery_control
+
+from .arrays import Array
+
 _LINE_WIDTH = 96
+MAX_VIEWS_SHOWN = 20
 
 
-class Report(ABC):
+class Report:
     """A result that prints as a table. A subclass that is a dataclass must set ``repr=False``."""
 
-    @abstractmethod
     def _page(self) -> "Page":
         """Return what the report shows."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return self._page().text()
@@ -75,11 +81,41 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-class Summary(Page):
-    """A page whose remarks are given as pairs."""
+def _holm(p_values: Array) -> Array:
+    """Adjust p-values by Holm's step-down method, which scipy does not have."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1)[np.argsort(order)]
 
-    def __init__(self, headline, header, rows, remarks):  # type: ignore[no-untyped-def]
-        super().__init__(headline, header, rows, dict(remarks))
 
-    def text(self, with_header: bool = True) -> str:
-        return Page(self.headline, self.header, self.rows, self.remarks, with_header).text()
+# For each value of `correction`, the function that adjusts p-values, and its name in a report.
+CORRECTIONS = {
+    "holm": (_holm, "Holm's method"),
+    "fdr": (false_discovery_control, "Benjamini and Hochberg's false discovery rate"),
+}
+
+
+class ViewTests(Report):
+    """A report of a test for each view, whose p-values are corrected for the number of views."""
+
+    alpha: float
+    correction: str
+    notes: tuple[str, ...]
+
+    def _adjusted(self, p_values: Mapping[str, float]) -> dict[str, float]:
+        adjusted = CORRECTIONS[self.correction][0](np.array([*p_values.values()]))
+        return dict(zip(p_values, np.atleast_1d(adjusted).tolist(), strict=True))
+
+    def _significant(self, p_values: Mapping[str, float]) -> list[str]:
+        """List the views whose p-values are at most `alpha` after the correction."""
+        return [name for name, p in self._adjusted(p_values).items() if p <= self.alpha]
+
+    def _starred(self, adjusted_p: float, text: str) -> str:
+        return f"{text} *" if adjusted_p <= self.alpha else text
+
+    def _table_notes(self, n_views: int) -> list[str]:
+        """Return `notes`, with those that explain the table's stars and its missing rows."""
+        method = CORRECTIONS[self.correction][1]
+        stars = f"The p-values are adjusted by {method}; * marks those at most {self.alpha:g}."
+        cut = f"Only the {MAX_VIEWS_SHOWN} leading views are shown. to_dict() has them all."
+        return [stars, *self.notes, cut if n_views > MAX_VIEWS_SHOWN else ""]

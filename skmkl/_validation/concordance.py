@@ -1,205 +1,325 @@
-"""How well held-out scores rank their targets, and the test of one ranking against another.
+"""Tests of how well held-out scores rank their targets, and the folds that keep them valid.
 
-With `a` a class's indicator or a target's rank, a pair of rows of one fold counts
-``(a_i - a_j) * sign(f_i - f_j)``. The concordance is the sum over the pairs, as a share of what a
-perfect ranking would get: ``2 * AUC - 1`` for a class, and Spearman's correlation for a target.
+`forward_folds` makes folds whose evidence adds up. `Concordance` compares a model's scores on them
+with chance, or with another model's. Each pair of rows within a fold counts for the scores if they
+order it rightly, and against them if not. The concordance is the sum, as a share of what a perfect
+ranking would get. How much a pair counts depends on the targets: see `_RankPairs` for classes and
+numbers, and `Pairs` for survival outcomes.
 
-The pairs of rows whose order of events is known, and how a risk score ranks them.
+A *unit* is one independent piece of evidence: a group if there are groups, and otherwise a row.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from .._data.targets import Outcomes
 from .._utils.arrays import Array
+from .._utils.parameters import check_number
+
+# The positions of the training rows, and of the held-out rows.
+Fold = tuple[Array, Array]
+
+# The first fold's model needs rows to learn from. With the default of 5 folds it gets 2 / 7.
+_PARTS_THAT_ONLY_TRAIN = 2
 
 
-def _sums_over_later(keys: Array, scores: Array, weights: Array) -> Array:
-    """For each i, the sum of weights[j] * sign(scores[i] - scores[j]) where keys[j] > keys[i].
+def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: int) -> list[Fold]:
+    """Return folds that are held out in turn, and join the training rows only after their turn.
 
-    Two keys first differ in one bit, so each bit settles its own pairs, with one sort.
+    In ordinary cross-validation each of two folds trains the model that scores the other, so their
+    errors are dependent, and a test that adds them up finds effects that are not there.
+
+    `cv` is a number of folds, a splitter or its splits. `strata` and `groups` are codes from 0.
+    A fold with one held-out row, or with one value of y to train on, is left out.
     """
-    ranks, sums = np.unique(scores, return_inverse=True)[1], np.zeros(len(keys))
-    for bit in range(int(keys.max()).bit_length()):
-        is_later, starts = (keys >> bit) & 1 == 1, (keys >> (bit + 1)) * len(keys)
-        places = (starts + ranks)[is_later]
-        order = np.argsort(places)
-        totals = np.r_[0, weights[is_later][order].cumsum()]
-        start, own = starts[~is_later], (starts + ranks)[~is_later]
-        edges = np.array([start, own, own + 1, start + len(keys)])
-        first, below, not_above, last = totals[places[order].searchsorted(edges)]
-        sums[~is_later] += (below - first) - (last - not_above)
-    return sums
+    units = np.arange(len(y)) if groups is None else groups
+    if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
+        n_folds = check_number("cv", 5 if cv is None else cv, "[1, inf)", integer=True)
+        folds = _deal_folds(n_folds, strata, units, seed)
+    else:
+        labels = strata if y.dtype.names else y  # a splitter cannot read survival outcomes
+        splits = cv.split(np.empty((len(y), 0)), labels, groups) if hasattr(cv, "split") else cv
+        folds = _without_later_rows(list(splits), units)
+    return [
+        (train, test) for train, test in folds if len(test) > 1 and np.unique(y[train])[1:].size
+    ]
 
 
-class Pairs:
-    """Harrell's pairs: an event, and a row that outlived it or was censored at the same time."""
+def _deal_folds(n_folds: int, strata: Array, units: Array, seed: int) -> list[Fold]:
+    """Deal each stratum's units at random into parts, each of which trains the later ones.
 
-    def __init__(self, outcomes: Outcomes, weights: Array | None = None) -> None:
-        self.events = outcomes.events
-        self.weights = np.ones(len(self.events)) if weights is None else weights
-        self.keys = 2 * np.unique(outcomes.times, return_inverse=True)[1] + ~self.events
-        # Each row's pairs, by their weight: those in which it is the earlier, and the later.
-        masses = np.bincount(self.keys, self.weights)
-        deaths = np.bincount(self.keys, self.weights * self.events)
-        later = np.r_[masses[:0:-1].cumsum()[::-1], 0]
-        self.as_earlier = self.weights * self.events * later[self.keys]
-        self.as_later = self.weights * (deaths.cumsum() - deaths)[self.keys]
+    The first part gets a unit of every stratum, however rare, which scikit-learn's splitters do
+    not promise. A group belongs to the rarest stratum among its rows.
+    """
+    commonness = np.bincount(strata).argsort(kind="stable").argsort()[strata]
+    unit_strata = np.full(units.max() + 1, commonness.max())
+    np.minimum.at(unit_strata, units, commonness)
+    rng = np.random.default_rng(seed)
+    parts = np.empty(len(unit_strata), dtype=int)
+    for stratum in np.unique(unit_strata):
+        members = rng.permutation(np.flatnonzero(unit_strata == stratum))
+        parts[members] = (
+            np.arange(len(members)) * (n_folds + _PARTS_THAT_ONLY_TRAIN) // len(members)
+        )
+    parts = parts[units]
+    held_out = np.unique(parts[parts >= _PARTS_THAT_ONLY_TRAIN])
+    return [(np.flatnonzero(parts < part), np.flatnonzero(parts == part)) for part in held_out]
 
-    def _wins_as_earlier(self, scores: Array) -> Array:
-        return self.weights * self.events * _sums_over_later(self.keys, scores, self.weights)
 
-    def wins(self, scores: Array) -> Array:
-        """For each row, its pairs that the scores rank rightly, less those they rank wrongly."""
-        reversed_keys, deaths = self.keys.max() - self.keys, self.weights * self.events
-        as_later = self.weights * _sums_over_later(reversed_keys, -scores, deaths)
-        return self._wins_as_earlier(scores) + as_later
-
-    def concordance(self, scores: Array) -> float:
-        """The share of the pairs whose earlier event has the higher score. A tie counts half."""
-        if not self.as_earlier.any():
+def _without_later_rows(splits: list[Fold], units: Array) -> list[Fold]:
+    """Return a splitter's folds, without the training rows that a later fold holds out."""
+    rows = np.arange(len(units))
+    is_later = np.zeros(len(units), dtype=bool)
+    folds = []
+    for train, test in reversed(splits):
+        train, test = rows[train], rows[test]  # they may be masks or lists
+        if is_later[test].any():
             raise ValueError(
-                "No row of y is known to outlive another's event, so there is nothing to rank. "
-                "Score more rows."
+                "cv holds some rows out more than once, and the p-values would count them as new "
+                "evidence. Pass a number of folds, or a splitter such as KFold or TimeSeriesSplit."
             )
-        return float(0.5 + self._wins_as_earlier(scores).sum() / self.as_earlier.sum() / 2)
+        if np.isin(units[test], units[np.union1d(train, rows[is_later])]).any():
+            raise ValueError(
+                "cv puts a held-out row, or another of its group, in the training rows or in a "
+                "second fold. Pass a number of folds, or a splitter such as GroupKFold."
+            )
+        is_later[test] = True
+        folds.append((train[~is_later[train]], test))
+    return folds[::-1]
 
 
-@dataclass(frozen=True)
-class Gain:
-    """A difference in concordance, the half width of its interval, and its one-sided p-value."""
+class Gain(NamedTuple):
+    """A gain in score, the ends of its interval, and its one-sided p-value."""
 
     value: float
-    margin: float
+    low: float
+    high: float
     p: float
 
-
-def _signed_sums(values: Array, scores: Array) -> Array:
-    """sum_j values[j] * sign(scores[i] - scores[j]), for each i, in each column."""
-    sums = np.empty(values.shape)
-    for column, (value, score) in enumerate(zip(values.T, scores.T, strict=True)):
-        level = np.unique(score, return_inverse=True)[1]
-        tied = np.bincount(level, value)
-        sums[:, column] = (2 * tied.cumsum() - tied - tied.sum())[level]
-    return sums
+    def interval(self, origin: float = 0.0) -> tuple[float, float]:
+        """Return the interval of the gain, added to the score that it was measured from."""
+        return origin + self.low, origin + self.high
 
 
-def _ranks(scores: Array) -> Array:
-    return _signed_sums(np.ones(scores.shape), scores)
+class Concordance:
+    """The held-out targets of some folds, against which scores are tested.
+
+    `targets` are survival outcomes, or have a column for each class (booleans) or for each
+    numeric target. `tests` has each fold's held-out rows. `kept` may have a mask for each fold, of
+    the rows among those that are ranked. The methods take a list of scores, one array for each
+    fold, with a column for each of the targets' columns.
+
+    The folds count by their rows. The columns count equally, if `is_scored` says that they vary
+    within some fold. `metric` names the score, and `chance` is that of a random ranking.
+    """
+
+    def __init__(
+        self,
+        targets: Array | Outcomes,
+        groups: Array | None,
+        tests: Sequence[Array],
+        confidence: float,
+        kept: Sequence[Array] | None = None,
+    ) -> None:
+        self.metric, self.chance = _metric(targets)
+        self.confidence = confidence
+        self.folds = []
+        for k, test in enumerate(tests):
+            places = np.arange(len(test)) if kept is None else np.flatnonzero(kept[k])
+            if len(rows := test[places]) > 1:
+                units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
+                ranked = targets[rows]
+                pairs = Pairs(ranked) if isinstance(ranked, Outcomes) else _RankPairs(ranked)
+                self.folds.append(_RankedFold(k, places, units, pairs))
+        best = np.sum([fold.pairs.best_wins.mean(axis=0) for fold in self.folds], axis=0)
+        self.is_scored = best > 0
+        # Each column's weight, under which a perfect ranking has a concordance of 1.
+        self.weights = self.is_scored / np.where(self.is_scored, best * self.is_scored.sum(), 1)
+        self.shares = self._by_unit([fold.pairs.best_wins for fold in self.folds])
+        self.freedom = max(np.count_nonzero(self.shares) - 1, 1)
+
+    def gain(self, scores: Sequence[Array], baseline: Sequence[Array] | None = None) -> Gain:
+        """Compare a model's scores with another's, or with chance, in the units of `metric`."""
+        scale = 1 - self.chance  # for example, a concordance c is an AUC of (1 + c) / 2
+        if not self.is_scored.any():
+            return Gain(0.0, -scale, scale, 1.0)
+        influences = self._influences(scores)
+        if baseline is not None:
+            influences -= self._influences(baseline)
+        value = influences.sum() / 2
+        observed = np.sum((influences - value * self.shares) ** 2)
+        # The observed variance can vanish by luck, as for a perfect score. So one more unit is
+        # added, as if it were ranked by chance.
+        variance = observed + self.shares.max() ** 2
+        margin = np.sqrt(variance) * stdtrit(self.freedom, (1 + self.confidence) / 2)
+        if baseline is None:  # shuffling gives the variance of chance even where few rows differ
+            shuffled = sum(
+                _shuffled_variance(self._codes(fold), _ranks(fold.take(scores)), fold.units)
+                for fold in self.folds
+            )
+            variance = max(observed, 4 * shuffled)
+        limit = 1 if baseline is None else 2
+        figures = scale * np.clip([value, value - margin, value + margin], -limit, limit)
+        return Gain._make([*figures.tolist(), self._p_value(value, variance)])
+
+    def partial_p(self, scores: Sequence[Array], given: Sequence[Array]) -> float:
+        """Return the p-value of the scores' rank correlation with the targets, given others."""
+        value = variance = 0.0
+        for fold in self.folds:
+            known = _ranks(fold.take(given))
+            codes = _residuals(self._codes(fold), known)
+            ranks = _residuals(_ranks(fold.take(scores)), known)
+            value += np.sum(codes * ranks)
+            lost_freedom = (len(codes) - 1) / max(len(codes) - 2, 1)
+            variance += _shuffled_variance(codes, ranks, fold.units) * lost_freedom
+        return self._p_value(value, variance)
+
+    def _codes(self, fold: "_RankedFold") -> Array:
+        """Return a fold's targets as centred ranks, scaled by its size and the columns' weights."""
+        return fold.pairs.ranks * self.weights / len(fold.units) ** 2
+
+    def _influences(self, scores: Sequence[Array]) -> Array:
+        """Return the part of the concordance that each unit has a hand in."""
+        return self._by_unit([fold.pairs.wins(fold.take(scores)) for fold in self.folds])
+
+    def _by_unit(self, wins: Sequence[Array]) -> Array:
+        """Add up the rows' wins by unit. A pair has two rows, so this is twice the concordance."""
+        folds = zip(self.folds, wins, strict=True)
+        sums = [np.bincount(fold.units, rows @ self.weights) / len(rows) for fold, rows in folds]
+        return 2 * np.concatenate([[], *sums])
+
+    def _p_value(self, value: float, variance: float) -> float:
+        return float(stdtr(self.freedom, -value / np.sqrt(variance))) if variance > 1e-24 else 1.0
 
 
-def _pair_sums(codes: Array, scores: Array) -> Array:
-    """What each row's pairs count."""
-    return codes * _ranks(scores) - _signed_sums(codes, scores)
+class _RankedFold(NamedTuple):
+    """The rows of one fold that are ranked."""
+
+    number: int  # the fold's position in a list of scores
+    places: Array  # the rows' positions among the fold's held-out rows
+    units: Array  # each row's unit, from 0
+    pairs: "Pairs | _RankPairs"
+
+    def take(self, scores: Sequence[Array]) -> Array:
+        return scores[self.number][self.places]
+
+
+def _metric(targets: Array | Outcomes) -> tuple[str, float]:
+    """Return the usual name of the concordance with such targets, and its value at chance."""
+    if isinstance(targets, Outcomes):
+        return "concordance", 0.5
+    return ("AUC", 0.5) if targets.dtype == bool else ("rank correlation", 0.0)
 
 
 def _residuals(values: Array, known: Array) -> Array:
-    """What a regression on `known` leaves of each column. Both are centred."""
+    """Return what a regression on its column of `known` leaves of each column. Both are centred."""
     return values - known * (values * known).sum(axis=0) / np.maximum((known**2).sum(axis=0), 1)
 
 
-def _by_unit(values: Array, units: Array) -> Array:
-    sums = np.zeros((units.max() + 1, *values.shape[1:]))
-    np.add.at(sums, units, values)
-    return sums
-
-
 def _shuffled_variance(codes: Array, ranks: Array, units: Array) -> float:
-    """The variance of sum(codes * ranks) if the units' mean ranks were dealt at random.
+    """Return the variance of ``sum(codes * ranks)`` if the units' mean ranks were dealt at random.
 
     The units are independent, so what varies within each adds its own square.
     """
     sizes = np.bincount(units)[:, None]
-    totals, means = _by_unit(codes, units), _by_unit(ranks, units) / sizes
-    within = _by_unit((codes * (ranks - means[units])).sum(axis=1), units)
+    totals = np.column_stack([np.bincount(units, column) for column in codes.T])
+    means = np.column_stack([np.bincount(units, column) for column in ranks.T]) / sizes
+    within = np.bincount(units, (codes * (ranks - means[units])).sum(axis=1))
     means -= means.mean(axis=0)
     between = np.sum((totals.T @ totals) * (means.T @ means)) / max(len(sizes) - 1, 1)
     return float(between + within @ within)
 
 
-class Concordance:
-    """The held-out targets of some folds, against which scores are compared.
+class _RankPairs:
+    """The pairs of rows, for classes or numbers. A pair counts by the difference of its ranks.
 
-    `targets` has a column for each class or target. `units` labels the rows that belong together.
-    The columns count equally, and the folds by their rows.
+    The concordance is then ``2 * AUC - 1`` for a class, and Spearman's correlation for a number.
+    `best_wins` are the wins of a perfect ranking.
     """
 
-    def __init__(self, targets: Sequence[Array], units: Sequence[Array]) -> None:
-        self.units = [np.unique(each, return_inverse=True)[1] for each in units]
-        codes = [_ranks(target) / len(target) ** 2 for target in targets]
-        best = np.vstack([_pair_sums(code, code) for code in codes]).sum(axis=0)
-        self.compared = best > 0  # the columns that vary within some fold
-        factors = self.compared / np.where(self.compared, best * self.compared.sum(), 1)
-        self.codes = [code * factors for code in codes]
-        self.shares = self._influences(self.codes)
+    def __init__(self, targets: Array) -> None:
+        self.ranks = _ranks(targets)
+        self.best_wins = self.wins(self.ranks)
 
-    @property
-    def freedom(self) -> int:
-        return max(int(np.count_nonzero(self.shares)) - 1, 1)
+    def wins(self, scores: Array) -> Array:
+        """Return for each row i the mean over j of ``(r[i] - r[j]) * sign(f[i] - f[j])``.
 
-    def _influences(self, scores: Sequence[Array]) -> Array:
-        """The part of the concordance that each unit has a hand in. Every pair has two rows."""
-        sums = map(_pair_sums, self.codes, scores)
-        pieces = zip(sums, self.units, strict=True)
-        return 2 * np.concatenate([_by_unit(each.sum(axis=1), units) for each, units in pieces])
-
-    def gain(
-        self, scores: Sequence[Array], baseline: Sequence[Array] | None, confidence: float
-    ) -> Gain:
-        """Compare the folds' scores with those of another model, or with chance."""
-        influences = self._influences(scores)
-        if baseline is not None:
-            influences = influences - self._influences(baseline)
-        value = float(influences.sum() / 2)
-        spread = float(np.sum((influences - value * self.shares) ** 2))
-        # The spread can vanish by luck, as for a perfect score. So add one unit, ranked by chance.
-        variance = spread + self.shares.max() ** 2
-        margin = float(np.sqrt(variance) * stdtrit(self.freedom, (1 + confidence) / 2))
-        if baseline is None:  # shuffling gives the variance of chance even where few rows differ
-            folds = zip(self.codes, map(_ranks, scores), self.units, strict=True)
-            variance = max(spread, 4 * sum(_shuffled_variance(*fold) for fold in folds))
-        return Gain(value, margin, self._p(value, variance))
-
-    def partial_p(self, scores: Sequence[Array], rest: Sequence[Array]) -> float:
-        """The p-value of the scores' rank correlation with the targets, given other scores."""
-        value = variance = 0.0
-        for codes, units, own, other in zip(self.codes, self.units, scores, rest, strict=True):
-            known = _ranks(other)
-            codes, ranks = _residuals(codes, known), _residuals(_ranks(own), known)
-            value += float(np.sum(codes * ranks))
-            lost_freedom = (len(codes) - 1) / max(len(codes) - 2, 1)
-            variance += _shuffled_variance(codes, ranks, units) * lost_freedom
-        return self._p(value, variance)
-
-    def _p(self, value: float, variance: float) -> float:
-        return float(stdtr(self.freedom, -value / np.sqrt(variance))) if variance > 1e-24 else 1.0
+        Here r are the targets' ranks and f the scores, both of shape (n_rows, n_columns).
+        """
+        return (self.ranks * _ranks(scores) - _signed_sums(self.ranks, scores)) / len(scores)
 
 
-class HarrellConcordance(Concordance):
-    """The same for survival outcomes. Only pairs whose order of events is known count.
+def _signed_sums(values: Array, scores: Array) -> Array:
+    """Return for each i the sum of ``values[j] * sign(scores[i] - scores[j])``, in each column."""
+    sums = np.empty(values.shape)
+    for column in range(values.shape[1]):
+        levels = np.unique(scores[:, column], return_inverse=True)[1]
+        totals = np.bincount(levels, values[:, column])
+        sums[:, column] = (2 * totals.cumsum() - totals - totals.sum())[levels]
+    return sums
 
-    A row's code is its Gehan score: the rows that it is known to precede, less those it follows.
+
+def _ranks(scores: Array) -> Array:
+    """Return centred ranks: in each column, the number of rows below less the number above."""
+    return _signed_sums(np.ones(scores.shape), scores)
+
+
+class Pairs:
+    """Harrell's pairs: an event, and a row that outlived it or was censored at the same time.
+
+    `ranks` has each row's Gehan score: the rows that it is known to precede, less those that it
+    follows. `best_wins` has the wins of a perfect ranking. Both are columns, and count by weight.
     """
 
-    def __init__(self, outcomes: Sequence[Outcomes], units: Sequence[Array]) -> None:
-        self.units = [np.unique(each, return_inverse=True)[1] for each in units]
-        self.pairs = [Pairs(each) for each in outcomes]
-        counts = [pairs.as_earlier + pairs.as_later for pairs in self.pairs]
-        self.best = sum(own.mean() for own in counts)
-        self.compared = np.ones(1, dtype=bool)
-        self.codes = [
-            (pairs.as_earlier - pairs.as_later)[:, None] / (len(own) ** 2 * self.best)
-            for pairs, own in zip(self.pairs, counts, strict=True)
-        ]
-        self.shares = self._by_units(counts)
+    def __init__(self, outcomes: Outcomes, weights: Array | None = None) -> None:
+        self.weights = np.ones(len(outcomes.events)) if weights is None else weights
+        self.event_weights = self.weights * outcomes.events
+        # These order the rows by time, with the censored ones after the events of the same time.
+        self.keys = 2 * np.unique(outcomes.times, return_inverse=True)[1] + ~outcomes.events
+        rows = np.bincount(self.keys, self.weights)
+        events = np.bincount(self.keys, self.event_weights)
+        # The weight of each row's pairs: those in which it is the earlier row, and the later.
+        self.as_earlier = self.event_weights * np.r_[rows[:0:-1].cumsum()[::-1], 0][self.keys]
+        as_later = self.weights * (events.cumsum() - events)[self.keys]
+        self.ranks = (self.as_earlier - as_later)[:, None]
+        self.best_wins = (self.as_earlier + as_later)[:, None]
 
-    def _by_units(self, sums: Sequence[Array]) -> Array:
-        pieces = zip(sums, self.units, strict=True)
-        return 2 * np.concatenate([_by_unit(s / len(s), units) for s, units in pieces]) / self.best
+    def concordance(self, scores: Array) -> float:
+        """Return the share of the pairs whose earlier row has the higher score. A tie is half."""
+        if not self.as_earlier.any():
+            raise ValueError(
+                "No row of y is known to outlive another's event, so there is nothing to rank. "
+                "Score more rows."
+            )
+        wins = self.event_weights @ _sums_over_later(self.keys, scores, self.weights)
+        return float(0.5 + wins / self.as_earlier.sum() / 2)
 
-    def _influences(self, scores: Sequence[Array]) -> Array:
-        pieces = zip(self.pairs, scores, strict=True)
-        return self._by_units([pairs.wins(own[:, 0]) for pairs, own in pieces])
+    def wins(self, scores: Array) -> Array:
+        """Return each row's pairs that a column of scores ranks rightly, less the others."""
+        risks = scores[:, 0]
+        as_earlier = _sums_over_later(self.keys, risks, self.weights)
+        as_later = _sums_over_later(self.keys.max() - self.keys, -risks, self.event_weights)
+        return (self.event_weights * as_earlier + self.weights * as_later)[:, None]
+
+
+def _sums_over_later(keys: Array, scores: Array, weights: Array) -> Array:
+    """Return for each i the sum of ``weights[j] * sign(scores[i] - scores[j])`` over larger keys.
+
+    Two keys agree in their leading bits, and then differ in one. So each bit settles its own pairs
+    with one sort, by the leading bits and then by score, and the time is O(n log^2 n).
+    """
+    ranks = np.unique(scores, return_inverse=True)[1]
+    sums = np.zeros(len(keys))
+    for bit in range(int(keys.max()).bit_length()):
+        is_later = (keys >> bit) & 1 == 1
+        starts = (keys >> (bit + 1)) * len(keys)  # of the block of equal leading bits
+        places = starts + ranks
+        order = np.argsort(places[is_later])
+        totals = np.r_[0, weights[is_later][order].cumsum()]
+        edges = np.array([starts, places, places + 1, starts + len(keys)])[:, ~is_later]
+        first, below, not_above, last = totals[places[is_later][order].searchsorted(edges)]
+        sums[~is_later] += (below - first) - (last - not_above)
+    return sums

@@ -1,12 +1,10 @@
 """Tests of a model's views, and plots of fitted models. matplotlib is imported only to draw."""
 
-from ._association import association_test
+from ._association import Association, association_test
 from ._bound_display import BoundDisplay
-from ._reports import Association, ViewSignificance
-from ._significance import view_significance
-from ._significance_display import ViewSignificanceDisplay
-from ._view_displays import ContributionDisplay, ImportanceDisplay, KernelWeightsDisplay
-from ._width_displays import MetricDisplay, WidthPathDisplay
+from ._kernel_displays import KernelWeightsDisplay, MetricDisplay, WidthPathDisplay
+from ._significance import ViewSignificance, view_significance
+from ._view_displays import ContributionDisplay, ImportanceDisplay, ViewSignificanceDisplay
 
 __all__ = [
     "Association",

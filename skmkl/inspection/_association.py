@@ -1,17 +1,19 @@
-"""Whether each view is associated with the target, given covariates.
+"""`association_test`, which tests each view given some covariates, and the report that it returns.
 
-The columns that a test of association reads, coded once for all the views.
+This file reads the targets, the views and the covariates, and makes each view's Grams on the rows
+that have the view. The test itself is in `_score_test.py`.
 """
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy.stats import combine_pvalues
+from scipy.stats import combine_pvalues, false_discovery_control
 
 from .._data.containers import (
     abridged,
@@ -27,80 +29,27 @@ from .._data.schema import ColumnFinder, as_selection, require_columns
 from .._data.table import Column, is_missing, missing_rows, read_columns
 from .._data.targets import Outcomes, is_survival, read_labels, read_outcomes, read_targets
 from .._fit import entries
+from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
 from .._utils.resources import single_threaded_blas
+from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from ..kernels._bank import as_kernel, naming_errors
 from ..kernels._distances import dense
 from ..kernels._table.coding import FOR_CLASSES, CodedRows, TableCoding
 from ..kernels._table.distances import DistancesTo, Metric
-from ._reports import CORRECTIONS, Association
-from ._score_test import Adjustment, ScoreTest, martingale_residuals
-
-
-class CodedTable:
-    """The features that the "table" kernel makes of some columns, without the labels."""
-
-    def __init__(self, X: Any, columns: Sequence[int]) -> None:
-        self.columns = np.unique(columns)
-        self.table = dense(take_columns(X, tuple(self.columns.tolist())))
-        self.coding = TableCoding(self.table, np.ones(X.shape[0]), FOR_CLASSES)
-        self.features = self.coding(self.table).dense
-
-    def kernels(self, columns: Sequence[int], rows: Array) -> list[Array]:
-        """A linear and a Laplacian kernel on some columns. There are none if those are constant.
-
-        The linear one is right once it is centred.
-        """
-        own = np.flatnonzero(np.isin(self.columns[self.coding.owners], columns))
-        values = self.features[np.ix_(rows, own)]
-        if (values == values[0]).all():
-            return []
-        metric = Metric(self.coding.is_level[own], np.ones(len(own) + 1), len(own))
-        points = metric.points(CodedRows(values))
-        distances = np.empty((2, len(rows), len(rows)))
-        DistancesTo(points, metric, np.float64).write(points, distances)
-        manhattan, squared = distances
-        squared *= -0.5
-        manhattan *= -1 / manhattan.mean()
-        return [squared, np.exp(manhattan, out=manhattan)]
-
-    def design(self) -> tuple[Array, Array]:
-        """The numbers, in their own units where they have any; and an indicator for each level.
-
-        A gap in a number is the median, and has an indicator.
-        """
-        features = [feature for each in self.coding.columns.values() for feature in each.features]
-        numbers, indicators = [], []
-        for feature, owner, coded in zip(
-            features, self.coding.owners, self.features.T, strict=True
-        ):
-            if feature.scale is None:
-                indicators += [coded == level for level in np.unique(coded)]
-            elif feature.aspect == "value" and self.coding.columns[owner].kind != "level":
-                values = self.coding.raw_values(self.table, np.array([owner]))[:, 0]
-                numbers.append(np.where(np.isfinite(values), values, feature.scale.median))
-            else:
-                numbers.append(coded)
-        shape = -1, len(self.features)
-        return np.array(numbers, float).reshape(shape).T, np.array(indicators, float).reshape(
-            shape
-        ).T
-
+from ._score_test import Adjustment, ScoreTest
 
 # Whole numbers are classes if they take no more values than this.
 _MAX_CLASSES = 10
 # A test needs so many rows beyond those that the covariates' linear effects use up.
-_LEAST_FREEDOM = 8
+_MIN_FREEDOM = 8
 # Covariates that use up most rows must leave so many. With 9 left, a column that decides the label
 # had a p-value of 0.07.
 _USEFUL_FREEDOM = 20
 _TIME_NAMES = re.compile("time|duration|surv|follow|stop|days|weeks|months", re.IGNORECASE)
 _EVENT_NAMES = re.compile("stat|event|dead|death|died|cens", re.IGNORECASE)
-
-Kernels = Callable[[Array], list[Array]]
-"""A view's Grams on some rows."""
 
 
 def association_test(
@@ -111,7 +60,7 @@ def association_test(
     covariates: Any = None,
     alpha: float = 0.05,
     correction: str = "holm",
-) -> Association:
+) -> "Association":
     """Test whether each view is associated with the target, given some covariates.
 
     This is a kernel score test: it asks whether rows that are alike in the view have residuals
@@ -154,50 +103,51 @@ def association_test(
     >>> association_test(X, age + gene + noise, views, covariates=[0]).significant
     ['gene']
     """
-    check_number("alpha", alpha, "(0, 1)")
+    alpha = check_number("alpha", alpha, "(0, 1)")
     check_option("correction", correction, CORRECTIONS)
     entries.refuse_precomputed(views, "association_test")
     require_same_order(X, y=y)
     X = as_table(X)
     targets, outcome = _read_outcome(y, X)
-    chosen, adjusted = _read_views(X, views, covariates)
-    tested = [entry for entry in chosen if entry.columns]
+    all_views, adjusted = _read_views(X, views, covariates)
+    tested = [view for view in all_views if view.columns]
     if not tested:
         raise ValueError("Every column of the views is a covariate. Give a view to test.")
-    notes = []
-    if left_out := [entry.name for entry in chosen if not entry.columns]:
-        notes.append(f"The views {abridged(left_out)} hold only covariates, and are not tested.")
     with single_threaded_blas():
-        p_values, sizes = _test_views(X, targets, tested, adjusted)
-    if untestable := [name for name, p in p_values.items() if p is None]:
+        by_block, n_samples = _test_views(X, targets, tested, adjusted)
+    notes = []
+    if left_out := [view.name for view in all_views if not view.columns]:
+        notes.append(f"The views {abridged(left_out)} hold only covariates, and are not tested.")
+    if untestable := [name for name in by_block if not by_block[name]]:
         notes.append(
             f"The views {abridged(untestable)} have too few rows, or they or the target do not "
             "vary beyond what the covariates explain. Their p-values are 1."
         )
     return Association(
-        p_values={name: 1.0 if p is None else p for name, p in p_values.items()},
-        n_samples=sizes,
+        p_values={name: _combined(p_values) for name, p_values in by_block.items()},
+        n_samples=n_samples,
         covariates=tuple(column_labels(X)[j] for j in adjusted),
         outcome=outcome,
-        alpha=float(alpha),
+        alpha=alpha,
         correction=correction,
         notes=tuple(notes),
     )
 
 
 def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
-    """The targets as columns of numbers or as survival outcomes, and what they were read as."""
+    """Return the targets as columns of numbers or as survival outcomes, and what they are."""
     if is_survival(y):
         return read_outcomes("association_test", y, X), "survival times"
     _refuse_unnamed_survival(y)
     values = np.asarray(y)
     is_vector = values.size == len(np.atleast_1d(values))
     if values.dtype == object and values.ndim and not is_missing(values.ravel()).any():
-        values = np.array(values.tolist())
+        values = np.array(values.tolist())  # numbers that are held as objects get their dtype
     is_count = values.dtype.kind in "iu" and len(np.unique(values)) > _MAX_CLASSES
     if is_vector and not (is_count or values.dtype.kind in "fm"):
         classes, codes = read_labels("association_test", y, X)
-        return 1.0 * (codes[:, None] == np.arange(len(classes) == 2, len(classes))), "classes"
+        indicators = np.eye(len(classes))[codes]
+        return indicators[:, 1:] if len(classes) == 2 else indicators, "classes"
     distinct, y = read_targets("association_test", y, X)
     targets = y[:, None] if distinct is None else distinct[y]
     if (targets == targets[0]).all():
@@ -213,17 +163,17 @@ def _refuse_unnamed_survival(y: Any) -> None:
     if len(shape := getattr(y, "shape", None) or np.shape(y)) != 2 or shape[1] < 2:
         return
     columns = read_columns(as_table(y))
-    events, times = list(filter(_may_be_event, columns)), list(filter(_may_be_time, columns))
-    if len(columns) > 2:  # many traits have such values, so their names must say it too
-        events = [column for column in events if _EVENT_NAMES.search(str(column.label))]
-        times = [column for column in times if _TIME_NAMES.search(str(column.label))]
+    events = [column.label for column in columns if _may_be_event(column)]
+    times = [column.label for column in columns if _may_be_time(column)]
     for time, event in product(times, events):
-        if time is not event:
+        # Among more than two traits, many have such values, so their names must say it too.
+        is_named = _TIME_NAMES.search(str(time)) and _EVENT_NAMES.search(str(event))
+        if time != event and (is_named or len(columns) == 2):
             raise ValueError(
-                f"The columns {time.label!r} and {event.label!r} of y may be a censored time and "
-                'its event. If so, pass a table of the two, named "time" and "event", with True '
-                "where the event was seen. If they are ordinary targets, subtract its mean from "
-                f"column {time.label!r}, which changes no p-value."
+                f"The columns {time!r} and {event!r} of y may be a censored time and its event. If "
+                'so, pass a table of the two, named "time" and "event", with True where the event '
+                f"was seen. If they are ordinary targets, subtract its mean from column {time!r}, "
+                "which changes no p-value."
             )
 
 
@@ -235,12 +185,11 @@ def _may_be_event(column: Column) -> bool:
 
 def _may_be_time(column: Column) -> bool:
     values = column.values[~column.missing]
-    is_quantity = column.kind in ("number", "duration") and len(np.unique(values)) > 2
-    return is_quantity and values.min() >= 0
+    return column.kind in ("number", "duration") and len(np.unique(values)) > 2 and min(values) >= 0
 
 
 def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry], list[int]]:
-    """The entries with the positions of their columns, and those of the covariates."""
+    """Return the views with the positions of their other columns, and those of the covariates."""
     views = entries.DictViews(views, "table") if isinstance(views, Mapping) else views
     if not isinstance(views, list | tuple):
         raise ValueError(
@@ -248,104 +197,229 @@ def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry
             f"(name, kernel, columns); got {type(views).__name__}."
         )
     entries.check(views, reserved=["views"])
-    chosen, finder = entries.live_entries(views), ColumnFinder(X)
-    entries.refuse_kernels_as_columns(chosen, X)
-    require_columns({entry.name: entry.columns for entry in chosen}, X)
-    found = {}
-    for name, _, columns in chosen:
+    views = entries.live_entries(views)
+    entries.refuse_kernels_as_columns(views, X)
+    require_columns({view.name: view.columns for view in views}, X)
+    finder = ColumnFinder(X)
+    positions = {}
+    for name, _, columns in views:
         with naming_errors(name):
-            found[name] = np.atleast_1d(finder.find(slice(None) if columns is None else columns))
-            if not len(found[name]):
+            positions[name] = np.ravel(finder.find(slice(None) if columns is None else columns))
+            if not len(positions[name]):
                 raise ValueError("Its entry selects no columns. Check the selection.")
-    adjusted = _covariate_positions(covariates, finder, found)
-    own = {name: tuple(j for j in found[name].tolist() if j not in adjusted) for name in found}
-    return [entry._replace(columns=own[entry.name]) for entry in chosen], adjusted
+    adjusted = [] if covariates is None else _covariate_positions(covariates, finder, positions)
+    others = {
+        name: [j for j in positions[name].tolist() if j not in adjusted] for name in positions
+    }
+    return [view._replace(columns=tuple(others[view.name])) for view in views], adjusted
 
 
 def _covariate_positions(covariates: Any, finder: ColumnFinder, views: dict[str, Array]) -> list:
-    if covariates is None:
-        return []
+    """Return the positions of the columns that are selected, or whose view is named."""
     values = np.asarray(covariates) if hasattr(covariates, "shape") else np.zeros(0, int)
     if values.ndim > 1 or values.dtype.kind == "f" or len(values) > finder.count:
         raise ValueError(
             "covariates names columns of X, and holds no values itself. Add them to X, and pass "
             "their names or positions."
         )
-    covariates, whole = as_selection(covariates), []
+    covariates = as_selection(covariates)
     if isinstance(covariates, list | tuple):
-        names = views.keys() - finder.positions.keys()
-        whole = [j for name in covariates if name in names for j in views[name].tolist()]
-        covariates = [name for name in covariates if name not in names]
+        by_view = {name: views[name].tolist() for name in views.keys() - finder.positions.keys()}
+        covariates = [column for name in covariates for column in by_view.get(name, [name])]
     try:
-        return sorted({*whole, *np.atleast_1d(finder.find(covariates)).astype(int).tolist()})
+        return np.unique(finder.find(covariates)).astype(int).tolist()
     except ValueError as error:
         raise ValueError(f"In covariates: {error}") from error
 
 
 def _test_views(
     X: Any, targets: Array | Outcomes, views: list[entries.Entry], covariates: list[int]
-) -> tuple[dict[str, float | None], dict[str, int]]:
-    """Each view's p-value and number of rows. Views on the same rows share their adjustment."""
+) -> tuple[dict[str, list[float]], dict[str, int]]:
+    """Return each view's p-values, one for each block of rows, and its number of rows."""
     numbers = indicators = np.zeros((X.shape[0], 0))
     if covariates:
-        numbers, indicators = CodedTable(X, covariates).design()
-    columns = [j for entry in views if entry.is_table for j in entry.columns]
-    coded: Any = CodedTable(X, columns) if columns else None
-    # An order that depends neither on the targets nor on how the table was sorted.
-    used = sorted({*covariates, *(j for entry in views for j in entry.columns)})
+        numbers, indicators = _CodedColumns(X, covariates).design()
+    columns = [j for view in views if view.is_table for j in view.columns]
+    coded = _CodedColumns(X, columns) if columns else None
+
+    # The rows are put in an order that depends neither on the targets nor on how X was sorted.
+    used = sorted({*covariates, *(j for view in views for j in view.columns)})
     keys = scramble(row_keys(take_columns(X, tuple(used))))
     order = np.lexsort((np.random.default_rng(0).random(len(keys)), keys))
-    on_rows: dict[bytes, dict[str, Kernels]] = defaultdict(dict)
-    for entry, table in zip(views, select_each(X, [v.columns for v in views]), strict=True):
-        own: Kernels = partial(_own_kernels, entry, table)
-        if entry.is_table:
-            own = partial(coded.kernels, entry.columns)
-        on_rows[order[~missing_rows(table)[order]].tobytes()][entry.name] = own
-    found: dict[str, list[float]] = {entry.name: [] for entry in views}
-    sizes = dict.fromkeys(found, 0)
-    for key, kernels in on_rows.items():
+    # Views that the same rows have share one test, whose adjustment is costly.
+    by_rows = defaultdict(list)
+    n_samples = {}
+    for view, table in zip(views, select_each(X, [view.columns for view in views]), strict=True):
+        rows = order[~missing_rows(table)[order]]
+        by_rows[rows.tobytes()].append((view, table))
+        n_samples[view.name] = len(rows)
+
+    by_block: dict[str, list[float]] = {view.name: [] for view in views}
+    for key, members in by_rows.items():
         rows = np.frombuffer(key, order.dtype)
-        sizes |= dict.fromkeys(kernels, len(rows))
-        n_blocks = -(-len(rows) // LIMITS.association_rows) if len(rows) > _LEAST_FREEDOM else 0
+        n_blocks = math.ceil(len(rows) / LIMITS.association_rows) if len(rows) > _MIN_FREEDOM else 0
         for block in (rows[k::n_blocks] for k in range(n_blocks)):
-            adjustment = Adjustment.linear(numbers[block], indicators[block])
-            freedom = len(block) - adjustment.basis.shape[1]
-            if freedom < min(_USEFUL_FREEDOM, len(block) / 2):
-                raise ValueError(
-                    f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and "
-                    f"levels, which explain almost any values on the {len(block):,} rows that are "
-                    f"tested together for the views {abridged(list(kernels))}. Nothing is left to "
-                    "test. Adjust for fewer columns, such as a few principal components of them, "
-                    "or leave out a view that few rows have."
-                )
-            if freedom < _LEAST_FREEDOM:
-                continue
-            own_targets = targets[block]
-            if isinstance(own_targets, Outcomes):
-                own_targets, adjustment = martingale_residuals(own_targets, adjustment)
-            test = ScoreTest(own_targets, adjustment)
-            for name, own in kernels.items() if test.is_possible else ():
-                if p_values := test.p_values(own(block)):
-                    found[name].append(_simes(p_values))
-    return {name: _fisher(p_values) for name, p_values in found.items()}, sizes
+            names = [view.name for view, _ in members]
+            test = _score_test(targets[block], numbers[block], indicators[block], names)
+            for view, table in members if test and test.is_possible else ():
+                is_coded = coded and view.is_table
+                grams = coded.grams(view.columns, block) if is_coded else _grams(view, table, block)
+                if p_values := test.p_values(grams):
+                    # This is Simes' rule, which allows for the likeness of a view's kernels.
+                    by_block[view.name].append(float(np.min(false_discovery_control(p_values))))
+    return by_block, n_samples
 
 
-def _own_kernels(entry: entries.Entry, table: Any, rows: Array) -> list[Array]:
-    """A kernel that the user chose. It never sees the targets."""
-    with naming_errors(entry.name):
+def _score_test(
+    targets: Array | Outcomes, numbers: Array, indicators: Array, names: list[str]
+) -> ScoreTest | None:
+    """Set up the test of one block of rows for the named views, unless the rows are too few."""
+    adjustment = Adjustment.linear(numbers, indicators)
+    freedom = len(numbers) - adjustment.basis.shape[1]
+    if freedom < min(_USEFUL_FREEDOM, len(numbers) / 2):
+        raise ValueError(
+            f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and levels, "
+            f"which explain almost any values on the {len(numbers):,} rows that are tested "
+            f"together for the views {abridged(names)}. Nothing is left to test. Adjust for fewer "
+            "columns, such as a few principal components of them, or leave out a view that few "
+            "rows have."
+        )
+    return ScoreTest(targets, adjustment) if freedom >= _MIN_FREEDOM else None
+
+
+def _combined(p_values: list[float]) -> float:
+    """Combine the p-values of independent blocks of rows, by Fisher's method."""
+    if len(p_values) < 2:
+        return min(p_values, default=1.0)
+    return float(max(combine_pvalues(p_values).pvalue, np.finfo(float).tiny))
+
+
+def _grams(view: entries.Entry, table: Any, rows: Array) -> list[Array]:
+    """Return the Grams of a kernel that the user chose. It never sees the targets."""
+    with naming_errors(view.name):
         table = take_rows(table, rows)
-        kernel = as_kernel(entry.kernel).fit(table)
+        kernel = as_kernel(view.kernel).fit(table)
         points = kernel.prepare(table)
         return list(np.array(kernel.stack(points, points, np.arange(kernel.n_kernels))))
 
 
-def _simes(p_values: list[float]) -> float:
-    """One p-value for a view's kernels, whose tests go together."""
-    return float(np.min(np.sort(p_values) * len(p_values) / np.arange(1, len(p_values) + 1)))
+class _CodedColumns:
+    """Some columns of X as the "table" kernel codes them, once for all the views."""
+
+    def __init__(self, X: Any, columns: Sequence[int]) -> None:
+        self.columns = np.unique(columns)
+        self.table = dense(take_columns(X, tuple(self.columns.tolist())))
+        self.coding = TableCoding(self.table, np.ones(X.shape[0]), FOR_CLASSES)
+        self.features = self.coding(self.table).dense
+
+    def grams(self, columns: Sequence[int], rows: Array) -> list[Array]:
+        """Return a linear and a Laplacian Gram of some columns, or none if those are constant.
+
+        The first is minus half the squared distances, which becomes linear when it is centred.
+        """
+        chosen = np.flatnonzero(np.isin(self.columns[self.coding.owners], columns))
+        values = self.features[np.ix_(rows, chosen)]
+        if (values == values[0]).all():
+            return []
+        metric = Metric(self.coding.is_level[chosen], np.ones(len(chosen) + 1), len(chosen))
+        points = metric.points(CodedRows(values))
+        manhattan, squared = distances = np.empty((2, len(rows), len(rows)))
+        DistancesTo(points, metric, np.float64).write(points, distances)
+        squared *= -0.5
+        manhattan *= -1 / manhattan.mean()
+        return [squared, np.exp(manhattan, out=manhattan)]
+
+    def design(self) -> tuple[Array, Array]:
+        """Return the numbers, in their own units where they have any, and the levels' indicators.
+
+        A gap in a number is filled with the median, and has an indicator.
+        """
+        features = [f for column in self.coding.columns.values() for f in column.features]
+        empty = np.zeros((len(self.features), 0))
+        numbers, indicators = [empty], [empty]
+        for feature, j, coded in zip(features, self.coding.owners, self.features.T, strict=True):
+            if feature.scale is None:
+                indicators.append(coded[:, None] == np.unique(coded))
+            elif feature.aspect == "value" and self.coding.columns[j].kind != "level":
+                values = self.coding.raw_values(self.table, np.array([j]))
+                numbers.append(np.where(np.isfinite(values), values, feature.scale.median))
+            else:
+                numbers.append(coded)
+        return np.column_stack(numbers), np.column_stack(indicators)
 
 
-def _fisher(p_values: list[float]) -> float | None:
-    """One p-value for the blocks of rows, which are independent."""
-    if len(p_values) < 2:
-        return next(iter(p_values), None)
-    return max(float(combine_pvalues(p_values).pvalue), float(np.finfo(float).tiny))
+_ASSUMPTIONS = (
+    "The rows are independent, and the views were chosen without looking at the target.",
+    "The covariates act through sums, curves, steps and products of two. Whatever is not among "
+    "them may be the cause of an association.",
+    "The p-values are approximate, and most of all with fewer than 10 rows of a class.",
+)
+_OF_SURVIVAL = "Given the covariates, censoring has nothing to do with the event or with the view."
+
+
+@stored("association")
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Association(ViewTests):
+    """Whether each view is associated with the target, given the covariates.
+
+    :func:`association_test` returns it. Print it, or show it in a notebook. Every dict is by the
+    views' names, in the order in which they were given.
+
+    Attributes
+    ----------
+    p_values : dict
+        Each view's p-value, not corrected.
+    p_adjusted : dict
+        The same, corrected for the number of views.
+    significant : list of str
+        The views whose adjusted p-value is at most `alpha`, smallest first.
+    n_samples : dict
+        The number of rows that have each view.
+    covariates : tuple
+        The columns that were adjusted for.
+    outcome : str
+        What y was read as: "classes", "numbers" or "survival times".
+    alpha : float
+        The level of the tests.
+    correction : str
+        "holm" or "fdr".
+    notes : tuple of str
+        Remarks on these figures.
+    """
+
+    p_values: dict[str, float]
+    n_samples: dict[str, int]
+    covariates: tuple
+    outcome: str
+    alpha: float
+    correction: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def p_adjusted(self) -> dict[str, float]:
+        return self._adjusted(self.p_values)
+
+    @property
+    def significant(self) -> list[str]:
+        return sorted(self._significant(self.p_values), key=self.p_values.__getitem__)
+
+    def to_dict(self) -> dict[str, dict]:
+        """Give every figure, by column and then by view, as ``pandas.DataFrame`` takes them."""
+        return {
+            "n_samples": dict(self.n_samples),
+            "p_value": dict(self.p_values),
+            "p_adjusted": self.p_adjusted,
+        }
+
+    def _page(self) -> Page:
+        given = f", given {abridged(self.covariates)}" if self.covariates else ""
+        counts = f"{len(self.significant):,} of {len(self.p_values):,}"
+        headline = f"Views associated with the {self.outcome}{given}: {counts}."
+        adjusted = {name: self._starred(p, f"{p:.2g}") for name, p in self.p_adjusted.items()}
+        rows = [
+            (str(name), f"{self.n_samples[name]:,}", f"{self.p_values[name]:.2g}", adjusted[name])
+            for name in sorted(self.p_values, key=self.p_values.__getitem__)[:MAX_VIEWS_SHOWN]
+        ]
+        assumptions = [*_ASSUMPTIONS, _OF_SURVIVAL if self.outcome == "survival times" else None]
+        remarks = {"Assumptions": assumptions, "Notes": self._table_notes(len(adjusted))}
+        return Page(headline, ("View", "Rows", "p", "adjusted p"), rows, remarks)

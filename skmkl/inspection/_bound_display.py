@@ -1,9 +1,14 @@
-"""The plot of the bounds' terms.
+"""The display of a classifier's bounds, with the caveats that its Pipeline or wrapper adds.
 
-What `BoundDisplay` draws of a fitted estimator, and the caveats that go with it.
+The rows of the plot are, from the top: the bounds that a proof covers, the estimates of the error,
+and the bounds that guarantee nothing. A caption below gives the conditions.
 """
 
+import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate
 from typing import Any
 from zlib import crc32
 
@@ -13,113 +18,19 @@ from sklearn.utils import get_tags
 
 from .._certified import CertifiedClassifier
 from .._data.distributed import require_same_order
-from .._estimators.base import KernelEstimator
-from .._guarantees.report import FAMILIES
 from .._persistence import stored
-from .._unwrap import Found, find_models
+from .._unwrap import Found
 from .._utils.parameters import check_number
 from ..bounds import HoldoutReport, holdout_bound
-from ..bounds._fit_report import HOLD_OUT, NOT_APPLICABLE
-from ._drawing import (
-    AS_TYPED,
-    find_machines,
-    get_axes,
-    label_rows,
-    require,
-    write_below,
-    write_beside,
-)
+from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES
+from ._display import AS_TYPED, Display, label_rows
+from ._wrapped import kernel_models, require_models
 
-_NEEDS = "BoundDisplay needs a CertifiedClassifier, or a skmkl classifier whose `bound` is not None"
-_MAX_CLASSES = 6
-
-
-def bound_figures(estimator: Any, X: Any, y: Any, n_candidates: int | None) -> dict[str, Any]:
-    """The arguments of the display."""
-    models = find_models(
-        estimator, lambda model: isinstance(model, CertifiedClassifier | KernelEstimator)
-    )
-    found = require(estimator, models, "bounds_", _NEEDS)[0]
-    report = found.model.bounds_
-    report = report.at(n_candidates=report.n_candidates * (n_candidates or found.n_candidates))
-    is_certified = isinstance(report, HoldoutReport)
-    obstacle = getattr(report, "obstacle", None)
-    unmet = report.unmet if obstacle is None else (report.reason,)
-    figures = {
-        "terms": dict(report.terms),
-        "estimates": {},
-        "delta": report.delta,
-        "assumptions": report.assumptions,
-        "reason": report.reason,
-        "caveats": [*unmet, *_caveats(found, len(models), is_certified)],
-    }
-    if is_certified:
-        figures["class_terms"] = _missed_shares(report)
-    elif not found.label_use.is_possible:  # else the estimate has seen the labels it is tested on
-        name = "span" if report.span_method == "span" else "error on folds"
-        figures["estimates"][name] = report.span
-    if found.label_use.unpaid:
-        void = dict.fromkeys(report.terms, {"not applicable": np.inf})
-        figures |= {"terms": void, "class_terms": None, "assumptions": (), "reason": None}
-    if X is not None:
-        _add_rows(figures, estimator, X, y, n_candidates or 1)
-    return figures
-
-
-def _caveats(found: Found, n_models: int, is_certified: bool) -> list[str]:
-    caveats = []
-    if unpaid := found.label_use.unpaid:
-        caveats.append(
-            f"{' and '.join(unpaid)} learned from the labels first, so the bounds from the same "
-            "rows do not apply. Put the whole Pipeline inside CertifiedClassifier."
-        )
-    elif found.fitted_steps:
-        remedy = "Put the whole Pipeline inside the wrapper." if is_certified else HOLD_OUT
-        steps = " and ".join(dict.fromkeys(found.fitted_steps))
-        caveats.append(f"Not met here: {steps} was fitted on the same rows. {remedy}")
-    if found.is_recalibrated:
-        which = "the model" if n_models == 1 else f"the first of the {n_models} models"
-        caveats.append(
-            f"The bounds from the fit are those of {which} inside, before calibration or a new "
-            "threshold changes its predictions."
-        )
-    return caveats
-
-
-def _missed_shares(report: HoldoutReport) -> dict[Any, dict[str, float]]:
-    """Upper limits on 1 - recall, for the classes where they are highest."""
-    terms = {}
-    for label, recall in sorted(report.recall.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
-        failures, trials = report.misses[label]
-        error = min(failures / max(trials, 1), 1 - recall)
-        terms[label] = {"held-out error": error, "confidence": 1 - recall - error}
-    return terms
-
-
-def _add_rows(figures: dict[str, Any], estimator: Any, X: Any, y: Any, n_candidates: int) -> None:
-    """Add the error on the given rows; and their bound, if the model has not seen them."""
-    predictions = estimator.predict(X)
-    error = float(zero_one_loss(y, predictions))
-    machines = [found for found in find_machines(estimator) if hasattr(found.model, "classes_")]
-    is_certified = "holdout" in figures["terms"]
-    if not machines or (is_certified and get_tags(estimator).input_tags.pairwise):
-        figures["estimates"]["error on the given rows"] = error
-    elif any(found.was_trained_on(X, y) for found in machines):
-        figures["estimates"]["training error"] = error
-    else:
-        figures["estimates"]["test error"] = error
-        if not is_certified:
-            limit = holdout_bound(y, predictions, delta=figures["delta"], n_candidates=n_candidates)
-            figures["terms"]["holdout"] = {"held-out error": error, "confidence": limit - error}
-            figures["assumptions"] += (
-                "The held-out bound needs only that its rows are independent, and played no part "
-                "in fitting, calibrating or choosing the model.",
-            )
-
-
+# The terms that add up to one bound, by name.
 Terms = Mapping[str, float]
-_TITLES = {"holdout": "held-out"} | {name: family.label.title for name, family in FAMILIES.items()}
-_UNPROVED = [name for name, family in FAMILIES.items() if not family.label.is_guarantee]
+
+_TITLES = {"holdout": "held-out", **TITLES}
+_MAX_CLASSES = 6
 _COLOURS = {
     "training loss": "C0",
     "complexity": "C1",
@@ -133,7 +44,8 @@ _COLOURS = {
 
 
 @stored("bound_display")
-class BoundDisplay:
+@dataclass(eq=False, repr=False)
+class BoundDisplay(Display):
     """Each bound on the error rate as a stack of its terms, beside the estimated error.
 
     The guarantees come first, from the tightest, and then the estimates. Each is drawn at `delta`
@@ -182,28 +94,14 @@ class BoundDisplay:
     ['span', 'test error']
     """
 
-    # For displays that were pickled without them.
+    terms: Mapping[str, Terms]
+    _: KW_ONLY
+    estimates: Mapping[str, float] | None = None
+    delta: float | None = None
+    assumptions: Sequence[str] = ()
+    reason: str | None = None
     caveats: Sequence[str] = ()
     class_terms: Mapping[Any, Terms] | None = None
-
-    def __init__(
-        self,
-        terms: Mapping[str, Terms],
-        *,
-        estimates: Mapping[str, float] | None = None,
-        delta: float | None = None,
-        assumptions: Sequence[str] = (),
-        reason: str | None = None,
-        caveats: Sequence[str] = (),
-        class_terms: Mapping[Any, Terms] | None = None,
-    ) -> None:
-        self.terms = terms
-        self.estimates = estimates
-        self.delta = delta
-        self.assumptions = assumptions
-        self.reason = reason
-        self.caveats = caveats
-        self.class_terms = class_terms
 
     @classmethod
     def from_estimator(
@@ -240,7 +138,50 @@ class BoundDisplay:
         if (X is None) != (y is None):
             raise ValueError("The test error needs both X and y. Give both, or neither.")
         require_same_order(X, y=y)
-        return cls(**bound_figures(estimator, X, y, n_candidates)).plot(ax)
+        needs = "a CertifiedClassifier, or a skmkl classifier whose `bound` is not None"
+        models = require_models(estimator, "bounds_", cls.__name__, needs, CertifiedClassifier)
+        found = models[0]
+        report = found.model.bounds_
+        report = report.at(n_candidates=report.n_candidates * (n_candidates or found.n_candidates))
+
+        unmet = report.unmet if getattr(report, "obstacle", None) is None else [report.reason]
+        void = dict.fromkeys(report.terms, {NOT_APPLICABLE: np.inf})
+        caveats = [*unmet, *_caveats(found, len(models))]
+        display = cls(void, estimates={}, delta=report.delta, caveats=caveats)
+        if not found.label_use.unpaid:  # else a step has used the labels, and no bound applies
+            display.terms = dict(report.terms)
+            display.assumptions = report.assumptions
+            display.reason = report.reason
+            if isinstance(report, HoldoutReport):
+                display.class_terms = _missed_shares(report)
+            elif not found.label_use.is_possible:  # else the estimate may have seen its labels
+                name = "span" if report.span_method == "span" else "error on folds"
+                display.estimates = {name: report.span}
+        if X is not None:
+            display._add_error(estimator, X, y, report.delta, n_candidates or 1)
+        return display.plot(ax)
+
+    def _add_error(self, estimator: Any, X: Any, y: Any, delta: float, n_candidates: int) -> None:
+        """Add the error on the given rows, and their bound if the model has not seen them."""
+        predictions = estimator.predict(X)
+        error = float(zero_one_loss(y, predictions))
+        models = [found for found in kernel_models(estimator) if hasattr(found.model, "classes_")]
+        is_certified = "holdout" in self.terms
+        if not models or (is_certified and get_tags(estimator).input_tags.pairwise):
+            name = "error on the given rows"  # no model here can recognise its training rows
+        elif any(found.was_trained_on(X, y) for found in models):
+            name = "training error"
+        else:
+            name = "test error"
+        self.estimates = {**(self.estimates or {}), name: error}
+        if name == "test error" and not is_certified:
+            limit = holdout_bound(y, predictions, delta=delta, n_candidates=n_candidates)
+            self.terms = {**self.terms, "holdout": _held_out_terms(error, limit)}
+            self.assumptions = (
+                *self.assumptions,
+                "The held-out bound needs only that its rows are independent, and played no part "
+                "in fitting, calibrating or choosing the model.",
+            )
 
     def plot(self, ax: Any = None) -> "BoundDisplay":
         """Draw the bounds.
@@ -256,107 +197,130 @@ class BoundDisplay:
             This display.
         """
         estimates = self.estimates or {}
-        proved, unproved = self._bounds()
-        if not proved + unproved and not estimates:
+        proved, unproved = self._labelled_bounds()
+        names = [name if "training" in name else f"{name}\n(estimate)" for name in estimates]
+        labels = [*proved, *names, *unproved]
+        if not labels:
             raise ValueError("There is nothing to plot: terms and estimates are both empty.")
-        guesses = [
-            (name if "training" in name else f"{name}\n(estimate)", {"": value})
-            for name, value in estimates.items()
-        ]
-        rows = proved + guesses + unproved
-        totals = [sum(terms.values()) for _, terms in rows]
-        sentences = self._caption()
-        n_lines = len(" ".join([*self.caveats, *sentences])) / 90
-        self.ax_ = ax = get_axes(ax, (7.5, 1.5 + 0.44 * len(rows) + 0.14 * n_lines))
-        self.figure_ = ax.figure
-        guessed = range(len(proved), len(proved) + len(guesses))
-        drawn = [
-            row
-            for row, total in enumerate(totals)
-            if np.isfinite(total) and (row < guessed.stop or total < 1)
-        ]
-        self._stack_terms({row: rows[row][1] for row in drawn if row not in guessed})
-        self.estimate_bars_ = ax.barh(guessed, [*estimates.values()], height=0.6, color="0.6")
-        limit = 1.08 * (min(max((totals[row] for row in drawn), default=0), 1) or 1)
-        for row, total in enumerate(totals):
-            if np.isfinite(total):
-                # A bound is rounded up, so that the figure shown is true as well.
-                shown = total if row in guessed else np.ceil(1000 * total - 1e-9) / 1000
-                write_beside(ax, row, f"{shown:.3f}" if total < 10 else f"{total:.3g}")
-            if row not in drawn:
-                words = "above 1, so it says nothing" if np.isfinite(total) else "not applicable"
+        caption = self._caption(has_guarantees=bool(proved))
+        n_lines = len(" ".join([*self.caveats, caption])) / 90
+        ax = self._use_axes(ax, 7.5, 1.5 + 0.44 * len(labels) + 0.14 * n_lines)
+        label_rows(ax, labels, "Error rate")
+
+        rows = range(len(proved), len(proved) + len(estimates))
+        self.estimate_bars_ = ax.barh(rows, list(estimates.values()), height=0.6, color="0.6")
+        for row, value in zip(rows, estimates.values(), strict=True):
+            self._write_beside(row, f"{value:.3f}")
+        bounds = dict(enumerate(proved.values())) | dict(enumerate(unproved.values(), rows.stop))
+        totals = {row: _total(terms) for row, terms in bounds.items()}
+        stacks = {row: bounds[row] for row in bounds if row < len(proved) or totals[row] < 1}
+        self._draw_stacks(stacks)
+
+        longest = max([0, *estimates.values(), *(totals[row] for row in stacks)])
+        limit = 1.08 * (min(longest, 1) or 1)
+        ax.set_xlim(0, limit)
+        if limit > 1:
+            ax.axvline(1, color="0.2", linestyle=":", linewidth=1)
+        for row, total in totals.items():
+            if total < np.inf:  # it is rounded up, so that the figure shown is a bound as well
+                rounded = np.ceil(1000 * total - 1e-9) / 1000
+                self._write_beside(row, f"{rounded:.3f}" if total < 10 else f"{total:.3g}")
+            if row not in stacks:
+                words = "above 1, so it says nothing" if total < np.inf else NOT_APPLICABLE
                 ax.text(0.01 * limit, row, words, va="center", color="0.4")
             elif total > limit:
                 ax.plot(0.98 * limit, row, marker=">", markersize=9, color="white")
-        if limit > 1:
-            ax.axvline(1, color="0.2", linestyle=":", linewidth=1)
-        label_rows(ax, [name for name, _ in rows])
-        ax.set(xlim=(0, limit), xlabel="Error rate")
-        self._write_caption(sentences)
+
+        above = ax.xaxis.label
+        if self.caveats:
+            above = self._write_below(above, " ".join(self.caveats), color="C3")
+        self._write_below(above, caption, color="0.35")
         return self
 
-    def _bounds(self) -> tuple[list[tuple[str, Terms]], list[tuple[str, Terms]]]:
-        """The labelled guarantees, from the tightest; and the bounds that guarantee nothing."""
-        proved, unproved = [], []
-        shown = {
-            kind: {NOT_APPLICABLE: np.inf} if NOT_APPLICABLE in terms else terms
-            for kind, terms in self.terms.items()
-        }
-        totals = {kind: np.fmin(sum(terms.values()), np.inf) for kind, terms in shown.items()}
-        for kind in sorted(totals, key=totals.__getitem__):
-            title, terms = _TITLES.get(kind, kind), shown[kind]
-            if kind in _UNPROVED or totals[kind] == np.inf:
-                unproved.append((f"{title}\n(no guarantee)", terms))
+    def _labelled_bounds(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
+        """Return by label the bounds that a proof covers, the tightest first, and the others."""
+        proved, unproved = {}, {}
+        for kind, terms in sorted(self.terms.items(), key=lambda item: _total(item[1])):
+            title = _TITLES.get(kind, kind)
+            if _total(terms) == np.inf or (kind in TITLES and kind not in GUARANTEES):
+                unproved[f"{title}\n(no guarantee)"] = terms
             else:
+                # The caveats are about the fit, and do not touch a bound from further rows.
                 has_caveat = self.caveats and (kind != "holdout" or len(self.terms) == 1)
                 status = "no guarantee" if has_caveat else "guarantee"
-                proved.append((f"{title}\n({status})" if kind in _TITLES else title, terms))
+                proved[f"{title}\n({status})" if kind in _TITLES else title] = terms
         for label, terms in (self.class_terms or {}).items():
-            proved.append((f"class {label}\n(1 - recall)", terms))
+            proved[f"class {label}\n(1 - recall)"] = terms
         return proved, unproved
 
-    def _stack_terms(self, rows: Mapping[int, Terms]) -> None:
-        pieces: dict[str, list[tuple[int, float, float]]] = {}
-        for row, terms in rows.items():
-            start = 0.0
-            for name, value in terms.items():
-                pieces.setdefault(name, []).append((row, value, start))
-                start += value
+    def _draw_stacks(self, stacks: Mapping[int, Terms]) -> None:
+        """Draw each row's terms end to end. A term has the same colour in every plot."""
+        pieces = defaultdict(list)
+        for row, terms in stacks.items():
+            for name, end in zip(terms, accumulate(terms.values()), strict=True):
+                pieces[name].append((row, terms[name], end - terms[name]))
         self.bars_ = {}
-        for name, piece in pieces.items():
-            places, widths, starts = zip(*piece, strict=True)
+        for name in pieces:
+            rows, widths, starts = np.transpose(pieces[name])
             colour = _COLOURS.get(name, f"C{crc32(str(name).encode()) % 10}")
-            self.bars_[name] = self.ax_.barh(places, widths, left=starts, height=0.6, color=colour)
+            self.bars_[name] = self.ax_.barh(rows, widths, left=starts, height=0.6, color=colour)
         if self.bars_:
-            legend = self.ax_.legend(
-                self.bars_.values(),
-                self.bars_.keys(),
-                loc="lower left",
-                bbox_to_anchor=(0, 1),
-                ncols=4 if len(self.bars_) == 4 else 3,
-                frameon=False,
-                fontsize="small",
-            )
-            for text in legend.get_texts():
-                text.set(**AS_TYPED)
+            self._draw_legend(self.bars_)
 
-    def _caption(self) -> list[str]:
-        reasons = [] if self.reason is None or self.reason in self.caveats else [self.reason]
-        if not self._bounds()[0]:
-            return reasons
+    def _caption(self, has_guarantees: bool) -> str:
+        """Return the confidence, the assumptions and the reason, without repeating a caveat."""
         sentences = [line for line in self.assumptions if line not in self.caveats]
         if self.class_terms:
             sentences.append("The classes' limits hold together, as a second statement.")
         if self.delta is not None:
-            ending = ", on these assumptions." if sentences else "."
-            sentences.insert(
-                0, f"Each guarantee holds with probability {1 - self.delta:.6g}{ending}"
-            )
-        return sentences + reasons
+            claim = f"Each guarantee holds with probability {1 - self.delta:.6g}"
+            sentences.insert(0, claim + (", on these assumptions." if sentences else "."))
+        reasons = [] if self.reason is None or self.reason in self.caveats else [self.reason]
+        return " ".join(sentences + reasons if has_guarantees else reasons)
 
-    def _write_caption(self, sentences: list[str]) -> None:
-        inches = self.ax_.get_position().width * self.figure_.bbox.width / self.figure_.dpi
-        above, width = self.ax_.xaxis.label, max(int(16 * inches), 30)
-        if self.caveats:
-            above = write_below(self.ax_, " ".join(self.caveats), above, width, color="C3")
-        write_below(self.ax_, " ".join(sentences), above, width)
+    def _write_below(self, above: Any, text: str, color: str) -> Any:
+        """Write a paragraph as wide as the axes below the text `above`, and return it."""
+        inches = self.ax_.bbox.width / self.figure_.dpi
+        lines = textwrap.fill(text, max(int(16 * inches), 30))
+        place = {"xycoords": (self.ax_.transAxes, above), "textcoords": "offset points"}
+        style = {"va": "top", "fontsize": 8, "color": color, **AS_TYPED}
+        return self.ax_.annotate(lines, (0, 0), (0, -6), **place, **style)
+
+
+def _total(terms: Terms) -> float:
+    """Return the bound that the terms add up to, or infinity if it does not apply."""
+    return np.inf if NOT_APPLICABLE in terms else np.fmin(sum(terms.values()), np.inf)
+
+
+def _held_out_terms(error: float, limit: float) -> Terms:
+    return {"held-out error": error, "confidence": limit - error}
+
+
+def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
+    """Return the terms of the upper limits on 1 - recall, for the classes with the highest."""
+    terms = {}
+    for label, recall in sorted(report.recall.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
+        failures, trials = report.misses[label]
+        terms[label] = _held_out_terms(min(failures / max(trials, 1), 1 - recall), 1 - recall)
+    return terms
+
+
+def _caveats(found: Found, n_models: int) -> list[str]:
+    """List the conditions of the bounds that the steps and wrappers around the model break."""
+    caveats = []
+    if supervised := found.label_use.unpaid:
+        caveats.append(
+            f"{' and '.join(supervised)} learned from the labels first, so the bounds from the "
+            "same rows do not apply. Put the whole Pipeline inside CertifiedClassifier."
+        )
+    elif steps := " and ".join(dict.fromkeys(found.fitted_steps)):
+        is_certified = isinstance(found.model, CertifiedClassifier)
+        remedy = "Put the whole Pipeline inside the wrapper." if is_certified else HOLD_OUT
+        caveats.append(f"Not met here: {steps} was fitted on the same rows. {remedy}")
+    if found.is_recalibrated:
+        which = "the model" if n_models == 1 else f"the first of the {n_models} models"
+        caveats.append(
+            f"The bounds from the fit are those of {which} inside, before calibration or a new "
+            "threshold changes its predictions."
+        )
+    return caveats

@@ -1,24 +1,50 @@
-"""Tests of each view on held-out folds: alone, and beside the others."""
+"""`view_significance`, which tests each view on held-out folds, and the report that it returns.
 
+A `_Study` holds the checked input, and refits the estimator with any subset of its views. On each
+fold, `_fit_subsets` collects the held-out scores of the subsets that the tests need. Each test then
+compares two subsets' scores. The folds and the statistic are in `_validation.concordance`.
+"""
+
+import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
 
-from .._certified.inner import frozen_parts
-from .._data.containers import abridged
+from .._certified.inner import any_part_has, frozen_parts, group_arguments
+from .._certified.split import as_rows, cut_params, cut_rows, take_block
+from .._data.containers import abridged, as_stack, check_shape, n_rows
+from .._data.distributed import require_same_order
+from .._data.schema import as_selection
+from .._data.targets import Outcomes, group_codes, read_labels, read_outcomes, read_targets
 from .._fit.tasks import draw_seed
+from .._persistence import stored
+from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
-from .._validation.concordance import Concordance, Gain
-from ._drawing import find_machines, mean_shares, require
-from ._reports import CORRECTIONS, ViewSignificance
-from ._study import Fold, Scores, Study, Subset, forward_folds
+from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
+from .._validation.concordance import Concordance, Fold, Gain, forward_folds
+from ._wrapped import (
+    ViewSubsets,
+    class_contributions,
+    kernel_models,
+    lacks_views,
+    mean_by_name,
+    refuse_mixed_views,
+    require_models,
+)
 
-# With more views than this, "auto" compares each with a few leading ones.
-_MANY_VIEWS, _FEW_OTHERS = 20, 5
+# The positions of some views, in increasing order.
+Subset = tuple[int, ...]
+
+# With more than _MANY_VIEWS, max_others="auto" compares each view with only _FEW_OTHERS, so that
+# the cost of the fits does not grow with the square of the number of views.
+_MANY_VIEWS = 20
+_FEW_OTHERS = 5
 
 
 def view_significance(
@@ -35,7 +61,7 @@ def view_significance(
     n_jobs: int | None = None,
     random_state: Any = 0,
     covariates: Any = None,
-) -> ViewSignificance:
+) -> "ViewSignificance":
     """Test whether each view predicts alone, and whether it adds to the others.
 
     The estimator is refitted on every fold with each view alone, with all the views, and with
@@ -96,186 +122,249 @@ def view_significance(
     >>> result.significant_alone, result.significant_added
     (['signal'], ['signal'])
     """
-    check_number("alpha", alpha, "(0, 1)")
+    alpha = check_number("alpha", alpha, "(0, 1)")
     check_option("correction", correction, CORRECTIONS)
-    check_number("max_others", max_others, "[1, inf)", integer=True, also=["auto", None])
+    limit = check_number("max_others", max_others, "[1, inf)", integer=True, also=["auto", None])
     check_number("n_jobs", n_jobs, "(-inf, inf)", integer=True, also=[None])
-    study = Study.read(estimator, X, y, groups, params or {})
-    grouped, seed = groups is not None, draw_seed(random_state)
-    folds = forward_folds(cv, study.y, study.codes, study.units, grouped, seed)
-    concordance = study.concordance(folds)
-    fixed = study.views.positions(covariates)
-    tested = [view for view in range(len(study.views.names)) if view not in fixed]
-    n_others = len(tested) - 1 if max_others is None else max_others
-    if isinstance(n_others, str):
-        n_others = len(tested) - 1 if len(tested) <= _MANY_VIEWS else _FEW_OTHERS
-    others, scores = _score_subsets(study, folds, fixed, n_others, n_jobs)
-
-    def whole_gain(subset: Subset) -> Gain:
-        wholes = [scores[k, subset].whole for k in range(len(folds))]
-        return concordance.gain(wholes, None, 1 - alpha)
+    study = _Study(estimator, X, y, groups, params or {}, covariates)
+    folds = forward_folds(cv, study.y, study.strata, study.groups, draw_seed(random_state))
+    tests = [test for _, test in folds]
+    concordance = Concordance(study.targets, study.groups, tests, 1 - alpha)
+    if not concordance.is_scored.any():
+        raise ValueError(
+            "No fold has two different values of y both in its held-out rows and in the rows "
+            "that come before it, so there is nothing to rank. Pass more rows or groups, or "
+            "fewer folds as cv; give a splitter shuffle=True if the rows are sorted."
+        )
+    if limit == "auto":
+        limit = _FEW_OTHERS if len(study.tested) > _MANY_VIEWS else None
+    n_others = limit if limit and limit < len(study.tested) - 1 else None
+    results = _fit_subsets(study, folds, n_others, n_jobs)
 
     alone, added = {}, {}
-    for view in tested:
-        name = study.views.names[view]
-        alone[name] = _alone(study, folds, scores, view, fixed, 1 - alpha)
-        beside = [each[view] for each in others]
-        added[name] = _added(concordance, scores, view, beside, 1 - alpha)
-    # A concordance c is an AUC of (1 + c) / 2.
-    metric, chance = study.metric
-    held_out = np.concatenate([test for _, test in folds])
-    score_all, interval_all = _in_units(whole_gain(study.everything), chance, 1 - chance, 1)
+    for view, name in study.tested.items():
+        # Only rows that have the view are ranked, so its absence is never taken for its content.
+        has_view = [~result.is_absent[:, view] for result in results]
+        among_those = Concordance(study.targets, study.groups, tests, 1 - alpha, has_view)
+        p = _gain(among_those, results, view, [study.fixed] * len(folds)).p
+        alone[name] = _score(among_those, results, _with(study.fixed, view))._replace(p=p)
+        added[name] = _gain(concordance, results, view, [result.others[view] for result in results])
+    chance = concordance.chance
+    overall = _score(concordance, results, study.all_views)
+    held_out = np.concatenate(tests)
     return ViewSignificance(
-        **_fields("alone", alone, chance, 1 - chance, limit=1),
-        **_fields("added", added, 0, 1 - chance, limit=2),
-        score_all=score_all,
-        interval_all=interval_all,
-        covariates=tuple(study.views.names[view] for view in fixed),
-        metric=metric,
-        chance=_in_units(whole_gain(fixed), chance, 1 - chance, 1)[0] if fixed else chance,
-        alpha=float(alpha),
+        score_alone={name: chance + gain.value for name, gain in alone.items()},
+        interval_alone={name: gain.interval(chance) for name, gain in alone.items()},
+        p_alone={name: gain.p for name, gain in alone.items()},
+        score_added={name: gain.value for name, gain in added.items()},
+        interval_added={name: gain.interval() for name, gain in added.items()},
+        p_added={name: gain.p for name, gain in added.items()},
+        score_all=chance + overall.value,
+        interval_all=overall.interval(chance),
+        covariates=tuple(study.names(study.fixed)),
+        metric=concordance.metric,
+        chance=chance + _score(concordance, results, study.fixed).value if study.fixed else chance,
+        alpha=alpha,
         correction=correction,
         n_samples=len(held_out),
         n_folds=len(folds),
-        n_groups=len(np.unique(study.units[held_out])) if grouped else None,
-        notes=_notes(study, concordance, n_others if n_others < len(tested) - 1 else None)
-        + _absence_notes(study, [scores[k, study.everything] for k in range(len(folds))]),
+        n_groups=None if study.groups is None else len(np.unique(study.groups[held_out])),
+        notes=_notes(study, results, concordance, n_others),
     )
 
 
-def _joined(subset: Subset, view: int) -> Subset:
-    return tuple(sorted((*subset, view)))
+class _Scores(NamedTuple):
+    """One fit's scores of one fold's held-out rows. Each has a column for each class or target."""
+
+    whole: Array  # those of the whole estimator, after any calibration
+    by_view: dict[int, Array]  # each view's contribution to the skmkl estimator's score
+    total: Array  # the sum of the contributions
 
 
-def _fit_all(
-    study: Study, fold: Fold, fixed: Subset, n_others: int
-) -> tuple[Scores, dict[int, Subset]]:
-    """The scores with every view, and the others that each view is to be compared with."""
-    names, order = study.views.names, [view for view in study.everything if view not in fixed]
-    model = study.fit(study.everything, fold[0])
-    scores = study.scores(model, fold, study.everything)
-    study.check_steps(model, fold[0])
-    if n_others < len(order) - 1:
-        needs = "Unless max_others is None, view_significance needs a skmkl estimator"
-        models = require(model, find_machines(model), "view_importances_", needs)
-        importances = mean_shares([found.model.view_importances_ for found in models])
-        order.sort(key=lambda view: -importances[names[view]])
-    leaders = order[: n_others + 1]
-    others = {view: [other for other in leaders if other != view][:n_others] for view in order}
-    return scores, {view: tuple(sorted([*fixed, *each])) for view, each in others.items()}
+class _FoldResult(NamedTuple):
+    """What the fits on one fold have given."""
+
+    scores: dict[Subset, _Scores]
+    others: dict[int, Subset]  # for each tested view, the views that it must add to
+    is_absent: Array  # which held-out rows lack which views
 
 
-def _fit_some(study: Study, fold: Fold, subset: Subset) -> Scores:
-    return study.scores(study.fit(subset, fold[0]), fold, subset)
+class _Study:
+    """The checked input of `view_significance`, on which it fits and scores subsets of the views.
+
+    `y` is what the fits get, `targets` what their scores are ranked against, and `strata` what the
+    folds are balanced by. `fixed` are the views that are covariates, and `tested` names the others.
+    """
+
+    def __init__(
+        self, estimator: Any, X: Any, y: Any, groups: Any, params: Mapping, covariates: Any
+    ) -> None:
+        is_estimator = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
+        has_times = is_estimator and any_part_has(estimator, "predict_survival")
+        if not (
+            is_estimator and (has_times or is_classifier(estimator) or is_regressor(estimator))
+        ):
+            raise ValueError(
+                "view_significance needs a classifier or a regressor, or AutoKernelSurvival. Pass "
+                f"one with views, such as MultiKernelSVC(views); got {estimator!r}."
+            )
+        require_same_order(X, **{**params, "y": y, "groups": groups})
+        self.is_pairwise = get_tags(estimator).input_tags.pairwise
+        self.X = X = as_stack(X) if self.is_pairwise else as_rows(X)
+        if self.is_pairwise:
+            check_shape(X, len(X), len(X))
+        self.subsets = ViewSubsets(estimator, X.shape[2] if self.is_pairwise else 1)
+
+        self.classes = None
+        self.targets: Array | Outcomes
+        if has_times:
+            self.targets = read_outcomes("view_significance", y, X)
+            self.y = self.targets.records()
+            self.strata = self.targets.events.astype(np.intp)
+        elif is_classifier(estimator):
+            self.classes, self.strata = read_labels("view_significance", y, X)
+            self.y = self.classes[self.strata]
+            self.targets = self.y[:, None] == self.classes
+        else:
+            distinct, y = read_targets("view_significance", y, X)
+            self.y = y if distinct is None else distinct[y]
+            self.targets = self.y.reshape(len(y), -1)
+            self.strata = np.zeros(len(y), dtype=np.intp)
+        self.groups = None if groups is None else group_codes(groups, len(self.y))
+        arguments = [] if groups is None else group_arguments(self.subsets.estimator)
+        self.params = dict.fromkeys(arguments, self.groups) | dict(params)
+
+        names = self.subsets.names
+        given = [] if covariates is None else list(as_selection(covariates))
+        if unknown := [name for name in given if name not in names]:
+            raise ValueError(
+                f"covariates must be names of views, and {abridged(unknown)} are not among "
+                f"{abridged(names)}. Make a view of those columns, and pass its name."
+            )
+        self.all_views = tuple(range(len(names)))
+        self.fixed = tuple(view for view, name in enumerate(names) if name in given)
+        self.tested = {view: name for view, name in enumerate(names) if name not in given}
+        if not self.tested:
+            raise ValueError("Every view is a covariate. Leave at least one to be tested.")
+
+    def names(self, views: Iterable[int]) -> list[str]:
+        return [self.subsets.names[view] for view in views]
+
+    def fit_all_views(self, fold: Fold, n_others: int | None) -> _FoldResult:
+        """Fit every view on one fold, and choose the others that each view must add to.
+
+        They are the covariates and the `n_others` views of most importance. None is all of them.
+        """
+        train, test = fold
+        model = self._fit(self.all_views, train)
+        for found in [] if self.is_pairwise else kernel_models(model)[:1]:
+            refuse_mixed_views(found, cut_rows(self.X, train))
+        ranking = list(self.tested)
+        if n_others is not None:
+            reader = "Unless max_others is None, view_significance"
+            models = require_models(model, "view_importances_", reader)
+            importances = mean_by_name([found.model.view_importances_ for found in models])
+            ranking.sort(key=lambda view: -importances[self.tested[view]])
+        others = {
+            view: _with(self.fixed, *[other for other in ranking if other != view][:n_others])
+            for view in ranking
+        }
+        X = self._rows(test, train)
+        scores = {self.all_views: self._scores(model, X, self.all_views)}
+        return _FoldResult(scores, others, lacks_views(model, X, len(self.all_views)))
+
+    def fit_subset(self, fold: Fold, subset: Subset) -> _Scores:
+        """Fit some of the views on one fold, and score its held-out rows."""
+        train, test = fold
+        return self._scores(self._fit(subset, train), self._rows(test, train), subset)
+
+    def _rows(self, rows: Array, train: Array) -> Any:
+        """Take some rows of X. Of precomputed kernels, keep only the training rows' columns."""
+        return take_block(self.X, rows, train) if self.is_pairwise else cut_rows(self.X, rows)
+
+    def _fit(self, subset: Subset, train: Array) -> Any:
+        model = self.subsets.keeping(subset)
+        params = cut_params(self.params, len(self.y), train)
+        try:
+            return model.fit(self._rows(train, train), self.y[train], **params)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}\nThis was the fit of the views {abridged(self.names(subset))} on "
+                f"{len(train):,} of the {len(self.y):,} rows. If those are too few, pass fewer "
+                "folds as cv."
+            ) from error
+
+    def _scores(self, model: Any, X: Any, subset: Subset) -> _Scores:
+        if self.classes is None:
+            whole = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
+        else:
+            method = "decision_function" if hasattr(model, "decision_function") else "predict_proba"
+            values = np.asarray(getattr(model, method)(X))
+            whole = np.zeros((len(values), len(self.classes)))  # a class that fit lacked scores 0
+            known = self.classes.searchsorted(model.classes_)
+            whole[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
+        if len(subset) == 1 or not kernel_models(model):  # some wrappers hide their fitted model
+            return _Scores(whole, dict.fromkeys(subset, whole), whole)
+        parts, _ = class_contributions(model, X, self.classes)
+        return _Scores(whole, dict(zip(subset, parts.swapaxes(0, 1), strict=True)), parts.sum(1))
 
 
-def _score_subsets(
-    study: Study, folds: list[Fold], fixed: Subset, n_others: int, n_jobs: int | None
-) -> tuple[list[dict[int, Subset]], dict[tuple[int, Subset], Scores]]:
-    """Each view's others on each fold, and the held-out scores by fold and subset of the views."""
-    parallel, everything = Parallel(n_jobs), study.everything
-    first = parallel(delayed(_fit_all)(study, fold, fixed, n_others) for fold in folds)
-    scores, wanted = {}, set()
-    for k, (full, others) in enumerate(first):
-        scores[k, everything] = full
-        for view, subset in others.items():
-            wanted |= {(k, own) for rest in (fixed, subset) for own in (rest, _joined(rest, view))}
-    jobs = sorted((k, subset) for k, subset in wanted - scores.keys() if subset)
+def _with(subset: Subset, *views: int) -> Subset:
+    return tuple(sorted((*subset, *views)))
+
+
+def _fit_subsets(
+    study: _Study, folds: list[Fold], n_others: int | None, n_jobs: int | None
+) -> list[_FoldResult]:
+    """On each fold, fit the covariates and each view's others, both with the view and without."""
+    parallel = Parallel(n_jobs)
+    results = parallel(delayed(study.fit_all_views)(fold, n_others) for fold in folds)
+    jobs = []
+    for k, result in enumerate(results):
+        subsets = {study.fixed}
+        for view, others in result.others.items():
+            subsets |= {_with(study.fixed, view), others, _with(others, view)}
+        jobs += [(k, subset) for subset in sorted(subsets - {(), study.all_views})]
     with warnings.catch_warnings():
         # The fits with every view have given the warnings about the data. These would repeat them,
         # or tell of rows that lack the few views that are kept.
         warnings.simplefilter("ignore", UserWarning)
-        results = parallel(delayed(_fit_some)(study, folds[k], subset) for k, subset in jobs)
-    return [others for _, others in first], scores | dict(zip(jobs, results, strict=True))
+        all_scores = parallel(delayed(study.fit_subset)(folds[k], subset) for k, subset in jobs)
+    for (k, subset), scores in zip(jobs, all_scores, strict=True):
+        results[k].scores[subset] = scores
+    return results
 
 
-def _alone(
-    study: Study,
-    folds: list[Fold],
-    scores: dict[tuple[int, Subset], Scores],
-    view: int,
-    fixed: Subset,
-    confidence: float,
+def _score(concordance: Concordance, results: list[_FoldResult], subset: Subset) -> Gain:
+    """Compare the model of a subset of the views with chance."""
+    return concordance.gain([result.scores[subset].whole for result in results])
+
+
+def _gain(
+    concordance: Concordance, results: list[_FoldResult], view: int, others: list[Subset]
 ) -> Gain:
-    """A view's score beside the covariates, and the test of what it adds to them.
-
-    Only rows that have the view are ranked, so that its absence is never taken for its content.
-    """
-    kept: list[Fold] = []
-    cut = {}
-    for k, (train, test) in enumerate(folds):
-        is_present = ~scores[k, study.everything].absent[:, view]
-        if is_present.sum() > 1:
-            for subset in filter(None, (fixed, _joined(fixed, view))):
-                cut[len(kept), subset] = scores[k, subset].take(is_present)
-            kept.append((train, test[is_present]))
-    if not study.can_rank(kept):
-        return Gain(0.0, 1.0, 1.0)
-    concordance = study.concordance(kept)
-    wholes = [cut[k, _joined(fixed, view)].whole for k in range(len(kept))]
-    p = _added(concordance, cut, view, [fixed] * len(kept), confidence).p
-    return replace(concordance.gain(wholes, None, confidence), p=p)
-
-
-def _added(
-    concordance: Concordance,
-    scores: dict[tuple[int, Subset], Scores],
-    view: int,
-    others: list[Subset],
-    confidence: float,
-) -> Gain:
-    """What a view adds to each fold's others.
+    """Test what a view adds to the other views of each fold, or to chance if there are none.
 
     A view of noise can raise the score, by acting as a ridge on a model that overfits. So its own
-    part of the score must also go with the target, and the p-value is the larger of the two.
+    contribution must also go with the target, and the p-value is the larger of the two tests'.
     """
-    joint = [scores[k, _joined(subset, view)] for k, subset in enumerate(others)]
-    wholes = [each.whole for each in joint]
     if not all(others):
-        return concordance.gain(wholes, None, confidence)
-    without = [scores[k, subset].whole for k, subset in enumerate(others)]
-    gain = concordance.gain(wholes, without, confidence)
-    own = [each.parts[view] for each in joint]
-    rest = [each.total - each.parts[view] for each in joint]
-    return replace(gain, p=max(gain.p, concordance.partial_p(own, rest)))
+        return _score(concordance, results, (view,))
+    folds = list(zip(results, others, strict=True))
+    joint = [result.scores[_with(subset, view)] for result, subset in folds]
+    without = [result.scores[subset].whole for result, subset in folds]
+    gain = concordance.gain([scores.whole for scores in joint], without)
+    of_view = [scores.by_view[view] for scores in joint]
+    of_others = [scores.total - scores.by_view[view] for scores in joint]
+    return gain._replace(p=max(gain.p, concordance.partial_p(of_view, of_others)))
 
 
-def _in_units(
-    gain: Gain, origin: float, scale: float, limit: float
-) -> tuple[float, tuple[float, float]]:
-    """A gain and its interval, in the metric's units."""
-    concordances = np.clip(gain.value + gain.margin * np.array([0, -1, 1]), -limit, limit)
-    value, low, high = (origin + scale * concordances).tolist()
-    return value, (low, high)
-
-
-def _fields(
-    test: str, gains: dict[str, Gain], origin: float, scale: float, limit: float
-) -> dict[str, Any]:
-    """The report's fields for one test."""
-    shown = {name: _in_units(gain, origin, scale, limit) for name, gain in gains.items()}
-    return {
-        f"score_{test}": {name: value for name, (value, _) in shown.items()},
-        f"interval_{test}": {name: interval for name, (_, interval) in shown.items()},
-        f"p_{test}": {name: gain.p for name, gain in gains.items()},
-    }
-
-
-def _absence_notes(study: Study, scores: list[Scores]) -> tuple[str, ...]:
-    is_lacked = np.vstack([each.absent for each in scores]).any(axis=0)
-    if not is_lacked.any():
-        return ()
-    names = abridged([study.views.names[view] for view in np.flatnonzero(is_lacked)])
-    return (
-        f"Some rows lack the views {names}. These figures are about the views' values alone. The "
-        "estimator itself also uses which rows lack them, and may score higher.",
-    )
-
-
-def _notes(study: Study, concordance: Concordance, n_others: int | None) -> tuple[str, ...]:
-    """`n_others` is None if each view is compared with all the others."""
+def _notes(
+    study: _Study, results: list[_FoldResult], concordance: Concordance, n_others: int | None
+) -> tuple[str, ...]:
+    """List the remarks on a study, and warn of one that may make its p-values false."""
     notes = []
-    if frozen := frozen_parts(study.views.estimator):
+    if frozen := frozen_parts(study.subsets.estimator):
         notes.append(
             f"The frozen {', '.join(frozen)} is not refitted on the folds. The p-values are false "
             "if it has seen these rows' targets."
@@ -283,7 +372,150 @@ def _notes(study: Study, concordance: Concordance, n_others: int | None) -> tupl
         warnings.warn(notes[0], UserWarning, stacklevel=3)
     if n_others is not None:
         notes.append(f'"The others" are the {n_others} of most importance on each fold.')
-    if study.classes is not None and not concordance.compared.all():
-        rare = abridged(study.classes[~concordance.compared].tolist())
+    if study.classes is not None and not concordance.is_scored.all():
+        rare = abridged(study.classes[~concordance.is_scored].tolist())
         notes.append(f"The classes {rare} have too few rows to be held out, and are not scored.")
+    is_lacked = np.vstack([result.is_absent for result in results]).any(axis=0)
+    if lacked := study.names(np.flatnonzero(is_lacked)):
+        notes.append(
+            f"Some rows lack the views {abridged(lacked)}. These figures are about the views' "
+            "values alone. The estimator itself also uses which rows lack them, and may score "
+            "higher."
+        )
     return tuple(notes)
+
+
+@stored("view_significance")
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ViewSignificance(ViewTests):
+    """Whether each view predicts alone, and whether it adds to the others.
+
+    :func:`view_significance` returns it. Print it, show it in a notebook, or draw it with
+    :class:`ViewSignificanceDisplay`. Every dict is by the views' names, in the estimator's order.
+
+    Attributes
+    ----------
+    score_alone : dict
+        The held-out score of a model with that view only, beside any covariates. Only rows that
+        have the view are scored.
+    score_added : dict
+        The held-out score of a model with the view and the others, less that of the others alone.
+    interval_alone, interval_added : dict
+        Approximate ``(low, high)`` intervals of those, each at the level ``1 - alpha``.
+    p_alone, p_added : dict
+        One-sided p-values, for a score above `chance` and for a gain above 0. Not corrected.
+    p_alone_adjusted, p_added_adjusted : dict
+        The same, each corrected for the number of views.
+    significant_alone, significant_added : list of str
+        The views whose adjusted p-value is at most `alpha`, best first.
+    score_all : float
+        The held-out score of the model with every view.
+    interval_all : tuple of float
+        Its approximate interval.
+    covariates : tuple of str
+        The views that every fit had. They are not tested, and are in none of the dicts.
+    metric : str
+        "AUC" for a classifier, "rank correlation" for a regressor, and "concordance" for survival.
+    chance : float
+        The score of a model that knows nothing: 0.5, or 0. With covariates, the score of a model
+        that knows only them.
+    alpha : float
+        The level of the tests.
+    correction : str
+        "holm" or "fdr".
+    n_samples, n_folds : int
+        The number of held-out rows, and of their folds.
+    n_groups : int or None
+        The number of held-out groups, if there are groups.
+    notes : tuple of str
+        Remarks on these figures.
+    """
+
+    score_alone: dict[str, float]
+    score_added: dict[str, float]
+    interval_alone: dict[str, tuple[float, float]]
+    interval_added: dict[str, tuple[float, float]]
+    p_alone: dict[str, float]
+    p_added: dict[str, float]
+    metric: str
+    chance: float
+    alpha: float
+    correction: str
+    n_samples: int
+    n_folds: int
+    n_groups: int | None = None
+    notes: tuple[str, ...] = ()
+    score_all: float = math.nan
+    interval_all: tuple[float, float] = (math.nan, math.nan)
+    covariates: tuple[str, ...] = ()
+
+    @property
+    def p_alone_adjusted(self) -> dict[str, float]:
+        return self._adjusted(self.p_alone)
+
+    @property
+    def p_added_adjusted(self) -> dict[str, float]:
+        return self._adjusted(self.p_added)
+
+    @property
+    def significant_alone(self) -> list[str]:
+        return sorted(self._significant(self.p_alone), key=lambda name: -self.score_alone[name])
+
+    @property
+    def significant_added(self) -> list[str]:
+        return sorted(self._significant(self.p_added), key=lambda name: -self.score_added[name])
+
+    def leading(self, count: int | None = None) -> list[str]:
+        """Name the first `count` views: those that add to the others, and then the best alone."""
+        by_score = sorted(self.score_alone, key=lambda name: -self.score_alone[name])
+        return [*dict.fromkeys(self.significant_added + by_score)][:count]
+
+    def to_dict(self) -> dict[str, dict[str, float]]:
+        """Give every figure, by column and then by view, as ``pandas.DataFrame`` takes them."""
+        columns = {}
+        for test in ("alone", "added"):
+            intervals = getattr(self, f"interval_{test}")
+            columns[f"score_{test}"] = dict(getattr(self, f"score_{test}"))
+            columns[f"low_{test}"] = {name: low for name, (low, _) in intervals.items()}
+            columns[f"high_{test}"] = {name: high for name, (_, high) in intervals.items()}
+            columns[f"p_{test}"] = dict(getattr(self, f"p_{test}"))
+            columns[f"p_{test}_adjusted"] = getattr(self, f"p_{test}_adjusted")
+        return columns
+
+    def _page(self) -> Page:
+        groups = "" if self.n_groups is None else f" in {self.n_groups:,} groups"
+        headline = (
+            f"Views that predict alone: {len(self.significant_alone)} of {len(self.p_alone):,}. "
+            f"That add to the others: {len(self.significant_added)} ({self.n_samples:,} held-out "
+            f"rows{groups})."
+        )
+        header = "View", f"{self.metric} alone", "adjusted p", f"{self.metric} added", "adjusted p"
+        p_alone, p_added = self.p_alone_adjusted, self.p_added_adjusted
+        rows = [
+            (
+                str(name),
+                _with_interval(self.score_alone[name], self.interval_alone[name]),
+                self._starred(p_alone[name], _rounded_up(p_alone[name])),
+                _with_interval(self.score_added[name], self.interval_added[name], sign="+"),
+                self._starred(p_added[name], _rounded_up(p_added[name])),
+            )
+            for name in self.leading(MAX_VIEWS_SHOWN)
+        ]
+        overall = f"All the views score {_with_interval(self.score_all, self.interval_all)}."
+        chance = f"Chance is {self.chance:g}."
+        if self.covariates:
+            names = abridged(self.covariates)
+            chance = f"Every fit has the covariates {names}, which alone score {self.chance:.3f}."
+        level = f"The intervals are at {100 * (1 - self.alpha):.6g}%, and the tests are one-sided."
+        notes = [overall, f"{chance} {level}", *self._table_notes(len(p_alone))]
+        return Page(headline, header, rows, {"Notes": notes})
+
+
+def _with_interval(value: float, interval: tuple[float, float], sign: str = "") -> str:
+    low, high = interval
+    return f"{value:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+
+
+def _rounded_up(p: float) -> str:
+    """Format a p-value. Below 0.001, the approximation by Student's t says little."""
+    return "<0.001" if p < 0.001 else f"{math.ceil(1000 * p) / 1000:.3f}"

@@ -9,16 +9,14 @@ from scipy.stats import mannwhitneyu, pearsonr, rankdata, spearmanr
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 
-from skmkl._validation.concordance import Concordance, _ranks, _shuffled_variance
-from skmkl.inspection._study import forward_folds
+from skmkl._validation.concordance import Concordance, _ranks, _shuffled_variance, forward_folds
 
 
 def gain(targets, scores, baseline=None, units=None):
     """On one fold."""
     targets, scores = (np.reshape(a, (len(a), -1)) for a in (targets, scores))
     baseline = None if baseline is None else [baseline[:, None]]
-    units = np.arange(len(scores)) if units is None else units
-    return Concordance([targets], [units]).gain([scores], baseline, 0.95)
+    return Concordance(targets, units, [np.arange(len(scores))], 0.95).gain([scores], baseline)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -27,11 +25,11 @@ def test_concordance_is_the_auc_or_spearmans_correlation(seed):
     y, target = rng.permutation(60) % 3, rng.normal(size=60)
     classes = y[:, None] == np.arange(3)
     scores = (classes + rng.normal(size=(60, 3))).round(1)
-    assert (1 + gain(classes, scores).value) / 2 == approx(roc_auc_score(classes, scores))
+    assert 0.5 + gain(classes, scores).value == approx(roc_auc_score(classes, scores))
     noisy = target + rng.normal(size=60)
     assert gain(target, noisy).value == approx(spearmanr(target, noisy).statistic)
     better = roc_auc_score(y == 0, scores[:, 0]) - roc_auc_score(y == 0, noisy)
-    assert gain(y == 0, scores[:, 0], noisy).value / 2 == approx(better)
+    assert gain(y == 0, scores[:, 0], noisy).value == approx(better)
 
 
 def test_the_p_value_is_close_to_mann_and_whitneys():
@@ -54,7 +52,7 @@ def test_copies_within_a_group_are_no_evidence():
     y, units = np.arange(30) % 2, np.arange(30).repeat(5)
     scores = y + rng.normal(size=30)
     once, copied = gain(y, scores), gain(y[units], scores[units], units=units)
-    assert (copied.value, copied.margin, copied.p) == approx((once.value, once.margin, once.p))
+    assert copied == approx(once)
 
 
 def test_rare_flags_and_a_rare_class_keep_the_level():
@@ -72,7 +70,7 @@ def test_the_partial_test_is_close_to_a_regression_on_ranks():
     left = [
         rankdata(a) - design @ np.linalg.lstsq(design, rankdata(a), None)[0] for a in (own, target)
     ]
-    test = Concordance([target], [np.arange(300)])
+    test = Concordance(target, None, [np.arange(300)], 0.95)
     expected = pearsonr(*left, alternative="greater").pvalue
     assert test.partial_p([own], [rest]) == approx(expected, rel=0.1)
     assert test.partial_p([rest], [rest]) == 1
@@ -81,10 +79,10 @@ def test_the_partial_test_is_close_to_a_regression_on_ranks():
 @pytest.mark.parametrize("n_positive", [4, 25])
 def test_intervals_cover_the_true_auc(n_positive):
     rng = np.random.default_rng(0)
-    y, truth = np.arange(50) < n_positive, 2 * 0.8556 - 1  # Phi(1.5 / sqrt(2))
+    y, truth = np.arange(50) < n_positive, 0.8556 - 0.5  # Phi(1.5 / sqrt(2))
     gains = [gain(y, 1.5 * y + rng.normal(size=50)) for _ in range(300)]
-    assert np.mean([abs(each.value - truth) <= each.margin for each in gains]) > 0.93
-    assert gain(y, 1.0 * y).margin > 0
+    assert np.mean([each.low <= truth <= each.high for each in gains]) > 0.93
+    assert gain(y, 1.0 * y).low < 0.499
 
 
 @pytest.mark.parametrize(
@@ -94,7 +92,7 @@ def test_no_fold_trains_on_its_own_rows_or_a_later_folds(cv):
     y = np.random.default_rng(0).permutation(80) % 3
     grouped = isinstance(cv, int | GroupKFold)
     units = np.arange(80) // (2 if grouped else 1)
-    folds = forward_folds(cv, y, y, units, grouped, 0)
+    folds = forward_folds(cv, y, y, units if grouped else None, 0)
     assert len(folds) == (cv if isinstance(cv, int) else 3)
     for k, (train, _) in enumerate(folds):
         later = np.concatenate([test for _, test in folds[k:]])
@@ -111,7 +109,8 @@ def test_no_fold_trains_on_its_own_rows_or_a_later_folds(cv):
         (2.5, "cv must be an integer"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The groups parameter is ignored by KFold")
 def test_folds_that_would_break_the_test_are_refused(cv, message):
     y = np.arange(40) % 2
     with pytest.raises(ValueError, match=message):
-        forward_folds(cv, y, y, np.arange(40) // (2 if "Group" in message else 1), False, 0)
+        forward_folds(cv, y, y, np.arange(40) // 2 if "Group" in message else None, 0)

@@ -1,0 +1,118 @@
+"""The base class of the displays, and the drawing that they share.
+
+A display holds plain figures, which its `from_estimator` reads from a fitted model, and its `plot`
+draws them. Most draw one labelled row for each view, column or kernel: they choose the rows with
+`split_largest`, and draw them with `Display._draw_bars`. Users' text is always drawn as typed.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._utils.parameters import check_number
+from .._utils.summary import count_of
+
+Name = TypeVar("Name")
+
+# Without these text properties, matplotlib reads a name between two dollar signs as a formula.
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+_LONGEST_NAME = 48
+
+
+class Display:
+    """The base of the displays. After `plot`, `ax_` and `figure_` are matplotlib's objects."""
+
+    ax_: Any
+    figure_: Any
+
+    def _use_axes(self, ax: Any, width: float, height: float, labels: Iterable = ()) -> Any:
+        """Keep and return the given axes, or those of a new figure of this size in inches.
+
+        A new figure is widened to make room for long `labels`.
+        """
+        if ax is None:
+            try:
+                import matplotlib.pyplot as plt
+            except ImportError as error:
+                raise ImportError(
+                    "Plotting needs matplotlib. Install it, or skmkl's `plot` extra: "
+                    'pip install ".[plot]" in a clone.'
+                ) from error
+            width += 0.09 * max([0, *(len(shortened(label)) - 12 for label in labels)])
+            ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
+        self.ax_ = ax
+        self.figure_ = ax.figure
+        return ax
+
+    def _draw_bars(
+        self, ax: Any, labels: Collection, values: Iterable[float], xlabel: str, **style: Any
+    ) -> Any:
+        """Draw a horizontal bar for each label, from the top down, and return the axes.
+
+        The bars are kept in `bars_`. `style` is passed to matplotlib's ``barh``.
+        """
+        ax = self._use_axes(ax, 6.6, 1.4 + 0.27 * len(labels), labels)
+        self.bars_ = ax.barh(range(len(labels)), list(values), **{"height": 0.7} | style)
+        ax.axvline(0, color="0.2", linewidth=0.8)
+        label_rows(ax, labels, xlabel)
+        return ax
+
+    def _write_on_bars(self, texts: Sequence[str], margin: float = 0.25) -> None:
+        """Write a text at the end of each bar, and widen the axis by `margin` to hold them."""
+        self.ax_.bar_label(self.bars_, texts, padding=3, fontsize="small", **AS_TYPED)
+        self.ax_.margins(x=margin)
+
+    def _write_beside(self, row: float, text: str, **style: Any) -> None:
+        """Write in the right margin, level with a row."""
+        transform = self.ax_.get_yaxis_transform()
+        self.ax_.text(1.02, row, text, transform=transform, va="center", **AS_TYPED, **style)
+
+    def _draw_legend(self, artists: Mapping[str, Any]) -> None:
+        """Draw a legend above the axes, with each artist under its key."""
+        style = {"loc": (0, 1.01), "ncols": 3, "frameon": False, "fontsize": "small"}
+        for text in self.ax_.legend(artists.values(), artists.keys(), **style).get_texts():
+            text.set(**AS_TYPED)
+
+
+def label_rows(ax: Any, labels: Collection, xlabel: str) -> None:
+    """Name the rows 0, 1, ... of a horizontal chart from the top down, and title its axis."""
+    texts = ["\n".join(map(shortened, str(label).split("\n"))) for label in labels]
+    ax.set_yticks(range(len(labels)), texts, **AS_TYPED)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.locator_params(axis="x", nbins=5)
+    ax.set_xlabel(xlabel, **AS_TYPED)
+
+
+def shortened(name: object) -> str:
+    """Cut the middle out of a long name: gene sets and columns tend to differ at their ends."""
+    text = str(name)
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
+
+
+def check_max_rows(max_rows: int | None) -> None:
+    """Refuse a limit on the rows that is neither a positive integer nor None."""
+    check_number("max_rows", max_rows, "[1, inf)", integer=True, also=[None])
+
+
+def split_largest(
+    values: Mapping[Name, float], max_rows: int | None
+) -> tuple[dict[Name, float], list[float]]:
+    """Return the items of largest absolute value, largest first, and the other items' values."""
+    check_max_rows(max_rows)
+    numbers = np.array([*values.values()], dtype=float)
+    if numbers.ndim != 1 or not numbers.size or not np.isfinite(numbers).all():
+        raise ValueError(
+            f"There must be one finite value for each name, and at least one; got {numbers}."
+        )
+    items = sorted(zip(values, numbers.tolist(), strict=True), key=lambda item: -abs(item[1]))
+    shown = dict(items[:max_rows])
+    return shown, [value for _, value in items[len(shown) :]]
+
+
+def not_shown(count: int, noun: str, detail: str = "") -> str:
+    """Return the line of an axis title that tells how many rows were left out, if any were."""
+    return f"\nNot shown: {count_of(count, noun)}{detail}" if count else ""

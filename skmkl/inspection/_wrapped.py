@@ -1,0 +1,249 @@
+"""Reaching the skmkl estimator inside a Pipeline, a search or another wrapper.
+
+The first part reads fitted models, for the displays and for `view_significance`. A calibrated
+ensemble holds several models, whose figures are averaged. The second part makes unfitted copies
+that keep only some of the views, and refuses Pipelines in which the views cannot be told apart.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from .._data.containers import (
+    as_2d,
+    as_frame,
+    column_labels,
+    is_frame,
+    n_rows,
+    take_columns,
+    take_rows,
+)
+from .._data.hashing import row_keys
+from .._estimators.base import KernelEstimator
+from .._fit import entries
+from .._model.absent import absent_views
+from .._model.views import member_names
+from .._unwrap import Found, find_models
+from .._utils.arrays import Array, evenly_spaced
+from ..kernels._bank import Joined
+
+# The search for steps that mix the views transforms this many rows, once for each of so many views.
+_PROBED_ROWS = 500
+_PROBED_VIEWS = 10
+
+
+def kernel_models(estimator: Any, also: type = KernelEstimator) -> list[Found]:
+    """Return the outermost fitted models that are skmkl estimators, or of the class `also`."""
+    return find_models(estimator, lambda model: isinstance(model, (KernelEstimator, also)))
+
+
+def require_models(
+    estimator: Any,
+    attribute: str,
+    reader: str,
+    needs: str = "a skmkl estimator",
+    also: type = KernelEstimator,
+) -> list[Found]:
+    """Return `kernel_models`, if they have the attribute. If not, say what the `reader` needs."""
+    models = kernel_models(estimator, also)
+    if models and all(hasattr(found.model, attribute) for found in models):
+        return models
+    culprit = models[0].model if models else estimator
+    check_is_fitted(culprit)
+    name = type(culprit).__name__
+    if not getattr(culprit, "refit", True):
+        raise ValueError(f"This {name} kept no model to plot. Fit it with refit=True.")
+    raise ValueError(
+        f"This {name} has no {attribute}. {reader} needs {needs}, alone or in a Pipeline, search "
+        "or wrapper."
+    )
+
+
+def feature_names(found: Found) -> list[str]:
+    """Return the names of the model's columns, followed through the steps that give names."""
+    names = getattr(found.model, "feature_names_in_", None)
+    for step in found.steps if names is None else ():
+        try:
+            names = step.get_feature_names_out(names)
+        except AttributeError:  # the step, or a transformer within it, has no such method
+            names = None
+    return [f"x{k}" for k in range(found.model.n_features_in_)] if names is None else list(names)
+
+
+def mean_by_name(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average several models' figures. A name that a model lacks counts as 0 for it."""
+    names = dict.fromkeys(name for of_model in figures for name in of_model)
+    return {name: sum(f.get(name, 0.0) for f in figures) / len(figures) for name in names}
+
+
+def lacks_views(estimator: Any, X: Any, n_views: int) -> Array:
+    """Tell which rows lack which views, shape (n_rows, n_views). Most models allow no such row."""
+    for found in kernel_models(estimator)[:1]:
+        model = found.model._model
+        if model.imputer or model.views.are_mean_imputed:
+            return absent_views(model.views, found.model._read(found.transform(X)))
+    return np.zeros((n_rows(X), n_views), dtype=bool)
+
+
+def class_contributions(
+    estimator: Any, X: Any, classes: Array | None, by: str = "view"
+) -> tuple[Array, Array]:
+    """Return each view's part of each score, shape (n_rows, n_views, n_scores), and the intercepts.
+
+    There is a score for each of the `classes`, or without them for each target. With by="feature"
+    the parts are the columns', and the intercepts are their baselines.
+    """
+    parts, intercepts = [], []
+    # A certified wrapper must be asked itself: it knows which precomputed columns its model has.
+    for found in find_models(estimator, lambda model: hasattr(model, f"{by}_contributions")):
+        model = kernel_models(found.model)[0].model
+        values = np.asarray(getattr(found.model, f"{by}_contributions")(found.transform(X)))
+        baseline = model.intercept_
+        if by == "feature":
+            values, baseline = values[:, :-1], values[:, -1].mean(axis=0)
+        signs = None if classes is None else _signs(model.problems_, classes)
+        parts.append(values if signs is None else values @ signs)
+        intercepts.append(baseline if signs is None else baseline @ signs)
+    return np.mean(parts, axis=0), np.mean(intercepts, axis=0)
+
+
+def _signs(problems: list[tuple], classes: Array) -> Array:
+    """Return the matrix that averages the binary problems' scores into a score for each class."""
+    column = {label: k for k, label in enumerate(classes.tolist())}
+    signs = np.zeros((len(problems), len(classes)))
+    for row, (negative, positive) in zip(signs, problems, strict=True):
+        row[column[positive]] = 1
+        if not isinstance(negative, tuple):  # a tuple stands for all the other classes
+            row[column[negative]] = -1
+    return signs / np.maximum(np.abs(signs).sum(axis=0), 1)
+
+
+class ViewSubsets:
+    """Makes unfitted copies of an estimator that keep only some of its views.
+
+    The estimator must hold exactly one skmkl estimator, whose views are listed in `names`.
+    `n_grams` is the number of precomputed kernels in X, if it holds any.
+    """
+
+    def __init__(self, estimator: Any, n_grams: int) -> None:
+        self.estimator = _unfrozen(estimator)
+        parts = _parts_by_prefix(self.estimator)
+        prefixes = [prefix for prefix in parts if isinstance(parts[prefix], KernelEstimator)]
+        if len(prefixes) != 1:
+            raise ValueError(
+                "view_significance needs one skmkl estimator, alone or in a Pipeline or wrapper; "
+                f"this {type(estimator).__name__} holds {len(prefixes)}."
+            )
+        prefix = prefixes[0]
+        model = parts[prefix]
+        parameters = model.get_params(deep=False)
+        if "views" not in parameters and "kernels" not in parameters:
+            raise ValueError(
+                f"{type(model).__name__} has no views. Use an estimator that takes them, such as "
+                "MultiKernelSVC({'name': columns, ...})."
+            )
+        self._key = prefix + ("views" if "views" in parameters else "kernels")
+        entries.check(model.kernels, reserved=parameters)
+        self._entries = entries.live_entries(model.kernels)
+        if [(e.name, e.columns is None) for e in self._entries] == [("precomputed", True)]:
+            names = member_names(["precomputed"], [n_grams])  # each kernel of the stack is a view
+            self._entries = [entries.Entry(n, "precomputed", [k]) for k, n in enumerate(names)]
+        self.names = [entry.name for entry in self._entries]
+
+        searched = _searched_parameters(parts)
+        of_views = (f"{self._key}__", *(f"{prefix}{name}__" for name in self.names))
+        for name in searched:
+            if f"{name}__".startswith(of_views) or prefix.startswith(f"{name}__"):
+                raise ValueError(
+                    f"The search sets {name.removeprefix('estimator__')!r}, but view_significance "
+                    "chooses each fit's views. Take that out of the grid, and fix its value."
+                )
+        # The bounds take time, and only a search may need them, as its score.
+        if "bound" in parameters and "cv" not in parameters and not searched:
+            model.set_params(bound=None)
+
+    def keeping(self, views: Sequence[int]) -> Any:
+        """Return an unfitted copy of the estimator with the views at these positions."""
+        kept = entries.SomeViews(tuple(self._entries[k]) for k in views)
+        return clone(self.estimator).set_params(**{self._key: kept})
+
+
+def _parts_by_prefix(estimator: Any) -> dict[str, Any]:
+    """Return the estimator and the values of its nested parameters, by their parameters' prefix."""
+    return {"": estimator} | {f"{name}__": part for name, part in estimator.get_params().items()}
+
+
+def _unfrozen(estimator: Any) -> Any:
+    """Return a clone in which the skmkl estimator is not frozen, so that each fold refits it."""
+    if isinstance(estimator, FrozenEstimator):
+        return _unfrozen(estimator.estimator)
+    estimator = clone(estimator)
+    for name, part in estimator.get_params().items():
+        if isinstance(part, FrozenEstimator):
+            inner = _unfrozen(part)
+            if any(isinstance(p, KernelEstimator) for p in _parts_by_prefix(inner).values()):
+                estimator.set_params(**{name: inner})
+    return estimator
+
+
+def _searched_parameters(parts: dict[str, Any]) -> list[str]:
+    """List the full names of the parameters that any search among the parts varies."""
+    names = []
+    for prefix, part in parts.items():
+        grids = getattr(part, "param_grid", None) or getattr(part, "param_distributions", [])
+        for grid in [grids] if isinstance(grids, Mapping) else grids:
+            names += [f"{prefix}estimator__{name}" for name in grid]
+    return names
+
+
+def refuse_mixed_views(found: Found, X: Any) -> None:
+    """Refuse a fitted Pipeline whose steps carry one view's values into another's columns.
+
+    For each view, this shuffles the other views' columns of X, and sees whether the view's own
+    columns change on their way to the model. Only columns that keep their names are followed:
+    views of new columns, such as principal components, are what the user chose to test.
+    """
+    bank = found.model._model.views.kernel
+    if not (found.steps and isinstance(bank, Joined) and len(getattr(X, "shape", ())) == 2):
+        return
+    X = take_rows(X, evenly_spaced(X.shape[0], _PROBED_ROWS))
+    labels = column_labels(as_2d(X))
+    positions = {label if isinstance(label, str) else f"x{j}": j for j, label in enumerate(labels)}
+    # For each of the model's columns, the column of X that it comes from, or -1. A
+    # ColumnTransformer puts its part's name before a column's.
+    origins = np.array([positions.get(str(n).split("__")[-1], -1) for n in feature_names(found)])
+    views = [part for part in bank.parts_ if part.columns is not None]
+    sources = [set(origins[np.ravel(view.columns)]) for view in views]
+    before = found.transform(X)
+    for k in evenly_spaced(len(views), _PROBED_VIEWS):
+        is_other = np.isin(np.arange(len(labels)), list(set().union(*sources) - sources[k]))
+        if -1 in sources[k] or not is_other.any():
+            continue
+        after = found.transform(_with_shuffled_columns(X, is_other))
+        keys = [row_keys(as_2d(take_columns(rows, views[k].columns))) for rows in (before, after)]
+        if not np.array_equal(*keys):
+            steps = ", ".join(type(step).__name__ for step in found.steps)
+            raise ValueError(
+                f"The Pipeline's steps ({steps}) carry other views' values into the columns of "
+                f"{views[k].name!r}, so it would seem to predict what they do. Give each view its "
+                "own step, with Transformed(step, kernel) in its entry or with a "
+                'ColumnTransformer. The "table" kernel needs no imputer.'
+            )
+
+
+def _with_shuffled_columns(X: Any, is_shuffled: Array) -> Any:
+    """Return a copy of X in which the rows of some columns are in another order."""
+    shuffled = take_rows(X, np.random.default_rng(0).permutation(X.shape[0]))
+    if is_frame(X):
+        first, second = (nw.maybe_reset_index(as_frame(table)) for table in (X, shuffled))
+        return first.with_columns(compress(second.iter_columns(), is_shuffled)).to_native()
+    if sparse.issparse(X):
+        return sparse.csr_matrix(X.multiply(~is_shuffled) + shuffled.multiply(is_shuffled))
+    return np.where(is_shuffled, shuffled, X)
