@@ -52,9 +52,8 @@ class Display:
 
         The bars are kept in `bars_`. `style` is passed to matplotlib's ``barh``.
         """
-        ax = self._use_axes(ax, 6.6, 1.4 + 0.27 * len(labels), labels)
+        ax = self._use_axes(ax, 7, 1.4 + 0.27 * len(labels), labels)
         self.bars_ = ax.barh(range(len(labels)), list(values), **{"height": 0.7} | style)
-        ax.axvline(0, color="0.2", linewidth=0.8)
         label_rows(ax, labels, xlabel)
         return ax
 
@@ -82,7 +81,7 @@ def label_rows(ax: Any, labels: Collection, xlabel: str) -> None:
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.locator_params(axis="x", nbins=5)
+    ax.locator_params(axis="x", nbins=6)
     ax.set_xlabel(xlabel, **AS_TYPED)
 
 

@@ -139,6 +139,7 @@ class KernelWeightsDisplay(Display):
             self._plot_kernels(ax, weights, names, views, max_rows)
         else:
             self._plot_views(ax, weights, views, max_rows)
+        self.ax_.axvline(0, color="0.2", linewidth=0.8)
         return self
 
     def _plot_kernels(

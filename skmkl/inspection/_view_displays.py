@@ -126,7 +126,7 @@ class ImportanceDisplay(Display):
         xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all")
         ax = self._draw_bars(ax, shown, shown.values(), xlabel)
         self._write_on_bars([f"{value:.1%}" for value in shown.values()])
-        ax.set_xticks([])  # each bar has its figure
+        ax.set(xlim=(0, None), xticks=[])  # each bar has its figure
         ax.spines["bottom"].set_visible(False)
         return self
 
@@ -302,7 +302,8 @@ class ContributionDisplay(Display):
             f"What each {noun} adds\n{self.score_name}: {self.baseline + sum(values):{style}} "
             f"({self.baseline_name}: {self.baseline:{style}})"
         )
-        self._draw_bars(ax, labels, values, xlabel, color=colours)
+        ax = self._draw_bars(ax, labels, values, xlabel, color=colours)
+        ax.axvline(0, color="0.2", linewidth=0.8)
         self._write_on_bars([f"{value:+{style}}" for value in values])
         for bar in compress(self.bars_, [name in self.absent for name in shown]):
             bar.set(facecolor="white", edgecolor=bar.get_facecolor(), hatch="///")
