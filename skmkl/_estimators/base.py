@@ -21,13 +21,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from .. import _persistence
-from .._data.containers import advice_on_gaps, n_rows
+from .._data.containers import advice_on_gaps, is_distributed, n_rows
 from .._data.distributed import in_one_order, require_same_order
 from .._data.hashing import RowSketch, row_keys
+from .._data.schema import read_training_rows
 from .._data.targets import read_labels, row_weights, shared_groups, target_vector
 from .._fit import entries
 from .._fit.fit import Fit, SearchResult, data_warnings, export_model, indefinite_message
-from .._fit.sample import Rows, read_features
+from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params, Task
 from .._guarantees.report import CLASSIFIER_BOUNDS, BoundParams
 from .._model.contributions import feature_contributions
@@ -80,7 +81,15 @@ class KernelEstimator(BaseEstimator):
         `read_y(estimator_name, y, X)` returns those values, such as the classes, and the rows' y.
         """
         X, y, sample_weight, groups = in_one_order(X, y, sample_weight, groups)
-        X, schema = read_features(params, X, y)
+        if is_distributed(X) and (params.approximation_rank is None or params.is_precomputed):
+            raise ValueError(
+                "Dask data can be fitted only with approximation_rank set, and without precomputed "
+                "kernels. For an exact fit, pass X.compute()."
+            )
+        takes_objects = all(entry.takes_objects for entry in params.entries)
+        X, schema = read_training_rows(
+            X, y, precomputed=params.is_precomputed, takes_objects=takes_objects
+        )
         weights = row_weights(sample_weight, n_rows(X))
         values, y = read_y(type(self).__name__, y, X)
         rows = Rows(X, y, weights, schema, shared_groups(groups, len(y)), groups is not None)

@@ -18,30 +18,16 @@ import numpy as np
 
 from .._data.containers import (
     Columns,
-    as_list,
-    as_stack,
-    as_table,
-    check_shape,
-    column_labels,
-    has_labels,
+    DaskBlocks,
+    DaskTable,
+    Data,
     is_distributed,
-    is_frame,
-    is_list_like,
-    select_each,
     take_columns,
     take_rows,
 )
-from .._data.distributed import DaskBlocks, DaskTable, row_chunks
 from .._data.hashing import RowSketch, row_keys, scramble
-from .._data.schema import (
-    ColumnFinder,
-    ListSchema,
-    Schema,
-    StackSchema,
-    TableSchema,
-    require_columns,
-)
-from .._data.table import as_floats, column_moments, missing_rows
+from .._data.schema import ColumnFinder, Schema, read_training_rows, require_columns
+from .._data.table import Table, column_moments
 from .._gram import Gram, TrainingGram, make_gram, max_kernel_rows, row_lottery
 from .._gram.scaling import Scaled, scale_kernels
 from .._model.views import Views, member_names
@@ -73,7 +59,7 @@ _ROWS_PER_TABLE = 10
 class Rows:
     """The training rows: X as the kernels read it, y as the task reads it, and sample weights."""
 
-    X: Any
+    X: Data
     y: Array
     weights: Array
     schema: Schema
@@ -96,11 +82,7 @@ class Rows:
         if len(live) <= n_rows:
             is_whole = len(live) == len(self.y) and not is_distributed(self.X)
             return self if is_whole else self.take(live, self.weights[live])
-        if is_distributed(self.X):
-            keys = DaskBlocks(self.X, row_keys).map(np.asarray, live)
-        else:
-            keys = row_keys(self.X)[live]
-        order = live[row_lottery(keys, self.y[live], seed)]
+        order = live[row_lottery(row_keys(self.X)[live], self.y[live], seed)]
         sizes = np.bincount(strata[order])
         least = min(_LEAST_FOR_KERNELS, n_rows // len(sizes) + 1)
         quotas = np.minimum(np.maximum(sizes * n_rows // len(live), least), sizes)
@@ -134,27 +116,8 @@ class Rows:
         return self.reweighted(1 - shares)
 
 
-def read_features(params: Params, X: Any, y: Any) -> tuple[Any, Schema]:
-    """Return X in the form that the kernels read, and the schema that later rows must follow."""
-    labels = column_labels(X) if is_frame(X) else None
-    if is_distributed(X):
-        if params.approximation_rank is None or params.is_precomputed:
-            raise ValueError(
-                "Dask data is only fitted on features, with approximation_rank set. For an "
-                "exact fit, pass X.compute()."
-            )
-        X = row_chunks(X)
-        labels = column_labels(X) if has_labels(X) else None
-    elif params.is_precomputed:
-        stack = as_stack(X)
-        count = len(stack) if y is None else len(np.atleast_1d(np.asarray(y)))
-        check_shape(stack, count, count)
-        return stack, StackSchema(count, stack.shape[2], labels)
-    elif all(entry.takes_objects for entry in params.entries) and is_list_like(X):
-        return as_list(X), ListSchema()
-    else:
-        X = as_table(X)
-    return X, TableSchema(X.shape[1], labels)
+def read_features(params: Params, X: Any, y: Any) -> tuple[Any, Schema]:  # TEMPORARY
+    return read_training_rows(X, y, precomputed=params.is_precomputed, takes_objects=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,11 +209,10 @@ class Sample:
         `exact`, the new sample's Gram is not approximated. Otherwise the given rows that were not
         drawn stay, with no weight, and `inverse` sends them to row 0: use it for no bound.
         """
-        training, kept = self.training, np.flatnonzero(self.weights)
-        if len(kept) > _LEAST_SAVING * n_rows:
-            kept = self._stratified(kept, n_rows, by_point)
-        elif not exact or self.params.approximation_rank is None:
+        training, live = self.training, np.flatnonzero(self.weights)
+        if len(live) <= _LEAST_SAVING * n_rows:
             return self, np.arange(len(self.y))
+        kept = self._stratified(live, n_rows, by_point)
         if exact:
             weights = np.bincount(self.inverse, self.rows.weights)[kept]
             rows = self.rows.take(training.first[kept], weights)
@@ -380,7 +342,7 @@ def _with_same_moments(rows: Rows) -> Rows:
 
 
 def _dense_floats(chunk: Any) -> Array:
-    return dense(as_floats(chunk))
+    return dense(Table.of(chunk).floats())
 
 
 def _fit_views(params: Params, task: Task, rows: Rows, whole: Any) -> Views:
@@ -402,10 +364,11 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Any) -> Views:
     learns_absence = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
 
     fitted, view_of, seen = [], [], set()
-    tables = select_each(X, [columns for columns, _ in batches])
-    for (columns, views), table in zip(batches, tables, strict=True):
+    whole_table = Table.of(X)
+    for columns, views in batches:
         entry = entries[views[0]]
         with naming_errors(entry.name, columns, X):
+            table = whole_table.select(columns).native
             if len(views) > 1:
                 kernel: Kernel = Gaussians([entries[view].kernel.gamma for view in views])
             else:
@@ -469,7 +432,7 @@ def _is_plain_gaussian(kernel: Any) -> bool:
 
 def _may_be_lacked(X: Any, columns: Columns) -> bool:
     """Tell whether a training row may lack these columns. Dask data is not read to find out."""
-    return is_distributed(X) or bool(missing_rows(take_columns(X, columns)).any())
+    return is_distributed(X) or bool(Table.of(take_columns(X, columns)).missing_rows().any())
 
 
 def _all_views(X: Any, selections: list[Columns]) -> Callable[[], Any] | None:

@@ -20,7 +20,7 @@ from .._data.distributed import map_rows
 from .._data.hashing import RowSketch
 from .._data.levels import expecting_gaps
 from .._data.schema import Schema
-from .._data.table import Selections
+from .._data.table import Table
 from .._gram.predictors import Predictor
 from .._persistence import PlainState, WithoutCaches, stored
 from .._solvers.losses import REGRESSION_LOSSES
@@ -85,7 +85,7 @@ class Model(PlainState, Generic[L]):
         resources, X = arguments[-2:]  # TEMPORARY
         kernel = self.views.kernel
         # The search for absent views and the kernels then read the table once.
-        table = Selections(X, kernel.selections) if isinstance(kernel, Joined) else X
+        table = Table.of(X) if isinstance(kernel, Joined) else X
         if (absent := self._absent(table)) is None:
             return self.predictor.scores(kernel.prepare(table), resources) + self.intercepts
         return self._imputed(X, absent, resources)[0].sum(axis=1) + self.intercepts

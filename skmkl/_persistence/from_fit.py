@@ -35,3 +35,10 @@ def _svr(state: State) -> State:
 @converts("auto_regressor", before=4)
 def _auto_regressor(state: State) -> State:
     return {"loss": "squared_error"} | state
+
+
+@converts("spread", before=4)
+def _quantile_model(state: State) -> State:
+    """No tree looked for jumps in the noise."""
+    state.pop("table_parts", None)
+    return state | {"finds_jumps": False}

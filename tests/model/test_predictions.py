@@ -55,7 +55,7 @@ def test_the_learned_kernel_serves_other_estimators():
     gram = mixed_stack(X[:12]) @ (model.kernel_weights_ / model.kernel_scales_)
     expected = KernelPCA(2, kernel="precomputed").fit_transform(gram)
     assert_allclose(KernelPCA(2, kernel=kernel).fit_transform(X[:12]), expected, atol=1e-9)
-    with pytest.raises(ValueError, match="learned on columns 5; got 4"):
+    with pytest.raises(ValueError, match="X has 4 features, but kernel_ is expecting 5"):
         kernel(X[:, :4])
 
 
