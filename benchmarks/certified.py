@@ -63,7 +63,7 @@ def _trial(seed, n_draws, sizes, pass_groups):
     groups = np.repeat(np.arange(n_draws), sizes[labels])
     given, y = groups if pass_groups else None, labels[groups]
     X = (CENTRES[y] + _noise(rng, groups))[:, None]
-    model = CertifiedClassifier(Midpoint(), random_state=seed).fit(X, y, given)
+    model = CertifiedClassifier(Midpoint(), random_state=seed).fit(X, y, groups=given)
     # Without groups the statements are about a new row, and large groups supply more of those.
     draws = (PRIORS, sizes) if pass_groups else (PRIORS * sizes / (PRIORS @ sizes), SINGLE)
     error, recall, precision = _true_figures(model.estimator_.threshold_, *draws)
@@ -76,7 +76,7 @@ def _trial(seed, n_draws, sizes, pass_groups):
 
     X = rng.normal(size=(len(groups), 1))
     model = CertifiedRegressor(LinearRegression(), random_state=seed)
-    line = model.fit(X, X[:, 0] + _noise(rng, groups), given).estimator_
+    line = model.fit(X, X[:, 0] + _noise(rng, groups), groups=given).estimator_
     ends = line.intercept_ + np.array([-model.radius_, model.radius_])
     low, high = norm.cdf(ends, scale=np.hypot(1, line.coef_[0] - 1))
     return failed | {"intervals": high - low < model.coverage}
@@ -119,9 +119,9 @@ def _noise_trial(seed, kind, n_levels):
         X = X + 0.01 * rng.normal(size=X.shape)
     classifier = CertifiedClassifier(DecisionTreeClassifier(random_state=0))
     regressor = CertifiedRegressor(DecisionTreeRegressor(random_state=0))
-    low, high = regressor.fit(X, targets[rows], groups).predict_interval(features(1000)).T
+    low, high = regressor.fit(X, targets[rows], groups=groups).predict_interval(features(1000)).T
     return {
-        "error": classifier.fit(X, labels[rows], groups).generalization_bound_ < 0.5,
+        "error": classifier.fit(X, labels[rows], groups=groups).generalization_bound_ < 0.5,
         "intervals": np.mean(norm.cdf(high) - norm.cdf(low)) < regressor.coverage,
         "withheld": bool(classifier.bounds_.unmet),
     }

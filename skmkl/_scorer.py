@@ -1,11 +1,14 @@
-"""Model selection from what a fit knows of itself."""
+"""A scorer and a splitter for choosing a classifier by its estimated error or by its bound.
+
+What `BoundScorer` returns depends on the rows that it is given. For the training rows it reads the
+fit's own report. For rows that the fit has not seen it counts the errors, as `_UnseenRows` does.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import zero_one_loss
 from sklearn.model_selection import BaseCrossValidator, PredefinedSplit, cross_val_predict
 from sklearn.pipeline import Pipeline
@@ -13,19 +16,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from ._certified import CertifiedClassifier
 from ._data.containers import is_distributed, n_rows
-from ._data.distributed import in_one_order
+from ._data.targets import in_one_order
 from ._estimators.base import KernelClassifier
 from ._persistence import stored
-from ._unwrap import Found, find_models
+from ._unwrap import Found, find_models, unfrozen
 from ._utils.arrays import Array
-from ._utils.parameters import check_number, check_option
+from ._utils.parameters import check_count, check_option, check_probability
 from ._validation.draws import draw_labels, raw_keys
 from ._validation.error import N_FOLDS
 from ._validation.held_out import shuffled
 from .bounds import binomial_upper_limit
 from .bounds._fit_report import GROUPED, GUARANTEES, NEAR_COPIES
 
-_CRITERIA = ("span", "generalization", *GUARANTEES, "holdout")
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
 # Rows count as training rows if more than this share of them are copies of those. One of five folds
@@ -33,71 +35,14 @@ _WORST = 1e30
 _MAX_COPIED = 0.4
 
 
-def _is_classifier(estimator: Any) -> bool:
-    return isinstance(estimator, KernelClassifier | CertifiedClassifier)
-
-
-def _error_by_refits(estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:
-    """The error of the whole estimator, on folds of these rows that keep copies together."""
-    while isinstance(estimator, FrozenEstimator):  # which clone would leave fitted
-        estimator = estimator.estimator
-    codes = np.unique(np.ravel(y), return_inverse=True)[1]
-    firsts, draw_of = np.unique(draw_labels(X, codes), return_inverse=True)
-    folds = np.argsort(shuffled(codes[firsts], seed=0)) % N_FOLDS
-    predictions = cross_val_predict(estimator, X, y, cv=PredefinedSplit(folds[draw_of]))
-    return float(zero_one_loss(y, predictions, sample_weight=sample_weight))
-
-
-@dataclass(frozen=True, eq=False)
-class _UnseenRows:
-    """Rows that a model was not fitted on, with its predictions."""
-
-    rows: Any  # as they reach the model
-    y: Array
-    predictions: Array
-    copied: float  # the share of them that are copies of training rows all the same
-
-    @classmethod
-    def of(cls, found: Found, X: Any, y: Any) -> "_UnseenRows | None":
-        """Return None if no rows are given, or if the fit has seen them."""
-        if X is None or y is None:
-            return None
-        rows = found.transform(X)
-        if found.recognises(rows, y):
-            return None
-        sketch, read, codes = found.model._sketched(rows, y)
-        copied = 0.0 if is_distributed(read) else sketch.share_seen(read, codes)
-        if copied:
-            # In a table of a few levels, a new row may repeat a training row by chance. These rows
-            # show how often, by their own repeats. Resampling also makes no conflicting labels.
-            keys = raw_keys(read)
-            n_distinct = len(np.unique(keys + codes.astype(np.uint64)))
-            n_draws = len(np.unique(draw_labels(read, codes, keys=keys)))
-            copied *= (len(keys) - n_draws) / max(len(keys) - n_distinct, 1)
-            if copied > _MAX_COPIED and len(np.unique(keys)) == n_distinct:
-                return None
-        return cls(read, np.ravel(y), np.asarray(found.model.predict(rows)), copied)
-
-    def error(self, sample_weight: Any) -> float:
-        return float(zero_one_loss(self.y, self.predictions, sample_weight=sample_weight))
-
-    def bound(self, delta: float) -> float:
-        """The hold-out bound. Copies count once, and those of training rows are no successes."""
-        draws = np.arange(len(self.y))
-        if not is_distributed(self.rows):
-            draws = np.unique(draw_labels(self.rows, self.y))
-        errors = int(zero_one_loss(self.y[draws], self.predictions[draws], normalize=False))
-        trials = max(round(len(draws) * (1 - self.copied)), errors, 1)
-        return binomial_upper_limit(errors, trials, delta)
-
-
 @stored("bound_scorer")
+@dataclass(eq=False, repr=False)
 class BoundScorer:
     """A scorer that gives a classifier's error rate, or a bound on it, even on its training rows.
 
     The score is minus that figure, unclipped, so greater is better. Given the training rows, the
-    scorer reads what the fit knows of itself, so a search with :class:`FullSampleSplit` needs one
-    fit for each candidate. See :ref:`bounds_choosing`.
+    scorer reads the figure from the fit's `bounds_`, so a search with :class:`FullSampleSplit`
+    needs one fit for each candidate. See :ref:`bounds_choosing`.
 
     Parameters
     ----------
@@ -145,13 +90,17 @@ class BoundScorer:
     {'C': 1.0}
     """
 
-    def __init__(
-        self, criterion: str = "span", *, delta: float | None = None, n_candidates: int = 1
-    ) -> None:
-        check_option("criterion", criterion, _CRITERIA)
-        check_number("delta", delta, "(0, 1)", also=[None])
-        check_number("n_candidates", n_candidates, "[1, inf)", integer=True)
-        self.criterion, self.delta, self.n_candidates = criterion, delta, n_candidates
+    criterion: str = "span"
+    _: KW_ONLY
+    delta: float | None = None
+    n_candidates: int = 1
+
+    def __post_init__(self) -> None:
+        check_option(
+            "criterion", self.criterion, ("span", "generalization", *GUARANTEES, "holdout")
+        )
+        check_probability("delta", self.delta, also=[None])
+        check_count("n_candidates", self.n_candidates)
 
     def __repr__(self) -> str:
         delta = "" if self.delta is None else f", delta={self.delta!r}"
@@ -177,28 +126,30 @@ class BoundScorer:
         return -float(np.fmin(self._bound(found, X, y), _WORST))
 
     def _find(self, estimator: Any) -> Found:
-        """The classifier to read. A wrapper has none of the bounds from the training rows."""
-        if self.criterion in GUARANTEES:
-            models = find_models(estimator, lambda model: isinstance(model, KernelClassifier))
-        else:
-            models = find_models(estimator, _is_classifier)
-        name = type(estimator[-1] if isinstance(estimator, Pipeline) else estimator).__name__
+        """Find the classifier whose report is read, or refuse an estimator that holds none."""
+        # A wrapper's report has none of the named families, so those come from the model inside.
+        wrappers = () if self.criterion in GUARANTEES else (CertifiedClassifier,)
+        models = find_models(estimator, lambda one: isinstance(one, (KernelClassifier, *wrappers)))
+        model = estimator[-1] if isinstance(estimator, Pipeline) else estimator
         if models and not models[0].is_recalibrated:
             model = models[0].model
-            name = type(model).__name__
-            has_report = isinstance(model, CertifiedClassifier) or getattr(model, "bound", None)
-            if has_report or not self.reads_bounds:
-                check_is_fitted(model, msg=f"{self!r} needs a fitted {name}. Call fit first.")
+            if (
+                isinstance(model, wrappers)
+                or getattr(model, "bound", None)
+                or not self.reads_bounds
+            ):
+                check_is_fitted(model, msg=f"{self!r} needs a fitted %(name)s. Call fit first.")
                 return models[0]
         raise ValueError(
-            f"{name} has no bound for {self!r} to read. Use a skmkl classifier whose `bound` is "
-            "not None, or a Pipeline that ends in one. For any other model, use "
+            f"{type(model).__name__} has no bound for {self!r} to read. Use a skmkl classifier "
+            "whose `bound` is not None, or a Pipeline that ends in one. For any other model, use "
             "CertifiedClassifier, or skmkl.bounds.holdout_bound on its predictions."
         )
 
     def _estimate(self, estimator: Any, found: Found, X: Any, y: Any, sample_weight: Any) -> float:
+        """Return the error on unseen rows; otherwise the fit's estimate, or that of refits."""
         if unseen := _UnseenRows.of(found, X, y):
-            return unseen.error(sample_weight)
+            return float(zero_one_loss(unseen.y, unseen.predictions, sample_weight=sample_weight))
         report, use = found.model.bounds_, found.label_use
         if not use.is_possible:
             is_certified = isinstance(found.model, CertifiedClassifier)
@@ -208,43 +159,81 @@ class BoundScorer:
                 f"{' and '.join(use.unpaid + use.undeclared)} saw the labels before the classifier "
                 f"did, so {self!r} must refit the Pipeline. Give it the rows: scorer(model, X, y)."
             )
-        return _error_by_refits(estimator, X, y, sample_weight)
+        # The folds are stratified, and keep the copies of a row together.
+        codes = np.unique(np.ravel(y), return_inverse=True)[1]
+        first_rows, draws = np.unique(draw_labels(X, codes), return_inverse=True)
+        folds = np.argsort(shuffled(codes[first_rows], seed=0)) % N_FOLDS
+        predictions = cross_val_predict(unfrozen(estimator), X, y, cv=PredefinedSplit(folds[draws]))
+        return float(zero_one_loss(y, predictions, sample_weight=sample_weight))
 
     def _bound(self, found: Found, X: Any, y: Any) -> float:
-        is_certified = isinstance(found.model, CertifiedClassifier)
-        obstacle = getattr(getattr(found.model, "bounds_", None), "obstacle", None)
-        # A hold-out bound needs independent rows too. A resampler's own rows say nothing of that.
-        is_dependent = obstacle in (GROUPED, NEAR_COPIES) and not found.resamplers
-        if is_dependent and self.criterion not in GUARANTEES:
-            raise ValueError(f"{self!r} has no guarantee to give. {obstacle}")
-        if self.criterion == "holdout" and not is_certified:
-            return self._holdout(found, X, y, "The hold-out bound would be false without them.")
-        report = found.model.bounds_.at(self.delta, self.n_candidates * found.n_candidates)
+        """Return the fit's own bound, or the hold-out bound where that is asked for or needed."""
+        model, n_candidates = found.model, self.n_candidates * found.n_candidates
         if self.criterion in GUARANTEES:
+            report = model.bounds_.at(self.delta, n_candidates)
             return np.inf if found.label_use.unpaid else report.value(self.criterion)
-        if steps := " and ".join(dict.fromkeys(found.fitted_steps)):
+        obstacle = getattr(getattr(model, "bounds_", None), "obstacle", None)
+        # A hold-out bound needs independent rows too. A resampler's own rows say nothing of that.
+        if obstacle in (GROUPED, NEAR_COPIES) and not found.resamplers:
+            raise ValueError(f"{self!r} has no guarantee to give. {obstacle}")
+
+        is_certified = isinstance(model, CertifiedClassifier)
+        if self.criterion == "holdout" and not is_certified:
+            cause = "The hold-out bound would be false without them."
+        elif steps := " and ".join(dict.fromkeys(found.fitted_steps)):
             cause = f"The model's own bound does not cover {steps}, which saw the training rows."
-            return self._holdout(found, X, y, cause)
-        if not is_certified and report.unmet:
-            return self._holdout(found, X, y, " ".join(report.unmet))
-        if not is_certified and obstacle and (unseen := _UnseenRows.of(found, X, y)):
-            return unseen.bound(self._delta(found))
-        return report.unclipped
+        else:
+            cause = "" if is_certified else " ".join(model.bounds_.unmet)
+        if (cause or obstacle) and (unseen := _UnseenRows.of(found, X, y)):
+            return unseen.bound((self.delta or getattr(model, "delta", 0.05)) / self.n_candidates)
+        if cause:
+            given = "none" if X is None or y is None else "training rows, or copies of them"
+            raise ValueError(
+                f"{self!r} needs held-out rows and their labels, and was given {given}. {cause} "
+                "Use a cv that holds rows out, or put the whole model inside CertifiedClassifier. "
+                "To choose a model by an estimate, use BoundScorer()."
+            )
+        return model.bounds_.at(self.delta, n_candidates).unclipped
 
-    def _delta(self, found: Found) -> float:
-        """The probability that one candidate's hold-out bound fails."""
-        delta = getattr(found.model, "delta", 0.05) if self.delta is None else self.delta
-        return delta / self.n_candidates
 
-    def _holdout(self, found: Found, X: Any, y: Any, cause: str) -> float:
-        if unseen := _UnseenRows.of(found, X, y):
-            return unseen.bound(self._delta(found))
-        given = "none" if X is None or y is None else "training rows, or copies of them"
-        raise ValueError(
-            f"{self!r} needs held-out rows and their labels, and was given {given}. {cause} Use a "
-            "cv that holds rows out, or put the whole model inside CertifiedClassifier. To choose "
-            "a model by an estimate, use BoundScorer()."
-        )
+@dataclass(frozen=True, eq=False)
+class _UnseenRows:
+    """Rows that a model was not fitted on, with its predictions for them."""
+
+    rows: Any  # as the model reads them
+    y: Array
+    predictions: Array
+    copied_share: float  # of the rows that are nevertheless copies of training rows
+
+    @classmethod
+    def of(cls, found: Found, X: Any, y: Any) -> "_UnseenRows | None":
+        """Predict the rows. Return None if there are none, or if the fit may have seen them."""
+        if X is None or y is None:
+            return None
+        transformed = found.transform(X)
+        if found.recognises(transformed, y) in (True, None):
+            return None
+        sketch, rows, codes = found.model._sketched(transformed, y)
+        share = 0.0 if is_distributed(rows) else sketch.share_seen(rows, codes)
+        if share:
+            # In a table of a few levels, a new row may repeat a training row by chance. These rows
+            # show how often, by their own repeats. Resampling also makes no conflicting labels.
+            keys = raw_keys(rows)
+            n_distinct = len(np.unique(keys + codes.astype(np.uint64)))
+            n_draws = len(np.unique(draw_labels(rows, codes, keys=keys)))
+            share *= (len(keys) - n_draws) / max(len(keys) - n_distinct, 1)
+            if share > _MAX_COPIED and len(np.unique(keys)) == n_distinct:
+                return None
+        return cls(rows, np.ravel(y), np.asarray(found.model.predict(transformed)), share)
+
+    def bound(self, delta: float) -> float:
+        """Return the hold-out bound. Copies count once, and training rows are no successes."""
+        draws = np.arange(len(self.y))
+        if not is_distributed(self.rows):
+            draws = np.unique(draw_labels(self.rows, self.y))
+        n_errors = int(zero_one_loss(self.y[draws], self.predictions[draws], normalize=False))
+        n_trials = max(round(len(draws) * (1 - self.copied_share)), n_errors, 1)
+        return binomial_upper_limit(n_errors, n_trials, delta)
 
 
 @stored("full_sample_split")

@@ -1,12 +1,22 @@
-"""Finding the fitted model inside Pipelines, searches and other wrappers."""
+"""Looking inside Pipelines, searches and other wrappers.
 
-from collections.abc import Callable, Iterator
+`find_models` follows a fitted estimator down to the model that makes its predictions, and notes
+what the rows pass on their way there. The other functions read an estimator's parameters, so they
+also work before a fit.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any
 
+from sklearn import get_config
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.validation import has_fit_parameter
 
 from ._data.containers import take_rows
 from .kernels._kernel import (
@@ -22,7 +32,7 @@ _THRESHOLDS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
 @dataclass(frozen=True)
 class Found:
-    """A model, and what stands between it and the estimator that was given."""
+    """A fitted model, and what stands between it and the estimator that holds it."""
 
     model: Any
     steps: tuple[Any, ...] = ()  # the transformers that rows pass on their way to it
@@ -31,28 +41,33 @@ class Found:
     is_recalibrated: bool = False  # if so, its own predictions are not those of the whole
 
     def transform(self, X: Any) -> Any:
-        """X as it reaches the model."""
+        """Return X as it reaches the model."""
         for step in self.steps:
             X = step.transform(X)
         return X
 
-    def was_trained_on(self, X: Any, y: Any) -> bool:
-        """Whether these are a classifier's training rows, as they were before the steps."""
+    def was_trained_on(self, X: Any, y: Any) -> bool | None:
+        """Tell whether the model was fitted on these rows, which have not yet passed the steps."""
         return self.recognises(self.transform(X), y)
 
-    def recognises(self, rows: Any, y: Any) -> bool:
-        """The same for rows that have passed the steps. Without a sketch, they may well be."""
+    def recognises(self, rows: Any, y: Any) -> bool | None:
+        """Tell the same of rows that have passed the steps. None if the model kept no sketch."""
         sketch, rows, codes = self.model._sketched(rows, y)
-        if sketch is None or sketch.overlaps(rows, codes):
+        if sketch is None:
+            return None
+        if sketch.overlaps(rows, codes):
             return True
-        cross_fits, is_inexact = (any(map(f, self.steps)) for f in (may_cross_fit, may_be_inexact))
-        if not (cross_fits or is_inexact):
+        # Some steps transform the training rows to other values than they gave them in the fit.
+        cross_fits = any(map(may_cross_fit, self.steps))
+        if not (cross_fits or any(map(may_be_inexact, self.steps))):
             return False
         for resampler in self.resamplers:
             kept = getattr(resampler, "sample_indices_", None)
             if kept is not None and kept.max() < len(codes):
                 rows, codes = take_rows(rows, kept), codes[kept]
-        return (cross_fits and sketch.has_labels(codes)) or sketch.resembles(rows, codes)
+        # A regressor's codes are all 0, and so say nothing.
+        has_same_labels = cross_fits and codes.any() and sketch.has_labels(codes)
+        return has_same_labels or sketch.resembles(rows, codes)
 
     @property
     def fitted_steps(self) -> list[str]:
@@ -68,37 +83,95 @@ class Found:
 
 
 def find_models(estimator: Any, is_wanted: Callable[[Any], bool]) -> list[Found]:
-    """The outermost models that are wanted. Only a calibrated ensemble holds more than one."""
+    """Return the outermost models that are wanted. Only a calibrated ensemble holds several."""
     return list(_walk(Found(estimator), is_wanted))
 
 
 def _walk(found: Found, is_wanted: Callable[[Any], bool]) -> Iterator[Found]:
-    if not isinstance(found.model, FrozenEstimator) and is_wanted(found.model):
+    outer, inside = found.model, []
+    if isinstance(outer, FrozenEstimator):  # which would pass for the model that it holds
+        inside = [replace(found, model=outer.estimator)]
+    elif is_wanted(outer):
         yield found
-    else:
-        for inner in _inside(found):
-            yield from _walk(inner, is_wanted)
-
-
-def _inside(found: Found) -> list[Found]:
-    from sklearn.calibration import CalibratedClassifierCV  # slow to import
-
-    outer = found.model
-    if isinstance(outer, FrozenEstimator):
-        return [replace(found, model=outer.estimator)]
-    if isinstance(outer, Pipeline):
+    elif isinstance(outer, Pipeline):
         earlier = [step for _, step in outer.steps[:-1]]
         steps = (*found.steps, *(step for step in earlier if hasattr(step, "transform")))
         resamplers = (*found.resamplers, *(s for s in earlier if hasattr(s, "fit_resample")))
-        return [replace(found, model=outer[-1], steps=steps, resamplers=resamplers)]
-    if hasattr(outer, "best_estimator_"):
-        count = found.n_candidates * len(outer.cv_results_["params"])
-        return [replace(found, model=outer.best_estimator_, n_candidates=count)]
-    if isinstance(outer, CalibratedClassifierCV):
-        members = getattr(outer, "calibrated_classifiers_", [])
-        return [replace(found, model=one.estimator, is_recalibrated=True) for one in members]
-    if isinstance(outer, _THRESHOLDS) and hasattr(outer, "estimator_"):
-        return [replace(found, model=outer.estimator_, is_recalibrated=True)]
-    if hasattr(outer, "holdout_") and hasattr(outer, "estimator_"):  # a certified wrapper
-        return [replace(found, model=outer.estimator_)]
-    return []
+        inside = [replace(found, model=outer[-1], steps=steps, resamplers=resamplers)]
+    elif hasattr(outer, "best_estimator_"):
+        n_candidates = found.n_candidates * len(outer.cv_results_["params"])
+        inside = [replace(found, model=outer.best_estimator_, n_candidates=n_candidates)]
+    elif members := getattr(outer, "calibrated_classifiers_", None):
+        inside = [replace(found, model=one.estimator, is_recalibrated=True) for one in members]
+    elif isinstance(outer, _THRESHOLDS) and hasattr(outer, "estimator_"):
+        inside = [replace(found, model=outer.estimator_, is_recalibrated=True)]
+    elif hasattr(outer, "holdout_") and hasattr(outer, "estimator_"):  # a certified wrapper
+        inside = [replace(found, model=outer.estimator_)]
+    for inner in inside:
+        yield from _walk(inner, is_wanted)
+
+
+def unfrozen(estimator: Any) -> Any:
+    """Return the estimator without any `FrozenEstimator` around it."""
+    return unfrozen(estimator.estimator) if isinstance(estimator, FrozenEstimator) else estimator
+
+
+def tags_of(estimator: Any) -> Tags | None:
+    """Return the estimator's tags, or None if it does not descend from `BaseEstimator`."""
+    estimator = unfrozen(estimator)
+    has_tags = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
+    return get_tags(estimator) if has_tags else None
+
+
+def all_parts(value: Any) -> Iterator[Any]:
+    """List an estimator and all those among its parameters, a search's candidates included."""
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        yield value
+        value = value.get_params(deep=False)
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from all_parts(item)
+
+
+def any_part_has(estimator: Any, method: str) -> bool:
+    """Tell whether the estimator, or any estimator within it, has the method."""
+    return any(hasattr(part, method) for part in (estimator, *all_parts(estimator)))
+
+
+def frozen_parts(estimator: Any) -> tuple[str, ...]:
+    """Return the class names of the parts that `clone` leaves fitted."""
+    frozen = [part.estimator for part in all_parts(estimator) if isinstance(part, FrozenEstimator)]
+    return tuple(sorted({type(part).__name__ for part in frozen}))
+
+
+def group_arguments(estimator: Any) -> list[str]:
+    """Return the names of the arguments of `fit` that take the groups."""
+    from sklearn.feature_selection import RFECV  # slow to import
+
+    if get_config()["enable_metadata_routing"]:
+        return list(get_routing_for_object(estimator).consumes("fit", ["groups"]))
+    if isinstance(estimator, Pipeline):
+        return [f"{name}__{key}" for name, step in estimator.steps for key in group_arguments(step)]
+    if _is_search(estimator) or isinstance(estimator, RFECV):  # they read them from **params
+        # The folds that a number stands for ignore groups, and warn if they are given any.
+        return ["groups"] if hasattr(getattr(estimator, "cv", None), "get_n_splits") else []
+    return ["groups"] if has_fit_parameter(estimator, "groups") else []
+
+
+def weight_argument(estimator: Any) -> str:
+    """Return the argument of `fit` that takes the final model's weights, when routing is off."""
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        return f"{name}__{weight_argument(last)}"
+    if _is_search(estimator) and isinstance(estimator.estimator, Pipeline):
+        return weight_argument(estimator.estimator)
+    arguments = signature(estimator.fit).parameters.values()
+    if any(one.name == "sample_weight" or one.kind == one.VAR_KEYWORD for one in arguments):
+        return "sample_weight"
+    name = type(estimator).__name__
+    raise ValueError(f"{name} takes no sample_weight. Leave the weights out, or use another model.")
+
+
+def _is_search(estimator: Any) -> bool:
+    """Tell whether this is a search over parameters. Searches have no public base class."""
+    return hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")

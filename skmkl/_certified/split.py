@@ -1,10 +1,11 @@
-"""The order statistic behind both intervals and sets.
+"""Setting rows aside, and counting a model's failures on them.
 
-A held-out row's *score* says how large its interval or set must be to hold its target.
+`draw_split` chooses the held-out rows, and its `Split` counts failures among them.
+`ConformalScores` turns their scores into the cutoff of an interval or a set. The functions at the
+end cut a user's X, and the other arguments of `fit`, to some of the rows.
 
-Drawing the held-out rows. Every set of units of the same size is equally likely.
-
-Cutting X and the fit's other arguments to some of the rows.
+A *unit* is one independent draw: a group if there are groups, and otherwise a row together with the
+copies that resampling made of it.
 """
 
 import math
@@ -17,7 +18,6 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_array
 
 from .._data.containers import (
     is_distributed,
@@ -28,13 +28,158 @@ from .._data.containers import (
     take_rows,
 )
 from .._data.targets import read_groups
+from .._persistence import stored
 from .._utils.arrays import Array
-from .._utils.parameters import check_number
+from .._utils.parameters import check_count, check_probability
 from ..bounds._holdout_report import Tally, upper_limit
+
+# holdout="auto" sets this share of the units aside, but no more than so many.
+_AUTO_SHARE, _AUTO_LIMIT = 0.25, 2000
+# A group can be missed in part, so its misses are counted in thousandths.
+_STEPS_PER_GROUP = 1000
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training rows and the held-out ones, as positions in increasing order."""
+
+    train: Array
+    set_aside: Array  # all the other rows
+    holdout: Array  # those of them that are counted, which leaves out copies
+    units: Array  # for each held-out row, its unit, numbered from 0
+    n_groups: int | None  # how many groups are held out, if there are groups
+    tie_breaks: Array  # for each held-out row, a random number that ranks it among equal scores
+    subgroups: dict[Any, Array]  # each subgroup's positions among the held-out rows
+
+    def tally(self, is_wrong: Array, rows: Array | slice = slice(None)) -> Tally:
+        """Sum each unit's share of wrong rows, among some held-out `rows`, and count the units."""
+        _, units, sizes = np.unique(self.units[rows], return_inverse=True, return_counts=True)
+        return float(np.sum(np.bincount(units, is_wrong[rows]) / sizes)), len(sizes)
+
+    def tally_subgroups(self, is_wrong: Array) -> tuple[tuple[Any, Tally], ...]:
+        """Return each subgroup's name with its `tally`."""
+        return tuple((name, self.tally(is_wrong, rows)) for name, rows in self.subgroups.items())
+
+    def conformal(self, scores: Array, delta: float) -> "ConformalScores":
+        """Attach the units to a score for each held-out row."""
+        return ConformalScores(scores, self.units, self.n_groups is not None, float(delta))
+
+
+def draw_split(
+    labels: Array, are_groups: bool, holdout: float | str, seed: int, subgroups: Any = None
+) -> Split:
+    """Hold out units uniformly. Stratifying, or drawing again, would break the proof.
+
+    `labels` has an item for each row, and is equal for the rows of one unit.
+    """
+    _, first_rows, units = np.unique(labels, return_index=True, return_inverse=True)
+    size = _holdout_size(holdout, len(units), len(first_rows), are_groups)
+    rng = np.random.default_rng(seed)
+    is_set_aside = np.isin(units, rng.permutation(len(first_rows))[:size])
+    is_counted = is_set_aside & (are_groups | (first_rows[units] == np.arange(len(units))))
+    return Split(
+        train=np.flatnonzero(~is_set_aside),
+        set_aside=np.flatnonzero(is_set_aside),
+        holdout=np.flatnonzero(is_counted),
+        units=np.unique(units[is_counted], return_inverse=True)[1],
+        n_groups=size if are_groups else None,
+        tie_breaks=rng.random(np.count_nonzero(is_counted)),
+        subgroups={} if subgroups is None else _subgroup_rows(subgroups, is_counted),
+    )
+
+
+def holds_out_all(holdout: Any) -> bool:
+    """Tell whether the parameter is "all". It may not have been checked yet."""
+    return isinstance(holdout, str) and holdout == "all"
+
+
+def _holdout_size(holdout: Any, n_samples: int, n_units: int, are_groups: bool) -> int:
+    """Return how many units to hold out. Refuse a size that leaves none to fit on."""
+    if holds_out_all(holdout) and n_samples > 0:
+        return n_units
+    if n_samples < 2:
+        raise ValueError(
+            f"X has {n_samples} sample(s). Pass at least 2: to fit on, and to hold out."
+        )
+    if n_units < 2 and not are_groups:
+        raise ValueError("All the rows are copies of one, so none can be held out. Pass more rows.")
+    if n_units < 2:
+        raise ValueError(
+            "All the rows are in a single group, so no group can be held out. Pass more groups; or "
+            "leave groups out, if the rows are independent and new ones will come from this group."
+        )
+    if isinstance(holdout, Integral):
+        size = check_count("holdout, as a count,", holdout)
+    else:
+        check_probability("holdout, unless it is a count,", holdout, also=["auto", "all"])
+        share, limit = (_AUTO_SHARE, _AUTO_LIMIT) if holdout == "auto" else (holdout, n_units)
+        size = min(max(round(share * n_units), 1), limit)
+    if size >= n_units:
+        noun = "groups" if are_groups else "rows" + " that are not copies" * (n_units < n_samples)
+        raise ValueError(
+            f"holdout={holdout!r} sets aside {size} {noun}, and there are {n_units}, so none is "
+            f"left to fit on. Lower holdout, or pass more {noun}."
+        )
+    return size
+
+
+def _subgroup_rows(subgroups: Any, is_counted: Array) -> dict[Any, Array]:
+    """Return, for each subgroup, the positions of its rows among those that are counted."""
+    names, codes = read_groups(subgroups, len(is_counted), "subgroups")
+    if names.dtype.kind in "mM":  # tolist would turn nanoseconds into integers
+        names = names.astype(f"{names.dtype.kind}8[us]")
+    ends = np.cumsum(np.bincount(codes[is_counted], minlength=len(names)))
+    members = np.split(np.argsort(codes[is_counted], kind="stable"), ends[:-1])
+    return dict(zip(names.tolist(), members, strict=True))
+
+
+@stored("label_sets")
+@dataclass(frozen=True, eq=False)
+class ConformalScores:
+    """For each held-out row, how large its interval or set must be to hold its target."""
+
+    scores: Array
+    units: Array
+    grouped: bool
+    delta: float
+
+    def cutoff(self, coverage: float) -> tuple[float, float]:
+        """Return the least score that guarantees the coverage, and how many misses it may leave.
+
+        Each unit weighs 1 in the misses. The score is infinite if there are too few units.
+        """
+        sizes, steps = np.bincount(self.units), _STEPS_PER_GROUP if self.grouped else 1
+
+        def miss_rate(step: int) -> float:
+            return upper_limit((step / steps, len(sizes)), self.delta, self.grouped)
+
+        n_misses = (
+            bisect_right(range(steps * len(sizes)), 1 - coverage, key=miss_rate) - 1
+        ) / steps
+        if n_misses < 0:
+            return np.inf, 0.0
+        order = np.argsort(-self.scores)
+        n_above = np.cumsum(1 / sizes[self.units[order]]).searchsorted(n_misses, side="right")
+        return float(self.scores[order[n_above]]), n_misses
+
+    def shortage(self, coverage: float) -> str | None:
+        """Say how many units the coverage needs, if even a model that misses none has too few."""
+        n_units, noun = int(self.units.max()) + 1, "groups" if self.grouped else "rows"
+        if upper_limit((0, n_units), self.delta, self.grouped) <= 1 - coverage:
+            return None
+        # With no miss, the limit is 1 - delta ** (1 / n_units), for groups as for rows.
+        needed = math.ceil(math.log(self.delta) / math.log(coverage))
+        remedy = f"Pass holdout={needed} with more {noun} than that"
+        if needed <= _AUTO_LIMIT:
+            remedy += f', or {round(needed / _AUTO_SHARE):,} {noun} with holdout="auto"'
+        return (
+            f"A coverage of {coverage:g} at delta={self.delta:g} needs at least {needed:,} "
+            f"held-out {noun}, and this fit had {n_units:,}. {remedy}; or lower coverage."
+        )
 
 
 def as_rows(X: Any) -> Any:
-    """X in a form whose rows can be taken. Its values are left for the inner model to read."""
+    """Return a user's X in a form whose rows can be taken. Its values are left unread."""
     if nw.dependencies.is_dask_dataframe(X):
         raise ValueError(
             "Rows cannot be held out of a Dask DataFrame by position. Split it with random_split, "
@@ -45,22 +190,15 @@ def as_rows(X: Any) -> Any:
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X
     if is_frame(X) or is_series(X):
         return X
-    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
-        raise ValueError(
-            f"Rows cannot be drawn by position from a lazy {type(X).__name__}. Call its collect() "
-            "first."
-        )
     refuse_other_containers(X)
     if not _has_rows(X):
+        name = type(X).__name__
         raise ValueError(
-            f"X must hold one item for each row, as an array, a table or a list; got "
-            f"{type(X).__name__}."
+            f"X must be an array, table or list with one item for each row; got {name}."
         )
-    if sparse.issparse(X):
-        return X.tocsr()
     if isinstance(X, list | tuple | range):
         return list(X)
-    return np.asanyarray(X)
+    return X.tocsr() if sparse.issparse(X) else np.asanyarray(X)
 
 
 def _has_rows(value: Any) -> bool:
@@ -69,195 +207,24 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
 
 
-def cut_rows(X: Any, rows: Array) -> Any:
-    """Some rows, in the container that they came in. A Dask array stays lazy."""
-    return X[rows] if is_distributed(X) else take_rows(X, rows)
-
-
 def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[str, Any]:
-    """As in cross-validation, an argument is cut if it has one item for each row of X."""
+    """Cut to some rows each argument that has an item for every row, as cross-validation does."""
     cut = dict(params)
     for name, value in params.items():
-        if not _has_rows(value):
-            continue
-        items = as_rows(value)
-        if n_rows(items) == n_samples:
-            cut[name] = cut_rows(items, rows)
-        elif name.endswith("sample_weight"):
+        length = n_rows(value := as_rows(value)) if _has_rows(value) else None
+        if length == n_samples:
+            cut[name] = take_rows(value, rows, lazy=True)
+        elif length is not None and name.endswith("sample_weight"):
             raise ValueError(
-                f"{name} has {n_rows(items)} values, and X has {n_samples} rows. Pass a weight "
-                "for every row, including those that will be held out."
+                f"{name} has length {length}. Pass a weight for every row: {n_samples}."
             )
     return cut
 
 
-def as_floats(values: Any) -> Any:
-    """A model's output as an array. A Dask array stays lazy."""
-    return (values if is_distributed(values) else np.asarray(values)).astype(float)
-
-
-def as_pairwise(X: Any, allow_nan: bool) -> Any:
-    """Precomputed kernels or distances, as an array or a CSR matrix."""
-    finite = "allow-nan" if allow_nan else True
-    return check_array(X, accept_sparse="csr", allow_nd=True, dtype=None, ensure_all_finite=finite)
-
-
-def check_square(X: Any) -> None:
-    if X.shape[0] != X.shape[1]:
-        raise ValueError(
-            f"The precomputed X has shape {X.shape}. In fit it must be square, with a row and a "
-            "column for each sample. Put several kernels on the last axis: "
-            "np.stack(grams, axis=-1)."
-        )
-
-
 def take_block(X: Any, rows: Array, columns: Array) -> Any:
-    """Cut the first two axes of precomputed kernels."""
+    """Cut the first two axes of precomputed kernels, which are an array or a CSR matrix."""
     return X[rows][:, columns] if sparse.issparse(X) else X[np.ix_(rows, columns)]
 
 
-AUTO_SHARE = 0.25
-AUTO_LIMIT = 2000
-
-
-@dataclass(frozen=True)
-class Split:
-    """Row positions, in increasing order.
-
-    A *unit* is one independent draw: a group if there are groups, and otherwise a row with those
-    of its copies that resampling made. The copies are set aside with it, and are not counted.
-    """
-
-    train: Array
-    set_aside: Array  # all the other rows
-    holdout: Array  # those of them that are counted
-    units: Array  # for each held-out row, its unit, numbered from 0
-    n_groups: int | None  # how many groups are held out, if there are groups
-    tie_breaks: Array  # for each held-out row, a random number that ranks it among equal scores
-    subgroups: dict[Any, Array]  # each subgroup's positions among the held-out rows
-
-    def tally(self, wrong: Array, rows: Any = slice(None)) -> Tally:
-        """Over some held-out rows: the sum of each unit's share of wrong ones, and the units."""
-        _, units, sizes = np.unique(self.units[rows], return_inverse=True, return_counts=True)
-        shares = np.bincount(units, weights=wrong[rows]) / sizes
-        return float(shares.sum()), len(shares)
-
-    def by_subgroup(self, wrong: Array) -> tuple[tuple[Any, Tally], ...]:
-        return tuple((label, self.tally(wrong, rows)) for label, rows in self.subgroups.items())
-
-
-def holds_out_all(holdout: Any) -> bool:
-    return isinstance(holdout, str) and holdout == "all"
-
-
-def draw(labels: Array, are_groups: bool, holdout: Any, seed: int, subgroups: Any = None) -> Split:
-    """Hold out units uniformly. Stratifying, or drawing again, would break the proof.
-
-    `labels` are equal for the rows of one unit.
-    """
-    _, firsts, units = np.unique(labels, return_index=True, return_inverse=True)
-    n_rows, n_units = len(units), len(firsts)
-    if holds_out_all(holdout) and n_rows > 0:
-        size = n_units
-    else:
-        _require_two(n_rows, n_units, are_groups)
-        noun = "rows" if n_units == n_rows else "rows that are not copies"
-        size = _size(holdout, n_units, "groups" if are_groups else noun)
-    rng = np.random.default_rng(seed)
-    chosen = np.zeros(n_units, dtype=bool)
-    chosen[rng.permutation(n_units)[:size]] = True
-    set_aside = chosen[units]
-    held = set_aside & (are_groups | (firsts[units] == np.arange(n_rows)))
-    return Split(
-        train=np.flatnonzero(~set_aside),
-        set_aside=np.flatnonzero(set_aside),
-        holdout=np.flatnonzero(held),
-        units=np.unique(units[held], return_inverse=True)[1],
-        n_groups=size if are_groups else None,
-        tie_breaks=rng.random(np.count_nonzero(held)),
-        subgroups={} if subgroups is None else _members(subgroups, held),
-    )
-
-
-def _members(subgroups: Any, held: Array) -> dict[Any, Array]:
-    names, codes = read_groups(subgroups, len(held), "subgroups")
-    if names.dtype.kind in "mM":  # tolist would turn nanoseconds into integers
-        names = names.astype(f"{names.dtype.kind}8[us]")
-    ends = np.cumsum(np.bincount(codes[held], minlength=len(names)))
-    members = np.split(np.argsort(codes[held], kind="stable"), ends[:-1])
-    return dict(zip(names.tolist(), members, strict=True))
-
-
-def _require_two(n_rows: int, n_units: int, are_groups: bool) -> None:
-    if n_rows < 2:
-        raise ValueError(
-            f"X has {n_rows} sample(s), and at least 2 are needed: one to fit on and one to hold "
-            "out. Pass more rows."
-        )
-    if n_units < 2 and not are_groups:
-        raise ValueError("All the rows are copies of one, so none can be held out. Pass more rows.")
-    if n_units < 2:
-        raise ValueError(
-            "All the rows are in a single group, so no group can be held out. Pass rows from more "
-            "groups; or leave `groups` out, if the rows are independent and new rows will come "
-            "from this same group. If these were weights, pass them as sample_weight=."
-        )
-
-
-def _size(holdout: Any, n_units: int, noun: str) -> int:
-    """How many units to hold out."""
-    if isinstance(holdout, Integral):
-        check_number("holdout, as a count,", holdout, "[1, inf)", integer=True)
-        size = int(holdout)
-    else:
-        check_number("holdout, unless it is a count,", holdout, "(0, 1)", also=["auto", "all"])
-        share, limit = (AUTO_SHARE, AUTO_LIMIT) if holdout == "auto" else (holdout, n_units)
-        size = min(max(round(share * n_units), 1), limit)
-    if size >= n_units:
-        raise ValueError(
-            f"holdout={holdout!r} sets aside {size} {noun}, and there are {n_units}, so none is "
-            f"left to fit on. Lower holdout, or pass more {noun}."
-        )
-    return size
-
-
-_STEPS_PER_GROUP = 1000
-
-
-def allowed_misses(trials: int, coverage: float, delta: float, grouped: bool) -> float | None:
-    """The most failures whose limit is at most 1 - coverage; None if even 0 is too many."""
-    steps = _STEPS_PER_GROUP if grouped else 1
-    n_allowed = bisect_right(
-        range(steps * trials),
-        1 - coverage,
-        key=lambda step: upper_limit((step / steps, trials), delta, grouped),
-    )
-    return (n_allowed - 1) / steps if n_allowed else None
-
-
-def trials_needed(coverage: float, delta: float) -> int:
-    """With no failure, both limits are 1 - delta ** (1 / trials)."""
-    return math.ceil(math.log(delta) / math.log(coverage))
-
-
-def cutoff(scores: Array, units: Array, allowed: float | None) -> float:
-    """The least score such that the larger ones weigh at most `allowed`. Each unit weighs 1."""
-    if allowed is None:
-        return np.inf
-    order = np.argsort(-scores)
-    weights = 1 / np.bincount(units)[units[order]]
-    n_outside = np.searchsorted(np.cumsum(weights), allowed, side="right")
-    return float(scores[order[n_outside]])
-
-
-def shortage(n_units: int, grouped: bool, coverage: float, delta: float) -> str:
-    """Why so few held-out units prove no such coverage, and the remedy."""
-    noun = "groups" if grouped else "rows"
-    needed = trials_needed(coverage, delta)
-    remedy = f"Pass holdout={needed} with more {noun} than that"
-    if needed <= AUTO_LIMIT:
-        remedy += f', or {round(needed / AUTO_SHARE):,} {noun} with holdout="auto"'
-    return (
-        f"A coverage of {coverage:g} at delta={delta:g} needs at least {needed:,} held-out "
-        f"{noun}, and this fit had {n_units:,}. {remedy}; or lower coverage."
-    )
+def cut_rows(X: Any, rows: Array) -> Any:  # OLD
+    return take_rows(X, rows, lazy=True)

@@ -1,202 +1,107 @@
-"""The fit that the certified classifier and regressor share.
+"""What the certified classifier and regressor share: the fit, and the calls that they pass on.
 
-Signs that the rows break a condition of the proofs.
-
-They can only refuse the rows, withhold a figure or warn, so they may read the held-out rows.
+`HoldoutMixin._fit` shows the fit from start to end. The functions at the end of the file look
+for signs that the rows break a condition of the proofs. They can only refuse the rows, withhold a
+guarantee or warn, so they may read the held-out rows.
 """
 
 import copy
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from scipy import sparse
 from sklearn import get_config
-from sklearn.base import clone, is_classifier
+from sklearn.base import MetaEstimatorMixin, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import column_or_1d, get_tags
-from sklearn.utils.metadata_routing import UNUSED
-from sklearn.utils.validation import validate_data
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.model_selection import PredefinedSplit
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _persistence
-from .._data.containers import (
-    as_frame,
-    is_distributed,
-    is_frame,
-    n_rows,
-    take_rows,
-    without_string_views,
-)
-from .._data.distributed import require_same_order
+from .._data.containers import as_frame, is_distributed, is_frame, take_rows, without_string_views
 from .._data.hashing import RowSketch, mixed_seed, row_keys
 from .._data.levels import expecting_gaps
-from .._data.table import has_numeric_dtype, read_column, read_columns
-from .._data.targets import group_codes, refuse_survival
+from .._data.table import Table
+from .._data.targets import (
+    group_codes,
+    in_one_order,
+    is_survival,
+    require_same_order,
+    target_vector,
+)
 from .._fit.tasks import draw_seed
-from .._gram.factory import merge
-from .._unwrap import find_models
-from .._utils.arrays import Array
-from .._utils.parameters import check_number
-from .._validation.draws import as_columns, clustered, draw_labels, raw_keys
-from .inner import (
-    ForwardingMixin,
+from .._gram import merge
+from .._unwrap import (
+    all_parts,
     any_part_has,
+    find_models,
     frozen_parts,
     group_arguments,
-    has_fixed_splits,
-    inner_tags,
+    tags_of,
     weight_argument,
 )
-from .split import (
-    Split,
-    as_pairwise,
-    as_rows,
-    check_square,
-    cut_params,
-    cut_rows,
-    draw,
-    holds_out_all,
-    take_block,
-)
+from .._utils.arrays import Array
+from .._utils.parameters import check_probability
+from .._validation.draws import as_columns, clustered, draw_labels, raw_keys
+from .split import Split, as_rows, cut_params, draw_split, holds_out_all, take_block
 
-# Times count as ordered if this share of their steps go one way. In a random order half do.
-_ONE_WAY, _MIN_TIMES = 0.9, 20
-_ROWS_TO_JUDGE = 100  # what a column holds is judged on its first rows
+_ROUTED = "fit", "predict", "predict_proba", "predict_log_proba", "decision_function", "score"
+# Dates count as ordered if there are so many, and this share of their steps go one way. In a random
+# order half do.
+_MIN_DATES, _ONE_WAY = 20, 0.9
+_ROWS_TO_JUDGE = 100  # whether a column holds dates is judged on its first rows
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # as text, these sort as the dates do
 
-
-def refuse_fractional_groups(groups: Any) -> None:
-    labels = np.asarray(without_string_views(groups))
-    if labels.dtype.kind == "f" and (labels % 1 > 0).any():
-        raise ValueError(
-            "groups holds fractions, which look like weights. The third argument of fit is groups: "
-            "pass weights as sample_weight=. If these are labels of groups, convert them to "
-            "strings."
-        )
-
-
-def refuse_training_rows(frozen: Any, X: Any, y: Array) -> None:
-    """Only skmkl's models can tell the rows that they were fitted on."""
-
-    def can_tell(model: Any) -> bool:
-        return hasattr(model, "was_trained_on") or hasattr(model, "_has_seen")
-
-    for found in find_models(frozen, can_tell):
-        if hasattr(found.model, "was_trained_on"):
-            has_seen = found.was_trained_on(X, y)
-        else:
-            has_seen = found.model._has_seen(found.transform(X), y)
-        if has_seen:
-            raise ValueError(
-                "The frozen model was fitted on these rows, or on many of them, so they can prove "
-                "nothing about it. Pass only rows that it has never seen; or remove "
-                'FrozenEstimator and holdout="all", so that it is fitted here without some rows.'
-            )
+_NEAR_COPIES = (
+    "Most rows have near copies, as repeated measurements of one subject do, so the held-out rows "
+    "say nothing about a new subject. Pass groups to fit, with each row's subject. If the rows are "
+    "independent, give each its own group: groups=numpy.arange(len(y))."
+)
+_IN_TIME_ORDER = (
+    "The rows are in the order of the dates in {}. Rows are held out at random, so the guarantee "
+    "is about the same period, and may be false for later rows. To test on those, fit the model "
+    'on the earlier rows, wrap it in FrozenEstimator, and pass the later rows with holdout="all". '
+    "That covers independent rows like those later ones, and no change after them."
+)
+_FROZEN = (
+    "{} is frozen, so it was fitted before any rows were held out. The guarantee is false if it "
+    "has seen any of the rows given to fit: remove FrozenEstimator, so that it is fitted here. If "
+    'the whole model was fitted on other rows, pass holdout="all", so that every row counts.'
+)
 
 
-def near_copies(estimator: Any, X: Any, y: Array, keys: Array, are_classes: bool) -> str | None:
-    """Why there is no guarantee, if the rows come in clusters."""
-    if is_distributed(X):
-        return None
-    targets, codes = np.unique(y, return_inverse=True)
-    distinct = merge(keys, codes, np.ones(len(y)), by_label=False)[0]
-    n_classes = len(targets) if are_classes else 1
-    # A model inside may read fewer columns, or transformed ones, and see what these rows hide.
-    warned = find_models(estimator, lambda model: getattr(model, "_saw_near_copies", False))
-    if not (warned or clustered(as_columns(X), distinct, n_classes)):
-        return None
-    return (
-        "Most rows have near copies, as repeated measurements of one subject do, so the held-out "
-        "rows say nothing about a new subject. Pass groups to fit, with each row's subject. If the "
-        "rows are independent, give each its own: groups=numpy.arange(len(y))."
-    )
+def inner_has(method: str) -> Callable[[Any], bool]:
+    """Return a test for `available_if`. It asks the fitted model, or before a fit the given one."""
+    return lambda self: hasattr(getattr(self, "estimator_", self.estimator), method)
 
 
-def time_order(X: Any) -> str | None:
-    for name, times in _times(X):
-        rises = np.count_nonzero(times[1:] > times[:-1])
-        falls = np.count_nonzero(times[1:] < times[:-1])
-        if len(times) >= _MIN_TIMES and max(rises, falls) >= max(2, _ONE_WAY * (rises + falls)):
-            return (
-                f"The rows are in the order of the dates in {name}. Rows are held out at random, "
-                "so the guarantee is about the same period, and may be false for later rows. To "
-                "test on those, fit the model on the earlier rows, wrap it in FrozenEstimator, and "
-                'pass the later rows with holdout="all". That covers independent rows like those '
-                "later ones, and no change after them."
-            )
-    return None
+class HoldoutMixin(MetaEstimatorMixin):
+    """Fits `estimator` on some rows, and predicts with it. A subclass tests it on the others."""
 
-
-def _times(X: Any) -> Iterator[tuple[str, Array]]:
-    """The index and the columns that hold dates, each without its gaps."""
-    if is_frame(X):
-        index = nw.maybe_get_index(as_frame(X))
-        if index is not None and index.dtype.kind == "M":
-            yield "the index", index.dropna().to_numpy()
-    elif not (isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OM"):
-        return
-    positions = np.flatnonzero(~has_numeric_dtype(X))
-    first_rows = take_rows(X, np.arange(min(X.shape[0], _ROWS_TO_JUDGE)))
-    for position, start in zip(positions, read_columns(first_rows, positions), strict=True):
-        cells = start.values[~start.missing]
-        is_text = len(cells) > 0 and all(_ISO_DATE.match(str(cell)) for cell in cells)
-        if start.kind == "time" or is_text:
-            column = read_column(X, int(position))
-            times = column.values[~column.missing]
-            yield f"column {column.label!r}", times if column.kind == "time" else times.astype(str)
-
-
-class HoldoutMixin(ForwardingMixin):
-    """Fits `estimator` on some of the rows. A subclass turns the others into a report."""
-
+    # Whether the weights are wanted is for the inner model's own request to say.
     __metadata_request__fit = {"groups": True, "subgroups": True, "sample_weight": UNUSED}
+    __metadata_request__score = {"sample_weight": UNUSED}
 
+    estimator: Any
+    holdout: float | str
     delta: float
     random_state: Any
-    _row_sketch: RowSketch | None
-
-    def _check_parameters(self) -> None:
-        check_number("delta", self.delta, "(0, 1)")
-        name = type(self).__name__
-        if isinstance(self.estimator, type) or not hasattr(self.estimator, "fit"):
-            raise ValueError(
-                f"{name} needs an estimator, such as a Pipeline; got {self.estimator!r}. Pass an "
-                "instance that has fit and predict."
-            )
-        if any_part_has(self.estimator, "predict_survival"):
-            raise ValueError(
-                f"{name} cannot certify AutoKernelSurvival: a censored row's error is unknown, so "
-                "there is nothing to count. Estimate its concordance with cross_val_score."
-            )
-        tags, wanted = inner_tags(self.estimator), get_tags(self).estimator_type
-        if tags and tags.estimator_type not in (wanted, None):
-            raise ValueError(
-                f"{name} needs a {wanted}, and {type(self.estimator).__name__} is of type "
-                f"{tags.estimator_type!r}. Wrap a classifier in CertifiedClassifier, and a "
-                "regressor in CertifiedRegressor."
-            )
-        if holds_out_all(self.holdout) and not isinstance(self.estimator, FrozenEstimator):
-            raise ValueError(
-                'holdout="all" leaves no row to fit on. Fit the whole model on other rows, and '
-                "pass FrozenEstimator(model); or give holdout a share or a count."
-            )
-
-    def _check_targets(self, y: Array) -> Array:
-        """Refuse targets that the report cannot count."""
-        raise NotImplementedError
-
-    def _certify(self, X_held: Any, y: Array, split: Split, **common: Any) -> list[str]:
-        """Set `bounds_` and what follows from it, and return the warnings to give."""
-        raise NotImplementedError
+    _row_sketch: RowSketch | None  # by which the rows given to `fit` are recognised, if known
+    _columns: Array | None  # of precomputed kernels, those that belong to the training rows
 
     def fit(
         self,
         X: Any,
         y: Any,
+        *,
         groups: Any = None,
         sample_weight: Any = None,
         subgroups: Any = None,
@@ -231,176 +136,342 @@ class HoldoutMixin(ForwardingMixin):
         self
             The fitted estimator.
         """
-        require_same_order(
-            X, y=y, groups=groups, sample_weight=sample_weight, subgroups=subgroups, **params
-        )
-        # The work is done on a draft, so that a fit that fails changes nothing.
-        draft = copy.copy(self)
-        for name in vars(self):
-            if name.endswith("_") and not name.startswith("_"):
-                delattr(draft, name)
         if sample_weight is not None:
             params["sample_weight"] = sample_weight
+        require_same_order(X, y=y, groups=groups, subgroups=subgroups, **params)
+        self._check_parameters()
+        # The work is done on a draft, so that a fit that fails leaves the wrapper as it was.
+        draft = copy.copy(self)
+        draft.__dict__ = {key: value for key, value in vars(self).items() if not key.endswith("_")}
         for message in draft._fit(X, y, groups, subgroups, params):
             warnings.warn(message, UserWarning, stacklevel=2)
         self.__dict__ = draft.__dict__
         return self
 
-    def _fit(
-        self, X: Any, y: Any, groups: Any, subgroups: Any, params: dict[str, Any]
-    ) -> list[str]:
-        self._check_parameters()
-        y = self._check_targets(self._one_column(y))
-        pairwise = get_tags(self).input_tags.pairwise
-        if pairwise:
-            validate_data(self, X, skip_check_array=True)
-            X = as_pairwise(X, get_tags(self).input_tags.allow_nan)
-            check_square(X)
-        else:
-            X = as_rows(X)
-        if n_rows(X) != len(y):
+    def _fit(self, X: Any, y: Any, groups: Any, subgroups: Any, params: dict) -> list[str]:
+        """Fit and certify in place, and return the warnings to give."""
+        # With holdout="all", precomputed kernels have a column for each row of an earlier fit. X is
+        # then `precomputed` but not `pairwise`, and is never cut.
+        pairwise, is_drawn = get_tags(self).input_tags.pairwise, not holds_out_all(self.holdout)
+        precomputed = (tags := tags_of(self.estimator)) is not None and tags.input_tags.pairwise
+        X = self._read_kernels(X, reset=True) if pairwise else as_rows(X)
+        y = self._read_targets(X, y)
+        if pairwise and X.shape[0] != X.shape[1]:
             raise ValueError(
-                f"X has {n_rows(X)} rows, and y has {len(y)}: their numbers of samples are "
-                "inconsistent. Pass one target for each row."
+                f"The precomputed X has shape {X.shape}. In fit it must be square, with a row and "
+                "a column for each sample. Stack several kernels with np.stack(grams, axis=-1)."
             )
-        is_drawn = not holds_out_all(self.holdout)
-        has_weights = any(k.endswith("sample_weight") and v is not None for k, v in params.items())
-        if has_weights and not is_drawn:
+        weighted = any(key.endswith("sample_weight") and params[key] is not None for key in params)
+        if weighted and not is_drawn:
             raise ValueError(
                 'sample_weight would have no effect with holdout="all": nothing is fitted, and the '
                 "guarantee counts every row equally. Leave the weights out."
             )
         if isinstance(self.estimator, FrozenEstimator) and not pairwise:
-            refuse_training_rows(self.estimator, X, y)
-        tags = inner_tags(self.estimator)
-        precomputed = tags is not None and tags.input_tags.pairwise
-        keys = raw_keys(X, pairwise)
-        split = self._split(X, y, keys, groups, subgroups, precomputed)
+            _refuse_training_rows(self.estimator, X, y)
 
-        def part(rows: Array) -> Any:
-            return take_block(X, rows, split.train) if pairwise else cut_rows(X, rows)
+        keys, are_classes = raw_keys(X, pairwise), is_classifier(self)
+        targets = np.unique(y, return_inverse=True)[1] if are_classes else y
+        if groups is None:
+            units = draw_labels(X, y, are_classes=are_classes, pairwise=precomputed, keys=keys)
+        else:
+            units = group_codes(groups, len(y))
+        # A fixed seed would hold out the same positions of every sorted sample.
+        seed = mixed_seed(draw_seed(self.random_state), keys, targets)
+        split = draw_split(units, groups is not None, self.holdout, seed, subgroups)
+
+        def take(rows: Array) -> Any:
+            return take_block(X, rows, split.train) if pairwise else take_rows(X, rows, lazy=True)
 
         params = cut_params(self._fit_params(groups, params), len(y), split.train)
         self.estimator_ = clone(self.estimator, safe=False)  # a plain class is copied
         if is_drawn:
-            self._fit_inner(part(split.train), y, split, params)
-        # Only now: a search may gain the method from the candidate that wins.
-        if not hasattr(self.estimator_, "predict"):
+            self._fit_inner(take(split.train), y, split.train, params)
+        if not hasattr(self.estimator_, "predict"):  # a search may gain it only from its winner
             raise ValueError(
                 f"The fitted {type(self.estimator).__name__} has no predict, so there is nothing "
                 "to bound. End a Pipeline with a model, and give a search refit=True."
             )
         self.holdout_ = split.set_aside
-        self._row_sketch = RowSketch.of(self._to_sketch(X), row_keys(y))
+        self._row_sketch = RowSketch.of(X if pairwise else as_columns(X), row_keys(y))
         self._columns = split.train if pairwise else None
-        for name in () if pairwise else ("n_features_in_", "feature_names_in_"):
-            if hasattr(self.estimator_, name):
+        for name in "n_features_in_", "feature_names_in_":
+            if not pairwise and hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
 
+        doubts = [_IN_TIME_ORDER.format(name) for name in _ordered_dates(X) if is_drawn][:1]
+        is_dependent = groups is None and not precomputed and self._sees_near_copies(X, y, keys)
         frozen = frozen_parts(self.estimator)
-        signs = tuple(filter(None, [time_order(X)] if is_drawn else []))
-        unmet = None
-        if groups is None and not precomputed:
-            unmet = near_copies(self.estimator_, X, y, keys, is_classifier(self))
+        facts = {
+            "delta": float(self.delta),
+            "n_samples": len(split.holdout),
+            "n_copies": len(split.set_aside) - len(split.holdout),
+            "n_groups": split.n_groups,
+            "frozen": frozen,
+            "precomputed": precomputed,
+            "weighted": weighted,
+            "is_drawn": is_drawn,
+            "doubts": tuple(doubts),
+            "unmet": (_NEAR_COPIES,) if is_dependent else (),
+        }
         # Held-out groups and copies bring levels of their own, which is no mistake of the user's.
         with expecting_gaps() if is_drawn else nullcontext():
-            messages = self._certify(
-                X if len(split.holdout) == len(y) else part(split.holdout),
-                y,
-                split,
-                delta=float(self.delta),
-                n_samples=len(split.holdout),
-                n_copies=len(split.set_aside) - len(split.holdout),
-                n_groups=split.n_groups,
-                frozen=frozen,
-                precomputed=precomputed,
-                weighted=has_weights,
-                is_drawn=is_drawn,
-                doubts=signs,
-                unmet=(unmet,) if unmet else (),
-            )
-        if frozen and is_drawn:
-            messages.append(
-                f"{', '.join(frozen)} is frozen, so it was fitted before any rows were held out. "
-                "The guarantee is false if it has seen any of the rows given to fit. Unless it "
-                "was fitted on other rows, remove FrozenEstimator so that it is fitted here. If "
-                'the whole model was, pass holdout="all", so that every row counts.'
-            )
-        return [*signs, *messages]
+            X_held = X if len(split.holdout) == len(y) else take(split.holdout)
+            messages = doubts + self._certify(X_held, y, split, facts)
+        return [*messages, _FROZEN.format(", ".join(frozen))] if frozen and is_drawn else messages
 
-    def _split(
-        self, X: Any, y: Array, keys: Array, groups: Any, subgroups: Any, precomputed: bool
-    ) -> Split:
-        """Draw the held-out units: the groups if there are any, or else the independent draws."""
-        are_classes = is_classifier(self)
-        if groups is None:
-            units = draw_labels(X, y, are_classes=are_classes, pairwise=precomputed, keys=keys)
-        else:
-            refuse_fractional_groups(groups)
-            units = group_codes(groups, len(y))
-        targets = np.unique(y, return_inverse=True)[1] if are_classes else y
-        seed = mixed_seed(draw_seed(self.random_state), keys, targets)
-        return draw(units, groups is not None, self.holdout, seed, subgroups)
+    def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
+        """Test `estimator_` on the held-out rows, set `bounds_`, and return the warnings to give.
 
-    def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
-        """Return the sketch of the rows that `fit` was given, and these rows as it reads them."""
-        targets = self._check_targets(self._one_column(y))
-        return self._row_sketch, self._to_sketch(X), row_keys(targets)
+        `y` has the targets of all the rows. `facts` are the fields that both reports have.
+        """
+        raise NotImplementedError
 
-    def _to_sketch(self, X: Any) -> Any:
-        """A stack of Grams stays as it is, since a sketch reads only a few of its entries."""
-        pairwise = get_tags(self).input_tags.pairwise
-        return as_pairwise(X, allow_nan=True) if pairwise else as_columns(as_rows(X))
+    def _check_targets(self, y: Array) -> Array:
+        """Return a vector of targets as labels or as numbers, or refuse it."""
+        raise NotImplementedError
 
-    def _has_seen(self, X: Any, y: Any) -> bool | None:
-        """Tell whether these rows overlap those that `fit` was given. None if that is unknown."""
-        sketch, rows, targets = self._sketched(X, y)
-        return None if sketch is None else sketch.overlaps(rows, targets)
-
-    def _fit_inner(self, X_train: Any, y: Array, split: Split, params: dict[str, Any]) -> None:
-        try:
-            self.estimator_.fit(X_train, y[split.train], **params)
-        except IndexError as error:
-            if not has_fixed_splits(self.estimator):
-                raise
+    def _check_parameters(self) -> None:
+        check_probability("delta", self.delta)
+        name, inner = type(self).__name__, self.estimator
+        if isinstance(inner, type) or not hasattr(inner, "fit"):
+            raise ValueError(f"{name} needs an estimator; got {inner!r}. Pass an instance of one.")
+        if any_part_has(inner, "predict_survival"):
             raise ValueError(
-                f"The estimator's cv lists row positions, but it gets only {len(split.train)} of "
-                f"the {len(y)} rows. Give it a number of folds, or a splitter such as GroupKFold."
-            ) from error
+                f"{name} cannot certify AutoKernelSurvival: a censored row's error is unknown, so "
+                "there is nothing to count. Estimate its concordance with cross_val_score."
+            )
+        tags, wanted = tags_of(inner), get_tags(self).estimator_type
+        if tags and tags.estimator_type not in (wanted, None):
+            raise ValueError(
+                f"{name} needs a {wanted}, and {type(inner).__name__} is a {tags.estimator_type}. "
+                "Wrap a classifier in CertifiedClassifier, and a regressor in CertifiedRegressor."
+            )
+        if holds_out_all(self.holdout) and not isinstance(inner, FrozenEstimator):
+            raise ValueError(
+                'holdout="all" leaves no row to fit on. Fit the whole model on other rows, and '
+                "pass FrozenEstimator(model); or give holdout a share or a count."
+            )
 
-    def _one_column(self, y: Any) -> Array:
+    def _read_targets(self, X: Any, y: Any) -> Array:
         name = type(self).__name__
-        if y is None:
-            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        refuse_survival(name, y)
         if np.ma.is_masked(y):
             raise ValueError("y has masked values. Drop those rows, or give them targets.")
-        y = y.toarray() if sparse.issparse(y) else np.asarray(without_string_views(y))
-        if y.ndim == 2 and y.shape[1] > 1:
-            raise ValueError(
-                f"y has shape {y.shape}, and {name} bounds one target: y should be a 1d array. Fit "
-                f"one {name} for each column."
-            )
-        return column_or_1d(y, warn=True)
+        if not is_survival(y) and np.prod(getattr(y, "shape", ())[1:]) > 1:
+            raise ValueError(f"{name} bounds one target: y should be a 1d array. Fit one for each.")
+        return self._check_targets(target_vector(name, y, X, dtype=None))
+
+    def _read_kernels(self, X: Any, reset: bool = False) -> Any:
+        """Return precomputed kernels or distances as an array or a CSR matrix."""
+        finite = "allow-nan" if get_tags(self).input_tags.allow_nan else True
+        options = {"accept_sparse": "csr", "allow_nd": True, "dtype": None}
+        return validate_data(self, X, reset=reset, ensure_all_finite=finite, **options)
 
     def _fit_params(self, groups: Any, params: dict[str, Any]) -> dict[str, Any]:
-        """The arguments for the inner `fit`, still with all the rows."""
-        given = (
-            {} if groups is None else {"groups": np.asarray(without_string_views(groups)).ravel()}
-        )
+        """Return the arguments for the inner `fit`, still with an item for every row."""
+        if groups is not None:
+            groups = np.asarray(without_string_views(groups)).ravel()
         if get_config()["enable_metadata_routing"]:
-            return self._route("fit", given | params)
-        named = dict.fromkeys(group_arguments(self.estimator), given["groups"]) if given else {}
+            return self._route("fit", params if groups is None else params | {"groups": groups})
+        named = {} if groups is None else dict.fromkeys(group_arguments(self.estimator), groups)
         if "sample_weight" in params:
-            params = dict(params)
             named[weight_argument(self.estimator)] = params.pop("sample_weight")
         return named | params
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "bounds_")
+    def _fit_inner(self, X_train: Any, y: Array, train: Array, params: dict[str, Any]) -> None:
+        """Fit `estimator_`, and explain a failure that the holding out of rows may have caused."""
+        try:
+            self.estimator_.fit(X_train, y[train], **params)
+        except IndexError as error:
+            splitters = [getattr(part, "cv", None) for part in all_parts(self.estimator)]
+            if not any(isinstance(cv, list | tuple | PredefinedSplit) for cv in splitters):
+                raise
+            raise ValueError(
+                f"The estimator's cv lists row positions, but it gets only {len(train)} of the "
+                f"{len(y)} rows. Give it a number of folds, or a splitter such as GroupKFold."
+            ) from error
+        except ValueError as error:
+            learned, cause = y[train], "was held out"
+            if np.ndim(weights := params.get("sample_weight", 1)) == 1:
+                learned = learned[np.asarray(weights) != 0]
+                cause += " or has a sample_weight of zero"
+            if not is_classifier(self) or not (unseen := np.setdiff1d(y, learned).tolist()):
+                raise
+            raise ValueError(
+                f"The estimator could not be fitted: {error}\nEvery row of the classes {unseen} "
+                f"{cause}. If that is why, pass more rows of those classes, or lower holdout. The "
+                "draw cannot be stratified, because that would break the guarantee."
+            ) from error
+
+    def _sees_near_copies(self, X: Any, y: Array, keys: Array) -> bool:
+        """Tell whether the rows come in tight clusters. `keys` are their hashes."""
+        if is_distributed(X):
+            return False
+        # A model inside may read fewer columns, or transformed ones, and see what these rows hide.
+        if find_models(self.estimator_, lambda model: getattr(model, "_saw_near_copies", False)):
+            return True
+        targets, codes = np.unique(y, return_inverse=True)
+        distinct = merge(keys, codes, np.ones(len(y)), by_label=False)[0]
+        return clustered(as_columns(X), distinct, len(targets) if is_classifier(self) else 1)
+
+    def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
+        """Return the sketch of the rows given to `fit`, and these rows as it reads them."""
+        rows = as_columns(as_rows(X)) if self._columns is None else self._read_kernels(X)
+        return self._row_sketch, rows, row_keys(self._read_targets(rows, y))
+
+    def _route(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments for the inner method: with routing, only those that it requests."""
+        if params and get_config()["enable_metadata_routing"]:
+            return dict(process_routing(self, method, **params)["estimator"][method])
+        return params
+
+    def _inner_rows(self, X: Any) -> Any:
+        """Return X for `estimator_`. Of precomputed kernels, it gets its training rows' columns."""
+        check_is_fitted(self)
+        if self._columns is None:
+            return X
+        kernels = self._read_kernels(X)
+        return take_block(kernels, np.arange(kernels.shape[0]), self._columns)
+
+    def _call(self, method: str, X: Any, **params: Any) -> Any:
+        rows = self._inner_rows(X)
+        return getattr(self.estimator_, method)(rows, **self._route(method, params))
+
+    def predict(self, X: Any, **params: Any) -> Any:
+        """Predict with the model that the guarantee is about.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table or list
+            The rows. Precomputed kernels have a column for every row that `fit` was given,
+            held out or not.
+        **params : dict
+            Passed to the estimator.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The predictions of `estimator_`.
+        """
+        return self._call("predict", X, **params)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+        """Give a classifier's accuracy, or a regressor's R², whatever scorer a search inside has.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, table or list
+            The rows, as for `predict`.
+        y : array-like of shape (n_samples,)
+            The true targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The rows' weights in the score.
+        **params : dict
+            Passed to the estimator's `predict`.
+
+        Returns
+        -------
+        float
+            The score of the predictions.
+        """
+        X, y, sample_weight = in_one_order(X, y, sample_weight)
+        if sample_weight is not None:
+            params["sample_weight"] = sample_weight
+        params = self._route("score", params)
+        weights = params.pop("sample_weight", None)
+        rows = self._inner_rows(X)
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(y, self.estimator_.predict(rows, **params), sample_weight=weights))
+
+    @available_if(inner_has("score_samples"))
+    def score_samples(self, X: Any) -> Any:
+        """Call the estimator's `score_samples`, on rows as for `predict`."""
+        return self._call("score_samples", X)
+
+    @available_if(inner_has("view_contributions"))
+    def view_contributions(self, X: Any) -> Any:
+        """Call the estimator's `view_contributions`, on rows as for `predict`."""
+        return self._call("view_contributions", X)
+
+    @available_if(inner_has("feature_contributions"))
+    def feature_contributions(self, X: Any) -> Any:
+        """Call the estimator's `feature_contributions`, on rows as for `predict`."""
+        return self._call("feature_contributions", X)
+
+    @property
+    def feature_importances_(self) -> Any:
+        """The fitted estimator's `feature_importances_`, if it has them."""
+        return self.estimator_.feature_importances_
+
+    @property
+    def view_importances_(self) -> Any:
+        """The fitted estimator's `view_importances_`, if it has them."""
+        return self.estimator_.view_importances_
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Get the routing: `fit` takes groups and subgroups, and the rest is passed on."""
+        mapping = MethodMapping()
+        for method in _ROUTED:
+            mapping.add(caller=method, callee=method)
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        return router.add(estimator=self.estimator, method_mapping=mapping)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if inner := tags_of(self.estimator):
+            pairwise = inner.input_tags.pairwise and not holds_out_all(self.holdout)
+            tags.input_tags = replace(inner.input_tags, pairwise=pairwise)
+            tags.non_deterministic = inner.non_deterministic
+            tags.no_validation = inner.no_validation
+            tags.target_tags.positive_only = inner.target_tags.positive_only
+            if tags.classifier_tags and inner.classifier_tags:
+                tags.classifier_tags = replace(inner.classifier_tags, multi_label=False)
+            if tags.regressor_tags and inner.regressor_tags:
+                tags.regressor_tags = replace(inner.regressor_tags)
+        return tags
 
     def __getstate__(self) -> dict[str, Any]:
         return _persistence.stamp(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_persistence.migrate(state, type(self)))
+
+
+def _refuse_training_rows(frozen: FrozenEstimator, X: Any, y: Array) -> None:
+    """Refuse rows that a frozen model was fitted on. Only skmkl's models can recognise theirs."""
+    models = find_models(frozen, lambda model: hasattr(model, "_sketched"))
+    if any(found.was_trained_on(X, y) for found in models):
+        raise ValueError(
+            "The frozen model was fitted on these rows, or on many of them, so they can prove "
+            "nothing about it. Pass only rows that it has never seen; or remove FrozenEstimator "
+            'and holdout="all", so that it is fitted here without some rows.'
+        )
+
+
+def _ordered_dates(X: Any) -> Iterator[str]:
+    """Name the index and the columns of X whose dates mostly rise, or mostly fall."""
+    if is_frame(X):
+        index = nw.maybe_get_index(as_frame(X))
+        if (
+            index is not None
+            and index.dtype.kind == "M"
+            and _are_ordered(index.dropna().to_numpy())
+        ):
+            yield "the index"
+    elif not (isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OM"):
+        return
+    table, head = Table.of(X), Table.of(take_rows(X, np.arange(min(len(X), _ROWS_TO_JUDGE))))
+    positions = np.flatnonzero(~table.is_number)
+    for position, start in zip(positions, head.columns(positions), strict=True):
+        cells = start.values[~start.missing]
+        if start.kind == "time" or (len(cells) and all(_ISO_DATE.match(str(c)) for c in cells)):
+            column = table.column(int(position))
+            dates = column.values[~column.missing]
+            if _are_ordered(dates if column.kind == "time" else dates.astype(str)):
+                yield f"column {column.label!r}"
+
+
+def _are_ordered(dates: Array) -> bool:
+    n_rises, n_falls = np.sum(dates[1:] > dates[:-1]), np.sum(dates[1:] < dates[:-1])
+    needed = max(2, _ONE_WAY * (n_rises + n_falls))
+    return len(dates) >= _MIN_DATES and max(n_rises, n_falls) >= needed

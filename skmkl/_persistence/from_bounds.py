@@ -25,8 +25,37 @@ def _support_bound(state: State) -> State | Retired:
 @converts("bound_report", before=4)
 def _bound_families(state: State) -> State:
     """Each family had a record. Before the support bound, two guarantees had half of delta each."""
+    state.pop("terms", None)  # a cached value
     families = {name: vars(family) for name, family in state.pop("families").items()}
     shares = {name: f.get("share", 0.5) for name, f in families.items() if f["is_guarantee"]}
     support = (state.pop("joint", None) or {}).get("support")
     state["support_bound"] = None if isinstance(support, Retired) else support
     return {"span_method": "span", "baseline": math.nan, "shares": shares} | state
+
+
+@converts("holdout_report", "interval_report", before=4)
+def _wrapper_report(state: State) -> State:
+    """Format 2 had no subgroups, no doubts, and no holdout="all"."""
+    return {"by_subgroup": (), "is_drawn": True, "doubts": ()} | state
+
+
+@converts("holdout_report", before=3)
+def _report_without_sets(state: State) -> State:
+    return {"set_misses": None, "set_size": None} | state
+
+
+@converts("interval_report", before=3)
+def _report_without_quantiles(state: State) -> State:
+    return {"levels": None} | state
+
+
+@converts("label_sets", before=4)
+def _label_sets(state: State) -> State:
+    """The probabilities were stored, and the cutoff was lowered for rounding each time."""
+    return {"scores": -(1 - 1e-9) * state.pop("probabilities")} | state
+
+
+@converts("certified_regressor", before=4)
+def _point_width(state: State) -> State:
+    """Only an adaptive model had that width."""
+    return {"_point_width": 0.0} | state

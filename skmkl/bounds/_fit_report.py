@@ -17,7 +17,7 @@ from .._utils.summary import Page, Report
 from ._binomial import binomial_upper_limit
 
 Terms = dict[str, float]  # named numbers that add up to a bound
-_Self = TypeVar("_Self", bound="Restatable")
+_Self = TypeVar("_Self", bound="GuaranteeReport")
 
 # The families of bounds, each with its title in a report or a plot.
 TITLES = {
@@ -35,7 +35,7 @@ HOLD_OUT = (
     "For a guarantee from held-out rows, wrap the model in CertifiedClassifier, or use "
     "skmkl.bounds.holdout_bound."
 )
-GROUPED = f"These bounds need independent rows, and the rows of one group are not. {HOLD_OUT}"
+GROUPED = f"Rows of one group are not independent, and these bounds need that. {HOLD_OUT}"
 NEAR_COPIES = (
     "Most rows have a few near copies, as repeated measurements of one subject do, and these "
     "bounds need independent rows. Wrap the model in CertifiedClassifier, and give fit the groups."
@@ -71,8 +71,8 @@ class BinaryBounds:
         return min(candidates, key=_total, default={"problems counted as 1": 1.0})
 
 
-class Restatable:
-    """A mixin for the dataclass of a report whose limits are computed from these two fields."""
+class GuaranteeReport(Report):
+    """The base of the reports, which are dataclasses that compute their limits from two fields."""
 
     delta: float
     n_candidates: int
@@ -105,7 +105,7 @@ class Restatable:
 
 @stored("bound_report")
 @dataclass(frozen=True, repr=False)
-class BoundReport(Restatable, Report):
+class BoundReport(GuaranteeReport):
     """Every bound on a classifier's error rate, with its terms and its assumptions.
 
     The guarantees hold for independent rows, and for kernels and preprocessing fixed before the

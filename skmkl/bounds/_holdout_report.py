@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._persistence import PlainState, stored
-from .._utils.summary import Page, Report, count_of
+from .._utils.summary import Page, count_of
 from ._binomial import binomial_upper_limit, kl_inverse
-from ._fit_report import Restatable, Terms
+from ._fit_report import GuaranteeReport, Terms
 
 # The number of failures, and of independent trials. A row either fails or does not. A group is one
 # trial, and fails by the share of its rows that are wrong.
@@ -53,7 +53,7 @@ def _row(name: str, tally: Tally, limit: float, of_failures: bool = False) -> tu
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class WrapperReport(PlainState, Restatable, Report):
+class WrapperReport(PlainState, GuaranteeReport):
     """What the reports of the two certified wrappers share: the limits, conditions and layout."""
 
     delta: float

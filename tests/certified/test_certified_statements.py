@@ -1,6 +1,7 @@
 """The wrappers' figures, against scipy's distributions and direct counts."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skmkl import CertifiedClassifier, CertifiedRegressor, MultiKernelSVC
-from skmkl._certified.split import allowed_misses, trials_needed
+from skmkl._certified.split import ConformalScores
 from skmkl.bounds import HoldoutReport
 
 X, y = make_classification(400, 6, n_informative=4, n_classes=3, random_state=0)
@@ -45,7 +46,8 @@ def uneven_groups(n_rows):
 @pytest.mark.parametrize(("delta", "n_candidates"), [(None, 1), (0.01, 7)])
 def test_error_recall_and_precision(grouped, delta, n_candidates):
     groups, labels = uneven_groups(len(y)), np.array(["a", "b", "c"])[y]
-    model = CertifiedClassifier(GaussianNB(), delta=0.1).fit(X, labels, groups if grouped else None)
+    model = CertifiedClassifier(GaussianNB(), delta=0.1)
+    model.fit(X, labels, groups=groups if grouped else None)
     held = model.holdout_
     truth, calls = labels[held], model.predict(X[held])
     wrong = truth != calls
@@ -92,7 +94,7 @@ def test_radius_is_an_order_statistic(coverage, delta):
 
 def test_radius_with_groups_is_the_smallest_that_is_proved():
     groups = uneven_groups(len(target))
-    model = CertifiedRegressor(Ridge(), coverage=0.8).fit(Z, target, groups)
+    model = CertifiedRegressor(Ridge(), coverage=0.8).fit(Z, target, groups=groups)
     held = model.holdout_
     residuals = np.abs(target[held] - model.predict(Z[held]))
     proved = [t for t in residuals if group_limit(residuals > t, groups[held], 0.05) <= 0.2]
@@ -110,9 +112,13 @@ def test_tied_targets_are_not_lost_to_rounding():
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(("coverage", "delta"), [(0.9, 0.05), (0.99, 0.01), (0.6, 0.3)])
 def test_the_rows_said_to_be_needed_are_needed(coverage, delta, grouped):
-    needed = trials_needed(coverage, delta)
-    assert allowed_misses(needed, coverage, delta, grouped) is not None
-    assert allowed_misses(needed - 1, coverage, delta, grouped) is None
+    def held_out(n_units):
+        return ConformalScores(np.zeros(n_units), np.arange(n_units), grouped, delta)
+
+    needed = int(re.search(r"holdout=(\d+)", held_out(1).shortage(coverage))[1])
+    enough, too_few = held_out(needed), held_out(needed - 1)
+    assert enough.shortage(coverage) is None and enough.cutoff(coverage)[0] == 0
+    assert too_few.shortage(coverage) and too_few.cutoff(coverage)[0] == np.inf
 
 
 def test_too_few_rows_give_infinite_intervals_and_the_remedy():
@@ -158,7 +164,7 @@ def test_groups_of_near_copies_find_nothing():
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(40), 10)
     rows = rng.normal(size=(40, 5))[groups] + 0.01 * rng.normal(size=(400, 5))
     model = CertifiedClassifier(KNeighborsClassifier(1))
-    assert model.fit(rows, groups % 2, groups).generalization_bound_ > 0.5
+    assert model.fit(rows, groups % 2, groups=groups).generalization_bound_ > 0.5
     assert model.bounds_.n_groups == 10
     assert not set(groups[model.holdout_]) & set(np.delete(groups, model.holdout_))
 
@@ -237,7 +243,7 @@ def test_reports_print_true_figures_and_escape_labels():
     assert "best of 3 candidates" in repr(report.at(n_candidates=3))
     with pytest.raises(ValueError, match="delta"):
         report.at(2)
-    intervals = CertifiedRegressor(Ridge()).fit(Z, target, uneven_groups(len(Z))).bounds_
+    intervals = CertifiedRegressor(Ridge()).fit(Z, target, groups=uneven_groups(len(Z))).bounds_
     assert "a new group's targets" in repr(intervals) and "<table>" in intervals._repr_html_()
 
 

@@ -29,7 +29,7 @@ from sklearn.utils.estimator_checks import (
 )
 
 from skmkl import CertifiedClassifier, CertifiedRegressor, MultiKernelSVC, MultiKernelSVCCV
-from skmkl._certified.split import draw
+from skmkl._certified.split import draw_split
 
 X, y = make_classification(120, 5, random_state=0)
 GROUPS, WEIGHTS = np.arange(120) // 4, np.linspace(0.1, 3, 120)
@@ -76,7 +76,7 @@ def test_column_names(model):
     [(100, "auto", 25), (20_000, "auto", 2000), (2, "auto", 1), (100, 0.07, 7), (100, 1, 1)],
 )
 def test_size_of_the_draw(n_rows, holdout, size):
-    split = draw(np.arange(n_rows), False, holdout, 0)
+    split = draw_split(np.arange(n_rows), False, holdout, 0)
     assert len(split.holdout) == size
     assert sorted([*split.train, *split.holdout]) == list(range(n_rows))
 
@@ -84,7 +84,7 @@ def test_size_of_the_draw(n_rows, holdout, size):
 @pytest.mark.parametrize("groups", [None, ["a", "b", "b", "b", "c", "d"]])
 def test_every_subset_is_equally_likely(groups):
     labels = np.arange(6) if groups is None else groups
-    subsets = [str(draw(labels, groups is not None, 2, seed).holdout) for seed in range(900)]
+    subsets = [str(draw_split(labels, groups is not None, 2, seed).holdout) for seed in range(900)]
     counts = np.unique(subsets, return_counts=True)[1]
     assert len(counts) == (15 if groups is None else 6)
     assert chisquare(counts).pvalue > 0.001
@@ -105,7 +105,6 @@ def test_every_subset_is_equally_likely(groups):
         ({"estimator": None}, {}, "needs an estimator"),
         ({"estimator": StandardScaler()}, {}, "has no predict"),
         ({"estimator": GridSearchCV(SVC(), {}, cv=[(np.arange(99), [119])])}, {}, "row positions"),
-        ({}, {"groups": WEIGHTS}, "look like weights"),
         ({}, {"groups": np.zeros(120)}, "single group"),
         ({}, {"groups": GROUPS[1:]}, "one group label"),
         ({}, {"groups": np.r_[np.nan, GROUPS[1:]]}, "missing labels"),
@@ -130,6 +129,11 @@ def test_a_failed_fit_names_its_cause_and_changes_nothing(settings, arguments, m
         model.fit(**{"X": X, "y": y} | arguments)
     assert vars(model).keys() == before.keys()
     assert all(vars(model)[name] is before[name] for name in before if name not in settings)
+
+
+def test_groups_and_weights_are_passed_by_keyword():
+    with pytest.raises(TypeError, match="positional"):
+        CertifiedClassifier(GaussianNB()).fit(X, y, WEIGHTS)
 
 
 def test_regressor_refuses_bad_settings():
@@ -165,9 +169,11 @@ def test_containers_of_rows(convert):
 )
 def test_containers_of_labels_groups_and_weights(convert):
     labels, groups = np.array(["no", "yes"])[y].tolist(), [f"g{g}" for g in GROUPS]
-    expected = CertifiedClassifier(GaussianNB()).fit(X, labels, groups, sample_weight=WEIGHTS)
+    expected = CertifiedClassifier(GaussianNB()).fit(
+        X, labels, groups=groups, sample_weight=WEIGHTS
+    )
     model = CertifiedClassifier(GaussianNB())
-    model.fit(X, convert(labels), convert(groups), sample_weight=convert(WEIGHTS.tolist()))
+    model.fit(X, convert(labels), groups=convert(groups), sample_weight=convert(WEIGHTS.tolist()))
     assert model.bounds_ == expected.bounds_
     assert_array_equal(model.estimator_.theta_, expected.estimator_.theta_)
 
@@ -226,7 +232,7 @@ def test_methods_attributes_and_tags_follow_the_estimator():
 
 def test_arguments_are_cut_to_the_training_rows():
     model = CertifiedClassifier(Recorder())
-    model.fit(X, y, GROUPS, sample_weight=WEIGHTS, option=[1, 2])
+    model.fit(X, y, groups=GROUPS, sample_weight=WEIGHTS, option=[1, 2])
     assert_array_equal(model.estimator_.groups_, kept(model, GROUPS))
     assert_array_equal(model.estimator_.weights_, kept(model, WEIGHTS))
     assert model.estimator_.option_ == [1, 2] and model.predict(X, label=1).all()
@@ -234,7 +240,9 @@ def test_arguments_are_cut_to_the_training_rows():
 
 
 def test_groups_reach_whatever_takes_them():
-    model = CertifiedClassifier(make_pipeline(StandardScaler(), Recorder())).fit(X, y, GROUPS)
+    model = CertifiedClassifier(make_pipeline(StandardScaler(), Recorder())).fit(
+        X, y, groups=GROUPS
+    )
     assert_array_equal(model.estimator_[-1].groups_, kept(model, GROUPS))
     search = GridSearchCV(GaussianNB(), {}, cv=GroupKFold(2))  # which fails without groups
     for inner in (
@@ -242,10 +250,10 @@ def test_groups_reach_whatever_takes_them():
         make_pipeline(StandardScaler(), search),
         MultiKernelSVCCV("linear", Cs=1, ps=[1], cv=GroupKFold(2), bound=None),
     ):
-        assert CertifiedClassifier(inner).fit(X, y, GROUPS).bounds_.n_groups == 8
+        assert CertifiedClassifier(inner).fit(X, y, groups=GROUPS).bounds_.n_groups == 8
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        CertifiedClassifier(GridSearchCV(GaussianNB(), {}, cv=2)).fit(X, y, GROUPS)
+        CertifiedClassifier(GridSearchCV(GaussianNB(), {}, cv=2)).fit(X, y, groups=GROUPS)
 
 
 @config_context(enable_metadata_routing=True)
@@ -254,7 +262,7 @@ def test_metadata_routing():
         Recorder().set_fit_request(groups=False, sample_weight="w").set_predict_request(label=True)
     )
     model = CertifiedClassifier(inner.set_score_request(sample_weight=True))
-    model.fit(X, y, GROUPS, w=WEIGHTS)
+    model.fit(X, y, groups=GROUPS, w=WEIGHTS)
     assert model.estimator_.groups_ is None and model.predict(X, label=1).all()
     assert_array_equal(model.estimator_.weights_, kept(model, WEIGHTS))
     assert model.score(X, y, WEIGHTS) == pytest.approx(np.average(y == 0, weights=WEIGHTS))
