@@ -181,15 +181,19 @@ class _Noise:
         targets = np.where(np.isnan(atoms), predictions + residuals, atoms)
 
         # The model weighs all rows alike, so its error on quiet rows comes mostly from the noisy
-        # ones. Where the noise jumps, a regression that weighs each row by its precision gives
-        # the centres in its place. That gains 3% to 6% on such tables.
+        # ones. Where the noise jumps, a regression that weighs each row by its precision moves the
+        # centres, which gains 3% to 6%. It fits the targets afresh, with no trust in the model, or
+        # only the residuals, as it must if the model has seen many more rows.
         self.scale = _Scale(regression, columns, groups, residuals)
-        self.centre = None
+        self.trust, self.shift = 1.0, None
         if self.scale.tree is not None:
             precisions = weights * (self.scale.held_out.min() / self.scale.held_out) ** 2
             weighted = Ridge(gram, precisions / precisions.mean(), groups)
-            self.centre = weighted.fit(targets[:, None], weighted.best_ridge(targets[:, None]))
-            residuals = self.centre.residuals[:, 0]
+            options = {1.0: residuals[:, None], 0.0: targets[:, None]}
+            fits = {trust: weighted.fit(y, weighted.best_ridge(y)) for trust, y in options.items()}
+            self.trust = min(fits, key=lambda trust: precisions @ fits[trust].residuals[:, 0] ** 2)
+            self.shift = fits[self.trust]
+            residuals = self.shift.residuals[:, 0]
             self.scale = _Scale(regression, columns, groups, residuals)
 
         # The standardised residuals, in increasing order, and the level of each at every rank.
@@ -218,7 +222,7 @@ class _Noise:
         self, values: Array, columns: Array, predictions: Array, variances: Array, levels: Array
     ) -> Array:
         """Return shape (n_rows, n_levels). `values` are the kernel's, against the held-out rows."""
-        centres = predictions if self.centre is None else _predict(self.centre, values)
+        centres = self.trust * predictions + (_predict(self.shift, values) if self.shift else 0)
         scales = np.hypot(
             self.scale.predict(values, columns), np.sqrt(variances / self.mean_square)
         )
