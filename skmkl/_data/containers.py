@@ -52,16 +52,18 @@ DaskData: TypeAlias = "DaskTable | dask.array.Array"
 Data: TypeAlias = "LocalData | DaskData"
 # Positions of columns: one as a vector, a tuple of them as a table, or None for all of X.
 Columns: TypeAlias = int | tuple[int, ...] | None
+# narwhals takes long to find that it does not know these.
+_PLAIN = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
 
 
 def is_frame(X: object) -> bool:
     """Tell whether X is a `Frame`."""
-    return is_pandas_dataframe(X) or is_into_dataframe(X)  # the first test is quick
+    return is_pandas_dataframe(X) or (not isinstance(X, _PLAIN) and is_into_dataframe(X))
 
 
 def is_series(X: object) -> bool:
     """Tell whether X is one column of a `Frame`'s library."""
-    return is_into_series(X)
+    return not isinstance(X, _PLAIN) and is_into_series(X)
 
 
 def is_distributed(X: object) -> bool:
@@ -146,18 +148,17 @@ def advice_on_gaps(missing: str | None) -> Iterator[None]:
 def as_frame(X: Any) -> nw.DataFrame:
     """Wrap a `Frame` in narwhals, which reads all the libraries through one interface."""
     try:
-        return nw.from_native(X, eager_only=True)
+        return X if isinstance(X, nw.DataFrame) else nw.from_native(X, eager_only=True)
     except DuplicateError as error:
         raise ValueError(f"X has several columns of one name. Rename them. {error}") from error
 
 
 def as_2d(X: Any) -> Any:
     """Return X as `Tabular` data, without checking it. A vector becomes one column."""
-    if type(X) is not np.ndarray:
-        if is_frame(X) or sparse.issparse(X):
-            return X
-        if is_series(X):
-            return nw.from_native(X, series_only=True).to_frame().to_native()
+    if is_frame(X) or sparse.issparse(X):
+        return X
+    if is_series(X):
+        return nw.from_native(X, series_only=True).to_frame().to_native()
     X = np.asarray(X)
     return X[:, None] if X.ndim == 1 else X
 
@@ -349,19 +350,19 @@ def take_columns(X: Any, columns: Columns) -> Any:
     """Return some columns of `Tabular` data, or of a narwhals frame, in the library's own type."""
     if columns is None:
         return X
-    if isinstance(columns, int) and sparse.issparse(X):
-        return X[:, [columns]].toarray().ravel()
     index = columns if isinstance(columns, int) else list(columns)
+    if isinstance(index, int) and sparse.issparse(X):
+        return X[:, [index]].toarray().ravel()
     if not (isinstance(X, nw.DataFrame) or is_frame(X)):
         return X[:, index]
-    frame = as_frame(X)
-    if isinstance(index, int):
-        return frame[:, index].to_native()
-    if len(set(index)) == len(index):
-        if frame.implementation.is_pandas():  # narwhals takes three times as long
-            return frame.to_native().take(index, axis=1)
-        return frame[:, index].to_native()
+    if isinstance(index, int) or len(set(index)) == len(index):
+        if isinstance(X, nw.DataFrame) or not is_pandas_dataframe(X):
+            return as_frame(X)[:, index].to_native()
+        return (
+            X.iloc[:, index] if isinstance(index, int) else X.take(index, axis=1)
+        )  # it is quicker
     # A table cannot hold one label twice, so each further copy of a column gets another "+".
+    frame = as_frame(X)
     n_copies = Counter[int]()
     copies = []
     for position in index:

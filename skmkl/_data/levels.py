@@ -25,7 +25,7 @@ from scipy.special import bdtrc
 from .._persistence import PlainState, stored
 from .._utils.arrays import Array, offsets
 from .containers import ColumnError, LocalData, Matrix, MissingValueError, abridged
-from .table import Column, Table, require_finite, require_numbers
+from .table import Column, Table, require_numbers
 from .written import GAP_MARKS, NUMBER, interpret_text, parse_text
 
 # A batch is unlike the training rows if it has this many times their share of gaps or new levels,
@@ -235,8 +235,7 @@ class OneHotEncoding:
             values = np.column_stack([column.values for column in columns])
         else:
             values = table.select(self.numeric).floats()
-        labels = table.labels or range(table.shape[1])
-        require_finite(values, [labels[position] for position in self.numeric])
+        table.require_finite(values, self.numeric)
         return values
 
     def _level_columns(self, table: Table) -> list[Column]:

@@ -7,6 +7,7 @@ What a column holds is judged by its dtype, and by its cells wherever the dtype 
 stays text here: `written.py` decides whether it stands for numbers or times.
 """
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.dependencies import is_pandas_dataframe
 from scipy.sparse import csr_array, issparse
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from .._utils.arrays import Array
 from .containers import (
@@ -37,13 +39,14 @@ from .containers import (
     is_series,
     missing_numbers,
     take_columns,
-    take_rows,
 )
 
 Kind = Literal["number", "level", "time", "duration", "other"]
 
 # Up to this many rows of pandas, converting all the cells is quicker than asking for each column.
 _FEW_ROWS = 64
+# A larger table's numbers are read some columns at a time, to avoid a float64 copy of them all.
+_MAX_CONVERTED_CELLS = 2**22
 # Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
 _MAX_DENSIFIED = 256
 # Beyond this, a square overflows.
@@ -71,9 +74,10 @@ class Column:
     @property
     def missing(self) -> Array:
         """Which rows have a gap."""
-        if self.kind == "level":
-            return np.equal(self.values, np.array(None))
-        return null_cells(self.values)
+        if self.kind != "level":
+            return null_cells(self.values)
+        cells, positions = self.distinct
+        return positions == (cells.index(None) if None in cells else -1)
 
     @cached_property
     def distinct(self) -> tuple[list, Array]:
@@ -106,7 +110,7 @@ class Table:
 
     def __init__(self, X: LocalData) -> None:
         self.native: Any = X
-        self.has_labels = not isinstance(X, np.ndarray) and (is_frame(X) or is_series(X))
+        self.has_labels = is_frame(X) or is_series(X)
         self.coded: dict[object, Any] = {}
         self._selections: dict[Columns, Table] = {}
 
@@ -151,17 +155,21 @@ class Table:
             return np.full(self.shape[1], self.data.dtype.kind in "biuf")
         if self._pandas_dtypes:
             return np.array([dtype.kind in "biuf" for dtype in self._pandas_dtypes])
-        return np.array(list(map(_is_numeric, self._by_column.schema.values())), dtype=bool)
+        return np.array(list(map(_is_numeric, self._frame.schema.values())), dtype=bool)
 
     @cached_property
     def _pandas_dtypes(self) -> list:
         return self.data.dtypes.tolist() if is_pandas_dataframe(self.data) else []
 
     @cached_property
+    def _frame(self) -> nw.DataFrame:
+        return as_frame(self.data)  # which is slow for a wide table
+
+    @cached_property
     def _by_column(self) -> Any:
-        """X in the form that gives single columns most quickly. A wide table is costly to wrap."""
-        if self.has_labels:
-            return as_frame(self.data)
+        """X in the form from which `take_columns` is quickest."""
+        if self.has_labels and not self._pandas_dtypes:
+            return self._frame
         return self.data.tocsc() if issparse(self.data) else self.data
 
     @cached_property
@@ -198,7 +206,7 @@ class Table:
             return column
         label = self.labels[position]
         if not self._pandas_dtypes or str(self._pandas_dtypes[position]) not in _PANDAS_TEXT:
-            return _read_series(self._by_column.get_column(label))
+            return _read_series(self._frame.get_column(label))
         if self._cells is not None:
             return read_array(label, self._cells[:, position])
         return _read_pandas_text(label, self.data.iloc[:, position])
@@ -226,7 +234,15 @@ class Table:
         """Return a dense copy of some columns, all at once. Each must be marked in `is_number`."""
         if self._cells is not None:
             return self._cells[:, positions].astype(np.float64)
+        if self.has_labels and self.shape[0] * self.shape[1] <= _MAX_CONVERTED_CELLS:
+            return self._all_numbers[:, self.is_number.cumsum()[positions] - 1]
         return np.array(_to_floats(take_columns(self._by_column, tuple(positions.tolist()))))
+
+    @cached_property
+    def _all_numbers(self) -> Array:
+        """The columns that `is_number` marks, as floats. This may be a view of X."""
+        positions = None if self.is_number.all() else tuple(self.is_number.nonzero()[0].tolist())
+        return _to_floats(take_columns(self._by_column, positions))
 
     def floats(self) -> Matrix:
         """Return X as C-contiguous floats, or as a CSR matrix if it is sparse and wide.
@@ -250,7 +266,7 @@ class Table:
 
     def _numeric_cells(self) -> Array:
         if self.is_number.all():
-            return _to_floats(self.data) if self._cells is None else self._cells
+            return self._all_numbers if self._cells is None else self._cells
         columns = list(self.columns())
         require_numbers(columns)
         return np.column_stack([column.values for column in columns])
@@ -258,16 +274,31 @@ class Table:
     def finite_floats(self) -> Matrix:
         """Return the `floats`, after refusing NaN and any value whose square is infinite."""
         values = self.floats()
-        require_finite(values, self.labels or range(values.shape[1]))
+        self.require_finite(values, range(values.shape[1]))
         return values
+
+    def require_finite(self, values: Any, positions: Sequence[int]) -> None:
+        """Refuse NaN and values too large to square, in a `Matrix` of the columns at `positions`."""
+        cells = values.data if issparse(values) else values
+        if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails the comparison
+            return
+        has_gaps = np.isnan(cells).any()
+        is_wrong = np.isnan(cells) if has_gaps else np.abs(cells) >= _LARGEST
+        wrong = np.unique(values.indices[is_wrong] if issparse(values) else is_wrong.nonzero()[1])
+        labels = [self.labels[positions[k]] if self.labels else positions[k] for k in wrong]
+        if has_gaps:
+            raise missing_numbers(labels)
+        raise ColumnError(
+            labels, "contain NaN, infinity or a value too large to square. Fix those."
+        )
 
     def objects(self) -> Array:
         """Return a vector with an object for each row: its one cell, or an array of its cells."""
         if isinstance(self.native, list | tuple):
             return object_array(self.native)
         if self.has_labels and self.shape[1] == 1:
-            return _series_cells(self._by_column[:, 0])
-        X = self._by_column.to_numpy() if self.has_labels else self.data
+            return _series_cells(self._frame[:, 0])
+        X = self._frame.to_numpy() if self.has_labels else self.data
         X = X.toarray() if issparse(X) else X
         return object_array(X[:, 0].tolist() if X.shape[1] == 1 else X)
 
@@ -278,18 +309,14 @@ class Table:
         if self._cells is not None:
             return null_cells(self._cells)
         if self.is_number.all():
-            return np.isnan(_to_floats(self.data))
+            return np.isnan(_to_floats(self._by_column))
         return np.column_stack([column.missing for column in self.columns()])
 
     def missing_rows(self) -> Array:
         """Tell which rows hold nothing but NaN and nulls."""
-        if self.has_labels and self._cells is None:
-            # Most rows have a first cell, and their other columns need not be read.
-            is_empty = self.column(0).missing
-            if self.shape[1] > 1 and is_empty.any():
-                candidates = Table(take_rows(self.data, np.flatnonzero(is_empty)))
-                is_empty[is_empty] = candidates.missing().all(axis=1)
-            return is_empty
+        # Most rows have a first cell, and then the other columns need not be read.
+        if self.has_labels and self._cells is None and not self.column(0).missing.any():
+            return np.zeros(self.shape[0], dtype=bool)
         if self.has_labels or not issparse(self.native):
             return np.asarray(self.missing().all(axis=1))
         cells = self.data.tocoo()
@@ -332,29 +359,11 @@ def require_numbers(columns: Iterable[Column]) -> None:
         )
 
 
-def require_finite(values: Matrix, labels: Sequence) -> None:
-    """Refuse the columns that hold NaN, or a value whose square is infinite."""
-    cells = values.data if isinstance(values, csr_array) else values
-    if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails the comparison
-        return
-    has_gaps = np.isnan(cells).any()
-    is_wrong = np.isnan(cells) if has_gaps else np.abs(cells) >= _LARGEST
-    positions = values.indices[is_wrong] if isinstance(values, csr_array) else is_wrong.nonzero()[1]
-    wrong = [labels[position] for position in np.unique(positions)]
-    if has_gaps:
-        raise missing_numbers(wrong)
-    raise ColumnError(wrong, "contain NaN, infinity or a value too large to square. Replace those.")
-
-
 def column_moments(X: Any, weights: Array | None) -> tuple[Array, Array]:
     """Return the weighted mean and variance of each column of a `Matrix`."""
     shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
     if issparse(X):
-        means = shares @ X
-        cell_shares = np.repeat(shares, np.diff(X.indptr))
-        squares = np.bincount(X.indices, cell_shares * (X.data - means[X.indices]) ** 2, len(means))
-        zero_shares = 1 - np.bincount(X.indices, cell_shares, len(means))
-        return means, squares + np.where(zero_shares > 1e-12, zero_shares, 0) * means**2
+        return mean_variance_axis(X, 0, shares)
     shifted = X - X[0]  # a constant column then has a variance of exactly 0
     offset = shares @ shifted
     shifted -= offset
@@ -447,8 +456,7 @@ def _read_pandas_text(label: Any, series: Any) -> Column:
 def _read_series(series: nw.Series) -> Column:
     label = series.name
     # narwhals misreads Arrow's dictionaries in pandas, and pandas' periods or intervals in Arrow.
-    is_dictionary = series.implementation.is_pandas() and "dictionary<" in dtype_name(series)
-    if is_dictionary or "extension<pandas." in dtype_name(series):
+    if re.match(r"dictionary<.*\[pyarrow]|extension<pandas\.", dtype_name(series)):
         series = nw.from_native(series.to_arrow().to_pandas(), series_only=True)
     dtype: Any = series.dtype
     if dtype in (nw.Categorical, nw.Enum):
@@ -482,7 +490,7 @@ def _is_numeric(dtype: Any) -> bool:
 
 def _to_floats(X: Any) -> Array:
     """Convert a table or a sparse matrix whose dtypes are all numeric. The result may be a view."""
-    if is_pandas_dataframe(X):
+    if not isinstance(X, nw.DataFrame) and is_pandas_dataframe(X):
         return X.to_numpy(np.float64, na_value=np.nan)
     return np.asarray(X.toarray() if issparse(X) else as_frame(X).to_numpy(), dtype=np.float64)
 
