@@ -372,6 +372,11 @@ def take_columns(X: Any, columns: Columns) -> Any:
     return nw.concat(copies, how="horizontal").to_native()
 
 
+def marked_columns(mask: Array) -> Columns:
+    """Return the columns that a mask marks. If it marks them all, they need not be copied."""
+    return None if mask.all() else tuple(np.flatnonzero(mask).tolist())
+
+
 def add_empty_columns(X: "Frame | DaskTable", names: list[str]) -> "Frame | DaskTable":
     """Return a table with the columns `names`, in that order. Those that X lacks hold NaN."""
     if isinstance(X, DaskTable):

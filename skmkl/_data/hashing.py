@@ -19,7 +19,16 @@ from scipy.special import bdtrc, gammaln
 
 from .._persistence import stored
 from .._utils.arrays import Array, chunks, evenly_spaced
-from .containers import Data, Matrix, Tabular, is_distributed, map_chunks, n_rows, take_rows
+from .containers import (
+    Data,
+    Matrix,
+    Tabular,
+    is_distributed,
+    map_chunks,
+    marked_columns,
+    n_rows,
+    take_rows,
+)
 from .table import Column, Table
 
 # From here up, floats do not tell integer IDs apart.
@@ -59,10 +68,10 @@ def row_keys(X: "Data | Table", step: float = 0.0) -> Array:
             keys += _salted(_hash_objects(table.select(position).objects()), position)
         else:
             keys += _salted(_hash_column(column), position)
-    return keys + _number_keys(table, np.flatnonzero(is_number), step) if is_number.any() else keys
+    return keys + _number_keys(table, is_number, step) if is_number.any() else keys
 
 
-def _number_keys(table: Table, positions: Array, step: float) -> Array:
+def _number_keys(table: Table, is_number: Array, step: float) -> Array:
     """Return what some columns of numbers add to each row's key."""
 
     def bits(values: Array) -> Array:
@@ -70,8 +79,8 @@ def _number_keys(table: Table, positions: Array, step: float) -> Array:
             return float_bits(np.round(values / step) if step else values)
 
     keys = np.zeros(table.shape[0], dtype=np.uint64)
-    are_all = len(positions) == table.shape[1]
-    values = table.select(None if are_all else tuple(positions.tolist())).floats()
+    positions = np.flatnonzero(is_number)
+    values = table.select(marked_columns(is_number)).floats()
     if isinstance(values, sparse.csr_array):
         cells = values.tocoo()
         np.add.at(keys, cells.row, _salted(bits(cells.data), positions[cells.col]))
@@ -288,10 +297,8 @@ def _numbers(X: Data, rows: Array) -> Matrix | None:
     if isinstance(X, list) or is_distributed(X):
         return None
     table = Table(take_rows(X, rows))
-    if table.is_number.all():
-        return table.floats()
-    positions = tuple(np.flatnonzero(table.holds_numbers()).tolist())
-    return table.select(positions).floats() if positions else None
+    is_number = table.holds_numbers()
+    return table.select(marked_columns(is_number)).floats() if is_number.any() else None
 
 
 def _projected(X: Data, n_first: int) -> Array | None:

@@ -1,15 +1,17 @@
-"""Several tables about the same samples, as one table and its views."""
+"""Joining several tables about the same samples into one table and its views.
+
+A wrong join gives no error later, only a poor model. So most of this file refuses tables whose IDs
+would be matched wrongly, or not at all.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from datetime import date
 from itertools import combinations, permutations
-from numbers import Real
 from typing import Any
 
 import narwhals.stable.v2 as nw
 
-from .containers import abridged, is_frame, is_series, without_string_views
+from .containers import abridged, as_frame, is_frame, is_series, without_string_views
 from .levels import folded
 
 
@@ -66,24 +68,24 @@ def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any
     _require_one_type_of_id(filled)
     _require_common_ids(filled)
     _require_one_spelling(filled)
+    views = _column_names(frames)
 
     # pandas compares int64 with uint64 as floats, which merges large IDs. Python's are exact.
     samples = list(dict.fromkeys(sample for frame in filled.values() for sample in frame.index))
-    views = _column_names(frames)
-    parts = []
+    aligned = []
     for view, frame in frames.items():
         rows = {sample: row for row, sample in enumerate(frame.index)}
-        part = frame.reset_index(drop=True).reindex([rows.get(sample, -1) for sample in samples])
-        parts.append(part.reset_index(drop=True).set_axis(views[view], axis=1))
+        frame = frame.reset_index(drop=True).reindex([rows.get(sample, -1) for sample in samples])
+        aligned.append(frame.reset_index(drop=True).set_axis(views[view], axis=1))
     first, *others = (frame.index for frame in filled.values())
     ids = first.append(others).unique()
     if ids.tolist() != samples:
         ids = pd.Index(samples).set_names(ids.names)
-    return pd.concat(parts, axis=1).set_axis(ids), views
+    return pd.concat(aligned, axis=1).set_axis(ids), views
 
 
 def _indexed(view: Any, table: Any, on: str | None) -> Any:
-    """A pandas table whose index holds the IDs, each of them once."""
+    """Return a view's table in pandas, with an index that holds each of its IDs once."""
     if is_series(table):
         table = table.to_frame()
     if not is_frame(table):
@@ -97,7 +99,7 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
                 f"The table {view!r} has no index. Name the column that holds the sample IDs, as "
                 'in join_views(tables, on="id").'
             )
-        table = nw.from_native(table, eager_only=True).to_pandas()
+        table = as_frame(table).to_pandas()
     if table.columns.has_duplicates:
         repeated = abridged(table.columns[table.columns.duplicated()].unique().tolist())
         raise ValueError(f"The table {view!r} has several columns named {repeated}. Rename them.")
@@ -127,29 +129,28 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
     return table
 
 
-def _id_type(sample: Any) -> str:
-    if isinstance(sample, tuple):
-        return f"({', '.join(map(_id_type, sample))})"
-    names = {str: "string", Real: "number", date: "date"}
-    matches = (name for cls, name in names.items() if isinstance(sample, cls))
-    return next(matches, type(sample).__name__)
+def _as_tuple(label: Any) -> tuple:
+    """Return the levels of an ID or a column's label. Only those of a MultiIndex have several."""
+    return label if isinstance(label, tuple) else (label,)
 
 
 def _require_one_type_of_id(frames: dict) -> None:
-    examples: dict[str, str] = {}
+    """Refuse IDs of which some are text and others are not, such as "7" and 7."""
+    examples: dict[tuple, str] = {}
     for view, frame in frames.items():
         for sample in {type(sample): sample for sample in frame.index}.values():
-            examples.setdefault(_id_type(sample), f"{sample!r} in {view!r}")
+            is_text = tuple(isinstance(level, str) for level in _as_tuple(sample))
+            examples.setdefault(is_text, f"{sample!r} in {view!r}")
     if len(examples) > 1:
-        listed = ", and ".join(f"the {name} {example}" for name, example in examples.items())
         raise ValueError(
-            f"The sample IDs are of different types, which never match: {listed}. Give them one "
-            "type, as in table.index = table.index.astype(str), and mind any leading zeros."
+            f"The sample IDs are of different types, which never match: "
+            f"{' and '.join(examples.values())}. Give them one type, as in table.index = "
+            "table.index.astype(str), and mind any leading zeros."
         )
 
 
 def _require_common_ids(frames: dict) -> None:
-    """Every table must be linked to the first, if only through other tables."""
+    """Refuse a table that shares no ID with the first, even through other tables."""
     first, *apart = frames
     known = set(frames[first].index)
     while linked := [view for view in apart if not known.isdisjoint(frames[view].index)]:
@@ -168,11 +169,10 @@ def _require_common_ids(frames: dict) -> None:
 
 
 def _require_one_spelling(frames: dict) -> None:
-    """Two spellings may be one sample's, unless some table has them both."""
+    """Refuse two spellings that may be one sample's. They are two samples if a table has both."""
     spellings = defaultdict(list)
     for sample in dict.fromkeys(sample for frame in frames.values() for sample in frame.index):
-        parts = sample if isinstance(sample, tuple) else (sample,)
-        spellings[tuple(map(folded, parts))].append(sample)
+        spellings[tuple(map(folded, _as_tuple(sample)))].append(sample)
     for samples in spellings.values():
         for one, other in combinations(samples, 2):
             if not any(one in frame.index and other in frame.index for frame in frames.values()):
@@ -184,14 +184,14 @@ def _require_one_spelling(frames: dict) -> None:
 
 
 def _refuse_row_numbers(frames: dict) -> None:
-    """A table that was read without `index_col` has row numbers, and its IDs in a column."""
+    """Refuse a table that was read without `index_col`: it has row numbers, and IDs in a column."""
     for view, other in permutations(frames, 2):
-        index = frames[view].index
-        if index.name is not None or index.dtype.kind not in "iu":
+        frame = frames[view]
+        if frame.index.name is not None or frame.index.dtype.kind not in "iu":
             continue
-        for label, dtype in frames[view].dtypes.items():
-            rivals = _rivals(frames[other], label, is_text=dtype.kind in "OU")
-            if any(_would_join_otherwise(frames[view][label], rival) for rival in rivals):
+        for label, dtype in frame.dtypes.items():
+            rivals = _possible_ids(frames[other], label, is_text=dtype.kind in "OU")
+            if any(_would_join_otherwise(frame[label], rival) for rival in rivals):
                 raise ValueError(
                     f"The table {view!r} would be joined by its row numbers, but its column "
                     f"{label!r} looks like the sample IDs. If it is, pass on={label!r} or use "
@@ -199,8 +199,8 @@ def _refuse_row_numbers(frames: dict) -> None:
                 )
 
 
-def _rivals(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
-    """Yield where a table could hold the same IDs: under that name or, for text, in any text."""
+def _possible_ids(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
+    """Yield where a table could hold the same IDs: under that label or, for text, in any text."""
     if frame.index.name == label or (is_text and frame.index.dtype.kind in "OU"):
         yield frame.index.to_series()
     if label in frame.columns:
@@ -210,7 +210,7 @@ def _rivals(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
 
 
 def _would_join_otherwise(one: Any, other: Any) -> bool:
-    """Whether two columns seem to name the same samples, and disagree with the row numbers."""
+    """Tell whether two columns seem to name the same samples, and disagree with the row numbers."""
     if len(one) < 2 or not (one.is_unique and other.is_unique) or one.to_dict() == other.to_dict():
         return False
     are_text = one.dtype.kind in "OU" and other.dtype.kind in "OU"
@@ -218,18 +218,16 @@ def _would_join_otherwise(one: Any, other: Any) -> bool:
 
 
 def _column_names(frames: dict) -> dict[Any, list[str]]:
+    """Return the names that each view's columns get in the joined table."""
     counts = Counter(label for frame in frames.values() for label in frame.columns)
 
     def name(view: Any, label: Any) -> str:
         if isinstance(label, str) and counts[label] == 1:
             return label
-        levels = label if isinstance(label, tuple) else (label,)
-        return "__".join(map(str, (view, *levels)))
+        return "__".join(map(str, (view, *_as_tuple(label))))
 
     views = {view: [name(view, label) for label in frames[view].columns] for view in frames}
     totals = Counter(label for labels in views.values() for label in labels)
     if repeated := [label for label, count in totals.items() if count > 1]:
-        raise ValueError(
-            f"Several columns would be called {abridged(repeated)}. Rename one of each."
-        )
+        raise ValueError(f"Several columns would be called {abridged(repeated)}. Rename them.")
     return views

@@ -36,7 +36,7 @@ from .containers import (
     is_list_like,
 )
 
-_KEEP_NAMES = 'Names need a DataFrame. In a Pipeline, call set_output(transform="pandas").'
+_KEEP_NAMES = 'Names need a DataFrame. Call set_output(transform="pandas") on the earlier steps.'
 # A message lists this many of the names that a table lacks.
 _MAX_LISTED = 200
 
@@ -87,13 +87,13 @@ class StackSchema:
         """Return X as a stack. The learned kernel, whose `reader` is None, takes any columns."""
         stack = as_stack(X)
         n_rows, width, _ = stack.shape
-        if reader is not None and width != self.n_train:
-            check_shape(
-                stack, n_rows, self.n_train, None, _wrong_width(width, self.n_train, reader)
-            )
-        if reader is not None and _are_names(self.labels) and _labels(X) not in (None, self.labels):
+        if reader is None:
+            check_shape(stack, n_rows, width, self.depth)
+            return stack
+        context = "" if width == self.n_train else _wrong_width(width, self.n_train, reader) + " "
+        check_shape(stack, n_rows, self.n_train, self.depth, context)
+        if _are_names(self.labels) and _labels(X) not in (None, self.labels):
             raise ValueError(_wrong_labels(column_labels(X), self.labels))
-        check_shape(stack, n_rows, width, self.depth)
         return stack
 
 
@@ -127,7 +127,7 @@ class TableSchema:
                 message = f"X has feature names, but {reader} was fitted without"
             warnings.warn(f"{message} feature names", UserWarning, stacklevel=2)
         if X.shape[1] != self.width:
-            raise ValueError(_wrong_width(X.shape[1], self.width, reader or "kernel_").strip())
+            raise ValueError(_wrong_width(X.shape[1], self.width, reader or "kernel_"))
         return X
 
     def _with_absent_views(self, X: Any, given: list, known: list) -> Data:
@@ -172,7 +172,7 @@ def _without(labels: list, others: list) -> list:
 
 
 def _wrong_width(width: int, wanted: int, reader: str) -> str:
-    return f"X has {width} features, but {reader} is expecting {wanted} features as input. "
+    return f"X has {width} features, but {reader} is expecting {wanted} features as input."
 
 
 def _wrong_labels(given: list, known: list) -> str:
@@ -184,7 +184,8 @@ def _wrong_labels(given: list, known: list) -> str:
     moved = [label for label, old in zip(given, known, strict=True) if label != old]
     remedy = f"Put them in the order of the training table, which has {abridged(known)}."
     if _are_names(known):
-        remedy = "Select [name for name in model.feature_names_in_ if name in X.columns] from X."
+        order = "[name for name in model.feature_names_in_ if name in X.columns]"
+        remedy = f"Reorder them with X[{order}], or in pyarrow with X.select."
     return (
         f"{lead}Feature names must be in the same order as they were in fit.\n"
         f"Columns {abridged(moved)} are out of place. {remedy}"
@@ -218,13 +219,9 @@ class ColumnFinder:
         if callable(columns):
             columns = self._call(columns)
         if isinstance(columns, slice):
-            start = (
-                self._position(columns.start) if isinstance(columns.start, str) else columns.start
-            )
-            # A slice of names includes its last.
-            stop = (
-                self._position(columns.stop) + 1 if isinstance(columns.stop, str) else columns.stop
-            )
+            start, stop = columns.start, columns.stop
+            start = self._position(start) if isinstance(start, str) else start
+            stop = self._position(stop) + 1 if isinstance(stop, str) else stop  # names include it
             return tuple(range(self.count)[start : stop : columns.step])
         if positions := self._under(columns):
             return tuple(positions)
@@ -235,9 +232,8 @@ class ColumnFinder:
             if len(columns) != self.count:
                 raise ValueError(f"A mask needs {self.count} values; got {len(columns)}.")
             return tuple(np.flatnonzero(columns).tolist())
-        return tuple(
-            k for column in columns for k in self._under(column) or [self._position(column)]
-        )
+        groups = (self._under(column) or [self._position(column)] for column in columns)
+        return tuple(position for group in groups for position in group)
 
     def _call(self, selector: Any) -> Any:
         from sklearn.compose import make_column_selector  # slow to import
@@ -260,10 +256,8 @@ class ColumnFinder:
             return self.positions[column]
         is_integer = isinstance(column, Integral) and not isinstance(column, bool)
         if not is_integer or not -self.count <= int(column) < self.count:
-            given = reprlib.repr(column)
-            raise ValueError(
-                f"{given} is not a column of X. Give names, or positions below {self.count}."
-            )
+            remedy = f"Give names, or positions below {self.count}."
+            raise ValueError(f"{reprlib.repr(column)} is not a column of X. {remedy}")
         return int(column) % self.count
 
 
@@ -323,11 +317,8 @@ def restrict_views(views: Any, X: Any) -> Any:
         return {name in known for name in _names(columns)} == {False}
 
     def kept(columns: Any) -> Any:
-        if all(name in known for name in _names(columns)):
-            return columns
-        return [
-            name for name in as_selection(columns) if not isinstance(name, str) or name in known
-        ]
+        lacking = {name for name in _names(columns) if name not in known}
+        return [c for c in as_selection(columns) if c not in lacking] if lacking else columns
 
     if isinstance(views, Mapping):
         return {name: kept(columns) for name, columns in views.items() if not is_lost(columns)}

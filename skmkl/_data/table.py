@@ -9,7 +9,7 @@ stays text here: `written.py` decides whether it stands for numbers or times.
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
@@ -37,6 +37,7 @@ from .containers import (
     dtype_name,
     is_frame,
     is_series,
+    marked_columns,
     missing_numbers,
     take_columns,
 )
@@ -53,6 +54,7 @@ _MAX_DENSIFIED = 256
 _LARGEST = 1e150
 # The pandas dtypes whose cells are read directly. narwhals takes several times as long.
 _PANDAS_TEXT = {"object", "str", "string", "string[pyarrow]", "large_string[pyarrow]"}
+_NUMBERS = (Real, Decimal, np.bool_)
 
 
 @dataclass(eq=False)
@@ -68,7 +70,7 @@ class Column:
     values: Array
     is_category: bool = False  # whether its dtype says that these are levels
     order: tuple | None = None  # the levels of an ordered category, from low to high
-    zones: frozenset[str] = frozenset()  # the time zones that its times name
+    zones: Set[str] = frozenset()  # the time zones that its times name
     offsets: Array | None = None  # with zones, each time's seconds ahead of UTC, or NaN
 
     @property
@@ -241,8 +243,7 @@ class Table:
     @cached_property
     def _all_numbers(self) -> Array:
         """The columns that `is_number` marks, as floats. This may be a view of X."""
-        positions = None if self.is_number.all() else tuple(self.is_number.nonzero()[0].tolist())
-        return _to_floats(take_columns(self._by_column, positions))
+        return _to_floats(take_columns(self._by_column, marked_columns(self.is_number)))
 
     def floats(self) -> Matrix:
         """Return X as C-contiguous floats, or as a CSR matrix if it is sparse and wide.
@@ -278,7 +279,7 @@ class Table:
         return values
 
     def require_finite(self, values: Any, positions: Sequence[int]) -> None:
-        """Refuse NaN and values too large to square, in a `Matrix` of the columns at `positions`."""
+        """Refuse NaN and values too large to square. `values` are the columns at `positions`."""
         cells = values.data if issparse(values) else values
         if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails the comparison
             return
@@ -288,9 +289,7 @@ class Table:
         labels = [self.labels[positions[k]] if self.labels else positions[k] for k in wrong]
         if has_gaps:
             raise missing_numbers(labels)
-        raise ColumnError(
-            labels, "contain NaN, infinity or a value too large to square. Fix those."
-        )
+        raise ColumnError(labels, "contain NaN, infinity or a value too large to square. Fix that.")
 
     def objects(self) -> Array:
         """Return a vector with an object for each row: its one cell, or an array of its cells."""
@@ -413,15 +412,13 @@ def _read_objects(label: Any, cells: Array) -> Column:
 
     if types in ({np.datetime64}, {np.timedelta64}):
         return read_array(label, cells.astype(types.pop()))
-    if all_are(Real, Decimal, np.bool_):
+    if all_are(_NUMBERS):
         return Column(label, "number", cells.astype(np.float64))
     if all_are(date) or all_are(timedelta):
         return _read_times(label, "time" if all_are(date) else "duration", cells)
     if "pandas" in sys.modules and all_are(sys.modules["pandas"].Period):
         return _read_times(label, "time", [cell and cell.start_time for cell in cells])
-    return Column(
-        label, "level" if all_are(str, bytes, Real, Decimal, np.bool_) else "other", cells
-    )
+    return Column(label, "level" if all_are(str, bytes, _NUMBERS) else "other", cells)
 
 
 def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
@@ -430,7 +427,7 @@ def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
     zoned = {row: cell for row, cell in enumerate(cells) if getattr(cell, "tzinfo", None)}
     offsets = np.full(len(cells), np.nan)
     offsets[list(zoned)] = [cell.utcoffset().total_seconds() for cell in zoned.values()]
-    zones = frozenset(str(cell.tzinfo) for cell in zoned.values())
+    zones = {str(cell.tzinfo) for cell in zoned.values()}
     return Column(label, kind, seconds, zones=zones, offsets=offsets if zones else None)
 
 
@@ -468,9 +465,7 @@ def _read_series(series: nw.Series) -> Column:
         local = series.dt.replace_time_zone(None).to_numpy()
         in_utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         offsets = (local - in_utc) / np.timedelta64(1, "s")
-        return replace(
-            read_array(label, local), zones=frozenset([dtype.time_zone]), offsets=offsets
-        )
+        return replace(read_array(label, local), zones={dtype.time_zone}, offsets=offsets)
     if _is_numeric(dtype) or dtype in (nw.Datetime, nw.Date, nw.Duration):
         return read_array(label, series.to_numpy())
     return _read_objects(label, _series_cells(series))

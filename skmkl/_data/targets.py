@@ -109,11 +109,8 @@ def _require_same_lazy_index(X: Any, vectors: dict[str, Any]) -> None:
     indexes = {name: v.index for name, v in vectors.items() if is_lazy_table(v) or _is_pandas(v)}
     of_rows, indexes = dask.compute(X.index if indexes else None, indexes)
     for name, index in indexes.items():
-        if (
-            is_lazy_table(vectors[name])
-            and len(index) == len(of_rows)
-            and not index.equals(of_rows)
-        ):
+        is_different = len(index) == len(of_rows) and not index.equals(of_rows)
+        if is_different and is_lazy_table(vectors[name]):
             raise _unpaired(name, "their indexes differ")
         require_same_order(of_rows.to_series(), **{name: index.to_series()})
 
@@ -125,25 +122,19 @@ def _computed_together(X: Any, vectors: dict[str, Any]) -> tuple[DaskTable, dict
     """
     import dask
 
-    added = {}
-    for name, values in vectors.items():
-        frame = values.to_frame() if values.ndim == 1 else values
-        added |= {f"__skmkl_{name}_{label}": frame[label] for label in frame.columns}
+    frames = {f"_skmkl_{name}_": v.to_frame() if v.ndim == 1 else v for name, v in vectors.items()}
+    added = {f"{key}{label}": frame[label] for key, frame in frames.items() for label in frame}
     joined = X.assign(**added) if added else X
     if added and type(joined.expr).__name__ != "Assign":  # Dask would match them by their index
         raise _unpaired(" and ".join(vectors), "they are not partitioned alike")
     partitions = dask.persist(*joined.to_delayed())
+    table = DaskTable.of([partition[list(X.columns)] for partition in partitions], X.columns)
     fetched = concatenate_rows(dask.compute(*(partition[list(added)] for partition in partitions)))
-    computed = {}
-    for name, values in vectors.items():
-        frame = fetched.filter(like=f"__skmkl_{name}_")
-        is_vector = values.ndim == 1
-        computed[name] = (
-            frame.iloc[:, 0].to_numpy() if is_vector else frame.set_axis(values.columns, axis=1)
-        )
-    return DaskTable.of(
-        [partition[list(X.columns)] for partition in partitions], X.columns
-    ), computed
+    computed = {
+        name: fetched.filter(like=key).set_axis(frame.columns, axis=1).squeeze(axis=1)
+        for name, (key, frame) in zip(vectors, frames.items(), strict=True)
+    }
+    return table, computed
 
 
 def _unpaired(name: str, cause: str) -> ValueError:
@@ -256,13 +247,11 @@ def row_weights(sample_weight: Any, n_rows: int) -> Array:
     """Return a new array of weights, which are not negative and not all zero."""
     if sample_weight is None:
         return np.ones(n_rows)
-    is_scalar = np.isscalar(sample_weight)
-    given = np.full(n_rows, sample_weight) if is_scalar else np.asarray(unmasked(sample_weight))
+    given = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    given = np.asarray(unmasked(given))
     if given.shape != (n_rows,):
-        raise ValueError(f"sample_weight has shape {given.shape}; wanted ({n_rows},), as X's rows.")
-    weights = check_array(
-        given, ensure_2d=False, dtype=float, copy=True, input_name="sample_weight"
-    )
+        raise ValueError(f"sample_weight has shape {given.shape}; wanted ({n_rows},), one per row.")
+    weights = check_array(given, ensure_2d=False, dtype=float, input_name="sample_weight").copy()
     if weights.min() < 0:
         raise ValueError("sample_weight has negative values. Use 0 to leave a row out.")
     if not weights.any():
@@ -350,15 +339,11 @@ def read_times(times: Any, are_durations: bool) -> Array:
         raise ValueError(f"times must be one time or a list of them; got shape {values.shape}.")
     column = Table(values).column(0)
     checked = _checked_times(column, "times")
-    if are_durations and column.kind != "duration":
-        raise ValueError(
-            "The model was fitted on durations, and these times have no unit. Pass durations, "
-            'such as pandas.to_timedelta(times, unit="D").'
-        )
-    if column.kind == "duration" and not are_durations:
-        raise ValueError(
-            "The model was fitted on plain numbers. Pass times as those, in that unit."
-        )
+    if are_durations != (column.kind == "duration"):
+        wanted = "plain numbers, whose unit it does not know. Pass numbers in that unit."
+        if are_durations:
+            wanted = 'durations. Pass those, such as pandas.to_timedelta(times, unit="D").'
+        raise ValueError(f"The model was fitted on {wanted}")
     return checked
 
 
@@ -380,9 +365,8 @@ def refuse_survival(reader: str, y: Any, advice: str = "") -> None:
 def _field_names(y: Any) -> list[str]:
     """Return the names of a table's columns or of a structured array's fields, in lower case."""
     fields = y.dtype.names if isinstance(y, np.ndarray) else None
-    return [
-        str(name).strip().lower() for name in (column_labels(y) if is_frame(y) else fields or ())
-    ]
+    names = column_labels(y) if is_frame(y) else fields
+    return [str(name).strip().lower() for name in names or ()]
 
 
 def _time_and_event(y: Any) -> tuple[Column, Column]:

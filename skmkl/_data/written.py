@@ -96,7 +96,8 @@ def interpret_text(column: Column) -> Column:
     gaps = forms.pop("gap", [])
     words = forms.pop("word", [])
     values = [text for texts in forms.values() for text in texts]
-    n_units = len(set(re.fullmatch(_AMOUNT, text)["unit"] for text in forms.get("amount", [])))  # type: ignore[index]
+    amounts = filter(None, map(_AMOUNT.fullmatch, forms.get("amount", [])))
+    n_units = len({amount["unit"] for amount in amounts})
     kind: Any = next(iter(forms)) if len(forms) == 1 else None
     n_rows = len(column.values)
     # Without a mark for a gap, read_csv would have made numbers of these. Someone made them text.

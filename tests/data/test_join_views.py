@@ -64,7 +64,7 @@ def test_a_model_predicts_samples_that_lack_a_table():
     ("assay", "message"),
     [
         (ASSAY.set_axis(["a", "c", "a"]), r"'assay' has the repeated IDs \['a'\]"),
-        (ASSAY.set_axis([1, 2, 3]), "different types.*string 'c' in 'clinic'.*number 3 in 'assay'"),
+        (ASSAY.set_axis([1, 2, 3]), "different types.*'c' in 'clinic' and 3 in 'assay'"),
         (ASSAY.set_axis(["a", 2, "c"]), "different types"),
         (ASSAY.set_axis(["a", None, "c"]), "1 rows of the table 'assay' have no ID"),
         (ASSAY.set_axis(["D", "C", "A"]), r"no ID in common.*\['D', 'C', 'A'\]"),

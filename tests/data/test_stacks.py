@@ -43,7 +43,7 @@ def test_wrong_shapes_of_grams_show_both_shapes(cls):
         model.fit(stack[:, :30], y)
     with pytest.raises(ValueError, match=r"\(40, 40\), \(30, 30\).*\(n_samples, n_train"):
         model.fit([stack[:, :, 0], stack[:30, :30, 0]], y)
-    with pytest.raises(ValueError, match=r"\(5, 5, 4\); wanted \(5, 40, n_kernels\)"):
+    with pytest.raises(ValueError, match=r"\(5, 5, 4\); wanted \(5, 40, 4\)"):
         model.fit(stack, y).predict(stack[:5, :5])
     with pytest.raises(ValueError, match=r"\(5, 40, 3\); wanted \(5, 40, 4\)"):
         model.predict(stack[:5, :, :3])
