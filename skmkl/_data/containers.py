@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -48,8 +48,8 @@ Matrix: TypeAlias = Array | sparse.csr_array
 Tabular: TypeAlias = Frame | Matrix
 # A list has one object for each row. An array may also be a stack of precomputed kernels.
 LocalData: TypeAlias = Tabular | list
-DaskData: TypeAlias = "DaskTable | dask.array.Array"
-Data: TypeAlias = "LocalData | DaskData"
+DaskData: TypeAlias = Union["DaskTable", "dask.array.Array"]
+Data: TypeAlias = LocalData | DaskData
 # Positions of columns: one as a vector, a tuple of them as a table, or None for all of X.
 Columns: TypeAlias = int | tuple[int, ...] | None
 # narwhals takes long to find that it does not know these.
@@ -305,7 +305,7 @@ def without_string_views(X: Any) -> Any:
     return frame.with_columns(map(_plain_series, frame.iter_columns())).to_native()
 
 
-def _plain_series(series: nw.Series) -> nw.Series:
+def _plain_series(series: Any) -> Any:
     if not (view := re.match("(string|binary)_view", dtype_name(series))):
         return series
     native = series.to_native()
@@ -330,7 +330,7 @@ def take_rows(X: Any, rows: Array, *, lazy: bool = False) -> Any:
     return DaskBlocks(X).take(rows) if is_distributed(X) and not lazy else X[rows]
 
 
-def concatenate_rows(pieces: Sequence[LocalData]) -> Any:
+def concatenate_rows(pieces: Sequence) -> Any:
     """Return the rows of several containers of one kind, end to end."""
     if is_frame(pieces[0]):
         return nw.concat(map(as_frame, pieces)).to_native()
@@ -350,7 +350,7 @@ def take_columns(X: Any, columns: Columns) -> Any:
     """Return some columns of `Tabular` data, or of a narwhals frame, in the library's own type."""
     if columns is None:
         return X
-    index = columns if isinstance(columns, int) else list(columns)
+    index: Any = columns if isinstance(columns, int) else list(columns)
     if isinstance(index, int) and sparse.issparse(X):
         return X[:, [index]].toarray().ravel()
     if not (isinstance(X, nw.DataFrame) or is_frame(X)):
@@ -548,7 +548,7 @@ class DaskBlocks:
             tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
         return tasks[0].compute()
 
-    def take(self, rows: Array) -> Tabular:
+    def take(self, rows: Array) -> Any:
         """Fetch a few rows into this process."""
         pieces, order = self.collect(_unchanged, rows)
         X = take_rows(concatenate_rows(pieces), order)

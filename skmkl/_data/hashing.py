@@ -48,7 +48,7 @@ _N_LEADING = 128
 _NEAR = 0.05
 
 
-def row_keys(X: "Data | Table", step: float = 0.0) -> Array:
+def row_keys(X: Data | Table, step: float = 0.0) -> Array:
     """Return one uint64 for each row: the sum of a key for each of its cells.
 
     With a `step`, numeric columns are first rounded to its multiples.

@@ -182,8 +182,11 @@ class Table:
         """
         X = self.data
         if self.shape[0] <= _FEW_ROWS and self._pandas_dtypes:
+            if self.is_number.all():
+                return _to_floats(X)
             with suppress(NotImplementedError):  # pandas cannot convert Arrow's string views
-                return X.to_numpy(np.float64 if self.is_number.all() else object, na_value=np.nan)
+                cells = X.to_numpy(object)
+                return np.where(sys.modules["pandas"].isna(cells), np.nan, cells)
         return X if isinstance(X, np.ndarray) else None
 
     def select(self, columns: Columns) -> "Table":
@@ -250,7 +253,7 @@ class Table:
 
         Gaps are NaN. The result may be X itself, so it must not be changed.
         """
-        X = self._numeric_cells() if self.has_labels else self.data
+        X: Any = self._numeric_cells() if self.has_labels else self.data
         if issparse(X):
             return X.toarray() if X.shape[1] <= _MAX_DENSIFIED else X
         if X.dtype == object:
@@ -267,7 +270,7 @@ class Table:
 
     def _numeric_cells(self) -> Array:
         if self.is_number.all():
-            return self._all_numbers if self._cells is None else self._cells
+            return _to_floats(self._by_column) if self._cells is None else self._cells
         columns = list(self.columns())
         require_numbers(columns)
         return np.column_stack([column.values for column in columns])
@@ -297,7 +300,7 @@ class Table:
             return object_array(self.native)
         if self.has_labels and self.shape[1] == 1:
             return _series_cells(self._frame[:, 0])
-        X = self._frame.to_numpy() if self.has_labels else self.data
+        X: Any = self._frame.to_numpy() if self.has_labels else self.data
         X = X.toarray() if issparse(X) else X
         return object_array(X[:, 0].tolist() if X.shape[1] == 1 else X)
 
@@ -457,7 +460,7 @@ def _read_series(series: nw.Series) -> Column:
         series = nw.from_native(series.to_arrow().to_pandas(), series_only=True)
     dtype: Any = series.dtype
     if dtype in (nw.Categorical, nw.Enum):
-        order = None
+        order: Any = None
         if nw.is_ordered_categorical(series):
             order = dtype.categories if dtype == nw.Enum else series.cat.get_categories().to_list()
         return Column(label, "level", _series_cells(series), True, order and tuple(order))
@@ -485,9 +488,11 @@ def _is_numeric(dtype: Any) -> bool:
 
 def _to_floats(X: Any) -> Array:
     """Convert a table or a sparse matrix whose dtypes are all numeric. The result may be a view."""
-    if not isinstance(X, nw.DataFrame) and is_pandas_dataframe(X):
-        return X.to_numpy(np.float64, na_value=np.nan)
-    return np.asarray(X.toarray() if issparse(X) else as_frame(X).to_numpy(), dtype=np.float64)
+    if issparse(X):
+        return X.toarray()
+    if isinstance(X, nw.DataFrame) or not is_pandas_dataframe(X):
+        return np.asarray(as_frame(X).to_numpy(), dtype=np.float64)
+    return X.to_numpy(np.float64, na_value=np.nan)
 
 
 # OLD: everything below goes as soon as its callers use Table.

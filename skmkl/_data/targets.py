@@ -310,7 +310,8 @@ class Outcomes:
 
     def records(self) -> Array:
         """Return the outcomes as scikit-survival's structured array."""
-        return np.asarray(np.rec.fromarrays([self.events, self.times], names=["event", "time"]))
+        fields = [("event", bool), ("time", float)]
+        return np.asarray(np.rec.fromarrays([self.events, self.times], dtype=fields))
 
 
 def read_outcomes(reader: str, y: Any, X: Data) -> Outcomes:

@@ -250,12 +250,13 @@ def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -
         return replace(column, values=_converted(column.values, column.offsets, clock))
     if offsets is not None and _are_local(column, offsets):
         return column
+    names = list(map(str, fixed_zones)) or [str(zone)]
     raise ColumnError(
         [column.label],
-        f"had the time zones {abridged(list(map(str, fixed_zones or [zone])))} in fit, so their "
-        f"times are taken as written. They are now in {abridged(sorted(column.zones))}, and cannot "
-        "be converted. Write them with their local offsets, or fit on one named zone, as in "
-        "pandas.to_datetime(times, utc=True).dt.tz_convert(zone).",
+        f"had the time zones {abridged(names)} in fit, so their times are taken as written. They "
+        f"are now in {abridged(sorted(column.zones))}, and cannot be converted. Write them with "
+        "their local offsets, or fit on one named zone, as in pandas.to_datetime(times, "
+        "utc=True).dt.tz_convert(zone).",
     )
 
 

@@ -89,6 +89,13 @@ def test_string_views_and_wide_integers():
     assert_alike(pl.DataFrame({"n": CODES}), pl.DataFrame({"n": CODES}).cast(pl.Int128))
 
 
+def test_a_few_rows_beside_unused_arrow_columns_of_any_type():
+    unused = {"empty": [None] * 90, "lists": [[code] for code in CODES.tolist()]}
+    table = pa.table(TABLE.to_dict("list") | unused).to_pandas(types_mapper=pd.ArrowDtype)
+    model = AutoKernelRegressor({"used": ["town", "x"]}).fit(table, CODES)
+    assert_allclose(model.predict(table[:3]), model.predict(table)[:3], atol=1e-5)
+
+
 def test_small_units_of_time_keep_rows_apart():
     durations = pl.DataFrame({"t": CODES}).cast(pl.Duration("ns"))
     times = pd.DataFrame({"t": [dt.time(9, 0, 0, int(code)) for code in CODES]})
