@@ -1,4 +1,7 @@
-"""Descriptions of the parameters and attributes that several estimators share."""
+"""The descriptions of parameters and attributes that several estimators' docstrings share.
+
+A line ``$name`` in the docstring of a `documented` class is replaced by the text of that name.
+"""
 
 import re
 from typing import TypeVar
@@ -10,7 +13,21 @@ _LOSSES = ", ".join(f'"{name}"' for name in CLASSIFICATION_LOSSES)
 _CLASSES = """share_weights : bool, default=True
         Whether the binary problems learn one kernel jointly, or one each.
     class_weight : dict or "balanced", default=None
-        Factors of each class's sample weights."""
+        A factor for each class, which multiplies the sample weights of its rows."""
+_CACHE_SIZE = """cache_size : float, default=1000
+        The megabytes of kernel values to hold. Any further values are computed when needed."""
+_N_JOBS = """n_jobs : int, default=None
+        The number of threads for kernel values, and of workers for independent problems. -1 uses
+        all the cores."""
+_KERNELS = """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
+        Each kernel's name, and the name of its view.
+    kernel_labels_ : ndarray of shape (n_kernels,)
+        A readable label for each kernel, with its width or its column.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the importance, for table, Gaussian, linear and per-feature
+        kernels. It is computed when it is read. See :ref:`sources`."""
+_NAMES_IN = """feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names, if X was a table."""
 
 _SHARED = {
     "kernels": """kernels : "auto", "precomputed", kernel, list or dict, default="auto"
@@ -22,10 +39,10 @@ _SHARED = {
         callable ``k(A, B)``, "auto" (six Gaussians) or "drop". "precomputed" takes X of shape
         (n_samples, n_train, n_kernels).""",
     "p": """p : float, default=1.0
-        The kernel weights are non-negative with p-norm 1. 1 selects a few kernels; ``np.inf``
-        is their plain sum.""",
+        The kernel weights are non-negative with p-norm 1. With p = 1 a few kernels are selected,
+        and with ``np.inf`` they are all added up.""",
     "l1_ratio": """l1_ratio : float, default=None
-        If set, in place of `p`: ``l1_ratio * sum(w) + (1 - l1_ratio) * sum(w**2) = 1``.""",
+        If set, it replaces `p` by ``l1_ratio * sum(w) + (1 - l1_ratio) * sum(w**2) = 1``.""",
     "scaling": """scaling : {"auto", "variance", "trace", "tail"} or None, default="auto"
         What each kernel is divided by: its variance in feature space, its mean diagonal, the
         part of its variance beyond the largest ``sqrt(n)`` eigenvalues, or nothing. "auto" is
@@ -40,128 +57,111 @@ _SHARED = {
     "loss": f"""loss : str, default="hinge"
         One of {_LOSSES}.
     loss_power : float, default=1.5
-        The exponent of "power_hinge", from 1 to 10. Unused with other losses.""",
+        The exponent of "power_hinge", from 1 to 10. Other losses ignore it.""",
     "max_norm": """max_norm : float, default=None
-        If set, in place of `C`: minimise the mean loss subject to ``|f| <= max_norm``, for each
-        binary problem.""",
+        If set, it replaces `C`. Each binary problem then minimises the mean loss of its score
+        function f, subject to ``|f| <= max_norm``.""",
     "fit_intercept": """fit_intercept : bool, default=True
-        Whether f has an intercept.""",
+        Whether the score function f has an intercept.""",
     "classes": _CLASSES,
     "multi_class": f"""multi_class : {{"ovo", "ovr"}}, default="ovo"
-        One-vs-one or one-vs-rest. Unused with two classes.
+        One-vs-one or one-vs-rest. It is ignored with two classes.
     {_CLASSES}""",
     "bound": """bound : {"tightest", "chaos", "pac_bayes", "support"} or None, default="tightest"
-        Which guarantee `generalization_bound_` is. None skips the bounds, the chaos complexity
-        and the span estimate, and leaves their attributes unset.
+        Which guarantee `generalization_bound_` reports. None skips the bounds, the chaos
+        complexity and the span estimate, and leaves their attributes unset.
     delta : float, default=0.05
         The probability that the guarantee fails.""",
     "chaos_only": """bound : "chaos" or None, default="chaos"
         None skips `chaos_complexity_`. The bounds on the error rate are for classifiers only.""",
-    "resources": """n_draws : int or "auto", default="auto"
-        The sign patterns behind `chaos_complexity_`. "auto" takes from 24 to 2,000, by cost.
-    cache_size : float, default=1000
-        The megabytes of kernel values to hold. Beyond it they are computed when needed.
+    "resources": f"""n_draws : int or "auto", default="auto"
+        The number of random sign vectors from which `chaos_complexity_` is estimated. "auto"
+        takes from 24 to 2,000, depending on their cost.
+    {_CACHE_SIZE}
     approximation_rank : int or "auto", default=None
         If set, each kernel is replaced by this many Nystrom features, and a linear one by its
-        exact features. The fit is then linear in the rows, and takes Dask arrays. "auto" is
-        :ref:`as in the AutoKernel pair <cells>`, and needs the logistic loss or the squared error.
+        exact features. The fit is then linear in the rows, and takes Dask arrays. "auto" uses
+        :ref:`landmarks and cells <cells>`, and needs the logistic loss or the squared error.
     tol : float, default=1e-3
         The relative duality gap to reach. A fit that ends above it warns.
     max_iter : int, default=200
-        The most steps on the kernel weights.
-    n_jobs : int, default=None
-        Threads for kernel values, and workers for independent problems. -1 is all the cores.
+        The largest number of steps on the kernel weights.
+    {_N_JOBS}
     verbose : int, default=0
         Whether to show a progress bar with the stage, the time and the current gap.
     random_state : int, RandomState or None, default=0
-        For the chaos draws, the learned prior and the landmarks. It is fixed by default, so that
-        the candidates of a search share them.""",
-    "attributes": """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
-        Each kernel's name, and its view's.
-    kernel_labels_ : ndarray of shape (n_kernels,)
-        A readable label for each kernel, with its width or its column.
-    feature_importances_ : ndarray of shape (n_features,)
-        Each column's share of the importance, for table, Gaussian, linear and per-feature
-        kernels. It is computed when it is read. See :ref:`sources`.
+        The seed of the chaos draws, the learned prior and the landmarks. It is fixed by default,
+        so that the candidates of a search share them.""",
+    "attributes": f"""{_KERNELS}
     kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
-        The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``. With separate
-        weights, `kernel_weights_` is the mean over the problems.
+        The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``. If each problem has
+        its own weights, `kernel_weights_` is their mean.
     problem_kernel_weights_ : ndarray of shape (n_problems, n_kernels)
         Each problem's weights.
     view_importances_ : dict
-        Each view's share of the variance of its part of f over the training rows, with each
-        row's own term removed. This says which sources matter.
+        Each view's share of the variance of the scores over the training rows, with each row's
+        own term removed. This says which sources matter.
     view_weights_ : dict
-        Each view's share of the weight. It is no importance: narrow kernels on noise act as a
-        ridge, and can take most of it.
+        Each view's share of the weight. This does not measure importance: narrow kernels on noise
+        act as a ridge, and can take most of the weight.
     kernel_ : callable
         The learned kernel, on two sets of rows or on one precomputed stack.
     support_ : ndarray of shape (n_support,)
-        The support vectors' positions in the training set. With `approximation_rank`, the
-        landmarks'.
+        The positions in the training set of the support vectors or, with `approximation_rank`,
+        of the landmarks.
     dual_coef_ : ndarray of shape (n_problems, n_support)
-        Their coefficients in f. With `approximation_rank` each kernel has its own, and these are
-        the learned kernel's that match f on the landmarks.
+        Their coefficients in the scores. With `approximation_rank` each kernel has its own, and
+        these are the ones with which the learned kernel gives the same scores on the landmarks.
     intercept_ : ndarray of shape (n_problems,)
         The intercepts.
     objective_ : float
         The primal value, ``|f|**2 / 2 + C * sum(loss)``, summed over the problems. With
-        `max_norm`, the mean loss.
+        `max_norm`, it is the mean loss.
     dual_gap_ : float
-        The relative duality gap, the worst of the problems'. With fixed weights it is the SVM's
-        own; with `approximation_rank`, the approximated problem's; infinite if a kernel was
-        found to be indefinite.
+        The largest relative duality gap of any problem. With fixed weights it is the gap of the
+        SVM alone, and with `approximation_rank` that of the approximated problem. It is infinite
+        if a kernel was found to be indefinite.
     n_iter_ : int
-        The steps taken.
+        The number of steps taken.
     solver_, scaling_ : str or None
         What "auto" chose. Its choices may improve between releases.
     chaos_complexity_ : float
         An estimate of the Rademacher chaos complexity of the unscaled candidate kernels.
     n_features_in_ : int
         The number of columns of X, unless it was a list.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Their names, if X was a table.""",
+    {_NAMES_IN}""",
     "views": """views : dict or list, default=None
         None is one view of all the columns. A dict maps each view's name to its columns, as in
         ``ColumnTransformer``. A list has entries as in the `kernels` of :class:`MultiKernelSVC`,
         so a view may have any kernel. A precomputed one is a :class:`~skmkl.kernels.Lookup`.""",
-    "auto_resources": """approximation_rank : int, "auto" or None, default="auto"
+    "auto_resources": f"""approximation_rank : int, "auto" or None, default="auto"
         The number of Nystrom features that replace each kernel, or None for the exact kernels.
         "auto" is exact while that is quick, and then uses :ref:`landmarks and cells <cells>`.
-    cache_size : float, default=1000
-        The megabytes of kernel values to hold. Beyond it they are computed when needed.
-    n_jobs : int, default=None
-        Threads for kernel values, and workers for independent problems. -1 is all the cores.
+    {_CACHE_SIZE}
+    {_N_JOBS}
     verbose : int, default=0
         Whether to show progress.
     random_state : int, RandomState or None, default=0
-        For the landmarks of an approximated fit. An exact fit draws nothing.""",
-    "auto_attributes": """C_ : float or ndarray of shape (n_targets,)
+        The seed of an approximated fit's landmarks. An exact fit draws nothing.""",
+    "auto_attributes": f"""C_ : float or ndarray of shape (n_targets,)
         The C of the fit, or of each of several targets.
     approximation_rank_ : int or None
-        The number of landmarks, or None if it was exact.
+        The number of landmarks, or None if the fit was exact.
     dual_gap_ : float
         The relative duality gap of the convex problem at the learned kernels and `C_`.
-    kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
-        Each kernel's name, and its view's.
-    kernel_labels_ : ndarray of shape (n_kernels,)
-        A readable label for each kernel, with its width or its column.
-    feature_importances_ : ndarray of shape (n_features,)
-        Each column's share of the importance, for table, Gaussian, linear and per-feature
-        kernels. It is computed when it is read. See :ref:`sources`.
+    {_KERNELS}
     kernel_weights_, kernel_scales_ : ndarray of shape (n_kernels,)
         The learned kernel is ``sum(kernel_weights_ / kernel_scales_ * K)``.
     kernel_ : callable
         The learned kernel, on two sets of rows.
     view_importances_ : dict
-        Each view's share of the variance of its part of the scores.
+        Each view's share of the variance of the scores.
     support_, dual_coef_, intercept_ : ndarray
-        As in :class:`MultiKernelSVC`. They give the final scores: calibrated, or in the targets'
-        units.
+        As in :class:`MultiKernelSVC`. They give the final scores, which are calibrated or in the
+        targets' units.
     n_features_in_ : int
         The number of columns of X.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Their names, if X was a table.""",
+    {_NAMES_IN}""",
     "classifier_attributes": """classes_ : ndarray of shape (n_classes,)
         The labels.
     problems_ : list of tuple
@@ -170,10 +170,10 @@ _SHARED = {
     class_view_importances_ : dict
         For each label, `view_importances_` within the problems that tell that class apart.
     generalization_bound_ : float
-        At most 1. For independent rows, and kernels and preprocessing fixed before seeing them,
-        the true error rate is below it with probability ``1 - delta``. A scaler fitted on the
-        same rows is not covered by the proof. It is 1 if the fit is seen to break a condition, and
-        ``bounds_.reason`` says which.
+        The true error rate is below this with probability ``1 - delta``, if the rows are
+        independent, and the kernels and any preprocessing were fixed before seeing them. The proof
+        does not cover a scaler fitted on the same rows. The bound is at most 1. It is 1 if the fit
+        is seen to break a condition, and ``bounds_.reason`` then says which.
     bounds_ : skmkl.bounds.BoundReport
         Every bound with its terms and assumptions, and the span estimate of the error.""",
 }
@@ -183,7 +183,7 @@ def documented(cls: T) -> T:
     """Replace each `$name` in a class's docstring by the shared description."""
 
     def shared(match: re.Match) -> str:
-        indent = match[1]  # newer Pythons strip a docstring's indentation
+        indent = match[1]  # Newer Pythons strip a docstring's indentation.
         return indent + _SHARED[match[2]].replace("\n    ", f"\n{indent}")
 
     cls.__doc__ = re.sub(r"^( *)\$(\w+)$", shared, cls.__doc__ or "", flags=re.MULTILINE)

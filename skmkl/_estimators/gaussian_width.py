@@ -1,4 +1,4 @@
-"""The classifier that learns a Gaussian kernel over a continuous range of widths."""
+"""`GaussianWidthSVC`, which learns a Gaussian kernel over a continuous range of widths."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +27,11 @@ class GaussianWidthSVC(KernelClassifier):
         full metric.
     criterion : str, default="auto"
         What the widths minimise. "objective" is the scheme of Ying and Campbell; it prefers
-        narrow widths, which often predict worse. "single" also has "span" (auto), the estimated
-        leave-one-out error, and "bound", the guarantee. "per_feature" and "covariance" also have
-        "fixed_spread" (auto): the objective at a fixed mean squared distance, after which the
-        span sets the overall width. "mixture" has only "objective", tempered by `scaling`.
+        narrow widths, which often predict worse. The family "single" also has "span", which is
+        its default and estimates the leave-one-out error, and "bound", which is the guarantee.
+        "per_feature" and "covariance" default to "fixed_spread": the objective at a fixed mean
+        squared distance, after which the span sets the overall width. "mixture" has only
+        "objective", which `scaling` keeps from narrow widths.
     gamma_range : (float, float) or "auto", default="auto"
         The range of widths. "auto" spans ``4**-4`` to ``4**3`` times the base width, 2 over the
         mean squared distance, and "span" goes on to narrower widths while they do better. A single
@@ -76,11 +77,12 @@ class GaussianWidthSVC(KernelClassifier):
     Notes
     -----
     `chaos_complexity_` is over the whole range of widths. For "per_feature" and "covariance" the
-    supremum is a non-convex search, so it is a lower estimate. The guarantee does not use it: it
-    pays for each learned width. It cannot pay for a full metric, and is then 1.
+    supremum is a non-convex search, so it is a lower estimate. The guarantee does not use it, and
+    instead includes a penalty for each learned width. No such penalty covers a full metric, so the
+    guarantee is then 1.
 
-    Of more than 3,072 rows, 2,048 choose C and the widths. A mixture's widths and the criteria
-    "objective" and "bound" use all the rows, unless `approximation_rank` is set.
+    With more than 3,072 rows, C and the widths are chosen on 2,048 of them. A mixture's widths and
+    the criteria "objective" and "bound" use all the rows, unless `approximation_rank` is set.
 
     Examples
     --------

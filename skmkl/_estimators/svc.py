@@ -43,7 +43,7 @@ class MultiKernelSVC(KernelClassifier):
     C : float or "auto", default=1.0
         The weight of the loss against the squared norm, as in scikit-learn's SVMs. "auto" chooses
         it by an estimate of the leave-one-out error, or of the log loss if `loss` is "logistic".
-        Of more than 3,072 rows the search sees 2,048. The guarantee stays valid.
+        With more than 3,072 rows, the search uses 2,048 of them. The guarantee stays valid.
     $p
     $l1_ratio
     kernel_weighting : {"margin", "uniform", "alignment", "easymkl"}, default="margin"

@@ -1,6 +1,7 @@
-"""The multiple kernel classifier, with C and p chosen along a warm-started path.
+"""`MultiKernelSVCCV`, which chooses C and p from a grid.
 
-The metadata that a splitter or a scorer requests, when scikit-learn routes it.
+The search itself is `search_grid`. This file turns the user's splitter and scorer into what that
+needs, and passes them the metadata that they request.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,54 +29,9 @@ from .base import KernelClassifier
 from .docs import documented
 from .svc import MultiKernelSVC
 
-
-def _requests(consumer: Any, method: str) -> dict[str, Any]:
-    routing = get_routing_for_object(consumer)
-    return getattr(routing, method).requests if isinstance(routing, MetadataRequest) else {}
-
-
-def requested_names(consumer: Any, method: str) -> dict[str, str]:
-    """For each argument that the method requests, the name under which it is passed to `fit`."""
-    return {
-        argument: argument if alias is True else alias
-        for argument, alias in _requests(consumer, method).items()
-        if alias is True or (isinstance(alias, str) and alias.isidentifier())
-    }
-
-
-def routed(consumer: Any, method: str, metadata: dict[str, Any], usual: str) -> dict[str, Any]:
-    """The method's arguments. It gets the `usual` one unless it declines or renames it."""
-    names = {usual: usual}
-    if get_config()["enable_metadata_routing"]:
-        names = names if _requests(consumer, method).get(usual) is None else {}
-        names |= requested_names(consumer, method)
-    found = {argument: metadata.get(name) for argument, name in names.items()}
-    return {argument: value for argument, value in found.items() if value is not None}
-
-
-_ONE_SCORE = "C and p are chosen by one: name it, or use GridSearchCV with refit to see several."
-
-
-def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, Any]) -> float:
-    try:
-        score = scorer(model, X, y, **arguments)
-    except TypeError as error:
-        if "sample_weight" not in arguments:
-            raise
-        others = {name: value for name, value in arguments.items() if name != "sample_weight"}
-        scorer(model, X, y, **others)  # if this fails too, the weights were not the cause
-        raise TypeError(
-            "fit was given sample_weight, but scoring does not take it. Give the scorer or its "
-            "metric a sample_weight argument, which it may ignore."
-        ) from error
-    if isinstance(score, Mapping):
-        raise ValueError(f"scoring gave the scores {list(score)}. {_ONE_SCORE}")
-    return score
-
-
-def _of_rows(value: Any, positions: Array, count: int) -> Any:
-    """Metadata is cut with the rows if it has an item for each."""
-    return take_rows(value, positions) if np.shape(value)[:1] == (count,) else value
+_ONE_SCORE = (
+    "C and p are chosen by one score. Name it, or use GridSearchCV with refit to see several."
+)
 
 
 @stored("svc_cv")
@@ -84,9 +40,9 @@ def _of_rows(value: Any, positions: Array, count: int) -> Any:
 class MultiKernelSVCCV(KernelClassifier):
     """:class:`MultiKernelSVC` with `C` and `p` chosen by folds, or by the span estimate.
 
-    The Grams are computed once for all the folds, so data-dependent widths, which use no labels,
-    come from all the rows. Kernels that fit a transformer, impute a view or may learn from the
-    labels are fitted anew in each fold.
+    The Grams are computed once for all the folds, so widths that are taken from the data come from
+    all the rows; they use no labels. Kernels that fit a transformer, impute a view or may learn
+    from the labels are fitted anew in each fold.
 
     Parameters
     ----------
@@ -99,7 +55,7 @@ class MultiKernelSVCCV(KernelClassifier):
         An integer is that many stratified folds, or fewer if no class has so many rows. "span"
         scores each candidate by 1 minus its `bounds_.span`, which for most kernels needs no folds.
         With either, a candidate that has over 3,072 rows to train on is given 2,048 of them. A
-        splitter's parts are used whole. Without groups, the copies that resampling made of a row
+        splitter's folds are used whole. Without groups, the copies that resampling made of a row
         are moved to the same side of every split.
     scoring : str or callable, default=None
         Any scikit-learn scorer; accuracy by default. It gets the sample weights, unless it
@@ -162,7 +118,7 @@ class MultiKernelSVCCV(KernelClassifier):
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, **params: Any
-    ) -> Any:
+    ) -> "MultiKernelSVCCV":
         """Choose C and p, then learn the kernel and the classifier on all the rows.
 
         Parameters
@@ -194,18 +150,15 @@ class MultiKernelSVCCV(KernelClassifier):
                 "routing, and call set_split_request or set_score_request on them."
             )
         require_same_order(X, groups=groups, **params)
-        metadata = params | {"groups": groups}
         fit_params = self._read_params()
         rows, task = self._read_labelled_rows(fit_params, X, y, sample_weight)
         bound_params = self._read_bound_params(fit_params, rows)
+        weights = None if (rows.weights == 1).all() else rows.weights
+        metadata = params | {"groups": groups, "sample_weight": weights}
         with self._fitting(fit_params, task, rows) as fit_params:
             result = self._search(fit_params, task, rows, metadata)
             fitted = bound_attributes(result, bound_params) | export_model(result)
         return self._become_fitted(fitted, result)
-
-    def _requested(self) -> set[str]:
-        splitter, scorer = requested_names(self.cv, "split"), requested_names(self.scoring, "score")
-        return {*splitter.values(), *scorer.values()}
 
     def get_metadata_routing(self) -> Any:
         """Get the metadata routing: `fit` also requests what the splitter and the scorer do.
@@ -224,80 +177,133 @@ class MultiKernelSVCCV(KernelClassifier):
                 routing.fit.add_request(param=name, alias=name in requested)
         return routing
 
-    def _grid(self) -> list[dict]:
-        Cs: Any = self.Cs
-        if isinstance(Cs, Integral):
-            check_number("Cs", Cs, "[1, inf)", integer=True)
-            Cs = np.logspace(-2, 2, int(Cs)) if int(Cs) > 1 else [1.0]
-        check_numbers("Cs", Cs, "(0, inf)")
-        check_numbers("ps", self.ps, "[1, inf]")
-        return [{"C": float(C), "p": float(p)} for C in Cs for p in self.ps]
-
-    def _splits(self, X: Any, codes: Array, classes: Array, arguments: dict) -> list | None:
-        """The folds, or None for the span estimate."""
-        from sklearn.model_selection import StratifiedGroupKFold, check_cv
-
-        cv, named = self.cv, [value for value in (self.cv, self.scoring) if isinstance(value, str)]
-        if "span" in named:
-            if arguments or not (self.scoring is None or self.scoring == "span"):
-                raise ValueError(
-                    "The span estimate is of the error rate, and leaves out single rows: it takes "
-                    "no other scoring and no groups. Choose by folds, for example with cv=5."
-                )
-            return None
-        if is_distributed(X):
-            raise ValueError('Folds would gather a Dask array. Use cv="span".')
-        labels, others = classes[codes], dict(arguments)
-        groups = others.pop("groups", None)
-        if isinstance(cv, Integral):
-            check_number("cv", cv, "[2, inf)", integer=True)
-            cv = min(int(cv), max(np.bincount(codes).max(), 2))
-            groups = shared_groups(groups, len(codes))
-            if groups is not None:
-                if not groups.any():
-                    raise ValueError(
-                        "All the rows are in a single group, so no group can be held out. Pass "
-                        "rows from more groups, or leave groups out."
-                    )
-                cv = StratifiedGroupKFold(min(cv, groups.max() + 1))
-        return list(check_cv(cv, labels, classifier=True).split(X, labels, groups, **others))
-
-    def _candidate(self, fitted: Fit, with_bounds: bool) -> MultiKernelSVC:
-        """The fitted classifier that a scorer is shown."""
-        own = self.get_params(deep=False)
-        shared = {name: own[name] for name in MultiKernelSVC().get_params().keys() & own.keys()}
-        candidate = MultiKernelSVC(C=fitted.C, p=fitted.params.weighting.p, **shared)
-        bounds = pick(BoundParams, own) if with_bounds else BoundParams(bound=None)
-        result = SearchResult(fitted)
-        vars(candidate).update(bound_attributes(result, bounds) | export_model(result))
-        return candidate
-
-    def _fold_scorer(
-        self, classes: Array, metadata: dict[str, Any], rows: Rows, test: Array
-    ) -> Callable[[Fit], float]:
-        from sklearn.metrics import check_scoring
-
-        scorer = check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
-        X, y = take_rows(rows.X, test), classes[rows.y[test]]
-        arguments = {name: _of_rows(value, test, len(rows.y)) for name, value in metadata.items()}
-        return lambda fitted: _score(
-            scorer, self._candidate(fitted, self._scorer_reads_bounds), X, y, arguments
-        )
-
-    @property
-    def _scorer_reads_bounds(self) -> bool:
-        return getattr(self.scoring, "reads_bounds", False)
+    def _requested(self) -> set[str]:
+        """Return the names of the arguments of `fit` that the splitter or the scorer requests."""
+        aliases = [
+            *_requests(self.cv, "split").values(),
+            *_requests(self.scoring, "score").values(),
+        ]
+        return {name for name in aliases if name}
 
     def _search(
-        self, params: Params, task: Classification, rows: Rows, metadata: Any = None
+        self, params: Params, task: Classification, rows: Rows, metadata: dict[str, Any]
     ) -> SearchResult:
-        metadata = metadata | {"sample_weight": None if (rows.weights == 1).all() else rows.weights}
-        for_splitter = routed(self.cv, "split", metadata, usual="groups")
-        for_scorer = routed(self.scoring, "score", metadata, usual="sample_weight")
-        grid, splits = self._grid(), self._splits(rows.X, rows.y, task.classes, for_splitter)
+        """Score every point of the grid, and return the fit of all the rows at the best."""
+        for_splitter = _arguments(self.cv, "split", metadata, usual="groups")
+        for_scorer = _arguments(self.scoring, "score", metadata, usual="sample_weight")
+        grid = self._grid()
+        splits = self._splits(rows, task.classes, for_splitter)
         scorer = partial(self._fold_scorer, task.classes, for_scorer)
         may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
         groups = for_splitter.get("groups", metadata["groups"])
         codes = None if groups is None else group_codes(groups, len(rows.y))
         result = search_grid(params, task, rows, grid, splits, scorer, may_sample, groups is None)
         return replace(result, groups=codes)
+
+    def _grid(self) -> list[dict]:
+        """Check `Cs` and `ps`, and return every pair of their values."""
+        Cs: Any = self.Cs
+        if isinstance(Cs, Integral):
+            n_values = check_number("Cs", Cs, "[1, inf)", integer=True)
+            Cs = np.logspace(-2, 2, n_values) if n_values > 1 else [1.0]
+        check_numbers("Cs", Cs, "(0, inf)")
+        check_numbers("ps", self.ps, "[1, inf]")
+        return [{"C": float(C), "p": float(p)} for C in Cs for p in self.ps]
+
+    def _splits(self, rows: Rows, classes: Array, arguments: dict[str, Any]) -> list | None:
+        """Return each fold's training and test rows, or None for the span estimate."""
+        from sklearn.model_selection import StratifiedGroupKFold, check_cv
+
+        if "span" in [value for value in (self.cv, self.scoring) if isinstance(value, str)]:
+            if arguments or self.scoring not in (None, "span"):
+                raise ValueError(
+                    "The span estimate is of the error rate, and leaves out single rows: it takes "
+                    "no other scoring and no groups. Choose by folds, for example with cv=5."
+                )
+            return None
+        if is_distributed(rows.X):
+            raise ValueError('Folds would gather a Dask array. Use cv="span".')
+        cv, others = self.cv, dict(arguments)
+        groups = others.pop("groups", None)
+        if isinstance(cv, Integral):
+            cv = check_number("cv", cv, "[2, inf)", integer=True)
+            cv = min(cv, max(np.bincount(rows.y).max(), 2))
+            if (groups := shared_groups(groups, len(rows.y))) is not None:
+                if not groups.any():
+                    raise ValueError(
+                        "All the rows are in a single group, so no group can be held out. Pass "
+                        "rows from more groups, or leave groups out."
+                    )
+                cv = StratifiedGroupKFold(min(cv, groups.max() + 1))
+        labels = classes[rows.y]
+        return list(check_cv(cv, labels, classifier=True).split(rows.X, labels, groups, **others))
+
+    def _fold_scorer(
+        self, classes: Array, metadata: dict[str, Any], rows: Rows, test: Array
+    ) -> Callable[[Fit], float]:
+        """Return a function that scores a fit on the rows `test`, by the user's scorer."""
+        from sklearn.metrics import check_scoring
+
+        scorer = check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
+        X, y = take_rows(rows.X, test), classes[rows.y[test]]
+        # An argument is cut with the rows if it has an item for each.
+        arguments = {
+            name: take_rows(value, test) if np.shape(value)[:1] == rows.y.shape else value
+            for name, value in metadata.items()
+        }
+        return lambda fit: _score(scorer, self._candidate(fit), X, y, arguments)
+
+    def _candidate(self, fit: Fit) -> MultiKernelSVC:
+        """Return the fit as the classifier that a scorer is shown."""
+        shared = {
+            name: vars(self)[name] for name in MultiKernelSVC().get_params().keys() & vars(self)
+        }
+        candidate = MultiKernelSVC(C=fit.C, p=fit.params.weighting.p, **shared)
+        bounds = pick(BoundParams, shared) if self._scorer_reads_bounds else BoundParams(bound=None)
+        result = SearchResult(fit)
+        vars(candidate).update(bound_attributes(result, bounds) | export_model(result))
+        return candidate
+
+    @property
+    def _scorer_reads_bounds(self) -> bool:
+        return getattr(self.scoring, "reads_bounds", False)
+
+
+def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, Any]) -> float:
+    """Call the scorer, and explain the two ways in which a user's own may not suit."""
+    try:
+        score = scorer(model, X, y, **arguments)
+    except TypeError as error:
+        if "sample_weight" not in arguments:
+            raise
+        others = {name: value for name, value in arguments.items() if name != "sample_weight"}
+        scorer(model, X, y, **others)  # If this fails too, the weights were not the cause.
+        raise TypeError(
+            "fit was given sample_weight, but scoring does not take it. Give the scorer or its "
+            "metric a sample_weight argument, which it may ignore."
+        ) from error
+    if isinstance(score, Mapping):
+        raise ValueError(f"scoring gave the scores {list(score)}. {_ONE_SCORE}")
+    return score
+
+
+def _requests(consumer: Any, method: str) -> dict[str, str | None]:
+    """Map the method's arguments to the names under which `fit` gets them, by metadata routing.
+
+    An argument that is declined maps to None, and one on which nothing was said is left out.
+    """
+    routing = get_routing_for_object(consumer)
+    requests = getattr(routing, method).requests if isinstance(routing, MetadataRequest) else {}
+    return {
+        argument: argument if alias is True else alias if alias and alias.isidentifier() else None
+        for argument, alias in requests.items()
+        if alias is not None
+    }
+
+
+def _arguments(consumer: Any, method: str, metadata: dict[str, Any], usual: str) -> dict[str, Any]:
+    """Return the method's arguments. It gets the `usual` one unless it declines or renames that."""
+    names: dict[str, Any] = {usual: usual}
+    if get_config()["enable_metadata_routing"]:
+        names |= _requests(consumer, method)
+    return {arg: metadata[name] for arg, name in names.items() if metadata.get(name) is not None}

@@ -1,4 +1,4 @@
-"""Multiple kernel regression."""
+"""`MultiKernelSVR`, and what "auto" means for its epsilon."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -34,8 +34,8 @@ class MultiKernelSVR(KernelRegressor):
     C : float, "auto" or array-like of shape (n_targets,), default="auto"
         The weight of the loss against the squared norm, as in ``SVR``. "auto" chooses it, from
         about five warm-started fits, by the span estimate of the leave-one-out squared error.
-        Of more than 3,072 rows they see 2,048. With ``scaling=None`` "auto" is 1, so that one
-        kernel reproduces ``SVR``. Each of several targets gets its own.
+        With more than 3,072 rows, those fits use 2,048 of them. With ``scaling=None`` "auto" is 1,
+        so that one kernel reproduces ``SVR``. Each of several targets gets its own C.
     epsilon : float or "auto", default="auto"
         Residuals up to this size cost nothing. "auto" is a tenth of the targets' standard
         deviation, so that the fit does not depend on their units. With ``scaling=None`` it is

@@ -1,12 +1,10 @@
-"""Estimate survival curves from fitted risk scores, however many of the times are tied.
+"""The baseline hazard, which turns risk scores into survival curves, however many times are tied.
 
 Tied times were rounded, so a row at risk has its event at the k-th time with the chance
 1 - exp(-step_k * exp(score)), where step_k is the baseline hazard of that interval. Breslow's
 likelihood, which the solver minimises, takes the chance to be step_k * exp(score). The two agree
 for small steps. For large ones Breslow's steps are too small, and its high scores too low, since a
 chance cannot exceed 1. Both are corrected here.
-
-The baseline hazard, which turns a risk score into a survival curve.
 """
 
 from dataclasses import dataclass
@@ -17,7 +15,22 @@ from .._persistence import stored
 from .._solvers.cox import RiskSets
 from .._utils.arrays import Array
 
-_MAX_LOG_HAZARD = 700.0  # its exponential is still finite
+# The rows' scores are gathered on this many evenly spaced values, the knots.
+_N_KNOTS = 50
+# The corrections are refined until they change by less than the tolerance.
+_MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
+# Where the solver's chance of an event reaches 1, no hazard is high enough. That chance is only an
+# estimate, so one row's hazard is raised by at most this factor more than another's. Without
+# the limit, the log loss of 60 rows with one event time is 23% higher. Under a limit of 3, high
+# risks are 0.1 from their observed survival where visits are far apart.
+_MAX_FACTOR = 6.0
+_MAX_NEWTON_STEPS = 50
+# This stands in for a share of 0, as when every row that is at risk has its event.
+_LEAST_SHARE = 1e-12
+_MAX_EXPONENT = 500.0  # Its exponential is still finite.
+# A time may have been rounded twice to float32, as 0.1 * k is. The second limit, a share of the
+# mean gap between event times, keeps apart large times that are close together.
+_ROUNDING, _MAX_SHARE_OF_GAP = 2 * float(np.finfo(np.float32).eps), 0.01
 
 
 @stored("baseline_hazard")
@@ -25,9 +38,9 @@ _MAX_LOG_HAZARD = 700.0  # its exponential is still finite
 class BaselineHazard:
     """The cumulative hazard for a score of 0. It steps up at each training event's time.
 
-    A time that falls short of an event time by no more than its margin is taken for that time,
-    rounded. The corrections, which are interpolated between the knots, undo the shrinking of
-    the scores by tied times.
+    A time that falls short of an event time by at most its margin is taken to be that time, with a
+    rounding error. Tied times shrink the fitted scores. The corrections undo that, and are
+    interpolated between the knots.
     """
 
     event_times: Array
@@ -38,31 +51,15 @@ class BaselineHazard:
     are_durations: bool
 
     def survival(self, times: Array, scores: Array) -> Array:
-        """Return shape (n_rows, n_times), from scores of shape (n_rows, 1)."""
+        """Return the chances of no event yet, (n_rows, n_times), for scores of shape (n_rows, 1)."""
         n_steps = (self.event_times - self.margins).searchsorted(times, "right")
         logs = np.r_[-np.inf, self.log_cumulative][n_steps]
         scores = scores + np.interp(scores, self.knots, self.corrections)
-        return np.exp(-np.exp(np.minimum(scores + logs, _MAX_LOG_HAZARD)))
-
-
-_N_KNOTS = 50
-_MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
-# Where the solver's chance of an event reaches 1, no hazard is high enough. That chance is only an
-# estimate, so one row's hazard is raised by at most this factor more than another's. Without
-# the limit, the log loss of 60 rows with one event time is 23% higher. Under a limit of 3, high
-# risks are 0.1 from their observed survival where visits are far apart.
-_MAX_FACTOR = 6.0
-_MAX_NEWTON_STEPS = 50
-# It stands for a share of 0, as when every row that is at risk has its event.
-_LEAST_SHARE = 1e-12
-_MAX_HAZARD = 500.0  # its exponential is still finite
-# A time may have been rounded twice to float32, as 0.1 * k is. The second limit, a share of the
-# mean gap between event times, keeps apart large times that are close together.
-_ROUNDING, _MAX_SHARE_OF_GAP = 2 * float(np.finfo(np.float32).eps), 0.01
+        return np.exp(-np.exp(np.minimum(scores + logs, _MAX_EXPONENT)))
 
 
 def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> BaselineHazard:
-    """Fit the curves of training rows with these risk sets and scores."""
+    """Fit the baseline hazard to the training rows' risk sets and scores."""
     # The knots cover a range of at least 1, so that they differ even if the scores do not.
     knots = np.linspace(scores.min(), max(scores.max(), scores.min() + 1), _N_KNOTS)
     at_risk = _at_risk(sets, scores, knots)
@@ -95,15 +92,15 @@ def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
     """
     log_totals = _log_totals(at_risk, scores)
     # Hazards are taken as shares of their risk set's, so that nothing overflows.
-    risks = np.exp(np.minimum(scores[:, None] - log_totals, _MAX_HAZARD)) * (at_risk > 0)
+    risks = np.exp(np.minimum(scores[:, None] - log_totals, _MAX_EXPONENT)) * (at_risk > 0)
     deaths = np.minimum(deaths, (1 - _LEAST_SHARE) * at_risk.sum(axis=0))
     # The expected events are concave in the step, so Newton's method climbs to it from Breslow's.
     steps, unsettled = deaths.copy(), np.arange(len(deaths))
     for _ in range(_MAX_NEWTON_STEPS):
-        weights, own = at_risk[:, unsettled], risks[:, unsettled]
-        hazards = steps[unsettled] * own
+        weights, relative = at_risk[:, unsettled], risks[:, unsettled]
+        hazards = steps[unsettled] * relative
         missing = deaths[unsettled] + np.sum(weights * np.expm1(-hazards), axis=0)
-        moves = missing / np.sum(weights * own * np.exp(-hazards), axis=0)
+        moves = missing / np.sum(weights * relative * np.exp(-hazards), axis=0)
         steps[unsettled] += np.maximum(moves, 0)
         unsettled = unsettled[moves > 1e-6 * steps[unsettled]]
         if not len(unsettled):
@@ -142,4 +139,4 @@ def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
 
 def _hazards(scores: Array, log_steps: Array) -> Array:
     """Return the hazard of each score in each interval, as a positive and finite number."""
-    return np.exp(np.clip(scores[:, None] + log_steps, -_MAX_HAZARD, np.log(_MAX_HAZARD)))
+    return np.exp(np.clip(scores[:, None] + log_steps, -_MAX_EXPONENT, np.log(_MAX_EXPONENT)))

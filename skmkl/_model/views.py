@@ -1,9 +1,4 @@
-"""The learned kernel, as a function of rows.
-
-A readable label for each kernel.
-
-The kernels of a model, grouped under the names of their views.
-"""
+"""A model's kernels, as a user sees them: grouped into named views, labelled, and as `kernel_`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,15 +8,58 @@ import numpy as np
 
 from .._data.containers import advice_on_gaps, as_list, is_frame, is_list_like
 from .._data.schema import ListSchema, Schema, TableSchema
-from .._gram.predictors import combined
+from .._gram import combined
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from ..kernels import Kernel, PerFeature
 from ..kernels._adapters import Absence, MeanImputed
 from ..kernels._bank import Joined, StackBank, Wrapper
 
+# `LearnedKernel` keeps about this many bytes of single rows that it has prepared.
+_RECENT_BYTES = 2**25
+
+
+@stored("views")
+@dataclass(frozen=True, eq=False)
+class Views:
+    """One bank of all a model's kernels, and the views that they belong to."""
+
+    kernel: Joined | StackBank
+    view_names: list[str]
+    view_of: Array  # Each kernel's view, as a position. A view's kernels are consecutive.
+
+    @classmethod
+    def of(cls, kernel: Joined | StackBank, names: list[str], sizes: list[int]) -> "Views":
+        """Return the views that have these names and these numbers of kernels."""
+        return cls(kernel, names, np.repeat(np.arange(len(names)), sizes))
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """Each kernel's name."""
+        return member_names(self.view_names, np.bincount(self.view_of))
+
+    @property
+    def are_mean_imputed(self) -> bool:
+        """Whether a row that lacks the first view is put at that view's mean."""
+        kernel = self.kernel
+        return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
+
+    @property
+    def tells_absence(self) -> Array:
+        """A mask of the kernels that read only whether a row lacks their view."""
+        mask = np.zeros(len(self.view_of), dtype=bool)
+        for part in self.kernel.parts_ if isinstance(self.kernel, Joined) else ():
+            mask[part.positions] = isinstance(part.kernel, Absence)
+        return mask
+
+    def shares(self, values: Array) -> dict[str, float]:
+        """Return each view's share of the sum of these values, or zeros if that is not positive."""
+        shares = values / values.sum() if values.sum() > 0 else np.zeros(len(values))
+        return dict(zip(self.view_names, shares.tolist(), strict=True))
+
 
 def member_names(view_names: list[str], sizes: list[int] | Array) -> list[str]:
+    """Name the kernels of views of these sizes: "a" for a view's only one, or "a[0]", "a[1]"."""
     return [
         name if size == 1 else f"{name}[{member}]"
         for name, size in zip(view_names, sizes, strict=True)
@@ -29,66 +67,23 @@ def member_names(view_names: list[str], sizes: list[int] | Array) -> list[str]:
     ]
 
 
-@stored("views")
-@dataclass(frozen=True, eq=False)
-class Views:
-    """One bank of all the kernels, and the view of each. A view's kernels are consecutive."""
-
-    kernel: Joined | StackBank
-    view_names: list[str]
-    view_of: Array
-
-    @classmethod
-    def of(cls, kernel: Joined | StackBank, names: list[str], sizes: list[int]) -> "Views":
-        return cls(kernel, names, np.repeat(np.arange(len(names)), sizes))
-
-    @property
-    def kernel_names(self) -> list[str]:
-        return member_names(self.view_names, np.bincount(self.view_of))
-
-    @property
-    def are_mean_imputed(self) -> bool:
-        kernel = self.kernel
-        return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
-
-    @property
-    def tells_absence(self) -> Array:
-        """Which kernels tell whether a row lacks their view, and read none of its values."""
-        mask = np.zeros(len(self.view_of), dtype=bool)
-        for part in self.kernel.parts_ if isinstance(self.kernel, Joined) else ():
-            mask[part.positions] = isinstance(part.kernel, Absence)
-        return mask
-
-    def shares(self, values: Array) -> dict[str, float]:
-        """Each view's share of a total; zeros if there is nothing to share."""
-        shares = values / values.sum() if values.sum() > 0 else np.zeros(len(values))
-        return dict(zip(self.view_names, shares.tolist(), strict=True))
-
-
-def column_names(schema: Schema) -> list[str]:
-    if not isinstance(schema, TableSchema):
-        return []
-    labels = schema.labels or range(schema.width)
-    return [label if isinstance(label, str) else f"column {label}" for label in labels]
-
-
 def kernel_labels(views: Views, schema: Schema) -> list[str]:
-    """The view's name, and what sets the kernel apart within it."""
+    """Return each kernel's label: its view's name, and what sets it apart within the view."""
     labels = views.kernel_names
     if not isinstance(views.kernel, Joined):
         return labels
-    names = column_names(schema)
+    columns = (schema.labels or range(schema.width)) if isinstance(schema, TableSchema) else []
+    names = [label if isinstance(label, str) else f"column {label}" for label in columns]
     for part in views.kernel.parts_:
-        chosen = [part.columns] if isinstance(part.columns, int) else part.columns
-        own = names if chosen is None else [names[column] for column in chosen]
-        for position, detail in zip(part.positions, _details(part.kernel, own), strict=True):
+        read = names if part.columns is None else [names[k] for k in np.atleast_1d(part.columns)]
+        for position, detail in zip(part.positions, _details(part.kernel, read), strict=True):
             view = views.view_names[views.view_of[position]]
             labels[position] = f"{view}: {detail}" if detail else view
     return labels
 
 
 def _details(kernel: Kernel, columns: list[str] | None) -> list[str]:
-    """`columns` names the kernel's input, if those names are known."""
+    """Return what sets each member apart. `columns` names the kernel's input, if that is known."""
     if isinstance(kernel, Wrapper):
         return _details(kernel.kernel_, columns if kernel.keeps_columns else None)
     if not isinstance(kernel, PerFeature):
@@ -101,61 +96,61 @@ def _details(kernel: Kernel, columns: list[str] | None) -> list[str]:
     ]
 
 
-_RECENT_BYTES = 2**25
-
-
 @stored("learned_kernel")
+@dataclass(eq=False)
 class LearnedKernel(WithoutCaches):
     """The learned kernel, ``sum_m kernel_weights_[m] / kernel_scales_[m] * K_m``.
 
-    Call it on two sets of rows, or on one for their Gram. A vector of numbers is one row, and two
-    such give a number. If the model was fitted on precomputed kernels, call it on one stack.
+    Call it on two sets of rows, or on one set for its Gram. A vector of numbers is one row, and two
+    such vectors give a number. If the model was fitted on precomputed kernels, call it on one
+    stack.
     """
 
-    def __init__(self, bank: Joined | StackBank, weights: Array, schema: Schema) -> None:
-        self._bank, self._weights, self._schema = bank, weights, schema
-
-    def __repr__(self) -> str:
-        return f"LearnedKernel({np.count_nonzero(self._weights)} of {len(self._weights)} kernels)"
-
-    def _is_one_row(self, X: Any) -> bool:
-        if isinstance(self._schema, ListSchema) or is_frame(X):
-            return False
-        return is_list_like(X) and np.ndim(X) == 1
-
-    @cached_property
-    def _recent(self) -> dict[bytes, Any]:
-        """Single rows, prepared. KernelPCA and its kind ask for every pair of rows in turn."""
-        return {}
-
-    def _prepare(self, X: Any) -> Any:
-        if not (isinstance(X, np.ndarray) and X.dtype.kind == "f" and self._is_one_row(X)):
-            return self._read(X)
-        key = X.astype(np.float64).tobytes()
-        if (prepared := self._recent.get(key)) is None:
-            if len(self._recent) * (len(key) + 4096) > _RECENT_BYTES:
-                self._recent.clear()
-            prepared = self._recent[key] = self._read(X)
-        return prepared
-
-    def _read(self, X: Any) -> Any:
-        if self._is_one_row(X):
-            X = [as_list(X)]
-        schema = self._schema
-        has_choice = (
-            isinstance(schema, TableSchema) and schema.views and not schema.views_may_be_absent
-        )
-        with advice_on_gaps("error" if has_choice else None):
-            return self._bank.prepare(schema.read([X] if isinstance(X, str) else X, None))
+    _bank: Joined | StackBank
+    _weights: Array
+    _schema: Schema
 
     def __call__(self, A: Any, B: Any = None) -> Any:
         if isinstance(self._bank, StackBank):
             if B is not None:
                 raise ValueError("This kernel combines one precomputed stack: call kernel_(stack).")
             return self._bank.contract(np.asarray(self._schema.read(A, None)), self._weights)
-        left = self._prepare(A)
-        right = left if B is None else self._prepare(B)
+        left = self._prepared(A)
+        right = left if B is None else self._prepared(B)
         out = np.empty((len(left), len(right)))
-        for part in chunks(len(left), 2**17 / len(right)):
-            out[part] = combined(self._bank, left[part], right, self._weights)
+        for chunk in chunks(len(left), 2**17 / len(right)):
+            out[chunk] = combined(self._bank, left[chunk], right, self._weights)
         return out[0, 0] if self._is_one_row(A) and self._is_one_row(B) else out
+
+    def __repr__(self) -> str:
+        return f"LearnedKernel({np.count_nonzero(self._weights)} of {len(self._weights)} kernels)"
+
+    def _is_one_row(self, X: Any) -> bool:
+        takes_vectors = not isinstance(self._schema, ListSchema)
+        return takes_vectors and not is_frame(X) and is_list_like(X) and np.ndim(X) == 1
+
+    @cached_property
+    def _recent(self) -> dict[bytes, Any]:
+        """Single rows that were prepared. `KernelPCA` and its like ask for every pair in turn."""
+        return {}
+
+    def _prepared(self, X: Any) -> Any:
+        """Return the prepared rows, and remember them if they are one vector of floats."""
+        if not (isinstance(X, np.ndarray) and X.dtype.kind == "f" and self._is_one_row(X)):
+            return self._prepare(X)
+        key = X.astype(np.float64).tobytes()
+        if (prepared := self._recent.get(key)) is None:
+            if len(self._recent) * (len(key) + 4096) > _RECENT_BYTES:
+                self._recent.clear()
+            prepared = self._recent[key] = self._prepare(X)
+        return prepared
+
+    def _prepare(self, X: Any) -> Any:
+        X = [as_list(X)] if self._is_one_row(X) else [X] if isinstance(X, str) else X
+        schema = self._schema
+        # Only a model that refuses absent views can be advised to accept them.
+        refuses = (
+            isinstance(schema, TableSchema) and schema.views and not schema.views_may_be_absent
+        )
+        with advice_on_gaps("error" if refuses else None):
+            return self._bank.prepare(schema.read(X, None))
