@@ -30,7 +30,7 @@ from .._fit import entries
 from .._fit.fit import Fit, SearchResult, data_warnings, export_model, indefinite_message
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params, Task
-from .._guarantees.report import CLASSIFIER_BOUNDS, BoundParams
+from .._guarantees import CLASSIFIER_BOUNDS, BoundParams
 from .._model.contributions import feature_contributions
 from .._model.importances import feature_importances
 from .._model.model import Model, Multiclass, RegressionLink
@@ -464,10 +464,6 @@ class KernelRegressor(RegressorMixin, KernelEstimator):
         """
         X = self._read(X)
         return self._model.row_sketch, X, np.zeros(n_rows(X), dtype=np.intp)
-
-    def _has_seen(self, X: Any, y: Any = None) -> bool | None:  # TEMPORARY
-        sketch, X, codes = self._sketched(X)
-        return None if sketch is None else sketch.overlaps(X, codes)
 
     def __sklearn_tags__(self) -> Any:
         tags, loss = super().__sklearn_tags__(), REGRESSION_LOSSES.get(str(self.loss))

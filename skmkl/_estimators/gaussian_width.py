@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._fit.fit import export_model
-from .._guarantees.report import bound_attributes
+from .._guarantees import bound_attributes
 from .._persistence import stored
 from .._selection.width_families import WidthParams, search_widths
 from .._utils.parameters import pick

@@ -9,7 +9,7 @@ from sklearn.base import OutlierMixin
 from .._data.containers import n_rows
 from .._fit.fit import export_model
 from .._fit.tasks import NoveltyDetection
-from .._guarantees.report import bound_attributes
+from .._guarantees import bound_attributes
 from .._persistence import stored
 from .._selection.novelty import fit_novelty
 from .._utils.arrays import Array

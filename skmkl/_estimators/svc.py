@@ -7,7 +7,7 @@ import numpy as np
 
 from .._fit.fit import SearchResult, export_model, solve_sample
 from .._fit.sample import Sample, build_sample
-from .._guarantees.report import bound_attributes
+from .._guarantees import bound_attributes
 from .._persistence import stored
 from .._selection.choose_c import AutoC, auto_C
 from .._utils.arrays import evenly_spaced

@@ -20,7 +20,7 @@ from .._data.targets import group_codes, shared_groups
 from .._fit.fit import Fit, SearchResult, export_model
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params
-from .._guarantees.report import BoundParams, bound_attributes
+from .._guarantees import BoundParams, bound_attributes
 from .._persistence import stored
 from .._selection.grid import search_grid
 from .._utils.arrays import Array

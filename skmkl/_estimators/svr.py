@@ -9,7 +9,7 @@ from .._data.targets import bulk_of, read_targets
 from .._fit.fit import SearchResult, export_model, solve_sample
 from .._fit.sample import build_sample
 from .._fit.tasks import Regression
-from .._guarantees.report import bound_attributes
+from .._guarantees import bound_attributes
 from .._persistence import stored
 from .._selection.choose_c import AutoC, auto_C
 from .._utils.arrays import Array

@@ -2,7 +2,8 @@
 
 Each entry is one view. A user gives a single kernel, a list of entries in which the name and the
 columns are optional, or a dict of views. `parse` reads all these forms, `check` refuses the
-mistakes, and the last part of the file lets `get_params` and `set_params` reach into an entry.
+mistakes, and `view_columns` finds the views in a table. The last part of the file lets `get_params`
+and `set_params` reach into an entry.
 """
 
 import reprlib
@@ -12,12 +13,15 @@ from functools import partial
 from inspect import isfunction, signature
 from typing import Any, NamedTuple
 
+import numpy as np
 from sklearn.base import clone
 
-from .._data.containers import column_labels
-from .._data.schema import as_selection
+from .._data.containers import Columns, column_labels
+from .._data.schema import ColumnFinder, as_selection, require_columns
+from .._model.views import member_names
+from .._utils.arrays import Array
 from ..kernels import Kernel, TableBank
-from ..kernels._bank import NAMED, as_kernel, is_process_kernel
+from ..kernels._bank import NAMED, as_kernel, is_process_kernel, naming_errors
 
 USE_LOOKUP = (
     "Give X a column with each row's position in the matrix, and give the view as an entry of a "
@@ -207,6 +211,42 @@ def refuse_kernels_as_columns(entries: list[Entry], X: Any) -> None:
                 f"In the view {name!r}, {word!r} stands for a column, and X has none of that name. "
                 f"{_USE_ENTRIES}"
             )
+
+
+def view_columns(entries: list[Entry], X: Any) -> list[Columns]:
+    """Return the positions in X of each view's columns, or None for a view of them all."""
+    if all(entry.columns is None for entry in entries):  # X may then be a list, with no columns.
+        return [None] * len(entries)
+    refuse_kernels_as_columns(entries, X)
+    require_columns({entry.name: entry.columns for entry in entries}, X)
+    finder = ColumnFinder(X)
+    return [None if e.columns is None else _find(finder, e.name, e.columns) for e in entries]
+
+
+def stack_positions(entries: list[Entry], stack: Array) -> dict[str, Any]:
+    """Return each view's positions on the last axis of a precomputed stack.
+
+    If the only entry is a bare "precomputed", each kernel of the stack is a view.
+    """
+    depth = stack.shape[2]
+    if len(entries) == 1 and entries[0].columns is None:
+        if entries[0].name != "precomputed":
+            return {entries[0].name: range(depth)}
+        return {name: [k] for k, name in enumerate(member_names(["precomputed"], [depth]))}
+    finder = ColumnFinder(stack[0])
+    for entry in entries:
+        with naming_errors(entry.name):
+            if entry.columns is None:
+                raise ValueError('Give its positions on the last axis: (name, "precomputed", [0]).')
+    return {e.name: np.atleast_1d(_find(finder, e.name, e.columns, "kernels")) for e in entries}
+
+
+def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Columns:
+    """Return the positions that a view selects, and refuse an empty selection."""
+    with naming_errors(name):
+        if (positions := finder.find(selection)) == ():
+            raise ValueError(f'Its entry selects no {kind}. Check the selection, or use "drop".')
+    return positions
 
 
 def refuse_precomputed(views: Any, reader: str) -> None:

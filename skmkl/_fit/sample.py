@@ -9,7 +9,6 @@ to save time.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +25,7 @@ from .._data.containers import (
     take_rows,
 )
 from .._data.hashing import RowSketch, row_keys, scramble
-from .._data.schema import ColumnFinder, Schema, read_training_rows, require_columns
+from .._data.schema import Schema, read_training_rows
 from .._data.table import Table, column_moments
 from .._gram import Gram, TrainingGram, make_gram, max_kernel_rows, row_lottery
 from .._gram.scaling import Scaled, scale_kernels
@@ -39,7 +38,7 @@ from ..kernels._bank import Joined, Part, StackBank, as_kernel, naming_errors
 from ..kernels._distances import dense
 from ..kernels._kernel import FitContext
 from ..kernels._stationary import Gaussians
-from .entries import USE_LOOKUP, Entry, SomeViews, refuse_kernels_as_columns
+from .entries import USE_LOOKUP, SomeViews, stack_positions, view_columns
 from .tasks import Classification, Params, Task
 
 # A draw keeps at least this many rows of a rare class: to fit the kernels, and for a search.
@@ -310,7 +309,10 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
                 "approximation_rank and missing do not apply to precomputed kernels. "
                 f"Leave them at their defaults, or use Lookup. {USE_LOOKUP}"
             )
-        return _stack_views(params.entries, rows.X)
+        positions = stack_positions(params.entries, rows.X)
+        names, sizes = list(positions), [len(of_view) for of_view in positions.values()]
+        bank = StackBank(np.concatenate(list(positions.values())), member_names(names, sizes))
+        return Views.of(bank, names, sizes)
     reads_tables = params.n_tables or isinstance(rows.X, DaskTable)
     if is_distributed(rows.X) and not reads_tables:
         return _fit_views(params, task, _with_same_moments(rows), rows.X)
@@ -345,78 +347,71 @@ def _dense_floats(chunk: Any) -> Array:
     return dense(Table.of(chunk).floats())
 
 
-def _fit_views(params: Params, task: Task, rows: Rows, whole: Any) -> Views:
+def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
     """Fit the entries' kernels to `rows`, which are some or all of the training table `whole`."""
-    X, entries = rows.X, params.entries
-    refuse_kernels_as_columns(entries, X)
-    require_columns({entry.name: entry.columns for entry in entries}, X)
-    batches = _batches(entries, X)
-    y = task.kernel_targets(rows.y, rows.weights)
-    weights = None if (rows.weights == 1).all() else rows.weights
-    all_views = _all_views(X, [cols for cols, views in batches if entries[views[0]].is_table])
-    context = FitContext(y, weights, rows.groups, params.approximation_rank == "auto", all_views)
-    equal_relevances = params.equal_relevances
-    if equal_relevances is None:
-        equal_relevances = (
-            params.has_many_tables and len(rows.y) < _ROWS_PER_TABLE * params.n_tables
-        )
+    entries = params.entries
+    selections = view_columns(entries, rows.X)
+    context = _fit_context(params, task, rows, selections)
     classes = task.classes if isinstance(task, Classification) else None
-    learns_absence = params.missing == "predict_view" and not isinstance(params.kernels, SomeViews)
+    is_crowded = params.has_many_tables and len(rows.y) < _ROWS_PER_TABLE * params.n_tables
+    equal_relevances = is_crowded if params.equal_relevances is None else params.equal_relevances
+    may_learn = context.y is not None and not isinstance(params.kernels, SomeViews)
+    learns_from_absence = may_learn and params.missing == "predict_view"
 
-    fitted, view_of, seen = [], [], set()
-    whole_table = Table.of(X)
-    for columns, views in batches:
+    # One kernel serves each batch of views. Only plain Gaussians on the same columns are batched,
+    # so that they share their distances.
+    batches: dict[tuple[Columns, int | None], list[int]] = defaultdict(list)
+    for view, (entry, columns) in enumerate(zip(entries, selections, strict=True)):
+        batches[columns, None if _is_plain_gaussian(entry.kernel) else view].append(view)
+
+    table, parts, view_of = Table.of(rows.X), [], []
+    for (columns, _), views in batches.items():
         entry = entries[views[0]]
-        with naming_errors(entry.name, columns, X):
-            table = whole_table.select(columns).native
+        with naming_errors(entry.name, columns, rows.X):
             if len(views) > 1:
                 kernel: Kernel = Gaussians([entries[view].kernel.gamma for view in views])
             else:
                 kernel = as_kernel(entry.kernel, classes)
+            X = table.select(columns).native
             is_lacked = params.missing != "error" and _may_be_lacked(whole, columns)
-            if is_lacked or params.missing == "ignore_view":
-                kernel = MeanImputed(
-                    kernel, None if params.missing == "ignore_view" else _MEAN_ROWS
-                )
-            is_blind = equal_relevances and entry.is_table
-            kernels = kernel._fit_parts(table, replace(context, y=None) if is_blind else context)
-            if is_lacked:
-                first = kernels[0]
-                first.uncovered = ("the mean that stands for a missing view", *first.uncovered)
-            # Views of the same columns are absent together, so they share one kernel of absence.
-            if is_lacked and learns_absence and y is not None and columns not in seen:
-                absence = Absence().fit(table, None, rows.weights)
+            told = replace(context, y=None) if equal_relevances and entry.is_table else context
+            kernels = _fit_kernel(kernel, X, told, params.missing, is_lacked)
+            # Views of the same columns are absent together, so only the first learns from that.
+            if is_lacked and learns_from_absence and selections.index(columns) == views[0]:
+                absence = Absence().fit(X, None, rows.weights)
                 kernels += [absence] if 0 < absence.share_ < 1 else []
-        seen.add(columns)
-        fitted += [(entry.name, kernel, columns) for kernel in kernels]
+        parts += [(entry.name, kernel, columns) for kernel in kernels]
         view_of += [np.resize(views, kernel.n_kernels) for kernel in kernels]
 
     # The kernels are numbered view by view, so those of one batch need not be consecutive.
     positions = np.concatenate(view_of).argsort(kind="stable").argsort()
     positions_of = np.split(positions, np.cumsum([len(views) for views in view_of[:-1]]))
-    bank = Joined().join([Part(*part, at) for part, at in zip(fitted, positions_of, strict=True)])
+    bank = Joined().join([Part(*part, at) for part, at in zip(parts, positions_of, strict=True)])
     return Views(bank, [entry.name for entry in entries], np.sort(np.concatenate(view_of)))
 
 
-def _batches(entries: list[Entry], X: Any) -> list[tuple[Columns, list[int]]]:
-    """Return the columns of each kernel that is to be fitted, and the views that it serves.
+def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Columns]) -> FitContext:
+    """Return what the kernels are told of the training rows, besides their own columns."""
+    of_tables = [at for entry, at in zip(params.entries, selections, strict=True) if entry.is_table]
+    all_views = None
+    if len(of_tables) > 1:
+        read = np.hstack([range(rows.X.shape[1]) if at is None else at for at in of_tables])
+        all_views = partial(take_columns, rows.X, tuple(np.unique(read).tolist()))
+    y = task.kernel_targets(rows.y, rows.weights)
+    weights = None if (rows.weights == 1).all() else rows.weights
+    return FitContext(y, weights, rows.groups, params.approximation_rank == "auto", all_views)
 
-    That is one view, except that plain Gaussians on the same columns share their distances.
-    """
-    finder: Any = ColumnFinder(X) if any(entry.columns is not None for entry in entries) else None
-    batches: dict[tuple, list[int]] = defaultdict(list)
-    for view, entry in enumerate(entries):
-        columns = None if entry.columns is None else _find(finder, entry.name, entry.columns)
-        batches[columns, None if _is_plain_gaussian(entry.kernel) else view].append(view)
-    return [(columns, views) for (columns, _), views in batches.items()]
 
-
-def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Columns:
-    """Return the positions that a view selects, and refuse an empty selection."""
-    with naming_errors(name):
-        if (positions := finder.find(selection)) == ():
-            raise ValueError(f'Its entry selects no {kind}. Check the selection, or use "drop".')
-    return positions
+def _fit_kernel(
+    kernel: Kernel, X: Any, context: FitContext, missing: str, is_lacked: bool
+) -> list[Kernel]:
+    """Return a kernel's fitted parts. Rows that lack its view are put at the view's mean."""
+    if is_lacked or missing == "ignore_view":
+        kernel = MeanImputed(kernel, None if missing == "ignore_view" else _MEAN_ROWS)
+    parts = kernel._fit_parts(X, context)
+    if is_lacked:
+        parts[0].uncovered = ("the mean that stands for a missing view", *parts[0].uncovered)
+    return parts
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
@@ -433,31 +428,6 @@ def _is_plain_gaussian(kernel: Any) -> bool:
 def _may_be_lacked(X: Any, columns: Columns) -> bool:
     """Tell whether a training row may lack these columns. Dask data is not read to find out."""
     return is_distributed(X) or bool(Table.of(take_columns(X, columns)).missing_rows().any())
-
-
-def _all_views(X: Any, selections: list[Columns]) -> Callable[[], Any] | None:
-    """Return a function that takes the columns of several views together, or None for one view."""
-    if len(selections) < 2:
-        return None
-    positions = [range(X.shape[1]) if columns is None else columns for columns in selections]
-    return partial(take_columns, X, tuple(np.unique(np.hstack(positions)).tolist()))
-
-
-def _stack_views(entries: list[Entry], stack: Array) -> Views:
-    """Return the views of a precomputed stack. Unless entries name some, each kernel is a view."""
-    depth = stack.shape[2]
-    if len(entries) == 1 and entries[0].columns is None and entries[0].name == "precomputed":
-        names = member_names(["precomputed"], [depth])
-        return Views.of(StackBank(np.arange(depth), names), names, [1] * depth)
-    finder, positions = ColumnFinder(stack[0]), []
-    for name, _, selection in entries:
-        with naming_errors(name):
-            if selection is None and len(entries) > 1:
-                raise ValueError('Give its positions on the last axis: (name, "precomputed", [0]).')
-        selection = slice(None) if selection is None else selection
-        positions.append(np.atleast_1d(_find(finder, name, selection, "kernels")))
-    names, sizes = [entry.name for entry in entries], [len(chosen) for chosen in positions]
-    return Views.of(StackBank(np.concatenate(positions), member_names(names, sizes)), names, sizes)
 
 
 def on_fitted_kernels(params: Params, task: Task, rows: Rows, views: Views) -> Sample:  # TEMPORARY

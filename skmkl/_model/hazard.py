@@ -51,7 +51,7 @@ class BaselineHazard:
     are_durations: bool
 
     def survival(self, times: Array, scores: Array) -> Array:
-        """Return the chances of no event yet, (n_rows, n_times), for scores of shape (n_rows, 1)."""
+        """Return the curves, of shape (n_rows, n_times), for scores of shape (n_rows, 1)."""
         n_steps = (self.event_times - self.margins).searchsorted(times, "right")
         logs = np.r_[-np.inf, self.log_cumulative][n_steps]
         scores = scores + np.interp(scores, self.knots, self.corrections)
