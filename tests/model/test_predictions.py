@@ -62,8 +62,8 @@ def test_the_learned_kernel_serves_other_estimators():
 def test_the_learned_kernel_prepares_a_single_row_once(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(12, 4))
     kernel = MultiKernelSVC("table").fit(rows, np.arange(12) % 2).kernel_
-    expected, reads, read = kernel(rows), [], kernel._read
-    monkeypatch.setattr(type(kernel), "_read", lambda self, X: reads.append(X) or read(X))
+    expected, reads, read = kernel(rows), [], kernel._prepare
+    monkeypatch.setattr(type(kernel), "_prepare", lambda self, X: reads.append(X) or read(X))
     np.testing.assert_allclose(pairwise_kernels(rows, metric=kernel), expected, atol=1e-6)
     assert len(reads) == 12 and b"_recent" not in pickle.dumps(kernel)
 
