@@ -23,9 +23,7 @@ RELEVANCES, CALIBRATION = "skmkl.kernels._table.relevances.", "skmkl._selection.
 GUARDS = {
     "tempered likelihood": {RELEVANCES + "_TEMPERING": 0.0},
     "noise floor": {RELEVANCES + "_HIGHEST_FLOOR": 0.0},
-    "calibration priors": {
-        CALIBRATION + name: 100.0 for name in ("_FACTOR_SPREAD", "_COMMON_SPREAD", "_SHIFT_SPREAD")
-    },
+    "calibration priors": {CALIBRATION + "_PRIOR_SCALES": (100.0, 100.0, 100.0)},
 }
 
 

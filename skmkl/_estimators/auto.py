@@ -1,102 +1,107 @@
-"""Cox's model of a time to an event, on a learned kernel.
+"""The AutoKernel estimators: a "table" bank for each view, and nothing to tune.
 
-The AutoKernel estimators: a "table" bank for each view, and nothing to tune.
+Each estimator's `fit` has the same stages. It reads the rows. `_search` fits the kernels and
+chooses C, by pilots if the table is large. `_Search.solve` fits all the rows at that C. The scores
+are then calibrated on the search's held-out scores, and the model is stored.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.containers import advice_on_gaps, is_distributed
-from .._data.distributed import in_one_order
+from .._data.containers import is_distributed
 from .._data.table import object_array
-from .._data.targets import read_labels, read_outcomes, read_targets, read_times, row_weights
+from .._data.targets import (
+    Outcomes,
+    in_one_order,
+    read_labels,
+    read_outcomes,
+    read_targets,
+    read_times,
+    row_weights,
+)
 from .._fit import entries
-from .._fit.fit import SearchResult
-from .._fit.sample import Rows
-from .._fit.tasks import Classification, Params, Regression, Survival
+from .._fit.fit import Fit, Rescaling, SearchResult, export_model, solve_sample
+from .._fit.sample import Rows, Sample, build_sample, fit_kernels
+from .._fit.tasks import Classification, Params, Regression, Survival, Task
 from .._model.hazard import BaselineHazard
+from .._model.model import Model
+from .._model.quantiles import Residuals
+from .._model.views import Views
 from .._persistence import stored
-from .._selection.auto import search_classifier, search_regressor, search_survival
+from .._selection.calibration import calibrate, calibrated_loss
+from .._selection.choose_c import (
+    CLASSES_GRID,
+    NUMBERS_GRID,
+    TIMES_GRID,
+    CChoice,
+    CGrid,
+    Criterion,
+    choose_C,
+)
 from .._solvers.losses import REGRESSION_LOSSES
-from .._utils.arrays import Array
+from .._utils.arrays import Array, evenly_spaced
+from .._utils.limits import LIMITS
 from .._utils.parameters import check_numbers, check_option
 from .._validation.concordance import Pairs
-from .._validation.draws import NearCopiesWarning
+from .._validation.draws import NearCopiesWarning, count_draws, near_copy_warnings
+from .._validation.held_out import HeldOutScores, Validation, make_folds
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
 
+# Fine structure shows only among many rows, so a pilot saves on its cells' size before its rows.
+_PILOT_CELL_SIZE = 64
+# A large table holds out one fold of about this many rows, within `LIMITS.one_fold_among`.
+_HELD_ROWS = 8000
+# The best C grows as this power of the number of rows, so a sample's C is raised for all of them.
+_GROWTH = 0.4
+# Quantiles from the residuals of this many groups miss their coverage by about 0.02 at most.
+_ENOUGH_GROUPS = 200
+_GROUP_FOLDS = 5
+# Under heavy-tailed noise, two extreme targets that happen to be neighbours predict each other, so
+# a regression's gain is counted without its best two draws. Of 441 small tables, 12 then lose 5% to
+# a constant if they count, and 4 if they do not.
+_N_LUCKY = 2
+
 
 class AutoKernelEstimator(KernelEstimator):
-    """What they share. A subclass gives its task, and its search."""
+    """What the three estimators share: their views, and the first and last steps of a fit."""
 
     views: Any
-    approximation_rank: int | str | None
+    # Whether the fit warned of near copies. A certified wrapper around it then gives no guarantee.
+    _saw_near_copies: bool
     # With metadata routing, groups arrive without a request, as they do at a group splitter.
     __metadata_request__fit = {"groups": True}
 
     @property
     def kernels(self) -> Any:  # type: ignore[override]
+        """The views, in the form of the other estimators' parameter `kernels`."""
         if isinstance(self.views, Mapping):
             return entries.DictViews(self.views, "table")
         return "table" if self.views is None else self.views
 
     @property
     def _missing(self) -> str | None:
-        """With one view there is nothing to predict an absent one from."""
+        """An absent view is predicted from the others, if there are any."""
         has_several = len(entries.live_entries(self.kernels)) > 1
         return "predict_view" if has_several or isinstance(self.views, entries.SomeViews) else None
 
-    def _params(self) -> Params:
-        fixed = {
-            "kernels": self.kernels,
-            "scaling": "variance",
-            "missing": self._missing or "error",
-            "p": 2.0,
-            "with_companions": True,
-        }
-        params = Params.read(vars(self) | fixed)
-        entries.refuse_precomputed(params.kernels, type(self).__name__)
-        entries.check(params.kernels, reserved=vars(self))
-        return params
+    def _read_table_params(self) -> Params:
+        """Check the parameters, and add those that the other estimators leave to the user."""
+        entries.refuse_precomputed(self.kernels, type(self).__name__)
+        fixed = {"scaling": "variance", "p": 2.0, "equal_relevances": False}
+        return self._read_params(kernels=self.kernels, missing=self._missing or "error", **fixed)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Any:
-        """Learn the kernel and the function.
-
-        Parameters
-        ----------
-        X : table, array-like, sparse matrix or Dask array
-            The rows.
-        y : array-like of shape (n_samples,) or (n_samples, n_targets)
-            The labels or targets. Several targets share one kernel, and each has its own C.
-        sample_weight : array-like of shape (n_samples,), default=None
-            A row of weight 2 counts as two rows.
-        groups : array-like of shape (n_samples,), default=None
-            Each row's patient, customer or site, if new rows will come from new ones. The rows of
-            a group are held out together when C is chosen and the scores are calibrated.
-
-        Returns
-        -------
-        self
-            The fitted estimator. If the fit fails, the estimator is left as it was.
-        """
-        return self._fit(X, y, sample_weight, groups)
-
-    def _tuned(self, params: Params, task: Any, rows: Rows) -> SearchResult:
-        raise NotImplementedError
-
-    def _search(self, params: Params, task: Any, rows: Rows) -> SearchResult:
-        result = self._tuned(params, task, rows)
-        chosen = {
+    def _export(self, result: SearchResult) -> dict[str, Any]:
+        """Return the model and the fitted attributes."""
+        return export_model(result) | {
             "approximation_rank_": result.fit.gram.n_landmarks,
-            # A certified wrapper around this model then gives no guarantee.
-            "_saw_near_copies": any(isinstance(own, NearCopiesWarning) for own in result.warnings),
+            "_saw_near_copies": any(isinstance(w, NearCopiesWarning) for w in result.warnings),
         }
-        return replace(result, attributes=result.attributes | chosen)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -106,6 +111,7 @@ class AutoKernelEstimator(KernelEstimator):
 
 @stored("auto_classifier")
 @documented
+@dataclass(eq=False, repr=False)
 class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
     """A classifier for raw tables, with calibrated probabilities and nothing to tune.
 
@@ -142,34 +148,58 @@ class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
     True
     """
 
-    def __init__(
-        self,
-        views: Any = None,
-        *,
-        class_weight: dict | str | None = None,
-        approximation_rank: int | str | None = "auto",
-        cache_size: float = 1000,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.views = views
-        self.class_weight = class_weight
-        self.approximation_rank = approximation_rank
-        self.cache_size = cache_size
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    views: Any = None
+    _: KW_ONLY
+    class_weight: dict | str | None = None
+    approximation_rank: int | str | None = "auto"
+    cache_size: float = 1000
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
-    def _task(self, X: Any, y: Any) -> tuple[Classification, Array]:
-        classes, codes = read_labels(type(self).__name__, y, X)
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "AutoKernelClassifier":
+        """Learn the kernel and the classifier.
+
+        Parameters
+        ----------
+        X : table, array-like, sparse matrix or Dask array
+            The rows.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A row of weight 2 counts as two rows.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's patient, customer or site, if new rows will come from new ones. The rows of
+            a group are held out together when C is chosen and the scores are calibrated.
+
+        Returns
+        -------
+        self
+            The fitted estimator. If the fit fails, the estimator is left as it was.
+        """
+        # 1. Check the parameters, and read the rows.
+        params = self._read_table_params()
+        rows, classes = self._read_rows(params, read_labels, X, y, sample_weight, groups)
         task = Classification(
             classes=classes, loss="logistic", multi_class="ovr", class_weight=self.class_weight
         )
-        return task, codes
+        with self._fitting(params, task, rows) as params:
+            # 2. Fit the kernels, and choose C by the log loss of calibrated held-out scores.
+            search = _search(params, task, rows, CLASSES_GRID, calibrated_loss)
 
-    def _tuned(self, params: Params, task: Classification, rows: Rows) -> SearchResult:
-        return search_classifier(params, task, rows)
+            # 3. Solve on all the rows, at a C that was tried, so that its held-out scores apply.
+            fit = search.solve(search.choice.C)
+
+            # 4. Calibrate the scores.
+            rescaling = calibrate(search.held_out(fit, search.choice.C))
+
+            # 5. Keep the support vectors and the fitted attributes, and let go of the Gram.
+            warnings = search.warnings(len(classes))
+            result = SearchResult(fit, {"C_": fit.C}, rescaling=rescaling, warnings=warnings)
+            fitted = self._export(result)
+        return self._become_fitted(fitted, result)
 
     def predict_proba(self, X: Any) -> Array:
         """Estimate each class's probability.
@@ -184,11 +214,12 @@ class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
         ndarray of shape (n_samples, n_classes)
             Probabilities in the order of `classes_`. Their argmax is the prediction.
         """
-        return self._scores(X, self._multiclass.probabilities)
+        return self._scores(X, self._fitted_model.link.probabilities)
 
 
 @stored("auto_regressor")
 @documented
+@dataclass(eq=False, repr=False)
 class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
     """A regressor for raw tables, with nothing to tune.
 
@@ -219,34 +250,68 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
     True
     """
 
-    def __init__(
-        self,
-        views: Any = None,
-        *,
-        approximation_rank: int | str | None = "auto",
-        cache_size: float = 1000,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-        loss: str = "squared_error",
-    ) -> None:
-        self.views = views
-        self.loss = loss
-        self.approximation_rank = approximation_rank
-        self.cache_size = cache_size
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    views: Any = None
+    _: KW_ONLY
+    approximation_rank: int | str | None = "auto"
+    cache_size: float = 1000
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
+    loss: str = "squared_error"
 
-    def _task(self, X: Any, y: Any) -> tuple[Regression, Array]:
-        check_option(
-            "loss", self.loss, [name for name, own in REGRESSION_LOSSES.items() if own.dense]
-        )
-        targets, y = read_targets(type(self).__name__, y, X)
-        return Regression(loss=self.loss, targets=targets), y
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "AutoKernelRegressor":
+        """Learn the kernel and the function.
 
-    def _tuned(self, params: Params, task: Regression, rows: Rows) -> SearchResult:
-        return search_regressor(params, task, rows)
+        Parameters
+        ----------
+        X : table, array-like, sparse matrix or Dask array
+            The rows.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The targets. Several targets share one kernel, and each has its own C.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A row of weight 2 counts as two rows.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's patient, customer or site, if new rows will come from new ones. The rows of
+            a group are held out together when C is chosen and the residuals are measured.
+
+        Returns
+        -------
+        self
+            The fitted estimator. If the fit fails, the estimator is left as it was.
+        """
+        check_option("loss", self.loss, [k for k, loss in REGRESSION_LOSSES.items() if loss.dense])
+        params = self._read_table_params()
+        rows, distinct_targets = self._read_rows(params, read_targets, X, y, sample_weight, groups)
+        task = Regression(loss=self.loss, targets=distinct_targets)
+        with self._fitting(params, task, rows) as params:
+            # The search and the solver see standardised targets, so one grid suits any units.
+            loss, live, targets = task.loss_type, rows.weights > 0, task.columns(rows.y)
+            task, rows, units = _standardised(task, rows)
+            search = _search(params, task, rows, NUMBERS_GRID, HeldOutScores.loss)
+            Cs = search.choice.interpolated_C
+            fit = search.solve(Cs)
+
+            # Shrink the scores if they gain little on a constant, and restore the targets' units.
+            held_out = _with_enough_groups(search.held_out(fit, Cs), fit)
+            trusted, is_unexplained = _shrink_lucky_fit(fit, task, held_out)
+            factors = units.factors * trusted.factors
+            shifts = units.factors * trusted.shifts + units.shifts
+            predictions = loss.inverse_link(factors * held_out.scores + shifts)
+
+            # Wild targets that the columns predict are no errors, so only the others are reported.
+            warnings = loss.check_targets(targets[live][:, is_unexplained], rows.weights[live], 0.0)
+            assert isinstance(fit.task, Regression)
+            result = SearchResult(
+                fit,
+                {"C_": fit.task.reported_C},
+                rescaling=Rescaling(factors, shifts),
+                residuals=_residuals(held_out, predictions, targets, live),
+                warnings=warnings + search.warnings(),
+            )
+            fitted = self._export(result)
+        return self._become_fitted(fitted, result)
 
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> Array:
         """Estimate quantiles of each row's target. They never cross, and carry no guarantee.
@@ -267,24 +332,13 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
         """
         levels = [quantiles] if isinstance(quantiles, Real) else quantiles
         check_numbers("quantiles", levels, "(0, 1)")
-        X, model = self._read(X), self._model
-        if model.spread is None:
-            raise ValueError(
-                "An earlier release fitted this model, and kept no residuals. Refit it."
-            )
-        link, levels = REGRESSION_LOSSES[model.loss].inverse_link, np.array(levels, dtype=float)
-        with advice_on_gaps(self._missing):
-            found = model.quantiles(X, self.intercept_, link, levels, self.n_jobs)
-        return found[:, :, 0] if len(self.intercept_) == 1 else found
-
-
-def _curve(baseline: BaselineHazard, score: float, times: Any) -> Array:
-    values = baseline.survival(read_times(times, baseline.are_durations), np.array([[score]]))
-    return values[0] if np.ndim(times) else values[0, 0]
+        values = self._apply(Model.quantiles, X, np.array(levels, dtype=float))
+        return values[:, :, 0] if len(self.intercept_) == 1 else values
 
 
 @stored("auto_survival")
 @documented
+@dataclass(eq=False, repr=False)
 class AutoKernelSurvival(AutoKernelEstimator):
     """A model of censored times to an event, for raw tables, with nothing to tune.
 
@@ -319,24 +373,17 @@ class AutoKernelSurvival(AutoKernelEstimator):
 
     _score_name = "Log relative hazard"
 
-    def __init__(
-        self,
-        views: Any = None,
-        *,
-        approximation_rank: int | str | None = "auto",
-        cache_size: float = 1000,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-        random_state: Any = 0,
-    ) -> None:
-        self.views = views
-        self.approximation_rank = approximation_rank
-        self.cache_size = cache_size
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    views: Any = None
+    _: KW_ONLY
+    approximation_rank: int | str | None = "auto"
+    cache_size: float = 1000
+    n_jobs: int | None = None
+    verbose: int = 0
+    random_state: Any = 0
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Any:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "AutoKernelSurvival":
         """Learn the kernel, the risk score and the baseline hazard.
 
         Parameters
@@ -358,23 +405,25 @@ class AutoKernelSurvival(AutoKernelEstimator):
         self
             The fitted estimator. If the fit fails, the estimator is left as it was.
         """
-        return self._fit(X, y, sample_weight, groups)
-
-    def _task(self, X: Any, y: Any) -> tuple[Survival, Array]:
-        outcomes, codes = read_outcomes(type(self).__name__, y, X).distinct()
-        return Survival(outcomes=outcomes), codes
-
-    def _tuned(self, params: Params, task: Survival, rows: Rows) -> SearchResult:
-        return search_survival(params, task, rows)
-
-    @property
-    def _baseline(self) -> BaselineHazard:
-        self._require_fit()
-        assert self._model.baseline is not None
-        return self._model.baseline
+        params = self._read_table_params()
+        params = replace(params, kernels=entries.with_table_params(params.kernels, tempered=True))
+        rows, outcomes = self._read_rows(params, _distinct_outcomes, X, y, sample_weight, groups)
+        task = Survival(outcomes=outcomes)
+        with self._fitting(params, task, rows) as params:
+            search = _search(params, task, rows, TIMES_GRID, partial(_relative_perplexity, task))
+            # Where the gain on equal risks is small so is C, and the scores are then in proportion
+            # to it. So lowering C shrinks a fit that may be lucky.
+            C = search.choice.interpolated_C
+            held_out = search.validation.nearest(C)
+            event_share = held_out.shares @ outcomes.events[held_out.y]
+            gain = -np.log(_relative_perplexity(task, held_out)) * event_share
+            fit = search.solve(C * held_out.trusted_share(gain))
+            result = SearchResult(fit, {"C_": fit.C}, warnings=search.warnings())
+            fitted = self._export(result)
+        return self._become_fitted(fitted, result)
 
     def predict(self, X: Any) -> Array:
-        """Give each row's risk score. A higher one means an earlier event.
+        """Return each row's risk score. A higher one means an earlier event.
 
         Parameters
         ----------
@@ -405,12 +454,12 @@ class AutoKernelSurvival(AutoKernelEstimator):
         ndarray of shape (n_samples, n_times)
             Probabilities, in the order of the times.
         """
-        baseline = self._baseline
+        baseline = self._fitted_model.link
         times = read_times(times, baseline.are_durations)
         return self._scores(X, partial(baseline.survival, times))
 
     def predict_survival_function(self, X: Any) -> Array:
-        """Give :meth:`predict_survival` in the form that scikit-survival's scorers call.
+        """Return :meth:`predict_survival` in the form that scikit-survival's scorers call.
 
         Parameters
         ----------
@@ -423,10 +472,10 @@ class AutoKernelSurvival(AutoKernelEstimator):
             For each row, a function from one time or several to its probabilities.
         """
         scores = np.asarray(self.predict(X))
-        return object_array([partial(_curve, self._baseline, score) for score in scores])
+        return object_array([partial(_survival_curve, self._model.link, score) for score in scores])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Give Harrell's concordance: 0.5 by chance, and 1 for a perfect ranking.
+        """Return Harrell's concordance: 0.5 by chance, and 1 for a perfect ranking.
 
         Parameters
         ----------
@@ -451,3 +500,200 @@ class AutoKernelSurvival(AutoKernelEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
+
+
+class _Search(NamedTuple):
+    """All the rows under their fitted kernels, and the search that chose C for them."""
+
+    sample: Sample
+    validation: Validation  # of these rows, or of some of them
+    choice: CChoice
+
+    def solve(self, C: Array) -> Fit:
+        """Fit all the rows at a C of the search. A regression has one for each target."""
+        sample, task = self.sample, self.sample.task
+        n_searched = np.count_nonzero(self.validation.sample.weights)
+        C = C * (np.count_nonzero(sample.weights) / n_searched) ** _GROWTH
+        task = task.at_each(C) if isinstance(task, Regression) else task.at(float(C))
+        return solve_sample(sample.params, task, sample, self.validation.start_for(sample, C))
+
+    def held_out(self, fit: Fit, C: Array) -> HeldOutScores:
+        """Return the held-out scores that describe the final fit, which `solve` made at this C."""
+        validation, sample = self.validation, self.sample
+        if validation.sample.rows is not sample.rows and not validation.folds:
+            return HeldOutScores.by_span(fit, count_draws(sample.task, sample, lenient=True))
+        Cs = np.broadcast_to(C, len(fit.problems))
+        columns = [validation.nearest(Cs[k]).scores[:, k] for k in range(len(Cs))]
+        return replace(validation.nearest(C), scores=np.column_stack(columns))
+
+    def warnings(self, n_classes: int = 1) -> tuple[Warning, ...]:
+        """Return a warning if the held-out rows cannot have stood for new subjects or groups."""
+        if self.sample.rows.groups is not None and not self.validation.folds:
+            message = (
+                "There are too few groups to hold any out, so single rows were held out, and the "
+                "model may be too confident on new groups. Each class needs two groups or more."
+            )
+            return (UserWarning(message),)
+        return () if self.sample.rows.has_groups else near_copy_warnings(self.sample, n_classes)
+
+
+def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion) -> _Search:
+    """Fit the kernels, and choose C by the held-out criterion."""
+    if rows.groups is not None:
+        # A group's rows may act as one row of their total weight, so the grid starts that much
+        # lower. Where C is so large that the fit memorises each group, the loss is flat.
+        groups = rows.groups[rows.weights > 0]
+        n_lower = round(np.emath.logn(grid.ratio, len(groups) / len(np.unique(groups))))
+        steps = range(grid.steps.start, grid.steps.stop + n_lower)
+        grid = replace(grid, first=float(grid.values(-n_lower)), steps=steps)
+    if params.approximation_rank == "auto":
+        return _search_by_pilots(params, task, rows, grid, criterion)
+    sample = build_sample(params, task, rows)
+    validation = Validation.for_search(task, sample, exact=True, lenient=True)
+    searches = [_Search(sample, validation, choose_C(validation, grid, criterion))]
+    if params.has_many_tables:
+        # Perhaps only a few views count. Relevances that are learned in every view would let the
+        # others hide them, so sparse weights of views with equal relevances are tried too. Losses
+        # compare only if the rows are held out in the same way.
+        sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
+        sparse = Validation.for_search(task, sample, exact=True, lenient=True)
+        sparse = replace(sparse, folds=validation.folds)
+        searches.append(_Search(sample, sparse, choose_C(sparse, grid, criterion)))
+    return min(searches, key=lambda search: search.choice.loss.sum())
+
+
+def _search_by_pilots(
+    params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion
+) -> _Search:
+    """Search a large table by quick *pilot* fits, which have fewer rows and smaller cells.
+
+    They choose C, and whether the relevances are learned among near neighbours. Those find fine
+    structure, and overfit where there is none. Only one fold of all the rows is then fitted.
+    """
+    live_rows = rows.reweighted(task.weigh(rows.y, rows.weights) > 0)
+    drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
+
+    def pilot_of(params: Params, views: Views, start: Array | None) -> Validation:
+        # A cross-fitted kernel serves only the rows that it was fitted on.
+        fitted = None if views.kernel._is_cross_fitted() else views
+        small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
+        return _on_one_fold(build_sample(small, task, drawn, fitted), start)
+
+    views = fit_kernels(params, task, rows)
+    pilot = pilot_of(params, views, None)
+    choice = choose_C(pilot, grid, criterion)
+    C = float(np.median(choice.C))
+    weights = pilot.nearest(C).kernel_weights
+    if params.n_tables:
+        to_beat = (1 - grid.least_gain) * np.sum(criterion(pilot.nearest(C)))
+        del pilot  # one Gram at a time fills the cache
+        near = replace(params, kernels=entries.with_table_params(params.kernels, neighbours=True))
+        near_views = fit_kernels(near, task, rows)
+        pilot = pilot_of(near, near_views, weights)
+        if np.sum(criterion(pilot.at(C))) < to_beat:
+            views = near_views
+            choice = choose_C(pilot, replace(grid, first=C), criterion, unit=1)
+            weights = pilot.nearest(choice.C).kernel_weights
+    del pilot
+    # A second search on all the rows would double the time, and finds no better C.
+    validation = _on_one_fold(build_sample(params, task, rows, views), weights)
+    validation.at(float(np.median(choice.interpolated_C)))
+    return _Search(validation.sample, validation, choice._replace(C=choice.interpolated_C))
+
+
+def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
+    """Hold out a single fold of a large sample, under the kernels of all its rows."""
+    draws = count_draws(sample.task, sample, lenient=True)
+    n_folds = int(np.clip(draws[sample.weights > 0].sum() / _HELD_ROWS, *LIMITS.one_fold_among))
+    folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed)
+    return Validation(sample.task, sample, draws, folds[:1], start, refits_kernels=False)
+
+
+def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:
+    """Return the task and the rows with standardised targets, and the way back to their units."""
+    live = rows.weights > 0
+    targets = task.columns(rows.y[live])
+    task.loss_type.refuse_targets(targets)
+    targets, factors, shifts = task.loss_type.standardised(targets, rows.weights[live])
+    y, distinct = np.zeros_like(rows.y), None
+    if task.targets is None:
+        y[live] = targets[:, 0]
+    else:
+        distinct, codes = np.unique(targets, axis=0, return_inverse=True)
+        y[live] = codes.ravel()
+    task = replace(task, targets=distinct, units=factors)
+    return task, replace(rows, y=y), Rescaling(factors, shifts)
+
+
+def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
+    """Hold out every group in turn, if the search of a large table held out only a few of them."""
+    sample = fit.sample
+    has_all_rows = len(held_out.rows) >= np.count_nonzero(sample.weights)
+    if sample.rows.groups is None or has_all_rows or held_out.n_units >= _ENOUGH_GROUPS:
+        return held_out
+    draws = count_draws(fit.task, sample, lenient=True)
+    folds = make_folds(sample, draws, sample.rows.groups, _GROUP_FOLDS, fit.params.seed)
+    start = fit.weights[:1, fit.usable]
+    return Validation(fit.task, sample, draws, folds, start, False).at(fit.task.cost_factor)
+
+
+def _shrink_lucky_fit(
+    fit: Fit, task: Regression, held_out: HeldOutScores
+) -> tuple[Rescaling, Array]:
+    """Return the map that keeps the trusted share of each target's scores, and keeps its total.
+
+    Also tell for each target whether most of a constant's loss is left unexplained.
+    """
+    targets, shares = task.columns(held_out.y), held_out.shares
+    constants = [problem.best_intercept(np.zeros(len(problem.rows))) for problem in fit.problems]
+    losses = task.loss_type.criterion(targets, held_out.scores)
+    gains = task.loss_type.criterion(targets, np.array([constants])) - losses
+    # A merged row may stand for many draws, of which only one is taken for lucky.
+    of_one_draw = np.maximum(gains, 0) * (shares / held_out.entry_draws)[:, None]
+    gain = shares @ gains - np.sort(of_one_draw, axis=0)[-_N_LUCKY:].sum(axis=0)
+    # Under either loss, a gain of twice the mean loss is about one nat.
+    trust = held_out.trusted_share(gain / (2 * shares @ losses + 1e-30))
+    solved = zip(trust, fit.problems, fit.iterates, strict=True)
+    intercepts = [problem.best_intercept(share * at.scores) for share, problem, at in solved]
+    is_unexplained = trust * (shares @ gains) <= shares @ (gains + losses) / 2
+    return Rescaling(trust, intercepts - trust * fit.intercepts), is_unexplained
+
+
+def _residuals(
+    held_out: HeldOutScores, predictions: Array, targets: Array, live: Array
+) -> Residuals:
+    """Return a sample of the held-out draws, for the quantiles. `targets` are of the given rows."""
+    draws = np.maximum(held_out.entry_draws.round(), 1)
+    # The merged rows are in the order of their targets, so an even spread is a stratified sample.
+    order = np.argsort(held_out.rows, kind="stable")
+    spaced = evenly_spaced(int(draws.sum()), LIMITS.residual_rows)
+    chosen = order[draws[order].cumsum().searchsorted(spaced, "right")]
+    groups = np.arange(len(chosen))
+    if held_out.groups is not None:
+        groups = np.unique(held_out.groups[chosen], return_inverse=True)[1]
+    given = held_out.sample.rows.origins(held_out.sample.training.first[held_out.rows[chosen]])
+    weights = (held_out.weights / draws)[chosen]
+    ends = np.array([targets[live].min(axis=0), targets[live].max(axis=0)])
+    return Residuals(given, weights, groups, predictions[chosen], targets[given], ends)
+
+
+def _distinct_outcomes(reader: str, y: Any, X: Any) -> tuple[Outcomes, Array]:
+    return read_outcomes(reader, y, X).distinct()
+
+
+def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
+    """Return among how many equally likely rows an event seems to fall, relative to equal risks.
+
+    The search asks for a gain of some share, which would mean nothing in the logarithm of this.
+    """
+    risk_sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
+    if not risk_sets.events.any():
+        return 1.0
+    excess = risk_sets.losses(scores).sum() - risk_sets.losses(np.zeros(len(scores))).sum()
+    return np.exp(min(excess / risk_sets.deaths.sum(), 700))
+
+
+def _survival_curve(baseline: BaselineHazard, score: float, times: Any) -> Array:
+    """Return one row's probability of no event, up to one time or to each of several."""
+    values = baseline.survival(read_times(times, baseline.are_durations), np.array([[score]]))
+    return values[0] if np.ndim(times) else values[0, 0]

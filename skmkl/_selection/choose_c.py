@@ -8,22 +8,22 @@ the estimators are listed here. `auto_C` is what ``C="auto"`` means in `MultiKer
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._data.targets import bulk_of
-from .._fit.fit import Fit, SearchResult, fit
-from .._fit.sample import Rows, Sample, build_sample
+from .._fit.fit import Fit, solve_sample
+from .._fit.sample import Sample
 from .._fit.tasks import Classification, Params, Regression
 from .._solvers.weight_sets import weight_set
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.ridge import Ridge
-from .._validation.error import optimism_of_choice, plain_weights
-from .._validation.held_out import HeldOut, Validation
+from .._validation.error import optimism_of_choice
+from .._validation.held_out import HeldOutScores, Validation, rough
 
+T = TypeVar("T", Classification, Regression)
 # What a search minimises: one number for some held-out scores, or one for each target.
-Criterion = Callable[[HeldOut], float | Array]
+Criterion = Callable[[HeldOutScores], float | Array]
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,17 @@ class CChoice(NamedTuple):
 
 
 def choose_C(
-    validation: Validation, grid: CGrid, criterion: Criterion = HeldOut.loss, variance: float = 1.0
+    validation: Validation,
+    grid: CGrid,
+    criterion: Criterion = HeldOutScores.loss,
+    unit: float | None = None,
 ) -> CChoice:
-    """Find the C of least held-out loss, for kernels of this `variance`.
+    """Find the C of least held-out loss, among the grid's values divided by `unit`.
 
-    With several targets, the search goes on while any of them gains. The `validation` keeps the
-    fits, for the caller to start from.
+    The unit is by default the mean weight of a draw. With several targets, the search goes on while
+    any of them gains. The `validation` keeps the fits, for the caller to start from.
     """
-    grid = replace(grid, first=grid.first / (variance * validation.unit_weight))
+    grid = replace(grid, first=grid.first / (unit or validation.unit_weight))
     losses = []
     for step in range(grid.steps.stop):
         held_out = validation.at(float(grid.values(step)))
@@ -102,7 +105,7 @@ def choose_C(
     return CChoice(grid.values(best), grid.values(vertex), np.min(losses, axis=0))
 
 
-def _depends_on_C(held_out: HeldOut) -> bool:
+def _depends_on_C(held_out: HeldOutScores) -> bool:
     """Tell whether a larger C would change a fit. With no coefficient at its bound, none would."""
     return any(
         problem.smooth or (np.abs(iterate.coef) >= problem.cost).any()
@@ -120,31 +123,29 @@ def _vertex(losses: Array) -> float:
     return best + (below - above) / (2 * (below + above))
 
 
-class AutoC(NamedTuple):
+@dataclass(frozen=True)
+class AutoC(Generic[T]):
     """What ``C="auto"`` chose, ready for the final fit."""
 
-    task: Classification | Regression  # with its C, or with one for each target
+    task: T  # with its C, or with one for each target
     start: Fit | Array | None = None  # a warm start
     optimism: float = 0.0  # about how far the choice has lowered a classifier's held-out error
 
 
-def auto_C(params: Params, task: Classification | Regression, sample: Sample) -> AutoC:
+def auto_C(params: Params, task: T, sample: Sample) -> AutoC[T]:
     """Choose the C of `MultiKernelSVC` or `MultiKernelSVR`, by the held-out loss."""
-    validation = Validation.for_search(params, task, sample)
+    validation = Validation.for_search(task, sample)
     searched = validation.sample
     if isinstance(task, Classification):
         variances = searched.scaled.moments.variances[searched.scaled.usable]
         variance = variances.max(initial=0) if sample.scaling is None else 1.0
-        C = float(choose_C(validation, SVC_GRID, variance=variance or 1.0).C)
-        margins, plain = validation.tried_margins, plain_weights(searched)
-        optimism = optimism_of_choice(
-            margins, searched.weights, validation.draws, params.seed, plain
-        )
+        C = float(choose_C(validation, SVC_GRID, unit=validation.unit_weight * variance).C)
+        optimism = optimism_of_choice(validation.tried_margins, searched, validation.draws)
         return AutoC(task.at(C), validation.start_for(sample, C), optimism)
     # The grid must reach from the least unit that C may have to the greatest.
     least, greatest = task.loss_type.C_units(task.columns(searched.y[searched.weights > 0]))
     n_more = math.ceil(math.log(greatest, SVR_GRID.ratio) - math.log(least, SVR_GRID.ratio))
-    first = SVR_GRID.first * least / validation.n_draws**0.5
+    first = SVR_GRID.first * least / validation.n_independent**0.5
     grid = replace(SVR_GRID, first=first, steps=range(SVR_GRID.steps.stop + n_more))
     if task.targets is not None:
         return _C_of_each_target(task, sample, validation, grid)
@@ -190,15 +191,13 @@ def _under_shared_weights(
     acts as a ridge. A few targets then choose the multiple, while the weights follow it.
     """
     few = evenly_spaced(task.n_targets, _FEW_TARGETS)
-    smooth = fit(validation.params, task.of_targets(few).at(Cs[1]), validation.sample)
+    sample = validation.sample
+    smooth = solve_sample(rough(sample.params), task.of_targets(few).at(Cs[1]), sample)
     chosen = _by_ridge(task, validation, Cs, smooth.weights[:1, smooth.usable])[0]
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)
-    # The targets' own values of C already allow for the weight of a draw.
-    grid = replace(MULTIPLES_GRID, first=MULTIPLES_GRID.first * validation.unit_weight)
-    multiple = choose_C(validation, grid, lambda held_out: held_out.loss().sum()).C
-    best = validation.nearest(float(multiple)).fits[0]
-    return multiple * chosen, best.weights[:1, best.usable]
+    multiple = choose_C(validation, MULTIPLES_GRID, lambda scores: scores.loss().sum(), unit=1).C
+    return multiple * chosen, validation.nearest(multiple).kernel_weights
 
 
 def _under_separate_weights(
@@ -206,7 +205,7 @@ def _under_separate_weights(
 ) -> tuple[Array, Array]:
     """Return each target's C, and its weights to start from: equal ones, or one kernel alone."""
     n_kernels = len(validation.sample.scaled.usable)
-    weighting = validation.params.weighting
+    weighting = validation.sample.params.weighting
     candidates = weight_set(weighting.p, weighting.l1_ratio, n_kernels).start(n_kernels)[None]
     if weighting.by_margin(n_kernels) and weighting.effective_p < 2 and n_kernels <= _FEW_KERNELS:
         candidates = np.vstack([candidates, np.eye(n_kernels)])
@@ -240,80 +239,3 @@ def _by_ridge(
             errors[k, better] = regression.errors(coordinates[:, better], ridges[k], draws)
     best = errors.argmin(axis=0)
     return Cs[best], candidates[preferred[best, np.arange(task.n_targets)]]
-
-
-# The kernels' rank is measured on so many rows. It cannot exceed their number, so classes of half
-# as many rows keep one-vs-one, which is the quicker for large classes.
-_RANK_ROWS = 128
-# Beyond so many rows one-vs-rest can take 8 times as long. It is then kept for unequal classes,
-# where it gains up to 12 points: those where the average row's class is this much above the mean.
-_MANY_ROWS, _UNEQUAL = 1000, 1.1
-_EPSILON_SHARE = 0.1  # of the targets' spread
-# With scaling=None, "auto" means the defaults of scikit-learn's SVR, which one kernel reproduces.
-_SVR_C, _SVR_EPSILON = 1.0, 0.1
-
-
-def pairs_are_too_small(sample: Sample) -> bool:
-    """Tell whether two classes have fewer rows than the kernels have directions.
-
-    A pair's rows then show little of how the rows vary, and a new row is so unlike them all that
-    the pair's intercept decides, in favour of the larger class. One-vs-rest shows every problem
-    all the rows. It gains 10 to 34 points of accuracy on 27 protein folds, and near this limit the
-    two are about equal. Larger classes lose up to 6 points by it.
-    """
-    live = np.flatnonzero(sample.weights)
-    sizes = np.bincount(sample.y[live])
-    pair_size = 2 * (sizes @ sizes) / sizes.sum()  # twice the size of the average row's class
-    if np.count_nonzero(sizes) < 3 or pair_size >= min(_RANK_ROWS, len(live)):
-        return False
-    if len(live) > _MANY_ROWS and pair_size < 2 * _UNEQUAL * sizes[sizes > 0].mean():
-        return False
-    # Narrow Gaussians have full rank on any rows, so the widest stands for each bank of widths.
-    variances = sample.scaled.moments.variances
-    weights = np.zeros(len(variances))
-    weights[sample.scaled.usable] = 1 / variances[sample.scaled.usable]
-    for family in sample.views.kernel.families():
-        weights[family[weights[family] < weights[family].max()]] = 0
-    if not weights.any():
-        return False
-    gram = sample.gram.take(live).exact_sample().gram
-    block = gram.combine(weights, evenly_spaced(gram.n_rows, _RANK_ROWS))
-    block = block - block.mean(axis=0)
-    block -= block.mean(axis=1, keepdims=True)
-    # The effective rank is the squared sum of the eigenvalues over the sum of their squares.
-    return bool(block.trace() ** 2 > pair_size * np.vdot(block, block))
-
-
-def search_svc(params: Params, task: Classification, sample: Sample) -> SearchResult:
-    """The fit at the task's C or, if it has none, at the best."""
-    if task.C is not None or task.max_norm is not None:
-        fitted = fit(params, task, sample)
-        return SearchResult(fitted, {"C_": fitted.C})
-    chosen = auto_C(params, task, sample)
-    fitted = fit(params, chosen.task, sample, chosen.start)
-    return SearchResult(fitted, {"C_": fitted.C}, optimism=chosen.optimism)
-
-
-def search_svr(params: Params, task: Regression, rows: Rows) -> SearchResult:
-    """The fit, with whichever of C and epsilon is "auto" chosen."""
-    live = rows.weights > 0
-    targets, weights = task.columns(rows.y[live]), rows.weights[live]
-    task.loss_type.refuse_targets(targets)
-    # Someone who has set both C and epsilon is taken to mean it.
-    is_deliberate = task.C is not None and task.epsilon != "auto"
-    if params.scaling is None and task.C is None:
-        task = task.at(_SVR_C)
-    if task.epsilon == "auto" and params.scaling is None:
-        task = replace(task, epsilon=_SVR_EPSILON)
-    elif task.epsilon == "auto":
-        spread = bulk_of(targets[:, 0], weights).spread if task.targets is None else 0.0
-        task = replace(task, epsilon=_EPSILON_SHARE * spread)
-    warnings = task.loss_type.check_targets(
-        targets, weights, 0.0 if is_deliberate else float(task.epsilon)
-    )
-    sample = build_sample(params, task, rows)
-    chosen = auto_C(params, task, sample) if task.C is None else AutoC(task)
-    fitted = fit(params, chosen.task, sample, chosen.start)
-    assert isinstance(fitted.task, Regression)
-    attributes = {"C_": fitted.task.reported_C, "epsilon_": float(task.epsilon)}
-    return SearchResult(fitted, attributes, warnings=warnings)

@@ -1,35 +1,33 @@
-"""One width, and C: a scan of the range, then a refinement of its local minima.
+"""The search of `GaussianWidthSVC` for one width, and for C.
 
-The rows, their distances and the range of widths: what every family's search works on.
+A `WidthSpace` holds what every family of widths searches on: the rows, their distances, and the
+range of widths. `best_single_width` scans that range, and then refines around its lowest minima.
+The other families, in `width_families.py`, start from its result.
 """
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
-from .._data.containers import take_rows
-from .._fit.fit import Fit, SearchResult, fit
+from .._data.containers import Matrix, take_rows
+from .._fit.fit import Fit, SearchResult, solve_sample
 from .._fit.sample import Rows, Sample, build_sample
 from .._fit.tasks import Classification, Params
 from .._gram import Gram, KernelSource, StoredSource
-from .._guarantees.evidence import rows_to_estimate_on
-from .._guarantees.report import BoundParams, report_bounds
+from .._guarantees import BoundParams, report_bounds, rows_to_estimate_on
 from .._persistence import stored
 from .._solvers.losses import smoothed_errors
 from .._utils.arrays import Array
-from .._utils.parameters import check_numbers
+from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
-from .._validation.error import optimism_of_choice, plain_weights
-from .._validation.held_out import LEAST_CACHE, HeldOut, Validation, restricted, rough, search_rows
+from .._validation.held_out import SEARCH_CACHE, HeldOutScores, Validation
 from ..bounds._complexity import Estimate, draw_chaos
 from ..kernels import GaussianBank
 from ..kernels._distances import exp_stack, squared_euclidean
-from ..kernels._gaussian_bank import MetricGaussian
 from ..kernels._stationary import (
     STEPS_PER_OCTAVE,
     Gaussians,
@@ -39,149 +37,17 @@ from ..kernels._stationary import (
 )
 from .choose_c import ONE_WIDTH_GRID, choose_C
 
+_AUTO_RANGE = 4.0 ** np.array([-4, 3])  # in base widths
 # The chaos over the range exceeds that over a grid of this step in ln(gamma) by at most 0.013.
 _CHAOS_STEP = 0.5
-
-
-def _check_range(gamma_range: Any) -> tuple[float, float]:
-    check_numbers("gamma_range", gamma_range, "(0, inf)")
-    if len(gamma_range) != 2 or not gamma_range[0] < gamma_range[1] / (1 + 1e-9):
-        raise ValueError(
-            f'gamma_range must be "auto" or (low, high) with 0 < low < high; got {gamma_range!r}. '
-            "For one fixed width, use MultiKernelSVC([RBF(gamma)])."
-        )
-    return float(gamma_range[0]), float(gamma_range[1])
-
-
-class WidthSpace:
-    """Widths are numbered on a lattice, 2**(index / steps), so that the bounds can pay for them.
-
-    A search sees `sample`: all the distinct rows or, with an approximation, those that the exact
-    kernels are known for. `rows` are their coordinates.
-    """
-
-    def __init__(self, params: Params, task: Classification, given: Rows, gamma_range: Any) -> None:
-        self.automatic = isinstance(gamma_range, str) and gamma_range == "auto"
-        if not self.automatic:
-            self.ends = _check_range(gamma_range)
-        self.params, self.task, self.given = params, task, given
-        base = self.params_for(GaussianBank(exponents=[0], rescale=False), None)
-        self.sample = build_sample(base, task, given, store=False).exact_part()
-        self.draws = count_draws(task, self.sample)
-        bank: Any = self.sample.views.kernel
-        self.cautions, gaussian = bank.cautions, bank.named("rbf")
-        distinct = take_rows(self.sample.rows.X, self.sample.training.first)
-        self.rows = gaussian.encoder_.transform(distinct)
-        self.base_width = float(gaussian.gammas_[0])
-        if self.automatic:
-            self.ends = self.base_width / 4**4, self.base_width * 4**3
-        self.steps = STEPS_PER_OCTAVE
-        while len(self.indices(self.steps)) < 3:  # a very short range, fixed beforehand
-            self.steps *= 2
-
-    def indices(self, steps: int) -> range:
-        """The lattice points within the range."""
-        low, high = steps * np.log2(self.ends)
-        return range(int(np.ceil(low - 1e-9)), int(np.floor(high + 1e-9)) + 1)
-
-    def width(self, index: Any) -> Any:
-        return lattice_width(index, self.steps)
-
-    def description_length(self, gamma: float) -> float:
-        return index_length(lattice_index(gamma, self.steps))
-
-    def edge_warnings(self, gamma: float) -> tuple[Warning, ...]:
-        indices = self.indices(self.steps)
-        if lattice_index(gamma, self.steps) not in (indices[0], indices[-1]):
-            return ()
-        message = (
-            f"The best width, gamma={gamma:.3g}, is on the edge of gamma_range="
-            f"({self.ends[0]:.3g}, {self.ends[1]:.3g}). Widen the range: a better one may "
-            "lie beyond it."
-        )
-        return (ConvergenceWarning(message),)
-
-    def on_rows(self, rows: Any) -> "WidthSpace":
-        """The same search on other coordinates of the same rows."""
-        other = copy.copy(self)
-        other.rows = rows
-        vars(other).pop("distances", None)
-        return other
-
-    def for_looking(self) -> "WidthSpace":
-        """The same search on few enough rows to try many candidates."""
-        kept = search_rows(self.task, self.sample.y, self.sample.weights)
-        other = self.on_rows(self.rows if kept is None else self.rows[kept])
-        if kept is not None:
-            other.sample, other.draws = restricted(self.sample, kept), self.draws[kept]
-        cache_size = max(self.params.resources.cache_size, LEAST_CACHE)
-        resources = replace(self.params.resources, cache_size=cache_size)
-        other.params = replace(self.params, resources=resources)
-        return other
-
-    @cached_property
-    def distances(self) -> Array | None:
-        """The one distance matrix that all the widths share, if the cache can hold it."""
-        fits = 5 * self.rows.shape[0] ** 2 <= self.params.resources.capacity
-        return squared_euclidean(self.rows, self.rows) if fits else None
-
-    def bank(self, gammas: Array) -> Gram:
-        """Gaussians of any widths on the rows, computed on demand."""
-        kernel = Gaussians(gammas).fit(None)
-        return Gram.of(KernelSource(kernel, self.rows, self.rows.shape[0], self.params.resources))
-
-    def sample_for(self, gammas: Array, scaling: str | None = None) -> Sample:
-        """The search's rows under Gaussians of these widths."""
-        if len(gammas) == 1 and self.distances is not None:
-            stack = exp_stack(self.distances, np.asarray(gammas, dtype=np.float64))[0][:, :, None]
-            gram = Gram.of(StoredSource(stack, self.params.resources))
-        else:
-            gram = self.bank(gammas)
-        return self.sample.with_bank("rbf", Gaussians(gammas).fit(None), gram, scaling)
-
-    def validation(self, sample: Sample, start: Fit | None = None) -> Validation:
-        """Leave-one-out scores under some Gaussians. They are one source, so the span is sound."""
-        return Validation(rough(self.params), self.task, sample, self.draws, start=start)
-
-    def fit(self, sample: Sample, C: float, tol: float, start: Fit | None = None) -> Fit:
-        return fit(replace(self.params, tol=tol), self.task.at(C), sample, start)
-
-    def params_for(self, kernel: GaussianBank, scaling: str | None) -> Params:
-        return replace(self.params, kernels=[("rbf", kernel)], scaling=scaling)
-
-    def final(self, kernel: MetricGaussian, C: float, scaling: str | None = None) -> Fit:
-        """The fit on all the rows, with the kernel that was learned."""
-        return fit(self.params_for(kernel, scaling), self.task.at(C), self.given)
-
-    def range_chaos(self, n_draws: int | str, metric_fit: Fit | None) -> Estimate:
-        """The chaos of a grid over the range, and of the kernel of `metric_fit` if there is one."""
-        length = np.log(self.ends[1] / self.ends[0])
-        gammas = np.geomspace(*self.ends, int(np.ceil(length / _CHAOS_STEP)) + 1)
-        counts = np.minimum(self.draws, np.bincount(self.sample.inverse)).astype(int)
-        rows, seed = np.repeat(np.arange(len(counts)), counts), self.params.seed
-        rows = rows[rows_to_estimate_on(len(rows), seed)]
-        draws = draw_chaos(
-            self.bank(gammas).take(rows), n_draws, np.random.default_rng(seed), 1 / 3
-        )
-        if metric_fit is not None:
-            own = metric_fit.sample.gram.exact_sample().gram.take(rows)
-            again = draw_chaos(own, len(draws.values), np.random.default_rng(seed))
-            draws = replace(draws, values=np.hstack([draws.values, again.values]))
-        return draws.complexity(1.0)
-
-
-def smoothed_error(held_out: HeldOut) -> float:
-    """What widths are ranked by, whatever the loss."""
-    return float(held_out.weights @ smoothed_errors(held_out.margins) / held_out.weights.sum())
-
-
-# The first C times the kernel's variance: the same ladder then suits wide and narrow kernels.
-_FIRST_STRENGTH, _N_STEPS = 1 / 3, 7
-_PLAIN_CS = 4.0 ** np.arange(-1, 4)
+# Under the criteria "objective" and "bound", which cannot choose C, each of these gets a search.
+_FIXED_CS = 4.0 ** np.arange(-1, 4)
+# Held-out errors that differ by less than this say nothing about which width is better.
 _NEGLIGIBLE_ERROR = 2e-3
 # The automatic range grows by this factor, two steps of the scan, while its narrow end is the best.
 # Its wide end is as good as a linear kernel, so nothing lies beyond that.
 _EXTENSION = 16
+_MAX_SCAN_STEPS = 40
 
 
 @stored("width_path")
@@ -192,107 +58,241 @@ class WidthPath(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
+    """A width that was tried, with its C and the criterion's value there."""
+
     gamma: float
     C: float
     value: float
-    margins: Sequence[Array] = ()  # held out, at each C that was tried
+    margins: Sequence[Array] = ()  # the held-out margins at each C that was tried
 
 
-def _minimise(
-    evaluate: Callable[[int], Candidate], indices: range, stride: int, finest: int, n_minima: int
-) -> dict[int, Candidate]:
-    """Scan at a stride, then halve it around the lowest local minima."""
-    count = int(np.clip(np.ceil((len(indices) - 1) / stride), 2, 40)) + 1
-    scan = np.unique(np.linspace(indices[0], indices[-1], count).round().astype(int)).tolist()
-    seen = {index: evaluate(index) for index in scan}
-    values = np.array([np.inf, *(seen[index].value for index in scan), np.inf])
-    minima = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] <= values[2:]))
-    for position in minima[np.argsort(values[1:-1][minima], kind="stable")][:n_minima]:
-        centre, step = scan[position], int(np.diff(scan).max())
-        while step > finest:
-            step = (step + 1) // 2
-            near = [index for index in (centre, centre - step, centre + step) if index in indices]
-            seen |= {index: evaluate(index) for index in near if index not in seen}
-            centre = min(near, key=lambda index: seen[index].value)
-    return seen
+class WidthSpace:
+    """The rows that a search sees, and the range of widths, from `ends[0]` to `ends[1]`.
+
+    `sample` has all the distinct rows or, with an approximation, those for which the exact kernels
+    are known. `points` are their coordinates. Widths lie on the lattice ``2**(index / steps)``, so
+    that a bound can include a penalty for the index that was chosen.
+    """
+
+    def __init__(
+        self, params: Params, task: Classification, rows: Rows, ends: Sequence[float] | str
+    ) -> None:
+        self.params = params
+        self.task = task
+        self.rows = rows
+        base = self.params_for(GaussianBank(exponents=[0], rescale=False), None)
+        sample = build_sample(base, task, rows, store=False)
+        if params.approximation_rank is not None:
+            known = sample.gram.for_estimates().rows
+            rows = rows.take(sample.training.first[known], sample.weights[known])
+            weighed = replace(task, class_weight=None)  # since these weights include the classes'
+            base = replace(base, approximation_rank=None)
+            sample = build_sample(base, weighed, rows, sample.views, store=False)
+        self.sample = sample
+        self.draws = count_draws(task, sample)
+        bank = sample.views.kernel.named("rbf")
+        self.points: Matrix = bank.encoder_.transform(take_rows(rows.X, sample.training.first))
+        self.base_width = float(bank.gammas_[0])
+        self.is_automatic = isinstance(ends, str)
+        low, high = self.base_width * _AUTO_RANGE if isinstance(ends, str) else ends
+        self.ends = float(low), float(high)
+        self.steps = STEPS_PER_OCTAVE
+        while len(self.indices()) < 3:  # a very short range, which was fixed beforehand
+            self.steps *= 2
+
+    def indices(self, steps: int | None = None) -> range:
+        """Return the indices within the range, on this lattice or on one of other `steps`."""
+        low, high = (steps or self.steps) * np.log2(self.ends)
+        return range(int(np.ceil(low - 1e-9)), int(np.floor(high + 1e-9)) + 1)
+
+    def description_length(self, gamma: float) -> float:
+        """Return the nats that name a width, which the bounds add as a penalty."""
+        return index_length(lattice_index(gamma, self.steps))
+
+    def on_points(self, points: Matrix) -> "WidthSpace":
+        """Return the same search on other coordinates of the same rows."""
+        other = copy.copy(self)
+        other.points = points
+        vars(other).pop("distances", None)
+        return other
+
+    def for_search(self) -> "WidthSpace":
+        """Return the same search on few enough rows to try many candidates."""
+        sample, kept = self.sample.draw(LIMITS.search_rows, by_point=False)
+        other = self.on_points(self.points if sample is self.sample else self.points[kept])
+        other.sample = sample
+        other.draws = self.draws[kept]
+        resources = self.params.resources
+        resources = replace(resources, cache_size=max(resources.cache_size, SEARCH_CACHE))
+        other.params = replace(self.params, resources=resources)
+        return other
+
+    @cached_property
+    def distances(self) -> Array | None:
+        """The one matrix of squared distances that all the widths share, if the cache holds it."""
+        has_room = 5 * self.points.shape[0] ** 2 <= self.params.resources.capacity
+        return squared_euclidean(self.points, self.points) if has_room else None
+
+    def gram(self, gammas: Array) -> Gram:
+        """Return the Gram of Gaussians of these widths, whose values are computed on demand."""
+        bank = Gaussians(gammas).fit(None)
+        return Gram.of(KernelSource(bank, self.points, self.points.shape[0], self.params.resources))
+
+    def sample_for(self, gammas: Array | float, scaling: str | None = None) -> Sample:
+        """Return the search's rows under Gaussians of one width or several."""
+        gammas = np.atleast_1d(gammas)
+        if len(gammas) == 1 and self.distances is not None:
+            stack = exp_stack(self.distances, gammas)[0][:, :, None]
+            gram = Gram.of(StoredSource(stack, self.params.resources))
+        else:
+            gram = self.gram(gammas)
+        return self.sample.with_bank("rbf", Gaussians(gammas).fit(None), gram, scaling)
+
+    def validation(self, sample: Sample, start: Fit | None = None) -> Validation:
+        """Return the leave-one-out scores of a sample. One bank of widths keeps the span sound."""
+        return Validation(self.task, sample, self.draws, start=start)
+
+    def solve(self, sample: Sample, C: float, tol: float, start: Fit | None = None) -> Fit:
+        """Fit a sample at this C, to this duality gap."""
+        return solve_sample(replace(self.params, tol=tol), self.task.at(C), sample, start)
+
+    def params_for(self, bank: GaussianBank, scaling: str | None) -> Params:
+        """Return the estimator's parameters, with this bank as their only kernel."""
+        return replace(self.params, kernels=[("rbf", bank)], scaling=scaling)
+
+    def final_fit(self, bank: GaussianBank, C: float, scaling: str | None = None) -> Fit:
+        """Fit all the rows as given, with the bank that was learned."""
+        params = self.params_for(bank, scaling)
+        return solve_sample(params, self.task.at(C), build_sample(params, self.task, self.rows))
+
+    def chaos(self, n_signs: int | str, metric_fit: Fit | None) -> Estimate:
+        """Estimate the chaos complexity of the whole range, with any metric that was learned."""
+        n_steps = int(np.ceil(np.log(self.ends[1] / self.ends[0]) / _CHAOS_STEP))
+        counts = np.minimum(self.draws, np.bincount(self.sample.inverse)).astype(int)
+        rows, seed = np.repeat(np.arange(len(counts)), counts), self.params.seed
+        rows = rows[rows_to_estimate_on(len(rows), seed)]
+        gram = self.gram(np.geomspace(*self.ends, n_steps + 1)).take(rows)
+        chaos = draw_chaos(gram, n_signs, np.random.default_rng(seed), 1 / 3)
+        if metric_fit is not None:  # the same seed gives it the same signs
+            gram = metric_fit.sample.gram.for_estimates().gram.take(rows)
+            of_metric = draw_chaos(gram, len(chaos.values), np.random.default_rng(seed))
+            chaos = replace(chaos, values=np.hstack([chaos.values, of_metric.values]))
+        return chaos.complexity(1.0)
 
 
-def by_span(
-    space: WidthSpace, C: float | None, indices: range, stride: int
-) -> dict[int, Candidate]:
-    start: Fit | None = None  # each width starts from the first fit of the one before
+def best_single_width(
+    space: WidthSpace, criterion: str, C: float | None, bounds: BoundParams
+) -> tuple[Candidate, list[Candidate]]:
+    """Return the best candidate, and all that were tried, by rising width. C is chosen if None.
 
-    def evaluate(index: int) -> Candidate:
+    The span may extend an automatic range, which changes ``space.ends``.
+    """
+    is_flexible = space.is_automatic and criterion == "span"
+    if criterion == "span":
+        tried = scan_by_span(space, C, space.indices())
+    else:
+        scans = [_scan_at(space, criterion, C, bounds) for C in (_FIXED_CS if C is None else [C])]
+        tried = min(scans, key=lambda scan: scan[1])[0]
+    # Errors cannot keep falling by this much, so the loop ends.
+    while is_flexible and tried[-1].value < lowest(tried[:-1]).value - _NEGLIGIBLE_ERROR:
+        last = space.indices()[-1]
+        space.ends = space.ends[0], space.ends[1] * _EXTENSION
+        tried += scan_by_span(space, C, range(last, space.indices().stop))[1:]
+    centre = np.log(space.ends).mean()  # ties go to the middle of the range
+    best = min(tried, key=lambda width: (width.value, abs(np.log(width.gamma) - centre)))
+    # The automatic range ends on plateaus, so an end must be clearly better than the inside.
+    inside = lowest(tried[1:-1])
+    is_end = best.gamma in (tried[0].gamma, tried[-1].gamma)
+    if is_flexible and is_end and inside.value <= best.value + _NEGLIGIBLE_ERROR:
+        best = inside
+    return best, tried
+
+
+def smoothed_error(held_out: HeldOutScores) -> float:
+    """Return the criterion "span", by which widths and their C are ranked whatever the loss."""
+    return float(held_out.weights @ smoothed_errors(held_out.margins) / held_out.weights.sum())
+
+
+def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Candidate]:
+    """Minimise the leave-one-out error over these widths, each at its best C if C is None."""
+    start = None  # each width starts from the first fit of the one before
+
+    def evaluate(gamma: float) -> Candidate:
         nonlocal start
-        gamma = float(space.width(index))
-        validation = space.validation(space.sample_for(np.array([gamma])), start)
+        validation = space.validation(space.sample_for(gamma), start)
         if C is None:
-            variance = max(validation.sample.scaled.moments.variances[0], 1e-6)
-            best_C, _, error = choose_C(validation, ONE_WIDTH_GRID, smoothed_error, variance)
+            # In units of the kernel's variance, one grid suits wide and narrow kernels.
+            unit = max(validation.sample.scaled.moments.variances[0], 1e-6) * validation.unit_weight
+            best_C, _, error = choose_C(validation, ONE_WIDTH_GRID, smoothed_error, unit)
         else:
             best_C, error = C, smoothed_error(validation.at(C))
-        start = validation.at(min(validation.known)).fits[0]
+        start = validation.at(min(validation.tried)).fits[0]
         return Candidate(gamma, float(best_C), float(error), validation.tried_margins)
 
-    return _minimise(evaluate, indices, stride, finest=max(stride // 4, 1), n_minima=1)
+    return _minimise(evaluate, indices, space.steps, octaves=2, finest=space.steps // 2)
 
 
-def _falls_at_the_narrow_end(seen: dict[int, Candidate]) -> bool:
-    """Tell whether the narrowest width is clearly the best. Errors cannot fall so for ever."""
-    *others, narrowest = (seen[index].value for index in sorted(seen))
-    return narrowest < min(others) - _NEGLIGIBLE_ERROR
-
-
-def _by_value(
+def _scan_at(
     space: WidthSpace, criterion: str, C: float, bounds: BoundParams
-) -> tuple[dict[int, Candidate], float]:
-    """The objective or the guarantee at one C; and the span at the best width."""
-    fit: Fit | None = None
+) -> tuple[list[Candidate], float]:
+    """Minimise the objective or the bound at one C. Also return the span at the best width."""
+    fit = None
 
-    def evaluate(index: int) -> Candidate:
+    def evaluate(gamma: float) -> Candidate:
         nonlocal fit
-        gamma = float(space.width(index))
-        fit = space.fit(space.sample_for(np.array([gamma])), C, min(space.params.tol, 1e-4), fit)
+        fit = space.solve(space.sample_for(gamma), C, min(space.params.tol, 1e-4), fit)
         if criterion == "objective":
             return Candidate(gamma, C, fit.objective)
         result = SearchResult(fit, description_length=space.description_length(gamma))
-        options = replace(bounds, bound=bounds.bound or "tightest")
-        return Candidate(gamma, C, report_bounds(result, options).unclipped)
+        report = report_bounds(result, replace(bounds, bound=bounds.bound or "tightest"))
+        return Candidate(gamma, C, report.unclipped)
 
-    stride, n_minima = (space.steps, 3) if criterion == "objective" else (2 * space.steps, 1)
-    seen = _minimise(evaluate, space.indices(space.steps), stride, 1, n_minima)
-    best = min(seen.values(), key=lambda candidate: candidate.value)
-    validation = space.validation(space.sample_for(np.array([best.gamma])), fit)
-    return seen, smoothed_error(validation.at(C))
+    # The objective is cheap and has several local minima, so it gets the closer look.
+    octaves, n_minima = (1, 3) if criterion == "objective" else (2, 1)
+    tried = _minimise(evaluate, space.indices(), space.steps, octaves, n_minima=n_minima)
+    return tried, smoothed_error(space.validation(space.sample_for(lowest(tried).gamma), fit).at(C))
 
 
-def search(
-    space: WidthSpace, criterion: str, C: float | None, bounds: BoundParams
-) -> tuple[Candidate, WidthPath, float]:
-    """The best width, and C if that is None; the path; and the optimism of that choice."""
-    if criterion == "span":
-        seen = by_span(space, C, space.indices(space.steps), 2 * space.steps)
-        while space.automatic and _falls_at_the_narrow_end(seen):
-            first = max(seen)
-            space.ends = space.ends[0], space.ends[1] * _EXTENSION
-            more = range(first, space.indices(space.steps).stop)
-            seen = by_span(space, C, more, 2 * space.steps) | seen
-    else:
-        searches = [
-            _by_value(space, criterion, float(C), bounds) for C in (_PLAIN_CS if C is None else [C])
-        ]
-        seen = min(searches, key=lambda result: result[1])[0]
-    path = [seen[index] for index in sorted(seen)]
-    centre = np.log(space.ends).mean()  # ties go to the middle of the range
-    best = min(path, key=lambda candidate: (candidate.value, abs(np.log(candidate.gamma) - centre)))
-    # The automatic range ends on plateaus, where a better value by so little says nothing.
-    inner = min(path[1:-1], key=lambda candidate: candidate.value)
-    if space.automatic and criterion == "span" and inner.value <= best.value + _NEGLIGIBLE_ERROR:
-        best = best if best not in (path[0], path[-1]) else inner
-    margins = [each for candidate in path for each in candidate.margins]
-    sample, seed = space.sample, space.params.seed
-    optimism = optimism_of_choice(margins, sample.weights, space.draws, seed, plain_weights(sample))
-    width_path = WidthPath(np.array([c.gamma for c in path]), np.array([c.value for c in path]))
-    return best, width_path, optimism
+def _minimise(
+    evaluate: Callable[[float], Candidate],
+    indices: range,
+    steps: int,
+    octaves: int,
+    finest: int = 1,
+    n_minima: int = 1,
+) -> list[Candidate]:
+    """Scan the lattice every few octaves, then halve the stride around the lowest local minima.
+
+    The halving stops at a stride of `finest` indices. The candidates come by rising width.
+    """
+    tried: dict[int, Candidate] = {}
+
+    def value_at(index: int) -> float:
+        if index not in tried:
+            tried[index] = evaluate(float(lattice_width(index, steps)))
+        return tried[index].value
+
+    n_strides = int(np.clip(np.ceil((len(indices) - 1) / (octaves * steps)), 2, _MAX_SCAN_STEPS))
+    scan = np.unique(np.linspace(indices[0], indices[-1], n_strides + 1).round().astype(int))
+    for centre in scan[local_minima(np.array([value_at(index) for index in scan]))[:n_minima]]:
+        stride = np.diff(scan).max()
+        while stride > finest:
+            stride = (stride + 1) // 2
+            near = [centre, centre - stride, centre + stride]
+            centre = min(
+                (index for index in near if indices[0] <= index <= indices[-1]), key=value_at
+            )
+    return [tried[index] for index in sorted(tried)]
+
+
+def local_minima(values: Array) -> Array:
+    """Return the positions of the local minima, the lowest first. Either end can be one."""
+    padded = np.r_[np.inf, values, np.inf]
+    minima = np.flatnonzero((values <= padded[:-2]) & (values <= padded[2:]))
+    return minima[np.argsort(values[minima], kind="stable")]
+
+
+def lowest(candidates: list[Candidate]) -> Candidate:
+    """Return the candidate of least value."""
+    return min(candidates, key=lambda candidate: candidate.value)

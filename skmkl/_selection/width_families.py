@@ -1,10 +1,10 @@
-"""The whole search of a family of Gaussians: one width first, and then the family's own.
+"""The whole search of `GaussianWidthSVC`, for each family of Gaussian kernels.
 
-One width for each feature, or a full metric, by gradients from the best single width.
+`search_widths` finds the best single width first, with `width.py`. The other families then learn:
 
-The kernel is exp(-|(x - z) R|^2), where the root R is a vector of factors or a matrix.
-
-A convex mixture of Gaussians, by column generation over the range of widths.
+- "mixture": a convex mixture of widths, by column generation over the range;
+- "per_feature" and "covariance": the kernel ``exp(-|(x - z) R|^2)``, by gradients from the single
+  width. The *root* R is a vector of factors, or a matrix.
 """
 
 from collections.abc import Callable
@@ -13,298 +13,36 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
+from sklearn.exceptions import ConvergenceWarning
 
 from .._data.table import column_moments
 from .._fit.fit import Fit, SearchResult, data_warnings
 from .._fit.sample import Rows, build_sample
 from .._fit.tasks import Classification, Params
-from .._guarantees.report import BoundParams
+from .._guarantees import BoundParams
 from .._solvers.problem import Solution
 from .._utils.arrays import Array, chunks, evenly_spaced
-from .._utils.parameters import check_number, check_option
+from .._utils.parameters import check_number, check_numbers, check_option
 from .._utils.resources import require_memory
-from .._validation.error import optimism_of_choice, plain_weights
+from .._validation.error import optimism_of_choice
 from ..bounds._fit_report import HOLD_OUT
 from ..kernels._distances import dense
 from ..kernels._gaussian_bank import MetricGaussian
 from ..kernels._stationary import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
-from . import width as single
 from .choose_c import MIXTURE_GRID, choose_C
-from .width import Candidate, WidthSpace, by_span, smoothed_error
+from .width import (
+    Candidate,
+    WidthPath,
+    WidthSpace,
+    best_single_width,
+    local_minima,
+    lowest,
+    scan_by_span,
+    smoothed_error,
+)
 
-# |d^2/dt^2 exp(-e^t)| <= 0.31, so between grid points h apart in t = ln(gamma), a'Ka exceeds the
-# larger end by at most this times h^2 |a|_1^2.
-_CURVATURE = 0.039
-_MAX_PROBES = 20_000
-_MAX_REFINEMENTS = 10
-_FIRST_C, _N_STEPS = 1 / 9, 6
-
-
-def certified_supremum(space: WidthSpace, solution: Solution, slack: float) -> tuple[float, Array]:
-    """An upper limit of a' K_gamma a over the whole range, and the widths where it peaks.
-
-    Intervals are halved only while their limit is more than `slack` above the best value found.
-    """
-    pairs = list(zip(solution.problems, solution.iterates, strict=True))
-    mass = sum(problem.importance * np.abs(iterate.coef).sum() ** 2 for problem, iterate in pairs)
-
-    def norms(logs: Array) -> Array:
-        bank = space.bank(np.exp(logs))
-        return np.sum([p.importance * bank.take(p.rows).norms(x.coef) for p, x in pairs], axis=0)
-
-    logs = np.log(np.geomspace(*space.ends, 129))
-    values = norms(logs)
-    while True:
-        limits = np.maximum(values[:-1], values[1:]) + _CURVATURE * np.diff(logs) ** 2 * mass
-        loose = np.flatnonzero(limits > values.max() + slack)
-        if not len(loose) or len(logs) > _MAX_PROBES:
-            break
-        middles = (logs[loose] + logs[loose + 1]) / 2
-        logs, values = (
-            np.insert(logs, loose + 1, middles),
-            np.insert(values, loose + 1, norms(middles)),
-        )
-    padded = np.r_[-np.inf, values, -np.inf]
-    peaks = np.flatnonzero((values >= padded[:-2]) & (values >= padded[2:]))
-    return float(limits.max()), np.exp(logs[peaks[np.argsort(-values[peaks])[:10]]])
-
-
-def _over_the_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
-    """The fit with its gaps recomputed for every width in the range; the widths that want in."""
-    wanted = []
-
-    def supremum(solution: Solution) -> float:
-        slack = space.params.tol * abs(solution.objective) / 2
-        limit, peaks = certified_supremum(space, solution, slack)
-        wanted.append(peaks)
-        return limit
-
-    return fit.certified_against(supremum), np.concatenate(wanted)
-
-
-def _choose_C(space: WidthSpace, gammas: Array) -> tuple[float, float]:
-    """C, and the optimism of its choice."""
-    sample = space.sample_for(gammas[evenly_spaced(len(gammas), 8)], space.params.scaling)
-    validation = space.validation(sample)
-    C = float(choose_C(validation, MIXTURE_GRID, smoothed_error).C)
-    margins, seed = validation.tried_margins, space.params.seed
-    return C, optimism_of_choice(margins, sample.weights, space.draws, seed, plain_weights(sample))
-
-
-def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:
-    """The widths around some promising ones on a finer lattice, and a coarse grid of the rest."""
-    inside = space.indices(steps)
-    coarse = np.array(space.indices(space.steps))[:: space.steps // 2] * (steps // space.steps)
-    near = lattice_index(promising, steps)[:, None] + np.array([-4, -1, 0, 1, 4])
-    indices = np.r_[np.clip(near.ravel(), inside[0], inside[-1]), coarse]
-    return lattice_width(np.unique(indices), steps)
-
-
-def search(space: WidthSpace, C: float | None) -> SearchResult:
-    """The widths lie on a lattice that is refined only if the gap needs it."""
-    params, steps = space.params, space.steps
-    gammas = lattice_width(np.array(space.indices(steps)), steps)
-    C, optimism = _choose_C(space.for_looking(), gammas) if C is None else (C, 0.0)
-    on_all_rows = params.gram_kind.is_exact
-    certifiable = on_all_rows and params.scaling in (None, "trace") and space.task.max_norm is None
-    for attempt in range(_MAX_REFINEMENTS):
-        fit = space.fit(space.sample_for(gammas, params.scaling), C, params.tol / 4)
-        kept = np.flatnonzero(fit.weights.any(axis=0))
-        if not (certifiable and len(kept)):
-            break
-        stalled = fit.gap > params.tol
-        fit, wanted = _over_the_range(space, fit)
-        if fit.gap <= params.tol or stalled or attempt == _MAX_REFINEMENTS - 1:
-            break
-        steps *= 4
-        gammas = _refined(space, np.r_[wanted, gammas[kept]], steps)
-    if on_all_rows and len(kept):
-        final = space.params_for(MetricGaussian(gammas[kept]), fit.sample.scaling)
-        fit = fit.on_kernels(kept, final, build_sample(final, space.task, space.given))
-    else:  # no weight at all means that the rows are identical
-        kept = kept if len(kept) else np.array([len(gammas) // 2])
-        fit = space.final(MetricGaussian(gammas[kept]), C, fit.sample.scaling)
-    fineness = np.log2(steps / STEPS_PER_OCTAVE)
-    nats = index_length(lattice_index(gammas[kept], steps))
-    nats += np.log(len(kept) * (len(kept) + 1) * (fineness + 1) * (fineness + 2))
-    notes = () if certifiable else ("The duality gap is certified on the grid of widths.",)
-    return SearchResult(fit, {"gammas_": gammas[kept]}, nats, optimism=optimism, notes=notes)
-
-
-# The penalty is shrinkage / n times a squared distance from the single width, beside ln(objective).
-AUTO_SHRINKAGE = 2.0
-_MAX_STEPS, _TOL = 25, 1e-3
-_NEGLIGIBLE = 1e-4
-_MIXING = 4
-
-
-def _project(X: Array, root: Array) -> Array:
-    return X * root if root.ndim == 1 else X @ root
-
-
-def _laplacian_product(fit: Fit, X: Array) -> Array:
-    """(diag(W 1) - W) X for W = sum over the problems of a a' * K, a block of rows at a time."""
-    gram, out = fit.gram, np.zeros_like(X)
-    for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
-        support = np.flatnonzero(iterate.coef)
-        rows, coef = problem.rows[support], iterate.coef[support]
-        sides = coef[:, None] * np.c_[X[rows], np.ones(len(rows))]
-        for part in chunks(len(rows), 512):
-            sums = gram.combine(np.ones(gram.n_kernels), rows[part], rows) @ sides
-            sums *= problem.importance * coef[part, None]
-            out[rows[part]] += sums[:, -1:] * X[rows[part]] - sums[:, :-1]
-    return out
-
-
-def objective_and_gradient(
-    space: WidthSpace, X: Array, root: Array, C: float, tol: float, start: Fit | None = None
-) -> tuple[float, Array, Fit]:
-    """The SVM's optimal value, and its gradient in the root. No n x n x d array is formed."""
-    fit = space.fit(space.on_rows(_project(X, root)).sample_for(np.ones(1)), C, tol, start)
-    pulled = _laplacian_product(fit, X)
-    gradient = (
-        2 * root * np.einsum("ij,ij->j", X, pulled) if root.ndim == 1 else 2 * X.T @ (pulled @ root)
-    )
-    return fit.objective, gradient, fit
-
-
-def _descend(
-    evaluate: Callable[[Array], tuple[float, Array]], start: Array, limit: float | None
-) -> Array:
-    def flat(values: Array) -> tuple[float, Array]:
-        value, gradient = evaluate(values.reshape(start.shape))
-        return value, gradient.ravel()
-
-    bounds = None if limit is None else [(-limit, limit)] * start.size
-    options = {"maxiter": _MAX_STEPS, "maxfun": 2 * _MAX_STEPS, "ftol": 1e-4, "maxls": 6}
-    result = minimize(
-        flat, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-    )
-    return result.x.reshape(start.shape)
-
-
-class _Criterion:
-    """ln(objective) of a root that is measured in units of the single width's."""
-
-    def __init__(self, space: WidthSpace, X: Array, start: Candidate, fixed_spread: bool) -> None:
-        self.space, self.X, self.start, self.fixed_spread = space, X, start, fixed_spread
-        self.shares = space.sample.weights / space.sample.weights.sum()
-        self.spread = self.shares @ (X**2).sum(axis=1)
-        self.fit: Fit | None = None
-
-    def _stretch(self, root: Array) -> float:
-        spread = self.shares @ (_project(self.X, root) ** 2).sum(axis=1)
-        return np.sqrt(
-            self.start.gamma * (self.spread / spread if self.fixed_spread and spread else 1)
-        )
-
-    def absolute(self, root: Array) -> Array:
-        return self._stretch(root) * root
-
-    def __call__(self, root: Array) -> tuple[float, Array]:
-        stretch, X = self._stretch(root), self.X
-        value, gradient, self.fit = objective_and_gradient(
-            self.space, X, stretch * root, self.start.C, _TOL, self.fit
-        )
-        value = max(value, 1e-12)
-        gradient *= stretch / value
-        if self.fixed_spread and self.spread:
-            weighted = self.shares[:, None] * _project(X, root)
-            outward = np.einsum("ij,ij->j", X, weighted) if root.ndim == 1 else X.T @ weighted
-            gradient -= outward * np.vdot(gradient, root) / max(np.vdot(outward, root), 1e-300)
-        return np.log(value), gradient
-
-
-def _per_feature(criterion: _Criterion, penalty: float) -> Array:
-    def evaluate(logs: Array) -> tuple[float, Array]:
-        root = np.exp(logs / 2)
-        value, gradient = criterion(root)
-        return value + penalty * (logs @ logs) / 2, gradient * root / 2 + penalty * logs
-
-    return np.exp(_descend(evaluate, np.zeros(criterion.X.shape[1]), 12.0) / 2)
-
-
-def _covariance(criterion: _Criterion, penalty: float, rank: int | None) -> Array:
-    size = criterion.X.shape[1]
-    centre = np.eye(size)
-    if rank is not None and rank < size:  # the directions that the objective would stretch most
-        _, slopes = criterion(centre)
-        centre = np.linalg.eigh(slopes + slopes.T)[1][:, :rank] * np.sqrt(size / rank)
-    # Each feature's own scale is as free as in the diagonal family. The entries that mix features
-    # are many more, and are held the harder for it.
-    own = np.eye(size, dtype=bool) if centre.shape[1] == size else np.zeros(centre.shape, bool)
-    precision = 4 * penalty * np.where(own, 1.0, _MIXING * size)
-    unit = np.sqrt(precision.min() / precision) if penalty else np.ones(centre.shape)
-
-    def evaluate(steps: Array) -> tuple[float, Array]:
-        move = unit * steps
-        value, gradient = criterion(centre + move)
-        return value + np.vdot(move, precision * move) / 2, unit * (gradient + precision * move)
-
-    return centre + unit * _descend(evaluate, np.zeros(centre.shape), None)
-
-
-def check_size(space: WidthSpace, diagonal: bool, rank: int | None) -> None:
-    """Refuse a metric that the memory cannot hold."""
-    n, d = space.rows.shape
-    needed = 8 * (6 * n * d + (0 if diagonal else 4 * d * d + 30 * d * min(rank or d, d)))
-    require_memory(
-        needed, f"A metric on {d:,} features", 'Use family="single", a rank, or fewer features.'
-    )
-
-
-def learn(
-    space: WidthSpace,
-    start: Candidate,
-    criterion: str,
-    C: float | None,
-    diagonal: bool,
-    rank: int | None,
-    shrinkage: float | str,
-) -> tuple[Array, float]:
-    """The root, and C."""
-    X = dense(space.rows)
-    X = X - column_moments(X, space.sample.weights)[0]
-    strength = AUTO_SHRINKAGE if shrinkage == "auto" else float(shrinkage)
-    penalty = strength / np.count_nonzero(space.sample.weights)
-
-    def descend(start: Candidate) -> tuple[_Criterion, Array]:
-        value = _Criterion(space, X, start, criterion == "fixed_spread")
-        root = _per_feature(value, penalty) if diagonal else _covariance(value, penalty, rank)
-        return value, root
-
-    if criterion == "objective":
-        value, root = descend(start)
-        return value.absolute(root), start.C
-    value, root = descend(_away_from_linear(space, start, C))
-    root = value.absolute(root) / np.sqrt(value.start.gamma)  # of the same spread as the rows
-    seen = by_span(space.on_rows(_project(X, root)), C, space.indices(space.steps), 2 * space.steps)
-    best = min(seen.values(), key=lambda candidate: candidate.value)
-    return root * np.sqrt(best.gamma), best.C
-
-
-def _away_from_linear(space: WidthSpace, start: Candidate, C: float | None) -> Candidate:
-    """Among noisy features the best single width is nearly linear, and its C fits the noise.
-
-    The gradient there sees no curved structure, so the descent starts no wider than the base
-    width, at a soft margin.
-    """
-    gamma = min(max(start.gamma, space.base_width), space.ends[1])
-    soft = 1 / space.validation(space.sample).unit_weight
-    return Candidate(gamma, soft if C is None else C, start.value)
-
-
-def rounded(space: WidthSpace, gammas: Array) -> tuple[Array, float]:
-    """The widths on the lattice, or 0 where they have no say; and the nats that name them."""
-    says = gammas * column_moments(space.rows, space.sample.weights)[1]
-    kept = says > _NEGLIGIBLE * says.mean()
-    indices = lattice_index(np.where(kept, gammas, 1.0))
-    nats = len(gammas) * np.log(2) + index_length(indices[kept])
-    return np.where(kept, lattice_width(indices), 0.0), nats
-
-
-# The first of each family is its "auto".
+# The criteria of each family. The first is what "auto" means.
 _CRITERIA = {
     "single": ("span", "objective", "bound"),
     "mixture": ("objective",),
@@ -315,6 +53,8 @@ _CRITERIA = {
 
 @dataclass(frozen=True)
 class WidthParams:
+    """The parameters of `GaussianWidthSVC` that say which widths it learns, and how."""
+
     family: str = "single"
     criterion: str = "auto"
     gamma_range: Any = "auto"
@@ -322,91 +62,326 @@ class WidthParams:
     shrinkage: float | str = "auto"
 
     def check(self) -> None:
+        """Refuse bad values."""
         check_option("family", self.family, tuple(_CRITERIA))
         criteria = ("auto", *_CRITERIA[self.family])
         check_option(f"criterion, with family={self.family!r},", self.criterion, criteria)
         check_number("rank", self.rank, "[1, inf)", integer=True, also=[None])
         check_number("shrinkage", self.shrinkage, "[0, inf)", also=["auto"])
-
-    @property
-    def chosen_criterion(self) -> str:
-        return _CRITERIA[self.family][0] if self.criterion == "auto" else self.criterion
-
-    @property
-    def single_criterion(self) -> str:
-        """The criterion of the single width, from which the other families start."""
-        asked = self.family == "single" or self.criterion == "objective"
-        return self.chosen_criterion if asked else "span"
-
-    @property
-    def learns_metric(self) -> bool:
-        return self.family in ("per_feature", "covariance")
+        ends = self.gamma_range
+        if not (isinstance(ends, str) and ends == "auto"):
+            check_numbers("gamma_range", ends, "(0, inf)")
+            if len(ends) != 2 or not ends[0] < ends[1] / (1 + 1e-9):
+                raise ValueError(
+                    'gamma_range must be "auto" or (low, high) with 0 < low < high; got '
+                    f"{ends!r}. For one fixed width, use MultiKernelSVC([RBF(gamma)])."
+                )
 
 
 def search_widths(
     params: Params, task: Classification, rows: Rows, widths: WidthParams, bounds: BoundParams
 ) -> SearchResult:
+    """Learn the family's widths, and C if the task has none, and fit all the rows with them."""
     space = WidthSpace(params, task, rows, widths.gamma_range)
     C = task.C if task.max_norm is None else 1.0  # a ball needs no C
-    if widths.learns_metric:
-        check_size(space, widths.family == "per_feature", widths.rank)
-    # The objective and the guarantee are those of all the rows, and no sample stands for them.
-    looking = space.for_looking() if widths.single_criterion == "span" else space
-    best, width_path, optimism = single.search(looking, widths.single_criterion, C, bounds)
-    space.ends = looking.ends  # the search may have extended them
-    if widths.learns_metric:
-        result = _learn_metric(space, looking, widths, best, C)
+    learns_metric = widths.family in ("per_feature", "covariance")
+    if learns_metric:
+        _require_memory_for_metric(space, widths)
+
+    # The objective and the bound are those of all the rows, so only the span can use a sample.
+    criterion = "span" if widths.criterion in ("auto", "fixed_spread") else widths.criterion
+    searched = space.for_search() if criterion == "span" else space
+    best, tried = best_single_width(searched, criterion, C, bounds)
+    space.ends = searched.ends
+
+    if learns_metric:
+        result = _fit_metric(searched, widths, best, C)
+        # No figure describes so large a choice, so the error is estimated by repeating the search.
+        search = partial(search_widths, params, task, widths=widths, bounds=BoundParams())
+        result = replace(result, repeat=lambda rows: search(rows).fit)
     elif widths.family == "mixture":
-        result = search(space, C)
+        result = _fit_mixture(space, C)
     else:
-        is_complete = space.automatic and widths.single_criterion == "span"
+        margins = [margins for candidate in tried for margins in candidate.margins]
         result = SearchResult(
-            space.final(MetricGaussian([best.gamma]), best.C),
+            space.final_fit(MetricGaussian([best.gamma]), best.C),
             description_length=space.description_length(best.gamma),
-            optimism=optimism,
-            warnings=() if is_complete else space.edge_warnings(best.gamma),
+            optimism=optimism_of_choice(margins, searched.sample, searched.draws),
         )
+    warnings = data_warnings(space.sample.views.kernel.cautions)
+    is_on_edge = widths.family == "single" and best.gamma in (tried[0].gamma, tried[-1].gamma)
+    if is_on_edge and not (space.is_automatic and criterion == "span"):
+        message = (
+            f"The best width, gamma={best.gamma:.3g}, is on the edge of gamma_range="
+            f"({space.ends[0]:.3g}, {space.ends[1]:.3g}). Widen the range: a better one may "
+            "lie beyond it."
+        )
+        warnings.append(ConvergenceWarning(message))
     attributes = result.attributes | {
         "C_": result.fit.C,
         "gamma_": best.gamma,
         "gamma_range_": space.ends,
-        "criterion_": widths.single_criterion,
-        "width_path_": width_path,
+        "criterion_": criterion,
+        "width_path_": WidthPath(*np.array([(c.gamma, c.value) for c in tried]).T),
     }
     chaos = None
     if bounds.bound is not None:
-        chaos = space.range_chaos(bounds.n_draws, result.fit if widths.learns_metric else None)
-    warnings = (*data_warnings(space.cautions), *result.warnings)
-    repeat = partial(_repeat, params, task, widths) if widths.learns_metric else None
-    return replace(result, attributes=attributes, chaos=chaos, warnings=warnings, repeat=repeat)
+        chaos = space.chaos(bounds.n_draws, result.fit if learns_metric else None)
+    return replace(result, attributes=attributes, chaos=chaos, warnings=tuple(warnings))
 
 
-def _repeat(params: Params, task: Classification, widths: WidthParams, rows: Rows) -> Fit:
-    quiet = replace(params, report=None)
-    return search_widths(quiet, task, rows, widths, BoundParams()).fit
+# A mixture's C is chosen on this many of the lattice's widths.
+_WIDTHS_FOR_C = 8
+_MAX_REFINEMENTS = 10
+# |d^2/dt^2 exp(-e^t)| <= 0.31, so between grid points h apart in t = ln(gamma), a'Ka exceeds the
+# larger end by at most this times h^2 |a|_1^2.
+_CURVATURE = 0.039
+# The search for the greatest a'Ka starts from the first number of widths, and stops at the second.
+_FIRST_PROBES, _MAX_PROBES = 129, 20_000
+_N_PEAKS = 10
 
 
-def _learn_metric(
-    space: WidthSpace,
-    looking: WidthSpace,
-    widths: WidthParams,
-    start: single.Candidate,
-    C: float | None,
-) -> SearchResult:
-    diagonal = widths.family == "per_feature"
-    root, C = learn(
-        looking, start, widths.chosen_criterion, C, diagonal, widths.rank, widths.shrinkage
+def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
+    """Fit a mixture of the lattice's widths. The lattice is refined only if the gap needs it."""
+    params, steps = space.params, space.steps
+    gammas = lattice_width(np.array(space.indices()), steps)
+    optimism = 0.0
+    if C is None:
+        searched = space.for_search()
+        sample = searched.sample_for(
+            gammas[evenly_spaced(len(gammas), _WIDTHS_FOR_C)], params.scaling
+        )
+        validation = searched.validation(sample)
+        C = float(choose_C(validation, MIXTURE_GRID, smoothed_error).C)
+        optimism = optimism_of_choice(validation.tried_margins, sample, searched.draws)
+
+    on_all_rows = params.approximation_rank is None
+    certifiable = on_all_rows and params.scaling in (None, "trace") and space.task.max_norm is None
+    for attempt in range(_MAX_REFINEMENTS):
+        fit = space.solve(space.sample_for(gammas, params.scaling), C, params.tol / 4)
+        kept = np.flatnonzero(fit.weights.any(axis=0))
+        if not (certifiable and len(kept)):
+            break
+        has_stalled = fit.gap > params.tol
+        fit, peaks = _certified_over_range(space, fit)
+        if fit.gap <= params.tol or has_stalled or attempt == _MAX_REFINEMENTS - 1:
+            break
+        steps *= 4
+        gammas = _refined(space, np.r_[peaks, gammas[kept]], steps)
+
+    # Only identical rows leave every width without weight, and then any width will do.
+    gammas = gammas[kept if len(kept) else [len(gammas) // 2]]
+    if on_all_rows and len(kept):
+        final = space.params_for(MetricGaussian(gammas), fit.sample.scaling)
+        fit = fit.on_kernels(kept, final, build_sample(final, space.task, space.rows))
+    else:
+        fit = space.final_fit(MetricGaussian(gammas), C, fit.sample.scaling)
+    # The bounds' penalty names the widths, their number, and how fine their lattice is.
+    fineness = np.log2(steps / STEPS_PER_OCTAVE)
+    nats = index_length(lattice_index(gammas, steps))
+    nats += np.log(len(gammas) * (len(gammas) + 1) * (fineness + 1) * (fineness + 2))
+    notes = () if certifiable else ("The duality gap is certified on the grid of widths.",)
+    return SearchResult(fit, {"gammas_": gammas}, nats, optimism=optimism, notes=notes)
+
+
+def _certified_over_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
+    """Return the fit with its gap over every width in the range, and the widths that would help."""
+    suprema = {id(solution): _greatest_norm(space, solution) for solution in fit.solutions}
+    peaks = np.concatenate([peaks for _, peaks in suprema.values()])
+    return fit.certified_against(lambda solution: suprema[id(solution)][0]), peaks
+
+
+def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]:
+    """Return an upper limit of a' K_gamma a over the whole range, and the widths where it peaks.
+
+    An interval is halved for as long as its limit could cost half of the tolerance.
+    """
+    slack = space.params.tol * abs(solution.objective) / 2
+    solved = list(zip(solution.problems, solution.iterates, strict=True))
+    mass = sum(problem.importance * np.abs(at.coef).sum() ** 2 for problem, at in solved)
+
+    def norms(log_widths: Array) -> Array:
+        gram = space.gram(np.exp(log_widths))
+        return np.sum([p.importance * gram.take(p.rows).norms(at.coef) for p, at in solved], axis=0)
+
+    logs = np.log(np.geomspace(*space.ends, _FIRST_PROBES))
+    values = norms(logs)
+    while True:
+        limits = np.maximum(values[:-1], values[1:]) + _CURVATURE * np.diff(logs) ** 2 * mass
+        loose = np.flatnonzero(limits > values.max() + slack)
+        if not len(loose) or len(logs) > _MAX_PROBES:
+            return float(limits.max()), np.exp(logs[local_minima(-values)[:_N_PEAKS]])
+        middles = (logs[loose] + logs[loose + 1]) / 2
+        logs = np.insert(logs, loose + 1, middles)
+        values = np.insert(values, loose + 1, norms(middles))
+
+
+def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:
+    """Return the widths near some promising ones on a finer lattice, and two to each octave."""
+    inside = space.indices(steps)
+    coarse = np.array(space.indices())[:: space.steps // 2] * (steps // space.steps)
+    near = lattice_index(promising, steps)[:, None] + np.array([-4, -1, 0, 1, 4])
+    indices = np.r_[np.clip(near.ravel(), inside[0], inside[-1]), coarse]
+    return lattice_width(np.unique(indices), steps)
+
+
+# A metric minimises ln(objective), plus shrinkage / n times its squared distance from the start.
+_AUTO_SHRINKAGE = 2.0
+# A matrix has many more entries that mix features than entries that scale one, so each of those is
+# shrunk harder, by this times the number of features.
+_MIXING_SHRINKAGE = 4
+_MAX_LOG_RATIO = 12.0  # between a feature's width and the single width
+_DESCENT = {"maxiter": 25, "maxfun": 50, "ftol": 1e-4, "maxls": 6}
+_DESCENT_TOL = 1e-3  # the duality gap of the fits along the way
+# A feature is dropped if it adds less than this share of an average one to the squared distances.
+_NEGLIGIBLE = 1e-4
+
+
+def _require_memory_for_metric(space: WidthSpace, widths: WidthParams) -> None:
+    n, d = space.points.shape
+    of_matrix = 4 * d * d + 30 * d * min(widths.rank or d, d)
+    require_memory(
+        8 * (6 * n * d + of_matrix * (widths.family == "covariance")),
+        f"A metric on {d:,} features",
+        'Use family="single", a rank, or fewer features.',
     )
+
+
+def _fit_metric(
+    space: WidthSpace, widths: WidthParams, single: Candidate, C: float | None
+) -> SearchResult:
+    """Learn a width for each feature or a full metric on the space's rows, and fit all the rows."""
+    X = dense(space.points)
+    X = X - column_moments(X, space.sample.weights)[0]
+    keeps_spread = widths.criterion != "objective"
+    if keeps_spread:
+        # Among noisy features the best single width is nearly linear, and its C fits the noise. The
+        # gradient there sees no curves, so start no wider than the base width, at a soft margin.
+        gamma = min(max(single.gamma, space.base_width), space.ends[1])
+        single = single._replace(gamma=gamma, C=C or 1 / space.validation(space.sample).unit_weight)
+    objective = _MetricObjective(space, X, single, keeps_spread)
+    shrinkage = _AUTO_SHRINKAGE if widths.shrinkage == "auto" else float(widths.shrinkage)
+    penalty = shrinkage / np.count_nonzero(space.sample.weights)
+    if widths.family == "per_feature":
+        root = _learn_factors(objective, penalty)
+    else:
+        root = _learn_matrix(objective, penalty, widths.rank)
+    root = objective.stretch(root) * root
+    if keeps_spread:  # the metric has its shape, and the span now chooses its overall width
+        root /= np.sqrt(single.gamma)
+        single = lowest(scan_by_span(space.on_points(_project(X, root)), C, space.indices()))
+        root *= np.sqrt(single.gamma)
+
     notes = (
         "The chaos complexity is a lower estimate, from single widths and the learned metric.",
     )
-    if diagonal:
-        gammas, nats = rounded(space, root**2)
-        fitted = space.final(MetricGaussian([1.0], root=np.sqrt(gammas)), C)
-        return SearchResult(fitted, {"feature_gammas_": gammas}, nats, notes=notes)
-    obstacle = (
-        'family="covariance" takes a whole matrix from the rows, which no bound can pay for. '
-        + HOLD_OUT
-    )
-    fitted = space.final(MetricGaussian([1.0], root=root), C)
-    return SearchResult(fitted, {"metric_": root @ root.T}, obstacle=obstacle, notes=notes)
+    if widths.family == "covariance":
+        obstacle = 'family="covariance" takes a whole matrix from the rows, which no bound covers. '
+        fit = space.final_fit(MetricGaussian([1.0], root=root), single.C)
+        return SearchResult(fit, {"metric_": root @ root.T}, 0, obstacle + HOLD_OUT, notes=notes)
+    # The widths are rounded to the lattice, so that the bounds' penalty can name them.
+    influences = root**2 * column_moments(space.points, space.sample.weights)[1]
+    is_kept = influences > _NEGLIGIBLE * influences.mean()
+    indices = lattice_index(np.where(is_kept, root**2, 1.0))
+    gammas = is_kept * lattice_width(indices)
+    nats = len(gammas) * np.log(2) + index_length(indices[is_kept])
+    fit = space.final_fit(MetricGaussian([1.0], root=np.sqrt(gammas)), single.C)
+    return SearchResult(fit, {"feature_gammas_": gammas}, nats, notes=notes)
+
+
+class _MetricObjective:
+    """The logarithm of the SVM's optimal value, as a function of the root.
+
+    The root is measured in units of the single width's. With `keeps_spread` it is also rescaled,
+    so that the mean squared distance between rows stays that of the single width.
+    """
+
+    def __init__(self, space: WidthSpace, X: Array, single: Candidate, keeps_spread: bool) -> None:
+        self.space = space
+        self.X = X
+        self.single = single
+        self.shares = space.sample.weights / space.sample.weights.sum()
+        self.kept_variance = keeps_spread * (self.shares @ (X**2).sum(axis=1))
+        self.fit: Fit | None = None  # the last one, from which the next starts
+
+    def stretch(self, root: Array) -> float:
+        """Return the factor that brings a root to the rows' own units."""
+        variance = self.shares @ (_project(self.X, root) ** 2).sum(axis=1)
+        is_rescaled = self.kept_variance and variance
+        return np.sqrt(self.single.gamma * (self.kept_variance / variance if is_rescaled else 1))
+
+    def __call__(self, root: Array) -> tuple[float, Array]:
+        """Return the value and its gradient. No array of n x n x d values is formed."""
+        X, stretch = self.X, self.stretch(root)
+        sample = self.space.on_points(_project(X, stretch * root)).sample_for(1.0)
+        self.fit = self.space.solve(sample, self.single.C, _DESCENT_TOL, self.fit)
+        value = max(self.fit.objective, 1e-12)
+        gradient = 2 * _root_gradient(X, _laplacian_product(self.fit, X), stretch * root)
+        gradient *= stretch / value
+        if self.kept_variance:  # remove the part that would change the variance
+            outward = _root_gradient(X, self.shares[:, None] * X, root)
+            gradient -= outward * np.vdot(gradient, root) / max(np.vdot(outward, root), 1e-300)
+        return np.log(value), gradient
+
+
+def _project(X: Array, root: Array) -> Array:
+    return X * root if root.ndim == 1 else X @ root
+
+
+def _root_gradient(X: Array, product: Array, root: Array) -> Array:
+    """Return half the gradient of trace(R' X' A X R) in the root R, given the product A X."""
+    return root * np.einsum("ij,ij->j", X, product) if root.ndim == 1 else X.T @ (product @ root)
+
+
+def _laplacian_product(fit: Fit, X: Array) -> Array:
+    """Return (diag(W 1) - W) X, where W is the sum over the problems of a a' * K."""
+    gram, product = fit.gram, np.zeros_like(X)
+    for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
+        support = np.flatnonzero(iterate.coef)
+        rows, coef = problem.rows[support], iterate.coef[support]
+        right = coef[:, None] * np.c_[X[rows], np.ones(len(rows))]
+        for block in chunks(len(rows), 512):
+            sums = gram.combine(np.ones(gram.n_kernels), rows[block], rows) @ right
+            sums *= problem.importance * coef[block, None]
+            product[rows[block]] += sums[:, -1:] * X[rows[block]] - sums[:, :-1]
+    return product
+
+
+def _learn_factors(objective: _MetricObjective, penalty: float) -> Array:
+    """Return the best diagonal root. The variables are the logarithms of the widths' ratios."""
+
+    def penalised(logs: Array) -> tuple[float, Array]:
+        root = np.exp(logs / 2)
+        value, gradient = objective(root)
+        return value + penalty * (logs @ logs) / 2, gradient * root / 2 + penalty * logs
+
+    return np.exp(_descend(penalised, objective.X.shape[1], _MAX_LOG_RATIO) / 2)
+
+
+def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None) -> Array:
+    """Return the best root of shape (n_features, rank)."""
+    n_features = objective.X.shape[1]
+    start = np.eye(n_features)
+    stiffness = np.where(start, 1.0, _MIXING_SHRINKAGE * n_features)
+    if rank is not None and rank < n_features:
+        # Start from the directions that the objective would stretch most.
+        slopes = objective(start)[1]
+        start = np.linalg.eigh(slopes + slopes.T)[1][:, :rank] * np.sqrt(n_features / rank)
+        stiffness = np.full(start.shape, _MIXING_SHRINKAGE * n_features)
+    precisions = 4 * penalty * stiffness
+    # In these units the penalty has the same curvature in every entry, which speeds the descent.
+    units = np.sqrt(precisions.min() / precisions) if penalty else np.ones(start.shape)
+
+    def penalised(variables: Array) -> tuple[float, Array]:
+        move = units * variables.reshape(start.shape)
+        value, gradient = objective(start + move)
+        value += np.vdot(move, precisions * move) / 2
+        return value, (units * (gradient + precisions * move)).ravel()
+
+    return start + units * _descend(penalised, start.size, np.inf).reshape(start.shape)
+
+
+def _descend(function: Callable[[Array], tuple[float, Array]], size: int, limit: float) -> Array:
+    """Minimise a function that returns its gradient too, from zeros and within a limit."""
+    bounds = Bounds(-limit, limit)
+    return minimize(function, np.zeros(size), jac=True, bounds=bounds, options=_DESCENT).x

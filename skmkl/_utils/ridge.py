@@ -49,10 +49,6 @@ class Ridge:
         members = [] if groups is None else [np.flatnonzero(groups == k) for k in np.unique(groups)]
         self._groups = [rows for rows in members if 1 < len(rows) < len(weights)]
 
-    def __init_subclass__(cls) -> None:
-        """Serve `GroupRidge` until its callers pass `groups` here."""
-        del cls.__init__, cls.fit
-
     def fit(self, y: Array, ridge: float) -> RidgeFit:
         """Fit every target at one ridge."""
         coef, residuals = self._solve(self.coordinates(y), ridge)

@@ -26,6 +26,7 @@ from skmkl import (
 )
 from skmkl._model import Multiclass
 from skmkl._selection.calibration import calibrate
+from skmkl._validation.held_out import HeldOutScores
 
 pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.no_cover]
 
@@ -103,9 +104,9 @@ def test_calibration_undoes_a_known_distortion():
     truth = 2 * rng.normal(size=20_000)
     y, scores = (rng.random(20_000) < expit(truth)).astype(int), (truth[:, None] - 1) / 3
     fits = [SimpleNamespace(multiclass=Multiclass(2, ((0, 1),)))]
-    held_out = SimpleNamespace(
-        fits=fits, scores=scores, y=y, counts=np.ones(20_000), n_units=20_000
-    )
+    ones = np.ones(20_000)
+    sample = SimpleNamespace(y=y, weights=ones, rows=SimpleNamespace(groups=None))
+    held_out = HeldOutScores(sample, ones, fits, np.arange(20_000), scores, ones)
     found = calibrate(held_out)
     assert_allclose([found.factors[0], found.shifts[0]], [3, 1], atol=0.08)
 
@@ -221,7 +222,7 @@ def test_targets_that_are_no_plain_numbers_say_so(model, shape):
     X = np.random.default_rng(0).normal(size=(40, 2))
     hours = np.random.default_rng(1).integers(99, size=shape)
     waits = hours.astype("timedelta64[h]")
-    with pytest.raises(ValueError, match=r"timedelta64\[h\].*unit that you want"):
+    with pytest.raises(ValueError, match=r"timedelta64\[h\].*Convert it to a unit"):
         clone(model).fit(X, waits)
     fitted = clone(model).fit(X, waits / np.timedelta64(1, "h"))
     assert_allclose(fitted.predict(X), clone(model).fit(X, hours).predict(X))

@@ -115,11 +115,13 @@ def test_scaled_mixture_of_three_classes(share_weights):
 @pytest.mark.parametrize("loss", ["hinge", "logistic"])
 @pytest.mark.parametrize("fixed_spread", [True, False])
 def test_gradients_against_finite_differences(shape, loss, fixed_spread, monkeypatch):
-    monkeypatch.setattr(metric, "_TOL", 1e-11)
+    monkeypatch.setattr(metric, "_DESCENT_TOL", 1e-11)
     X, y = blobs(45, 3)
     rows = Rows(X, y, np.ones(45), TableSchema(X.shape[1]))
     space = WidthSpace(Params(), Classification(classes=np.arange(3), loss=loss), rows, "auto")
-    criterion = metric._Criterion(space, space.rows, single.Candidate(0.2, 2.0, 0.0), fixed_spread)
+    criterion = metric._MetricObjective(
+        space, space.points, single.Candidate(0.2, 2.0, 0.0), fixed_spread
+    )
     root, direction = np.random.default_rng(0).uniform(0.5, 1.5, (2, *shape))
     direction -= 1
     slope = (criterion(root + 1e-4 * direction)[0] - criterion(root - 1e-4 * direction)[0]) / 2e-4

@@ -7,7 +7,7 @@ import truth
 from scipy.stats import gmean
 
 import skmkl
-from skmkl._validation.held_out import HeldOut
+from skmkl._validation.held_out import HeldOutScores
 
 pytestmark = [pytest.mark.no_cover, pytest.mark.filterwarnings("error::UserWarning")]
 ONE_OF_EACH_TASK = "normal", "counts", "two classes", "tied times"
@@ -122,7 +122,7 @@ def test_leaving_out_one_of_a_points_rows_agrees_with_refitting(loss, fits):
     model = cls(skmkl.kernels.RBF(1.0), loss=loss, C=50, scaling=None, bound=None, tol=1e-8)
     model.fit(X, y)
     fitted = fits[-1]
-    scores = HeldOut.by_span(fitted, np.bincount(fitted.sample.inverse)).scores[:, 0]
+    scores = HeldOutScores.by_span(fitted, np.bincount(fitted.sample.inverse)).scores[:, 0]
     for merged, row in enumerate(fitted.sample.training.first):
         model.fit(np.delete(X, row, axis=0), np.delete(y, row))
         refitted = model.view_contributions(X[[row]]).sum() + model.intercept_[0]

@@ -1,6 +1,7 @@
 """The span estimate, against leaving rows out one by one."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from sklearn.base import clone
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC
+from skmkl._data.schema import TableSchema
+from skmkl._fit.sample import Rows, build_sample
+from skmkl._fit.tasks import Classification, Params
 from skmkl._validation.error import optimism_of_choice
 from skmkl.kernels import RBF
 
@@ -108,22 +112,28 @@ def test_the_span_of_a_chosen_width_allows_for_the_choice():
     assert np.mean(spans) > 0.45
 
 
+def optimism(margins, class_weights=1.0, sample_weights=1.0):
+    """Return the optimism of a choice among some candidates' margins on 400 rows."""
+    X, y, params = np.arange(400.0)[:, None], np.zeros(400, dtype=int), Params([RBF(1.0)])
+    rows = Rows(X, y, sample_weights * np.ones(400), TableSchema(1))
+    sample = build_sample(params, Classification(classes=np.arange(2)), rows, store=False)
+    sample = replace(sample, row_weights=class_weights * rows.weights)
+    return optimism_of_choice(list(margins[:, sample.training.first]), sample, np.ones(400))
+
+
 def test_equal_candidates_have_no_optimism_and_unrelated_ones_that_of_their_minimum():
-    margins = np.random.default_rng(0).choice([-1.0, 1.0], size=(50, 400))
-    assert optimism_of_choice([margins[0]] * 5, np.ones(400), np.ones(400), 0) == pytest.approx(
-        0, abs=1e-9
-    )
-    # The least of 50 errors on 200 rows is 2.25 standard errors too low, and pairs add 1.5 ** 0.5.
     tables = np.random.default_rng(0).choice([-1.0, 1.0], size=(20, 50, 400))
-    found = [optimism_of_choice(list(one), np.ones(400), np.ones(400), 0) for one in tables]
-    assert np.mean(found) == pytest.approx(2.25 * 0.5 / 200**0.5 * 1.5**0.5, rel=0.08)
+    assert optimism(tables[0, [0] * 5]) == approx(0, abs=1e-9)
+    # The least of 50 errors on 200 rows is 2.25 standard errors too low, and pairs add 1.5 ** 0.5.
+    found = [optimism(margins) for margins in tables]
+    assert np.mean(found) == approx(2.25 * 0.5 / 200**0.5 * 1.5**0.5, rel=0.08)
 
 
 def test_the_optimism_is_that_of_the_plain_error_rate():
     """Heavy rows decide the choice, but they are too few to move the error rate by much."""
     tables = np.random.default_rng(0).choice([-1.0, 1.0], size=(10, 50, 400))
     tables[:, :, 20:] = 1
-    weights, ones = np.where(np.arange(400) < 20, 19.0, 1.0), np.ones(400)
-    weighted = np.mean([optimism_of_choice(list(one), weights, ones, 0) for one in tables])
-    plain = np.mean([optimism_of_choice(list(one), weights, ones, 0, ones) for one in tables])
+    weights = np.where(np.arange(400) < 20, 19.0, 1.0)
+    weighted = np.mean([optimism(margins, sample_weights=weights) for margins in tables])
+    plain = np.mean([optimism(margins, class_weights=weights) for margins in tables])
     assert plain == approx(weighted / 10, rel=0.15)

@@ -29,12 +29,13 @@ from skmkl import (
     MultiKernelSVCCV,
     MultiKernelSVR,
 )
-from skmkl._fit.fit import fit
-from skmkl._fit.sample import Rows, Sample, build_sample, read_features
+from skmkl._data.schema import TableSchema
+from skmkl._fit.fit import solve_sample
+from skmkl._fit.sample import Rows, Sample, build_sample
 from skmkl._fit.tasks import Classification, Params, Regression
 from skmkl._utils.ridge import Ridge
 from skmkl._validation.draws import count_draws, first_copies
-from skmkl._validation.held_out import HeldOut, make_folds, search_rows
+from skmkl._validation.held_out import HeldOutScores, make_folds, search_sample
 from skmkl.kernels import RBF
 
 pytestmark = pytest.mark.no_cover
@@ -46,7 +47,7 @@ TWO_CLASSES = Classification(classes=np.arange(2))
 
 def sample_of(task, X, y, weights, params=None):
     params = params or Params([RBF(0.2)], scaling=None, tol=1e-10)
-    return build_sample(params, task, Rows(X, y, weights, read_features(params, X, y)[1]))
+    return build_sample(params, task, Rows(X, y, weights, TableSchema(X.shape[1])))
 
 
 def noisy(n, seed):
@@ -119,7 +120,7 @@ def test_a_few_copies_are_draws_unless_they_resample_a_class():
     is_rare = np.arange(200) < 10
     for labels, counts, expected in (y, few, few), (y, bootstrap, 1), (is_rare, 1 + is_rare, 1):
         sample = sample_of(TWO_CLASSES, X, labels.astype(int), 1.0 * counts)
-        draws = count_draws(TWO_CLASSES, sample, trusts_few_copies=True)
+        draws = count_draws(TWO_CLASSES, sample, lenient=True)
         assert_array_equal(draws[sample.inverse], expected)
         assert (count_draws(TWO_CLASSES, sample) == 1).all()
 
@@ -128,8 +129,8 @@ def test_one_draw_is_left_out_as_by_a_refit():
     X, y = blobs(12)[0], np.sin(np.arange(12.0))
     task, counts = Regression(loss="squared_error", C=2.0, fit_intercept=False), COUNTS / 1
     sample = sample_of(task, X, y, counts)
-    fitted = fit(Params(tol=1e-10), task, sample)
-    found = HeldOut.by_span(fitted, sample.weights).scores[sample.inverse, 0]
+    fitted = solve_sample(Params(tol=1e-10), task, sample)
+    found = HeldOutScores.by_span(fitted, sample.weights).scores[sample.inverse, 0]
     ridge = KernelRidge(alpha=0.25, kernel="rbf", gamma=0.2)
     expected = [ridge.fit(X, y, counts - np.eye(12)[i]).predict(X)[i] for i in range(12)]
     assert_allclose(found, expected, atol=1e-5)
@@ -144,7 +145,7 @@ def test_folds_hold_each_row_out_once_and_keep_groups_and_classes(rows, has_grou
     X, y, groups = np.array(rows).T
     task, groups = Classification(classes=np.arange(5)), groups if has_groups else None
     sample = sample_of(task, 1.0 * X[:, None], y, np.ones(len(y)))
-    folds = make_folds(task, sample, count_draws(task, sample), groups, 3, seed=0)
+    folds = make_folds(sample, count_draws(task, sample), groups, 3, seed=0)
     totals = np.sum(folds, axis=0) + np.zeros(len(y))
     assert (np.isclose(totals, 1) | (totals == 0)).all()
     for fold in folds:
@@ -156,8 +157,10 @@ def test_folds_hold_each_row_out_once_and_keep_groups_and_classes(rows, has_grou
 @pytest.mark.parametrize("size", [4, 1000])
 def test_a_search_samples_whole_groups_and_enough_of_them(size):
     groups = np.random.default_rng(0).permutation(20_000) // size
-    kept = search_rows(Regression(), np.zeros(20_000), np.ones(20_000), groups)
-    sizes = np.unique(groups[kept], return_counts=True)[1]
+    X, y, params = np.arange(20_000.0)[:, None], np.zeros(20_000), Params([RBF(0.2)])
+    rows = Rows(X, y, np.ones(20_000), TableSchema(X.shape[1]), groups)
+    searched, kept = search_sample(build_sample(params, Regression(), rows, store=False))
+    sizes = np.unique(groups[searched.training.first], return_counts=True)[1]
     assert len(kept) == 2048 and len(sizes) >= 15 and np.median(sizes) >= min(size, 32)
 
 
@@ -296,11 +299,11 @@ def test_conflicting_labels_show_a_search_that_rows_recur(n_conflicts, are_draws
     X, y = np.r_[X, X[:n_conflicts]], np.r_[y, ~y[:n_conflicts]].astype(int)
     counts = 1.0 + (np.arange(len(y)) < 100)
     sample = sample_of(TWO_CLASSES, X, y, counts)
-    draws = count_draws(TWO_CLASSES, sample, trusts_few_copies=True)[sample.inverse]
+    draws = count_draws(TWO_CLASSES, sample, lenient=True)[sample.inverse]
     assert_array_equal(draws, counts if are_draws else 1)
     assert (count_draws(TWO_CLASSES, sample) == 1).all()
     resampled = sample_of(TWO_CLASSES, X, y, 4 * counts)
-    assert (count_draws(TWO_CLASSES, resampled, trusts_few_copies=True) == 1).all()
+    assert (count_draws(TWO_CLASSES, resampled, lenient=True) == 1).all()
 
 
 def test_a_repeated_table_of_counts_has_the_draws_of_the_original():
