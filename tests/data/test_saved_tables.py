@@ -90,7 +90,7 @@ def test_string_views_and_wide_integers():
 
 
 def test_a_few_rows_beside_unused_arrow_columns_of_any_type():
-    unused = {"empty": [None] * 90, "lists": [[code] for code in CODES.tolist()]}
+    unused = {"empty": [None] * 90, "day": list(TIMES.date), "wait": [dt.timedelta(1)] * 90}
     table = pa.table(TABLE.to_dict("list") | unused).to_pandas(types_mapper=pd.ArrowDtype)
     model = AutoKernelRegressor({"used": ["town", "x"]}).fit(table, CODES)
     assert_allclose(model.predict(table[:3]), model.predict(table)[:3], atol=1e-5)
