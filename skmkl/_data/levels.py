@@ -112,7 +112,7 @@ class Levels(PlainState):
         return codes
 
     def _search(self, cell: Any) -> int:
-        """Return the code of a spelling that is not stored, or -1."""
+        """Find a spelling that is not stored: in composed form, or by a digest. If not, give -1."""
         code = self.codes.get(_composed(cell))
         if code is None:
             code = self.digests.get(_digest(_loose_form(cell), b"loose"))

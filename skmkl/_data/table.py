@@ -40,6 +40,7 @@ from .containers import (
     marked_columns,
     missing_numbers,
     take_columns,
+    take_rows,
 )
 
 Kind = Literal["number", "level", "time", "duration", "other"]
@@ -182,11 +183,8 @@ class Table:
         """
         X = self.data
         if self.shape[0] <= _FEW_ROWS and self._pandas_dtypes:
-            if self.is_number.all():
-                return _to_floats(X)
             with suppress(NotImplementedError):  # pandas cannot convert Arrow's string views
-                cells = X.to_numpy(object)
-                return np.where(sys.modules["pandas"].isna(cells), np.nan, cells)
+                return _to_floats(X) if self.is_number.all() else X.to_numpy(object)
         return X if isinstance(X, np.ndarray) else None
 
     def select(self, columns: Columns) -> "Table":
@@ -238,7 +236,8 @@ class Table:
     def numbers(self, positions: Array) -> Array:
         """Return a dense copy of some columns, all at once. Each must be marked in `is_number`."""
         if self._cells is not None:
-            return self._cells[:, positions].astype(np.float64)
+            with suppress(TypeError):  # pandas' NA cannot be cast
+                return self._cells[:, positions].astype(np.float64)
         if self.has_labels and self.shape[0] * self.shape[1] <= _MAX_CONVERTED_CELLS:
             return self._all_numbers[:, self.is_number.cumsum()[positions] - 1]
         return np.array(_to_floats(take_columns(self._by_column, tuple(positions.tolist()))))
@@ -316,9 +315,13 @@ class Table:
 
     def missing_rows(self) -> Array:
         """Tell which rows hold nothing but NaN and nulls."""
-        # Most rows have a first cell, and then the other columns need not be read.
-        if self.has_labels and self._cells is None and not self.column(0).missing.any():
-            return np.zeros(self.shape[0], dtype=bool)
+        if self.has_labels and self._cells is None:
+            # Most rows have a first cell, and their other columns need not be read.
+            is_empty = self.column(0).missing
+            if self.shape[1] > 1 and is_empty.any():
+                candidates = Table(take_rows(self.data, np.flatnonzero(is_empty)))
+                is_empty[is_empty] = candidates.missing().all(axis=1)
+            return is_empty
         if self.has_labels or not issparse(self.native):
             return np.asarray(self.missing().all(axis=1))
         cells = self.data.tocoo()
