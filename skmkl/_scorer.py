@@ -28,6 +28,7 @@ from ._validation.held_out import shuffled
 from .bounds import binomial_upper_limit
 from .bounds._fit_report import GROUPED, GUARANTEES, NEAR_COPIES
 
+_CRITERIA = "span", "generalization", *GUARANTEES, "holdout"
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
 # Rows count as training rows if more than this share of them are copies of those. One of five folds
@@ -96,9 +97,7 @@ class BoundScorer:
     n_candidates: int = 1
 
     def __post_init__(self) -> None:
-        check_option(
-            "criterion", self.criterion, ("span", "generalization", *GUARANTEES, "holdout")
-        )
+        check_option("criterion", self.criterion, _CRITERIA)
         check_probability("delta", self.delta, also=[None])
         check_count("n_candidates", self.n_candidates)
 
@@ -133,11 +132,8 @@ class BoundScorer:
         model = estimator[-1] if isinstance(estimator, Pipeline) else estimator
         if models and not models[0].is_recalibrated:
             model = models[0].model
-            if (
-                isinstance(model, wrappers)
-                or getattr(model, "bound", None)
-                or not self.reads_bounds
-            ):
+            has_report = isinstance(model, wrappers) or getattr(model, "bound", None)
+            if has_report or not self.reads_bounds:
                 check_is_fitted(model, msg=f"{self!r} needs a fitted %(name)s. Call fit first.")
                 return models[0]
         raise ValueError(

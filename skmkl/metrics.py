@@ -1,4 +1,4 @@
-"""Figures of merit of one Gram matrix."""
+"""Measures of one Gram matrix: its alignment with another, its hard margin, and its radius."""
 
 from typing import Any
 
@@ -17,10 +17,9 @@ from ._utils.resources import Resources
 
 __all__ = ["alignment", "margin", "radius"]
 
-_ONE = np.ones(1)
-
 
 def _square(values: Any, name: str) -> Array:
+    """Return a square matrix of finite floats, or refuse the values."""
     remedy = "Pass a square Gram matrix."
     matrix = check_finite_array(name, values, 2, remedy)
     if matrix.shape[0] != matrix.shape[1]:
@@ -28,20 +27,22 @@ def _square(values: Any, name: str) -> Array:
     return matrix
 
 
-def _labels(y: Any, count: int) -> tuple[Array, int]:
-    if np.shape(y) != (count,):
-        raise ValueError(f"y has shape {np.shape(y)}; wanted ({count},), one for each row.")
+def _labels(y: Any, n_rows: int) -> tuple[Array, int]:
+    """Return each row's class as a position, and the number of classes."""
+    if np.shape(y) != (n_rows,):
+        raise ValueError(f"y has shape {np.shape(y)}; wanted ({n_rows},), one for each row.")
     classes, codes = label_codes(np.asarray(y))
     return codes, len(classes)
 
 
 def _centred(matrix: Array) -> Array:
+    """Return the Gram matrix of the features less their mean."""
     matrix = matrix - matrix.mean(axis=0)
     return matrix - matrix.mean(axis=1, keepdims=True)
 
 
 def _direction(matrix: Array, centered: bool) -> Array:
-    """The matrix at norm 1; zero if nothing but rounding is left of it."""
+    """Scale the matrix to norm 1. Return zeros if nothing but rounding is left of it."""
     matrix = matrix / (np.abs(matrix).max() or 1.0)
     matrix = _centred(matrix) if centered else matrix
     size = np.linalg.norm(matrix)
@@ -49,7 +50,7 @@ def _direction(matrix: Array, centered: bool) -> Array:
 
 
 def _unit_gram(matrix: Array) -> tuple[Gram, float]:
-    """The checked matrix, centred and divided by its variance; and that variance."""
+    """Check the matrix. Return it centred and divided by its variance, with that variance."""
     gram = Gram.of(StoredSource(np.ascontiguousarray(matrix)[:, :, None], Resources()))
     moments = measure(gram, np.ones(len(matrix)), probe_symmetry=True)
     check_kernels(gram, moments, lambda: ["gram"])
@@ -110,7 +111,7 @@ def margin(gram: Any, y: Any) -> float:
     -------
     float
         The distance in feature space from the best separating hyperplane to the nearest row;
-        0, to about 1e-4 of the rows' spread, if the classes overlap.
+        0, to about 1e-4 of the rows' standard deviation, if the classes overlap.
 
     Examples
     --------
@@ -124,8 +125,8 @@ def margin(gram: Any, y: Any) -> float:
     codes, n_classes = _labels(y, unit.n_rows)
     if n_classes != 2:
         raise ValueError(f"y has {n_classes} classes. A margin is between two: select their rows.")
-    signs, ones = 2.0 * codes - 1, np.ones(unit.n_rows)
-    coef = nearest_points(unit, _ONE, Hinge(np.arange(unit.n_rows), signs, ones), 1e-8 * ones)
+    problem = Hinge(np.arange(len(codes)), 2.0 * codes - 1, np.ones(len(codes)))
+    coef = nearest_points(unit, np.ones(1), problem, ridge=1e-8 * problem.cost)
     return float(np.sqrt(variance * max(unit.norms(coef)[0], 0)) / 2)
 
 
@@ -154,5 +155,5 @@ def radius(gram: Any) -> float:
     ones = np.ones(unit.n_rows)
     # R^2 / 2 = max a'diag(K) / 2 - a'Ka / 2 over the simplex: a one-class problem.
     problem = OneClass(np.arange(unit.n_rows), unit.diagonals[0] / 2, 2 * ones, total=1.0)
-    solution = at_fixed_weights(unit, [problem], _ONE, Settings(tol=1e-9))
+    solution = at_fixed_weights(unit, [problem], np.ones(1), Settings(tol=1e-9))
     return float(np.sqrt(2 * variance * max(solution.objective, 0)))

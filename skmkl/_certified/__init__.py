@@ -360,9 +360,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         """Return the middle of each row's two quantiles, and half their distance."""
         ends = _as_floats(self._inner_quantiles(X, list(levels), **params))
         if ends.shape[1:] not in ((2,), (2, 1)):
-            raise ValueError(
-                f"predict_quantiles must return shape (n_samples, 2); got {ends.shape}."
-            )
+            raise ValueError(f"predict_quantiles gave shape {ends.shape}; wanted (n_samples, 2).")
         low, high = (ends.reshape(-1, 2) / 2).T
         with np.errstate(invalid="ignore"):
             return low + high, np.where(low == high, self._point_width, abs(high - low))

@@ -98,9 +98,7 @@ def _holdout_size(holdout: Any, n_samples: int, n_units: int, are_groups: bool) 
     if holds_out_all(holdout) and n_samples > 0:
         return n_units
     if n_samples < 2:
-        raise ValueError(
-            f"X has {n_samples} sample(s). Pass at least 2: to fit on, and to hold out."
-        )
+        raise ValueError(f"X has {n_samples} sample(s). Pass at least 2, so one can be held out.")
     if n_units < 2 and not are_groups:
         raise ValueError("All the rows are copies of one, so none can be held out. Pass more rows.")
     if n_units < 2:
@@ -153,11 +151,10 @@ class ConformalScores:
         def miss_rate(step: int) -> float:
             return upper_limit((step / steps, len(sizes)), self.delta, self.grouped)
 
-        n_misses = (
-            bisect_right(range(steps * len(sizes)), 1 - coverage, key=miss_rate) - 1
-        ) / steps
-        if n_misses < 0:
+        n_steps = bisect_right(range(steps * len(sizes)), 1 - coverage, key=miss_rate)
+        if n_steps == 0:
             return np.inf, 0.0
+        n_misses = (n_steps - 1) / steps
         order = np.argsort(-self.scores)
         n_above = np.cumsum(1 / sizes[self.units[order]]).searchsorted(n_misses, side="right")
         return float(self.scores[order[n_above]]), n_misses
@@ -192,10 +189,7 @@ def as_rows(X: Any) -> Any:
         return X
     refuse_other_containers(X)
     if not _has_rows(X):
-        name = type(X).__name__
-        raise ValueError(
-            f"X must be an array, table or list with one item for each row; got {name}."
-        )
+        raise ValueError(f"X must hold one item for each row, as a list does; got {type(X)}.")
     if isinstance(X, list | tuple | range):
         return list(X)
     return X.tocsr() if sparse.issparse(X) else np.asanyarray(X)
@@ -215,9 +209,7 @@ def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[s
         if length == n_samples:
             cut[name] = take_rows(value, rows, lazy=True)
         elif length is not None and name.endswith("sample_weight"):
-            raise ValueError(
-                f"{name} has length {length}. Pass a weight for every row: {n_samples}."
-            )
+            raise ValueError(f"{name} has {length} values. Pass a weight for every row of X.")
     return cut
 
 

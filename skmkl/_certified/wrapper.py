@@ -452,11 +452,7 @@ def _ordered_dates(X: Any) -> Iterator[str]:
     """Name the index and the columns of X whose dates mostly rise, or mostly fall."""
     if is_frame(X):
         index = nw.maybe_get_index(as_frame(X))
-        if (
-            index is not None
-            and index.dtype.kind == "M"
-            and _are_ordered(index.dropna().to_numpy())
-        ):
+        if index is not None and index.dtype.kind == "M" and _are_ordered(index.dropna().values):
             yield "the index"
     elif not (isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OM"):
         return
@@ -472,6 +468,6 @@ def _ordered_dates(X: Any) -> Iterator[str]:
 
 
 def _are_ordered(dates: Array) -> bool:
-    n_rises, n_falls = np.sum(dates[1:] > dates[:-1]), np.sum(dates[1:] < dates[:-1])
+    n_rises, n_falls = int(np.sum(dates[1:] > dates[:-1])), int(np.sum(dates[1:] < dates[:-1]))
     needed = max(2, _ONE_WAY * (n_rises + n_falls))
     return len(dates) >= _MIN_DATES and max(n_rises, n_falls) >= needed

@@ -69,7 +69,8 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, Bo
     if result.fit.multiclass is None:
         return {"chaos_complexity_": float(Evidence(result.fit, options).chaos_complexity())}
     report = report_bounds(result, options)
-    report = replace(report, obstacle=report.obstacle or _unmet_condition(report, result))
+    if report.obstacle is None and (cause := _unmet_condition(report, result)):
+        report = replace(report, obstacle=cause)
     return {
         "bounds_": report,
         "chaos_complexity_": report.chaos_complexity,
@@ -141,7 +142,7 @@ class Evidence:
         positions = sample.training.first[self.rows]
         keys = sample.training.keys[positions]
         if isinstance(sample.views.kernel, StackBank):  # whose keys are only positions
-            keys = row_keys(sample.rows.X[positions, positions[::-1]])
+            keys = row_keys(np.asarray(sample.rows.X)[positions, positions[::-1]])
         self.seed = mixed_seed(fit.params.seed, keys)
 
         gram = sample.gram.take(self.rows).for_estimates().gram

@@ -12,14 +12,17 @@ doc/proofs.rst derives them, and the symbols here follow it. It also lists every
 change to one must be made there too.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from scipy.linalg import eigh, solve_triangular
 from scipy.special import ndtr
 
 from .._fit.fit import Fit
+from .._fit.tasks import Classification
 from .._gram import Gram
 from .._gram.scaling import measure
 from .._persistence import stored
@@ -30,9 +33,11 @@ from .._utils.compiled import compiled
 from ..bounds._binomial import kl_inverse
 from ..bounds._complexity import ChaosDraws, log_binomial
 from ..bounds._fit_report import Bound, Terms
-from ..bounds._ying_campbell import confidence_term, uniform_deviation
+from ..bounds._ying_campbell import complexity_term
 from ..kernels._stationary import index_length
 
+# The terms of the chaos bound and of Corollary 4.
+_TERM_NAMES = "training loss", "complexity", "confidence"
 # The radii r of the chaos bound. Its confidence term has their number built in.
 _CHAOS_RADII = 2 ** (np.arange(40) / 4)
 
@@ -82,7 +87,7 @@ class BinaryFit:
     def intercept(self) -> float:
         return self.fit.intercepts[self.index]
 
-    @property
+    @cached_property
     def margins(self) -> Array:
         return self.labels * (self.scores + self.intercept)
 
@@ -136,8 +141,7 @@ class ChaosBound:
         union_penalty = np.log(60 / 0.9 * (self.cells + 1) * (self.cells + 2))
         table = np.array([self.ramps, complexity, np.sqrt(2 * (union_penalty + nats) / n)])
         table[np.isnan(table)] = np.inf
-        best = table[:, table.sum(axis=0).argmin()].tolist()
-        return dict(zip(("training loss", "complexity", "confidence"), best, strict=True))
+        return dict(zip(_TERM_NAMES, table[:, table.sum(axis=0).argmin()].tolist(), strict=True))
 
 
 def chaos_bounds(binary: BinaryFit) -> list[Bound]:
@@ -179,19 +183,14 @@ class Corollary4:
 
     def terms(self, nats: float) -> Terms:
         """Return the terms of the bound, where `nats` is ln(1 / delta)."""
-        delta = max(np.exp(-nats), 1e-300)
-        gap = uniform_deviation(self.n_rows, self.chaos, self.kappa, self.regularization, delta)
-        confidence = 3 * confidence_term(self.n_rows, delta)
-        return {
-            "training loss": self.ramp,
-            "complexity": gap - confidence,
-            "confidence": confidence,
-        }
+        complexity = complexity_term(self.n_rows, self.chaos, self.kappa, self.regularization**-0.5)
+        confidence = 3 * math.sqrt((math.log(2) + nats) / self.n_rows)
+        return dict(zip(_TERM_NAMES, (self.ramp, complexity, confidence), strict=True))
 
 
 def corollary_4_bounds(binary: BinaryFit, draws: ChaosDraws) -> list[Bound]:
     """Return the paper's bound on the fit's scaled kernels. It does not cover signed weights."""
-    fit, task, n = binary.fit, binary.fit.task, binary.gram.n_rows
+    fit, task, n = binary.fit, cast(Classification, binary.fit.task), binary.gram.n_rows
     if not fit.params.weighting.positive:
         return []
     p = fit.params.weighting.enclosing_p

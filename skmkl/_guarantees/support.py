@@ -16,7 +16,7 @@ from scipy.special import gammaln
 from .._fit.fit import Fit
 from .._persistence import stored
 from .._solvers.losses import Hinge
-from .._solvers.newton import Machines
+from .._solvers.newton import inner_solver
 from .._solvers.problem import Accuracy, Problem, Solution
 from .._utils.arrays import Array, inner
 from ..bounds._binomial import compression_limit
@@ -152,7 +152,7 @@ class Reference:
             Hinge(problem.rows, problem.target, 1.0 * copies[problem.rows], problem.fit_intercept)
             for problem in solution.problems
         ]
-        self.solver = Machines(self.gram, self.problems)
+        self.solver = inner_solver(self.gram, self.problems)
 
         C = solution.problems[0].cost[0] / self.problems[0].cost[0]
         pairs = zip(self.problems, solution.iterates, strict=True)
@@ -162,7 +162,7 @@ class Reference:
         C = min(C, 2 * largest or C)
         self.unrounded = C * self.weights  # the t whose reference an exact fit would be
         guesses = [replace(iterate, coef=iterate.coef / C) for iterate in solution.iterates]
-        self.start = self.solver.start(self.unrounded, guesses, [1.0] * len(guesses))
+        self.start = self.solver.start(self.unrounded, guesses)
 
         # The most that each kernel adds to a score of f, |f_m| sqrt(R_m).
         squares = np.max([iterate.norms[used] for iterate in solution.iterates], axis=0)
@@ -198,9 +198,7 @@ class Reference:
         # The gap is about a tenth of the worst violation for each support vector.
         violation = _WANTED_SLACK**2 / (max_diagonal * max(n_support / 10, 1))
         accuracy = Accuracy(share=1.0, slope=violation, strict=True)
-        iterates = self.solver.solve(
-            t, self.start, [i.coef for i in self.start], [0.0] * len(self.start), accuracy
-        )
+        iterates = self.solver.solve(t, self.start, accuracy)
         is_counted = np.zeros(self.gram.n_rows, dtype=bool)
         distances = []
         for k, (problem, iterate) in enumerate(zip(self.problems, iterates, strict=True)):

@@ -25,7 +25,7 @@ def _support_bound(state: State) -> State | Retired:
 @converts("bound_report", before=4)
 def _bound_families(state: State) -> State:
     """Each family had a record. Before the support bound, two guarantees had half of delta each."""
-    state.pop("terms", None)  # a cached value
+    state = {key: state[key] for key in state.keys() - {"terms", "_chosen_terms"}}  # cached
     families = {name: vars(family) for name, family in state.pop("families").items()}
     shares = {name: f.get("share", 0.5) for name, f in families.items() if f["is_guarantee"]}
     support = (state.pop("joint", None) or {}).get("support")
@@ -33,20 +33,11 @@ def _bound_families(state: State) -> State:
     return {"span_method": "span", "baseline": math.nan, "shares": shares} | state
 
 
-@converts("holdout_report", "interval_report", before=4)
+@converts("holdout_report", "interval_report", before=3)
 def _wrapper_report(state: State) -> State:
-    """Format 2 had no subgroups, no doubts, and no holdout="all"."""
-    return {"by_subgroup": (), "is_drawn": True, "doubts": ()} | state
-
-
-@converts("holdout_report", before=3)
-def _report_without_sets(state: State) -> State:
-    return {"set_misses": None, "set_size": None} | state
-
-
-@converts("interval_report", before=3)
-def _report_without_quantiles(state: State) -> State:
-    return {"levels": None} | state
+    """There were no subgroups, doubts, sets or adaptive intervals, and no holdout="all"."""
+    own = {"levels": None} if "radius" in state else {"set_misses": None, "set_size": None}
+    return {"by_subgroup": (), "is_drawn": True, "doubts": ()} | own | state
 
 
 @converts("label_sets", before=4)

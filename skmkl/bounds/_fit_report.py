@@ -5,13 +5,14 @@ confidence. `BoundReport` shares delta out, adds up the binary problems, and tak
 holds no Gram matrix, and is pickled with the model. doc/proofs.rst derives what it does.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
 
 import numpy as np
 
-from .._persistence import stored
+from .._persistence import WithoutCaches, stored
 from .._utils.parameters import check_number
 from .._utils.summary import Page, Report
 from ._binomial import binomial_upper_limit
@@ -102,10 +103,15 @@ class GuaranteeReport(Report):
         count = check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
         return replace(self, delta=delta, n_candidates=count or self.n_candidates)  # type: ignore[type-var]
 
+    def _statement(self, claim: str, basis: str) -> str:
+        """Word a guarantee. `basis` says from which rows it comes."""
+        search = f"; best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
+        return f"With probability {1 - self.delta:.12g} {claim} ({basis}{search})"
+
 
 @stored("bound_report")
 @dataclass(frozen=True, repr=False)
-class BoundReport(GuaranteeReport):
+class BoundReport(WithoutCaches, GuaranteeReport):
     """Every bound on a classifier's error rate, with its terms and its assumptions.
 
     The guarantees hold for independent rows, and for kernels and preprocessing fixed before the
@@ -231,24 +237,18 @@ class BoundReport(GuaranteeReport):
     def _terms(self, family: str, share: float = 1.0) -> Terms:
         """Return the terms of a family's bound on the whole classifier, at a share of delta."""
         delta = self.delta * share / self.n_candidates
-        if family == "support":
-            if self.support_bound is None:
-                return {NOT_APPLICABLE: 1.0}
-            terms = self.support_bound.terms(-np.log(delta))
-        elif family == "corollary_4" and not self._has_corollary_4:
+        # Corollary 4 is no guarantee, so 1 cannot stand in for a problem that lacks it.
+        if family == "corollary_4" and not all(p.variants.get(family) for p in self.problems):
             return {NOT_APPLICABLE: np.nan}
-        elif not self.problems:
-            return {NOT_APPLICABLE: np.inf}
-        else:
+        if family == "support" and self.support_bound:
+            terms = self.support_bound.terms(-np.log(delta))
+        elif family != "support" and self.problems:
             terms = self._summed_terms(family, delta)
-        return terms | (
-            {"errors on copies": self.errors_on_copies} if self.errors_on_copies else {}
-        )
-
-    @property
-    def _has_corollary_4(self) -> bool:
-        """Whether every problem has that figure. It is no error rate, so 1 cannot replace it."""
-        return bool(self.problems) and all(p.variants.get("corollary_4") for p in self.problems)
+        else:
+            return {NOT_APPLICABLE: {"support": 1.0, "corollary_4": np.nan}.get(family, np.inf)}
+        if self.errors_on_copies:
+            terms["errors on copies"] = self.errors_on_copies
+        return terms
 
     def _summed_terms(self, family: str, delta: float) -> Terms:
         """Add up the bounds on the binary problems, which share delta equally.
@@ -257,9 +257,9 @@ class BoundReport(GuaranteeReport):
         often its two classes occur. Those limits take shares of delta too.
         """
         delta /= len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
-        n_independent = self.n_samples - self.n_copies
+        n = self.n_samples - self.n_copies
         sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
-        frequencies = {size: binomial_upper_limit(size, n_independent, delta) for size in sizes}
+        frequencies = {size: binomial_upper_limit(size, n, delta) for size in sizes}
         total: Terms = {}
         for problem in self.problems:
             terms = problem.terms(family, -np.log(delta))
@@ -268,9 +268,7 @@ class BoundReport(GuaranteeReport):
             for name, value in terms.items():
                 total[name] = total.get(name, 0.0) + frequencies.get(problem.n_rows, 1.0) * value
         if self.n_unpredicted is not None:
-            total["unpredicted classes"] = binomial_upper_limit(
-                self.n_unpredicted, n_independent, delta
-            )
+            total["unpredicted classes"] = binomial_upper_limit(self.n_unpredicted, n, delta)
         return total
 
     @property
@@ -295,37 +293,22 @@ class BoundReport(GuaranteeReport):
         return f"{cause} {HOLD_OUT}"
 
     def _page(self) -> Page:
-        basis = f"{self.method}; {self.n_samples:,} rows"
-        if self.n_copies:
-            basis += f", {self.n_copies:,} of them copies"
-        if self.n_candidates > 1:
-            basis += f", as the best of {self.n_candidates} candidates"
-        headline = (
-            f"With probability {1 - self.delta:.6g} the error rate is at most "
-            f"{self.generalization_bound:.3f} ({basis})."
-        )
-        advice = []
-        if self.baseline <= self.generalization_bound < 1:
-            headline += (
-                " This bound is too loose to be useful: always predicting the commonest class has "
-                f"an error of {self.baseline:.3f}."
-            )
-            advice = [
-                f"More rows would help: the error is estimated at {self.span:.3f}.",
-                HOLD_OUT,
-            ]
-        if self.generalization_bound < 1:
+        bound = self.generalization_bound
+        copies = f", {self.n_copies:,} of them copies" if self.n_copies else ""
+        basis = f"{self.method}; {self.n_samples:,} rows{copies}"
+        headline = self._statement(f"the error rate is at most {bound:.3f}", basis) + "."
+        if bound < 1:
             headline += " It assumes independent rows, and no scaler or other step fitted on them."
-        remarks = {
-            "Why it is 1": [self.reason],
-            "For a tighter bound": advice,
-            "Assumptions": self.assumptions,
-            "Notes": self.notes,
-        }
+        remarks: dict[str, Sequence[str | None]] = {"Why it is 1": [self.reason]}
+        if self.baseline <= bound < 1:
+            guess = f"always predicting the commonest class has an error of {self.baseline:.3f}"
+            headline += f" This bound is too loose to be useful: {guess}."
+            advice = f"The error itself is estimated at {self.span:.3f}. More rows lower the bound."
+            remarks["For a tighter bound"] = [advice, HOLD_OUT]
+        remarks |= {"Assumptions": self.assumptions, "Notes": self.notes}
+        headline = " ".join([headline, *self.unmet])
         header = "Figure", "Value", "Status", "Terms"
-        return Page(
-            " ".join([headline, *self.unmet]), header, self._rows(), remarks, header_in_text=False
-        )
+        return Page(headline, header, self._rows(), remarks, header_in_text=False)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         """Return the table's rows: one for each family of bounds, and one for each estimate."""

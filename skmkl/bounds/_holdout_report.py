@@ -124,11 +124,8 @@ class WrapperReport(PlainState, GuaranteeReport):
         basis = f"{self.n_samples:,} held-out rows"
         if self.n_groups is not None:
             basis += f" in {count_of(self.n_groups, 'group')}"
-        if self.n_candidates > 1:
-            basis += f"; best of {self.n_candidates} candidates"
         condition = f", only if the frozen {', '.join(self.frozen)} has seen none of these rows"
-        ending = condition if self.frozen else ""
-        return f"With probability {1 - self.delta:.12g} {claim} ({basis}){ending}."
+        return f"{self._statement(claim, basis)}{condition if self.frozen else ''}."
 
     def _lay_out(self, headline: str, rows: list[tuple[str, ...]], why: dict[str, Any]) -> Page:
         """Return the page. `why` is the remark that explains a guarantee which says nothing."""
@@ -367,8 +364,6 @@ class IntervalReport(WrapperReport):
             headline = "The intervals are infinite, so they say nothing about new targets."
             misses = 0
         rows = [_row("coverage", (misses, self.n_groups or self.n_samples), self.coverage)]
-        limits = self.subgroups
-        rows += [
-            _row(f"coverage in {name}", tally, limits[name]) for name, tally in self.by_subgroup
-        ]
+        for (name, tally), limit in zip(self.by_subgroup, self.subgroups.values(), strict=True):
+            rows.append(_row(f"coverage in {name}", tally, limit))
         return self._lay_out(headline, rows, {"Why the radius is infinite": [self.reason]})

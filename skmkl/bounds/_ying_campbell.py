@@ -141,7 +141,8 @@ def generalization_gap_bound(
     0.353
     """
     maximum, lipschitz = loss_constants(kappa, regularization, loss=loss, loss_power=loss_power)
-    return uniform_deviation(n_samples, chaos, kappa, regularization, delta, maximum, lipschitz)
+    complexity = complexity_term(n_samples, chaos, kappa, lipschitz * ball_radius(regularization))
+    return complexity + 3 * maximum * confidence_term(n_samples, delta)
 
 
 def excess_risk_bound(
@@ -244,8 +245,8 @@ def margin_bound(
     """
     values, margin = check_margins(margins), check_positive("margin", margin)
     ramp = 1 - float(np.clip(values, 0, margin).mean()) / margin
-    gap = uniform_deviation(len(values), chaos, kappa, regularization, delta, lipschitz=1 / margin)
-    return ramp + gap
+    complexity = complexity_term(len(values), chaos, kappa, ball_radius(regularization) / margin)
+    return ramp + complexity + 3 * confidence_term(len(values), delta)
 
 
 def trace_chaos_bound(diagonal: ArrayLike) -> float:
@@ -499,21 +500,13 @@ def sobolev_rate(
     return factor * n_samples ** -_sobolev_order(smoothness, n_features)
 
 
-def uniform_deviation(
-    n_samples: int,
-    chaos: float,
-    kappa: float,
-    regularization: float,
-    delta: float,
-    maximum: float = 1.0,
-    lipschitz: float = 1.0,
-) -> float:
-    """Evaluate Lemma 9 for a loss with this maximum and Lipschitz constant, by default the ramp."""
-    confidence = 3 * maximum * confidence_term(n_samples, delta)
-    complexity = math.sqrt(2 * check_non_negative("chaos", chaos))
-    complexity += check_non_negative("kappa", kappa)
-    factor = 4 * lipschitz * ball_radius(regularization)
-    return (factor * complexity + 2) / math.sqrt(n_samples) + confidence
+def complexity_term(n_samples: int, chaos: float, kappa: float, radius: float) -> float:
+    """Return the terms of Lemma 9 that do not depend on delta.
+
+    `radius` is that of the ball of functions, times the Lipschitz constant of the loss.
+    """
+    size = math.sqrt(2 * check_non_negative("chaos", chaos)) + check_non_negative("kappa", kappa)
+    return (4 * radius * size + 2) / math.sqrt(check_count("n_samples", n_samples))
 
 
 def ball_radius(regularization: float) -> float:
