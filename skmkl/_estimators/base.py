@@ -27,7 +27,7 @@ from .._data.hashing import RowSketch, row_keys
 from .._data.schema import read_training_rows
 from .._data.targets import read_labels, row_weights, shared_groups, target_vector
 from .._fit import entries
-from .._fit.fit import Fit, SearchResult, data_warnings, export_model, indefinite_message
+from .._fit.fit import Fit, SearchResult, data_warnings, indefinite_message
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params, Task
 from .._guarantees import CLASSIFIER_BOUNDS, BoundParams
@@ -154,19 +154,6 @@ class KernelEstimator(BaseEstimator):
                 f", lower {C}" for C in {"C", "Cs"} & {*vars(self)}
             )
         return f"{start}, above tol={tol:g}. {remedy}, or raise tol."
-
-    def _fit(self: Any, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:  # TEMPORARY
-        params = self._params()
-        rows, task = self._read_rows(
-            params, lambda _, y, X: self._task(X, y), X, y, sample_weight, groups
-        )
-        with self._fitting(params, task, rows) as params:
-            result = self._search(params, task, rows)
-            fitted = export_model(result)
-        return self._become_fitted(fitted, result)
-
-    _multiclass = property(lambda self: self._fitted_model.link)  # TEMPORARY
-    _require_fit = property(lambda self: self._fitted_model and (lambda: None))  # TEMPORARY
 
     # What a fitted estimator does.
 

@@ -261,7 +261,7 @@ class MultiKernelSVCCV(KernelClassifier):
         candidate = MultiKernelSVC(C=fit.C, p=fit.params.weighting.p, **shared)
         bounds = pick(BoundParams, shared) if self._scorer_reads_bounds else BoundParams(bound=None)
         result = SearchResult(fit)
-        vars(candidate).update(bound_attributes(result, bounds) | export_model(result))
+        candidate.__dict__.update(bound_attributes(result, bounds) | export_model(result))
         return candidate
 
     @property

@@ -241,7 +241,7 @@ def stack_positions(entries: list[Entry], stack: Array) -> dict[str, Any]:
     return {e.name: np.atleast_1d(_find(finder, e.name, e.columns, "kernels")) for e in entries}
 
 
-def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Columns:
+def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Any:
     """Return the positions that a view selects, and refuse an empty selection."""
     with naming_errors(name):
         if (positions := finder.find(selection)) == ():

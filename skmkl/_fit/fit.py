@@ -17,7 +17,6 @@ from .._data.hashing import RowSketch
 from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
 from .._gram import Export, Gram, SolvedFunction
-from .._gram.predictors import SupportVectors
 from .._gram.scaling import ROUNDING
 from .._model.absent import ViewImputer, max_anchors
 from .._model.hazard import fit_baseline
@@ -31,7 +30,7 @@ from .._utils.arrays import Array, evenly_spaced
 from .._utils.progress import show_gap, show_solving, show_stage
 from ..bounds._complexity import Estimate
 from ..kernels._bank import Joined
-from .sample import Rows, Sample, build_sample
+from .sample import Rows, Sample
 from .tasks import Classification, Params, Regression, Survival, Task
 
 _FEW_PROBLEMS = 3
@@ -60,11 +59,6 @@ def solve_sample(
     )
     show_gap(max(s.n_iter for s in solutions), max(s.gap for s in solutions))
     return Fit(params, task, sample, solutions, sample.scaled.scales)
-
-
-def fit(params: Params, task: Task, rows: Any, start: Any = None) -> "Fit":  # TEMPORARY
-    sample = rows if isinstance(rows, Sample) else build_sample(params, task, rows)
-    return solve_sample(params, task, sample, start)
 
 
 def indefinite_message(views: Views, indefinite: Array) -> str:
@@ -258,13 +252,13 @@ def export_model(result: SearchResult) -> dict[str, Any]:
         factors, shifts = result.rescaling
         intercepts = factors * intercepts + shifts
         variances *= (factors[:, None] / factors.max()) ** 2
-    expansion = sample.training.export(
+    export = sample.training.export(
         fit.functions, fit.weights / fit.scales, sample.row_weights, factors
     )
     weights = fit.weights.mean(axis=0) if len(fit.solutions) > 1 else fit.weights[0].copy()
     attributes = {
-        "support_": expansion.support,
-        "dual_coef_": expansion.coef,
+        "support_": export.support,
+        "dual_coef_": export.coef,
         "kernel_names_": np.array(views.kernel_names, dtype=object),
         "kernel_views_": np.array(views.view_names, dtype=object)[views.view_of],
         "problem_kernel_weights_": fit.weights,
@@ -290,7 +284,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
             for k, label in enumerate(task.classes.tolist())
         }
     elif isinstance(task, Regression):
-        link = RegressionLink(task.loss, _quantile_model(fit, expansion, result.residuals))
+        link = RegressionLink(task.loss, _quantile_model(fit, export, result.residuals))
         # A search may have changed the targets' units, so the sketch leaves the targets out.
         sketch = RowSketch.of(sample.rows.X, np.zeros(len(sample.rows.y), dtype=np.intp))
     elif isinstance(task, Survival):
@@ -303,7 +297,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
     model = Model(
         schema,
         views,
-        expansion.predictor,
+        export.predictor,
         intercepts,
         link,
         view_importances=views.shares(variances.sum(axis=0)),
@@ -363,15 +357,13 @@ def _imputer(fit: Fit) -> ViewImputer:
     return ViewImputer(anchors, weights, factors, gives_log_odds)
 
 
-def _quantile_model(
-    fit: Fit, expansion: Export, residuals: Residuals | None
-) -> QuantileModel | None:
+def _quantile_model(fit: Fit, export: Export, residuals: Residuals | None) -> QuantileModel | None:
     """Return the model of a regression's noise, if the search has kept held-out residuals."""
-    kernel, predictor = fit.sample.views.kernel, expansion.predictor
+    kernel = fit.sample.views.kernel
     if residuals is None or not isinstance(kernel, Joined):
         return None
-    if isinstance(predictor, SupportVectors) and np.isin(residuals.rows, expansion.support).all():
-        rows = predictor.support[expansion.support.searchsorted(residuals.rows)]  # No second copy.
+    if export.support_rows is not None and np.isin(residuals.rows, export.support).all():
+        rows = export.support_rows[export.support.searchsorted(residuals.rows)]  # No second copy.
     else:
         with expecting_gaps():
             rows = kernel.prepare(take_rows(fit.sample.rows.X, residuals.rows))

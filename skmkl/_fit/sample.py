@@ -20,12 +20,13 @@ from .._data.containers import (
     DaskBlocks,
     DaskTable,
     Data,
+    column_labels,
     is_distributed,
     take_columns,
     take_rows,
 )
 from .._data.hashing import RowSketch, row_keys, scramble
-from .._data.schema import Schema, read_training_rows
+from .._data.schema import Schema
 from .._data.table import Table, column_moments
 from .._gram import Gram, TrainingGram, make_gram, max_kernel_rows, row_lottery
 from .._gram.scaling import Scaled, scale_kernels
@@ -65,7 +66,7 @@ class Rows:
     groups: Array | None = None  # Each row's group, if some rows share one.
     has_groups: bool = False  # Whether the user gave groups, even a separate one for each row.
     is_reweighted: bool = False
-    taken: Array | None = None  # TEMPORARY
+    taken: Array | None = None  # If these rows are a copy of only some, their `origins`.
 
     def reweighted(self, factors: Array) -> "Rows":
         """Return the same rows with their weights multiplied. A factor of 0 leaves a row out."""
@@ -105,18 +106,9 @@ class Rows:
         live = np.flatnonzero(self.weights)
         return RowSketch.of(take_rows(self.X, live), self.y[live])
 
-    def origins(self, positions: Array) -> Array:  # TEMPORARY
+    def origins(self, positions: Array) -> Array:
+        """Return where the rows at these positions stand among the rows that the user gave."""
         return positions if self.taken is None else self.taken[positions]
-
-    def subset(self, positions: Array) -> "Rows":  # TEMPORARY
-        return self.reweighted(np.bincount(positions, minlength=len(self.y)))
-
-    def without(self, shares: Array) -> "Rows":  # TEMPORARY
-        return self.reweighted(1 - shares)
-
-
-def read_features(params: Params, X: Any, y: Any) -> tuple[Any, Schema]:  # TEMPORARY
-    return read_training_rows(X, y, precomputed=params.is_precomputed, takes_objects=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,18 +250,6 @@ class Sample:
             sample, params=replace(self.params, scaling=sample.scaling), training=training
         )
 
-    def exact_part(self) -> "Sample":  # TEMPORARY
-        if self.gram.is_exact:
-            return self
-        exact = self.gram.exact_sample()
-        given, everyone = self.training.first[exact.rows], np.arange(len(exact.rows))
-        weights = self.weights[exact.rows]
-        rows = self.rows.take(given, weights)
-        keys = self.training.keys[given]
-        training = TrainingGram(self.views.kernel, exact.gram, everyone, everyone, keys)
-        params = replace(self.params, approximation_rank=None)
-        return Sample(params, self.task, rows, weights, self.views, training)
-
 
 def build_sample(
     params: Params, task: Task, rows: Rows, views: Views | None = None, store: bool = True
@@ -309,7 +289,7 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
                 "approximation_rank and missing do not apply to precomputed kernels. "
                 f"Leave them at their defaults, or use Lookup. {USE_LOOKUP}"
             )
-        positions = stack_positions(params.entries, rows.X)
+        positions = stack_positions(params.entries, np.asarray(rows.X))
         names, sizes = list(positions), [len(of_view) for of_view in positions.values()]
         bank = StackBank(np.concatenate(list(positions.values())), member_names(names, sizes))
         return Views.of(bank, names, sizes)
@@ -395,7 +375,10 @@ def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Column
     of_tables = [at for entry, at in zip(params.entries, selections, strict=True) if entry.is_table]
     all_views = None
     if len(of_tables) > 1:
-        read = np.hstack([range(rows.X.shape[1]) if at is None else at for at in of_tables])
+        width = len(column_labels(rows.X))
+        read = np.concatenate(
+            [np.arange(width) if at is None else np.ravel(at) for at in of_tables]
+        )
         all_views = partial(take_columns, rows.X, tuple(np.unique(read).tolist()))
     y = task.kernel_targets(rows.y, rows.weights)
     weights = None if (rows.weights == 1).all() else rows.weights
@@ -428,26 +411,6 @@ def _is_plain_gaussian(kernel: Any) -> bool:
 def _may_be_lacked(X: Any, columns: Columns) -> bool:
     """Tell whether a training row may lack these columns. Dask data is not read to find out."""
     return is_distributed(X) or bool(Table.of(take_columns(X, columns)).missing_rows().any())
-
-
-def on_fitted_kernels(params: Params, task: Task, rows: Rows, views: Views) -> Sample:  # TEMPORARY
-    return build_sample(params, task, rows, views)
-
-
-def reweighted(params: Params, task: Task, sample: Sample, rows: Rows) -> Sample:  # TEMPORARY
-    return replace(sample, rows=rows, row_weights=task.weigh(rows.y, rows.weights))
-
-
-def subsample(
-    params: Params, task: Task, sample: Sample, rows: Rows, strict: bool = True
-) -> Sample:  # TEMPORARY
-    return reweighted(params, task, sample, rows).refitted(strict)
-
-
-def some_rows(
-    rows: Rows, weights: Array, strata: Array, seed: int, count: int
-) -> Rows:  # TEMPORARY
-    return rows.reweighted(weights > 0).draw(count, seed, strata)
 
 
 def fit_views(params: Params, entries: Any, rows: Rows, *_: Any) -> Views:  # TEMPORARY

@@ -14,7 +14,6 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from .._data.targets import Outcomes, require_events
-from .._gram.factory import Source, kind_of
 from .._gram.scaling import SCALINGS
 from .._model.model import Multiclass
 from .._solvers.cox import Cox, RiskSets
@@ -60,7 +59,6 @@ class Params:
     # Whether table banks keep equal relevances. None leaves that to the numbers of views and rows.
     equal_relevances: bool | None = None
     max_cell_size: int | None = None  # A search may ask for smaller cells than the final fit's.
-    report: Any = None  # TEMPORARY
 
     @classmethod
     def read(cls, parameters: Mapping[str, Any]) -> "Params":
@@ -104,10 +102,6 @@ class Params:
     def has_many_tables(self) -> bool:
         """Whether there are so many "table" views that perhaps only a few hold a signal."""
         return self.n_tables > _FEW_TABLES
-
-    @property
-    def gram_kind(self) -> type[Source]:  # TEMPORARY
-        return kind_of(self.approximation_rank)
 
     def for_rows(self, n_rows: int) -> "Params":
         """Return the parameters for so many rows: the rank stays "auto" only if they get cells."""
@@ -187,9 +181,6 @@ class Task(ABC):
     def score_noise(self, y: Array, weights: Array) -> float:
         """Return the standard error of a constant score that is fitted to a single row."""
         return 0.0
-
-
-Supervised = Task  # RENAMED
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -56,10 +56,6 @@ class Model(PlainState, Generic[L]):
 
     attributes: Any = None  # TEMPORARY
 
-    spread = property(lambda self: self.link.noise)  # TEMPORARY
-    loss = property(lambda self: self.link.loss)  # TEMPORARY
-    baseline = property(lambda self: self.link)  # TEMPORARY
-
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
         """Return `finish` of the scores, which have shape (n_rows, n_problems)."""
         compute = partial(self._finished_scores, finish)
@@ -70,9 +66,8 @@ class Model(PlainState, Generic[L]):
         shape = 1, len(self.views.view_names), len(self.intercepts)
         return on_rows(self._contributions, X, lambda: np.zeros(shape), n_jobs)
 
-    def quantiles(self: "Model[RegressionLink]", X: Any, *arguments: Any) -> Any:
+    def quantiles(self: "Model[RegressionLink]", X: Any, levels: Array, n_jobs: int | None) -> Any:
         """Return a regression's quantiles, of shape (n_rows, n_levels, n_targets)."""
-        levels, n_jobs = arguments[-2:]  # TEMPORARY
         if self.link.noise is None:
             raise ValueError(
                 "An earlier release fitted this model, and kept no residuals. Refit it."

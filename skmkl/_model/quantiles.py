@@ -115,7 +115,7 @@ class QuantileModel(WithoutCaches):
 
     def _columns(self, rows: PreparedRows) -> Array:
         """Return the coded columns of the tables that have weight, for the tree to split on."""
-        used = np.unique(self.kernel.owner_[self.kernel_weights != 0]) if self.finds_jumps else []
+        used = np.unique(self.kernel.owner_[self.finds_jumps & (self.kernel_weights != 0)])
         tables = [table_features(self.kernel.parts_[k].kernel, rows.part(k)) for k in used]
         return np.hstack([np.empty((len(rows), 0)), *tables])
 

@@ -23,7 +23,7 @@ def _model(state: State) -> State:
 def _estimator(state: State) -> State:
     """An estimator held what it now reads from its model, and predicted by its own `intercept_`."""
     if "intercept_" in state:
-        vars(state["_model"])["intercepts"] = state.pop("intercept_")
+        object.__setattr__(state["_model"], "intercepts", state.pop("intercept_"))
     return {name: state[name] for name in state if name not in ("view_importances_", "offset_")}
 
 
