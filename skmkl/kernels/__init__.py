@@ -1,16 +1,17 @@
 """Kernels, and banks of kernels."""
 
-from ._adapters import Transformed
-from ._bank import Lookup, PerFeature, register
-from ._dot_products import Linear, Polynomial, Spectrum, WeightedDegree
-from ._gaussian_bank import GaussianBank
-from ._kernel import Kernel
-from ._stationary import RBF, Chi2, Laplacian
+from . import _kernel  # noqa: F401
+from ._bank import Lookup, PerFeature
+from ._kernel import NAMED, Kernel
+from ._numeric import RBF, Chi2, GaussianBank, Laplacian, Linear, Polynomial
+from ._strings import Spectrum, Text, WeightedDegree
 from ._table import TableBank
-from ._text import Text
+from ._transformed import Transformed
 
-register(Linear, Polynomial, RBF, Laplacian, Chi2, GaussianBank, Spectrum, Text, WeightedDegree)
-register(auto=GaussianBank, table=TableBank, poly=Polynomial, weighted_degree=WeightedDegree)
+# A kernel that needs no argument can be given by the lower-case name of its class, or by an alias.
+NAMED.update(auto=GaussianBank, table=TableBank, poly=Polynomial, weighted_degree=WeightedDegree)
+for _cls in Linear, Polynomial, RBF, Laplacian, Chi2, GaussianBank, Spectrum, Text, WeightedDegree:
+    NAMED[_cls.__name__.lower()] = _cls
 
 __all__ = [
     "RBF",

@@ -1,9 +1,9 @@
-"""Distances between two sets of rows, dense or sparse.
+"""Distances between two sets of rows, and compiled loops over their exponentials.
 
-Compiled loops over exp(-gamma * distances), for several gammas at once.
-
-The distances are visited in pieces that stay in the first-level cache, and a width that is a
-power of two times the one before it comes from squaring, with no new exponential.
+The first half computes distances between dense or sparse rows. The second computes
+``exp(-gamma * distances)`` for several gammas at once, where most kernels spend their time. It
+visits the distances in pieces that stay in the first-level cache, and a gamma that is a power of
+two times the one before it comes from squaring, with no new exponential.
 """
 
 import math
@@ -14,14 +14,116 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from .._data.containers import Matrix
 from .._utils.arrays import Array, chunks
 from .._utils.compiled import compiled, helper
 
+# |a|^2 + |b|^2 - 2 a.b has lost five digits when it is this small beside its terms.
+_CANCELLATION = 1e-5
+# Up to this many columns, taking differences is quicker than a matrix product.
+_FEW_COLUMNS = 24
+
+
+def dense(X: Any) -> Array:
+    """Return a sparse matrix as an array, and anything else as it is."""
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def squared_norms(X: Any) -> Array:
+    """Return each row's dot product with itself, for a dense or sparse matrix."""
+    return X.multiply(X).sum(axis=1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+
+
+def inverse_lengths(squared_lengths: Array) -> Array:
+    """Return the factors that normalise rows. A row of length 0 gets 0, and stays at the origin."""
+    return 1 / np.sqrt(np.where(squared_lengths > 0, squared_lengths, np.inf))
+
+
+@compiled
+def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
+    """Turn dot products into squared distances in place, given both sets' squared norms.
+
+    An entry that cancellation has spoilt becomes -1. The result is the number of those.
+    """
+    spoilt = 0
+    for i in range(len(left)):
+        row, norm = dots[i], left[i]
+        for j in range(len(right)):
+            size = norm + right[j]
+            distance = size - 2 * row[j]
+            lost = distance < _CANCELLATION * size
+            row[j] = -1.0 if lost else distance
+            spoilt += lost
+    return spoilt
+
+
+@compiled
+def _from_differences(A: Array, columns: Array, out: Array) -> None:
+    """Add the squared distances to `out`. `columns` is B transposed, and is read four at a time."""
+    width = len(columns)
+    for i in range(len(A)):
+        row = out[i]
+        for k in range(0, width - 3, 4):
+            a0, a1, a2, a3 = A[i, k], A[i, k + 1], A[i, k + 2], A[i, k + 3]
+            b0, b1, b2, b3 = columns[k], columns[k + 1], columns[k + 2], columns[k + 3]
+            for j in range(len(row)):
+                d0, d1, d2, d3 = a0 - b0[j], a1 - b1[j], a2 - b2[j], a3 - b3[j]
+                row[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
+        for k in range(width - width % 4, width):
+            a0, b0 = A[i, k], columns[k]
+            for j in range(len(row)):
+                row[j] += (a0 - b0[j]) * (a0 - b0[j])
+
+
+def squared_euclidean(A: Matrix, B: Matrix) -> Array:
+    """Return squared distances that stay precise however far the rows are from the origin."""
+    if sparse.issparse(A) or sparse.issparse(B):
+        left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
+    elif A.shape[1] <= _FEW_COLUMNS:
+        distances = np.zeros((len(A), len(B)))
+        _from_differences(np.array(A, order="C"), np.array(B.T, order="C"), distances)
+        return distances
+    else:
+        centre = A.mean(axis=0)
+        left, right = A - centre, B - centre
+    distances = np.ascontiguousarray(dense(left @ right.T))
+    if _dots_to_distances(distances, squared_norms(left), squared_norms(right)):
+        rows, columns = np.divmod(np.flatnonzero(distances < 0), B.shape[0])
+        for chunk in chunks(len(rows), 2**22 / A.shape[1]):
+            i, j = rows[chunk], columns[chunk]
+            distances[i, j] = squared_norms(A[i] - B[j])
+    return distances
+
+
+def _narrowed(rows: Matrix) -> sparse.csr_matrix:
+    """Copy the rows for scikit-learn, which needs 32-bit indices and sorts them in place."""
+    X = sparse.csr_matrix(rows)
+    return sparse.csr_matrix((X.data, X.indices, X.indptr), shape=X.shape, copy=True)
+
+
+def manhattan(A: Matrix, B: Matrix) -> Array:
+    """Return the sums of the absolute differences between two sets of rows."""
+    if sparse.issparse(A) or sparse.issparse(B):
+        from sklearn.metrics.pairwise import manhattan_distances
+
+        return manhattan_distances(_narrowed(A), _narrowed(B))
+    return cdist(A, B, "cityblock")
+
+
+def chi_squared(A: Matrix, B: Matrix) -> Array:
+    """Return the sums of (a - b)^2 / (a + b) between two sets of rows, skipping empty bins."""
+    from sklearn.metrics.pairwise import additive_chi2_kernel
+
+    return -additive_chi2_kernel(np.array(dense(A)), np.array(dense(B)))
+
+
+# So many distances are processed at a time.
 _PIECE = 1024
 # Each squaring doubles the relative error; after this many it is still near 1e-11.
 _MAX_SQUARINGS = 10
 # Smaller values become 0: their products would be denormal numbers, which are very slow.
 _TINY = 1e-60
+# The coefficients of exp(r) and of 2^r, for r near 0.
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(12))
 _CHEBYSHEV = tuple(Chebyshev.interpolate(np.exp2, 9, [-0.5, 0.5]).convert(kind=Polynomial).coef)
 _LOG_2 = math.log(2)
@@ -29,14 +131,14 @@ _LOG_2 = math.log(2)
 
 @helper
 def _power_of_two(k: float) -> float:
-    """For a whole k. Adding 2^52 leaves the biased exponent in the low bits."""
+    """Return 2^k for a whole k. Adding 2^52 leaves the biased exponent in the low bits."""
     bits = np.float64(k + (1023 + 2.0**52)).view(np.int64) << 52
     return np.int64(bits).view(np.float64)  # type: ignore
 
 
 @helper
 def _series(c: tuple, r: float, rest: float) -> float:
-    """c[0] + ... + c[7] r^7 + rest r^8, by Estrin's scheme. Horner's is one long chain."""
+    """Return c[0] + ... + c[7] r^7 + rest r^8, by Estrin's scheme, whose steps run in parallel."""
     r2 = r * r
     r4 = r2 * r2
     low = c[0] + c[1] * r + r2 * (c[2] + c[3] * r)
@@ -46,7 +148,7 @@ def _series(c: tuple, r: float, rest: float) -> float:
 
 @helper
 def _exp(x: float) -> float:
-    """exp(x) = 2^k exp(r) with |r| <= ln(2) / 2. Unlike the C library's, it vectorises."""
+    """Return exp(x) as 2^k exp(r), with |r| <= ln(2) / 2. Unlike the C library's, it vectorises."""
     x = x if x > -200.0 else -200.0
     k = np.floor(x * 1.4426950408889634 + 0.5)
     r, c = x - k * 0.6931471805599453, _TAYLOR
@@ -55,7 +157,7 @@ def _exp(x: float) -> float:
 
 @helper
 def _exp2(x: float) -> float:
-    """2^x, to 14 digits, in a fifth less time. Fits need `_exp`, which is exact near 0."""
+    """Return 2^x to 14 digits, in a fifth less time. Fits need `_exp`, which is exact near 0."""
     x = x if x > -280.0 else -280.0
     k = np.rint(x)
     r, c = x - k, _CHEBYSHEV
@@ -72,20 +174,22 @@ def _accumulate(
     values: Array,
     out: Array,
 ) -> None:
-    """Add factors[k, i] exp(-gammas[k] row_i) to `out`, at k strides[0] + i strides[1].
+    """Add ``factor * exp(-gammas[k] * row)`` to a stretch of `out`, for each k and each row i.
 
-    The rows lie end to end in `distances`, and the last may be short. `values` is scratch space
-    for a whole number of them. A factor's place is k strides[2] + i strides[3].
+    The stretch starts at ``k * strides[0] + i * strides[1]``, and the factor is at
+    ``k * strides[2] + i * strides[3]`` in `factors`. A stride of 0 thus sums over the gammas or
+    over the rows, and one loop serves the three functions below. The rows, of `width` distances
+    each, lie end to end, and the last may be short. `values` is scratch space for whole rows.
     """
     for start in range(0, len(distances), len(values)):
-        piece, spent = distances[start : start + len(values)], 0
+        piece, n_squared = distances[start : start + len(values)], 0
         for k in range(len(gammas)):
             gamma, squarings = gammas[k], 0
-            for count in range(1, 7 if k else 0):
-                doubled = abs(gamma - gammas[k - 1] * (1 << count)) <= 4e-16 * gamma
-                if doubled and spent + count <= _MAX_SQUARINGS:
-                    squarings = count
-            spent = spent + squarings if squarings else 0
+            for octaves in range(1, 7 if k else 0):
+                doubled = abs(gamma - gammas[k - 1] * (1 << octaves)) <= 4e-16 * gamma
+                if doubled and n_squared + octaves <= _MAX_SQUARINGS:
+                    squarings = octaves
+            n_squared = n_squared + squarings if squarings else 0
             if squarings == 0:
                 for j in range(len(piece)):
                     value = _exp(-gamma * piece[j])
@@ -106,7 +210,9 @@ def _accumulate(
 def _sums(
     distances: Array, width: int, gammas: Array, factors: Array, strides: list, shape: tuple
 ) -> Array:
-    gammas, factors = np.array(gammas, np.float64), np.array(factors, np.float64, order="C").ravel()
+    """Run `_accumulate` on a new array of this shape, with the argument types that it expects."""
+    gammas = np.array(gammas, np.float64)
+    factors = np.array(factors, np.float64, order="C").ravel()
     flat, out = distances.ravel(), np.zeros(shape)
     if flat.size:
         scratch = np.empty(width * max(_PIECE // width, 1))
@@ -115,25 +221,25 @@ def _sums(
 
 
 def exp_stack(distances: Array, gammas: Array) -> Array:
-    """Each width's values, shape (gammas, rows, columns)."""
+    """Return exp(-gamma * distances) for each gamma, shape (n_gammas, *distances.shape)."""
     strides = [distances.size, _PIECE, 0, 0]
     return _sums(distances, _PIECE, gammas, np.ones(1), strides, (len(gammas), *distances.shape))
 
 
 def exp_combine(distances: Array, gammas: Array, weights: Array) -> Array:
-    """Their weighted sum."""
+    """Return the sum of weights[k] * exp(-gammas[k] * distances)."""
     return _sums(distances, _PIECE, gammas, weights, [0, _PIECE, 1, 0], distances.shape)
 
 
 def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
-    """coef[k] @ the values of width k, shape (gammas, columns)."""
+    """Return coef[k] @ exp(-gammas[k] * distances) for each k, shape (n_gammas, n_columns)."""
     height, width = distances.shape
     return _sums(distances, width, gammas, coef, [width, 0, height, 1], (len(gammas), width))
 
 
 @compiled
 def to_laplacian_and_matern(first: Array, second: Array) -> None:
-    """In place, r becomes exp(-r) in one vector, and (1 + r) exp(-r) in the other."""
+    """Replace each r by exp(-r) in the first vector, and by (1 + r) exp(-r) in the second."""
     for j in range(len(first)):
         value = _exp(-first[j])
         first[j] = value if value > _TINY else 0.0
@@ -146,7 +252,11 @@ def to_laplacian_and_matern(first: Array, second: Array) -> None:
 def mix_laplacian_and_matern(
     first: Array, second: Array, rates: Array, factors: Array, out: Array
 ) -> None:
-    """Write a weighted sum of a Laplacian, a Matern and both distances, and clear the distances."""
+    """Write a weighted sum of a Laplacian, a Matern and both distances, and clear the distances.
+
+    `first` has Manhattan and `second` squared Euclidean distances. The two kernels have these
+    `rates`, and the four terms have these `factors`. A table bank's predictions use this.
+    """
     rate, squared_rate = rates[0] / _LOG_2, 3 * rates[1] / _LOG_2**2
     laplacian, matern, of_first, of_second = factors[0], factors[1], factors[2], factors[3]
     for j in range(len(out)):
@@ -157,92 +267,3 @@ def mix_laplacian_and_matern(
     for j in range(len(out)):
         out[j] += (matern + matern * _LOG_2 * second[j]) * _exp2(-second[j])
         second[j] = 0.0
-
-
-# |a|^2 + |b|^2 - 2 a.b has lost five digits when it is this small beside its terms.
-_CANCELLATION = 1e-5
-# Up to this many columns, taking differences is quicker than a matrix product.
-_FEW_COLUMNS = 24
-
-
-def dense(X: Any) -> Array:
-    return X.toarray() if sparse.issparse(X) else X
-
-
-def squared_norms(X: Any) -> Array:
-    return X.multiply(X).sum(axis=1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
-
-
-@compiled
-def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
-    """In place. Entries spoilt by cancellation are set to -1, and counted."""
-    spoilt = 0
-    for i in range(len(left)):
-        row, norm = dots[i], left[i]
-        for j in range(len(right)):
-            size = norm + right[j]
-            distance = size - 2 * row[j]
-            lost = distance < _CANCELLATION * size
-            row[j] = -1.0 if lost else distance
-            spoilt += lost
-    return spoilt
-
-
-@compiled
-def _from_differences(A: Array, columns: Array, out: Array) -> None:
-    """`columns` is B transposed. Four of them are read in each sweep along a row."""
-    count = len(columns)
-    for i in range(len(A)):
-        row = out[i]
-        for k in range(0, count - 3, 4):
-            a0, a1, a2, a3 = A[i, k], A[i, k + 1], A[i, k + 2], A[i, k + 3]
-            b0, b1, b2, b3 = columns[k], columns[k + 1], columns[k + 2], columns[k + 3]
-            for j in range(len(row)):
-                d0, d1, d2, d3 = a0 - b0[j], a1 - b1[j], a2 - b2[j], a3 - b3[j]
-                row[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
-        for k in range(count - count % 4, count):
-            a0, b0 = A[i, k], columns[k]
-            for j in range(len(row)):
-                row[j] += (a0 - b0[j]) * (a0 - b0[j])
-
-
-def squared_euclidean(A: Any, B: Any) -> Array:
-    """Squared distances that keep their precision however far the rows are from the origin."""
-    left, right = A, B
-    if sparse.issparse(A) or sparse.issparse(B):
-        left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
-    elif A.shape[1] <= _FEW_COLUMNS:
-        distances = np.zeros((len(A), len(B)))
-        _from_differences(np.array(A, order="C"), np.array(B.T, order="C"), distances)
-        return distances
-    else:
-        centre = A.mean(axis=0)
-        left, right = A - centre, B - centre
-    distances = np.ascontiguousarray(dense(left @ right.T))
-    if _dots_to_distances(distances, squared_norms(left), squared_norms(right)):
-        rows, columns = np.divmod(np.flatnonzero(distances < 0), B.shape[0])
-        for part in chunks(len(rows), 2**22 / A.shape[1]):
-            i, j = rows[part], columns[part]
-            distances[i, j] = squared_norms(A[i] - B[j])
-    return distances
-
-
-def _narrowed(X: Any) -> sparse.csr_matrix:
-    """A copy with the 32-bit indices that scikit-learn needs. It also sorts them in place."""
-    X = sparse.csr_matrix(X)
-    return sparse.csr_matrix((X.data, X.indices, X.indptr), shape=X.shape, copy=True)
-
-
-def manhattan(A: Any, B: Any) -> Array:
-    if sparse.issparse(A) or sparse.issparse(B):
-        from sklearn.metrics.pairwise import manhattan_distances
-
-        return manhattan_distances(_narrowed(A), _narrowed(B))
-    return cdist(A, B, "cityblock")
-
-
-def chi_squared(A: Any, B: Any) -> Array:
-    """The sum of (a - b)^2 / (a + b), with empty bins skipped."""
-    from sklearn.metrics.pairwise import additive_chi2_kernel
-
-    return -additive_chi2_kernel(np.array(dense(A)), np.array(dense(B)))

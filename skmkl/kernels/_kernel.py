@@ -1,255 +1,50 @@
-"""The base of the kernels that stand beside a table bank, in the same view.
+"""What a kernel is, and what else may stand for one.
 
-The kernel interface.
-
-Kernels whose sums over all the training rows take time linear in the rows.
-
-What kernels and transformers have taken from the training rows, and from their labels.
+`Kernel` is the base class. An estimator fits a kernel, converts its rows once with `prepare`, and
+then asks for blocks of values between prepared rows. The classes after `Kernel` are the types of
+its private hooks, and bases that several kernels share. The file ends with `as_kernel`, which makes
+a `Kernel` of a name, a callable or a Gaussian process kernel.
 """
 
+from __future__ import annotations
+
 import math
+import reprlib
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Number
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import FeatureUnion, Pipeline
-from sklearn.utils import get_tags
 
-from .._data.containers import n_rows
-from .._data.table import as_numeric, as_objects
+from .._data.containers import Matrix, as_2d, as_frame, is_frame, is_list_like, n_rows, take_rows
+from .._data.table import Table
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
-
-_BOOKKEEPING = {
-    "n_features_in_",
-    "feature_names_in_",
-    "_sklearn_output_config",
-    "_metadata_request",
-}
+from ._distances import dense, squared_norms
 
 
-@dataclass(frozen=True)
-class LabelUse:
-    """The names of the parts that were given the labels, by what is known of each."""
+class Prepared(Protocol):
+    """Rows in the form that one kernel reads. Other code only selects among them."""
 
-    paid: tuple[str, ...] = ()  # learned from them, at a stated `description_length`
-    unpaid: tuple[str, ...] = ()  # learned from them, and no bound can pay for it
-    undeclared: tuple[str, ...] = ()  # may have learned from them
-    n_parameters: float = math.inf  # how many numbers they learned, if all of them say
-
-    @property
-    def is_certain(self) -> bool:
-        return bool(self.paid or self.unpaid)
-
-    @property
-    def is_possible(self) -> bool:
-        return bool(self.paid or self.unpaid or self.undeclared)
-
-    @classmethod
-    def union(cls, uses: Iterable["LabelUse"]) -> "LabelUse":
-        uses = list(uses)
-        return cls(
-            tuple(dict.fromkeys(name for use in uses for name in use.paid)),
-            tuple(dict.fromkeys(name for use in uses for name in use.unpaid)),
-            tuple(dict.fromkeys(name for use in uses for name in use.undeclared)),
-            sum(use.n_parameters for use in uses if use.is_possible),
-        )
+    def __getitem__(self, positions: Any, /) -> Any: ...
 
 
-def learning_steps(transformer: Any) -> Iterator[Any]:
-    """The steps of a fitted transformer that may have taken something from its rows."""
-    from sklearn.compose import ColumnTransformer  # slow to import
-
-    if isinstance(transformer, Pipeline):
-        parts = transformer.steps
-    elif isinstance(transformer, ColumnTransformer):
-        parts = transformer.transformers_
-    elif isinstance(transformer, FeatureUnion):
-        parts = transformer.transformer_list
-    else:
-        if not _learns_nothing(transformer):
-            yield transformer
-        return
-    for _, part, *_ in parts:
-        yield from learning_steps(part)
-
-
-def transformer_label_use(transformer: Any) -> LabelUse:
-    """For a transformer that was fitted with labels."""
-    return LabelUse.union(map(_step_label_use, learning_steps(transformer)))
-
-
-def may_cross_fit(transformer: Any) -> bool:
-    """Whether `fit_transform` may have given each training row values from other rows' labels."""
-    return any(
-        _step_label_use(step).is_possible and _has_own_fit_transform(step)
-        for step in learning_steps(transformer)
-    )
-
-
-def may_be_inexact(transformer: Any) -> bool:
-    """Whether `transform` may only come near to what `fit_transform` gave the training rows."""
-    return any(
-        _has_own_fit_transform(step) and not isinstance(step, OneToOneFeatureMixin)
-        for step in learning_steps(transformer)
-    )
-
-
-def _has_own_fit_transform(step: Any) -> bool:
-    plain = TransformerMixin.fit_transform
-    return getattr(type(step), "fit_transform", plain) is not plain
-
-
-def _learns_nothing(step: Any) -> bool:
-    if step is None or isinstance(step, str | FrozenEstimator):
-        return True
-    if hasattr(step, "__sklearn_tags__") and not get_tags(step).requires_fit:
-        return True
-    parameters = step.get_params(deep=False) if hasattr(step, "get_params") else {}
-    kept = {name: value for name, value in vars(step).items() if name not in _BOOKKEEPING}
-    return kept.keys() <= parameters.keys() and all(map(_is_setting, kept.values()))
-
-
-def _is_setting(value: Any) -> bool:
-    """Whether a parameter's value is too plain for `fit` to have stored anything in it."""
-    if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
-    return value is None or isinstance(value, str | Number | slice) or callable(value)
-
-
-def _needs_labels(estimator: Any) -> bool:
-    from sklearn.cross_decomposition import PLSSVD  # slow to import
-
-    has_tags = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
-    if not has_tags:
-        return False
-    tags = get_tags(estimator)
-    is_supervised = tags.estimator_type in ("classifier", "regressor")
-    return tags.target_tags.required or is_supervised or isinstance(estimator, PLSSVD)
-
-
-def _step_label_use(step: Any) -> LabelUse:
-    from sklearn.feature_selection import SelectorMixin  # slow to import
-
-    name = (type(step).__name__,)
-    inner = step.get_params() if hasattr(step, "get_params") else {}
-    has_supervised_part = any(map(_needs_labels, inner.values()))
-    # The tags of SelectKBest and SelectFromModel say that y is optional. Given y, they use it.
-    selects_by_labels = isinstance(step, SelectorMixin) and (
-        "score_func" in inner or has_supervised_part
-    )
-    if _needs_labels(step) or selects_by_labels:
-        return LabelUse(unpaid=name)
-    if has_supervised_part or not type(step).__module__.startswith("sklearn."):
-        return LabelUse(undeclared=name)
-    return LabelUse()
-
-
-Sum = Callable[[Any], Array]
-"""Functions of prepared rows, with shape (n_functions, n_members, n_rows).
-
-Given None, they are evaluated on the training rows.
-"""
-
-
-class ExactSums(ABC):
-    """Some `members` of a kernel, on its training rows.
-
-    The functions sum_i coef[k, i] K_m(x_i, .) depend on the rows only through some statistics.
-    Those of several sets of rows add up.
-    """
-
-    @property
-    def members(self) -> Array:
-        return np.arange(1)
-
-    @abstractmethod
-    def statistics(self, coef: Array, rows: Any = None) -> Array:
-        """Shape (n_functions, n_statistics), of the training rows or of other prepared ones."""
-
-    @abstractmethod
-    def function(self, statistics: Array) -> Sum:
-        """The functions that have these statistics."""
-
-    @abstractmethod
-    def compact(self) -> "ExactSums":
-        """The same sums for given rows only, in a size that the training rows do not affect."""
-
-    def summary(self, coef: Array) -> "Summary":
-        """The functions that have these coefficients on the training rows."""
-        return Summary(self, self.statistics(coef))
-
-
-@stored("sums_summary")
-@dataclass(frozen=True, eq=False)
-class Summary(WithoutCaches):
-    """Some functions, given by their statistics."""
-
-    sums: ExactSums
-    statistics: Array
-
-    @cached_property
-    def function(self) -> Sum:
-        return self.sums.function(self.statistics)
-
-    def take(self, functions: Array) -> "Summary":
-        return Summary(self.sums, self.statistics[functions])
-
-    def weighted(self, weights: Array, rows: Any) -> Array:
-        """Shape (rows, functions). Each function has a weight for each member of the kernel."""
-        return np.einsum("pm,pmi->ip", weights[:, self.sums.members], self.function(rows))
-
-
-@stored("feature_sums")
-@dataclass(frozen=True, eq=False)
-class FeatureSums(ExactSums):
-    """A kernel that is the dot product of its features. The statistics are slopes."""
-
-    kernel: Any
-    training: Any
-
-    def _features(self, rows: Any) -> Any:
-        return self.training if rows is None else self.kernel.features(rows)
-
-    def statistics(self, coef: Array, rows: Any = None) -> Array:
-        return (self._features(rows).T @ coef.T).T
-
-    def function(self, statistics: Array) -> Sum:
-        slopes = np.ascontiguousarray(statistics.T)
-        return lambda rows: (self._features(rows) @ slopes).T[:, None]
-
-    def compact(self) -> "FeatureSums":
-        return replace(self, training=None)
-
-
-@dataclass(frozen=True)
-class FitContext:
-    """All that an estimator can tell a kernel about its training rows, besides their values."""
-
-    y: Array | None = None
-    weights: Array | None = None  # None if every row has weight 1
-    groups: Array | None = None
-    is_large: bool = False  # whether the rows are too many for exact kernels
-    # With several views of a table, this returns the columns of them all, for the same rows.
-    all_views: Callable[[], Any] | None = None
-    may_be_absent: bool = False  # whether a row of nothing but gaps lacks the view
+P = TypeVar("P", bound=Prepared)
 
 
 @stored("kernel")
-class Kernel(BaseEstimator):
+class Kernel(BaseEstimator, Generic[P]):
     """Base class of kernels, and of banks of kernels that share their input.
 
     A new kernel implements :meth:`evaluate`, and declares what is known of it by overriding
     the attributes below. The defaults claim nothing, so they are always safe for a kernel that
-    takes nothing from the data.
+    takes nothing from the data. The kernels of a bank are called its *members*.
 
     Attributes
     ----------
@@ -260,13 +55,12 @@ class Kernel(BaseEstimator):
     positive_definite : bool
         Whether the form guarantees positive semi-definite Grams. If not, they are probed.
     description_length : float
-        The nats that the bounds must pay for what :meth:`fit` chose from a countable set.
+        The penalty, in nats, that the bounds add for what :meth:`fit` chose from a countable set.
     uncovered : tuple of str
-        What :meth:`fit` took from the rows and the bounds cannot pay for. If there is any, the
-        bound is 1.
+        What :meth:`fit` took from the rows that no penalty covers. If there is any, the bound is 1.
     uses_labels : bool
         Whether :meth:`fit` learned from y. If so, the kernel is fitted anew in each fold, and the
-        bound is 1 unless `description_length` pays for all that it learned. A subclass that has
+        bound is 1 unless `description_length` covers all that it learned. A subclass that has
         its own :meth:`fit` and does not set this is fitted anew in each fold too, and its bound
         is 1.
     cautions : tuple of str
@@ -274,7 +68,7 @@ class Kernel(BaseEstimator):
     takes_objects : bool
         Whether the rows may be arbitrary objects, such as strings, in a plain list.
     n_kernels : int
-        The number of kernels. A bank also overrides :meth:`stack`.
+        The number of members. A bank also overrides :meth:`stack`.
 
     Examples
     --------
@@ -298,128 +92,124 @@ class Kernel(BaseEstimator):
     cautions: tuple[str, ...] = ()
     takes_objects: bool = False
     n_kernels: int = 1
-    emphasis = 1.0  # its size beside the other kernels, once each has unit variance
+    # After a model has scaled its kernels to be comparable, it multiplies this one by this factor.
+    emphasis: float = 1.0
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Kernel":
-        """Take what the kernel needs from the training rows, and return it."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Take what the kernel needs from the training rows, and return the kernel."""
         return self
 
-    def _fit_parts(self, X: Any, context: FitContext) -> list["Kernel"]:
-        """Fit the kernel, and return the fitted kernels that stand for it in a model."""
-        self.fit(X, context.y, context.weights)
-        return [self]
-
-    def _fit_with_groups(self, X: Any, y: Any, weights: Array | None, groups: Array | None) -> Any:
-        """`fit`, for rows whose groups may be known. Most kernels have no use for them."""
-        return self.fit(X, y, weights)
-
-    def prepare(self, X: Any) -> Any:
+    def prepare(self, X: Any) -> P:
         """Check rows and convert them to the form that :meth:`evaluate` reads.
 
-        The result must support ``result[array_of_positions]``. By default it is a float
-        matrix or, with `takes_objects`, a 1-D array of objects.
+        The result must support ``result[array_of_positions]``. By default it is a float matrix,
+        which is sparse if X is sparse and wide. With `takes_objects` it is a 1-D array of objects.
         """
-        return as_objects(X) if self.takes_objects else as_numeric(X)
+        table = Table.of(X)
+        return cast(P, table.objects() if self.takes_objects else table.finite_floats())
 
-    _takes_open_table = False  # whether `prepare` also takes an OpenTable
-
-    def _prepare_training(self, X: Any, fitted: Array) -> Any:
-        """`prepare`, for rows among which those of the mask `fitted` were given to `fit`."""
-        return self.prepare(X)
-
-    def _is_cross_fitted(self) -> bool:
-        """Whether `_prepare_training` differs from `prepare`."""
-        return False
-
-    def _label_use(self) -> LabelUse:
-        """What is known of the fitted kernel's use of the labels."""
-        name = (type(self).__name__,)
-        if self.uses_labels:
-            is_paid = self.description_length > 0 and not self.uncovered
-            return LabelUse(paid=name) if is_paid else LabelUse(unpaid=name)
-        owners = [self, *(cls for cls in type(self).__mro__ if cls is not Kernel)]
-        declares = any("uses_labels" in vars(owner) for owner in owners)
-        has_own_fit = not type(self).fit.__module__.startswith("skmkl.")
-        return LabelUse(undeclared=name) if has_own_fit and not declares else LabelUse()
-
-    def evaluate(self, A: Any, B: Any) -> Array:
-        """The matrix of the kernel's values between two sets of prepared rows."""
+    def evaluate(self, A: P, B: P) -> Array:
+        """Return the kernel's values between two sets of prepared rows, shape (len(A), len(B))."""
         raise NotImplementedError(f"{type(self).__name__} must implement evaluate(A, B).")
 
     def __call__(self, A: Any, B: Any = None) -> Array:
-        """The values between two sets of rows. A bank adds a last axis for its members."""
+        """Return the values between two sets of rows. A bank adds a last axis for its members."""
         A = self.prepare(A)
         values = self.stack(A, A if B is None else self.prepare(B), np.arange(self.n_kernels))
         return values[0] if self.n_kernels == 1 else np.moveaxis(values, 0, -1)
 
-    def stack(self, A: Any, B: Any, members: Array) -> Array:
-        """The Grams of some members, shape (n_members, len(A), len(B))."""
-        return checked(self.evaluate(A, B), A, B)[None]
+    def stack(self, A: P, B: P, members: Array) -> Array:
+        """Return the Grams of the members at these positions, shape (n_members, len(A), len(B))."""
+        return _checked(self.evaluate(A, B), (n_rows(A), n_rows(B)))[None]
 
-    def diagonal(self, A: Any, members: Array) -> Array:
-        """``k(a, a)`` for some members, shape (n_members, len(A))."""
-        rows = np.arange(n_rows(A))
-        blocks = (A[rows[part]] for part in chunks(len(rows), 64))
+    # The next three methods follow from `stack`. A kernel overrides them only for speed.
+
+    def diagonal(self, A: P, members: Array) -> Array:
+        """Return ``k(a, a)`` for some members, shape (n_members, len(A))."""
+        positions = np.arange(n_rows(A))
+        blocks = (A[positions[chunk]] for chunk in chunks(len(positions), 64))
         return np.hstack([np.einsum("kii->ki", self.stack(a, a, members)) for a in blocks])
 
-    def combine(self, A: Any, B: Any, members: Array, weights: Array) -> Array:
-        """The weighted sum of some members' Grams."""
+    def combine(self, A: P, B: P, members: Array, weights: Array) -> Array:
+        """Return the weighted sum of some members' Grams, shape (len(A), len(B))."""
         return np.tensordot(weights, self.stack(A, B, members), 1)
 
-    def products(self, A: Any, B: Any, members: Array, coef: Array) -> Array:
-        """``coef[k] @ K_k(A, B)`` for each of some members, shape (n_members, len(B))."""
+    def products(self, A: P, B: P, members: Array, coef: Array) -> Array:
+        """Return ``coef[k] @ K_k(A, B)`` for each of some members, shape (n_members, len(B))."""
         return (coef[:, None] @ self.stack(A, B, members))[:, 0]
 
     def families(self) -> list[Array]:
-        """Groups of members that are one kernel at several widths."""
+        """List the groups of members that are one kernel at several widths."""
         return []
 
     def member_labels(self) -> list[str]:
-        """What sets each member apart, for `kernel_labels_`. A single kernel may say nothing."""
+        """Say what sets each member apart, for `kernel_labels_`. A single kernel may give ""."""
         return [f"member {k}" for k in range(self.n_kernels)] if self.n_kernels > 1 else [""]
 
-    def features(self, A: Any) -> Any:
-        """Rows whose dot products are the kernel's values, or None if there are none."""
+    def features(self, A: P) -> Matrix | None:
+        """Return rows whose dot products are the kernel's values, or None if there are none."""
         return None
 
-    def _companions(
-        self,
-        X: Any,
-        y: Any,
-        weights: Array,
-        groups: Array | None,
-        is_large: bool,
-        all_views: Callable[[], Any] | None = None,
-    ) -> list[Any]:
-        """More kernels for the same view, fitted, which the AutoKernel estimators add.
+    # The estimators also call the hooks below. Their defaults suit any new kernel.
 
-        `is_large` says whether the fit has cells. With several views of a table, `all_views` gives
-        the columns of them all, for the same rows.
+    def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
+        """Fit the kernel for an estimator, and return the fitted kernels that the model keeps.
+
+        A `TableBank` returns several, so that each can be approximated and summed in its own way.
         """
-        return []
+        self.fit(X, context.y, context.weights)
+        return [self]
 
-    def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array] | None:
-        """A quicker way to ``coef @ K(A, B)`` for many B, where K has these members' weights."""
-        return None
+    def _label_use(self) -> LabelUse:
+        """Return what is known of the fitted kernel's use of the labels."""
+        name = (type(self).__name__,)
+        if self.uses_labels:
+            is_covered = self.description_length > 0 and not self.uncovered
+            return LabelUse(paid=name) if is_covered else LabelUse(unpaid=name)
+        owners = [self, *(cls for cls in type(self).__mro__ if cls is not Kernel)]
+        declares = any("uses_labels" in vars(owner) for owner in owners)
+        has_users_fit = not type(self).fit.__module__.startswith("skmkl.")
+        return LabelUse(undeclared=name) if has_users_fit and not declares else LabelUse()
 
-    def _exact_sums(self, A: Any) -> ExactSums | None:
-        """The members that need no approximation, however many the rows A are."""
+    def _is_cross_fitted(self) -> bool:
+        """Tell whether training rows get other features than new rows of the same values do.
+
+        That is so after a target encoder, which encodes each training row without its own label.
+        """
+        return False
+
+    def _prepare_training(self, X: Any, fitted: Array) -> P:
+        """Prepare the training rows, of which the mask `fitted` marks those that `fit` was given.
+
+        This differs from `prepare` only if the kernel is cross-fitted.
+        """
+        return self.prepare(X)
+
+    def _exact_sums(self, A: P) -> ExactSums | None:
+        """Return the sums over the rows A, for those members that can be summed in linear time."""
         features = self.features(A) if self.n_kernels == 1 else None
         return None if features is None else FeatureSums(self, features)
 
+    def _functions(self, A: P, weights: Array, coef: Array) -> Callable[[P], Array] | None:
+        """Return a function from B to ``coef @ K(A, B)``, if that is quicker than `combine`.
+
+        K is the sum of all the members, with these weights.
+        """
+        return None
+
 
 def require_fitted(kernel: Kernel, attribute: str) -> None:
+    """Raise NotFittedError if the kernel lacks an attribute that its `fit` sets."""
     if not hasattr(kernel, attribute):
         raise NotFittedError(f"Call fit before using a {type(kernel).__name__}.")
 
 
-def checked(values: Any, A: Any, B: Any) -> Array:
-    """What a kernel returned, as a finite, writable float matrix of the right shape."""
-    values = values.toarray() if sparse.issparse(values) else values
+def _checked(values: Any, shape: tuple[int, int]) -> Array:
+    """Return what `evaluate` gave as a finite, writable float matrix of this shape, or raise."""
+    values = dense(values)
     if np.iscomplexobj(values):
         raise ValueError("It returned complex values. A kernel's values must be real.")
     values = np.require(np.asarray(values), np.float64, "W")
-    shape = (n_rows(A), n_rows(B))
     if values.shape != shape:
         raise ValueError(
             f"It returned shape {values.shape}; k(A, B) must have one row for each row of A "
@@ -430,36 +220,292 @@ def checked(values: Any, A: Any, B: Any) -> Array:
     return values
 
 
-class Companion(Kernel):
-    """It is given the view's table, and reads its `columns` of that. Its sums are exact.
+@dataclass(frozen=True)
+class FitContext:
+    """All that an estimator can tell a kernel about its training rows, besides their values."""
 
-    Unless a subclass says otherwise, its prepared rows are its features.
+    y: Any = None
+    weights: Any = None  # None may stand for a weight of 1 on every row
+    groups: Array | None = None
+    is_large: bool = False  # whether the rows are too many for exact kernels
+    # With several views of a table, this returns the columns of them all, for the same rows.
+    all_views: Callable[[], Any] | None = None
+    may_be_absent: bool = False  # whether a row of nothing but gaps lacks the view
+
+    def take(self, rows: Array) -> FitContext:
+        """Return the context of the rows at these positions."""
+        by_row = {"y": self.y, "weights": self.weights, "groups": self.groups}
+        taken = {name: values[rows] for name, values in by_row.items() if values is not None}
+        if (all_views := self.all_views) is not None:
+            taken["all_views"] = lambda: take_rows(all_views(), rows)
+        return replace(self, **taken)
+
+
+@dataclass(frozen=True)
+class LabelUse:
+    """The names of the kernels and transformers that were given the labels, by what each did."""
+
+    paid: tuple[str, ...] = ()  # these learned from them, and `description_length` covers that
+    unpaid: tuple[str, ...] = ()  # these learned from them, and no penalty covers that
+    undeclared: tuple[str, ...] = ()  # these do not say whether they learned from them
+    n_parameters: float = math.inf  # how many numbers they learned, if all of them say
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether anything may have learned from the labels."""
+        return bool(self.paid or self.unpaid or self.undeclared)
+
+    @classmethod
+    def union(cls, uses: Iterable[LabelUse]) -> LabelUse:
+        """Combine the uses of several kernels or transformers."""
+        uses = [use for use in uses if use.is_possible]
+        return cls(
+            tuple(dict.fromkeys(name for use in uses for name in use.paid)),
+            tuple(dict.fromkeys(name for use in uses for name in use.unpaid)),
+            tuple(dict.fromkeys(name for use in uses for name in use.undeclared)),
+            sum(use.n_parameters for use in uses),
+        )
+
+
+Sum = Callable[[Any], Array]
+"""Evaluates some functions on prepared rows, with shape (n_functions, n_members, n_rows).
+
+Given None, it evaluates them on the training rows.
+"""
+
+
+class ExactSums(ABC):
+    """The functions ``sum_i coef[k, i] K_m(x_i, .)`` over training rows x_i, for some members m.
+
+    These functions depend on the rows only through a few statistics, as a linear kernel's depend
+    only on their slopes. So such members need no approximation, however many the rows are. The
+    statistics of several sets of rows add up.
     """
 
-    positive_definite = True
-    uncovered: tuple[str, ...] = ("the coding of a table's columns",)
-    _takes_open_table = True
-    columns: Array
-    may_be_absent = False  # whether a wholly missing row lacks the view, and sits at the origin
+    @property
+    def members(self) -> Array:
+        """The positions of those members in their bank."""
+        return np.arange(1)
 
-    def features(self, A: Any) -> Any:
+    @abstractmethod
+    def statistics(self, coef: Array, rows: Any = None) -> Array:
+        """Return the statistics, shape (n_functions, n_statistics).
+
+        `coef` has a column for each training row, or for each of these other prepared `rows`.
+        """
+
+    @abstractmethod
+    def function(self, statistics: Array) -> Sum:
+        """Return the functions that have these statistics."""
+
+    @abstractmethod
+    def compact(self) -> ExactSums:
+        """Return a copy that has forgotten the training rows, and works on given rows only."""
+
+    def summary(self, coef: Array) -> Summary:
+        """Return the functions that have these coefficients on the training rows."""
+        return Summary(self, self.statistics(coef))
+
+
+@stored("sums_summary")
+@dataclass(frozen=True, eq=False)
+class Summary(WithoutCaches):
+    """Some functions, given by their statistics."""
+
+    sums: ExactSums
+    statistics: Array
+
+    @cached_property
+    def function(self) -> Sum:
+        return self.sums.function(self.statistics)
+
+    def take(self, functions: Array) -> Summary:
+        return Summary(self.sums, self.statistics[functions])
+
+    def weighted(self, weights: Array, rows: Any) -> Array:
+        """Shape (rows, functions). Each function has a weight for each member of the kernel."""
+        return np.einsum("pm,pmi->ip", weights[:, self.sums.members], self.function(rows))
+
+
+@stored("feature_sums")
+@dataclass(frozen=True, eq=False)
+class FeatureSums(ExactSums):
+    """The exact sums of a kernel that has `features`. The statistics are the slopes on those."""
+
+    kernel: Any
+    training: Any  # the training rows' features, or None in a compact copy
+
+    def _features(self, rows: Any) -> Any:
+        return self.training if rows is None else self.kernel.features(rows)
+
+    def statistics(self, coef: Array, rows: Any = None) -> Array:
+        return (self._features(rows).T @ coef.T).T
+
+    def function(self, statistics: Array) -> Sum:
+        slopes = np.ascontiguousarray(statistics.T)
+        return lambda rows: (self._features(rows) @ slopes).T[:, None]
+
+    def compact(self) -> FeatureSums:
+        return replace(self, training=None)
+
+
+class FeatureKernel(Kernel[Matrix]):
+    """Base class of kernels that are the dot product of the rows that `prepare` returns."""
+
+    positive_definite = True
+
+    def evaluate(self, A: Matrix, B: Matrix) -> Array:
+        return dense(A @ B.T)
+
+    def diagonal(self, A: Matrix, members: Array) -> Array:
+        return squared_norms(A)[None]
+
+    def products(self, A: Matrix, B: Matrix, members: Array, coef: Array) -> Array:
+        return (B @ (coef[0] @ A))[None]
+
+    def features(self, A: Matrix) -> Matrix:
         return A
 
-    def diagonal(self, A: Any, members: Array) -> Array:
-        return np.asarray((A * A).sum(axis=1))[None]
 
-    def _exact_sums(self, A: Any) -> ExactSums:
-        return FeatureSums(self, A)
+class ColumnwiseKernel(Kernel):
+    """Base class of single kernels whose exact sums can be split among the columns of their view.
+
+    The contributions and the importances of columns use these methods. Their defaults suit a
+    `FeatureKernel` that reads its columns as a whole.
+    """
+
+    columns: Array  # the positions, within the view, of the columns that it reads
+
+    def by_column(self, A: Any, statistics: Array) -> Array:
+        """Split the functions that have these statistics, shape (n_columns, n_functions, len(A)).
+
+        By default, each column gets an equal share.
+        """
+        share = (A @ statistics.T).T / len(self.columns)
+        return np.broadcast_to(share, (len(self.columns), *share.shape))
+
+    def mixed(self, A: Any, donors: Any, is_moved: Array) -> Any:
+        """Return the rows A, with the donors' values in those of `columns` that the mask marks."""
+        return donors if is_moved.all() else A
 
     def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array]:
-        sums = self._exact_sums(A)
+        sums: Any = self._exact_sums(A)
         function = sums.compact().function(sums.statistics(weights[0] * coef))
         return lambda B: function(B)[:, 0]
 
-    def mixed(self, A: Any, donors: Any, is_moved: Array) -> Any:
-        """The rows, with the donors' values in the `columns` of this mask."""
-        raise NotImplementedError
 
-    def by_column(self, A: Any, statistics: Array) -> Array:
-        """Each column's part of the functions of these statistics: (columns, functions, rows)."""
-        raise NotImplementedError
+Companion = ColumnwiseKernel  # RENAMED
+
+NAMED: dict[str, type[Kernel]] = {}
+"""The strings that stand for a kernel with its default parameters. `__init__.py` lists them."""
+
+_FOR_COLUMNS = 'To give views by their columns alone, use a dict: {"name": columns}.'
+
+
+def as_kernel(kernel: Any, classes: Array | None = None) -> Kernel:
+    """Return a new, unfitted `Kernel` for anything that may stand for one.
+
+    In a classifier, the kernel will be fitted on positions in `classes`, not on the labels.
+    """
+    if isinstance(kernel, Kernel):
+        new = clone(kernel)
+        if isinstance(new, MetaKernel):
+            new._classes = classes
+        return new
+    if isinstance(kernel, str) and kernel in NAMED:
+        return NAMED[kernel]()
+    if is_process_kernel(kernel):
+        return GaussianProcessKernel(clone(kernel))
+    if callable(kernel) and not isinstance(kernel, type):
+        return CallableKernel(kernel)
+    if isinstance(kernel, np.ndarray) or sparse.issparse(kernel) or is_frame(kernel):
+        raise ValueError(
+            'A matrix is not a kernel. Pass kernels="precomputed" and give fit '
+            "np.stack(grams, axis=-1), or wrap the matrix in Lookup."
+        )
+    if isinstance(kernel, tuple | list):
+        raise ValueError(
+            f"{reprlib.repr(kernel)} is not a kernel. An entry is kernel, (name, kernel) or "
+            f"(name, kernel, columns), where the name is a string. {_FOR_COLUMNS}"
+        )
+    raise ValueError(
+        f"{kernel!r} is not a kernel. Give a Kernel instance, a callable k(A, B), a Gaussian "
+        f"process kernel or one of {', '.join(map(repr, NAMED))}. {_FOR_COLUMNS}"
+    )
+
+
+class MetaKernel(Kernel):
+    """Base class of kernels with a parameter `kernel`, which is anything that may stand for one."""
+
+    kernel: Any
+    _classes: Array | None = None  # `as_kernel` sets them, so that a transformer can get labels
+
+    def set_params(self, **params: Any) -> Kernel:
+        """Set parameters. `kernel__gamma` also reaches a kernel that was given by name."""
+        inner = params.get("kernel", self.kernel)
+        if isinstance(inner, str) and any(key.startswith("kernel__") for key in params):
+            params["kernel"] = as_kernel(inner)
+        return super().set_params(**params)
+
+
+@stored("callable_kernel")
+class CallableKernel(Kernel[Array]):
+    """A user's function k(A, B). It gets lists if X is a list, and floats if X is numeric."""
+
+    takes_objects = True
+    on_lists_: bool
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        self.on_lists_ = isinstance(X, list)
+        return self
+
+    def prepare(self, X: Any) -> Array:
+        table = Table.of(X)
+        if self.on_lists_:
+            return table.objects()
+        if table.holds_numbers().all():
+            values = table.finite_floats()
+        else:
+            values = as_frame(table.data).to_numpy() if table.has_labels else table.data
+        return values[:, 0] if is_list_like(table.native) else values
+
+    def evaluate(self, A: Array, B: Array) -> Array:
+        values = self.function(list(A), list(B)) if self.on_lists_ else self.function(A, B)
+        return np.array(dense(values))  # callers write to it, and the function may keep its result
+
+
+def is_process_kernel(kernel: Any) -> bool:
+    """Tell whether this is a Gaussian process kernel, without the slow import of their module."""
+    module = sys.modules.get("sklearn.gaussian_process.kernels")
+    return module is not None and isinstance(kernel, module.Kernel)
+
+
+@stored("gaussian_process_kernel")
+class GaussianProcessKernel(CallableKernel):
+    """A kernel from `sklearn.gaussian_process.kernels`, which is used as it is given."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        from sklearn.gaussian_process.kernels import WhiteKernel
+
+        terms = [self.function, *self.function.get_params().values()]
+        if any(isinstance(term, WhiteKernel) for term in terms):
+            raise ValueError(
+                "WhiteKernel is noise on the training rows, not a function of two rows. "
+                'Remove it; loss="squared_hinge" adds such a ridge.'
+            )
+        return super().fit(X)
+
+    def evaluate(self, A: Array, B: Array) -> Array:
+        if self.function.requires_vector_input:
+            return self.function(dense(as_2d(A)), dense(as_2d(B)))
+        return super().evaluate(A, B)
+
+
+# isort: off
+from ._transformed import learning_steps  # noqa: E402, F401 MOVED
+from ._transformed import may_be_inexact  # noqa: E402, F401 MOVED
+from ._transformed import may_cross_fit  # noqa: E402, F401 MOVED
+from ._transformed import transformer_label_use  # noqa: E402, F401 MOVED

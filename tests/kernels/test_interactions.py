@@ -12,7 +12,8 @@ from sklearn.metrics import log_loss
 
 from skmkl import AutoKernelClassifier
 from skmkl.kernels import TableBank
-from skmkl.kernels._adapters import MeanImputed
+from skmkl.kernels._absent import MeanImputed
+from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table.interactions import Interactions
 
 
@@ -36,9 +37,7 @@ def quick_relevances(set_limits):
 
 
 def interactions(X, y, weights=None, groups=None, bank=None):
-    weights = np.ones(len(y)) if weights is None else weights
-    bank = (bank or TableBank()).fit(X, sample_weight=weights)
-    found = bank._companions(X, y, weights, groups, True)
+    found = (bank or TableBank())._fit_parts(X, FitContext(y, weights, groups, is_large=True))
     return next((one for one in found if isinstance(one, Interactions)), None)
 
 
@@ -61,6 +60,12 @@ def test_shuffled_labels_give_no_term(n_rows, n_columns, seed):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n_rows, n_columns))
     assert interactions(X, rng.permutation(X[:, 0] * X[:, 1] > 0)) is None
+
+
+def test_a_bare_bank_looks_for_them_only_in_a_large_table(set_limits):
+    assert "interactions" not in TableBank().fit(TABLE, Y).member_labels()
+    set_limits(max_exact_rows=len(TABLE) - 1)
+    assert TableBank().fit(TABLE, Y).member_labels()[4:] == ["trend", "interactions"]
 
 
 def test_a_sum_of_curves_gives_no_term():
@@ -97,7 +102,8 @@ def test_the_kernel_is_its_definition_and_its_sums_are_exact():
     assert np.linalg.eigvalsh(gram).min() > -1e-10
     assert_allclose(kernel.diagonal(A, np.arange(1))[0], gram.diagonal())
     assert gram.diagonal().mean() == pytest.approx(1, abs=0.1)
-    function = kernel._exact_sums(A).summary(coef).function
+    sums = kernel._exact_sums(A)
+    function = sums.function(sums.statistics(coef))
     assert_allclose(function(None)[:, 0], coef @ gram, atol=1e-10)
     assert_allclose(function(B)[:, 0], coef @ expected, atol=1e-10)
 

@@ -67,7 +67,7 @@ def test_the_learned_kernel_treats_absent_views_as_predict_does(library):
     table, blank = library.DataFrame(columns), library.DataFrame(columns | {"c": [np.nan] * 40})
     kernel = svc(kernels, missing="ignore_view", p=2).fit(table, y).kernel_
     assert_array_equal(kernel(table[["a", "b"]], table), kernel(blank, table))
-    with pytest.raises(ValueError, match=r"also needs \['b'\]"):
+    with pytest.raises(ValueError, match="(?s)missing.*- b"):
         kernel(table[["a", "c"]])
     strict = svc(kernels).fit(table, y)
     for call in (strict.predict, strict.kernel_):

@@ -14,15 +14,15 @@ from scipy.linalg import LinAlgError
 from scipy.spatial.distance import cdist
 
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
-from skmkl._data.table import open_table
+from skmkl._data.table import Table
 from skmkl._data.targets import without_wild_values
 from skmkl.kernels import TableBank
 from skmkl.kernels._by_column import column_effects, mean_distances
+from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table import relevances
-from skmkl.kernels._table import relevances as likelihood
 from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
 from skmkl.kernels._table.distances import Metric
-from skmkl.kernels._table.relevances import examples
+from skmkl.kernels._table.relevances import Examples
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -57,6 +57,11 @@ def sparse_table(n=60, seed=0):
 TABLE, Y = mixed_table()
 
 
+def main_kernels(X, y=None):
+    """The first four members of a fitted bank."""
+    return TableBank().fit(X, y).parts_[0].kernel
+
+
 def explicit_kernels(points, metric, rates):
     """The four kernels from one-hot features and scipy's distances."""
     manhattan, euclidean = [], []
@@ -81,7 +86,7 @@ def explicit_kernels(points, metric, rates):
 
 @pytest.mark.parametrize(("X", "y"), [(TABLE, Y), sparse_table()], ids=["table", "sparse"])
 def test_values_are_those_of_the_formulas(X, y, set_limits):
-    bank = TableBank().fit(X, y)
+    bank = main_kernels(X, y)
     expected = explicit_kernels(bank.prepare(X), bank.metric_, bank.rates_)
     assert_allclose(bank(X), expected, atol=1e-10)
     set_limits(table_tile_pairs=200, table_tile_width=25)
@@ -94,30 +99,30 @@ def test_values_are_those_of_the_formulas(X, y, set_limits):
     ids=["classes", "sparse", "halved"],
 )
 def test_the_gradient_is_that_of_the_restricted_likelihood(X, y):
-    X, weights = open_table(X), 1.0 + np.arange(len(y)) % 2
+    X, weights = Table.checked(X), 1.0 + np.arange(len(y)) % 2
     coding = TableCoding(X, weights, FOR_NUMBERS)
-    data, is_level, rng = examples(coding(X), y, weights), coding.is_level, np.random.default_rng(0)
+    data, rng = Examples.of(coding, X, FitContext(y, weights), len(y)), np.random.default_rng(0)
 
     def loss(logs):
-        metric = Metric(is_level, np.exp(logs[:-7]), 7.0)
+        metric = Metric(coding.is_level, np.exp(logs[:-7]), coding.size)
         K = explicit_kernels(metric.points(data.rows), metric, np.exp(logs[-3:-1]))
-        noise = (np.exp(logs[-1]) + likelihood.NOISE_FLOOR) / data.precisions
+        noise = (np.exp(logs[-1]) + relevances.NOISE_FLOOR) / data.precisions
         contrasts = np.diff(np.eye(len(K)), axis=0)  # they do not see the mean
         K = contrasts @ (K @ np.exp(logs[-7:-3]) + np.diag(noise)) @ contrasts.T
         z = contrasts @ data.targets
         fit = np.sum(z * np.linalg.solve(K, z)) / z.shape[1]
         return data.n_free * (fit + np.linalg.slogdet(K)[1]) / 2
 
-    logs = relevances.default_logs(len(is_level))
+    logs = relevances.learn_logs(coding, X, FitContext(), False, False)
     logs += 0.3 * rng.normal(size=len(logs))
-    gradient = likelihood.likelihood_gradient(logs, data, is_level, 7.0)
+    gradient = relevances.likelihood_gradient(logs, data)
     for step in 1e-2 * rng.normal(size=(3, len(logs))):
         assert gradient @ step == pytest.approx((loss(logs + step) - loss(logs - step)) / 2, 0.01)
 
 
 def test_a_singular_covariance_gets_more_noise(monkeypatch):
     with pytest.raises(LinAlgError):
-        likelihood.inverse_factor(np.ones((3, 3), np.float32))
+        relevances.inverse_factor(np.ones((3, 3), np.float32))
     gradient, noises = relevances.likelihood_gradient, []
 
     def failing_once(logs, *others):
@@ -144,7 +149,9 @@ def test_weights_are_repeats_in_any_order(make, seed):
     counts = rng.integers(4, size=len(y))
     rows = rng.permutation(np.repeat(np.arange(len(y)), counts))
     repeated = TableBank().fit(X.iloc[rows] if make is mixed_table else X[rows], y[rows])
-    assert_array_equal(TableBank().fit(X, y, counts)(X), repeated(X))
+    weighted = TableBank().fit(X, y, counts)
+    assert_array_equal(weighted(X)[:, :, :4], repeated(X)[:, :, :4])
+    assert_allclose(weighted(X)[:, :, 4:], repeated(X)[:, :, 4:], atol=1e-9)
 
 
 @pytest.mark.parametrize("convert", [pl.from_pandas, pa.table, lambda table: table.astype(object)])
@@ -167,7 +174,7 @@ def test_relevances_and_distances_follow_the_columns():
     table, y = mixed_table(300)
     bank = TableBank().fit(table, y)
     assert bank.uses_labels and len(bank.member_labels()) == bank.n_kernels
-    for values in bank.relevances_, mean_distances(bank):
+    for values in bank.relevances_, mean_distances(bank.parts_[0].kernel):
         assert set(table.columns[np.argsort(-values)[:2]]) == {"age", "site"}
         assert not values[-2:].any()
     blind = TableBank().fit(table)
@@ -177,7 +184,7 @@ def test_relevances_and_distances_follow_the_columns():
 
 def test_each_columns_part_of_the_mean_distance():
     X = TABLE[["age", "site"]]
-    bank = TableBank().fit(X, Y)
+    bank = main_kernels(X, Y)
     age = bank.prepare(X).dense[:, 0].astype(float)
     step, sites = bank.metric_.limits[1], X["site"].fillna("gap").to_numpy(str)
     differences = np.array([np.abs(age - age[:, None]), step * (sites != sites[:, None])])
@@ -187,7 +194,7 @@ def test_each_columns_part_of_the_mean_distance():
 @pytest.mark.parametrize("width", [4, 70])
 def test_effects_are_twice_the_total_effects_of_a_known_function(width):
     X = np.random.default_rng(0).normal(size=(4000, width))
-    bank = TableBank().fit(X)
+    bank = main_kernels(X)
     points = bank.prepare(X)
     spreads = points.dense.std(axis=0)
 
@@ -209,7 +216,7 @@ def test_a_pair_that_acts_only_together_is_found_among_many():
 def test_no_column_of_noise_stands_out():
     """The median allows for a draw in which chance makes one column significant."""
     draws = np.random.default_rng(0).normal(size=(5, 100, 300))
-    parts = [mean_distances(TableBank().fit(X, np.arange(100) % 2)) for X in draws]
+    parts = [mean_distances(main_kernels(X, np.arange(100) % 2)) for X in draws]
     assert np.median([part.max() / part.sum() for part in parts]) < 3 / 300
 
 
@@ -252,7 +259,7 @@ def test_new_gaps_outliers_and_levels_are_taken():
     median = np.quantile(table["age"], 0.5, method="inverted_cdf")
     gap = pd.DataFrame({"age": [None], "site": [np.nan]})
     unknown = bank(pd.DataFrame({"age": [median], "site": ["west"]}), table)
-    assert_array_equal(bank(gap, table), unknown)
+    assert_array_equal(bank(gap, table)[:, :, :4], unknown[:, :, :4])  # the trend takes the mean
     wild = pd.DataFrame({"age": [1e308, -np.inf], "site": "east"})
     assert np.abs(bank(wild, table)).max() < 1e3
 
@@ -271,7 +278,7 @@ def test_targets_that_say_nothing_leave_the_relevances_equal(y):
 def test_a_table_of_constants_has_constant_kernels():
     bank = TableBank().fit(TABLE[["empty", "same"]], Y)
     assert not np.ptp(bank(TABLE[["empty", "same"]]), axis=(0, 1)).any()
-    assert not mean_distances(bank).any()
+    assert not mean_distances(bank.parts_[0].kernel).any()
 
 
 @pytest.mark.parametrize(

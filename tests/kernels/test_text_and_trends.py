@@ -1,4 +1,4 @@
-"""The text kernel, and the kernels for texts and trends that the AutoKernel pair adds."""
+"""The text kernel, and the kernels for texts and trends that a table bank adds."""
 
 import pickle
 import unicodedata
@@ -13,10 +13,11 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
+from sklearn.preprocessing import FunctionTransformer
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC, MultiKernelSVR
 from skmkl._utils.arrays import largest
-from skmkl.kernels import Text
+from skmkl.kernels import PerFeature, TableBank, Text, Transformed
 
 RNG = np.random.default_rng(0)
 
@@ -138,6 +139,27 @@ def test_any_estimator_takes_text():
     )
     kernels = [("title", "text", "title"), ("age", "linear", ["age"])]
     assert MultiKernelSVR(kernels).fit(TABLE, PAY).score(NEW, NEW_PAY) > 0.95
+
+
+def test_a_bare_bank_has_the_members_that_the_estimators_use():
+    bank = TableBank().fit(TABLE, PAY)
+    assert bank.member_labels()[4:] == ["trend", "text of title"]
+    for model in AutoKernelRegressor(), MultiKernelSVR("table"):
+        model.fit(TABLE, PAY)
+        assert list(model.kernel_labels_) == [f"table: {one}" for one in bank.member_labels()]
+        assert model.score(NEW, NEW_PAY) > 0.9
+    weights = model.kernel_weights_ / model.kernel_scales_
+    assert_allclose(model.kernel_(NEW, TABLE), bank(NEW, TABLE) @ weights, atol=1e-4)
+    assert TableBank().fit(TABLE).n_kernels == 4
+
+
+@pytest.mark.parametrize(
+    "kernel", [Transformed(FunctionTransformer(), "table"), PerFeature("table")], ids=["in", "each"]
+)
+def test_a_bank_inside_another_kernel_reads_text(kernel):
+    model = MultiKernelSVR(kernel).fit(TABLE, PAY)
+    assert any("text of title" in label for label in model.kernel_labels_)
+    assert model.score(NEW, NEW_PAY) > 0.9
 
 
 @pytest.mark.parametrize("how", ["exact", "landmarks", "cells", "dask"])

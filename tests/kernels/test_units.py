@@ -12,7 +12,7 @@ from sklearn.svm import SVC
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVR
 from skmkl.kernels import GaussianBank
-from skmkl.kernels._stationary import _DIVISION_NATS, index_length, lattice_index
+from skmkl.kernels._widths import _DIVISION_NATS, index_length, lattice_index
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -1,11 +1,12 @@
-"""A whole table as coded rows: a dense block of features, and a sparse block if it needs one.
+"""How the columns of a raw table become features: numbers on a common scale, and codes of levels.
 
-How one column of a table becomes features: numbers on a common scale, and codes of levels.
-
-Increasing maps that put columns of numbers on a common scale, whatever their units and skew.
+A `TableCoding` is fitted on the training rows, and then turns any rows into `CodedRows`. It has a
+`ColumnCoding` for each column, which lists the column's `Feature`s: one for each *aspect* that
+varies, such as a date's value, its weekday, and whether it is a gap. A feature that is a number has
+a `Scale`. The seldom filled columns of a wide sparse table stay sparse, under a `SparseCoding`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import time
 from functools import cached_property
@@ -15,277 +16,39 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 from scipy.special import ndtri
 
-from ..._data.containers import ColumnError, abridged, column_labels, is_frame, take_columns
+from ..._data.containers import ColumnError, abridged
 from ..._data.levels import Levels, distinct_levels, is_far_more, warn_of_gaps
-from ..._data.table import Column, OpenTable, as_floats, as_objects
-from ..._data.written import interpreted, later_gaps, offsets_by_month, on_training_clock, parsed
+from ..._data.table import Column, Kind, Table
+from ..._data.written import (
+    Gaps,
+    interpret_text,
+    later_gaps,
+    offsets_by_month,
+    on_training_clock,
+    parse_text,
+)
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, distribution, quantiles
 from ..._utils.limits import LIMITS
-
-# The 5% and 95% points of a normal distribution are this many standard deviations apart.
-_NORMAL_RANGE = 3.3
-# Reached 22,000 spreads from the median.
-_MAX_TAMED = 20.0
-# Normal scores are interpolated between knots. More would follow the sample's noise.
-_MAX_KNOTS = 33
-_LEAST_RANK = 1e-3
+from .._kernel import ColumnwiseKernel, LabelUse
 
 
-def tame(deviations: Array, spread: Any) -> Array:
-    """Linear within a spread or two of zero, and logarithmic beyond."""
-    with np.errstate(over="ignore"):
-        tamed = 2 * np.arcsinh(deviations / spread / 2)
-    return tamed.clip(-_MAX_TAMED, _MAX_TAMED)
+class TableKernel(ColumnwiseKernel):
+    """Base class of the single kernels that a table bank fits to the targets, after its first four.
 
-
-def _spread(deviations: Array, masses: Array) -> float:
-    """A robust standard deviation, which is positive unless every deviation is zero."""
-    low, high = quantiles(deviations, masses, [0.05, 0.95])
-    if high > low:
-        return float(high / _NORMAL_RANGE - low / _NORMAL_RANGE)
-    is_off = deviations != 0
-    sizes, size_masses = distribution(np.abs(deviations[is_off]), masses[is_off])
-    return float(quantiles(sizes, size_masses, 0.5) * np.sqrt(size_masses.sum() / masses.sum()))
-
-
-class Blend(NamedTuple):
-    """The factors of a number's rank, its normal score and its tamed value in a sum of spread 1."""
-
-    rank: float
-    score: float
-    tamed: float
-
-
-# Rare classes lie in the tails, which the normal score resolves. A squared error is in the bulk.
-FOR_CLASSES, FOR_NUMBERS = Blend(0.0, 0.65, 0.2), Blend(1.3, 0.2, 0.2)
-
-
-@stored("table_scale")
-class Scale:
-    """An increasing map of numbers: their rank, its normal score and their tamed distance, added.
-
-    The rank resolves crowded values, the score both tails, and the distance from the median keeps
-    far values apart.
-    A gap goes where the median does, and infinity where the last finite training value does.
+    Each is given the whole of the view's table, and reads its own `columns` of that.
     """
 
-    def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
-        """`values` are finite, distinct and sorted, and at least two."""
-        self.tamed_factor = blend.tamed
-        self.low = values[0]
-        self.high = values[-1]
-        self.median = float(quantiles(values, masses, 0.5))
-        self.spread = max(_spread(self._deviations(values), masses), np.finfo(float).tiny)
-        ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
-        scores = blend.score * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
-        scores += blend.rank * ranks
-        scores -= scores[np.searchsorted(values, self.median)]
-        knots = np.arange(len(values))
-        if len(knots) > _MAX_KNOTS:
-            knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
-        self.knots = tame(self._deviations(values[knots]), self.spread)
-        self.scores = scores[knots]
+    positive_definite = uses_labels = True
+    uncovered: tuple[str, ...] = ("the coding of a table's columns",)
 
-    def _deviations(self, values: Array) -> Array:
-        """Halved, so that the difference of two finite numbers is finite."""
-        return values / 2 - self.median / 2
-
-    def __call__(self, values: Array) -> Array:
-        return Scales([self])(values[None])[0]
-
-
-class Scales:
-    """Several scales, each for one row of a matrix."""
-
-    def __init__(self, scales: list[Scale]) -> None:
-        self.scales = scales
-        numbers = [[s.low, s.high, s.median, s.spread, s.tamed_factor] for s in scales]
-        columns = np.reshape(numbers, (-1, 5)).T[:, :, None]
-        self.low, self.high, self.median, self.spread, self.tamed_factor = columns
-
-    def __call__(self, values: Array) -> Array:
-        if not np.isfinite(values).all():
-            ends = [np.isnan(values), values == np.inf, values == -np.inf]
-            values = np.select(ends, [self.median, self.high, self.low], values)
-        tamed = tame(values / 2 - self.median / 2, self.spread)
-        out = self.tamed_factor * tamed
-        for scale, own, sums in zip(self.scales, tamed, out, strict=True):
-            sums += np.interp(own, scale.knots, scale.scores)
-        return out
-
-
-_ROWS_AT_ONCE = 2048  # their temporary arrays stay in the cache
-_DAY = 86_400.0
-_DAYS_IN_YEAR = 365.25
-N_ASPECT_CODES = 8  # the most that a number or a time gives: the weekdays, and a gap
-
-
-def _gap_codes(values: Array) -> Array:
-    """0 for a finite number, and a level each for a gap and the two infinities."""
-    return np.isnan(values) + 2.0 * (values == np.inf) + 3.0 * (values == -np.inf)
-
-
-def _weekday(seconds: Array) -> Array:
-    return np.floor(seconds / _DAY) % 7
-
-
-def _day_angle(seconds: Array) -> Array:
-    return 2 * np.pi * (seconds % _DAY) / _DAY
-
-
-def _year_angle(seconds: Array) -> Array:
-    days = np.floor(seconds / _DAY).astype("datetime64[D]")
-    day_of_year = (days - days.astype("datetime64[Y]")) / np.timedelta64(1, "D")
-    return 2 * np.pi * day_of_year / _DAYS_IN_YEAR
-
-
-# Each aspect of a column: its function of the values, and whether the results are levels.
-_ASPECTS: dict[str, tuple[Any, bool]] = {
-    "value": (np.asarray, False),
-    "level": (np.asarray, True),
-    "gap": (_gap_codes, True),
-    "weekday": (lambda seconds: np.nan_to_num(_weekday(seconds), nan=7), True),
-    # Rounded, so that angles with equal sines or cosines have equal ranks.
-    "day_cosine": (lambda seconds: np.cos(_day_angle(seconds)).round(12), False),
-    "day_sine": (lambda seconds: np.sin(_day_angle(seconds)).round(12), False),
-    "year_cosine": (lambda seconds: np.cos(_year_angle(seconds)).round(12), False),
-    "year_sine": (lambda seconds: np.sin(_year_angle(seconds)).round(12), False),
-}
-
-
-def _cycles(seconds: Array) -> list[str]:
-    """The aspects of the cycles that the times cover. Less than a cycle only repeats the trend."""
-    known = seconds[np.isfinite(seconds)]
-    days = np.ptp(known) / _DAY if len(known) else 0.0
-    aspects = []
-    if days >= 1:
-        aspects += ["day_cosine", "day_sine"]
-    if days >= 7:
-        aspects += ["weekday"]
-    if days >= 360:
-        aspects += ["year_cosine", "year_sine"]
-    return aspects
-
-
-@stored("table_feature")
-@dataclass(frozen=True)
-class Feature:
-    """One aspect of a column. It has a scale if it is a number, and none if it is a level.
-
-    `difference` is the mean squared difference between two rows.
-    """
-
-    aspect: str
-    scale: Scale | None
-    difference: float
-
-    def __call__(self, values: Array) -> Array:
-        values = _ASPECTS[self.aspect][0](values)
-        return values if self.scale is None else self.scale(values)
-
-
-def _fit_feature(aspect: str, values: Array, weights: Array, blend: Blend) -> Feature | None:
-    """None if the aspect is constant."""
-    function, is_level = _ASPECTS[aspect]
-    values = function(values)
-    is_finite = np.isfinite(values)
-    distinct, masses = distribution(values[is_finite], weights[is_finite])
-    if len(distinct) < 2:
-        return None
-    shares = masses / masses.sum()
-    if is_level:
-        return Feature(aspect, None, float(shares @ (1 - shares)))
-    scale = Scale(distinct, masses, blend)
-    coded = scale(distinct)
-    return Feature(aspect, scale, float(2 * shares @ (coded - shares @ coded) ** 2))
-
-
-def _level_order(level: Any) -> tuple:
-    """An order of levels of any types, in which 1, 1.0 and True stand together."""
-    return (0, level) if isinstance(level, int | float | np.number) else (1, repr(level))
-
-
-@stored("table_column")
-class ColumnCoding:
-    """The features of one column. A constant or empty column has none."""
-
-    def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
-        column = interpreted(given)
-        self.kind = column.kind
-        self.gaps = later_gaps(given, column)
-        self.is_ordered = column.order is not None
-        self.levels: Levels | None = None
-        # The time zone of the training rows, if they all had one, and their offsets from UTC.
-        self.zone = next(iter(column.zones)) if len(column.zones) == 1 else None
-        self.offsets = offsets_by_month(column)
-        aspects = ["value", "gap"]
-        if column.order is not None:
-            self.levels = Levels(column.order, column.values[~column.missing])
-        elif column.kind == "level":
-            levels = sorted(distinct_levels(column.values), key=_level_order)
-            self.levels = Levels(levels, column.values)
-            aspects = ["level"]
-        elif column.kind == "time":
-            aspects += _cycles(column.values)
-        self.gap_share = float(column.missing.mean())
-        values = self._numbers(column)
-        features = (_fit_feature(aspect, values, weights, blend) for aspect in aspects)
-        self.features = [feature for feature in features if feature is not None]
-
-    @property
-    def is_continuous(self) -> bool:
-        """Whether it holds numbers or times, of three values or more."""
-        scale = self.features[0].scale
-        return self.kind != "level" and scale is not None and len(scale.knots) > 2
-
-    @property
-    def n_strings(self) -> int:
-        """How many of its levels are strings."""
-        return 0 if self.levels is None else self.levels.n_strings
-
-    def _numbers(self, column: Column) -> Array:
-        """An unknown level has a code of its own. In an ordered category it is a gap."""
-        if self.levels is None:
-            return column.values
-        codes = self.levels(column).astype(np.float64)
-        codes[codes < 0] = np.nan if self.is_ordered else len(self.levels)
-        return codes
-
-    def __call__(self, column: Column) -> list[Array]:
-        values = self._numbers(column)
-        return [feature(values) for feature in self.features]
-
-
-class NumberCodings:
-    """The codings of some columns of numbers, applied together. `owners` are all the features'."""
-
-    def __init__(self, codings: dict[int, ColumnCoding], positions: Array, owners: Array) -> None:
-        self.positions = positions
-        features = [feature for j in positions.tolist() for feature in codings[j].features]
-        places = np.flatnonzero(np.isin(owners, positions))
-        columns = positions.searchsorted(owners[places])
-        is_gap = np.array([feature.scale is None for feature in features])
-        self.scales = Scales([feature.scale for feature in features if feature.scale is not None])
-        self.scaled_columns, self.scaled_places = columns[~is_gap], places[~is_gap]
-        self.gap_columns, self.gap_places = columns[is_gap], places[is_gap]
-
-    def write(self, values: Array, out: Array) -> None:
-        """Fill these columns' features in `out`, which has all of them."""
-        for rows in chunks(len(values), _ROWS_AT_ONCE):
-            block = values[rows].T
-            out[rows, self.scaled_places] = self.scales(block[self.scaled_columns]).T
-            if len(self.gap_columns):
-                out[rows, self.gap_places] = _gap_codes(block[self.gap_columns]).T
-
-
-_DENSE_SHARE = 0.1
-_COLUMNS_AT_ONCE = 64  # a larger group would make a float64 copy of a wide table
+    def _label_use(self) -> LabelUse:
+        return LabelUse(unpaid=("TableBank",), n_parameters=0)
 
 
 @dataclass(frozen=True, eq=False)
 class CodedRows:
-    """float32 features: `dense` has numbers and codes of levels, and `sparse` has numbers."""
+    """Features in float32: `dense` has numbers and codes of levels, and `sparse` has numbers."""
 
     dense: Array
     sparse: csr_array | None = None
@@ -297,151 +60,96 @@ class CodedRows:
         return CodedRows(self.dense[rows], None if self.sparse is None else self.sparse[rows])
 
 
-def _readable(column: Column) -> Column:
-    """Times of day become durations since midnight. Other objects are refused."""
-    if column.kind != "other":
-        return column
-    cells = column.values[~column.missing]
-    if all(isinstance(cell, time) for cell in cells):
-        seconds = np.full(len(column.values), np.nan)
-        seconds[~column.missing] = [
-            3600 * t.hour + 60 * t.minute + t.second + t.microsecond / 1e6 for t in cells
-        ]
-        return Column(column.label, "duration", seconds)
-    types = ", ".join(sorted({type(cell).__name__ for cell in cells}))
-    raise TypeError(
-        f"Column {column.label!r} holds cells of type {types}. The X argument must be a table "
-        "whose columns hold strings, numbers, dates or durations. Convert the column, or leave "
-        "it out."
-    )
+class Blend(NamedTuple):
+    """The factors of the three terms of a `Scale`. Their sum has a standard deviation near 1."""
+
+    rank: float
+    score: float
+    tamed: float
 
 
-def _columns(table: OpenTable, positions: Array) -> Iterator[Column]:
-    return map(_readable, table.columns(positions))
-
-
-def _as_in_fit(column: Column, coding: ColumnCoding, table: OpenTable, position: int) -> Column:
-    """The column as the kind that it was in fit, which a few cells may not reveal."""
-    if column.kind == "level" and coding.kind != "level":
-        column = parsed(column, coding.kind, coding.gaps)
-    if column.kind == coding.kind:
-        return on_training_clock(column, coding.zone, coding.offsets)
-    is_missing = column.missing
-    if is_missing.all():
-        gap = None if coding.kind == "level" else np.nan
-        return Column(column.label, coding.kind, np.full(len(is_missing), gap))
-    if coding.kind != "level":
-        raise ColumnError(
-            [column.label],
-            f"held {coding.kind}s in fit, and now hold {column.kind}s. Give them the dtype that "
-            "they had in fit.",
-        )
-    cells = as_objects(take_columns(table.X, position))
-    cells[is_missing] = None
-    return Column(column.label, "level", cells)
-
-
-@stored("table_sparse_coding")
-class SparseCoding:
-    """Seldom filled columns, each tamed on the scale of its own entries. Zeros stay zeros.
-
-    `masses` has each column's mean square after coding.
-    """
-
-    def __init__(self, X: csr_array, positions: Array, weights: Array) -> None:
-        self.positions = positions
-        block = X[:, positions].tocoo()
-        sizes = np.abs(block.data)
-        is_finite = np.isfinite(sizes)
-        # A geometric mean resists outliers, and follows the units.
-        totals = np.bincount(block.col, weights[block.row] * is_finite, len(positions))
-        logs = np.log(sizes, where=is_finite, out=np.zeros(len(sizes)))
-        sums = _column_sums(block.col, logs, weights[block.row], len(positions))
-        self.spreads = np.exp(sums / np.where(totals > 0, totals, 1))
-        coded = self(X).tocoo()
-        squares = coded.data.astype(np.float64) ** 2
-        sums = _column_sums(coded.col, squares, weights[coded.row], len(positions))
-        self.masses = sums / weights.sum()
-
-    def __call__(self, X: Any) -> csr_array:
-        if issparse(X):
-            block = X[:, self.positions]
-        else:
-            block = csr_array(as_floats(take_columns(X, tuple(self.positions.tolist()))))
-        block.data = np.nan_to_num(tame(block.data, self.spreads[block.indices]))
-        block.sort_indices()
-        return block.astype(np.float32)
-
-
-def _column_sums(columns: Array, values: Array, weights: Array, n_columns: int) -> Array:
-    """Weighted sums that round alike for any order of the rows, and for weights or repeats."""
-    order = np.lexsort((weights, values, columns))
-    columns = columns[order]
-    values = values[order]
-    starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 0) | (np.diff(values) != 0)])
-    masses = np.add.reduceat(weights[order], starts)
-    return np.bincount(columns[starts], values[starts] * masses, n_columns)
+# Rare classes lie in the tails, which the normal score resolves. That lowers the log loss by 0.6%.
+FOR_CLASSES = Blend(rank=0.0, score=0.65, tamed=0.2)
+# A squared error is decided in the bulk of the rows, which the rank resolves.
+FOR_NUMBERS = Blend(rank=1.3, score=0.2, tamed=0.2)
+# A column of a wide sparse table becomes dense if it is filled in this share of the rows.
+_DENSE_SHARE = 0.1
+# A larger group of columns would make a float64 copy of a wide table, and more rows would push the
+# temporary arrays out of the cache.
+_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 64, 2048
+# An aspect of a number or a time has at most so many codes: the weekdays, and a gap.
+_N_ASPECT_CODES = 8
 
 
 @stored("table_coding")
 class TableCoding(WithoutCaches):
-    """The codings of a table's columns.
+    """The fitted coding of a whole table. Call it on rows to get their `CodedRows`."""
 
-    For each dense feature, `owners` has its column and `is_level` its type.
-    """
+    n_columns: int
+    names: list | None  # the columns' labels, if the training table had any
+    columns: dict[int, "ColumnCoding"]  # by position, for the columns that have dense features
+    sparse: "SparseCoding | None"
+    owners: Array  # for each dense feature, the position of its column
+    is_level: Array  # for each dense feature, whether it holds codes of levels
+    differences: Array  # for each dense feature, its mean squared difference between two rows
 
     def __init__(self, X: Any, weights: Array, blend: Blend) -> None:
-        self.n_columns = X.shape[1]
-        self.names = column_labels(X) if is_frame(X) else None
+        table = Table.checked(X)
+        self.n_columns = table.shape[1]
+        self.names = table.labels
         # Sums of weights are taken in ascending order, which the rows' order cannot change.
         order = np.argsort(weights, kind="stable")
-        ascending = weights[order]
-        positions = np.arange(self.n_columns)
-        self.sparse: SparseCoding | None = None
-        if issparse(X) and self.n_columns > LIMITS.max_densified_columns:
-            X = X[order]
-            order = np.arange(len(order))
-            filled = np.bincount(X.indices, np.repeat(ascending, np.diff(X.indptr)), X.shape[1])
-            is_dense = filled >= _DENSE_SHARE * ascending.sum()
-            positions = np.flatnonzero(is_dense)
+        weights = weights[order]
+        is_dense = np.ones(self.n_columns, dtype=bool)
+        self.sparse = None
+        if issparse(table.data) and self.n_columns > LIMITS.max_densified_columns:
+            X = table.data[order]
+            filled = np.bincount(X.indices, np.repeat(weights, np.diff(X.indptr)), self.n_columns)
+            is_dense = filled >= _DENSE_SHARE * weights.sum()
             if len(seldom := np.flatnonzero((filled > 0) & ~is_dense)):
-                self.sparse = SparseCoding(X, seldom, ascending)
-        self.columns: dict[int, ColumnCoding] = {}
-        for position, column in zip(
-            positions.tolist(), _columns(OpenTable(X), positions), strict=True
-        ):
-            coding = ColumnCoding(column.take(order), ascending, blend)
-            if coding.features:
-                self.columns[position] = coding
-        pairs = [(j, feature) for j, coding in self.columns.items() for feature in coding.features]
+                self.sparse = SparseCoding(X, seldom, weights)
+        self.columns = {}
+        for j in np.flatnonzero(is_dense).tolist():
+            column = ColumnCoding(_read_column(table, j).take(order), weights, blend)
+            if column.features:
+                self.columns[j] = column
+        pairs = [(j, feature) for j, column in self.columns.items() for feature in column.features]
         self.owners = np.array([j for j, _ in pairs], dtype=np.intp)
         self.is_level = np.array([feature.scale is None for _, feature in pairs], dtype=bool)
         self.differences = np.array([feature.difference for _, feature in pairs])
 
+    @property
+    def size(self) -> float:
+        """The number of features. The sparse block counts for as many as it has variance."""
+        return (len(self.owners) + (0 if self.sparse is None else self.sparse.masses.sum())) or 1.0
+
     @cached_property
     def n_codes(self) -> Array:
-        """For each feature of levels, a limit on its codes. An unknown level has one too."""
-        counts = [len(self.columns[j].levels or ()) + 1 for j in self.owners.tolist()]
-        return np.maximum(counts, N_ASPECT_CODES).astype(np.intp)
+        """For each feature of levels, a limit on its codes, with one for an unknown level."""
+        n_levels = [len(self.columns[j].levels or ()) + 1 for j in self.owners.tolist()]
+        return np.maximum(n_levels, _N_ASPECT_CODES).astype(np.intp)
 
     @cached_property
-    def _is_number(self) -> Array:
+    def _held_numbers(self) -> Array:
         """For each column, whether it held numbers in fit."""
-        is_number = np.zeros(self.n_columns, dtype=bool)
-        is_number[list(self.columns)] = [own.kind == "number" for own in self.columns.values()]
-        return is_number
+        positions = [j for j, column in self.columns.items() if column.kind == "number"]
+        return np.isin(np.arange(self.n_columns), positions)
 
     @cached_property
-    def _plan(self) -> tuple[list[NumberCodings], Array]:
-        """The columns of plain numbers, in groups that are coded together; and the others."""
-        positions = np.array(list(self.columns), dtype=np.intp)
-        is_number = self._is_number[positions]
-        numbers = positions[is_number]
-        groups = [numbers[group] for group in chunks(len(numbers), _COLUMNS_AT_ONCE)]
-        codings = [NumberCodings(self.columns, group, self.owners) for group in groups]
-        return codings, positions[~is_number]
+    def _groups(self) -> list["_ColumnGroup"]:
+        positions = np.unique(self.owners)
+        return [_ColumnGroup(self, positions[k]) for k in chunks(len(positions), _COLUMNS_AT_ONCE)]
 
-    def _check_columns(self, table: OpenTable) -> None:
+    def __call__(self, X: Any) -> CodedRows:
+        """Code the rows. An open `Table` is coded only once, for all the kernels that read it."""
+        table = Table.checked(X)
+        if self not in table.coded:
+            self._check_columns(table)
+            sparse = None if self.sparse is None else self.sparse(table)
+            table.coded[self] = CodedRows(self._dense_features(table), sparse)
+        return table.coded[self]
+
+    def _check_columns(self, table: Table) -> None:
         if table.shape[1] != self.n_columns:
             raise ValueError(
                 f"X has {table.shape[1]} features, but TableBank is expecting {self.n_columns} "
@@ -453,48 +161,330 @@ class TableCoding(WithoutCaches):
                 f"{abridged(self.names)}. Pass those, in that order."
             )
 
-    def _as_in_fit(self, table: OpenTable, positions: Array) -> Iterator[tuple[int, Column]]:
-        for j, column in zip(positions.tolist(), _columns(table, positions), strict=True):
-            yield j, _as_in_fit(column, self.columns[j], table, j)
-
-    def raw_values(self, X: Any, positions: Array) -> Array:
-        """Some columns of numbers or times, as they are."""
-        table = OpenTable.of(X)
-        is_plain = table.is_number[positions] & self._is_number[positions]
-        if is_plain.all():
-            return table.numbers(positions)
-        values = np.empty((table.shape[0], len(positions)))
-        if is_plain.any():
-            values[:, is_plain] = table.numbers(positions[is_plain])
-        others = self._as_in_fit(table, positions[~is_plain])
-        values[:, ~is_plain] = np.column_stack([column.values for _, column in others])
-        return values
-
-    def __call__(self, X: Any) -> CodedRows:
-        """An open table is coded once, for all the kernels that read it."""
-        table = OpenTable.of(X)
-        if self not in table.coded:
-            table.coded[self] = self._coded(table)
-        return table.coded[self]
-
-    def _coded(self, table: OpenTable) -> CodedRows:
-        numbers, others = self._plan
-        self._check_columns(table)
+    def _dense_features(self, table: Table) -> Array:
+        """Return the dense features, and warn of columns with far more gaps than in fit."""
         dense = np.empty((table.shape[0], len(self.owners)), dtype=np.float32)
         n_gaps = np.zeros(self.n_columns, dtype=np.intp)
-        for codings in numbers:
-            values = self.raw_values(table, codings.positions)
-            codings.write(values, dense)
-            n_gaps[codings.positions] = np.isnan(values).sum(axis=0)
-        starts = self.owners.searchsorted(others).tolist()
-        for start, (j, column) in zip(starts, self._as_in_fit(table, others), strict=True):
-            for place, values in enumerate(self.columns[j](column), start):
-                dense[:, place] = values
-            n_gaps[j] = np.count_nonzero(column.missing)
+        for group in self._groups:
+            values, n_gaps[group.positions] = self._read(table, group.positions)
+            for rows in chunks(len(dense), _ROWS_AT_ONCE):
+                dense[rows, group.features] = group.code(values[rows])
         emptied = [
             j if table.labels is None else table.labels[j]
             for j in n_gaps.nonzero()[0].tolist()
             if is_far_more(int(n_gaps[j]), len(dense), self.columns[j].gap_share)
         ]
         warn_of_gaps(emptied)
-        return CodedRows(dense, None if self.sparse is None else self.sparse(table.X))
+        return dense
+
+    def raw_values(self, X: Any, positions: Array) -> Array:
+        """Return some columns of numbers or times as they are, with the times in seconds."""
+        return self._read(Table.checked(X), positions)[0]
+
+    def _read(self, table: Table, positions: Array) -> tuple[Array, Array]:
+        """Return some columns as floats, with codes for levels, and the number of gaps in each."""
+        values = np.zeros((table.shape[0], len(positions)), order="F")
+        is_plain = table.is_number[positions] & self._held_numbers[positions]
+        if is_plain.any():  # these are read together, which is much quicker
+            values[:, is_plain] = table.numbers(positions[is_plain])
+        n_gaps = np.isnan(values).sum(axis=0)
+        for k in np.flatnonzero(~is_plain).tolist():
+            coding = self.columns[positions[k]]
+            column = coding.read(table, int(positions[k]))
+            values[:, k] = coding.as_floats(column)
+            n_gaps[k] = np.count_nonzero(column.missing)
+        return values, n_gaps
+
+
+class _ColumnGroup:
+    """Neighbouring columns that are coded together, so that a few rows take few calls of numpy."""
+
+    def __init__(self, coding: TableCoding, positions: Array) -> None:
+        self.positions = positions
+        self.features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
+        self._sources = positions.searchsorted(coding.owners[self.features])
+        features = [feature for j in positions.tolist() for feature in coding.columns[j].features]
+        names = np.array([feature.aspect for feature in features])
+        self._aspects = {name: names == name for name in set(names) - {"value", "level"}}
+        self._is_scaled = ~coding.is_level[self.features]
+        self._scales = [feature.scale for feature in features if feature.scale is not None]
+        numbers = [[s.low, s.high, s.median, s.std, s.tamed_factor] for s in self._scales]
+        self._parameters = np.reshape(numbers, (-1, 5)).T[:, :, None]
+
+    def code(self, values: Array) -> Array:
+        """Turn the columns' floats into their features. Both have a row for each row of X."""
+        features = values.T[self._sources]
+        for name, has_aspect in self._aspects.items():
+            features[has_aspect] = _ASPECTS[name](features[has_aspect])
+        features[self._is_scaled] = self._scaled(features[self._is_scaled])
+        return features.T
+
+    def _scaled(self, values: Array) -> Array:
+        """Apply each `Scale` to its row of the values."""
+        low, high, median, std, tamed_factor = self._parameters
+        if not np.isfinite(values).all():
+            cases = [np.isnan(values), values == np.inf, values == -np.inf]
+            values = np.select(cases, [median, high, low], values)
+        tamed = _tame(values / 2 - median / 2, std)
+        out = tamed_factor * tamed
+        for scale, tamed_row, out_row in zip(self._scales, tamed, out, strict=True):
+            out_row += np.interp(tamed_row, scale.knots, scale.scores)
+        return out
+
+
+@stored("table_column")
+class ColumnCoding:
+    """What one column held in fit, and its features. A constant or empty column has none."""
+
+    kind: Kind
+    gaps: Gaps  # what new rows may write for a gap
+    gap_share: float  # of the training rows
+    levels: Levels | None
+    is_ordered: bool  # whether the levels have an order, and so are read as numbers
+    zone: str | None  # the time zone of the training rows, if they all had one
+    offsets: Array | None  # their offsets from UTC
+    features: list["Feature"]
+
+    def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
+        column = interpret_text(given)
+        self.kind = column.kind
+        self.gaps = later_gaps(given, column)
+        self.gap_share = float(column.missing.mean())
+        self.is_ordered = column.order is not None
+        self.zone = next(iter(column.zones)) if len(column.zones) == 1 else None
+        self.offsets = offsets_by_month(column)
+        self.levels = None
+        aspects = ["value", "gap"]
+        if column.order is not None:
+            self.levels = Levels(column.order, column.values[~column.missing])
+        elif column.kind == "level":
+            levels = sorted(distinct_levels(column.values), key=_level_order)
+            self.levels = Levels(levels, column.values)
+            aspects = ["level"]
+        elif column.kind == "time":
+            aspects += _cycles(column.values)
+        values = self.as_floats(column)
+        features = (Feature.of(aspect, values, weights, blend) for aspect in aspects)
+        self.features = [feature for feature in features if feature is not None]
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the column holds numbers or times, of three values or more."""
+        scale = self.features[0].scale
+        return self.kind != "level" and scale is not None and len(scale.knots) > 2
+
+    @property
+    def n_strings(self) -> int:
+        """How many of its levels are strings without an order."""
+        return 0 if self.levels is None or self.is_ordered else self.levels.n_strings
+
+    def read(self, table: Table, position: int) -> Column:
+        """Read the column in new rows as the kind that it was, which a few cells may not reveal."""
+        column = _read_column(table, position)
+        if column.kind == "level" and self.kind != "level":
+            column = parse_text(column, self.kind, self.gaps)
+        if column.kind == self.kind:
+            return on_training_clock(column, self.zone, self.offsets)
+        if self.kind == "level":
+            return table.levels(position)
+        if column.missing.all():
+            return Column(column.label, self.kind, np.full(len(column.values), np.nan))
+        problem = f"held {self.kind}s in fit, and now hold {column.kind}s."
+        raise ColumnError([column.label], f"{problem} Give them the dtype that they had in fit.")
+
+    def as_floats(self, column: Column) -> Array:
+        """Return the numbers, seconds or codes. An unknown level is a new code, or else a gap."""
+        if self.levels is None:
+            return column.values
+        codes = self.levels(column).astype(np.float64)
+        codes[codes < 0] = np.nan if self.is_ordered else len(self.levels)
+        return codes
+
+
+def _read_column(table: Table, position: int) -> Column:
+    """Read a column. Times of day become durations since midnight, and other objects raise."""
+    column = table.column(position)
+    if column.kind != "other":
+        return column
+    cells = column.values[~column.missing]
+    if not all(isinstance(cell, time) for cell in cells):
+        types = ", ".join(sorted({type(cell).__name__ for cell in cells}))
+        raise TypeError(
+            f"Column {column.label!r} holds cells of type {types}. The X argument must be a table "
+            "whose columns hold strings, numbers, dates or durations. Convert or drop the column."
+        )
+    values = np.full(len(column.values), np.nan)
+    seconds = [3600 * t.hour + 60 * t.minute + t.second + t.microsecond / 1e6 for t in cells]
+    values[~column.missing] = seconds
+    return Column(column.label, "duration", values)
+
+
+def _level_order(level: Any) -> tuple:
+    """Return a key that sorts levels of any types, and puts 1, 1.0 and True together."""
+    return (0, level) if isinstance(level, int | float | np.number) else (1, repr(level))
+
+
+_DAY = 86_400.0
+
+
+def _day_angle(seconds: Array) -> Array:
+    return 2 * np.pi * (seconds % _DAY) / _DAY
+
+
+def _year_angle(seconds: Array) -> Array:
+    days = np.floor(seconds / _DAY).astype("datetime64[D]")
+    day_of_year = (days - days.astype("datetime64[Y]")) / np.timedelta64(1, "D")
+    return 2 * np.pi * day_of_year / 365.25
+
+
+# Each aspect of a column, as a function of the column's floats.
+_ASPECTS: dict[str, Callable[[Array], Array]] = {
+    "value": np.asarray,
+    "level": np.asarray,
+    # This is 0 for a finite number. A gap and the two infinities are a level each.
+    "gap": lambda values: np.isnan(values) + 2.0 * (values == np.inf) + 3.0 * (values == -np.inf),
+    "weekday": lambda seconds: np.nan_to_num(np.floor(seconds / _DAY) % 7, nan=7),
+    # These are rounded, so that angles with equal sines or cosines have equal ranks.
+    "day_cosine": lambda seconds: np.cos(_day_angle(seconds)).round(12),
+    "day_sine": lambda seconds: np.sin(_day_angle(seconds)).round(12),
+    "year_cosine": lambda seconds: np.cos(_year_angle(seconds)).round(12),
+    "year_sine": lambda seconds: np.sin(_year_angle(seconds)).round(12),
+}
+_LEVEL_ASPECTS = {"level", "gap", "weekday"}
+# The aspects of each cycle, by its length in days.
+_CYCLES = {1: ["day_cosine", "day_sine"], 7: ["weekday"], 360: ["year_cosine", "year_sine"]}
+
+
+def _cycles(seconds: Array) -> list[str]:
+    """List the aspects of the cycles that the times cover. Part of a cycle repeats the trend."""
+    known = seconds[np.isfinite(seconds)]
+    n_days = np.ptp(known) / _DAY if len(known) else 0.0
+    return [name for length, names in _CYCLES.items() if n_days >= length for name in names]
+
+
+@stored("table_feature")
+@dataclass(frozen=True)
+class Feature:
+    """One aspect of a column."""
+
+    aspect: str
+    scale: "Scale | None"  # None if the aspect's values are codes of levels
+    difference: float  # the mean squared difference between two rows
+
+    @classmethod
+    def of(cls, aspect: str, values: Array, weights: Array, blend: Blend) -> "Feature | None":
+        """Fit the feature on a column's floats, or return None if the aspect is constant."""
+        values = _ASPECTS[aspect](values)
+        is_finite = np.isfinite(values)
+        distinct, masses = distribution(values[is_finite], weights[is_finite])
+        if len(distinct) < 2:
+            return None
+        shares = masses / masses.sum()
+        if aspect in _LEVEL_ASPECTS:
+            return cls(aspect, None, float(shares @ (1 - shares)))
+        scale = Scale(distinct, masses, blend)
+        tamed = _tame(distinct / 2 - scale.median / 2, scale.std)
+        coded = blend.tamed * tamed + np.interp(tamed, scale.knots, scale.scores)
+        return cls(aspect, scale, float(2 * shares @ (coded - shares @ coded) ** 2))
+
+
+# The 5% and 95% points of a normal distribution are this many standard deviations apart.
+_NORMAL_RANGE = 3.3
+# A tamed value reaches this limit at 22,000 standard deviations from the median.
+_MAX_TAMED = 20.0
+# Ranks and their scores are interpolated between so many knots. More would follow the noise.
+_MAX_KNOTS = 33
+# No normal score is beyond that of this rank.
+_LEAST_RANK = 1e-3
+
+
+@stored("table_scale")
+class Scale:
+    """An increasing map that puts numbers on a common scale, whatever their units and skew.
+
+    It is a `Blend` of three terms. The rank resolves crowded values, the rank's normal score
+    resolves both tails, and the *tamed* distance from the median keeps far values apart. Distances
+    from the median are halved, so that they are finite for any two floats.
+    """
+
+    low: float  # the least finite training value, which stands for minus infinity
+    high: float  # the largest, which stands for infinity
+    median: float  # it stands for a gap
+    std: float  # a robust standard deviation of the halved distances
+    tamed_factor: float
+    knots: Array  # tamed distances
+    scores: Array  # the sum of the other two terms, at each knot
+
+    def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
+        """Fit the map on two or more finite, distinct and sorted values, with these weights."""
+        self.low, self.high = values[0], values[-1]
+        self.median = float(quantiles(values, masses, 0.5))
+        deviations = values / 2 - self.median / 2
+        self.std = max(_robust_std(deviations, masses), np.finfo(float).tiny)
+        self.tamed_factor = blend.tamed
+        ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
+        scores = blend.score * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
+        scores += blend.rank * ranks
+        knots = np.arange(len(values))
+        if len(knots) > _MAX_KNOTS:
+            knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
+        self.knots = _tame(deviations[knots], self.std)
+        self.scores = scores[knots] - scores[np.searchsorted(values, self.median)]
+
+
+def _tame(deviations: Array, unit: Array | float) -> Array:
+    """Measure deviations linearly within a unit or two of zero, and logarithmically beyond."""
+    with np.errstate(over="ignore"):
+        return (2 * np.arcsinh(deviations / unit / 2)).clip(-_MAX_TAMED, _MAX_TAMED)
+
+
+def _robust_std(deviations: Array, masses: Array) -> float:
+    """Estimate a standard deviation from quantiles. It is positive even if most values are 0."""
+    low, high = quantiles(deviations, masses, [0.05, 0.95])
+    if high > low:
+        return float(high / _NORMAL_RANGE - low / _NORMAL_RANGE)
+    is_off = deviations != 0
+    sizes, size_masses = distribution(np.abs(deviations[is_off]), masses[is_off])
+    return float(quantiles(sizes, size_masses, 0.5) * np.sqrt(size_masses.sum() / masses.sum()))
+
+
+@stored("table_sparse_coding")
+class SparseCoding:
+    """The seldom filled columns at some positions. Each entry is tamed, and zeros stay zeros."""
+
+    sizes: Array  # each column's unit: the geometric mean of its entries, which resists outliers
+    masses: Array  # each column's mean square after coding
+
+    def __init__(self, X: csr_array, positions: Array, weights: Array) -> None:
+        self.positions = positions
+        block = X[:, positions]
+        sizes = np.abs(block.data)
+        is_finite = np.isfinite(sizes)
+        logs = np.log(sizes, where=is_finite, out=np.zeros(len(sizes)))
+        totals = _column_sums(block, 1.0 * is_finite, weights)
+        self.sizes = np.exp(_column_sums(block, logs, weights) / np.where(totals > 0, totals, 1))
+        coded = self(Table(X))
+        self.masses = _column_sums(coded, coded.data.astype(float) ** 2, weights) / weights.sum()
+
+    def __call__(self, table: Table) -> csr_array:
+        """Code these columns of a whole table, which may be dense."""
+        if issparse(table.data):
+            block = table.data[:, self.positions]
+        else:
+            block = csr_array(table.select(tuple(self.positions.tolist())).floats())
+        block.data = np.nan_to_num(_tame(block.data, self.sizes[block.indices]))
+        block.sort_indices()
+        return block.astype(np.float32)
+
+
+def _column_sums(block: csr_array, values: Array, weights: Array) -> Array:
+    """Sum a value for each entry of the block by column, under the rows' weights.
+
+    The sums round alike for any order of the rows, and for whole weights or repeated rows.
+    """
+    weights = np.repeat(weights, np.diff(block.indptr))
+    order = np.lexsort((weights, values, block.indices))
+    columns, values = block.indices[order], values[order]
+    starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 0) | (np.diff(values) != 0)])
+    masses = np.add.reduceat(weights[order], starts)
+    return np.bincount(columns[starts], values[starts] * masses, block.shape[1])

@@ -1,10 +1,10 @@
-"""The two distances between rows, Manhattan and squared Euclidean, under some relevances.
+"""The two distances between coded rows, Manhattan and squared Euclidean, under some relevances.
 
-Compiled loops over pairs of points.
+A `Metric` multiplies coded rows by their relevances, which makes `Points`. `DistancesTo` then sums
+both distances in one pass, with the compiled loops at the end of this file.
 
-Two values of feature j differ by min(|a - b|, limits[j]). The limit is infinite for a number. The
-codes of levels lie further apart than their limit, so no one-hot matrix is needed. `columns` is the
-second set of points, transposed. Each sweep along a row reads `FEATURES_AT_ONCE` features.
+Two values of feature j differ by ``min(|a - b|, limits[j])``. The limit is infinite for a number.
+The codes of levels lie further apart than their limit, so no one-hot matrix is needed.
 """
 
 from dataclasses import dataclass
@@ -18,9 +18,120 @@ from ..._utils.arrays import Array, chunks
 from ..._utils.compiled import compiled
 from .coding import CodedRows
 
+# Each sweep along a row reads so many features, so the features are padded to a multiple of it.
 FEATURES_AT_ONCE = 4
 # This many rows share each read of a column, and their results stay in the first-level cache.
-_GROUP = 4
+_ROWS_AT_ONCE = 4
+# The difference between two levels, where that between two numbers is about 1.
+_LEVEL_STEP = 1.5
+# The factors of the two distances, once each is a mean over the features.
+_UNITS = np.array([1.0, 1.3])
+
+
+@stored("table_points")
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Coded rows, with each feature multiplied by its relevance."""
+
+    dense: Array
+    sparse: csr_array | None
+    norms: Array  # each row's two distances from the origin: a row of medians and of no known level
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: Any) -> "Points":
+        sparse = None if self.sparse is None else self.sparse[rows]
+        return Points(self.dense[rows], sparse, self.norms[rows])
+
+
+@stored("table_metric")
+class Metric:
+    """The relevances of a table's features, in the forms that the distances need."""
+
+    steps: Array  # what a change of 1 or of level comes to: in each feature, then the sparse block
+    units: Array  # the factors of the two distances, which make them means and not sums
+    factors: Array  # what each dense feature is multiplied by. Codes get twice their step
+    limits: Array  # each dense feature's largest difference, and 0 for the padding
+
+    def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
+        """The last of the relevances is the sparse block's. `size` is the number of features."""
+        self.steps = relevances * np.r_[np.where(is_level, _LEVEL_STEP, 1), 1]
+        self.units = _UNITS / size
+        self.factors = (self.steps[:-1] * (1 + is_level)).astype(np.float32)
+        self.limits = np.zeros(len(is_level) + -len(is_level) % FEATURES_AT_ONCE, np.float32)
+        self.limits[: len(is_level)] = np.where(is_level, self.steps[:-1], np.inf)
+
+    def points(self, rows: CodedRows) -> Points:
+        """Multiply coded rows by the relevances."""
+        dense = np.zeros((len(rows), len(self.limits)), np.float32)
+        np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
+        sparse = None if rows.sparse is None else rows.sparse * np.float32(self.steps[-1])
+        return self.with_norms(dense, sparse)
+
+    def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
+        """Make points of features that are multiplied by their relevances already."""
+        norms = np.empty((len(dense), 2))
+        for rows in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
+            sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[rows])).astype(float)
+            norms[rows, 0] = sizes.sum(axis=1)
+            norms[rows, 1] = np.einsum("ij,ij->i", sizes, sizes)
+        return Points(dense, sparse, norms if sparse is None else norms + _sparse_norms(sparse).T)
+
+
+class DistancesTo:
+    """Some points, arranged so that distances to them are quick to sum in a given precision."""
+
+    def __init__(self, points: Points, metric: Metric, dtype: type) -> None:
+        self.columns: Array = np.array(points.dense.T, dtype, order="C")
+        self.limits: Array = metric.limits.astype(dtype)
+        if points.sparse is not None:
+            # The entries are sorted by column, so that no cost grows with the number of columns.
+            order = np.argsort(points.sparse.indices, kind="stable")
+            self._entry_columns = points.sparse.indices[order]
+            self._entries = tuple(field[order] for field in _entries(points.sparse))
+            self._norms = _sparse_norms(points.sparse)
+
+    def write(self, points: Points, out: Array) -> None:
+        """Fill out[0] and out[1] with the distances from other points, to as many as fit."""
+        out[:] = 0 if points.sparse is None else self.sparse_part(points, out.shape[2])
+        add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
+
+    def sparse_part(self, points: Points, width: int) -> Array:
+        """Return the sparse block's share of the distances, to the first `width` of the points."""
+        A: Any = points.sparse
+        out = np.add(_sparse_norms(A)[:, :, None], self._norms[:, None, :], dtype=np.float64)
+        starts = self._entry_columns.searchsorted(A.indices, "left")
+        stops = self._entry_columns.searchsorted(A.indices, "right")
+        _subtract_overlaps(_entries(A), self._entries, starts, stops, out)
+        return np.maximum(out, 0, out=out)[:, :, :width]
+
+
+def _entries(A: csr_array) -> tuple[Array, Array]:
+    """Return the row and the value of each entry of a sparse matrix."""
+    return np.repeat(np.arange(A.shape[0]), np.diff(A.indptr)), A.data.astype(np.float64)
+
+
+def _sparse_norms(A: csr_array) -> Array:
+    """Return each row's two distances from 0, shape (2, n_rows)."""
+    rows, values = _entries(A)
+    return np.stack([np.bincount(rows, np.abs(values) ** power, A.shape[0]) for power in (1, 2)])
+
+
+@compiled
+def _subtract_overlaps(left: tuple, right: tuple, starts: Array, stops: Array, out: Array) -> None:
+    """Turn the sums of two sparse rows' norms into their distances, given both sets' `_entries`.
+
+    Entry e on the left shares its column with the entries starts[e]:stops[e] on the right.
+    """
+    (rows, values), (other_rows, other_values) = left, right
+    for entry in range(len(rows)):
+        a = values[entry]
+        manhattan, squared = out[0, rows[entry]], out[1, rows[entry]]
+        for other in range(starts[entry], stops[entry]):
+            b = other_values[other]
+            manhattan[other_rows[other]] -= abs(a) + abs(b) - abs(a - b)
+            squared[other_rows[other]] -= 2 * a * b
 
 
 @compiled
@@ -31,12 +142,15 @@ def _difference(a: float, b: float, limit: float) -> float:
 
 @compiled
 def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> None:
-    """Add the differences to out[0], and their squares to out[1]."""
-    for start in range(0, len(rows), _GROUP):
+    """Add the Manhattan distances to out[0], and the squared Euclidean ones to out[1].
+
+    `rows` has the dense features of some points, and `columns` those of the others, transposed.
+    """
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
             b0, b1, b2, b3 = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
             l0, l1, l2, l3 = limits[j], limits[j + 1], limits[j + 2], limits[j + 3]
-            for i in range(start, min(start + _GROUP, len(rows))):
+            for i in range(start, min(start + _ROWS_AT_ONCE, len(rows))):
                 a0, a1, a2, a3 = rows[i, j], rows[i, j + 1], rows[i, j + 2], rows[i, j + 3]
                 manhattan, squared = out[0, i], out[1, i]
                 for k in range(len(manhattan)):
@@ -48,12 +162,15 @@ def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> Non
 
 @compiled
 def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out: Array) -> None:
-    """For each feature, add the sum over pairs of slopes[0] * d + slopes[1] * d^2 to `out`."""
-    for start in range(0, len(rows), _GROUP):
+    """For each feature, add the sum over pairs of ``slopes[0] * d + slopes[1] * d**2`` to `out`.
+
+    d is the pair's difference in that feature. The other arguments are those of `add_distances`.
+    """
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
             b0, b1, b2, b3 = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
             l0, l1, l2, l3 = limits[j], limits[j + 1], limits[j + 2], limits[j + 3]
-            for i in range(start, min(start + _GROUP, len(rows))):
+            for i in range(start, min(start + _ROWS_AT_ONCE, len(rows))):
                 a0, a1, a2, a3 = rows[i, j], rows[i, j + 1], rows[i, j + 2], rows[i, j + 3]
                 first, second = slopes[0, i], slopes[1, i]
                 s0 = s1 = s2 = s3 = np.float32(0)
@@ -72,9 +189,9 @@ def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out:
 
 @compiled
 def from_distances(values: Array, left: Array, right: Array, units: Array, rates: Array) -> None:
-    """In place, from the two distances in values[:2], and the two sets of points' norms.
+    """Turn the two distances in values[:2] into kernels in place, given both sets' norms.
 
-    values[:2] become what the Laplacian and the Matern decay with. values[2:] become the additive
+    values[:2] become the exponents of the Laplacian and the Matérn. values[2:] become the additive
     and the linear kernel, which are (d(a, 0) + d(b, 0) - d(a, b)) / 2 for the two distances d.
     """
     for kind in range(2):
@@ -84,134 +201,3 @@ def from_distances(values: Array, left: Array, right: Array, units: Array, rates
             for k in range(len(distances)):
                 products[k] = half * (norm + norms[k] - distances[k])
                 distances[k] = np.sqrt(3 * rate * distances[k]) if kind else rate * distances[k]
-
-
-@compiled
-def subtract_overlaps(
-    rows: Array,
-    values: Array,
-    starts: Array,
-    stops: Array,
-    other_rows: Array,
-    other_values: Array,
-    out: Array,
-) -> None:
-    """Turn sums of two sparse rows' norms into distances.
-
-    Entry e of the first matrix shares its column with entries starts[e]:stops[e] of the other.
-    """
-    for entry in range(len(rows)):
-        a = values[entry]
-        manhattan = out[0, rows[entry]]
-        squared = out[1, rows[entry]]
-        for other in range(starts[entry], stops[entry]):
-            b = other_values[other]
-            manhattan[other_rows[other]] -= abs(a) + abs(b) - abs(a - b)
-            squared[other_rows[other]] -= 2 * a * b
-
-
-# The difference between two levels, where that between two numbers is about 1.
-_LEVEL_STEP = 1.5
-_UNITS = np.array([1.0, 1.3])
-
-
-@stored("table_points")
-@dataclass(frozen=True, eq=False)
-class Points:
-    """Coded rows, each feature multiplied by its relevance.
-
-    `norms` has their two distances from a row of medians and of no known level.
-    """
-
-    dense: Array
-    sparse: csr_array | None
-    norms: Array
-
-    def __len__(self) -> int:
-        return len(self.dense)
-
-    def __getitem__(self, rows: Any) -> "Points":
-        sparse = None if self.sparse is None else self.sparse[rows]
-        return Points(self.dense[rows], sparse, self.norms[rows])
-
-
-@stored("table_metric")
-class Metric:
-    """`steps` has what a unit of each feature comes to, and last that of the sparse block.
-
-    `units` turn the two sums over features into means over `size` of them.
-    """
-
-    def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
-        self.steps = relevances * np.r_[np.where(is_level, _LEVEL_STEP, 1), 1]
-        self.units = _UNITS / size
-        self.factors = (self.steps[:-1] * (1 + is_level)).astype(np.float32)
-        self.limits = np.zeros(len(is_level) + -len(is_level) % FEATURES_AT_ONCE, np.float32)
-        self.limits[: len(is_level)] = np.where(is_level, self.steps[:-1], np.inf)
-
-    def points(self, rows: CodedRows) -> Points:
-        dense = np.zeros((len(rows), len(self.limits)), np.float32)
-        np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
-        sparse = None if rows.sparse is None else rows.sparse * np.float32(self.steps[-1])
-        return self.with_norms(dense, sparse)
-
-    def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
-        """The points of features that are multiplied by their relevances already."""
-        norms = np.empty((len(dense), 2))
-        for part in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
-            sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[part]))
-            sizes = sizes.astype(np.float64)
-            norms[part, 0] = sizes.sum(axis=1)
-            norms[part, 1] = np.einsum("ij,ij->i", sizes, sizes)
-        return Points(dense, sparse, norms if sparse is None else norms + sparse_norms(sparse).T)
-
-
-class DistancesTo:
-    """Some points, arranged so that distances to them are quick to sum in a given precision."""
-
-    def __init__(self, points: Points, metric: Metric, dtype: type) -> None:
-        self.columns: Array = np.array(points.dense.T, dtype, order="C")
-        self.limits: Array = metric.limits.astype(dtype)
-        self.entries = None if points.sparse is None else ByColumn(points.sparse)
-
-    def write(self, points: Points, out: Array) -> None:
-        """Fill out[0] and out[1] with the distances to as many of the points as fit."""
-        out[:] = 0 if self.entries is None else self.sparse_part(points, out.shape[2])
-        add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
-
-    def sparse_part(self, points: Points, width: int) -> Array:
-        assert self.entries is not None
-        return self.entries.distances(points.sparse)[:, :, :width]
-
-
-def sparse_norms(A: csr_array) -> Array:
-    rows = np.repeat(np.arange(A.shape[0]), np.diff(A.indptr))
-    sizes = np.abs(A.data, dtype=np.float64)
-    return np.stack([np.bincount(rows, sizes**power, A.shape[0]) for power in (1, 2)])
-
-
-class ByColumn:
-    """Sparse rows with their entries sorted by column. No cost grows with the number of columns."""
-
-    def __init__(self, B: csr_array) -> None:
-        entries = B.tocoo()
-        order = np.argsort(entries.col, kind="stable")
-        self.columns = entries.col[order]
-        self.rows = entries.row[order].astype(np.intp)
-        self.values = entries.data[order].astype(np.float64)
-        self.norms = sparse_norms(B)
-
-    def distances(self, A: csr_array) -> Array:
-        """Both distances from other rows to these."""
-        out = np.add(sparse_norms(A)[:, :, None], self.norms[:, None, :], dtype=np.float64)
-        entries = A.tocoo()
-        subtract_overlaps(
-            entries.row.astype(np.intp),
-            entries.data.astype(np.float64),
-            np.searchsorted(self.columns, entries.col, "left"),
-            np.searchsorted(self.columns, entries.col, "right"),
-            self.rows,
-            self.values,
-            out,
-        )
-        return np.maximum(out, 0, out=out)

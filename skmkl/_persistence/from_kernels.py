@@ -1,0 +1,53 @@
+"""How the kernels of formats 1 to 3 become those of format 4."""
+
+from typing import Any
+
+import numpy as np
+
+from . import CLASSES, State, build, converts
+
+
+@converts("table_bank", before=4)
+def _table_bank(state: State) -> Any:
+    """A fitted bank had just the four kernels that are now its first part."""
+    parameters = {name: state.pop(name, False) for name in ("neighbours", "tempered")}
+    bank = build(4, "table_bank", **parameters)
+    if "coding_" not in state:
+        return bank
+    kernel = build(4, "table_metric_kernels", **state)
+    part = build(4, "part", name="table", kernel=kernel, columns=None, positions=np.arange(4))
+    return bank.join([part])
+
+
+@converts("part", "cell_layout", "mean_imputed", "transformed", before=4)
+def _holder_of_table_bank(state: State) -> State:
+    """A model's rows were prepared for those four kernels alone, so it holds them unjoined."""
+    name = "kernel" if "positions" in state or "partitions" in state else "kernel_"
+    if type(state.get(name)) is CLASSES["table_bank"]:
+        state[name] = state[name].parts_[0].kernel
+    return state
+
+
+@converts("table_scale", "table_sparse_coding", "table_trend", "table_text", before=4)
+def _table_parts(state: State) -> State:
+    """The units of numbers had other names, and every kernel was told if its view may be absent."""
+    names = {"spread": "std", "spreads": "sizes", "spreads_": "stds_"}
+    return {names.get(key, key): value for key, value in state.items() if key != "may_be_absent"}
+
+
+@converts("mean_imputed", before=4)
+def _mean_imputed(state: State) -> State:
+    """At first, the mean was over all the rows."""
+    return {"max_rows": None} | state
+
+
+@converts("transformed", before=4)
+def _transformed(state: State) -> State:
+    """At first, nothing was recorded of the transformer's use of the labels."""
+    return {"_saw_labels": False, "_cross_fitted": False} | state
+
+
+@converts("metric_gaussian", before=2)
+def _metric_gaussian(state: State) -> State:
+    """The columns' variances were not kept, and counted as 1."""
+    return {"variances_": np.array(1.0)} | state

@@ -1,0 +1,192 @@
+"""Kernels for rows that lack a whole view, which have nothing but gaps in its columns.
+
+`MeanImputed` wraps the view's kernel, so that it has a value for such rows. `Absence` is one more
+kernel in the view, with which a model learns what the lack itself says of the target.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .._data.containers import n_rows, take_rows
+from .._data.hashing import row_keys, scramble
+from .._data.table import Table
+from .._persistence import WithoutCaches, stored
+from .._utils.arrays import Array, chunks
+from ._bank import PreparedRows, Wrapper
+from ._kernel import ColumnwiseKernel, ExactSums, FeatureKernel, FitContext, Kernel, Prepared, Sum
+
+# The parts of the rows that `MeanImputed` prepares.
+_INNER = 0  # the inner kernel's rows. An absent row repeats another, whose values are never used
+_IS_ABSENT = 1
+_WITH_MEAN = 2  # each member's value between the row and the mean, shape (n_rows, n_kernels)
+
+
+@stored("mean_imputed")
+class MeanImputed(Wrapper):
+    """A kernel that puts each absent row at the mean of the training rows, in feature space.
+
+    The mean is over at most `max_rows` rows, since each prepared row is compared with them all.
+    """
+
+    training_: Prepared  # the rows of the mean, as the inner kernel reads them
+    shares_: Array  # their weights, which sum to 1
+    mean_norms_: Array  # each member's value between the mean and itself
+
+    def __init__(self, kernel: Kernel, max_rows: int | None = None) -> None:
+        self.kernel = kernel
+        self.max_rows = max_rows
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        return self._fit_parts(X, FitContext(y, sample_weight))[0]
+
+    def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
+        """Fit the inner kernel on the rows that have the view, and wrap its first part.
+
+        The later parts of a table bank put an absent row at the origin by themselves.
+        """
+        present = np.flatnonzero(~Table.of(X).missing_rows())
+        if len(present) == 0:
+            raise ValueError("Its view is missing in every training row. Drop the entry.")
+        X = take_rows(X, present)
+        weights = np.ones(len(present)) if context.weights is None else context.weights[present]
+        context = replace(context.take(present), weights=weights, may_be_absent=True)
+        inner, *others = self.kernel._fit_parts(X, context)
+        self._wrap(inner)
+        if self.max_rows is not None and len(present) > self.max_rows:
+            drawn = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
+            X, weights = take_rows(X, drawn), weights[drawn]
+        self.training_ = inner.prepare(X)[np.arange(len(weights))]
+        self.shares_ = weights / weights.sum()
+        self.mean_norms_ = self.shares_ @ self._values_with_mean(self.training_)
+        return [self, *others]
+
+    def _values_with_mean(self, rows: Prepared) -> Array:
+        """Return each member's value between each row and the mean, shape (n_rows, n_kernels)."""
+        members = np.arange(self.n_kernels)
+        out = np.zeros((n_rows(rows), self.n_kernels))
+        for chunk in chunks(len(self.shares_), 256):
+            training = self.training_[np.arange(chunk.start, chunk.stop)]
+            coef = np.tile(self.shares_[chunk], (self.n_kernels, 1))
+            for block in chunks(len(out), 1024):
+                others = rows[np.arange(block.start, block.stop)]
+                out[block] += self.kernel_.products(training, others, members, coef).T
+        return out
+
+    def prepare(self, X: Any) -> PreparedRows:
+        table = Table.of(X)
+        return self._prepare_with(self.kernel_.prepare, table.native, table.missing_rows())
+
+    def _prepare_training(self, X: Any, fitted: Array) -> PreparedRows:
+        absent = Table.of(X).missing_rows()
+        prepare = partial(self.kernel_._prepare_training, fitted=fitted[~absent])
+        return self._prepare_with(prepare, X, absent)
+
+    def _prepare_with(self, prepare: Callable, X: Any, absent: Array) -> PreparedRows:
+        """Prepare the rows, given the inner kernel's way to prepare those that have the view."""
+        with_mean = np.tile(self.mean_norms_, (len(absent), 1))
+        rows = self.training_
+        if not absent.all():
+            rows = prepare(take_rows(X, np.flatnonzero(~absent)))
+            with_mean[~absent] = self._values_with_mean(rows)
+        last_present = np.maximum(np.cumsum(~absent) - 1, 0)
+        return PreparedRows([rows[last_present], absent, with_mean], np.arange(len(absent)))
+
+    def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
+        values = np.array(self.kernel_.stack(A.part(_INNER), B.part(_INNER), members))
+        values[:, A.part(_IS_ABSENT)] = B.part(_WITH_MEAN).T[members, None, :]
+        values[:, :, B.part(_IS_ABSENT)] = A.part(_WITH_MEAN).T[members, :, None]
+        return values
+
+    def diagonal(self, A: PreparedRows, members: Array) -> Array:
+        values = self.kernel_.diagonal(A.part(_INNER), members)
+        return np.where(A.part(_IS_ABSENT), self.mean_norms_[members, None], values)
+
+    def _functions(self, A: PreparedRows, weights: Array, coef: Array) -> Callable | None:
+        of_present = self.kernel_._functions(A.part(_INNER), weights, coef * ~A.part(_IS_ABSENT))
+        if of_present is None:
+            return None
+        coef_of_mean = coef @ A.part(_IS_ABSENT)
+        at_mean = coef @ A.part(_WITH_MEAN) @ weights
+
+        def evaluate(B: PreparedRows) -> Array:
+            of_absent = np.outer(coef_of_mean, B.part(_WITH_MEAN) @ weights)
+            values = of_present(B.part(_INNER)) + of_absent
+            return np.where(B.part(_IS_ABSENT), at_mean[:, None], values)
+
+        return evaluate
+
+    def _exact_sums(self, A: PreparedRows) -> ExactSums | None:
+        inner = self.kernel_._exact_sums(A.part(_INNER))
+        return inner and ImputedSums(inner, A.part(_IS_ABSENT), self.training_, self.shares_)
+
+
+@stored("imputed_sums")
+@dataclass(frozen=True, eq=False)
+class ImputedSums(WithoutCaches, ExactSums):
+    """The exact sums of a `MeanImputed`. An absent row stands for `mean_rows`, with their `shares`.
+
+    Values at the mean come from the `inner` sums too, and not from the prepared rows. Those sums
+    may interpolate, and mixing them with exact values would not be positive semi-definite.
+    """
+
+    inner: ExactSums
+    absent: Any  # the mask of the absent training rows, or None in a compact copy
+    mean_rows: Prepared
+    shares: Array
+
+    @property
+    def members(self) -> Array:
+        return self.inner.members
+
+    @cached_property
+    def _statistics_of_mean(self) -> Array:
+        return self.inner.statistics(self.shares[None], self.mean_rows)
+
+    def _unpack(self, rows: PreparedRows | None) -> tuple[Prepared | None, Array]:
+        return (None, self.absent) if rows is None else (rows.part(_INNER), rows.part(_IS_ABSENT))
+
+    def statistics(self, coef: Array, rows: Any = None) -> Array:
+        inner_rows, absent = self._unpack(rows)
+        of_present = self.inner.statistics(coef * ~absent, inner_rows)
+        return of_present + np.outer(coef @ absent, self._statistics_of_mean)
+
+    def function(self, statistics: Array) -> Sum:
+        of_present = self.inner.function(statistics)
+        at_mean = of_present(self.mean_rows) @ self.shares
+
+        def evaluate(rows: PreparedRows | None) -> Array:
+            inner_rows, absent = self._unpack(rows)
+            return np.where(absent, at_mean[:, :, None], of_present(inner_rows))
+
+        return evaluate
+
+    def compact(self) -> "ImputedSums":
+        return replace(self, inner=self.inner.compact(), absent=None)
+
+
+@stored("absence")
+class Absence(ColumnwiseKernel, FeatureKernel):
+    """A linear kernel on one feature: 1 for a row that lacks the view, and 0 for one with it."""
+
+    supremum = 1.0
+    non_negative = True
+    uncovered = ("which rows lack a view",)
+    share_: float  # the weighted share of the training rows that lack the view
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Absence":
+        self.columns = np.arange(X.shape[1] if len(getattr(X, "shape", ())) == 2 else 1)
+        self.share_ = float(np.average(Table.of(X).missing_rows(), weights=sample_weight))
+        # This undoes the scaling to unit variance, under which a few rows that lack the view by
+        # chance would set a large effect for all that lack it later.
+        self.emphasis = self.share_ * (1 - self.share_)
+        return self
+
+    def member_labels(self) -> list[str]:
+        return ["absent"]
+
+    def prepare(self, X: Any) -> Array:
+        return Table.of(X).missing_rows()[:, None].astype(np.float64)

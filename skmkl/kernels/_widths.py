@@ -1,0 +1,138 @@
+"""The scales that kernels take from the training rows: widths, and the units of the columns.
+
+The bounds hold for kernels that were fixed before the rows were seen, or were chosen from a
+countable set at a penalty, their *description length*. So a width is rounded to a lattice of powers
+of 2^(1/8), and a column is divided only by a power of two.
+
+Columns in mixed units need such a division, or the widest decides every distance. Pixels and word
+counts share a unit, and lose by it. `compare_units` lets the error of nearest neighbours decide.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from .._data.containers import Matrix
+from .._data.hashing import row_keys
+from .._utils.arrays import Array
+from ._distances import squared_euclidean
+from ._table.relevances import check_targets, group_means, numeric_targets
+
+STEPS_PER_OCTAVE = 8
+
+
+def lattice_index(gamma: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
+    """Return the whole number i for which 2**(i / steps) is nearest to gamma, or to each gamma."""
+    return np.round(steps * np.log2(gamma))
+
+
+def lattice_width(index: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
+    """Return 2**(index / steps), computed so that widths an octave apart differ by exactly 2."""
+    octaves, rest = np.divmod(index, steps)
+    return np.ldexp(2.0 ** (rest / steps), np.asarray(octaves, dtype=int))
+
+
+def index_length(index: Any) -> float:
+    """Return the description length of an integer, or the total of several, in nats.
+
+    exp(-length) sums to 1 over all the integers, so it is a prior that favours the small ones.
+    """
+    size = np.abs(index)
+    return float(np.log(1.5 * (size + 1) * (size + 2)).sum())
+
+
+def rounded_width(typical_distance: float) -> tuple[float, float]:
+    """Return the lattice width nearest to 1 / typical_distance, and its description length."""
+    index = lattice_index(1 / typical_distance) if typical_distance > 1e-300 else 0.0
+    return float(lattice_width(index)), index_length(index)
+
+
+# Standard deviations within this ratio are not compared, so standardised columns cost no time.
+_LIKE_SCALES = 3.0
+# So many rows are compared, in about two milliseconds. Fewer than the least can show nothing.
+_MIN_ROWS, _MAX_ROWS = 16, 256
+# A lattice width's index is below 8,200 in size, since it stands for a float. That leaves 1.6e-4
+# of the widths' prior unused, and columns that are divided take their share from there.
+_DIVISION_NATS = 9.0
+# Kernels that keep the given units warn only of a loss that is both clear and large.
+_EVIDENCE_TO_WARN, _GAIN_TO_WARN = 3.0, 0.2
+
+
+class Division(NamedTuple):
+    """A division of the numeric columns by powers of two, and what neighbours gain by it."""
+
+    octaves: Array = np.zeros(0)  # each column's exponent
+    gain: float = 0.0  # the share of the held-out error that it removes
+    evidence: float = 0.0  # that gain, in standard errors
+
+    @property
+    def description_length(self) -> float:
+        """The penalty in the bounds for choosing this division."""
+        return _DIVISION_NATS + index_length(self.octaves)
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """The warning of a kernel that cannot divide the columns, if that costs it much."""
+        if self.evidence < _EVIDENCE_TO_WARN or self.gain < _GAIN_TO_WARN:
+            return ()
+        return (
+            "The features have unequal scales, and the widest decide every distance: on scaled "
+            f"columns, nearest neighbours have {self.gain:.0%} less error. Put a StandardScaler on "
+            'the numeric columns, or use the kernel "auto" or "table" of MultiKernelSVC or '
+            "MultiKernelSVR, which take any units.",
+        )
+
+
+def compare_units(X: Matrix, variances: Array, y: Any, weights: Array | None) -> Division:
+    """Measure the gain from bringing the numeric columns to a standard deviation near 1.
+
+    Those are the first columns, which have these `variances`. Any others indicate levels. If there
+    is nothing to compare or to gain, the result is an empty division.
+    """
+    deviations = np.sqrt(variances)
+    sizes = np.r_[deviations[deviations > 0], np.ones(int(len(variances) < X.shape[1]))]
+    if y is None or not len(sizes) or not _LIKE_SCALES * sizes.min() < sizes.max() < np.inf:
+        return Division()
+    rows, targets = _draw_rows(X, y, np.ones(X.shape[0]) if weights is None else weights)
+    if len(targets) < _MIN_ROWS:
+        return Division()
+    # The first rounding keeps a deviation such as sqrt(2) from falling either way by chance.
+    octaves = np.round(np.round(np.log2(np.where(deviations > 0, deviations, 1)), 9))
+    errors = _neighbour_errors(rows, targets)
+    gains = errors - _neighbour_errors(rescaled(rows, 2.0**-octaves), targets)
+    if not gains.sum() > 0:
+        return Division()
+    standard_error = gains.std() / np.sqrt(len(gains)) + np.finfo(float).tiny
+    return Division(octaves, gains.sum() / errors.sum(), gains.mean() / standard_error)
+
+
+def rescaled(X: Matrix, factors: Array) -> Matrix:
+    """Return a copy of a matrix, with its leading columns multiplied by the factors."""
+    factors = np.r_[factors, np.ones(X.shape[1] - len(factors))]
+    if not sparse.issparse(X):
+        return X * factors
+    copy: Any = X.copy()
+    copy.data *= factors[copy.indices]
+    return copy
+
+
+def _draw_rows(X: Matrix, y: Any, weights: Array) -> tuple[Matrix, Array]:
+    """Draw distinct rows by their hashes, and return them with their mean targets."""
+    live = np.flatnonzero(weights)
+    _, firsts, inverse = np.unique(row_keys(X)[live], return_index=True, return_inverse=True)
+    is_drawn = inverse < _MAX_ROWS
+    rows = live[is_drawn]
+    targets = numeric_targets(check_targets(y, len(weights))[rows], weights[rows])
+    return X[live[firsts[:_MAX_ROWS]]], group_means(targets, inverse[is_drawn], weights[rows])
+
+
+def _neighbour_errors(rows: Matrix, targets: Array) -> Array:
+    """Return each row's squared error, when the mean of its sqrt(n) nearest others predicts it."""
+    distances = squared_euclidean(rows, rows)
+    np.fill_diagonal(distances, np.inf)
+    last = int(np.sqrt(len(targets))) - 1
+    radii = np.partition(distances, last, axis=1)[:, last]
+    is_near = distances <= radii[:, None] * (1 + 1e-9)  # ties all count, whatever their rounding
+    predictions = is_near @ targets / is_near.sum(axis=1, keepdims=True)
+    return ((targets - predictions) ** 2).sum(axis=1)
