@@ -225,7 +225,7 @@ def _obstacle(result: SearchResult) -> str | None:
     if fit.indefinite.any():
         return indefinite_message(fit.sample.views, fit.indefinite)
     if names := " and ".join(fit.sample.views.kernel._label_use().unpaid):
-        return f"{names} learned from these rows' labels, so they can prove nothing. {HOLD_OUT}"
+        return f"No bound from these rows applies, as {names} learned from their labels. {HOLD_OUT}"
     if fit.gram.uncovered:
         return f"No bound from the training rows covers {fit.gram.uncovered}. {HOLD_OUT}"
     if shared_groups(result.groups, len(fit.sample.inverse)) is not None:
@@ -261,7 +261,7 @@ def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
     if fit.params.missing != "error":
         yield "The rows have every view. The bounds do not cover rows in which one is absent."
     if (sample.row_weights != 1).any():
-        yield "The bounds are on the unweighted error rate. Weights do not count as repeated rows."
+        yield "No weight stands for repeated rows: the bounds are on the unweighted error rate."
     if len(fit.multiclass.live) < fit.multiclass.n_classes:
         yield "The classes that have no weight were chosen beforehand."
 
