@@ -242,6 +242,7 @@ class _Noise:
 def _levels_by_rank(ratios: Array, ranks: Array, weights: Array, groups: Array) -> Array:
     """Return the level of each of the sorted `ratios`, among the rows near each of `_RANKS`."""
     # The rows of a group are alike, so it takes this many rows to be worth one independent row.
+    # Without this, the central 90% covers 80% of new rows after a fit on 20 groups.
     ratio_ranks = rankdata(ratios)
     deviations = weights * (ratio_ranks - np.average(ratio_ranks, weights=weights))
     sums = np.bincount(groups, deviations)
