@@ -65,7 +65,7 @@ class Rows:
     schema: Schema
     groups: Array | None = None  # Each row's group, if some rows share one.
     has_groups: bool = False  # Whether the user gave groups, even a separate one for each row.
-    is_reweighted: bool = False
+    is_reweighted: bool = False  # If so, the rows that have no weight count as left out.
     taken: Array | None = None  # If these rows are a copy of only some, their `origins`.
 
     def reweighted(self, factors: Array) -> "Rows":
@@ -94,9 +94,8 @@ class Rows:
         """Return a copy of the rows at these positions, with new weights."""
         X, y = take_rows(self.X, positions), self.y[positions]
         groups = None if self.groups is None else self.groups[positions]
-        return replace(
-            self, X=X, y=y, weights=weights, groups=groups, taken=self.origins(positions)
-        )
+        taken = self.origins(positions)
+        return replace(self, X=X, y=y, weights=weights, groups=groups, taken=taken)
 
     @cached_property
     def sketch(self) -> RowSketch:
@@ -197,8 +196,9 @@ class Sample:
 
         It keeps the fitted kernels. With `by_point`, rows that differ only in their targets are
         drawn together, since a point would seem free of noise without its other targets. With
-        `exact`, the new sample's Gram is not approximated. Otherwise the given rows that were not
-        drawn stay, with no weight, and `inverse` sends them to row 0: use it for no bound.
+        `exact`, the new sample has only the drawn rows, and its Gram is not approximated. Otherwise
+        the other given rows stay, with no weight, and `inverse` sends them to row 0, so no bound
+        may be computed from it. If the rows are not many more than `n_rows`, all are kept.
         """
         training, live = self.training, np.flatnonzero(self.weights)
         if len(live) <= _LEAST_SAVING * n_rows:
@@ -244,11 +244,9 @@ class Sample:
         joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
         views = Views.of(joined, [name], [bank.n_kernels])
         training = replace(self.training, kernel=joined, gram=gram, prepared=None)
-        sample = replace(self, params=replace(self.params, scaling=scaling), views=views)
-        # Resolving "auto" here keeps the class weights out of the scales.
-        return replace(
-            sample, params=replace(self.params, scaling=sample.scaling), training=training
-        )
+        # For such a bank "auto" is the tail. Saying so here keeps class weights out of the scales.
+        params = replace(self.params, scaling="tail" if scaling == "auto" else scaling)
+        return replace(self, params=params, views=views, training=training)
 
 
 def build_sample(

@@ -74,3 +74,10 @@ def test_the_learned_kernel_prepares_a_single_row_once(monkeypatch):
 def test_ragged_lists_are_refused_by_name(kernels, X):
     with pytest.raises(ValueError, match="unequal lengths, from 1 to 2"):
         MultiKernelSVC(kernels).fit(X, [0, 1])
+
+
+def test_a_new_intercept_moves_the_scores_and_survives_a_pickle():
+    model = svc(MIXED).fit(X, y)
+    before = model.decision_function(X)
+    model.intercept_ = model.intercept_ + 0.5
+    assert_allclose(pickle.loads(pickle.dumps(model)).decision_function(X), before + 0.5)
