@@ -9,7 +9,7 @@ numbers, and `Pairs` for survival outcomes.
 A *unit* is one independent piece of evidence: a group if there are groups, and otherwise a row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,15 @@ from .._data.targets import Outcomes
 from .._utils.arrays import Array
 from .._utils.parameters import check_number
 
-# The positions of the training rows, and of the held-out rows.
-Fold = tuple[Array, Array]
-
 # The first fold's model needs rows to learn from. With the default of 5 folds it gets 2 / 7.
 _PARTS_THAT_ONLY_TRAIN = 2
+
+
+class Fold(NamedTuple):
+    """The positions of the training rows, and of the held-out rows."""
+
+    train: Array
+    test: Array
 
 
 def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: int) -> list[Fold]:
@@ -38,17 +42,15 @@ def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: 
     units = np.arange(len(y)) if groups is None else groups
     if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
         n_folds = check_number("cv", 5 if cv is None else cv, "[1, inf)", integer=True)
-        folds = _deal_folds(n_folds, strata, units, seed)
+        folds = _deal_folds(n_folds + _PARTS_THAT_ONLY_TRAIN, strata, units, seed)
     else:
         labels = strata if y.dtype.names else y  # a splitter cannot read survival outcomes
         splits = cv.split(np.empty((len(y), 0)), labels, groups) if hasattr(cv, "split") else cv
         folds = _without_later_rows(list(splits), units)
-    return [
-        (train, test) for train, test in folds if len(test) > 1 and np.unique(y[train])[1:].size
-    ]
+    return [fold for fold in folds if len(fold.test) > 1 and len(np.unique(y[fold.train])) > 1]
 
 
-def _deal_folds(n_folds: int, strata: Array, units: Array, seed: int) -> list[Fold]:
+def _deal_folds(n_parts: int, strata: Array, units: Array, seed: int) -> list[Fold]:
     """Deal each stratum's units at random into parts, each of which trains the later ones.
 
     The first part gets a unit of every stratum, however rare, which scikit-learn's splitters do
@@ -61,33 +63,27 @@ def _deal_folds(n_folds: int, strata: Array, units: Array, seed: int) -> list[Fo
     parts = np.empty(len(unit_strata), dtype=int)
     for stratum in np.unique(unit_strata):
         members = rng.permutation(np.flatnonzero(unit_strata == stratum))
-        parts[members] = (
-            np.arange(len(members)) * (n_folds + _PARTS_THAT_ONLY_TRAIN) // len(members)
-        )
+        parts[members] = np.arange(len(members)) * n_parts // len(members)
     parts = parts[units]
     held_out = np.unique(parts[parts >= _PARTS_THAT_ONLY_TRAIN])
-    return [(np.flatnonzero(parts < part), np.flatnonzero(parts == part)) for part in held_out]
+    return [Fold(np.flatnonzero(parts < part), np.flatnonzero(parts == part)) for part in held_out]
 
 
-def _without_later_rows(splits: list[Fold], units: Array) -> list[Fold]:
+def _without_later_rows(splits: list[tuple[Array, Array]], units: Array) -> list[Fold]:
     """Return a splitter's folds, without the training rows that a later fold holds out."""
     rows = np.arange(len(units))
     is_later = np.zeros(len(units), dtype=bool)
     folds = []
     for train, test in reversed(splits):
         train, test = rows[train], rows[test]  # they may be masks or lists
-        if is_later[test].any():
-            raise ValueError(
-                "cv holds some rows out more than once, and the p-values would count them as new "
-                "evidence. Pass a number of folds, or a splitter such as KFold or TimeSeriesSplit."
-            )
         if np.isin(units[test], units[np.union1d(train, rows[is_later])]).any():
             raise ValueError(
-                "cv puts a held-out row, or another of its group, in the training rows or in a "
-                "second fold. Pass a number of folds, or a splitter such as GroupKFold."
+                "cv holds out a row or a group more than once, or trains on it in the same fold, "
+                "and the p-values would count it as new evidence. Pass a number of folds, or a "
+                "splitter such as KFold or TimeSeriesSplit; with groups, GroupKFold."
             )
         is_later[test] = True
-        folds.append((train[~is_later[train]], test))
+        folds.append(Fold(train[~is_later[train]], test))
     return folds[::-1]
 
 
@@ -105,43 +101,38 @@ class Gain(NamedTuple):
 
 
 class Concordance:
-    """The held-out targets of some folds, against which scores are tested.
+    """The targets of some held-out rows, against which their scores are tested.
 
-    `targets` are survival outcomes, or have a column for each class (booleans) or for each
-    numeric target. `tests` has each fold's held-out rows. `kept` may have a mask for each fold, of
-    the rows among those that are ranked. The methods take a list of scores, one array for each
-    fold, with a column for each of the targets' columns.
+    `targets` are survival outcomes, or have a column for each class (booleans) or for each numeric
+    target. The scores that the methods take have the same columns. `units` and `folds` number each
+    row's unit and fold, and a row whose fold is -1 is not ranked. `confidence` is the intervals'.
 
     The folds count by their rows. The columns count equally, if `is_scored` says that they vary
     within some fold. `metric` names the score, and `chance` is that of a random ranking.
     """
 
     def __init__(
-        self,
-        targets: Array | Outcomes,
-        groups: Array | None,
-        tests: Sequence[Array],
-        confidence: float,
-        kept: Sequence[Array] | None = None,
+        self, targets: Array | Outcomes, units: Array, folds: Array, confidence: float
     ) -> None:
-        self.metric, self.chance = _metric(targets)
+        self.units = units
         self.confidence = confidence
-        self.folds = []
-        for k, test in enumerate(tests):
-            places = np.arange(len(test)) if kept is None else np.flatnonzero(kept[k])
-            if len(rows := test[places]) > 1:
-                units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
-                ranked = targets[rows]
-                pairs = Pairs(ranked) if isinstance(ranked, Outcomes) else _RankPairs(ranked)
-                self.folds.append(_RankedFold(k, places, units, pairs))
-        best = np.sum([fold.pairs.best_wins.mean(axis=0) for fold in self.folds], axis=0)
+        self.rows = [np.flatnonzero(folds == fold) for fold in np.unique(folds[folds >= 0])]
+        self.pairs: Sequence[Pairs | _RankPairs]
+        if isinstance(targets, Outcomes):
+            self.metric, self.chance = "concordance", 0.5
+            self.pairs = [Pairs(targets[rows]) for rows in self.rows]
+        else:
+            is_class = targets.dtype == bool
+            self.metric, self.chance = ("AUC", 0.5) if is_class else ("rank correlation", 0.0)
+            self.pairs = [_RankPairs(targets[rows]) for rows in self.rows]
+        best = np.sum([pairs.best_wins.mean(axis=0) for pairs in self.pairs], axis=0)
         self.is_scored = best > 0
         # Each column's weight, under which a perfect ranking has a concordance of 1.
         self.weights = self.is_scored / np.where(self.is_scored, best * self.is_scored.sum(), 1)
-        self.shares = self._by_unit([fold.pairs.best_wins for fold in self.folds])
+        self.shares = self._by_unit(pairs.best_wins for pairs in self.pairs)
         self.freedom = max(np.count_nonzero(self.shares) - 1, 1)
 
-    def gain(self, scores: Sequence[Array], baseline: Sequence[Array] | None = None) -> Gain:
+    def gain(self, scores: Array, baseline: Array | None = None) -> Gain:
         """Compare a model's scores with another's, or with chance, in the units of `metric`."""
         scale = 1 - self.chance  # for example, a concordance c is an AUC of (1 + c) / 2
         if not self.is_scored.any():
@@ -156,62 +147,47 @@ class Concordance:
         variance = observed + self.shares.max() ** 2
         margin = np.sqrt(variance) * stdtrit(self.freedom, (1 + self.confidence) / 2)
         if baseline is None:  # shuffling gives the variance of chance even where few rows differ
-            shuffled = sum(
-                _shuffled_variance(self._codes(fold), _ranks(fold.take(scores)), fold.units)
-                for fold in self.folds
-            )
-            variance = max(observed, 4 * shuffled)
+            variance = max(observed, 4 * self._rank_statistic(scores)[1])
         limit = 1 if baseline is None else 2
         figures = scale * np.clip([value, value - margin, value + margin], -limit, limit)
         return Gain._make([*figures.tolist(), self._p_value(value, variance)])
 
-    def partial_p(self, scores: Sequence[Array], given: Sequence[Array]) -> float:
+    def partial_p(self, scores: Array, given: Array) -> float:
         """Return the p-value of the scores' rank correlation with the targets, given others."""
+        return self._p_value(*self._rank_statistic(scores, given))
+
+    def _rank_statistic(self, scores: Array, given: Array | None = None) -> tuple[float, float]:
+        """Return the sum of the targets' ranks times the scores', and its variance under shuffling.
+
+        The ranks of any `given` scores are first regressed out of both.
+        """
         value = variance = 0.0
-        for fold in self.folds:
-            known = _ranks(fold.take(given))
-            codes = _residuals(self._codes(fold), known)
-            ranks = _residuals(_ranks(fold.take(scores)), known)
-            value += np.sum(codes * ranks)
-            lost_freedom = (len(codes) - 1) / max(len(codes) - 2, 1)
-            variance += _shuffled_variance(codes, ranks, fold.units) * lost_freedom
-        return self._p_value(value, variance)
+        for rows, pairs in zip(self.rows, self.pairs, strict=True):
+            targets = pairs.ranks * self.weights / len(rows) ** 2
+            ranks = _ranks(scores[rows])
+            lost_freedom = 1.0
+            if given is not None:
+                known = _ranks(given[rows])
+                targets, ranks = _residuals(targets, known), _residuals(ranks, known)
+                lost_freedom = (len(rows) - 1) / max(len(rows) - 2, 1)
+            value += np.sum(targets * ranks)
+            variance += _shuffled_variance(targets, ranks, self.units[rows]) * lost_freedom
+        return value, variance
 
-    def _codes(self, fold: "_RankedFold") -> Array:
-        """Return a fold's targets as centred ranks, scaled by its size and the columns' weights."""
-        return fold.pairs.ranks * self.weights / len(fold.units) ** 2
-
-    def _influences(self, scores: Sequence[Array]) -> Array:
+    def _influences(self, scores: Array) -> Array:
         """Return the part of the concordance that each unit has a hand in."""
-        return self._by_unit([fold.pairs.wins(fold.take(scores)) for fold in self.folds])
+        folds = zip(self.rows, self.pairs, strict=True)
+        return self._by_unit(pairs.wins(scores[rows]) for rows, pairs in folds)
 
-    def _by_unit(self, wins: Sequence[Array]) -> Array:
-        """Add up the rows' wins by unit. A pair has two rows, so this is twice the concordance."""
-        folds = zip(self.folds, wins, strict=True)
-        sums = [np.bincount(fold.units, rows @ self.weights) / len(rows) for fold, rows in folds]
-        return 2 * np.concatenate([[], *sums])
+    def _by_unit(self, wins: Iterable[Array]) -> Array:
+        """Add up each fold's wins by unit. A pair has two rows, so each pair counts twice."""
+        by_row = np.zeros(len(self.units))
+        for rows, of_fold in zip(self.rows, wins, strict=True):
+            by_row[rows] = of_fold @ self.weights / len(rows)
+        return 2 * np.bincount(self.units, by_row)
 
     def _p_value(self, value: float, variance: float) -> float:
         return float(stdtr(self.freedom, -value / np.sqrt(variance))) if variance > 1e-24 else 1.0
-
-
-class _RankedFold(NamedTuple):
-    """The rows of one fold that are ranked."""
-
-    number: int  # the fold's position in a list of scores
-    places: Array  # the rows' positions among the fold's held-out rows
-    units: Array  # each row's unit, from 0
-    pairs: "Pairs | _RankPairs"
-
-    def take(self, scores: Sequence[Array]) -> Array:
-        return scores[self.number][self.places]
-
-
-def _metric(targets: Array | Outcomes) -> tuple[str, float]:
-    """Return the usual name of the concordance with such targets, and its value at chance."""
-    if isinstance(targets, Outcomes):
-        return "concordance", 0.5
-    return ("AUC", 0.5) if targets.dtype == bool else ("rank correlation", 0.0)
 
 
 def _residuals(values: Array, known: Array) -> Array:
@@ -219,15 +195,15 @@ def _residuals(values: Array, known: Array) -> Array:
     return values - known * (values * known).sum(axis=0) / np.maximum((known**2).sum(axis=0), 1)
 
 
-def _shuffled_variance(codes: Array, ranks: Array, units: Array) -> float:
-    """Return the variance of ``sum(codes * ranks)`` if the units' mean ranks were dealt at random.
+def _shuffled_variance(targets: Array, ranks: Array, units: Array) -> float:
+    """Return the variance of ``sum(targets * ranks)`` if the units' mean ranks were shuffled.
 
     The units are independent, so what varies within each adds its own square.
     """
-    sizes = np.bincount(units)[:, None]
-    totals = np.column_stack([np.bincount(units, column) for column in codes.T])
-    means = np.column_stack([np.bincount(units, column) for column in ranks.T]) / sizes
-    within = np.bincount(units, (codes * (ranks - means[units])).sum(axis=1))
+    _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    totals = np.column_stack([np.bincount(units, column) for column in targets.T])
+    means = np.column_stack([np.bincount(units, column) for column in ranks.T]) / sizes[:, None]
+    within = np.bincount(units, (targets * (ranks - means[units])).sum(axis=1))
     means -= means.mean(axis=0)
     between = np.sum((totals.T @ totals) * (means.T @ means)) / max(len(sizes) - 1, 1)
     return float(between + within @ within)

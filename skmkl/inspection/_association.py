@@ -19,15 +19,20 @@ from .._data.containers import (
     abridged,
     as_table,
     column_labels,
-    select_each,
     take_columns,
     take_rows,
 )
-from .._data.distributed import require_same_order
 from .._data.hashing import row_keys, scramble
-from .._data.schema import ColumnFinder, as_selection, require_columns
-from .._data.table import Column, is_missing, missing_rows, read_columns
-from .._data.targets import Outcomes, is_survival, read_labels, read_outcomes, read_targets
+from .._data.schema import ColumnFinder, as_selection
+from .._data.table import Column, Table, null_cells
+from .._data.targets import (
+    Outcomes,
+    is_survival,
+    read_labels,
+    read_outcomes,
+    read_targets,
+    require_same_order,
+)
 from .._fit import entries
 from .._persistence import stored
 from .._utils.arrays import Array
@@ -39,12 +44,10 @@ from ..kernels._bank import as_kernel, naming_errors
 from ..kernels._distances import dense
 from ..kernels._table.coding import FOR_CLASSES, CodedRows, TableCoding
 from ..kernels._table.distances import DistancesTo, Metric
-from ._score_test import Adjustment, ScoreTest
+from ._score_test import MIN_FREEDOM, Adjustment, ScoreTest
 
 # Whole numbers are classes if they take no more values than this.
 _MAX_CLASSES = 10
-# A test needs so many rows beyond those that the covariates' linear effects use up.
-_MIN_FREEDOM = 8
 # Covariates that use up most rows must leave so many. With 9 left, a column that decides the label
 # had a p-value of 0.07.
 _USEFUL_FREEDOM = 20
@@ -141,7 +144,7 @@ def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
     _refuse_unnamed_survival(y)
     values = np.asarray(y)
     is_vector = values.size == len(np.atleast_1d(values))
-    if values.dtype == object and values.ndim and not is_missing(values.ravel()).any():
+    if values.dtype == object and values.ndim and not null_cells(values).any():
         values = np.array(values.tolist())  # numbers that are held as objects get their dtype
     is_count = values.dtype.kind in "iu" and len(np.unique(values)) > _MAX_CLASSES
     if is_vector and not (is_count or values.dtype.kind in "fm"):
@@ -162,7 +165,7 @@ def _refuse_unnamed_survival(y: Any) -> None:
     """
     if len(shape := getattr(y, "shape", None) or np.shape(y)) != 2 or shape[1] < 2:
         return
-    columns = read_columns(as_table(y))
+    columns = list(Table.checked(y).columns())
     events = [column.label for column in columns if _may_be_event(column)]
     times = [column.label for column in columns if _may_be_time(column)]
     for time, event in product(times, events):
@@ -198,33 +201,27 @@ def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry
         )
     entries.check(views, reserved=["views"])
     views = entries.live_entries(views)
-    entries.refuse_kernels_as_columns(views, X)
-    require_columns({view.name: view.columns for view in views}, X)
-    finder = ColumnFinder(X)
-    positions = {}
-    for name, _, columns in views:
-        with naming_errors(name):
-            positions[name] = np.ravel(finder.find(slice(None) if columns is None else columns))
-            if not len(positions[name]):
-                raise ValueError("Its entry selects no columns. Check the selection.")
-    adjusted = [] if covariates is None else _covariate_positions(covariates, finder, positions)
-    others = {
-        name: [j for j in positions[name].tolist() if j not in adjusted] for name in positions
+    positions = {
+        view.name: np.ravel(range(X.shape[1]) if columns is None else columns).tolist()
+        for view, columns in zip(views, entries.view_columns(views, X), strict=True)
     }
-    return [view._replace(columns=tuple(others[view.name])) for view in views], adjusted
+    adjusted = [] if covariates is None else _covariate_positions(covariates, X, positions)
+    others = {name: tuple(j for j in positions[name] if j not in adjusted) for name in positions}
+    return [view._replace(columns=others[view.name]) for view in views], adjusted
 
 
-def _covariate_positions(covariates: Any, finder: ColumnFinder, views: dict[str, Array]) -> list:
+def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -> list[int]:
     """Return the positions of the columns that are selected, or whose view is named."""
     values = np.asarray(covariates) if hasattr(covariates, "shape") else np.zeros(0, int)
-    if values.ndim > 1 or values.dtype.kind == "f" or len(values) > finder.count:
+    if values.ndim > 1 or values.dtype.kind == "f" or len(values) > X.shape[1]:
         raise ValueError(
             "covariates names columns of X, and holds no values itself. Add them to X, and pass "
             "their names or positions."
         )
+    finder = ColumnFinder(X)
     covariates = as_selection(covariates)
     if isinstance(covariates, list | tuple):
-        by_view = {name: views[name].tolist() for name in views.keys() - finder.positions.keys()}
+        by_view = {name: views[name] for name in views.keys() - finder.positions.keys()}
         covariates = [column for name in covariates for column in by_view.get(name, [name])]
     try:
         return np.unique(finder.find(covariates)).astype(int).tolist()
@@ -240,51 +237,47 @@ def _test_views(
     if covariates:
         numbers, indicators = _CodedColumns(X, covariates).design()
     columns = [j for view in views if view.is_table for j in view.columns]
-    coded = _CodedColumns(X, columns) if columns else None
+    coded: Any = _CodedColumns(X, columns) if columns else None
 
     # The rows are put in an order that depends neither on the targets nor on how X was sorted.
     used = sorted({*covariates, *(j for view in views for j in view.columns)})
     keys = scramble(row_keys(take_columns(X, tuple(used))))
     order = np.lexsort((np.random.default_rng(0).random(len(keys)), keys))
     # Views that the same rows have share one test, whose adjustment is costly.
+    table = Table(X)
     by_rows = defaultdict(list)
     n_samples = {}
-    for view, table in zip(views, select_each(X, [view.columns for view in views]), strict=True):
-        rows = order[~missing_rows(table)[order]]
-        by_rows[rows.tobytes()].append((view, table))
+    for view in views:
+        rows = order[~table.select(view.columns).missing_rows()[order]]
+        by_rows[rows.tobytes()].append(view)
         n_samples[view.name] = len(rows)
 
     by_block: dict[str, list[float]] = {view.name: [] for view in views}
     for key, members in by_rows.items():
-        rows = np.frombuffer(key, order.dtype)
-        n_blocks = math.ceil(len(rows) / LIMITS.association_rows) if len(rows) > _MIN_FREEDOM else 0
-        for block in (rows[k::n_blocks] for k in range(n_blocks)):
-            names = [view.name for view, _ in members]
-            test = _score_test(targets[block], numbers[block], indicators[block], names)
-            for view, table in members if test and test.is_possible else ():
-                is_coded = coded and view.is_table
-                grams = coded.grams(view.columns, block) if is_coded else _grams(view, table, block)
+        for rows in _blocks(np.frombuffer(key, order.dtype)):
+            adjustment = Adjustment.linear(numbers[rows], indicators[rows])
+            if adjustment.freedom < min(_USEFUL_FREEDOM, len(rows) / 2):
+                raise ValueError(
+                    f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and "
+                    f"levels, which explain almost any values on the {len(rows):,} rows that are "
+                    f"tested together for the views {abridged([view.name for view in members])}. "
+                    "Nothing is left to test. Adjust for fewer columns, such as a few principal "
+                    "components of them, or leave out a view that few rows have."
+                )
+            test = ScoreTest(targets[rows], adjustment)
+            for view in members if test.is_possible else ():
+                is_coded = view.is_table
+                grams = coded.grams(view.columns, rows) if is_coded else _grams(view, table, rows)
                 if p_values := test.p_values(grams):
                     # This is Simes' rule, which allows for the likeness of a view's kernels.
                     by_block[view.name].append(float(np.min(false_discovery_control(p_values))))
     return by_block, n_samples
 
 
-def _score_test(
-    targets: Array | Outcomes, numbers: Array, indicators: Array, names: list[str]
-) -> ScoreTest | None:
-    """Set up the test of one block of rows for the named views, unless the rows are too few."""
-    adjustment = Adjustment.linear(numbers, indicators)
-    freedom = len(numbers) - adjustment.basis.shape[1]
-    if freedom < min(_USEFUL_FREEDOM, len(numbers) / 2):
-        raise ValueError(
-            f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and levels, "
-            f"which explain almost any values on the {len(numbers):,} rows that are tested "
-            f"together for the views {abridged(names)}. Nothing is left to test. Adjust for fewer "
-            "columns, such as a few principal components of them, or leave out a view that few "
-            "rows have."
-        )
-    return ScoreTest(targets, adjustment) if freedom >= _MIN_FREEDOM else None
+def _blocks(rows: Array) -> list[Array]:
+    """Deal the rows into blocks that are tested apart, so that the cost stays linear in them."""
+    n_blocks = math.ceil(len(rows) / LIMITS.association_rows) if len(rows) > MIN_FREEDOM else 0
+    return [rows[k::n_blocks] for k in range(n_blocks)]
 
 
 def _combined(p_values: list[float]) -> float:
@@ -294,12 +287,12 @@ def _combined(p_values: list[float]) -> float:
     return float(max(combine_pvalues(p_values).pvalue, np.finfo(float).tiny))
 
 
-def _grams(view: entries.Entry, table: Any, rows: Array) -> list[Array]:
+def _grams(view: entries.Entry, table: Table, rows: Array) -> list[Array]:
     """Return the Grams of a kernel that the user chose. It never sees the targets."""
     with naming_errors(view.name):
-        table = take_rows(table, rows)
-        kernel = as_kernel(view.kernel).fit(table)
-        points = kernel.prepare(table)
+        X = take_rows(table.select(view.columns).native, rows)
+        kernel = as_kernel(view.kernel).fit(X)
+        points = kernel.prepare(X)
         return list(np.array(kernel.stack(points, points, np.arange(kernel.n_kernels))))
 
 
@@ -420,6 +413,6 @@ class Association(ViewTests):
             (str(name), f"{self.n_samples[name]:,}", f"{self.p_values[name]:.2g}", adjusted[name])
             for name in sorted(self.p_values, key=self.p_values.__getitem__)[:MAX_VIEWS_SHOWN]
         ]
-        assumptions = [*_ASSUMPTIONS, _OF_SURVIVAL if self.outcome == "survival times" else None]
+        assumptions = [*_ASSUMPTIONS, _OF_SURVIVAL if self.outcome == "survival times" else ""]
         remarks = {"Assumptions": assumptions, "Notes": self._table_notes(len(adjusted))}
         return Page(headline, ("View", "Rows", "p", "adjusted p"), rows, remarks)

@@ -17,9 +17,9 @@ from sklearn.metrics import zero_one_loss
 from sklearn.utils import get_tags
 
 from .._certified import CertifiedClassifier
-from .._data.distributed import require_same_order
+from .._data.targets import require_same_order
 from .._persistence import stored
-from .._unwrap import Found
+from .._unwrap import Found, find_models
 from .._utils.parameters import check_number
 from ..bounds import HoldoutReport, holdout_bound
 from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES
@@ -49,9 +49,9 @@ class BoundDisplay(Display):
     """Each bound on the error rate as a stack of its terms, beside the estimated error.
 
     The guarantees come first, from the tightest, and then the estimates. Each is drawn at `delta`
-    alone, so the least may be a little below ``generalization_bound_``, which pays for choosing
-    between them. Corollary 4 is no guarantee: it comes last, and has a bar only if it is below 1.
-    Use :meth:`from_estimator` to make a display from a fitted model.
+    alone, so the least may be a little below ``generalization_bound_``, which includes a penalty
+    for choosing between them. Corollary 4 is no guarantee: it comes last, and has a bar only if it
+    is below 1. Use :meth:`from_estimator` to make a display from a fitted model.
 
     Parameters
     ----------
@@ -124,7 +124,7 @@ class BoundDisplay(Display):
             Rows and their labels. The error on them is drawn too: as the training error if the
             model has seen them, and otherwise as the test error, with the bound that it gives.
         n_candidates : int, default=None
-            How many models were compared to choose this one; the guarantees pay for it. By
+            How many models were compared to choose this one, which loosens the guarantees. By
             default, all the candidates of a search, and otherwise 1.
         ax : matplotlib Axes, default=None
             Where to draw; by default, a new figure.
@@ -139,7 +139,9 @@ class BoundDisplay(Display):
             raise ValueError("The test error needs both X and y. Give both, or neither.")
         require_same_order(X, y=y)
         needs = "a CertifiedClassifier, or a skmkl classifier whose `bound` is not None"
-        models = require_models(estimator, "bounds_", cls.__name__, needs, CertifiedClassifier)
+        models = find_models(estimator, lambda model: isinstance(model, CertifiedClassifier))
+        if not (models and hasattr(models[0].model, "bounds_")):
+            models = require_models(estimator, "bounds_", cls.__name__, needs)
         found = models[0]
         report = found.model.bounds_
         report = report.at(n_candidates=report.n_candidates * (n_candidates or found.n_candidates))
@@ -167,11 +169,11 @@ class BoundDisplay(Display):
         error = float(zero_one_loss(y, predictions))
         models = [found for found in kernel_models(estimator) if hasattr(found.model, "classes_")]
         is_certified = "holdout" in self.terms
-        if not models or (is_certified and get_tags(estimator).input_tags.pairwise):
-            name = "error on the given rows"  # no model here can recognise its training rows
-        elif any(found.was_trained_on(X, y) for found in models):
-            name = "training error"
-        else:
+        # A certified wrapper's precomputed X has other columns than its model was fitted on.
+        can_tell = not (is_certified and get_tags(estimator).input_tags.pairwise)
+        answers = {found.was_trained_on(X, y) for found in models if can_tell}
+        name = "training error" if any(answers) else "error on the given rows"
+        if answers == {False}:
             name = "test error"
         self.estimates = {**(self.estimates or {}), name: error}
         if name == "test error" and not is_certified:

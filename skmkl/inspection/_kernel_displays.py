@@ -302,8 +302,7 @@ class WidthPathDisplay(Display):
         self.chosen_line_ = None
         if self.gamma is not None:
             self.chosen_line_ = ax.axvline(self.gamma, color=self.line_.get_color(), ls="--", lw=1)
-            self.chosen_line_.set_label(f"chosen: gamma = {self.gamma:.3g}")
-            ax.legend(framealpha=1)
+            self._draw_legend({f"chosen: gamma = {self.gamma:.3g}": self.chosen_line_})
         ax.set_xlabel("gamma (larger is narrower)")
         ax.set_ylabel(_CRITERION_TITLES.get(self.criterion, self.criterion), **AS_TYPED)
         return self
@@ -315,7 +314,7 @@ class MetricDisplay(Display):
     """Each column's own `gamma` in a learned Gaussian, largest first, beside the best single one.
 
     A column counts for more in the distance as its `gamma` grows. The values can be compared only
-    if the columns have one scale; :class:`ImportanceDisplay` allows for their spreads. Use
+    if the columns have one scale; :class:`ImportanceDisplay` allows for their scales. Use
     :meth:`from_estimator` to make a display from a fitted :class:`~skmkl.GaussianWidthSVC`.
 
     Parameters

@@ -27,6 +27,8 @@ from .._data.targets import Outcomes
 from .._solvers.cox import RiskSets
 from .._utils.arrays import Array, evenly_spaced
 
+# A test needs so many rows beyond those that the covariates' linear effects use up.
+MIN_FREEDOM = 8
 # So many of a kernel's eigenvalues are computed.
 _N_EIGENVALUES = 16
 # The adjustment follows so many of a view's principal components. Without them, a confounder that
@@ -59,10 +61,11 @@ class ScoreTest:
     """Tests kernels against the targets of one set of rows.
 
     `targets` are survival outcomes, or have a column for each class or number. `is_possible` is
-    False if the covariates explain them entirely.
+    False if the covariates explain them entirely, or leave too few rows.
     """
 
     def __init__(self, targets: Array | Outcomes, adjustment: "Adjustment") -> None:
+        has_rows = adjustment.freedom >= MIN_FREEDOM
         if isinstance(targets, Outcomes):
             targets, adjustment = _martingale_residuals(targets, adjustment)
         targets = targets / np.maximum(np.abs(targets).max(axis=0), _TINY)
@@ -70,7 +73,7 @@ class ScoreTest:
         scales = _residuals(targets, adjustment.basis).std(axis=0)
         varies = scales > _ROUNDING
         self.targets = targets[:, varies] / scales[varies]
-        self.is_possible = bool(varies.any())
+        self.is_possible = has_rows and varies.any()
         if not self.is_possible:
             return
         # The basis also takes the terms that the errors' size follows: 3% false, and not 12%.
@@ -256,6 +259,11 @@ class Adjustment:
         basis = orth(np.column_stack([np.ones(len(numbers)), numbers, indicators]), _BASIS_ROUNDING)
         candidates = _candidates(numbers, indicators)
         return cls(basis, candidates, 1 - ((basis.T @ candidates) ** 2).sum(axis=0))
+
+    @property
+    def freedom(self) -> int:
+        """The number of rows, less the number of terms that are adjusted for."""
+        return self.basis.shape[0] - self.basis.shape[1]
 
     def following(self, responses: Array) -> "Adjustment":
         """Return this adjustment with the terms that any of the responses clearly follows."""

@@ -7,23 +7,27 @@ compares two subsets' scores. The folds and the statistic are in `_validation.co
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import is_classifier, is_regressor
-from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
 
-from .._certified.inner import any_part_has, frozen_parts, group_arguments
-from .._certified.split import as_rows, cut_params, cut_rows, take_block
-from .._data.containers import abridged, as_stack, check_shape, n_rows
-from .._data.distributed import require_same_order
+from .._certified.split import as_rows, cut_params, take_block
+from .._data.containers import abridged, as_stack, check_shape, n_rows, take_rows
 from .._data.schema import as_selection
-from .._data.targets import Outcomes, group_codes, read_labels, read_outcomes, read_targets
+from .._data.targets import (
+    Outcomes,
+    group_codes,
+    read_labels,
+    read_outcomes,
+    read_targets,
+    require_same_order,
+)
 from .._fit.tasks import draw_seed
 from .._persistence import stored
+from .._unwrap import any_part_has, frozen_parts, group_arguments, tags_of
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
 from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
@@ -38,8 +42,8 @@ from ._wrapped import (
     require_models,
 )
 
-# The positions of some views, in increasing order.
-Subset = tuple[int, ...]
+# The names of some views.
+Subset = frozenset[str]
 
 # With more than _MANY_VIEWS, max_others="auto" compares each view with only _FEW_OTHERS, so that
 # the cost of the fits does not grow with the square of the number of views.
@@ -128,8 +132,11 @@ def view_significance(
     check_number("n_jobs", n_jobs, "(-inf, inf)", integer=True, also=[None])
     study = _Study(estimator, X, y, groups, params or {}, covariates)
     folds = forward_folds(cv, study.y, study.strata, study.groups, draw_seed(random_state))
-    tests = [test for _, test in folds]
-    concordance = Concordance(study.targets, study.groups, tests, 1 - alpha)
+    held_out = np.hstack([[], *(fold.test for fold in folds)]).astype(np.intp)
+    fold_of = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
+    targets = study.targets[held_out]
+    units = held_out if study.groups is None else study.groups[held_out]
+    concordance = Concordance(targets, units, fold_of, 1 - alpha)
     if not concordance.is_scored.any():
         raise ValueError(
             "No fold has two different values of y both in its held-out rows and in the rows "
@@ -141,17 +148,16 @@ def view_significance(
     n_others = limit if limit and limit < len(study.tested) - 1 else None
     results = _fit_subsets(study, folds, n_others, n_jobs)
 
+    is_absent = dict(zip(study.names, np.vstack([r.is_absent for r in results]).T, strict=True))
     alone, added = {}, {}
-    for view, name in study.tested.items():
+    for view in study.tested:
         # Only rows that have the view are ranked, so its absence is never taken for its content.
-        has_view = [~result.is_absent[:, view] for result in results]
-        among_those = Concordance(study.targets, study.groups, tests, 1 - alpha, has_view)
-        p = _gain(among_those, results, view, [study.fixed] * len(folds)).p
-        alone[name] = _score(among_those, results, _with(study.fixed, view))._replace(p=p)
-        added[name] = _gain(concordance, results, view, [result.others[view] for result in results])
+        present = Concordance(targets, units, np.where(is_absent[view], -1, fold_of), 1 - alpha)
+        p = _gain(present, results, view, [study.fixed] * len(folds)).p
+        alone[view] = _score(present, results, study.fixed | {view})._replace(p=p)
+        added[view] = _gain(concordance, results, view, [result.others[view] for result in results])
     chance = concordance.chance
     overall = _score(concordance, results, study.all_views)
-    held_out = np.concatenate(tests)
     return ViewSignificance(
         score_alone={name: chance + gain.value for name, gain in alone.items()},
         interval_alone={name: gain.interval(chance) for name, gain in alone.items()},
@@ -161,15 +167,15 @@ def view_significance(
         p_added={name: gain.p for name, gain in added.items()},
         score_all=chance + overall.value,
         interval_all=overall.interval(chance),
-        covariates=tuple(study.names(study.fixed)),
+        covariates=tuple(study.in_order(study.fixed)),
         metric=concordance.metric,
         chance=chance + _score(concordance, results, study.fixed).value if study.fixed else chance,
         alpha=alpha,
         correction=correction,
         n_samples=len(held_out),
         n_folds=len(folds),
-        n_groups=None if study.groups is None else len(np.unique(study.groups[held_out])),
-        notes=_notes(study, results, concordance, n_others),
+        n_groups=None if study.groups is None else len(np.unique(units)),
+        notes=_notes(study, is_absent, concordance, n_others),
     )
 
 
@@ -177,7 +183,7 @@ class _Scores(NamedTuple):
     """One fit's scores of one fold's held-out rows. Each has a column for each class or target."""
 
     whole: Array  # those of the whole estimator, after any calibration
-    by_view: dict[int, Array]  # each view's contribution to the skmkl estimator's score
+    by_view: dict[str, Array]  # each view's contribution to the skmkl estimator's score
     total: Array  # the sum of the contributions
 
 
@@ -185,7 +191,7 @@ class _FoldResult(NamedTuple):
     """What the fits on one fold have given."""
 
     scores: dict[Subset, _Scores]
-    others: dict[int, Subset]  # for each tested view, the views that it must add to
+    others: dict[str, Subset]  # for each tested view, the views that it must add to
     is_absent: Array  # which held-out rows lack which views
 
 
@@ -193,27 +199,25 @@ class _Study:
     """The checked input of `view_significance`, on which it fits and scores subsets of the views.
 
     `y` is what the fits get, `targets` what their scores are ranked against, and `strata` what the
-    folds are balanced by. `fixed` are the views that are covariates, and `tested` names the others.
+    folds are balanced by. `fixed` are the views that are covariates, and `tested` are the others.
     """
 
     def __init__(
         self, estimator: Any, X: Any, y: Any, groups: Any, params: Mapping, covariates: Any
     ) -> None:
-        is_estimator = hasattr(estimator, "__sklearn_tags__") and not isinstance(estimator, type)
-        has_times = is_estimator and any_part_has(estimator, "predict_survival")
-        if not (
-            is_estimator and (has_times or is_classifier(estimator) or is_regressor(estimator))
-        ):
+        tags = tags_of(estimator)
+        has_times = any_part_has(estimator, "predict_survival")
+        if tags is None or not (has_times or tags.estimator_type in ("classifier", "regressor")):
             raise ValueError(
                 "view_significance needs a classifier or a regressor, or AutoKernelSurvival. Pass "
                 f"one with views, such as MultiKernelSVC(views); got {estimator!r}."
             )
         require_same_order(X, **{**params, "y": y, "groups": groups})
-        self.is_pairwise = get_tags(estimator).input_tags.pairwise
+        self.is_pairwise = tags.input_tags.pairwise
         self.X = X = as_stack(X) if self.is_pairwise else as_rows(X)
         if self.is_pairwise:
             check_shape(X, len(X), len(X))
-        self.subsets = ViewSubsets(estimator, X.shape[2] if self.is_pairwise else 1)
+        self.subsets = ViewSubsets(estimator, X if self.is_pairwise else None)
 
         self.classes = None
         self.targets: Array | Outcomes
@@ -221,7 +225,7 @@ class _Study:
             self.targets = read_outcomes("view_significance", y, X)
             self.y = self.targets.records()
             self.strata = self.targets.events.astype(np.intp)
-        elif is_classifier(estimator):
+        elif tags.estimator_type == "classifier":
             self.classes, self.strata = read_labels("view_significance", y, X)
             self.y = self.classes[self.strata]
             self.targets = self.y[:, None] == self.classes
@@ -234,53 +238,55 @@ class _Study:
         arguments = [] if groups is None else group_arguments(self.subsets.estimator)
         self.params = dict.fromkeys(arguments, self.groups) | dict(params)
 
-        names = self.subsets.names
+        self.names = names = self.subsets.names
         given = [] if covariates is None else list(as_selection(covariates))
         if unknown := [name for name in given if name not in names]:
             raise ValueError(
                 f"covariates must be names of views, and {abridged(unknown)} are not among "
                 f"{abridged(names)}. Make a view of those columns, and pass its name."
             )
-        self.all_views = tuple(range(len(names)))
-        self.fixed = tuple(view for view, name in enumerate(names) if name in given)
-        self.tested = {view: name for view, name in enumerate(names) if name not in given}
+        self.all_views = frozenset(names)
+        self.fixed = frozenset(given)
+        self.tested = self.in_order(self.all_views - self.fixed)
         if not self.tested:
             raise ValueError("Every view is a covariate. Leave at least one to be tested.")
 
-    def names(self, views: Iterable[int]) -> list[str]:
-        return [self.subsets.names[view] for view in views]
+    def in_order(self, subset: Subset) -> list[str]:
+        """List some views in the estimator's order."""
+        return [name for name in self.names if name in subset]
 
     def fit_all_views(self, fold: Fold, n_others: int | None) -> _FoldResult:
         """Fit every view on one fold, and choose the others that each view must add to.
 
         They are the covariates and the `n_others` views of most importance. None is all of them.
         """
-        train, test = fold
-        model = self._fit(self.all_views, train)
+        model = self._fit(self.all_views, fold.train)
         for found in [] if self.is_pairwise else kernel_models(model)[:1]:
-            refuse_mixed_views(found, cut_rows(self.X, train))
+            refuse_mixed_views(found, self._rows(fold.train, fold.train))
         ranking = list(self.tested)
         if n_others is not None:
             reader = "Unless max_others is None, view_significance"
             models = require_models(model, "view_importances_", reader)
             importances = mean_by_name([found.model.view_importances_ for found in models])
-            ranking.sort(key=lambda view: -importances[self.tested[view]])
+            ranking.sort(key=lambda view: -importances[view])
         others = {
-            view: _with(self.fixed, *[other for other in ranking if other != view][:n_others])
+            view: self.fixed.union([other for other in ranking if other != view][:n_others])
             for view in ranking
         }
-        X = self._rows(test, train)
+        X = self._rows(fold.test, fold.train)
         scores = {self.all_views: self._scores(model, X, self.all_views)}
         return _FoldResult(scores, others, lacks_views(model, X, len(self.all_views)))
 
     def fit_subset(self, fold: Fold, subset: Subset) -> _Scores:
         """Fit some of the views on one fold, and score its held-out rows."""
-        train, test = fold
-        return self._scores(self._fit(subset, train), self._rows(test, train), subset)
+        X = self._rows(fold.test, fold.train)
+        return self._scores(self._fit(subset, fold.train), X, subset)
 
     def _rows(self, rows: Array, train: Array) -> Any:
         """Take some rows of X. Of precomputed kernels, keep only the training rows' columns."""
-        return take_block(self.X, rows, train) if self.is_pairwise else cut_rows(self.X, rows)
+        if self.is_pairwise:
+            return take_block(self.X, rows, train)
+        return take_rows(self.X, rows, lazy=True)
 
     def _fit(self, subset: Subset, train: Array) -> Any:
         model = self.subsets.keeping(subset)
@@ -289,7 +295,7 @@ class _Study:
             return model.fit(self._rows(train, train), self.y[train], **params)
         except ValueError as error:
             raise ValueError(
-                f"{error}\nThis was the fit of the views {abridged(self.names(subset))} on "
+                f"{error}\nThis was the fit of the views {abridged(self.in_order(subset))} on "
                 f"{len(train):,} of the {len(self.y):,} rows. If those are too few, pass fewer "
                 "folds as cv."
             ) from error
@@ -306,11 +312,8 @@ class _Study:
         if len(subset) == 1 or not kernel_models(model):  # some wrappers hide their fitted model
             return _Scores(whole, dict.fromkeys(subset, whole), whole)
         parts, _ = class_contributions(model, X, self.classes)
-        return _Scores(whole, dict(zip(subset, parts.swapaxes(0, 1), strict=True)), parts.sum(1))
-
-
-def _with(subset: Subset, *views: int) -> Subset:
-    return tuple(sorted((*subset, *views)))
+        by_view = dict(zip(self.in_order(subset), parts.swapaxes(0, 1), strict=True))
+        return _Scores(whole, by_view, parts.sum(axis=1))
 
 
 def _fit_subsets(
@@ -323,8 +326,9 @@ def _fit_subsets(
     for k, result in enumerate(results):
         subsets = {study.fixed}
         for view, others in result.others.items():
-            subsets |= {_with(study.fixed, view), others, _with(others, view)}
-        jobs += [(k, subset) for subset in sorted(subsets - {(), study.all_views})]
+            subsets |= {study.fixed | {view}, others, others | {view}}
+        subsets -= {frozenset(), study.all_views}
+        jobs += [(k, subset) for subset in sorted(subsets, key=sorted)]
     with warnings.catch_warnings():
         # The fits with every view have given the warnings about the data. These would repeat them,
         # or tell of rows that lack the few views that are kept.
@@ -337,11 +341,11 @@ def _fit_subsets(
 
 def _score(concordance: Concordance, results: list[_FoldResult], subset: Subset) -> Gain:
     """Compare the model of a subset of the views with chance."""
-    return concordance.gain([result.scores[subset].whole for result in results])
+    return concordance.gain(np.vstack([result.scores[subset].whole for result in results]))
 
 
 def _gain(
-    concordance: Concordance, results: list[_FoldResult], view: int, others: list[Subset]
+    concordance: Concordance, results: list[_FoldResult], view: str, others: list[Subset]
 ) -> Gain:
     """Test what a view adds to the other views of each fold, or to chance if there are none.
 
@@ -349,18 +353,18 @@ def _gain(
     contribution must also go with the target, and the p-value is the larger of the two tests'.
     """
     if not all(others):
-        return _score(concordance, results, (view,))
+        return _score(concordance, results, frozenset([view]))
     folds = list(zip(results, others, strict=True))
-    joint = [result.scores[_with(subset, view)] for result, subset in folds]
-    without = [result.scores[subset].whole for result, subset in folds]
-    gain = concordance.gain([scores.whole for scores in joint], without)
-    of_view = [scores.by_view[view] for scores in joint]
-    of_others = [scores.total - scores.by_view[view] for scores in joint]
+    joint = [result.scores[subset | {view}] for result, subset in folds]
+    without = np.vstack([result.scores[subset].whole for result, subset in folds])
+    gain = concordance.gain(np.vstack([scores.whole for scores in joint]), without)
+    of_view = np.vstack([scores.by_view[view] for scores in joint])
+    of_others = np.vstack([scores.total for scores in joint]) - of_view
     return gain._replace(p=max(gain.p, concordance.partial_p(of_view, of_others)))
 
 
 def _notes(
-    study: _Study, results: list[_FoldResult], concordance: Concordance, n_others: int | None
+    study: _Study, is_absent: dict[str, Array], concordance: Concordance, n_others: int | None
 ) -> tuple[str, ...]:
     """List the remarks on a study, and warn of one that may make its p-values false."""
     notes = []
@@ -375,8 +379,7 @@ def _notes(
     if study.classes is not None and not concordance.is_scored.all():
         rare = abridged(study.classes[~concordance.is_scored].tolist())
         notes.append(f"The classes {rare} have too few rows to be held out, and are not scored.")
-    is_lacked = np.vstack([result.is_absent for result in results]).any(axis=0)
-    if lacked := study.names(np.flatnonzero(is_lacked)):
+    if lacked := [view for view in is_absent if is_absent[view].any()]:
         notes.append(
             f"Some rows lack the views {abridged(lacked)}. These figures are about the views' "
             "values alone. The estimator itself also uses which rows lack them, and may score "

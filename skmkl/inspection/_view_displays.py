@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .._certified.split import as_rows, cut_rows
-from .._data.containers import n_rows
+from .._certified.split import as_rows
+from .._data.containers import n_rows, take_rows
 from .._persistence import stored
 from .._unwrap import Found
 from .._utils.parameters import check_number, check_option
@@ -212,7 +212,7 @@ class ContributionDisplay(Display):
     ) -> "ContributionDisplay":
         """Plot how one row's score differs from the average row's.
 
-        The score is the kernel machine's, before any calibration. With one problem for each pair
+        The score is the skmkl estimator's, before any calibration. With one problem for each pair
         of classes, a class's score is the mean over its pairs.
 
         Parameters
@@ -241,7 +241,7 @@ class ContributionDisplay(Display):
         found = require_models(estimator, "view_importances_", cls.__name__)[0]
         X = as_rows(X)
         check_number("row", row, f"[{-n_rows(X)}, {n_rows(X)})", integer=True)
-        one_row = cut_rows(X, np.array([row % n_rows(X)]))
+        one_row = take_rows(X, np.array([row % n_rows(X)]), lazy=True)
         if by == "view":
             names = list(found.model.view_importances_)
             absent = list(compress(names, lacks_views(estimator, one_row, len(names))[0]))
@@ -413,16 +413,13 @@ class ViewSignificanceDisplay(Display):
 
     def _draw_panel(self, ax: Any, test: str, names: list[str], chance: float) -> Any:
         """Draw the scores and intervals of the test "alone" or "added", and return the dots."""
-        table = self.result.to_dict()
-        scores, lows, highs = (
-            [table[f"{figure}_{test}"][name] for name in names]
-            for figure in ("score", "low", "high")
-        )
+        scores = [getattr(self.result, f"score_{test}")[name] for name in names]
+        intervals = [getattr(self.result, f"interval_{test}")[name] for name in names]
         is_significant = np.isin(names, getattr(self.result, f"significant_{test}"))
         colours = np.where(is_significant, "C0", "0.5")
         faces = np.where(is_significant, "C0", "white")
         ax.axvline(chance, color="0.2", linestyle=":", linewidth=1)
-        ax.hlines(range(len(names)), lows, highs, colors=colours)
+        ax.hlines(range(len(names)), *np.transpose(intervals), colors=colours)
         ax.grid(axis="y", color="0.92")
         ax.set_axisbelow(True)
         return ax.scatter(scores, range(len(names)), facecolors=faces, edgecolors=colours, zorder=3)

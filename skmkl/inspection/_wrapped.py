@@ -5,7 +5,7 @@ ensemble holds several models, whose figures are averaged. The second part makes
 that keep only some of the views, and refuses Pipelines in which the views cannot be told apart.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -29,8 +29,7 @@ from .._data.hashing import row_keys
 from .._estimators.base import KernelEstimator
 from .._fit import entries
 from .._model.absent import absent_views
-from .._model.views import member_names
-from .._unwrap import Found, find_models
+from .._unwrap import Found, all_parts, find_models, unfrozen
 from .._utils.arrays import Array, evenly_spaced
 from ..kernels._bank import Joined
 
@@ -39,20 +38,16 @@ _PROBED_ROWS = 500
 _PROBED_VIEWS = 10
 
 
-def kernel_models(estimator: Any, also: type = KernelEstimator) -> list[Found]:
-    """Return the outermost fitted models that are skmkl estimators, or of the class `also`."""
-    return find_models(estimator, lambda model: isinstance(model, (KernelEstimator, also)))
+def kernel_models(estimator: Any) -> list[Found]:
+    """Return the skmkl estimators inside a fitted one, or the estimator itself if it is one."""
+    return find_models(estimator, lambda model: isinstance(model, KernelEstimator))
 
 
 def require_models(
-    estimator: Any,
-    attribute: str,
-    reader: str,
-    needs: str = "a skmkl estimator",
-    also: type = KernelEstimator,
+    estimator: Any, attribute: str, reader: str, needs: str = "a skmkl estimator"
 ) -> list[Found]:
     """Return `kernel_models`, if they have the attribute. If not, say what the `reader` needs."""
-    models = kernel_models(estimator, also)
+    models = kernel_models(estimator)
     if models and all(hasattr(found.model, attribute) for found in models):
         return models
     culprit = models[0].model if models else estimator
@@ -129,12 +124,14 @@ class ViewSubsets:
     """Makes unfitted copies of an estimator that keep only some of its views.
 
     The estimator must hold exactly one skmkl estimator, whose views are listed in `names`.
-    `n_grams` is the number of precomputed kernels in X, if it holds any.
+    `stack` is X, if that holds precomputed kernels.
     """
 
-    def __init__(self, estimator: Any, n_grams: int) -> None:
-        self.estimator = _unfrozen(estimator)
-        parts = _parts_by_prefix(self.estimator)
+    def __init__(self, estimator: Any, stack: Array | None) -> None:
+        self.estimator = _refittable(estimator)
+        # The estimator and those within it, by the prefix of their parameters.
+        parts = {f"{name}__": part for name, part in self.estimator.get_params().items()}
+        parts[""] = self.estimator
         prefixes = [prefix for prefix in parts if isinstance(parts[prefix], KernelEstimator)]
         if len(prefixes) != 1:
             raise ValueError(
@@ -152,9 +149,9 @@ class ViewSubsets:
         self._key = prefix + ("views" if "views" in parameters else "kernels")
         entries.check(model.kernels, reserved=parameters)
         self._entries = entries.live_entries(model.kernels)
-        if [(e.name, e.columns is None) for e in self._entries] == [("precomputed", True)]:
-            names = member_names(["precomputed"], [n_grams])  # each kernel of the stack is a view
-            self._entries = [entries.Entry(n, "precomputed", [k]) for k, n in enumerate(names)]
+        if stack is not None and entries.is_precomputed(model.kernels):
+            positions = entries.stack_positions(self._entries, stack)
+            self._entries = [entries.Entry(n, "precomputed", positions[n]) for n in positions]
         self.names = [entry.name for entry in self._entries]
 
         searched = _searched_parameters(parts)
@@ -169,26 +166,19 @@ class ViewSubsets:
         if "bound" in parameters and "cv" not in parameters and not searched:
             model.set_params(bound=None)
 
-    def keeping(self, views: Sequence[int]) -> Any:
-        """Return an unfitted copy of the estimator with the views at these positions."""
-        kept = entries.SomeViews(tuple(self._entries[k]) for k in views)
+    def keeping(self, names: Collection[str]) -> Any:
+        """Return an unfitted copy of the estimator with only the named views."""
+        kept = entries.SomeViews(tuple(entry) for entry in self._entries if entry.name in names)
         return clone(self.estimator).set_params(**{self._key: kept})
 
 
-def _parts_by_prefix(estimator: Any) -> dict[str, Any]:
-    """Return the estimator and the values of its nested parameters, by their parameters' prefix."""
-    return {"": estimator} | {f"{name}__": part for name, part in estimator.get_params().items()}
-
-
-def _unfrozen(estimator: Any) -> Any:
+def _refittable(estimator: Any) -> Any:
     """Return a clone in which the skmkl estimator is not frozen, so that each fold refits it."""
-    if isinstance(estimator, FrozenEstimator):
-        return _unfrozen(estimator.estimator)
-    estimator = clone(estimator)
+    estimator = clone(unfrozen(estimator))
     for name, part in estimator.get_params().items():
         if isinstance(part, FrozenEstimator):
-            inner = _unfrozen(part)
-            if any(isinstance(p, KernelEstimator) for p in _parts_by_prefix(inner).values()):
+            inner = _refittable(part)
+            if any(isinstance(nested, KernelEstimator) for nested in all_parts(inner)):
                 estimator.set_params(**{name: inner})
     return estimator
 
@@ -220,7 +210,7 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
     # ColumnTransformer puts its part's name before a column's.
     origins = np.array([positions.get(str(n).split("__")[-1], -1) for n in feature_names(found)])
     views = [part for part in bank.parts_ if part.columns is not None]
-    sources = [set(origins[np.ravel(view.columns)]) for view in views]
+    sources = [set(origins[np.array(view.columns, ndmin=1)]) for view in views]
     before = found.transform(X)
     for k in evenly_spaced(len(views), _PROBED_VIEWS):
         is_other = np.isin(np.arange(len(labels)), list(set().union(*sources) - sources[k]))
@@ -228,7 +218,7 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
             continue
         after = found.transform(_with_shuffled_columns(X, is_other))
         keys = [row_keys(as_2d(take_columns(rows, views[k].columns))) for rows in (before, after)]
-        if not np.array_equal(*keys):
+        if (keys[0] != keys[1]).any():
             steps = ", ".join(type(step).__name__ for step in found.steps)
             raise ValueError(
                 f"The Pipeline's steps ({steps}) carry other views' values into the columns of "

@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skmkl import CertifiedClassifier, MultiKernelSVC, MultiKernelSVR
+from skmkl._unwrap import Found
 from skmkl.inspection import BoundDisplay
 from skmkl.kernels import PerFeature, Transformed
 
@@ -58,6 +59,12 @@ def test_training_rows_are_called_so_and_give_no_bound(model, rows):
     display = BoundDisplay.from_estimator(model, X[rows], y[rows])
     assert list(display.estimates) == ["span", "training error"] and "holdout" not in display.terms
     assert "training error" in row_labels(display)
+
+
+def test_rows_give_no_bound_if_the_model_cannot_tell_whether_it_saw_them(model, monkeypatch):
+    monkeypatch.setattr(Found, "was_trained_on", lambda *arguments: None)
+    display = BoundDisplay.from_estimator(model, X, y)
+    assert "error on the given rows" in display.estimates and "holdout" not in display.terms
 
 
 def test_each_term_keeps_its_colour():

@@ -15,8 +15,9 @@ from skmkl._validation.concordance import Concordance, _ranks, _shuffled_varianc
 def gain(targets, scores, baseline=None, units=None):
     """On one fold."""
     targets, scores = (np.reshape(a, (len(a), -1)) for a in (targets, scores))
-    baseline = None if baseline is None else [baseline[:, None]]
-    return Concordance(targets, units, [np.arange(len(scores))], 0.95).gain([scores], baseline)
+    baseline = None if baseline is None else baseline[:, None]
+    units = np.arange(len(scores)) if units is None else units
+    return Concordance(targets, units, 0 * units, 0.95).gain(scores, baseline)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -70,10 +71,10 @@ def test_the_partial_test_is_close_to_a_regression_on_ranks():
     left = [
         rankdata(a) - design @ np.linalg.lstsq(design, rankdata(a), None)[0] for a in (own, target)
     ]
-    test = Concordance(target, None, [np.arange(300)], 0.95)
+    test = Concordance(target, np.arange(300), np.zeros(300), 0.95)
     expected = pearsonr(*left, alternative="greater").pvalue
-    assert test.partial_p([own], [rest]) == approx(expected, rel=0.1)
-    assert test.partial_p([rest], [rest]) == 1
+    assert test.partial_p(own, rest) == approx(expected, rel=0.1)
+    assert test.partial_p(rest, rest) == 1
 
 
 @pytest.mark.parametrize("n_positive", [4, 25])

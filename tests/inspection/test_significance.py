@@ -209,7 +209,7 @@ def test_the_report_as_text_html_and_a_table(result):
         (GridSearchCV(MODEL, [{"kernels": ["rbf"]}]), {}, "out of the grid"),
         (MultiKernelSVC([("a", "rbf", [9])]), {}, r"(?s)9.*views \['a'\]"),
         (MODEL, {"y": y[:9]}, "inconsistent numbers"),
-        (MultiKernelSVR(), {"y": np.ones((9, 2))}, "y has 9"),
+        (MultiKernelSVR(), {"y": np.ones((9, 2))}, r"X has 140 rows.*\(9, 2\)"),
         (MultiKernelSVR(), {"y": np.full((140, 2), "NaT", "m8[h]")}, "have no target"),
         (MultiKernelSVR(), {"y": np.ma.masked_greater(X[:, :2], 1)}, "contains NaN"),
         (MODEL, {"y": np.sort(y), "cv": KFold(2)}, "nothing to rank"),
