@@ -91,7 +91,7 @@ class WidthSpace:
             sample = build_sample(base, weighed, rows, sample.views, store=False)
         self.sample = sample
         self.draws = count_draws(task, sample)
-        bank = sample.views.kernel.named("rbf")
+        bank = sample.views.kernel.parts_[0].kernel
         self.points: Matrix = bank.encoder_.transform(take_rows(rows.X, sample.training.first))
         self.base_width = float(bank.gammas_[0])
         self.is_automatic = isinstance(ends, str)
