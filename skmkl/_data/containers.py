@@ -45,14 +45,16 @@ class Frame(Protocol):
 
 
 Matrix: TypeAlias = Array | sparse.csr_array
+# Rows and columns in memory.
 Tabular: TypeAlias = Frame | Matrix
 # A list has one object for each row. An array may also be a stack of precomputed kernels.
 LocalData: TypeAlias = Tabular | list
 DaskData: TypeAlias = Union["DaskTable", "dask.array.Array"]
+# Any X that has been read, as `schema.py` does.
 Data: TypeAlias = LocalData | DaskData
 # Positions of columns: one as a vector, a tuple of them as a table, or None for all of X.
 Columns: TypeAlias = int | tuple[int, ...] | None
-# narwhals takes long to find that it does not know these.
+# narwhals takes about 30 microseconds to find that these are neither its tables nor its series.
 _PLAIN = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
 
 
@@ -78,11 +80,6 @@ def is_list_like(X: object) -> bool:
     return isinstance(X, list | tuple) or is_series(X) or len(getattr(X, "shape", ())) == 1
 
 
-def has_labels(X: object) -> bool:
-    """Tell whether the columns of X have labels, and not only positions."""
-    return is_frame(X) or isinstance(X, DaskTable)
-
-
 def n_rows(X: Any) -> int:
     """Return the number of rows of anything that has a shape or a length."""
     return X.shape[0] if getattr(X, "shape", ()) else len(X)
@@ -103,7 +100,11 @@ def abridged(labels: Sequence) -> str:
 
 
 class ColumnError(ValueError):
-    """Some columns cannot be read. `context` opens the message, and says who was reading them."""
+    """Some columns cannot be read.
+
+    The message is the `context`, which says who was reading, then the columns' `labels`, and then
+    the `problem` with its remedy. They stay apart so that callers can add to each.
+    """
 
     def __init__(self, labels: Sequence, problem: str, context: str = "") -> None:
         super().__init__(labels, problem, context)
@@ -164,7 +165,11 @@ def as_2d(X: Any) -> Any:
 
 
 def as_table(X: Any) -> Tabular:
-    """Check a user's X, and return it as a table, a CSR matrix or a 2-D array."""
+    """Check the shape of a user's X, and return it as a table, a CSR matrix or a 2-D array.
+
+    Its values are neither checked nor converted, since a column that no kernel reads may hold
+    anything.
+    """
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
         return X  # check_array would take longer than some models take to predict a row
     if is_frame(X):
@@ -347,7 +352,10 @@ def replace_rows(X: LocalData, rows: Array, replacements: LocalData) -> LocalDat
 
 
 def take_columns(X: Any, columns: Columns) -> Any:
-    """Return some columns of `Tabular` data, or of a narwhals frame, in the library's own type."""
+    """Return some columns of `Tabular` data, in its own library's type.
+
+    X may be wrapped by `as_frame` already. To take many selections, use `Table.select`.
+    """
     if columns is None:
         return X
     index: Any = columns if isinstance(columns, int) else list(columns)
@@ -401,6 +409,7 @@ class DaskTable:
 
     @classmethod
     def of(cls, partitions: Sequence, columns: Iterable) -> "DaskTable":
+        """Count the rows of some delayed pandas tables, which computes each of them once."""
         import dask
 
         return cls(partitions, list(columns), dask.compute(*map(dask.delayed(len), partitions)))

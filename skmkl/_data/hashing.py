@@ -38,6 +38,7 @@ _MAX_DEPTH = 3
 # This many cells are hashed at a time, so that the temporary arrays stay in the processor's cache.
 _CELLS_AT_ONCE = 2**15
 
+# A sketch keeps this many keys.
 _SKETCH_SIZE = 512
 # At most this share of honest splits is mistaken for an overlap; none, if no row repeats.
 _FALSE_ALARMS = 1e-3
@@ -87,6 +88,7 @@ def _number_keys(table: Table, is_number: Array, step: float) -> Array:
         return keys
     for rows in chunks(len(keys), _CELLS_AT_ONCE / len(positions)):
         keys[rows] = _salted(bits(values[rows]), positions).sum(axis=1)
+    # Large integers, such as IDs, are also hashed as objects, which keeps all their digits.
     sizes = np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values))
     for large in np.flatnonzero(sizes >= _EXACT_INTEGERS):
         is_large = abs(values[:, large]) >= _EXACT_INTEGERS
@@ -137,6 +139,7 @@ def _salted(bits: Array, positions: Array | int) -> Array:
 
 
 def _hash_column(column: Column) -> Array:
+    """Return 64 bits for each cell of a column. Each level is hashed only once."""
     if column.kind != "level":
         return _hash_objects(column.values)
     cells, positions = column.distinct
@@ -274,6 +277,7 @@ def rounding_step(X: Data) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
         sizes = np.abs(values.data if sparse.issparse(values) else np.diff(values, axis=0))
     sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    # The upper quartile of the differences, at half the precision of a float.
     return float(sizes[3 * len(sizes) // 4]) * 2.0**-26 if len(sizes) else 0.0
 
 

@@ -50,7 +50,7 @@ class Levels(PlainState):
     stay apart.
     """
 
-    count: int
+    count: int  # the number of levels
     n_strings: int  # how many of the levels are strings
     # Whether no level could stand for a number, so that a number in a new row is a mistake.
     are_words: bool
@@ -112,7 +112,7 @@ class Levels(PlainState):
         return codes
 
     def _search(self, cell: Any) -> int:
-        """Find a spelling that is not stored: in composed form, or by a digest. If not, give -1."""
+        """Return the code of a spelling that `codes` lacks, or -1 if it matches no level."""
         code = self.codes.get(_composed(cell))
         if code is None:
             code = self.digests.get(_digest(_loose_form(cell), b"loose"))
@@ -168,6 +168,7 @@ def _digest(form: Any, purpose: bytes) -> int:
 
 
 def _is_word(level: Any) -> bool:
+    """Tell whether a level is a gap, or text that is neither a number nor a truth value."""
     if not isinstance(level, str):
         return level is None
     return not (NUMBER.fullmatch(level) or level.casefold() in _TRUTH_VALUES)
@@ -226,6 +227,7 @@ class OneHotEncoding:
         return sums[np.argsort(self.numeric + self.categorical)]
 
     def _numbers(self, table: Table) -> Matrix:
+        """Return the numeric columns. They may be text only if some were text in fit."""
         if self.has_written_numbers:
             columns = [
                 parse_text(column, "number", "words") if column.kind == "level" else column
@@ -241,12 +243,13 @@ class OneHotEncoding:
     def _level_columns(self, table: Table) -> list[Column]:
         columns = list(map(table.levels, self.categorical))
         if labels := [column.label for column in columns if column.missing.any()]:
-            problem = "contain NaN or None among their levels. Fill the gaps with a level, such as"
-            raise MissingValueError(labels, f'{problem} "unknown".')
+            remedy = 'Fill the gaps with a level, such as "unknown".'
+            raise MissingValueError(labels, f"contain NaN or None among their levels. {remedy}")
         return columns
 
 
 def _sorted_levels(column: Column) -> Levels:
+    """Return a training column's levels in increasing order. Text beside numbers has no order."""
     levels = distinct_levels(column.values)
     examples = {isinstance(level, str): level for level in reversed(levels)}
     if len(examples) > 1:

@@ -21,6 +21,7 @@ from narwhals.stable.v2.dependencies import is_pandas_like_dataframe
 from .._persistence import stored
 from .._utils.arrays import Array
 from .containers import (
+    DaskTable,
     Data,
     abridged,
     add_empty_columns,
@@ -30,7 +31,6 @@ from .containers import (
     as_table,
     check_shape,
     column_labels,
-    has_labels,
     is_distributed,
     is_frame,
     is_list_like,
@@ -46,7 +46,8 @@ def read_training_rows(
 ) -> tuple[Data, "Schema"]:
     """Return a user's X in the form that the kernels read, and the schema for later rows.
 
-    `takes_objects` says whether every kernel can read a list of objects. y may be None.
+    `precomputed` says whether X is a stack of Grams, and `takes_objects` whether every kernel can
+    read a list of objects. y, which may be None, only gives the size that a stack must have.
     """
     if precomputed:
         stack = as_stack(X)
@@ -150,7 +151,8 @@ Schema = ListSchema | StackSchema | TableSchema
 
 
 def _labels(X: Any) -> list | None:
-    return column_labels(X) if has_labels(X) else None
+    """Return the labels of a local or a Dask table, or None for anything else."""
+    return column_labels(X) if is_frame(X) or isinstance(X, DaskTable) else None
 
 
 def _are_names(labels: list | None) -> TypeGuard[list[str]]:
@@ -176,6 +178,7 @@ def _wrong_width(width: int, wanted: int, reader: str) -> str:
 
 
 def _wrong_labels(given: list, known: list) -> str:
+    """Say which columns are new or absent or, if the same ones are there, which have moved."""
     lead = "The feature names should match those that were passed during fit.\n"
     absent = _without(known, given)
     if len(given) != len(known) or (_are_names(known) and absent):
@@ -198,12 +201,17 @@ def _listed(title: str, labels: list) -> str:
 
 
 class ColumnFinder:
-    """Turns names, positions, slices, masks and callables into positions among X's columns."""
+    """Turns a user's selection of columns into their positions in a table or a matrix.
+
+    A selection is a name or a position, a list or a slice of those, a mask, or a callable that
+    takes X and returns one of these. `name in finder` tells whether X has such a column.
+    """
 
     def __init__(self, X: Data) -> None:
         self.X = X
         self.positions = {label: position for position, label in enumerate(column_labels(X))}
-        self.count = len(self.positions)
+        self.n_columns = len(self.positions)
+        self.count = self.n_columns  # OLD
         # In pandas' MultiIndex a label is a tuple, and its first name stands for several columns.
         self.nested = defaultdict(list)
         for label, position in self.positions.items():
@@ -222,15 +230,15 @@ class ColumnFinder:
             start, stop = columns.start, columns.stop
             start = self._position(start) if isinstance(start, str) else start
             stop = self._position(stop) + 1 if isinstance(stop, str) else stop  # names include it
-            return tuple(range(self.count)[start : stop : columns.step])
+            return tuple(range(self.n_columns)[start : stop : columns.step])
         if positions := self._under(columns):
             return tuple(positions)
         if isinstance(columns, str) or not np.iterable(columns):
             return self._position(columns)
         columns = list(columns)
         if columns and all(isinstance(column, bool | np.bool_) for column in columns):
-            if len(columns) != self.count:
-                raise ValueError(f"A mask needs {self.count} values; got {len(columns)}.")
+            if len(columns) != self.n_columns:
+                raise ValueError(f"A mask needs {self.n_columns} values; got {len(columns)}.")
             return tuple(np.flatnonzero(columns).tolist())
         groups = (self._under(column) or [self._position(column)] for column in columns)
         return tuple(position for group in groups for position in group)
@@ -255,10 +263,10 @@ class ColumnFinder:
                 raise ValueError(f"X has no column {column!r}. {remedy}")
             return self.positions[column]
         is_integer = isinstance(column, Integral) and not isinstance(column, bool)
-        if not is_integer or not -self.count <= int(column) < self.count:
-            remedy = f"Give names, or positions below {self.count}."
+        if not is_integer or not -self.n_columns <= int(column) < self.n_columns:
+            remedy = f"Give names, or positions below {self.n_columns}."
             raise ValueError(f"{reprlib.repr(column)} is not a column of X. {remedy}")
-        return int(column) % self.count
+        return int(column) % self.n_columns
 
 
 def as_selection(columns: Any) -> Any:
@@ -269,7 +277,7 @@ def as_selection(columns: Any) -> Any:
 
 
 def require_columns(views: Mapping[str, Any], X: Data) -> None:
-    """Refuse, all at once, the names that the views' columns have and a table lacks."""
+    """Refuse, all at once, the columns that the views name and a table lacks."""
     if not is_frame(X):
         return
     known = ColumnFinder(X)

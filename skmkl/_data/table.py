@@ -43,6 +43,7 @@ from .containers import (
     take_rows,
 )
 
+# What a column holds. A "level" is one of some categories, such as a string.
 Kind = Literal["number", "level", "time", "duration", "other"]
 
 # Up to this many rows of pandas, converting all the cells is quicker than asking for each column.
@@ -124,7 +125,7 @@ class Table:
 
     @staticmethod
     def checked(X: Any) -> "Table":
-        """Do as `of`, but first check a user's X with `as_table`. A vector is one column."""
+        """Check a user's X with `as_table`, and open it. A table that is open is not checked."""
         if isinstance(X, Table):
             return X
         is_vector = X.ndim == 1 if isinstance(X, np.ndarray) else not is_frame(X) and is_series(X)
@@ -132,7 +133,7 @@ class Table:
 
     @cached_property
     def data(self) -> Any:
-        """X with two dimensions. If sparse, it is CSR floats that store no cell twice, or as 0."""
+        """X with two dimensions. If it is sparse, this is float CSR without duplicates or zeros."""
         X = as_2d(self.native)
         if issparse(X):
             X = csr_array(X, dtype=np.float64)
@@ -144,6 +145,7 @@ class Table:
 
     @cached_property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
         return self.data.shape
 
     @cached_property
@@ -162,11 +164,13 @@ class Table:
 
     @cached_property
     def _pandas_dtypes(self) -> list:
+        """The dtypes of a pandas table. For any other X the list is empty."""
         return self.data.dtypes.tolist() if is_pandas_dataframe(self.data) else []
 
     @cached_property
     def _frame(self) -> nw.DataFrame:
-        return as_frame(self.data)  # which is slow for a wide table
+        """X in narwhals. Wrapping a wide table is slow, so it is done once."""
+        return as_frame(self.data)
 
     @cached_property
     def _by_column(self) -> Any:
@@ -200,7 +204,7 @@ class Table:
         return self._selections[columns]
 
     def column(self, position: int) -> Column:
-        """Read one column."""
+        """Read one column. In a matrix, its label is its position."""
         if self.labels is None:
             column = read_array(position, take_columns(self._by_column, position))
             with suppress(ValueError):  # an array has one dtype, so its numbers may be text
@@ -268,6 +272,7 @@ class Table:
             ) from error
 
     def _numeric_cells(self) -> Array:
+        """Return the cells of a table, or refuse the columns that do not hold numbers."""
         if self.is_number.all():
             return _to_floats(self._by_column) if self._cells is None else self._cells
         columns = list(self.columns())
@@ -291,7 +296,8 @@ class Table:
         labels = [self.labels[positions[k]] if self.labels else positions[k] for k in wrong]
         if has_gaps:
             raise missing_numbers(labels)
-        raise ColumnError(labels, "contain NaN, infinity or a value too large to square. Fix that.")
+        problem = "contain NaN, infinity or a value too large to square. Replace those values."
+        raise ColumnError(labels, problem)
 
     def objects(self) -> Array:
         """Return a vector with an object for each row: its one cell, or an array of its cells."""
@@ -446,6 +452,7 @@ def _seconds(cell: date | timedelta) -> float:
 
 
 def _read_pandas_text(label: Any, series: Any) -> Column:
+    """Read many rows of a pandas column whose dtype is one of `_PANDAS_TEXT`."""
     if series.dtype == object:
         return read_array(label, series.to_numpy())
     # Equal strings become one object, which is then made, hashed and looked up only once.
@@ -457,6 +464,7 @@ def _read_pandas_text(label: Any, series: Any) -> Column:
 
 
 def _read_series(series: nw.Series) -> Column:
+    """Read a column of any table, through narwhals."""
     label = series.name
     # narwhals misreads Arrow's dictionaries in pandas, and pandas' periods or intervals in Arrow.
     if re.match(r"dictionary<.*\[pyarrow]|extension<pandas\.", dtype_name(series)):

@@ -48,9 +48,11 @@ _COMMON = 0.15
 
 
 def in_one_order(X: Any, *others: Any) -> tuple:
-    """Return X with its y, weights and groups, as far as given, such that their rows match.
+    """Return X and the `others`, such that their rows match by position.
 
-    Rows are paired by position, and refused if an index or Dask's plan says that this is wrong.
+    The `others` are y, the weights and the groups, in that order, and any may be None. They are
+    refused if a pandas index, or a merge or shuffle that Dask has yet to compute, shows that their
+    order is not that of X. Local data is returned as it is.
     """
     given = dict(zip(("y", "sample_weight", "groups"), others, strict=False))
     vectors = {name: v for name, v in given.items() if v is not None and not np.isscalar(v)}
@@ -371,6 +373,7 @@ def _field_names(y: Any) -> list[str]:
 
 
 def _time_and_event(y: Any) -> tuple[Column, Column]:
+    """Find the two columns of survival outcomes: by their names, or else by their values."""
     names = _field_names(y)
     if set(names) > {"event", "time"}:
         raise ValueError(
@@ -400,6 +403,7 @@ def _is_binary(column: Column) -> bool:
 
 
 def _checked_times(column: Column, name: str) -> Array:
+    """Return finite times that are not negative. `name` is the subject of the messages."""
     times = column.values
     if column.kind == "time":
         raise ValueError(f"{name} are dates. Subtract each row's start, to get durations.")
@@ -422,6 +426,7 @@ def _checked_times(column: Column, name: str) -> Array:
 
 
 def _checked_events(column: Column) -> Array:
+    """Return booleans. Any codes other than 0 and 1 are refused, since they are ambiguous."""
     if column.missing.any():
         raise ValueError(f"The event is missing in {column.missing.sum():,} rows. Drop them.")
     if _is_binary(column):
@@ -437,7 +442,10 @@ def _checked_events(column: Column) -> Array:
 
 
 def without_wild_values(y: Array, weights: Array) -> Array:
-    """Return one column of targets, with each wild value moved to the nearer end of the rest."""
+    """Return one column of targets, with each wild value moved to the nearer end of the rest.
+
+    A value is *wild* if it lies far beyond the central 98% of the weight, as `_WILD` defines.
+    """
     order = np.argsort(weights, kind="stable")  # so that the sums round alike in any order of rows
     values, masses = distribution(y[order], weights[order])
     if len(values) < 3:
@@ -446,7 +454,7 @@ def without_wild_values(y: Array, weights: Array) -> Array:
     is_common = masses[[0, -1]] >= _COMMON * masses.sum()
     least, greatest = np.where(is_common, values[[0, -1]], values[[1, -2]])
     low, high = np.clip(quantiles(values, masses, [0.01, 0.99]), least, greatest)
-    if low == high:
+    if low == high:  # nearly all the targets are equal, so the rare ones set the scale
         low, high = least, greatest
     if low == high:
         return y
@@ -461,13 +469,17 @@ class Bulk(NamedTuple):
 
     centre: float  # their mean
     reach: float  # their greatest distance from it
-    spread: float  # their standard deviation
+    std: float  # their standard deviation
     n_wild: int  # the number of the other targets
     farthest: float  # the greatest distance of any target from the centre
 
+    @property
+    def spread(self) -> float:  # OLD
+        return self.std
+
 
 def bulk_of(targets: Array, weights: Array) -> Bulk:
-    """Summarise one column of targets."""
+    """Summarise one column of targets, with the weights of their rows."""
     is_tame = without_wild_values(targets, weights) == targets
     # If all the other targets are equal, the rare ones are what is to be learned, and not wild.
     is_tame |= np.ptp(targets[is_tame]) == 0

@@ -8,7 +8,9 @@ import pytest
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, AutoKernelSurvival, MultiKernelSVC
-from skmkl._data.containers import DaskBlocks, as_dask_data
+from skmkl._data.containers import DaskBlocks, as_dask_data, take_rows
+from skmkl._data.hashing import row_keys
+from skmkl._data.targets import in_one_order
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -147,3 +149,17 @@ def test_integer_categories_that_differ_between_partitions():
     )
     found = AutoKernelRegressor().fit(lazy, y).predict(lazy).compute()
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_rows_are_taken_and_hashed_alike_in_memory_and_in_dask():
+    values, rows = TABLE[["x", "gappy"]].to_numpy()[:50], np.array([41, 3, 3, 20])
+    for local in values, values[:, 0]:
+        lazy = da.from_array(local, (20, 1)[: local.ndim])
+        np.testing.assert_array_equal(take_rows(lazy, rows), local[rows])
+        np.testing.assert_array_equal(row_keys(lazy), row_keys(local))
+        assert isinstance(take_rows(lazy, rows, lazy=True), da.Array)
+
+
+def test_a_reordered_lazy_frame_needs_no_targets():
+    (X,) = in_one_order(dd.from_pandas(TABLE[["x"]][:40], npartitions=3).shuffle("x"))
+    assert sorted(take_rows(X, np.arange(40))["x"]) == sorted(TABLE["x"][:40])
