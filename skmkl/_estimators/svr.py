@@ -152,7 +152,7 @@ class MultiKernelSVR(KernelRegressor):
         if self.epsilon == "auto" and self.scaling is None:
             task = replace(task, epsilon=_SVR_EPSILON)
         elif self.epsilon == "auto":
-            deviation = bulk_of(targets[:, 0], weights).spread if task.targets is None else 0.0
+            deviation = bulk_of(targets[:, 0], weights).std if task.targets is None else 0.0
             task = replace(task, epsilon=_EPSILON_SHARE * deviation)
         # Someone who has set both C and epsilon is taken to mean it, and is not warned of epsilon.
         is_deliberate = not isinstance(self.C, str) and self.epsilon != "auto"

@@ -202,8 +202,11 @@ def _single_word(columns: Any) -> str | None:
     return str(columns[0]) if isinstance(columns, list) and len(columns) == 1 else None
 
 
-def refuse_kernels_as_columns(entries: list[Entry], X: Any) -> None:
-    """Refuse a view such as {"genes": "rbf"}, unless X has a column of that name."""
+def view_columns(entries: list[Entry], X: Any) -> list[Columns]:
+    """Return the positions in X of each view's columns, or None for a view of them all."""
+    if all(entry.columns is None for entry in entries):  # X may then be a list, with no columns.
+        return [None] * len(entries)
+    # A view such as {"genes": "rbf"} is a mistake, unless X has a column of that name.
     for name, _, columns in entries:
         word = _single_word(columns)
         if (word in NAMED or word == "drop") and word not in column_labels(X):
@@ -211,13 +214,6 @@ def refuse_kernels_as_columns(entries: list[Entry], X: Any) -> None:
                 f"In the view {name!r}, {word!r} stands for a column, and X has none of that name. "
                 f"{_USE_ENTRIES}"
             )
-
-
-def view_columns(entries: list[Entry], X: Any) -> list[Columns]:
-    """Return the positions in X of each view's columns, or None for a view of them all."""
-    if all(entry.columns is None for entry in entries):  # X may then be a list, with no columns.
-        return [None] * len(entries)
-    refuse_kernels_as_columns(entries, X)
     require_columns({entry.name: entry.columns for entry in entries}, X)
     finder = ColumnFinder(X)
     return [None if e.columns is None else _find(finder, e.name, e.columns) for e in entries]
