@@ -19,8 +19,8 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
 
 from ._data.containers import take_rows
-from .kernels._kernel import (
-    LabelUse,
+from .kernels._kernel import LabelUse
+from .kernels._transformed import (
     learning_steps,
     may_be_inexact,
     may_cross_fit,

@@ -216,7 +216,3 @@ def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[s
 def take_block(X: Any, rows: Array, columns: Array) -> Any:
     """Cut the first two axes of precomputed kernels, which are an array or a CSR matrix."""
     return X[rows][:, columns] if sparse.issparse(X) else X[np.ix_(rows, columns)]
-
-
-def cut_rows(X: Any, rows: Array) -> Any:  # OLD
-    return take_rows(X, rows, lazy=True)

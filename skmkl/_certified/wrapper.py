@@ -152,8 +152,9 @@ class HoldoutMixin(MetaEstimatorMixin):
         """Fit and certify in place, and return the warnings to give."""
         # With holdout="all", precomputed kernels have a column for each row of an earlier fit. X is
         # then `precomputed` but not `pairwise`, and is never cut.
-        pairwise, is_drawn = get_tags(self).input_tags.pairwise, not holds_out_all(self.holdout)
+        is_drawn = not holds_out_all(self.holdout)
         precomputed = (tags := tags_of(self.estimator)) is not None and tags.input_tags.pairwise
+        pairwise = precomputed and is_drawn
         X = self._read_kernels(X, reset=True) if pairwise else as_rows(X)
         y = self._read_targets(X, y)
         if pairwise and X.shape[0] != X.shape[1]:
@@ -199,7 +200,8 @@ class HoldoutMixin(MetaEstimatorMixin):
             if not pairwise and hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
 
-        doubts = [_IN_TIME_ORDER.format(name) for name in _ordered_dates(X) if is_drawn][:1]
+        dates = next(_ordered_dates(X), None) if is_drawn else None
+        doubts = [_IN_TIME_ORDER.format(dates)] if dates else []
         is_dependent = groups is None and not precomputed and self._sees_near_copies(X, y, keys)
         frozen = frozen_parts(self.estimator)
         facts = {

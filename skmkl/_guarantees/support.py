@@ -35,8 +35,9 @@ _MAX_DISTANCE = 0.999
 _MAX_PREDICTED_DISTANCE, _MAX_TRIES = 2.5, 5
 # No reference is solved for a bound that would be above this.
 _MAX_USEFUL_BOUND = 0.995
-# The solver aims at scores this near to the exact ones. Rows so near the margin count needlessly.
-_WANTED_SLACK = 2e-3
+# The solver aims at scores this near to the exact ones. Rows so near the margin count needlessly:
+# at ten times this, the bound is 0.7% looser on average and only a tenth quicker to compute.
+_WANTED_SLACK = 2e-4
 # The rounding error of a duality gap, relative to the sums in it.
 _GAP_ROUNDING = 1e-14
 

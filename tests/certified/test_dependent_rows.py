@@ -16,7 +16,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import StandardScaler, TargetEncoder
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
@@ -27,6 +27,7 @@ from skmkl import (
     CertifiedRegressor,
     MultiKernelSVC,
     MultiKernelSVCCV,
+    MultiKernelSVR,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -214,6 +215,14 @@ def test_a_frozen_models_own_rows_are_refused(wrapper, inner, holdout):
         with pytest.raises(ValueError, match="fitted on these rows.*never seen"):
             model.fit(X[rows], y[rows])
     assert model.set_params(holdout="all").fit(X[150:], y[150:]).bounds_.n_samples == 150
+
+
+def test_a_frozen_regressor_behind_a_target_encoder_takes_as_many_new_rows():
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(50, size=(120, 3)), rng.normal(size=120)
+    pipeline = make_pipeline(TargetEncoder(), MultiKernelSVR(bound=None)).fit(X[:60], y[:60])
+    model = CertifiedRegressor(FrozenEstimator(pipeline), holdout="all")
+    assert model.fit(X[60:], y[60:]).bounds_.n_samples == 60
 
 
 @pytest.mark.parametrize(
