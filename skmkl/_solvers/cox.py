@@ -7,29 +7,30 @@ the k-th event time and B_k = -sum(a) over its risk set, the conjugate has a clo
 
 where entr(x) = -x log(x). It needs m >= 0, B >= 0 and sum(a) = 0.
 
-Sums over the rows that are still at risk at each event time. They are linear after one sort.
+`RiskSets` takes sums over the rows that are still at risk at each event time, in linear time after
+one sort. `Cox` is the loss.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.special import entr
 
 from .._utils.arrays import Array, inner
-from .problem import Problem
+from .problem import Multiply, Problem, Values
 
 
 class RiskSets:
-    """Rows of positive weight. Tied events share one risk set, as in Breslow's likelihood.
+    """The rows at risk at each event time. Tied events share one set, as in Breslow's likelihood.
 
-    Methods that take `scores` read them as log relative hazards.
+    All the weights must be positive. `deaths` is the events' weight at each event time. Methods
+    that take `scores` read them as log relative hazards.
     """
 
     def __init__(self, times: Array, events: Array, weights: Array) -> None:
-        self.events, self.weights = events, weights
+        self.events = events
+        self.weights = weights
         self.event_times = np.unique(times[events])
         # A row is in the risk sets of this many event times, the first ones.
         self.n_sets = self.event_times.searchsorted(times, side="right")
@@ -38,40 +39,41 @@ class RiskSets:
         self._sizes = self.sums(np.ones(len(times))).astype(np.intp)
 
     def by_last_set(self, values: Array) -> Array:
-        """For each event time, the sum over the rows whose last risk set is its own."""
+        """Return, for each event time, the sum over the rows that are last at risk then."""
         return np.bincount(self.n_sets, values, len(self.event_times) + 1)[1:]
 
     def sums(self, values: Array) -> Array:
-        """For each event time, the sum over the rows at risk."""
+        """Return, for each event time, the sum over the rows at risk."""
         return self.by_last_set(values)[::-1].cumsum()[::-1]
 
     def at_rows(self, values: Array, before_first: float = 0.0) -> Array:
-        """For each row, the value of the last event time at which it is at risk."""
+        """Return, for each row, the value of the last event time at which it is at risk."""
         return np.concatenate([[before_first], values])[self.n_sets]
 
     def log_totals(self, scores: Array) -> Array:
-        """For each event time, the logarithm of the total relative hazard of the rows at risk."""
+        """Return, for each event time, the log of the total relative hazard of the rows at risk."""
         terms = (np.log(self.weights) + scores)[self._latest_first]
         return np.logaddexp.accumulate(terms)[self._sizes - 1]
 
-    def log_cumulative_hazards(self, scores: Array) -> Array:
-        """Breslow's estimate at each event time, for a score of 0."""
-        return np.logaddexp.accumulate(np.log(self.deaths) - self.log_totals(scores))
+    def _log_steps(self, scores: Array) -> Array:
+        """Return the log of Breslow's hazard at each event time, for a score of 0."""
+        return np.log(self.deaths) - self.log_totals(scores)
 
     def expected(self, scores: Array) -> Array:
-        """Each row's cumulative hazard at its own time: the events that it was expected to have."""
-        return np.exp(scores + self.at_rows(self.log_cumulative_hazards(scores), -np.inf))
+        """Return each row's expected number of events: its cumulative hazard at its own time."""
+        log_hazards = np.logaddexp.accumulate(self._log_steps(scores))
+        return np.exp(scores + self.at_rows(log_hazards, -np.inf))
 
     def martingale_residuals(self, scores: Array) -> Array:
+        """Return each row's number of events, less the expected one."""
         return self.events - self.expected(scores)
 
     def losses(self, scores: Array) -> Array:
-        """Each row's term of minus the log partial likelihood, up to a constant.
+        """Return each row's term of minus the log partial likelihood, up to a constant.
 
         The constant makes their sum at least 0, and proportional to the weights.
         """
-        log_steps = np.log(self.deaths) - self.log_totals(scores)
-        return -self.weights * self.events * (scores + self.at_rows(log_steps))
+        return -self.weights * self.events * (scores + self.at_rows(self._log_steps(scores)))
 
 
 # A row that is censored before the first event expects no count. This floor keeps it out of
@@ -84,7 +86,10 @@ _LEAST_CARRIED = 1e-3
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cox(Problem):
-    """The target is 1 for an event, and 0 for a censored time. A stack holds only one problem."""
+    """Minus the log partial likelihood. The target is 1 for an event, and 0 for a censored time.
+
+    A `stacked` problem of this loss has only one member.
+    """
 
     exits: Array  # when each row leaves, by its event or by censoring
 
@@ -106,10 +111,11 @@ class Cox(Problem):
         return replace(super().take(positions), exits=self.exits[positions])  # type: ignore[call-arg]
 
     def _counts(self, coef: Array) -> Array:
+        """Return m: the number of events that each row is expected to have, times its cost."""
         return np.maximum(self.cost * self.target - coef, 0)
 
     def _carried(self, coef: Array) -> Array:
-        """B: what each risk set's rows were expected to have at earlier event times."""
+        """Return B: the events that each risk set's rows were expected to have before its time."""
         carried = np.maximum(-self.risk_sets.sums(coef.ravel()), 0)
         carried[0] = 0
         return carried
@@ -118,21 +124,21 @@ class Cox(Problem):
         return self.risk_sets.losses(scores.ravel()).reshape(scores.shape)
 
     def row_duals(self, coef: Array) -> Array:
-        """An event time's term is shared among its events."""
+        """Split g among the rows, by sharing each event time's term among its events."""
         sets, carried = self.risk_sets, self._carried(coef)
         per_event = (entr(carried) + entr(sets.deaths) - entr(carried + sets.deaths)) / sets.deaths
-        own = entr(self._counts(coef) / self.cost)
-        return self.cost * (own + self.target * sets.at_rows(per_event))
+        per_row = entr(self._counts(coef) / self.cost)
+        return self.cost * (per_row + self.target * sets.at_rows(per_event))
 
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
         counts = self.cost * self.risk_sets.expected(scores.ravel())
         return self.cost * self.target - counts, counts
 
     def curvature(self, coef: Array) -> Array:
         return 1 / np.maximum(self._counts(coef), _LEAST_COUNT * self.cost)
 
-    def coupling(self, coef: Array) -> Callable[[Array], Array]:
-        """A random walk in time: the covariance of the log cumulative hazard's errors."""
+    def coupling(self, coef: Array) -> Multiply:
+        """Multiply by the covariance of the log cumulative hazard's errors: a random walk."""
         sets, carried = self.risk_sets, self._carried(coef)
         variances = sets.deaths / (carried + sets.deaths) / (carried + _LEAST_CARRIED * sets.deaths)
         variances[0] = 0
@@ -143,21 +149,21 @@ class Cox(Problem):
         return multiply
 
     def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
-        """The shift's variance within each risk set, summed over the events."""
+        """Return the shift's variance within each risk set, summed over the events."""
         sets, positive = self.risk_sets, shift - shift.min() + 1e-300
         means = np.exp(sets.log_totals(scores + np.log(positive)) - sets.log_totals(scores))
         return max(rates @ positive**2 - sets.deaths @ means**2, 0.0)
 
-    def balance(self, scores: Array, centre: Any, ridge: Any, start: float = 0.0) -> float:
-        """The responses sum to 0 at any intercept."""
+    def balance(self, scores: Array, centre: Values, ridge: Values, start: float = 0.0) -> float:
+        """Keep the intercept, since the coefficients sum to 0 at any."""
         return start
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Any would do. These give the average row a score of 0."""
+        """Give the average row a score of 0. The loss is the same at any intercept."""
         return -inner(self.cost, scores) / self.cost.sum(axis=1)
 
     def feasible(self, coef: Array) -> Array:
-        """The counts are scaled: all to the events' total, and then between event times."""
+        """Scale the expected counts: all to the events' total, and then between event times."""
         sets, observed = self.risk_sets, self.cost * self.target
         counts = (self._counts(coef) + _LEAST_COUNT * self.cost) * (sets.n_sets > 0)
         counts *= observed.sum() / counts.sum()

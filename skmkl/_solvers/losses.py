@@ -1,52 +1,81 @@
-"""The losses, one class each, with all that is particular to them.
+"""The losses. Each is one subclass of `Problem`, and holds all that is particular to it.
 
-What a loss says beyond the solve: its link, its held-out criterion, and its targets' checks.
+To add a convex loss, derive its concave conjugate g(a) = min_f (cost * loss(f) + a f), and then:
 
-The defaults here suit a loss of margins, and a loss of residuals.
+1. Subclass `ClassificationLoss` or `RegressionLoss`, and write `row_losses`. A classification loss
+   also gives its `constants`, for the bounds.
+2. If g is quadratic on a box, as it is for `SquaredHinge`, override whichever of `quadratic`,
+   `epsilon` and `box` differ from `Problem`'s, and set `smooth = False` if the loss has a kink.
+   Otherwise follow `Poisson`: set `dense = True`, and write `row_duals`, `prox`, `curvature` and
+   `box`.
+3. List it in `CLASSIFICATION_LOSSES` or `REGRESSION_LOSSES`, at the end of this file. That makes
+   its name a value of the estimators' `loss`.
+
+The static methods of the two base classes say what else a fit asks of a loss: its link, the
+criterion that C is chosen by, and the checks on its targets. Their defaults suit most losses.
 """
 
 import math
+from abc import abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import entr, expit, huber, logsumexp
 
 from .._data.targets import bulk_of, without_wild_values
 from .._utils.arrays import Array, inner
-from .problem import Problem
-from .smo import ENTROPY, POWER
+from .problem import ENTROPY, POWER, Problem, Values
 
-# The slope of the step from right to wrong, in the smoothed error.
+# The smoothed error is a sigmoid of the margin times this.
 _SHARPNESS = 8.0
+# Larger targets would overflow when their errors are squared and added up.
 _LARGEST_TARGET = 1e120
+# These are distances of a wild target from the others, in units of the others' reach. At the first
+# it dominates a squared error. No fit comes near the second, so a target beyond it can be moved
+# there to keep sums accurate.
+_DOMINANT, _FARTHEST = 30.0, 1e4
+# The exponential of this can still be squared.
+_MAX_LOG_MEAN = 300.0
+# For kernels of unit variance, a larger cost makes the margin all but hard.
+_HARD_MARGIN_COST = 30.0
 
 
 def smoothed_errors(margins: Array) -> Array:
-    """Each row's error with a soft threshold. It ranks close candidates with less noise."""
+    """Return each row's error under a soft threshold. It ranks close candidates with less noise."""
     return expit(-_SHARPNESS * margins)
 
 
-class ClassificationLoss(Problem):
-    """A loss whose targets are +1 and -1."""
+class ClassScores(Protocol):
+    """What a loss asks of the model's `Multiclass`. Scores have a column for each problem."""
 
-    gives_log_odds: ClassVar[bool] = False
-    has_power: ClassVar[bool] = False  # whether it reads `loss_power`
+    def margins(self, scores: Array, y: Array) -> Array:
+        """Return each row's margin, in the closest of its class's problems."""
+
+    def probabilities(self, scores: Array) -> Array:
+        """Return each row's probability of each class, for scores that are log odds."""
+
+
+class ClassificationLoss(Problem):
+    """A loss whose targets are +1 and -1. A row's margin is its target times its score."""
+
+    gives_log_odds: ClassVar[bool] = False  # whether the estimator has `predict_proba`
+    has_power: ClassVar[bool] = False  # whether it reads `loss_power`, which is its `parameter`
     at_zero: ClassVar[float] = 1.0  # the loss at a margin of 0
 
     @staticmethod
+    @abstractmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        """The loss's maximum and Lipschitz constant on margins within `reach`."""
-        raise NotImplementedError
+        """Return the maximum and the Lipschitz constant of loss / `at_zero`, within +-`reach`."""
 
     @staticmethod
-    def class_criterion(multiclass: Any, scores: Array, y: Array) -> Array:
-        """What C is chosen by, for each held-out row."""
+    def class_criterion(multiclass: ClassScores, scores: Array, y: Array) -> Array:
+        """Return each held-out row's share of the criterion that C is chosen to minimise."""
         return smoothed_errors(multiclass.margins(scores, y))
 
 
 class Standardised(NamedTuple):
-    """Targets without units. A score s of theirs is factor * s + shift for the given ones."""
+    """Targets without units. A score s for these is factor * s + shift for the given ones."""
 
     targets: Array
     factors: Array
@@ -54,20 +83,27 @@ class Standardised(NamedTuple):
 
 
 class RegressionLoss(Problem):
-    """A loss whose targets are numbers. They come with shape (n_rows, n_targets)."""
+    """A loss whose targets are numbers. Its `parameter` is the estimator's `epsilon`.
 
-    score_name: ClassVar[str] = "Prediction"
+    The static methods take `targets` of shape (n_rows, n_targets).
+    """
+
+    score_name: ClassVar[str] = "Prediction"  # what plots call the score
     takes_several_targets: ClassVar[bool] = False
     needs_non_negative_targets: ClassVar[bool] = False
 
+    @cached_property
+    def sign(self) -> Array:
+        return np.zeros(len(self.rows))
+
     @staticmethod
     def inverse_link(scores: Array) -> Array:
-        """The predictions."""
+        """Return the predictions for some scores."""
         return scores
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
-        """What C is chosen by, for each held-out row and target."""
+        """Return each held-out row's and target's share of what C is chosen to minimise."""
         return (scores - targets) ** 2
 
     @staticmethod
@@ -81,22 +117,22 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """What the kernels that learn from the targets are given."""
+        """Return the targets that are given to kernels that learn from them."""
         return targets
 
     @staticmethod
-    def score_unit(targets: Array, shares: Array) -> Any:
-        """How far the score moves for a unit of each target."""
+    def score_unit(targets: Array, shares: Array) -> Values:
+        """Return how far the score moves for a unit of each target. Row `shares` sum to 1."""
         return 1.0
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """The least and the greatest unit that the best C may have for these targets."""
+        """Return the least and the greatest unit that the best C may have for these targets."""
         return 1.0, 1.0
 
     @staticmethod
     def standardised(targets: Array, weights: Array) -> Standardised:
-        """Targets of about unit spread."""
+        """Return the targets with a standard deviation of about 1."""
         low, high = targets.min(axis=0), targets.max(axis=0)
         if max(high.max(), -low.min()) > _LARGEST_TARGET:
             raise ValueError(
@@ -107,48 +143,33 @@ class RegressionLoss(Problem):
         units = np.where(low < high, high / 2 - low / 2, 1.0)
         scaled = (targets - centres) / units
         variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)
-        # The spreads are rounded, so that the order of the sums above changes nothing.
-        spreads = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
-        return Standardised(scaled / spreads, units * spreads, centres)
-
-
-# Distances of a wild target, in reaches of the bulk. At the first it dominates a squared error.
-# No fit comes near the second, so a target beyond it can be moved there to keep sums accurate.
-_DOMINANT, _FARTHEST = 30.0, 1e4
-_MAX_LOG_MEAN = 300.0  # its exponential can still be squared
-_HARD_MARGIN_COST = 30.0  # for kernels of unit variance
+        # The deviations are rounded, so that the order of the sums above changes nothing.
+        deviations = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
+        return Standardised(scaled / deviations, units * deviations, centres)
 
 
 def _power_constants(reach: float, power: float) -> tuple[float, float]:
-    with np.errstate(over="ignore"):  # an infinite constant is a true, if empty, bound
+    """Return the `constants` of max(1 - margin, 0)^power."""
+    with np.errstate(over="ignore"):  # An infinite constant gives a true, if useless, bound.
         growth = float(np.power(1 + reach, power - 1))
     return (1 + reach) * growth, power * growth
 
 
 class _PiecewiseLinear(Problem):
+    """The loss max(|excess| - epsilon, 0). Its g is linear on a box, but for a kink at 0."""
+
     smooth = False
 
     def row_losses(self, scores: Array) -> Array:
         return self.cost * np.maximum(np.abs(self.excess(scores)) - self.epsilon, 0)
 
-    def row_duals(self, coef: Array) -> Array:
-        value = self.target * coef
-        return value - self.epsilon * np.abs(coef) if self.epsilon else value
-
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        pull = self.target - scores + ridge * centre
-        if self.epsilon:
-            pull = np.sign(pull) * np.maximum(np.abs(pull) - self.epsilon, 0)
-        coef = np.clip(pull / ridge, *self.box)
-        return coef, self.free(coef) / ridge
-
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """A coefficient shrinks only as far as its new bound forces it to."""
+        """Let a coefficient shrink only as far as its new bound forces it to."""
         sizes = np.abs(coef)
         return np.maximum(sizes - (1 - shares) * self.cost, 0) / np.maximum(sizes, 1e-300)
 
     def best_intercepts(self, scores: Array) -> Array:
-        """A weighted quantile of the kinks."""
+        """Find a weighted quantile of the intercepts at which some row's loss has a kink."""
         if not self.fit_intercept:
             return np.zeros(len(scores))
         lower, upper = self.box
@@ -156,16 +177,16 @@ class _PiecewiseLinear(Problem):
         if self.epsilon:
             kinks = np.hstack([kinks - self.epsilon, kinks + self.epsilon])
             jumps = np.hstack([upper, -lower])
-        lines, order = np.arange(len(scores))[:, None], kinks.argsort()
-        rise = jumps[lines, order].cumsum(axis=1)
-        surplus = rise - (upper.sum(axis=1, keepdims=True) - self.total)
-        margin = 1e-12 * rise[:, -1:]  # where the least value is flat, take the middle
-        first, last = ((surplus[:, :-1] < side).sum(axis=1)[:, None] for side in (-margin, margin))
-        return (kinks[lines, order[lines, first]] + kinks[lines, order[lines, last]])[:, 0] / 2
+        members, order = np.arange(len(scores))[:, None], kinks.argsort()
+        rise = jumps[members, order].cumsum(axis=1)
+        slopes = rise - (upper.sum(axis=1, keepdims=True) - self.total)
+        margin = 1e-12 * rise[:, -1:]  # Where the least value is flat, take its middle.
+        ends = np.array([(slopes[:, :-1] < side).sum(axis=1) for side in (-margin, margin)]).T
+        return kinks[members, order[members, ends]].sum(axis=1) / 2
 
 
 class Hinge(_PiecewiseLinear, ClassificationLoss):
-    """max(1 - margin, 0)."""
+    """The loss max(1 - margin, 0)."""
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
@@ -173,11 +194,7 @@ class Hinge(_PiecewiseLinear, ClassificationLoss):
 
 
 class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
-    """max(|residual| - epsilon, 0). The parameter is epsilon."""
-
-    @cached_property
-    def sign(self) -> Array:
-        return np.zeros(len(self.rows))
+    """The loss max(|residual| - epsilon, 0)."""
 
     @property
     def epsilon(self) -> float:
@@ -185,7 +202,7 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
-        """The squared error; or Huber's loss, so that wild targets do not decide."""
+        """Use the squared error; or Huber's loss if some targets are wild, lest they decide."""
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
         if not bulk.n_wild:
             return (scores - targets) ** 2
@@ -195,31 +212,31 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
-        spread = bulk_of(targets[:, 0], weights).spread
-        if not 0 < spread < epsilon:
+        deviation = bulk_of(targets[:, 0], weights).std
+        if not 0 < deviation < epsilon:
             return ()
         message = (
-            f"epsilon={epsilon:g} is above the targets' standard deviation, {spread:.3g}, so the "
-            f"fit ignores most of their variation. Use epsilon={spread / 10:.2g}. With any scaling "
-            'but None, epsilon="auto" follows their units.'
+            f"epsilon={epsilon:g} is above the targets' standard deviation, {deviation:.3g}, so "
+            f"the fit ignores most of their variation. Use epsilon={deviation / 10:.2g}. With any "
+            'scaling but None, epsilon="auto" follows their units.'
         )
         return (UserWarning(message),)
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """Wild targets have little say in this loss, so they get little in the kernels either."""
+        """Cut off wild targets. They have little say in this loss, so they get little here too."""
         return without_wild_values(targets, weights)
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """C has the targets' units. If wild targets can be predicted, it has theirs."""
+        """Give C the targets' units: the ordinary ones', or the wild ones' if those are learned."""
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
-        least = bulk.spread or 1.0
+        least = bulk.std or 1.0
         return least, bulk.farthest if bulk.n_wild else least
 
 
 class OneClass(_PiecewiseLinear):
-    """max(target - f, 0), with non-negative coefficients that sum to `total`."""
+    """The loss max(target - f, 0), whose coefficients are non-negative and sum to `total`."""
 
     @cached_property
     def sign(self) -> Array:
@@ -231,21 +248,14 @@ class OneClass(_PiecewiseLinear):
 
 
 class SquaredHinge(ClassificationLoss):
-    """max(1 - margin, 0)^2."""
-
-    @cached_property
-    def quadratic(self) -> Array:
-        return 0.5 / self.cost
+    """The loss max(1 - margin, 0)^2."""
 
     def row_losses(self, scores: Array) -> Array:
         return self.cost * self.excess(scores) ** 2
 
-    def row_duals(self, coef: Array) -> Array:
-        return (self.target - self.quadratic * coef / 2) * coef
-
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        coef = 2 * self.cost * self.excess(scores)
-        return coef, 2 * self.cost * self.free(coef)
+    @cached_property
+    def quadratic(self) -> Array:
+        return 0.5 / self.cost
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
@@ -253,20 +263,18 @@ class SquaredHinge(ClassificationLoss):
 
 
 class SquaredError(SquaredHinge, RegressionLoss):
-    """residual^2, on both sides of the target."""
+    """The loss residual^2, for regression or classification. It gives kernel ridge regression.
+
+    Its coefficients have no bounds, so the methods here are quicker than `Problem`'s.
+    """
 
     dense = constant_curvature = takes_several_targets = True
-
-    @cached_property
-    def sign(self) -> Array:
-        return np.zeros(len(self.rows))
 
     def excess(self, scores: Array) -> Array:
         return self.target - scores
 
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        rates = 2 * self.cost
-        return rates * self.excess(scores), rates
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        return 2 * self.cost * self.excess(scores), 2 * self.cost
 
     def best_intercepts(self, scores: Array) -> Array:
         return inner(self.cost, self.excess(scores)) / self.cost.sum(axis=1) * self.fit_intercept
@@ -279,9 +287,9 @@ class SquaredError(SquaredHinge, RegressionLoss):
         bulks = [bulk_of(column, weights) for column in targets.T]
         messages = [
             f"{bulk.n_wild} of the targets lie far beyond the others, up to {bulk.farthest:.3g} "
-            f"from their mean where the spread is {bulk.spread:.3g}. They count in full, and "
-            "dominate the squared error. If they are mistakes or codes for a gap, drop their rows. "
-            'To all but ignore them, use MultiKernelSVR(loss="epsilon_insensitive").'
+            f"from their mean where the standard deviation is {bulk.std:.3g}. They count in "
+            "full, and dominate the squared error. If they are mistakes or codes for a gap, drop "
+            'their rows. To all but ignore them, use MultiKernelSVR(loss="epsilon_insensitive").'
             for bulk in bulks
             if bulk.farthest > _DOMINANT * bulk.reach
         ]
@@ -289,19 +297,51 @@ class SquaredError(SquaredHinge, RegressionLoss):
 
 
 class PowerHinge(ClassificationLoss):
-    """max(1 - margin, 0)^power. The parameter is the power."""
+    """The loss max(1 - margin, 0)^power, where the power is the `parameter`."""
 
-    kind = POWER
+    smo_term = POWER
     has_power = True
+
+    def row_losses(self, scores: Array) -> Array:
+        return self.cost * np.abs(self.excess(scores)) ** self.parameter
+
+    def _excess_at(self, sizes: Array) -> Array:
+        """Return the 1 - margin at which the loss's slope has these sizes."""
+        return (sizes / (self.parameter * self.cost)) ** (1 / (self.parameter - 1))
+
+    def row_duals(self, coef: Array) -> Array:
+        sizes = np.abs(coef)
+        return self.target * coef - (1 - 1 / self.parameter) * sizes * self._excess_at(sizes)
+
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        power = self.parameter
+        goals = np.abs(self.excess(scores - ridge * centre))
+        sizes = power * self.cost * goals ** (power - 1)
+        if not np.any(ridge):
+            return self.sign * sizes, (power - 1) * sizes / np.maximum(goals, 1e-6)
+        # Newton's method solves excess(a) + ridge a = goal, which is convex, from above.
+        sizes = np.minimum(sizes, goals / ridge)
+        for _ in range(30):
+            excess = self._excess_at(sizes)
+            rates = 1 / (ridge + excess / ((power - 1) * sizes + 1e-300))
+            steps = (excess + ridge * sizes - goals) * rates
+            sizes = np.maximum(sizes - steps, 0)
+            if (steps <= 1e-8 * sizes).all():
+                break
+        return self.sign * sizes, rates * (goals > 0)
+
+    def curvature(self, coef: Array) -> Array:
+        sizes = np.maximum(np.abs(coef), 1e-12 * self.cost)
+        return np.minimum(self._excess_at(sizes), 1e100) / ((self.parameter - 1) * sizes)
 
     @property
     def kinked(self) -> bool:
-        """At a hard margin, Newton's steps on a power of 1.5 would free one row at a time.
+        """Whether the power is so near 1 that Newton's steps would free one row at a time.
 
-        Rounding it is then up to 35 times faster. At a soft margin, or at 1.8, it is slower.
+        At a hard margin, rounding a power of 1.5 is up to 35 times faster. At a soft margin, or at
+        a power of 1.8, it is slower.
         """
-        is_hard = self.cost.max() > _HARD_MARGIN_COST
-        return self.parameter < (1.7 if is_hard else 1.4)
+        return self.parameter < (1.7 if self.cost.max() > _HARD_MARGIN_COST else 1.4)
 
     def simplified(self) -> Problem:
         if self.parameter not in (1, 2):
@@ -309,85 +349,58 @@ class PowerHinge(ClassificationLoss):
         loss = Hinge if self.parameter == 1 else SquaredHinge
         return loss(self.rows, self.target, self.cost, self.fit_intercept)
 
-    def curvature(self, coef: Array) -> Array:
-        return super().curvature(np.maximum(np.abs(coef), 1e-12 * self.cost))
-
-    def row_losses(self, scores: Array) -> Array:
-        return self.cost * np.abs(self.excess(scores)) ** self.parameter
-
-    def row_duals(self, coef: Array) -> Array:
-        power, size = self.parameter, np.abs(coef)
-        excess = (size / (power * self.cost)) ** (1 / (power - 1))  # the one that gives this a
-        return self.target * coef - (1 - 1 / power) * size * excess
-
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        power = self.parameter
-        pull = np.abs(self.excess(scores - ridge * centre))
-        size = power * self.cost * pull ** (power - 1)
-        if not np.any(ridge):
-            return self.sign * size, (power - 1) * size / np.maximum(pull, 1e-6)
-        # Newton's method on excess(a) + ridge a = pull, which is convex, from above.
-        size = np.minimum(size, pull / ridge)
-        for _ in range(30):
-            excess = (size / (power * self.cost)) ** (1 / (power - 1))
-            rates = 1 / (ridge + excess / ((power - 1) * size + 1e-300))
-            step = (excess + ridge * size - pull) * rates
-            size = np.maximum(size - step, 0)
-            if (step <= 1e-8 * size).all():
-                break
-        return self.sign * size, rates * (pull > 0)
-
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
         return _power_constants(reach, parameter)
 
 
 class Logistic(ClassificationLoss):
-    """log(1 + exp(-margin)). Its conjugate is an entropy, infinitely steep at the bounds."""
+    """The loss log(1 + exp(-margin)). Its conjugate is an entropy, infinitely steep at its ends."""
 
     dense = gives_log_odds = has_curved_link = True
-    kind = ENTROPY
+    smo_term = ENTROPY
     at_zero = math.log(2)
-
-    @cached_property
-    def box(self) -> tuple[Array, Array]:
-        near, far = self.sign * self.cost * 1e-14, self.sign * self.cost * (1 - 1e-9)
-        return np.minimum(near, far), np.maximum(near, far)
-
-    @property
-    def linear(self) -> Array:
-        return np.zeros(len(self.rows))
-
-    def start(self) -> Array:
-        masses = np.bincount(self.sign > 0, self.cost)
-        return self.sign * self.cost * 0.05 * masses.min() / masses[(self.sign > 0).astype(int)]
-
-    def curvature(self, coef: Array) -> Array:
-        size = np.abs(coef)
-        return self.cost / (size * (self.cost - size))
 
     def row_losses(self, scores: Array) -> Array:
         margins = self.sign * scores
         return self.cost * (np.log1p(np.exp(-np.abs(margins))) - np.minimum(margins, 0))
 
-    def row_duals(self, coef: Array) -> Array:
-        share = np.abs(coef) / self.cost
-        return self.cost * (entr(share) + entr(1 - share))
+    @property
+    def linear(self) -> Array:
+        return np.zeros(len(self.rows))
 
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        share = expit(-self.sign * scores)
-        return np.clip(self.sign * self.cost * share, *self.box), self.cost * share * (1 - share)
+    @cached_property
+    def box(self) -> tuple[Array, Array]:
+        """From 0 to the cost in size, but short of both ends, so that g's slope is finite."""
+        near, far = self.sign * self.cost * 1e-14, self.sign * self.cost * (1 - 1e-9)
+        return np.minimum(near, far), np.maximum(near, far)
+
+    def row_duals(self, coef: Array) -> Array:
+        shares = np.abs(coef) / self.cost
+        return self.cost * (entr(shares) + entr(1 - shares))
+
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        shares = expit(-self.sign * scores)
+        return np.clip(self.sign * self.cost * shares, *self.box), self.cost * shares * (1 - shares)
+
+    def curvature(self, coef: Array) -> Array:
+        sizes = np.abs(coef)
+        return self.cost / (sizes * (self.cost - sizes))
+
+    def start(self) -> Array:
+        """Return small coefficients inside the box, with equal totals for the two classes."""
+        totals = np.bincount(self.sign > 0, self.cost)
+        return self.sign * self.cost * 0.05 * totals.min() / totals[(self.sign > 0).astype(int)]
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        """In base 2, where the loss is 1 at a margin of 0."""
         return float(np.logaddexp(0, reach)) / math.log(2), float(expit(reach)) / math.log(2)
 
     @staticmethod
-    def class_criterion(multiclass: Any, scores: Array, y: Array) -> Array:
-        """The log loss."""
-        own = multiclass.probabilities(scores)[np.arange(len(y)), y]
-        return -np.log(np.maximum(own, 1e-300))
+    def class_criterion(multiclass: ClassScores, scores: Array, y: Array) -> Array:
+        """Use the log loss."""
+        of_true_class = multiclass.probabilities(scores)[np.arange(len(y)), y]
+        return -np.log(np.maximum(of_true_class, 1e-300))
 
 
 class Poisson(RegressionLoss):
@@ -398,34 +411,30 @@ class Poisson(RegressionLoss):
     longest_step = 10.0
     score_name = "Logarithm of the prediction"
 
-    @cached_property
-    def sign(self) -> Array:
-        return np.zeros(len(self.rows))
+    def row_losses(self, scores: Array) -> Array:
+        return self.cost * self.criterion(self.target, scores)
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
-        """A coefficient is cost * (y - mean), and the mean is positive."""
+        """The limits of a coefficient, which is cost * (y - mean) for a positive mean."""
         least_means = 1e-14 * (self.target + self.target.mean())
         return np.full(self.cost.shape, -np.inf), self.cost * (self.target - least_means)
 
     def _means(self, coef: Array) -> Array:
         return np.maximum(self.target - coef / self.cost, 1e-300)
 
-    def curvature(self, coef: Array) -> Array:
-        return 1 / (self.cost * self._means(coef))
-
-    def row_losses(self, scores: Array) -> Array:
-        return self.cost * self.criterion(self.target, scores)
-
     def row_duals(self, coef: Array) -> Array:
         return self.cost * (entr(self._means(coef)) - entr(self.target)) - coef
 
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
         rates = self.cost * self.inverse_link(scores)
         return np.minimum(self.cost * self.target - rates, self.box[1]), rates
 
+    def curvature(self, coef: Array) -> Array:
+        return 1 / (self.cost * self._means(coef))
+
     def best_intercepts(self, scores: Array) -> Array:
-        """They make the predicted total the real one."""
+        """Make the predicted total the real one."""
         totals = np.log(inner(self.cost, self.target))
         return (totals - logsumexp(scores, axis=1, b=self.cost)) * self.fit_intercept
 
@@ -452,7 +461,7 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """The square root of a count has about the same variance at any mean."""
+        """Take square roots, since a count's root has about the same variance at any mean."""
         return np.sqrt(targets)
 
     @staticmethod
@@ -461,13 +470,14 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """The loss's curvature is the mean, and its noise is the variance over the mean."""
+        """Undo the loss's curvature (the mean) or its noise (the variance over the mean)."""
         mean = targets.mean() or 1.0
         return min(1 / mean, mean / (targets.var() or mean)), 1 / mean
 
     @staticmethod
     def standardised(targets: Array, weights: Array) -> Standardised:
-        """Targets of about unit mean. It is rounded, so that the order of the rows is no matter."""
+        """Return the targets with a mean of about 1."""
+        # The means are rounded, so that the order of the rows changes nothing.
         means = 2 ** (np.round(8 * np.log2(weights @ targets / weights.sum())) / 8)
         return Standardised(targets / means, np.ones(len(means)), np.log(means))
 

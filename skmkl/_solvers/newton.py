@@ -1,448 +1,544 @@
-"""The "newton" solver: descent on a few kernels, or a few rows, before all of them.
+"""The "newton" solver: Newton's method on the kernel weights, around an inner solver.
 
-Newton's method on the kernel weights, around warm-started kernel machines.
+At fixed weights theta the problems are ordinary SVMs, or the like. Their optimal value J(theta) is
+convex, and its gradient is -a' K_m a / 2. From the top down, this file has:
 
-The choice of the machines that solve problems at fixed kernel weights.
+- `solve_newton`, which starts a large problem from a small one, and screens many kernels;
+- `descend`, the loop that steps on the weights until the duality gap is small enough;
+- `inner_solver`, which chooses how the problems are solved at fixed weights;
+- the sets that the weights range over, each with its own Newton step.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, groupby
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from scipy.linalg import cho_solve, lapack
+from scipy.optimize import nnls
 
-from .._gram import FeatureSource, Gram
-from .._utils.arrays import Array, chunks, evenly_spaced, largest
+from .._gram import Gram
+from .._utils.arrays import Array, chunks, conjugate, evenly_spaced, largest, p_norm
 from .._utils.limits import LIMITS
-from .dual import BatchMachine, DualMachine, have_same_rows
-from .primal import PrimalMachine, PrimalTeam, passes_over
-from .problem import Accuracy, Iterate, Problem, Settings, Solution
-from .smooth import SmoothMachine
-from .weight_sets import Fixed, WeightSet, certify, total_norms
+from .dual import DualSolver
+from .primal import PrimalSolver
+from .problem import (
+    NO_TERM,
+    Accuracy,
+    InnerSolver,
+    Iterate,
+    JointProblem,
+    Problem,
+    Settings,
+    Solution,
+    Spans,
+    Start,
+    WeightSet,
+    certify,
+    have_same_rows,
+    total_norms,
+)
+from .smo import jittered_cholesky
+from .smooth import MatrixFreeSolver, SmoothSolver
 
-Machine = DualMachine | PrimalMachine
+T = TypeVar("T")
 
-# Problems are batched if there are so many in a row, of at most so many rows.
-_MIN_BATCH, _MAX_BATCHED, _MAX_BATCHED_DENSE = 4, 1200, 400
-_MAX_TEAM = 32  # problems that share their passes over features
-_N_SAMPLED = 48  # about so many batched problems give the Hessian in the weights
-
-
-def machine_for(gram: Gram) -> type[Machine]:
-    """The machine that takes any one problem on this Gram."""
-    return PrimalMachine if isinstance(gram.source, FeatureSource) else DualMachine
-
-
-class _Alone:
-    """A machine of one problem, with the methods of those that take several."""
-
-    def __init__(self, machine: DualMachine) -> None:
-        self.machine, self.problems = machine, [machine.problem]
-
-    def start(self, weights: Array, warm: list, growths: list) -> list[Iterate]:
-        return [self.machine.start(weights, warm[0], growths[0])]
-
-    def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
-        return [self.machine.ridge(iterates[0], weights, gap)]
-
-    def solve(
-        self, weights: Array, iterates: list, centres: list, ridges: list, accuracy: Accuracy
-    ) -> list[Iterate]:
-        return [self.machine.solve(weights, iterates[0], centres[0], ridges[0], accuracy)]
-
-    def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
-        root = self.machine.curvature(iterates[0], weights, ridges[0], kernels)
-        return np.sqrt(self.problems[0].importance) * root
-
-    def spans(self, iterates: list, weights: Array, responses: list) -> tuple[list[Array], bool]:
-        spans, exact = self.machine.spans(iterates[0], weights, responses[0])
-        return [spans], exact
+# Sparse weights on more kernels than this are sought among a few kernels at a time.
+_MANY_KERNELS = 100
+# The first round of that search takes so many kernels. In each later round, and in each step on
+# sparse weights, so many kernels of weight zero may enter.
+_N_FIRST, _N_ENTERING = 64, 52
+# Problems of many rows are first solved on one row in so many. It is 1.3 to 2.2 times quicker.
+_THINNING = 6
+# The weights of many problems are first learned from an eighth of them, or from at most so many.
+# With 100 classes it is twice as quick.
+_FEW_PROBLEMS = 100
+# The gap to which such a smaller problem is solved, and the gap expected of the start it gives.
+_ROUGH_TOL, _ROUGH_GAP = 0.01, 0.05
 
 
-def _batches(problems: list[Problem], capacity: float, n_kernels: int) -> list[list[Problem]]:
-    """Runs of problems whose blocks fit in memory together, and enough of them for threads."""
-    total = sum(len(problem.rows) ** 2 for problem in problems)
-    # On the same rows a batch reads each kernel once, so many kernels call for large batches.
-    least = 2**19 * (n_kernels if have_same_rows(problems) else 1)
-    size = min(max(total / 8, least), 2**23, capacity / 8)
-    return [problems[part] for part in chunks(len(problems), len(problems) * size / total + 1)]
+def solve_newton(joint: JointProblem, settings: Settings, start: Start) -> Solution:
+    """Solve problems that share their kernel weights, to the certified gap."""
+    gram, problems, weight_set = joint
+    has_many_kernels = gram.n_kernels > _MANY_KERNELS
+    if start is None or not start.iterates:
+        start = None if has_many_kernels else start  # Weights alone cannot guide the screening.
+        if len(problems) > LIMITS.many_problems and not weight_set.fixed:
+            start = _start_from_fewer_problems(joint, settings, start)
+    has_many_rows = min(len(problem.rows) for problem in problems) > LIMITS.many_rows
+    # The matrix-free solver takes as long on some of the rows as on all of them.
+    if start is None and has_many_rows and solver_type(gram) is not MatrixFreeSolver:
+        start = _start_from_fewer_rows(joint, settings)
+    # The primal solver's iterates belong to one set of kernels, so it cannot screen them.
+    if weight_set.sparse and has_many_kernels and solver_type(gram) is not PrimalSolver:
+        return _screen_kernels(joint, settings, start)
+    return descend(joint, settings, start)
 
 
-def _choose(gram: Gram, problems: list[Problem]) -> list[Any]:
-    """Machines that take the problems in order, one or more each."""
-    single, first, capacity = machine_for(gram), problems[0], gram.room
-    if single is PrimalMachine:
-        size = min(max(gram.room / (8 * gram.n_rows), 2), _MAX_TEAM)
-        passes = passes_over(gram)
-        return [PrimalTeam(gram, problems[part], passes) for part in chunks(len(problems), size)]
-    if first.dense and have_same_rows(problems):
-        return [SmoothMachine(gram, problems, capacity)]
-    machines: list = []
-    limit = min(_MAX_BATCHED_DENSE if first.dense else _MAX_BATCHED, np.sqrt(capacity / 8))
-    share = capacity / sum(len(problem.rows) ** 2 for problem in problems)
-    for small, group in groupby(problems, lambda problem: len(problem.rows) <= limit):
-        run = list(group)
-        if small and len(run) >= _MIN_BATCH and not gram.only_multiplies:
-            share_sampled = _N_SAMPLED / len(problems)
-            machines += [
-                BatchMachine(gram, batch, int(share_sampled * len(batch)) + 2)
-                for batch in _batches(run, capacity, gram.n_kernels)
-            ]
-        elif first.dense:
-            machines += [SmoothMachine(gram, [p], share * len(p.rows) ** 2) for p in run]
+def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: Start) -> Solution:
+    """Learn weights from a few of the problems, whose total costs range from least to greatest."""
+    order = np.argsort([problem.cost.sum() for problem in joint.problems], kind="stable")
+    chosen = order[evenly_spaced(len(order), min(len(order) // 8, _FEW_PROBLEMS))]
+    smaller = joint._replace(problems=[joint.problems[k] for k in np.sort(chosen)])
+    rough = solve_newton(smaller, Settings(max(settings.tol, _ROUGH_TOL), settings.max_iter), guess)
+    return Solution.guess(rough.weights, _ROUGH_GAP)
+
+
+def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
+    """Solve the problems roughly on a share of each class's rows, and give the others a = 0."""
+    problems, kept = joint.problems, []
+    for problem in problems:
+        classes = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
+        kept.append(np.sort(np.concatenate([rows[::_THINNING] for rows in classes])))
+    if have_same_rows(problems):  # They keep the same rows, to go on sharing their passes.
+        firsts = [np.unique(problem.sign, return_index=True)[1] for problem in problems]
+        kept = [np.unique(np.concatenate([kept[0], *firsts]))] * len(problems)
+    # This C lies between the one that keeps the noise equal, and the one that keeps the total loss.
+    thinned = [p.take(k).times(np.sqrt(_THINNING)) for p, k in zip(problems, kept, strict=True)]
+    tol = max(settings.tol, _ROUGH_TOL / 10 if problems[0].dense else _ROUGH_TOL)
+    rough = solve_newton(joint._replace(problems=thinned), Settings(tol, settings.max_iter), None)
+    iterates = [
+        replace(iterate, coef=np.bincount(rows, iterate.coef, len(problem.rows)))
+        for problem, rows, iterate in zip(problems, kept, rough.iterates, strict=True)
+    ]
+    return replace(rough, iterates=iterates, gap=_ROUGH_GAP)
+
+
+def _screen_kernels(joint: JointProblem, settings: Settings, start: Start) -> Solution:
+    """Solve on a few kernels at a time, by column generation.
+
+    After each round, one pass over all the kernels certifies it and picks those of the next.
+    """
+    n_iter = 0
+    while True:
+        tol = np.inf  # The first round only has to show which kernels to try.
+        if start is None:
+            kernels = evenly_spaced(joint.gram.n_kernels, _N_FIRST)
+        elif not start.iterates:
+            kernels = np.flatnonzero(start.weights)
         else:
-            machines += [_Alone(DualMachine(gram, problem)) for problem in run]
-    return machines
+            kernels = _active_kernels(start.weights, total_norms(joint.problems, start.iterates))
+            # A round leaves a tenth of the gap, and near the end its square.
+            tol = max(settings.tol / 2, min(0.1, 0.1 * start.gap, start.gap**2))
+        start = _solve_on(kernels, joint, Settings(tol, settings.max_iter - n_iter), start)
+        n_iter += start.n_iter
+        settings.report(n_iter, start.gap)
+        if not settings.tol < start.gap < np.inf or n_iter >= settings.max_iter:
+            return replace(start, n_iter=n_iter)
 
 
-class Machines:
-    """The machines of problems that share their weights. Lists have an item for each."""
-
-    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
-        self.resources, self.machines = gram.resources, _choose(gram, problems)
-        ends = list(accumulate(len(machine.problems) for machine in self.machines))
-        self.parts = list(map(slice, [0, *ends], ends))
-        self.work = sum(len(problem.rows) ** 2 for problem in problems) * gram.n_kernels / 20
-
-    def _each(self, function: Callable[[Any, slice], Any]) -> list:
-        pairs = list(zip(self.machines, self.parts, strict=True))
-        return self.resources.in_threads(lambda pair: function(*pair), pairs, self.work)
-
-    def _joined(self, function: Callable[[Any, slice], list]) -> list:
-        return list(chain.from_iterable(self._each(function)))
-
-    def start(self, weights: Array, warm: Sequence[Iterate | None], growths: list) -> list[Iterate]:
-        """`growths` are the problems' C over their warm starts'."""
-        return self._joined(lambda machine, k: machine.start(weights, warm[k], growths[k]))
-
-    def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
-        """The strengths of the proximal terms."""
-        return self._joined(lambda machine, k: machine.ridges(iterates[k], weights, gap))
-
-    def solve(
-        self, weights: Array, iterates: list, centres: list, ridges: list, accuracy: Accuracy
-    ) -> list[Iterate]:
-        return self._joined(
-            lambda machine, k: machine.solve(weights, iterates[k], centres[k], ridges[k], accuracy)
-        )
-
-    def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
-        """R such that R'R is the objective's Hessian in the weights of some kernels."""
-        return np.vstack(
-            self._each(lambda m, k: m.curvature(iterates[k], weights, ridges[k], kernels))
-        )
-
-    def spans(self, iterates: list, weights: Array, responses: list) -> tuple[list[Array], bool]:
-        """How far each row's score falls without it, per unit of its coefficient; and if exact."""
-        results = self._each(lambda machine, k: machine.spans(iterates[k], weights, responses[k]))
-        return [row for spans, _ in results for row in spans], all(exact for _, exact in results)
+def _solve_on(kernels: Array, joint: JointProblem, settings: Settings, start: Start) -> Solution:
+    """Solve on some of the kernels, and certify the result against all of them."""
+    gram, problems, _ = joint
+    start = None if start is None else replace(start, weights=start.weights[kernels])
+    solved = descend(joint._replace(gram=gram.select(kernels).for_repeated_use()), settings, start)
+    iterates = [
+        replace(iterate, norms=gram.take(problem.rows).norms(iterate.coef), state=None)
+        for problem, iterate in zip(problems, solved.iterates, strict=True)
+    ]
+    weights = np.bincount(kernels, solved.weights, gram.n_kernels)
+    return replace(certify(joint, weights, iterates), n_iter=solved.n_iter)
 
 
-class _WithoutProximalTerms:
-    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
-        self.machines = Machines(gram, problems)
-
-    def start(self, weights: Array, warm: list[Iterate]) -> list[Iterate]:
-        return self.machines.start(weights, warm, [1.0] * len(warm))
-
-    def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        centres = [iterate.coef for iterate in iterates]
-        return self.machines.solve(weights, iterates, centres, [0.0] * len(centres), accuracy)
+def _active_kernels(weights: Array, norms: Array) -> Array:
+    """Return the kernels that have weight, and those of the others that would gain most by some."""
+    is_active = weights > 0
+    is_active[largest(np.where(is_active, -np.inf, norms), _N_ENTERING)] = True
+    return is_active.nonzero()[0]
 
 
-inner_solver = _WithoutProximalTerms
-
-
-_MAX_TRIALS, _CAUTIOUS_LENGTH = 8, 0.7
-# Give up after this many steps that do not lower the gap: rounding has had its say.
+# After so many steps that do not lower the gap, rounding is taken to allow no better.
 _PATIENCE = 25
-
-
-class Descent:
-    """The machines of all the problems that share their weights, moved together."""
-
-    def __init__(
-        self, gram: Gram, problems: list[Problem], weight_set: WeightSet, tol: float
-    ) -> None:
-        self.machines = Machines(gram, problems)
-        self.gram, self.problems, self.weight_set, self.tol = gram, problems, weight_set, tol
-        # Whether one ordinary solve will do.
-        self.plain = weight_set.fixed and not machine_for(gram).needs_smoothing
-        self.damping = 1.0  # multiplies the proximal terms
-        self.marquardt = 0.0  # Marquardt's share of the Hessian's diagonal, after a failed step
-        self.tightening = 1.0  # divides the machines' tolerances
-        self.level, self.width = -np.inf, np.inf  # the centres' dual value; the last absolute gap
-        self.recentred, self.stuck = True, False  # what the last step did
-        self.importances = np.array([problem.importance for problem in problems])
-
-    def start(self, weights: Array, warm: Solution | None) -> list[Iterate]:
-        count = len(self.problems)
-        if warm is None:
-            return self.machines.start(weights, [None] * count, [1.0] * count)
-        pairs = zip(self.problems, warm.problems, strict=True)
-        growths = [problem.cost[0] / earlier.cost[0] for problem, earlier in pairs]
-        return self.machines.start(weights, warm.iterates, growths)
-
-    def centre_on(self, iterates: list[Iterate], weights: Array, gap: float) -> None:
-        """Set the proximal terms for the next solves. They and the accuracy follow the gap."""
-        self.centres = [iterate.coef for iterate in iterates]
-        self.gap, self.ridges = min(max(gap, self.tol), 1.0), [0.0] * len(iterates)
-        if not self.plain:
-            self.ridges = [self.damping * r for r in self.machines.ridges(iterates, weights, gap)]
-
-    @property
-    def accuracy(self) -> Accuracy:
-        if self.plain:
-            return Accuracy(
-                self.tol / (2 * self.tightening), self.tol / self.tightening, strict=True
-            )
-        gap = self.gap / self.tightening
-        return Accuracy(gap / 10, gap / 50, sparse=self.weight_set.sparse)
-
-    def solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
-        return self.machines.solve(weights, iterates, self.centres, self.ridges, self.accuracy)
-
-    def step(
-        self, weights: Array, iterates: list[Iterate], ceiling: float | None, cold: bool
-    ) -> tuple[Array, list[Iterate]]:
-        """One Newton step on the weights, shortened until the objective falls.
-
-        If the iterates were not solved again after their centres moved, their values are too low.
-        The primal value, which is too high, is then given as `ceiling`.
-        """
-
-        def curvature(kernels: Array) -> Array:
-            root = self.machines.curvature(iterates, weights, self.ridges, kernels)
-            if self.marquardt > 1e-4 and self.weight_set.sparse:
-                return np.vstack([root, np.diag(np.sqrt(self.marquardt * (root**2).sum(axis=0)))])
-            return root
-
-        norms = np.maximum(total_norms(self.problems, iterates), 0)
-        if not norms.any():
-            return weights, iterates
-        move = self.weight_set.step(weights, norms, curvature, cold)
-        value = self.importances @ [iterate.value for iterate in iterates]
-        noise = self.importances @ [iterate.slack for iterate in iterates] + 1e-13 * abs(value)
-        noise, length = noise if ceiling is None else max(noise, ceiling - value), 1.0
-        if self.gap > 0.2 and self.weight_set.sparse:
-            # The objective is like 1 / theta near a face, from which Newton's steps only double.
-            length = _CAUTIOUS_LENGTH
-        for attempt in range(_MAX_TRIALS):
-            trial = self.weight_set.normalise(np.maximum(weights + length * move, 0))
-            moved = self.solve(trial, iterates)
-            before = -norms @ (trial - weights) / 2
-            after = -total_norms(self.problems, moved) @ (trial - weights) / 2
-            change = self.importances @ [iterate.value for iterate in moved] - value
-            # Near the optimum values drown in noise before slopes do, so either may vouch.
-            if change <= 1e-4 * before or (change <= noise and after <= -0.5 * before):
-                self.marquardt = (
-                    self.marquardt / 4 if attempt == 0 else max(4 * self.marquardt, 0.05)
-                )
-                return trial, moved
-            # The minimum of the parabola through both values and the first slope.
-            length *= np.clip(-before / (2 * max(change - before, 1e-300)), 0.1, 0.5)
-        return weights, iterates
-
-    def _adapt(self, progress: float, lagging: bool, rough: bool) -> None:
-        """Tune the damping and the accuracy. `progress` is the absolute gap over the last one."""
-        if lagging and progress > 0.3:  # the proximal term holds the machines back
-            self.damping = max(self.damping / 3, 1e-4)
-        elif rough:  # the objective is too rough for its model
-            self.damping = min(self.damping * 2, 100)
-        if progress > 0.7 and (rough or lagging):
-            self.tightening = min(self.tightening * 5, 1e11 * self.gap)
-        elif progress < 0.3:
-            self.tightening = max(self.tightening / 5, 1)
-
-    def advance(
-        self, solution: Solution, best_gap: float, cold: bool
-    ) -> tuple[Array, list[Iterate]]:
-        """Work on whichever holds more of the gap: the machines, the weights, or both."""
-        weights, iterates = solution.weights, solution.iterates
-        width = solution.objective - solution.dual
-        norms = np.maximum(total_norms(self.problems, iterates), 0)
-        due_to_weights = (self.weight_set.support(norms) - weights @ norms) / (2 * width)
-        progress, self.width = width / self.width, width
-        lagging, worse = due_to_weights < 0.2, solution.dual < self.level
-        rough = self.stuck or (worse and progress > 0.7 and not self.recentred)
-        self._adapt(progress, lagging, rough)
-        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
-        self.recentred = lagging or self.stuck or not worse
-        if self.recentred:
-            self.level = solution.dual
-            self.centre_on(iterates, weights, min(solution.gap, 10 * best_gap))
-        ceiling: float | None = solution.objective
-        if due_to_weights < 0.6 or rough:
-            iterates, ceiling = self.solve(weights, iterates), None
-        if lagging:
-            return weights, iterates
-        moved, iterates = self.step(weights, iterates, ceiling, cold)
-        self.stuck = moved is weights
-        return moved, iterates
-
-
-def descend(
-    gram: Gram,
-    problems: list[Problem],
-    weight_set: WeightSet,
-    settings: Settings,
-    start: Solution | None = None,
-) -> Solution:
-    """Minimise over the weights until the certified gap is within the tolerance."""
-    descent = Descent(gram, problems, weight_set, settings.tol)
-    if start is None:
-        weights, gap = weight_set.start(gram.n_kernels), 1.0
-    else:
-        weights, gap = weight_set.normalise(start.weights), min(max(start.gap, settings.tol), 1.0)
-    iterates = descent.start(weights, start)
-    descent.centre_on(iterates, weights, gap)
-    iterates = descent.solve(weights, iterates)
-    best, best_iter = None, 0
-    for n_iter in range(1, settings.max_iter + 1):
-        solution = certify(problems, iterates, weights, weight_set)
-        if best is None or solution.gap < best.gap:
-            best, best_iter = solution, n_iter
-        settings.report(n_iter, best.gap)
-        exhausted = n_iter in (settings.max_iter, best_iter + _PATIENCE)
-        if exhausted or not settings.tol < solution.gap < np.inf:
-            break
-        weights, iterates = descent.advance(solution, best.gap, cold=n_iter == 1 and start is None)
-    assert best is not None
-    return replace(best, n_iter=n_iter)
+# A step on the weights is shortened at most so many times.
+_MAX_TRIALS = 8
+# While the gap is large, a step on sparse weights goes only this share of its way. Near a weight of
+# 0 the objective is like 1 / theta, from which Newton's steps only double. It saves up to 40%.
+_CAUTIOUS_LENGTH = 0.7
 
 
 def at_fixed_weights(
     gram: Gram, problems: list[Problem], weights: Array, settings: Settings
 ) -> Solution:
-    return descend(gram, problems, Fixed(weights), settings)
+    """Solve the problems on one given combination of the kernels."""
+    return descend(JointProblem(gram, problems, Fixed(weights)), settings, None)
 
 
-# A sparse solution on more kernels than this is sought among a few at a time.
-MANY_KERNELS = 100
-_N_FIRST, _N_WORST, _N_SPREAD = 64, 28, 24
-_ROUND_SHARE = 0.1  # of the gap, which one round may leave; near the end, the gap's square
-# A problem of more rows than this is first solved on one row in `_THINNING`.
-_THINNING = 6
-# The weights of more problems than this are first learned from an eighth, or so many.
-_FEW_PROBLEMS = 100
-
-
-def solve_newton(
-    gram: Gram,
-    problems: list[Problem],
-    weight_set: WeightSet,
-    settings: Settings,
-    start: Solution | None = None,
-) -> Solution:
-    """Solve the problems, which share their weights, to the certified gap."""
-    if start is not None and start.iterates[0] is None and gram.n_kernels > MANY_KERNELS:
-        start = None  # weights alone do not say which kernels to screen
-    is_cold = start is None or start.is_guess
-    if is_cold and len(problems) > LIMITS.many_problems and not weight_set.fixed:
-        start = _on_fewer_problems(gram, problems, weight_set, settings, start)
-    n_rows = min(len(problem.rows) for problem in problems)
-    if start is None and n_rows > LIMITS.many_rows and not gram.only_multiplies:
-        start = _on_fewer_rows(gram, problems, weight_set, settings)
-    if weight_set.sparse and gram.n_kernels > MANY_KERNELS and machine_for(gram).screens_kernels:
-        return _on_few_kernels(gram, problems, weight_set, settings, start)
-    return descend(gram, problems, weight_set, settings, start)
-
-
-def _on_fewer_problems(
-    gram: Gram,
-    problems: list[Problem],
-    weight_set: WeightSet,
-    settings: Settings,
-    start: Solution | None,
-) -> Solution:
-    """Weights to start from, learned on problems that are spread over the total costs."""
-    order = np.argsort([problem.cost.sum() for problem in problems], kind="stable")
-    count = _FEW_PROBLEMS if len(problems) > 8 * _FEW_PROBLEMS else len(problems) // 8
-    some = [problems[k] for k in np.sort(order[evenly_spaced(len(order), count)])]
-    start = None if start is None else Solution.guess(start.weights, some)
-    rough = Settings(max(settings.tol, 1e-2), settings.max_iter)
-    weights = solve_newton(gram, some, weight_set, rough, start).weights
-    return replace(Solution.guess(weights, problems), gap=0.05)
-
-
-def _thinned_rows(problem: Problem) -> Array:
-    sides = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
-    return np.sort(np.concatenate([rows[::_THINNING] for rows in sides]))
-
-
-def _on_fewer_rows(
-    gram: Gram, problems: list[Problem], weight_set: WeightSet, settings: Settings
-) -> Solution:
-    """A warm start. Its C lies between the one of equal noise and the one of equal total loss."""
-    kept = [_thinned_rows(problem) for problem in problems]
-    if all(np.array_equal(problem.rows, problems[0].rows) for problem in problems):
-        # They keep the same rows, and so go on sharing their passes over the kernels.
-        firsts = [np.unique(problem.sign, return_index=True)[1] for problem in problems]
-        kept = [np.unique(np.concatenate([kept[0], *firsts]))] * len(problems)
-    thinned = [
-        p.take(rows).times(np.sqrt(_THINNING)) for p, rows in zip(problems, kept, strict=True)
-    ]
-    tol = max(settings.tol, 1e-3 if problems[0].dense else 1e-2)
-    rough = solve_newton(gram, thinned, weight_set, Settings(tol, settings.max_iter))
-    iterates = []
-    for problem, rows, iterate in zip(problems, kept, rough.iterates, strict=True):
-        coef = np.zeros(len(problem.rows))
-        coef[rows] = iterate.coef
-        iterates.append(replace(iterate, coef=coef))
-    return replace(rough, iterates=iterates, gap=0.05)
-
-
-def _entering(norms: Array, weights: Array) -> Array:
-    """The worst violators, and a spread of the others: the worst are often near twins."""
-    level = norms[weights > 0].min()
-    order = largest(
-        np.where(weights > 0, -np.inf, norms), max(np.sum(norms > level), _N_WORST + _N_SPREAD)
-    )
-    order = order[np.argsort(-norms[order], kind="stable")]
-    worst, rest = order[:_N_WORST], order[_N_WORST:]
-    return np.concatenate([worst, rest[evenly_spaced(len(rest), _N_SPREAD)]])
-
-
-def _on_few_kernels(
-    gram: Gram,
-    problems: list[Problem],
-    weight_set: WeightSet,
-    settings: Settings,
-    start: Solution | None,
-) -> Solution:
-    """Column generation. One pass over all the kernels certifies a round, and plans the next."""
-
-    def on(kernels: Array, goal: Settings, warm: Solution | None) -> Solution:
-        """Their stored copy is freed before the next is made."""
-        return descend(gram.select(kernels).for_repeated_use(), problems, weight_set, goal, warm)
-
-    count, n_iter = gram.n_kernels, 0
-    if start is None or start.is_guess:
-        # A rough machine on a spread of the kernels, or on those guessed, says which to try first.
-        active = evenly_spaced(count, _N_FIRST)
-        if start is not None and np.count_nonzero(start.weights) < count:
-            active = np.flatnonzero(start.weights)
-        guess = None if start is None else replace(start, weights=start.weights[active])
-        part, start = on(active, Settings(np.inf), guess), None
+def descend(joint: JointProblem, settings: Settings, start: Start) -> Solution:
+    """Step until the certified gap is within the tolerance, and return the best solution seen."""
+    descent = _Descent(joint, settings.tol)
+    best = solution = descent.first_solution(start)
+    n_iter = best_iter = 1
     while True:
-        if start is None:
-            weights = np.zeros(count)
-            weights[active] = part.weights
-            iterates = [
-                replace(iterate, norms=gram.take(problem.rows).norms(iterate.coef), state=None)
-                for problem, iterate in zip(problems, part.iterates, strict=True)
-            ]
-            n_iter += part.n_iter
-            start = replace(certify(problems, iterates, weights, weight_set), n_iter=n_iter)
-            settings.report(n_iter, start.gap)
-            if not settings.tol < start.gap < np.inf or n_iter >= settings.max_iter:
-                return start
-        weights = start.weights
-        active = np.union1d(
-            np.flatnonzero(weights), _entering(total_norms(problems, start.iterates), weights)
-        )
-        goal = min(_ROUND_SHARE, _ROUND_SHARE * start.gap, start.gap**2)
-        inner = Settings(max(settings.tol / 2, goal), settings.max_iter - n_iter)
-        part = on(active, inner, replace(start, weights=weights[active]))
-        start = None
+        settings.report(n_iter, best.gap)
+        is_exhausted = n_iter in (settings.max_iter, best_iter + _PATIENCE)
+        if is_exhausted or not settings.tol < solution.gap < np.inf:
+            return replace(best, n_iter=n_iter)
+        solution = descent.next_solution(solution, best.gap)
+        n_iter += 1
+        if solution.gap < best.gap:
+            best, best_iter = solution, n_iter
+
+
+class _Descent:
+    """The steps of `descend`, and what they adapt: the proximal terms and the inner accuracy."""
+
+    def __init__(self, joint: JointProblem, tol: float) -> None:
+        self.joint = joint
+        self.tol = tol
+        self.solver = inner_solver(joint.gram, joint.problems)
+        self.importances = np.array([problem.importance for problem in joint.problems])
+        # At fixed weights one ordinary solve will do, unless the primal solver must round a kink.
+        self.is_one_solve = joint.weight_set.fixed and solver_type(joint.gram) is not PrimalSolver
+        self.damping = 1.0  # multiplies the proximal terms
+        self.marquardt = 0.0  # the share of its diagonal that is added to the weights' Hessian
+        self.tightening = 1.0  # divides the inner solver's tolerances
+        self.centre_dual = -np.inf  # the dual value where the proximal terms are centred
+        self.last_difference = np.inf  # between the primal and the dual value
+        self.has_recentred = True  # whether the last step moved the proximal terms
+        self.is_stuck = False  # whether the last step on the weights failed
+
+    def first_solution(self, start: Start) -> Solution:
+        """Solve the problems at the start's weights, or at equal ones."""
+        gram, problems, weight_set = self.joint
+        start = start or Solution.guess(np.ones(gram.n_kernels), gap=1.0)
+        weights = weight_set.normalise(start.weights)
+        warm: list[Iterate | None] = [None] * len(problems)
+        for k, iterate in enumerate(start.iterates):
+            # Coefficients grow with C, so that those at a bound stay there. That makes a search
+            # over C up to 1.6 times quicker. A dense loss has no coefficient at a bound.
+            growth = 1.0 if problems[k].dense else problems[k].cost[0] / start.problems[k].cost[0]
+            warm[k] = replace(iterate, coef=growth * iterate.coef)
+        iterates = self.solver.start(weights, warm)
+        self._centre_on(weights, iterates, min(max(start.gap, self.tol), 1.0))
+        return certify(self.joint, weights, self._solve(weights, iterates))
+
+    def next_solution(self, solution: Solution, best_gap: float) -> Solution:
+        """Work on whichever holds more of the gap: the coefficients, the weights, or both."""
+        weights, iterates = solution.weights, solution.iterates
+        difference = solution.objective - solution.dual
+        norms = np.maximum(total_norms(solution.problems, iterates), 0)
+        due_to_weights = (self.joint.weight_set.support(norms) - weights @ norms) / (2 * difference)
+        left, self.last_difference = difference / self.last_difference, difference
+        coef_lag = due_to_weights < 0.2
+        is_worse = solution.dual < self.centre_dual
+        is_rough = self.is_stuck or (is_worse and left > 0.7 and not self.has_recentred)
+        self._adapt(left, coef_lag, is_rough)
+        # The centre moves only to a better dual point, or the weights could chase it in a cycle.
+        self.has_recentred = coef_lag or self.is_stuck or not is_worse
+        if self.has_recentred:
+            self.centre_dual = solution.dual
+            self._centre_on(weights, iterates, min(solution.gap, 10 * best_gap))
+        # Not solving again where the weights hold most of the gap saves 10% to 30%.
+        ceiling = solution.objective
+        if due_to_weights < 0.6 or is_rough:
+            iterates, ceiling = self._solve(weights, iterates), -np.inf
+        if not coef_lag:
+            weights, iterates = self._step(weights, iterates, ceiling)
+            self.is_stuck = weights is solution.weights
+        return certify(self.joint, weights, iterates)
+
+    def _adapt(self, left: float, coef_lag: bool, is_rough: bool) -> None:
+        """Tune the damping and the accuracy. The last step has `left` this share of the gap.
+
+        `coef_lag` says that most of the gap is the inner solver's, and `is_rough` that the
+        objective is too rough for its quadratic model. Without these changes some fits take two or
+        three times the steps, and some never reach their tolerance.
+        """
+        if coef_lag and left > 0.3:  # The proximal term holds the coefficients back.
+            self.damping = max(self.damping / 3, 1e-4)
+        elif is_rough:
+            self.damping = min(self.damping * 2, 100)
+        if left > 0.7 and (is_rough or coef_lag):
+            self.tightening = min(self.tightening * 5, 1e11 * self.gap)
+        elif left < 0.3:
+            self.tightening = max(self.tightening / 5, 1)
+
+    def _centre_on(self, weights: Array, iterates: list[Iterate], gap: float) -> None:
+        """Set the proximal terms of the next solves, and the gap that their accuracy follows."""
+        self.gap = min(max(gap, self.tol), 1.0)
+        if not self.is_one_solve:
+            self.solver.centre_on(weights, iterates, gap, self.damping)
+
+    def _solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
+        if self.is_one_solve:
+            tol = self.tol / self.tightening
+            return self.solver.solve(weights, iterates, Accuracy(tol / 2, tol, strict=True))
+        gap = self.gap / self.tightening
+        accuracy = Accuracy(gap / 10, gap / 50, sparse=self.joint.weight_set.sparse)
+        return self.solver.solve(weights, iterates, accuracy)
+
+    def _curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
+        """Return the inner solver's curvature, with Marquardt's damping after a shortened step.
+
+        On many kernels of low rank, that saves up to 40% of the steps.
+        """
+        root = self.solver.curvature(weights, iterates, kernels)
+        if self.marquardt > 1e-4 and self.joint.weight_set.sparse:
+            return np.vstack([root, np.diag(np.sqrt(self.marquardt * (root**2).sum(axis=0)))])
+        return root
+
+    def _step(
+        self, weights: Array, iterates: list[Iterate], ceiling: float
+    ) -> tuple[Array, list[Iterate]]:
+        """Take a Newton step on the weights, shortened until the objective falls, or else stay.
+
+        If the iterates were not solved again after their centres moved, their values are too low.
+        The primal value, which is too high, is then given as the `ceiling`.
+        """
+        _, problems, weight_set = self.joint
+        norms = np.maximum(total_norms(problems, iterates), 0)
+        if not norms.any():
+            return weights, iterates
+        move = weight_set.step(weights, norms, partial(self._curvature, weights, iterates))
+        value = self.importances @ [iterate.value for iterate in iterates]
+        noise = self.importances @ [iterate.slack for iterate in iterates] + 1e-13 * abs(value)
+        noise = max(noise, ceiling - value)
+        length = _CAUTIOUS_LENGTH if self.gap > 0.2 and weight_set.sparse else 1.0
+        for n_failed in range(_MAX_TRIALS):
+            trial = weight_set.normalise(np.maximum(weights + length * move, 0))
+            moved = self._solve(trial, iterates)
+            first_slope = -norms @ (trial - weights) / 2
+            last_slope = -total_norms(problems, moved) @ (trial - weights) / 2
+            change = self.importances @ [iterate.value for iterate in moved] - value
+            # Near the optimum, noise hides a fall in the objective, so a small enough slope at the
+            # end of the step also accepts it.
+            if change <= 1e-4 * first_slope or (change <= noise and last_slope <= -first_slope / 2):
+                self.marquardt = max(4 * self.marquardt, 0.05) if n_failed else self.marquardt / 4
+                return trial, moved
+            # This is the minimum of the parabola through both values and the first slope.
+            length *= np.clip(-first_slope / (2 * max(change - first_slope, 1e-300)), 0.1, 0.5)
+        return weights, iterates
+
+
+# Problems are batched if there are so many in a row, each of at most so many rows. For dense
+# losses, the smooth solver overtakes a batch sooner.
+_MIN_BATCH, _MAX_BATCHED_ROWS, _MAX_BATCHED_DENSE_ROWS = 4, 1200, 400
+# About so many batched problems give the Hessian in the weights. All would take 1.8 times as long.
+_N_SAMPLED = 48
+# So many problems share their passes over features, which is 20% to 30% quicker with ten classes.
+_MAX_SHARING = 32
+
+
+def solver_type(gram: Gram) -> type[DualSolver | MatrixFreeSolver | PrimalSolver]:
+    """Return the inner solver that is made for this kind of Gram."""
+    if gram.solver_family == "features":
+        return PrimalSolver
+    return MatrixFreeSolver if gram.solver_family == "products" else DualSolver
+
+
+def inner_solver(gram: Gram, problems: list[Problem]) -> InnerSolver:
+    """Choose the inner solver for problems that have one loss."""
+    solvers = _solvers_in_order(gram, problems)
+    return solvers[0] if len(solvers) == 1 else _SideBySide(gram, problems, solvers)
+
+
+def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
+    """Return solvers that each take the next one or more of the problems."""
+    first, room = problems[0], gram.room
+    if solver_type(gram) is PrimalSolver:
+        n_sharing = min(max(room / (8 * gram.n_rows), 2), _MAX_SHARING)
+        return [PrimalSolver(gram, problems[k]) for k in chunks(len(problems), n_sharing)]
+    has_blocks = solver_type(gram) is DualSolver
+    smooth_solver = SmoothSolver if has_blocks else MatrixFreeSolver
+    if first.dense and have_same_rows(problems):
+        return [smooth_solver(gram, problems, room)]
+    suits_smo = not first.dense or first.constant_curvature or first.smo_term != NO_TERM
+    max_rows = min(_MAX_BATCHED_DENSE_ROWS if first.dense else _MAX_BATCHED_ROWS, np.sqrt(room / 8))
+    room_per_pair = room / _n_pairs(problems)
+    solvers: list[InnerSolver] = []
+    for is_small, group in groupby(problems, lambda problem: len(problem.rows) <= max_rows):
+        run = list(group)
+        if is_small and len(run) >= _MIN_BATCH and has_blocks and suits_smo:
+            for batch in _batches(gram, run):
+                solvers.append(
+                    DualSolver(gram, batch, _N_SAMPLED * len(batch) // len(problems) + 2)
+                )
+        elif first.dense:
+            solvers += [smooth_solver(gram, [p], room_per_pair * len(p.rows) ** 2) for p in run]
+        else:
+            solvers += [DualSolver(gram, [problem]) for problem in run]
+    return solvers
+
+
+def _n_pairs(problems: list[Problem]) -> int:
+    """Return the number of entries in the problems' kernel matrices."""
+    return sum(len(problem.rows) ** 2 for problem in problems)
+
+
+def _batches(gram: Gram, problems: list[Problem]) -> list[list[Problem]]:
+    """Cut the problems into runs whose blocks fit in memory together: eight or so, for threads."""
+    total = _n_pairs(problems)
+    # On the same rows a batch reads each kernel once, so many kernels call for large batches.
+    least = 2**19 * (gram.n_kernels if have_same_rows(problems) else 1)
+    size = min(max(total / 8, least), 2**23, gram.room / 8)
+    return [problems[k] for k in chunks(len(problems), len(problems) * size / total + 1)]
+
+
+class _SideBySide:
+    """An inner solver made of several others, which work on their own problems in threads."""
+
+    def __init__(self, gram: Gram, problems: list[Problem], solvers: list[InnerSolver]) -> None:
+        self.problems = problems
+        ends = list(accumulate(len(solver.problems) for solver in solvers))
+        self.members = list(zip(solvers, map(slice, [0, *ends], ends), strict=True))
+        self.resources = gram.resources
+        self.work = _n_pairs(problems) * gram.n_kernels / 20
+
+    def _map(self, function: Callable[[InnerSolver, slice], T]) -> list[T]:
+        """Call a function with each solver, and the slice of the problems that it has."""
+        return self.resources.in_threads(lambda pair: function(*pair), self.members, self.work)
+
+    def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
+        return list(chain(*self._map(lambda solver, k: solver.start(weights, warm[k]))))
+
+    def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
+        self._map(lambda solver, k: solver.centre_on(weights, iterates[k], gap, scale))
+
+    def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
+        solved = self._map(lambda solver, k: solver.solve(weights, iterates[k], accuracy))
+        return list(chain(*solved))
+
+    def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
+        roots = self._map(lambda solver, k: solver.curvature(weights, iterates[k], kernels))
+        return np.vstack(roots)
+
+    def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
+        results = self._map(lambda solver, k: solver.spans(weights, iterates[k], responses[k]))
+        spans, are_exact = zip(*results, strict=True)
+        return list(chain(*spans)), all(are_exact)
+
+
+def weight_set(p: float, l1_ratio: float | None, n_kernels: int) -> WeightSet:
+    """Return the set of kernel weights that an estimator's `p` and `l1_ratio` describe."""
+    if n_kernels == 1 or (l1_ratio is None and p == np.inf):
+        return Fixed(np.ones(n_kernels))
+    if l1_ratio is not None:
+        return ElasticNet(l1_ratio) if l1_ratio > 0 else PNorm(2.0)
+    return ElasticNet(1.0) if p == 1 else PNorm(p)
+
+
+class Fixed(WeightSet):
+    """One given vector of weights."""
+
+    fixed = True
+
+    def __init__(self, weights: Array) -> None:
+        self.weights = weights
+
+    def support(self, norms: Array) -> float:
+        return float(self.weights @ norms)
+
+    def normalise(self, weights: Array) -> Array:
+        return self.weights
+
+
+class ElasticNet(WeightSet):
+    """Non-negative weights with ratio * sum(theta) + (1 - ratio) * sum(theta^2) <= 1.
+
+    A ratio of 1 gives the simplex, which is p = 1.
+    """
+
+    sparse = True
+
+    def __init__(self, ratio: float) -> None:
+        self.ratio = ratio
+
+    def _multiplier(self, norms: Array) -> float:
+        """Return the l that puts max(norms / l - ratio, 0) / (2 (1 - ratio)) on the boundary."""
+        ordered = np.sort(norms)[::-1]
+        counts = np.arange(1, len(norms) + 1)
+        guesses = np.sqrt(np.cumsum(ordered**2) / (4 * (1 - self.ratio) + counts * self.ratio**2))
+        return guesses[max(np.count_nonzero(ordered > self.ratio * guesses) - 1, 0)]
+
+    def support(self, norms: Array) -> float:
+        top = norms.max()
+        if self.ratio == 1 or top == 0:
+            return top
+        multiplier = self._multiplier(norms / top)
+        excess = np.maximum(norms / top - multiplier * self.ratio, 0)
+        # This is the Lagrangian's value, an upper limit even if the multiplier is slightly off.
+        return top * (multiplier + excess @ excess / (4 * multiplier * (1 - self.ratio)))
+
+    def normalise(self, weights: Array) -> Array:
+        linear, square = self.ratio * weights.sum(), (1 - self.ratio) * (weights @ weights)
+        return weights * (2 / (linear + np.sqrt(linear**2 + 4 * square)))
+
+    def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
+        """Minimise the model on the boundary's tangent plane, which is a simplex in other units."""
+        active = _active_kernels(weights, norms)
+        root, current = curvature(active), weights[active]
+        normal = self.ratio + 2 * (1 - self.ratio) * current
+        units = (normal @ current) / normal
+        hessian = root.T @ root
+        if self.ratio < 1:  # The boundary's own curvature adds to the objective's.
+            hessian += np.eye(len(active)) * (1 - self.ratio) * self._multiplier(norms)
+        hessian *= units * units[:, None]
+        best = minimise_on_simplex(hessian, -norms[active] * units / 2, current / units)
+        return np.bincount(active, units * best - current, len(weights))
+
+
+# This keeps the step's programme strictly convex when two kernels are nearly the same.
+_SIMPLEX_RIDGE = 1e-7
+
+
+def minimise_on_simplex(hessian: Array, gradient: Array, start: Array) -> Array:
+    """Return the point start + d of the simplex that minimises gradient'd + d' hessian d / 2.
+
+    With hessian = R'R, the objective is |Rx - b|^2 / 2 plus a constant, and on the simplex Rx - b
+    is Ax for A = R - b1'. If u >= 0 minimises |Au|^2 + (1'u - 1)^2, then u / 1'u minimises |Ax|.
+    So non-negative least squares solves it exactly.
+    """
+    scale = np.abs(gradient).max()
+    lower = jittered_cholesky(hessian / scale, _SIMPLEX_RIDGE)
+    # A constant in the gradient moves no minimum on the simplex, and b is shorter without it.
+    centred = (gradient - gradient @ start) / scale
+    A = lower.T - (start @ lower - lapack.dtrtrs(lower, centred, lower=True)[0])[:, None]
+    A /= np.linalg.norm(A @ start) + lower.diagonal().min()  # This balances the two terms.
+    targets = np.append(np.zeros(len(start)), 1.0)
+    point = nnls(np.vstack([A, np.ones(len(start))]), targets, maxiter=50 * len(start))[0]
+    return point / point.sum()
+
+
+class PNorm(WeightSet):
+    """Non-negative weights of p-norm at most 1, for 1 < p < inf. None is ever exactly zero."""
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def support(self, norms: Array) -> float:
+        return p_norm(norms, conjugate(self.p))
+
+    def normalise(self, weights: Array) -> Array:
+        weights = np.maximum(weights, 1e-14 * weights.max())
+        return weights / p_norm(weights, self.p)
+
+    def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
+        """Take Newton's step along the boundary, with secants in place of its derivatives.
+
+        The boundary's curvature is unbounded near an axis. The secants are taken towards `best`,
+        the optimum for these norms: with no Hessian the step lands there, and near the solution it
+        is Newton's.
+        """
+        best = self.normalise((norms / norms.max()) ** (1 / (self.p - 1)))
+        high = np.maximum(best, weights)
+        log_ratio = np.minimum(np.log(np.minimum(best, weights) / high), -1e-9)
+
+        def secant(power: float) -> Array:
+            return high ** (power - 1) * np.expm1(power * log_ratio) / np.expm1(log_ratio)
+
+        normal = secant(self.p) / self.p
+        # In these units the boundary's curvature is the identity.
+        units = np.sqrt(np.maximum(secant(self.p - 1), 1e-12) * self.support(norms) / 2)
+        root = curvature(np.arange(len(weights))) / units
+        sides = np.column_stack([units * (best - weights), normal / units])
+        if len(root) >= len(weights):
+            sides = cho_solve((jittered_cholesky(root.T @ root, 1.0), True), sides)
+        elif len(root):  # Woodbury's identity factors the smaller side.
+            sides -= root.T @ cho_solve((jittered_cholesky(root @ root.T, 1.0), True), root @ sides)
+        move, across = sides.T / units
+        move -= across * (normal @ move) / max(normal @ across, 1e-300)
+        move = np.maximum(move, np.minimum(best, 0.01 * weights) - weights)
+        is_downhill = norms @ (self.normalise(weights + 0.1 * move) - weights) > 0
+        return move if is_downhill else best - weights

@@ -1,407 +1,326 @@
-"""The kernel machine at fixed weights on features: Newton's method in the primal.
+"""The inner solver on explicit features: Newton's method in the primal.
 
-The dual's proximal term is, in the primal, a rounding of the loss's kink over a narrow band, so
-every loss is smooth here. Only rows in that band, or a sample of them, enter the Hessian. Each
-step reads all the rows once to move the scores, and again where the coefficients changed.
-Several problems take their steps together, and share those passes.
+The function is f = Phi w, and the solver works with u, which is w in units where |f| = |u|. The
+dual's proximal term is, in the primal, a rounding of the loss's kink over a narrow band, so every
+loss is smooth here. Only the rows in that band, or a sample of them, enter the Hessian.
 
-The features that primal machines read: held in memory if they are few.
+Features are seldom stored, so a pass over the rows is the main cost. Each step makes two: Phi' a
+where the coefficients changed, and Phi w to move the scores. The problems take their steps
+together, and share those passes.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy.linalg import cho_solve, solve_triangular
 
-from .._gram import FeatureSource, Gram
-from .._gram.functions import FeatureExpansion
-from .._gram.landmarks import FeatureMap, LocalBlocks
-from .._utils.arrays import Array, evenly_spaced
+from .._gram import FeatureGram, Gram
+from .._utils.arrays import Array, evenly_spaced, inner
 from .._utils.limits import LIMITS
 from .._utils.resources import require_memory
-from .block import factor
-from .problem import Accuracy, Iterate, Problem
-
-
-class HeldFeatures:
-    """The passes of a `FeatureSource`, over a stored Phi. Kernels come in the Gram's order."""
-
-    def __init__(self, source: FeatureSource, kernels: Array, rows: Array) -> None:
-        self.rows, self.sizes = np.unique(rows), source.map.sizes
-        self.owner = np.repeat(kernels, self.sizes[kernels])
-        self.values = source.features(kernels, self.rows)
-
-    def features(self, kernels: Array, rows: Array) -> Array:
-        values = self.values[self.rows.searchsorted(rows)]
-        is_read = np.isin(self.owner, kernels)
-        return values if is_read.all() else values[:, is_read]
-
-    def scores(self, kernels: Array, rows: Array, w: Array) -> Array:
-        return w @ self.features(kernels, rows).T
-
-    def pulls(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        return coef @ self.features(kernels, rows)
-
-    def forward(self, kernels: Array, rows: Array, w: Array) -> Array:
-        terms = self.features(kernels, rows) * w
-        parts = np.split(terms, np.cumsum(self.sizes[kernels])[:-1], axis=1)
-        return np.array([part.sum(axis=1) for part in parts])
-
-
-Passes = FeatureSource | HeldFeatures
-
-
-def passes_over(gram: Gram) -> Passes:
-    source = gram.source
-    assert isinstance(source, FeatureSource)
-    size = gram.n_rows * source.map.sizes[gram.kernels].sum()
-    if isinstance(source.blocks, LocalBlocks) and 0 < size <= min(
-        LIMITS.max_held_features, gram.room / 4
-    ):
-        return HeldFeatures(source, gram.kernels, gram.rows)
-    return source
-
+from .problem import Accuracy, Iterate, Problem, Spans, Values, sampled_curvature
+from .smo import jittered_cholesky
 
 _MAX_STEPS = 100
+# The spans are computed for so many support vectors.
 _SPAN_ROWS = 2048
-# Rows in the Hessian for each feature. Its eigenvalues are then right to about a half.
-_SAMPLE_RATIO = 12
+# The Hessian has so many rows for each feature. Its eigenvalues are then right to about a half.
+_ROWS_PER_FEATURE = 12
 
-_SCORES, _PULL = "scores", "pull"
-Steps = Generator[tuple[str, Array], Array, Iterate]
-"""A computation that stops for each pass over the rows. It asks for Phi w, or for Phi' a."""
+_Proximal = tuple[Values, Values]
+"""The centre and the ridge of a problem's proximal term."""
 
 
 @dataclass(frozen=True, eq=False)
-class Curvature:
-    """Some of a source's rows with their rates, and the second moments of some kernels' features.
+class _HessianRows:
+    """The rows that a Hessian is computed from, and what of it is free of the kernel weights."""
 
-    The moments cost as much as ten passes over these rows, and do not depend on the weights.
+    gram: FeatureGram  # the view of these rows
+    kernels: Array  # those that had weight
+    rates: Array  # the loss's second derivative on each row, times the rows that it stands for
+    moments: Array | None  # [Phi, 1]' diag(rates) [Phi, 1]; None with fewer rows than features
+
+
+class _State(NamedTuple):
+    """What the solver needs of an iterate, beside its `feature_coef`."""
+
+    projection: Array  # Phi' a, over the features of every kernel
+    rates: Array  # -da/df on each row
+    intercept: float
+    hessian_rows: _HessianRows | None  # the last Hessian's, if they may serve again
+
+
+class _Hessian:
+    """I + Z'Z, factored on its smaller side. Z holds some rows' weighted and centred features.
+
+    `scales` turn u into w, for the features of the kernels that have weight.
     """
 
-    features: FeatureMap
-    kernels: Array
-    rows: Array
-    rates: Array
-    moments: Array | None  # None if the rows are fewer than the features
-
-    def times(self, factor: float) -> "Curvature":
-        assert self.moments is not None
-        return replace(self, rates=factor * self.rates, moments=factor * self.moments)
-
-
-@dataclass(frozen=True, eq=False)
-class Primal:
-    """Vectors over the features of every kernel, before the Gram's factors are applied."""
-
-    w: Array  # f = Phi w
-    pull: Array  # Phi' a
-    rates: Array  # -da/df on each row
-    intercept: float = 0.0
-    curvature: Curvature | None = None  # the last, if it may serve again
-
-    def __rmul__(self, factor: float) -> "Primal":
-        """The state of a multiple of the function."""
-        return replace(self, w=factor * self.w)
-
-
-class Hessian:
-    """I + Z'Z, factored on its smaller side. Z holds weighted, centred features of some rows."""
-
-    def __init__(self, passes: Passes, curvature: Curvature, scales: Array, centred: bool) -> None:
-        rows, rates, moments = curvature.rows, curvature.rates, curvature.moments
-        self.scales, self.curvature, size = scales, curvature, len(scales)
+    def __init__(self, rows: _HessianRows, scales: Array, fit_intercept: bool) -> None:
+        self.rows = rows
+        self.scales = scales
         self.Z: Array | None = None
-        self.mean = np.zeros(size)
-        if moments is None:
-            Z = np.zeros((0, size))
-            if len(rows):
-                Z = passes.features(curvature.kernels, rows) * scales
-            if centred and len(rows):
-                self.mean = rates @ Z / rates.sum()
-            self.Z = (Z - self.mean) * np.sqrt(rates)[:, None]
-            self.lower = factor(self.Z @ self.Z.T, 1.0) if len(rows) else np.zeros((0, 0))
-            return
-        inner = moments[:-1, :-1] * scales * scales[:, None]
-        if centred:
-            self.mean = moments[-1, :-1] * scales / moments[-1, -1]
-            inner -= np.outer(self.mean, self.mean * moments[-1, -1])
-        self.lower = factor(inner, 1.0)
+        total = max(rows.rates.sum(), 1e-300)
+        if rows.moments is None:
+            features = rows.gram.select(rows.kernels).features() * scales
+            self.mean = fit_intercept * (rows.rates @ features) / total
+            self.Z = (features - self.mean) * np.sqrt(rows.rates)[:, None]
+            products = self.Z @ self.Z.T
+        else:
+            self.mean = fit_intercept * rows.moments[-1, :-1] * scales / total
+            products = rows.moments[:-1, :-1] * scales * scales[:, None]
+            products -= np.outer(self.mean, self.mean * total)
+        self.lower = jittered_cholesky(products, 1.0)
 
     def solve(self, sides: Array) -> Array:
         if self.Z is None:
             return cho_solve((self.lower, True), sides, check_finite=False)
-        if not len(self.Z):
-            return sides
         return sides - self.Z.T @ cho_solve((self.lower, True), self.Z @ sides, check_finite=False)
 
 
-def _sample_size(n_features: int) -> int:
-    """The most rows that a Hessian is computed from."""
-    return max(_SAMPLE_RATIO * n_features, LIMITS.min_hessian_rows)
+class PrimalSolver:
+    """The `InnerSolver` for a Gram of features. Methods that take `k` work on that problem."""
 
+    def __init__(self, gram: Gram, problems: list[Problem]) -> None:
+        self.gram = cast(FeatureGram, gram)
+        self.problems = problems
+        self.owners = self.gram.owners  # each feature's kernel
+        self.proximal: list[_Proximal] = [(0.0, 0.0)] * len(problems)
+        self._hessians: dict[int, _Hessian] = {}  # each problem's last, from the last solve
+        self._last_weights: Array | None = None
 
-class PrimalMachine:
-    """Solves one problem, held near a centre by a proximal term, at any weights."""
+    def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
+        """Start from the warm functions alone, which may have been fitted on other rows."""
+        no_function = np.zeros(len(self.owners))
+        w: list[Any] = [no_function if x is None else x.feature_coef for x in warm]
+        iterates = []
+        for x, (k, scores) in zip(warm, self._matvec(dict(enumerate(w))).items(), strict=True):
+            zeros = np.zeros(len(scores))
+            state = _State(no_function, zeros, 0.0, None if x is None else x.state.hessian_rows)
+            iterates.append(Iterate(zeros, scores, 0.0, weights, state=state, feature_coef=w[k]))
+        return iterates
 
-    needs_smoothing = True
-    screens_kernels = False
-    takes_indefinite = False
+    def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
+        """Round each kink over a band of width h, which costs a relative gap of about h^2."""
+        for k, (problem, iterate) in enumerate(zip(self.problems, iterates, strict=True)):
+            width = problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) * problem.kinked
+            used = (np.abs(iterate.coef) / problem.cost).max() or 1.0  # below 1 at a hard margin
+            self.proximal[k] = iterate.coef, scale * width / (used * problem.cost) if width else 0.0
 
-    def __init__(self, gram: Gram, problem: Problem, passes: Passes | None = None) -> None:
-        assert isinstance(gram.source, FeatureSource)
-        self.gram, self.source, self.problem = gram, gram.source, problem
-        self.passes = passes or gram.source
-        self.kernels, self.factors, self.rows = gram.kernels, gram.factors, gram.rows[problem.rows]
-        self.owner = np.repeat(np.arange(gram.n_kernels), self.source.map.sizes[gram.kernels])
-        self._hessian: tuple[Array, Hessian] | None = None
+    def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
+        """Run `_newton` for all the problems in step, and answer their requests in one pass."""
+        self._hessians, self._last_weights = {}, weights
+        runs = [self._newton(k, weights, iterate, accuracy) for k, iterate in enumerate(iterates)]
+        solved = list(iterates)
+        answers: dict[int, Any] = dict.fromkeys(range(len(runs)))
+        passes = cycle([self._matvec, self._rmatvec])
+        while answers:
+            requests = {}
+            for k, answer in answers.items():
+                try:
+                    requests[k] = runs[k].send(answer)
+                except StopIteration as end:
+                    solved[k] = end.value
+            answers = next(passes)(requests) if requests else {}
+        return solved
 
-    def start(self, weights: Array, warm: Iterate | None) -> Steps:
-        """A warm start may come from other rows: only its function is used."""
-        zeros, w = np.zeros(len(self.rows)), np.zeros(len(self.owner))
-        state = Primal(w, np.zeros(len(w)), zeros)
-        if warm is not None:
-            state = replace(state, w=warm.state.w, curvature=warm.state.curvature)
-        scores = yield _SCORES, state.w
-        return Iterate(zeros, scores, 0.0, np.zeros(len(weights)), state=state)
+    def _matvec(self, vectors: dict[int, Array]) -> dict[int, Array]:
+        """Return Phi w on the rows of each problem that has a w."""
+        is_needed = np.zeros(self.gram.n_rows, dtype=bool)
+        for k in vectors:
+            is_needed[self.problems[k].rows] = True
+        scores = self.gram.take(np.flatnonzero(is_needed)).matvec(np.array([*vectors.values()]))
+        places = np.cumsum(is_needed) - 1
+        return {k: scores[i, places[self.problems[k].rows]] for i, k in enumerate(vectors)}
 
-    def ridge(self, iterate: Iterate, weights: Array, gap: float) -> Any:
-        """Rounding the kink over a band of width h costs a relative gap of about h^2."""
-        if not self.problem.kinked:
-            return 0.0
-        used = (np.abs(iterate.coef) / self.problem.cost).max() or 1.0  # below 1 at a hard margin
-        return self.problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) / (used * self.problem.cost)
+    def _rmatvec(self, vectors: dict[int, Array]) -> dict[int, Array]:
+        """Return Phi' a for each problem that has an a."""
+        coef = [np.bincount(self.problems[k].rows, vectors[k], self.gram.n_rows) for k in vectors]
+        return dict(zip(vectors, self.gram.rmatvec(np.array(coef)), strict=True))
 
-    def _sample(self, rates: Array, n_features: int) -> tuple[Array, Array]:
-        """Rows in proportion to their curvature, and weights that keep the sum unbiased."""
-        rows, count = np.flatnonzero(rates), _sample_size(n_features)
-        if len(rows) <= count:
-            return rows, rates[rows]
-        mass = np.cumsum(rates[rows])
-        picks = mass.searchsorted(evenly_spaced(2 * count, count) * (mass[-1] / (2 * count)))
-        picks, times = np.unique(picks, return_counts=True)
-        return rows[picks], times * (mass[-1] / count)
-
-    def hessian(self, weights: Array, rates: Array, earlier: Curvature | None) -> Hessian:
-        """From the `earlier` curvature, if that is of these features and of enough rows."""
-        source, active = self.source, weights > 0
-        scales = np.sqrt(weights * self.factors)[self.owner][active[self.owner]]
-        positions, shares = self._sample(rates, size := len(scales))
-        kernels, rows, self._hessian = self.kernels[active], self.rows[positions], None
-        require_memory(
-            48 * size * min(size, len(rows)),
-            f"Newton's method on {size:,} features",
-            "Lower approximation_rank, or use fewer kernels.",
-        )
-        if len(rows) < size or not len(rows):
-            curvature = Curvature(source.map, kernels, rows, shares, None)
-        elif (
-            earlier is not None
-            and earlier.features is source.map
-            and np.array_equal(earlier.kernels, kernels)
-            and len(earlier.rows) >= len(rows) / 2
-        ):
-            curvature = earlier.times(shares.sum() / earlier.rates.sum())
-        else:
-            moments = source.second_moments(kernels, rows, shares)
-            curvature = Curvature(source.map, kernels, rows, shares, moments)
-        self._hessian = weights, Hessian(self.passes, curvature, scales, self.problem.fit_intercept)
-        return self._hessian[1]
-
-    def _spans_of(self, weights: Array, state: Primal, rows: Array) -> Array:
-        """h / (1 - rate h) for some rows, with h = phi' H^-1 phi and H the primal's Hessian.
-
-        Where a row largely sets its own score, that needs the exact Hessian at the solution.
-        """
-        rates, n_features = state.rates, int(np.count_nonzero(weights[self.owner]))
-        is_whole = np.count_nonzero(rates) <= _sample_size(n_features)
-        hessian = self.hessian(weights, rates, None if is_whole else state.curvature)
-        self._hessian = None
-        features = self.passes.features(self.kernels[weights > 0], self.rows[rows])
-        features = features * hessian.scales - hessian.mean
-        of_intercept = 1 / rates.sum() if self.problem.fit_intercept and rates.any() else 0.0
-        leverages = np.einsum("ij,ji->i", features, hessian.solve(features.T)) + of_intercept
-        return leverages / np.maximum(1 - rates[rows] * leverages, 1e-9 if is_whole else 1e-3)
+    def _newton(
+        self, k: int, weights: Array, iterate: Iterate, accuracy: Accuracy
+    ) -> Generator[Array, Array, Iterate]:
+        """Solve one problem. It yields a w to get Phi w, and then an a to get Phi' a, in turns."""
+        problem, (centre, ridge) = self.problems[k], self.proximal[k]
+        active, scales = weights[self.owners] > 0, self._scales(weights)
+        coef, w = iterate.coef, np.asarray(iterate.feature_coef)
+        projection, _, intercept, earlier = iterate.state
+        scores = iterate.scores - (yield w * ~active)  # Kernels may have lost their weight.
+        w, u = w * active, w[active] / scales
+        intercept = problem.balance(scores, centre, ridge, intercept)
+        direction, previous, last_gap = np.zeros(len(u)), None, np.inf
+        for n_steps in range(_MAX_STEPS):
+            wanted, rates = problem.prox(scores + intercept, centre, ridge)
+            wanted = problem.feasible(wanted)
+            projection = projection + (yield wanted - coef)
+            coef, dual_u = wanted, scales * projection[active]
+            gradient = u - dual_u
+            gap = gradient @ gradient / 2  # This is the duality gap, with the proximal term.
+            dual = (problem.row_duals(coef) - ridge * (coef - centre) ** 2 / 2).sum()
+            dual -= dual_u @ dual_u / 2
+            # The gradient in the weights is only as good as the root of the gap, so a solve that
+            # takes no step must be nearer.
+            share = max(accuracy.share if n_steps else accuracy.share / 100, 1e-17)
+            is_stuck = abs(gap - last_gap) <= 1e-9 * gap  # Rounding has swallowed the last step.
+            if gap <= share * abs(dual) + 1e-25 or is_stuck or n_steps == _MAX_STEPS - 1:
+                break
+            if n_steps == 0 or gap > 0.2 * last_gap:
+                self._hessians.pop(k, None)  # This frees its memory first.
+                self._hessians[k] = self._hessian(k, weights, rates, None if n_steps else earlier)
+                earlier = self._hessians[k].rows
+                # Even a fresh Hessian leaves out a loss's coupling, which the momentum has learned.
+                previous = None if problem.coupling(coef) is None else previous
+            step, last_gap = -self._hessians[k].solve(gradient), gap
+            # Polak and Ribiere's momentum makes up for a sampled or stale Hessian: about 10%.
+            momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
+            previous = gradient, step @ gradient
+            direction = step + max(momentum, 0) * direction
+            direction = direction if direction @ gradient < 0 else step
+            move = np.bincount(np.flatnonzero(active), scales * direction, len(w))
+            shift = yield move
+            slope, curve = float(u @ direction), float(direction @ direction)
+            length, change = self._line_search(k, scores + intercept, shift, slope, curve)
+            u, w = u + length * direction, w + length * move
+            scores, intercept = scores + length * shift, intercept + change
+        norms = np.bincount(self.owners, projection**2, len(weights)) * self.gram.factors
+        # Under a dense loss the same rows will matter again. Keeping their moments saves a fifth.
+        lasts = problem.dense and earlier is not None and earlier.moments is not None
+        state = _State(projection, rates, intercept, earlier if lasts else None)
+        return Iterate(coef, scores, u @ u / 2, norms, None, dual + gap, gap, state, w)
 
     def _line_search(
-        self,
-        scores: Array,
-        shift: Array,
-        intercept: float,
-        slope: float,
-        curve: float,
-        proximal: tuple[Array, Any],
+        self, k: int, scores: Array, shift: Array, slope: float, curve: float
     ) -> tuple[float, float]:
-        """The best step along a direction, with the best intercept: the root of a rising slope."""
-        problem = self.problem
+        """Return the best length of a step that moves the scores by `shift`, and the intercept's.
+
+        `slope` and `curve` are the derivatives of |f|^2 / 2 along the step. The objective's slope
+        rises with the length, and Newton's method finds its root within a bracket.
+        """
+        problem, proximal = self.problems[k], self.proximal[k]
         reach = np.ptp(shift) if problem.fit_intercept else np.abs(shift).max()
         longest = problem.longest_step / reach if reach > 0 else np.inf
-        low, high, length = 0.0, np.inf, min(1.0, longest)
-        first = abs(slope - problem.prox(scores + intercept, *proximal)[0] @ shift)
+        low, high = 0.0, np.inf
+        length, intercept = min(1.0, longest), 0.0
+        first_slope = abs(slope - problem.prox(scores, *proximal)[0] @ shift)
         for _ in range(40):
-            intercept = problem.balance(scores + length * shift, *proximal, intercept)
-            coef, rates = problem.prox(scores + length * shift + intercept, *proximal)
+            moved = scores + length * shift
+            intercept = problem.balance(moved, *proximal, intercept)
+            coef, rates = problem.prox(moved + intercept, *proximal)
             rise = slope + length * curve - coef @ shift
-            if abs(rise) <= 0.02 * first or (rise < 0 and length == longest):
+            if abs(rise) <= 0.02 * first_slope or (rise < 0 and length == longest):
                 break
             low, high = (length, high) if rise < 0 else (low, length)
-            of_loss = problem.curvature_along(shift, scores + length * shift, rates)
-            length -= rise / (curve + of_loss)
+            length -= rise / (curve + problem.curvature_along(shift, moved, rates))
             if not low < length < high:
                 length = (low + high) / 2 if high < np.inf else 2 * low
             length = min(length, longest)
         return length, intercept
 
-    def solve(
-        self, weights: Array, iterate: Iterate, centre: Array, ridge: Any, accuracy: Accuracy
-    ) -> Steps:
-        problem, proximal, self._hessian = self.problem, (centre, ridge), None
-        scales = np.sqrt(weights * self.factors)[self.owner]
-        active = scales > 0
-        scales, w, scores = scales[active], iterate.state.w, iterate.scores
-        if w[~active].any():
-            scores, w = scores - (yield _SCORES, w * ~active), w * active
-        u, coef, pull = w[active] / scales, iterate.coef, iterate.state.pull  # |f| = |u|
-        intercept = problem.balance(scores, *proximal, iterate.state.intercept)
-        hessian, direction, previous, progress = None, np.zeros(len(u)), None, np.inf
-        kept = iterate.state.curvature
-        for count in range(_MAX_STEPS):
-            response, rates = problem.prox(scores + intercept, *proximal)
-            response = problem.feasible(response)
-            pull = pull + (yield _PULL, response - coef)
-            coef = response
-            gradient = u - scales * pull[active]
-            left = gradient @ gradient / 2  # the duality gap of the proximal problem
-            dual = problem.dual_value(coef) - np.sum(ridge * (coef - centre) ** 2) / 2
-            dual -= np.sum((scales * pull[active]) ** 2) / 2
-            # The gradient in the weights is only as good as the root of this gap.
-            share = accuracy.share if count else accuracy.share / 100
-            if left <= max(share, 1e-17) * abs(dual) + 1e-25 or count == _MAX_STEPS - 1:
-                break
-            if abs(left - progress) <= 1e-9 * left:  # rounding swallowed the last step
-                break
-            if hessian is None or left > 0.2 * progress:
-                hessian = self.hessian(weights, rates, kept if hessian is None else None)
-                kept = hessian.curvature
-                # Even a fresh Hessian leaves out a loss's coupling, which the momentum has learned.
-                previous = None if problem.coupling(coef) is None else previous
-            progress, step = left, -hessian.solve(gradient)
-            # Polak and Ribiere's term makes up for a sampled or stale Hessian.
-            momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
-            direction, previous = step + max(momentum, 0) * direction, (gradient, step @ gradient)
-            if direction @ gradient >= 0:
-                direction = step
-            move = np.zeros(len(w))
-            move[active] = scales * direction
-            shift = yield _SCORES, move
-            length, intercept = self._line_search(
-                scores,
-                shift,
-                intercept,
-                float(u @ direction),
-                float(direction @ direction),
-                proximal,
-            )
-            u, w, scores = u + length * direction, w + length * move, scores + length * shift
-        norms = np.bincount(self.owner, pull**2, len(weights)) * self.factors
-        lasts = problem.dense and kept is not None and kept.moments is not None
-        state = Primal(w, pull, rates, intercept, kept if lasts else None)
-        return Iterate(coef, scores, u @ u / 2, norms, value=dual + left, slack=left, state=state)
+    def _scales(self, weights: Array) -> Array:
+        """Return w / u for each feature of the kernels that have weight."""
+        return np.sqrt(weights * self.gram.factors)[self.owners[weights[self.owners] > 0]]
 
-    def curvature(self, iterate: Iterate, weights: Array, ridge: Any, kernels: Array) -> Array:
-        """R with R'R = U' (D^-1 + Phi Theta Phi')^-1 U, by Woodbury's identity."""
-        if self._hessian is not None and self._hessian[0] is weights:  # the last solve's will do
-            hessian = self._hessian[1]
-        else:
-            hessian = self.hessian(weights, iterate.state.rates, iterate.state.curvature)
-        active, scales = weights > 0, hessian.scales
-        rows, rates = hessian.curvature.rows, hessian.curvature.rates
-        if len(rows) < 2:
-            return np.zeros((0, len(kernels)))
-        pulls = (iterate.state.pull * self.factors[self.owner])[np.isin(self.owner, kernels)]
-        U = self.passes.forward(self.kernels[kernels], rows, pulls).T
-        if self.problem.fit_intercept:
-            U -= rates @ U / rates.sum()
-        if hessian.Z is not None:
-            return solve_triangular(hessian.lower, U * np.sqrt(rates)[:, None], lower=True)
-        seen = self.passes.pulls(self.kernels[active], rows, rates * U.T) * scales
-        explained = solve_triangular(hessian.lower, seen.T, lower=True)
-        values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
-        return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
+    def _hessian(
+        self, k: int, weights: Array, rates: Array, earlier: _HessianRows | None
+    ) -> _Hessian:
+        """Factor the Hessian in u. It uses `earlier` moments of these features, if of enough rows.
 
-    def function(self, iterate: Iterate, weights: Array) -> FeatureExpansion:
-        w = iterate.state.w if len(weights) else np.zeros(0)
-        return FeatureExpansion(self.gram, weights, self.problem.rows, iterate.coef, self.source, w)
-
-    def spans(self, iterate: Iterate, weights: Array, response: Array) -> tuple[Array, bool]:
-        """From the leverage of a sample of support vectors; the others get the sample's median."""
-        support, spans = np.flatnonzero(iterate.coef), np.zeros(len(iterate.coef))
-        if len(support):
-            rows = support[evenly_spaced(len(support), _SPAN_ROWS)]
-            sampled = self._spans_of(weights, iterate.state, rows)
-            spans[:], spans[rows] = np.median(sampled), sampled
-        return spans, False
-
-
-class PrimalTeam:
-    """Several problems, whose passes over the rows are made together."""
-
-    def __init__(self, gram: Gram, problems: list[Problem], passes: Passes) -> None:
-        self.problems, self.members = problems, [PrimalMachine(gram, p, passes) for p in problems]
-        self.passes, self.kernels = passes, gram.kernels
-        rows = np.unique(np.concatenate([problem.rows for problem in problems]))
-        self.rows = gram.rows[rows]
-        self.places = [rows.searchsorted(problem.rows) for problem in problems]
-
-    def _answers(self, kind: str, vectors: dict[int, Array]) -> dict[int, Array]:
-        if len(vectors) == 1:  # its own rows will do
-            ((k, vector),) = vectors.items()
-            method = self.passes.scores if kind == _SCORES else self.passes.pulls
-            return {k: method(self.kernels, self.members[k].rows, vector[None])[0]}
-        if kind == _SCORES:
-            scores = self.passes.scores(self.kernels, self.rows, np.array([*vectors.values()]))
-            return {k: line[self.places[k]] for k, line in zip(vectors, scores, strict=True)}
-        coef = np.zeros((len(vectors), len(self.rows)))
-        for line, (k, vector) in zip(coef, vectors.items(), strict=True):
-            line[self.places[k]] = vector
-        return dict(zip(vectors, self.passes.pulls(self.kernels, self.rows, coef), strict=True))
-
-    def _run(self, tasks: list[Steps]) -> list[Iterate]:
-        results: dict[int, Iterate] = {}
-        requests: dict[int, tuple[str, Array]] = {}
-        answers: dict[int, Any] = dict.fromkeys(range(len(tasks)))
-        while True:
-            for k, answer in answers.items():
-                try:
-                    requests[k] = tasks[k].send(answer)
-                except StopIteration as end:
-                    results[k] = end.value
-            if not requests:
-                return [results[k] for k in range(len(tasks))]
-            kind = requests[min(requests)][0]
-            asking = sorted(k for k, (wanted, _) in requests.items() if wanted == kind)
-            answers = self._answers(kind, {k: requests.pop(k)[1] for k in asking})
-
-    def start(self, weights: Array, warm: list, growths: list) -> list[Iterate]:
-        return self._run([m.start(weights, x) for m, x in zip(self.members, warm, strict=True)])
-
-    def ridges(self, iterates: list[Iterate], weights: Array, gap: float) -> list:
-        return [m.ridge(x, weights, gap) for m, x in zip(self.members, iterates, strict=True)]
-
-    def solve(
-        self, weights: Array, iterates: list, centres: list, ridges: list, accuracy: Accuracy
-    ) -> list[Iterate]:
-        cases = zip(self.members, iterates, centres, ridges, strict=True)
-        return self._run([m.solve(weights, x, a, ridge, accuracy) for m, x, a, ridge in cases])
-
-    def curvature(self, iterates: list, weights: Array, ridges: list, kernels: Array) -> Array:
-        cases = zip(self.members, iterates, ridges, strict=True)
-        return np.vstack(
-            [m.problem.importance**0.5 * m.curvature(x, weights, r, kernels) for m, x, r in cases]
+        New moments cost as much as ten passes over their rows.
+        """
+        problem, kernels, scales = self.problems[k], np.flatnonzero(weights), self._scales(weights)
+        positions, rates = _sample_rows(rates, len(scales))
+        require_memory(
+            48 * len(scales) * min(len(scales), len(positions)),
+            f"Newton's method on {len(scales):,} features",
+            "Lower approximation_rank, or use fewer kernels.",
         )
+        gram = self.gram.take(problem.rows[positions])
+        if len(positions) < len(scales):
+            rows = _HessianRows(gram, kernels, rates, None)
+        elif (
+            earlier is not None
+            and earlier.gram.has_features_of(gram)
+            and np.array_equal(earlier.kernels, kernels)
+            and earlier.gram.n_rows >= gram.n_rows / 2
+        ):
+            growth = rates.sum() / earlier.rates.sum()
+            rows = replace(earlier, rates=growth * earlier.rates, moments=growth * earlier.moments)
+        else:
+            rows = _HessianRows(gram, kernels, rates, gram.select(kernels).second_moments(rates))
+        return _Hessian(rows, scales, problem.fit_intercept)
 
-    def spans(self, iterates: list, weights: Array, responses: list) -> tuple[list[Array], bool]:
-        cases = zip(self.members, iterates, responses, strict=True)
-        return [m.spans(x, weights, response)[0] for m, x, response in cases], False
+    def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
+        def root(k: int) -> Array:
+            """Return R with R'R = U' (W^-1 + K_theta)^-1 U, by Woodbury's identity.
+
+            W holds the rates of the Hessian's rows, and U has a column K_m a for each kernel.
+            """
+            state = iterates[k].state
+            hessian = self._hessians.get(k) if weights is self._last_weights else None
+            hessian = hessian or self._hessian(k, weights, state.rates, state.hessian_rows)
+            gram, rates = hessian.rows.gram, hessian.rows.rates
+            if gram.n_rows < 2:
+                return np.zeros((0, len(kernels)))
+            w = (state.projection * self.gram.factors[self.owners])[np.isin(self.owners, kernels)]
+            U = gram.select(kernels).kernel_scores(w).T
+            U -= self.problems[k].fit_intercept * (rates @ U) / rates.sum()
+            if hessian.Z is not None:
+                return solve_triangular(hessian.lower, U * np.sqrt(rates)[:, None], lower=True)
+            projections = gram.select(hessian.rows.kernels).rmatvec(rates * U.T) * hessian.scales
+            explained = solve_triangular(hessian.lower, projections.T, lower=True)
+            values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
+            return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
+
+        return sampled_curvature(self.problems, iterates, len(self.problems), root)
+
+    def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
+        return [self._spans(k, weights, iterate) for k, iterate in enumerate(iterates)], False
+
+    def _spans(self, k: int, weights: Array, iterate: Iterate) -> Array:
+        """Return h / (1 - rate h), where h = phi' H^-1 phi is a row's leverage under the Hessian.
+
+        That is computed for a sample of the support vectors, and the others get its median.
+        """
+        problem, rates, support = (
+            self.problems[k],
+            iterate.state.rates,
+            np.flatnonzero(iterate.coef),
+        )
+        if not len(support):
+            return np.zeros(len(rates))
+        sample = support[evenly_spaced(len(support), _SPAN_ROWS)]
+        # Where a row largely sets its own score, its span needs the exact Hessian at the solution.
+        is_exact = np.count_nonzero(rates) <= _max_hessian_rows(len(self._scales(weights)))
+        hessian = self._hessian(k, weights, rates, None if is_exact else iterate.state.hessian_rows)
+        features = self.gram.select(hessian.rows.kernels).take(problem.rows[sample]).features()
+        features = features * hessian.scales - hessian.mean
+        leverages = inner(features, hessian.solve(features.T).T)
+        leverages += 1 / rates.sum() if problem.fit_intercept and rates.any() else 0.0
+        sampled = leverages / np.maximum(1 - rates[sample] * leverages, 1e-9 if is_exact else 1e-3)
+        spans = np.full(len(rates), np.median(sampled))
+        spans[sample] = sampled
+        return spans
+
+
+def _max_hessian_rows(n_features: int) -> int:
+    return max(_ROWS_PER_FEATURE * n_features, LIMITS.min_hessian_rows)
+
+
+def _sample_rows(rates: Array, n_features: int) -> tuple[Array, Array]:
+    """Pick rows in proportion to their rates, and return them with rates of the same sum.
+
+    If no row has a rate, the first is picked, so that there is one.
+    """
+    rows = np.flatnonzero(rates) if rates.any() else np.arange(1)
+    n_picks = _max_hessian_rows(n_features)
+    if len(rows) <= n_picks:
+        return rows, rates[rows]
+    totals = np.cumsum(rates[rows])
+    step = totals[-1] / n_picks
+    picks = totals.searchsorted((np.arange(n_picks) + 0.5) * step)
+    picks, repeats = np.unique(picks, return_counts=True)
+    return rows[picks], repeats * step

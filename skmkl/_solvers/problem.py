@@ -1,81 +1,78 @@
-"""What solvers are given, and what they return.
+"""What the solvers are given, what they return, and the duality gap that judges them.
 
-The one dual problem that classification, regression and novelty detection share.
+Classification, regression, survival and novelty detection all pose the same problem. With a the
+coefficients, f = K a the scores and b the intercept, it is the pair
 
-With a the coefficients and f = K a + b, a problem is the pair
-
-    primal    |f|^2 / 2 + sum_i loss_i(f_i) + total * b
+    primal    |f|^2 / 2 + sum_i loss_i(f_i + b) + total * b
     dual      sum_i g_i(a_i) - a' K a / 2,     lower <= a <= upper,  sum(a) = total
 
-where g_i(a) = min_f (loss_i(f) + a f), the loss's concave conjugate. Without an intercept b = 0
-and the sum is free. Cox's loss is no sum over rows, and its g is the conjugate of the whole.
+where g_i(a) = min_f (loss_i(f) + a f) is the loss's concave conjugate. Without an intercept, b is 0
+and the sum is free. The kernel is K = sum_m theta_m K_m, whose weights theta range over a set.
+
+A `Problem` is one such pair, and a `JointProblem` is several that share their weights. An
+`InnerSolver` gives an `Iterate` for each at fixed weights, and `certify` makes those a `Solution`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from .._utils.arrays import Array
-from .smo import LINEAR, curvatures
+from .._gram import Gram
+from .._utils.arrays import Array, evenly_spaced
+
+# The terms of g that SMO knows, besides the quadratic one. `smo._derivatives` has their formulas.
+NO_TERM, POWER, ENTROPY = 0, 1, 2
+
+Values = Array | float
+"""A number for each row, or one for all of them."""
+
+Multiply = Callable[[Array], Array]
+"""The product of a symmetric matrix with each row of its argument."""
 
 
 @dataclass(frozen=True, eq=False)
 class Problem(ABC):
-    """A loss on some rows. Each loss is a subclass, in `losses.py` or `cox.py`.
+    """A loss on some rows of a Gram. Each loss is a subclass; `losses.py` says how to add one.
 
-    `cost` is C times the row's weight. `importance` multiplies the problem's objective where
-    several share their kernel weights.
+    The defaults describe a conjugate that is quadratic on a box:
+
+        g(a) = linear * a - quadratic * a^2 / 2 - epsilon * |a|
+
+    Methods that work row by row must also take a `stacked` problem, whose `target` and `cost` have
+    the shape (n_problems, n_rows).
     """
 
-    rows: Array
+    rows: Array  # positions in the Gram, in ascending order
     target: Array
-    cost: Array
+    cost: Array  # C times each row's weight
     fit_intercept: bool = True
-    total: float = 0.0
-    parameter: float = 0.0  # an exponent or a width, for the losses that have one
-    importance: float = 1.0
+    total: float = 0.0  # what the coefficients sum to, if there is an intercept
+    parameter: float = 0.0  # the loss's exponent or its epsilon, if it has one
+    importance: float = 1.0  # multiplies the objective where problems share their kernel weights
 
+    # Whether the loss has a slope everywhere.
     smooth: ClassVar[bool] = True
-    dense: ClassVar[bool] = False  # whether every row is a support vector
+    # Whether every row is a support vector. Newton's method then takes the place of SMO.
+    dense: ClassVar[bool] = False
+    # Whether the loss is quadratic, so that one Newton step solves the problem.
     constant_curvature: ClassVar[bool] = False
     # Whether a coefficient is cost * (target - mean), for a mean that is not linear in the score.
     has_curved_link: ClassVar[bool] = False
-    longest_step: ClassVar[float] = np.inf  # the most that one primal step may move a score
-    kind: ClassVar[int] = LINEAR  # the part of g that is neither linear nor quadratic, for SMO
+    # The most that one step of the primal solver may move a score.
+    longest_step: ClassVar[float] = np.inf
+    # The term that SMO adds to the quadratic g.
+    smo_term: ClassVar[int] = NO_TERM
+
+    # What defines a loss.
 
     @abstractmethod
     def row_losses(self, scores: Array) -> Array:
-        """Each row's loss, times its cost."""
-
-    @abstractmethod
-    def row_duals(self, coef: Array) -> Array:
-        """Each g_i(a_i)."""
-
-    def loss(self, scores: Array) -> float:
-        return float(self.row_losses(scores).sum())
-
-    def dual_value(self, coef: Array) -> float:
-        return float(self.row_duals(coef).sum())
-
-    @abstractmethod
-    def prox(self, scores: Array, centre: Any = 0.0, ridge: Any = 0.0) -> tuple[Array, Array]:
-        """The a that maximises g(a) - a f - ridge (a - centre)^2 / 2, and -da/df.
-
-        Only losses that are `kinked` need the proximal term. The others ignore it.
-        """
-
-    def simplified(self) -> "Problem":
-        """The same problem, under the loss that is quickest to solve."""
-        return self
-
-    @property
-    def kinked(self) -> bool:
-        """Whether the slope jumps, or so nearly that Newton's method in the primal needs help."""
-        return not self.smooth
+        """Return each row's loss times its cost, for scores that include the intercept."""
 
     @property
     def sign(self) -> Array:
@@ -83,132 +80,110 @@ class Problem(ABC):
         return self.target
 
     @property
+    def linear(self) -> Array:
+        """The slope of g's linear term."""
+        return self.target
+
+    @property
+    def quadratic(self) -> Values:
+        """The curvature of g's quadratic term."""
+        return 0.0
+
+    @property
     def epsilon(self) -> float:
         """The size of the residuals that cost nothing."""
         return 0.0
 
-    @property
-    def linear(self) -> Array:
-        """The slope of g's linear part."""
-        return self.target
-
-    @property
-    def quadratic(self) -> Any:
-        """The curvature of g's quadratic part."""
-        return 0.0
-
     @cached_property
     def box(self) -> tuple[Array, Array]:
+        """The least and the greatest value of each coefficient."""
         limit = np.inf if self.smooth else self.cost
         return np.where(self.sign > 0, 0.0, -limit), np.where(self.sign < 0, 0.0, limit)
 
+    # What a loss overrides if its g is not quadratic.
+
+    def row_duals(self, coef: Array) -> Array:
+        """Return each g_i(a_i). The duality gap is true only if this is the loss's conjugate."""
+        values = (self.linear - self.quadratic / 2 * coef) * coef
+        return values - self.epsilon * np.abs(coef) if self.epsilon else values
+
+    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        """Return the a that maximises g(a) - a f - ridge (a - centre)^2 / 2, and its rate, -da/df.
+
+        Without the proximal term, these are minus the loss's slope at f, and its second derivative.
+        The term is 0 unless the loss is `kinked`, so other losses may ignore it.
+        """
+        slope = self.linear - scores + ridge * centre
+        if self.epsilon:
+            slope = np.sign(slope) * np.maximum(np.abs(slope) - self.epsilon, 0)
+        curvature = self.quadratic + ridge
+        coef = np.clip(slope / curvature, *self.box)
+        return coef, self.free(coef) / curvature
+
+    def curvature(self, coef: Array) -> Array:
+        """Return minus the second derivative of each g_i."""
+        return np.zeros(coef.shape) + self.quadratic
+
+    # What a loss overrides if it is no sum over the rows.
+
+    def coupling(self, coef: Array) -> Multiply | None:
+        """Return the product with the part of g's curvature that `curvature` leaves out, if any."""
+        return None
+
+    def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
+        """Return the loss's second derivative along a shift of the scores, at the best intercept.
+
+        `rates` are those that `prox` gives at the `scores`.
+        """
+        mean = rates @ shift / rates.sum() if self.fit_intercept and rates.any() else 0.0
+        return float(rates @ (shift - mean) ** 2)
+
+    # What follows from the above. Some losses have quicker formulas.
+
+    @property
+    def kinked(self) -> bool:
+        """Whether the loss's slope jumps, or so nearly that the primal solver must round it."""
+        return not self.smooth
+
     @cached_property
     def unit(self) -> float:
-        """The size of a score that matters, for tolerances."""
+        """The size of a score that matters, to which tolerances are relative."""
         if self.total:
             return self.total
         return 1.0 if self.sign.any() else float(self.target.std()) or 1.0
 
-    @property
-    def separable(self) -> tuple:
-        """The terms of g, as the compiled loops read them."""
-        curved = None if self.kind == LINEAR else (self.kind, float(self.parameter), self.cost)
-        return (*self.box, float(self.epsilon), curved)
-
-    def curvature(self, coef: Array) -> Any:
-        """Minus the second derivative of g."""
-        if self.kind == LINEAR:
-            return self.quadratic
-        return self.quadratic + curvatures(self.separable, coef)
-
-    def coupling(self, coef: Array) -> Callable[[Array], Array] | None:
-        """For a loss that joins its rows: the product with the rest of g's curvature."""
-        return None
-
-    def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
-        """The loss's second derivative along a shift of the scores, at the best intercept."""
-        mean = rates @ shift / rates.sum() if self.fit_intercept and rates.any() else 0.0
-        return float(rates @ (shift - mean) ** 2)
-
-    def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """How far a row's score moves without a share of its weight, over how far without all.
-
-        For a smooth loss this is the Sherman-Morrison formula, on one Newton step.
-        """
-        # A coefficient at its limit has no leverage.
-        with np.errstate(divide="ignore", over="ignore"):
-            leverages = spans / self.curvature(coef)
-        return shares / (1 + (1 - shares) * leverages)
+    def simplified(self) -> "Problem":
+        """Return the same problem, under the loss that is quickest to solve."""
+        return self
 
     def times(self, factor: float) -> "Problem":
-        """The same problem at a multiple of C."""
+        """Return the same problem at a multiple of C."""
         return replace(self, cost=self.cost * factor, total=self.total * factor)
 
     def take(self, positions: Array) -> "Problem":
-        """The problem on some of its rows."""
+        """Return the problem on some of its rows."""
         cost = self.cost[positions]
-        return replace(
-            self,
-            rows=self.rows[positions],
-            target=self.target[positions],
-            cost=cost,
-            total=self.total * cost.sum() / self.cost.sum(),
-        )
+        total = self.total * cost.sum() / self.cost.sum()
+        rows, target = self.rows[positions], self.target[positions]
+        return replace(self, rows=rows, target=target, cost=cost, total=total)
+
+    def excess(self, scores: Array) -> Array:
+        """Return the residuals, with 0 for those whose sign costs nothing."""
+        residuals = self.target - scores
+        return np.where(self.sign * residuals < 0, 0.0, residuals)
 
     def free(self, coef: Array) -> Array:
-        """Which coefficients can move both ways without meeting a bound or a kink."""
+        """Return a mask of the coefficients that are at no bound of the box, and at no kink."""
         lower, upper = self.box
         inside = (coef > lower) & (coef < upper)
         return inside & (coef != 0) if self.epsilon else inside
 
     def start(self) -> Array:
-        """A feasible point, as sparse as may be."""
+        """Return feasible coefficients, with as many zeros as possible."""
         return np.clip(self.total - (np.cumsum(self.cost) - self.cost), 0, self.cost)
 
-    def excess(self, scores: Array) -> Array:
-        """The residuals, or 0 where they have the sign that costs nothing."""
-        residual = self.target - scores
-        return np.where(self.sign * residual < 0, 0.0, residual)
-
-    def balance(self, scores: Array, centre: Any, ridge: Any, start: float = 0.0) -> float:
-        """The intercept at which the responses sum to `total`: Newton's method in a bracket."""
-        if not self.fit_intercept:
-            return 0.0
-        low, high, intercept, reach = -np.inf, np.inf, start, self.unit
-        for count in range(200):
-            coef, rates = self.prox(scores + intercept, centre, ridge)
-            surplus, rate = coef.sum() - self.total, rates.sum()
-            if abs(surplus) <= 1e-13 * np.abs(coef).sum():
-                break
-            low, high = (intercept, high) if surplus > 0 else (low, intercept)
-            step = surplus / rate if abs(surplus) < reach * rate else np.copysign(reach, surplus)
-            guess, reach = intercept + step, 2 * reach
-            if not low < guess < high or (count > 6 and count % 2 and high - low < np.inf):
-                guess = (low + high) / 2
-            if not low < guess < high:
-                break
-            intercept = guess
-        return float(intercept)
-
-    @cached_property
-    def as_stack(self) -> "Problem":
-        """A stack of this problem alone. Every certificate needs it, and its box."""
-        return replace(self, target=self.target[None], cost=self.cost[None])
-
-    def best_intercept(self, scores: Array) -> float:
-        """The intercept of least primal value."""
-        return float(stacked([self]).best_intercepts(scores[None])[0])
-
-    def best_intercepts(self, scores: Array) -> Array:
-        """The same for `stacked` problems."""
-        singles = (
-            replace(self, target=t, cost=c) for t, c in zip(self.target, self.cost, strict=True)
-        )
-        pairs = zip(singles, scores, strict=True)
-        return np.array([p.balance(f, 0.0, 0.0, np.mean(p.target - f)) for p, f in pairs])
-
     def feasible(self, coef: Array) -> Array:
-        """A nearby point that meets the constraints, moving free coefficients first."""
+        """Return nearby coefficients that meet the constraints. Free ones are moved first."""
         lower, upper = self.box
         coef = np.clip(coef, lower, upper)
         for movable in (self.free(coef), coef != 0, True) if self.fit_intercept else ():
@@ -221,61 +196,143 @@ class Problem(ABC):
                 coef = coef + np.copysign(min(abs(missing) / room.sum(), 1), missing) * room
         return np.clip(coef, lower, upper)
 
+    def balance(self, scores: Array, centre: Values, ridge: Values, start: float = 0.0) -> float:
+        """Return the intercept at which the coefficients from `prox` sum to `total`.
+
+        This is Newton's method from `start`, with bisection where that strays or is slow.
+        """
+        if not self.fit_intercept:
+            return 0.0
+        low, high = -np.inf, np.inf
+        intercept, reach = start, self.unit
+        for n_steps in range(200):
+            coef, rates = self.prox(scores + intercept, centre, ridge)
+            surplus, rate = coef.sum() - self.total, rates.sum()
+            if abs(surplus) <= 1e-13 * np.abs(coef).sum():
+                break
+            low, high = (intercept, high) if surplus > 0 else (low, intercept)
+            step = surplus / rate if abs(surplus) < reach * rate else np.copysign(reach, surplus)
+            guess, reach = intercept + step, 2 * reach
+            if not low < guess < high or (n_steps > 6 and n_steps % 2 and high - low < np.inf):
+                guess = (low + high) / 2
+            if not low < guess < high:
+                break
+            intercept = guess
+        return float(intercept)
+
+    def best_intercept(self, scores: Array) -> float:
+        """Return the intercept of least primal value."""
+        return float(self.as_stack.best_intercepts(scores[None])[0])
+
+    def best_intercepts(self, scores: Array) -> Array:
+        """Return the intercept of least primal value for each of a `stacked` problem's members."""
+        intercepts = []
+        for target, cost, line in zip(self.target, self.cost, scores, strict=True):
+            member = replace(self, target=target, cost=cost)
+            intercepts.append(member.balance(line, 0.0, 0.0, np.mean(target - line)))
+        return np.array(intercepts)
+
+    def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
+        """Return how far each score moves if its row loses a share of its weight, and not all.
+
+        The result is relative to the move without all of it. For a smooth loss this is the
+        Sherman-Morrison formula, on one Newton step.
+        """
+        # A coefficient at its limit has no leverage.
+        with np.errstate(divide="ignore", over="ignore"):
+            leverages = spans / self.curvature(coef)
+        return shares / (1 + (1 - shares) * leverages)
+
+    @cached_property
+    def as_stack(self) -> "Problem":
+        """A stack of this problem alone. It is cached because every certificate needs its box."""
+        return replace(self, target=self.target[None], cost=self.cost[None])
+
 
 def stacked(problems: list[Problem]) -> Problem:
-    """Problems of one loss and one size, as one whose targets and costs have a line for each."""
+    """Return problems of one loss and size as one, with a row of targets and costs for each."""
     if len(problems) == 1:
         return problems[0].as_stack
-    target, cost = np.array([p.target for p in problems]), np.array([p.cost for p in problems])
-    return replace(problems[0], target=target, cost=cost)
+    targets = np.array([problem.target for problem in problems])
+    return replace(problems[0], target=targets, cost=np.array([p.cost for p in problems]))
 
 
-def _silent(n_iter: int, gap: float) -> None:
-    pass
+def have_same_rows(problems: list[Problem]) -> bool:
+    """Tell whether the problems are on the same rows, and so can share passes over the kernels."""
+    return all(np.array_equal(problem.rows, problems[0].rows) for problem in problems[1:])
+
+
+class WeightSet:
+    """A convex set of kernel weights. `newton.py` has the sets that an estimator can ask for.
+
+    The objective falls as any weight grows, so its optimum is on the set's outer boundary.
+    """
+
+    fixed = False  # whether it is a single point
+    sparse = False  # whether the optimum may have weights of exactly 0
+
+    def support(self, norms: Array) -> float:
+        """Return the supremum of `weights @ norms` over the set, or an upper limit of it."""
+        raise NotImplementedError
+
+    def normalise(self, weights: Array) -> Array:
+        """Return the point of the boundary in the direction of `weights`."""
+        raise NotImplementedError
+
+    def start(self, n_kernels: int) -> Array:
+        """Return equal weights on the boundary."""
+        return self.normalise(np.ones(n_kernels))
+
+    def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
+        """Return the move to the minimum of the objective's quadratic model.
+
+        Its gradient is `-norms / 2`. `curvature(kernels)` is as `InnerSolver.curvature`.
+        """
+        raise NotImplementedError
+
+
+class JointProblem(NamedTuple):
+    """Problems on one Gram that share their kernel weights, and the set that those range over."""
+
+    gram: Gram
+    problems: list[Problem]
+    weight_set: WeightSet
 
 
 @dataclass(frozen=True)
 class Settings:
-    """When to stop, and whom to tell of each step's gap."""
+    """When to stop, and a function that is told each step's number and duality gap."""
 
     tol: float = 1e-3
     max_iter: int = 200
-    report: Any = field(default=_silent)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "report", self.report or _silent)
+    report: Callable[[int, float], None] = lambda n_iter, gap: None
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """How well a kernel machine is to be solved at fixed weights."""
+class Accuracy(NamedTuple):
+    """How accurately an inner solver is to solve each problem."""
 
-    share: float  # its own duality gap, relative to its value
-    slope: float  # the violation of the optimality conditions, in units of the scores
-    strict: bool = False  # whether `slope` must hold on every row, or only in SMO's block
-    sparse: bool = False  # whether the weights are: the gap is then of first order in `slope`
+    share: float  # the problem's own duality gap, as a share of its objective
+    slope: float  # the violation of the optimality conditions, in the problem's `unit`
+    strict: bool = False  # whether `slope` must hold on every row, or only in SMO's working set
+    sparse: bool = False  # whether the weights are sparse: the gap is then first order in `slope`
 
 
 @dataclass(frozen=True, eq=False)
 class Iterate:
-    """One problem's primal and dual variables at some kernel weights."""
+    """One problem's primal and dual variables, at some kernel weights."""
 
-    coef: Array  # a, feasible
+    coef: Array  # a, which is feasible
     scores: Array  # f on the problem's rows, without the intercept
     penalty: float  # |f|^2 / 2
     norms: Array  # a' K_m a for every kernel
-    parts: Array | None = None  # theta_m K_m a for the kernels that have weight, if known
-    value: float = 0.0  # the objective, with its proximal term
+    parts: Array | None = None  # theta_m K_m a for the kernels that have weight; None on features
+    value: float = 0.0  # the objective at these weights, with its proximal term
     slack: float = 0.0  # how far `value` may be from its optimum
-    state: Any = None  # private to the machine that made the iterate, which goes on from it
-
-    @property
-    def feature_coef(self) -> Array | None:
-        """The w of f = Phi w, if the problem was solved on features."""
-        return getattr(self.state, "w", None)
+    state: Any = None  # what the inner solver that made the iterate needs to go on from it
+    feature_coef: Array | None = None  # on features, the w of f = Phi w
 
     def times(self, factor: float) -> "Iterate":
-        """The iterate whose function is a multiple of this one's."""
+        """Return the iterate whose function is a multiple of this one's."""
         return replace(
             self,
             coef=factor * self.coef,
@@ -283,34 +340,146 @@ class Iterate:
             penalty=factor**2 * self.penalty,
             norms=factor**2 * self.norms,
             parts=None if self.parts is None else factor * self.parts,
-            state=None if self.state is None else factor * self.state,
+            feature_coef=None if self.feature_coef is None else factor * self.feature_coef,
         )
+
+
+def iterate_at(
+    products: Array, weights: Array, coef: Array, value: float = 0.0, slack: float = 0.0
+) -> Iterate:
+    """Return the iterate whose function is K_theta a. `products` has a row K_m a for each m."""
+    norms = products @ coef
+    used = weights.nonzero()[0]
+    parts = weights[used, None] * products[used]
+    penalty = weights @ norms / 2
+    return Iterate(coef, parts.sum(axis=0), penalty, norms, parts, value, slack, products)
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """Kernel weights, a point for each problem, and their certificate."""
+    """Kernel weights, an iterate and an intercept for each problem, and their certificate."""
 
     weights: Array
     iterates: list[Iterate]
     intercepts: list[float]
-    objective: float
-    dual: float
-    gap: float
+    objective: float  # the primal value, which is at least the optimum
+    dual: float  # the dual value, which is at most the optimum
+    gap: float  # their relative difference
     problems: list[Problem]
     n_iter: int = 1
 
     @classmethod
-    def guess(cls, weights: Array, problems: list[Problem]) -> "Solution":
-        """A warm start that knows only weights near the optimum."""
-        unknown: list[Any] = [None] * len(problems)
-        return cls(weights, unknown, unknown, float("inf"), 0.0, 0.01, problems)
-
-    @property
-    def is_guess(self) -> bool:
-        return self.iterates[0] is None
+    def guess(cls, weights: Array, gap: float = 0.01) -> "Solution":
+        """Return a warm start with no iterates: only weights, and the gap expected of them."""
+        return cls(weights, [], [], np.inf, 0.0, gap, [])
 
     def on_kernels(self, positions: Array) -> "Solution":
-        """The same solution on some of the kernels, which include all that have weight."""
-        iterates = [replace(each, norms=each.norms[positions]) for each in self.iterates]
+        """Return the same solution on some of the kernels, which include all that have weight."""
+        iterates = [replace(iterate, norms=iterate.norms[positions]) for iterate in self.iterates]
         return replace(self, weights=self.weights[positions], iterates=iterates)
+
+
+Start = Solution | None
+"""A solution for a solver to set out from, if there is one. It may be of other costs or kernels."""
+
+Spans = tuple[list[Array], bool]
+"""For each problem, the span of each row (see `spans.py`); and whether none was approximated."""
+
+
+class InnerSolver(Protocol):
+    """A solver of some problems at fixed kernel weights. `newton.inner_solver` chooses one.
+
+    Every list has an item for each of the `problems`.
+    """
+
+    problems: list[Problem]
+
+    def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
+        """Return iterates for `solve` to set out from, near the `warm` ones where there are any.
+
+        Those may be of other kernels, costs or solvers, and need not be feasible.
+        """
+
+    def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
+        """Add a proximal term to later solves, which holds the coefficients near these iterates'.
+
+        It makes the objective smooth in the weights, and smooth losses need none. Its strength
+        fades with the joint problem's `gap`, and is multiplied by `scale`.
+        """
+
+    def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
+        """Solve the problems at these weights, going on from iterates that this solver made."""
+
+    def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
+        """Return an R such that R'R is about the objective's Hessian in some kernels' weights.
+
+        The objective is the sum of the problems' optimal values, each times its importance.
+        """
+
+    def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
+        """Return how far each row's score would fall without the row, per unit of its coefficient.
+
+        The iterates are a solution's. `responses` come from `spans.weight_responses`.
+        """
+
+
+def sampled_curvature(
+    problems: list[Problem], iterates: list[Iterate], n_sampled: int, root: Callable[[int], Array]
+) -> Array:
+    """Estimate `InnerSolver.curvature` from problems whose penalties range from least to greatest.
+
+    `root(k)` is the R of problem k alone.
+    """
+    order = sorted(range(len(problems)), key=lambda k: problems[k].importance * iterates[k].penalty)
+    chosen = [order[k] for k in evenly_spaced(len(order), n_sampled)]
+    share = len(chosen) / len(order)
+    return np.concatenate([(problems[k].importance / share) ** 0.5 * root(k) for k in chosen])
+
+
+def certify(joint: JointProblem, weights: Array, iterates: list[Iterate]) -> Solution:
+    """Compute the duality gap of any feasible weights and iterates. It judges every solver.
+
+    The primal value is taken at the best intercepts. The dual value is g(a) - sup theta's / 2,
+    where s is `total_norms` and theta ranges over the whole weight set.
+    """
+    problems = joint.problems
+    alike = defaultdict(list)  # Problems that can be stacked are evaluated together.
+    for k, problem in enumerate(problems):
+        alike[len(problem.rows), problem.total, problem.parameter].append(k)
+    intercepts = np.empty(len(problems))
+    primal = dual = magnitude = 0.0
+    for group in alike.values():
+        stack = stacked([problems[k] for k in group])
+        scores = np.array([iterates[k].scores for k in group])
+        coef = np.array([iterates[k].coef for k in group])
+        importances = np.array([problems[k].importance for k in group])
+        intercepts[group] = best = stack.best_intercepts(scores)
+        losses = stack.row_losses(scores + best[:, None]).sum(axis=1) + stack.total * best
+        primal += float(importances @ (losses + [iterates[k].penalty for k in group]))
+        dual += float(importances @ stack.row_duals(coef).sum(axis=1))
+        magnitude += importances @ (np.abs(coef * stack.target).sum(axis=1) + np.abs(losses))
+    dual -= float(joint.weight_set.support(np.maximum(total_norms(problems, iterates), 0))) / 2
+    gap = relative_gap(primal, dual, rounding=1e-15 * magnitude + 1e-25)
+    return Solution(weights, iterates, intercepts.tolist(), primal, dual, gap, problems)
+
+
+def total_norms(problems: list[Problem], iterates: list[Iterate]) -> Array:
+    """Return each kernel's a' K_m a, summed over the problems by their importances.
+
+    This is minus twice the objective's gradient in the weights.
+    """
+    return np.array([p.importance for p in problems]) @ np.array([x.norms for x in iterates])
+
+
+def relative_gap(primal: float, dual: float, rounding: float = 0.0) -> float:
+    """Return (primal - dual) / max(|primal|, |dual|), or 0 if they differ by `rounding` or less."""
+    if not np.isfinite(primal - dual):
+        return np.inf
+    return 0.0 if primal - dual <= rounding else (primal - dual) / max(abs(primal), abs(dual))
+
+
+def over_more_kernels(solution: Solution, support: float) -> Solution:
+    """Extend a certificate at p = 1 to more kernels, none of whose a' K a is above `support`."""
+    known = total_norms(solution.problems, solution.iterates).max(initial=0)
+    dual = solution.dual - max(support - known, 0) / 2
+    return replace(solution, dual=dual, gap=relative_gap(solution.objective, dual))

@@ -1,30 +1,183 @@
-"""Sequential minimal optimisation on a dense block, compiled.
+"""Sequential minimal optimisation (SMO) on dense blocks of kernel values, compiled.
 
-It maximises  linear' a - a' K a / 2 - sum_i psi_i(a_i)  over a box, with or without a fixed sum.
-psi_i holds a quadratic term, a kink at 0 and, if `curved`, a power or an entropy. `grad` is the
-gradient of all but the last two, whose one-sided slopes are kept in `rise` and `fall`: a
-coefficient gains `grad + rise` by going up, and `-(grad + fall)` by going down. A blocked
-direction has an infinite offset, so the searches have no branches and vectorise.
-Where `curved` is None, the code for those terms is not even compiled.
+SMO maximises  linear' a - a' K a / 2 - sum_i psi_i(a_i)  over a box. With an intercept the sum of a
+is fixed, so coefficients move in pairs. psi_i has a quadratic term, a kink at 0, and perhaps a
+power or an entropy. `grad` is the gradient of all but the last two, whose one-sided slopes are kept
+in `rise` and `fall`: a coefficient gains `grad + rise` by going up, and `-(grad + fall)` by going
+down. A blocked direction has an infinite offset, so the searches have no branches and vectorise.
 
-Which rows SMO should see next, from the objective's slopes above and below each coefficient.
+`solve_block` solves one problem, and adds Newton steps where SMO crawls. `smo` runs on many blocks
+in one call. `survey` measures how far each row is from optimal, so that the caller can choose the
+next block.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from .._utils.arrays import Array
 from .._utils.compiled import compiled, helper
+from .._utils.limits import LIMITS
+from .problem import ENTROPY, NO_TERM, Problem, Values
 
-_SMALL = 48  # problems of so few rows are one block
-_MIN_ROOM, _SPARE = 160, 12
+# A search packs each position into the low bits of its value, and takes one integer maximum. That
+# limits the rows of a block.
+MAX_BLOCK = 2**13
+_POSITION = MAX_BLOCK - 1
+_MAGNITUDE = 2**63 - 1
+_BLOCKED = 1e150
+# The Newton steps between two bursts of SMO take about so many operations at most.
+_NEWTON_BUDGET = 3e8
+
+Term = tuple[int, float, Array]
+"""A loss's `smo_term`, its power and its costs. Where it is None, no code for it is compiled."""
+
+
+def jittered_cholesky(matrix: Array, diagonal: Values) -> Array:
+    """Return the lower Cholesky factor of matrix + diag(diagonal), with the jitter it needs."""
+    jitter = 1e-13 * np.abs(matrix.diagonal()).max(initial=1e-280)
+    for _ in range(12):
+        shifted = matrix.copy()
+        shifted.flat[:: len(matrix) + 1] += diagonal + jitter
+        lower, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
+        if not failed:
+            return lower
+        jitter *= 100
+    raise FloatingPointError("A kernel matrix is not finite. Scale the features, or lower C.")
+
+
+def submatrix(matrix: Array, positions: Array) -> Array:
+    """Return the rows and columns at some ascending positions. The whole matrix is not copied."""
+    if len(positions) == len(matrix):
+        return matrix
+    return matrix.take(positions, axis=0).take(positions, axis=1)
+
+
+def solve_block(
+    block: Array,
+    ridge: Array,
+    problem: Problem,
+    coef: Array,
+    grad: Array,
+    tol: float,
+    max_bursts: int = 60,
+) -> bool:
+    """Improve one problem's `coef` and `grad` in place, and tell whether `tol` was reached.
+
+    `block` is the kernel on the problem's rows. `ridge` is the curvature of the quadratic terms,
+    the loss's and the proximal one. `tol` is the largest violation that may be left.
+    """
+    starts = np.array([0, len(coef)])
+    for _ in range(max_bursts):
+        if smo(block.ravel(), starts, ridge, problem, coef, grad, np.array([tol]))[0]:
+            return True
+        # On a singular block SMO crawls along valleys, which these steps follow to their end.
+        budget = _NEWTON_BUDGET
+        while budget > 0 and (n_free := _newton_step(block, ridge, problem, coef, grad)):
+            budget -= n_free**3 + 30 * block.size + 1e6
+    return False
+
+
+def _newton_step(block: Array, ridge: Array, problem: Problem, coef: Array, grad: Array) -> int:
+    """Move the free coefficients towards their optimum, in place.
+
+    Return their number if a bound cut the step short, so that another is worthwhile; and else 0.
+    """
+    free = np.flatnonzero(problem.free(coef))
+    if not 1 < len(free) <= LIMITS.max_factored_rows:
+        return 0
+    diagonal = ridge + problem.curvature(coef) - problem.quadratic
+    lower = jittered_cholesky(submatrix(block, free), diagonal[free])
+    slope = _slopes(problem, coef, grad)[0][free]
+    level = slope.mean() if problem.fit_intercept else 0.0
+    step, ones = lapack.dpotrs(lower, np.array([slope - level, np.ones(len(free))]).T, lower=1)[0].T
+    if problem.fit_intercept:  # The step must sum to 0. The second line removes the rounding.
+        step = step - ones * step.sum() / ones.sum()
+        step -= np.abs(step) * step.sum() / max(np.abs(step).sum(), 1e-300)
+    direction = np.bincount(free, step, len(coef))
+    # Each coefficient next meets a bound or the kink at its end, after a step of length `reach`.
+    ends = np.where(direction > 0, problem.box[1], problem.box[0])
+    ends = np.where(problem.epsilon * direction * coef < 0, 0.0, ends)
+    reach = np.divide(ends - coef, direction, out=np.full(len(coef), np.inf), where=direction != 0)
+    change = block @ direction + ridge * direction
+    length = min(1.0, reach.min())
+    for _ in range(20):
+        trial = np.where(reach <= length, ends, coef + length * direction)
+        above, below = _slopes(problem, trial, grad - length * change)
+        last_slope = np.where(direction > 0, below, above)[free] - level
+        if last_slope @ step >= -0.5 * ((slope - level) @ step):
+            coef[:] = trial
+            grad -= length * change
+            return len(free) if length == reach.min() else 0
+        length /= 2
+    return 0
+
+
+def smo(
+    blocks: Array, starts: Array, ridge: Array, flat: Problem, coef: Array, grad: Array, tols: Array
+) -> Array:
+    """Run a burst of SMO on each of several problems, in place. Return which reached their `tols`.
+
+    `flat` has the problems' rows end to end, and `starts` cuts it into them. Their square `blocks`
+    lie end to end too, flattened. The other arguments are as in `solve_block`.
+    """
+    sizes = starts[1:] - starts[:-1]
+    strides = np.repeat(sizes + 1, sizes)  # from each diagonal entry to the next
+    strides[starts[1:][sizes > 0] - 1] = 1
+    terms = _loss_terms(flat)
+    table = np.empty((6, len(coef)))  # `_smo` names its rows.
+    _all_offsets(*terms, coef, table)
+    table[3] = np.maximum(blocks[strides.cumsum() - strides] + ridge, 1e-150)
+    table[2] += table[3]
+    table[4], table[5] = ridge, grad
+    # A burst costs about as much as a factorisation, and never takes a second.
+    max_steps = np.minimum(6 * sizes + sizes**2 // 200, 150_000_000 // (sizes + 1)) + 200
+    reached = np.empty(len(sizes), dtype=bool)
+    _smo(blocks, starts, *terms, bool(flat.fit_intercept), coef, table, tols, max_steps, reached)
+    grad[:] = table[5]
+    return reached
+
+
+class Violations(NamedTuple):
+    """How far some problems are from optimal. Slopes are taken at each one's best intercept."""
+
+    up: Array  # for each row, what the dual gains per unit that its coefficient goes up
+    down: Array  # the same for going down
+    free: Array  # for each row, whether it is at no bound and no kink
+    worst: Array  # for each problem, the largest violation of the optimality conditions
+    gap: Array  # for each problem, what its violations add to the duality gap, to first order
+    sensitivity: Array  # for each problem, what a unit violation on every free row would add
+
+
+def survey(flat: Problem, starts: Array, coef: Array, grad: Array) -> Violations:
+    """Measure the violations of the problems into which `starts` cuts the rows of `flat`."""
+    up, down = _slopes(flat, coef, grad)
+    free = up == down
+    figures = np.empty((3, len(starts) - 1))
+    room = np.maximum(flat.cost, np.abs(coef))
+    _survey(up, down, room, free, starts, bool(flat.fit_intercept), figures)
+    return Violations(up, down, free, *figures)
+
+
+def _loss_terms(problem: Problem) -> tuple[Array, Array, float, Term | None]:
+    """Return the box, the kink and the curved term of g, as the compiled loops take them."""
+    term = problem.smo_term, float(problem.parameter), problem.cost
+    return *problem.box, float(problem.epsilon), None if problem.smo_term == NO_TERM else term
+
+
+def _slopes(problem: Problem, coef: Array, grad: Array) -> Array:
+    """Return two rows: the objective's slope just above each coefficient, and just below it."""
+    table = np.empty((3, len(coef)))
+    _all_offsets(*_loss_terms(problem), coef, table)
+    return table[:2] + grad
 
 
 @compiled
 def _survey(
     above: Array, below: Array, room: Array, free: Array, starts: Array, paired: bool, out: Array
 ) -> None:
+    """Turn the slopes into `Violations.up` and `down` in place, and fill in the other figures."""
     for problem in range(len(starts) - 1):
         top, bottom, total, n_free = -np.inf, np.inf, 0.0, 0
         for k in range(starts[problem], starts[problem + 1]):
@@ -32,68 +185,31 @@ def _survey(
             bottom = below[k] if below[k] < bottom else bottom
             total += above[k] if free[k] else 0.0
             n_free += free[k]
+        # The intercept that suits the slopes best: the free rows' mean, or else the middle.
         level = bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
         level = 0.0 if not paired else total / n_free if n_free else level
         gap, sensitivity = 0.0, 0.0
         for k in range(starts[problem], starts[problem + 1]):
             above[k] -= level
             below[k] = level - below[k]
-            pull = above[k] if above[k] > below[k] else below[k]
-            gap += pull * room[k] if pull > 0 else 0.0
+            gain = above[k] if above[k] > below[k] else below[k]
+            gap += gain * room[k] if gain > 0 else 0.0
             sensitivity += room[k] if free[k] else 0.0
         out[0, problem] = top - bottom if paired else top if top > -bottom else -bottom
         out[1, problem] = gap
         out[2, problem] = sensitivity
 
 
-def survey(
-    above: Array, below: Array, coef: Array, cost: Array, starts: Array, paired: bool
-) -> tuple[Array, Array]:
-    """Turn the slopes into each row's pull up and down, in place, about the best level.
-
-    `starts` cuts the rows into problems. Returns the free rows, and three figures for each
-    problem: the worst violation, what the pulls add to the duality gap to first order, and what a
-    unit pull on every free row would add.
-    """
-    free, figures = above == below, np.empty((3, len(starts) - 1))
-    _survey(above, below, np.maximum(cost, np.abs(coef)), free, starts, paired, figures)
-    return free, figures
-
-
-def working_set(free: Array, up: Array, down: Array, limit: int) -> tuple[Array, float]:
-    """The free rows and those that pull hardest; and the strongest pull that is left out."""
-    if len(free) <= _SMALL:
-        return np.arange(len(free)), 0.0
-    n_free = n_kept = int(np.count_nonzero(free))
-    chosen = free.copy()
-    if n_free > 0.75 * limit:
-        chosen[:], n_kept = False, 0
-    room = min(max(n_free // 2, len(free) // 24, _MIN_ROOM), (limit - n_kept) // 2)
-    others = np.flatnonzero(~chosen)
-    for pull in (up[others], down[others]):
-        count = min(2 * np.count_nonzero(pull > 0) + _SPARE, room)
-        chosen[others[np.argsort(-pull, kind="stable")[:count]]] = True
-    return np.flatnonzero(chosen), np.maximum(up, down).max(initial=0.0, where=~chosen)
-
-
-LINEAR, POWER, ENTROPY = 0, 1, 2
-# A search packs each position into the low bits of its value, and takes one integer maximum.
-MAX_BLOCK = 2**13
-_POSITION = MAX_BLOCK - 1
-_MAGNITUDE = 2**63 - 1
-_BLOCKED = 1e150
-
-
 @helper
 def _key(value: float, position: int) -> Any:
-    """An integer that sorts as the value does."""
+    """Return an integer that sorts as the value does, with the position in its low bits."""
     bits = np.float64(value).view(np.int64)
     return ((bits ^ _MAGNITUDE if bits < 0 else bits) & ~_POSITION) | position
 
 
 @helper
-def _derivatives(curved: tuple, k: int, coef: float) -> tuple[float, float]:
-    """The first two derivatives of the power or entropy term."""
+def _derivatives(curved: Term, k: int, coef: float) -> tuple[float, float]:
+    """Return the first two derivatives of row k's power or entropy term."""
     kind, power, costs = curved
     size, sign, cost = abs(coef), 1.0 if coef > 0 else -1.0, costs[k]
     if kind == ENTROPY:
@@ -105,9 +221,9 @@ def _derivatives(curved: tuple, k: int, coef: float) -> tuple[float, float]:
 
 @helper
 def _offsets(
-    lower: float, upper: float, epsilon: float, curved: tuple | None, k: int, coef: float
+    lower: float, upper: float, epsilon: float, curved: Term | None, k: int, coef: float
 ) -> tuple[float, float, float]:
-    """One coefficient's rise, fall and extra curvature."""
+    """Return row k's rise and fall, and the curvature of its power or entropy term."""
     slope, curve = 0.0, 0.0
     if curved is not None:
         slope, curve = _derivatives(curved, k, coef)
@@ -118,43 +234,30 @@ def _offsets(
 
 @compiled
 def _all_offsets(
-    lower: Array, upper: Array, epsilon: float, curved: tuple | None, coef: Array, out: Array
+    lower: Array, upper: Array, epsilon: float, curved: Term | None, coef: Array, out: Array
 ) -> None:
+    """Write every coefficient's `_offsets` to the first three rows of `out`."""
     for k in range(len(coef)):
         out[0, k], out[1, k], out[2, k] = _offsets(lower[k], upper[k], epsilon, curved, k, coef[k])
 
 
-def _table(shape: tuple, coef: Array) -> Array:
-    """Every coefficient's rise, fall and extra curvature."""
-    out = np.empty((3, len(coef)))
-    _all_offsets(*shape, coef, out)
-    return out
-
-
-def slopes(shape: tuple, coef: Array, grad: Array) -> Array:
-    """The objective's slope just above, and just below, each coefficient."""
-    return _table(shape, coef)[:2] + grad
-
-
-def curvatures(shape: tuple, coef: Array) -> Array:
-    """The second derivative of each power or entropy term."""
-    return _table(shape, coef)[2]
-
-
 @helper
 def _line_search(
-    curved: tuple, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
+    curved: Term, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
 ) -> float:
-    """The best step in [0, room] when a_i moves by `way`, and a_j (if j >= 0) against it."""
+    """Return the best step in [0, room] when a_i moves by `way`, and a_j (if j >= 0) against it.
+
+    `slope` is the objective's at the start, and `curve` is the curvature of its quadratic terms.
+    """
     high = min(room, slope / curve)
     low, step, base = 0.0, 0.0, 0.0
     for attempt in range(80):
-        pull, extra = _derivatives(curved, i, coef[i] + way * step)
+        first, extra = _derivatives(curved, i, coef[i] + way * step)
         if j >= 0:
             other, more = _derivatives(curved, j, coef[j] - way * step)
-            pull, extra = pull - other, extra + more
-        base = pull if attempt == 0 else base
-        left = slope - curve * step - way * (pull - base)
+            first, extra = first - other, extra + more
+        base = first if attempt == 0 else base
+        left = slope - curve * step - way * (first - base)
         if abs(left) <= 0.01 * slope:
             break
         low, high = (step, high) if left > 0 else (low, step)
@@ -175,7 +278,7 @@ def _smo(
     lower: Array,
     upper: Array,
     epsilon: float,
-    curved: tuple | None,
+    curved: Term | None,
     paired: bool,
     coef: Array,
     table: Array,
@@ -183,7 +286,10 @@ def _smo(
     max_steps: Array,
     reached: Array,
 ) -> None:
-    """Positions i and j are within a problem, and p and q among all the rows."""
+    """Run SMO on each problem in turn. With `paired`, coefficients move in pairs.
+
+    Positions i and j are within a problem, and p and q are the same among all the rows.
+    """
     corner = 0
     for problem in range(len(tols)):
         first, tol = starts[problem], tols[problem]
@@ -192,6 +298,7 @@ def _smo(
         diagonal, ridge, grad = table[3, first:], table[4, first:], table[5, first:]
         reached[problem] = True
         for _ in range(max_steps[problem] if n else 0):
+            # Find the coefficient that gains most by rising, and the one that does by falling.
             top, bottom = -_MAGNITUDE, -_MAGNITUDE
             for k in range(n):
                 key, other_key = _key(grad[k] + rise[k], k), _key(-grad[k] - fall[k], k)
@@ -204,18 +311,18 @@ def _smo(
             if not (slope - opposite if paired else 2 * slope) >= tol:
                 break
             row = blocks[corner + i * n :]
-            if paired:  # the coefficient whose fall gains most beside this rise, to second order
+            if paired:  # Pair i with the coefficient whose fall gains most, to second order.
                 best, own = 0, curves[i]
                 for k in range(n):
-                    pull, curve = slope - grad[k] - fall[k], own + curves[k] - 2 * row[k]
-                    pull = pull if pull > 0 else 0.0
-                    key = _key(pull * pull / (curve if curve > 1e-12 * own else 1e-12 * own), k)
+                    gain, curve = slope - grad[k] - fall[k], own + curves[k] - 2 * row[k]
+                    gain = gain if gain > 0 else 0.0
+                    key = _key(gain * gain / (curve if curve > 1e-12 * own else 1e-12 * own), k)
                     best = key if key > best else best
                 k = best & _POSITION
                 j = k if slope - grad[k] - fall[k] >= tol else j
                 slope -= grad[j] + fall[j]
             p, q, other = first + i, first + j, blocks[corner + j * n :]
-            # Where each coefficient next meets a bound or the kink.
+            # Each coefficient next meets a bound or the kink at its end.
             end_i = 0.0 if epsilon * coef[p] * way < 0 else upper[p] if way > 0 else lower[p]
             end_j = 0.0 if epsilon * coef[q] > 0 else lower[q]
             room_i, room_j = abs(end_i - coef[p]), abs(end_j - coef[q]) if paired else np.inf
@@ -227,7 +334,7 @@ def _smo(
                 step = _line_search(curved, coef, p, q if paired else -1, way, slope, curve, room)
             move_i, move_j = way * step, step if paired else 0.0
             if step < room and coef[p] + move_i == coef[p] and coef[q] - move_j == coef[q]:
-                break  # rounding allows no more
+                break  # Rounding allows no more.
             coef[p] = end_i if step >= room_i else coef[p] + move_i
             coef[q] = end_j if step >= room_j else coef[q] - move_j
             grad[i] -= move_i * ridge[i]
@@ -240,31 +347,3 @@ def _smo(
         else:
             reached[problem] = n == 0
         corner += n * n
-
-
-def smo(
-    blocks: Array,
-    starts: Array,
-    ridge: Array,
-    shape: tuple,
-    paired: bool,
-    coef: Array,
-    grad: Array,
-    tols: Array,
-    max_steps: Array,
-) -> Array:
-    """Improve `coef` and update `grad` in place; say where no slope above the tolerance is left.
-
-    `starts` cuts the rows into problems, whose square `blocks` lie end to end, flattened.
-    """
-    sizes, table = starts[1:] - starts[:-1], np.empty((6, len(coef)))
-    steps = np.repeat(sizes + 1, sizes)  # from each diagonal entry to the next
-    steps[starts[1:][sizes > 0] - 1] = 1
-    table[3] = np.maximum(blocks[steps.cumsum() - steps] + ridge, 1e-150)
-    table[4], table[5] = ridge, grad
-    _all_offsets(*shape, coef, table)
-    table[2] += table[3]
-    reached = np.empty(len(sizes), dtype=bool)
-    _smo(blocks, starts, *shape, bool(paired), coef, table, tols, max_steps, reached)
-    grad[:] = table[5]
-    return reached

@@ -13,7 +13,7 @@ from sklearn.svm import SVR
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._solvers.dual import Standstill
 from skmkl._solvers.losses import PowerHinge
-from skmkl._solvers.primal import PrimalMachine
+from skmkl._solvers.primal import PrimalSolver
 from skmkl.kernels import RBF
 
 X = blobs(150)[0]
@@ -70,8 +70,8 @@ def test_the_power_hinges_proximal_step(power):
 
 
 def test_a_nearly_kinked_loss_on_features_takes_no_more_steps_than_the_hinge(monkeypatch):
-    steps, search = [], PrimalMachine._line_search
-    monkeypatch.setattr(PrimalMachine, "_line_search", lambda *a: steps.append(1) or search(*a))
+    steps, search = [], PrimalSolver._line_search
+    monkeypatch.setattr(PrimalSolver, "_line_search", lambda *a: steps.append(1) or search(*a))
     model = MultiKernelSVC(C=100, approximation_rank=15, loss_power=1.05, bound=None)
     model.fit(*blobs(300))
     of_hinge = len(steps)
@@ -80,8 +80,8 @@ def test_a_nearly_kinked_loss_on_features_takes_no_more_steps_than_the_hinge(mon
 
 
 def test_a_power_of_one_and_a_half_does_not_crawl_at_a_hard_margin(monkeypatch):
-    steps, search = [], PrimalMachine._line_search
-    monkeypatch.setattr(PrimalMachine, "_line_search", lambda *a: steps.append(1) or search(*a))
+    steps, search = [], PrimalSolver._line_search
+    monkeypatch.setattr(PrimalSolver, "_line_search", lambda *a: steps.append(1) or search(*a))
     rows = make_classification(150, 30, random_state=0)
     model = MultiKernelSVC(C=3000, approximation_rank=60, bound=None).fit(*rows)
     of_hinge = len(steps)

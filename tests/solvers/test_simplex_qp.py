@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cvxopt import matrix, solvers
 
-from skmkl._solvers.weight_sets import minimise_on_simplex
+from skmkl._solvers.newton import minimise_on_simplex
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -26,7 +26,7 @@ def test_the_step_is_as_good_as_cvxopts(seed):
         step = point - start
         return gradient @ step + step @ hessian @ step / 2
 
-    point = minimise_on_simplex(hessian, gradient, start, cold=True)
+    point = minimise_on_simplex(hessian, gradient, start)
     assert point.min() >= 0 and point.sum() == pytest.approx(1)
     assert objective(point) <= objective(reference) + 1e-6
 

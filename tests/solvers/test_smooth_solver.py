@@ -8,12 +8,11 @@ from helpers import blobs, gaussians, mixed_stack, recomputed_gap
 from numpy.testing import assert_allclose
 
 from skmkl import MultiKernelSVC
-from skmkl._gram import Gram, KernelSource, StoredSource
-from skmkl._gram.gram import CombinedKernel
-from skmkl._solvers import span
+from skmkl._gram import CombinedKernel, Gram, KernelSource, StoredSource
 from skmkl._solvers.losses import SquaredError
 from skmkl._solvers.newton import at_fixed_weights
 from skmkl._solvers.problem import Settings
+from skmkl._solvers.spans import smooth_spans
 from skmkl._utils.resources import Resources
 from skmkl.kernels import GaussianBank
 
@@ -93,7 +92,7 @@ def test_spans_match_the_inverse(set_limits, fit_intercept, limit, mean_error):
     X, rng = blobs(450)[0], np.random.default_rng(0)
     curvatures = rng.uniform(0.5, 5, size=(2, 450))[[0, 1, 0]]
     responses = [rng.normal(size=(count, 450)) for count in (2, 0, 1)]
-    spans, exact = span.smooth_spans(stored(X), WEIGHTS, curvatures, responses, fit_intercept)
+    spans, exact = smooth_spans(stored(X), WEIGHTS, curvatures, responses, fit_intercept)
     assert exact == (limit > 450)
     for ours, D, V in zip(spans, curvatures, responses, strict=True):
         K = gaussians(X, X, GAMMAS) @ WEIGHTS + V.T @ V + 1e6 * fit_intercept

@@ -6,7 +6,7 @@ from helpers import LOSSES, blobs, gaussians, mixed_stack, recomputed_gap
 from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
-from skmkl._validation.held_out import HeldOut
+from skmkl._validation.held_out import HeldOutScores
 from skmkl.kernels import RBF, GaussianBank
 
 
@@ -49,15 +49,11 @@ def test_weights_from_fewer_problems_start_the_others(set_limits, n_kernels):
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "logistic"])
 @pytest.mark.parametrize("options", [{}, {"p": 2, "C": 0.2, "fit_intercept": False}, {"C": 50}])
-def test_stacked_spans_are_those_of_each_problem_alone(monkeypatch, set_limits, loss, options):
+def test_stacked_spans_are_those_of_each_problem_alone(fits, set_limits, loss, options):
     X, y = blobs(150, 6)
-    fits = []
-    monkeypatch.setattr(
-        "skmkl._estimators.base.bound_attributes", lambda r, _: fits.append(r) or {}
-    )
-    MultiKernelSVC(loss=loss, **options).fit(X, y)
-    draws = np.ones(fits[0].fit.gram.n_rows)
-    stacked = HeldOut.by_span(fits[0].fit, draws).scores
+    MultiKernelSVC(loss=loss, bound=None, **options).fit(X, y)
+    draws = np.ones(fits[0].gram.n_rows)
+    stacked = HeldOutScores.by_span(fits[0], draws).scores
     set_limits(max_stacked_rows=0)
-    alone = HeldOut.by_span(fits[0].fit, draws).scores
+    alone = HeldOutScores.by_span(fits[0], draws).scores
     np.testing.assert_allclose(stacked, alone, rtol=1e-5, atol=1e-6)
