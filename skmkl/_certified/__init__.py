@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from .._data.containers import is_distributed
-from .._data.targets import checked_targets, label_codes, plain_labels
 from .._persistence import stored
 from .._unwrap import Found, any_part_has, find_models, tags_of
 from .._utils.arrays import Array
@@ -120,12 +118,6 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     random_state: Any = 0
     # For `predict_set`: minus the probability of each held-out row's label, if the model gives one.
     _sets: ConformalScores | None = field(init=False)
-
-    def _check_targets(self, y: Array) -> Array:
-        y = plain_labels(y)
-        label_codes(y)  # refuses labels of mixed types
-        check_classification_targets(y)
-        return y
 
     def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
         truth, learned = y[split.holdout], np.unique(y[split.train])
@@ -309,9 +301,6 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         check_flag("adaptive", self.adaptive)
         if self.adaptive and not self._has_quantiles():
             raise ValueError(_NO_QUANTILES.format(type(self.estimator).__name__))
-
-    def _check_targets(self, y: Array) -> Array:
-        return checked_targets(y, np.float64)
 
     def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
         # The proof lets the form of the intervals depend on the training targets, and no others.

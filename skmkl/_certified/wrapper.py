@@ -23,6 +23,7 @@ from sklearn.model_selection import PredefinedSplit
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _persistence
@@ -34,6 +35,8 @@ from .._data.targets import (
     group_codes,
     in_one_order,
     is_survival,
+    label_codes,
+    plain_labels,
     require_same_order,
     target_vector,
 )
@@ -229,10 +232,6 @@ class HoldoutMixin(MetaEstimatorMixin):
         """
         raise NotImplementedError
 
-    def _check_targets(self, y: Array) -> Array:
-        """Return a vector of targets as labels or as numbers, or refuse it."""
-        raise NotImplementedError
-
     def _check_parameters(self) -> None:
         check_probability("delta", self.delta)
         name, inner = type(self).__name__, self.estimator
@@ -256,12 +255,18 @@ class HoldoutMixin(MetaEstimatorMixin):
             )
 
     def _read_targets(self, X: Any, y: Any) -> Array:
+        """Return y as a vector of labels, or for a regressor of floats."""
         name = type(self).__name__
         if np.ma.is_masked(y):
             raise ValueError("y has masked values. Drop those rows, or give them targets.")
         if not is_survival(y) and np.prod(getattr(y, "shape", ())[1:]) > 1:
             raise ValueError(f"{name} bounds one target: y should be a 1d array. Fit one for each.")
-        return self._check_targets(target_vector(name, y, X, dtype=None))
+        if not is_classifier(self):
+            return target_vector(name, y, X, np.float64)
+        labels = plain_labels(target_vector(name, y, X, dtype=None))
+        label_codes(labels)  # refuses labels of mixed types
+        check_classification_targets(labels)
+        return labels
 
     def _read_kernels(self, X: Any, reset: bool = False) -> Any:
         """Return precomputed kernels or distances as an array or a CSR matrix."""

@@ -34,7 +34,7 @@ from ..bounds._binomial import kl_inverse
 from ..bounds._complexity import ChaosDraws, log_binomial
 from ..bounds._fit_report import Bound, Terms
 from ..bounds._ying_campbell import complexity_term
-from ..kernels._stationary import index_length
+from ..kernels._widths import index_length
 
 # The terms of the chaos bound and of Corollary 4.
 _TERM_NAMES = "training loss", "complexity", "confidence"

@@ -22,7 +22,7 @@ from .._utils.arrays import Array, inner
 from ..bounds._binomial import compression_limit
 from ..bounds._complexity import log_binomial
 from ..bounds._fit_report import Terms
-from ..kernels._stationary import index_length, lattice_index, lattice_width
+from ..kernels._widths import index_length, lattice_index, lattice_width
 
 # Each lattice's number of steps to a doubling of a weight.
 _LATTICES = [2**k for k in range(1, 13)]
