@@ -17,7 +17,15 @@ from .._data.table import Table
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from ._bank import PreparedRows, Wrapper
-from ._kernel import ColumnwiseKernel, ExactSums, FeatureKernel, FitContext, Kernel, Prepared, Sum
+from ._kernel import (
+    ColumnwiseKernel,
+    ExactFunction,
+    ExactSums,
+    FeatureKernel,
+    FitContext,
+    Kernel,
+    Prepared,
+)
 
 # The parts of the rows that `MeanImputed` prepares.
 _INNER = 0  # the inner kernel's rows. An absent row repeats another, whose values are never used
@@ -154,7 +162,7 @@ class ImputedSums(WithoutCaches, ExactSums):
         of_present = self.inner.statistics(coef * ~absent, inner_rows)
         return of_present + np.outer(coef @ absent, self._statistics_of_mean)
 
-    def function(self, statistics: Array) -> Sum:
+    def function(self, statistics: Array) -> ExactFunction:
         of_present = self.inner.function(statistics)
         at_mean = of_present(self.mean_rows) @ self.shares
 

@@ -149,10 +149,6 @@ class Joined(_Composite[PreparedRows]):
         chosen = [columns for columns in self.selections if columns is not None]
         return tuple((columns,) if isinstance(columns, int) else columns for columns in chosen)
 
-    def named(self, name: str) -> Kernel:
-        """Return the fitted kernel of the part with this name."""
-        return next(part.kernel for part in self.parts_ if part.name == name)
-
     def used_columns(self, X: Any) -> Any:
         """Return the columns of X that some kernel reads."""
         if None in self.selections:
@@ -369,7 +365,7 @@ class Lookup(WithoutCaches, Kernel[Array]):
                     "Lookup needs a DataFrame whose index and columns are the same distinct IDs, "
                     "in the same order."
                 )
-        vars(self).pop("_values", None)  # `matrix` may have been replaced
+        self.__dict__.pop("_values", None)  # `matrix` may have been replaced
         return self
 
     @cached_property

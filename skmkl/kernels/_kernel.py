@@ -267,11 +267,12 @@ class LabelUse:
         )
 
 
-Sum = Callable[[Any], Array]
+ExactFunction = Callable[[Any], Array]
 """Evaluates some functions on prepared rows, with shape (n_functions, n_members, n_rows).
 
 Given None, it evaluates them on the training rows.
 """
+Sum = ExactFunction
 
 
 class ExactSums(ABC):
@@ -295,7 +296,7 @@ class ExactSums(ABC):
         """
 
     @abstractmethod
-    def function(self, statistics: Array) -> Sum:
+    def function(self, statistics: Array) -> ExactFunction:
         """Return the functions that have these statistics."""
 
     @abstractmethod
@@ -316,7 +317,7 @@ class Summary(WithoutCaches):
     statistics: Array
 
     @cached_property
-    def function(self) -> Sum:
+    def function(self) -> ExactFunction:
         return self.sums.function(self.statistics)
 
     def take(self, functions: Array) -> Summary:
@@ -341,7 +342,7 @@ class FeatureSums(ExactSums):
     def statistics(self, coef: Array, rows: Any = None) -> Array:
         return (self._features(rows).T @ coef.T).T
 
-    def function(self, statistics: Array) -> Sum:
+    def function(self, statistics: Array) -> ExactFunction:
         slopes = np.ascontiguousarray(statistics.T)
         return lambda rows: (self._features(rows) @ slopes).T[:, None]
 

@@ -162,7 +162,7 @@ class Transformed(MetaKernel, Wrapper):
             return self.kernel_.prepare(self._transform(X))
 
     def _prepare_training(self, X: Any, fitted: Array) -> Prepared:
-        output = vars(self).pop("_training_output", None)  # a saved model must not keep it
+        output = self.__dict__.pop("_training_output", None)  # a saved model must not keep it
         if output is None:
             output = self._transform(X)
         elif not fitted.all():

@@ -247,6 +247,13 @@ class MetricKernels(Kernel[Points]):
             out[rows, columns] = np.tensordot(factors, values, 1)
         return out
 
+    def products(self, A: Points, B: Points, members: Array, coef: Array) -> Array:
+        out = np.zeros((len(members), len(B)))
+        for rows, columns, values in self._tiles(A, B):
+            for place, member in enumerate(members):
+                out[place, columns] += coef[place, rows] @ values[member]
+        return out
+
     def diagonal(self, A: Points, members: Array) -> Array:
         return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]
 

@@ -8,7 +8,6 @@ A function of one term is therefore a *grid*, with a value for each combination 
 the kernel's sums exact in linear time, and lets a greedy search for the terms work on histograms.
 """
 
-import heapq
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations
@@ -22,7 +21,7 @@ from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, distribution, offsets, quantiles
 from ..._utils.compiled import compiled
 from ..._utils.limits import LIMITS
-from .._kernel import FeatureSums, FitContext, Sum
+from .._kernel import ExactFunction, FeatureSums, FitContext
 from .coding import TableCoding, TableKernel
 from .distances import Metric
 from .relevances import Examples
@@ -175,7 +174,7 @@ class TermSums(FeatureSums):
             _add_to_grid(places, by_row, out)
         return out.T
 
-    def function(self, statistics: Array) -> Sum:
+    def function(self, statistics: Array) -> ExactFunction:
         grids = self.kernel.grids(statistics)
 
         def evaluate(rows: Array | None) -> Array:
@@ -291,34 +290,31 @@ _ADDITIVE_SWEEPS = 3
 def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
     """Find terms greedily, by marginal likelihood, each with its share of the targets' variance.
 
-    The candidates are all the pairs, and each term that was taken with one feature more. They wait
-    in a queue under their last known gain, which is measured again when their turn comes.
+    The candidates are all the pairs, and each term that was taken with one feature more. The one
+    with the best known gain is measured again before it is taken, since the residuals change.
     """
     residuals = _Residuals(data, bins)
     features = range(len(bins))
     for j in [*features] * _ADDITIVE_SWEEPS:
         residuals.subtract((j,))
-    queue: list[tuple[float, FeatureSet]] = []
-    seen: set[FeatureSet] = set()
+    gains: dict[FeatureSet, float] = {}
+    taken: dict[FeatureSet, float] = {}
 
     def offer(term: FeatureSet) -> None:
         grid_size = prod(len(bins[j].knots) for j in term)
-        if term not in seen and len(term) <= _MAX_ORDER and grid_size <= _MAX_GRID:
-            seen.add(term)
-            heapq.heappush(queue, (-residuals.estimate(term)[0], term))
+        if term not in gains and len(term) <= _MAX_ORDER and grid_size <= _MAX_GRID:
+            gains[term] = residuals.estimate(term)[0]
 
     for pair in combinations(features, 2):
         offer(pair)
-    taken: dict[FeatureSet, float] = {}
-    while queue and -queue[0][0] > LIMITS.least_interaction_gain and len(taken) < _MAX_TERMS:
-        term = heapq.heappop(queue)[1]
-        gain, variance, _ = residuals.estimate(term)
-        if gain <= LIMITS.least_interaction_gain:
-            continue
-        if queue and gain < -_GOOD_ENOUGH * queue[0][0]:
-            heapq.heappush(queue, (-gain, term))
+    least = LIMITS.least_interaction_gain
+    while max(gains.values(), default=0) > least and len(taken) < _MAX_TERMS:
+        term = max(gains, key=gains.__getitem__)
+        gains[term], variance, _ = residuals.estimate(term)
+        if gains[term] <= least or gains[term] < _GOOD_ENOUGH * max(gains.values()):
             continue
         taken[term] = variance
+        gains[term] = 0
         for _ in range(2):  # one step leaves some of it, since its coefficients overlap
             residuals.subtract(term)
         for j in set(features).difference(term):
