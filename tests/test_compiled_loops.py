@@ -9,11 +9,12 @@ from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._gram import Gram, KernelSource, StoredSource
-from skmkl._gram import preconditioner as packed
-from skmkl._gram import preconditioner as tall
+from skmkl._gram.cells import multiply_triangles
+from skmkl._gram.gram import StoredFeatures
 from skmkl._utils.resources import Resources
 from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
 from skmkl.kernels._distances import squared_euclidean
+from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table.interactions import Bins, Interactions
 
 GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
@@ -54,7 +55,7 @@ def test_stored_rows_in_bands_of_any_length(set_limits, count, rows_per_call):
     rows, kernels, coef = rng.permutation(16)[:count], np.array([4, 0]), rng.normal(size=count)
     source, expected = StoredSource(stack, Resources()), stack[np.ix_(rows, rows, kernels)]
     for ours, theirs in [
-        (source.fill(kernels, rows), expected),
+        (source.to_stack(kernels, rows), expected),
         (source.norms(kernels, rows, coef), np.einsum("i,ijm,j->m", coef, expected, coef)),
         (source.combine(kernels, np.array([2.0, 3.0]), rows, None), expected @ [2, 3]),
         (source.combine(kernels, np.array([2.0, 3.0]), rows, rows), expected @ [2, 3]),
@@ -110,7 +111,7 @@ def test_many_sets_of_rows_at_once():
 
 def test_table_distances():
     X = np.c_[blobs(12)[0], np.eye(12, 300)]
-    bank = TableBank().fit(sparse.csr_array(X), X[:, 0])
+    bank = TableBank()._fit_parts(sparse.csr_array(X), FitContext(X[:, 0]))[0]
     points = bank.prepare(X)
     features = np.c_[points.dense, points.sparse.toarray()].astype(float)
     distances = cdist(features, features, "cityblock") * bank.metric_.units[0]
@@ -132,8 +133,9 @@ def test_a_table_models_scores_and_contributions():
 def test_column_sums_on_the_training_rows(n_vectors):
     X, y = blobs(12, n_features=3)
     table = np.c_[X.astype(object), np.array(["a", "b"], object)[y]]
-    bank, coef = TableBank().fit(table), X[:, :n_vectors].T
-    found = bank._exact_sums(bank.prepare(table)).summary(coef).function(None)
+    bank, coef = TableBank()._fit_parts(table, FitContext(None))[0], X[:, :n_vectors].T
+    sums = bank._exact_sums(bank.prepare(table))
+    found = sums.function(sums.statistics(coef))(None)
     expected = np.einsum("ki,ijm->kmj", coef, bank(table)[:, :, 2:])
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
@@ -142,10 +144,15 @@ def test_column_sums_on_the_training_rows(n_vectors):
 def test_products_with_tall_matrices_and_packed_blocks(n_vectors):
     rng = np.random.default_rng(0)
     matrix, vectors = rng.random((7, 7), np.float32), rng.normal(size=(n_vectors, 7))
-    np.testing.assert_allclose(tall.pull(vectors, matrix), vectors @ matrix, atol=1e-12)
-    np.testing.assert_allclose(tall.push(vectors, matrix), vectors @ matrix.T, atol=1e-12)
+    features = StoredFeatures(7, 7, np.float32, Resources())
+    features.store(0, matrix)
+    held = features.take(np.arange(7))
+    np.testing.assert_allclose(held, matrix, rtol=1e-6)
+    np.testing.assert_allclose(features.rmatvec(vectors), vectors @ held, atol=1e-12)
+    np.testing.assert_allclose(features.matvec(vectors), vectors @ held.T, atol=1e-12)
     blocks = np.array([matrix + matrix.T, matrix @ matrix.T])
-    found = packed.multiply(packed.pack(blocks)[None], vectors[None].astype(np.float32))
+    triangles = np.ascontiguousarray(blocks[:, np.tri(7, dtype=bool)])
+    found = multiply_triangles(triangles[None], vectors[None].astype(np.float32))
     np.testing.assert_allclose(found[0], vectors @ blocks, atol=1e-5)
 
 
@@ -157,6 +164,7 @@ def test_terms_of_interactions():
     a, b, c = (one.kernel[np.ix_(own, own)] for one, own in zip(bins, A.T, strict=True))
     expected = a * b * (0.25 + 0.75 * c)
     np.testing.assert_allclose(kernel.evaluate(A, A), expected)
-    summary = kernel._exact_sums(A).summary
-    np.testing.assert_allclose(summary(np.eye(4)).function(None)[:, 0], expected, atol=1e-12)
-    np.testing.assert_allclose(summary(np.eye(4)[:1]).function(A)[0, 0], expected[0])
+    sums = kernel._exact_sums(A)
+    statistics = sums.statistics(np.eye(4))
+    np.testing.assert_allclose(sums.function(statistics)(None)[:, 0], expected, atol=1e-12)
+    np.testing.assert_allclose(sums.function(sums.statistics(np.eye(4)[:1]))(A)[0, 0], expected[0])

@@ -1,33 +1,34 @@
-"""Stored, on-demand and low-rank Grams behind one interface."""
+"""The kernel values of a fit, and the functions that are built from them.
 
-from .factory import TrainingGram, make_gram, max_kernel_rows, max_pairwise_rows, merge
-from .functions import Function as SolvedFunction
-from .gram import CombinedKernel, FeatureGram, Gram
-from .landmarks import FeatureSource
-from .points import best_levels, level_choices, row_lottery
-from .preconditioner import Sketch
-from .predictors import Expansion as Export
-from .predictors import Predictor, combined
-from .sources import KernelSource, StoredSource
+`training.make_gram` turns fitted kernels and training rows into a `Gram`, through which the solvers
+and the bounds read all kernel values. After the fit, `TrainingGram.export` turns the solved
+functions into a `Predictor`, which scores new rows.
 
-__all__ = [
-    "CombinedKernel",
-    "Export",
-    "FeatureGram",
-    "FeatureSource",
-    "Gram",
-    "KernelSource",
-    "Predictor",
-    "Sketch",
-    "SolvedFunction",
-    "StoredSource",
-    "TrainingGram",
-    "best_levels",
-    "combined",
-    "level_choices",
-    "make_gram",
-    "max_kernel_rows",
-    "max_pairwise_rows",
-    "merge",
-    "row_lottery",
-]
+- `gram`: the `Gram`, and the forms in which iterative solvers hold a combined kernel.
+- `sources`: exact kernel values, stored or computed on demand.
+- `landmarks`: the Nystrom approximation, on local or Dask rows.
+- `cells` and `points`: landmarks plus exact blocks within cells of similar rows.
+- `scaling`: the checks and the scales of the kernels.
+- `terms` and `by_column`: the fitted function, and its split among the columns.
+"""
+
+from .gram import CombinedKernel as CombinedKernel
+from .gram import Gram as Gram
+from .gram import Sketch as Sketch
+from .gram import SolvedFunction as SolvedFunction
+from .gram import max_pairwise_rows as max_pairwise_rows
+from .landmarks import FeatureGram as FeatureGram
+from .points import best_levels as best_levels
+from .points import level_choices as level_choices
+from .points import row_lottery as row_lottery
+from .points import weighted_lottery as weighted_lottery
+from .sources import KernelSource as KernelSource
+from .sources import StoredSource as StoredSource
+from .sources import table_features as table_features
+from .terms import Predictor as Predictor
+from .terms import combined as combined
+from .training import Export as Export
+from .training import TrainingGram as TrainingGram
+from .training import make_gram as make_gram
+from .training import max_kernel_rows as max_kernel_rows
+from .training import merge as merge

@@ -1,143 +1,297 @@
-"""More rows than a model keeps: cells on a sample, and landmarks and exact sums on every row.
+"""Landmarks plus cells: a Gram whose cost is linear in the rows, and which keeps fine structure.
 
-The Gram is Q everywhere, plus K - Q within the sample's cells, so it is still positive
-semi-definite. A product is two passes over the rows, wherever they live. The first adds up some
-statistics, and the second evaluates the functions that have them.
+Let Q be the Nystrom approximation of a kernel K. The Gram is Q everywhere, plus K - Q within cells
+of similar rows. K - Q is positive semi-definite, and so are its diagonal blocks, and so is the
+Gram. It is a mean over two partitions into cells, which softens their seams. Members that have
+`ExactSums`, such as a table's additive and linear kernels, need no approximation.
 
-The Gram of a whole bank with landmarks and cells, and how large those are.
-
-Landmarks plus cells: a Gram whose cost is linear in the rows, and which keeps fine structure.
-
-With Q the Nystrom approximation of a kernel K, the Gram is Q plus K - Q within cells of similar
-rows. K - Q is positive semi-definite, and so are its diagonal blocks. The mean over several
-partitions into cells softens their seams. Kernels whose sums are cheap, such as the additive and
-the linear one, stay exact.
-
-Cells of similar rows, from repeated cuts across a direction of large variance.
+- `CellSource` multiplies with the whole bank. If the rows are too many, only a sample of them gets
+  cells. The others stay where they are, in this process or on Dask's workers, and each product
+  makes two passes over them.
+- `Cells` has the landmarks and the cells of one part of the bank, and caches their values.
+- `Layout` says which cells a row falls in, and `CellTerm` scores new rows with it.
 """
 
-from abc import abstractmethod
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from .._data.hashing import row_keys
 from .._persistence import stored
-from .._utils.arrays import Array, chunks, evenly_spaced, inner
+from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.compiled import compiled
 from .._utils.limits import LIMITS
-from .._utils.resources import Resources
 from ..kernels import Kernel
-from ..kernels._bank import Joined, PreparedRows
-from ..kernels._kernel import ExactSums, Sum, Summary
-from . import preconditioner as packed
-from .landmarks import Blocks, LocalBlocks
-from .points import Copies, best_levels, level_choices, point_keys, table_features, uniform
-from .preconditioner import Sketch, pivoted_whitening, pull, push
-from .sources import KernelSource, Source
+from ..kernels._bank import Joined, Part, PreparedRows
+from ..kernels._kernel import ExactSums
+from .by_column import Expansion, Splitter
+from .gram import (
+    FEW_VECTORS,
+    ExactSample,
+    Gram,
+    Sketch,
+    StoredFeatures,
+    in_precision,
+    pivoted_whitening,
+)
+from .landmarks import AllRows, FeatureMap, Landmarks, LocalRows, whitening
+from .points import Copies, Partition, best_levels, level_choices, point_keys, uniform
+from .sources import KernelRows, Source, table_features
+from .terms import ExactSumTerm, LandmarkTerm, PartTerm, Predictor, Term, combined
 
-_SAMPLE_ROWS = 512
+# Cells are as large as lets the default cache hold this many float32 values for all the rows.
+_STORED_VALUES = 2.08e8
+_MIN_SIZE = 48
+# There are as many landmarks as rows in a cell, up to this. With 384 landmarks and cells of 768
+# rows the loss is about 0.2% lower, and the time a fifth longer.
+_MAX_LANDMARKS = 256
+# The cells take this share of the cache, and leave the rest to the solver's preconditioner.
+_CACHE_SHARE = 0.8
+# More rows make worse conditioned systems, so the sketch gains one feature for this many rows.
+_ROWS_PER_RANK = 400
+_MAX_SKETCH_RANK = 256
+# A sketch is used again while no kernel's weight has changed by more than this factor.
+_MAX_DRIFT = 3.0
 
 
-@stored("partition")
-@dataclass(frozen=True, eq=False)
-class Partition:
-    """A binary tree. `children` are positions of nodes, or -1 - c for the cell c.
+class CellSource(Source):
+    """The approximation of a whole bank. Each part has its own landmarks and cells.
 
-    At a node, a point's place is its position along the node's direction plus its own offset. The
-    offsets differ between points, so no cut meets a tie, and `find` gives each its own cell.
+    The rows are distinct points, so a Gram repeats a point for each of its targets. They are put in
+    a new order, in which point i is at `places[i]`. The first of them have cells, and `kept` holds
+    those. A product costs the same on any subset of the rows.
     """
 
-    directions: Array
-    thresholds: Array
-    children: Array
-    cells: list[Array]  # the training rows in each
+    def __init__(
+        self, bank: Joined, exact: AllRows, lottery: Array, seed: int, max_size: int | None
+    ) -> None:
+        """Make cells of at most `max_size` of the points in `exact`.
 
-    @classmethod
-    def of(
-        cls,
-        points: Array,
-        offsets: Array,
-        max_rows: int,
-        n_power_steps: int,
-        rng: np.random.Generator,
-    ) -> "Partition":
-        """Cut distinct points into cells. With fewer `n_power_steps`, more is left to chance."""
-        n_nodes = (len(points) - 1) // max_rows
-        directions = rng.normal(size=(n_nodes, points.shape[1]))
-        thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
-        cells: list[Array] = []
-        # Each item has some rows, the number of cells that they make, and the link to them.
-        pending, node = [(np.argsort(offsets), n_nodes + 1, np.zeros(1, np.intp))], 0
-        while pending:
-            rows, n_cells, link = pending.pop()
-            if n_cells == 1:
-                link[:] = -1 - len(cells)
-                cells.append(np.sort(rows).astype(np.int32))
-                continue
-            some = points[rows[evenly_spaced(len(rows), _SAMPLE_ROWS)]].astype(np.float64)
-            some = some - some.mean(axis=0)
-            for _ in range(n_power_steps):
-                pulled = some @ directions[node] @ some
-                directions[node] = pulled / (np.linalg.norm(pulled) + 1e-30)
-            places = inner(points[rows], directions[node]) + offsets[rows]
-            order, n_left = np.argsort(places, kind="stable"), n_cells // 2
-            cut = len(rows) * n_left // n_cells
-            link[:], thresholds[node] = node, places[order[cut - 1 : cut + 1]].mean()
-            pending.append((rows[order[:cut]], n_left, children[node, :1]))
-            pending.append((rows[order[cut:]], n_cells - n_left, children[node, 1:]))
-            node += 1
-        return cls(directions, thresholds, children, cells)
+        `lottery` has the points that have weight, in a random order. If the points are too many,
+        only those that lead it get cells. More than two approximated kernels share that limit.
+        """
+        self.n_rows, self.n_kernels, self.resources = exact.n_rows, bank.n_kernels, exact.resources
+        one_row = exact.fetch(np.arange(1))
+        approximated = [_approximated(part, one_row.part(k)) for k, part in enumerate(bank.parts_)]
+        n_approximated = max(sum(map(len, approximated)), 1)
+        limit = 2 * LIMITS.max_rows_in_cells // max(n_approximated, 2)
+        has_cells = np.full(self.n_rows, self.n_rows <= limit)
+        has_cells[lottery[:limit]] = True
+        order = np.argsort(~has_cells, kind="stable")
+        self.bank, self.places = bank, np.argsort(order)
+        self.kept = kept = exact.fetch(np.flatnonzero(has_cells)).detached()
+        self.others = np.arange(len(kept), self.n_rows)
+        self.exact = (
+            exact.take(order) if len(self.others) else LocalRows(bank, kept, self.resources)
+        )
+        self.exact.persist()
 
-    def find(self, points: Array, offsets: Array) -> Array:
-        """Each new row's cell."""
-        nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
-        while len(rows := np.flatnonzero(nodes >= 0)):
-            at = nodes[rows]
-            places = inner(points[rows], self.directions[at]) + offsets[rows]
-            is_right = places > self.thresholds[at]
-            nodes[rows] = self.children[at, is_right.astype(int)]
-        return -1 - nodes
+        # A row takes a feature for each landmark, and half a row of a block in each partition.
+        size = max(int(_STORED_VALUES / (2 * len(kept) * n_approximated) - 1) // 8 * 8, _MIN_SIZE)
+        size = min(size, LIMITS.max_cell_size, max_size or size)
+        lottery = self.places[lottery[:limit]]
+        self.n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
+        self.pieces: list[tuple[int, Array, ExactSums]] = []
+        for index, (part, members) in enumerate(zip(bank.parts_, approximated, strict=True)):
+            if (sums := part.kernel._exact_sums(kept.parts[index])) is not None:
+                self.pieces.append((index, part.positions[sums.members], sums))
+            if len(members):
+                rows = LocalRows(part.kernel, kept.parts[index], self.resources)
+                room = _CACHE_SHARE * self.resources.capacity * len(members) / n_approximated
+                cells = Cells(rows, members, lottery, size, room, seed)
+                self.pieces.append((index, part.positions[members], cells))
+                self.n_cached += cells.n_cached
+        # The same functions for the other rows. They are small enough to send to Dask's workers.
+        self.map = FeatureMap(
+            bank, [(k, places, sums.compact()) for k, places, sums in self.pieces]
+        )
+        self._sketch: tuple[Array, int, Sketch] | None = None
+
+    def _statistics_of_others(self, coef: Array) -> Array:
+        """Return each piece's statistics over the rows that have no cells."""
+        if not len(self.others):
+            return np.zeros(len(self.pieces))
+        return self.exact.sum(self.map.statistics, self.others, coef.T[self.others])
+
+    def _multiply(self, coef: Array) -> Array:
+        """Return the products on all the rows, with shape (vectors, kernels, rows)."""
+        out, kept = np.empty((len(coef), self.n_kernels, self.n_rows)), slice(len(self.kept))
+        statistics = list(self._statistics_of_others(coef))
+        for k, (_, positions, sums) in enumerate(self.pieces):
+            statistics[k] = statistics[k] + sums.statistics(coef[:, kept], None)
+            values = sums.function(statistics[k])(None)
+            if isinstance(sums, Cells):
+                values += sums.within_cells(coef[:, kept])
+            out[:, positions, kept] = values
+        if len(self.others):
+            out[:, :, kept.stop :] = self.exact.map(self.map.function(statistics), self.others)
+        return out
+
+    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        if len(rows) == 0:
+            return np.zeros((len(coef), len(kernels), len(columns)))
+        out = self._multiply(np.array([np.bincount(rows, vector, self.n_rows) for vector in coef]))
+        if not np.array_equal(kernels, np.arange(self.n_kernels)):
+            out = out.take(kernels, axis=1)
+        return out.take(columns, axis=2)
+
+    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        if len(self.others):
+            return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
+        out = self.exact.block(np.arange(self.n_kernels), rows, columns)
+        for _, positions, cells in self.pieces:
+            if isinstance(cells, Cells):
+                out[positions] = cells.approximate(out[positions], rows, columns)
+        return out[kernels]
+
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self._diagonals[kernels].take(rows, axis=1)
+
+    @cached_property
+    def _diagonals(self) -> Array:
+        return self.exact.diagonals(np.arange(self.n_kernels), np.arange(self.n_rows))
+
+    def sketch(self, weights: Array, rank: int) -> Sketch:
+        """Return a sketch of the weighted kernels. It takes the rest of the cache, and is kept."""
+        if self._sketch is not None and self._sketch[1] == rank:
+            drifts = np.abs(np.log((weights + 1e-300) / (self._sketch[0] + 1e-300)))
+            if drifts.max() < np.log(_MAX_DRIFT):
+                return self._sketch[2]
+        self._sketch = None  # the cache has room for one
+        anchors = self.kept[evenly_spaced(len(self.kept), rank)].detached()
+        block = self._without_cells(weights, anchors)
+        inverse, chosen = pivoted_whitening(block(anchors))
+
+        def features(rows: PreparedRows) -> Array:
+            return np.hstack([inverse @ block(rows[k])[chosen] for k in chunks(len(rows), 512)])
+
+        # A preconditioner need not be precise, so where room is short a feature takes one byte.
+        has_room = rank * self.n_rows / 2 <= self.resources.capacity - self.n_cached
+        dtype = np.float32 if has_room else np.int8
+        sketch = Sketch(weights @ self._diagonals, len(chosen), dtype, self.resources)
+        for rows in chunks(self.n_rows, 16 * sketch.chunk_rows):
+            sketch.store(rows.start, self.exact.map(features, np.arange(rows.start, rows.stop)).T)
+        self._sketch = weights, rank, sketch
+        return sketch
+
+    def _without_cells(self, weights: Array, left: PreparedRows) -> Callable[[PreparedRows], Array]:
+        """Return the map from rows to their block with `left`, in the weighted Gram without cells.
+
+        A sketch of the exact kernels would be far worse, since their fine structure is noise to a
+        few landmarks.
+        """
+        bank, exact_weights, functions = self.bank, weights.copy(), {}
+        for index, positions, landmarks in self.map.pieces:
+            if isinstance(landmarks, Landmarks):
+                w = np.hstack(landmarks.features(left.part(index)))
+                factors = np.repeat(weights[positions], landmarks.sizes)
+                functions[index] = landmarks.function(w * factors)
+                exact_weights[positions] = 0
+
+        def block(right: PreparedRows) -> Array:
+            out = combined(bank, left, right, exact_weights)
+            for index, function in functions.items():
+                out += function(right.part(index)).sum(axis=1)
+            return out
+
+        return block
+
+    def predictor(self, weights: Array, coef: Array) -> Predictor:
+        """Return the functions of these kernel weights and these coefficients on all the rows."""
+        terms: list[Term] = []
+        kept = coef[:, : len(self.kept)].copy()
+        others = self._statistics_of_others(coef)
+        for (index, positions, sums), statistics in zip(self.pieces, others, strict=True):
+            part, rows = self.bank.parts_[index], self.kept.parts[index]
+            shares = weights[:, part.positions] * np.isin(part.positions, positions)
+            if isinstance(sums, Cells):
+                fields = sums.layout, rows, sums.on_first_rows(kept), sums.outside(kept, statistics)
+                terms.append(CellTerm(shares, part, index, *fields))
+            elif len(self.others):
+                statistics = statistics + sums.statistics(kept, None)
+                terms.append(ExactSumTerm(shares, part, index, sums.compact(), statistics))
+            else:
+                terms.append(ExactSumTerm(shares, part, index, rows, kept))
+        used = [term for term in terms if term.weights.any()]
+        return Predictor(used, len(coef), self.kept, "cells")
 
 
-# The cuts are made among this many leading features.
+def _approximated(part: Part, one_row: KernelRows) -> Array:
+    """Return the members of a part that have no exact sums."""
+    sums = part.kernel._exact_sums(one_row)
+    return np.setdiff1d(np.arange(part.kernel.n_kernels), [] if sums is None else sums.members)
+
+
+class CellGram(Gram):
+    """A Gram with cells. Products on all its rows are cheap, but blocks and fewer rows are not."""
+
+    source: CellSource
+    solver_family = "products"
+    uncovered = "a model with cells"
+
+    def exact_kernels(self) -> Gram:
+        return Gram(self.source.exact, self.rows, self.kernels, self.factors)
+
+    def for_estimates(self) -> ExactSample:
+        positions = evenly_spaced(self.n_rows, self.max_pairwise_rows)
+        rows = self.source.exact.fetch(self.rows[positions])
+        source = LocalRows(self.source.bank, rows, self.resources)
+        gram = Gram(source, np.arange(len(positions)), self.kernels, self.factors)
+        return ExactSample(gram, positions)
+
+    def low_rank(self, weights: Array, n_systems: int, capacity: float) -> Sketch:
+        # Each system has a factor of its own, whose cost is the square of the rank.
+        n_points = self.source.n_rows
+        wanted = min(3 * np.sqrt(n_points), n_points / _ROWS_PER_RANK + _MIN_SIZE)
+        rank = int(min(wanted, _MAX_SKETCH_RANK / n_systems**0.5))
+        weights = np.bincount(self.kernels, weights * self.factors, self.source.n_kernels)
+        sketch = copy.copy(self.source.sketch(weights, rank))
+        sketch.points = self.rows
+        return sketch
+
+
+# The cuts are made among this many leading features of the members' sum.
 _N_DIRECTIONS = 64
-# One number for each partition. The first follows the variance, and the second is mostly random.
+# Each partition's steps of the power method. The first follows the variance, and the second is
+# mostly random.
 _POWER_STEPS = 8, 1
-# Coordinates are about 1. A point's hash moves it by at most the first number, which is far above
-# rounding, and its level moves it by at most the second, which leaves the levels far apart.
-_TIE_BREAK, _LEVEL_RANGE = 1e-6, 2.0**13
-# Whether to cut by levels is judged on so many points, in at most so many cells.
+# Coordinates are about 1. A point's key moves it by at most this, which is far above rounding.
+_TIE_BREAK = 1e-6
+# A point's level moves it by at most this, which leaves the levels far apart.
+_LEVEL_RANGE = 2.0**13
+# Whether to cut by levels is judged on a trial partition of at most this many cells.
 _TRIAL_CELLS = 32
 
 
 @stored("cell_layout")
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The landmarks and the cells of some members of one kernel.
+    """The landmarks and the partitions of some members of one kernel.
 
-    `projection` takes their values at the landmarks to the coordinates in which cells are cut.
-    Rows that agree in the `level_features` of a table stay together, as far as the cells allow.
+    `projection` takes the members' values at the landmarks to the coordinates in which cells are
+    cut. Rows that agree in the `level_features` of a table stay together, as far as cells allow.
     """
 
     kernel: Kernel
     members: Array
-    landmarks: Any
+    landmarks: KernelRows
     projection: Array
     partitions: list[Partition]
     level_features: Array
     tie_break: float
 
-    def at_landmarks(self, rows: Any) -> Array:
-        """Shape (members, rows, landmarks)."""
+    def at_landmarks(self, rows: KernelRows) -> Array:
+        """Return the kernel values, with shape (members, rows, landmarks)."""
         return self.kernel.stack(rows, self.landmarks, self.members)
 
     def coordinates(self, at_landmarks: Array) -> Array:
+        """Return the rows' coordinates, from their values at the landmarks."""
         return (at_landmarks @ self.projection).sum(axis=0).astype(np.float32)
 
-    def offsets(self, rows: Any, keys: Array) -> Array:
+    def offsets(self, rows: KernelRows, keys: Array) -> Array:
         """Return what each partition adds to the places of the rows, given their `point_keys`."""
         seeds = range(len(_POWER_STEPS))
         out = self.tie_break * np.array([uniform(keys, seed) for seed in seeds])
@@ -146,115 +300,95 @@ class Layout:
             out += _LEVEL_RANGE * np.array([uniform(levels, seed) for seed in seeds])
         return out
 
-    def visits(self, new: Any, points: Array) -> Iterator[tuple[Array, int, Array]]:
-        """For each cell that new rows fall in: those rows, its number, and its training rows."""
+    def visits(self, new: KernelRows, at_landmarks: Array) -> Iterator[tuple[Array, int, Array]]:
+        """For each cell that new rows fall in, yield those rows, its number and its own rows."""
+        points = self.coordinates(at_landmarks)
         offsets = self.offsets(new, point_keys(self.kernel, new))
         for number, partition in enumerate(self.partitions):
-            found = partition.find(points, offsets[number])
-            order = np.argsort(found, kind="stable")
-            cells, starts = np.unique(found[order], return_index=True)
+            cell_of = partition.find(points, offsets[number])
+            order = np.argsort(cell_of, kind="stable")
+            cells, starts = np.unique(cell_of[order], return_index=True)
             for k, rows in zip(cells, np.split(order, starts[1:]), strict=True):
                 yield rows, number * len(partition.cells) + k, partition.cells[k]
 
 
-def _whitening(matrix: Array) -> Array:
-    """W such that W W' is the pseudo-inverse, with the leading directions first."""
-    values, vectors = np.linalg.eigh(matrix)
-    is_kept = values > 1e-9 * max(values[-1], 1e-300)
-    return (vectors * is_kept / np.sqrt(np.where(is_kept, values, 1)))[:, ::-1].copy()
+class Cells(ExactSums):
+    """The approximation of some members of one kernel, on the rows that have cells.
 
-
-class Cells:
-    """The approximation of some members of one kernel, on its training rows.
+    As `ExactSums` on those rows, it is Q alone. `within_cells` has the rest.
 
     Rows that differ only in other views are one point here. The landmarks, the cells, the features
-    and `data` are of the distinct points, and the public methods take and give values for the rows.
+    and `exact` are of the distinct points. The public methods take and give values for the rows.
 
-    As many of its features and blocks as `room` allows are stored, in single precision and in
-    units of each member's size. The others are computed for each product.
+    Features and blocks are stored in single precision, up to the memory of `room` float64 values.
+    The others are computed for each product.
     """
 
     def __init__(
-        self,
-        kernel: Kernel,
-        members: Array,
-        data: Any,
-        lottery: Array,
-        n_landmarks: int,
-        size: int,
-        room: float,
-        seed: int,
-        resources: Resources,
+        self, rows: LocalRows, members: Array, lottery: Array, size: int, room: float, seed: int
     ) -> None:
-        """`lottery` holds the rows that have weight, in random order."""
-        keys = point_keys(kernel, data)
+        """`lottery` has the rows that have weight, in a random order. A cell has `size` points."""
+        kernel, self.resources = rows.kernel, rows.resources
+        keys = point_keys(kernel, rows.data)
         self.copies = copies = Copies.of(keys)
-        if not copies.are_none:
-            data, keys = data[copies.first], keys[copies.first]
-            lottery = copies.in_order_of(lottery)
-        self.data, self.resources = data, resources
-        self.n_points = count = len(keys)
-        landmarks = np.sort(lottery[:n_landmarks])
-        squares = kernel.stack(data[landmarks], data[landmarks], members)
-        self.units = np.einsum("mii->m", squares)[:, None, None] / len(landmarks) + 1e-300
-        self.whitening = np.array([_whitening(square) for square in squares]) / self.units**0.5
-        leading = _whitening((squares / self.units).sum(axis=0))[:, :_N_DIRECTIONS]
+        self.exact = rows if copies.are_none else rows.take(copies.first)
+        data, keys, n_points = self.exact.data, keys[copies.first], len(copies.first)
+        lottery = copies.inverse[lottery]
+        lottery = lottery[Copies.of(lottery).first]
+
+        chosen = data[np.sort(lottery[: min(size, _MAX_LANDMARKS)])]
+        self.landmarks = Landmarks.of(kernel, members, chosen)
+        squares = kernel.stack(chosen, chosen, members)
+        # The range of float32 is narrow, so blocks are in units of each member's mean diagonal.
+        self.units = np.einsum("mii->m", squares)[:, None, None] / len(squares[0]) + 1e-300
+        leading = whitening((squares / self.units).sum(axis=0))[:, :_N_DIRECTIONS]
         projection, no_levels = leading / self.units, np.zeros(0, np.intp)
-        self.layout = Layout(
-            kernel, members, data[landmarks], projection, [], no_levels, _TIE_BREAK
-        )
-        self.chunks = [
-            np.arange(part.start, part.stop) for part in chunks(count, LIMITS.feature_chunk_rows)
-        ]
-        self.work = count * len(members) * (len(landmarks) + size * len(_POWER_STEPS))
+        self.layout = Layout(kernel, members, chosen, projection, [], no_levels, _TIE_BREAK)
+        self.work = n_points * len(members) * (len(squares[0]) + size * len(_POWER_STEPS))
 
-        # Blocks take far longer to compute than features do, so they are stored first. `room`
-        # counts values of double precision, hence the halves.
-        row_size = len(members) * (size + 2) * len(_POWER_STEPS) / 4
-        share_of_blocks = min(room / ((count + size) * row_size), 1)
-        room -= share_of_blocks * (count + size) * row_size
-        n_stored = int(room / (len(members) * len(landmarks) / 2))
-        n_stored = count if n_stored >= count else n_stored - n_stored % LIMITS.feature_chunk_rows
-        self.features = np.empty((len(members), n_stored, len(landmarks)), np.float32)
-        points = np.vstack(self._each(self._first_pass, self.chunks))
-
-        if count > size:
+        # Blocks take far longer to compute than features do, so they get their room first.
+        block_room = (n_points + size) * len(members) * (size + 2) * len(_POWER_STEPS) / 4
+        share_of_blocks = min(room / block_room, 1)
+        points = self._store_features(room - share_of_blocks * block_room)
+        if n_points > size:
             trial = lottery[: LIMITS.level_trial_rows]
-            self.layout = self._better_layout(trial, points[trial], keys[trial], count / size)
-        rng, self.cells = np.random.default_rng(seed), []
+            self.layout = self._better_layout(trial, points[trial], keys[trial], n_points / size)
+        self.cells: list[Array] = []
+        rng = np.random.default_rng(seed)
         for n_steps, offsets in zip(_POWER_STEPS, self.layout.offsets(data, keys), strict=True):
             partition = Partition.of(points, offsets, size, n_steps, rng)
             self.cells += partition.cells
             first_rows = [copies.first[cell].astype(np.int32) for cell in partition.cells]
             self.layout.partitions.append(replace(partition, cells=first_rows))
-        # Each cell's rows, filled up with the position after the last row.
-        self.slots = np.full((len(self.cells), max(map(len, self.cells))), count, np.int32)
-        for slots, cell in zip(self.slots, self.cells, strict=True):
-            slots[: len(cell)] = cell
-        # For each partition, where each row stands in those.
-        order = np.argsort(self.slots.ravel(), kind="stable")[: count * len(_POWER_STEPS)]
-        self.places = order.reshape(count, -1).T.copy()
-        self.shape = len(members), packed.packed_size(self.slots.shape[1])
-        self.groups = chunks(len(self.cells), LIMITS.cell_group_values / np.prod(self.shape))
-        kept = [group for group in self.groups if group.stop <= share_of_blocks * len(self.cells)]
-        self.blocks = self._each(self._blocks, kept)
-        self.n_cached = (self.features.size + sum(block.size for block in self.blocks)) / 2
+        self._store_blocks(share_of_blocks)
+        n_features = self.n_stored * sum(self.landmarks.sizes)
+        self.n_cached = (n_features + sum(block.size for block in self.blocks)) / 2
 
-    def _each(self, function: Any, items: Any) -> list:
-        return self.resources.in_threads(function, items, self.work)
+    @property
+    def members(self) -> Array:
+        return self.landmarks.members
 
-    def _whitened(self, at_landmarks: Array) -> Array:
-        return (at_landmarks @ self.whitening).astype(np.float32)
+    def _store_features(self, room: float) -> Array:
+        """Store the features of as many points as there is room for, and return all coordinates."""
+        landmarks, n_points = self.landmarks, self.exact.n_rows
+        n_stored = int(2 * room / max(sum(landmarks.sizes), 1))
+        n_stored = min(n_stored - n_stored % LIMITS.feature_chunk_rows, n_points)
+        self.n_stored, self.unstored = n_stored, np.arange(n_stored, n_points)
+        make = partial(StoredFeatures, n_stored, dtype=np.float32, resources=self.resources)
+        self.features = [make(rank) for rank in landmarks.sizes]
 
-    def _first_pass(self, rows: Array) -> Array:
-        values = self.layout.at_landmarks(self.data[rows])
-        if rows[-1] < self.features.shape[1]:
-            self.features[:, rows] = self._whitened(values)
-        return self.layout.coordinates(values)
+        def of_chunk(chunk: slice) -> Array:
+            values = self.layout.at_landmarks(self.exact.data[np.arange(chunk.start, chunk.stop)])
+            for k, features in enumerate(self.features if chunk.start < n_stored else []):
+                features.store(chunk.start, values[k] @ landmarks.whitenings[k])
+            return self.layout.coordinates(values)
+
+        pieces = chunks(n_points, LIMITS.feature_chunk_rows)
+        return np.vstack(self.resources.in_threads(of_chunk, pieces, self.work))
 
     def _better_layout(self, trial: Array, points: Array, keys: Array, n_cells: float) -> Layout:
         """Cut by a column's levels first, if the `trial` points' cells then keep more of K - Q."""
-        layout, rows = self.layout, self.data[trial]
+        layout, rows = self.layout, self.exact.data[trial]
         features = table_features(layout.kernel, rows)
         if not (choices := level_choices(features)):
             return layout
@@ -270,86 +404,94 @@ class Cells:
         by_levels = replace(layout, level_features=best_levels(features, choices, squares))
         return max(layout, by_levels, key=within_cells)
 
-    def _features_of(self, rows: Array) -> Array:
-        """F, with F F' = Q in the members' units. The shape is (members, rows, landmarks)."""
-        if rows.max(initial=0) < self.features.shape[1]:
-            return self.features.take(rows, axis=1)
-        return self._whitened(self.layout.at_landmarks(self.data[rows]))
+    def _store_blocks(self, share: float) -> None:
+        """Arrange the cells in groups for the compiled loops, and store a share of their blocks."""
+        n_points, width = self.exact.n_rows, max(map(len, self.cells))
+        # Each cell's points are padded with the position after the last point.
+        self.slots = np.full((len(self.cells), width), n_points, np.int32)
+        for slots, cell in zip(self.slots, self.cells, strict=True):
+            slots[: len(cell)] = cell
+        # For each partition, `places` has each point's position in the flattened slots.
+        order = np.argsort(self.slots.ravel(), kind="stable")[: n_points * len(_POWER_STEPS)]
+        self.places = order.reshape(n_points, -1).T.copy()
+        block_values = len(self.members) * width * (width + 1) / 2
+        self.groups = chunks(len(self.cells), LIMITS.cell_group_values / block_values)
+        stored = [group for group in self.groups if group.stop <= share * len(self.cells)]
+        self.blocks = self.resources.in_threads(self._blocks, stored, self.work)
 
-    def _residuals(self, rows: Array) -> Array:
-        """K - Q among some points, in the members' units."""
-        layout, own = self.layout, self.data[rows]
-        block = (layout.kernel.stack(own, own, layout.members) / self.units).astype(np.float32)
-        for values, features in zip(block, self._features_of(rows), strict=True):
-            values -= features @ features.T
+    def _features_of(self, points: Array) -> list[Array]:
+        """Return each member's F on some points."""
+        if points.max(initial=0) < self.n_stored:
+            return [features.take(points) for features in self.features]
+        return self.landmarks.features(self.exact.data[points])
+
+    def _residuals(self, points: Array) -> Array:
+        """Return K - Q among some points in the members' units, as (members, points, points)."""
+        block = (self.exact.block(self.members, points, points) / self.units).astype(np.float32)
+        for values, F, unit in zip(block, self._features_of(points), self.units, strict=True):
+            scaled = (F / unit**0.5).astype(np.float32)
+            values -= scaled @ scaled.T
         return block
 
     def _blocks(self, group: slice) -> Array:
-        """K - Q within some cells, packed."""
-        cells = self.cells[group]
-        out = np.zeros((len(cells), *self.shape), np.float32)
-        for rows, triangles in zip(cells, out, strict=True):
-            triangles[:, : packed.packed_size(len(rows))] = packed.pack(self._residuals(rows))
+        """Return the lower triangles of K - Q in a group of cells, row after row, padded with 0."""
+        cells, width = self.cells[group], self.slots.shape[1]
+        out = np.zeros((len(cells), len(self.members), width * (width + 1) // 2), np.float32)
+        for points, triangles in zip(cells, out, strict=True):
+            lower = _lower_triangle(len(points))
+            flat = self._residuals(points).reshape(len(triangles), -1)
+            triangles[:, : len(lower)] = flat.take(lower, axis=1)
         return out
 
-    def _pulls(self, coef: Array) -> Array:
-        """F' coef, shape (members, vectors, landmarks)."""
+    def statistics(self, coef: Array, rows: None = None) -> Array:
+        coef, landmarks = self.copies.totals(coef), self.landmarks
+        total = np.zeros((len(coef), sum(landmarks.sizes)))
+        if self.n_stored:
+            head = coef[:, : self.n_stored]
+            total += np.hstack([in_precision(np.float32, F.rmatvec, head) for F in self.features])
+        if len(self.unstored):
+            tail = coef.T[self.unstored]
+            total += self.exact.sum(lambda A, a: landmarks.statistics(a.T, A), self.unstored, tail)
+        return total
 
-        def of_chunk(rows: Array) -> Array:
-            part = slice(rows[0], rows[-1] + 1)
-            if part.stop <= self.features.shape[1]:
-                return np.array([pull(coef[:, part], own[part]) for own in self.features])
-            return coef[:, part] @ self.layout.at_landmarks(self.data[rows]) @ self.whitening
+    def function(self, statistics: Array) -> Callable[[None], Array]:
+        out = np.empty((len(statistics), len(self.members), self.exact.n_rows))
+        for k, w in enumerate(self.landmarks.split(statistics) if self.n_stored else []):
+            out[:, k, : self.n_stored] = in_precision(np.float32, self.features[k].matvec, w)
+        if len(self.unstored):
+            function = self.landmarks.function(statistics)
+            out[:, :, self.n_stored :] = self.exact.map(function, self.unstored)
+        return lambda _: self.copies.on_rows(out)
 
-        return np.array(self._each(of_chunk, self.chunks)).sum(axis=0, dtype=np.float64)
+    def compact(self) -> Landmarks:
+        return self.landmarks
 
-    def _through_landmarks(self, coef: Array) -> Array:
-        pulls = self._pulls(coef)
-        rounded = pulls.astype(np.float32)
-        is_stored = self.features.shape[1] == self.n_points
-        expansions = None if is_stored else self.whitening @ pulls.transpose(0, 2, 1)
+    def within_cells(self, coef: Array) -> Array:
+        """Return the products with the cells' blocks, with shape (vectors, members, rows)."""
+        products = in_precision(np.float32, self._block_products, self.copies.totals(coef))
+        return self.copies.on_rows((self.units * products).swapaxes(0, 1))
 
-        def of_chunk(rows: Array) -> Array:
-            part = slice(rows[0], rows[-1] + 1)
-            if part.stop <= self.features.shape[1]:
-                return np.array(list(map(push, rounded, self.features[:, part])))
-            return (self.layout.at_landmarks(self.data[rows]) @ expansions).transpose(0, 2, 1)
-
-        return np.concatenate(self._each(of_chunk, self.chunks), axis=2).transpose(1, 0, 2)
-
-    def _within_cells(self, coef: Array) -> Array:
+    def _block_products(self, coef: Array) -> Array:
         padded = np.pad(coef, ((0, 0), (0, 1)))
-        out = np.empty((len(coef), self.shape[0], *self.slots.shape), np.float32)
+        out = np.empty((len(self.members), len(coef), *self.slots.shape), np.float32)
 
         def fill(k: int) -> None:
             group = self.groups[k]
             blocks = self.blocks[k] if k < len(self.blocks) else self._blocks(group)
             vectors = padded.take(self.slots[group], axis=1).transpose(1, 0, 2).copy()
-            out[:, :, group] = packed.multiply(blocks, vectors).transpose(2, 1, 0, 3)
+            out[:, :, group] = multiply_triangles(blocks, vectors).transpose(1, 2, 0, 3)
 
-        self._each(fill, range(len(self.groups)))
+        self.resources.in_threads(fill, range(len(self.groups)), self.work)
         flat = out.reshape(*out.shape[:2], -1)
         return np.mean([flat.take(places, axis=2) for places in self.places], axis=0)
 
-    def products(self, coef: Array, with_landmarks: bool = True) -> Array:
-        """Shape (vectors, members, rows). Without the landmarks, it is the cells' part alone."""
-        coef = self.copies.totals(coef)
-        sizes = np.abs(coef).max(axis=1, keepdims=True) + 1e-300  # float32's range is narrow
-        coef = (coef / sizes).astype(np.float32)
-        out = self._within_cells(coef).astype(np.float64)
-        if with_landmarks:
-            out += self._through_landmarks(coef)
-        out *= self.units[:, 0] * sizes[:, :, None]
-        return out if self.copies.are_none else out.take(self.copies.inverse, axis=2)
-
-    def block(self, rows: Array, columns: Array) -> Array:
+    def approximate(self, exact: Array, rows: Array, columns: Array) -> Array:
+        """Turn the members' `exact` block between some rows and columns into the Gram's."""
         rows, columns = self.copies.inverse[rows], self.copies.inverse[columns]
-        layout, together = self.layout, np.zeros((len(rows), len(columns)))
-        for cell_of in self.places // self.slots.shape[1]:
-            together += (cell_of[rows, None] == cell_of[columns]) / len(layout.partitions)
-        exact = layout.kernel.stack(self.data[rows], self.data[columns], layout.members)
-        low_rank = self._features_of(rows) @ self._features_of(columns).transpose(0, 2, 1)
-        return together * exact + (1 - together) * low_rank * self.units
+        cells = self.places // self.slots.shape[1]
+        together = (cells[:, rows, None] == cells[:, None, columns]).mean(axis=0)
+        pairs = zip(self._features_of(rows), self._features_of(columns), strict=True)
+        return together * exact + (1 - together) * np.array([A @ B.T for A, B in pairs])
 
     def on_first_rows(self, coef: Array) -> Array:
         """Move the coefficients of each point's rows to its first row, which the cells list."""
@@ -359,322 +501,108 @@ class Cells:
         out[:, self.copies.first] = self.copies.totals(coef)
         return out
 
-    def expansions(self, coef: Array, pulls: Array | None = None) -> Array:
-        """For each cell, what a new row's values at the landmarks are to be multiplied with.
+    def outside(self, coef: Array, of_others: Array) -> Array:
+        """Return Q's share of f from the rows outside each cell, as coefficients on the landmarks.
 
-        That is Q's part of f, from the training rows of all the other cells. If there are rows
-        outside the cells too, `pulls` is F' coef over all. The shape is (cells, members, landmarks,
-        vectors).
+        `of_others` are the statistics of the rows that have no cells. The result has shape (cells,
+        functions, members, landmarks).
         """
         coef = self.copies.totals(coef)
-        own = np.array(self._each(lambda rows: coef[:, rows] @ self._features_of(rows), self.cells))
-        pulls = own.sum(axis=0) / len(self.layout.partitions) if pulls is None else pulls
-        return self.units * self.whitening @ (pulls - own).transpose(0, 1, 3, 2)
+
+        def of_cell(points: Array) -> Array:
+            return np.hstack([coef[:, points] @ F for F in self._features_of(points)])
+
+        inside = np.array(self.resources.in_threads(of_cell, self.cells, self.work))
+        return self.landmarks.coef(of_others + inside.sum(axis=0) / len(_POWER_STEPS) - inside)
 
 
+@stored("cell_term")
 @dataclass(frozen=True, eq=False)
-class LandmarkSums(ExactSums):
-    """Q of some members. With F F' = Q in the members' `units`, the statistics are F' coef."""
+class CellTerm(PartTerm):
+    """Approximated members of a part: K to the rows of a new row's cells, and Q to all the others.
 
-    kernel: Kernel
-    chosen: Array
-    landmarks: Any
-    whitening: Array
-    units: Array
-
-    @classmethod
-    def of(cls, cells: Cells) -> "LandmarkSums":
-        layout = cells.layout
-        return cls(layout.kernel, layout.members, layout.landmarks, cells.whitening, cells.units)
-
-    @property
-    def members(self) -> Array:
-        return self.chosen
-
-    def statistics(self, coef: Array, rows: Any = None) -> Array:
-        values = self.kernel.stack(self.landmarks, rows, self.members)
-        return np.hstack((values @ coef.T).transpose(0, 2, 1) @ self.whitening)
-
-    def pulls(self, statistics: Array) -> Array:
-        """Shape (members, functions, landmarks)."""
-        return np.array(np.split(statistics, len(self.members), axis=1))
-
-    def function(self, statistics: Array) -> Sum:
-        coef = self.units * self.pulls(statistics) @ self.whitening.transpose(0, 2, 1)
-
-        def evaluate(rows: Any) -> Array:
-            return (coef @ self.kernel.stack(self.landmarks, rows, self.members)).transpose(1, 0, 2)
-
-        return evaluate
-
-    def compact(self) -> "LandmarkSums":
-        return self
-
-
-# The rows in a cell: as many as the default cache holds, within these limits.
-_MIN_SIZE = 48
-# There are as many landmarks, up to this. With 384 and cells of 768 rows the loss is about 0.2%
-# lower, and the time a fifth longer.
-_MAX_LANDMARKS = 256
-_STORED_VALUES = 2.08e8
-# The rest of the cache is left to the solver's preconditioner.
-_CACHE_SHARE = 0.8
-_CENTRE_ROWS = 384
-# More rows make worse conditioned systems, so the preconditioner's rank grows with them.
-_ROWS_PER_RANK = 400
-
-
-def approximated_members(kernel: Joined, data: PreparedRows) -> dict[int, Array]:
-    """For each part of the bank, its members that have no exact sums, if there are any."""
-    found = {}
-    for index, part in enumerate(kernel.parts_):
-        members = np.arange(part.kernel.n_kernels)
-        if (sums := part.kernel._exact_sums(data[:1].part(index))) is not None:
-            members = np.setdiff1d(members, sums.members)
-        if len(members):
-            found[index] = members
-    return found
-
-
-def max_rows(kernel: Joined, data: PreparedRows) -> int:
-    """The most rows that get cells. More than two approximated kernels share the limit."""
-    return (
-        2
-        * LIMITS.max_rows_in_cells
-        // max(sum(map(len, approximated_members(kernel, data).values())), 2)
-    )
-
-
-def size_for(count: int, n_kernels: int) -> int:
-    """A row takes a feature for each landmark, and half a row of a block in each partition."""
-    room = _STORED_VALUES / (2 * count * max(n_kernels, 1)) - 1
-    return min(max(int(room) // 8 * 8, _MIN_SIZE), LIMITS.max_cell_size)
-
-
-def _without_cells(
-    kernel: Joined,
-    weights: Array,
-    left: PreparedRows,
-    summaries: list[tuple[int, Summary]],
-    right: PreparedRows,
-) -> Array:
-    """A block of the weighted exact kernels, plus the functions that stand for the others."""
-    used = np.flatnonzero(weights)
-    block = kernel.combine(left, right, used, weights[used])
-    for index, summary in summaries:
-        block += summary.function(right.part(index)).sum(axis=1)
-    return block
-
-
-def _times(matrix: Array, block: Callable[[PreparedRows], Array], data: PreparedRows) -> Array:
-    return np.hstack([matrix @ block(data[rows]) for rows in chunks(len(data), 512)])
-
-
-class Multiplier(Source):
-    """An approximation whose product costs the same on any subset of the rows.
-
-    Its rows are distinct points: a Gram repeats a point for each of its targets.
-    `exact` has the exact kernels. `cells` has the `Cells` of each part of the bank that needs them.
+    `coef` are the coefficients of the `support` rows, which the layout's cells list. `outside` is
+    the result of `Cells.outside`.
     """
 
-    is_exact = False
-    only_multiplies = True
-    max_pairwise_rows = 2048
-    kernel: Joined
-    exact: Source
-    cells: dict[int, Cells]
-    data: PreparedRows  # the rows that have cells
-    kept: Array  # and their positions
-    blocks: Blocks  # all the rows
-    places: Array  # and where each stands in those
-    _sketch: Sketch | None = None
+    layout: Layout
+    support: KernelRows
+    coef: Array
+    outside: Array
 
-    @abstractmethod
-    def multiply(self, coef: Array) -> Array:
-        """The products on all the rows, shape (vectors, kernels, rows)."""
+    def evaluate(self, rows: KernelRows) -> Array:
+        layout, at_landmarks = self.layout, self.layout.at_landmarks(rows)
+        weights = self.weights[:, layout.members].T[:, None]
+        out = np.zeros((at_landmarks.shape[1], len(self.coef)))
+        for visitors, k, cell in layout.visits(rows, at_landmarks):
+            values = layout.kernel.stack(rows[visitors], self.support[cell], layout.members)
+            scores = values @ self.coef[:, cell].T
+            scores += at_landmarks[:, visitors] @ self.outside[k].transpose(1, 2, 0)
+            out[visitors] += (weights * scores).sum(axis=0)
+        return out / len(layout.partitions)
 
-    def summaries(self, coef: Array) -> tuple[dict[int, Summary], dict[int, Array]]:
-        """By part, what a model needs of rows that it does not keep: sums, and F' coef."""
-        return {}, {}
-
-    def sketch(self, weights: Array, max_rank: int) -> Sketch:
-        """It takes the rest of the cache, and is kept for the next fit."""
-        room = 8 * (self.resources.capacity - self.n_cached) / self.n_rows  # bytes for a row
-        rank = int(
-            min(max_rank, 3 * np.sqrt(self.n_rows), self.n_rows / _ROWS_PER_RANK + _MIN_SIZE)
-        )
-        sketch = self._sketch
-        if sketch is None or not sketch.serves(weights, rank):
-            sketch = self._sketch = None  # one at a time fills the cache
-            features, diagonal = self._nystrom(weights, rank), weights @ self._diagonals
-            dtype = np.float32 if 4 * rank <= room else np.int8
-            sketch = Sketch.of(features, weights, diagonal, rank, dtype, self.resources)
-        self._sketch = sketch
-        return sketch
-
-    def _nystrom(self, weights: Array, rank: int) -> Callable[[slice], Array]:
-        """Features of the Gram without its cells.
-
-        The exact kernels' would be far worse: their fine structure is noise to a few landmarks.
-        """
-        left = self.data[evenly_spaced(len(self.data), rank)].detached()
-        is_exact, summaries = weights != 0, []
-        for index, cells in self.cells.items():
-            sums = LandmarkSums.of(cells)
-            positions = self._positions(index, sums.members)
-            is_exact[positions] = False
-            statistics = sums.statistics(np.eye(len(left)), left.part(index))
-            factors = np.repeat(weights[positions], statistics.shape[1] // len(positions))
-            summaries.append((index, Summary(sums, statistics * factors)))
-        block = partial(_without_cells, self.kernel, weights * is_exact, left, summaries)
-        whitening, chosen = pivoted_whitening(block(left))
-        matrix = np.zeros((len(chosen), len(left)))
-        matrix[:, chosen] = whitening
-        function = partial(_times, matrix, block)
-        return lambda rows: self.blocks.map(function, self.places[rows])
-
-    def _positions(self, index: int, members: Array) -> Array:
-        return self.kernel.parts_[index].positions[members]
-
-    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        if len(rows) == 0:
-            return np.zeros((len(coef), len(kernels), len(columns)))
-        out = self.multiply(np.array([np.bincount(rows, vector, self.n_rows) for vector in coef]))
-        if not np.array_equal(kernels, np.arange(self.n_kernels)):
-            out = out.take(kernels, axis=1)
-        return out.take(columns, axis=2)
-
-    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
-        return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
-
-    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
-        block = self.block(kernels, rows, rows if columns is None else columns)
-        return np.tensordot(weights, block, 1)
-
-    def diagonals(self, kernels: Array, rows: Array) -> Array:
-        return self._diagonals[kernels].take(rows, axis=1)
-
-    @cached_property
-    def _diagonals(self) -> Array:
-        return self.exact.diagonals(np.arange(self.n_kernels), np.arange(self.n_rows))
-
-    def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
-        """The centre is the mean of a sample of the rows."""
-        some = rows[evenly_spaced(len(rows), _CENTRE_ROWS)]
-        shares = np.full(len(some), 1 / len(some))
-        products = self.exact.products(kernels, some, shares[None], rows)[0]
-        return products, self.exact.norms(kernels, some, shares)
-
-    def exact_sample(self, rows: Array) -> tuple[Source, Array, Array]:
-        positions = evenly_spaced(len(rows), self.max_pairwise_rows)
-        return *self.exact.exact_sample(rows[positions])[:2], positions
-
-    def unapproximated(self) -> Source:
-        return self.exact
-
-
-class CellSource(Multiplier):
-    """Every row has cells, and each part of a bank has its own."""
-
-    def __init__(
-        self,
-        kernel: Joined,
-        data: PreparedRows,
-        lottery: Array,
-        seed: int,
-        resources: Resources,
-        max_size: int | None = None,
-    ) -> None:
-        """`lottery` holds the rows that have weight, in random order."""
-        self.kernel, self.data, self.kept = kernel, data, np.arange(len(data))
-        self.blocks, self.places = LocalBlocks(data, resources), self.kept
-        self.exact = KernelSource(kernel, data, len(data), resources)
-        self.n_rows, self.n_kernels, self.resources = len(data), kernel.n_kernels, resources
-        self.sums: dict[int, ExactSums] = {}
-        for index, part in enumerate(kernel.parts_):
-            if (sums := part.kernel._exact_sums(data.part(index))) is not None:
-                self.sums[index] = sums
-        approximated = approximated_members(kernel, data)
-        n_approximated = sum(map(len, approximated.values()))
-        size = min(size_for(len(data), n_approximated), max_size or LIMITS.max_cell_size)
-        n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
-        self.n_landmarks, self.cells = n_landmarks, {}
-        for index, members in approximated.items():
-            room = _CACHE_SHARE * resources.capacity * len(members) / n_approximated
-            own = kernel.parts_[index].kernel, members, data.part(index)
-            self.cells[index] = Cells(*own, lottery, n_landmarks, size, room, seed, resources)
-        self.n_cached = sum(cells.n_cached for cells in self.cells.values())
-
-    def multiply(self, coef: Array) -> Array:
-        out = np.empty((len(coef), self.n_kernels, self.n_rows))
-        for index, sums in self.sums.items():
-            out[:, self._positions(index, sums.members)] = sums.summary(coef).function(None)
-        for index, cells in self.cells.items():
-            out[:, self._positions(index, cells.layout.members)] = cells.products(coef)
+    def by_column(self, index: int, splitter: Splitter) -> Array:
+        layout, weights = self.layout, self.weights / len(self.layout.partitions)
+        out = splitter.zeros(len(self.coef))
+        for visitors, k, cell in layout.visits(splitter.rows, layout.at_landmarks(splitter.rows)):
+            in_cell = replace(splitter, rows=splitter.rows[visitors])
+            near = Expansion(layout.kernel, self.support[cell], weights, self.coef[:, cell])
+            far = layout.members, layout.landmarks, self.outside[k]
+            out[visitors] += in_cell.expansion(near)
+            out[visitors] += LandmarkTerm(weights, self.part, index, *far).by_column(index, in_cell)
         return out
 
-    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
-        out = self.exact.block(np.arange(self.n_kernels), rows, columns)
-        for index, cells in self.cells.items():
-            out[self._positions(index, cells.layout.members)] = cells.block(rows, columns)
-        return out[kernels]
+
+@cache
+def _lower_triangle(size: int) -> Array:
+    """Return the positions of a square's lower triangle in the flattened square."""
+    return np.flatnonzero(np.tri(size))
 
 
-Parts = list[tuple[int, ExactSums]]
-"""Sums, each with the index of its part of the bank."""
+def multiply_triangles(blocks: Array, vectors: Array) -> Array:
+    """Multiply symmetric blocks, which are given by their lower triangles, with vectors.
 
-
-def _statistics(parts: Parts, data: PreparedRows, coef: Array) -> Array:
-    """Those of all the parts, end to end. `coef` has a column for each function."""
-    total: Any = 0.0
-    for rows in chunks(len(data), LIMITS.pass_chunk_rows):
-        own = (sums.statistics(coef[rows].T, data[rows].part(index)) for index, sums in parts)
-        total += np.hstack(list(own))
-    return total
-
-
-def _values(kernel: Joined, summaries: list[tuple[int, Summary]], data: PreparedRows) -> Array:
-    out = np.empty((len(summaries[0][1].statistics), kernel.n_kernels, len(data)))
-    for index, summary in summaries:
-        positions = kernel.parts_[index].positions[summary.sums.members]
-        for rows in chunks(len(data), LIMITS.pass_chunk_rows):
-            out[:, positions, rows] = summary.function(data[rows].part(index))
+    `blocks` has shape (cells, members, triangle), and `vectors` (cells, vectors, rows). The result
+    has shape (cells, members, vectors, rows).
+    """
+    n_vectors, size = vectors.shape[1:]
+    out = np.zeros((*blocks.shape[:2], n_vectors, size), np.float32)
+    if n_vectors <= FEW_VECTORS:
+        _add_triangle_products(blocks, vectors, out)
+        return out
+    # For many vectors it is quicker to unpack each block, and leave the products to BLAS.
+    lower = np.zeros((blocks.shape[1], size, size), np.float32)
+    for triangles, x, y in zip(blocks, vectors, out, strict=True):
+        _unpack(triangles, lower)
+        np.add(x @ lower, x @ lower.transpose(0, 2, 1), out=y)
     return out
 
 
-class SampledCellSource(Multiplier):
-    """`sample` has the rows at `kept`. Row i stands at `places[i]` in the `blocks`."""
+@compiled
+def _add_triangle_products(blocks: Array, vectors: Array, out: Array) -> None:
+    """Add the products to `out`. One pass over a triangle serves it and its mirror image."""
+    for cell in range(len(blocks)):
+        for member in range(blocks.shape[1]):
+            for k in range(vectors.shape[1]):
+                x, y, start = vectors[cell, k], out[cell, member, k], 0
+                for i in range(len(x)):
+                    row, factor = blocks[cell, member, start : start + i + 1], x[i]
+                    total = np.float32(0)
+                    for j in range(i):
+                        total += row[j] * x[j]
+                        y[j] += row[j] * factor
+                    y[i] += total + row[i] * factor
+                    start += i + 1
 
-    def __init__(
-        self, sample: CellSource, kept: Array, exact: Source, blocks: Blocks, places: Array
-    ) -> None:
-        self.kernel, self.cells, self.data = sample.kernel, sample.cells, sample.data
-        self.kept, self.exact, self.blocks, self.places = kept, exact, blocks, places
-        self.n_rows, self.n_kernels, self.resources = len(places), exact.n_kernels, exact.resources
-        self.n_landmarks, self.n_cached = sample.n_landmarks, sample.n_cached
-        self.parts: Parts = [(index, sums.compact()) for index, sums in sample.sums.items()]
-        self.parts += [(index, LandmarkSums.of(cells)) for index, cells in self.cells.items()]
-        one = np.ones((1, 1)), self.data[:1]
-        sizes = [sums.statistics(one[0], one[1].part(index)).size for index, sums in self.parts]
-        self.ends = np.cumsum(sizes)
 
-    def _summarise(self, coef: Array) -> list[tuple[int, Summary]]:
-        total = self.blocks.sum(partial(_statistics, self.parts), self.places, coef.T)
-        pairs = zip(self.parts, np.split(total, self.ends[:-1], axis=1), strict=True)
-        return [(index, Summary(sums, statistics)) for (index, sums), statistics in pairs]
-
-    def multiply(self, coef: Array) -> Array:
-        out = self.blocks.map(partial(_values, self.kernel, self._summarise(coef)), self.places)
-        for index, cells in self.cells.items():
-            positions = self._positions(index, cells.layout.members)[:, None]
-            out[:, positions, self.kept] += cells.products(coef[:, self.kept], with_landmarks=False)
-        return out
-
-    def summaries(self, coef: Array) -> tuple[dict[int, Summary], dict[int, Array]]:
-        exact, pulls = {}, {}
-        for index, summary in self._summarise(coef):
-            if isinstance(summary.sums, LandmarkSums):
-                pulls[index] = summary.sums.pulls(summary.statistics)
-            else:
-                exact[index] = summary
-        return exact, pulls
+@compiled
+def _unpack(blocks: Array, out: Array) -> None:
+    """Write the lower triangles to the squares in `out`, with half of their diagonals."""
+    for member in range(len(blocks)):
+        start = 0
+        for i in range(out.shape[1]):
+            row, line = blocks[member, start : start + i + 1], out[member, i]
+            for j in range(i):
+                line[j] = row[j]
+            line[i] = row[i] / 2
+            start += i + 1

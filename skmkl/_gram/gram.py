@@ -1,32 +1,52 @@
-"""Frobenius inner products between centred kernels.
+"""The one interface through which solvers and bounds read kernel values.
 
-The combined kernel at fixed weights, held for many products with dense vectors.
+A `Gram` is a view on a `Source`, which holds or computes the values. The class here serves exact
+kernels. Its subclasses in `landmarks.py` and `cells.py` override what differs for an approximation,
+so that no caller has to ask which kind it has.
 
-The one interface through which solvers and bounds read kernel values.
+A `SolvedFunction` is a solution in the Gram's coordinates. `CombinedKernel` and `Sketch` are the
+operator and the preconditioner's features for conjugate gradients.
 """
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
+from scipy import sparse
+from scipy.linalg import lapack
 
 from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.compiled import compiled
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources
-from .preconditioner import Sketch, pivoted_whitening
-from .sources import Source, StoredSource, upper_tiles
+from .sources import Source, StoredSource, sum_in_threads, upper_tiles
+from .terms import SharedSums
 
-_TILE_VALUES = 2**20
 G = TypeVar("G", bound="Gram")
+SolverFamily = Literal["blocks", "products", "features"]
+
+# A batch of kernels has about this many values in one block.
+_BATCH_VALUES = 2**20
+# An approximated fit must stay linear in the rows, so a pass over all pairs takes only this many.
+_PAIRWISE_ROWS = 2048
+
+
+def max_pairwise_rows(rank: int | str | None) -> int:
+    """Return how many rows a pass over all their pairs may take, at this `approximation_rank`."""
+    return sys.maxsize if rank is None else _PAIRWISE_ROWS
 
 
 @dataclass(frozen=True, eq=False)
 class Gram:
-    """Some kernels of a source on some of its rows, each multiplied by a factor.
+    """Some kernels of a source on some of its rows, each kernel multiplied by a factor.
 
-    `take`, `select` and `divided` return views: they copy no kernel values.
+    `take`, `select` and `divided` return views, which copy no kernel values. The arguments of all
+    methods are positions in this view.
     """
 
     source: Source
@@ -34,10 +54,17 @@ class Gram:
     kernels: Array
     factors: Array
 
+    # What is cheap to read, and so which inner solvers suit: dense blocks on any rows, products on
+    # all the rows, or explicit features.
+    solver_family: ClassVar[SolverFamily] = "blocks"
+    # What the Gram has taken from the training rows that no bound from those rows covers.
+    uncovered: ClassVar[str | None] = None
+
     @classmethod
-    def of(cls, source: Source) -> "Gram":
-        count = source.n_kernels
-        return cls(source, np.arange(source.n_rows), np.arange(count), np.ones(count))
+    def of(cls: type[G], source: Source) -> G:
+        """Return the view on all the rows and kernels of a source."""
+        n_kernels = source.n_kernels
+        return cls(source, np.arange(source.n_rows), np.arange(n_kernels), np.ones(n_kernels))
 
     @property
     def n_rows(self) -> int:
@@ -53,132 +80,81 @@ class Gram:
 
     @property
     def room(self) -> float:
-        """How many more values the cache holds."""
+        """The number of float64 values that the cache can still take."""
         return self.resources.capacity - self.source.n_cached
 
     @property
-    def is_exact(self) -> bool:
-        return self.source.is_exact
-
-    @property
-    def only_multiplies(self) -> bool:
-        """Whether products with all its rows are cheap, and blocks or fewer rows are not."""
-        return self.source.only_multiplies
-
-    @property
     def n_landmarks(self) -> int | None:
+        """The number of landmarks, or None for exact kernels."""
         return self.source.n_landmarks
 
     @property
-    def solver_family(self) -> str:
-        return "blocks" if self.is_exact else "products" if self.only_multiplies else "features"
-
-    @property
-    def uncovered(self) -> str | None:
-        return "a model with cells" if self.only_multiplies else None
-
-    def exact_kernels(self) -> "Gram":
-        return self.unapproximated()
-
-    def for_estimates(self) -> "ExactSample":
-        return self.exact_sample()
-
-    def function(
-        self,
-        weights: Array,
-        rows: Array,
-        coef: Array,
-        squares: Array,
-        parts: Array | None,
-        feature_coef: Array | None,
-    ) -> Any:
-        from .functions import FeatureExpansion, KernelExpansion
-
-        if self.solver_family == "features":
-            w: Any = feature_coef if len(weights) else np.zeros(0)
-            return FeatureExpansion(self, weights, rows, coef, self.source, w)  # type: ignore
-        return KernelExpansion(self, weights, rows, coef, squares, parts)
-
-    def scores(self, functions: list) -> Array:
-        from .predictors import KernelSums, stacked_coef
-
-        everyone = np.arange(self.n_rows)
-        if not self.is_exact:
-            return np.array([function.scores(everyone) for function in functions])
-        sums = KernelSums(np.array([f.weights for f in functions]), stacked_coef(functions))
-        return sums.evaluate(
-            lambda weights, rows, columns: self.combine(weights, rows, everyone[columns]),
-            len(everyone),
-            self.resources,
-        )
-
-    def nystrom_features(self, weights: Array, rank: int) -> Array:
-        landmarks = evenly_spaced(self.n_rows, rank)
-        block = self.combine(weights, landmarks, np.arange(self.n_rows))
-        whitening, chosen = pivoted_whitening(block[:, landmarks])
-        return self.resources.product(whitening, block[chosen])
-
-    def low_rank(self, weights: Array, n_systems: int, capacity: float) -> Sketch:
-        if self.only_multiplies:
-            return replace(self.sketch(weights, int(256 / n_systems**0.5)), points=self.rows)
-        rank = int(min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32)))
-        features, diagonal = self.nystrom_features(weights, rank), weights @ self.diagonals
-        return Sketch.of(
-            lambda rows: features[:, rows], weights, diagonal, rank, np.float64, self.resources
-        )
-
-    def unapproximated(self) -> "Gram":
-        """The exact kernels, if this Gram `only_multiplies`. Estimates read blocks of those."""
-        return replace(self, source=self.source.unapproximated())
-
-    def sketch(self, weights: Array, max_rank: int) -> Sketch:
-        """Of sum_m weights[m] K_m on all the source's rows, if this Gram `only_multiplies`."""
-        weights = np.bincount(self.kernels, weights * self.factors, self.source.n_kernels)
-        return self.source.sketch(weights, max_rank)
-
-    @property
     def max_pairwise_rows(self) -> int:
-        return self.source.max_pairwise_rows
+        """The most rows that a pass over all their pairs may take."""
+        return max_pairwise_rows(self.n_landmarks)
 
     def take(self: G, rows: Array) -> G:
-        """The view on some rows, which may repeat."""
+        """Return the view on some rows, which may repeat."""
         return replace(self, rows=self.rows[rows])
 
     def select(self: G, kernels: Array | slice) -> G:
-        """The view on some kernels."""
+        """Return the view on some kernels."""
         return replace(self, kernels=self.kernels[kernels], factors=self.factors[kernels])
 
-    def divided(self, scales: Array) -> "Gram":
-        """The view with each kernel divided by its scale."""
+    def divided(self: G, scales: Array) -> G:
+        """Return the view in which each kernel is divided by its scale."""
         return replace(self, factors=self.factors / scales)
 
+    def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
+        """Yield slices of the kernels and their views, so small that a block of each is too."""
+        for kernels in chunks(self.n_kernels, _BATCH_VALUES / max(values_per_kernel, 1)):
+            yield kernels, self.select(kernels)
+
+    def tiles(self, side: int) -> list[tuple[slice, slice]]:
+        """List square tiles that cover the upper triangle."""
+        return list(upper_tiles(self.n_rows, side, side))
+
     def with_cache_of_at_least(self, megabytes: float) -> "Gram":
-        """The same values, for readers that may hold so many."""
-        if self.resources.cache_size >= megabytes:
-            return self
+        """Return the same values, for a reader that may use at least this much memory."""
         source = copy.copy(self.source)
-        source.resources = replace(self.resources, cache_size=megabytes)
+        cache_size = max(self.resources.cache_size, megabytes)
+        source.resources = replace(self.resources, cache_size=cache_size)
         return replace(self, source=source)
 
     def for_repeated_use(self) -> "Gram":
-        """The same values, stored if that is quicker and they leave the solver its share."""
+        """Return the same values, stored if that is quicker and leaves room for the solver."""
         rows, positions = np.unique(self.rows, return_inverse=True)
-        size = len(rows) ** 2 * (self.n_kernels + 2)
-        if size > self.room or not self.source.worth_storing(self.kernels, rows):
+        has_room = len(rows) ** 2 * (self.n_kernels + 2) <= self.room
+        stack = self.source.to_stack(self.kernels, rows) if has_room else None
+        if stack is None:
             return self
-        stack = self.source.fill(self.kernels, rows)
-        source = StoredSource(stack, self.resources, self.source.n_cached + stack.size)
-        source.features = self.source.table_features(rows)
+        n_cached = self.source.n_cached + stack.size
+        source = StoredSource(stack, self.resources, n_cached, self.source.table_features(rows))
         return Gram(source, positions, np.arange(self.n_kernels), self.factors)
+
+    def for_estimates(self) -> "ExactSample":
+        """Return the exact kernels, on as many of the rows as a pass over all pairs can afford."""
+        return ExactSample(self, np.arange(self.n_rows))
+
+    def exact_kernels(self) -> "Gram":
+        """Return the exact kernels on all the rows. The "features" family has no use for this."""
+        return self
 
     @cached_property
     def diagonals(self) -> Array:
-        """K_m(i, i), shape (n_kernels, n_rows)."""
+        """The exact K_m(i, i), with shape (n_kernels, n_rows)."""
         values = self.source.diagonals(self.kernels, self.rows)
         return values if (self.factors == 1).all() else values * self.factors[:, None]
 
+    def block(self, rows: Array | slice, columns: Array | slice) -> Array:
+        """Return a new array of shape (n_kernels, rows, columns). The caller keeps it small."""
+        values = self.source.block(self.kernels, self.rows[rows], self.rows[columns])
+        if (self.factors != 1).any():
+            values *= self.factors[:, None, None]
+        return values
+
     def products(self, coef: Array) -> Array:
-        """K_m @ coef, shape (n_kernels, n_rows). A matrix of coefficients adds a first axis."""
+        """Return K_m @ coef, with shape (n_kernels, n_rows). A matrix `coef` adds a first axis."""
         vectors = np.atleast_2d(coef)
         support = np.flatnonzero(vectors.any(axis=0))
         vectors = np.ascontiguousarray(vectors[:, support])
@@ -187,158 +163,347 @@ class Gram:
         return values if coef.ndim == 2 else values[0]
 
     def norms(self, coef: Array) -> Array:
-        """coef' K_m coef for each kernel."""
+        """Return coef' K_m coef for each kernel."""
         support = np.flatnonzero(coef)
         return self.source.norms(self.kernels, self.rows[support], coef[support]) * self.factors
 
     def combine(self, weights: Array, rows: Array, columns: Array | None = None) -> Array:
-        """A block of sum_m weights[m] K_m; without columns, the symmetric one on the rows."""
+        """Return a block of sum_m weights[m] K_m. Without `columns`, it is the rows' square one."""
         used = np.flatnonzero(weights)
-        return self.source.combine(
-            self.kernels[used],
-            weights[used] * self.factors[used],
-            self.rows[rows],
-            None if columns is None else self.rows[columns],
-        )
+        factors = weights[used] * self.factors[used]
+        columns = None if columns is None else self.rows[columns]
+        return self.source.combine(self.kernels[used], factors, self.rows[rows], columns)
 
     def products_of_each(self, rows: Array, starts: Array, coef: Array) -> Array:
-        """`products` within each of many sets of rows, which lie end to end, cut by `starts`."""
+        """Return `products` within each of many sets of rows, with shape (n_kernels, len(rows)).
+
+        The sets lie end to end in `rows` and `coef`. Set k is `starts[k]:starts[k + 1]`.
+        """
         values = self.source.products_of_each(self.kernels, self.rows[rows], starts, coef)
         values *= self.factors[:, None]
         return values
 
     def combine_each(self, weights: Array, rows: Array, starts: Array) -> Array:
-        """`combine` on each such set. The square blocks are flattened, and lie end to end."""
+        """Return the square block of `combine` on each such set, flattened and end to end."""
         used = np.flatnonzero(weights)
         factors = weights[used] * self.factors[used]
         return self.source.combine_each(self.kernels[used], factors, self.rows[rows], starts)
 
-    def apply(self, weights: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        """coef @ K_theta[rows, columns]."""
-        used, support = np.flatnonzero(weights), np.flatnonzero(coef)
-        places = self.rows[rows[support]], coef[None, support], self.rows[columns]
-        return (weights * self.factors)[used] @ self.source.products(self.kernels[used], *places)[0]
-
-    def block(self, rows: Array | slice, columns: Array | slice) -> Array:
-        """Shape (n_kernels, len(rows), len(columns)). The caller keeps it small."""
-        values = self.source.block(self.kernels, self.rows[rows], self.rows[columns])
-        if (self.factors != 1).any():
-            values *= self.factors[:, None, None]
-        return values
-
     def table_features(self, rows: Array) -> Array:
-        """Return some rows' coded columns, of the tables that the kernels read."""
+        """Return some rows' coded columns, from the tables that the kernels read."""
         return self.source.table_features(self.rows[rows])
 
     def centres(self) -> tuple[Array, Array]:
-        """For a mean c_m of the exact kernels' training features: <phi_m(x_i), c_m>, |c_m|^2."""
-        products, norms = self.source.centres(self.kernels, self.rows)
-        return products * self.factors[:, None], norms * self.factors
+        """Return <phi_m(x_i), c_m> and |c_m|^2, where c_m is a mean of training rows' features."""
+        products = self.products(np.full(self.n_rows, 1 / self.n_rows))
+        return products, products.mean(axis=1)
 
-    def exact_sample(self) -> "ExactSample":
-        """The exact kernels, on as many of these rows as a pass over all pairs can afford."""
-        source, rows, positions = self.source.exact_sample(self.rows)
-        gram = self if self.is_exact else Gram(source, rows, self.kernels, self.factors)
-        return ExactSample(gram, positions)
+    def nystrom_features(self, weights: Array, rank: int) -> Array:
+        """Return F, with at most `rank` rows, such that F'F approximates the combined kernel.
 
-    def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
-        """Views on so few kernels that blocks of the given size stay small."""
-        for kernels in chunks(self.n_kernels, _TILE_VALUES / max(values_per_kernel, 1)):
-            yield kernels, self.select(kernels)
+        F'F is exact on evenly spaced landmarks, and what it leaves out is positive semi-definite.
+        """
+        landmarks = evenly_spaced(self.n_rows, rank)
+        block = self.combine(weights, landmarks, np.arange(self.n_rows))
+        whitening, chosen = pivoted_whitening(block[:, landmarks])
+        return self.resources.product(whitening, block[chosen])
 
-    def tiles(self, side: int) -> list[tuple[slice, slice]]:
-        """Square tiles of the upper triangle."""
-        return list(upper_tiles(self.n_rows, side, side))
+    def low_rank(self, weights: Array, n_systems: int, capacity: float) -> "Sketch":
+        """Return a sketch of the combined kernel, to precondition `n_systems` linear systems.
 
+        The solver may hold `capacity` float64 values in all.
+        """
+        rank = min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32))
+        features = self.nystrom_features(weights, int(rank))
+        sketch = Sketch(weights @ self.diagonals, len(features), np.float64, self.resources)
+        sketch.store(0, features.T)
+        return sketch
 
-class FeatureGram(Gram):
-    """A Gram of explicit features. Every method is of the view's rows and kernels."""
+    def scores(self, functions: Sequence["SolvedFunction"], rows: Array = None) -> Array:
+        """Return solved functions' values on some rows, with shape (n_functions, len(rows))."""
+        rows = np.arange(self.n_rows) if rows is None else rows  # TEMPORARY
+        if len(functions) == 1 or self.solver_family != "blocks":
+            return np.array([self._scores_of_one(function, rows) for function in functions])
 
-    source: Any
+        def block(weights: Array, support: Array, columns: slice) -> Array:
+            return self.combine(weights, support, rows[columns])
 
-    @property
-    def owners(self) -> Array:
-        return np.repeat(np.arange(self.n_kernels), self.source.map.sizes[self.kernels])
+        weights = np.array([function.weights for function in functions])
+        sums = SharedSums(weights, stacked_coef(functions, self.n_rows))
+        return sums.evaluate(block, len(rows), self.resources)
 
-    def has_features_of(self, other: "FeatureGram") -> bool:
-        return self.source.map is other.source.map and np.array_equal(self.kernels, other.kernels)
+    def _scores_of_one(self, f: "SolvedFunction", rows: Array) -> Array:
+        used, support = np.flatnonzero(f.weights), np.flatnonzero(f.coef)
+        places = self.rows[f.rows[support]], f.coef[None, support], self.rows[rows]
+        return (f.weights * self.factors)[used] @ self.source.products(self.kernels[used], *places)[
+            0
+        ]
 
-    def features(self) -> Array:
-        return self.source.features(self.kernels, self.rows)
+    def function(self, *fields):  # TEMPORARY
+        f = _Bound(*fields)
+        f.gram = self
+        return f
 
-    def matvec(self, w: Array) -> Array:
-        return self.source.scores(self.kernels, self.rows, w)
+    def function_norms(self, f: "SolvedFunction") -> Array:
+        """Return each |f_m| in the space of its kernel as given, without the Gram's factor."""
+        return np.abs(f.weights) * np.sqrt(np.maximum(f.squares, 0) * self.factors)
 
-    def rmatvec(self, coef: Array) -> Array:
-        return self.source.pulls(self.kernels, self.rows, coef)
+    def parts_without_own_terms(
+        self, f: "SolvedFunction", shares: Array, row_means: Array | None
+    ) -> tuple[Array, Array]:
+        """Return f_m less each row's own term, and the positions in `f.rows` that it is given for.
 
-    def kernel_scores(self, w: Array) -> Array:
-        return self.source.forward(self.kernels, self.rows, w)
-
-    def second_moments(self, masses: Array) -> Array:
-        return self.source.second_moments(self.kernels, self.rows, masses)
+        There is one f_m for each kernel that has weight. A row's own term is its coefficient times
+        its squared distance from the mean feature, in which f's rows count by their `shares`.
+        Without that centring, a wide kernel would lose a constant that cancels in f, since the
+        coefficients sum to 0. `row_means` are K_m @ shares, if the caller has them.
+        """
+        used = np.flatnonzero(f.weights)
+        gram = self.select(used).take(f.rows)
+        means = gram.products(shares) if row_means is None else row_means[used]
+        distances = gram.diagonals - 2 * means + (means @ shares)[:, None]
+        return f.parts - f.weights[used, None] * distances * f.coef, np.arange(gram.n_rows)
 
 
 class ExactSample(NamedTuple):
+    """The exact kernels on some rows, and those rows' positions in the Gram that was asked."""
+
     gram: Gram
-    rows: Array  # their positions in the Gram that was asked
+    rows: Array
+
+
+class SolvedFunction(NamedTuple):
+    """One problem's f = sum_m f_m without its intercept, in the coordinates of its Gram.
+
+    On a Gram of features F, f = F feature_coef. On the others, f_m = weights[m] K_m coef.
+    """
+
+    weights: Array
+    rows: Array  # the problem's rows in the Gram
+    coef: Array  # their dual coefficients
+    squares: Array  # coef' K_m coef
+    parts: Array | None  # f_m on `rows`, for the kernels that have weight
+    feature_coef: Array | None
+
+
+class _Bound(SolvedFunction):  # TEMPORARY
+    def scores(self, rows):
+        return self.gram.scores([self], rows)[0]
+
+    def norms(self):
+        return self.gram.function_norms(self)
+
+    def parts_without_own_terms(self, *arguments):
+        return self.gram.parts_without_own_terms(self, *arguments)
+
+
+def stacked_coef(functions: Sequence[SolvedFunction], n_rows: int) -> sparse.csr_array:
+    """Return the functions' coefficients, with a column for each row of their Gram."""
+    ends = np.cumsum([0, *(len(function.rows) for function in functions)])
+    values = np.concatenate([function.coef for function in functions])
+    columns = np.concatenate([function.rows for function in functions])
+    coef = sparse.csr_array((values, columns, ends), (len(functions), n_rows))
+    coef.eliminate_zeros()
+    return coef
+
+
+def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: Array) -> Array:
+    """Apply a linear map to the rows of `vectors` in a lower precision, and return float64.
+
+    The range of float32 is narrow, so each vector is scaled to a largest entry of 1 on the way. The
+    map's result must have the vectors on its last axis but one.
+    """
+    sizes = np.abs(vectors).max(axis=1, keepdims=True, initial=1e-300)
+    return sizes * multiply((vectors / sizes).astype(dtype))
 
 
 # Up to this many rows the whole matrix stays in the processor's cache, and is one strip.
-_ONE_STRIP = 1400
-_HEIGHT, _N_SHARES = 128, 4
+_ONE_STRIP_ROWS = 1400
+_STRIP_HEIGHT = 128
+# The strips are dealt into a fixed number of shares, so that no result depends on `n_jobs`.
+_N_SHARES = 4
 
 
 class CombinedKernel:
-    """Strips of the upper triangle of sum_m weights[m] K_m, in the precision `dtype`.
+    """The matrix sum_m weights[m] K_m, held in the precision `dtype` for many products.
 
-    At most `capacity` float64 values' worth are kept; the other strips are computed for each
-    product. The kernel's mean is kept apart, so that a large constant costs no precision.
+    It keeps strips of the upper triangle, up to the memory of `capacity` float64 values. The other
+    strips are computed for each product. The mean of the matrix is kept apart, so that a large
+    constant costs no precision.
     """
 
-    def __init__(self, gram: Gram, weights: Array, dtype: Any, capacity: float) -> None:
-        self.gram, self.weights, self.dtype, size = gram, weights, dtype, gram.n_rows
+    def __init__(self, gram: Gram, weights: Array, dtype: DTypeLike, capacity: float) -> None:
+        self.gram, self.weights, self.dtype = gram, weights, dtype
+        size = gram.n_rows
         self.mean = gram.combine(weights, evenly_spaced(size, 16)).mean()
         room = capacity * 8 / np.dtype(dtype).itemsize
-        self.parts = chunks(size, size if size <= _ONE_STRIP and 3 * size**2 <= room else _HEIGHT)
-        sizes = np.cumsum([(part.stop - part.start) * (size - part.start) for part in self.parts])
-        kept = self.parts[: sizes.searchsorted(room, side="right")]
+        is_one_strip = size <= _ONE_STRIP_ROWS and 3 * size**2 <= room
+        self.bands = chunks(size, size if is_one_strip else _STRIP_HEIGHT)
+        sizes = np.cumsum([(band.stop - band.start) * (size - band.start) for band in self.bands])
+        kept = self.bands[: sizes.searchsorted(room, side="right")]
         self.strips = gram.resources.in_threads(self._strip, kept, size**2)
 
-    def _strip(self, part: slice) -> Array:
-        rows = np.arange(part.start, self.gram.n_rows)
-        top = rows[: part.stop - part.start]
-        values = self.gram.combine(self.weights, top, None if len(top) == len(rows) else rows)
+    def _strip(self, band: slice) -> Array:
+        """Return a band of rows, from the diagonal to the last column."""
+        columns = np.arange(band.start, self.gram.n_rows)
+        rows = columns[: band.stop - band.start]
+        is_square = len(rows) == len(columns)
+        values = self.gram.combine(self.weights, rows, None if is_square else columns)
         return np.subtract(values, self.mean, out=np.empty(values.shape, self.dtype))
 
     def multiply(self, vectors: Array) -> Array:
-        """vectors @ K, in float64."""
-        sizes = np.abs(vectors).max(axis=1, keepdims=True) + 1e-300  # float32's range is narrow
-        rounded = (vectors / sizes).astype(self.dtype)
+        """Return vectors @ K in float64."""
+        centred = in_precision(self.dtype, self._multiply_centred, vectors)
+        return centred + self.mean * vectors.sum(axis=1, keepdims=True)
 
+    def _multiply_centred(self, vectors: Array) -> Array:
         def share(first: int) -> Array:
-            out = np.zeros(rounded.shape, self.dtype)
-            for k in range(first, len(self.parts), _N_SHARES):
-                part = self.parts[k]
-                strip = self.strips[k] if k < len(self.strips) else self._strip(part)
-                out[:, part.start :] += rounded[:, part] @ strip
-                out[:, part] += rounded[:, part.stop :] @ strip[:, len(strip) :].T
+            out = np.zeros(vectors.shape, self.dtype)
+            for k in range(first, len(self.bands), _N_SHARES):
+                band = self.bands[k]
+                strip = self.strips[k] if k < len(self.strips) else self._strip(band)
+                out[:, band.start :] += vectors[:, band] @ strip
+                out[:, band] += vectors[:, band.stop :] @ strip[:, len(strip) :].T
             return out
 
         work = self.gram.n_rows**2 * (4 + len(vectors)) / 40
-        firsts = range(min(_N_SHARES, len(self.parts)))
-        first, *rest = self.gram.resources.in_threads(share, firsts, work)
-        return sizes * sum(rest, first) + self.mean * vectors.sum(axis=1, keepdims=True)
+        firsts = range(min(_N_SHARES, len(self.bands)))
+        return sum_in_threads(share, firsts, work, self.gram.resources)
+
+
+def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Array, Array]:
+    """Choose independent rows of a Gram, and return their Cholesky factor's inverse and positions.
+
+    A row is left out if the others explain its diagonal entry to within the `tolerance`.
+    """
+    tolerance = 1e-10 * square.max() if tolerance is None else tolerance
+    lower, pivots, rank, _ = lapack.dpstrf(square, lower=True, tol=tolerance)
+    inverse = lapack.dtrtri(lower[:rank, :rank], lower=True)[0] if rank else np.zeros((0, 0))
+    return np.tril(inverse), pivots[:rank] - 1
+
+
+# For up to this many vectors, a product takes as long as reading the matrix. The compiled loops
+# then take half the time of BLAS on a matrix of low precision.
+FEW_VECTORS = 3
+
+
+@compiled
+def _add_rmatvec(vectors: Array, matrix: Array, out: Array) -> None:
+    """Add vectors @ matrix to `out`."""
+    for i in range(len(matrix)):
+        row = matrix[i]
+        for k in range(len(out)):
+            total, factor = out[k], vectors[k, i]
+            for j in range(len(row)):
+                total[j] += factor * row[j]
+
+
+@compiled
+def _add_matvec(vectors: Array, matrix: Array, out: Array) -> None:
+    """Add vectors @ matrix.T to `out`."""
+    for i in range(len(matrix)):
+        row = matrix[i]
+        for k in range(len(out)):
+            total, x = out[k, i], vectors[k]
+            for j in range(len(row)):
+                total += x[j] * row[j]
+            out[k, i] = total
+
+
+class StoredFeatures:
+    """A matrix F of shape (n_rows, rank), held in a `dtype` that may be as small as int8.
+
+    In each chunk of rows, each feature has its own unit, in which its values lie within +-127.
+    """
+
+    def __init__(self, n_rows: int, rank: int, dtype: DTypeLike, resources: Resources) -> None:
+        self.resources = resources
+        self.values = np.empty((n_rows, rank), dtype)
+        self.chunk_rows = LIMITS.feature_chunk_rows
+        self.chunks = chunks(n_rows, self.chunk_rows)
+        self.units = np.empty((len(self.chunks), rank))
+
+    def store(self, start: int, features: Array) -> None:
+        """Fill in the features of whole chunks, beginning at the row `start`."""
+        for k, rows in enumerate(chunks(len(features), self.chunk_rows), start // self.chunk_rows):
+            self.units[k] = np.abs(features[rows]).max(axis=0, initial=1e-300) / 127
+            values = features[rows] / self.units[k]
+            self.values[start:][rows] = np.rint(values) if self.values.dtype == np.int8 else values
+
+    def take(self, rows: Array) -> Array:
+        """Return F[rows] in float64."""
+        return self.values[rows] * self.units[rows // self.chunk_rows]
+
+    def matvec(self, vectors: Array) -> Array:
+        """Return vectors @ F.T, computed in the vectors' precision."""
+
+        def of_chunk(k: int) -> Array:
+            scaled, values = (
+                (vectors * self.units[k]).astype(vectors.dtype),
+                self.values[self.chunks[k]],
+            )
+            if len(vectors) > FEW_VECTORS or values.dtype == np.float64:
+                return scaled @ values.T
+            out = np.zeros((len(vectors), len(values)), vectors.dtype)
+            _add_matvec(scaled, values, out)
+            return out
+
+        work = self.values.size / 10
+        return np.hstack(self.resources.in_threads(of_chunk, range(len(self.chunks)), work))
+
+    def rmatvec(self, vectors: Array) -> Array:
+        """Return vectors @ F. Each chunk's share is computed in the vectors' precision."""
+
+        def of_chunk(k: int) -> Array:
+            shares, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]
+            if len(vectors) > FEW_VECTORS or values.dtype == np.float64:
+                return shares @ values * self.units[k]
+            out = np.zeros((len(vectors), values.shape[1]), vectors.dtype)
+            _add_rmatvec(shares.copy(), values, out)
+            return out * self.units[k]
+
+        work = self.values.size / 10
+        return sum_in_threads(of_chunk, range(len(self.chunks)), work, self.resources)
+
+
+class Sketch(StoredFeatures):
+    """A kernel's approximation F F' + diag(residual), from which a solver makes a preconditioner.
+
+    Its rows are distinct points. `points` has the point of each of the Gram's rows, or is None if
+    they are the same.
+    """
+
+    points: Array | None = None
+
+    def __init__(self, diagonal: Array, rank: int, dtype: DTypeLike, resources: Resources) -> None:
+        super().__init__(len(diagonal), rank, dtype, resources)
+        self.shape = rank, len(diagonal)
+        self.residual = diagonal.copy()
+
+    def store(self, start: int, features: Array) -> None:
+        super().store(start, features)
+        residual = self.residual[start : start + len(features)]
+        residual[:] = np.maximum(residual - np.einsum("ij,ij->i", features, features), 0)
+
+    def second_moments(self, masses: Array) -> Array:
+        """Return F' diag(masses) F."""
+
+        def of_chunk(k: int) -> Array:
+            weighted = self.values[self.chunks[k]] * np.sqrt(masses[self.chunks[k], None])
+            return weighted.T @ weighted * self.units[k] * self.units[k, :, None]
+
+        work = self.values.size * self.shape[0] / 100
+        return sum_in_threads(of_chunk, range(len(self.chunks)), work, self.resources)
 
 
 def centred_inner_products(gram: Gram, shares: Array, target: Array) -> tuple[Array, Array]:
-    """<K_m, K_l> and <K_m, target target'> after centring, with rows weighted by `shares`."""
-    count = gram.n_kernels
+    """Return <K_m, K_l> and <K_m, target target'> after centring. Rows count by their `shares`."""
+    n_kernels = gram.n_kernels
     row_means, roots = gram.products(shares), np.sqrt(shares)
     row_means -= (row_means @ shares)[:, None] / 2
-    inner = np.zeros((count, count))
-    for top, side in gram.tiles(int(np.clip(np.sqrt(2**21 / count), 16, 256))):
+    inner = np.zeros((n_kernels, n_kernels))
+    for top, side in gram.tiles(int(np.clip(np.sqrt(2**21 / n_kernels), 16, 256))):
         block = gram.block(top, side) - row_means[:, top, None] - row_means[:, None, side]
-        flat = (block * np.outer(roots[top], roots[side])).reshape(count, -1)
+        flat = (block * np.outer(roots[top], roots[side])).reshape(n_kernels, -1)
         inner += (1 if top == side else 2) * (flat @ flat.T)
     return inner, gram.norms(shares * (target - shares @ target))

@@ -1,362 +1,449 @@
-"""The exact kernels on prepared rows that stay on Dask's workers.
+"""The Nystrom approximation, K_m = F_m F_m', whose cost is linear in the rows.
 
-Grams given by features, K_m = Phi_m Phi_m', at a cost linear in the rows.
+`Landmarks` has the features F of some members of one kernel. A `FeatureMap` puts those of a bank's
+parts side by side. No feature is stored: each product with F or F' is a pass over the rows, block
+by block. `LocalRows` and `RemoteRows` make such passes, in this process and on Dask's workers.
+
+`FeatureGram` and its `FeatureSource` are the Gram for a numeric `approximation_rank`. The Gram with
+cells is built from the same pieces, in `cells.py`.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
-from functools import partial
-from typing import Any, Protocol
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Generic, TypeVar
 
 import numpy as np
-from scipy import sparse
 
-from .._data.distributed import DaskBlocks
-from .._utils.arrays import Array, chunks
+from .._data.containers import DaskBlocks, DaskData, n_rows, take_rows
+from .._data.levels import expecting_gaps
+from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.limits import LIMITS
 from .._utils.resources import Resources
-from ..kernels._bank import Joined, PreparedRows
-from .sources import KernelSource, Source, kernel_products
+from ..kernels import Kernel
+from ..kernels._bank import Joined, Part, PreparedRows, naming_errors
+from ..kernels._distances import dense
+from ..kernels._kernel import ExactSums, FeatureSums
+from .gram import ExactSample, Gram, SolvedFunction
+from .sources import SERIAL, KernelRows, KernelSource, Source, kernel_products, sum_in_threads
+from .terms import ExactSumTerm, LandmarkTerm, Predictor, Term
 
-# Newton's method factors a matrix with a row for each feature, so wider linear kernels get
-# Nystrom features like any other.
-MAX_EXACT_FEATURES = 4096
+# Newton's method factors a matrix with a row for each feature. So a linear kernel with more
+# features than this gets Nystrom features, like any other kernel.
+_MAX_LINEAR_FEATURES = 4096
+# A pass over local rows takes this many at a time.
 _BLOCK_ROWS = 4096
-_SERIAL = Resources(n_jobs=1)
+# Directions with less than this share of the largest eigenvalue are mostly rounding.
+_LEAST_EIGENVALUE = 1e-11
+
+RowFunction = Callable[[KernelRows], Array]
+WeightedRowFunction = Callable[[KernelRows, Array], Array]
 
 
-class FeatureMap:
-    """Exact features for linear kernels, and Nystrom features for the others.
+def whitening(square: Array) -> Array:
+    """Return W such that W W' is a Gram's pseudo-inverse, with the leading directions first."""
+    values, vectors = np.linalg.eigh(square)
+    kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 1e-300))[::-1]
+    return vectors[:, kept] / np.sqrt(values[kept])
 
-    A function of kernel m is a vector w, or its `expansion`: coefficients on the kernel's values
-    at the landmarks, or on the exact features. Either way its norm is |w|, in the exact space.
+
+@dataclass(frozen=True, eq=False)
+class Landmarks:
+    """The Nystrom features F_m = K_m(., rows) @ whitenings[m] of some members of one kernel.
+
+    A function is a vector w over all the members' features, end to end. Its norm in the space of
+    the exact kernels is |w|. As in `ExactSums`, the sum of coef[i] Q(x_i, .) has the `statistics`
+    w = F' coef, where Q = F F' is the approximation.
     """
 
-    def __init__(self, kernel: Joined, landmarks: PreparedRows) -> None:
-        self.kernel, self.landmarks = kernel, landmarks
-        self.whitening: list[Array | None] = []
-        self.sizes = np.zeros(kernel.n_kernels, dtype=np.intp)
-        for m in range(kernel.n_kernels):
-            exact = self._exact(landmarks, m)
-            if exact is not None and exact.shape[1] <= max(MAX_EXACT_FEATURES, len(landmarks)):
-                self.whitening.append(None)
-                self.sizes[m] = exact.shape[1]
-                continue
-            values, vectors = np.linalg.eigh(kernel.stack(landmarks, landmarks, np.array([m]))[0])
-            kept = values > 1e-11 * max(values[-1], 1e-300)
-            self.whitening.append(vectors[:, kept] / np.sqrt(values[kept]))
-            self.sizes[m] = kept.sum()
-        self.is_exact = np.array([matrix is None for matrix in self.whitening])
+    kernel: Kernel
+    members: Array
+    rows: KernelRows
+    whitenings: list[Array]
 
-    def _exact(self, data: PreparedRows, m: int) -> Any:
-        owner = self.kernel.owner_[m]
-        return self.kernel.parts_[owner].kernel.features(data.part(owner))
+    @classmethod
+    def of(cls, kernel: Kernel, members: Array, rows: KernelRows) -> "Landmarks":
+        """Take these prepared rows as the landmarks."""
+        squares = (kernel.stack(rows, rows, member)[0] for member in members[:, None])
+        return cls(kernel, members, rows, list(map(whitening, squares)))
 
-    def expansion(self, m: int, w: Array) -> Array:
-        matrix = self.whitening[m]
-        return w if matrix is None else matrix @ w
+    @property
+    def sizes(self) -> list[int]:
+        """Each member's number of features."""
+        return [matrix.shape[1] for matrix in self.whitenings]
 
-    def features(self, data: PreparedRows, kernels: Array) -> Array:
-        """The kernels' features side by side."""
-        ends = np.cumsum(self.sizes[kernels])
-        out = np.empty((len(data), ends[-1] if len(ends) else 0))
-        sampled = kernels[~self.is_exact[kernels]]
-        for rows in chunks(len(data), 256):
-            values = iter(self.kernel.stack(data[rows], self.landmarks, sampled))
-            for m, end in zip(kernels, ends, strict=True):
-                matrix = self.whitening[m]
-                part = self._exact(data[rows], m) if matrix is None else next(values) @ matrix
-                out[rows, end - self.sizes[m] : end] = (
-                    part.toarray() if sparse.issparse(part) else part
-                )
+    def select(self, which: Array) -> "Landmarks":
+        """Return the features of the members at these positions in `members`."""
+        whitenings = [self.whitenings[k] for k in which]
+        return replace(self, members=self.members[which], whitenings=whitenings)
+
+    def split(self, w: Array) -> list[Array]:
+        """Cut vectors over all the features into those of each member."""
+        return np.split(w, np.cumsum(self.sizes)[:-1], axis=-1)
+
+    def features(self, rows: KernelRows) -> list[Array]:
+        """Return each member's features, with shape (n_rows, its size)."""
+        values = self.kernel.stack(rows, self.rows, self.members)
+        return list(map(np.matmul, values, self.whitenings))
+
+    def statistics(self, coef: Array, rows: KernelRows) -> Array:
+        """Return coef @ F on some rows, for each row of `coef`."""
+        sums = kernel_products(self.kernel, self.members, rows, coef[:, None], self.rows)
+        return np.hstack(list(map(np.matmul, sums.swapaxes(0, 1), self.whitenings)))
+
+    def coef(self, w: Array) -> Array:
+        """Return the functions' coefficients on the landmarks: (functions, members, landmarks)."""
+        pairs = zip(self.split(w), self.whitenings, strict=True)
+        return np.stack([vectors @ matrix.T for vectors, matrix in pairs], axis=-2)
+
+    def function(self, w: Array) -> RowFunction:
+        """Return the map from rows to each F_m w_m, with shape (functions, members, rows)."""
+        return partial(kernel_products, self.kernel, self.members, self.rows, self.coef(w))
+
+    def term(self, part: Part, index: int, w: Array) -> Term:
+        """Return the functions as a term of a `Predictor`."""
+        weights = np.tile(np.isin(np.arange(self.kernel.n_kernels), self.members), (len(w), 1))
+        return LandmarkTerm(1.0 * weights, part, index, self.members, self.rows, self.coef(w))
+
+
+@dataclass(frozen=True, eq=False)
+class _LinearFeatures(FeatureSums):
+    """The exact features of a linear kernel, with the methods of `Landmarks`."""
+
+    sizes: list[int]
+
+    def select(self, which: Array) -> "_LinearFeatures":
+        return self
+
+    def features(self, rows: KernelRows) -> list[Array]:
+        return [dense(self.kernel.features(rows))]
+
+    def term(self, part: Part, index: int, w: Array) -> Term:
+        return ExactSumTerm(np.ones((len(w), 1)), part, index, FeatureSums(self.kernel, None), w)
+
+
+def _features_of_part(part: Part, landmarks: KernelRows) -> Landmarks | _LinearFeatures:
+    kernel = part.kernel
+    with naming_errors(part.name):
+        exact = kernel.features(landmarks) if kernel.n_kernels == 1 else None
+        if exact is not None and exact.shape[1] <= max(_MAX_LINEAR_FEATURES, n_rows(landmarks)):
+            return _LinearFeatures(kernel, None, [exact.shape[1]])
+        return Landmarks.of(kernel, np.arange(kernel.n_kernels), landmarks)
+
+
+S = TypeVar("S", bound=ExactSums | Landmarks)
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureMap(Generic[S]):
+    """Products with the features of several parts of a bank. Dask sends this to its workers.
+
+    Each piece has the index of a part, the places of some of its members among the map's kernels,
+    and those members' features or exact sums.
+    """
+
+    bank: Joined
+    pieces: list[tuple[int, Array, S]]
+
+    def statistics(self, rows: PreparedRows, coef: Array) -> Array:
+        """Return each piece's statistics, for `coef` of shape (n_rows, n_functions).
+
+        They are the items of an array of objects, so that the results of several blocks add up.
+        """
+        out = np.zeros(len(self.pieces), dtype=object)
+        for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
+            for k, (index, _, sums) in enumerate(self.pieces):
+                with naming_errors(self.bank.parts_[index].name):
+                    out[k] = out[k] + sums.statistics(coef[chunk].T, rows[chunk].part(index))
         return out
 
-    def forward(self, data: PreparedRows, kernels: Array, expansions: list[Array]) -> Array:
-        return evaluate_expansions(
-            self.kernel, self.landmarks, data, kernels, self.is_exact[kernels], expansions
-        )
+    def function(self, statistics: Sequence[Array]) -> RowFunction:
+        """Return the map from rows to values, with shape (functions, kernels, rows)."""
+        pairs = zip(self.pieces, statistics, strict=True)
+        functions = [(index, places, sums.function(w)) for (index, places, sums), w in pairs]
+        shape = len(statistics[0]), sum(len(places) for _, places, _ in self.pieces)
 
-    def backward(self, data: PreparedRows, coef: Array, kernels: Array) -> Array:
-        """Phi_m' coef for each kernel, end to end."""
-        sampled = kernels[~self.is_exact[kernels]]
-        vectors = np.broadcast_to(coef, (len(sampled), len(coef)))
-        count = len(self.landmarks)
-        sums = iter(
-            kernel_products(self.kernel, sampled, data, vectors, self.landmarks, count, _SERIAL)
-        )
-        parts = [np.zeros(0)]  # there may be no kernels, if all are constant
-        for m in kernels:
-            matrix = self.whitening[m]
-            parts.append(coef @ self._exact(data, m) if matrix is None else next(sums) @ matrix)
-        return np.concatenate(parts)
+        def evaluate(rows: PreparedRows) -> Array:
+            out = np.empty((*shape, len(rows)))
+            for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
+                for index, places, function in functions:
+                    with naming_errors(self.bank.parts_[index].name):
+                        out[:, places, chunk] = function(rows[chunk].part(index))
+            return out
 
-    def values(self, data: PreparedRows, kernels: Array) -> Iterator[tuple[slice, int, Any]]:
-        """For a few rows and one of the kernels at a time: what its expansions multiply."""
-        sampled = np.flatnonzero(~self.is_exact[kernels])
-        for k in np.flatnonzero(self.is_exact[kernels]):
-            yield slice(None), int(k), self._exact(data, kernels[k])
-        for rows in chunks(len(data), 256):
-            for some in chunks(len(sampled), 16):
-                stack = self.kernel.stack(data[rows], self.landmarks, kernels[sampled[some]])
-                for k, values in zip(sampled[some], stack, strict=True):
-                    yield rows, int(k), values
+        return evaluate
 
 
-def evaluate_expansions(
-    kernel: Joined,
-    landmarks: PreparedRows,
-    data: PreparedRows,
-    kernels: Array,
-    is_exact: Array,
-    expansions: list[Array],
-) -> Array:
-    """Each kernel's function on the rows, shape (kernels, rows)."""
-    out = np.empty((len(kernels), len(data)))
-    for k in np.flatnonzero(is_exact):
-        owner = kernel.owner_[kernels[k]]
-        out[k] = kernel.parts_[owner].kernel.features(data.part(owner)) @ expansions[k]
-    if len(sampled := np.flatnonzero(~is_exact)):
-        coef = np.array([expansions[k] for k in sampled])
-        out[sampled] = kernel_products(
-            kernel, kernels[sampled], landmarks, coef, data, len(data), _SERIAL
-        )
-    return out
+_ExplicitMap = FeatureMap[Landmarks | _LinearFeatures]
 
 
-class Blocks(Protocol):
-    """Prepared rows, wherever they live."""
+class LocalRows(KernelSource):
+    """The exact kernels on prepared rows in this process, and passes over those rows."""
 
-    n_rows: int
+    def __init__(self, kernel: Kernel, data: KernelRows, resources: Resources) -> None:
+        super().__init__(kernel, data, n_rows(data), resources)
 
-    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """`function(data, *vectors)` on blocks of the rows, joined along the last axis."""
+    def take(self, rows: Array) -> "LocalRows":
+        """Return the source of some of the rows."""
+        return LocalRows(self.kernel, self.data[rows], self.resources)
 
-    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """The same, added up."""
+    def persist(self) -> None:
+        """Get ready for many passes. Local rows are prepared already."""
 
+    def fetch(self, rows: Array) -> PreparedRows:
+        """Return some of the prepared rows."""
+        return self.data[rows]
 
-class LocalBlocks:
-    """Prepared rows in this process."""
+    def map(self, function: RowFunction, rows: Array) -> Array:
+        """Apply a function to blocks of the prepared rows, and join the results' last axes."""
+        blocks = [rows[block] for block in chunks(len(rows), _BLOCK_ROWS)]
+        work = 2000 * len(rows)
+        results = self.resources.in_threads(lambda block: function(self.data[block]), blocks, work)
+        return np.concatenate(results, axis=-1)
 
-    def __init__(self, data: PreparedRows, resources: Resources, size: int = _BLOCK_ROWS) -> None:
-        self.data, self.resources, self.n_rows, self.size = data, resources, len(data), size
+    def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
+        """Add up a function of blocks of the prepared rows and of their rows of `coef`."""
 
-    def _results(self, function: Callable, rows: Array, vectors: tuple) -> Iterator[Array]:
-        def run(part: slice) -> Array:
-            return function(self.data[rows[part]], *(vector[part] for vector in vectors))
+        def of_block(block: slice) -> Array:
+            return function(self.data[rows[block]], coef[block])
 
-        parts = chunks(len(rows), self.size)
-        for batch in chunks(len(parts), 8):  # few results are alive at once
-            yield from self.resources.in_threads(run, parts[batch], 2000 * len(rows))
+        blocks = chunks(len(rows), _BLOCK_ROWS)
+        return sum_in_threads(of_block, blocks, 2000 * len(rows), self.resources)
 
-    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        return np.concatenate(list(self._results(function, rows, vectors)), axis=-1)
-
-    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        results = self._results(function, rows, vectors)
-        total = next(results)
-        for result in results:
-            total += result
-        return total
-
-
-def _transposed(features: FeatureMap, kernels: Array, data: PreparedRows) -> Array:
-    return features.features(data, kernels).T
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self.map(partial(self.kernel.diagonal, members=kernels), rows)
 
 
-def _scores(
-    features: FeatureMap, kernels: Array, expansions: list[Array], data: PreparedRows
-) -> Array:
-    out = np.zeros((len(data), expansions[0].shape[1]))
-    for rows, k, values in features.values(data, kernels):
-        out[rows] += values @ expansions[k]
-    return out.T
+class RemoteRows(Source):
+    """The same as `LocalRows`, for the rows at `places` in Dask data, which stay on the workers.
+
+    `blocks` prepares the rows there. Of a block of kernel values, only the rows of the shorter side
+    are fetched.
+    """
+
+    def __init__(self, bank: Joined, X: DaskData, resources: Resources) -> None:
+        self.kernel, self.X, self.resources = bank, X, resources
+        self.blocks, self.places = DaskBlocks(X, bank.prepare), np.arange(n_rows(X))
+        self.n_rows, self.n_kernels = len(self.places), bank.n_kernels
+
+    def take(self, rows: Array) -> "RemoteRows":
+        taken = copy.copy(self)
+        taken.places, taken.n_rows = self.places[rows], len(rows)
+        return taken
+
+    def persist(self) -> None:
+        self.blocks = self.blocks.persisted()
+
+    def fetch(self, rows: Array) -> PreparedRows:
+        with expecting_gaps():
+            return self.kernel.prepare(take_rows(self.X, self.places[rows]))
+
+    def map(self, function: RowFunction, rows: Array) -> Array:
+        return self.blocks.map(function, self.places[rows])
+
+    def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
+        return self.blocks.sum(function, self.places[rows], coef)
+
+    def _between(self, function: Callable[..., Array], rows: Array, columns: Array) -> Array:
+        """Apply a symmetric function of two sets of prepared rows."""
+        if len(rows) > len(columns):
+            return self._between(function, columns, rows).swapaxes(-1, -2)
+        return self.map(partial(function, self.fetch(rows)), columns)
+
+    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        return self._between(partial(self.kernel.stack, members=kernels), rows, columns)
+
+    def diagonals(self, kernels: Array, rows: Array) -> Array:
+        return self.map(partial(self.kernel.diagonal, members=kernels), rows)
+
+    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        function = partial(self.kernel.combine, members=kernels, weights=weights)
+        return self._between(function, rows, rows if columns is None else columns)
 
 
-def _pulls(features: FeatureMap, kernels: Array, data: PreparedRows, coef: Array) -> Array:
-    sums: list[Any] = [0.0] * len(kernels)
-    for rows, k, values in features.values(data, kernels):
-        sums[k] += coef[rows].T @ values
-    pairs = zip(sums, (features.whitening[m] for m in kernels), strict=True)
-    return np.hstack([total if matrix is None else total @ matrix for total, matrix in pairs])
-
-
-def _landmark_means(features: FeatureMap, kernels: Array, data: PreparedRows) -> Array:
-    count = len(features.landmarks)
-    coef = np.full((len(kernels), count), 1 / count)
-    return kernel_products(
-        features.kernel, kernels, features.landmarks, coef, data, len(data), _SERIAL
-    )
-
-
-def _second_moments(
-    features: FeatureMap, kernels: Array, data: PreparedRows, weights: Array
-) -> Array:
-    size = features.sizes[kernels].sum() + 1
-    out = np.zeros((size, size))
-    for rows in chunks(len(data), 2048):
-        root = np.sqrt(weights[rows])[:, None]
-        values = np.hstack([features.features(data[rows], kernels) * root, root])
-        out += values.T @ values
-    return out
+AllRows = LocalRows | RemoteRows
 
 
 class FeatureSource(Source):
-    """A feature map on blocks of rows. No feature outlives the block that it belongs to.
+    """Exact features for a bank's linear kernels, and Nystrom features for its other kernels.
 
-    `exact` holds the exact kernels on the rows `drawn`. `landmarks` are positions too.
+    `landmarks` and `drawn` are positions in `exact`. Estimates will read the exact kernels on the
+    rows that are `drawn`.
     """
 
-    is_exact = False
-    max_pairwise_rows = 2048
-
-    def __init__(
-        self, features: FeatureMap, blocks: Blocks, exact: Source, drawn: Array, landmarks: Array
-    ) -> None:
-        self.map, self.blocks, self.resources = features, blocks, exact.resources
-        self.exact, self.drawn, self.landmarks = exact, drawn, landmarks
+    def __init__(self, bank: Joined, exact: AllRows, landmarks: Array, drawn: Array) -> None:
+        self.bank, self.exact, self.landmarks, self.drawn = bank, exact, landmarks, drawn
+        self.n_rows, self.n_kernels, self.resources = exact.n_rows, bank.n_kernels, exact.resources
         self.n_landmarks = len(landmarks)
-        self.n_rows, self.n_kernels = blocks.n_rows, features.kernel.n_kernels
+        self.landmark_rows = exact.fetch(landmarks).detached()
+        self.sample = LocalRows(bank, exact.fetch(drawn).detached(), self.resources)
+        self.features = list(map(_features_of_part, bank.parts_, self.landmark_rows.parts))
+        # If the features are few, holding them saves the many small calls that would compute them.
+        self.held: list[Array] = []
+        whole = FeatureGram.of(self)
+        if 0 < self.n_rows * len(whole.owners) <= min(LIMITS.max_held_features, whole.room / 4):
+            features = whole.features()
+            self.held = [features[:, whole.owners == m] for m in range(self.n_kernels)]
 
-    def split(self, kernels: Array, vector: Array) -> list[Array]:
-        """A vector over the features of some kernels, cut into one for each."""
-        return np.split(vector, np.cumsum(self.map.sizes[kernels])[:-1])
-
-    def forward(self, kernels: Array, rows: Array, w: Array) -> Array:
-        """Phi_m w_m, shape (kernels, rows)."""
-        expansions = list(map(self.map.expansion, kernels, self.split(kernels, w)))
-        return self.blocks.map(
-            partial(self.map.forward, kernels=kernels, expansions=expansions), rows
-        )
-
-    def backward(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        """Phi' coef."""
-        support = np.flatnonzero(coef)
-        if len(support) == 0:
-            return np.zeros(self.map.sizes[kernels].sum())
-        function = partial(self.map.backward, kernels=kernels)
-        return self.blocks.sum(function, rows[support], coef[support])
-
-    def scores(self, kernels: Array, rows: Array, w: Array) -> Array:
-        """Phi w for each row of `w`, from one pass over the kernels that any of them uses."""
-        parts = self.split(kernels, w.T)
-        used = [k for k, part in enumerate(parts) if part.any()]
-        if not used:
-            return np.zeros((len(w), len(rows)))
-        if len(w) == 1:
-            vector = np.concatenate([parts[k][:, 0] for k in used])
-            return self.forward(kernels[used], rows, vector).sum(axis=0, keepdims=True)
-        expansions = [self.map.expansion(kernels[k], parts[k]) for k in used]
-        return self.blocks.map(partial(_scores, self.map, kernels[used], expansions), rows)
-
-    def pulls(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        """Phi' a for each row of `coef`, from one pass."""
-        support = np.flatnonzero(coef.any(axis=0))
-        if len(coef) == 1 or len(support) == 0:
-            return np.array([self.backward(kernels, rows, vector) for vector in coef])
-        return self.blocks.sum(partial(_pulls, self.map, kernels), rows[support], coef.T[support])
-
-    def features(self, kernels: Array, rows: Array) -> Array:
-        """Phi on a few rows."""
-        return self.blocks.map(partial(_transposed, self.map, kernels), rows).T
-
-    def second_moments(self, kernels: Array, rows: Array, weights: Array) -> Array:
-        """[Phi, 1]' diag(weights) [Phi, 1]."""
-        return self.blocks.sum(partial(_second_moments, self.map, kernels), rows, weights)
-
-    def centres(self, kernels: Array, rows: Array) -> tuple[Array, Array]:
-        """The centre is the landmarks' mean."""
-        function = partial(_landmark_means, self.map, kernels)
-        return self.blocks.map(function, rows), function(self.map.landmarks).mean(axis=1)
+    def _view(self, kernels: Array, rows: Array) -> "FeatureGram":
+        return FeatureGram(self, rows, kernels, np.ones(len(kernels)))
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
-        return self.blocks.map(partial(self.map.kernel.diagonal, members=kernels), rows)
+        return self.exact.diagonals(kernels, rows)
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
-        left, right = (self.split(kernels, self.features(kernels, r).T) for r in (rows, columns))
-        return np.array([a.T @ b for a, b in zip(left, right, strict=True)])
+        view, out = self._view(kernels, rows), np.empty((len(kernels), len(rows), len(columns)))
+        left, right = view.features(), self._view(kernels, columns).features()
+        for k in range(len(kernels)):
+            out[k] = left[:, view.owners == k] @ right[:, view.owners == k].T
+        return out
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        return np.array(
-            [self.forward(kernels, columns, self.backward(kernels, rows, c)) for c in coef]
-        )
+        return self._view(kernels, columns).kernel_scores(self._view(kernels, rows).rmatvec(coef))
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        return np.array([v @ v for v in self.split(kernels, self.backward(kernels, rows, coef))])
-
-    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
-        left = self.features(kernels, rows)
-        right = left if columns is None else self.features(kernels, columns)
-        return (left * np.repeat(weights, self.map.sizes[kernels])) @ right.T
-
-    def exact_sample(self, rows: Array) -> tuple[Source, Array, Array]:
-        positions = np.full(self.n_rows, -1)
-        positions[rows] = np.arange(len(rows))
-        found = np.flatnonzero(positions[self.drawn] >= 0)
-        return self.exact, found, positions[self.drawn[found]]
+        view = self._view(kernels, rows)
+        return np.bincount(view.owners, view.rmatvec(coef[None])[0] ** 2, len(kernels))
 
 
-def concatenate(pieces: Any) -> Any:
-    """Prepared rows of one kernel, end to end."""
-    first = pieces[0]
-    if isinstance(first, PreparedRows):
-        parts = [concatenate([one.part(k) for one in pieces]) for k in range(len(first.parts))]
-        return PreparedRows(parts, np.arange(sum(map(len, pieces))))
-    if is_dataclass(first):
-        columns = zip(*(vars(one).values() for one in pieces), strict=True)
-        return type(first)(*map(concatenate, columns))  # type: ignore[misc]
-    if sparse.issparse(first):
-        return type(first)(sparse.vstack(pieces, format="csr"))  # older scipy gives a matrix
-    return None if first is None else np.concatenate(pieces)
+class FeatureGram(Gram):
+    """A Gram of explicit features F, for the primal solver.
+
+    F has a row for each of the view's rows, and a column for each feature of each of its kernels.
+    The methods that read F do not apply the Gram's `factors`.
+    """
+
+    source: FeatureSource
+    solver_family = "features"
+
+    @cached_property
+    def _map(self) -> _ExplicitMap:
+        bank, features = self.source.bank, self.source.features
+        pieces = [
+            (index, places, features[index].select(bank.member_[self.kernels[places]]))
+            for index, places in bank.split(self.kernels)
+        ]
+        return FeatureMap(bank, pieces)
+
+    @cached_property
+    def owners(self) -> Array:
+        """For each feature, the position of its kernel. A part's features lie together."""
+        owners = [np.repeat(places, features.sizes) for _, places, features in self._map.pieces]
+        return np.concatenate([np.zeros(0, np.intp), *owners])
+
+    def _split(self, w: Array) -> list[Array]:
+        """Cut vectors over the features into those of each part."""
+        ends = np.cumsum([sum(features.sizes) for _, _, features in self._map.pieces], dtype=int)
+        return np.split(w, ends, axis=-1)[:-1]
+
+    def has_features_of(self, other: "FeatureGram") -> bool:
+        """Tell whether two views have the same features, on whichever rows."""
+        is_shared = self.source.features is other.source.features
+        return is_shared and np.array_equal(self.kernels, other.kernels)
+
+    def features(self) -> Array:
+        """Return F. The caller keeps the rows few."""
+        if self.source.held and self.n_kernels:
+            return self._held
+        return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
+
+    @cached_property
+    def _held(self) -> Array:
+        kernels = np.concatenate([self.kernels[places] for _, places, _ in self._map.pieces])
+        return np.hstack([self.source.held[m][self.rows] for m in kernels])
+
+    def second_moments(self, masses: Array) -> Array:
+        """Return [F, 1]' diag(masses) [F, 1]."""
+        return self.source.exact.sum(partial(_second_moments, self._map), self.rows, masses)
+
+    def rmatvec(self, coef: Array) -> Array:
+        """Return coef @ F. Only the rows that have a coefficient are read."""
+        support = np.flatnonzero(coef.any(axis=0))
+        if not (len(support) and self.n_kernels):
+            return np.zeros((len(coef), len(self.owners)))
+        if self.source.held:
+            return coef @ self.features()
+        total = self.source.exact.sum(self._map.statistics, self.rows[support], coef.T[support])
+        return np.hstack(list(total))
+
+    def matvec(self, w: Array) -> Array:
+        """Return w @ F'. Only the kernels that have a coefficient are computed."""
+        if self.source.held:
+            return w @ self.features().T
+        scores = partial(self.predictor(w).scores, resources=SERIAL)
+        return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
+
+    def kernel_scores(self, w: Array) -> Array:
+        """Return each F_m w_m, with shape (n_kernels, n_rows). A matrix `w` adds a first axis."""
+        if self.source.held or not self.n_kernels:
+            masks = self.owners == np.arange(self.n_kernels)[:, None]
+            return w[..., None, :] * masks @ self.features().T
+        function = self._map.function(self._split(np.atleast_2d(w)))
+        values = self.source.exact.map(function, self.rows)
+        return values if w.ndim == 2 else values[0]
+
+    def predictor(self, w: Array) -> Predictor:
+        """Return the functions F w, for each row of `w`, on any rows."""
+        used = np.unique(self.owners[w.any(axis=0)])
+        view, parts = self.select(used), self.source.bank.parts_
+        pieces = zip(view._map.pieces, view._split(w[:, np.isin(self.owners, used)]), strict=True)
+        terms = [features.term(parts[k], k, vectors) for (k, _, features), vectors in pieces]
+        return Predictor(terms, len(w), self.source.landmark_rows, "landmarks")
+
+    def for_estimates(self) -> ExactSample:
+        source = self.source
+        positions = np.full(source.n_rows, -1)
+        positions[self.rows] = np.arange(self.n_rows)
+        in_view = np.flatnonzero(positions[source.drawn] >= 0)
+        gram = Gram(source.sample, in_view, self.kernels, self.factors)
+        return ExactSample(gram, positions[source.drawn[in_view]])
+
+    def centres(self) -> tuple[Array, Array]:
+        """Take the mean of the landmarks' exact features as the centre."""
+        landmarks = self.source.landmark_rows
+        coef = self.factors[None, :, None] * np.full(len(landmarks), 1 / len(landmarks))
+        function = partial(kernel_products, self.source.bank, self.kernels, landmarks, coef)
+        return self.source.exact.map(function, self.rows)[0], function(landmarks)[0].mean(axis=1)
+
+    def feature_coef(self, f: SolvedFunction) -> Array:
+        """Return f's coefficients of the features. It has none if all the kernels are constant."""
+        return np.zeros(0) if f.feature_coef is None else f.feature_coef
+
+    def scores(self, functions: Sequence[SolvedFunction], rows: Array = None) -> Array:
+        rows = np.arange(self.n_rows) if rows is None else rows  # TEMPORARY
+        return self.take(rows).matvec(np.array(list(map(self.feature_coef, functions))))
+
+    def function_norms(self, f: SolvedFunction) -> Array:
+        return np.sqrt(np.bincount(self.owners, self.feature_coef(f) ** 2, self.n_kernels))
+
+    def parts_without_own_terms(
+        self, f: SolvedFunction, shares: Array, row_means: Array | None
+    ) -> tuple[Array, Array]:
+        sample, parts = evenly_spaced(len(f.rows), self.max_pairwise_rows), []
+        gram, shares = self.take(f.rows[sample]), shares[sample] / shares[sample].sum()
+        for m in np.flatnonzero(f.weights):
+            features = gram.select(np.array([m])).features()
+            distances = ((features - shares @ features) ** 2).sum(axis=1)
+            own_terms = f.weights[m] * self.factors[m] * distances * f.coef[sample]
+            parts.append(features @ self.feature_coef(f)[self.owners == m] - own_terms)
+        return np.array(parts), sample
 
 
-def gathered(blocks: DaskBlocks, rows: Array) -> PreparedRows:
-    """Some rows of Dask data. The workers prepare them, so only what the kernels read arrives."""
-    pieces, order = blocks.collect(PreparedRows.detached, rows)
-    return concatenate(pieces)[order].detached()
+def _transposed_features(features: _ExplicitMap, rows: PreparedRows) -> Array:
+    """Return F'. A few rows are taken at a time, which bounds the kernel values' memory."""
+    out = np.empty((len(rows), sum(sum(one.sizes) for _, _, one in features.pieces)))
+    for chunk in chunks(len(rows), 256) if features.pieces else ():
+        blocks = [F for k, _, one in features.pieces for F in one.features(rows[chunk].part(k))]
+        np.concatenate(blocks, axis=1, out=out[chunk])
+    return out.T
 
 
-def _products(
-    kernel: Joined, kernels: Array, left: PreparedRows, coef: Array, data: PreparedRows
-) -> Array:
-    vectors = (np.broadcast_to(vector, (len(kernels), len(left))) for vector in coef)
-    serial = Resources(n_jobs=1)
-    return np.array(
-        [kernel_products(kernel, kernels, left, own, data, len(data), serial) for own in vectors]
-    )
+def _second_moments(features: _ExplicitMap, rows: PreparedRows, masses: Array) -> Array:
+    def of_chunk(chunk: slice) -> Array:
+        roots = np.sqrt(masses[chunk])[:, None]
+        values = np.hstack([_transposed_features(features, rows[chunk]).T * roots, roots])
+        return values.T @ values
 
-
-class RemoteSource(Source):
-    """Row i stands at `places[i]` in the `blocks`. Only a block's shorter side is fetched."""
-
-    def __init__(
-        self, kernel: Joined, blocks: DaskBlocks, places: Array, resources: Resources
-    ) -> None:
-        self.kernel, self.blocks, self.places = kernel, blocks, places
-        self.n_rows, self.n_kernels, self.resources = len(places), kernel.n_kernels, resources
-
-    def fetch(self, rows: Array) -> PreparedRows:
-        return gathered(self.blocks, self.places[rows])
-
-    def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
-        if len(rows) > len(columns):
-            return self.block(kernels, columns, rows).transpose(0, 2, 1)
-        function = partial(self.kernel.stack, self.fetch(rows), members=kernels)
-        return self.blocks.map(function, self.places[columns])
-
-    def diagonals(self, kernels: Array, rows: Array) -> Array:
-        return self.blocks.map(partial(self.kernel.diagonal, members=kernels), self.places[rows])
-
-    def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        function = partial(_products, self.kernel, kernels, self.fetch(rows), coef)
-        return self.blocks.map(function, self.places[columns])
-
-    def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
-        if columns is not None and len(rows) > len(columns):
-            return self.combine(kernels, weights, columns, rows).T
-        function = partial(self.kernel.combine, self.fetch(rows), members=kernels, weights=weights)
-        return self.blocks.map(function, self.places[rows if columns is None else columns])
-
-    def exact_sample(self, rows: Array) -> tuple[Source, Array, Array]:
-        everyone = np.arange(len(rows))
-        source = KernelSource(self.kernel, self.fetch(rows), len(rows), self.resources)
-        return source, everyone, everyone
+    results = map(of_chunk, chunks(len(rows), 2048))
+    return sum(results, next(results))

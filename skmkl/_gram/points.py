@@ -1,57 +1,90 @@
-"""The distinct points among some rows, and random draws that do not depend on the rows' order.
+"""The distinct points among the training rows: finding them, drawing some, and cutting them up.
 
 A point is a row without its target. A kernel sees only points, so landmarks and cells are made of
-distinct ones, however many rows and targets each of them has.
+distinct ones, however many rows and targets each has. Every random choice here depends on a hash of
+the point, which is called its key, and not on the order of the rows.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from .._data.containers import n_rows
 from .._data.hashing import float_bits, row_keys, scramble
-from .._utils.arrays import Array, offsets
+from .._persistence import stored
+from .._utils.arrays import Array, evenly_spaced, inner, offsets
 from ..kernels import Kernel
-from ..kernels._adapters import MeanImputed
-from ..kernels._bank import Joined, PreparedRows
+from ..kernels._absent import MeanImputed
+from ..kernels._bank import PreparedRows
 from ..kernels._table.distances import Points
+from .sources import (
+    KernelRows,
+    table_features,  # noqa: F401 MOVED
+)
 
-# A sample takes at most about so many rows of one point together, so that it has many points.
-PIECE_ROWS = 32
-# A few landmarks tell fewer levels than the first number apart. A column in which a larger share
-# of the values than the second is distinct repeats them only by rounding.
-_MANY_LEVELS, _MOST_DISTINCT = 16, 0.98
+# A sample takes at most about this many rows of one point together, so that it has many points.
+_PIECE_ROWS = 32
+# The direction of a cut is estimated from this many of the points that it divides.
+_DIRECTION_POINTS = 512
+# A few landmarks are enough to tell fewer levels than this apart.
+_MANY_LEVELS = 16
+# If a larger share of a column's values than this is distinct, they repeat only by rounding.
+_MOST_DISTINCT = 0.98
+
+
+def point_keys(kernel: Kernel, rows: KernelRows) -> Array:
+    """Hash a kernel's prepared rows. Rows that have one key are one point to the kernel."""
+    if isinstance(kernel, MeanImputed):
+        return point_keys(kernel.kernel_, rows.part(0)) * ~rows.part(1)
+    return _keys(rows)
+
+
+def _keys(rows: KernelRows) -> Array:
+    if isinstance(rows, Points):
+        parts = [rows.dense] if rows.sparse is None else [rows.dense, rows.sparse]
+    elif isinstance(rows, PreparedRows):
+        parts = [rows.part(index) for index in range(len(rows.parts))]
+    elif sparse.issparse(rows):
+        return row_keys(rows)
+    elif isinstance(rows, np.ndarray) and rows.dtype.kind in "biufO":
+        return row_keys(rows.reshape(len(rows), -1))
+    else:  # A user's kernel may prepare its rows in any form.
+        return row_keys([rows[np.array([i])] for i in range(n_rows(rows))])
+    keys = np.zeros(len(rows), np.uint64)
+    for part in parts:
+        keys = scramble(keys) + _keys(part)
+    return keys
 
 
 @dataclass(frozen=True, eq=False)
 class Copies:
-    """Which rows are copies of which. The points are numbered in the order of their first rows."""
+    """Which rows are copies of one point. Points are numbered in the order of their first rows."""
 
     first: Array  # for each point, its first row
     inverse: Array  # for each row, its point
 
     @classmethod
     def of(cls, keys: Array) -> "Copies":
+        """Find the copies among rows that have these keys."""
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         order = np.argsort(first)
         return cls(first[order], np.argsort(order)[inverse])
 
     @property
     def are_none(self) -> bool:
+        """Whether each row is a point of its own."""
         return len(self.first) == len(self.inverse)
 
     def totals(self, vectors: Array) -> Array:
-        """Add up the entries of each point's rows, in each of the vectors."""
+        """Add up the entries of each point's rows, in each row of `vectors`."""
         if self.are_none:
             return vectors
         return np.array([np.bincount(self.inverse, vector) for vector in vectors])
 
-    def in_order_of(self, rows: Array) -> Array:
-        """List the points of these rows, each where it first occurs."""
-        points = self.inverse[rows]
-        return points[np.sort(np.unique(points, return_index=True)[1])]
+    def on_rows(self, values: Array) -> Array:
+        """Give each row its point's entry, along the last axis."""
+        return values if self.are_none else values.take(self.inverse, axis=-1)
 
 
 def uniform(keys: Array, seed: int) -> Array:
@@ -75,49 +108,70 @@ def row_lottery(keys: Array, y: Array, seed: int) -> Array:
     order = np.lexsort((scramble(keys + float_bits(y.astype(np.float64))), keys))
     sizes = np.unique(keys, return_counts=True)[1]
     ranks = np.arange(len(keys)) - np.repeat(offsets(sizes)[:-1], sizes)
-    pieces = ranks % np.repeat((sizes - 1) // PIECE_ROWS + 1, sizes)
+    pieces = ranks % np.repeat((sizes - 1) // _PIECE_ROWS + 1, sizes)
     tickets = scramble(keys[order] + scramble(pieces.astype(np.uint64)) + np.uint64(seed))
     return order[np.argsort(tickets, kind="stable")]
 
 
-def point_keys(kernel: Kernel, rows: Any) -> Array:
-    """Hash a kernel's prepared rows. Rows that have one key are one point to the kernel."""
-    if isinstance(kernel, MeanImputed):
-        return point_keys(kernel.kernel_, rows.part(0)) * ~rows.part(1)
-    return _keys(rows)
+@stored("partition")
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A binary tree that cuts points into cells of nearly equal size.
 
+    At a node, a point's place is its position along the node's direction plus its own offset. The
+    offsets differ between points, so no cut meets a tie, and `find` gives each training point the
+    cell that lists it.
+    """
 
-def _keys(rows: Any) -> Array:
-    if isinstance(rows, Points):
-        parts = [rows.dense] if rows.sparse is None else [rows.dense, rows.sparse]
-    elif isinstance(rows, PreparedRows):
-        parts = [rows.part(index) for index in range(len(rows.parts))]
-    elif sparse.issparse(rows):
-        return row_keys(rows)
-    elif isinstance(rows, np.ndarray) and rows.dtype.kind in "biufO":
-        return row_keys(rows.reshape(len(rows), -1))
-    else:  # A user's kernel may prepare its rows in any form.
-        return row_keys([rows[np.array([i])] for i in range(n_rows(rows))])
-    keys = np.zeros(len(rows), np.uint64)
-    for part in parts:
-        keys = scramble(keys) + _keys(part)
-    return keys
+    directions: Array
+    thresholds: Array
+    children: Array  # for each node, two positions of nodes, or -1 - c for the cell c
+    cells: list[Array]  # the training rows in each cell
 
+    @classmethod
+    def of(
+        cls, points: Array, offsets: Array, size: int, n_steps: int, rng: np.random.Generator
+    ) -> "Partition":
+        """Cut distinct points into cells of at most `size`.
 
-def table_features(kernel: Kernel, rows: Any) -> Array:
-    """Return the coded columns of tables' prepared rows. Other kernels' rows have none."""
-    if isinstance(kernel, MeanImputed):
-        return np.where(rows.part(1)[:, None], 0, table_features(kernel.kernel_, rows.part(0)))
-    found = [np.zeros((n_rows(rows), 0), np.float32)]
-    if isinstance(kernel, Joined):
-        for index, part in enumerate(kernel.parts_):
-            if isinstance(rows.parts[index], Points | PreparedRows):
-                found.append(table_features(part.kernel, rows.part(index)))
-    elif isinstance(rows, Points):
-        found.append(rows.dense)
-        if rows.sparse is not None:  # Sparse indicators become one column, of 24 bits of a hash.
-            found.append((row_keys(rows.sparse) >> np.uint64(40)).astype(np.float32)[:, None])
-    return np.hstack(found)
+        Each direction starts at random, and `n_steps` of the power method turn it towards that of
+        the largest variance.
+        """
+        n_nodes = (len(points) - 1) // size
+        directions = rng.normal(size=(n_nodes, points.shape[1]))
+        thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
+        cells: list[Array] = []
+        node = 0
+        # Each item has some rows, the number of cells that they make, and their slot in `children`.
+        pending = [(np.argsort(offsets), n_nodes + 1, np.zeros(1, np.intp))]
+        while pending:
+            rows, n_cells, link = pending.pop()
+            if n_cells == 1:
+                link[:] = -1 - len(cells)
+                cells.append(np.sort(rows).astype(np.int32))
+                continue
+            sample = points[rows[evenly_spaced(len(rows), _DIRECTION_POINTS)]].astype(np.float64)
+            sample -= sample.mean(axis=0)
+            for _ in range(n_steps):
+                image = sample @ directions[node] @ sample
+                directions[node] = image / (np.linalg.norm(image) + 1e-30)
+            places = inner(points[rows], directions[node]) + offsets[rows]
+            order, n_left = np.argsort(places, kind="stable"), n_cells // 2
+            cut = len(rows) * n_left // n_cells
+            link[:], thresholds[node] = node, places[order[cut - 1 : cut + 1]].mean()
+            pending.append((rows[order[:cut]], n_left, children[node, :1]))
+            pending.append((rows[order[cut:]], n_cells - n_left, children[node, 1:]))
+            node += 1
+        return cls(directions, thresholds, children, cells)
+
+    def find(self, points: Array, offsets: Array) -> Array:
+        """Return the cell of each new point."""
+        nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
+        while len(rows := np.flatnonzero(nodes >= 0)):
+            at = nodes[rows]
+            places = inner(points[rows], self.directions[at]) + offsets[rows]
+            nodes[rows] = self.children[at, (places > self.thresholds[at]).astype(int)]
+        return -1 - nodes
 
 
 def level_choices(features: Array) -> list[Array]:
@@ -131,11 +185,11 @@ def level_choices(features: Array) -> list[Array]:
 
 
 def best_levels(features: Array, choices: list[Array], squares: Array) -> Array:
-    """Return the choice whose levels hold most of a matrix's `squares`, beyond their share.
+    """Return the choice for which pairs of rows of equal level have the largest `squares`.
 
-    The matrix is K - Q, for a low-rank Q. Many levels are all equally far apart, so no direction
-    shows them, and cuts along directions scatter each level's rows. What a level does together with
-    the other columns is then lost, unless the rows are cut by its column first.
+    `squares` has the squared entries of K - Q, for a low-rank Q. Many levels are all equally far
+    apart, so no direction shows them, and cuts along directions scatter each level's rows. What a
+    level does together with the other columns is then lost, unless the rows are cut by it first.
     """
     excess = squares - squares.mean()
 

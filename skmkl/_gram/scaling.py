@@ -1,72 +1,122 @@
-"""The number that each kernel is divided by before it competes for weight.
+"""The checks of the kernels, and the number that each is divided by before it competes for weight.
 
-What one pass over the Grams tells of each kernel: its size, and whether it is a kernel.
+`scale_kernels` does it all: one pass over the Grams measures each kernel's `Moments`, what is
+plainly no kernel is refused by name, and the scales follow from the moments. Only `scaling="tail"`
+needs more, namely an estimate of each kernel's largest eigenvalues.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import lapack
 
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from ..kernels import Kernel
-from .gram import Gram
+from .gram import Gram, pivoted_whitening
 
-# Departures from symmetry and definiteness up to this share of the diagonal pass as float32
-# rounding.
+SCALINGS = ("auto", "variance", "trace", "tail", None)
+# Departures from symmetry and definiteness up to this share of the diagonal pass as the rounding of
+# float32.
 ROUNDING = 2e-6
+# The tail counts as at least this share of the variance, so a kernel of low rank has a scale too.
+TAIL_FLOOR = 0.05
+# The head has at most this many eigenvalues, and four landmarks estimate each of them.
+_MAX_HEAD, _LANDMARKS_PER_EIGENVALUE = 80, 4
+# Up to this many rows are all landmarks, so their eigenvalues are exact.
+_EXACT_ROWS = 128
+# Of a family with more widths than this, so many are measured and the others interpolated.
+_MEASURED_WIDTHS = 48
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Weighted means of each kernel."""
+    """Each kernel's weighted means over the rows."""
 
     traces: Array  # of the diagonal
-    variances: Array  # of the squared distance to the mean feature
-    asymmetry: Array
-    row_means: Array | None  # of each row, where the pass gave them
+    variances: Array  # of the squared distance from the mean feature
+    asymmetry: Array  # 0 unless it was probed
+    row_means: Array | None  # of each row, if the probe of symmetry gave them
 
     @property
     def constant(self) -> Array:
+        """Which kernels are the same for all the rows, up to rounding."""
         return self.variances <= 1e-13 * self.traces
 
 
-def _refuse(names: Callable[[], list[str]], faulty: Array, problem: str) -> None:
-    if faulty.any():
-        raise ValueError(f"Kernel {names()[faulty.argmax()]!r} {problem}")
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """A bank's kernels, divided by their scales."""
+
+    scales: Array
+    moments: Moments
+    usable: Array  # the positions of the kernels that are not constant
+    gram: Gram  # of those kernels alone
+    indefinite: Array  # a mask of the kernels in which the probe found a negative eigenvalue
+
+    def times(self, factor: float) -> "Scaled":
+        """Return the same kernels at a multiple of their scales."""
+        return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
+
+
+def scale_kernels(
+    gram: Gram, kernel: Kernel, weights: Array, scaling: str | None, names: Callable[[], list[str]]
+) -> Scaled:
+    """Measure, check and scale a bank's kernels. `names` lists them, if an error needs that."""
+    is_trusted, live = kernel.positive_definite, np.flatnonzero(weights)
+    exact = gram.take(live).for_estimates()
+    moments = None
+    if is_trusted and scaling == "tail" and len(live) > 4 * LIMITS.tail_rows:
+        # The tail is an estimate anyway, so a sample of the rows will do for the variance too.
+        sample = live[evenly_spaced(len(live), 2 * LIMITS.tail_rows)]
+        moments = measure(gram.take(sample), weights[sample])
+    if moments is None or moments.constant.any():
+        # An approximation is symmetric by its form.
+        moments = measure(gram, weights, probe_symmetry=not (is_trusted or gram.n_landmarks))
+    check_kernels(gram, moments, names)
+    indefinite = np.zeros(gram.n_kernels, dtype=bool) if is_trusted else find_indefinite(exact.gram)
+    scales = np.array(moments.traces if scaling == "trace" else moments.variances)
+    if scaling == "tail":
+        families = kernel.families()
+        scales *= _tail_shares(exact.gram, weights[live[exact.rows]], len(live), scales, families)
+    scales[moments.constant | (scaling is None)] = 1.0
+    for part in getattr(kernel, "parts_", ()):
+        scales[part.positions] /= part.kernel.emphasis
+    usable = np.flatnonzero(~moments.constant)
+    return Scaled(scales, moments, usable, gram.divided(scales).select(usable), indefinite)
 
 
 def measure(gram: Gram, weights: Array, probe_symmetry: bool = False) -> Moments:
-    """The moments, from one pass."""
-    shares, row_means, asymmetry = weights / weights.sum(), None, np.zeros(gram.n_kernels)
+    """Return the moments under these weights of the rows, from one pass over the kernels."""
+    shares = weights / weights.sum()
     with np.errstate(invalid="ignore", over="ignore"):
         traces = gram.diagonals @ shares
-        if probe_symmetry:  # v'Kw against w'Kv, for a fixed v in general position
-            probe = np.sin(np.arange(1, len(shares) + 1) ** 2.0)
-            row_means, probed = gram.products(np.array([shares, probe]))
-            means = row_means @ shares
-            asymmetry = np.abs(row_means @ probe - probed @ shares)
-            asymmetry /= np.linalg.norm(probe) * np.linalg.norm(shares)
-        else:
-            means = gram.norms(shares)
-        return Moments(traces, traces - means, asymmetry, row_means)
+        if not probe_symmetry:
+            return Moments(traces, traces - gram.norms(shares), np.zeros(gram.n_kernels), None)
+        # A symmetric K has v'Kw = w'Kv. The fixed vector v is in general position.
+        probe = np.sin(np.arange(1, len(shares) + 1) ** 2.0)
+        row_means, probed = gram.products(np.array([shares, probe]))
+        asymmetry = np.abs(row_means @ probe - probed @ shares)
+        asymmetry /= np.linalg.norm(probe) * np.linalg.norm(shares)
+        return Moments(traces, traces - row_means @ shares, asymmetry, row_means)
 
 
 def check_kernels(gram: Gram, moments: Moments, names: Callable[[], list[str]]) -> None:
-    """Refuse, by name, values that are not finite or are plainly no kernel's."""
-    finite = np.isfinite(moments.variances) & np.isfinite(moments.asymmetry)
-    _refuse(names, ~finite, "contains NaN or infinity. Check its parameters, or scale the data.")
+    """Refuse, by name, a kernel whose values are not finite or are plainly no kernel's."""
+
+    def refuse(is_faulty: Array, problem: str) -> None:
+        if is_faulty.any():
+            raise ValueError(f"Kernel {names()[is_faulty.argmax()]!r} {problem}")
+
+    is_finite = np.isfinite(moments.variances) & np.isfinite(moments.asymmetry)
+    refuse(~is_finite, "contains NaN or infinity. Check its parameters, or scale the data.")
     size = np.maximum(np.abs(gram.diagonals).max(axis=1), np.abs(moments.variances))
-    _refuse(
-        names,
+    refuse(
         moments.asymmetry > ROUNDING * size,
         "is not symmetric. Use (K + K.T) / 2, and check that rows and columns are the same "
         "samples in the same order, with kernels on the last axis: np.stack(grams, axis=-1).",
     )
-    _refuse(
-        names,
+    refuse(
         (moments.variances < -ROUNDING * size) | (moments.traces < 0),
         "is not positive semi-definite: rows are less similar to themselves than to others. "
         "If it holds distances D, use np.exp(-gamma * D**2).",
@@ -74,30 +124,48 @@ def check_kernels(gram: Gram, moments: Moments, names: Callable[[], list[str]]) 
 
 
 def find_indefinite(gram: Gram) -> Array:
-    """Which kernels have a negative eigenvalue on a small block of the rows."""
+    """Return a mask of the kernels that have a negative eigenvalue on a small block of the rows."""
     rows = evenly_spaced(gram.n_rows, int(np.clip((1e6 / gram.n_kernels) ** (1 / 3), 10, 100)))
-    found = np.zeros(gram.n_kernels, dtype=bool)
-    for kernels, part in gram.batches(len(rows) ** 2):
-        block = part.block(rows, rows)
+    is_indefinite = np.zeros(gram.n_kernels, dtype=bool)
+    for kernels, batch in gram.batches(len(rows) ** 2):
+        block = batch.block(rows, rows)
         diagonals = np.einsum("kii->ki", block)
         diagonals += ROUNDING * np.sqrt(len(rows)) * np.abs(diagonals).max(axis=1)[:, None] + 1e-300
         try:
             np.linalg.cholesky(block)
         except np.linalg.LinAlgError:
-            found[kernels] = np.linalg.eigvalsh(block)[:, 0] < 0
-    return found
+            is_indefinite[kernels] = np.linalg.eigvalsh(block)[:, 0] < 0
+    return is_indefinite
 
 
-SCALINGS = ("auto", "variance", "trace", "tail", None)
-TAIL_FLOOR = 0.05
-_MAX_HEAD, _LANDMARKS_PER_EIGENVALUE, _EXACT_ROWS, _MAX_KNOTS = 80, 4, 128, 48
+def _tail_shares(
+    gram: Gram, weights: Array, n_rows: int, variances: Array, families: list[Array]
+) -> Array:
+    """Estimate the share of each variance that lies beyond the sqrt(n_rows) largest eigenvalues.
+
+    `gram` and `weights` may be a sample of the `n_rows` distinct rows. Along a family of widths the
+    share is a smooth function of the variance, so a long family is measured at a few widths.
+    """
+    rows = evenly_spaced(gram.n_rows, LIMITS.tail_rows)
+    long_families = [f[np.argsort(variances[f])] for f in families if len(f) > _MEASURED_WIDTHS]
+    is_measured = np.ones(gram.n_kernels, dtype=bool)
+    for family in long_families:
+        is_measured[family] = False
+        is_measured[family[np.linspace(0, len(family) - 1, _MEASURED_WIDTHS).astype(int)]] = True
+    tails, n_head = np.zeros(gram.n_kernels), min(int(np.sqrt(n_rows)), _MAX_HEAD)
+    measured = gram.take(rows).select(np.flatnonzero(is_measured))
+    tails[is_measured] = 1 - _head_shares(measured, weights[rows] / weights[rows].sum(), n_head)
+    for family in long_families:
+        knots = family[is_measured[family]]
+        tails[family] = np.interp(variances[family], variances[knots], tails[knots])
+    return np.clip(tails, TAIL_FLOOR, 1)
 
 
 def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
-    """The share of each kernel's variance in its largest centred eigenvalues.
+    """Return the share of each kernel's variance in its `n_head` largest centred eigenvalues.
 
-    They come from Nystrom's method, on landmarks spread evenly from the central rows to the
-    outlying ones. That order depends on the kernels' values alone, not on the rows' order.
+    They come from Nystrom's method, on landmarks that range evenly from the central rows to the
+    outlying ones. That order depends on the kernels' values alone, and not on the rows' order.
     """
     row_means = gram.products(shares)
     means = row_means @ shares
@@ -105,105 +173,20 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
     landmarks = rows = np.arange(gram.n_rows)
     if gram.n_rows > _EXACT_ROWS:
         order = np.argsort((1 / variances) @ row_means, kind="stable")
-        count = _LANDMARKS_PER_EIGENVALUE * n_head
-        landmarks = np.unique(
-            order[shares[order].cumsum().searchsorted((rows[:count] + 0.5) / count)]
-        )
+        n_landmarks = _LANDMARKS_PER_EIGENVALUE * n_head
+        levels = (rows[:n_landmarks] + 0.5) / n_landmarks
+        landmarks = np.unique(order[shares[order].cumsum().searchsorted(levels)])
 
     def head(numbered: tuple[int, Array]) -> float:
         m, block = numbered
         block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
-        inner = block[:, landmarks]
-        lower, pivots, rank, _ = lapack.dpstrf(inner, lower=True, tol=1e-9 * variances[m])
-        if not rank:
-            return 0.0
-        sides = block[pivots[:rank] - 1] * np.sqrt(shares)
-        # scipy's routines hold the interpreter's lock, so the long products are numpy's.
-        features = np.tril(lapack.dtrtri(lower[:rank, :rank], lower=True)[0]) @ sides
+        inverse, chosen = pivoted_whitening(block[:, landmarks], 1e-9 * variances[m])
+        features = inverse @ (block[chosen] * np.sqrt(shares))
         return np.linalg.eigvalsh(features @ features.T)[-n_head:].sum()
 
     heads = np.zeros(gram.n_kernels)
-    for kernels, part in gram.batches(len(rows) * len(landmarks) / 4):
-        blocks = list(enumerate(part.block(landmarks, rows), kernels.start))
+    for kernels, batch in gram.batches(len(rows) * len(landmarks) / 4):
+        blocks = list(enumerate(batch.block(landmarks, rows), kernels.start))
         work = len(blocks) * len(rows) * len(landmarks)
         heads[kernels] = gram.resources.in_threads(head, blocks, work)
     return np.minimum(heads, variances) / variances
-
-
-def tail_shares(
-    gram: Gram, weights: Array, n_rows: int, variances: Array, families: list[Array]
-) -> Array:
-    """An estimate of the share of each variance beyond the largest sqrt(n_rows) eigenvalues.
-
-    Along a family of widths it is a smooth function of the variance, so a long family is measured
-    at a few knots.
-    """
-    rows = evenly_spaced(gram.n_rows, LIMITS.tail_rows)
-    measured = np.ones(gram.n_kernels, dtype=bool)
-    ordered = [
-        family[np.argsort(variances[family])] for family in families if len(family) > _MAX_KNOTS
-    ]
-    for family in ordered:
-        measured[family] = False
-        measured[family[np.linspace(0, len(family) - 1, _MAX_KNOTS).astype(int)]] = True
-    tails = np.zeros(gram.n_kernels)
-    n_head = min(int(np.sqrt(n_rows)), _MAX_HEAD)
-    part = gram.take(rows).select(np.flatnonzero(measured))
-    tails[measured] = 1 - _head_shares(part, weights[rows] / weights[rows].sum(), n_head)
-    for family in ordered:
-        knots = family[measured[family]]
-        tails[family] = np.interp(variances[family], variances[knots], tails[knots])
-    return np.clip(tails, TAIL_FLOOR, 1)
-
-
-def kernel_scales(
-    scaling: str | None,
-    moments: Moments,
-    families: list[Array],
-    gram: Gram,
-    weights: Array,
-    n_rows: int,
-) -> Array:
-    """The scales. `gram` and `weights` may be a sample of the `n_rows` distinct rows."""
-    scales = np.array(moments.traces if scaling == "trace" else moments.variances)
-    if scaling == "tail":
-        scales *= tail_shares(gram, weights, n_rows, moments.variances, families)
-    return np.where(moments.constant | (scaling is None), 1.0, scales)
-
-
-@dataclass(frozen=True, eq=False)
-class Scaled:
-    """Kernels divided by their scales. `gram` holds those that are not constant, at `usable`."""
-
-    scales: Array
-    moments: Moments
-    usable: Array
-    gram: Gram
-    indefinite: Array
-
-    def times(self, factor: float) -> "Scaled":
-        """The same kernels at a multiple of their scales."""
-        return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
-
-
-def scale_kernels(
-    gram: Gram, kernel: Kernel, weights: Array, scaling: str | None, names: Callable[[], list[str]]
-) -> Scaled:
-    """Measure the kernels, refuse by name what is plainly no kernel, and scale them."""
-    trusted, live = kernel.positive_definite, np.flatnonzero(weights)
-    exact = gram.take(live).exact_sample()
-    moments = None
-    if trusted and scaling == "tail" and len(live) > 4 * LIMITS.tail_rows:  # an estimate anyway
-        some = live[evenly_spaced(len(live), 2 * LIMITS.tail_rows)]
-        moments = measure(gram.take(some), weights[some])
-    if moments is None or moments.constant.any():
-        moments = measure(gram, weights, probe_symmetry=gram.is_exact and not trusted)
-    check_kernels(gram, moments, names)
-    indefinite = np.zeros(gram.n_kernels, dtype=bool) if trusted else find_indefinite(exact.gram)
-    scales = kernel_scales(
-        scaling, moments, kernel.families(), exact.gram, weights[live[exact.rows]], len(live)
-    )
-    for part in getattr(kernel, "parts_", ()):
-        scales[part.positions] /= part.kernel.emphasis
-    usable = np.flatnonzero(~moments.constant)
-    return Scaled(scales, moments, usable, gram.divided(scales).select(usable), indefinite)

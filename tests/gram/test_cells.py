@@ -19,12 +19,12 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._gram.cells import Partition
-from skmkl._gram.landmarks import RemoteSource
+from skmkl._gram.by_column import Expansion, Splitter
+from skmkl._gram.landmarks import RemoteRows
+from skmkl._gram.points import Partition
 from skmkl.kernels import TableBank, Transformed
-from skmkl.kernels._adapters import MeanImputed
-from skmkl.kernels._by_column import Sum, by_column
-from skmkl.kernels._kernel import Summary
+from skmkl.kernels._absent import MeanImputed
+from skmkl.kernels._kernel import FitContext
 
 VIEWS = {"place": ["east", "north"], "shop": ["shop", "noise"]}
 
@@ -56,6 +56,11 @@ def shops(n, seed):
 (TABLE, F), (NEW, NEW_F) = shops(900, 0), shops(500, 1)
 
 
+def metric_kernels(bank, X, y=None):
+    """Fit the bank, and return the part that has its four kernels of distances."""
+    return bank._fit_parts(X, FitContext(y))[0]
+
+
 @pytest.fixture
 def without_threads():
     with dask.config.set(scheduler="synchronous"):
@@ -67,9 +72,10 @@ def test_the_additive_and_linear_sums_are_exact(is_imputed):
     table, new = TABLE[:200].round(1), NEW[:50].assign(east=3 * NEW["east"][:50])
     bank = MeanImputed(TableBank()) if is_imputed else TableBank()
     table.iloc[::7], new.iloc[::9] = np.nan, np.nan
-    bank.fit(table, F[:200])
+    bank = metric_kernels(bank, table, F[:200])
     rows, coef = bank.prepare(table), np.random.default_rng(0).normal(size=(3, 200))
-    function = bank._exact_sums(rows).summary(coef).function
+    sums = bank._exact_sums(rows)
+    function = sums.function(sums.statistics(coef))
     for found, other in (function(None), table), (function(bank.prepare(new)), new):
         expected = np.einsum("vi,ijm->vmj", coef, bank(table, other)[:, :, 2:])
         assert_allclose(found, expected, atol=1e-6)
@@ -113,18 +119,18 @@ def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(f
     options = {"loss": "squared_error", "C": 1.0, "approximation_rank": "auto"}
     MultiKernelSVR("table", **options).fit(TABLE[:300], F[:300])
     source = fits[0].gram.source
-    everyone, kernels, cells = np.arange(300), np.arange(4), source.cells[0]
+    everyone, kernels, cells = np.arange(300), np.arange(4), source.pieces[1][2]
     expected = source.exact.block(kernels, everyone, everyone)
     at = cells.layout.at_landmarks(source.exact.data.part(0))
     inverse = np.linalg.inv(cells.layout.at_landmarks(cells.layout.landmarks))
     together = np.zeros((300, 300))
     for cell in cells.cells:
-        together[np.ix_(source.kept[cell], source.kept[cell])] += 0.5
+        together[np.ix_(cell, cell)] += 0.5
     expected[:2] = together * expected[:2] + (1 - together) * (at @ inverse @ at.transpose(0, 2, 1))
     found = source.block(kernels, everyone, everyone)
     assert_allclose(found[[0, 1, 3]], expected[[0, 1, 3]], atol=1e-5)
     assert_allclose(found[2], expected[2], atol=0.05 * expected[2].max())  # between the knots
-    assert_allclose(found[2][source.kept], expected[2][source.kept], atol=1e-5)
+    assert_allclose(found[2, :150], expected[2, :150], atol=1e-5)
 
 
 def test_beyond_the_limit_more_rows_make_a_better_model_of_the_same_size(set_limits):
@@ -146,23 +152,25 @@ def test_beyond_the_limit_more_rows_make_a_better_model_of_the_same_size(set_lim
     assert np.corrcoef(parts[:, 0], NEW["east"])[0, 1] > 0.98
 
 
-def test_a_summary_is_split_by_column_as_its_rows_are():
+def test_statistics_are_split_by_column_as_their_rows_are():
     table = TABLE[:200].copy()
     table.iloc[::7] = np.nan
-    bank = MeanImputed(TableBank()).fit(table, F[:200])
+    bank = metric_kernels(MeanImputed(TableBank()), table, F[:200])
     rows, new, rng = bank.prepare(table), bank.prepare(NEW[:9]), np.random.default_rng(0)
-    f = Sum(bank, rows, rng.random((2, 4)) * [0, 0, 1, 1], rng.normal(size=(2, 200)))
+    f = Expansion(bank, rows, rng.random((2, 4)) * [0, 0, 1, 1], rng.normal(size=(2, 200)))
     sums = bank._exact_sums(rows).compact()
     statistics = sum(sums.statistics(f.coef[:, k::2], rows[k::2]) for k in range(2))
-    summarised = Sum(bank, rows[:1], f.weights, f.coef[:, :1], Summary(sums, statistics))
-    assert_allclose(summarised(new), f(new), atol=1e-6)
-    assert_allclose(by_column(summarised, new, new, 4), by_column(f, new, new, 4), atol=1e-6)
+    values = f.weights[:, 2:, None] * sums.function(statistics)(new)
+    assert_allclose(values, f.member_scores(new)[:, 2:], atol=1e-6)
+    splitter = Splitter(new, new, 4)
+    found = splitter.exact_sums(bank, sums, statistics, f.weights)
+    assert_allclose(found, splitter.expansion(f), atol=1e-6)
 
 
 def test_absent_rows_stay_positive_semi_definite_beside_interpolated_ones():
     X = np.random.default_rng(0).normal(size=(100, 1))
     X[::4] = np.nan
-    bank = MeanImputed(TableBank()).fit(X)
+    bank = metric_kernels(MeanImputed(TableBank()), X)
     rows = bank.prepare(X)
     sums = bank._exact_sums(rows[:6]).compact()  # the other rows fall between its knots
     grams = sums.function(sums.statistics(np.eye(100), rows))(rows)
@@ -174,7 +182,7 @@ def test_absent_rows_stay_positive_semi_definite_beside_interpolated_ones():
 
 def test_few_knots_lose_little_of_the_additive_kernel():
     X = np.random.default_rng(0).lognormal(size=(50_000, 1))
-    bank = TableBank().fit(X)
+    bank = metric_kernels(TableBank(), X)
     rows = bank.prepare(X)
     sums, some = bank._exact_sums(rows).compact(), rows[:300]
     assert len(sums.knots[0]) < 17_000
@@ -236,20 +244,20 @@ def test_beyond_the_limit_dask_gives_the_local_gram_and_the_other_rows_stay_ther
     local, remote = (AutoKernelRegressor(VIEWS).fit(X, F[:400]) for X in (TABLE[:400], lazy))
     assert remote.score(NEW, NEW_F) == pytest.approx(local.score(NEW, NEW_F), abs=1e-3)
     here, there = (fit.gram for fit in fits)
-    assert len(remote.support_) == len(there.source.data) == 200  # two views share the limit
-    assert isinstance(there.source.exact, RemoteSource)
+    assert len(remote.support_) == len(there.source.kept) == 200  # two views share the limit
+    assert isinstance(there.source.exact, RemoteRows)
     coef, some, weights = np.sin(np.arange(400.0)), np.arange(9), np.ones(here.n_kernels)
-    fetched, fetch = [], RemoteSource.fetch
+    fetched, fetch = [], RemoteRows.fetch
     monkeypatch.setattr(
-        RemoteSource, "fetch", lambda self, rows: fetched.append(len(rows)) or fetch(self, rows)
+        RemoteRows, "fetch", lambda self, rows: fetched.append(len(rows)) or fetch(self, rows)
     )
     for question in (
         lambda gram: gram.products(coef),
         lambda gram: gram.diagonals,
-        lambda gram: np.column_stack(gram.centres()),
-        lambda gram: gram.unapproximated().block(slice(None), some),
-        lambda gram: gram.unapproximated().combine(weights, np.arange(400), some),
-        lambda gram: gram.unapproximated().combine(weights, some),
+        lambda gram: gram.exact_kernels().take(some).products(coef[some]),
+        lambda gram: gram.exact_kernels().block(slice(None), some),
+        lambda gram: gram.exact_kernels().combine(weights, np.arange(400), some),
+        lambda gram: gram.exact_kernels().combine(weights, some),
     ):
         assert_allclose(question(there), question(here), atol=1e-4)
     assert max(fetched) < 400

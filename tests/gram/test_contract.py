@@ -5,12 +5,11 @@ import pytest
 from helpers import blobs, gaussians
 from numpy.testing import assert_allclose
 
-from skmkl._fit.entries import parse
-from skmkl._fit.sample import Rows, fit_views
-from skmkl._fit.tasks import Params
-from skmkl._gram import FeatureSource, KernelSource, StoredSource
+from skmkl._fit.sample import Rows, fit_kernels
+from skmkl._fit.tasks import NoveltyDetection, Params
+from skmkl._gram import KernelSource, SolvedFunction, StoredSource, make_gram
 from skmkl._gram.cells import CellSource
-from skmkl._gram.factory import make_gram
+from skmkl._gram.landmarks import FeatureSource
 from skmkl._utils.resources import Resources
 from skmkl.kernels import GaussianBank
 
@@ -21,6 +20,7 @@ SOURCES = {
     "stored": (StoredSource, {"rank": None, "store": True}),
     "on demand": (KernelSource, {"rank": None, "store": False}),
     "low rank": (FeatureSource, {"rank": RANK}),
+    "held features": (FeatureSource, {"rank": RANK}),
     "cells": (CellSource, {"rank": "auto"}),
 }
 
@@ -34,7 +34,7 @@ def nystrom(landmarks):
 
 
 def with_cells(training):
-    layout = training.gram.source.cells[0].layout
+    layout = training.gram.source.pieces[0][2].layout
     landmarks = (X[:, None] == layout.landmarks).all(axis=2).argmax(axis=0)
     together = np.zeros((30, 30, 1))
     for partition in layout.partitions:
@@ -46,16 +46,16 @@ def with_cells(training):
 
 
 def precision(gram, in_double):
-    return 2e-6 if gram.only_multiplies else in_double
+    return 2e-6 if gram.solver_family == "products" else in_double
 
 
 @pytest.fixture(params=SOURCES)
 def source(request, set_limits):
     """A Gram, the values that it should hold, and the exact kernels' values."""
-    set_limits(max_cell_size=RANK)
+    set_limits(max_cell_size=RANK, max_held_features=10**6 * (request.param == "held features"))
     kind, options = SOURCES[request.param]
-    entries = parse([GaussianBank(GAMMAS), "linear"])
-    kernel = fit_views(Params(), entries, Rows(X, y, np.ones(30), None), y, None, X).kernel
+    params = Params([GaussianBank(GAMMAS), "linear"])
+    kernel = fit_kernels(params, NoveltyDetection(), Rows(X, y, np.ones(30), None)).kernel
     training = make_gram(kernel, X, y, np.ones(30), seed=0, resources=Resources(), **options)
     assert type(training.gram.source) is kind
     values = nystrom(training.gram.source.landmarks) if kind is FeatureSource else EXACT
@@ -104,12 +104,7 @@ def test_products_and_norms(case):
 def test_combinations(case):
     gram, values, _, rng = case
     weights = rng.random(gram.n_kernels) * (np.arange(gram.n_kernels) > 0)
-    rows, columns, coef, total = (
-        np.array([5, 0, 7]),
-        np.arange(4, 9),
-        rng.random(3),
-        values @ weights,
-    )
+    rows, columns, total = np.array([5, 0, 7]), np.arange(4, 9), values @ weights
     assert_allclose(
         gram.combine(weights, rows), total[np.ix_(rows, rows)], atol=precision(gram, 1e-9)
     )
@@ -118,19 +113,27 @@ def test_combinations(case):
         total[np.ix_(rows, columns)],
         atol=precision(gram, 1e-9),
     )
-    assert_allclose(
-        gram.apply(weights, rows, coef, columns),
-        coef @ total[np.ix_(rows, columns)],
-        atol=precision(gram, 1e-9),
-    )
     assert not gram.combine(0 * weights, rows).any()
+
+
+@pytest.mark.parametrize("n_functions", [1, 3])
+def test_the_scores_of_solved_functions(case, n_functions):
+    gram, values, _, rng = case
+    rows, columns, functions, expected = np.array([5, 0, 7]), np.arange(4, 9), [], []
+    for _ in range(n_functions):
+        weights = rng.random(gram.n_kernels) * (np.arange(gram.n_kernels) > 0)
+        coef, w = rng.random(3), None
+        if gram.solver_family == "features":
+            w = gram.take(rows).rmatvec(coef[None])[0] * (weights * gram.factors)[gram.owners]
+        functions.append(SolvedFunction(weights, rows, coef, None, None, w))
+        expected.append(coef @ (values @ weights)[np.ix_(rows, columns)])
+    assert_allclose(gram.scores(functions, columns), expected, atol=precision(gram, 1e-9))
 
 
 def test_stored_copies(case):
     gram, values, _, _ = case
-    assert_allclose(
-        gram.source.fill(gram.kernels, gram.rows) * gram.factors, values, atol=precision(gram, 1e-9)
-    )
+    if (stack := gram.source.to_stack(gram.kernels, gram.rows)) is not None:
+        assert_allclose(stack * gram.factors, values, atol=1e-9)
     block = gram.for_repeated_use().block(slice(None), slice(None))
     assert_allclose(block, np.moveaxis(values, -1, 0), atol=precision(gram, 1e-9))
 
@@ -138,13 +141,15 @@ def test_stored_copies(case):
 def test_what_the_bounds_read_is_exact(case):
     gram, _, exact, _ = case
     assert_allclose(gram.diagonals, np.einsum("iim->mi", exact), atol=1e-9)
-    sample = gram.exact_sample()
+    sample = gram.for_estimates()
     expected = np.moveaxis(exact[np.ix_(sample.rows, sample.rows)], -1, 0)
-    assert len(sample.rows) and (len(sample.rows) == 14 or not gram.is_exact)
+    assert len(sample.rows) and (len(sample.rows) == 14 or gram.solver_family == "features")
     assert_allclose(sample.gram.block(slice(None), slice(None)), expected, atol=1e-9)
 
 
+@pytest.mark.parametrize("source", [name for name in SOURCES if name != "cells"], indirect=True)
 def test_centres_are_means_of_training_features(source):
+    """No bound covers cells, so nothing reads their centres."""
     gram, _, exact = source
     products, norms = gram.centres()
     shares = np.linalg.solve(exact[:, :, 2], products[2])

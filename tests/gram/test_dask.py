@@ -12,7 +12,7 @@ from pytest import approx
 from sklearn.base import clone
 
 from skmkl import GaussianWidthSVC, MultiKernelSVC, MultiKernelSVCCV, MultiKernelSVR
-from skmkl._data.distributed import DaskBlocks
+from skmkl._data.containers import DaskBlocks
 
 pytestmark = pytest.mark.xdist_group("dask")
 
@@ -27,7 +27,7 @@ def client():
 @pytest.mark.parametrize(
     ("model", "task"),
     [
-        (MultiKernelSVC(share_weights=False, bound=None), "solve"),
+        (MultiKernelSVC(share_weights=False, bound=None), "_quietly"),
         (MultiKernelSVCCV(Cs=[1], ps=[1], cv=3, bound=None), "_score_fold"),
         (MultiKernelSVC(["rbf"], n_draws=4), "_tile_sums"),
     ],

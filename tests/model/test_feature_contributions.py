@@ -20,7 +20,7 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVR,
 )
-from skmkl._model import contributions
+from skmkl._model import columns
 from skmkl.kernels import PerFeature, Transformed
 
 X = np.random.default_rng(0).normal(size=(240, 4))
@@ -34,7 +34,7 @@ def totals(model, rows):
 @pytest.fixture
 def unaided(monkeypatch):
     """The parts must then add up by themselves."""
-    monkeypatch.setattr(contributions, "_share_remainder", lambda out, scores: None)
+    monkeypatch.setattr(columns, "_share_remainder", lambda out, scores: None)
 
 
 @pytest.mark.parametrize("cls", ESTIMATORS)

@@ -1,0 +1,349 @@
+"""A function of one kernel, split among the columns that the kernel reads.
+
+A `Splitter` holds some rows, and splits a function's values there, less the function's mean over
+some background rows. The function is an `Expansion` over support rows, or is given by the
+statistics of exact sums.
+
+A linear or an additive kernel is a sum over the columns already. A kernel of a distance is split by
+`DistanceKernel`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+from scipy import sparse
+
+from .._data.containers import n_rows
+from .._utils.arrays import Array, chunks, distinct_rows
+from .._utils.compiled import compiled
+from ..kernels._absent import ImputedSums, MeanImputed
+from ..kernels._bank import Joined, Part, PerFeature, Wrapper
+from ..kernels._distances import dense
+from ..kernels._kernel import ColumnwiseKernel, ExactSums, Kernel
+from ..kernels._numeric import (
+    RBF,
+    GaussianBank,
+    Gaussians,
+    Laplacian,
+    Linear,
+    MetricGaussian,
+    NoveltyBank,
+    RadialKernel,
+)
+from ..kernels._table import MetricKernels, TableBank
+from ..kernels._table.distances import Points
+from ..kernels._table.sums import ColumnSums
+from .sources import KernelRows, kernel_products
+
+Matrix = Array | sparse.csr_array
+GAUSSIANS = RBF, Gaussians, GaussianBank, NoveltyBank
+# These kernels have both importances and contributions for each of their columns.
+READ_BY_COLUMN = *GAUSSIANS, Linear, PerFeature, TableBank, MetricKernels, ColumnwiseKernel
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """The functions f_p = sum_m weights[p, m] coef[p] @ K_m(support, .) of one kernel."""
+
+    kernel: Kernel
+    support: KernelRows
+    weights: Array
+    coef: Array
+
+    def member_scores(self, rows: KernelRows) -> Array:
+        """Return each member's share of each function, with shape (functions, members, rows)."""
+        members = np.arange(self.kernel.n_kernels)
+        values = kernel_products(self.kernel, members, self.support, self.coef[:, None], rows)
+        return self.weights[:, :, None] * values
+
+    def of_part(self, index: int, part: Part) -> "Expansion":
+        """Return the share of one part of a `Joined` kernel."""
+        weights = self.weights[:, part.positions]
+        return Expansion(part.kernel, self.support.part(index), weights, self.coef)
+
+
+def innermost(kernel: Kernel) -> Kernel:
+    """Return the kernel inside any wrappers that pass their columns on one for one."""
+    while isinstance(kernel, Wrapper) and kernel.keeps_columns:
+        kernel = kernel.kernel_
+    return kernel
+
+
+def can_be_split(kernel: Kernel) -> bool:
+    """Tell whether a function of this kernel can be split among several columns."""
+    return isinstance(innermost(kernel), (*READ_BY_COLUMN, Laplacian))
+
+
+def columns_of(part: Part, n_columns: int) -> Array:
+    """Return the positions of the columns that a part reads, in a table of `n_columns`."""
+    return np.arange(n_columns) if part.columns is None else np.atleast_1d(part.columns)
+
+
+def exact_sums(kernel: Kernel, rows: KernelRows) -> ExactSums:
+    """Return the exact sums of a kernel that is known to have some."""
+    sums = kernel._exact_sums(rows)
+    assert sums is not None
+    return sums
+
+
+def full_metric(kernel: Kernel) -> tuple[Array, Array] | None:
+    """Return the root of a Gaussian's metric and its columns' variances, if it mixes columns."""
+    if isinstance(kernel, MetricGaussian) and kernel.root is not None and kernel.root.ndim == 2:
+        return kernel.root, kernel.variances_ * np.ones(len(kernel.root))
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Splitter:
+    """Some rows and their background, prepared by a kernel that reads `n_columns` columns.
+
+    Each split has shape (n_rows, n_columns, n_functions). Over the columns, it adds up to the
+    functions' values less their means over the background.
+    """
+
+    rows: KernelRows
+    background: KernelRows
+    n_columns: int
+
+    def zeros(self, n_functions: int) -> Array:
+        """Return the split of functions that are 0."""
+        return np.zeros((n_rows(self.rows), self.n_columns, n_functions))
+
+    def of_part(self, index: int, n_columns: int) -> "Splitter":
+        """Return the splitter for one part of rows that are `PreparedRows`."""
+        return Splitter(self.rows.part(index), self.background.part(index), n_columns)
+
+    def expansion(self, f: Expansion) -> Array:
+        """Split sums over support rows."""
+        out, kernel = self.zeros(len(f.coef)), innermost(f.kernel)
+        if not f.weights.any():
+            return out
+        if self.n_columns == 1:
+            scores, base = (f.member_scores(A).sum(axis=1).T for A in (self.rows, self.background))
+            return (scores - base.mean(axis=0))[:, None]
+        if isinstance(f.kernel, MeanImputed):
+            return self.of_part(0, self.n_columns)._imputed(f, f.kernel)
+        if isinstance(kernel, Joined):
+            for index, part in enumerate(kernel.parts_):
+                columns = columns_of(part, self.n_columns)
+                out[:, columns] += self.of_part(index, len(columns)).expansion(
+                    f.of_part(index, part)
+                )
+            return out
+        if isinstance(kernel, ColumnwiseKernel | Linear):
+            sums = exact_sums(kernel, f.support)
+            return self.exact_sums(kernel, sums, sums.statistics(f.coef), f.weights)
+        split: Callable = self._table if isinstance(kernel, MetricKernels) else self._radial
+        firsts, which = distinct_rows(f.weights)
+        for k, weights in enumerate(f.weights[firsts]):
+            if weights.any():
+                out[:, :, which == k] = split(kernel, f.support, weights, f.coef[which == k])
+        return out
+
+    def exact_sums(
+        self, kernel: Kernel, sums: ExactSums, statistics: Array, weights: Array
+    ) -> Array:
+        """Split the functions that have these statistics, and these weights of the members."""
+        if isinstance(sums, ImputedSums):
+            return self.of_part(0, self.n_columns).exact_sums(
+                kernel, sums.inner, statistics, weights
+            )
+        kernel, out = innermost(kernel), self.zeros(len(statistics))
+        rows, background = self.rows, self.background
+        if isinstance(kernel, MetricKernels) and isinstance(sums, ColumnSums):
+            by_feature = sums.by_feature(statistics, weights[:, sums.members], rows, background)
+            np.add.at(out.swapaxes(0, 1), kernel.coding_.owners, by_feature.swapaxes(0, 1))
+        elif isinstance(kernel, ColumnwiseKernel):
+            parts, base = (kernel.by_column(A, weights * statistics) for A in (rows, background))
+            out[:, kernel.columns] = (parts - base.mean(axis=2, keepdims=True)).transpose(2, 0, 1)
+        else:  # The kernel is linear, and the statistics are its slopes.
+            deviations = dense(rows) - dense(background).mean(axis=0)
+            out[:] = deviations[:, :, None] * (weights * statistics).T
+        return out
+
+    def _imputed(self, f: Expansion, kernel: MeanImputed) -> Array:
+        """Split by the inner kernel. A support row that lacks the view is a mean of other rows."""
+        is_absent = f.support.part(1)
+        present = Expansion(kernel.kernel_, f.support.part(0), f.weights, f.coef * ~is_absent)
+        out = self.expansion(present)
+        if is_absent.any():
+            coef = np.outer(f.coef @ is_absent, kernel.shares_)
+            out += self.expansion(replace(present, support=kernel.training_, coef=coef))
+        return out
+
+    def _radial(self, kernel: RadialKernel, support: Matrix, weights: Array, coef: Array) -> Array:
+        """Split a sum of Gaussians or Laplacians. All the functions have these `weights`."""
+        gammas, used = kernel._gammas(self.rows), np.flatnonzero(weights)
+
+        def profile(distances: Array) -> Array:
+            return reduce(np.add, (weights[m] * np.exp(-gammas[m] * distances) for m in used))
+
+        mixing = None
+        if metric := full_metric(kernel):
+            # The rows were multiplied by the root. If its rank is low, this undoes what it can.
+            root, scales = metric[0], np.sqrt(metric[1])
+            mixing = np.linalg.pinv(scales[:, None] * root) * scales, root.T
+        power = 1 if isinstance(kernel, NoveltyBank | Laplacian) else 2
+        of_distance = DistanceKernel(profile, power, mixing=mixing)
+        parts = of_distance.split(support, coef, self.rows, self.background)
+        if isinstance(kernel, GaussianBank | NoveltyBank):
+            return kernel.encoder_.by_column(parts.swapaxes(0, 1)).swapaxes(0, 1)
+        return parts
+
+    def _table(self, kernel: MetricKernels, support: Points, weights: Array, coef: Array) -> Array:
+        """Split the four kernels of a table's metric. All the functions have these `weights`."""
+        coding, metric, rows, background = (
+            kernel.coding_,
+            kernel.metric_,
+            self.rows,
+            self.background,
+        )
+        owners, n_dense = coding.owners, len(coding.owners)
+        if coding.sparse is not None:
+            owners = np.r_[owners, coding.sparse.positions]
+        limits = np.r_[metric.limits[:n_dense], np.full(len(owners) - n_dense, np.inf)]
+        rates = kernel.rates_ * metric.units
+
+        def laplacian(distances: Array) -> Array:
+            return weights[0] * np.exp(-rates[0] * distances)
+
+        def matern(distances: Array) -> Array:
+            radii = np.sqrt(3 * rates[1] * distances)
+            return weights[1] * (1 + radii) * np.exp(-radii)
+
+        parts = np.zeros((len(rows), len(owners), len(coef)))
+        for member in np.flatnonzero(weights[:2]):
+            points, new, base = (_coordinates(A, n_dense) for A in (support, rows, background))
+            of_distance = DistanceKernel([laplacian, matern][member], int(member) + 1, limits)
+            parts += of_distance.split(points, coef, new, base)
+        if weights[2:].any():
+            # Beside a sparse block the kernel has no exact sums, but its dense features still do.
+            sums = ColumnSums(metric, coding.n_codes, support)
+            parts[:, :n_dense] += sums.by_feature(
+                sums.statistics(coef), weights[2:], rows, background
+            )
+        if weights[2:].any() and coding.sparse is not None:
+            # The additive and the linear kernel are (D(x, 0) + D(z, 0) - D(x, z)) / 2.
+            points = sparse.vstack([support.sparse, sparse.csr_array((1, rows.sparse.shape[1]))])
+            signed = np.column_stack([-coef, coef.sum(axis=1)])
+            for power, factor in enumerate(weights[2:] * metric.units / 2, 1):
+                of_distance = DistanceKernel(partial(np.multiply, factor), power)
+                parts[:, n_dense:] += of_distance.split(
+                    points, signed, rows.sparse, background.sparse
+                )
+        out = self.zeros(len(coef))
+        np.add.at(out.swapaxes(0, 1), owners, parts.swapaxes(0, 1))
+        return out
+
+
+def _coordinates(points: Points, n_dense: int) -> Matrix:
+    """Return the dense features without their padding, followed by any sparse ones."""
+    features = points.dense[:, :n_dense]
+    if points.sparse is None:
+        return features
+    return sparse.hstack([sparse.csr_array(features), points.sparse])
+
+
+_ROWS_AT_ONCE, _SPARSE_ROWS_AT_ONCE, _TILE_VALUES = 256, 16, 2**17
+# Distances that differ by less than this share count as equal, and their secant is the tangent.
+_LEAST_STEP = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class DistanceKernel:
+    """The kernel k(D) = `profile`(D), where D sums min(|a - b|, limit) ** power over coordinates.
+
+    From a background row b to a row x, the distance to a support row moves by the sum of the
+    coordinates' changes. Each coordinate gets its own change times the secant
+    (k(D_x) - k(D_b)) / (D_x - D_b), so the parts add up to k(D_x) - k(D_b). This is the integrated
+    gradient along a straight line in the coordinates' terms of D.
+
+    With `mixing`, two matrices give each row two sets of coordinates, and each term of D is the
+    product of the differences in both.
+    """
+
+    profile: Callable[[Array], Array]
+    power: int
+    limits: Array | None = None
+    mixing: tuple[Array, Array] | None = None
+
+    def split(self, support: Matrix, coef: Array, rows: Matrix, background: Matrix) -> Array:
+        """Split coef @ K(support, .). The result has shape (rows, coordinates, functions)."""
+        if any(map(sparse.issparse, (support, rows, background))):
+            support, rows = sparse.csr_array(support), sparse.csr_array(rows)
+            return self._split_sparse(support, coef, rows, dense(background))
+        no_rest = np.zeros(len(support))
+        pieces = chunks(len(rows), _ROWS_AT_ONCE)
+        return np.vstack([self._split(support, no_rest, coef, rows[p], background) for p in pieces])
+
+    def _split_sparse(
+        self, support: sparse.csr_array, coef: Array, rows: sparse.csr_array, background: Array
+    ) -> Array:
+        """Skip the coordinates in which the rows and the background are 0. They only add to D."""
+        out = np.zeros((*rows.shape, len(coef)))
+        terms = abs(support.astype(float)).power(self.power)
+        for piece in chunks(len(out), _SPARSE_ROWS_AT_ONCE):
+            is_used = np.count_nonzero(background, axis=0) > 0
+            is_used[rows[piece].indices] = True
+            used = np.flatnonzero(is_used)
+            new, rest = dense(rows[piece][:, used]), terms @ ~is_used
+            kernel = self if self.limits is None else replace(self, limits=self.limits[used])
+            out[piece, used] = kernel._split(support[:, used], rest, coef, new, background[:, used])
+        return out
+
+    def _split(
+        self, support: Matrix, rest: Array, coef: Array, rows: Array, background: Array
+    ) -> Array:
+        """Split a few dense rows. `rest` is what other coordinates add to each support row's D."""
+        rows, background = rows.astype(float), background.astype(float)
+        width = rows.shape[1] if self.mixing is None else self.mixing[0].shape[1]
+        out = np.zeros((len(rows), width, len(coef)))
+        per_row = max(len(rows), len(background) * len(coef)) * max(width, len(background))
+        for tile in chunks(len(rest), max(_TILE_VALUES / per_row, 8)):
+            points, factors = dense(support[tile]).astype(float), coef[:, tile].T
+            terms, base_terms = self._terms(rows, points), self._terms(background, points)
+            distances = np.maximum(terms.sum(axis=1), 0) + rest[tile]
+            starts = np.maximum(base_terms.sum(axis=1), 0) + rest[tile]
+            steps = _LEAST_STEP * (starts + starts.mean()) + 1e-150
+            heights = self.profile(starts)
+            tangents = (self.profile(starts + steps) - heights) / steps
+            secants, sums = np.empty((len(rows), *starts.shape)), np.zeros(distances.shape)
+            of_rows = np.array([distances, self.profile(distances)])
+            _secants(of_rows, np.array([starts, heights, steps, tangents]), secants, sums)
+            out += terms @ (sums[:, :, None] * factors)
+            weighted = base_terms.transpose(0, 2, 1)[..., None] * factors[:, None]
+            weighted = weighted.reshape(starts.size, out[0].size)
+            out -= (secants.reshape(len(rows), -1) @ weighted).reshape(out.shape)
+        return out / len(background)
+
+    def _terms(self, A: Array, B: Array) -> Array:
+        """Return each coordinate's term of D, with shape (len(A), coordinates, len(B))."""
+        if self.mixing is not None:
+            left, right = ((A @ side)[:, :, None] - (B @ side).T for side in self.mixing)
+            return left * right
+        terms = A[:, :, None] - np.ascontiguousarray(B.T)
+        np.abs(terms, out=terms)
+        if self.limits is not None:
+            np.minimum(terms, self.limits[:, None], out=terms)
+        return terms if self.power == 1 else np.square(terms, out=terms)
+
+
+@compiled
+def _secants(of_rows: Array, of_background: Array, out: Array, sums: Array) -> None:
+    """Write the secants, of shape (rows, background, support), and add them up over the background.
+
+    `of_rows` stacks the distances to the support and the kernel's values there. `of_background`
+    stacks the same, then the least steps and the tangents.
+    """
+    for i in range(out.shape[0]):
+        distances, values, total = of_rows[0, i], of_rows[1, i], sums[i]
+        for b in range(out.shape[1]):
+            starts, heights = of_background[0, b], of_background[1, b]
+            steps, tangents, line = of_background[2, b], of_background[3, b], out[i, b]
+            for k in range(len(line)):
+                run = distances[k] - starts[k]
+                rise, tangent = values[k] - heights[k], tangents[k]
+                line[k] = rise / run if abs(run) > steps[k] else tangent
+                total[k] += line[k]

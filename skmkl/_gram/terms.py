@@ -1,0 +1,322 @@
+"""The fitted function: what a model keeps in order to score new rows.
+
+A `Predictor` is a list of terms that add up to each problem's f, without its intercept. It reads
+rows that the bank of kernels has prepared.
+
+- `SupportTerm` is a sum over the support vectors, and is the whole of an exact fit. `StackTerm` is
+  the same for precomputed kernels. Both share kernel values between problems, with `SharedSums`.
+- `LandmarkTerm` has the approximated members of one part of the bank.
+- `ExactSumTerm` has those members of one part that need no approximation, such as a linear kernel.
+- `CellTerm`, in `cells.py`, has members that are approximated by landmarks and cells.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from .._persistence import WithoutCaches, stored
+from .._utils.arrays import Array, chunks
+from .._utils.resources import Resources
+from ..kernels._bank import Joined, Part, PreparedRows, StackBank, naming_errors
+from ..kernels._kernel import ExactSums
+from .by_column import Expansion, Splitter, exact_sums
+from .sources import KernelRows, kernel_products
+
+
+@stored("predictor")
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """The functions of `n_problems` problems, as a sum of terms.
+
+    `rows` are the training rows that the terms keep, and `basis` says what they are: the support
+    vectors, the landmarks, or the distinct points that have cells. Precomputed kernels keep none.
+    """
+
+    terms: list["Term"]
+    n_problems: int
+    rows: PreparedRows
+    basis: Literal["support", "landmarks", "cells"]
+
+    def scores(self, rows: KernelRows, resources: Resources) -> Array:
+        """Return the functions' values, with shape (n_rows, n_problems)."""
+        if not self.terms:
+            return np.zeros((len(rows), self.n_problems))
+        return reduce(np.add, (term.scores(rows, resources) for term in self.terms))
+
+    def only(self, kernels: Array) -> "Predictor":
+        """Return the share of the functions that is due to a boolean mask of the bank's kernels."""
+        terms = []
+        for term in self.terms:
+            weights = term.weights * kernels[term.positions]
+            if weights.any():  # A term that is kept whole also keeps what it has cached.
+                is_whole = np.array_equal(weights, term.weights)
+                terms.append(term if is_whole else replace(term, weights=weights))
+        return replace(self, terms=terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Term(WithoutCaches, ABC):
+    """A share of each problem's function, which is linear in `weights`.
+
+    `weights` has a row for each problem, and a column for each kernel at `positions` in the bank.
+    """
+
+    weights: Array
+
+    @property
+    def positions(self) -> Array | slice:
+        return slice(None)
+
+    @abstractmethod
+    def scores(self, rows: KernelRows, resources: Resources) -> Array:
+        """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
+
+    def by_column(self, index: int, splitter: Splitter) -> Array:
+        """Split the values of the bank's part `index`, in which the term has weight, by column.
+
+        The splitter has the rows and their background, as that part's kernel prepares them.
+        """
+        raise NotImplementedError
+
+
+@stored("support_term")
+@dataclass(frozen=True, eq=False)
+class SupportTerm(Term):
+    """The functions sum_i coef[p, i] sum_m weights[p, m] K_m(support[i], .), over a whole bank."""
+
+    bank: Joined
+    support: PreparedRows
+    coef: Array
+
+    @cached_property
+    def _shortcuts(self) -> dict[int, Callable[[KernelRows], Array]]:
+        """The quicker functions that some parts' kernels offer, by the index of the part."""
+        shortcuts = {}
+        if (self.weights == self.weights[0]).all():
+            for index, part in enumerate(self.bank.parts_):
+                weights = self.weights[0, part.positions]
+                if weights.any():
+                    support = self.support.part(index)
+                    shortcuts[index] = part.kernel._functions(support, weights, self.coef)
+        return {index: function for index, function in shortcuts.items() if function is not None}
+
+    @cached_property
+    def _sums(self) -> "SharedSums":
+        """The sums over all the other parts."""
+        has_shortcut = np.isin(self.bank.owner_, list(self._shortcuts))
+        return SharedSums(self.weights * ~has_shortcut, self.coef)
+
+    def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+        def block(weights: Array, support: Array, columns: slice) -> Array:
+            return combined(self.bank, self.support[support], rows[columns], weights)
+
+        def add_shortcuts(chunk: slice) -> None:
+            for index, function in self._shortcuts.items():
+                out[:, chunk] += function(rows[chunk].part(index))
+
+        out = self._sums.evaluate(block, len(rows), resources)
+        work = 2 * len(rows) * len(self.support) * len(self._shortcuts)
+        resources.in_threads(add_shortcuts, chunks(len(rows), 1024), work)
+        return out.T
+
+    def by_column(self, index: int, splitter: Splitter) -> Array:
+        whole = Expansion(self.bank, self.support, self.weights, self.coef)
+        return splitter.expansion(whole.of_part(index, self.bank.parts_[index]))
+
+
+@stored("stack_term")
+@dataclass(frozen=True, eq=False)
+class StackTerm(Term):
+    """The same functions for precomputed kernels. `support` has positions on the second axis."""
+
+    bank: StackBank
+    support: Array
+    coef: Array
+
+    @cached_property
+    def _sums(self) -> "SharedSums":
+        return SharedSums(self.weights, self.coef)
+
+    def scores(self, rows: Array, resources: Resources) -> Array:
+        pieces = chunks(len(rows), 2**21 / rows[0].size)
+        return np.vstack([self._on_stack(rows[piece], resources) for piece in pieces])
+
+    def _on_stack(self, stack: Array, resources: Resources) -> Array:
+        # This also refuses values that are not finite, in any column.
+        first = self.bank.contract(stack, self.weights[0])
+
+        def block(weights: Array, support: Array, columns: slice) -> Array:
+            if np.array_equal(weights, self.weights[0]):
+                return first[columns, self.support[support]].T
+            return self.bank.contract(stack[columns, self.support[support]], weights).T
+
+        return self._sums.evaluate(block, len(stack), resources).T
+
+
+@dataclass(frozen=True, eq=False)
+class PartTerm(Term):
+    """A term of some members of one `part`, which is at `index` in the bank.
+
+    `weights` has a column for each of the part's members, with zeros for those in other terms.
+    """
+
+    part: Part
+    index: int
+    chunk_rows: ClassVar[int] = 4096
+
+    @property
+    def positions(self) -> Array:
+        return self.part.positions
+
+    @abstractmethod
+    def evaluate(self, rows: KernelRows) -> Array:
+        """Return `scores` for a chunk of rows, which the part's kernel has prepared."""
+
+    def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+        def of_chunk(chunk: slice) -> Array:
+            return self.evaluate(rows[chunk].part(self.index))
+
+        with naming_errors(self.part.name):
+            pieces = chunks(len(rows), self.chunk_rows)
+            return np.vstack(resources.in_threads(of_chunk, pieces, 1000 * len(rows)))
+
+
+@stored("landmark_term")
+@dataclass(frozen=True, eq=False)
+class LandmarkTerm(PartTerm):
+    """Sums over the landmarks, in which each of some `members` has its own coefficients.
+
+    `coef` has shape (n_problems, len(members), n_landmarks).
+    """
+
+    members: Array
+    landmarks: KernelRows
+    coef: Array
+    chunk_rows = 1024
+
+    def evaluate(self, rows: KernelRows) -> Array:
+        is_used = self.weights[:, self.members].any(axis=0)
+        members, coef = self.members[is_used], self.coef[:, is_used]
+        values = kernel_products(self.part.kernel, members, self.landmarks, coef, rows)
+        return np.einsum("pm,pmi->ip", self.weights[:, members], values)
+
+    def by_column(self, index: int, splitter: Splitter) -> Array:
+        kernel, out = self.part.kernel, splitter.zeros(len(self.coef))
+        for k, member in enumerate(self.members):
+            weights = self.weights * (np.arange(kernel.n_kernels) == member)
+            out += splitter.expansion(Expansion(kernel, self.landmarks, weights, self.coef[:, k]))
+        return out
+
+
+@stored("exact_sum_term")
+@dataclass(frozen=True, eq=False)
+class ExactSumTerm(PartTerm):
+    """The members that have `ExactSums`, whose cost does not grow with the training rows.
+
+    If the model keeps all the training rows anyway, `basis` has them and `coef` their coefficients.
+    The statistics could be three times as large, so they are left to the first prediction.
+    Otherwise `basis` has the sums, and `coef` their statistics.
+    """
+
+    basis: ExactSums | KernelRows
+    coef: Array
+
+    @cached_property
+    def _summary(self) -> tuple[ExactSums, Array]:
+        """The sums and their statistics."""
+        if isinstance(self.basis, ExactSums):
+            return self.basis, self.coef
+        sums = exact_sums(self.part.kernel, self.basis)
+        return sums.compact(), sums.statistics(self.coef)
+
+    @cached_property
+    def _function(self) -> Callable[[KernelRows], Array]:
+        sums, statistics = self._summary
+        return sums.function(statistics)
+
+    def evaluate(self, rows: KernelRows) -> Array:
+        weights = self.weights[:, self._summary[0].members]
+        return np.einsum("pm,pmi->ip", weights, self._function(rows))
+
+    def by_column(self, index: int, splitter: Splitter) -> Array:
+        return splitter.exact_sums(self.part.kernel, *self._summary, self.weights)
+
+
+def combined(bank: Joined, A: PreparedRows, B: PreparedRows, weights: Array) -> Array:
+    """Return sum_m weights[m] K_m(A, B). Only the kernels that have weight are computed."""
+    used, out = np.flatnonzero(weights), np.zeros((len(A), len(B)))
+    for batch in chunks(len(used), 32):
+        out += bank.combine(A, B, used[batch], weights[used[batch]])
+    return out
+
+
+# Coefficients stay in a sparse matrix if at most this share of them is not 0.
+_MAX_SPARSE_DENSITY = 0.1
+_TILE_VALUES, _SPARSE_TILE_VALUES = 2**15, 2**20
+
+Block = Callable[[Array, Array, slice], Array]
+"""A function of kernel weights, positions in the support and new rows, which gives K's block."""
+
+
+class _Pass(NamedTuple):
+    """One combined kernel on some of the support, and the coefficients of the functions on it."""
+
+    functions: Array | slice
+    weights: Array
+    support: Array
+    coef: Array | sparse.csr_array
+
+
+class SharedSums:
+    """Many functions sum_i coef[p, i] sum_m weights[p, m] K_m(x_i, .), which share kernel values.
+
+    With equal weights, one pass over the combined kernel serves them all. Otherwise there is a pass
+    for each function or for each kernel, whichever are fewer. One-vs-one makes `coef` sparse.
+    """
+
+    def __init__(self, weights: Array, coef: Array | sparse.csr_array) -> None:
+        matrix, used = sparse.csr_array(coef), np.flatnonzero(weights.any(axis=0))
+        self.n_functions = len(weights)
+        self.passes: list[_Pass] = []
+        if (weights == weights[0]).all():
+            self._add_pass(slice(None), weights[0], matrix)
+        elif len(weights) <= len(used):
+            for k, row in enumerate(weights):
+                self._add_pass(np.array([k]), row, matrix[[k]])
+        else:
+            for m in used:
+                functions = np.flatnonzero(weights[:, m])
+                scaled = sparse.csr_array(matrix[functions] * weights[functions, m, None])
+                self._add_pass(functions, 1.0 * (np.arange(weights.shape[1]) == m), scaled)
+
+    def _add_pass(self, functions: Array | slice, weights: Array, coef: sparse.csr_array) -> None:
+        support = np.unique(coef.indices)
+        if len(support) and weights.any():
+            coef = coef[:, support]
+            if coef.nnz > _MAX_SPARSE_DENSITY * np.prod(coef.shape):
+                coef = coef.toarray()
+            self.passes.append(_Pass(functions, weights, support, coef))
+
+    def evaluate(self, block: Block, n_rows: int, resources: Resources) -> Array:
+        """Return the functions' values on new rows, with shape (n_functions, n_rows)."""
+        out = np.zeros((self.n_functions, n_rows))
+
+        def fill(rows: slice) -> None:
+            width = rows.stop - rows.start
+            for functions, weights, support, coef in self.passes:
+                if sparse.issparse(coef):  # It cannot be cut cheaply, so tiles are tall and narrow.
+                    for piece in chunks(width, max(_SPARSE_TILE_VALUES / len(support), 32)):
+                        columns = slice(rows.start + piece.start, rows.start + piece.stop)
+                        out[functions, columns] += coef @ block(weights, support, columns)
+                    continue
+                for piece in chunks(len(support), max(96, _TILE_VALUES / width, len(coef))):
+                    out[functions, rows] += coef[:, piece] @ block(weights, support[piece], rows)
+
+        work = 2 * n_rows * sum(len(one.support) for one in self.passes)
+        resources.in_threads(fill, chunks(n_rows, 512), work)
+        return out

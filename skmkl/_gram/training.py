@@ -1,0 +1,221 @@
+"""From fitted kernels and training rows to their Gram, and from its solution to a predictor.
+
+`make_gram` merges identical rows into one, and puts rows of features in an order that depends only
+on their values. A fit then does not depend on the rows' order, or on whether a row is repeated or
+weighted, and a row's twin cannot flatter the span estimate. `TrainingGram.export` undoes the
+merging for the fitted model.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from .._data.containers import is_distributed, map_chunks
+from .._data.hashing import scramble
+from .._utils.arrays import Array, distinct_rows, evenly_spaced
+from .._utils.limits import LIMITS
+from .._utils.resources import Resources, require_memory
+from ..kernels._bank import Joined, PreparedRows, StackBank
+from .cells import CellGram, CellSource
+from .gram import Gram, SolvedFunction, max_pairwise_rows, stacked_coef
+from .landmarks import AllRows, FeatureGram, FeatureSource, LocalRows, RemoteRows
+from .points import Copies, row_lottery, weighted_lottery
+from .sources import SERIAL, KernelSource, StoredSource
+from .terms import Predictor, StackTerm, SupportTerm, combined
+
+_NO_ROWS = PreparedRows([], np.arange(0))
+
+
+def max_kernel_rows(rank: int | str | None) -> int:
+    """Return on how many rows the kernels of a table are fitted, at this `approximation_rank`."""
+    if rank is None:
+        return sys.maxsize
+    return LIMITS.kernel_rows_for_cells if rank == "auto" else LIMITS.kernel_rows
+
+
+def make_gram(
+    kernel: Joined | StackBank,
+    X: Any,
+    y: Array,
+    weights: Array,
+    *,
+    rank: int | str | None,
+    seed: int,
+    resources: Resources,
+    store: bool = True,
+    max_cell_size: int | None = None,
+) -> "TrainingGram":
+    """Return the Gram of a fitted bank on the distinct rows of X and y.
+
+    With a `rank` of None the kernels are exact, and `store` lets them into the cache. A number
+    means so many landmarks, and "auto" means landmarks and cells.
+    """
+    if isinstance(kernel, StackBank):
+        gram = Gram.of(StoredSource(X, resources)).select(kernel.positions)
+        keys = _twin_keys(gram)
+        first, inverse = merge(keys, y, weights, by_label=False)
+        return TrainingGram(kernel, gram.take(first), first, inverse, keys)
+
+    require_memory(
+        48 * len(y) * kernel.n_kernels,
+        f"A fit of {kernel.n_kernels:,} kernels on {len(y):,} rows",
+        "Use fewer kernels, or fewer rows.",
+    )
+    exact: AllRows
+    if is_distributed(X):
+        exact, keys = RemoteRows(kernel, X, resources), map_chunks(kernel.row_keys, X)
+    else:
+        exact = LocalRows(kernel, kernel._prepare_training(X, weights > 0), resources)
+        keys = kernel.row_keys(X)
+        if kernel._is_cross_fitted():  # equal rows need not have equal features
+            keys = scramble(keys + np.arange(len(keys), dtype=np.uint64))
+    first, inverse = merge(keys, y, weights, by_label=True)
+    if rank is None:
+        prepared = exact.fetch(np.arange(len(y)))
+        gram = Gram.of(KernelSource(kernel, prepared[first], len(first), resources))
+        gram = gram.for_repeated_use() if store else gram
+        return TrainingGram(kernel, gram, first, inverse, keys, prepared)
+
+    merged_weights = np.bincount(inverse, weights)
+    live = first[merged_weights > 0]
+    # One row stands for each point. It must have weight, since it may become a landmark.
+    copies = Copies.of(keys[first])
+    points = first[copies.first]
+    points[copies.inverse[inverse[live]]] = live
+    lottery = weighted_lottery(keys[points], copies.totals(merged_weights[None])[0], seed)
+    if isinstance(rank, str):
+        cells = CellSource(kernel, exact.take(points), lottery, seed, max_cell_size)
+        gram = CellGram.of(cells).take(cells.places[copies.inverse])
+        return TrainingGram(kernel, gram, first, inverse, keys)
+
+    landmarks = np.sort(points[lottery[:rank]])
+    require_memory(
+        8 * len(landmarks) ** 2 * (kernel.n_kernels + 4),
+        f"approximation_rank={len(landmarks):,}",
+        "Lower approximation_rank.",
+    )
+    n_drawn = max(rank, np.clip(len(live) // 4, 256, max_pairwise_rows(rank)))
+    drawn = live[row_lottery(keys[live], y[live], seed)[:n_drawn]]
+    gram = FeatureGram.of(FeatureSource(kernel, exact, landmarks, drawn)).take(first)
+    return TrainingGram(kernel, gram, first, inverse, keys)
+
+
+def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array, Array]:
+    """Merge the rows that agree in their key and their target.
+
+    Return the heaviest given row of each distinct row, and the distinct row of each given row. The
+    distinct rows are sorted by target first if `by_label` is set, and otherwise by key first.
+    """
+    order = np.lexsort((-weights, keys, y) if by_label else (-weights, y, keys))
+    is_new = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(y[order]) != 0)]
+    inverse = np.empty(len(y), dtype=np.intp)
+    inverse[order] = np.cumsum(is_new) - 1
+    return order[is_new], inverse
+
+
+def _twin_keys(gram: Gram) -> Array:
+    """Return, for each row, the first row that is the same point in every kernel's feature space.
+
+    The rows are sorted by a mixture of their values at three probes, and neighbours are compared.
+    """
+    everyone, probes = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, 3)
+    diagonals, keys = gram.diagonals, everyone.copy()
+    with np.errstate(all="ignore"):  # values that are not finite are reported later, by name
+        mixtures = np.sqrt([2.0, 3.0, 5.0])[: len(probes)] @ gram.block(probes, everyone)
+        signature = 1 / (np.abs(diagonals).max(axis=1) + 1e-300) @ mixtures
+        order = np.argsort(signature, kind="stable")
+        close = np.flatnonzero(np.diff(signature[order]) <= 1e-12 * gram.n_kernels)
+        for i, j in zip(order[close], order[close + 1], strict=True):
+            between = gram.block(np.array([i]), np.array([j]))[:, 0, 0]
+            apart = np.abs(between - diagonals[:, i]) + np.abs(between - diagonals[:, j])
+            if (apart <= 1e-14 * np.abs(diagonals[:, [i, j]]).min(axis=1)).all():
+                keys[j] = keys[i]
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+class Export(NamedTuple):
+    """What a fitted model keeps of its functions, and its `support_` and `dual_coef_`."""
+
+    predictor: Predictor
+    support: Array  # positions among the rows as given
+    coef: Array
+    support_rows: PreparedRows | None = None  # the predictor's copy, if it has one in this order
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingGram:
+    """A bank's Gram on the distinct training rows, and how those stand for the rows as given."""
+
+    kernel: Joined | StackBank
+    gram: Gram
+    first: Array  # for each distinct row, its position among the rows as given
+    inverse: Array  # for each given row, its distinct row
+    keys: Array  # for each given row, a hash that is equal where the features are
+    prepared: PreparedRows = _NO_ROWS  # the rows as given, if the kernels are exact
+
+    def export(
+        self,
+        functions: Sequence[SolvedFunction],
+        weights: Array,
+        row_weights: Array,
+        factors: Any = None,  # TEMPORARY
+        usable: Any = None,  # TEMPORARY
+    ) -> Export:
+        """Turn functions of the `usable` kernels, each times its factor, into a predictor.
+
+        `weights` has each function's weights of all the bank's kernels, divided by their scales.
+        `row_weights` are the weights of the rows as given.
+        """
+        factors = np.ones(len(functions)) if factors is None else factors  # TEMPORARY
+        usable = functions[0].gram.kernels if usable is None else usable  # TEMPORARY
+        if isinstance(self.gram, FeatureGram):
+            gram = self.gram.select(usable)
+            w = [gram.feature_coef(f) * (f.weights != 0)[gram.owners] for f in functions]
+            return _export_landmarks(gram, factors[:, None] * w, weights)
+        merged, live = stacked_coef(functions, self.gram.n_rows), np.flatnonzero(row_weights)
+        merged.data *= np.repeat(factors, np.diff(merged.indptr))
+        if isinstance(self.gram, CellGram):
+            return self._export_cells(self.gram.source, merged, weights, live)
+        # A merged row's coefficient goes back to its copies, in proportion to their weights.
+        support = live[np.isin(self.inverse[live], merged.indices)]
+        origins = self.inverse[support]
+        coef = merged[:, origins].toarray()
+        coef *= row_weights[support] / np.bincount(self.inverse, row_weights)[origins]
+        if isinstance(self.kernel, StackBank):
+            term = StackTerm(weights, self.kernel, support, coef)
+            return Export(Predictor([term], len(coef), _NO_ROWS, "support"), support, coef)
+        # The importances read all the parts of a view, if any of them has weight.
+        parts = self.kernel.parts_
+        names = {parts[index].name for index in self.kernel.owner_[weights.any(axis=0)]}
+        used = [index for index, part in enumerate(parts) if part.name in names]
+        rows = self.prepared[support].detached(used)
+        terms = [SupportTerm(weights, self.kernel, rows, coef)]
+        return Export(Predictor(terms, len(coef), rows, "support"), support, coef, rows)
+
+    def _export_cells(
+        self, source: CellSource, merged: sparse.csr_array, weights: Array, live: Array
+    ) -> Export:
+        """Let one `live` row stand for each point that has cells, with all its coefficients."""
+        points = self.gram.rows
+        totals = np.array([np.bincount(points, row, source.n_rows) for row in merged.toarray()])
+        distinct, firsts = np.unique(points[self.inverse[live]], return_index=True)
+        support = np.sort(live[firsts[distinct < len(source.kept)]])
+        coef = totals[:, points[self.inverse[support]]]
+        return Export(source.predictor(weights, totals), support, coef)
+
+
+def _export_landmarks(gram: FeatureGram, w: Array, weights: Array) -> Export:
+    """Report the coefficients with which the combined kernel gives f's values on the landmarks."""
+    predictor = gram.predictor(w)
+    scores = predictor.scores(predictor.rows, SERIAL)
+    coef = np.zeros(scores.T.shape)
+    firsts, which = distinct_rows(weights)
+    for k, row in enumerate(weights[firsts]):
+        square = combined(gram.source.bank, predictor.rows, predictor.rows, row)
+        coef[which == k] = (np.linalg.pinv(square, 1e-13, hermitian=True) @ scores[:, which == k]).T
+    return Export(predictor, gram.source.landmarks, coef)

@@ -1,0 +1,446 @@
+"""What each column does in a fitted model: its part of each row's score, and its importance.
+
+`feature_contributions` asks the predictor's terms to split their scores by column. The parts are
+measured from *reference* rows, which are some of the training rows that the model keeps. The split
+starts from a few of them, the *background*. What is left over on average is then measured on them
+all, so that each column's part has mean 0 there.
+
+`feature_importances` shares each view's importance among the view's columns, by how much the view's
+function depends on each of them. It looks at a few of the kept rows, the *probes*.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from scipy.linalg import solve
+
+from .._data.levels import expecting_gaps
+from .._data.schema import TableSchema
+from .._data.table import column_moments
+from .._gram import Predictor
+from .._gram.by_column import (
+    READ_BY_COLUMN,
+    Expansion,
+    Splitter,
+    can_be_split,
+    columns_of,
+    full_metric,
+    innermost,
+)
+from .._gram.sources import SERIAL, KernelRows
+from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced
+from .._utils.resources import Resources, require_memory
+from ..kernels import GaussianBank, Linear, PerFeature
+from ..kernels._absent import Absence, MeanImputed
+from ..kernels._bank import Joined, PreparedRows
+from ..kernels._distances import dense
+from ..kernels._kernel import ColumnwiseKernel
+from ..kernels._numeric import NoveltyBank, RadialKernel
+from ..kernels._table import MetricKernels
+from ..kernels._table.distances import Points
+from .absent import ViewImputer, absent_views, prepare_present
+from .model import Model, on_rows
+
+# The reference rows are chosen from this many of the kept rows, and the background from them.
+_N_CANDIDATES, _N_REFERENCE, _N_BACKGROUND = 2048, 256, 32
+# A piece of the rows has at most this many contributions.
+_VALUES_AT_ONCE = 2**22
+
+
+class _Reference(NamedTuple):
+    """What the contributions of one part of the bank are measured from."""
+
+    background: PreparedRows
+    centres: Array  # the means of its columns' parts over the reference rows
+    baseline: Array  # the mean of its scores there
+
+
+_REFERENCES: WeakKeyDictionary[Model, dict[int, _Reference]] = WeakKeyDictionary()
+
+
+def feature_contributions(model: Model, X: Any, *arguments: Any) -> Any:
+    """Split the scores of rows that the schema has read, as (n_rows, n_columns + 1, n_problems)."""
+    n_jobs = arguments[-1]  # TEMPORARY
+    bank = model.views.kernel
+    if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
+        raise ValueError(
+            "feature_contributions needs a model of columns, not of precomputed kernels or of a "
+            "list of objects. Use view_contributions."
+        )
+    for part in bank.parts_:
+        if len(columns_of(part, model.schema.width)) > 1 and not can_be_split(part.kernel):
+            raise ValueError(
+                f"The kernel of {part.name!r} cannot be split by column. Use view_contributions, "
+                'or a kernel that can: "table", "auto", "rbf", "laplacian", "linear" or PerFeature.'
+            )
+    shape = 1, model.schema.width + 1, len(model.intercepts)
+    return on_rows(_Explainer(model, bank, model.schema.width), X, lambda: np.zeros(shape), n_jobs)
+
+
+@dataclass(frozen=True, eq=False)
+class _Explainer:
+    """The contributions of a model of `width` columns. An `index` is that of a part of the bank."""
+
+    model: Model
+    bank: Joined
+    width: int
+
+    @property
+    def _rows_at_once(self) -> float:
+        return _VALUES_AT_ONCE / (self.width * len(self.model.intercepts))
+
+    def __call__(self, resources: Resources, X: Any) -> Array:
+        model, views, n_rows = self.model, self.model.views, X.shape[0]
+        require_memory(
+            16 * n_rows * self.width * len(model.intercepts),
+            f"The contributions of {n_rows:,} rows and {self.width:,} columns",
+            "Explain fewer rows at a time.",
+        )
+        references, scores = self._references(resources), model.raw_scores(resources, X)
+        absent = np.zeros((n_rows, len(views.view_names)), dtype=bool)
+        if model.imputer or views.are_mean_imputed:
+            absent = absent_views(views, X)
+        with expecting_gaps():
+            data = prepare_present(views, X, absent)
+        out = np.zeros((n_rows, self.width + 1, len(model.intercepts)))
+        out[:, -1] = model.intercepts + sum(one.baseline for one in references.values())
+
+        def fill(piece: slice) -> None:
+            for index, (background, centres, _) in references.items():
+                part, rows = self.bank.parts_[index], np.arange(piece.start, piece.stop)
+                if not isinstance(part.kernel, Absence):
+                    rows = rows[~absent[rows, views.view_of[part.positions[0]]]]
+                if len(rows):
+                    parts = self._split(index, data[rows], background) - centres
+                    np.add.at(out, (rows[:, None], columns_of(part, self.width)), parts)
+
+        pieces = chunks(n_rows, min(self._rows_at_once, max(n_rows / 8, 1024)))
+        resources.in_threads(fill, pieces, 40 * n_rows * len(model.predictor.rows))
+        if model.imputer and absent.any():
+            self._add_absent_views(out, model.imputer, data, absent, resources)
+        _share_remainder(out, scores)
+        return out
+
+    def _of_part(self, index: int) -> Predictor:
+        return self.model.predictor.only(self.bank.owner_ == index)
+
+    def _split(self, index: int, rows: PreparedRows, background: PreparedRows) -> Array:
+        """Return one part's contributions, for each of the columns that it reads."""
+        predictor = self._of_part(index)
+        n_columns = len(columns_of(self.bank.parts_[index], self.width))
+        if n_columns == 1:
+            base = predictor.scores(background, SERIAL).mean(axis=0)
+            return (predictor.scores(rows, SERIAL) - base)[:, None]
+        splitter = Splitter(rows.part(index), background.part(index), n_columns)
+        return reduce(np.add, (term.by_column(index, splitter) for term in predictor.terms))
+
+    def _references(self, resources: Resources) -> dict[int, _Reference]:
+        """Return one reference for each part that has weight. A model's are computed only once."""
+        if self.model in _REFERENCES:
+            return _REFERENCES[self.model]
+        predictor, references = self.model.predictor, {}
+        kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
+        used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
+        if used:  # Evenly spaced rows are then stratified by their score.
+            kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
+        for index in used:
+            rows = self._with_view(index, kept, _N_REFERENCE)
+            background = rows[evenly_spaced(len(rows), _N_BACKGROUND)]
+            pieces = chunks(len(rows), self._rows_at_once)
+            total = sum(self._split(index, rows[piece], background).sum(axis=0) for piece in pieces)
+            baseline = self._of_part(index).scores(rows, resources).mean(axis=0)
+            references[index] = _Reference(background, np.divide(total, len(rows)), baseline)
+        _REFERENCES[self.model] = references
+        return references
+
+    def _with_view(self, index: int, rows: PreparedRows, n_rows: int) -> PreparedRows:
+        """Return evenly spaced training rows, from those that have a part's view if any do."""
+        if isinstance(self.bank.parts_[index].kernel, MeanImputed):
+            is_absent = rows.part(index).part(1)
+            rows = rows if is_absent.all() else rows[~is_absent]
+        return rows[evenly_spaced(len(rows), n_rows)]
+
+    def _add_absent_views(
+        self,
+        out: Array,
+        imputer: ViewImputer,
+        data: PreparedRows,
+        absent: Array,
+        resources: Resources,
+    ) -> None:
+        """Credit each absent view's predicted part to the columns that it was predicted from."""
+        views, anchors = self.model.views, imputer.anchors
+        for regression in imputer.regressions(views, self.model.predictor, absent, resources):
+            coef = regression.coef.reshape(len(anchors), len(regression.lost), -1).sum(axis=1).T
+            # These rows have all the views that the regression reads, so absence adds nothing.
+            weights = np.tile(regression.weights * ~views.tells_absence, (len(coef), 1))
+            for index in np.unique(self.bank.owner_[weights[0] != 0]):
+                part = self.bank.parts_[index]
+                f = Expansion(self.bank, anchors, weights, coef).of_part(index, part)
+                columns = columns_of(part, self.width)
+                background = self._with_view(index, anchors, _N_BACKGROUND).part(index)
+                for piece in chunks(len(regression.rows), self._rows_at_once):
+                    rows = regression.rows[piece]
+                    parts = Splitter(data[rows].part(index), background, len(columns)).expansion(f)
+                    np.add.at(out, (rows[:, None], columns), parts)
+            out[regression.rows, :-1] *= imputer.shrinkage(regression.variances)
+
+
+def _share_remainder(out: Array, scores: Array) -> None:
+    """Make the parts add up to the scores, in place. Each takes a share in proportion to its size.
+
+    For an exact model the remainder is rounding. A row's own cells, or the regression for an absent
+    view, have a slightly different mean over the reference rows than the whole model has.
+    """
+    remainders, sizes = scores - out.sum(axis=1), np.abs(out[:, :-1])
+    totals = sizes.sum(axis=1)
+    sizes *= np.divide(remainders, totals, out=np.zeros(totals.shape), where=totals > 0)[:, None]
+    out[:, :-1] += sizes
+    out[:, -1] += remainders * (totals == 0)
+
+
+_MAX_PROBES, _MAX_PROBLEMS = 200, 64
+# A model with cells is replaced by a ridge regression of its scores on this many of its rows. The
+# ridge keeps out what the model has memorised of those rows.
+_STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.01
+# Each of a table's columns that is measured alone costs a prediction. The others go together.
+_MAX_ALONE = 48
+
+Change = Callable[[Array, Array], Array | float]
+"""The change in the probes' scores when they take some columns from the given donor probes."""
+
+
+def feature_importances(model: Model, dual_coef: Any = None, kernel_weights: Any = None) -> Array:
+    """Return each column's share of the importance. `kernel_weights` are divided by the scales.
+
+    The error for a kernel that cannot tell its columns apart is an AttributeError, for `hasattr`.
+    """
+    if dual_coef is None:  # TEMPORARY
+        dual_coef, fitted = model.attributes["dual_coef_"], model.attributes
+        kernel_weights = fitted["problem_kernel_weights_"] / fitted["kernel_scales_"]
+    bank, predictor = model.views.kernel, model.predictor
+    if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
+        raise AttributeError("feature_importances_ needs columns. Read view_importances_.")
+    problems = evenly_spaced(len(dual_coef), _MAX_PROBLEMS)
+    # Scores are measured in this unit, so that their squares neither overflow nor vanish.
+    unit = max(np.abs(dual_coef[problems]).max(initial=1e-300), 1e-100 * model.resolution)
+    sensitivity = _Sensitivity(predictor.basis == "support", model.resolution / unit)
+
+    def expansion(index: int) -> Expansion:
+        f = Expansion(bank, predictor.rows, kernel_weights[problems], dual_coef[problems])
+        if predictor.basis == "cells":
+            f = _stand_in(f, predictor.only(bank.owner_ == index), bank.owner_ == index, problems)
+        return replace(f, coef=f.coef / unit).of_part(index, bank.parts_[index])
+
+    companions: dict[str, list[int]] = {part.name: [] for part in bank.parts_}
+    for index in np.unique(
+        bank.owner_[kernel_weights[problems].any(axis=0) & ~model.views.tells_absence]
+    ):
+        if isinstance(bank.parts_[index].kernel, ColumnwiseKernel):
+            companions[bank.parts_[index].name].append(index)
+    of_views, total = np.array(list(model.view_importances.values())), np.zeros(model.schema.width)
+    for index, part in enumerate(bank.parts_):
+        if isinstance(part.kernel, ColumnwiseKernel):
+            continue
+        columns = columns_of(part, len(total))
+        if len(columns) > 1 and not isinstance(innermost(part.kernel), READ_BY_COLUMN):
+            raise AttributeError(
+                f"The kernel of {part.name!r} does not tell its columns apart, so there are no "
+                'feature_importances_. Use "table", "auto", "rbf", "linear" or PerFeature, or '
+                "sklearn.inspection.permutation_importance."
+            )
+        views = np.unique(model.views.view_of[part.positions])
+        importance, of_absence = of_views[views].sum(), _share_of_absence(model, views)
+        shares = np.full(len(columns), 1.0 * (len(columns) == 1))
+        if importance and of_absence < 1 and len(columns) > 1 and dual_coef.any():
+            others = list(map(expansion, companions[part.name]))
+            shares = _normalised(sensitivity.of_columns(expansion(index), others))
+        shares = of_absence / len(columns) + (1 - of_absence) * shares
+        np.add.at(total, columns, importance * shares)
+    return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
+
+
+def _normalised(values: Array) -> Array:
+    return values / values.sum() if values.any() else values
+
+
+def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Array) -> Expansion:
+    """Return a sum of a mask of f's exact kernels, fitted to some problems of their predictor."""
+    rows = f.support[evenly_spaced(len(f.support), _STAND_IN_ROWS)]
+    scores = predictor.scores(rows, Resources())[:, problems]
+    scores, coef = scores - scores.mean(axis=0), np.empty(scores.T.shape)
+    firsts, which = distinct_rows(f.weights[:, kernels])
+    for k, weights in enumerate(f.weights[firsts]):
+        gram = f.kernel.combine(rows, rows, np.flatnonzero(kernels), weights[kernels])
+        gram.flat[:: len(gram) + 1] += _STAND_IN_RIDGE * gram.diagonal().mean() + 1e-300
+        coef[which == k] = solve(gram, scores[:, which == k], assume_a="pos").T
+    return replace(f, support=rows, coef=coef)
+
+
+def _share_of_absence(model: Model, views: Array) -> float:
+    """Return the share of some views' variance that comes from which rows lack them."""
+    predictor, tells_absence = model.predictor, model.views.tells_absence
+    kernels = np.isin(model.views.view_of, views)
+    if not (kernels & tells_absence).any() or not len(predictor.rows):
+        return 0.0
+    rows = predictor.rows[evenly_spaced(len(predictor.rows), _MAX_PROBES)]
+    masks = kernels & tells_absence, kernels & ~tells_absence
+    scores = np.array([predictor.only(mask).scores(rows, SERIAL) for mask in masks])
+    variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)
+    return float(_normalised(variances)[0])
+
+
+@dataclass(frozen=True)
+class _Sensitivity:
+    """How much a function of one view depends on each of its columns, by the kind of its kernel.
+
+    If the function `is_dual`, each coefficient comes from its own row's loss, and a probe's own
+    term is left out as memorised. `resolution` is the standard error of a constant score.
+    """
+
+    is_dual: bool
+    resolution: float
+
+    def of_columns(
+        self, f: Expansion, companions: Sequence[Expansion], present: Array | None = None
+    ) -> Array:
+        """Return a figure for each column. The `companions` are the other parts of a table's view.
+
+        If f has only some of their support rows, `present` has those rows' positions.
+        """
+        if isinstance(f.kernel, MeanImputed):
+            # A row that lacks the view sits at the mean, as if the others shared its coefficient.
+            is_absent = f.support.part(1)
+            if not len(present := np.flatnonzero(~is_absent)):
+                return np.zeros(1)
+            coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
+            inner = Expansion(f.kernel.kernel_, f.support.part(0)[present], f.weights, coef)
+            return self.of_columns(inner, companions, present)
+        kernel, probes = innermost(f.kernel), evenly_spaced(f.coef.shape[1], _MAX_PROBES)
+        if isinstance(kernel, Joined):
+            parts = [f.of_part(index, part) for index, part in enumerate(kernel.parts_)]
+            if isinstance(kernel, PerFeature):
+                return np.array([self._variance(one, probes) for one in parts])
+            return self.of_columns(parts[0], parts[1:])
+        if isinstance(kernel, MetricKernels):
+            places = probes if present is None else present[probes]
+            changes = [self._change_of_companion(one, places) for one in companions]
+            function = partial(self._scores_near_probes, f, probes)
+            return column_effects(kernel, f.support[probes], function, self.resolution, changes)
+        if isinstance(kernel, Linear):
+            slopes = f.weights * dense(f.coef @ f.support)
+            return (slopes**2).sum(axis=0) * column_moments(f.support, None)[1]
+        assert isinstance(kernel, RadialKernel)
+        values = _squared_slopes(f, kernel, f.support[probes])
+        is_encoded = isinstance(kernel, GaussianBank | NoveltyBank)
+        return kernel.encoder_.by_column(values) if is_encoded else values
+
+    def _variance(self, f: Expansion, probes: Array) -> float:
+        """Return the variance of the functions over the probes, summed over the problems."""
+        if not f.weights.any():
+            return 0.0
+        rows, members = f.support[probes], np.arange(f.kernel.n_kernels)
+        scores = f.member_scores(rows).sum(axis=1)
+        if self.is_dual:  # A probe's own term is measured from the mean feature.
+            means = f.kernel.stack(rows, rows, members).mean(axis=1)
+            distances = f.kernel.diagonal(rows, members) - 2 * means + means.mean(axis=1)[:, None]
+            scores -= f.coef[:, probes] * (f.weights @ distances)
+        return scores.var(axis=1).sum()
+
+    def _scores_near_probes(self, f: Expansion, probes: Array, points: Points) -> Array:
+        """Return the functions on altered copies of the probes, without the probes' own terms."""
+        members, out = np.arange(f.kernel.n_kernels), np.zeros((len(f.coef), len(probes)))
+        for piece in chunks(f.coef.shape[1], 1024):
+            values = f.kernel.stack(f.support[piece], points, members)
+            inside = np.flatnonzero(self.is_dual & (piece.start <= probes) & (probes < piece.stop))
+            values[:, probes[inside] - piece.start, inside] = 0
+            out += np.einsum("pm,mpi->pi", f.weights, f.coef[:, piece] @ values)
+        return out
+
+    def _change_of_companion(self, f: Expansion, probes: Array) -> Change:
+        kernel = f.kernel
+        assert isinstance(kernel, ColumnwiseKernel)
+        coef, rows = f.weights * f.coef, f.support[probes]
+        function = kernel._functions(f.support, np.ones(1), coef)
+        scores = function(rows)
+        # A text memorises its rows. A trend has too few features for that.
+        if self.is_dual and len(kernel.columns) == 1:
+            scores -= coef[:, probes] * kernel.diagonal(rows, np.arange(1))
+
+        def change(columns: Array, donors: Array) -> Array | float:
+            is_moved = np.isin(kernel.columns, columns)
+            if not is_moved.any():
+                return 0.0
+            if is_moved.all():
+                return scores[:, donors] - scores
+            return function(kernel.mixed(rows, rows[donors], is_moved)) - scores
+
+        return change
+
+
+def column_effects(
+    kernel: MetricKernels,
+    probes: Points,
+    function: Callable[[Points], Array],
+    resolution: float,
+    changes: Sequence[Change] = (),
+) -> Array:
+    """Return how much a function of a table depends on each column.
+
+    A column's effect is the mean squared change of the function when a probe takes that column's
+    value from another probe. That is twice Sobol's total effect, so a product of two columns counts
+    for both. `changes` adds those of the view's other parts.
+
+    A fit to noise still leans on its luckiest column. So the effect that luck would give that one,
+    at this `resolution` of the scores, is taken off each column, and shared by the mean distances.
+    """
+    distances, scores = mean_distances(kernel), function(probes)
+    order = np.random.RandomState(0).permutation(len(probes))
+    donors = np.roll(order, 1)[np.argsort(order)]  # no probe is its own donor
+
+    def effect(columns: Array) -> float:
+        altered = kernel.mixed(probes, probes[donors], np.isin(kernel.columns, columns))
+        differences = function(altered) - scores + sum(one(columns, donors) for one in changes)
+        return float(np.mean(differences**2))
+
+    candidates, effects = np.unique(kernel.coding_.owners), np.zeros(len(distances))
+    alone = candidates[np.argsort(-distances[candidates], kind="stable")[:_MAX_ALONE]]
+    effects[alone] = list(map(effect, alone))
+    if len(others := np.setdiff1d(np.flatnonzero(distances), alone)):
+        effects[others] = _normalised(distances[others]) * effect(others)
+    by_luck = 4 * np.log(len(distances)) * resolution**2
+    return np.maximum(effects - by_luck, 0) + by_luck * _normalised(distances)
+
+
+def mean_distances(kernel: MetricKernels) -> Array:
+    """Return each column's part of the mean squared distance between two rows of a table."""
+    coding, steps = kernel.coding_, kernel.metric_.steps
+    parts = np.zeros(coding.n_columns)
+    np.add.at(parts, coding.owners, steps[:-1] ** 2 * coding.differences)
+    if coding.sparse is not None:
+        parts[coding.sparse.positions] = 2 * coding.sparse.masses * steps[-1] ** 2
+    return parts
+
+
+def _squared_slopes(f: Expansion, kernel: RadialKernel, probes: KernelRows) -> Array:
+    """Return each encoded column's variance times the mean squared slope of f along it."""
+    root, variances = full_metric(kernel) or (None, column_moments(f.support, None)[1])
+    points, gammas, members = dense(probes), kernel._gammas(probes), np.arange(kernel.n_kernels)
+    squares = np.zeros(len(variances))
+    for weights, coef in zip(f.weights, f.coef, strict=True):
+        support, slopes = np.flatnonzero(coef), np.zeros_like(points)
+        for piece in chunks(len(support), 2048):
+            rows = f.support[support[piece]]
+            # grad f(x) = 2 sum_i coef_i sum_m weights_m gamma_m K_m(x, x_i) (x_i - x)
+            terms = kernel.combine(probes, rows, members, weights * gammas) * coef[support[piece]]
+            if isinstance(kernel, NoveltyBank):  # The slope of a Manhattan distance is a sign.
+                rows = dense(rows)
+                slopes += [term @ np.sign(rows - x) for term, x in zip(terms, points, strict=True)]
+            else:
+                slopes += dense(terms @ rows) - terms.sum(axis=1)[:, None] * points
+        squares += ((slopes if root is None else slopes @ root.T) ** 2).sum(axis=0)
+    return squares * variances
