@@ -30,9 +30,10 @@ from .problem import (
     sampled_curvature,
 )
 from .smo import MAX_BLOCK, Violations, jittered_cholesky, smo, solve_block, submatrix, survey
-from .smooth import iterative_hessian_root
+from .smooth import iterative_root
 from .spans import dual_spans, stacked_spans
 
+# A solve takes at most so many working sets.
 _MAX_ROUNDS = 500
 # A problem is given up once SMO has missed its tolerance in more rounds than this.
 _MAX_STALLS = 2
@@ -97,6 +98,7 @@ class DualSolver:
             values = self._sums(self.flat.row_duals(coef) - squares / 2)
             allowed = accuracy.share * np.abs(values)  # each problem's own duality gap
             live = violations.gap > allowed
+            # After the first round, SMO has met `slope` within its working set.
             if accuracy.strict or n_rounds == 0:
                 live |= violations.worst > accuracy.slope * self.flat.unit
             if not live.any():
@@ -114,7 +116,7 @@ class DualSolver:
             n_stalls += self._improve(weights, rows, diagonal[rows], moved, grad[rows], tols)
             change = np.bincount(rows, moved - coef[rows], len(coef))
             coef[rows] = moved
-            n_stalls[self._sums(np.abs(change)) == 0] = np.inf
+            n_stalls[self._sums(np.abs(change)) == 0] = np.inf  # Rounding allows no more.
             products += self._products(change)
         return self._iterates(weights, coef, products, values, violations.gap)
 
@@ -157,10 +159,10 @@ class DualSolver:
             blocks = self.gram.combine_each(weights, flat.rows, starts)
             unsolved = ~smo(blocks, starts, diagonal, flat, coef, grad, tols)
         for k in np.flatnonzero(unsolved):
-            own = slice(starts[k], starts[k + 1])
-            problem = self.problems[k] if sizes[k] == self.sizes[k] else self.flat.take(rows[own])
+            cut = slice(starts[k], starts[k + 1])
+            problem = self.problems[k] if sizes[k] == self.sizes[k] else self.flat.take(rows[cut])
             block = self._block(weights, problem.rows)
-            reached = solve_block(block, diagonal[own], problem, coef[own], grad[own], tols[k])
+            reached = solve_block(block, diagonal[cut], problem, coef[cut], grad[cut], tols[k])
             unsolved[k] = not reached
         return unsolved
 
@@ -178,9 +180,7 @@ class DualSolver:
             products = iterates[k].state[kernels][:, free]
             if len(free) > min(LIMITS.max_factored_rows, self.max_block):
                 gram = self.gram.take(problem.rows[free])
-                return iterative_hessian_root(
-                    gram, weights, diagonal, products, problem.fit_intercept
-                )
+                return iterative_root(gram, weights, diagonal, products, problem.fit_intercept)
             lower = jittered_cholesky(self._block(weights, problem.rows[free]), diagonal)
             sides = np.concatenate([np.ones((1, len(free))), products]).T
             whitened = lapack.dtrtrs(lower, sides, lower=True)[0]
@@ -192,7 +192,8 @@ class DualSolver:
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
         """Compute the spans of small problems in stacks, which is up to 30% quicker."""
         coef = np.concatenate([iterate.coef for iterate in iterates])
-        response, spans = np.hstack(responses), np.zeros(len(coef))
+        response = np.hstack(responses)
+        spans = np.zeros(len(coef))
         free, curvatures = self.flat.free(coef), self.flat.curvature(coef)
         support = np.flatnonzero(coef)
         starts = support.searchsorted(self.starts)
@@ -212,11 +213,10 @@ class DualSolver:
                 is_stacked[members] = False
         is_exact = np.ones(len(self.problems), dtype=bool)
         for k in np.flatnonzero(~is_stacked):
-            problem, own = self.problems[k], self.slices[k]
-            spans[own], is_exact[k] = dual_spans(
-                self.gram, problem, coef[own], weights, responses[k]
+            spans[self.slices[k]], is_exact[k] = dual_spans(
+                self.gram, self.problems[k], iterates[k].coef, weights, responses[k]
             )
-        return [spans[own] for own in self.slices], bool(is_exact.all())
+        return [spans[k] for k in self.slices], bool(is_exact.all())
 
     def _sums(self, values: Array) -> Array:
         """Add up each problem's rows, along the last axis."""

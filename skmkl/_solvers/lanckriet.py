@@ -39,6 +39,7 @@ _NEARLY_SOLVED = 0.1
 _POLISHED_GAP, _POLISH_STEPS = 1e-5, 12
 # Asked for more precision than it can reach, cvxopt wanders off. It is then asked for the next.
 _PRECISIONS = (1e-8, 1e-6, 1e-4)
+# cvxopt takes at most so many steps at each precision.
 _MAX_STEPS = 40
 
 Matrix: TypeAlias = Array | sparse.sparray
@@ -122,7 +123,7 @@ def _certified(joint: JointProblem, weights: Array, coefs: list[Array]) -> Solut
 
 
 def _qcqp(joint: JointProblem, max_iter: int) -> tuple[Solution, int]:
-    """Maximise g(a) - t subject to a' K_m a <= 2 t. Those multipliers are the weights.
+    """Maximise g(a) - t subject to a' K_m a <= 2 t. The multipliers are the weights.
 
     The variables are a, t and, for the squared hinge, a limit on its quadratic term. Return
     cvxopt's point, and its number of steps.
@@ -130,21 +131,21 @@ def _qcqp(joint: JointProblem, max_iter: int) -> tuple[Solution, int]:
     gram, problems, _ = joint
     smooth, sizes = problems[0].smooth, [len(problem.rows) for problem in problems]
     n, width = sum(sizes), sum(sizes) + 1 + smooth
-    share = np.repeat([p.importance for p in problems], sizes)
-    share /= share.max()
+    shares = np.repeat([p.importance for p in problems], sizes)
+    shares /= shares.max()
     stacks = [_centred_stack(gram, problem) for problem in problems]
     cones = []
     for m in range(gram.n_kernels):
-        root = _block_diagonal([_root(stack[m]) for stack in stacks]) @ sparse.diags(share**0.5)
+        root = _block_diagonal([_root(stack[m]) for stack in stacks]) @ sparse.diags(shares**0.5)
         cones.append(_square_cone(root, 0, n, width))
     if smooth:
-        root = sparse.diags(np.sqrt(share * np.concatenate([p.quadratic for p in problems])))
+        root = sparse.diags(np.sqrt(shares * np.concatenate([p.quadratic for p in problems])))
         cones.append(_square_cone(root, 0, n + 1, width))
     lower, upper = (np.concatenate([p.box[side] for p in problems]) for side in (0, 1))
     limits, identity = np.r_[upper, -lower], sparse.eye(n, width, format="csr")
     finite = np.flatnonzero(np.isfinite(limits))
     sums = _columns(_block_diagonal([np.ones((1, size)) for size in sizes]), 0, width)
-    cost = np.r_[-share * np.concatenate([p.target for p in problems]), np.ones(1 + smooth)]
+    cost = np.r_[-shares * np.concatenate([p.target for p in problems]), np.ones(1 + smooth)]
     box = sparse.vstack([identity, -identity], format="csr")[finite], limits[finite]
     equalities = (sums, np.zeros(len(sizes))) if problems[0].fit_intercept else ()
     x, multipliers, n_iter = _solve_cone(cost, {"l": [box], "q": cones}, max_iter, equalities)
@@ -158,7 +159,7 @@ def _sdp(joint: JointProblem, positive: bool, max_iter: int) -> tuple[JointProbl
     The variables are the weights, f in a basis of the kernels' joint range, t, the slacks, and
     the intercept and a limit on the squared slacks where they apply. The multipliers of the
     margin constraints are the coefficients. Return the problem, whose weight set is a `SignedHull`
-    unless they are `positive`; cvxopt's point; and its number of steps.
+    unless `positive` is set; cvxopt's point; and its number of steps.
     """
     gram, (problem,), _ = joint
     y, n = problem.target, len(problem.rows)

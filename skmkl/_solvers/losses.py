@@ -10,6 +10,8 @@ To add a convex loss, derive its concave conjugate g(a) = min_f (cost * loss(f) 
    `box`.
 3. List it in `CLASSIFICATION_LOSSES` or `REGRESSION_LOSSES`, at the end of this file. That makes
    its name a value of the estimators' `loss`.
+4. Test its optimum against an independent one: a wrong g makes the duality gap wrong too.
+   `tests/solvers/test_new_losses.py` has an example of each kind in step 2.
 
 The static methods of the two base classes say what else a fit asks of a loss: its link, the
 criterion that C is chosen by, and the checks on its targets. Their defaults suit most losses.

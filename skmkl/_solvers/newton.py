@@ -88,7 +88,8 @@ def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: S
 
 def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
     """Solve the problems roughly on a share of each class's rows, and give the others a = 0."""
-    problems, kept = joint.problems, []
+    problems = joint.problems
+    kept = []
     for problem in problems:
         classes = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
         kept.append(np.sort(np.concatenate([rows[::_THINNING] for rows in classes])))
@@ -220,13 +221,14 @@ class _Descent:
         difference = solution.objective - solution.dual
         norms = np.maximum(total_norms(solution.problems, iterates), 0)
         due_to_weights = (self.joint.weight_set.support(norms) - weights @ norms) / (2 * difference)
-        left, self.last_difference = difference / self.last_difference, difference
-        coef_lag = due_to_weights < 0.2
+        left = difference / self.last_difference
+        self.last_difference = difference
+        is_lagging = due_to_weights < 0.2  # The coefficients are far behind the weights.
         is_worse = solution.dual < self.centre_dual
         is_rough = self.is_stuck or (is_worse and left > 0.7 and not self.has_recentred)
-        self._adapt(left, coef_lag, is_rough)
+        self._adapt(left, is_lagging, is_rough)
         # The centre moves only to a better dual point, or the weights could chase it in a cycle.
-        self.has_recentred = coef_lag or self.is_stuck or not is_worse
+        self.has_recentred = is_lagging or self.is_stuck or not is_worse
         if self.has_recentred:
             self.centre_dual = solution.dual
             self._centre_on(weights, iterates, min(solution.gap, 10 * best_gap))
@@ -234,23 +236,23 @@ class _Descent:
         ceiling = solution.objective
         if due_to_weights < 0.6 or is_rough:
             iterates, ceiling = self._solve(weights, iterates), -np.inf
-        if not coef_lag:
+        if not is_lagging:
             weights, iterates = self._step(weights, iterates, ceiling)
             self.is_stuck = weights is solution.weights
         return certify(self.joint, weights, iterates)
 
-    def _adapt(self, left: float, coef_lag: bool, is_rough: bool) -> None:
+    def _adapt(self, left: float, is_lagging: bool, is_rough: bool) -> None:
         """Tune the damping and the accuracy. The last step has `left` this share of the gap.
 
-        `coef_lag` says that most of the gap is the inner solver's, and `is_rough` that the
+        `is_lagging` says that most of the gap is the inner solver's, and `is_rough` that the
         objective is too rough for its quadratic model. Without these changes some fits take two or
         three times the steps, and some never reach their tolerance.
         """
-        if coef_lag and left > 0.3:  # The proximal term holds the coefficients back.
+        if is_lagging and left > 0.3:  # The proximal term holds the coefficients back.
             self.damping = max(self.damping / 3, 1e-4)
         elif is_rough:
             self.damping = min(self.damping * 2, 100)
-        if left > 0.7 and (is_rough or coef_lag):
+        if left > 0.7 and (is_rough or is_lagging):
             self.tightening = min(self.tightening * 5, 1e11 * self.gap)
         elif left < 0.3:
             self.tightening = max(self.tightening / 5, 1)
@@ -262,6 +264,7 @@ class _Descent:
             self.solver.centre_on(weights, iterates, gap, self.damping)
 
     def _solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
+        """Solve at these weights, only as accurately as the current gap calls for."""
         if self.is_one_solve:
             tol = self.tol / self.tightening
             return self.solver.solve(weights, iterates, Accuracy(tol / 2, tol, strict=True))
@@ -344,6 +347,7 @@ def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
     smooth_solver = SmoothSolver if has_blocks else MatrixFreeSolver
     if first.dense and have_same_rows(problems):
         return [smooth_solver(gram, problems, room)]
+    # SMO can take a dense loss only if it knows its conjugate.
     suits_smo = not first.dense or first.constant_curvature or first.smo_term != NO_TERM
     max_rows = min(_MAX_BATCHED_DENSE_ROWS if first.dense else _MAX_BATCHED_ROWS, np.sqrt(room / 8))
     room_per_pair = room / _n_pairs(problems)
@@ -352,9 +356,8 @@ def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
         run = list(group)
         if is_small and len(run) >= _MIN_BATCH and has_blocks and suits_smo:
             for batch in _batches(gram, run):
-                solvers.append(
-                    DualSolver(gram, batch, _N_SAMPLED * len(batch) // len(problems) + 2)
-                )
+                n_sampled = _N_SAMPLED * len(batch) // len(problems) + 2
+                solvers.append(DualSolver(gram, batch, n_sampled))
         elif first.dense:
             solvers += [smooth_solver(gram, [p], room_per_pair * len(p.rows) ** 2) for p in run]
         else:

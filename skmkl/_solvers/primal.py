@@ -24,6 +24,7 @@ from .._utils.resources import require_memory
 from .problem import Accuracy, Iterate, Problem, Spans, Values, sampled_curvature
 from .smo import jittered_cholesky
 
+# A solve takes at most so many Newton steps.
 _MAX_STEPS = 100
 # The spans are computed for so many support vectors.
 _SPAN_ROWS = 2048
@@ -76,6 +77,7 @@ class _Hessian:
         self.lower = jittered_cholesky(products, 1.0)
 
     def solve(self, sides: Array) -> Array:
+        """Multiply a vector, or a matrix's columns, by the inverse."""
         if self.Z is None:
             return cho_solve((self.lower, True), sides, check_finite=False)
         return sides - self.Z.T @ cho_solve((self.lower, True), self.Z @ sides, check_finite=False)
@@ -152,12 +154,13 @@ class PrimalSolver:
         scores = iterate.scores - (yield w * ~active)  # Kernels may have lost their weight.
         w, u = w * active, w[active] / scales
         intercept = problem.balance(scores, centre, ridge, intercept)
-        direction, previous, last_gap = np.zeros(len(u)), None, np.inf
+        direction, previous = np.zeros(len(u)), None  # for the momentum
+        last_gap = np.inf
         for n_steps in range(_MAX_STEPS):
             wanted, rates = problem.prox(scores + intercept, centre, ridge)
             wanted = problem.feasible(wanted)
             projection = projection + (yield wanted - coef)
-            coef, dual_u = wanted, scales * projection[active]
+            coef, dual_u = wanted, scales * projection[active]  # a, and the u that it implies
             gradient = u - dual_u
             gap = gradient @ gradient / 2  # This is the duality gap, with the proximal term.
             dual = (problem.row_duals(coef) - ridge * (coef - centre) ** 2 / 2).sum()
@@ -174,7 +177,8 @@ class PrimalSolver:
                 earlier = self._hessians[k].rows
                 # Even a fresh Hessian leaves out a loss's coupling, which the momentum has learned.
                 previous = None if problem.coupling(coef) is None else previous
-            step, last_gap = -self._hessians[k].solve(gradient), gap
+            last_gap = gap
+            step = -self._hessians[k].solve(gradient)
             # Polak and Ribiere's momentum makes up for a sampled or stale Hessian: about 10%.
             momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
             previous = gradient, step @ gradient
@@ -195,7 +199,7 @@ class PrimalSolver:
     def _line_search(
         self, k: int, scores: Array, shift: Array, slope: float, curve: float
     ) -> tuple[float, float]:
-        """Return the best length of a step that moves the scores by `shift`, and the intercept's.
+        """Return the best multiple of a `shift` of the scores, and the intercept's change with it.
 
         `slope` and `curve` are the derivatives of |f|^2 / 2 along the step. The objective's slope
         rises with the length, and Newton's method finds its root within a bracket.
@@ -231,14 +235,12 @@ class PrimalSolver:
 
         New moments cost as much as ten passes over their rows.
         """
-        problem, kernels, scales = self.problems[k], np.flatnonzero(weights), self._scales(weights)
+        kernels, scales = np.flatnonzero(weights), self._scales(weights)
         positions, rates = _sample_rows(rates, len(scales))
-        require_memory(
-            48 * len(scales) * min(len(scales), len(positions)),
-            f"Newton's method on {len(scales):,} features",
-            "Lower approximation_rank, or use fewer kernels.",
-        )
-        gram = self.gram.take(problem.rows[positions])
+        n_bytes = 48 * len(scales) * min(len(scales), len(positions))
+        purpose = f"Newton's method on {len(scales):,} features"
+        require_memory(n_bytes, purpose, "Lower approximation_rank, or use fewer kernels.")
+        gram = self.gram.take(self.problems[k].rows[positions])
         if len(positions) < len(scales):
             rows = _HessianRows(gram, kernels, rates, None)
         elif (
@@ -251,7 +253,7 @@ class PrimalSolver:
             rows = replace(earlier, rates=growth * earlier.rates, moments=growth * earlier.moments)
         else:
             rows = _HessianRows(gram, kernels, rates, gram.select(kernels).second_moments(rates))
-        return _Hessian(rows, scales, problem.fit_intercept)
+        return _Hessian(rows, scales, self.problems[k].fit_intercept)
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
         def root(k: int) -> Array:
@@ -285,11 +287,8 @@ class PrimalSolver:
 
         That is computed for a sample of the support vectors, and the others get its median.
         """
-        problem, rates, support = (
-            self.problems[k],
-            iterate.state.rates,
-            np.flatnonzero(iterate.coef),
-        )
+        problem, rates = self.problems[k], iterate.state.rates
+        support = np.flatnonzero(iterate.coef)
         if not len(support):
             return np.zeros(len(rates))
         sample = support[evenly_spaced(len(support), _SPAN_ROWS)]
@@ -307,6 +306,7 @@ class PrimalSolver:
 
 
 def _max_hessian_rows(n_features: int) -> int:
+    """Return the most rows that a Hessian is computed from."""
     return max(_ROWS_PER_FEATURE * n_features, LIMITS.min_hessian_rows)
 
 

@@ -397,7 +397,7 @@ class InnerSolver(Protocol):
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
         """Return iterates for `solve` to set out from, near the `warm` ones where there are any.
 
-        Those may be of other kernels, costs or solvers, and need not be feasible.
+        Those may come from other weights, costs or kernel values, and need not be feasible.
         """
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:

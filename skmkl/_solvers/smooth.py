@@ -33,11 +33,13 @@ from .smo import jittered_cholesky
 from .spans import smooth_spans
 
 Preconditioner = Callable[[Array, Array], Array]
-"""A function of (sides, which): about the solution for each side, in the system `which` names."""
+"""A function of (sides, which) that roughly solves each side, in the system that `which` names."""
 
 Prepare = Callable[[Array], Preconditioner]
 """A function that makes the preconditioner of some systems, from a row of rates for each."""
 
+# The most passes over the exact kernels in a solve, Newton steps between two passes, steps of
+# conjugate gradients in a Newton step, and halvings of its length.
 _MAX_ROUNDS, _MAX_NEWTON_STEPS, _MAX_CG_STEPS, _MAX_HALVINGS = 12, 60, 100, 30
 # A Newton step's conjugate gradients may leave this share of the squared residual.
 _FORCING = 0.01
@@ -82,6 +84,7 @@ class SmoothSolver:
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
         """Take rounds of Newton steps on the model, each followed by a pass over the kernels."""
+        # Here the relative gap is about the square of the violation.
         needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
         # A pass over the exact kernels costs many steps on the model, so those aim further.
         aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
@@ -100,7 +103,8 @@ class SmoothSolver:
             values = self.stack.row_duals(coef).sum(axis=1) - inner(coef, scores) / 2
             slacks = np.maximum(primal - values, 0)
             gap = (slacks / np.maximum(primal, 1e-300)).max()
-            if n_rounds == 0:  # A small move of the weights hardly shows in the gap, but in a'Ka.
+            # A small move of the weights hardly shows in the gap, but it does change a' K_m a.
+            if n_rounds == 0:
                 aim = min(aim, max(gap / 100, 1e-16))
             if gap <= (needed if n_rounds else aim) or n_rounds == _MAX_ROUNDS:
                 break
@@ -128,6 +132,7 @@ class SmoothSolver:
         stack = self.stack
         values = self._primal(coef, scores, intercepts)
         for _ in range(_MAX_NEWTON_STEPS):
+            # At the optimum, the coefficients are those that the loss wants at their scores.
             wanted, rates = stack.prox(scores + intercepts)
             if not stack.constant_curvature:  # Far from the optimum, a flat loss is no guide.
                 rates = np.maximum(rates, np.abs(wanted - coef) / 4 + 1e-30 * stack.cost)
@@ -147,6 +152,7 @@ class SmoothSolver:
             *steps, left = systems.solve(self._multiply, sides, systems.which, goals, _MAX_CG_STEPS)
             if stack.constant_curvature:
                 return coef + steps[0]
+            # Halve each problem's step until its objective rises by no more than the errors.
             ceilings = values * (1 + 1e-7) + np.minimum(left, goals) / 2
             lengths = np.ones((len(coef), 1))
             for _ in range(_MAX_HALVINGS):
@@ -163,9 +169,8 @@ class SmoothSolver:
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
         self._update_model(weights, _MAX_DRIFT)
-        systems = self._systems or self._systems_at(
-            1 / self._curvatures([x.coef for x in iterates])
-        )
+        coef = np.array([iterate.coef for iterate in iterates])
+        systems = self._systems or self._systems_at(1 / self.stack.curvature(coef))
         # Without the correction, sparse weights take up to twice as many steps.
         multiply = self._multiply if self._has_sparse_weights and not self._is_factored else None
 
@@ -178,19 +183,19 @@ class SmoothSolver:
         # The curvature is that at the scores. A rough solve can leave a coefficient at its limit,
         # where its own curvature is so large that rounding would decide its span.
         scores = np.array([iterate.scores for iterate in iterates])
-        curvatures = self._curvatures(list(self.stack.prox(scores + self._intercepts(scores))[0]))
+        curvatures = self.stack.curvature(self.stack.prox(scores + self._intercepts(scores))[0])
         gram = self.gram.exact_kernels()
         return smooth_spans(gram, weights, curvatures, responses, self.stack.fit_intercept)
 
     def _update_model(self, weights: Array, max_drift: float) -> None:
         """Make the model's product and preconditioner, unless those at hand are near enough."""
-        gram, known = self.gram, self._weights
+        known = self._weights
         if known is not None and (np.abs(weights - known) <= max_drift * known + 1e-12).all():
             return
         self._weights = weights
         # The old model's memory is freed before the new one is made.
         self._systems = self._multiply = self._prepare = None  # type: ignore[assignment]
-        n_rows = gram.n_rows
+        gram, n_rows = self.gram, self.gram.n_rows
         can_factor = (self.n_systems + 3) * n_rows**2 <= self.capacity
         can_factor &= n_rows <= LIMITS.max_factored_rows
         # A factorisation costs as much as n_rows / 6 products, of which a solve takes about ten.
@@ -216,6 +221,7 @@ class SmoothSolver:
         return 1e-20 < size < 1e20 and size * self.stack.cost.max() * self.gram.n_rows**0.5 < 1e6
 
     def _systems_at(self, rates: Array) -> "Systems":
+        """Return the model's systems at these rates. Those of a quadratic loss never change."""
         if self._systems is None or not self.stack.constant_curvature:
             self._systems = Systems(self._prepare, rates, self.stack.fit_intercept)
         return self._systems
@@ -225,13 +231,12 @@ class SmoothSolver:
         coef = np.array([p.feasible(row) for p, row in zip(self.problems, coef, strict=True)])
         return coef, self.gram.products(coef)
 
-    def _curvatures(self, coef: list[Array]) -> Array:
-        return np.array([p.curvature(row) for p, row in zip(self.problems, coef, strict=True)])
-
     def _intercepts(self, scores: Array) -> Array:
+        """Return the best intercepts, as a column."""
         return self.stack.best_intercepts(scores)[:, None]
 
     def _primal(self, coef: Array, scores: Array, intercepts: Array) -> Array:
+        """Return each problem's primal objective, where the scores are K a."""
         return inner(coef, scores) / 2 + self.stack.row_losses(scores + intercepts).sum(axis=1)
 
 
@@ -249,7 +254,7 @@ class MatrixFreeSolver(SmoothSolver):
         self._multiply = lambda vectors: weights @ gram.products(vectors)
 
 
-def iterative_hessian_root(
+def iterative_root(
     gram: Gram, weights: Array, diagonal: Array, products: Array, fit_intercept: bool
 ) -> Array:
     """Return `Systems.hessian_root` for K + diag(diagonal), where that is too large to factor."""

@@ -121,6 +121,7 @@ def solve_groups(
     if len(groups) > 1:  # The groups' steps would be reported in a jumble.
         settings = Settings(settings.tol, settings.max_iter)
 
+    # Each group's entry is its start, until its solution replaces it.
     solutions: list = [None] * len(groups)
     if start is not None:
         starts = [one if isinstance(one, Solution) else Solution.guess(one) for one in start]
@@ -155,13 +156,16 @@ def takes_indefinite(gram: Gram, problem: Problem, weighting: Weighting) -> bool
 
 
 def leave_one_out_spans(gram: Gram, solution: Solution, weighting: Weighting) -> Spans:
-    """Return how far each row's score would fall without the row, per unit of its coefficient."""
+    """Return how far each row's score would fall without the row, per unit of its coefficient.
+
+    The result has an array for each problem, and a flag that says whether none was approximated.
+    """
     if not solution.weights.any():
         return [np.zeros(len(problem.rows)) for problem in solution.problems], True
     p = weighting.effective_p if weighting.by_margin(gram.n_kernels) else np.inf
-    solver, responses = inner_solver(gram, solution.problems), weight_responses(solution, p)
-    spans, is_exact = solver.spans(solution.weights, solution.iterates, responses)
-    return [np.maximum(values, 0) for values in spans], is_exact
+    solver = inner_solver(gram, solution.problems)
+    spans, exact = solver.spans(solution.weights, solution.iterates, weight_responses(solution, p))
+    return [np.maximum(values, 0) for values in spans], exact
 
 
 def _check_size(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -> None:
@@ -180,11 +184,10 @@ def _check_size(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -
 
 def _are_many_ridges(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -> bool:
     """Tell whether `many_ridges` can solve these groups, of one problem each."""
+    if weighting.chosen_solver != "newton" or solver_type(gram) is not DualSolver:
+        return False
     is_p_norm = weighting.by_margin(gram.n_kernels) and weighting.l1_ratio is None
-    is_covered = (
-        is_p_norm and weighting.chosen_solver == "newton" and solver_type(gram) is DualSolver
-    )
-    return is_covered and many_ridges.applies(gram, [group[0] for group in groups], weighting.p)
+    return is_p_norm and many_ridges.applies(gram, [group[0] for group in groups], weighting.p)
 
 
 def _without_kernels(gram: Gram, problems: list[Problem]) -> Solution:
@@ -192,13 +195,12 @@ def _without_kernels(gram: Gram, problems: list[Problem]) -> Solution:
     nothing = np.zeros(0)
     zeros = [np.zeros(len(problem.rows)) for problem in problems]
     iterates = [iterate_at(np.zeros((0, len(coef))), nothing, coef) for coef in zeros]
-    return replace(
-        certify(JointProblem(gram, problems, Fixed(nothing)), nothing, iterates), gap=0.0
-    )
+    joint = JointProblem(gram, problems, Fixed(nothing))
+    return replace(certify(joint, nothing, iterates), gap=0.0)
 
 
 def _quietly(solver: Solver, joint: JointProblem, settings: Settings, start: Start) -> Solution:
-    """Solve with no warning of overflow. An indefinite kernel causes that, and the gap shows it."""
+    """Solve with no warning of overflow, which an indefinite kernel can cause. The gap tells."""
     with np.errstate(over="ignore", invalid="ignore"):
         return solver(joint, settings, start)
 
@@ -289,6 +291,7 @@ def _solve_with_nearer_targets(
         reach, start = reach * _REACH_GROWTH, solution
 
 
+# The search for a ball's C takes at most so many solves.
 _MAX_SEARCH_STEPS = 60
 
 

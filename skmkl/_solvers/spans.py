@@ -69,6 +69,7 @@ def dual_spans(
     gram = gram.take(problem.rows)
 
     def kernel(rows: Array, columns: Array | None = None) -> Array:
+        """Return a block of K + V'V."""
         values = gram.combine(weights, rows, columns)
         if len(response):
             values += response[:, rows].T @ response[:, rows if columns is None else columns]
@@ -86,6 +87,7 @@ def dual_spans(
         system = kernel(inside)
         jitter = 0.0 if problem.smooth else _JITTER * (system.diagonal().mean() - system.mean())
         inverse = _inverse_cholesky(system, curvatures[inside] + jitter)
+        # Bordering the system by ones takes a term of rank 1 from its inverse.
         ones = inverse.sum(axis=1)
         border = problem.fit_intercept / (ones @ ones)
         pivots = inner(inverse.T, inverse.T) - (border**0.5 * ones @ inverse) ** 2
@@ -142,11 +144,11 @@ def smooth_spans(
     if not is_exact:
         features = gram.nystrom_features(weights, int(min(5 * np.sqrt(n_rows), _MAX_RANK)))
         neighbourhoods = _best_neighbourhoods(gram, weights, features)
-    may_round = (
-        n_rows > LIMITS.span_neighbours and 1e-15 < curvatures.min() <= curvatures.max() < 1e30
-    )
+    is_in_range = curvatures.min() > 1e-15 and curvatures.max() < 1e30  # that of single precision
+    may_round = is_in_range and n_rows > LIMITS.span_neighbours
 
     def residual(rows: Array) -> Array:
+        """Return what the features leave of K, on one neighbourhood."""
         block = gram.combine(weights, rows)
         if not is_exact:
             block -= features[:, rows].T @ features[:, rows]
@@ -191,7 +193,7 @@ def smooth_spans(
 
 
 def _inverse_cholesky(matrix: Array, diagonal: Array) -> Array:
-    """Invert the Cholesky factor of matrix + diag(diagonal), in single precision if it is in it."""
+    """Invert the Cholesky factor of matrix + diag(diagonal), in the matrix's precision."""
     if matrix.dtype == np.float32:
         shifted = matrix.copy()
         shifted.flat[:: len(matrix) + 1] += diagonal
