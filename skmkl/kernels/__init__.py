@@ -1,6 +1,5 @@
 """Kernels, and banks of kernels."""
 
-from . import _kernel  # noqa: F401
 from ._bank import Lookup, PerFeature
 from ._kernel import NAMED, Kernel
 from ._numeric import RBF, Chi2, GaussianBank, Laplacian, Linear, Polynomial

@@ -23,7 +23,7 @@ from .._data.containers import (
 )
 from .._data.hashing import row_keys
 from .._data.levels import expecting_gaps
-from .._data.table import Selections, Table
+from .._data.table import Table
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, offsets
 from ._kernel import Kernel, LabelUse, MetaKernel, P, as_kernel, require_fitted
@@ -169,7 +169,7 @@ class Joined(_Composite[PreparedRows]):
     def _prepare_parts(self, X: Any, fitted: Array | None) -> PreparedRows:
         """Prepare each part's columns. `fitted` is None for new rows."""
         require_fitted(self, "parts_")
-        whole = X.table if isinstance(X, Selections) else Table.of(X)
+        whole = Table.of(X)
         prepared = []
         for part in self.parts_:
             kernel, table = part.kernel, whole.select(part.columns)

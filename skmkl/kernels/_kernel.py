@@ -14,7 +14,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
@@ -24,7 +23,7 @@ from sklearn.exceptions import NotFittedError
 
 from .._data.containers import Matrix, as_2d, as_frame, is_frame, is_list_like, n_rows, take_rows
 from .._data.table import Table
-from .._persistence import WithoutCaches, stored
+from .._persistence import stored
 from .._utils.arrays import Array, chunks
 from ._distances import dense, squared_norms
 
@@ -272,7 +271,6 @@ ExactFunction = Callable[[Any], Array]
 
 Given None, it evaluates them on the training rows.
 """
-Sum = ExactFunction
 
 
 class ExactSums(ABC):
@@ -302,30 +300,6 @@ class ExactSums(ABC):
     @abstractmethod
     def compact(self) -> ExactSums:
         """Return a copy that has forgotten the training rows, and works on given rows only."""
-
-    def summary(self, coef: Array) -> Summary:
-        """Return the functions that have these coefficients on the training rows."""
-        return Summary(self, self.statistics(coef))
-
-
-@stored("sums_summary")
-@dataclass(frozen=True, eq=False)
-class Summary(WithoutCaches):
-    """Some functions, given by their statistics."""
-
-    sums: ExactSums
-    statistics: Array
-
-    @cached_property
-    def function(self) -> ExactFunction:
-        return self.sums.function(self.statistics)
-
-    def take(self, functions: Array) -> Summary:
-        return Summary(self.sums, self.statistics[functions])
-
-    def weighted(self, weights: Array, rows: Any) -> Array:
-        """Shape (rows, functions). Each function has a weight for each member of the kernel."""
-        return np.einsum("pm,pmi->ip", weights[:, self.sums.members], self.function(rows))
 
 
 @stored("feature_sums")
@@ -390,12 +364,10 @@ class ColumnwiseKernel(Kernel):
         return donors if is_moved.all() else A
 
     def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array]:
-        sums: Any = self._exact_sums(A)
+        sums = cast(ExactSums, self._exact_sums(A))
         function = sums.compact().function(sums.statistics(weights[0] * coef))
         return lambda B: function(B)[:, 0]
 
-
-Companion = ColumnwiseKernel  # RENAMED
 
 NAMED: dict[str, type[Kernel]] = {}
 """The strings that stand for a kernel with its default parameters. `__init__.py` lists them."""
@@ -503,10 +475,3 @@ class GaussianProcessKernel(CallableKernel):
         if self.function.requires_vector_input:
             return self.function(dense(as_2d(A)), dense(as_2d(B)))
         return super().evaluate(A, B)
-
-
-# isort: off
-from ._transformed import learning_steps  # noqa: E402, F401 MOVED
-from ._transformed import may_be_inexact  # noqa: E402, F401 MOVED
-from ._transformed import may_cross_fit  # noqa: E402, F401 MOVED
-from ._transformed import transformer_label_use  # noqa: E402, F401 MOVED

@@ -16,8 +16,9 @@ from scipy.spatial.distance import cdist
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
 from skmkl._data.table import Table
 from skmkl._data.targets import without_wild_values
+from skmkl._model.columns import column_effects, mean_distances
+from skmkl._persistence import build
 from skmkl.kernels import TableBank
-from skmkl.kernels._by_column import column_effects, mean_distances
 from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table import relevances
 from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
@@ -118,6 +119,14 @@ def test_the_gradient_is_that_of_the_restricted_likelihood(X, y):
     gradient = relevances.likelihood_gradient(logs, data)
     for step in 1e-2 * rng.normal(size=(3, len(logs))):
         assert gradient @ step == pytest.approx((loss(logs + step) - loss(logs - step)) / 2, 0.01)
+
+
+def test_a_bank_that_was_saved_alone_in_format_3_keeps_its_four_kernels():
+    main = main_kernels(TABLE, Y)
+    loaded = build(3, "table_bank", **vars(main))
+    assert type(loaded) is TableBank
+    assert_array_equal(loaded(TABLE), main(TABLE))
+    assert repr(build(3, "table_bank", tempered=True)) == "TableBank(tempered=True)"
 
 
 def test_a_singular_covariance_gets_more_noise(monkeypatch):

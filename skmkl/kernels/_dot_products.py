@@ -1,2 +1,0 @@
-# isort: skip_file
-from ._numeric import Linear  # noqa: F401 MOVED
