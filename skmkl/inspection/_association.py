@@ -9,11 +9,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy.stats import combine_pvalues, false_discovery_control
+from scipy.stats import combine_pvalues
 
 from .._data.containers import (
     abridged,
@@ -266,11 +267,9 @@ def _test_views(
                 )
             test = ScoreTest(targets[rows], adjustment)
             for view in members if test.is_possible else ():
-                is_coded = view.is_table
-                grams = coded.grams(view.columns, rows) if is_coded else _grams(view, table, rows)
-                if p_values := test.p_values(grams):
-                    # This is Simes' rule, which allows for the likeness of a view's kernels.
-                    by_block[view.name].append(float(np.min(false_discovery_control(p_values))))
+                make_grams = coded.grams if view.is_table else partial(_chosen_grams, table)
+                if p := test.p_value(make_grams(view, rows)):
+                    by_block[view.name].append(p)
     return by_block, n_samples
 
 
@@ -287,7 +286,7 @@ def _combined(p_values: list[float]) -> float:
     return float(max(combine_pvalues(p_values).pvalue, np.finfo(float).tiny))
 
 
-def _grams(view: entries.Entry, table: Table, rows: Array) -> list[Array]:
+def _chosen_grams(table: Table, view: entries.Entry, rows: Array) -> list[Array]:
     """Return the Grams of a kernel that the user chose. It never sees the targets."""
     with naming_errors(view.name):
         X = take_rows(table.select(view.columns).native, rows)
@@ -305,12 +304,12 @@ class _CodedColumns:
         self.coding = TableCoding(self.table, np.ones(X.shape[0]), FOR_CLASSES)
         self.features = self.coding(self.table).dense
 
-    def grams(self, columns: Sequence[int], rows: Array) -> list[Array]:
-        """Return a linear and a Laplacian Gram of some columns, or none if those are constant.
+    def grams(self, view: entries.Entry, rows: Array) -> list[Array]:
+        """Return a linear and a Laplacian Gram of a view, or none if its columns are constant.
 
         The first is minus half the squared distances, which becomes linear when it is centred.
         """
-        chosen = np.flatnonzero(np.isin(self.columns[self.coding.owners], columns))
+        chosen = np.flatnonzero(np.isin(self.columns[self.coding.owners], view.columns))
         values = self.features[np.ix_(rows, chosen)]
         if (values == values[0]).all():
             return []

@@ -19,9 +19,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import orth
 from scipy.optimize import brentq, minimize
-from scipy.special import ndtr
-from scipy.stats import pearson3, rankdata
-from sklearn.utils.extmath import randomized_range_finder
+from scipy.special import chdtrc, ndtr
+from scipy.stats import rankdata
 
 from .._data.targets import Outcomes
 from .._solvers.cox import RiskSets
@@ -29,8 +28,9 @@ from .._utils.arrays import Array, evenly_spaced
 
 # A test needs so many rows beyond those that the covariates' linear effects use up.
 MIN_FREEDOM = 8
-# So many of a kernel's eigenvalues are computed.
+# So many of a kernel's eigenvalues are computed, by so many steps of subspace iteration.
 _N_EIGENVALUES = 16
+_N_ITERATIONS = 3
 # The adjustment follows so many of a view's principal components. Without them, a confounder that
 # is faint in the target gives 35% of false findings, and with them 2%.
 _N_COMPONENTS = 6
@@ -39,6 +39,8 @@ _MIN_PAIR_VARIANCE = 0.01
 # Beyond so many standard deviations the tail is also found by a saddlepoint. Three moments alone
 # make p-values near 1e-5 five times too small, and that matters among a thousand views.
 _TAIL_START = 2.0
+# A smaller skewness is raised to this, at which the distribution is as good as normal.
+_MIN_SKEWNESS = 1e-3
 # What is left of a kernel or a target is rounding error, if it is this small beside the whole.
 _ROUNDING = 1e-9
 _TINY = float(np.finfo(float).tiny)
@@ -82,29 +84,32 @@ class ScoreTest:
         basis = self.adjustment.basis
         errors = _errors(self.targets, basis)
         errors /= np.sqrt((errors**2).sum(axis=1).mean())
-        products = errors @ errors.T
-        self.moments = _ErrorMoments(errors, products)
+        self.moments = _ErrorMoments(errors)
         # The variance of a pair's product of errors is its square, smoothed over the covariates.
         # Where the noise follows them, that gives 3% of false findings, and one variance 19%.
-        variances = basis @ (basis.T @ products**2 @ basis) @ basis.T
+        variances = basis @ (basis.T @ (errors @ errors.T) ** 2 @ basis) @ basis.T
         self.pair_scales = np.sqrt(np.maximum(variances / variances.mean(), _MIN_PAIR_VARIANCE))
 
-    def p_values(self, grams: list[Array]) -> list[float]:
-        """Return a p-value for each Gram that the covariates do not explain, and overwrite them."""
+    def p_value(self, grams: list[Array]) -> float | None:
+        """Test a view by its Grams, which are overwritten. None if the covariates explain them."""
         basis = self.adjustment.basis
         unexplained = []
         for gram in grams:
             floor = _ROUNDING * np.linalg.norm(gram)
             if np.linalg.norm(_project(gram, basis)) > floor:
                 unexplained.append((gram, floor))
-        if unexplained and self.adjustment.candidates.size:
+        if not unexplained:
+            return None
+        if self.adjustment.candidates.size:
             components = np.hstack([_principal_components(gram) for gram, _ in unexplained])
             basis = self.adjustment.following(components).basis
         if (added := basis[:, self.adjustment.basis.shape[1] :]).size:
             unexplained = [(_project(gram, added), floor) for gram, floor in unexplained]
-        return [self._p_value(gram, basis, floor) for gram, floor in unexplained]
+        p_values = np.sort([self._test(gram, basis, floor) for gram, floor in unexplained])
+        # This is Simes' rule, which allows for the likeness of a view's kernels.
+        return float(np.min(p_values * len(p_values) / np.arange(1, len(p_values) + 1)))
 
-    def _p_value(self, form: Array, basis: Array, floor: float) -> float:
+    def _test(self, form: Array, basis: Array, floor: float) -> float:
         """Test the form R K R, where R projects the basis out. A norm below `floor` counts as 0."""
         freedom = len(form) - basis.shape[1]
         # Less a multiple of R, the form has trace 0. The errors' common size then drops out.
@@ -120,21 +125,23 @@ class ScoreTest:
         diagonal = _residuals(form.diagonal(), basis)
         mean = (form.diagonal() - diagonal) @ (_errors(self.targets, basis) ** 2).sum(axis=1)
         statistic = (np.vdot(residuals, form @ residuals) - mean) / noise
-        np.fill_diagonal(form, diagonal)
 
+        np.fill_diagonal(form, diagonal)
         pooled_variance = self.moments.variance(form)
         form *= self.pair_scales
         variance = self.moments.variance(form)
         if not variance > 0:
             return 1.0
+        # Smoothing can understate the noise of quiet rows. Without the pooled variance as a floor,
+        # a view that varies only among those gave 0.3% of p-values below 0.001.
         z = statistic / np.sqrt(max(variance, pooled_variance))
         values, counts = _spectrum(form)
         skewness = self.moments.third_cumulant(form, counts @ values**3) / variance**1.5
-        p = pearson3.sf(z, max(skewness, 0))
+        p = _pearson_tail(z, skewness)
         if z > _TAIL_START:
             weights = np.outer(values, self.moments.spectrum)
             p = max(p, _saddlepoint_tail(z, weights.ravel(), counts.repeat(weights.shape[1])))
-        return max(float(p), _TINY)
+        return max(p, _TINY)
 
 
 def _residuals(values: Array, basis: Array) -> Array:
@@ -156,9 +163,16 @@ def _project(gram: Array, basis: Array) -> Array:
 
 
 def _leading_eigenpairs(matrix: Array) -> tuple[Array, Array]:
-    """Estimate the eigenvalues of largest absolute value, largest first, and their vectors."""
-    basis = randomized_range_finder(matrix, size=_N_EIGENVALUES, n_iter=1, random_state=0)
-    values, rotation = np.linalg.eigh(basis.T @ matrix @ basis)
+    """Estimate the eigenvalues of largest absolute value, largest first, and their vectors.
+
+    scikit-learn's `randomized_range_finder` takes twice as long on 100 rows, and this runs up to
+    four times for each of what may be thousands of views.
+    """
+    images = matrix @ np.random.default_rng(0).normal(size=(len(matrix), _N_EIGENVALUES))
+    for _ in range(_N_ITERATIONS):
+        basis = np.linalg.qr(images)[0]
+        images = matrix @ basis
+    values, rotation = np.linalg.eigh(basis.T @ images)
     order = np.argsort(-np.abs(values))
     return values[order], basis @ rotation[:, order]
 
@@ -177,7 +191,16 @@ def _spectrum(form: Array) -> tuple[Array, Array]:
     values, _ = _leading_eigenpairs(form)
     rest = max(np.vdot(form, form) - values @ values, 0)
     smallest = max(abs(values[-1]), _ROUNDING * abs(values[0]))
-    return np.r_[values, smallest], np.r_[np.ones(len(values)), rest / smallest**2]
+    return np.append(values, smallest), np.append(np.ones(len(values)), rest / smallest**2)
+
+
+def _pearson_tail(z: float, skewness: float) -> float:
+    """Return P(Z > z) for a standardised chi-squared variable of this skewness.
+
+    This is ``scipy.stats.pearson3.sf``, whose overhead would add a tenth to a small view's test.
+    """
+    freedom = 8 / max(skewness, _MIN_SKEWNESS) ** 2
+    return float(chdtrc(freedom, max(freedom + z * np.sqrt(2 * freedom), 0)))
 
 
 def _saddlepoint_tail(z: float, weights: Array, counts: Array) -> float:
@@ -200,20 +223,21 @@ def _saddlepoint_tail(z: float, weights: Array, counts: Array) -> float:
 class _ErrorMoments:
     """The moments of one row's error e, which give those of a quadratic form in such errors.
 
-    The errors are scaled so that m = |e|^2 has mean 1, and `products` is their Gram. With the third
-    moments of normal errors in place of these, a rare class gives 0.4% of p-values below 0.001.
+    The errors are scaled so that m = |e|^2 has mean 1. With the third moments of normal errors in
+    place of these, a rare class gives 0.4% of p-values below 0.001.
     """
 
-    def __init__(self, errors: Array, products: Array) -> None:
+    def __init__(self, errors: Array) -> None:
         covariance = errors.T @ errors / len(errors)  # S
-        excess = products.diagonal() - 1  # m - 1
+        excess = (errors**2).sum(axis=1) - 1  # m - 1
         self.spectrum = np.linalg.eigvalsh(covariance)
         self.m_variance = np.mean(excess**2)
         self.m_third = np.mean(excess**3)
         # This is the covariance of m with e'Se.
         self.m_with_form = np.mean(excess * ((errors @ covariance) * errors).sum(axis=1))
         self.m_with_error = np.sum((excess @ errors / len(errors)) ** 2)  # |E[m e]|^2
-        self.pair_third = _sum_of_cubes(products) / len(errors) ** 2  # E[<e, f>^3], f another row's
+        # This is E[<e, f>^3], where f is another row's error.
+        self.pair_third = _sum_of_cubes(errors @ errors.T) / len(errors) ** 2
 
     def variance(self, form: Array) -> float:
         """Return the variance of ``sum_ij form[i, j] <e_i, e_j>``."""
