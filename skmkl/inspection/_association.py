@@ -41,8 +41,9 @@ from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
 from .._utils.resources import single_threaded_blas
 from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
-from ..kernels._bank import as_kernel, naming_errors
+from ..kernels._bank import naming_errors
 from ..kernels._distances import dense
+from ..kernels._kernel import as_kernel
 from ..kernels._table.coding import FOR_CLASSES, CodedRows, TableCoding
 from ..kernels._table.distances import DistancesTo, Metric
 from ._score_test import MIN_FREEDOM, Adjustment, ScoreTest
@@ -244,7 +245,7 @@ def _test_views(
     used = sorted({*covariates, *(j for view in views for j in view.columns)})
     keys = scramble(row_keys(take_columns(X, tuple(used))))
     order = np.lexsort((np.random.default_rng(0).random(len(keys)), keys))
-    # Views that the same rows have share one test, whose adjustment is costly.
+    # Views that are present in the same rows share one ScoreTest, which is costly to set up.
     table = Table(X)
     by_rows = defaultdict(list)
     n_samples = {}

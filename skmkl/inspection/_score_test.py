@@ -31,8 +31,8 @@ MIN_FREEDOM = 8
 # So many of a kernel's eigenvalues are computed, by so many steps of subspace iteration.
 _N_EIGENVALUES = 16
 _N_ITERATIONS = 3
-# The adjustment follows so many of a view's principal components. Without them, a confounder that
-# is faint in the target gives 35% of false findings, and with them 2%.
+# The adjustment follows so many of a view's principal components. If a confounder is faint in the
+# target, that lowers the false findings from 35% to 2%.
 _N_COMPONENTS = 6
 # The smoothed variance of a pair's product of errors is at least this share of the average pair's.
 _MIN_PAIR_VARIANCE = 0.01
@@ -78,7 +78,8 @@ class ScoreTest:
         self.is_possible = has_rows and varies.any()
         if not self.is_possible:
             return
-        # The basis also takes the terms that the errors' size follows: 3% false, and not 12%.
+        # The basis also takes the terms that the errors' size follows. That lowers the false
+        # findings from 12% to 3%.
         sizes = np.linalg.norm(_errors(self.targets, adjustment.basis), axis=1, keepdims=True)
         self.adjustment = adjustment.following(sizes)
         basis = self.adjustment.basis
@@ -86,7 +87,7 @@ class ScoreTest:
         errors /= np.sqrt((errors**2).sum(axis=1).mean())
         self.moments = _ErrorMoments(errors)
         # The variance of a pair's product of errors is its square, smoothed over the covariates.
-        # Where the noise follows them, that gives 3% of false findings, and one variance 19%.
+        # Where the noise follows them, that lowers the false findings from 19% to 3%.
         variances = basis @ (basis.T @ (errors @ errors.T) ** 2 @ basis) @ basis.T
         self.pair_scales = np.sqrt(np.maximum(variances / variances.mean(), _MIN_PAIR_VARIANCE))
 
@@ -121,7 +122,7 @@ class ScoreTest:
         if np.linalg.norm(form) <= floor or noise <= _ROUNDING:
             return 1.0
         # Where the view's and the errors' variances both follow the covariates, the form's mean is
-        # not 0. So that part of the diagonal is taken out: 3% of false findings, and not 8%.
+        # not 0. Taking that part of the diagonal out lowers the false findings from 8% to 3%.
         diagonal = _residuals(form.diagonal(), basis)
         mean = (form.diagonal() - diagonal) @ (_errors(self.targets, basis) ** 2).sum(axis=1)
         statistic = (np.vdot(residuals, form @ residuals) - mean) / noise
@@ -149,7 +150,10 @@ def _residuals(values: Array, basis: Array) -> Array:
 
 
 def _errors(targets: Array, basis: Array) -> Array:
-    """Return the residuals, enlarged by what each row's leverage took: 3% false, and not 5%."""
+    """Estimate the errors: the residuals, enlarged by what each row's leverage took from them.
+
+    Where the noise follows the covariates, that lowers the false findings from 5% to 3%.
+    """
     leverages = np.minimum((basis**2).sum(axis=1, keepdims=True), 1 - 1e-6)
     return _residuals(targets, basis) / np.sqrt(1 - leverages)
 
@@ -266,10 +270,10 @@ def _sum_of_cubes(matrix: Array) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Adjustment:
-    """What is adjusted for, and the terms that may still join it. Each array has a column for each.
+    """The functions of the covariates that are adjusted for, and those that may still join them.
 
-    `basis` is orthonormal. `candidates` have length 1, and `unexplained` has the squared length of
-    each one's part outside the basis.
+    `basis` has orthonormal columns. `candidates` has a column of length 1 for each term, and
+    `unexplained` has the squared length of each term's part outside the basis.
     """
 
     basis: Array

@@ -289,6 +289,7 @@ class _Study:
         return take_rows(self.X, rows, lazy=True)
 
     def _fit(self, subset: Subset, train: Array) -> Any:
+        """Fit a copy of the estimator with some views. An error says which fit failed."""
         model = self.subsets.keeping(subset)
         params = cut_params(self.params, len(self.y), train)
         try:
@@ -301,12 +302,13 @@ class _Study:
             ) from error
 
     def _scores(self, model: Any, X: Any, subset: Subset) -> _Scores:
+        """Score held-out rows with a model that was fitted on the views in `subset`."""
         if self.classes is None:
             whole = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
         else:
             method = "decision_function" if hasattr(model, "decision_function") else "predict_proba"
             values = np.asarray(getattr(model, method)(X))
-            whole = np.zeros((len(values), len(self.classes)))  # a class that fit lacked scores 0
+            whole = np.zeros((len(values), len(self.classes)))  # a class that was not seen scores 0
             known = self.classes.searchsorted(model.classes_)
             whole[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
         if len(subset) == 1 or not kernel_models(model):  # some wrappers hide their fitted model
