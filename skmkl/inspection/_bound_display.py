@@ -22,12 +22,9 @@ from .._persistence import stored
 from .._unwrap import Found, find_models
 from .._utils.parameters import check_number
 from ..bounds import HoldoutReport, holdout_bound
-from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES
+from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES, Terms
 from ._display import AS_TYPED, Display, label_rows
 from ._wrapped import kernel_models, require_models
-
-# The terms that add up to one bound, by name.
-Terms = Mapping[str, float]
 
 _TITLES = {"holdout": "held-out", **TITLES}
 _MAX_CLASSES = 6
