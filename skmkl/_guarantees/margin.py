@@ -26,8 +26,8 @@ from .._fit.tasks import Classification
 from .._gram import Gram
 from .._gram.scaling import measure
 from .._persistence import stored
-from .._solvers.block import factor, solve_block
 from .._solvers.losses import CLASSIFICATION_LOSSES, Hinge
+from .._solvers.smo import jittered_cholesky, solve_block
 from .._utils.arrays import Array, chunks, conjugate, p_norm
 from .._utils.compiled import compiled
 from ..bounds._binomial import kl_inverse
@@ -95,7 +95,7 @@ class BinaryFit:
     def norms(self) -> Array:
         """The norm |f_m| in the space of each unscaled kernel."""
         norms = np.zeros(self.gram.n_kernels)
-        norms[self.fit.usable] = self.fit.functions[self.index].norms()
+        norms[self.fit.usable] = self.fit.gram.function_norms(self.fit.functions[self.index])
         return norms
 
     @cached_property
@@ -311,7 +311,7 @@ def _learned_prior_bound(
     # Coordinates in the span of the landmarks' features, along the first rows' principal axes.
     n_landmarks = int(min(3 * np.sqrt(gram.n_rows), _MAX_LANDMARKS))
     landmarks = np.sort(rng.permutation(len(first))[:n_landmarks])
-    lower = factor(block[np.ix_(landmarks, landmarks)] + constant, 1e-9 * constant)
+    lower = jittered_cholesky(block[np.ix_(landmarks, landmarks)] + constant, 1e-9 * constant)
     features = solve_triangular(lower, block[landmarks] + constant, lower=True, check_finite=False)
     eigenvalues, axes = eigh(features @ features.T, driver="evd", check_finite=False)
     eigenvalues = np.maximum(eigenvalues, 0)
