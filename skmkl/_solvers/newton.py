@@ -23,6 +23,7 @@ from .._gram import Gram
 from .._utils.arrays import Array, chunks, conjugate, evenly_spaced, largest, p_norm
 from .._utils.limits import LIMITS
 from .dual import DualSolver
+from .losses import OneClass
 from .primal import PrimalSolver
 from .problem import (
     NO_TERM,
@@ -40,7 +41,7 @@ from .problem import (
     have_same_rows,
     total_norms,
 )
-from .smo import jittered_cholesky
+from .smo import jittered_cholesky, solve_block
 from .smooth import MatrixFreeSolver, SmoothSolver
 
 T = TypeVar("T")
@@ -205,13 +206,8 @@ class _Descent:
         gram, problems, weight_set = self.joint
         start = start or Solution.guess(np.ones(gram.n_kernels), gap=1.0)
         weights = weight_set.normalise(start.weights)
-        warm: list[Iterate | None] = [None] * len(problems)
-        for k, iterate in enumerate(start.iterates):
-            # Coefficients grow with C, so that those at a bound stay there. That makes a search
-            # over C up to 1.6 times quicker. A dense loss has no coefficient at a bound.
-            growth = 1.0 if problems[k].dense else problems[k].cost[0] / start.problems[k].cost[0]
-            warm[k] = replace(iterate, coef=growth * iterate.coef)
-        iterates = self.solver.start(weights, warm)
+        warm = list(map(_at_new_C, problems, start.problems, start.iterates))
+        iterates = self.solver.start(weights, warm or [None] * len(problems))
         self._centre_on(weights, iterates, min(max(start.gap, self.tol), 1.0))
         return certify(self.joint, weights, self._solve(weights, iterates))
 
@@ -313,6 +309,17 @@ class _Descent:
             # This is the minimum of the parabola through both values and the first slope.
             length *= np.clip(-first_slope / (2 * max(change - first_slope, 1e-300)), 0.1, 0.5)
         return weights, iterates
+
+
+def _at_new_C(problem: Problem, earlier: Problem, iterate: Iterate) -> Iterate:
+    """Scale an earlier problem's coefficients with C, so that those at a bound stay there.
+
+    That makes a search over C up to 1.6 times quicker. A dense loss has no coefficient at a bound.
+    """
+    growth = 1.0 if problem.dense else problem.cost[0] / earlier.cost[0]
+    if growth > 1 and iterate.penalty > 0:  # Stop at the multiple of greatest dual value.
+        growth = min(max(problem.target @ iterate.coef / (2 * iterate.penalty), 1), growth)
+    return replace(iterate, coef=growth * iterate.coef)
 
 
 # Problems are batched if there are so many in a row, each of at most so many rows. For dense
@@ -484,6 +491,8 @@ class ElasticNet(WeightSet):
 
 # This keeps the step's programme strictly convex when two kernels are nearly the same.
 _SIMPLEX_RIDGE = 1e-7
+# On more kernels than this, trying SMO first saves up to a fifth of the solver's time.
+_FEW_KERNELS = 24
 
 
 def minimise_on_simplex(hessian: Array, gradient: Array, start: Array) -> Array:
@@ -491,12 +500,20 @@ def minimise_on_simplex(hessian: Array, gradient: Array, start: Array) -> Array:
 
     With hessian = R'R, the objective is |Rx - b|^2 / 2 plus a constant, and on the simplex Rx - b
     is Ax for A = R - b1'. If u >= 0 minimises |Au|^2 + (1'u - 1)^2, then u / 1'u minimises |Ax|.
-    So non-negative least squares solves it exactly.
+    So non-negative least squares solves it exactly, where a few bursts of SMO do not.
     """
     scale = np.abs(gradient).max()
-    lower = jittered_cholesky(hessian / scale, _SIMPLEX_RIDGE)
+    hessian, gradient = hessian / scale, gradient / scale
+    # A start with zeros comes from an earlier step, and is near the answer.
+    if len(start) > _FEW_KERNELS and not start.all():
+        point, ones = start.copy(), np.ones(len(start))
+        simplex = OneClass(np.arange(len(start)), ones, 2 * ones, total=1.0)
+        tol = 1e-3 * (gradient @ start - gradient.min()) + 1e-14
+        if solve_block(hessian, _SIMPLEX_RIDGE * ones, simplex, point, -gradient, tol, 4):
+            return point
+    lower = jittered_cholesky(hessian, _SIMPLEX_RIDGE)
     # A constant in the gradient moves no minimum on the simplex, and b is shorter without it.
-    centred = (gradient - gradient @ start) / scale
+    centred = gradient - gradient @ start
     A = lower.T - (start @ lower - lapack.dtrtrs(lower, centred, lower=True)[0])[:, None]
     A /= np.linalg.norm(A @ start) + lower.diagonal().min()  # This balances the two terms.
     targets = np.append(np.zeros(len(start)), 1.0)
