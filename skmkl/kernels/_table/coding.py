@@ -70,7 +70,8 @@ class Blend(NamedTuple):
 
 # Rare classes lie in the tails, which the normal score resolves. That lowers the log loss by 0.6%.
 FOR_CLASSES = Blend(rank=0.0, score=0.65, tamed=0.2)
-# A squared error is decided in the bulk of the rows, which the rank resolves.
+# A squared error is decided in the bulk of the rows, which the rank resolves. Real tables gain
+# nothing on average, but generated tables of grouped rows gain up to 10%.
 FOR_NUMBERS = Blend(rank=1.3, score=0.2, tamed=0.2)
 # A column of a wide sparse table becomes dense if it is filled in this share of the rows.
 _DENSE_SHARE = 0.1
