@@ -22,17 +22,22 @@ from sklearn.utils.validation import check_is_fitted
 
 from .. import _persistence
 from .._data.containers import advice_on_gaps, is_distributed, n_rows
-from .._data.distributed import in_one_order, require_same_order
 from .._data.hashing import RowSketch, row_keys
 from .._data.schema import read_training_rows
-from .._data.targets import read_labels, row_weights, shared_groups, target_vector
+from .._data.targets import (
+    in_one_order,
+    read_labels,
+    require_same_order,
+    row_weights,
+    shared_groups,
+    target_vector,
+)
 from .._fit import entries
 from .._fit.fit import Fit, SearchResult, data_warnings, indefinite_message
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params, Task
 from .._guarantees import CLASSIFIER_BOUNDS, BoundParams
-from .._model.contributions import feature_contributions
-from .._model.importances import feature_importances
+from .._model.columns import feature_contributions, feature_importances
 from .._model.model import Model, Multiclass, RegressionLink
 from .._model.views import kernel_labels
 from .._solvers.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
@@ -55,6 +60,9 @@ class KernelEstimator(BaseEstimator):
 
     _bound_options: ClassVar[tuple[str | None, ...]] = ("chaos", None)
     _model: Model
+    dual_coef_: Array
+    problem_kernel_weights_: Array
+    kernel_scales_: Array
     kernels: Any
     n_jobs: int | None
     verbose: int
@@ -215,7 +223,7 @@ class KernelEstimator(BaseEstimator):
             problem or target: the log odds under the logistic loss, and the logarithm of the
             prediction under the Poisson loss.
         """
-        return self._apply(feature_contributions, X, self.intercept_)
+        return self._apply(feature_contributions, X)
 
     @property
     def intercept_(self) -> Array:
@@ -235,8 +243,9 @@ class KernelEstimator(BaseEstimator):
 
     @property
     def feature_importances_(self) -> Array:
+        model, weights = self._fitted_model, self.problem_kernel_weights_ / self.kernel_scales_
         with single_threaded_blas():
-            return feature_importances(self._fitted_model)
+            return feature_importances(model, self.dual_coef_, weights)
 
     # scikit-learn's protocols.
 

@@ -23,7 +23,7 @@ from .._utils.arrays import Array, distribution, evenly_spaced, quantiles
 from .._utils.parameters import check_option
 from .._validation.draws import count_draws
 from .._validation.held_out import HeldOutScores, make_folds
-from ..kernels._gaussian_bank import NoveltyBank
+from ..kernels._numeric import NoveltyBank
 from .base import KernelEstimator, first_column
 from .docs import documented
 

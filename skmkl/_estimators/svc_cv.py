@@ -15,8 +15,7 @@ from sklearn import get_config
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
 from .._data.containers import is_distributed, take_rows
-from .._data.distributed import require_same_order
-from .._data.targets import group_codes, shared_groups
+from .._data.targets import group_codes, require_same_order, shared_groups
 from .._fit.fit import Fit, SearchResult, export_model
 from .._fit.sample import Rows
 from .._fit.tasks import Classification, Params

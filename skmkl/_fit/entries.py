@@ -21,7 +21,8 @@ from .._data.schema import ColumnFinder, as_selection, require_columns
 from .._model.views import member_names
 from .._utils.arrays import Array
 from ..kernels import Kernel, TableBank
-from ..kernels._bank import NAMED, as_kernel, is_process_kernel, naming_errors
+from ..kernels._bank import naming_errors
+from ..kernels._kernel import NAMED, as_kernel, is_process_kernel
 
 USE_LOOKUP = (
     "Give X a column with each row's position in the matrix, and give the view as an entry of a "

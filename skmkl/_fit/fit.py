@@ -23,9 +23,8 @@ from .._model.hazard import fit_baseline
 from .._model.model import Link, Model, RegressionLink
 from .._model.quantiles import QuantileModel, Residuals
 from .._model.views import LearnedKernel, Views
-from .._solvers.problem import Iterate, Problem, Settings, Solution
+from .._solvers.problem import Iterate, Problem, Settings, Solution, over_more_kernels
 from .._solvers.solve import solve_groups, takes_indefinite
-from .._solvers.weight_sets import over_more_kernels
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.progress import show_gap, show_solving, show_stage
 from ..bounds._complexity import Estimate
@@ -126,7 +125,7 @@ class Fit:
         """Each problem's f, without its intercept."""
         solved = zip(self.weights[:, self.usable], self.problems, self.iterates, strict=True)
         return [
-            self.gram.function(weights, problem.rows, at.coef, at.norms, at.parts, at.feature_coef)
+            SolvedFunction(weights, problem.rows, at.coef, at.norms, at.parts, at.feature_coef)
             for weights, problem, at in solved
         ]
 
@@ -134,13 +133,13 @@ class Fit:
         """Return each problem's f without its intercept, of shape (n_problems, n_distinct_rows)."""
         everyone = np.arange(self.gram.n_rows)
         if len(self.problems) > _FEW_PROBLEMS and len(self.problems[0].rows) < len(everyone):
-            return self.gram.scores(self.functions)
+            return self.gram.scores(self.functions, everyone)
         scores = np.zeros((len(self.problems), len(everyone)))
         for row, function, iterate in zip(scores, self.functions, self.iterates, strict=True):
             row[function.rows] = iterate.scores
             if len(function.rows) < len(everyone) and function.weights.any():
                 others = np.setdiff1d(everyone, function.rows, assume_unique=True)
-                row[others] = function.scores(others)
+                row[others] = self.gram.scores([function], others)[0]
         return scores
 
     @cached_property
@@ -247,13 +246,10 @@ def export_model(result: SearchResult) -> dict[str, Any]:
     if isinstance(schema, TableSchema) and isinstance(views.kernel, Joined):
         columns = views.kernel.column_groups()
         schema = replace(schema, views=columns, views_may_be_absent=fit.params.missing != "error")
-    factors, intercepts, variances = None, fit.intercepts, _view_variances(fit)
-    if result.rescaling is not None:
-        factors, shifts = result.rescaling
-        intercepts = factors * intercepts + shifts
-        variances *= (factors[:, None] / factors.max()) ** 2
+    factors, shifts = result.rescaling or Rescaling(np.ones(len(fit.problems)), np.zeros(1))
+    variances = _view_variances(fit) * (factors[:, None] / factors.max()) ** 2
     export = sample.training.export(
-        fit.functions, fit.weights / fit.scales, sample.row_weights, factors
+        fit.functions, fit.weights / fit.scales, sample.row_weights, factors, fit.usable
     )
     weights = fit.weights.mean(axis=0) if len(fit.solutions) > 1 else fit.weights[0].copy()
     attributes = {
@@ -298,14 +294,12 @@ def export_model(result: SearchResult) -> dict[str, Any]:
         schema,
         views,
         export.predictor,
-        intercepts,
+        factors * fit.intercepts + shifts,
         link,
         view_importances=views.shares(variances.sum(axis=0)),
         resolution=noise / np.sqrt(np.count_nonzero(sample.weights)),
         row_sketch=sketch,
         imputer=_imputer(fit) if fit.params.missing == "predict_view" else None,
-        attributes=attributes  # TEMPORARY
-        | {"intercept_": intercepts, "view_importances_": views.shares(variances.sum(axis=0))},
     )
     return schema.attributes() | attributes | result.attributes | {"_model": model}
 
@@ -329,9 +323,9 @@ def _view_variances(fit: Fit) -> Array:
     for out, problem, function in zip(deviations, fit.problems, fit.functions, strict=True):
         if not function.weights.any():
             continue
-        parts, rows = function.parts_without_own_terms(
-            problem.cost / problem.cost.sum(), means if len(problem.rows) == len(live) else None
-        )
+        shares = problem.cost / problem.cost.sum()
+        known_means = means if len(problem.rows) == len(live) else None
+        parts, rows = fit.gram.parts_without_own_terms(function, shares, known_means)
         view_of = views.view_of[fit.usable[function.weights != 0]]
         used_views, starts = np.unique(view_of, return_index=True)
         sums = np.add.reduceat(parts, starts)

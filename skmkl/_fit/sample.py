@@ -34,11 +34,11 @@ from .._model.views import Views, member_names
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.progress import show_stage
 from ..kernels import RBF, Kernel
-from ..kernels._adapters import Absence, MeanImputed
-from ..kernels._bank import Joined, Part, StackBank, as_kernel, naming_errors
+from ..kernels._absent import Absence, MeanImputed
+from ..kernels._bank import Joined, Part, StackBank, naming_errors
 from ..kernels._distances import dense
-from ..kernels._kernel import FitContext
-from ..kernels._stationary import Gaussians
+from ..kernels._kernel import FitContext, as_kernel
+from ..kernels._numeric import Gaussians
 from .entries import USE_LOOKUP, SomeViews, stack_positions, view_columns
 from .tasks import Classification, Params, Task
 
@@ -243,7 +243,7 @@ class Sample:
         """Return the same distinct rows under one bank of widths, whose Gram the caller has."""
         joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
         views = Views.of(joined, [name], [bank.n_kernels])
-        training = replace(self.training, kernel=joined, gram=gram, prepared=None)
+        training = replace(self.training, kernel=joined, gram=gram)
         # For such a bank "auto" is the tail. Saying so here keeps class weights out of the scales.
         params = replace(self.params, scaling="tail" if scaling == "auto" else scaling)
         return replace(self, params=params, views=views, training=training)
@@ -409,9 +409,3 @@ def _is_plain_gaussian(kernel: Any) -> bool:
 def _may_be_lacked(X: Any, columns: Columns) -> bool:
     """Tell whether a training row may lack these columns. Dask data is not read to find out."""
     return is_distributed(X) or bool(Table.of(take_columns(X, columns)).missing_rows().any())
-
-
-def fit_views(params: Params, entries: Any, rows: Rows, *_: Any) -> Views:  # TEMPORARY
-    from .tasks import NoveltyDetection
-
-    return fit_kernels(Params(entries), NoveltyDetection(), rows)

@@ -15,13 +15,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from scipy.special import log_expit, softmax
 
-from .._data.containers import is_distributed, n_rows
-from .._data.distributed import map_rows
+from .._data.containers import is_distributed, map_rows, n_rows
 from .._data.hashing import RowSketch
 from .._data.levels import expecting_gaps
 from .._data.schema import Schema
 from .._data.table import Table
-from .._gram.predictors import Predictor
+from .._gram import Predictor
 from .._persistence import PlainState, WithoutCaches, stored
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, chunks
@@ -54,8 +53,6 @@ class Model(PlainState, Generic[L]):
     row_sketch: RowSketch | None  # It recognises the training rows.
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.
 
-    attributes: Any = None  # TEMPORARY
-
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
         """Return `finish` of the scores, which have shape (n_rows, n_problems)."""
         compute = partial(self._finished_scores, finish)
@@ -72,63 +69,54 @@ class Model(PlainState, Generic[L]):
             raise ValueError(
                 "An earlier release fitted this model, and kept no residuals. Refit it."
             )
-        compute = partial(self._quantiles, self.link.noise, levels)
+        compute = partial(self._quantiles, levels)
         return on_rows(compute, X, lambda: np.zeros((1, len(levels), len(self.intercepts))), n_jobs)
 
-    def raw_scores(self, *arguments: Any) -> Array:
+    def raw_scores(self, resources: Resources, X: Any) -> Array:
         """Return the scores of rows that are in memory."""
-        resources, X = arguments[-2:]  # TEMPORARY
         kernel = self.views.kernel
-        # The search for absent views and the kernels then read the table once.
-        table = Table.of(X) if isinstance(kernel, Joined) else X
-        if (absent := self._absent(table)) is None:
-            return self.predictor.scores(kernel.prepare(table), resources) + self.intercepts
-        return self._imputed(X, absent, resources)[0].sum(axis=1) + self.intercepts
+        # The search for absent views and the kernels then read the table only once.
+        X = Table.of(X) if isinstance(kernel, Joined) else X
+        if (imputed := self._imputed(resources, X)) is not None:
+            return imputed[0].sum(axis=1) + self.intercepts
+        return self.predictor.scores(kernel.prepare(X), resources) + self.intercepts
 
     def _finished_scores(self, finish: Callable, resources: Resources, X: Any) -> Array:
         return finish(self.raw_scores(resources, X))
 
     def _contributions(self, resources: Resources, X: Any) -> Array:
-        if (absent := self._absent(X)) is not None:
-            return self._imputed(X, absent, resources)[0]
-        data, views = self.views.kernel.prepare(X), range(len(self.views.view_names))
-        parts = [
-            self.predictor.only(self.views.view_of == v).scores(data, resources) for v in views
-        ]
-        return np.stack(parts, axis=1)
+        if (imputed := self._imputed(resources, X)) is not None:
+            return imputed[0]
+        rows = self.views.kernel.prepare(X)
+        masks = (self.views.view_of == view for view in range(len(self.views.view_names)))
+        return np.stack([self.predictor.only(mask).scores(rows, resources) for mask in masks], 1)
 
-    def _quantiles(
-        self: "Model[RegressionLink]",
-        noise: QuantileModel,
-        levels: Array,
-        resources: Resources,
-        X: Any,
-    ) -> Array:
-        link = REGRESSION_LOSSES[self.link.loss].inverse_link
-        if (absent := self._absent(X)) is None:
-            data = self.views.kernel.prepare(X)
-            centres = link(self.predictor.scores(data, resources) + self.intercepts)
-            return noise.quantiles(data, centres, np.zeros(centres.shape), levels)
-        parts, variances = self._imputed(X, absent, resources)
+    def _quantiles(self, levels: Array, resources: Resources, X: Any) -> Array:
+        link = self.link
+        assert isinstance(link, RegressionLink) and link.noise is not None
+        imputed = self._imputed(resources, X)
+        with expecting_gaps() if imputed else nullcontext():
+            rows = self.views.kernel.prepare(X)
+        parts, variances = imputed or (self.predictor.scores(rows, resources)[:, None], 0.0)
         scores = parts.sum(axis=1) + self.intercepts
-        variances = (link(scores + np.sqrt(variances)) - link(scores)) ** 2
-        with expecting_gaps():
-            data = self.views.kernel.prepare(X)
-        return noise.quantiles(data, link(scores), variances, levels)
+        to_targets = REGRESSION_LOSSES[link.loss].inverse_link
+        errors = to_targets(scores + np.sqrt(variances)) - to_targets(scores)
+        return link.noise.quantiles(rows, to_targets(scores), errors**2, levels)
 
-    def _absent(self, X: Any) -> Array | None:
-        """Return which rows lack which views, if any do and the model is to predict their parts."""
-        if not (self.imputer or self.views.are_mean_imputed):
+    def _imputed(self, resources: Resources, X: Any) -> tuple[Array, Array] | None:
+        """Warn of absent views, and predict their parts if the model does that and any are absent.
+
+        The result is each view's part of the scores, and the variance of the error in their sum.
+        """
+        views, imputer = self.views, self.imputer
+        if not (imputer or views.are_mean_imputed):
             return None
-        absent = absent_views(self.views, X)
-        warn_of_absent_views(self.views, absent, None if self.imputer else self.view_importances)
-        return absent if self.imputer and absent.any() else None
-
-    def _imputed(self, X: Any, absent: Array, resources: Resources) -> tuple[Array, Array]:
-        assert self.imputer is not None
-        return self.imputer.contributions(
-            self.views, self.predictor, X, absent, self.intercepts, resources
-        )
+        absent = absent_views(views, X)
+        warn_of_absent_views(views, absent, None if imputer else self.view_importances)
+        if imputer is None or not absent.any():
+            return None
+        X = Table.of(X).native
+        return imputer.contributions(views, self.predictor, X, absent, self.intercepts, resources)
 
 
 def on_rows(

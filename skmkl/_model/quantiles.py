@@ -19,8 +19,7 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import rankdata
 
-from .._gram import combined
-from .._gram.points import table_features
+from .._gram import combined, table_features
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks, distribution
 from .._utils.ridge import Ridge, RidgeFit

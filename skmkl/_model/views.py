@@ -12,7 +12,7 @@ from .._gram import combined
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from ..kernels import Kernel, PerFeature
-from ..kernels._adapters import Absence, MeanImputed
+from ..kernels._absent import Absence, MeanImputed
 from ..kernels._bank import Joined, StackBank, Wrapper
 
 # `LearnedKernel` keeps about this many bytes of single rows that it has prepared.

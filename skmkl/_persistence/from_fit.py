@@ -8,7 +8,7 @@ _ESTIMATORS = "svc", "svc_cv", "svr", "gaussian_width_svc", "one_class_svm"
 @converts("model", before=4)
 def _model(state: State) -> State:
     """A model held a copy of the estimator's attributes, and a field for each kind of link."""
-    attributes = state["attributes"]
+    attributes = state.pop("attributes")
     loss, noise = state.pop("loss", "squared_error"), state.pop("spread", None)
     multiclass, baseline = state.pop("multiclass"), state.pop("baseline", None)
     link = multiclass or baseline
