@@ -28,9 +28,9 @@ from ._kernel import (
 )
 
 # The parts of the rows that `MeanImputed` prepares.
-_INNER = 0  # the inner kernel's rows. An absent row repeats another, whose values are never used
-_IS_ABSENT = 1
-_WITH_MEAN = 2  # each member's value between the row and the mean, shape (n_rows, n_kernels)
+INNER = 0  # the inner kernel's rows. An absent row repeats another, whose values are never used
+IS_ABSENT = 1
+WITH_MEAN = 2  # each member's value between the row and the mean, shape (n_rows, n_kernels)
 
 
 @stored("mean_imputed")
@@ -38,6 +38,7 @@ class MeanImputed(Wrapper):
     """A kernel that puts each absent row at the mean of the training rows, in feature space.
 
     The mean is over at most `max_rows` rows, since each prepared row is compared with them all.
+    Only estimators make this kernel, and they fit it by `_fit_parts`.
     """
 
     training_: Prepared  # the rows of the mean, as the inner kernel reads them
@@ -47,9 +48,6 @@ class MeanImputed(Wrapper):
     def __init__(self, kernel: Kernel, max_rows: int | None = None) -> None:
         self.kernel = kernel
         self.max_rows = max_rows
-
-    def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
-        return self._fit_parts(X, FitContext(y, sample_weight))[0]
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
         """Fit the inner kernel on the rows that have the view, and wrap its first part.
@@ -104,32 +102,32 @@ class MeanImputed(Wrapper):
         return PreparedRows([rows[last_present], absent, with_mean], np.arange(len(absent)))
 
     def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
-        values = np.array(self.kernel_.stack(A.part(_INNER), B.part(_INNER), members))
-        values[:, A.part(_IS_ABSENT)] = B.part(_WITH_MEAN).T[members, None, :]
-        values[:, :, B.part(_IS_ABSENT)] = A.part(_WITH_MEAN).T[members, :, None]
+        values = np.array(self.kernel_.stack(A.part(INNER), B.part(INNER), members))
+        values[:, A.part(IS_ABSENT)] = B.part(WITH_MEAN).T[members, None, :]
+        values[:, :, B.part(IS_ABSENT)] = A.part(WITH_MEAN).T[members, :, None]
         return values
 
     def diagonal(self, A: PreparedRows, members: Array) -> Array:
-        values = self.kernel_.diagonal(A.part(_INNER), members)
-        return np.where(A.part(_IS_ABSENT), self.mean_norms_[members, None], values)
+        values = self.kernel_.diagonal(A.part(INNER), members)
+        return np.where(A.part(IS_ABSENT), self.mean_norms_[members, None], values)
 
     def _functions(self, A: PreparedRows, weights: Array, coef: Array) -> Callable | None:
-        of_present = self.kernel_._functions(A.part(_INNER), weights, coef * ~A.part(_IS_ABSENT))
+        of_present = self.kernel_._functions(A.part(INNER), weights, coef * ~A.part(IS_ABSENT))
         if of_present is None:
             return None
-        coef_of_mean = coef @ A.part(_IS_ABSENT)
-        at_mean = coef @ A.part(_WITH_MEAN) @ weights
+        coef_of_mean = coef @ A.part(IS_ABSENT)
+        at_mean = coef @ A.part(WITH_MEAN) @ weights
 
         def evaluate(B: PreparedRows) -> Array:
-            of_absent = np.outer(coef_of_mean, B.part(_WITH_MEAN) @ weights)
-            values = of_present(B.part(_INNER)) + of_absent
-            return np.where(B.part(_IS_ABSENT), at_mean[:, None], values)
+            of_absent = np.outer(coef_of_mean, B.part(WITH_MEAN) @ weights)
+            values = of_present(B.part(INNER)) + of_absent
+            return np.where(B.part(IS_ABSENT), at_mean[:, None], values)
 
         return evaluate
 
     def _exact_sums(self, A: PreparedRows) -> ExactSums | None:
-        inner = self.kernel_._exact_sums(A.part(_INNER))
-        return inner and ImputedSums(inner, A.part(_IS_ABSENT), self.training_, self.shares_)
+        inner = self.kernel_._exact_sums(A.part(INNER))
+        return inner and ImputedSums(inner, A.part(IS_ABSENT), self.training_, self.shares_)
 
 
 @stored("imputed_sums")
@@ -155,7 +153,7 @@ class ImputedSums(WithoutCaches, ExactSums):
         return self.inner.statistics(self.shares[None], self.mean_rows)
 
     def _unpack(self, rows: PreparedRows | None) -> tuple[Prepared | None, Array]:
-        return (None, self.absent) if rows is None else (rows.part(_INNER), rows.part(_IS_ABSENT))
+        return (None, self.absent) if rows is None else (rows.part(INNER), rows.part(IS_ABSENT))
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
         inner_rows, absent = self._unpack(rows)

@@ -28,10 +28,6 @@ from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, offsets
 from ._kernel import Kernel, LabelUse, MetaKernel, P, as_kernel, require_fitted
 
-# isort: off
-from ._kernel import NAMED  # noqa: F401 MOVED
-from ._kernel import is_process_kernel  # noqa: F401 MOVED
-
 
 @stored("part")
 @dataclass

@@ -65,11 +65,7 @@ class Division(NamedTuple):
     octaves: Array = np.zeros(0)  # each column's exponent
     gain: float = 0.0  # the share of the held-out error that it removes
     evidence: float = 0.0  # that gain, in standard errors
-
-    @property
-    def description_length(self) -> float:
-        """The penalty in the bounds for choosing this division."""
-        return _DIVISION_NATS + index_length(self.octaves)
+    description_length: float = 0.0  # the penalty in the bounds for choosing it
 
     @property
     def cautions(self) -> tuple[str, ...]:
@@ -104,7 +100,8 @@ def compare_units(X: Matrix, variances: Array, y: Any, weights: Array | None) ->
     if not gains.sum() > 0:
         return Division()
     standard_error = gains.std() / np.sqrt(len(gains)) + np.finfo(float).tiny
-    return Division(octaves, gains.sum() / errors.sum(), gains.mean() / standard_error)
+    length = _DIVISION_NATS + index_length(octaves)
+    return Division(octaves, gains.sum() / errors.sum(), gains.mean() / standard_error, length)
 
 
 def rescaled(X: Matrix, factors: Array) -> Matrix:

@@ -190,7 +190,7 @@ class TermSums(FeatureSums):
 @compiled
 def _add_to_grid(places: Array, values: Array, grid: Array) -> Array:
     """Add values[i] to grid[places[i]] for each row i, and return the grid."""
-    if values.shape[1] == 1:  # an inner loop of one turn would double the time
+    if values.shape[1] == 1:  # an inner loop of one turn would add up to 5% to a large fit
         for i in range(len(places)):
             grid[places[i], 0] += values[i, 0]
         return grid
