@@ -20,6 +20,7 @@ Conversion = Callable[[State], Any]
 
 FORMAT_VERSION = 4
 CLASSES: dict[str, type] = {}
+_TAGS: dict[type, str] = {}
 # These modules are imported on first use, and their tags are unknown until then.
 DEFERRED_MODULES: list[str] = []
 # For each tag, the conversions of its state, each with the first format that does not need it.
@@ -36,6 +37,7 @@ def stored(tag: str) -> Callable[[T], T]:
 
     def register(cls: T) -> T:
         CLASSES[tag] = cls
+        _TAGS[cls] = tag
         copyreg.pickle(cls, reduce)
         return cls
 
@@ -146,6 +148,27 @@ def migrate(state: State, cls: type) -> State:
         for conversion in _conversions(version, tag) if issubclass(cls, tagged) else ():
             state = conversion(state)
     return state
+
+
+class Subclassable:
+    """A base for the estimators and kernels, which users may extend.
+
+    A user's subclass has no tag, and is pickled by its name. So the state itself carries the
+    format, and is converted as that of the nearest tagged parent would be.
+    """
+
+    def __getstate__(self) -> State:
+        state = packed(super().__getstate__())  # type: ignore[misc]
+        return state if type(self) in _TAGS else {_VERSION_KEY: _Version(FORMAT_VERSION), **state}
+
+    def __setstate__(self, state: State) -> None:
+        state = unpacked(state)
+        # Up to format 3, a kernel's state did not carry its format.
+        version = state.pop(_VERSION_KEY, 3)
+        parent = next((cls for cls in type(self).__mro__ if cls in _TAGS), type(self))
+        if parent is not type(self) and _conversions(version, _TAGS[parent]):
+            state = vars(build(version, _TAGS[parent], **state))
+        super().__setstate__(state)  # type: ignore[misc]
 
 
 class WithoutCaches:
