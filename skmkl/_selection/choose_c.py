@@ -8,7 +8,7 @@ the estimators are listed here. `auto_C` is what ``C="auto"`` means in `MultiKer
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class CGrid:
     least_gain: float = 0.0
 
     def values(self, steps: Array | float) -> Array:
-        """Return C at these steps, which need not be whole."""
+        """Return C at these steps."""
         return self.first * self.ratio ** np.asarray(steps, dtype=np.float64)
 
     def best(self, steps: Array, losses: list) -> Array:
@@ -62,19 +62,12 @@ MULTIPLES_GRID = CGrid(1 / 9, range(4))
 # GaussianWidthSVC searches the first grid at each single width, and the second for a mixture.
 ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1)
 MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1)
-# The AutoKernel estimators' losses are smooth in C: after a step that gains under 0.5%, the next
-# would gain nothing. Times to an event are noisier than classes or numbers, so they start lower.
+# The AutoKernel estimators' losses are smooth in C. After a step that gains under 0.5% the next
+# would gain nothing, and a C between two steps gains about 0.1%. Times to an event are noisier than
+# classes or numbers, so they start lower.
 CLASSES_GRID = CGrid(2.0, range(-4, 5), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
 NUMBERS_GRID = replace(CLASSES_GRID, steps=range(-8, 6))
 TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 7))
-
-
-class CChoice(NamedTuple):
-    """What `choose_C` found. Each field is one number, or one for each target, as the loss is."""
-
-    C: Array  # the best value on the grid
-    interpolated_C: Array  # the lowest point of a parabola through the best three losses
-    loss: Array  # the least held-out loss
 
 
 def choose_C(
@@ -82,11 +75,12 @@ def choose_C(
     grid: CGrid,
     criterion: Criterion = HeldOutScores.loss,
     unit: float | None = None,
-) -> CChoice:
-    """Find the C of least held-out loss, among the grid's values divided by `unit`.
+) -> Array:
+    """Return the C of least held-out loss, among the grid's values divided by `unit`.
 
-    The unit is by default the mean weight of a draw. With several targets, the search goes on while
-    any of them gains. The `validation` keeps the fits, for the caller to start from.
+    The unit is by default the mean weight of a draw. If the criterion has a value for each target,
+    so has the result, and the search goes on while any target gains. The `validation` keeps the
+    fits, for the caller to read and to start from.
     """
     grid = replace(grid, first=grid.first / (unit or validation.unit_weight))
     losses = []
@@ -100,9 +94,7 @@ def choose_C(
     while lowest - 1 in grid.steps and len(losses) > 1 and np.any(losses[0] < losses[1]):
         lowest -= 1
         losses.insert(0, criterion(validation.at(float(grid.values(lowest)))))
-    best = grid.best(lowest + np.arange(len(losses)), losses)
-    vertex = lowest + np.apply_along_axis(_vertex, 0, losses)
-    return CChoice(grid.values(best), grid.values(vertex), np.min(losses, axis=0))
+    return grid.values(grid.best(lowest + np.arange(len(losses)), losses))
 
 
 def _depends_on_C(held_out: HeldOutScores) -> bool:
@@ -112,15 +104,6 @@ def _depends_on_C(held_out: HeldOutScores) -> bool:
         for fitted in held_out.fits
         for problem, iterate in zip(fitted.problems, fitted.iterates, strict=True)
     )
-
-
-def _vertex(losses: Array) -> float:
-    """Return where a parabola through the least loss and its two neighbours is lowest."""
-    best = int(losses.argmin())
-    if best in (0, len(losses) - 1):
-        return float(best)
-    below, above = losses[[best - 1, best + 1]] - losses[best]
-    return best + (below - above) / (2 * (below + above))
 
 
 @dataclass(frozen=True)
@@ -139,7 +122,7 @@ def auto_C(params: Params, task: T, sample: Sample) -> AutoC[T]:
     if isinstance(task, Classification):
         variances = searched.scaled.moments.variances[searched.scaled.usable]
         variance = variances.max(initial=0) if sample.scaling is None else 1.0
-        C = float(choose_C(validation, SVC_GRID, unit=validation.unit_weight * variance).C)
+        C = float(choose_C(validation, SVC_GRID, unit=validation.unit_weight * variance))
         optimism = optimism_of_choice(validation.tried_margins, searched, validation.draws)
         return AutoC(task.at(C), validation.start_for(sample, C), optimism)
     # The grid must reach from the least unit that C may have to the greatest.
@@ -149,7 +132,7 @@ def auto_C(params: Params, task: T, sample: Sample) -> AutoC[T]:
     grid = replace(SVR_GRID, first=first, steps=range(SVR_GRID.steps.stop + n_more))
     if task.targets is not None:
         return _C_of_each_target(task, sample, validation, grid)
-    (C,) = choose_C(validation, grid).C
+    (C,) = choose_C(validation, grid)
     return AutoC(task.at(C), validation.start_for(sample, C))
 
 
@@ -175,7 +158,7 @@ def _C_of_each_target(
         targets = np.arange(task.n_targets)
         sharing = [targets] if task.share_weights else targets[:, None]
         searches = [replace(validation, task=task.of_targets(together)) for together in sharing]
-        return AutoC(task.at_each(np.concatenate([choose_C(one, grid).C for one in searches])))
+        return AutoC(task.at_each(np.concatenate([choose_C(one, grid) for one in searches])))
     search = _under_shared_weights if task.share_weights else _under_separate_weights
     chosen, weights = search(task, validation, Cs)
     has_same_kernels = np.array_equal(usable, sample.scaled.usable)
@@ -196,7 +179,7 @@ def _under_shared_weights(
     chosen = _by_ridge(task, validation, Cs, smooth.weights[:1, smooth.usable])[0]
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)
-    multiple = choose_C(validation, MULTIPLES_GRID, lambda scores: scores.loss().sum(), unit=1).C
+    multiple = choose_C(validation, MULTIPLES_GRID, lambda scores: scores.loss().sum(), unit=1)
     return multiple * chosen, validation.nearest(multiple).kernel_weights
 
 

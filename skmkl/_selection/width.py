@@ -221,14 +221,12 @@ def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Can
     def evaluate(gamma: float) -> Candidate:
         nonlocal start
         validation = space.validation(space.sample_for(gamma), start)
-        if C is None:
-            # In units of the kernel's variance, one grid suits wide and narrow kernels.
-            unit = max(validation.sample.scaled.moments.variances[0], 1e-6) * validation.unit_weight
-            best_C, _, error = choose_C(validation, ONE_WIDTH_GRID, smoothed_error, unit)
-        else:
-            best_C, error = C, smoothed_error(validation.at(C))
+        # In units of the kernel's variance, one grid suits wide and narrow kernels.
+        unit = max(validation.sample.scaled.moments.variances[0], 1e-6) * validation.unit_weight
+        best_C = C or float(choose_C(validation, ONE_WIDTH_GRID, smoothed_error, unit))
+        error = smoothed_error(validation.at(best_C))
         start = validation.at(min(validation.tried)).fits[0]
-        return Candidate(gamma, float(best_C), float(error), validation.tried_margins)
+        return Candidate(gamma, best_C, error, validation.tried_margins)
 
     return _minimise(evaluate, indices, space.steps, octaves=2, finest=space.steps // 2)
 

@@ -152,7 +152,7 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
             gammas[evenly_spaced(len(gammas), _WIDTHS_FOR_C)], params.scaling
         )
         validation = searched.validation(sample)
-        C = float(choose_C(validation, MIXTURE_GRID, smoothed_error).C)
+        C = float(choose_C(validation, MIXTURE_GRID, smoothed_error))
         optimism = optimism_of_choice(validation.tried_margins, sample, searched.draws)
 
     on_all_rows = params.approximation_rank is None

@@ -205,7 +205,7 @@ def _draws_among_copies(
         recur = len(most_copied) > _FEW_VALUES and _coverage(read, most_copied) > 0
     draws = 1 + np.where(has_conflict, ~is_measured, recur) * np.round(shares * (copies - 1))
     # A row that is all gaps has no measurement that would be unlikely to recur.
-    commonest = copies.argmax(keepdims=True)
+    commonest = copies.argmax(axis=0, keepdims=True)
     if (table := read(commonest)) is not None and Table.of(table).missing_rows().all():
         draws[commonest] = copies[commonest]
     return draws
@@ -272,7 +272,7 @@ def raw_keys(X: Any, pairwise: bool = False) -> Array:
         keys = np.zeros(X.shape[0], dtype=np.uint64)
         for gram in np.moveaxis(X, 2, 0) if X.ndim == 3 else [X]:
             values = Table.of(gram).floats()
-            size = np.nanmax(abs(values.data if sparse.issparse(values) else values), initial=0)
+            size = np.nanmax(np.abs(values.data if sparse.issparse(values) else values), initial=0)
             keys = scramble(keys) + row_keys(values, _GRAM_STEP * size)
         return keys
     table = as_columns(X)

@@ -156,7 +156,7 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
 # The relevances, C and any calibration are chosen on the rows that then judge them, so a few nats
 # of their gain over a constant are luck. A model that gains this many keeps half of its scores'
 # range. Of 450 small generated tables of classes, 28 lose 5% to a constant without this guard and 8
-# with it, and on 300 real rows it costs 0.1% of the log loss. Of 441 regressions, 41 and 4 do.
+# with it, and on 300 real rows it costs 0.1% of the log loss. Of 441 regressions, 41 and 3 do.
 _GAIN_BY_LUCK = 3.0
 _LEAST_GAIN = 0.1  # so that even a model that gains nothing keeps its order of the rows
 

@@ -155,6 +155,16 @@ def test_targets_too_large_to_square():
         AutoKernelRegressor().fit(TABLE, 1e200 * F)
 
 
+def test_only_the_targets_that_gain_little_are_shrunk():
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(size=(400, 2)), rng.normal(size=(400, 5))
+    Y[:, 0] = np.sin(3 * X[:, 0]) + 0.05 * Y[:, 0]
+    model = AutoKernelRegressor().fit(X[:150], Y[:150])
+    predictions = model.predict(X[150:])
+    assert np.std(predictions[:, 0] - Y[150:, 0]) < 0.15 and predictions[:, 1:].std(0).max() < 0.05
+    assert_allclose(model.predict(X[:150]).mean(axis=0), Y[:150].mean(axis=0), atol=1e-9)
+
+
 def test_each_target_has_its_own_units_and_C():
     noise = np.random.default_rng(3).normal(size=120)
     model = AutoKernelRegressor().fit(TABLE, np.c_[1e-6 * F, 1e6 * noise, np.full(120, 7.0)])
