@@ -63,11 +63,12 @@ MULTIPLES_GRID = CGrid(1 / 9, range(4))
 ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1)
 MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1)
 # The AutoKernel estimators' losses are smooth in C. After a step that gains under 0.5% the next
-# would gain nothing, and a C between two steps gains about 0.1%. Times to an event are noisier than
-# classes or numbers, so they start lower.
+# would gain nothing, and a C between two steps gains about 0.1%.
 CLASSES_GRID = CGrid(2.0, range(-4, 5), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
 NUMBERS_GRID = replace(CLASSES_GRID, steps=range(-8, 6))
-TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 7))
+# Times to an event are noisier, so they start lower. Only times that have almost no noise reach the
+# top, beyond which the hazards' ratios are so extreme that the solver stalls.
+TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 4))
 
 
 def choose_C(
