@@ -41,8 +41,8 @@ _NO_QUANTILES = (
     "AutoKernelRegressor, alone or as the last step of a Pipeline; or pass adaptive=False."
 )
 _BAD_PREDICTIONS = (
-    "Too many held-out rows have a prediction that is NaN or infinite, or a negative target that a "
-    "model of amounts cannot reach. Use an estimator that can predict every row's target."
+    "Too many held-out rows have a prediction that is NaN or infinite, or a negative target, which "
+    "this model can never predict. Use an estimator that can predict every row's target."
 )
 _BAD_QUANTILES = (
     "For too many of the held-out rows the two quantiles coincide and miss the target, or are NaN "
@@ -119,8 +119,9 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     # For `predict_set`: minus the probability of each held-out row's label, if the model gives one.
     _sets: ConformalScores | None = field(init=False)
 
-    def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
-        truth, learned = y[split.holdout], np.unique(y[split.train])
+    def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
+        truth = y[split.holdout]
+        learned = np.unique(y[split.train])
         self.classes_ = getattr(self.estimator_, "classes_", learned)
         if len(self.classes_) == 0:
             raise ValueError(
@@ -132,14 +133,14 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
         known = learned.tolist() + np.asarray(self.classes_).tolist()
         unseen = [label for label in np.unique(truth).tolist() if label not in known]
         labels = dict.fromkeys(np.unique(y).tolist() + known + np.unique(predicted).tolist())
-        set_facts = self._fit_sets(X_held, truth, split)
+        set_fields = self._fit_sets(X_held, truth, split)
         self.bounds_ = HoldoutReport(
             errors=split.tally(is_wrong),
             misses={label: split.tally(is_wrong, truth == label) for label in labels},
             wrong_calls={label: split.tally(is_wrong, predicted == label) for label in labels},
             unseen=tuple(unseen),
             by_subgroup=split.tally_subgroups(is_wrong),
-            **(facts if facts["unmet"] else facts | set_facts),
+            **(fields if fields["unmet"] else fields | set_fields),
         )
         self.generalization_bound_ = self.bounds_.generalization_bound
         if self.bounds_.unmet:
@@ -160,7 +161,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             return {}
         is_true = (truth[:, None] == np.asarray(self.classes_)) & np.isfinite(probabilities)
         scores = -_ROUNDED_DOWN * np.where(is_true, probabilities, -np.inf).max(axis=1)
-        self._sets = split.conformal(scores, self.delta)
+        self._sets = ConformalScores(scores, split.units, bool(split.n_groups), float(self.delta))
         cutoff, n_misses = self._sets.cutoff(SET_COVERAGE)
         size = float(np.mean(np.sum(probabilities >= -cutoff, axis=1)))
         return {"set_misses": n_misses, "set_size": size} if cutoff < np.inf else {}
@@ -302,12 +303,12 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         if self.adaptive and not self._has_quantiles():
             raise ValueError(_NO_QUANTILES.format(type(self.estimator).__name__))
 
-    def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
+    def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
         # The proof lets the form of the intervals depend on the training targets, and no others.
         truth, y_train = y[split.holdout], y[split.train]
         self._point_width = _POINT_WIDTH * y_train.std() if len(y_train) else 0.0
         none_is_negative = self.adaptive and len(y_train) > 0 and y_train.min() >= 0
-        self._least_target = 0.0 if none_is_negative or self._find(_is_for_amounts) else -np.inf
+        self._least_target = 0.0 if none_is_negative or self._find(_is_never_negative) else -np.inf
 
         tail = round((1 - float(self.coverage)) / 2, 15)  # 0.05, and not 0.04999999999999999
         levels = (tail, 1 - tail) if self.adaptive else None
@@ -318,8 +319,8 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         scores = _radii_to_reach(truth, centres.reshape(len(truth)), half_widths)
         scores[truth < self._least_target] = np.inf  # no interval reaches down to them
 
-        conformal = split.conformal(scores, self.delta)
-        reason = " ".join(facts["unmet"]) or conformal.shortage(self.coverage)
+        conformal = ConformalScores(scores, split.units, bool(split.n_groups), float(self.delta))
+        reason = " ".join(fields["unmet"]) or conformal.shortage(self.coverage)
         self.radius_, n_misses = (np.inf, 0.0) if reason else conformal.cutoff(self.coverage)
         is_missed = scores > self.radius_
         if self.radius_ == np.inf:
@@ -327,9 +328,9 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         elif not conformal.grouped:
             # The subgroups' proof needs exactly that many misses, so ties are broken at random.
             is_missed[np.lexsort((split.tie_breaks, -scores))[: round(n_misses)]] = True
-        facts["by_subgroup"] = split.tally_subgroups(is_missed)
+        fields["by_subgroup"] = split.tally_subgroups(is_missed)
         self.bounds_ = IntervalReport(
-            radius=self.radius_, allowed=n_misses, reason=reason, levels=levels, **facts
+            radius=self.radius_, allowed=n_misses, reason=reason, levels=levels, **fields
         )
         return [f"The intervals are infinite. {reason}"] if reason else []
 
@@ -391,7 +392,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         return np.maximum(centres[:, None] + half_widths[:, None] * offsets, self._least_target)
 
 
-def _is_for_amounts(model: Any) -> bool:
+def _is_never_negative(model: Any) -> bool:
     """Tell whether a model takes only targets that are not negative, as with the Poisson loss."""
     return (tags := tags_of(model)) is not None and tags.target_tags.positive_only
 

@@ -60,10 +60,6 @@ class Split:
         """Return each subgroup's name with its `tally`."""
         return tuple((name, self.tally(is_wrong, rows)) for name, rows in self.subgroups.items())
 
-    def conformal(self, scores: Array, delta: float) -> "ConformalScores":
-        """Attach the units to a score for each held-out row."""
-        return ConformalScores(scores, self.units, self.n_groups is not None, float(delta))
-
 
 def draw_split(
     labels: Array, are_groups: bool, holdout: float | str, seed: int, subgroups: Any = None
@@ -146,7 +142,8 @@ class ConformalScores:
 
         Each unit weighs 1 in the misses. The score is infinite if there are too few units.
         """
-        sizes, steps = np.bincount(self.units), _STEPS_PER_GROUP if self.grouped else 1
+        sizes = np.bincount(self.units)
+        steps = _STEPS_PER_GROUP if self.grouped else 1
 
         def miss_rate(step: int) -> float:
             return upper_limit((step / steps, len(sizes)), self.delta, self.grouped)
@@ -185,13 +182,11 @@ def as_rows(X: Any) -> Any:
     if is_distributed(X):
         # A filtered Dask array does not know its length, and finds it out in place.
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X
-    if is_frame(X) or is_series(X):
+    if is_frame(X) or is_series(X) or isinstance(X, list | tuple | range):
         return X
     refuse_other_containers(X)
     if not _has_rows(X):
         raise ValueError(f"X must hold one item for each row, as a list does; got {type(X)}.")
-    if isinstance(X, list | tuple | range):
-        return list(X)
     return X.tocsr() if sparse.issparse(X) else np.asanyarray(X)
 
 
@@ -204,11 +199,11 @@ def _has_rows(value: Any) -> bool:
 def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[str, Any]:
     """Cut to some rows each argument that has an item for every row, as cross-validation does."""
     cut = dict(params)
-    for name, value in params.items():
-        length = n_rows(value := as_rows(value)) if _has_rows(value) else None
-        if length == n_samples:
-            cut[name] = take_rows(value, rows, lazy=True)
-        elif length is not None and name.endswith("sample_weight"):
+    sequences = {name: as_rows(value) for name, value in params.items() if _has_rows(value)}
+    for name, values in sequences.items():
+        if (length := n_rows(values)) == n_samples:
+            cut[name] = take_rows(values, rows, lazy=True)
+        elif name.endswith("sample_weight"):
             raise ValueError(f"{name} has {length} values. Pass a weight for every row of X.")
     return cut
 

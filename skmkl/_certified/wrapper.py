@@ -27,16 +27,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _persistence
-from .._data.containers import as_frame, is_distributed, is_frame, take_rows, without_string_views
+from .._data.containers import as_frame, is_distributed, is_frame, take_rows
 from .._data.hashing import RowSketch, mixed_seed, row_keys
 from .._data.levels import expecting_gaps
 from .._data.table import Table
 from .._data.targets import (
-    group_codes,
     in_one_order,
     is_survival,
     label_codes,
     plain_labels,
+    read_groups,
     require_same_order,
     target_vector,
 )
@@ -60,7 +60,7 @@ _ROUTED = "fit", "predict", "predict_proba", "predict_log_proba", "decision_func
 # Dates count as ordered if there are so many, and this share of their steps go one way. In a random
 # order half do.
 _MIN_DATES, _ONE_WAY = 20, 0.9
-_ROWS_TO_JUDGE = 100  # whether a column holds dates is judged on its first rows
+_ROWS_TO_JUDGE = 100  # whether a column of text holds dates is judged on its first rows
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # as text, these sort as the dates do
 
 _NEAR_COPIES = (
@@ -153,10 +153,10 @@ class HoldoutMixin(MetaEstimatorMixin):
 
     def _fit(self, X: Any, y: Any, groups: Any, subgroups: Any, params: dict) -> list[str]:
         """Fit and certify in place, and return the warnings to give."""
-        # With holdout="all", precomputed kernels have a column for each row of an earlier fit. X is
-        # then `precomputed` but not `pairwise`, and is never cut.
         is_drawn = not holds_out_all(self.holdout)
         precomputed = (tags := tags_of(self.estimator)) is not None and tags.input_tags.pairwise
+        # X is `pairwise` if its columns stand for its own rows, and so must be cut with them. With
+        # holdout="all", the columns of precomputed kernels stand for the rows of an earlier fit.
         pairwise = precomputed and is_drawn
         X = self._read_kernels(X, reset=True) if pairwise else as_rows(X)
         y = self._read_targets(X, y)
@@ -174,12 +174,14 @@ class HoldoutMixin(MetaEstimatorMixin):
         if isinstance(self.estimator, FrozenEstimator) and not pairwise:
             _refuse_training_rows(self.estimator, X, y)
 
-        keys, are_classes = raw_keys(X, pairwise), is_classifier(self)
+        keys = raw_keys(X, pairwise)
+        are_classes = is_classifier(self)
         targets = np.unique(y, return_inverse=True)[1] if are_classes else y
         if groups is None:
             units = draw_labels(X, y, are_classes=are_classes, pairwise=precomputed, keys=keys)
         else:
-            units = group_codes(groups, len(y))
+            names, units = read_groups(groups, len(y))
+            groups = names[units]  # as a plain vector
         # A fixed seed would hold out the same positions of every sorted sample.
         seed = mixed_seed(draw_seed(self.random_state), keys, targets)
         split = draw_split(units, groups is not None, self.holdout, seed, subgroups)
@@ -204,10 +206,11 @@ class HoldoutMixin(MetaEstimatorMixin):
                 setattr(self, name, getattr(self.estimator_, name))
 
         dates = next(_ordered_dates(X), None) if is_drawn else None
+        # A doubt is a warning that the report repeats. An unmet condition withholds the guarantee.
         doubts = [_IN_TIME_ORDER.format(dates)] if dates else []
         is_dependent = groups is None and not precomputed and self._sees_near_copies(X, y, keys)
         frozen = frozen_parts(self.estimator)
-        facts = {
+        fields = {
             "delta": float(self.delta),
             "n_samples": len(split.holdout),
             "n_copies": len(split.set_aside) - len(split.holdout),
@@ -222,13 +225,13 @@ class HoldoutMixin(MetaEstimatorMixin):
         # Held-out groups and copies bring levels of their own, which is no mistake of the user's.
         with expecting_gaps() if is_drawn else nullcontext():
             X_held = X if len(split.holdout) == len(y) else take(split.holdout)
-            messages = doubts + self._certify(X_held, y, split, facts)
+            messages = doubts + self._certify(X_held, y, split, fields)
         return [*messages, _FROZEN.format(", ".join(frozen))] if frozen and is_drawn else messages
 
-    def _certify(self, X_held: Any, y: Array, split: Split, facts: dict[str, Any]) -> list[str]:
+    def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
         """Test `estimator_` on the held-out rows, set `bounds_`, and return the warnings to give.
 
-        `y` has the targets of all the rows. `facts` are the fields that both reports have.
+        `y` has the targets of all the rows. `fields` are those that both reports have.
         """
         raise NotImplementedError
 
@@ -276,8 +279,6 @@ class HoldoutMixin(MetaEstimatorMixin):
 
     def _fit_params(self, groups: Any, params: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments for the inner `fit`, still with an item for every row."""
-        if groups is not None:
-            groups = np.asarray(without_string_views(groups)).ravel()
         if get_config()["enable_metadata_routing"]:
             return self._route("fit", params if groups is None else params | {"groups": groups})
         named = {} if groups is None else dict.fromkeys(group_arguments(self.estimator), groups)
@@ -298,10 +299,9 @@ class HoldoutMixin(MetaEstimatorMixin):
                 f"{len(y)} rows. Give it a number of folds, or a splitter such as GroupKFold."
             ) from error
         except ValueError as error:
-            learned, cause = y[train], "was held out"
-            if np.ndim(weights := params.get("sample_weight", 1)) == 1:
-                learned = learned[np.asarray(weights) != 0]
-                cause += " or has a sample_weight of zero"
+            weights = np.asarray(params.get("sample_weight", 1))
+            learned = y[train][weights != 0] if weights.ndim == 1 else y[train]
+            cause = "was held out" + " or has a sample_weight of zero" * (weights.ndim == 1)
             if not is_classifier(self) or not (unseen := np.setdiff1d(y, learned).tolist()):
                 raise
             raise ValueError(
@@ -459,22 +459,21 @@ def _ordered_dates(X: Any) -> Iterator[str]:
     """Name the index and the columns of X whose dates mostly rise, or mostly fall."""
     if is_frame(X):
         index = nw.maybe_get_index(as_frame(X))
-        if index is not None and index.dtype.kind == "M" and _are_ordered(index.dropna().values):
+        if index is not None and index.dtype.kind == "M" and _are_ordered(index.dropna()):
             yield "the index"
     elif not (isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OM"):
         return
-    table, head = Table.of(X), Table.of(take_rows(X, np.arange(min(len(X), _ROWS_TO_JUDGE))))
-    positions = np.flatnonzero(~table.is_number)
-    for position, start in zip(positions, head.columns(positions), strict=True):
-        cells = start.values[~start.missing]
-        if start.kind == "time" or (len(cells) and all(_ISO_DATE.match(str(c)) for c in cells)):
-            column = table.column(int(position))
-            dates = column.values[~column.missing]
-            if _are_ordered(dates if column.kind == "time" else dates.astype(str)):
-                yield f"column {column.label!r}"
+    table = Table.of(X)
+    for column in table.columns(np.flatnonzero(~table.is_number)):
+        dates = column.values[~column.missing]
+        is_iso = all(_ISO_DATE.match(str(cell)) for cell in dates[:_ROWS_TO_JUDGE])
+        dates = dates.astype(str) if is_iso else dates
+        if (is_iso or column.kind == "time") and _are_ordered(dates):
+            yield f"column {column.label!r}"
 
 
-def _are_ordered(dates: Array) -> bool:
+def _are_ordered(dates: Any) -> bool:
+    """Tell whether an array or an index of dates, with no gaps, mostly goes one way."""
     n_rises, n_falls = int(np.sum(dates[1:] > dates[:-1])), int(np.sum(dates[1:] < dates[:-1]))
     needed = max(2, _ONE_WAY * (n_rises + n_falls))
     return len(dates) >= _MIN_DATES and max(n_rises, n_falls) >= needed

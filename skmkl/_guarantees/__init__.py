@@ -34,7 +34,7 @@ from ..bounds._fit_report import (
     BoundReport,
 )
 from ..kernels._bank import StackBank
-from .margin import BinaryFit, chaos_bounds, corollary_4_bounds, pac_bayes_bounds
+from .margin import BinaryFit, chaos_bound, corollary_4_bounds, pac_bayes_bounds
 from .support import support_bound
 
 CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
@@ -193,7 +193,7 @@ class Evidence:
             draws = draw_chaos(gram, self.options.n_draws, rng, len(fit.problems))
         binary = BinaryFit(fit, k, gram, labels[rows], scores[rows], draws, penalty)
         variants = {
-            "chaos": chaos_bounds(binary),
+            "chaos": [chaos_bound(binary, *rescaling) for rescaling in binary.rescalings],
             "pac_bayes": pac_bayes_bounds(binary, rng),
             "corollary_4": corollary_4_bounds(binary, draws or self.chaos_draws),
         }

@@ -1,9 +1,9 @@
 """The bounds on one binary classifier from its margins on the training rows.
 
-Each family is a function of a `BinaryFit` that returns its variants, and the report takes the
+Each family is computed from a `BinaryFit`. It may have several variants, and the report takes the
 least of them:
 
-- `chaos_bounds`: Ying and Campbell's argument, with an intercept and the norm that the fit has.
+- `chaos_bound`: Ying and Campbell's argument, with an intercept and the norm that the fit has.
 - `corollary_4_bounds`: their margin bound as printed, which is no guarantee for such a fit.
 - `pac_bayes_bounds`: one with a prior fixed beforehand, and one with a prior learned from part of
   the rows.
@@ -144,12 +144,8 @@ class ChaosBound:
         return dict(zip(_TERM_NAMES, table[:, table.sum(axis=0).argmin()].tolist(), strict=True))
 
 
-def chaos_bounds(binary: BinaryFit) -> list[Bound]:
-    """Return the chaos bound for each rescaling of the kernels."""
-    return [_chaos_bound(binary, divisors, penalty) for divisors, penalty in binary.rescalings]
-
-
-def _chaos_bound(binary: BinaryFit, divisors: Array, penalty: float) -> ChaosBound:
+def chaos_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Bound:
+    """Compute the chaos bound for one of the `rescalings` of the kernels."""
     p = binary.fit.params.weighting.enclosing_p
     q, n, draws = conjugate(p), binary.gram.n_rows, binary.draws
     norm = p_norm(binary.norms * divisors**0.5, 2 - 2 / (p + 1)) or abs(binary.intercept) or 1.0

@@ -108,8 +108,20 @@ def test_subgroups_of_fresh_rows_state_how_their_ties_are_broken():
     assert "break ties" in str(model.bounds_.assumptions)
 
 
-def test_rows_in_the_order_of_their_dates_warn():
-    dated = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=400)})
+DAYS = pd.date_range("2020-01-01", periods=400)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "dated",
+    [
+        pd.DataFrame({"day": DAYS}),
+        pd.DataFrame({"day": DAYS[::-1].astype(str)}),
+        pd.DataFrame(SIZES, index=DAYS.tz_localize("UTC")),
+    ],
+    ids=["column", "text", "index"],
+)
+def test_rows_in_the_order_of_their_dates_warn(dated):
     with pytest.warns(UserWarning, match='order of the dates.*holdout="all"'):
         CertifiedRegressor(DummyRegressor()).fit(dated, TARGETS)
 
