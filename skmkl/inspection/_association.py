@@ -223,8 +223,10 @@ def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -
     finder = ColumnFinder(X)
     covariates = as_selection(covariates)
     if isinstance(covariates, list | tuple):
-        by_view = {name: views[name] for name in views.keys() - finder.positions.keys()}
-        covariates = [column for name in covariates for column in by_view.get(name, [name])]
+        names = [
+            name for name in views if name not in finder.positions
+        ]  # columns' names come first
+        covariates = [j for item in covariates for j in (views[item] if item in names else [item])]
     try:
         return np.unique(finder.find(covariates)).astype(int).tolist()
     except ValueError as error:
@@ -243,10 +245,10 @@ def _test_views(
 
     # The rows are put in an order that depends neither on the targets nor on how X was sorted.
     used = sorted({*covariates, *(j for view in views for j in view.columns)})
-    keys = scramble(row_keys(take_columns(X, tuple(used))))
+    table = Table(X)
+    keys = scramble(row_keys(table.select(tuple(used))))
     order = np.lexsort((np.random.default_rng(0).random(len(keys)), keys))
     # Views that are present in the same rows share one ScoreTest, which is costly to set up.
-    table = Table(X)
     by_rows = defaultdict(list)
     n_samples = {}
     for view in views:
@@ -267,7 +269,9 @@ def _test_views(
                     "components of them, or leave out a view that few rows have."
                 )
             test = ScoreTest(targets[rows], adjustment)
-            for view in members if test.is_possible else ():
+            if not test.is_possible:
+                continue
+            for view in members:
                 make_grams = coded.grams if view.is_table else partial(_chosen_grams, table)
                 if p := test.p_value(make_grams(view, rows)):
                     by_block[view.name].append(p)
@@ -301,7 +305,7 @@ class _CodedColumns:
 
     def __init__(self, X: Any, columns: Sequence[int]) -> None:
         self.columns = np.unique(columns)
-        self.table = dense(take_columns(X, tuple(self.columns.tolist())))
+        self.table = Table(dense(take_columns(X, tuple(self.columns.tolist()))))
         self.coding = TableCoding(self.table, np.ones(X.shape[0]), FOR_CLASSES)
         self.features = self.coding(self.table).dense
 

@@ -7,7 +7,7 @@ approximates that distribution from the moments of the errors and the eigenvalue
 
 `Adjustment` holds what the covariates explain, as an orthonormal basis of functions of them. It
 starts with their linear effects. Curves, steps and products join it by forward selection: first
-those that the targets follow, and then those that a view follows. A confounder has to shape both,
+those that are correlated with the targets, and then with a view. A confounder has to shape both,
 so it is missed only if it is faint in both.
 
 The rates of false findings in the comments are at the level 0.05 unless stated, and come from
@@ -31,8 +31,8 @@ MIN_FREEDOM = 8
 # So many of a kernel's eigenvalues are computed, by so many steps of subspace iteration.
 _N_EIGENVALUES = 16
 _N_ITERATIONS = 3
-# The adjustment follows so many of a view's principal components. If a confounder is faint in the
-# target, that lowers the false findings from 35% to 2%.
+# Terms are also selected for so many of a view's principal components. If a confounder is faint in
+# the target, that lowers the false findings from 35% to 2%.
 _N_COMPONENTS = 6
 # The smoothed variance of a pair's product of errors is at least this share of the average pair's.
 _MIN_PAIR_VARIANCE = 0.01
@@ -71,17 +71,17 @@ class ScoreTest:
         if isinstance(targets, Outcomes):
             targets, adjustment = _martingale_residuals(targets, adjustment)
         targets = targets / np.maximum(np.abs(targets).max(axis=0), _TINY)
-        adjustment = adjustment.following(targets)
+        adjustment = adjustment.extended_for(targets)
         scales = _residuals(targets, adjustment.basis).std(axis=0)
         varies = scales > _ROUNDING
         self.targets = targets[:, varies] / scales[varies]
         self.is_possible = has_rows and varies.any()
         if not self.is_possible:
             return
-        # The basis also takes the terms that the errors' size follows. That lowers the false
+        # The basis also takes the terms that predict the errors' size. That lowers the false
         # findings from 12% to 3%.
         sizes = np.linalg.norm(_errors(self.targets, adjustment.basis), axis=1, keepdims=True)
-        self.adjustment = adjustment.following(sizes)
+        self.adjustment = adjustment.extended_for(sizes)
         basis = self.adjustment.basis
         errors = _errors(self.targets, basis)
         errors /= np.sqrt((errors**2).sum(axis=1).mean())
@@ -103,7 +103,7 @@ class ScoreTest:
             return None
         if self.adjustment.candidates.size:
             components = np.hstack([_principal_components(gram) for gram, _ in unexplained])
-            basis = self.adjustment.following(components).basis
+            basis = self.adjustment.extended_for(components).basis
         if (added := basis[:, self.adjustment.basis.shape[1] :]).size:
             unexplained = [(_project(gram, added), floor) for gram, floor in unexplained]
         p_values = np.sort([self._test(gram, basis, floor) for gram, floor in unexplained])
@@ -114,9 +114,9 @@ class ScoreTest:
         """Test the form R K R, where R projects the basis out. A norm below `floor` counts as 0."""
         freedom = len(form) - basis.shape[1]
         # Less a multiple of R, the form has trace 0. The errors' common size then drops out.
-        level = form.trace() / freedom
-        form += (level * basis) @ basis.T
-        np.fill_diagonal(form, form.diagonal() - level)
+        shift = form.trace() / freedom
+        form += (shift * basis) @ basis.T
+        np.fill_diagonal(form, form.diagonal() - shift)
         residuals = _residuals(self.targets, basis)
         noise = np.sum(residuals**2) / freedom
         if np.linalg.norm(form) <= floor or noise <= _ROUNDING:
@@ -253,13 +253,13 @@ class _ErrorMoments:
         """Return its third cumulant, with a term for each way in which three pairs share rows."""
         diagonal = form.diagonal()
         cubes = np.sum(diagonal**3)
-        loops_on_pairs = diagonal @ np.einsum("ij,ij->i", form, form) - cubes
-        triangles = trace_of_cube - 3 * loops_on_pairs - cubes
+        diagonal_with_pairs = diagonal @ np.einsum("ij,ij->i", form, form) - cubes
+        triangles = trace_of_cube - 3 * diagonal_with_pairs - cubes
         return (
             8 * np.sum(self.spectrum**3) * triangles
             + 4 * self.pair_third * (_sum_of_cubes(form) - cubes)
             + 6 * self.m_with_error * (diagonal @ form @ diagonal - cubes)
-            + 12 * self.m_with_form * loops_on_pairs
+            + 12 * self.m_with_form * diagonal_with_pairs
             + self.m_third * cubes
         )
 
@@ -290,11 +290,11 @@ class Adjustment:
 
     @property
     def freedom(self) -> int:
-        """The number of rows, less the number of terms that are adjusted for."""
+        """The degrees of freedom: the rows, less the terms that are adjusted for."""
         return self.basis.shape[0] - self.basis.shape[1]
 
-    def following(self, responses: Array) -> "Adjustment":
-        """Return this adjustment with the terms that any of the responses clearly follows."""
+    def extended_for(self, responses: Array) -> "Adjustment":
+        """Return this adjustment with the terms that clearly help to predict any response."""
         basis, unexplained = self.basis, self.unexplained
         floors = _BASIS_ROUNDING**2 * (responses**2).sum(axis=0) + _TINY
         while (
@@ -352,7 +352,7 @@ def _martingale_residuals(outcomes: Outcomes, adjustment: Adjustment) -> tuple[A
     if not outcomes.events.any():
         return np.zeros((n_rows, 1)), adjustment
     sets = RiskSets(outcomes.times, outcomes.events, np.ones(n_rows))
-    adjustment = adjustment.following(sets.martingale_residuals(np.zeros(n_rows))[:, None])
+    adjustment = adjustment.extended_for(sets.martingale_residuals(np.zeros(n_rows))[:, None])
     terms = adjustment.basis * np.sqrt(n_rows)
 
     def objective(effects: Array) -> tuple[float, Array]:

@@ -182,9 +182,9 @@ def view_significance(
 class _Scores(NamedTuple):
     """One fit's scores of one fold's held-out rows. Each has a column for each class or target."""
 
-    whole: Array  # those of the whole estimator, after any calibration
+    final: Array  # the scores that the whole estimator gives, after any calibration
     by_view: dict[str, Array]  # each view's contribution to the skmkl estimator's score
-    total: Array  # the sum of the contributions
+    total: Array  # the sum of the contributions, before any calibration
 
 
 class _FoldResult(NamedTuple):
@@ -261,8 +261,8 @@ class _Study:
         They are the covariates and the `n_others` views of most importance. None is all of them.
         """
         model = self._fit(self.all_views, fold.train)
-        for found in [] if self.is_pairwise else kernel_models(model)[:1]:
-            refuse_mixed_views(found, self._rows(fold.train, fold.train))
+        if not self.is_pairwise and (models := kernel_models(model)):
+            refuse_mixed_views(models[0], self._rows(fold.train, fold.train))
         ranking = list(self.tested)
         if n_others is not None:
             reader = "Unless max_others is None, view_significance"
@@ -304,18 +304,18 @@ class _Study:
     def _scores(self, model: Any, X: Any, subset: Subset) -> _Scores:
         """Score held-out rows with a model that was fitted on the views in `subset`."""
         if self.classes is None:
-            whole = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
+            final = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
         else:
             method = "decision_function" if hasattr(model, "decision_function") else "predict_proba"
             values = np.asarray(getattr(model, method)(X))
-            whole = np.zeros((len(values), len(self.classes)))  # a class that was not seen scores 0
+            final = np.zeros((len(values), len(self.classes)))  # a class that was not seen scores 0
             known = self.classes.searchsorted(model.classes_)
-            whole[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
+            final[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
         if len(subset) == 1 or not kernel_models(model):  # some wrappers hide their fitted model
-            return _Scores(whole, dict.fromkeys(subset, whole), whole)
+            return _Scores(final, dict.fromkeys(subset, final), final)
         parts, _ = class_contributions(model, X, self.classes)
         by_view = dict(zip(self.in_order(subset), parts.swapaxes(0, 1), strict=True))
-        return _Scores(whole, by_view, parts.sum(axis=1))
+        return _Scores(final, by_view, parts.sum(axis=1))
 
 
 def _fit_subsets(
@@ -343,7 +343,7 @@ def _fit_subsets(
 
 def _score(concordance: Concordance, results: list[_FoldResult], subset: Subset) -> Gain:
     """Compare the model of a subset of the views with chance."""
-    return concordance.gain(np.vstack([result.scores[subset].whole for result in results]))
+    return concordance.gain(np.vstack([result.scores[subset].final for result in results]))
 
 
 def _gain(
@@ -358,8 +358,8 @@ def _gain(
         return _score(concordance, results, frozenset([view]))
     folds = list(zip(results, others, strict=True))
     joint = [result.scores[subset | {view}] for result, subset in folds]
-    without = np.vstack([result.scores[subset].whole for result, subset in folds])
-    gain = concordance.gain(np.vstack([scores.whole for scores in joint]), without)
+    without = np.vstack([result.scores[subset].final for result, subset in folds])
+    gain = concordance.gain(np.vstack([scores.final for scores in joint]), without)
     of_view = np.vstack([scores.by_view[view] for scores in joint])
     of_others = np.vstack([scores.total for scores in joint]) - of_view
     return gain._replace(p=max(gain.p, concordance.partial_p(of_view, of_others)))
