@@ -10,21 +10,24 @@ from . import CLASSES, State, build, converts
 @converts("table_bank", before=4)
 def _table_bank(state: State) -> Any:
     """A fitted bank had just the four kernels that are now its first part."""
-    parameters = {name: state.pop(name, False) for name in ("neighbours", "tempered")}
-    bank = build(4, "table_bank", **parameters)
+    state = {"neighbours": False, "tempered": False} | state
     if "coding_" not in state:
-        return bank
-    kernel = build(4, "table_metric_kernels", **state)
+        return state
+    names = "coding_", "metric_", "rates_", "relevances_", "uses_labels", "uncovered"
+    kernel = build(4, "table_metric_kernels", **{name: state.pop(name) for name in names})
     part = build(4, "part", name="table", kernel=kernel, columns=None, positions=np.arange(4))
-    return bank.join([part])
+    return build(4, "table_bank", **state).join([part])
 
 
 @converts("part", "cell_layout", "mean_imputed", "transformed", before=4)
 def _holder_of_table_bank(state: State) -> State:
     """A model's rows were prepared for those four kernels alone, so it holds them unjoined."""
     name = "kernel" if "positions" in state or "partitions" in state else "kernel_"
-    if type(state.get(name)) is CLASSES["table_bank"]:
-        state[name] = state[name].parts_[0].kernel
+    if isinstance(bank := state.get(name), plain := CLASSES["table_bank"]):
+        methods = "prepare", "stack", "diagonal", "combine", "products"
+        if any(getattr(type(bank), method) is not getattr(plain, method) for method in methods):
+            raise ValueError(f"{type(bank).__name__} overrides TableBank's values. Fit it again.")
+        state[name] = bank.parts_[0].kernel
     return state
 
 

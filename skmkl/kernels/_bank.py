@@ -131,9 +131,10 @@ class Joined(_Composite[PreparedRows]):
         return self
 
     def _join_in_order(self, entries: list[tuple[str, Kernel, Columns]]) -> "Joined":
-        """Join fitted kernels, each with a name and columns, so that their members run on."""
+        """Join fitted kernels, each with a name and columns, and number the members in turn."""
         starts = offsets(np.array([kernel.n_kernels for _, kernel, _ in entries]))
-        return self.join([Part(*x, np.arange(*starts[k : k + 2])) for k, x in enumerate(entries)])
+        positions = map(np.arange, starts[:-1], starts[1:])
+        return self.join([Part(*entry, next(positions)) for entry in entries])
 
     @property
     def selections(self) -> list[Columns]:
@@ -141,7 +142,7 @@ class Joined(_Composite[PreparedRows]):
         return list(dict.fromkeys(part.columns for part in self.parts_))
 
     def column_groups(self) -> tuple[tuple[int, ...], ...]:
-        """Return the positions in each of the `selections`, leaving out one of all the columns."""
+        """Return each of the `selections` as a tuple, except for None, which is all of X."""
         chosen = [columns for columns in self.selections if columns is not None]
         return tuple((columns,) if isinstance(columns, int) else columns for columns in chosen)
 
@@ -163,7 +164,7 @@ class Joined(_Composite[PreparedRows]):
             return self._prepare_parts(X, fitted)
 
     def _prepare_parts(self, X: Any, fitted: Array | None) -> PreparedRows:
-        """Prepare each part's columns. `fitted` is None for new rows."""
+        """Prepare each part's columns. For training rows, `fitted` marks those that fit saw."""
         require_fitted(self, "parts_")
         whole = Table.of(X)
         prepared = []

@@ -23,7 +23,7 @@ from sklearn.exceptions import NotFittedError
 
 from .._data.containers import Matrix, as_2d, as_frame, is_frame, is_list_like, n_rows, take_rows
 from .._data.table import Table
-from .._persistence import stored
+from .._persistence import Subclassable, stored
 from .._utils.arrays import Array, chunks
 from ._distances import dense, squared_norms
 
@@ -38,7 +38,7 @@ P = TypeVar("P", bound=Prepared)
 
 
 @stored("kernel")
-class Kernel(BaseEstimator, Generic[P]):
+class Kernel(Subclassable, BaseEstimator, Generic[P]):
     """Base class of kernels, and of banks of kernels that share their input.
 
     A new kernel implements :meth:`evaluate`, and declares what is known of it by overriding

@@ -79,8 +79,8 @@ def _offset_cautions(X: Matrix, weights: Array | None) -> tuple[str, ...]:
     if not 0 < variances.sum() < 1e-10 * (means @ means):
         return ()
     return (
-        "The features are so far from 0, beside their spread, that dot products lose their "
-        "differences to rounding. Centre them, for example with StandardScaler.",
+        "The features are so far from 0, compared with their variation, that dot products lose "
+        "their differences to rounding. Centre them, for example with StandardScaler.",
     )
 
 

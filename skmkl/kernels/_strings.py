@@ -18,7 +18,7 @@ from sklearn.feature_extraction import FeatureHasher
 from sklearn.preprocessing import normalize
 
 from .._data.hashing import row_keys, scramble
-from .._data.table import Table, null_cells, object_array
+from .._data.table import Column, Table, null_cells, object_array
 from .._data.targets import row_weights
 from .._persistence import stored
 from .._utils.arrays import Array, offsets
@@ -85,9 +85,7 @@ def _distinct_strings(X: Any) -> tuple[list[str], Array]:
     for cell in cells:
         if not isinstance(cell, str):
             raise ValueError(f"{cell!r} is not a string. Convert the column, as with astype(str).")
-    positions: dict[str, int] = {}
-    inverse = np.array([positions.setdefault(cell, len(positions)) for cell in cells], np.intp)
-    return list(positions), inverse
+    return Column(None, "level", cells).distinct
 
 
 _N_HASHES = 2**24

@@ -50,7 +50,7 @@ def rounded_width(typical_distance: float) -> tuple[float, float]:
 
 # Standard deviations within this ratio are not compared, so standardised columns cost no time.
 _LIKE_SCALES = 3.0
-# So many rows are compared, in about two milliseconds. Fewer than the least can show nothing.
+# The rows that are compared: fewer would show nothing, and the most take two milliseconds.
 _MIN_ROWS, _MAX_ROWS = 16, 256
 # A lattice width's index is below 8,200 in size, since it stands for a float. That leaves 1.6e-4
 # of the widths' prior unused, and columns that are divided take their share from there.

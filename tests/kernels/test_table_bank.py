@@ -129,6 +129,36 @@ def test_a_bank_that_was_saved_alone_in_format_3_keeps_its_four_kernels():
     assert repr(build(3, "table_bank", tempered=True)) == "TableBank(tempered=True)"
 
 
+def test_an_old_model_on_a_subclass_loads_unless_it_has_other_values():
+    class Plain(TableBank):
+        pass
+
+    class Other(TableBank):
+        def stack(self, A, B, members):
+            raise NotImplementedError
+
+    def loaded(cls):
+        bank = cls.__new__(cls)
+        bank.__setstate__(vars(main_kernels(TABLE)))
+        return build(3, "part", name="table", kernel=bank, columns=None, positions=np.arange(4))
+
+    assert_array_equal(loaded(Plain).kernel(TABLE), main_kernels(TABLE)(TABLE))
+    with pytest.raises(ValueError, match="Other overrides.*Fit it again"):
+        loaded(Other)
+
+
+def test_a_subclass_is_told_the_groups():
+    class Plain(TableBank):
+        pass
+
+    X, groups = np.random.default_rng(0).normal(size=(120, 3)), np.arange(120) // 6
+    X = X[groups] + 0.01 * X
+    context = FitContext(X[groups, 0] > 0, groups=groups)
+    found, expected = (cls()._fit_parts(X, context)[0].relevances_ for cls in (Plain, TableBank))
+    assert_array_equal(found, expected)
+    assert (found != Plain().fit(X, context.y).relevances_).all()
+
+
 def test_a_singular_covariance_gets_more_noise(monkeypatch):
     with pytest.raises(LinAlgError):
         relevances.inverse_factor(np.ones((3, 3), np.float32))

@@ -114,9 +114,14 @@ class TableBank(Joined):
         return self
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
-        if type(self) is not TableBank:  # a user's subclass stays whole, so that its methods run
+        # A subclass's own `fit` runs, unless there are groups, which it could not be given.
+        if type(self).fit is not TableBank.fit and context.groups is None:
             return super()._fit_parts(X, context)
-        return self._fit_kernels(X, context)
+        kernels = self._fit_kernels(X, context)
+        if type(self) is TableBank:
+            return kernels
+        # A subclass stays one kernel, so that its methods compute the values.
+        return [self._join_in_order([("table", kernel, None) for kernel in kernels])]
 
     def _fit_kernels(self, X: Any, context: FitContext) -> list[Kernel]:
         """Fit each of the bank's kernels, and list those that the table has a use for."""
@@ -349,7 +354,8 @@ def _text_kernels(
         strings = _strings(table, position)
         text = Text().fit(strings, sample_weight=weights)
         # Each distinct string counts once. Their hashes put them in a random order.
-        _, firsts, inverse = np.unique(scramble(row_keys(strings)), True, True)
+        keys = scramble(row_keys(strings))
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         means = group_means(residuals(), inverse, weights)[:_MAX_STRINGS]
         means -= means.mean(axis=0)
         gram = text([strings[row] for row in firsts[:_MAX_STRINGS]])

@@ -34,9 +34,10 @@ from .._kernel import ColumnwiseKernel, LabelUse
 
 
 class TableKernel(ColumnwiseKernel):
-    """Base class of the single kernels that a table bank fits to the targets, after its first four.
+    """Base class of a table bank's kernels for the trend, the interactions and text.
 
-    Each is given the whole of the view's table, and reads its own `columns` of that.
+    Each is given the whole of the view's table, and reads its own `columns` of that. Each was
+    chosen by the targets, and depends on the table's coding.
     """
 
     positive_definite = uses_labels = True
@@ -203,13 +204,15 @@ class _ColumnGroup:
     def __init__(self, coding: TableCoding, positions: Array) -> None:
         self.positions = positions
         self.features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
-        self._sources = positions.searchsorted(coding.owners[self.features])
+        self._sources = positions.searchsorted(coding.owners[self.features])  # their columns
         features = [feature for j in positions.tolist() for feature in coding.columns[j].features]
         names = np.array([feature.aspect for feature in features])
+        # For each aspect that changes the values, a mask of the features that have it.
         self._aspects = {name: names == name for name in set(names) - {"value", "level"}}
         self._is_scaled = ~coding.is_level[self.features]
         self._scales = [feature.scale for feature in features if feature.scale is not None]
         numbers = [[s.low, s.high, s.median, s.std, s.tamed_factor] for s in self._scales]
+        # Each of those five numbers becomes a column, with an entry for each scale.
         self._parameters = np.reshape(numbers, (-1, 5)).T[:, :, None]
 
     def code(self, values: Array) -> Array:
@@ -294,7 +297,10 @@ class ColumnCoding:
         raise ColumnError([column.label], f"{problem} Give them the dtype that they had in fit.")
 
     def as_floats(self, column: Column) -> Array:
-        """Return the numbers, seconds or codes. An unknown level is a new code, or else a gap."""
+        """Return the numbers, the seconds or the levels' codes.
+
+        An unknown level gets a code of its own or, if the levels are ordered, counts as a gap.
+        """
         if self.levels is None:
             return column.values
         codes = self.levels(column).astype(np.float64)
@@ -357,7 +363,10 @@ _CYCLES = {1: ["day_cosine", "day_sine"], 7: ["weekday"], 360: ["year_cosine", "
 
 
 def _cycles(seconds: Array) -> list[str]:
-    """List the aspects of the cycles that the times cover. Part of a cycle repeats the trend."""
+    """List the aspects of the cycles that the times cover at least once.
+
+    Within less than one cycle, the season or the hour says no more than the time itself does.
+    """
     known = seconds[np.isfinite(seconds)]
     n_days = np.ptp(known) / _DAY if len(known) else 0.0
     return [name for length, names in _CYCLES.items() if n_days >= length for name in names]
@@ -384,6 +393,7 @@ class Feature:
         if aspect in _LEVEL_ASPECTS:
             return cls(aspect, None, float(shares @ (1 - shares)))
         scale = Scale(distinct, masses, blend)
+        # These two lines apply the scale, as `_ColumnGroup._scaled` does for many at once.
         tamed = _tame(distinct / 2 - scale.median / 2, scale.std)
         coded = blend.tamed * tamed + np.interp(tamed, scale.knots, scale.scores)
         return cls(aspect, scale, float(2 * shares @ (coded - shares @ coded) ** 2))
@@ -408,9 +418,9 @@ class Scale:
     from the median are halved, so that they are finite for any two floats.
     """
 
-    low: float  # the least finite training value, which stands for minus infinity
-    high: float  # the largest, which stands for infinity
-    median: float  # it stands for a gap
+    low: float  # the least finite training value, as which minus infinity is coded
+    high: float  # the largest, as which infinity is coded
+    median: float  # a gap is coded as this
     std: float  # a robust standard deviation of the halved distances
     tamed_factor: float
     knots: Array  # tamed distances

@@ -51,7 +51,7 @@ class Metric:
 
     steps: Array  # what a change of 1 or of level comes to: in each feature, then the sparse block
     units: Array  # the factors of the two distances, which make them means and not sums
-    factors: Array  # what each dense feature is multiplied by. Codes get twice their step
+    factors: Array  # of the dense features. Codes get twice their step, so they pass their limit
     limits: Array  # each dense feature's largest difference, and 0 for the padding
 
     def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
@@ -93,7 +93,7 @@ class DistancesTo:
             self._norms = _sparse_norms(points.sparse)
 
     def write(self, points: Points, out: Array) -> None:
-        """Fill out[0] and out[1] with the distances from other points, to as many as fit."""
+        """Write the two distances from other points to the first `out.shape[2]` of these."""
         out[:] = 0 if points.sparse is None else self.sparse_part(points, out.shape[2])
         add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
 

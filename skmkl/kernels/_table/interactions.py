@@ -18,7 +18,7 @@ import numpy as np
 
 from ..._data.table import Table
 from ..._persistence import WithoutCaches, stored
-from ..._utils.arrays import Array, chunks, distribution, offsets, quantiles
+from ..._utils.arrays import Array, chunks, distribution, largest, offsets, quantiles
 from ..._utils.compiled import compiled
 from ..._utils.limits import LIMITS
 from .._kernel import ExactFunction, FeatureSums, FitContext
@@ -42,7 +42,7 @@ class Interactions(WithoutCaches, TableKernel):
     With `may_be_absent`, a row of nothing but gaps lacks the view, and its kernel values are 0.
     """
 
-    # The terms were picked for fitting these labels. Half the others' size lowers the loss by 0.2%.
+    # The terms were picked to fit these labels, so the kernel is halved. That gains 0.2% of loss.
     emphasis = 0.5
     may_be_absent: bool = False
 
@@ -63,7 +63,7 @@ class Interactions(WithoutCaches, TableKernel):
             return None
         data = data.take(np.arange(len(data.rows))[: _MAX_TARGET_VALUES // data.targets.shape[1]])
         sizes = metric.steps[:-1] ** 2 * coding.differences
-        features = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_FEATURES]).tolist()
+        features = np.sort(largest(sizes, _MAX_FEATURES)).tolist()
         dense, is_level = data.rows.dense, coding.is_level.tolist()
         cuts = (Bins.of(j, is_level[j], dense[:, j], data.precisions) for j in features)
         bins = [cut for cut in cuts if cut is not None]
@@ -147,7 +147,10 @@ class Interactions(WithoutCaches, TableKernel):
         return np.where(is_moved[self.columns.searchsorted(self._owners)], donors, A)
 
     def by_column(self, A: Array, statistics: Array) -> Array:
-        """Split each term equally among its features. For independent ones, that is Shapley's."""
+        """Split each term equally among its features.
+
+        If the features are independent, these are their Shapley values.
+        """
         grids = self.grids(statistics)
         out = np.zeros((len(self.columns), len(statistics), len(A)))
         for term, places in zip(self.terms, self.grid_places(A), strict=True):
@@ -242,7 +245,7 @@ class Bins:
         """Cut a feature's training values into bins, or return None if there would be only one."""
         knots, masses = distribution(values, weights)
         if is_level:
-            common = np.sort(np.argsort(-masses, kind="stable")[:_LEVEL_BINS])
+            common = np.sort(largest(masses, _LEVEL_BINS))
             knots, masses = knots[common], masses[common]
         elif len(knots) > _NUMBER_BINS:
             ends = quantiles(knots, masses, np.arange(1, _NUMBER_BINS) / _NUMBER_BINS)
@@ -360,7 +363,8 @@ class _Residuals:
         noises = _kronecker_product([basis**2 for basis in bases], squares)[:, 0] + 1e-30
         # A coefficient's ratio of signal to noise is its strength times the term's variance.
         strengths = reduce(np.multiply.outer, values).ravel() * noises / self.noise
-        # For speed, coefficients of about equal strength are counted together, in grades.
+        # For speed, coefficients of about equal strength are counted together. A grade spans a
+        # quarter of a unit of log strength, and grade 0 takes all those below exp(-10).
         grades = np.maximum(np.round(4 * np.log(strengths)) + 40, 0).astype(np.intp)
         counts = np.bincount(grades) * sums.shape[1]
         energies = np.bincount(grades, np.einsum("ck,ck->c", sums, sums) / noises)

@@ -35,13 +35,13 @@ _START = np.log([0.3, 0.5, 0.2, 0.2, 0.7, 0.2, 0.3])
 _PRIOR_PRECISIONS = np.array([1 / 9] * 4 + [1 / 4] * 2 + [0])
 # The scale and the degrees of freedom of Student's t, the prior on each log relevance.
 _PRIOR_SCALE, _PRIOR_FREEDOM = 0.5, 4
-# A table is crowded, by a measure that stops at 1, when it has no more rows than this per feature.
+# A table's *crowding* is this many times its features over its rows, up to 1.
 _ROWS_PER_FEATURE = 5
 
 # The most rows that are read. Neighbours are sought among more, so that they are about as close as
 # a new row's will be.
 _MAX_ROWS, _MAX_ROWS_FOR_NEIGHBOURS = 16_000, 64_000
-# The prior never weighs less than it does against this share of those rows: the steps see few more.
+# The steps see only about this share of those rows, so the likelihood counts for no more than that.
 _SEEN_SHARE = 1 / 4
 
 # Adam's step size, and the decay rates of its two averages.
@@ -65,7 +65,7 @@ def learn_logs(
     crowding = min(_ROWS_PER_FEATURE * len(coding.owners) / n_rows, 1)
     if len(coding.owners):
         centre[: len(coding.owners)] = _screened_relevances(data, crowding)
-    floor, trust = _guards(data, crowding, tempered)
+    floor, trust = _floor_and_trust(data, crowding, tempered)
     logs, last_regular = centre.copy(), centre.copy()
     mean, square = np.zeros((2, len(logs)))
     rng = np.random.RandomState(0)  # its stream is the same in every version of numpy
@@ -104,7 +104,7 @@ _FEW_LABELS, _HIGHEST_FLOOR = 120, 0.3
 _TEMPERING = 0.65
 
 
-def _guards(data: "Examples", crowding: float, tempered: bool) -> tuple[float, float]:
+def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple[float, float]:
     """Return the least variance of the noise, and a factor of the log likelihood.
 
     Indicators are constant within a class, so a Gaussian likelihood gains without limit from
@@ -225,8 +225,8 @@ def _covariance_slopes(covariance: Array, batch: "Examples") -> Array:
 # likelihood can tell for itself, and the power fades with this power of the crowding. The screening
 # lowers the loss of real tables by 1.1%, and by up to 21%.
 _EVIDENCE_POWER, _FADING = 0.35, 0.7
-# This is a little above the mean evidence of a feature that is noise. Taking the luck of noise off
-# the evidence in every table, however strong its features, would raise the loss by 1%.
+# This is a little above the mean evidence of a feature that is noise. Only tables that look like
+# noise are corrected for their luckiest feature: correcting all would raise the loss by 1%.
 _NOISE_MEAN = 1.6
 # A number is cut into bins at these quantiles.
 _BIN_EDGES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])

@@ -40,7 +40,7 @@ class TrendTargets(NamedTuple):
 # A whitened value may be this many times the largest in training. That limits a wild cell's effect.
 _MAX_STRETCH = 3.0
 # A clear trend gets a larger kernel than the others, so that it is not shared out among kernels
-# that flatten. The factor is this power of the odds that a linear fit explains, up to a limit.
+# that flatten. The factor is this power of a linear fit's odds, R^2 / (1 - R^2), up to a limit.
 _EMPHASIS_POWER, _MAX_EMPHASIS = 1.5, 1000.0
 # The odds understate a trend of many slopes, as they include the slopes' own errors. The factor
 # grows by this times the slopes for each row, which gains 3% on 200 noisy rows of 100 columns.
