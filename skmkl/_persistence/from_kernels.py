@@ -23,7 +23,9 @@ def _table_bank(state: State) -> Any:
 def _holder_of_table_bank(state: State) -> State:
     """A model's rows were prepared for those four kernels alone, so it holds them unjoined."""
     name = "kernel" if "positions" in state or "partitions" in state else "kernel_"
-    if isinstance(bank := state.get(name), plain := CLASSES["table_bank"]):
+    bank: Any = state.get(name)
+    plain: Any = CLASSES["table_bank"]
+    if isinstance(bank, plain):
         methods = "prepare", "stack", "diagonal", "combine", "products"
         if any(getattr(type(bank), method) is not getattr(plain, method) for method in methods):
             raise ValueError(f"{type(bank).__name__} overrides TableBank's values. Fit it again.")

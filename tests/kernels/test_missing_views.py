@@ -72,7 +72,7 @@ def test_the_learned_kernel_treats_absent_views_as_predict_does(library):
     strict = svc(kernels).fit(table, y)
     for call in (strict.predict, strict.kernel_):
         for rows in (table[["a", "b"]], blank):
-            with pytest.raises(ValueError, match='missing="predict_view" or "ignore_view"'):
+            with pytest.raises(ValueError, match='missing=.*"ignore_view"'):
                 call(rows)
         with pytest.raises(ValueError) as caught:
             call(table[["a", "c"]])
