@@ -267,16 +267,10 @@ class SquaredHinge(ClassificationLoss):
 class SquaredError(SquaredHinge, RegressionLoss):
     """The loss residual^2, for regression or classification. It gives kernel ridge regression.
 
-    Its coefficients have no bounds, so the methods here are quicker than `Problem`'s.
+    Its coefficients have no bounds, so its intercept and its constraint have closed forms.
     """
 
     dense = constant_curvature = takes_several_targets = True
-
-    def excess(self, scores: Array) -> Array:
-        return self.target - scores
-
-    def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        return 2 * self.cost * self.excess(scores), 2 * self.cost
 
     def best_intercepts(self, scores: Array) -> Array:
         return inner(self.cost, self.excess(scores)) / self.cost.sum(axis=1) * self.fit_intercept

@@ -134,7 +134,9 @@ class PrimalSolver:
         is_needed = np.zeros(self.gram.n_rows, dtype=bool)
         for k in vectors:
             is_needed[self.problems[k].rows] = True
-        scores = self.gram.take(np.flatnonzero(is_needed)).matvec(np.array([*vectors.values()]))
+        # A view keeps what it has gathered of the features, so it is replaced only to save rows.
+        gram = self.gram if is_needed.all() else self.gram.take(np.flatnonzero(is_needed))
+        scores = gram.matvec(np.array([*vectors.values()]))
         places = np.cumsum(is_needed) - 1
         return {k: scores[i, places[self.problems[k].rows]] for i, k in enumerate(vectors)}
 

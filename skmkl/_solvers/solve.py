@@ -26,6 +26,7 @@ from .dual import DualSolver
 from .losses import EpsilonInsensitive, SquaredHinge
 from .newton import Fixed, at_fixed_weights, inner_solver, solve_newton, solver_type, weight_set
 from .problem import (
+    Iterate,
     JointProblem,
     Problem,
     Settings,
@@ -33,7 +34,6 @@ from .problem import (
     Spans,
     Start,
     certify,
-    iterate_at,
     relative_gap,
 )
 from .spans import weight_responses
@@ -194,7 +194,8 @@ def _without_kernels(gram: Gram, problems: list[Problem]) -> Solution:
     """Return the solution where every kernel is constant, so that f is its intercept."""
     nothing = np.zeros(0)
     zeros = [np.zeros(len(problem.rows)) for problem in problems]
-    iterates = [iterate_at(np.zeros((0, len(coef))), nothing, coef) for coef in zeros]
+    empty = partial(Iterate, penalty=0.0, norms=nothing, feature_coef=nothing)
+    iterates = [empty(z, z, parts=np.zeros((0, len(z)))) for z in zeros]
     joint = JointProblem(gram, problems, Fixed(nothing))
     return replace(certify(joint, nothing, iterates), gap=0.0)
 
