@@ -170,7 +170,8 @@ class DualSolver:
         def root(k: int) -> Array:
             """Return R with R'R = U' P U, where U has a column K_m a for each of the kernels.
 
-            P is the inverse of K_theta plus g's curvature, on the free rows and off the intercept.
+            P is the inverse of K_theta plus the conjugate's curvature, on the free rows, with the
+            intercept projected out.
             """
             problem, coef = self.problems[k], iterates[k].coef
             free = np.flatnonzero(problem.free(coef))

@@ -1,8 +1,9 @@
 """The inner solver on explicit features: Newton's method in the primal.
 
-The function is f = Phi w, and the solver works with u, which is w in units where |f| = |u|. The
-dual's proximal term is, in the primal, a rounding of the loss's kink over a narrow band, so every
-loss is smooth here. Only the rows in that band, or a sample of them, enter the Hessian.
+The function is f = Phi w, where Phi holds the Gram's features. The solver works with u, which is w
+in units where |f| = |u|. The dual's proximal term is, in the primal, a rounding of the loss's kink
+over a narrow band, so every loss is smooth here. Only the rows in that band, or a sample of them,
+enter the Hessian.
 
 Features are seldom stored, so a pass over the rows is the main cost. Each step makes two: Phi' a
 where the coefficients changed, and Phi w to move the scores. The problems take their steps
@@ -37,7 +38,7 @@ _Proximal = tuple[Values, Values]
 
 @dataclass(frozen=True, eq=False)
 class _HessianRows:
-    """The rows that a Hessian is computed from, and what of it is free of the kernel weights."""
+    """The rows that a Hessian is computed from, and the sums that need no kernel weights."""
 
     gram: FeatureGram  # the view of these rows
     kernels: Array  # those that had weight
@@ -194,8 +195,8 @@ class PrimalSolver:
             scores, intercept = scores + length * shift, intercept + change
         norms = np.bincount(self.owners, projection**2, len(weights)) * self.gram.factors
         # Under a dense loss the same rows will matter again. Keeping their moments saves a fifth.
-        lasts = problem.dense and earlier is not None and earlier.moments is not None
-        state = _State(projection, rates, intercept, earlier if lasts else None)
+        is_reusable = problem.dense and earlier is not None and earlier.moments is not None
+        state = _State(projection, rates, intercept, earlier if is_reusable else None)
         return Iterate(coef, scores, u @ u / 2, norms, None, dual + gap, gap, state, w)
 
     def _line_search(
@@ -233,9 +234,10 @@ class PrimalSolver:
     def _hessian(
         self, k: int, weights: Array, rates: Array, earlier: _HessianRows | None
     ) -> _Hessian:
-        """Factor the Hessian in u. It uses `earlier` moments of these features, if of enough rows.
+        """Factor the Hessian in u.
 
-        New moments cost as much as ten passes over their rows.
+        New moments cost as much as ten passes over their rows. So the `earlier` ones are used if
+        they are of the same features, and of at least half as many rows.
         """
         kernels, scales = np.flatnonzero(weights), self._scales(weights)
         positions, rates = _sample_rows(rates, len(scales))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack
+from scipy.linalg import cho_solve
 
 from .._gram import CombinedKernel, Gram, Sketch
 from .._utils.arrays import Array, distinct_rows, evenly_spaced, inner
@@ -30,7 +30,7 @@ from .problem import (
     stacked,
 )
 from .smo import jittered_cholesky
-from .spans import smooth_spans
+from .spans import inverse_cholesky, smooth_spans
 
 Preconditioner = Callable[[Array, Array], Array]
 """A function of (sides, which) that roughly solves each side, in the system that `which` names."""
@@ -84,9 +84,10 @@ class SmoothSolver:
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
         """Take rounds of Newton steps on the model, each followed by a pass over the kernels."""
-        # Here the relative gap is about the square of the violation.
+        # The solve ends at the relative gap `needed`, which is about the square of the violation of
+        # the optimality conditions.
         needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
-        # A pass over the exact kernels costs many steps on the model, so those aim further.
+        # A pass over the exact kernels costs many steps on the model, so those `aim` lower.
         aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
         aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
         self._has_sparse_weights = accuracy.sparse
@@ -132,7 +133,7 @@ class SmoothSolver:
         stack = self.stack
         values = self._primal(coef, scores, intercepts)
         for _ in range(_MAX_NEWTON_STEPS):
-            # At the optimum, the coefficients are those that the loss wants at their scores.
+            # At the optimum the coefficients are `wanted`: minus the loss's slopes at the scores.
             wanted, rates = stack.prox(scores + intercepts)
             if not stack.constant_curvature:  # Far from the optimum, a flat loss is no guide.
                 rates = np.maximum(rates, np.abs(wanted - coef) / 4 + 1e-30 * stack.cost)
@@ -335,10 +336,10 @@ class Systems:
         return moves, images, mu, left
 
     def hessian_root(self, problem: int, products: Array, multiply: Multiply | None) -> Array:
-        """Return R with R'R near U' (K + W^-1)^-1 U, off the intercept, for U' = `products`.
+        """Return R with R'R near U' (K + W^-1)^-1 U, with the intercept projected out.
 
-        The preconditioner gives a first R. If there is a `multiply`, three steps of conjugate
-        gradients correct it.
+        U' is `products`. The preconditioner gives a first R. If there is a `multiply`, three steps
+        of conjugate gradients correct it.
         """
         n_kernels, n_rows = products.shape
         if n_kernels > n_rows:  # Take a root on the smaller side.
@@ -351,7 +352,8 @@ class Systems:
         root = (vectors[:, kept] * np.sqrt(values[kept])).T
         if multiply is None or not kept.any():
             return root
-        sides = (root / values[kept, None]) @ sides  # These are orthonormal to the preconditioner.
+        # These sides are orthonormal in the preconditioner's inner product.
+        sides = (root / values[kept, None]) @ sides
         moves = self.solve(multiply, sides, which[kept], np.full(len(sides), 0.05), 3)[0]
         correction = (moves / roots) @ sides.T
         values, vectors = np.linalg.eigh((correction + correction.T) / 2)
@@ -378,7 +380,7 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
     scales = np.sqrt(rates) * shrinkage
 
     def invert(masses: Array) -> Array:
-        root = lapack.dtrtri(jittered_cholesky(sketch.second_moments(masses), 1.0), lower=True)[0]
+        root = inverse_cholesky(sketch.second_moments(masses), 1.0)
         return root.T @ root
 
     work = rates.size * sketch.shape[0] ** 2 / 100

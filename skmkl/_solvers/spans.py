@@ -6,9 +6,9 @@ then falls by a_i S_i, where S_i is its span (Vapnik and Chapelle). For a free r
     S_i = 1 / [(K + D)^-1]_ii - D_i
 
 with K the kernel on the free rows, bordered by ones if there is an intercept, and D minus the
-second derivative of g. For a bounded row, S_i is its squared distance from the span of the free
-ones. If the kernel weights were learned, they would move too. To first order that adds V'V to K,
-where V is the weights' response.
+second derivative of the loss's conjugate. For a bounded row, S_i is its squared distance from the
+span of the free ones. If the kernel weights were learned, they would move too. To first order that
+adds V'V to K, where V is the weights' response.
 
 `dual_spans` and `stacked_spans` serve the dual solver, and `smooth_spans` the smooth one. Beyond
 `LIMITS.max_exact_span_rows` free rows, spans are approximated within neighbourhoods.
@@ -25,7 +25,7 @@ from .._data.hashing import row_keys
 from .._gram import Gram, best_levels, level_choices
 from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner, inverse_factor
 from .._utils.limits import LIMITS
-from .problem import Problem, Solution, Spans, total_norms
+from .problem import Problem, Solution, Spans, Values, total_norms
 from .smo import jittered_cholesky
 
 # The weights' response grows as 1 / (p - 1), but first order is no guide near p = 1.
@@ -65,7 +65,7 @@ def weight_responses(solution: Solution, p: float) -> list[Array]:
 def dual_spans(
     gram: Gram, problem: Problem, coef: Array, weights: Array, response: Array
 ) -> tuple[Array, bool]:
-    """Return one problem's spans, and whether each support vector's saw all the free rows."""
+    """Return one problem's spans, and whether they are exact: computed from all the free rows."""
     gram = gram.take(problem.rows)
 
     def kernel(rows: Array, columns: Array | None = None) -> Array:
@@ -86,7 +86,7 @@ def dual_spans(
             continue
         system = kernel(inside)
         jitter = 0.0 if problem.smooth else _JITTER * (system.diagonal().mean() - system.mean())
-        inverse = _inverse_cholesky(system, curvatures[inside] + jitter)
+        inverse = inverse_cholesky(system, curvatures[inside] + jitter)
         # Bordering the system by ones takes a term of rank 1 from its inverse.
         ones = inverse.sum(axis=1)
         border = problem.fit_intercept / (ones @ ones)
@@ -104,8 +104,8 @@ def _spans_without_free_rows(gram: Gram, weights: Array, fit_intercept: bool) ->
     diagonal, n_rows = weights @ gram.diagonals, gram.n_rows
     if not fit_intercept or n_rows < 2:
         return diagonal
-    means = weights @ gram.products(np.full(n_rows, 1 / n_rows))
-    return (diagonal - 2 * means + means.mean()) * (n_rows / (n_rows - 1)) ** 2
+    products, norms = gram.centres()
+    return (diagonal - 2 * weights @ products + weights @ norms) * (n_rows / (n_rows - 1)) ** 2
 
 
 def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem) -> Array:
@@ -169,7 +169,7 @@ def smooth_spans(
 
         def solve_within(k: int) -> None:
             rows = neighbourhoods[k]
-            inverse = _inverse_cholesky(blocks[k], curvatures[first[system], rows])
+            inverse = inverse_cholesky(blocks[k], curvatures[first[system], rows])
             diagonal[rows] = inner(inverse.T, inverse.T)
             solved[:, rows] = sides[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
 
@@ -177,7 +177,7 @@ def smooth_spans(
         # Woodbury's identity adds the features. The intercept is one more, with no penalty.
         if end := len(features) + len(ones):
             penalties = np.r_[np.ones(len(features)), np.zeros(len(ones))]
-            inverse = _inverse_cholesky(resources.product(solved[:end], sides[:end].T), penalties)
+            inverse = inverse_cholesky(resources.product(solved[:end], sides[:end].T), penalties)
             whitened = resources.product(inverse, solved[:end])
             diagonal -= inner(whitened.T, whitened.T)
             solved[end:] -= (sides[end:] @ whitened.T) @ whitened
@@ -192,7 +192,7 @@ def smooth_spans(
     return list(1 / np.maximum(pivots, 1e-150) - curvatures), is_exact
 
 
-def _inverse_cholesky(matrix: Array, diagonal: Array) -> Array:
+def inverse_cholesky(matrix: Array, diagonal: Values) -> Array:
     """Invert the Cholesky factor of matrix + diag(diagonal), in the matrix's precision."""
     if matrix.dtype == np.float32:
         shifted = matrix.copy()
