@@ -159,6 +159,8 @@ _SHARED = {
     support_, dual_coef_, intercept_ : ndarray
         As in :class:`MultiKernelSVC`. They give the final scores, which are calibrated or in the
         targets' units.
+    view_weights_, objective_, n_iter_, solver_, scaling_ : dict, float, int, str, str
+        As in :class:`MultiKernelSVC`.
     n_features_in_ : int
         The number of columns of X.
     {_NAMES_IN}""",

@@ -34,7 +34,8 @@ def test_the_most_probable_class_is_the_one_with_most_votes(size, n_classes):
     for (low, high), column in zip(plan.pairs, scores.T, strict=True):
         votes[np.arange(4000), np.where(column > 0, high, low)] += 1
     probabilities = plan.probabilities(scores)
-    assert_array_equal(plan.decision_function(scores).round(), votes)
+    counted = np.eye(2)[plan.predict(scores)] if n_classes == 2 else plan.decision_function(scores)
+    assert_array_equal(counted.round(), votes)
     assert_array_equal(probabilities.argmax(axis=1), plan.predict(scores))
     assert_allclose(probabilities.sum(axis=1), 1)
     assert probabilities.min() >= 0
