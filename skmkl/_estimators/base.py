@@ -20,7 +20,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from .. import _persistence
 from .._data.containers import advice_on_gaps, is_distributed, n_rows
 from .._data.hashing import RowSketch, row_keys
 from .._data.schema import read_training_rows
@@ -40,6 +39,7 @@ from .._guarantees import CLASSIFIER_BOUNDS, BoundParams
 from .._model.columns import feature_contributions, feature_importances
 from .._model.model import Model, Multiclass, RegressionLink
 from .._model.views import kernel_labels
+from .._persistence import Subclassable
 from .._solvers.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, pick
@@ -55,7 +55,7 @@ _SECONDS_PER_UNIT, _COLUMNS_PER_UNIT = 2e-8, 300
 _LONG_SECONDS = 120
 
 
-class KernelEstimator(BaseEstimator):
+class KernelEstimator(Subclassable, BaseEstimator):
     """The base of all the estimators. A fitted one holds its `_model` and its fitted attributes."""
 
     _bound_options: ClassVar[tuple[str | None, ...]] = ("chaos", None)
@@ -103,20 +103,20 @@ class KernelEstimator(BaseEstimator):
         rows = Rows(X, y, weights, schema, shared_groups(groups, len(y)), groups is not None)
         return rows, values
 
-    def _read_bound_params(self, params: Params, rows: Rows) -> BoundParams:
-        """Check the parameters of the bounds, so that a bad one is refused before the solve."""
-        bounds = pick(BoundParams, vars(self))
-        bounds.check(self._bound_options, params, len(rows.y))
-        return bounds
+    @property
+    def _bound_params(self) -> BoundParams:
+        return pick(BoundParams, vars(self))
 
     @contextmanager
     def _fitting(self, params: Params, task: Task, rows: Rows) -> Iterator[Params]:
-        """Check the task, and run the block with a progress bar and one thread for BLAS.
+        """Make the last checks, and run the block with a progress bar and one BLAS thread.
 
         This yields the parameters for these rows, in which ``approximation_rank="auto"`` has
         become None if they are few enough for an exact fit.
         """
         task.check()
+        if "bound" in vars(self):
+            self._bound_params.check(self._bound_options, params, len(rows.y))
         if params.approximation_rank == "auto" and not task.loss_type.dense:
             raise ValueError(
                 'approximation_rank="auto" needs the logistic loss or the squared error. With this '
@@ -136,12 +136,12 @@ class KernelEstimator(BaseEstimator):
         A warning may be raised as an error, so the estimator changes only after them.
         """
         fit = result.fit
-        found = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
+        issued = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
         if fit.indefinite.any():
-            found.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
+            issued.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
         elif not fit.gap <= fit.params.tol:
-            found.append(ConvergenceWarning(self._unfinished_message(fit)))
-        for warning in {str(warning): warning for warning in found}.values():
+            issued.append(ConvergenceWarning(self._unfinished_message(fit)))
+        for warning in {str(warning): warning for warning in issued}.values():
             warnings.warn(warning, stacklevel=3)
         kept = {k: v for k, v in vars(self).items() if k.startswith("__") or not k.endswith("_")}
         self.__dict__ = kept | fitted
@@ -156,11 +156,9 @@ class KernelEstimator(BaseEstimator):
                 f"{start}, above its aim of {tol:g}. The model works, but is certified only to "
                 "that gap. Look for extreme sample weights or targets."
             )
-        remedy = "Raise max_iter"
-        if fit.n_iter < fit.params.max_iter:
-            remedy = "Scale the features" + "".join(
-                f", lower {C}" for C in {"C", "Cs"} & {*vars(self)}
-            )
+        lower_C = "".join(f", lower {name}" for name in ("C", "Cs") if name in vars(self))
+        is_cut_short = fit.n_iter >= fit.params.max_iter
+        remedy = "Raise max_iter" if is_cut_short else f"Scale the features{lower_C}"
         return f"{start}, above tol={tol:g}. {remedy}, or raise tol."
 
     # What a fitted estimator does.
@@ -273,12 +271,6 @@ class KernelEstimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _persistence.stamp(super().__getstate__())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_persistence.migrate(state, type(self)))
 
 
 def read_C(C: Any) -> float | None:

@@ -139,8 +139,7 @@ class GaussianWidthSVC(KernelClassifier):
         width_params = pick(WidthParams, vars(self))
         width_params.check()
         rows, task = self._read_labelled_rows(params, X, y, sample_weight, C=read_C(self.C))
-        bound_params = self._read_bound_params(params, rows)
         with self._fitting(params, task, rows) as params:
-            result = search_widths(params, task, rows, width_params, bound_params)
-            fitted = bound_attributes(result, bound_params) | export_model(result)
+            result = search_widths(params, task, rows, width_params, self._bound_params)
+            fitted = bound_attributes(result, self._bound_params) | export_model(result)
         return self._become_fitted(fitted, result)

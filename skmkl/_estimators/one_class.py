@@ -128,7 +128,6 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
         params = self._read_params(scaling="trace" if self.scaling == "auto" else self.scaling)
         rows, _ = self._read_rows(params, _no_targets, X, None, sample_weight)
         task = NoveltyDetection(nu=self.nu)
-        bound_params = self._read_bound_params(params, rows)
         with self._fitting(params, task, rows) as params:
             if any(entry.is_marked("auto") for entry in params.entries):
                 sharpness = _choose_sharpness(params, task, rows)
@@ -138,7 +137,7 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
             else:
                 result = SearchResult(_solve(params, task, rows))
                 _refuse_vanishing(result.fit)
-            fitted = bound_attributes(result, bound_params) | export_model(result)
+            fitted = bound_attributes(result, self._bound_params) | export_model(result)
         return self._become_fitted(fitted, result)
 
     @property

@@ -141,7 +141,6 @@ class MultiKernelSVC(KernelClassifier):
         rows, task = self._read_labelled_rows(
             params, X, y, sample_weight, C=read_C(self.C), multi_class=scheme
         )
-        bound_params = self._read_bound_params(params, rows)
 
         with self._fitting(params, task, rows) as params:
             # 2. Fit the kernels to the rows, merge identical rows, and build the Gram.
@@ -152,15 +151,15 @@ class MultiKernelSVC(KernelClassifier):
             if self.multi_class == "auto" and _pairs_are_too_small(sample):
                 task = replace(task, multi_class="ovr")
                 obstacle = _CHOSE_ONE_VS_REST
-            is_C_open = task.C is None and task.max_norm is None
-            chosen = auto_C(params, task, sample) if is_C_open else AutoC(task)
+            is_C_auto = task.C is None and task.max_norm is None
+            chosen = auto_C(params, task, sample) if is_C_auto else AutoC(task)
 
             # 4. Solve for the kernel weights and the classifier, to a certified duality gap.
             fit = solve_sample(params, chosen.task, sample, chosen.start)
             result = SearchResult(fit, {"C_": fit.C}, obstacle=obstacle, optimism=chosen.optimism)
 
             # 5. Bound the error rate, and estimate it, from the training rows.
-            bounds = bound_attributes(result, bound_params)
+            bounds = bound_attributes(result, self._bound_params)
 
             # 6. Keep the support vectors and the fitted attributes, and let go of the Gram.
             fitted = export_model(result) | bounds

@@ -28,9 +28,7 @@ from .base import KernelClassifier
 from .docs import documented
 from .svc import MultiKernelSVC
 
-_ONE_SCORE = (
-    "C and p are chosen by one score. Name it, or use GridSearchCV with refit to see several."
-)
+_ONE_SCORE = "C and p are chosen by one score. Name it, or use GridSearchCV to see several."
 
 
 @stored("svc_cv")
@@ -151,12 +149,11 @@ class MultiKernelSVCCV(KernelClassifier):
         require_same_order(X, groups=groups, **params)
         fit_params = self._read_params()
         rows, task = self._read_labelled_rows(fit_params, X, y, sample_weight)
-        bound_params = self._read_bound_params(fit_params, rows)
         weights = None if (rows.weights == 1).all() else rows.weights
         metadata = params | {"groups": groups, "sample_weight": weights}
         with self._fitting(fit_params, task, rows) as fit_params:
             result = self._search(fit_params, task, rows, metadata)
-            fitted = bound_attributes(result, bound_params) | export_model(result)
+            fitted = bound_attributes(result, self._bound_params) | export_model(result)
         return self._become_fitted(fitted, result)
 
     def get_metadata_routing(self) -> Any:
@@ -178,11 +175,8 @@ class MultiKernelSVCCV(KernelClassifier):
 
     def _requested(self) -> set[str]:
         """Return the names of the arguments of `fit` that the splitter or the scorer requests."""
-        aliases = [
-            *_requests(self.cv, "split").values(),
-            *_requests(self.scoring, "score").values(),
-        ]
-        return {name for name in aliases if name}
+        requests = _requests(self.cv, "split"), _requests(self.scoring, "score")
+        return {name for names in requests for name in names.values() if name}
 
     def _search(
         self, params: Params, task: Classification, rows: Rows, metadata: dict[str, Any]
@@ -254,9 +248,8 @@ class MultiKernelSVCCV(KernelClassifier):
 
     def _candidate(self, fit: Fit) -> MultiKernelSVC:
         """Return the fit as the classifier that a scorer is shown."""
-        shared = {
-            name: vars(self)[name] for name in MultiKernelSVC().get_params().keys() & vars(self)
-        }
+        names = MultiKernelSVC().get_params().keys() & vars(self).keys()
+        shared = {name: getattr(self, name) for name in names}
         candidate = MultiKernelSVC(C=fit.C, p=fit.params.weighting.p, **shared)
         bounds = pick(BoundParams, shared) if self._scorer_reads_bounds else BoundParams(bound=None)
         result = SearchResult(fit)

@@ -118,7 +118,6 @@ class MultiKernelSVR(KernelRegressor):
         params = self._read_params()
         rows, distinct_targets = self._read_rows(params, read_targets, X, y, sample_weight)
         task = self._read_task(distinct_targets)
-        bound_params = self._read_bound_params(params, rows)
         with self._fitting(params, task, rows) as params:
             live = rows.weights > 0
             task, warnings = self._for_targets(task, task.columns(rows.y[live]), rows.weights[live])
@@ -127,7 +126,7 @@ class MultiKernelSVR(KernelRegressor):
             fit = solve_sample(params, chosen.task, sample, chosen.start)
             attributes = {"C_": chosen.task.reported_C, "epsilon_": float(task.epsilon)}
             result = SearchResult(fit, attributes, warnings=warnings)
-            fitted = bound_attributes(result, bound_params) | export_model(result)
+            fitted = bound_attributes(result, self._bound_params) | export_model(result)
         return self._become_fitted(fitted, result)
 
     def _read_task(self, distinct_targets: Array | None) -> Regression:

@@ -32,7 +32,9 @@ from ..kernels._bank import Joined
 from .sample import Rows, Sample
 from .tasks import Classification, Params, Regression, Survival, Task
 
+# With more problems than this, it is quicker to score them all at once from shared kernel values.
 _FEW_PROBLEMS = 3
+# A fit gives at most this many warnings about the data.
 _MAX_CAUTIONS = 8
 
 
@@ -71,7 +73,7 @@ def indefinite_message(views: Views, indefinite: Array) -> str:
 
 
 def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
-    """Return a warning for each of the kernels' first few cautions, which counts the others."""
+    """Return the kernels' first few cautions as warnings. The last one says how many follow."""
     texts = list(cautions[:_MAX_CAUTIONS])
     if len(cautions) > _MAX_CAUTIONS:
         texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
@@ -125,8 +127,8 @@ class Fit:
         """Each problem's f, without its intercept."""
         solved = zip(self.weights[:, self.usable], self.problems, self.iterates, strict=True)
         return [
-            SolvedFunction(weights, problem.rows, at.coef, at.norms, at.parts, at.feature_coef)
-            for weights, problem, at in solved
+            SolvedFunction(weights, problem.rows, it.coef, it.norms, it.parts, it.feature_coef)
+            for weights, problem, it in solved
         ]
 
     def scores(self) -> Array:
@@ -193,9 +195,10 @@ class Fit:
             solutions.append(replace(solution, iterates=iterates))
         return replace(self, solutions=solutions)
 
-    def certified_against(self, support: Callable[[Solution], float]) -> "Fit":
-        """Return the fit with its gaps over more kernels, whose a'Ka is at most `support`."""
-        return replace(self, solutions=[over_more_kernels(s, support(s)) for s in self.solutions])
+    def certified_against(self, largest_norm: Callable[[Solution], float]) -> "Fit":
+        """Return the fit with its gaps over more kernels, given the largest a'Ka among them."""
+        solutions = [over_more_kernels(s, largest_norm(s)) for s in self.solutions]
+        return replace(self, solutions=solutions)
 
     def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":
         """Return the same solution on a sample that has only the kernels `kept` of this one's."""
@@ -219,13 +222,14 @@ class SearchResult:
     attributes: dict[str, Any] = field(default_factory=dict)  # Such as `C_`, for the estimator.
 
     # These are for the bounds, and for the estimate of the error.
-    description_length: float = 0.0  # The nats that name the choice, which the bounds add.
+    description_length: float = 0.0  # The penalty, in nats, that the bounds add for the choice.
     obstacle: str | None = None  # The reason why no bound covers the choice, if none does.
     chaos: Estimate | None = None  # The complexity of the class of kernels that was searched.
     optimism: float = 0.0  # About how far the choice has lowered the span estimate.
     # Where the optimism cannot be estimated, this repeats the whole search on a fold.
     repeat: Callable[[Rows], Fit] | None = None
-    groups: Array | None = None  # Each row's group, if the search was given groups.
+    # Each row's group, if only the search's splitter was given groups, and not its `Rows`.
+    groups: Array | None = None
     notes: tuple[str, ...] = ()
 
     # These two change the model.
@@ -342,10 +346,10 @@ def _imputer(fit: Fit) -> ViewImputer:
     live = np.flatnonzero(sample.weights)
     chosen = live[evenly_spaced(len(live), max_anchors(len(views.view_names)))]
     anchors = views.kernel.prepare(take_rows(sample.rows.X, sample.training.first[chosen]))
+    # The factors give the sum of each view's kernels a variance of 1.
     factors, view_of = np.zeros(len(views.view_of)), views.view_of[fit.usable]
-    factors[fit.usable] = (
-        1 / sample.scaled.moments.variances[fit.usable] / np.bincount(view_of)[view_of]
-    )
+    variances = sample.scaled.moments.variances[fit.usable]
+    factors[fit.usable] = 1 / variances / np.bincount(view_of)[view_of]
     weights = sample.weights[chosen] / sample.weights[chosen].mean()
     gives_log_odds = isinstance(fit.task, Classification) and fit.task.loss_type.gives_log_odds
     return ViewImputer(anchors, weights, factors, gives_log_odds)

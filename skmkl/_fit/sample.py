@@ -5,7 +5,7 @@ rows, and builds the kernels' Gram. The result is a `Sample`, which many fits ca
 
 There are two ways to work on only some of the rows, and both classes have them. `reweighted` keeps
 every row in its place and changes the weights, as a fold needs. `draw` keeps a few of many rows,
-to save time.
+to save time. Throughout, the rows that have weight are called *live*.
 """
 
 from collections import defaultdict
@@ -184,8 +184,8 @@ class Sample:
         a kernel learned from their labels counts, which is enough for choosing a parameter.
         """
         bank = self.views.kernel
-        is_shaped = bank._label_use().is_possible or (strict and bank.uncovered)
-        if is_shaped or self.params.approximation_rank is not None:
+        saw_left_out_rows = bank._label_use().is_possible or (strict and bank.uncovered)
+        if saw_left_out_rows or self.params.approximation_rank is not None:
             return build_sample(self.params, self.task, self.rows)
         return self
 
@@ -194,11 +194,18 @@ class Sample:
     ) -> tuple["Sample", Array]:
         """Return a sample of about `n_rows` distinct rows, and their positions in this one.
 
-        It keeps the fitted kernels. With `by_point`, rows that differ only in their targets are
-        drawn together, since a point would seem free of noise without its other targets. With
-        `exact`, the new sample has only the drawn rows, and its Gram is not approximated. Otherwise
-        the other given rows stay, with no weight, and `inverse` sends them to row 0, so no bound
-        may be computed from it. If the rows are not many more than `n_rows`, all are kept.
+        The new sample keeps the fitted kernels. If the rows are not many more than `n_rows`, it is
+        this sample itself.
+
+        Parameters
+        ----------
+        by_point
+            Whether rows that differ only in their targets are drawn together. A point would seem
+            free of noise without its other targets.
+        exact
+            Whether to copy the drawn rows, and build their exact Gram. Otherwise the Gram is a view
+            of this one. The other given rows then stay, with no weight, and `inverse` sends them to
+            row 0, so no bound may be computed from the new sample.
         """
         training, live = self.training, np.flatnonzero(self.weights)
         if len(live) <= _LEAST_SAVING * n_rows:
@@ -351,11 +358,11 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
             else:
                 kernel = as_kernel(entry.kernel, classes)
             X = table.select(columns).native
-            is_lacked = params.missing != "error" and _may_be_lacked(whole, columns)
-            told = replace(context, y=None) if equal_relevances and entry.is_table else context
-            kernels = _fit_kernel(kernel, X, told, params.missing, is_lacked)
+            is_ever_absent = params.missing != "error" and _is_ever_absent(whole, columns)
+            y = None if equal_relevances and entry.is_table else context.y
+            kernels = _fit_kernel(kernel, X, replace(context, y=y), params.missing, is_ever_absent)
             # Views of the same columns are absent together, so only the first learns from that.
-            if is_lacked and learns_from_absence and selections.index(columns) == views[0]:
+            if is_ever_absent and learns_from_absence and selections.index(columns) == views[0]:
                 absence = Absence().fit(X, None, rows.weights)
                 kernels += [absence] if 0 < absence.share_ < 1 else []
         parts += [(entry.name, kernel, columns) for kernel in kernels]
@@ -364,33 +371,32 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
     # The kernels are numbered view by view, so those of one batch need not be consecutive.
     positions = np.concatenate(view_of).argsort(kind="stable").argsort()
     positions_of = np.split(positions, np.cumsum([len(views) for views in view_of[:-1]]))
-    bank = Joined().join([Part(*part, at) for part, at in zip(parts, positions_of, strict=True)])
+    bank = Joined().join([Part(*part, k) for part, k in zip(parts, positions_of, strict=True)])
     return Views(bank, [entry.name for entry in entries], np.sort(np.concatenate(view_of)))
 
 
 def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Columns]) -> FitContext:
     """Return what the kernels are told of the training rows, besides their own columns."""
-    of_tables = [at for entry, at in zip(params.entries, selections, strict=True) if entry.is_table]
+    views = zip(params.entries, selections, strict=True)
+    of_tables = [columns for entry, columns in views if entry.is_table]
     all_views = None
     if len(of_tables) > 1:
-        width = len(column_labels(rows.X))
-        read = np.concatenate(
-            [np.arange(width) if at is None else np.ravel(at) for at in of_tables]
-        )
-        all_views = partial(take_columns, rows.X, tuple(np.unique(read).tolist()))
+        every = np.arange(len(column_labels(rows.X)))
+        read = [every if columns is None else np.ravel(columns) for columns in of_tables]
+        all_views = partial(take_columns, rows.X, tuple(np.unique(np.hstack(read)).tolist()))
     y = task.kernel_targets(rows.y, rows.weights)
     weights = None if (rows.weights == 1).all() else rows.weights
     return FitContext(y, weights, rows.groups, params.approximation_rank == "auto", all_views)
 
 
 def _fit_kernel(
-    kernel: Kernel, X: Any, context: FitContext, missing: str, is_lacked: bool
+    kernel: Kernel, X: Any, context: FitContext, missing: str, is_ever_absent: bool
 ) -> list[Kernel]:
     """Return a kernel's fitted parts. Rows that lack its view are put at the view's mean."""
-    if is_lacked or missing == "ignore_view":
+    if is_ever_absent or missing == "ignore_view":
         kernel = MeanImputed(kernel, None if missing == "ignore_view" else _MEAN_ROWS)
     parts = kernel._fit_parts(X, context)
-    if is_lacked:
+    if is_ever_absent:
         parts[0].uncovered = ("the mean that stands for a missing view", *parts[0].uncovered)
     return parts
 
@@ -406,6 +412,6 @@ def _is_plain_gaussian(kernel: Any) -> bool:
     )
 
 
-def _may_be_lacked(X: Any, columns: Columns) -> bool:
+def _is_ever_absent(X: Any, columns: Columns) -> bool:
     """Tell whether a training row may lack these columns. Dask data is not read to find out."""
     return is_distributed(X) or bool(Table.of(take_columns(X, columns)).missing_rows().any())

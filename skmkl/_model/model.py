@@ -49,7 +49,9 @@ class Model(PlainState, Generic[L]):
     intercepts: Array
     link: L
     view_importances: dict[str, float]
-    resolution: float  # The standard error of a constant score, fitted to the training rows.
+    # The standard error of a constant score, fitted to the training rows. The columns' importances
+    # take a change of the scores that is far below this for noise.
+    resolution: float
     row_sketch: RowSketch | None  # It recognises the training rows.
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.
 
@@ -66,9 +68,7 @@ class Model(PlainState, Generic[L]):
     def quantiles(self: "Model[RegressionLink]", X: Any, levels: Array, n_jobs: int | None) -> Any:
         """Return a regression's quantiles, of shape (n_rows, n_levels, n_targets)."""
         if self.link.noise is None:
-            raise ValueError(
-                "An earlier release fitted this model, and kept no residuals. Refit it."
-            )
+            raise ValueError("An earlier release fitted this model without residuals. Refit it.")
         compute = partial(self._quantiles, levels)
         return on_rows(compute, X, lambda: np.zeros((1, len(levels), len(self.intercepts))), n_jobs)
 
