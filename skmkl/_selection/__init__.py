@@ -1,1 +1,8 @@
-"""Searches over C, p, widths and metrics. Each is a loop around `fit`."""
+"""The searches that choose a model's parameters on held-out rows.
+
+choose_c.py          C, wherever an estimator chooses it for itself
+grid.py              C and p on a user's grid, for `MultiKernelSVCCV`
+width.py             one Gaussian width, for `GaussianWidthSVC`
+width_families.py    its mixtures and metrics
+calibration.py       the map from a classifier's scores to probabilities
+"""

@@ -1,8 +1,8 @@
 """Where C is chosen, in every estimator that chooses it for itself.
 
 `choose_C` fits along a geometric `CGrid` until the held-out loss stops falling. The grids of all
-the estimators are listed here. `auto_C` is what ``C="auto"`` means in `MultiKernelSVC` and
-`MultiKernelSVR`; the rest of the file serves it when a regression has several targets.
+the estimators are listed here. `choose_auto_C` is what ``C="auto"`` means in `MultiKernelSVC`
+and `MultiKernelSVR`; the rest of the file serves it when a regression has several targets.
 """
 
 import math
@@ -14,8 +14,8 @@ import numpy as np
 
 from .._fit.fit import Fit, solve_sample
 from .._fit.sample import Sample
-from .._fit.tasks import Classification, Params, Regression
-from .._solvers.weight_sets import weight_set
+from .._fit.tasks import Classification, Regression
+from .._solvers.newton import weight_set
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.ridge import Ridge
 from .._validation.error import optimism_of_choice
@@ -116,7 +116,11 @@ class AutoC(Generic[T]):
     optimism: float = 0.0  # about how far the choice has lowered a classifier's held-out error
 
 
-def auto_C(params: Params, task: T, sample: Sample) -> AutoC[T]:
+def auto_C(params: object, task: T, sample: Sample) -> AutoC[T]:  # TEMPORARY
+    return choose_auto_C(task, sample)
+
+
+def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
     """Choose the C of `MultiKernelSVC` or `MultiKernelSVR`, by the held-out loss."""
     validation = Validation.for_search(task, sample)
     searched = validation.sample
@@ -190,7 +194,8 @@ def _under_separate_weights(
     """Return each target's C, and its weights to start from: equal ones, or one kernel alone."""
     n_kernels = len(validation.sample.scaled.usable)
     weighting = validation.sample.params.weighting
-    candidates = weight_set(weighting.p, weighting.l1_ratio, n_kernels).start(n_kernels)[None]
+    allowed = weight_set(weighting.p, weighting.l1_ratio, n_kernels)
+    candidates = allowed.normalise(np.ones(n_kernels))[None]
     if weighting.by_margin(n_kernels) and weighting.effective_p < 2 and n_kernels <= _FEW_KERNELS:
         candidates = np.vstack([candidates, np.eye(n_kernels)])
     return _by_ridge(task, validation, Cs, candidates)

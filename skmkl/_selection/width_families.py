@@ -21,7 +21,7 @@ from .._fit.fit import Fit, SearchResult, data_warnings
 from .._fit.sample import Rows, build_sample
 from .._fit.tasks import Classification, Params
 from .._guarantees import BoundParams
-from .._solvers.problem import Solution
+from .._solvers.problem import Solution, over_more_kernels
 from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.parameters import check_number, check_numbers, check_option
 from .._utils.resources import require_memory
@@ -186,9 +186,9 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
 
 def _certified_over_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
     """Return the fit with its gap over every width in the range, and the widths that would help."""
-    suprema = {id(solution): _greatest_norm(space, solution) for solution in fit.solutions}
-    peaks = np.concatenate([peaks for _, peaks in suprema.values()])
-    return fit.certified_against(lambda solution: suprema[id(solution)][0]), peaks
+    limits, peaks = zip(*(_greatest_norm(space, one) for one in fit.solutions), strict=True)
+    solutions = list(map(over_more_kernels, fit.solutions, limits))
+    return replace(fit, solutions=solutions), np.concatenate(peaks)
 
 
 def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]:

@@ -8,6 +8,7 @@ A *draw* is one independent observation; see `draws.py`. A merged row may stand 
 *fold* is an array with the share of each given row's weight that it holds out.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -82,8 +83,8 @@ class Validation:
 
     def nearest(self, C: float | Array) -> "HeldOutScores":
         """Return the scores that were tried nearest to C, or to the median of several."""
-        middle = np.median(C)
-        return self.tried[min(self.tried, key=lambda tried: abs(np.log(tried / middle)))]
+        middle = C if isinstance(C, float) else np.median(C)
+        return self.tried[min(self.tried, key=lambda tried: abs(math.log(tried / middle)))]
 
     def start_for(self, sample: Sample, C: float | Array) -> Fit | None:
         """Return a warm start for the final fit of a sample, if the search has fitted its Gram."""
