@@ -9,7 +9,7 @@ from .._fit.fit import SearchResult, export_model, solve_sample
 from .._fit.sample import Sample, build_sample
 from .._guarantees import bound_attributes
 from .._persistence import stored
-from .._selection.choose_c import AutoC, auto_C
+from .._selection.choose_c import AutoC, choose_auto_C
 from .._utils.arrays import evenly_spaced
 from .._utils.parameters import check_option
 from .base import KernelClassifier, read_C
@@ -152,7 +152,7 @@ class MultiKernelSVC(KernelClassifier):
                 task = replace(task, multi_class="ovr")
                 obstacle = _CHOSE_ONE_VS_REST
             is_C_auto = task.C is None and task.max_norm is None
-            chosen = auto_C(params, task, sample) if is_C_auto else AutoC(task)
+            chosen = choose_auto_C(task, sample) if is_C_auto else AutoC(task)
 
             # 4. Solve for the kernel weights and the classifier, to a certified duality gap.
             fit = solve_sample(params, chosen.task, sample, chosen.start)

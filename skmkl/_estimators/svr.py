@@ -11,7 +11,7 @@ from .._fit.sample import build_sample
 from .._fit.tasks import Regression
 from .._guarantees import bound_attributes
 from .._persistence import stored
-from .._selection.choose_c import AutoC, auto_C
+from .._selection.choose_c import AutoC, choose_auto_C
 from .._utils.arrays import Array
 from .._utils.parameters import check_numbers, check_option, pick
 from .base import KernelRegressor, read_C
@@ -122,7 +122,7 @@ class MultiKernelSVR(KernelRegressor):
             live = rows.weights > 0
             task, warnings = self._for_targets(task, task.columns(rows.y[live]), rows.weights[live])
             sample = build_sample(params, task, rows)
-            chosen = auto_C(params, task, sample) if task.C is None else AutoC(task)
+            chosen = choose_auto_C(task, sample) if task.C is None else AutoC(task)
             fit = solve_sample(params, chosen.task, sample, chosen.start)
             attributes = {"C_": chosen.task.reported_C, "epsilon_": float(task.epsilon)}
             result = SearchResult(fit, attributes, warnings=warnings)

@@ -23,7 +23,7 @@ from .._model.hazard import fit_baseline
 from .._model.model import Link, Model, RegressionLink
 from .._model.quantiles import QuantileModel, Residuals
 from .._model.views import LearnedKernel, Views
-from .._solvers.problem import Iterate, Problem, Settings, Solution, over_more_kernels
+from .._solvers.problem import Iterate, Problem, Settings, Solution
 from .._solvers.solve import solve_groups, takes_indefinite
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.progress import show_gap, show_solving, show_stage
@@ -193,11 +193,6 @@ class Fit:
                 coef = np.bincount(problem.rows, iterate.coef, self.gram.n_rows)[rows]
                 iterates.append(replace(iterate, coef=coef))
             solutions.append(replace(solution, iterates=iterates))
-        return replace(self, solutions=solutions)
-
-    def certified_against(self, largest_norm: Callable[[Solution], float]) -> "Fit":
-        """Return the fit with its gaps over more kernels, given the largest a'Ka among them."""
-        solutions = [over_more_kernels(s, largest_norm(s)) for s in self.solutions]
         return replace(self, solutions=solutions)
 
     def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":
