@@ -9,7 +9,7 @@ from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._gram import Gram, KernelSource, StoredSource
-from skmkl._gram.cells import multiply_triangles
+from skmkl._gram.cells import add_triangle_products
 from skmkl._gram.gram import StoredFeatures
 from skmkl._utils.resources import Resources
 from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
@@ -152,7 +152,8 @@ def test_products_with_tall_matrices_and_packed_blocks(n_vectors):
     np.testing.assert_allclose(features.matvec(vectors), vectors @ held.T, atol=1e-12)
     blocks = np.array([matrix + matrix.T, matrix @ matrix.T])
     triangles = np.ascontiguousarray(blocks[:, np.tri(7, dtype=bool)])
-    found = multiply_triangles(triangles[None], vectors[None].astype(np.float32))
+    found = np.zeros((1, 2, n_vectors, 7), np.float32)
+    add_triangle_products(triangles[None], vectors[None].astype(np.float32), found)
     np.testing.assert_allclose(found[0], vectors @ blocks, atol=1e-5)
 
 

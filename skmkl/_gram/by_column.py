@@ -15,7 +15,7 @@ from functools import partial, reduce
 import numpy as np
 from scipy import sparse
 
-from .._data.containers import n_rows
+from .._data.containers import Matrix, n_rows
 from .._utils.arrays import Array, chunks, distinct_rows
 from .._utils.compiled import compiled
 from ..kernels._absent import ImputedSums, MeanImputed
@@ -37,10 +37,9 @@ from ..kernels._table.distances import Points
 from ..kernels._table.sums import ColumnSums
 from .sources import KernelRows, kernel_products
 
-Matrix = Array | sparse.csr_array
-GAUSSIANS = RBF, Gaussians, GaussianBank, NoveltyBank
+_GAUSSIANS = RBF, Gaussians, GaussianBank, NoveltyBank
 # These kernels have both importances and contributions for each of their columns.
-READ_BY_COLUMN = *GAUSSIANS, Linear, PerFeature, TableBank, MetricKernels, ColumnwiseKernel
+READ_BY_COLUMN = *_GAUSSIANS, Linear, PerFeature, TableBank, MetricKernels, ColumnwiseKernel
 
 
 @dataclass(frozen=True, eq=False)

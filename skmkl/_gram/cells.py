@@ -28,21 +28,14 @@ from ..kernels import Kernel
 from ..kernels._bank import Joined, Part, PreparedRows
 from ..kernels._kernel import ExactSums
 from .by_column import Expansion, Splitter
-from .gram import (
-    FEW_VECTORS,
-    ExactSample,
-    Gram,
-    Sketch,
-    StoredFeatures,
-    in_precision,
-    pivoted_whitening,
-)
+from .gram import ExactSample, Gram, Sketch, StoredFeatures, in_precision, pivoted_whitening
 from .landmarks import AllRows, FeatureMap, Landmarks, LocalRows, whitening
 from .points import Copies, Partition, best_levels, level_choices, point_keys, uniform
 from .sources import KernelRows, Source, table_features
 from .terms import ExactSumTerm, LandmarkTerm, PartTerm, Predictor, Term, combined
 
-# Cells are as large as lets the default cache hold this many float32 values for all the rows.
+# The default cache holds this many float32 values of features and blocks. Cells are as large as
+# that allows, and no smaller than the second number.
 _STORED_VALUES = 2.08e8
 _MIN_SIZE = 48
 # There are as many landmarks as rows in a cell, up to this. With 384 landmarks and cells of 768
@@ -53,7 +46,8 @@ _CACHE_SHARE = 0.8
 # More rows make worse conditioned systems, so the sketch gains one feature for this many rows.
 _ROWS_PER_RANK = 400
 _MAX_SKETCH_RANK = 256
-# A sketch is used again while no kernel's weight has changed by more than this factor.
+# A sketch is used again while no kernel's weight has changed by more than this factor. That saves
+# about 8% of a search's time.
 _MAX_DRIFT = 3.0
 
 
@@ -83,10 +77,9 @@ class CellSource(Source):
         order = np.argsort(~has_cells, kind="stable")
         self.bank, self.places = bank, np.argsort(order)
         self.kept = kept = exact.fetch(np.flatnonzero(has_cells)).detached()
-        self.others = np.arange(len(kept), self.n_rows)
-        self.exact = (
-            exact.take(order) if len(self.others) else LocalRows(bank, kept, self.resources)
-        )
+        self.others = np.arange(len(kept), self.n_rows)  # the rows that have no cells
+        local = LocalRows(bank, kept, self.resources)
+        self.exact = exact.take(order) if len(self.others) else local
         self.exact.persist()
 
         # A row takes a feature for each landmark, and half a row of a block in each partition.
@@ -94,7 +87,8 @@ class CellSource(Source):
         size = min(size, LIMITS.max_cell_size, max_size or size)
         lottery = self.places[lottery[:limit]]
         self.n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
-        self.pieces: list[tuple[int, Array, ExactSums]] = []
+        # Each piece has a part's index, some members' positions, and what multiplies with those.
+        self.pieces: list[tuple[int, Array, ExactSums | Cells]] = []
         for index, (part, members) in enumerate(zip(bank.parts_, approximated, strict=True)):
             if (sums := part.kernel._exact_sums(kept.parts[index])) is not None:
                 self.pieces.append((index, part.positions[sums.members], sums))
@@ -105,9 +99,8 @@ class CellSource(Source):
                 self.pieces.append((index, part.positions[members], cells))
                 self.n_cached += cells.n_cached
         # The same functions for the other rows. They are small enough to send to Dask's workers.
-        self.map = FeatureMap(
-            bank, [(k, places, sums.compact()) for k, places, sums in self.pieces]
-        )
+        compact = [(index, positions, sums.compact()) for index, positions, sums in self.pieces]
+        self.map = FeatureMap(bank, compact)
         self._sketch: tuple[Array, int, Sketch] | None = None
 
     def _statistics_of_others(self, coef: Array) -> Array:
@@ -121,11 +114,11 @@ class CellSource(Source):
         out, kept = np.empty((len(coef), self.n_kernels, self.n_rows)), slice(len(self.kept))
         statistics = list(self._statistics_of_others(coef))
         for k, (_, positions, sums) in enumerate(self.pieces):
-            statistics[k] = statistics[k] + sums.statistics(coef[:, kept], None)
-            values = sums.function(statistics[k])(None)
+            statistics[k] = statistics[k] + sums.statistics(coef[:, kept])
             if isinstance(sums, Cells):
-                values += sums.within_cells(coef[:, kept])
-            out[:, positions, kept] = values
+                out[:, positions, kept] = sums.products(coef[:, kept], statistics[k])
+            else:
+                out[:, positions, kept] = sums.function(statistics[k])(None)
         if len(self.others):
             out[:, :, kept.stop :] = self.exact.map(self.map.function(statistics), self.others)
         return out
@@ -206,12 +199,13 @@ class CellSource(Source):
         others = self._statistics_of_others(coef)
         for (index, positions, sums), statistics in zip(self.pieces, others, strict=True):
             part, rows = self.bank.parts_[index], self.kept.parts[index]
+            # A part has one term for its cells, and one for its exact sums.
             shares = weights[:, part.positions] * np.isin(part.positions, positions)
             if isinstance(sums, Cells):
                 fields = sums.layout, rows, sums.on_first_rows(kept), sums.outside(kept, statistics)
                 terms.append(CellTerm(shares, part, index, *fields))
             elif len(self.others):
-                statistics = statistics + sums.statistics(kept, None)
+                statistics = statistics + sums.statistics(kept)
                 terms.append(ExactSumTerm(shares, part, index, sums.compact(), statistics))
             else:
                 terms.append(ExactSumTerm(shares, part, index, rows, kept))
@@ -256,7 +250,7 @@ class CellGram(Gram):
 # The cuts are made among this many leading features of the members' sum.
 _N_DIRECTIONS = 64
 # Each partition's steps of the power method. The first follows the variance, and the second is
-# mostly random.
+# mostly random. With the first alone, the error on a smooth function was 3% larger.
 _POWER_STEPS = 8, 1
 # Coordinates are about 1. A point's key moves it by at most this, which is far above rounding.
 _TIE_BREAK = 1e-6
@@ -312,10 +306,8 @@ class Layout:
                 yield rows, number * len(partition.cells) + k, partition.cells[k]
 
 
-class Cells(ExactSums):
+class Cells:
     """The approximation of some members of one kernel, on the rows that have cells.
-
-    As `ExactSums` on those rows, it is Q alone. `within_cells` has the rest.
 
     Rows that differ only in other views are one point here. The landmarks, the cells, the features
     and `exact` are of the distinct points. The public methods take and give values for the rows.
@@ -327,13 +319,16 @@ class Cells(ExactSums):
     def __init__(
         self, rows: LocalRows, members: Array, lottery: Array, size: int, room: float, seed: int
     ) -> None:
-        """`lottery` has the rows that have weight, in a random order. A cell has `size` points."""
-        kernel, self.resources = rows.kernel, rows.resources
+        """Choose the landmarks, cut the points into cells of at most `size`, and fill the cache.
+
+        `lottery` has the rows that have weight, in a random order.
+        """
+        kernel, self.members, self.resources = rows.kernel, members, rows.resources
         keys = point_keys(kernel, rows.data)
         self.copies = copies = Copies.of(keys)
         self.exact = rows if copies.are_none else rows.take(copies.first)
         data, keys, n_points = self.exact.data, keys[copies.first], len(copies.first)
-        lottery = copies.inverse[lottery]
+        lottery = copies.inverse[lottery]  # Each point keeps the place of its first row.
         lottery = lottery[Copies.of(lottery).first]
 
         chosen = data[np.sort(lottery[: min(size, _MAX_LANDMARKS)])]
@@ -363,10 +358,6 @@ class Cells(ExactSums):
         self._store_blocks(share_of_blocks)
         n_features = self.n_stored * sum(self.landmarks.sizes)
         self.n_cached = (n_features + sum(block.size for block in self.blocks)) / 2
-
-    @property
-    def members(self) -> Array:
-        return self.landmarks.members
 
     def _store_features(self, room: float) -> Array:
         """Store the features of as many points as there is room for, and return all coordinates."""
@@ -443,46 +434,49 @@ class Cells(ExactSums):
             triangles[:, : len(lower)] = flat.take(lower, axis=1)
         return out
 
-    def statistics(self, coef: Array, rows: None = None) -> Array:
+    def compact(self) -> Landmarks:
+        """Return Q alone, for rows that have no cells."""
+        return self.landmarks
+
+    def statistics(self, coef: Array) -> Array:
+        """Return coef @ F over the rows, where F has all the members' features."""
         coef, landmarks = self.copies.totals(coef), self.landmarks
+        head, tail = coef[:, : self.n_stored], coef.T[self.unstored]
         total = np.zeros((len(coef), sum(landmarks.sizes)))
         if self.n_stored:
-            head = coef[:, : self.n_stored]
             total += np.hstack([in_precision(np.float32, F.rmatvec, head) for F in self.features])
         if len(self.unstored):
-            tail = coef.T[self.unstored]
             total += self.exact.sum(lambda A, a: landmarks.statistics(a.T, A), self.unstored, tail)
         return total
 
-    def function(self, statistics: Array) -> Callable[[None], Array]:
-        out = np.empty((len(statistics), len(self.members), self.exact.n_rows))
+    def products(self, coef: Array, statistics: Array) -> Array:
+        """Return the Gram's products on the rows, with shape (vectors, members, rows).
+
+        The cells multiply `coef`. Q multiplies all the coefficients, also those of rows that have
+        no cells, and these enter through their `statistics`.
+        """
+        in_cells = in_precision(np.float32, self._block_products, self.copies.totals(coef))
+        out = (self.units * in_cells).swapaxes(0, 1)
         for k, w in enumerate(self.landmarks.split(statistics) if self.n_stored else []):
-            out[:, k, : self.n_stored] = in_precision(np.float32, self.features[k].matvec, w)
+            out[:, k, : self.n_stored] += in_precision(np.float32, self.features[k].matvec, w)
         if len(self.unstored):
             function = self.landmarks.function(statistics)
-            out[:, :, self.n_stored :] = self.exact.map(function, self.unstored)
-        return lambda _: self.copies.on_rows(out)
-
-    def compact(self) -> Landmarks:
-        return self.landmarks
-
-    def within_cells(self, coef: Array) -> Array:
-        """Return the products with the cells' blocks, with shape (vectors, members, rows)."""
-        products = in_precision(np.float32, self._block_products, self.copies.totals(coef))
-        return self.copies.on_rows((self.units * products).swapaxes(0, 1))
+            out[:, :, self.n_stored :] += self.exact.map(function, self.unstored)
+        return out if self.copies.are_none else out.take(self.copies.inverse, axis=2)
 
     def _block_products(self, coef: Array) -> Array:
-        padded = np.pad(coef, ((0, 0), (0, 1)))
-        out = np.empty((len(self.members), len(coef), *self.slots.shape), np.float32)
+        """Return the products with K - Q within cells, with shape (members, vectors, points)."""
+        padded, width = np.pad(coef, ((0, 0), (0, 1))), self.slots.shape[1]
+        out = np.zeros((len(self.cells), len(self.members), len(coef), width), np.float32)
 
         def fill(k: int) -> None:
             group = self.groups[k]
             blocks = self.blocks[k] if k < len(self.blocks) else self._blocks(group)
             vectors = padded.take(self.slots[group], axis=1).transpose(1, 0, 2).copy()
-            out[:, :, group] = multiply_triangles(blocks, vectors).transpose(1, 2, 0, 3)
+            add_triangle_products(blocks, vectors, out[group])
 
         self.resources.in_threads(fill, range(len(self.groups)), self.work)
-        flat = out.reshape(*out.shape[:2], -1)
+        flat = out.transpose(1, 2, 0, 3).reshape(len(self.members), len(coef), -1)
         return np.mean([flat.take(places, axis=2) for places in self.places], axis=0)
 
     def approximate(self, exact: Array, rows: Array, columns: Array) -> Array:
@@ -559,28 +553,14 @@ def _lower_triangle(size: int) -> Array:
     return np.flatnonzero(np.tri(size))
 
 
-def multiply_triangles(blocks: Array, vectors: Array) -> Array:
-    """Multiply symmetric blocks, which are given by their lower triangles, with vectors.
-
-    `blocks` has shape (cells, members, triangle), and `vectors` (cells, vectors, rows). The result
-    has shape (cells, members, vectors, rows).
-    """
-    n_vectors, size = vectors.shape[1:]
-    out = np.zeros((*blocks.shape[:2], n_vectors, size), np.float32)
-    if n_vectors <= FEW_VECTORS:
-        _add_triangle_products(blocks, vectors, out)
-        return out
-    # For many vectors it is quicker to unpack each block, and leave the products to BLAS.
-    lower = np.zeros((blocks.shape[1], size, size), np.float32)
-    for triangles, x, y in zip(blocks, vectors, out, strict=True):
-        _unpack(triangles, lower)
-        np.add(x @ lower, x @ lower.transpose(0, 2, 1), out=y)
-    return out
-
-
 @compiled
-def _add_triangle_products(blocks: Array, vectors: Array, out: Array) -> None:
-    """Add the products to `out`. One pass over a triangle serves it and its mirror image."""
+def add_triangle_products(blocks: Array, vectors: Array, out: Array) -> None:
+    """Multiply symmetric blocks with vectors, and add the products to `out`.
+
+    `blocks` has shape (cells, members, lower triangle), `vectors` (cells, vectors, rows), and `out`
+    (cells, members, vectors, rows). One pass over a triangle serves it and its mirror image. That
+    is quicker than BLAS on the unpacked blocks, for up to about 50 vectors.
+    """
     for cell in range(len(blocks)):
         for member in range(blocks.shape[1]):
             for k in range(vectors.shape[1]):
@@ -593,16 +573,3 @@ def _add_triangle_products(blocks: Array, vectors: Array, out: Array) -> None:
                         y[j] += row[j] * factor
                     y[i] += total + row[i] * factor
                     start += i + 1
-
-
-@compiled
-def _unpack(blocks: Array, out: Array) -> None:
-    """Write the lower triangles to the squares in `out`, with half of their diagonals."""
-    for member in range(len(blocks)):
-        start = 0
-        for i in range(out.shape[1]):
-            row, line = blocks[member, start : start + i + 1], out[member, i]
-            for j in range(i):
-                line[j] = row[j]
-            line[i] = row[i] / 2
-            start += i + 1

@@ -383,8 +383,8 @@ def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Ar
 
 
 # For up to this many vectors, a product takes as long as reading the matrix. The compiled loops
-# then take half the time of BLAS on a matrix of low precision.
-FEW_VECTORS = 3
+# are then up to twice as quick as BLAS, and 6 times if that would have to convert the matrix.
+_FEW_VECTORS = 3
 
 
 @compiled
@@ -442,7 +442,7 @@ class StoredFeatures:
                 (vectors * self.units[k]).astype(vectors.dtype),
                 self.values[self.chunks[k]],
             )
-            if len(vectors) > FEW_VECTORS or values.dtype == np.float64:
+            if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
                 return scaled @ values.T
             out = np.zeros((len(vectors), len(values)), vectors.dtype)
             _add_matvec(scaled, values, out)
@@ -456,7 +456,7 @@ class StoredFeatures:
 
         def of_chunk(k: int) -> Array:
             shares, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]
-            if len(vectors) > FEW_VECTORS or values.dtype == np.float64:
+            if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
                 return shares @ values * self.units[k]
             out = np.zeros((len(vectors), values.shape[1]), vectors.dtype)
             _add_rmatvec(shares.copy(), values, out)

@@ -1,8 +1,9 @@
 """The Nystrom approximation, K_m = F_m F_m', whose cost is linear in the rows.
 
 `Landmarks` has the features F of some members of one kernel. A `FeatureMap` puts those of a bank's
-parts side by side. No feature is stored: each product with F or F' is a pass over the rows, block
-by block. `LocalRows` and `RemoteRows` make such passes, in this process and on Dask's workers.
+parts side by side. Unless the features are few, none is stored: each product with F or F' is a pass
+over the rows, block by block. `LocalRows` and `RemoteRows` make such passes, in this process and on
+Dask's workers.
 
 `FeatureGram` and its `FeatureSource` are the Gram for a numeric `approximation_rank`. The Gram with
 cells is built from the same pieces, in `cells.py`.
@@ -124,6 +125,7 @@ class _LinearFeatures(FeatureSums):
 
 
 def _features_of_part(part: Part, landmarks: KernelRows) -> Landmarks | _LinearFeatures:
+    """Return a part's exact features if it has few enough, and otherwise its Nystrom features."""
     kernel = part.kernel
     with naming_errors(part.name):
         exact = kernel.features(landmarks) if kernel.n_kernels == 1 else None
@@ -279,12 +281,13 @@ class FeatureSource(Source):
         self.landmark_rows = exact.fetch(landmarks).detached()
         self.sample = LocalRows(bank, exact.fetch(drawn).detached(), self.resources)
         self.features = list(map(_features_of_part, bank.parts_, self.landmark_rows.parts))
-        # If the features are few, holding them saves the many small calls that would compute them.
-        self.held: list[Array] = []
+        # Holding few features saves the many small calls that would compute them. Fits of a few
+        # hundred rows are then 1.3 to 1.5 times as quick.
+        self.held: Array | None = None
         whole = FeatureGram.of(self)
-        if 0 < self.n_rows * len(whole.owners) <= min(LIMITS.max_held_features, whole.room / 4):
-            features = whole.features()
-            self.held = [features[:, whole.owners == m] for m in range(self.n_kernels)]
+        self.owners = whole.owners
+        if 0 < self.n_rows * len(self.owners) <= min(LIMITS.max_held_features, whole.room / 4):
+            self.held = np.ascontiguousarray(whole.features())
 
     def _view(self, kernels: Array, rows: Array) -> "FeatureGram":
         return FeatureGram(self, rows, kernels, np.ones(len(kernels)))
@@ -344,14 +347,17 @@ class FeatureGram(Gram):
 
     def features(self) -> Array:
         """Return F. The caller keeps the rows few."""
-        if self.source.held and self.n_kernels:
-            return self._held
-        return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
+        if self.source.held is None:
+            return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
+        return self.source.held[self.rows][:, self._held_columns]
 
     @cached_property
-    def _held(self) -> Array:
-        kernels = np.concatenate([self.kernels[places] for _, places, _ in self._map.pieces])
-        return np.hstack([self.source.held[m][self.rows] for m in kernels])
+    def _held_columns(self) -> Array | slice:
+        """The places of the view's features among those of all the source's kernels."""
+        if np.array_equal(self.kernels[self.owners], self.source.owners):
+            return slice(None)
+        kernels = [m for _, places, _ in self._map.pieces for m in self.kernels[places]]
+        return np.nonzero(np.array(kernels)[:, None] == self.source.owners)[1]
 
     def second_moments(self, masses: Array) -> Array:
         """Return [F, 1]' diag(masses) [F, 1]."""
@@ -362,21 +368,21 @@ class FeatureGram(Gram):
         support = np.flatnonzero(coef.any(axis=0))
         if not (len(support) and self.n_kernels):
             return np.zeros((len(coef), len(self.owners)))
-        if self.source.held:
+        if self.source.held is not None:
             return coef @ self.features()
         total = self.source.exact.sum(self._map.statistics, self.rows[support], coef.T[support])
         return np.hstack(list(total))
 
     def matvec(self, w: Array) -> Array:
         """Return w @ F'. Only the kernels that have a coefficient are computed."""
-        if self.source.held:
+        if self.source.held is not None:
             return w @ self.features().T
         scores = partial(self.predictor(w).scores, resources=SERIAL)
         return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
 
     def kernel_scores(self, w: Array) -> Array:
         """Return each F_m w_m, with shape (n_kernels, n_rows). A matrix `w` adds a first axis."""
-        if self.source.held or not self.n_kernels:
+        if self.source.held is not None or not self.n_kernels:
             masks = self.owners == np.arange(self.n_kernels)[:, None]
             return w[..., None, :] * masks @ self.features().T
         function = self._map.function(self._split(np.atleast_2d(w)))
@@ -440,6 +446,8 @@ def _transposed_features(features: _ExplicitMap, rows: PreparedRows) -> Array:
 
 
 def _second_moments(features: _ExplicitMap, rows: PreparedRows, masses: Array) -> Array:
+    """Return one block's share of `FeatureGram.second_moments`."""
+
     def of_chunk(chunk: slice) -> Array:
         roots = np.sqrt(masses[chunk])[:, None]
         values = np.hstack([_transposed_features(features, rows[chunk]).T * roots, roots])

@@ -82,10 +82,6 @@ class Copies:
             return vectors
         return np.array([np.bincount(self.inverse, vector) for vector in vectors])
 
-    def on_rows(self, values: Array) -> Array:
-        """Give each row its point's entry, along the last axis."""
-        return values if self.are_none else values.take(self.inverse, axis=-1)
-
 
 def uniform(keys: Array, seed: int) -> Array:
     """Turn each key into a random number between 0 and 1."""

@@ -35,7 +35,7 @@ def max_anchors(n_views: int) -> int:
 
 def absent_views(views: Views, X: Any) -> Array:
     """Tell which rows have nothing but gaps in which views, with shape (n_rows, n_views)."""
-    bank, table = cast(Joined, views.kernel), getattr(X, "table", None) or Table.of(X)
+    bank, table = cast(Joined, views.kernel), Table.of(X)
     gaps = {columns: table.select(columns).missing_rows() for columns in bank.selections}
     absent = np.empty((table.shape[0], len(views.view_names)), dtype=bool)
     for part in bank.parts_:

@@ -12,6 +12,7 @@ function depends on each of them. It looks at a few of the kept rows, the *probe
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -145,7 +146,7 @@ class _Explainer:
         predictor, references = self.model.predictor, {}
         kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
         used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
-        if used:  # Evenly spaced rows are then stratified by their score.
+        if used:  # Evenly spaced rows then do not depend on the training rows' order.
             kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
         for index in used:
             rows = self._with_view(index, kept, _N_REFERENCE)
@@ -236,16 +237,10 @@ def feature_importances(model: Model, dual_coef: Any = None, kernel_weights: Any
             f = _stand_in(f, predictor.only(bank.owner_ == index), bank.owner_ == index, problems)
         return replace(f, coef=f.coef / unit).of_part(index, bank.parts_[index])
 
-    companions: dict[str, list[int]] = {part.name: [] for part in bank.parts_}
-    for index in np.unique(
-        bank.owner_[kernel_weights[problems].any(axis=0) & ~model.views.tells_absence]
-    ):
-        if isinstance(bank.parts_[index].kernel, ColumnwiseKernel):
-            companions[bank.parts_[index].name].append(index)
     of_views, total = np.array(list(model.view_importances.values())), np.zeros(model.schema.width)
-    for index, part in enumerate(bank.parts_):
-        if isinstance(part.kernel, ColumnwiseKernel):
-            continue
+    reads_values = kernel_weights[problems].any(axis=0) & ~model.views.tells_absence
+    # The parts of a view follow each other under its name. Only a table has several.
+    for _, ((index, part), *rest) in groupby(enumerate(bank.parts_), lambda pair: pair[1].name):
         columns = columns_of(part, len(total))
         if len(columns) > 1 and not isinstance(innermost(part.kernel), READ_BY_COLUMN):
             raise AttributeError(
@@ -257,7 +252,7 @@ def feature_importances(model: Model, dual_coef: Any = None, kernel_weights: Any
         importance, of_absence = of_views[views].sum(), _share_of_absence(model, views)
         shares = np.full(len(columns), 1.0 * (len(columns) == 1))
         if importance and of_absence < 1 and len(columns) > 1 and dual_coef.any():
-            others = list(map(expansion, companions[part.name]))
+            others = [expansion(k) for k, other in rest if reads_values[other.positions].any()]
             shares = _normalised(sensitivity.of_columns(expansion(index), others))
         shares = of_absence / len(columns) + (1 - of_absence) * shares
         np.add.at(total, columns, importance * shares)
@@ -306,9 +301,9 @@ class _Sensitivity:
     resolution: float
 
     def of_columns(
-        self, f: Expansion, companions: Sequence[Expansion], present: Array | None = None
+        self, f: Expansion, others: Sequence[Expansion], present: Array | None = None
     ) -> Array:
-        """Return a figure for each column. The `companions` are the other parts of a table's view.
+        """Return a figure for each column. If f is of a table, `others` are its other parts.
 
         If f has only some of their support rows, `present` has those rows' positions.
         """
@@ -319,7 +314,7 @@ class _Sensitivity:
                 return np.zeros(1)
             coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
             inner = Expansion(f.kernel.kernel_, f.support.part(0)[present], f.weights, coef)
-            return self.of_columns(inner, companions, present)
+            return self.of_columns(inner, others, present)
         kernel, probes = innermost(f.kernel), evenly_spaced(f.coef.shape[1], _MAX_PROBES)
         if isinstance(kernel, Joined):
             parts = [f.of_part(index, part) for index, part in enumerate(kernel.parts_)]
@@ -328,7 +323,7 @@ class _Sensitivity:
             return self.of_columns(parts[0], parts[1:])
         if isinstance(kernel, MetricKernels):
             places = probes if present is None else present[probes]
-            changes = [self._change_of_companion(one, places) for one in companions]
+            changes = [self._change(one, places) for one in others]
             function = partial(self._scores_near_probes, f, probes)
             return column_effects(kernel, f.support[probes], function, self.resolution, changes)
         if isinstance(kernel, Linear):
@@ -361,7 +356,8 @@ class _Sensitivity:
             out += np.einsum("pm,mpi->pi", f.weights, f.coef[:, piece] @ values)
         return out
 
-    def _change_of_companion(self, f: Expansion, probes: Array) -> Change:
+    def _change(self, f: Expansion, probes: Array) -> Change:
+        """Return the change that is due to a table's trend, interactions or text."""
         kernel = f.kernel
         assert isinstance(kernel, ColumnwiseKernel)
         coef, rows = f.weights * f.coef, f.support[probes]
