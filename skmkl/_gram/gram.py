@@ -219,9 +219,8 @@ class Gram:
         sketch.store(0, features.T)
         return sketch
 
-    def scores(self, functions: Sequence["SolvedFunction"], rows: Array = None) -> Array:
+    def scores(self, functions: Sequence["SolvedFunction"], rows: Array) -> Array:
         """Return solved functions' values on some rows, with shape (n_functions, len(rows))."""
-        rows = np.arange(self.n_rows) if rows is None else rows  # TEMPORARY
         if len(functions) == 1 or self.solver_family != "blocks":
             return np.array([self._scores_of_one(function, rows) for function in functions])
 
@@ -238,11 +237,6 @@ class Gram:
         return (f.weights * self.factors)[used] @ self.source.products(self.kernels[used], *places)[
             0
         ]
-
-    def function(self, *fields):  # TEMPORARY
-        f = _Bound(*fields)
-        f.gram = self
-        return f
 
     def function_norms(self, f: "SolvedFunction") -> Array:
         """Return each |f_m| in the space of its kernel as given, without the Gram's factor."""
@@ -286,17 +280,6 @@ class SolvedFunction(NamedTuple):
     feature_coef: Array | None
 
 
-class _Bound(SolvedFunction):  # TEMPORARY
-    def scores(self, rows):
-        return self.gram.scores([self], rows)[0]
-
-    def norms(self):
-        return self.gram.function_norms(self)
-
-    def parts_without_own_terms(self, *arguments):
-        return self.gram.parts_without_own_terms(self, *arguments)
-
-
 def stacked_coef(functions: Sequence[SolvedFunction], n_rows: int) -> sparse.csr_array:
     """Return the functions' coefficients, with a column for each row of their Gram."""
     ends = np.cumsum([0, *(len(function.rows) for function in functions)])
@@ -317,8 +300,6 @@ def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: 
     return sizes * multiply((vectors / sizes).astype(dtype))
 
 
-# Up to this many rows the whole matrix stays in the processor's cache, and is one strip.
-_ONE_STRIP_ROWS = 1400
 _STRIP_HEIGHT = 128
 # The strips are dealt into a fixed number of shares, so that no result depends on `n_jobs`.
 _N_SHARES = 4
@@ -337,8 +318,7 @@ class CombinedKernel:
         size = gram.n_rows
         self.mean = gram.combine(weights, evenly_spaced(size, 16)).mean()
         room = capacity * 8 / np.dtype(dtype).itemsize
-        is_one_strip = size <= _ONE_STRIP_ROWS and 3 * size**2 <= room
-        self.bands = chunks(size, size if is_one_strip else _STRIP_HEIGHT)
+        self.bands = chunks(size, _STRIP_HEIGHT)
         sizes = np.cumsum([(band.stop - band.start) * (size - band.start) for band in self.bands])
         kept = self.bands[: sizes.searchsorted(room, side="right")]
         self.strips = gram.resources.in_threads(self._strip, kept, size**2)
@@ -346,9 +326,7 @@ class CombinedKernel:
     def _strip(self, band: slice) -> Array:
         """Return a band of rows, from the diagonal to the last column."""
         columns = np.arange(band.start, self.gram.n_rows)
-        rows = columns[: band.stop - band.start]
-        is_square = len(rows) == len(columns)
-        values = self.gram.combine(self.weights, rows, None if is_square else columns)
+        values = self.gram.combine(self.weights, columns[: band.stop - band.start], columns)
         return np.subtract(values, self.mean, out=np.empty(values.shape, self.dtype))
 
     def multiply(self, vectors: Array) -> Array:

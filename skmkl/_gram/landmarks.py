@@ -377,6 +377,8 @@ class FeatureGram(Gram):
         """Return w @ F'. Only the kernels that have a coefficient are computed."""
         if self.source.held is not None:
             return w @ self.features().T
+        if not w.any():
+            return np.zeros((len(w), self.n_rows))
         scores = partial(self.predictor(w).scores, resources=SERIAL)
         return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
 
@@ -416,8 +418,7 @@ class FeatureGram(Gram):
         """Return f's coefficients of the features. It has none if all the kernels are constant."""
         return np.zeros(0) if f.feature_coef is None else f.feature_coef
 
-    def scores(self, functions: Sequence[SolvedFunction], rows: Array = None) -> Array:
-        rows = np.arange(self.n_rows) if rows is None else rows  # TEMPORARY
+    def scores(self, functions: Sequence[SolvedFunction], rows: Array) -> Array:
         return self.take(rows).matvec(np.array(list(map(self.feature_coef, functions))))
 
     def function_norms(self, f: SolvedFunction) -> Array:

@@ -330,9 +330,8 @@ class StoredSource(Source):
         return self.features[rows]
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        if len(coef) > 2 and min(len(rows), len(columns)) > self.n_rows / 3:
-            return self._many_products(kernels, rows, coef, columns)
-        # Whole rows are read unless the columns are few. Picking one out costs about 8 values.
+        # Whole rows are read unless the columns are few. Picking one out costs about 8 values, and
+        # for a tenth of the columns it is 2 to 5 times as quick.
         picks = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
         picks = picks and self._stack.size >= LIMITS.small_stack
         stack, width = self.stack, len(columns) if picks else self.n_rows
@@ -355,21 +354,6 @@ class StoredSource(Source):
         out = sum_in_threads(share, pieces, len(rows) * width * self.n_kernels / 4, self.resources)
         out = out if picks else out.take(columns, axis=1)
         return out.transpose(0, 2, 1).take(kernels, axis=1)
-
-    def _many_products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        """Multiply many vectors with the whole stack, as one matrix product."""
-        flat = self.stack.reshape(self.n_rows, -1)
-        dense = np.array([np.bincount(rows, vector, self.n_rows) for vector in coef])
-        out = np.empty((len(coef), len(kernels), self.n_rows))
-
-        def fill(chunk: slice) -> None:
-            values = dense @ flat[:, chunk.start * self.n_kernels : chunk.stop * self.n_kernels]
-            values = values.reshape(len(coef), -1, self.n_kernels)
-            out[:, :, chunk] = values.transpose(0, 2, 1)[:, kernels]
-
-        pieces = chunks(self.n_rows, _STRIP_VALUES / self.n_kernels)
-        self.resources.in_threads(fill, pieces, flat.size * (8 + len(coef)) / 40)
-        return out if np.array_equal(columns, np.arange(self.n_rows)) else out.take(columns, axis=2)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         if self._stack.size < LIMITS.small_stack:
@@ -407,7 +391,8 @@ class StoredSource(Source):
         return out
 
     def to_stack(self, kernels: Array, rows: Array) -> Array | None:
-        if 3 * len(kernels) > self.n_kernels:  # the copy would not be much quicker to read
+        # A copy of a few of the kernels is quicker to read. It saves a sixth of a fit of 600.
+        if 3 * len(kernels) > self.n_kernels:
             return None
         out = np.empty((len(rows), len(rows), len(kernels)))
         for chunk in self._row_chunks(len(rows), len(rows)):

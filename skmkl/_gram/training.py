@@ -25,7 +25,7 @@ from .gram import Gram, SolvedFunction, max_pairwise_rows, stacked_coef
 from .landmarks import AllRows, FeatureGram, FeatureSource, LocalRows, RemoteRows
 from .points import Copies, row_lottery, weighted_lottery
 from .sources import SERIAL, KernelSource, StoredSource
-from .terms import Predictor, StackTerm, SupportTerm, combined
+from .terms import Predictor, StackTerm, SupportTerm, Term, combined
 
 _NO_ROWS = PreparedRows([], np.arange(0))
 
@@ -163,16 +163,14 @@ class TrainingGram:
         functions: Sequence[SolvedFunction],
         weights: Array,
         row_weights: Array,
-        factors: Any = None,  # TEMPORARY
-        usable: Any = None,  # TEMPORARY
+        factors: Array,
+        usable: Array,
     ) -> Export:
         """Turn functions of the `usable` kernels, each times its factor, into a predictor.
 
         `weights` has each function's weights of all the bank's kernels, divided by their scales.
         `row_weights` are the weights of the rows as given.
         """
-        factors = np.ones(len(functions)) if factors is None else factors  # TEMPORARY
-        usable = functions[0].gram.kernels if usable is None else usable  # TEMPORARY
         if isinstance(self.gram, FeatureGram):
             gram = self.gram.select(usable)
             w = [gram.feature_coef(f) * (f.weights != 0)[gram.owners] for f in functions]
@@ -194,7 +192,7 @@ class TrainingGram:
         names = {parts[index].name for index in self.kernel.owner_[weights.any(axis=0)]}
         used = [index for index, part in enumerate(parts) if part.name in names]
         rows = self.prepared[support].detached(used)
-        terms = [SupportTerm(weights, self.kernel, rows, coef)]
+        terms: list[Term] = [SupportTerm(weights, self.kernel, rows, coef)]
         return Export(Predictor(terms, len(coef), rows, "support"), support, coef, rows)
 
     def _export_cells(

@@ -63,9 +63,8 @@ class _Reference(NamedTuple):
 _REFERENCES: WeakKeyDictionary[Model, dict[int, _Reference]] = WeakKeyDictionary()
 
 
-def feature_contributions(model: Model, X: Any, *arguments: Any) -> Any:
+def feature_contributions(model: Model, X: Any, n_jobs: int | None) -> Any:
     """Split the scores of rows that the schema has read, as (n_rows, n_columns + 1, n_problems)."""
-    n_jobs = arguments[-1]  # TEMPORARY
     bank = model.views.kernel
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
         raise ValueError(
@@ -215,14 +214,11 @@ Change = Callable[[Array, Array], Array | float]
 """The change in the probes' scores when they take some columns from the given donor probes."""
 
 
-def feature_importances(model: Model, dual_coef: Any = None, kernel_weights: Any = None) -> Array:
+def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -> Array:
     """Return each column's share of the importance. `kernel_weights` are divided by the scales.
 
     The error for a kernel that cannot tell its columns apart is an AttributeError, for `hasattr`.
     """
-    if dual_coef is None:  # TEMPORARY
-        dual_coef, fitted = model.attributes["dual_coef_"], model.attributes
-        kernel_weights = fitted["problem_kernel_weights_"] / fitted["kernel_scales_"]
     bank, predictor = model.views.kernel, model.predictor
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
         raise AttributeError("feature_importances_ needs columns. Read view_importances_.")

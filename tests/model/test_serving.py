@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skmkl import AutoKernelClassifier, AutoKernelRegressor, MultiKernelSVC
-from skmkl._data.table import Selections
+from skmkl._data.table import Table
 from skmkl.kernels import TableBank
 
 rng = np.random.default_rng(0)
@@ -55,10 +55,10 @@ def test_a_view_is_absent_where_pandas_finds_only_gaps(count):
     positions = range(table.shape[1])
     triples = [tuple(rng.permutation(positions)[:3].tolist()) for _ in range(6)]
     chosen = [None, (1, 1, 4), *positions, *triples]
-    selections = Selections(table, chosen)
+    opened = Table(table)
     for columns in chosen:
         some = table if columns is None else table.iloc[:, np.atleast_1d(columns)]
-        assert_array_equal(selections.missing_rows(columns), some.isna().all(axis=1))
+        assert_array_equal(opened.select(columns).missing_rows(), some.isna().all(axis=1))
 
 
 def test_views_that_share_or_repeat_columns_read_one_row_as_a_batch():

@@ -1,3 +1,0 @@
-from .terms import (
-    Predictor,  # noqa: F401 MOVED
-)

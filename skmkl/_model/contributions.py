@@ -1,1 +1,0 @@
-from .columns import feature_contributions  # noqa: F401 MOVED

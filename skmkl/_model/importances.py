@@ -1,1 +1,0 @@
-from .columns import feature_importances  # noqa: F401 MOVED
