@@ -18,7 +18,7 @@ from scipy import sparse
 from .._data.containers import Matrix, n_rows
 from .._utils.arrays import Array, chunks, distinct_rows
 from .._utils.compiled import compiled
-from ..kernels._absent import ImputedSums, MeanImputed
+from ..kernels._absent import INNER, IS_ABSENT, ImputedSums, MeanImputed
 from ..kernels._bank import Joined, Part, PerFeature, Wrapper
 from ..kernels._distances import dense
 from ..kernels._kernel import ColumnwiseKernel, ExactSums, Kernel
@@ -123,13 +123,12 @@ class Splitter:
             scores, base = (f.member_scores(A).sum(axis=1).T for A in (self.rows, self.background))
             return (scores - base.mean(axis=0))[:, None]
         if isinstance(f.kernel, MeanImputed):
-            return self.of_part(0, self.n_columns)._imputed(f, f.kernel)
+            return self.of_part(INNER, self.n_columns)._imputed(f, f.kernel)
         if isinstance(kernel, Joined):
             for index, part in enumerate(kernel.parts_):
                 columns = columns_of(part, self.n_columns)
-                out[:, columns] += self.of_part(index, len(columns)).expansion(
-                    f.of_part(index, part)
-                )
+                splitter = self.of_part(index, len(columns))
+                out[:, columns] += splitter.expansion(f.of_part(index, part))
             return out
         if isinstance(kernel, ColumnwiseKernel | Linear):
             sums = exact_sums(kernel, f.support)
@@ -146,9 +145,8 @@ class Splitter:
     ) -> Array:
         """Split the functions that have these statistics, and these weights of the members."""
         if isinstance(sums, ImputedSums):
-            return self.of_part(0, self.n_columns).exact_sums(
-                kernel, sums.inner, statistics, weights
-            )
+            inner = self.of_part(INNER, self.n_columns)
+            return inner.exact_sums(kernel, sums.inner, statistics, weights)
         kernel, out = innermost(kernel), self.zeros(len(statistics))
         rows, background = self.rows, self.background
         if isinstance(kernel, MetricKernels) and isinstance(sums, ColumnSums):
@@ -164,8 +162,8 @@ class Splitter:
 
     def _imputed(self, f: Expansion, kernel: MeanImputed) -> Array:
         """Split by the inner kernel. A support row that lacks the view is a mean of other rows."""
-        is_absent = f.support.part(1)
-        present = Expansion(kernel.kernel_, f.support.part(0), f.weights, f.coef * ~is_absent)
+        is_absent = f.support.part(IS_ABSENT)
+        present = Expansion(kernel.kernel_, f.support.part(INNER), f.weights, f.coef * ~is_absent)
         out = self.expansion(present)
         if is_absent.any():
             coef = np.outer(f.coef @ is_absent, kernel.shares_)
@@ -193,12 +191,7 @@ class Splitter:
 
     def _table(self, kernel: MetricKernels, support: Points, weights: Array, coef: Array) -> Array:
         """Split the four kernels of a table's metric. All the functions have these `weights`."""
-        coding, metric, rows, background = (
-            kernel.coding_,
-            kernel.metric_,
-            self.rows,
-            self.background,
-        )
+        coding, metric, out = kernel.coding_, kernel.metric_, self.zeros(len(coef))
         owners, n_dense = coding.owners, len(coding.owners)
         if coding.sparse is not None:
             owners = np.r_[owners, coding.sparse.positions]
@@ -212,27 +205,24 @@ class Splitter:
             radii = np.sqrt(3 * rates[1] * distances)
             return weights[1] * (1 + radii) * np.exp(-radii)
 
-        parts = np.zeros((len(rows), len(owners), len(coef)))
+        parts = np.zeros((len(out), len(owners), len(coef)))
         for member in np.flatnonzero(weights[:2]):
-            points, new, base = (_coordinates(A, n_dense) for A in (support, rows, background))
+            points = _coordinates(support, n_dense)
+            new, base = _coordinates(self.rows, n_dense), _coordinates(self.background, n_dense)
             of_distance = DistanceKernel([laplacian, matern][member], int(member) + 1, limits)
             parts += of_distance.split(points, coef, new, base)
         if weights[2:].any():
             # Beside a sparse block the kernel has no exact sums, but its dense features still do.
             sums = ColumnSums(metric, coding.n_codes, support)
-            parts[:, :n_dense] += sums.by_feature(
-                sums.statistics(coef), weights[2:], rows, background
-            )
+            out += self.exact_sums(kernel, sums, sums.statistics(coef), weights[None])
         if weights[2:].any() and coding.sparse is not None:
             # The additive and the linear kernel are (D(x, 0) + D(z, 0) - D(x, z)) / 2.
-            points = sparse.vstack([support.sparse, sparse.csr_array((1, rows.sparse.shape[1]))])
+            new, base = self.rows.sparse, self.background.sparse
+            points = sparse.vstack([support.sparse, sparse.csr_array((1, new.shape[1]))])
             signed = np.column_stack([-coef, coef.sum(axis=1)])
             for power, factor in enumerate(weights[2:] * metric.units / 2, 1):
                 of_distance = DistanceKernel(partial(np.multiply, factor), power)
-                parts[:, n_dense:] += of_distance.split(
-                    points, signed, rows.sparse, background.sparse
-                )
-        out = self.zeros(len(coef))
+                parts[:, n_dense:] += of_distance.split(points, signed, new, base)
         np.add.at(out.swapaxes(0, 1), owners, parts.swapaxes(0, 1))
         return out
 

@@ -55,8 +55,8 @@ class CellSource(Source):
     """The approximation of a whole bank. Each part has its own landmarks and cells.
 
     The rows are distinct points, so a Gram repeats a point for each of its targets. They are put in
-    a new order, in which point i is at `places[i]`. The first of them have cells, and `kept` holds
-    those. A product costs the same on any subset of the rows.
+    a new order, in which point i is at `row_of_point[i]`. The first rows have cells, and `kept`
+    holds those. A product costs the same on any subset of the rows.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class CellSource(Source):
         has_cells = np.full(self.n_rows, self.n_rows <= limit)
         has_cells[lottery[:limit]] = True
         order = np.argsort(~has_cells, kind="stable")
-        self.bank, self.places = bank, np.argsort(order)
+        self.bank, self.row_of_point = bank, np.argsort(order)
         self.kept = kept = exact.fetch(np.flatnonzero(has_cells)).detached()
         self.others = np.arange(len(kept), self.n_rows)  # the rows that have no cells
         local = LocalRows(bank, kept, self.resources)
@@ -85,40 +85,40 @@ class CellSource(Source):
         # A row takes a feature for each landmark, and half a row of a block in each partition.
         size = max(int(_STORED_VALUES / (2 * len(kept) * n_approximated) - 1) // 8 * 8, _MIN_SIZE)
         size = min(size, LIMITS.max_cell_size, max_size or size)
-        lottery = self.places[lottery[:limit]]
+        lottery = self.row_of_point[lottery[:limit]]
         self.n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
-        # Each piece has a part's index, some members' positions, and what multiplies with those.
-        self.pieces: list[tuple[int, Array, ExactSums | Cells]] = []
+        # A component has a part's index, some members' positions, and what multiplies with them.
+        self.components: list[tuple[int, Array, ExactSums | Cells]] = []
         for index, (part, members) in enumerate(zip(bank.parts_, approximated, strict=True)):
             if (sums := part.kernel._exact_sums(kept.parts[index])) is not None:
-                self.pieces.append((index, part.positions[sums.members], sums))
+                self.components.append((index, part.positions[sums.members], sums))
             if len(members):
                 rows = LocalRows(part.kernel, kept.parts[index], self.resources)
                 room = _CACHE_SHARE * self.resources.capacity * len(members) / n_approximated
                 cells = Cells(rows, members, lottery, size, room, seed)
-                self.pieces.append((index, part.positions[members], cells))
+                self.components.append((index, part.positions[members], cells))
                 self.n_cached += cells.n_cached
         # The same functions for the other rows. They are small enough to send to Dask's workers.
-        compact = [(index, positions, sums.compact()) for index, positions, sums in self.pieces]
+        compact = [(index, positions, sums.compact()) for index, positions, sums in self.components]
         self.map = FeatureMap(bank, compact)
         self._sketch: tuple[Array, int, Sketch] | None = None
 
     def _statistics_of_others(self, coef: Array) -> Array:
-        """Return each piece's statistics over the rows that have no cells."""
+        """Return each component's statistics over the rows that have no cells, or 0 for none."""
         if not len(self.others):
-            return np.zeros(len(self.pieces))
+            return np.zeros(len(self.components))
         return self.exact.sum(self.map.statistics, self.others, coef.T[self.others])
 
     def _multiply(self, coef: Array) -> Array:
         """Return the products on all the rows, with shape (vectors, kernels, rows)."""
         out, kept = np.empty((len(coef), self.n_kernels, self.n_rows)), slice(len(self.kept))
         statistics = list(self._statistics_of_others(coef))
-        for k, (_, positions, sums) in enumerate(self.pieces):
+        for k, (_, positions, sums) in enumerate(self.components):
             statistics[k] = statistics[k] + sums.statistics(coef[:, kept])
             if isinstance(sums, Cells):
                 out[:, positions, kept] = sums.products(coef[:, kept], statistics[k])
             else:
-                out[:, positions, kept] = sums.function(statistics[k])(None)
+                out[:, positions, kept] = sums.function(statistics[k])(None)  # on its own rows
         if len(self.others):
             out[:, :, kept.stop :] = self.exact.map(self.map.function(statistics), self.others)
         return out
@@ -135,7 +135,7 @@ class CellSource(Source):
         if len(self.others):
             return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
         out = self.exact.block(np.arange(self.n_kernels), rows, columns)
-        for _, positions, cells in self.pieces:
+        for _, positions, cells in self.components:
             if isinstance(cells, Cells):
                 out[positions] = cells.approximate(out[positions], rows, columns)
         return out[kernels]
@@ -177,7 +177,7 @@ class CellSource(Source):
         few landmarks.
         """
         bank, exact_weights, functions = self.bank, weights.copy(), {}
-        for index, positions, landmarks in self.map.pieces:
+        for index, positions, landmarks in self.map.components:
             if isinstance(landmarks, Landmarks):
                 w = np.hstack(landmarks.features(left.part(index)))
                 factors = np.repeat(weights[positions], landmarks.sizes)
@@ -197,7 +197,7 @@ class CellSource(Source):
         terms: list[Term] = []
         kept = coef[:, : len(self.kept)].copy()
         others = self._statistics_of_others(coef)
-        for (index, positions, sums), statistics in zip(self.pieces, others, strict=True):
+        for (index, positions, sums), statistics in zip(self.components, others, strict=True):
             part, rows = self.bank.parts_[index], self.kept.parts[index]
             # A part has one term for its cells, and one for its exact sums.
             shares = weights[:, part.positions] * np.isin(part.positions, positions)
@@ -285,8 +285,8 @@ class Layout:
         """Return the rows' coordinates, from their values at the landmarks."""
         return (at_landmarks @ self.projection).sum(axis=0).astype(np.float32)
 
-    def offsets(self, rows: KernelRows, keys: Array) -> Array:
-        """Return what each partition adds to the places of the rows, given their `point_keys`."""
+    def shifts(self, rows: KernelRows, keys: Array) -> Array:
+        """Return what each partition adds to the rows' projections, given their `point_keys`."""
         seeds = range(len(_POWER_STEPS))
         out = self.tie_break * np.array([uniform(keys, seed) for seed in seeds])
         if len(self.level_features):
@@ -297,9 +297,9 @@ class Layout:
     def visits(self, new: KernelRows, at_landmarks: Array) -> Iterator[tuple[Array, int, Array]]:
         """For each cell that new rows fall in, yield those rows, its number and its own rows."""
         points = self.coordinates(at_landmarks)
-        offsets = self.offsets(new, point_keys(self.kernel, new))
+        shifts = self.shifts(new, point_keys(self.kernel, new))
         for number, partition in enumerate(self.partitions):
-            cell_of = partition.find(points, offsets[number])
+            cell_of = partition.find(points, shifts[number])
             order = np.argsort(cell_of, kind="stable")
             cells, starts = np.unique(cell_of[order], return_index=True)
             for k, rows in zip(cells, np.split(order, starts[1:]), strict=True):
@@ -350,8 +350,8 @@ class Cells:
             self.layout = self._better_layout(trial, points[trial], keys[trial], n_points / size)
         self.cells: list[Array] = []
         rng = np.random.default_rng(seed)
-        for n_steps, offsets in zip(_POWER_STEPS, self.layout.offsets(data, keys), strict=True):
-            partition = Partition.of(points, offsets, size, n_steps, rng)
+        for n_steps, shifts in zip(_POWER_STEPS, self.layout.shifts(data, keys), strict=True):
+            partition = Partition.of(points, shifts, size, n_steps, rng)
             self.cells += partition.cells
             first_rows = [copies.first[cell].astype(np.int32) for cell in partition.cells]
             self.layout.partitions.append(replace(partition, cells=first_rows))
@@ -388,8 +388,8 @@ class Cells:
 
         def within_cells(layout: Layout) -> float:
             size = int(np.ceil(len(trial) / min(n_cells, _TRIAL_CELLS)))
-            offsets, rng = layout.offsets(rows, keys)[0], np.random.default_rng(0)
-            cells = Partition.of(points, offsets, size, _POWER_STEPS[0], rng).cells
+            shifts, rng = layout.shifts(rows, keys)[0], np.random.default_rng(0)
+            cells = Partition.of(points, shifts, size, _POWER_STEPS[0], rng).cells
             return sum(squares[np.ix_(cell, cell)].sum() for cell in cells)
 
         by_levels = replace(layout, level_features=best_levels(features, choices, squares))
@@ -402,9 +402,9 @@ class Cells:
         self.slots = np.full((len(self.cells), width), n_points, np.int32)
         for slots, cell in zip(self.slots, self.cells, strict=True):
             slots[: len(cell)] = cell
-        # For each partition, `places` has each point's position in the flattened slots.
+        # For each partition, `slot_of_point` has each point's position in the flattened slots.
         order = np.argsort(self.slots.ravel(), kind="stable")[: n_points * len(_POWER_STEPS)]
-        self.places = order.reshape(n_points, -1).T.copy()
+        self.slot_of_point = order.reshape(n_points, -1).T.copy()
         block_values = len(self.members) * width * (width + 1) / 2
         self.groups = chunks(len(self.cells), LIMITS.cell_group_values / block_values)
         stored = [group for group in self.groups if group.stop <= share * len(self.cells)]
@@ -477,15 +477,15 @@ class Cells:
 
         self.resources.in_threads(fill, range(len(self.groups)), self.work)
         flat = out.transpose(1, 2, 0, 3).reshape(len(self.members), len(coef), -1)
-        return np.mean([flat.take(places, axis=2) for places in self.places], axis=0)
+        return np.mean([flat.take(slots, axis=2) for slots in self.slot_of_point], axis=0)
 
-    def approximate(self, exact: Array, rows: Array, columns: Array) -> Array:
-        """Turn the members' `exact` block between some rows and columns into the Gram's."""
+    def approximate(self, block: Array, rows: Array, columns: Array) -> Array:
+        """Turn the members' exact `block` between some rows and columns into the Gram's."""
         rows, columns = self.copies.inverse[rows], self.copies.inverse[columns]
-        cells = self.places // self.slots.shape[1]
+        cells = self.slot_of_point // self.slots.shape[1]
         together = (cells[:, rows, None] == cells[:, None, columns]).mean(axis=0)
         pairs = zip(self._features_of(rows), self._features_of(columns), strict=True)
-        return together * exact + (1 - together) * np.array([A @ B.T for A, B in pairs])
+        return together * block + (1 - together) * np.array([A @ B.T for A, B in pairs])
 
     def on_first_rows(self, coef: Array) -> Array:
         """Move the coefficients of each point's rows to its first row, which the cells list."""

@@ -57,7 +57,7 @@ class Gram:
     # What is cheap to read, and so which inner solvers suit: dense blocks on any rows, products on
     # all the rows, or explicit features.
     solver_family: ClassVar[SolverFamily] = "blocks"
-    # What the Gram has taken from the training rows that no bound from those rows covers.
+    # If no bound from the training rows covers this kind of Gram: its name, for the message.
     uncovered: ClassVar[str | None] = None
 
     @classmethod
@@ -106,7 +106,7 @@ class Gram:
         return replace(self, factors=self.factors / scales)
 
     def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
-        """Yield slices of the kernels and their views, so small that a block of each is too."""
+        """Yield slices of a few kernels and their views, whose blocks of this size stay small."""
         for kernels in chunks(self.n_kernels, _BATCH_VALUES / max(values_per_kernel, 1)):
             yield kernels, self.select(kernels)
 
@@ -211,7 +211,8 @@ class Gram:
     def low_rank(self, weights: Array, n_systems: int, capacity: float) -> "Sketch":
         """Return a sketch of the combined kernel, to precondition `n_systems` linear systems.
 
-        The solver may hold `capacity` float64 values in all.
+        The rank is limited by the `capacity` of the solver in float64 values or, with cells, by the
+        cost of factoring so many systems.
         """
         rank = min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32))
         features = self.nystrom_features(weights, int(rank))
@@ -232,11 +233,11 @@ class Gram:
         return sums.evaluate(block, len(rows), self.resources)
 
     def _scores_of_one(self, f: "SolvedFunction", rows: Array) -> Array:
+        """Return one function's values from the products with its own kernels alone."""
         used, support = np.flatnonzero(f.weights), np.flatnonzero(f.coef)
-        places = self.rows[f.rows[support]], f.coef[None, support], self.rows[rows]
-        return (f.weights * self.factors)[used] @ self.source.products(self.kernels[used], *places)[
-            0
-        ]
+        kernels, left = self.kernels[used], self.rows[f.rows[support]]
+        products = self.source.products(kernels, left, f.coef[None, support], self.rows[rows])
+        return (f.weights * self.factors)[used] @ products[0]
 
     def function_norms(self, f: "SolvedFunction") -> Array:
         """Return each |f_m| in the space of its kernel as given, without the Gram's factor."""
@@ -302,7 +303,7 @@ def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: 
 
 _STRIP_HEIGHT = 128
 # The strips are dealt into a fixed number of shares, so that no result depends on `n_jobs`.
-_N_SHARES = 4
+_N_STRIP_SHARES = 4
 
 
 class CombinedKernel:
@@ -337,7 +338,7 @@ class CombinedKernel:
     def _multiply_centred(self, vectors: Array) -> Array:
         def share(first: int) -> Array:
             out = np.zeros(vectors.shape, self.dtype)
-            for k in range(first, len(self.bands), _N_SHARES):
+            for k in range(first, len(self.bands), _N_STRIP_SHARES):
                 band = self.bands[k]
                 strip = self.strips[k] if k < len(self.strips) else self._strip(band)
                 out[:, band.start :] += vectors[:, band] @ strip
@@ -345,7 +346,7 @@ class CombinedKernel:
             return out
 
         work = self.gram.n_rows**2 * (4 + len(vectors)) / 40
-        firsts = range(min(_N_SHARES, len(self.bands)))
+        firsts = range(min(_N_STRIP_SHARES, len(self.bands)))
         return sum_in_threads(share, firsts, work, self.gram.resources)
 
 
@@ -416,10 +417,8 @@ class StoredFeatures:
         """Return vectors @ F.T, computed in the vectors' precision."""
 
         def of_chunk(k: int) -> Array:
-            scaled, values = (
-                (vectors * self.units[k]).astype(vectors.dtype),
-                self.values[self.chunks[k]],
-            )
+            scaled = (vectors * self.units[k]).astype(vectors.dtype)
+            values = self.values[self.chunks[k]]
             if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
                 return scaled @ values.T
             out = np.zeros((len(vectors), len(values)), vectors.dtype)

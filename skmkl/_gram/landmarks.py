@@ -6,7 +6,7 @@ over the rows, block by block. `LocalRows` and `RemoteRows` make such passes, in
 Dask's workers.
 
 `FeatureGram` and its `FeatureSource` are the Gram for a numeric `approximation_rank`. The Gram with
-cells is built from the same pieces, in `cells.py`.
+cells is built from the same components, in `cells.py`.
 """
 
 import copy
@@ -16,6 +16,7 @@ from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from .._data.containers import DaskBlocks, DaskData, n_rows, take_rows
 from .._data.levels import expecting_gaps
@@ -54,8 +55,8 @@ class Landmarks:
     """The Nystrom features F_m = K_m(., rows) @ whitenings[m] of some members of one kernel.
 
     A function is a vector w over all the members' features, end to end. Its norm in the space of
-    the exact kernels is |w|. As in `ExactSums`, the sum of coef[i] Q(x_i, .) has the `statistics`
-    w = F' coef, where Q = F F' is the approximation.
+    the exact kernels is |w|. With Q = F F' the approximation, the function sum_i coef[i] Q(x_i, .)
+    is w = F' coef. As in `ExactSums`, that summary of the rows is called their `statistics`.
     """
 
     kernel: Kernel
@@ -141,37 +142,37 @@ S = TypeVar("S", bound=ExactSums | Landmarks)
 class FeatureMap(Generic[S]):
     """Products with the features of several parts of a bank. Dask sends this to its workers.
 
-    Each piece has the index of a part, the places of some of its members among the map's kernels,
-    and those members' features or exact sums.
+    Each component has the index of a part, the positions of some of its members among the map's
+    kernels, and those members' features or exact sums.
     """
 
     bank: Joined
-    pieces: list[tuple[int, Array, S]]
+    components: list[tuple[int, Array, S]]
 
     def statistics(self, rows: PreparedRows, coef: Array) -> Array:
-        """Return each piece's statistics, for `coef` of shape (n_rows, n_functions).
+        """Return each component's statistics, for `coef` of shape (n_rows, n_functions).
 
         They are the items of an array of objects, so that the results of several blocks add up.
         """
-        out = np.zeros(len(self.pieces), dtype=object)
+        out = np.zeros(len(self.components), dtype=object)
         for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
-            for k, (index, _, sums) in enumerate(self.pieces):
+            for k, (index, _, sums) in enumerate(self.components):
                 with naming_errors(self.bank.parts_[index].name):
                     out[k] = out[k] + sums.statistics(coef[chunk].T, rows[chunk].part(index))
         return out
 
     def function(self, statistics: Sequence[Array]) -> RowFunction:
         """Return the map from rows to values, with shape (functions, kernels, rows)."""
-        pairs = zip(self.pieces, statistics, strict=True)
-        functions = [(index, places, sums.function(w)) for (index, places, sums), w in pairs]
-        shape = len(statistics[0]), sum(len(places) for _, places, _ in self.pieces)
+        pairs = zip(self.components, statistics, strict=True)
+        functions = [(index, positions, sums.function(w)) for (index, positions, sums), w in pairs]
+        shape = len(statistics[0]), sum(len(positions) for _, positions, _ in self.components)
 
         def evaluate(rows: PreparedRows) -> Array:
             out = np.empty((*shape, len(rows)))
             for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
-                for index, places, function in functions:
+                for index, positions, function in functions:
                     with naming_errors(self.bank.parts_[index].name):
-                        out[:, places, chunk] = function(rows[chunk].part(index))
+                        out[:, positions, chunk] = function(rows[chunk].part(index))
             return out
 
         return evaluate
@@ -303,7 +304,8 @@ class FeatureSource(Source):
         return out
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        return self._view(kernels, columns).kernel_scores(self._view(kernels, rows).rmatvec(coef))
+        vectors = self._view(kernels, rows).rmatvec(coef)
+        return np.array(list(map(self._view(kernels, columns).kernel_scores, vectors)))
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         view = self._view(kernels, rows)
@@ -322,22 +324,22 @@ class FeatureGram(Gram):
 
     @cached_property
     def _map(self) -> _ExplicitMap:
-        bank, features = self.source.bank, self.source.features
-        pieces = [
-            (index, places, features[index].select(bank.member_[self.kernels[places]]))
-            for index, places in bank.split(self.kernels)
-        ]
-        return FeatureMap(bank, pieces)
+        """The view's features. They are in the source's order, whatever that of the kernels."""
+        bank, order, components = self.source.bank, np.argsort(self.kernels), []
+        for index, of_part in bank.split(self.kernels[order]):
+            members = bank.member_[self.kernels[order[of_part]]]
+            components.append((index, order[of_part], self.source.features[index].select(members)))
+        return FeatureMap(bank, components)
 
     @cached_property
     def owners(self) -> Array:
         """For each feature, the position of its kernel. A part's features lie together."""
-        owners = [np.repeat(places, features.sizes) for _, places, features in self._map.pieces]
+        owners = [np.repeat(positions, one.sizes) for _, positions, one in self._map.components]
         return np.concatenate([np.zeros(0, np.intp), *owners])
 
     def _split(self, w: Array) -> list[Array]:
         """Cut vectors over the features into those of each part."""
-        ends = np.cumsum([sum(features.sizes) for _, _, features in self._map.pieces], dtype=int)
+        ends = np.cumsum([sum(one.sizes) for _, _, one in self._map.components], dtype=int)
         return np.split(w, ends, axis=-1)[:-1]
 
     def has_features_of(self, other: "FeatureGram") -> bool:
@@ -349,15 +351,9 @@ class FeatureGram(Gram):
         """Return F. The caller keeps the rows few."""
         if self.source.held is None:
             return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
-        return self.source.held[self.rows][:, self._held_columns]
-
-    @cached_property
-    def _held_columns(self) -> Array | slice:
-        """The places of the view's features among those of all the source's kernels."""
-        if np.array_equal(self.kernels[self.owners], self.source.owners):
-            return slice(None)
-        kernels = [m for _, places, _ in self._map.pieces for m in self.kernels[places]]
-        return np.nonzero(np.array(kernels)[:, None] == self.source.owners)[1]
+        values = self.source.held[self.rows]
+        is_whole = self.n_kernels == self.source.n_kernels
+        return values if is_whole else values[:, np.isin(self.source.owners, self.kernels)]
 
     def second_moments(self, masses: Array) -> Array:
         """Return [F, 1]' diag(masses) [F, 1]."""
@@ -383,20 +379,19 @@ class FeatureGram(Gram):
         return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
 
     def kernel_scores(self, w: Array) -> Array:
-        """Return each F_m w_m, with shape (n_kernels, n_rows). A matrix `w` adds a first axis."""
+        """Return each F_m w_m for one vector `w`, with shape (n_kernels, n_rows)."""
         if self.source.held is not None or not self.n_kernels:
-            masks = self.owners == np.arange(self.n_kernels)[:, None]
-            return w[..., None, :] * masks @ self.features().T
-        function = self._map.function(self._split(np.atleast_2d(w)))
-        values = self.source.exact.map(function, self.rows)
-        return values if w.ndim == 2 else values[0]
+            entries = w, (self.owners, np.arange(len(w)))
+            return sparse.csr_array(entries, (self.n_kernels, len(w))) @ self.features().T
+        return self.source.exact.map(self._map.function(self._split(w[None])), self.rows)[0]
 
     def predictor(self, w: Array) -> Predictor:
         """Return the functions F w, for each row of `w`, on any rows."""
         used = np.unique(self.owners[w.any(axis=0)])
         view, parts = self.select(used), self.source.bank.parts_
-        pieces = zip(view._map.pieces, view._split(w[:, np.isin(self.owners, used)]), strict=True)
-        terms = [features.term(parts[k], k, vectors) for (k, _, features), vectors in pieces]
+        vectors = view._split(w[:, np.isin(self.owners, used)])
+        pairs = zip(view._map.components, vectors, strict=True)
+        terms = [features.term(parts[k], k, of_part) for (k, _, features), of_part in pairs]
         return Predictor(terms, len(w), self.source.landmark_rows, "landmarks")
 
     def for_estimates(self) -> ExactSample:
@@ -414,15 +409,11 @@ class FeatureGram(Gram):
         function = partial(kernel_products, self.source.bank, self.kernels, landmarks, coef)
         return self.source.exact.map(function, self.rows)[0], function(landmarks)[0].mean(axis=1)
 
-    def feature_coef(self, f: SolvedFunction) -> Array:
-        """Return f's coefficients of the features. It has none if all the kernels are constant."""
-        return np.zeros(0) if f.feature_coef is None else f.feature_coef
-
     def scores(self, functions: Sequence[SolvedFunction], rows: Array) -> Array:
-        return self.take(rows).matvec(np.array(list(map(self.feature_coef, functions))))
+        return self.take(rows).matvec(np.array([f.feature_coef for f in functions]))
 
     def function_norms(self, f: SolvedFunction) -> Array:
-        return np.sqrt(np.bincount(self.owners, self.feature_coef(f) ** 2, self.n_kernels))
+        return np.sqrt(np.bincount(self.owners, np.asarray(f.feature_coef) ** 2, self.n_kernels))
 
     def parts_without_own_terms(
         self, f: SolvedFunction, shares: Array, row_means: Array | None
@@ -433,15 +424,15 @@ class FeatureGram(Gram):
             features = gram.select(np.array([m])).features()
             distances = ((features - shares @ features) ** 2).sum(axis=1)
             own_terms = f.weights[m] * self.factors[m] * distances * f.coef[sample]
-            parts.append(features @ self.feature_coef(f)[self.owners == m] - own_terms)
+            parts.append(features @ np.asarray(f.feature_coef)[self.owners == m] - own_terms)
         return np.array(parts), sample
 
 
 def _transposed_features(features: _ExplicitMap, rows: PreparedRows) -> Array:
     """Return F'. A few rows are taken at a time, which bounds the kernel values' memory."""
-    out = np.empty((len(rows), sum(sum(one.sizes) for _, _, one in features.pieces)))
-    for chunk in chunks(len(rows), 256) if features.pieces else ():
-        blocks = [F for k, _, one in features.pieces for F in one.features(rows[chunk].part(k))]
+    out = np.empty((len(rows), sum(sum(one.sizes) for _, _, one in features.components)))
+    for chunk in chunks(len(rows), 256) if features.components else ():
+        blocks = [F for k, _, one in features.components for F in one.features(rows[chunk].part(k))]
         np.concatenate(blocks, axis=1, out=out[chunk])
     return out.T
 

@@ -2,7 +2,8 @@
 
 A point is a row without its target. A kernel sees only points, so landmarks and cells are made of
 distinct ones, however many rows and targets each has. Every random choice here depends on a hash of
-the point, which is called its key, and not on the order of the rows.
+the point, which is called its key, and not on the order of the rows. A *lottery* is a random order,
+whose first entries are a sample of any size.
 """
 
 from dataclasses import dataclass
@@ -15,13 +16,10 @@ from .._data.hashing import float_bits, row_keys, scramble
 from .._persistence import stored
 from .._utils.arrays import Array, evenly_spaced, inner, offsets
 from ..kernels import Kernel
-from ..kernels._absent import MeanImputed
+from ..kernels._absent import INNER, IS_ABSENT, MeanImputed
 from ..kernels._bank import PreparedRows
 from ..kernels._table.distances import Points
-from .sources import (
-    KernelRows,
-    table_features,  # noqa: F401 MOVED
-)
+from .sources import KernelRows
 
 # A sample takes at most about this many rows of one point together, so that it has many points.
 _PIECE_ROWS = 32
@@ -36,7 +34,7 @@ _MOST_DISTINCT = 0.98
 def point_keys(kernel: Kernel, rows: KernelRows) -> Array:
     """Hash a kernel's prepared rows. Rows that have one key are one point to the kernel."""
     if isinstance(kernel, MeanImputed):
-        return point_keys(kernel.kernel_, rows.part(0)) * ~rows.part(1)
+        return point_keys(kernel.kernel_, rows.part(INNER)) * ~rows.part(IS_ABSENT)
     return _keys(rows)
 
 
@@ -114,9 +112,9 @@ def row_lottery(keys: Array, y: Array, seed: int) -> Array:
 class Partition:
     """A binary tree that cuts points into cells of nearly equal size.
 
-    At a node, a point's place is its position along the node's direction plus its own offset. The
-    offsets differ between points, so no cut meets a tie, and `find` gives each training point the
-    cell that lists it.
+    At a node, a point's projection on the node's direction, plus its own shift, meets a threshold.
+    The shifts differ between points, so no cut meets a tie, and `find` gives each training point
+    the cell that lists it.
     """
 
     directions: Array
@@ -126,7 +124,7 @@ class Partition:
 
     @classmethod
     def of(
-        cls, points: Array, offsets: Array, size: int, n_steps: int, rng: np.random.Generator
+        cls, points: Array, shifts: Array, size: int, n_steps: int, rng: np.random.Generator
     ) -> "Partition":
         """Cut distinct points into cells of at most `size`.
 
@@ -139,7 +137,7 @@ class Partition:
         cells: list[Array] = []
         node = 0
         # Each item has some rows, the number of cells that they make, and their slot in `children`.
-        pending = [(np.argsort(offsets), n_nodes + 1, np.zeros(1, np.intp))]
+        pending = [(np.argsort(shifts), n_nodes + 1, np.zeros(1, np.intp))]
         while pending:
             rows, n_cells, link = pending.pop()
             if n_cells == 1:
@@ -151,22 +149,22 @@ class Partition:
             for _ in range(n_steps):
                 image = sample @ directions[node] @ sample
                 directions[node] = image / (np.linalg.norm(image) + 1e-30)
-            places = inner(points[rows], directions[node]) + offsets[rows]
-            order, n_left = np.argsort(places, kind="stable"), n_cells // 2
+            projections = inner(points[rows], directions[node]) + shifts[rows]
+            order, n_left = np.argsort(projections, kind="stable"), n_cells // 2
             cut = len(rows) * n_left // n_cells
-            link[:], thresholds[node] = node, places[order[cut - 1 : cut + 1]].mean()
+            link[:], thresholds[node] = node, projections[order[cut - 1 : cut + 1]].mean()
             pending.append((rows[order[:cut]], n_left, children[node, :1]))
             pending.append((rows[order[cut:]], n_cells - n_left, children[node, 1:]))
             node += 1
         return cls(directions, thresholds, children, cells)
 
-    def find(self, points: Array, offsets: Array) -> Array:
+    def find(self, points: Array, shifts: Array) -> Array:
         """Return the cell of each new point."""
         nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
         while len(rows := np.flatnonzero(nodes >= 0)):
             at = nodes[rows]
-            places = inner(points[rows], self.directions[at]) + offsets[rows]
-            nodes[rows] = self.children[at, (places > self.thresholds[at]).astype(int)]
+            projections = inner(points[rows], self.directions[at]) + shifts[rows]
+            nodes[rows] = self.children[at, (projections > self.thresholds[at]).astype(int)]
         return -1 - nodes
 
 

@@ -25,8 +25,8 @@ TAIL_FLOOR = 0.05
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE = 80, 4
 # Up to this many rows are all landmarks, so their eigenvalues are exact.
 _EXACT_ROWS = 128
-# Of a family with more widths than this, so many are measured and the others interpolated. That
-# saves a fifth of a fit of 300 widths.
+# A longer family of widths is measured at this many, and interpolated between them. That saves
+# a fifth of a fit of 300 widths.
 _MEASURED_WIDTHS = 48
 
 

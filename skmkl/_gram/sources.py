@@ -20,7 +20,7 @@ from .._utils.compiled import compiled, helper
 from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from ..kernels import Kernel
-from ..kernels._absent import MeanImputed
+from ..kernels._absent import INNER, IS_ABSENT, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
 from ..kernels._table.distances import Points
 
@@ -262,7 +262,9 @@ def _member_batches(n_members: int, tile_size: int) -> list[slice]:
 def table_features(kernel: Kernel, rows: KernelRows) -> Array:
     """Return the coded columns in the prepared rows of a table. Other kernels' rows have none."""
     if isinstance(kernel, MeanImputed):
-        return np.where(rows.part(1)[:, None], 0, table_features(kernel.kernel_, rows.part(0)))
+        return np.where(
+            rows.part(IS_ABSENT)[:, None], 0, table_features(kernel.kernel_, rows.part(INNER))
+        )
     columns = [np.zeros((n_rows(rows), 0), np.float32)]
     if isinstance(kernel, Joined):
         for index, part in enumerate(kernel.parts_):

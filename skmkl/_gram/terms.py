@@ -14,11 +14,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 import numpy as np
 from scipy import sparse
 
+from .._data.containers import Matrix
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
 from .._utils.resources import Resources
@@ -218,20 +219,20 @@ class LandmarkTerm(PartTerm):
 class ExactSumTerm(PartTerm):
     """The members that have `ExactSums`, whose cost does not grow with the training rows.
 
-    If the model keeps all the training rows anyway, `basis` has them and `coef` their coefficients.
-    The statistics could be three times as large, so they are left to the first prediction.
-    Otherwise `basis` has the sums, and `coef` their statistics.
+    If the model keeps all the training rows anyway, `rows_or_sums` has them, and `coef` their
+    coefficients. The statistics could be three times as large, so they are left to the first
+    prediction. Otherwise `rows_or_sums` has the sums, and `coef` their statistics.
     """
 
-    basis: ExactSums | KernelRows
+    rows_or_sums: ExactSums | KernelRows
     coef: Array
 
     @cached_property
     def _summary(self) -> tuple[ExactSums, Array]:
         """The sums and their statistics."""
-        if isinstance(self.basis, ExactSums):
-            return self.basis, self.coef
-        sums = exact_sums(self.part.kernel, self.basis)
+        if isinstance(self.rows_or_sums, ExactSums):
+            return self.rows_or_sums, self.coef
+        sums = exact_sums(self.part.kernel, self.rows_or_sums)
         return sums.compact(), sums.statistics(self.coef)
 
     @cached_property
@@ -263,15 +264,6 @@ Block = Callable[[Array, Array, slice], Array]
 """A function of kernel weights, positions in the support and new rows, which gives K's block."""
 
 
-class _Pass(NamedTuple):
-    """One combined kernel on some of the support, and the coefficients of the functions on it."""
-
-    functions: Array | slice
-    weights: Array
-    support: Array
-    coef: Array | sparse.csr_array
-
-
 class SharedSums:
     """Many functions sum_i coef[p, i] sum_m weights[p, m] K_m(x_i, .), which share kernel values.
 
@@ -279,10 +271,11 @@ class SharedSums:
     for each function or for each kernel, whichever are fewer. One-vs-one makes `coef` sparse.
     """
 
-    def __init__(self, weights: Array, coef: Array | sparse.csr_array) -> None:
+    def __init__(self, weights: Array, coef: Matrix) -> None:
         matrix, used = sparse.csr_array(coef), np.flatnonzero(weights.any(axis=0))
         self.n_functions = len(weights)
-        self.passes: list[_Pass] = []
+        # A pass has some functions, their kernel weights, their support, and their coefficients.
+        self.passes: list[tuple[Array | slice, Array, Array, Matrix]] = []
         if (weights == weights[0]).all():
             self._add_pass(slice(None), weights[0], matrix)
         elif len(weights) <= len(used):
@@ -300,7 +293,7 @@ class SharedSums:
             coef = coef[:, support]
             if coef.nnz > _MAX_SPARSE_DENSITY * np.prod(coef.shape):
                 coef = coef.toarray()
-            self.passes.append(_Pass(functions, weights, support, coef))
+            self.passes.append((functions, weights, support, coef))
 
     def evaluate(self, block: Block, n_rows: int, resources: Resources) -> Array:
         """Return the functions' values on new rows, with shape (n_functions, n_rows)."""
@@ -317,6 +310,6 @@ class SharedSums:
                 for piece in chunks(len(support), max(96, _TILE_VALUES / width, len(coef))):
                     out[functions, rows] += coef[:, piece] @ block(weights, support[piece], rows)
 
-        work = 2 * n_rows * sum(len(one.support) for one in self.passes)
+        work = 2 * n_rows * sum(len(support) for _, _, support, _ in self.passes)
         resources.in_threads(fill, chunks(n_rows, 512), work)
         return out

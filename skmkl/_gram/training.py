@@ -2,7 +2,7 @@
 
 `make_gram` merges identical rows into one, and puts rows of features in an order that depends only
 on their values. A fit then does not depend on the rows' order, or on whether a row is repeated or
-weighted, and a row's twin cannot flatter the span estimate. `TrainingGram.export` undoes the
+weighted, and an identical row cannot flatter the span estimate. `TrainingGram.export` undoes the
 merging for the fitted model.
 """
 
@@ -56,7 +56,7 @@ def make_gram(
     """
     if isinstance(kernel, StackBank):
         gram = Gram.of(StoredSource(X, resources)).select(kernel.positions)
-        keys = _twin_keys(gram)
+        keys = _keys_from_values(gram)
         first, inverse = merge(keys, y, weights, by_label=False)
         return TrainingGram(kernel, gram.take(first), first, inverse, keys)
 
@@ -86,10 +86,11 @@ def make_gram(
     copies = Copies.of(keys[first])
     points = first[copies.first]
     points[copies.inverse[inverse[live]]] = live
+    # This is a random order of the points. Its first ones become the landmarks.
     lottery = weighted_lottery(keys[points], copies.totals(merged_weights[None])[0], seed)
     if isinstance(rank, str):
         cells = CellSource(kernel, exact.take(points), lottery, seed, max_cell_size)
-        gram = CellGram.of(cells).take(cells.places[copies.inverse])
+        gram = CellGram.of(cells).take(cells.row_of_point[copies.inverse])
         return TrainingGram(kernel, gram, first, inverse, keys)
 
     landmarks = np.sort(points[lottery[:rank]])
@@ -117,7 +118,7 @@ def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array,
     return order[is_new], inverse
 
 
-def _twin_keys(gram: Gram) -> Array:
+def _keys_from_values(gram: Gram) -> Array:
     """Return, for each row, the first row that is the same point in every kernel's feature space.
 
     The rows are sorted by a mixture of their values at three probes, and neighbours are compared.
@@ -173,7 +174,7 @@ class TrainingGram:
         """
         if isinstance(self.gram, FeatureGram):
             gram = self.gram.select(usable)
-            w = [gram.feature_coef(f) * (f.weights != 0)[gram.owners] for f in functions]
+            w = [f.feature_coef * (f.weights != 0)[gram.owners] for f in functions]
             return _export_landmarks(gram, factors[:, None] * w, weights)
         merged, live = stacked_coef(functions, self.gram.n_rows), np.flatnonzero(row_weights)
         merged.data *= np.repeat(factors, np.diff(merged.indptr))

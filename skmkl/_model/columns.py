@@ -22,7 +22,7 @@ from scipy.linalg import solve
 from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
 from .._data.table import column_moments
-from .._gram import Predictor
+from .._gram import SERIAL, KernelRows, Predictor
 from .._gram.by_column import (
     READ_BY_COLUMN,
     Expansion,
@@ -32,11 +32,10 @@ from .._gram.by_column import (
     full_metric,
     innermost,
 )
-from .._gram.sources import SERIAL, KernelRows
 from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced
 from .._utils.resources import Resources, require_memory
 from ..kernels import GaussianBank, Linear, PerFeature
-from ..kernels._absent import Absence, MeanImputed
+from ..kernels._absent import INNER, IS_ABSENT, Absence, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
 from ..kernels._distances import dense
 from ..kernels._kernel import ColumnwiseKernel
@@ -160,7 +159,7 @@ class _Explainer:
     def _with_view(self, index: int, rows: PreparedRows, n_rows: int) -> PreparedRows:
         """Return evenly spaced training rows, from those that have a part's view if any do."""
         if isinstance(self.bank.parts_[index].kernel, MeanImputed):
-            is_absent = rows.part(index).part(1)
+            is_absent = rows.part(index).part(IS_ABSENT)
             rows = rows if is_absent.all() else rows[~is_absent]
         return rows[evenly_spaced(len(rows), n_rows)]
 
@@ -305,11 +304,11 @@ class _Sensitivity:
         """
         if isinstance(f.kernel, MeanImputed):
             # A row that lacks the view sits at the mean, as if the others shared its coefficient.
-            is_absent = f.support.part(1)
+            is_absent = f.support.part(IS_ABSENT)
             if not len(present := np.flatnonzero(~is_absent)):
                 return np.zeros(1)
             coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
-            inner = Expansion(f.kernel.kernel_, f.support.part(0)[present], f.weights, coef)
+            inner = Expansion(f.kernel.kernel_, f.support.part(INNER)[present], f.weights, coef)
             return self.of_columns(inner, others, present)
         kernel, probes = innermost(f.kernel), evenly_spaced(f.coef.shape[1], _MAX_PROBES)
         if isinstance(kernel, Joined):

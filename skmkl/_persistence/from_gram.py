@@ -39,7 +39,7 @@ def _landmark_expansions(state: State) -> Any:
         common = {"weights": weights, "part": part, "index": index}
         if state["is_exact"][part.positions[0]]:
             sums = build(4, "feature_sums", kernel=part.kernel, training=None)
-            terms.append(build(4, "exact_sum_term", **common, basis=sums, coef=coef[:, 0]))
+            terms.append(build(4, "exact_sum_term", **common, rows_or_sums=sums, coef=coef[:, 0]))
         else:
             fields = {"members": members, "landmarks": landmarks.part(index), "coef": coef}
             terms.append(build(4, "landmark_term", **common, **fields))
@@ -64,9 +64,8 @@ def _cell_expansions(state: State) -> Any:
             fields = {"layout": layout, "support": rows, "coef": coef, "outside": outside}
             terms.append(build(4, "cell_term", weights=of_cells, **common, **fields))
             weights = weights - of_cells
-        summary = state.get("summaries", {}).get(index)
-        basis, values = (summary.sums, summary.statistics) if summary else (rows, coef)
-        terms.append(
-            build(4, "exact_sum_term", weights=weights, **common, basis=basis, coef=values)
-        )
+        fields = {"rows_or_sums": rows, "coef": coef}
+        if summary := state.get("summaries", {}).get(index):
+            fields = {"rows_or_sums": summary.sums, "coef": summary.statistics}
+        terms.append(build(4, "exact_sum_term", weights=weights, **common, **fields))
     return _predictor(terms, len(coef), support, "cells")

@@ -119,7 +119,7 @@ def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(f
     options = {"loss": "squared_error", "C": 1.0, "approximation_rank": "auto"}
     MultiKernelSVR("table", **options).fit(TABLE[:300], F[:300])
     source = fits[0].gram.source
-    everyone, kernels, cells = np.arange(300), np.arange(4), source.pieces[1][2]
+    everyone, kernels, cells = np.arange(300), np.arange(4), source.components[1][2]
     expected = source.exact.block(kernels, everyone, everyone)
     at = cells.layout.at_landmarks(source.exact.data.part(0))
     inverse = np.linalg.inv(cells.layout.at_landmarks(cells.layout.landmarks))

@@ -34,7 +34,7 @@ def nystrom(landmarks):
 
 
 def with_cells(training):
-    layout = training.gram.source.pieces[0][2].layout
+    layout = training.gram.source.components[0][2].layout
     landmarks = (X[:, None] == layout.landmarks).all(axis=2).argmax(axis=0)
     together = np.zeros((30, 30, 1))
     for partition in layout.partitions:

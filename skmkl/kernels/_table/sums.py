@@ -163,11 +163,11 @@ class ColumnSums(ExactSums):
     ) -> Array:
         """Split the two kernels' weighted sum, less its mean over the background, by feature.
 
-        `weights` has the two kernels on its last axis, and may have a row for each function. The
+        `weights` has a column for each of the two, and one row or one for each function. The
         result has shape (n_points, n_features, n_functions).
         """
         tables, slopes, _ = self._tables(statistics)
-        factors = np.atleast_2d(weights * self.units).T
+        factors = (weights * self.units).T
 
         def parts(rows: Points) -> Array:
             out = factors[1] * self._beyond(rows)[:, :, None] * slopes
