@@ -116,10 +116,6 @@ class AutoC(Generic[T]):
     optimism: float = 0.0  # about how far the choice has lowered a classifier's held-out error
 
 
-def auto_C(params: object, task: T, sample: Sample) -> AutoC[T]:  # TEMPORARY
-    return choose_auto_C(task, sample)
-
-
 def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
     """Choose the C of `MultiKernelSVC` or `MultiKernelSVR`, by the held-out loss."""
     validation = Validation.for_search(task, sample)
