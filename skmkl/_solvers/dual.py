@@ -33,14 +33,14 @@ from .smo import MAX_BLOCK, Violations, jittered_cholesky, smo, solve_block, sub
 from .smooth import iterative_root
 from .spans import dual_spans, stacked_spans
 
-# A solve takes at most so many working sets.
+# A solve takes at most this many working sets.
 _MAX_ROUNDS = 500
 # A problem is given up once SMO has missed its tolerance in more rounds than this.
 _MAX_STALLS = 2
-# So few rows are solved in full, at little cost. Where SMO stops would depend on how rounding
-# breaks its ties, and a weighted row would then not quite equal a repeated one.
+# A problem of at most this many rows is solved in full, at little cost. Where SMO stops would
+# depend on how rounding breaks its ties, and a weighted row would not quite equal a repeated one.
 _TINY = 24
-# A problem of so few rows is its own working set: the first number if alone, the second in a batch.
+# Up to this many rows, a problem is its own working set: when alone, and when in a batch.
 _WHOLE_ALONE, _WHOLE_IN_BATCH = 48, 64
 
 
@@ -256,7 +256,7 @@ class DualSolver:
     def _iterates(
         self, weights: Array, coef: Array, products: Array, values: Array, slacks: Array
     ) -> list[Iterate]:
-        """Do as `iterate_at` for all the problems at once."""
+        """Return each problem's `iterate_at`, computed together."""
         if len(self.problems) == 1:
             return [iterate_at(products, weights, coef, values[0], slacks[0])]
         norms = self._sums(products * coef).T.copy()
@@ -290,10 +290,10 @@ def _worst_violators(violations: Violations, limit: int) -> tuple[Array, float]:
     # Where the free rows would nearly fill the block, they compete for it with the others.
     chosen = violations.free & (n_free <= 0.75 * limit)
     others = np.flatnonzero(~chosen)
-    room = min(max(n_free // 2, n_rows // 24, 160), (limit - n_rows + len(others)) // 2)
+    most = min(max(n_free // 2, n_rows // 24, 160), (limit - n_rows + len(others)) // 2)
     for gains in (violations.up[others], violations.down[others]):
         # Rows that nearly violate come too, since they often do once the others have moved.
-        n_taken = min(2 * np.count_nonzero(gains > 0) + 12, room)
+        n_taken = min(2 * np.count_nonzero(gains > 0) + 12, most)
         chosen[others[np.argsort(-gains, kind="stable")[:n_taken]]] = True
     left_out = np.maximum(violations.up, violations.down).max(initial=0.0, where=~chosen)
     return np.flatnonzero(chosen), left_out

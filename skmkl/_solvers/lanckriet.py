@@ -35,11 +35,11 @@ _MAX_ROWS = {"qcqp": 1000, "sdp": 250}
 _MAX_ENTRIES = 3e7
 # A point whose gap is above this is too poor to be rounded.
 _NEARLY_SOLVED = 0.1
-# Newton's method polishes a rounded point to this gap, in at most so many steps.
+# Newton's method polishes a rounded point to this gap, in at most this many steps.
 _POLISHED_GAP, _POLISH_STEPS = 1e-5, 12
 # Asked for more precision than it can reach, cvxopt wanders off. It is then asked for the next.
 _PRECISIONS = (1e-8, 1e-6, 1e-4)
-# cvxopt takes at most so many steps at each precision.
+# cvxopt takes at most this many steps at each precision.
 _MAX_STEPS = 40
 
 Matrix: TypeAlias = Array | sparse.sparray

@@ -20,7 +20,7 @@ criterion that C is chosen by, and the checks on its targets. Their defaults sui
 import math
 from abc import abstractmethod
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from scipy.special import entr, expit, huber, logsumexp
@@ -76,14 +76,6 @@ class ClassificationLoss(Problem):
         return smoothed_errors(multiclass.margins(scores, y))
 
 
-class Standardised(NamedTuple):
-    """Targets without units. A score s for these is factor * s + shift for the given ones."""
-
-    targets: Array
-    factors: Array
-    shifts: Array
-
-
 class RegressionLoss(Problem):
     """A loss whose targets are numbers. Its `parameter` is the estimator's `epsilon`.
 
@@ -133,8 +125,11 @@ class RegressionLoss(Problem):
         return 1.0, 1.0
 
     @staticmethod
-    def standardised(targets: Array, weights: Array) -> Standardised:
-        """Return the targets with a standard deviation of about 1."""
+    def standardised(targets: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Return the targets with a standard deviation of about 1, and their factors and shifts.
+
+        A score s for the new targets is factor * s + shift for the given ones.
+        """
         low, high = targets.min(axis=0), targets.max(axis=0)
         if max(high.max(), -low.min()) > _LARGEST_TARGET:
             raise ValueError(
@@ -147,7 +142,7 @@ class RegressionLoss(Problem):
         variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)
         # The deviations are rounded, so that the order of the sums above changes nothing.
         deviations = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
-        return Standardised(scaled / deviations, units * deviations, centres)
+        return scaled / deviations, units * deviations, centres
 
 
 def _power_constants(reach: float, power: float) -> tuple[float, float]:
@@ -423,8 +418,8 @@ class Poisson(RegressionLoss):
         return self.cost * (entr(self._means(coef)) - entr(self.target)) - coef
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        rates = self.cost * self.inverse_link(scores)
-        return np.minimum(self.cost * self.target - rates, self.box[1]), rates
+        expected = self.cost * self.inverse_link(scores)
+        return np.minimum(self.cost * self.target - expected, self.box[1]), expected
 
     def curvature(self, coef: Array) -> Array:
         return 1 / (self.cost * self._means(coef))
@@ -471,11 +466,11 @@ class Poisson(RegressionLoss):
         return min(1 / mean, mean / (targets.var() or mean)), 1 / mean
 
     @staticmethod
-    def standardised(targets: Array, weights: Array) -> Standardised:
-        """Return the targets with a mean of about 1."""
+    def standardised(targets: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Scale the targets to a mean of about 1, which shifts the scores."""
         # The means are rounded, so that the order of the rows changes nothing.
         means = 2 ** (np.round(8 * np.log2(weights @ targets / weights.sum())) / 8)
-        return Standardised(targets / means, np.ones(len(means)), np.log(means))
+        return targets / means, np.ones(len(means)), np.log(means)
 
 
 CLASSIFICATION_LOSSES: dict[str, type[ClassificationLoss]] = {

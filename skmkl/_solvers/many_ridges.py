@@ -19,10 +19,10 @@ from .problem import JointProblem, Problem, Solution, certify, have_same_rows, i
 _MIN_TARGETS, _MAX_KERNELS, _MAX_ROWS, _MAX_P = 16, 32, 4000, 10
 # Single precision is lost if C times the kernels' size has a logarithm beyond this.
 _MAX_LOG_STRENGTH = 14
-# A target's basis has at most so many vectors, and each new one is followed by so many steps on
+# A target's basis has at most this many vectors, and each new one is followed by this many steps on
 # the weights.
 _MAX_BASIS, _WEIGHT_STEPS = 64, 4
-# The bases of the targets that are solved together hold about so many values.
+# The bases of the targets that are solved together hold about this many values.
 _BATCH_VALUES = 2**25
 # This multiplies a step on the weights. At 1 a step cannot raise the objective; at 2 it may cycle.
 _RELAXATION = 1.6

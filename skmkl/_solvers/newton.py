@@ -48,12 +48,12 @@ T = TypeVar("T")
 
 # Sparse weights on more kernels than this are sought among a few kernels at a time.
 _MANY_KERNELS = 100
-# The first round of that search takes so many kernels. In each later round, and in each step on
-# sparse weights, so many kernels of weight zero may enter.
+# The first round of that search takes this many kernels. In each later round, and in each step on
+# sparse weights, this many kernels of weight zero may enter.
 _N_FIRST, _N_ENTERING = 64, 52
-# Problems of many rows are first solved on one row in so many. It is 1.3 to 2.2 times quicker.
+# Problems of many rows are first solved on one row in this many. It is 1.3 to 2.2 times quicker.
 _THINNING = 6
-# The weights of many problems are first learned from an eighth of them, or from at most so many.
+# The weights of many problems are first learned from an eighth of them, or from at most this many.
 # With 100 classes it is twice as quick.
 _FEW_PROBLEMS = 100
 # The gap to which such a smaller problem is solved, and the gap expected of the start it gives.
@@ -151,9 +151,9 @@ def _active_kernels(weights: Array, norms: Array) -> Array:
     return is_active.nonzero()[0]
 
 
-# After so many steps that do not lower the gap, rounding is taken to allow no better.
+# After this many steps that do not lower the gap, rounding is taken to allow no better.
 _PATIENCE = 25
-# A step on the weights is shortened at most so many times.
+# A step on the weights is shortened at most this many times.
 _MAX_TRIALS = 8
 # While the gap is large, a step on sparse weights goes only this share of its way. Near a weight of
 # 0 the objective is like 1 / theta, from which Newton's steps only double. It saves up to 40%.
@@ -238,7 +238,7 @@ class _Descent:
         return certify(self.joint, weights, iterates)
 
     def _adapt(self, left: float, is_lagging: bool, is_rough: bool) -> None:
-        """Tune the damping and the accuracy. The last step has `left` this share of the gap.
+        """Tune the damping and the accuracy. `left` is the gap over the one before the last step.
 
         `is_lagging` says that most of the gap is the inner solver's, and `is_rough` that the
         objective is too rough for its quadratic model. Without these changes some fits take two or
@@ -317,17 +317,17 @@ def _at_new_C(problem: Problem, earlier: Problem, iterate: Iterate) -> Iterate:
     That makes a search over C up to 1.6 times quicker. A dense loss has no coefficient at a bound.
     """
     growth = 1.0 if problem.dense else problem.cost[0] / earlier.cost[0]
-    if growth > 1 and iterate.penalty > 0:  # Stop at the multiple of greatest dual value.
+    if growth > 1 and iterate.penalty > 0:  # Go no further than where the dual value peaks.
         growth = min(max(problem.target @ iterate.coef / (2 * iterate.penalty), 1), growth)
     return replace(iterate, coef=growth * iterate.coef)
 
 
-# Problems are batched if there are so many in a row, each of at most so many rows. For dense
+# Problems are batched if there are this many in a row, each of at most this many rows. For dense
 # losses, the smooth solver overtakes a batch sooner.
 _MIN_BATCH, _MAX_BATCHED_ROWS, _MAX_BATCHED_DENSE_ROWS = 4, 1200, 400
-# About so many batched problems give the Hessian in the weights. All would take 1.8 times as long.
+# About this many batched problems give the Hessian in the weights. Using all is 1.8 times slower.
 _N_SAMPLED = 48
-# So many problems share their passes over features, which is 20% to 30% quicker with ten classes.
+# This many problems share their passes over features, which is 20% to 30% quicker with ten classes.
 _MAX_SHARING = 32
 
 
@@ -380,7 +380,7 @@ def _n_pairs(problems: list[Problem]) -> int:
 def _batches(gram: Gram, problems: list[Problem]) -> list[list[Problem]]:
     """Cut the problems into runs whose blocks fit in memory together: eight or so, for threads."""
     total = _n_pairs(problems)
-    # On the same rows a batch reads each kernel once, so many kernels call for large batches.
+    # On the same rows a batch reads each kernel once, this many kernels call for large batches.
     least = 2**19 * (gram.n_kernels if have_same_rows(problems) else 1)
     size = min(max(total / 8, least), 2**23, gram.room / 8)
     return [problems[k] for k in chunks(len(problems), len(problems) * size / total + 1)]

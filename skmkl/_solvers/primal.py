@@ -25,11 +25,11 @@ from .._utils.resources import require_memory
 from .problem import Accuracy, Iterate, Problem, Spans, Values, sampled_curvature
 from .smo import jittered_cholesky
 
-# A solve takes at most so many Newton steps.
+# A solve takes at most this many Newton steps.
 _MAX_STEPS = 100
-# The spans are computed for so many support vectors.
+# The spans are computed for this many support vectors.
 _SPAN_ROWS = 2048
-# The Hessian has so many rows for each feature. Its eigenvalues are then right to about a half.
+# The Hessian has this many rows for each feature. Its eigenvalues are then right to about a half.
 _ROWS_PER_FEATURE = 12
 
 _Proximal = tuple[Values, Values]

@@ -233,9 +233,9 @@ class Problem(ABC):
         return np.array(intercepts)
 
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """Return how far each score moves if its row loses a share of its weight, and not all.
+        """Return the fraction of each leave-one-out move that is made by losing only some weight.
 
-        The result is relative to the move without all of it. For a smooth loss this is the
+        Each row loses its entry in `shares` of its weight. For a smooth loss this is the
         Sherman-Morrison formula, on one Newton step.
         """
         # A coefficient at its limit has no leverage.
@@ -278,10 +278,6 @@ class WeightSet:
     def normalise(self, weights: Array) -> Array:
         """Return the point of the boundary in the direction of `weights`."""
         raise NotImplementedError
-
-    def start(self, n_kernels: int) -> Array:
-        """Return equal weights on the boundary."""
-        return self.normalise(np.ones(n_kernels))
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
         """Return the move to the minimum of the objective's quadratic model.

@@ -27,7 +27,7 @@ MAX_BLOCK = 2**13
 _POSITION = MAX_BLOCK - 1
 _MAGNITUDE = 2**63 - 1
 _BLOCKED = 1e150
-# The Newton steps between two bursts of SMO take about so many operations at most.
+# The Newton steps between two bursts of SMO take about this many operations at most.
 _NEWTON_BUDGET = 3e8
 
 Term = tuple[int, float, Array]

@@ -2,12 +2,12 @@
 
 Under the logistic, squared, Poisson and Cox losses every row is a support vector, and SMO crawls.
 With W the loss's second derivative on each row, a Newton step solves I + W^1/2 K W^1/2 instead, for
-all the problems on these rows at once. The steps see only a model of K: in single precision, and
-perhaps at slightly older weights. The products K_m a are then computed exactly. They give the
-certificate, and correct the model's scores for the next steps.
+all the problems on these rows at once. The steps see only a surrogate of K: in single precision,
+and perhaps at slightly older weights. The products K_m a are then computed exactly. They give the
+certificate, and correct the surrogate's scores for the next steps.
 
 `SmoothSolver` takes the steps, and `Systems` solves their linear systems, with one of the
-preconditioners at the end of the file.
+preconditioners at the end of the file. A "side" is a right-hand side, and "rates" are W's diagonal.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,11 +43,11 @@ Prepare = Callable[[Array], Preconditioner]
 _MAX_ROUNDS, _MAX_NEWTON_STEPS, _MAX_CG_STEPS, _MAX_HALVINGS = 12, 60, 100, 30
 # A Newton step's conjugate gradients may leave this share of the squared residual.
 _FORCING = 0.01
-# So few rows are always factored, and at fixed weights they are solved to the last digit.
+# Up to this many rows are always factored, and at fixed weights are solved to the last digit.
 _FEW_ROWS = 160
-# The model serves while no weight has moved by more than this share, which saves 10% to 15%.
+# The surrogate serves while no weight has moved by more than this share, which saves 10% to 15%.
 _MAX_DRIFT = 0.2
-# The Hessian in the weights is estimated from so many problems.
+# The Hessian in the weights is estimated from this many problems.
 _N_SAMPLED = 24
 
 
@@ -58,7 +58,7 @@ class SmoothSolver:
     before the first solve. Arrays have a row for each problem.
     """
 
-    _multiply: Multiply  # the model's product
+    _multiply: Multiply  # the surrogate's product
     _prepare: Prepare  # and its preconditioner
 
     def __init__(self, gram: Gram, problems: list[Problem], capacity: float) -> None:
@@ -69,10 +69,10 @@ class SmoothSolver:
         self.n_systems = len(problems)
         if self.stack.constant_curvature:  # Problems of equal costs then have the same system.
             self.n_systems = len(distinct_rows(self.stack.cost)[0])
-        # A careful model is in double precision, and has Cholesky factors if they fit in memory.
+        # A careful surrogate is in double precision, and is factored if there is room.
         self._is_careful = False
         self._has_sparse_weights = False
-        self._weights: Array | None = None  # those of the model
+        self._weights: Array | None = None  # those of the surrogate
         self._systems: Systems | None = None
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
@@ -83,11 +83,11 @@ class SmoothSolver:
         """Do nothing, since these losses are smooth."""
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        """Take rounds of Newton steps on the model, each followed by a pass over the kernels."""
+        """Take rounds of Newton steps on the surrogate, each followed by exact products."""
         # The solve ends at the relative gap `needed`, which is about the square of the violation of
         # the optimality conditions.
         needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
-        # A pass over the exact kernels costs many steps on the model, so those `aim` lower.
+        # A pass over the exact kernels costs many steps on the surrogate, so those `aim` lower.
         aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
         aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
         self._has_sparse_weights = accuracy.sparse
@@ -109,27 +109,27 @@ class SmoothSolver:
                 aim = min(aim, max(gap / 100, 1e-16))
             if gap <= (needed if n_rounds else aim) or n_rounds == _MAX_ROUNDS:
                 break
-            # A slow round first gets a model at these very weights, and then a careful one.
+            # A slow round first gets a surrogate at these very weights, and then a careful one.
             is_slow = gap > last_gap / 4
             if is_slow and self._weights is weights:
                 if not self._is_careful:
                     self._is_careful, self._weights = True, None
                 elif gap > last_gap / 1.1:
                     break
-            self._update_model(weights, 0.0 if is_slow or self._is_careful else _MAX_DRIFT)
+            self._update_surrogate(weights, 0.0 if is_slow or self._is_careful else _MAX_DRIFT)
             coef, products = self._exact_products(self._newton(coef, scores, intercepts, aim))
             last_gap = gap
         return list(map(iterate_at, products, [weights] * len(coef), coef, values, slacks))
 
     def _first_round(self, weights: Array, coef: Array, aim: float) -> Array:
-        """Take Newton steps from a warm start, whose scores only the model has given so far."""
-        self._update_model(weights, 0.0)
+        """Take Newton steps from a warm start, whose scores only the surrogate has given so far."""
+        self._update_surrogate(weights, 0.0)
         coef = coef - self.stack.fit_intercept * coef.mean(axis=1, keepdims=True)
         scores = self._multiply(coef) if coef.any() else coef
         return self._newton(coef, scores, self._intercepts(scores), aim)
 
     def _newton(self, coef: Array, scores: Array, intercepts: Array, aim: float) -> Array:
-        """Return coefficients whose gap on the model is about the share `aim` of the objective."""
+        """Return coefficients whose gap on the surrogate is about `aim`, in relative terms."""
         stack = self.stack
         values = self._primal(coef, scores, intercepts)
         for _ in range(_MAX_NEWTON_STEPS):
@@ -150,11 +150,13 @@ class SmoothSolver:
             systems = self._systems_at(rates)
             systems.coupling = coupling
             sides[~live] = 0
-            *steps, left = systems.solve(self._multiply, sides, systems.which, goals, _MAX_CG_STEPS)
+            *steps, errors = systems.solve(
+                self._multiply, sides, systems.which, goals, _MAX_CG_STEPS
+            )
             if stack.constant_curvature:
                 return coef + steps[0]
             # Halve each problem's step until its objective rises by no more than the errors.
-            ceilings = values * (1 + 1e-7) + np.minimum(left, goals) / 2
+            ceilings = values * (1 + 1e-7) + np.minimum(errors, goals) / 2
             lengths = np.ones((len(coef), 1))
             for _ in range(_MAX_HALVINGS):
                 point = zip((coef, scores, intercepts), steps, strict=True)
@@ -164,12 +166,12 @@ class SmoothSolver:
                     break
                 lengths[~(values <= ceilings)] /= 2
             coef, scores, intercepts = trial
-            if lengths[live].max() < 1e-4 or ((left > 4 * goals).any() and not self._is_careful):
+            if lengths[live].max() < 1e-4 or ((errors > 4 * goals).any() and not self._is_careful):
                 break
         return coef
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
-        self._update_model(weights, _MAX_DRIFT)
+        self._update_surrogate(weights, _MAX_DRIFT)
         coef = np.array([iterate.coef for iterate in iterates])
         systems = self._systems or self._systems_at(1 / self.stack.curvature(coef))
         # Without the correction, sparse weights take up to twice as many steps.
@@ -188,13 +190,13 @@ class SmoothSolver:
         gram = self.gram.exact_kernels()
         return smooth_spans(gram, weights, curvatures, responses, self.stack.fit_intercept)
 
-    def _update_model(self, weights: Array, max_drift: float) -> None:
-        """Make the model's product and preconditioner, unless those at hand are near enough."""
+    def _update_surrogate(self, weights: Array, max_drift: float) -> None:
+        """Make the surrogate's product and preconditioner, unless those at hand are near enough."""
         known = self._weights
         if known is not None and (np.abs(weights - known) <= max_drift * known + 1e-12).all():
             return
         self._weights = weights
-        # The old model's memory is freed before the new one is made.
+        # The old surrogate's memory is freed before the new one is made.
         self._systems = self._multiply = self._prepare = None  # type: ignore[assignment]
         gram, n_rows = self.gram, self.gram.n_rows
         can_factor = (self.n_systems + 3) * n_rows**2 <= self.capacity
@@ -222,7 +224,7 @@ class SmoothSolver:
         return 1e-20 < size < 1e20 and size * self.stack.cost.max() * self.gram.n_rows**0.5 < 1e6
 
     def _systems_at(self, rates: Array) -> "Systems":
-        """Return the model's systems at these rates. Those of a quadratic loss never change."""
+        """Return the surrogate's systems at these rates. Those of a quadratic loss never change."""
         if self._systems is None or not self.stack.constant_curvature:
             self._systems = Systems(self._prepare, rates, self.stack.fit_intercept)
         return self._systems
@@ -244,8 +246,8 @@ class SmoothSolver:
 class MatrixFreeSolver(SmoothSolver):
     """The smooth solver for a Gram that is read only through products, as one with cells is."""
 
-    def _update_model(self, weights: Array, max_drift: float) -> None:
-        """Let the Gram be its own model. The first preconditioner serves for all the weights."""
+    def _update_surrogate(self, weights: Array, max_drift: float) -> None:
+        """Let the Gram be its own surrogate. The first preconditioner serves at any weights."""
         gram = self.gram
         if self._weights is None:
             sketch = gram.low_rank(weights, self.n_systems, self.capacity)
@@ -307,7 +309,7 @@ class Systems:
         Return W^1/2 z, its product with K, mu as a column, and the residuals' squares.
         """
         moves, images = np.zeros_like(sides), np.zeros_like(sides)
-        mu, left = np.zeros((len(sides), 1)), np.zeros(len(sides))
+        mu, errors = np.zeros((len(sides), 1)), np.zeros(len(sides))
         live = np.flatnonzero(sides.any(axis=1))
         residuals = sides[live]
         mu[live] = self._remove_intercept(residuals, which[live])
@@ -326,14 +328,14 @@ class Systems:
             images[rows] += lengths[:, None] * image
             residuals -= lengths[:, None] * change
             mu[live] += self._remove_intercept(residuals, which[live])
-            left[live] = inner(residuals, residuals)
-            going = (left[live] > goals[live]) & (lengths > 0)
+            errors[live] = inner(residuals, residuals)
+            going = (errors[live] > goals[live]) & (lengths > 0)
             if not going.any():
                 break
             if not going.all():
                 live, energies = live[going], energies[going]
                 residuals, directions = residuals[going], directions[going]
-        return moves, images, mu, left
+        return moves, images, mu, errors
 
     def hessian_root(self, problem: int, products: Array, multiply: Multiply | None) -> Array:
         """Return R with R'R near U' (K + W^-1)^-1 U, with the intercept projected out.
@@ -396,7 +398,7 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
 
 
 def _by_points(sketch: Sketch, rates: Array) -> Preconditioner:
-    """Do as `_by_woodbury` for a sketch of distinct points, each of which may stand for many rows.
+    """Apply `_by_woodbury` to a sketch of distinct points, each of which may have many rows.
 
     The rows of one point share their residual, so the systems are those of the points, whose rates
     are the sums of their rows'. On differences between such rows, a system is the identity.

@@ -95,7 +95,7 @@ class Weighting:
         return float(self.p) if self.l1_ratio is None else 2 - self.l1_ratio
 
     def by_margin(self, n_kernels: int) -> bool:
-        """Tell whether the weights of so many kernels are learned together with the function."""
+        """Tell whether the weights of this many kernels are learned together with the function."""
         is_fixed = weight_set(self.p, self.l1_ratio, n_kernels).fixed
         return self.kernel_weighting == "margin" and not is_fixed
 
@@ -263,8 +263,8 @@ def nearest_points(gram: Gram, weights: Array, problem: Problem, ridge: Array) -
     return coef / (np.abs(coef).sum() / 2)
 
 
-# Targets are first cut at so many times the range of their central 90%, beyond that range. Each
-# further try goes so many times as far.
+# Targets are first cut at this many times the range of their central 90%, beyond that range. Each
+# further try goes this many times as far.
 _FIRST_REACH, _REACH_GROWTH = 3.0, 30.0
 
 
@@ -292,7 +292,7 @@ def _solve_with_nearer_targets(
         reach, start = reach * _REACH_GROWTH, solution
 
 
-# The search for a ball's C takes at most so many solves.
+# The search for a ball's C takes at most this many solves.
 _MAX_SEARCH_STEPS = 60
 
 

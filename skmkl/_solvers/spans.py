@@ -34,7 +34,7 @@ _MAX_SENSITIVITY = 10.0
 _JITTER = 1e-6
 # The most Nystrom features that join the neighbourhoods of `smooth_spans`.
 _MAX_RANK = 500
-# Two ways to cut the rows into neighbourhoods are compared on so many rows.
+# Two ways to cut the rows into neighbourhoods are compared on this many rows.
 _TRIAL_ROWS = 512
 
 
@@ -109,7 +109,7 @@ def _spans_without_free_rows(gram: Gram, weights: Array, fit_intercept: bool) ->
 
 
 def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem) -> Array:
-    """Do as `dual_spans` for problems that have equally many support vectors, two or more free.
+    """Return the spans of problems that have equally many support vectors, two or more free.
 
     `kernels` holds each problem's K + V'V on those, and the other arrays have a row for each
     problem. A bounded row's place in a linear system is filled by the identity.
