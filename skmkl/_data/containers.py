@@ -457,9 +457,6 @@ def as_dask_data(X: Any) -> DaskData:
     return _not_empty(X)
 
 
-row_chunks = as_dask_data  # RENAMED
-
-
 def map_chunks(function: Callable[[Any], Array], X: Data) -> Array:
     """Apply a function that gives a result for each row: to X, or to each chunk of Dask data."""
     if not is_distributed(X):
@@ -565,8 +562,3 @@ class DaskBlocks:
         # Categories that differ between the partitions lose their dtype when they are joined.
         categorical = pieces[0].select_dtypes("category").columns
         return X.reset_index(drop=True).astype(dict.fromkeys(categorical, "category"))
-
-
-def select_each(X: Any, selections: Sequence[Columns]) -> list:  # OLD: use Table.select
-    frame = as_frame(X) if is_frame(X) else X
-    return [X if columns is None else take_columns(frame, columns) for columns in selections]

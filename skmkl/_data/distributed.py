@@ -2,6 +2,5 @@
 from .containers import DaskBlocks  # noqa: F401 MOVED
 from .containers import DaskTable  # noqa: F401 MOVED
 from .containers import map_rows  # noqa: F401 MOVED
-from .containers import row_chunks  # noqa: F401 MOVED
 from .targets import in_one_order  # noqa: F401 MOVED
 from .targets import require_same_order  # noqa: F401 MOVED

@@ -211,7 +211,6 @@ class ColumnFinder:
         self.X = X
         self.positions = {label: position for position, label in enumerate(column_labels(X))}
         self.n_columns = len(self.positions)
-        self.count = self.n_columns  # OLD
         # In pandas' MultiIndex a label is a tuple, and its first name stands for several columns.
         self.nested = defaultdict(list)
         for label, position in self.positions.items():

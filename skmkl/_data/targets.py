@@ -473,10 +473,6 @@ class Bulk(NamedTuple):
     n_wild: int  # the number of the other targets
     farthest: float  # the greatest distance of any target from the centre
 
-    @property
-    def spread(self) -> float:  # OLD
-        return self.std
-
 
 def bulk_of(targets: Array, weights: Array) -> Bulk:
     """Summarise one column of targets, with the weights of their rows."""

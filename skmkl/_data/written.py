@@ -126,9 +126,6 @@ def interpret_text(column: Column) -> Column:
     )
 
 
-interpreted = interpret_text  # RENAMED
-
-
 def _by_form(column: Column) -> dict[str, list[str]]:
     """Group the distinct cells by their form. A column of words or of codes gives no groups."""
     texts = dict.fromkeys(str(cell).strip() for cell in column.distinct[0] if cell is not None)
@@ -190,9 +187,6 @@ def parse_text(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
     read = _seconds_since_midnight if kind == "duration" else lambda match: float(match[0])
     values = np.array([read(match) if match else np.nan for match in matches])
     return Column(column.label, kind, values[positions])
-
-
-parsed = parse_text  # RENAMED
 
 
 def _seconds_since_midnight(match: re.Match) -> float:
