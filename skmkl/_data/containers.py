@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
 
 import narwhals.stable.v2 as nw
@@ -273,12 +274,18 @@ def _from_lists(X: Sequence) -> Array:
     try:
         values = np.asarray(X)
     except ValueError:
-        lengths = [np.size(item) for item in np.array(X, dtype=object).flat]
+        # Go down to the first level whose lists differ in length.
+        while len(lengths := set(map(_length, X))) == 1 and 0 not in lengths:
+            X = [inner for item in X for inner in item]
         raise ValueError(
             f"X holds lists of unequal lengths, from {min(lengths)} to {max(lengths)}. Give every "
             "row the same columns, and every Gram the same shape."
         ) from None
     return np.array(X, dtype=object) if values.dtype.kind in "US" else values
+
+
+def _length(item: object) -> int:
+    return 0 if isinstance(item, str | bytes) else length_hint(item)
 
 
 def unmasked(values: Any) -> Any:

@@ -34,7 +34,7 @@ from .table import Column, Table
 # From here up, floats do not tell integer IDs apart.
 _EXACT_INTEGERS = 2**53
 # A container may hold itself, so those that are nested more deeply than this are left to pickle.
-_MAX_DEPTH = 3
+_MAX_NESTING = 3
 # This many cells are hashed at a time, so that the temporary arrays stay in the processor's cache.
 _CELLS_AT_ONCE = 2**15
 
@@ -146,16 +146,16 @@ def _hash_column(column: Column) -> Array:
     return _hash_objects(cells)[positions]
 
 
-def _hash_objects(items: Any, depth: int = 0) -> Array:
-    """Return 64 bits for each item of a collection. `depth` counts the containers around it."""
+def _hash_objects(items: Any, nesting: int = 0) -> Array:
+    """Return 64 bits for each item of a collection. `nesting` counts the containers around it."""
     if isinstance(items, np.ndarray) and items.dtype.kind == "f":
         return float_bits(items.astype(np.float64))
-    hash_text = lru_cache(2**16)(partial(_hash_object, depth=depth))  # tokens repeat
-    bits = (hash_text(item) if type(item) is str else _hash_object(item, depth) for item in items)
+    hash_text = lru_cache(2**16)(partial(_hash_object, nesting=nesting))  # tokens repeat
+    bits = (hash_text(x) if type(x) is str else _hash_object(x, nesting) for x in items)
     return np.fromiter(bits, dtype=np.uint64, count=len(items))
 
 
-def _hash_object(value: Any, depth: int) -> int:
+def _hash_object(value: Any, nesting: int) -> int:
     """Return 64 bits for one object. A number has those of its float, and None those of NaN."""
     if isinstance(value, str):
         return _digest(value.encode(errors="surrogatepass"))
@@ -166,13 +166,13 @@ def _hash_object(value: Any, depth: int) -> int:
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_INTEGERS):
         return int.from_bytes(struct.pack("<d", value + 0.0), "little")
     # A container goes by its items' values. A pickle would also record which are the same object.
-    if depth < _MAX_DEPTH:
+    if nesting < _MAX_NESTING:
         if type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1):
-            return _digest(b"[" + _hash_objects(value, depth + 1).tobytes())
+            return _digest(b"[" + _hash_objects(value, nesting + 1).tobytes())
         if type(value) is dict:
-            return _digest(b":" + _hash_objects(value.items(), depth + 1).tobytes())
+            return _digest(b":" + _hash_objects(value.items(), nesting + 1).tobytes())
         if type(value) in (set, frozenset):
-            return _digest(b"{" + np.sort(_hash_objects(value, depth + 1)).tobytes())
+            return _digest(b"{" + np.sort(_hash_objects(value, nesting + 1)).tobytes())
     try:
         return _digest(pickle.dumps(value, protocol=4))
     except Exception:  # an object that cannot be pickled equals only itself
@@ -279,6 +279,9 @@ def rounding_step(X: Data) -> float:
     sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
     # The upper quartile of the differences, at half the precision of a float.
     return float(sizes[3 * len(sizes) // 4]) * 2.0**-26 if len(sizes) else 0.0
+
+
+resolution = rounding_step  # RENAMED
 
 
 def _thinned(X: Any) -> Data:

@@ -48,6 +48,8 @@ class Levels(PlainState):
     `cells` are the training column's. A new cell that is spelt like no level gets the level that
     has its `_loose_form`, if only one has. So "Male" finds "male", and the genotypes "AA" and "Aa"
     stay apart.
+
+    Call the object on a `Column` to get its codes. Iterate over it to get the levels' names.
     """
 
     count: int  # the number of levels

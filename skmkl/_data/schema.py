@@ -78,7 +78,7 @@ class StackSchema:
     """The schema of precomputed kernels, of shape (n_rows, n_train, depth)."""
 
     n_train: int
-    depth: int
+    depth: int  # the number of kernels
     labels: list | None = None  # of the columns, if the one Gram was a table
 
     def attributes(self) -> dict[str, Any]:
@@ -93,6 +93,7 @@ class StackSchema:
             return stack
         context = "" if width == self.n_train else _wrong_width(width, self.n_train, reader) + " "
         check_shape(stack, n_rows, self.n_train, self.depth, context)
+        # A Gram that is a table names the training rows, and must list them in the same order.
         if _are_names(self.labels) and _labels(X) not in (None, self.labels):
             raise ValueError(_wrong_labels(column_labels(X), self.labels))
         return stack

@@ -109,7 +109,8 @@ class Table:
     has_labels : bool
         Whether X is a table or a series.
     coded : dict
-        What each coding has made of these rows, so that kernels with one coding share the work.
+        A cache for readers. A table bank keeps its features of these rows here, so that all its
+        kernels share them.
     """
 
     def __init__(self, X: LocalData) -> None:

@@ -468,7 +468,7 @@ class Bulk(NamedTuple):
     """A summary of the targets that are not wild."""
 
     centre: float  # their mean
-    reach: float  # their greatest distance from it
+    reach: float  # the greatest distance of one of them from that mean
     std: float  # their standard deviation
     n_wild: int  # the number of the other targets
     farthest: float  # the greatest distance of any target from the centre

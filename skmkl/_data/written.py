@@ -23,7 +23,8 @@ from .._utils.arrays import Array
 from .containers import ColumnError, abridged
 from .table import Column, Kind, read_array
 
-# Which unreadable cells count as gaps: the `GAP_MARKS`, also any cell with no digit, or all.
+# Which cells count as gaps, if they cannot be read as numbers or times. Any others are refused.
+# "marks" is only the `GAP_MARKS`, "words" is also any cell with no digit, and "all" is every one.
 Gaps = Literal["marks", "words", "all"]
 
 # The usual ways to write a missing value, in lower case.
@@ -100,7 +101,8 @@ def interpret_text(column: Column) -> Column:
     n_units = len({amount["unit"] for amount in amounts})
     kind: Any = next(iter(forms)) if len(forms) == 1 else None
     n_rows = len(column.values)
-    # Without a mark for a gap, read_csv would have made numbers of these. Someone made them text.
+    # read_csv makes numbers of a column that has nothing else. If it is text even so, the user has
+    # probably made it text on purpose.
     is_deliberate = kind == "number" and not gaps and not words
     if n_units > _MAX_UNITS or (is_deliberate and _are_codes(values, n_rows)):
         return column
@@ -160,8 +162,8 @@ def _are_codes(texts: list[str], n_rows: int) -> bool:
 def later_gaps(given: Column, interpretation: Column) -> Gaps:
     """Say what new rows may write for a gap, from a training column and its interpretation.
 
-    Had fit seen one more odd cell, it might still have taken the column. A held-out row with such a
-    cell must therefore not be refused.
+    A fold of a cross-validation may lack the one row that has an unreadable cell. So new rows may
+    hold whatever `interpret_text` would have accepted, had it been among the training rows.
     """
     if given.kind == interpretation.kind:
         return "marks"

@@ -90,3 +90,12 @@ def test_an_unused_column_may_hold_anything(cls):
     table = pd.DataFrame(X, columns=NAMES).assign(e=np.nan, day=pd.Timestamp(0), note=None)
     model = make(cls, [("view", "auto", NAMES[:4])]).fit(table, y)
     assert_allclose(scores(model, table), scores(make(cls).fit(X[:, :4], y), X[:, :4]), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lengths"),
+    [([np.ones((2, 3)), np.ones((2, 4))], "3 to 4"), ([[1, 2], "ab"], "0 to 2")],
+)
+def test_ragged_rows_are_refused_at_any_depth(rows, lengths):
+    with pytest.raises(ValueError, match=f"unequal lengths, from {lengths}"):
+        MultiKernelSVC().fit(rows, [0, 1])
