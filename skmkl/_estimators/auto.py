@@ -584,6 +584,8 @@ def _search_by_pilots(
     del pilot
     # A second search on all the rows would double the time, and finds no better C.
     validation = _on_one_fold(build_sample(params, task, rows, views), weights)
+    if isinstance(task, Regression):  # each target's gain is judged at its own C
+        validation = replace(validation, task=task.at_each(C / np.median(C)))
     validation.at(float(np.median(C)))
     return _Search(validation.sample, validation, C)
 

@@ -165,6 +165,16 @@ def test_only_the_targets_that_gain_little_are_shrunk():
     assert_allclose(model.predict(X[:150]).mean(axis=0), Y[:150].mean(axis=0), atol=1e-9)
 
 
+def test_a_large_table_judges_each_target_at_its_own_C(set_limits):
+    """At the tiny C of the four noise targets, the first would seem to gain nothing."""
+    set_limits(max_exact_rows=50, neighbour_batches=(None,) * 4)
+    rng = np.random.default_rng(1)
+    X, Y = rng.normal(size=(550, 2)), rng.normal(size=(550, 5))
+    Y[:, 0] = np.sin(3 * X[:, 0]) + 0.05 * Y[:, 0]
+    predictions = AutoKernelRegressor().fit(X[:300], Y[:300]).predict(X[300:])
+    assert np.std(predictions[:, 0] - Y[300:, 0]) < np.std(Y[:, 0]) / 2
+
+
 def test_each_target_has_its_own_units_and_C():
     noise = np.random.default_rng(3).normal(size=120)
     model = AutoKernelRegressor().fit(TABLE, np.c_[1e-6 * F, 1e6 * noise, np.full(120, 7.0)])
