@@ -185,9 +185,13 @@ class TableCoding(WithoutCaches):
 
     def _read(self, table: Table, positions: Array) -> tuple[Array, Array]:
         """Return some columns as floats, with codes for levels, and the number of gaps in each."""
-        values = np.zeros((table.shape[0], len(positions)), order="F")
+        # Plain numbers are read together, which is much quicker.
         is_plain = table.is_number[positions] & self._held_numbers[positions]
-        if is_plain.any():  # these are read together, which is much quicker
+        if is_plain.all():
+            values = table.numbers(positions)
+            return values, np.isnan(values).sum(axis=0)
+        values = np.zeros((table.shape[0], len(positions)), order="F")
+        if is_plain.any():
             values[:, is_plain] = table.numbers(positions[is_plain])
         n_gaps = np.isnan(values).sum(axis=0)
         for k in np.flatnonzero(~is_plain).tolist():
