@@ -26,7 +26,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import _persistence
 from .._data.containers import as_frame, is_distributed, is_frame, take_rows
 from .._data.hashing import RowSketch, mixed_seed, row_keys
 from .._data.levels import expecting_gaps
@@ -42,6 +41,7 @@ from .._data.targets import (
 )
 from .._fit.tasks import draw_seed
 from .._gram import merge
+from .._persistence import Subclassable
 from .._unwrap import (
     all_parts,
     any_part_has,
@@ -86,7 +86,7 @@ def inner_has(method: str) -> Callable[[Any], bool]:
     return lambda self: hasattr(getattr(self, "estimator_", self.estimator), method)
 
 
-class HoldoutMixin(MetaEstimatorMixin):
+class HoldoutMixin(Subclassable, MetaEstimatorMixin):
     """Fits `estimator` on some rows, and predicts with it. A subclass tests it on the others."""
 
     # Whether the weights are wanted is for the inner model's own request to say.
@@ -436,12 +436,6 @@ class HoldoutMixin(MetaEstimatorMixin):
             if tags.regressor_tags and inner.regressor_tags:
                 tags.regressor_tags = replace(inner.regressor_tags)
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _persistence.stamp(super().__getstate__())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_persistence.migrate(state, type(self)))
 
 
 def _refuse_training_rows(frozen: FrozenEstimator, X: Any, y: Array) -> None:
