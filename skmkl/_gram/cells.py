@@ -76,7 +76,7 @@ class CellSource(Source):
         has_cells[lottery[:limit]] = True
         order = np.argsort(~has_cells, kind="stable")
         self.bank, self.row_of_point = bank, np.argsort(order)
-        self.kept = kept = exact.fetch(np.flatnonzero(has_cells)).detached()
+        self.kept = kept = exact.gather(np.flatnonzero(has_cells))
         self.others = np.arange(len(kept), self.n_rows)  # the rows that have no cells
         local = LocalRows(bank, kept, self.resources)
         self.exact = exact.take(order) if len(self.others) else local

@@ -11,7 +11,7 @@ cells is built from the same components, in `cells.py`.
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
@@ -195,15 +195,19 @@ class LocalRows(KernelSource):
         """Get ready for many passes. Local rows are prepared already."""
 
     def fetch(self, rows: Array) -> PreparedRows:
-        """Return some of the prepared rows."""
+        """Return a few of the prepared rows."""
         return self.data[rows]
+
+    def gather(self, rows: Array) -> PreparedRows:
+        """Return a copy of many of the prepared rows."""
+        return self.data[rows].detached()
 
     def map(self, function: RowFunction, rows: Array) -> Array:
         """Apply a function to blocks of the prepared rows, and join the results' last axes."""
         blocks = [rows[block] for block in chunks(len(rows), _BLOCK_ROWS)]
         work = 2000 * len(rows)
         results = self.resources.in_threads(lambda block: function(self.data[block]), blocks, work)
-        return np.concatenate(results, axis=-1)
+        return results[0] if len(results) == 1 else np.concatenate(results, axis=-1)
 
     def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
         """Add up a function of blocks of the prepared rows and of their rows of `coef`."""
@@ -242,6 +246,11 @@ class RemoteRows(Source):
         with expecting_gaps():
             return self.kernel.prepare(take_rows(self.X, self.places[rows]))
 
+    def gather(self, rows: Array) -> PreparedRows:
+        # The workers prepare the rows, so only what the kernels read is sent.
+        pieces, order = self.blocks.collect(PreparedRows.detached, self.places[rows])
+        return _concatenate(pieces)[order].detached()
+
     def map(self, function: RowFunction, rows: Array) -> Array:
         return self.blocks.map(function, self.places[rows])
 
@@ -263,6 +272,20 @@ class RemoteRows(Source):
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
         function = partial(self.kernel.combine, members=kernels, weights=weights)
         return self._between(function, rows, rows if columns is None else columns)
+
+
+def _concatenate(pieces: Sequence[KernelRows]) -> KernelRows:
+    """Join several sets of rows that one kernel has prepared."""
+    first = pieces[0]
+    if isinstance(first, PreparedRows):
+        parts = [_concatenate([one.part(k) for one in pieces]) for k in range(len(first.parts))]
+        return PreparedRows(parts, np.arange(sum(map(len, pieces))))
+    if is_dataclass(first):
+        fields = zip(*(vars(one).values() for one in pieces), strict=True)
+        return type(first)(*map(_concatenate, fields))  # type: ignore[misc]
+    if sparse.issparse(first):
+        return type(first)(sparse.vstack(pieces, format="csr"))  # older scipy gives a matrix
+    return None if first is None else np.concatenate(pieces)
 
 
 AllRows = LocalRows | RemoteRows
@@ -365,7 +388,7 @@ class FeatureGram(Gram):
         if not (len(support) and self.n_kernels):
             return np.zeros((len(coef), len(self.owners)))
         if self.source.held is not None:
-            return coef @ self.features()
+            return coef[:, support] @ self.take(support).features()
         total = self.source.exact.sum(self._map.statistics, self.rows[support], coef.T[support])
         return np.hstack(list(total))
 

@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -168,7 +168,6 @@ class PartTerm(Term):
 
     part: Part
     index: int
-    chunk_rows: ClassVar[int] = 4096
 
     @property
     def positions(self) -> Array:
@@ -183,7 +182,8 @@ class PartTerm(Term):
             return self.evaluate(rows[chunk].part(self.index))
 
         with naming_errors(self.part.name):
-            pieces = chunks(len(rows), self.chunk_rows)
+            # A chunk has a value for each weight and row, so many weights make it shorter.
+            pieces = chunks(len(rows), min(max(2**22 / self.weights.size, 256), 4096))
             return np.vstack(resources.in_threads(of_chunk, pieces, 1000 * len(rows)))
 
 
@@ -198,7 +198,6 @@ class LandmarkTerm(PartTerm):
     members: Array
     landmarks: KernelRows
     coef: Array
-    chunk_rows = 1024
 
     def evaluate(self, rows: KernelRows) -> Array:
         is_used = self.weights[:, self.members].any(axis=0)

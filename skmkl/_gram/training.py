@@ -75,7 +75,7 @@ def make_gram(
             keys = scramble(keys + np.arange(len(keys), dtype=np.uint64))
     first, inverse = merge(keys, y, weights, by_label=True)
     if rank is None:
-        prepared = exact.fetch(np.arange(len(y)))
+        prepared = exact.data if isinstance(exact, LocalRows) else exact.gather(np.arange(len(y)))
         gram = Gram.of(KernelSource(kernel, prepared[first], len(first), resources))
         gram = gram.for_repeated_use() if store else gram
         return TrainingGram(kernel, gram, first, inverse, keys, prepared)
