@@ -65,9 +65,3 @@ __all__ = [
     "metrics",
     "restrict_views",
 ]
-
-import pkgutil as _pkgutil  # noqa: E402 TEMPORARY
-
-for _module in _pkgutil.iter_modules(_persistence.__path__):
-    if _module.name.startswith("from_"):
-        _import_module(f"skmkl._persistence.{_module.name}")

@@ -152,7 +152,8 @@ class BoundScorer:
             return report.holdout_error if is_certified else report.span
         if X is None or y is None:
             raise ValueError(
-                f"{' and '.join(use.unpaid + use.undeclared)} saw the labels before the classifier "
+                f"{' and '.join(use.unpenalised + use.undeclared)} saw the labels before the "
+                "classifier "
                 f"did, so {self!r} must refit the Pipeline. Give it the rows: scorer(model, X, y)."
             )
         # The folds are stratified, and keep the copies of a row together.
@@ -167,7 +168,7 @@ class BoundScorer:
         model, n_candidates = found.model, self.n_candidates * found.n_candidates
         if self.criterion in GUARANTEES:
             report = model.bounds_.at(self.delta, n_candidates)
-            return np.inf if found.label_use.unpaid else report.value(self.criterion)
+            return np.inf if found.label_use.unpenalised else report.value(self.criterion)
         obstacle = getattr(getattr(model, "bounds_", None), "obstacle", None)
         # A hold-out bound needs independent rows too. A resampler's own rows say nothing of that.
         if obstacle in (GROUPED, NEAR_COPIES) and not found.resamplers:

@@ -78,7 +78,7 @@ class Found:
     @property
     def label_use(self) -> LabelUse:
         """Which of the steps have learned from the labels. Every resampler reads them."""
-        resampled = [LabelUse(unpaid=(type(step).__name__,)) for step in self.resamplers]
+        resampled = [LabelUse(unpenalised=(type(step).__name__,)) for step in self.resamplers]
         return LabelUse.union([*map(transformer_label_use, self.steps), *resampled])
 
 

@@ -71,10 +71,11 @@ def test_deferred_names_are_listed_and_found():
 
 
 @pytest.mark.parametrize("path", MODULES, ids=str)
-def test_the_kind_of_a_gram_and_a_machines_state_stay_private(path):
-    text = (ROOT / path).read_text(encoding="utf-8")
-    is_machine = path.parts[0] == "_solvers" and path.stem in ("dual", "smooth", "primal", "newton")
-    if path.parts[0] != "_gram" and not is_machine:
-        assert "FeatureSource" not in text and ".source" not in text
-    if not is_machine and path.name != "problem.py":
-        assert ".state" not in text
+def test_the_kind_of_a_gram_and_an_inner_solvers_state_stay_private(path):
+    tree = ast.parse((ROOT / path).read_text(encoding="utf-8"))
+    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    if path.parts[0] != "_gram":
+        assert "source" not in attributes
+        assert "solver_family" not in attributes or path == Path("_solvers/newton.py")
+    if "state" in attributes:
+        assert path.parts[0] == "_solvers" and path.stem in ("dual", "smooth", "primal", "problem")

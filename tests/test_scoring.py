@@ -54,8 +54,8 @@ def test_criteria_read_the_fit(criterion):
 def test_guarantees_are_unclipped_and_finite():
     model = svc(bound="chaos").fit(X[:30], y[:30])
     assert model.generalization_bound_ == 1 < -BoundScorer("generalization")(model, X, y)
-    unpaid = GaussianWidthSVC(family="covariance", C=1.0, gamma_range=(0.01, 1.0)).fit(X, y)
-    assert -np.inf < BoundScorer("chaos")(unpaid, X, y) < BoundScorer("chaos")(model, X, y)
+    unpenalised = GaussianWidthSVC(family="covariance", C=1.0, gamma_range=(0.01, 1.0)).fit(X, y)
+    assert -np.inf < BoundScorer("chaos")(unpenalised, X, y) < BoundScorer("chaos")(model, X, y)
 
 
 @pytest.mark.parametrize(

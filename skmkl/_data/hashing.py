@@ -281,9 +281,6 @@ def rounding_step(X: Data) -> float:
     return float(sizes[3 * len(sizes) // 4]) * 2.0**-26 if len(sizes) else 0.0
 
 
-resolution = rounding_step  # RENAMED
-
-
 def _thinned(X: Any) -> Data:
     """Reduce a precomputed stack to the few entries that identify each row."""
     if getattr(X, "ndim", 2) != 3:

@@ -224,7 +224,7 @@ def _obstacle(result: SearchResult) -> str | None:
     fit = result.fit
     if fit.indefinite.any():
         return indefinite_message(fit.sample.views, fit.indefinite)
-    if names := " and ".join(fit.sample.views.kernel._label_use().unpaid):
+    if names := " and ".join(fit.sample.views.kernel._label_use().unpenalised):
         return f"No bound from these rows applies, as {names} learned from their labels. {HOLD_OUT}"
     if fit.gram.uncovered:
         return f"No bound from the training rows covers {fit.gram.uncovered}. {HOLD_OUT}"

@@ -135,21 +135,6 @@ class _Version(int):
         return check_format, (int(self),)
 
 
-def stamp(state: State) -> State:
-    """Add the format to an estimator's state. A user's subclass has no tag to carry it."""
-    return {_VERSION_KEY: _Version(FORMAT_VERSION), **packed(state)}
-
-
-def migrate(state: State, cls: type) -> State:
-    """Undo `stamp`, and convert the state of a user's subclass as that of its parent would be."""
-    state = unpacked(state)
-    version = check_format(state.pop(_VERSION_KEY, FORMAT_VERSION))
-    for tag, tagged in list(CLASSES.items()):
-        for conversion in _conversions(version, tag) if issubclass(cls, tagged) else ():
-            state = conversion(state)
-    return state
-
-
 class Subclassable:
     """A base for the estimators and kernels, which users may extend.
 

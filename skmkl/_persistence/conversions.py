@@ -1,8 +1,8 @@
 """How the states of formats 1 to 3 become those of format 4.
 
-Each conversion gives a new attribute the value under which the old model predicts as it did, and
-its docstring says what the old formats did. This module imports no live class: it finds them by
-their tags.
+Each conversion returns a state or an object that predicts as the old one did, and its docstring
+says what the old formats did. An object's children are converted before it. This module imports no
+live class: it finds them by their tags.
 """
 
 import hashlib
@@ -17,10 +17,14 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 from sklearn.utils import gen_batches
 
-from . import CLASSES, State, converts, stored
+from . import CLASSES, Retired, State, build, converts, stored
 
 _MAX_RUNS = 512
 _STRINGS_AT_ONCE = 256
+_ESTIMATORS = "svc", "svc_cv", "svr", "gaussian_width_svc", "one_class_svm"
+
+
+# Kernels, and the coding of tables.
 
 
 @stored("text_vectoriser_of_format_3")
@@ -72,6 +76,7 @@ def _text(state: State) -> State:
 
 @converts("table_text", before=4)
 def _column_text(state: State) -> State:
+    """A column of text always had the same size beside the other kernels."""
     return state | {"emphasis": 2.0}
 
 
@@ -122,12 +127,33 @@ def _table_column(state: State) -> State:
 
 @converts("table_coding", before=4)
 def _table_coding(state: State) -> State:
+    """The coding kept its warnings, which the bank now keeps."""
     state.pop("cautions", None)
     return state
 
 
+@converts("table_scale", "table_sparse_coding", "table_trend", "table_text", before=4)
+def _table_parts(state: State) -> State:
+    """The units of numbers had other names, and every kernel was told if its view may be absent."""
+    names = {"spread": "std", "spreads": "sizes", "spreads_": "stds_"}
+    return {names.get(key, key): value for key, value in state.items() if key != "may_be_absent"}
+
+
+@converts("table_bank", before=4)
+def _table_bank(state: State) -> Any:
+    """A fitted bank had just the four kernels that are now its first part."""
+    state = {"neighbours": False, "tempered": False} | state
+    if "coding_" not in state:
+        return state
+    names = "coding_", "metric_", "rates_", "relevances_", "uses_labels", "uncovered"
+    kernel = build(4, "table_metric_kernels", **{name: state.pop(name) for name in names})
+    part = build(4, "part", name="table", kernel=kernel, columns=None, positions=np.arange(4))
+    return build(4, "table_bank", **state).join([part])
+
+
 @converts("one_hot_encoding", before=4)
 def _one_hot_encoding(state: State) -> State:
+    """The levels were plain lists, and no text was read as numbers."""
     state.pop("cautions", None)
     shares = state.pop("new_shares", None) or [0.0] * len(state["levels"])
     levels = [
@@ -146,7 +172,26 @@ def _gaussian_encoding(state: State) -> State:
 
 @converts("gaussian_bank", before=4)
 def _gaussian_bank(state: State) -> State:
+    """Rescaling was not a parameter."""
     return state | {"rescale": False}
+
+
+@converts("metric_gaussian", before=2)
+def _metric_gaussian(state: State) -> State:
+    """The columns' variances were not kept, and counted as 1."""
+    return {"variances_": np.array(1.0)} | state
+
+
+@converts("mean_imputed", before=4)
+def _mean_imputed(state: State) -> State:
+    """At first, the mean was over all the rows."""
+    return {"max_rows": None} | state
+
+
+@converts("transformed", before=4)
+def _transformed(state: State) -> State:
+    """At first, nothing was recorded of the transformer's use of the labels."""
+    return {"_saw_labels": False, "_cross_fitted": False} | state
 
 
 @converts("cell_layout", before=4)
@@ -155,10 +200,86 @@ def _cell_layout(state: State) -> State:
     return state | {"level_features": np.zeros(0, np.intp), "tie_break": 0.0}
 
 
+@converts("part", "cell_layout", "mean_imputed", "transformed", before=4)
+def _holder_of_table_bank(state: State) -> State:
+    """A model's rows were prepared for those four kernels alone, so it holds them unjoined."""
+    name = "kernel" if "positions" in state or "partitions" in state else "kernel_"
+    bank: Any = state.get(name)
+    plain: Any = CLASSES["table_bank"]
+    if isinstance(bank, plain):
+        methods = "prepare", "stack", "diagonal", "combine", "products"
+        if any(getattr(type(bank), method) is not getattr(plain, method) for method in methods):
+            raise ValueError(f"{type(bank).__name__} overrides TableBank's values. Fit it again.")
+        state[name] = bank.parts_[0].kernel
+    return state
+
+
+# The four kinds of predictor, which are now lists of terms.
+
+
+def _predictor(terms: list[Any], n_problems: int, rows: Any, basis: str) -> Any:
+    """Build a predictor from those terms that have weight."""
+    used = [term for term in terms if term.weights.any()]
+    return build(4, "predictor", terms=used, n_problems=n_problems, rows=rows, basis=basis)
+
+
+@converts("support_vectors", before=4)
+def _support_vectors(state: State) -> Any:
+    """The whole function was one sum over the support vectors."""
+    term = build(4, "support_term", bank=state.pop("kernel"), **state)
+    return _predictor([term], len(term.coef), term.support, "support")
+
+
+@converts("stack_columns", before=4)
+def _stack_columns(state: State) -> Any:
+    """The whole function was one sum over columns of the precomputed stack."""
+    term = build(4, "stack_term", bank=state.pop("kernel"), **state)
+    no_rows = build(4, "prepared_rows", parts=[], rows=np.arange(0))
+    return _predictor([term], len(term.coef), no_rows, "support")
+
+
+@converts("landmark_expansions", before=4)
+def _landmark_expansions(state: State) -> Any:
+    """Each problem listed its kernels, and a vector of coefficients or of slopes for each."""
+    landmarks, terms = state["landmarks"], []
+    functions = [dict(zip(*function, strict=True)) for function in state["functions"]]
+    for index, part in enumerate(state["kernel"].parts_):
+        weights = np.array([[1.0 * (m in one) for m in part.positions] for one in functions])
+        if not len(members := np.flatnonzero(weights.any(axis=0))):
+            continue
+        zeros = next(0 * one[m] for one in functions for m in part.positions if m in one)
+        coef = np.array([[one.get(m, zeros) for m in part.positions[members]] for one in functions])
+        common = {"weights": weights, "part": part, "index": index}
+        if state["is_exact"][part.positions[0]]:
+            sums = build(4, "feature_sums", kernel=part.kernel, training=None)
+            terms.append(build(4, "exact_sum_term", **common, rows_or_sums=sums, coef=coef[:, 0]))
+        else:
+            fields = {"members": members, "landmarks": landmarks.part(index), "coef": coef}
+            terms.append(build(4, "landmark_term", **common, **fields))
+    return _predictor(terms, len(functions), landmarks, "landmarks")
+
+
 @converts("cell_expansions", before=4)
-def _cell_expansions(state: State) -> State:
+def _cell_expansions(state: State) -> Any:
     """Their cells list every row, and not only the first row of each point."""
-    return state | {"cell_coef": dict.fromkeys(state["layouts"], state["coef"])}
+    support, coef, terms = state["support"], state["coef"], []
+    for index, part in enumerate(state["kernel"].parts_):
+        weights, rows = state["weights"][:, part.positions], support.parts[index]
+        common = {"part": part, "index": index}
+        if layout := state["layouts"].get(index):
+            of_cells = weights * np.isin(np.arange(weights.shape[1]), layout.members)
+            outside = state["expansions"][index].transpose(0, 3, 1, 2)
+            fields = {"layout": layout, "support": rows, "coef": coef, "outside": outside}
+            terms.append(build(4, "cell_term", weights=of_cells, **common, **fields))
+            weights = weights - of_cells
+        fields = {"rows_or_sums": rows, "coef": coef}
+        if summary := state.get("summaries", {}).get(index):
+            fields = {"rows_or_sums": summary.sums, "coef": summary.statistics}
+        terms.append(build(4, "exact_sum_term", weights=weights, **common, **fields))
+    return _predictor(terms, len(coef), support, "cells")
+
+
+# Models and estimators.
 
 
 @converts("baseline_hazard", before=4)
@@ -175,14 +296,8 @@ def _spread(state: State) -> State:
         "groups": np.arange(len(state["weights"])),
         "atoms": np.full(state["residuals"].shape, np.nan),
         "rank_blur": 0.0,
-        "table_parts": np.zeros(0, dtype=np.intp),
+        "finds_jumps": False,
     }
-
-
-@converts("bound_report", before=4)
-def _bound_report(state: State) -> State:
-    """Every row was counted as a draw."""
-    return state | {"n_copies": 0, "errors_on_copies": 0.0}
 
 
 @converts("row_sketch", before=4)
@@ -191,16 +306,98 @@ def _row_sketch(state: State) -> State:
     return {"label_checksum": None} | state | {"leading": None, "leading_checksum": None}
 
 
+@converts("model", before=4)
+def _model(state: State) -> State:
+    """A model held a copy of the estimator's attributes, and a field for each kind of link."""
+    attributes = state.pop("attributes")
+    loss, noise = state.pop("loss", "squared_error"), state.pop("spread", None)
+    multiclass, baseline = state.pop("multiclass"), state.pop("baseline", None)
+    link = multiclass or baseline
+    if link is None and "offset_" not in attributes:
+        link = build(4, "regression_link", loss=loss, noise=noise)
+    kept = {"intercepts": attributes["intercept_"], "link": link}
+    kept["view_importances"] = attributes["view_importances_"]
+    return {"resolution": 0.0, "imputer": None} | state | kept
+
+
+@converts(*_ESTIMATORS, "auto_classifier", "auto_regressor", "auto_survival", before=4)
+def _estimator(state: State) -> State:
+    """An estimator held what it now reads from its model, and predicted by its own `intercept_`."""
+    if "intercept_" in state:
+        object.__setattr__(state["_model"], "intercepts", state.pop("intercept_"))
+    return {name: state[name] for name in state if name not in ("view_importances_", "offset_")}
+
+
+@converts("svr", before=4)
+def _svr(state: State) -> State:
+    """At first, there was only one target."""
+    return {"share_weights": True} | state
+
+
+@converts("auto_regressor", before=4)
+def _auto_regressor(state: State) -> State:
+    """At first, there was only one loss."""
+    return {"loss": "squared_error"} | state
+
+
+# Reports of bounds, and the certified wrappers.
+
+
+@converts("bound_family", "trivial_bound", "sums_summary", before=4)
+def _retired(state: State) -> Retired:
+    """These classes are gone. The conversions of their owners read their attributes."""
+    return Retired(state)
+
+
+@converts("binary_bounds", before=4)
+def _binary_bounds(state: State) -> State:
+    """A problem that was skipped held a trivial bound, which had no attributes."""
+    return state if vars(state["variants"]["chaos"][0]) else state | {"variants": {}}
+
+
+@converts("support_bound", before=4)
+def _support_bound(state: State) -> State | Retired:
+    """A bound that did not apply held the reason, which is also the first of the report's notes."""
+    return Retired(state) if state.pop("obstacle") else state
+
+
+@converts("bound_report", before=4)
+def _bound_report(state: State) -> State:
+    """Every row was counted as a draw, and each family of bounds had a record of its own.
+
+    Before the support bound was added, the two guarantees had half of delta each.
+    """
+    state |= {"n_copies": 0, "errors_on_copies": 0.0}
+    state = {key: state[key] for key in state.keys() - {"terms", "_chosen_terms"}}  # cached
+    families = {name: vars(family) for name, family in state.pop("families").items()}
+    shares = {name: f.get("share", 0.5) for name, f in families.items() if f["is_guarantee"]}
+    support = (state.pop("joint", None) or {}).get("support")
+    state["support_bound"] = None if isinstance(support, Retired) else support
+    return {"span_method": "span", "baseline": math.nan, "shares": shares} | state
+
+
+@converts("holdout_report", "interval_report", before=4)
+def _holdout_report(state: State) -> State:
+    """Copies were not counted. Before format 3 there were no subgroups, doubts or sets either."""
+    of_kind = {"levels": None} if "radius" in state else {"set_misses": None, "set_size": None}
+    defaults = {"n_copies": 0, "unmet": (), "by_subgroup": (), "is_drawn": True, "doubts": ()}
+    return defaults | of_kind | state
+
+
+@converts("label_sets", before=4)
+def _label_sets(state: State) -> State:
+    """The probabilities were stored, and the cutoff was lowered for rounding each time."""
+    return {"scores": -(1 - 1e-9) * state.pop("probabilities")} | state
+
+
 @converts("certified_classifier", before=4)
 def _certified_classifier(state: State) -> State:
+    """At first, there were no sets of labels, and no rows were recognised."""
     return {"_sets": None, "_row_sketch": None} | state
 
 
 @converts("certified_regressor", before=4)
 def _certified_regressor(state: State) -> State:
-    return {"adaptive": False, "_least_target": -math.inf, "_row_sketch": None} | state
-
-
-@converts("holdout_report", "interval_report", before=4)
-def _holdout_report(state: State) -> State:
-    return {"n_copies": 0, "unmet": ()} | state
+    """At first, intervals were not adaptive or limited below, and no rows were recognised."""
+    defaults = {"adaptive": False, "_point_width": 0.0, "_least_target": -math.inf}
+    return defaults | {"_row_sketch": None} | state

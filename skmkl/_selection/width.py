@@ -28,13 +28,8 @@ from .._validation.held_out import SEARCH_CACHE, HeldOutScores, Validation
 from ..bounds._complexity import Estimate, draw_chaos
 from ..kernels import GaussianBank
 from ..kernels._distances import exp_stack, squared_euclidean
-from ..kernels._stationary import (
-    STEPS_PER_OCTAVE,
-    Gaussians,
-    index_length,
-    lattice_index,
-    lattice_width,
-)
+from ..kernels._numeric import Gaussians
+from ..kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from .choose_c import ONE_WIDTH_GRID, choose_C
 
 _AUTO_RANGE = 4.0 ** np.array([-4, 3])  # in base widths

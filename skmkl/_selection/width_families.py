@@ -28,8 +28,8 @@ from .._utils.resources import require_memory
 from .._validation.error import optimism_of_choice
 from ..bounds._fit_report import HOLD_OUT
 from ..kernels._distances import dense
-from ..kernels._gaussian_bank import MetricGaussian
-from ..kernels._stationary import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
+from ..kernels._numeric import MetricGaussian
+from ..kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from .choose_c import MIXTURE_GRID, choose_C
 from .width import (
     Candidate,

@@ -5,7 +5,7 @@ the `show_` functions. They do nothing where no bar is open.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,8 +14,6 @@ import numpy as np
 from tqdm import tqdm
 
 from .parameters import check_number
-
-Report = Callable[[int, float], None]
 
 _LAYOUT = "[{bar}] {desc}  {elapsed_s:5.1f} s{postfix:<25}"
 _SECONDS_BETWEEN_FRAMES = 0.5
@@ -34,12 +32,12 @@ _progress: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 
 
 @contextmanager
-def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
+def progress_bar(verbose: int, tol: float) -> Iterator[None]:
     """Show a bar during the block, if `verbose` is set."""
     if not isinstance(verbose, bool):
         check_number("verbose", verbose, "[0, inf)", integer=True)
     if not verbose:
-        yield None
+        yield
         return
 
     def keep_the_clock_running() -> None:
@@ -53,7 +51,7 @@ def progress_bar(verbose: int, tol: float) -> Iterator[Report | None]:
         clock.start()
         try:
             show_gap(0, np.inf)
-            yield show_gap
+            yield
         finally:
             _progress.reset(token)
             finished.set()

@@ -22,6 +22,8 @@ from .._solvers.problem import Problem
 from .._solvers.solve import Weighting, leave_one_out_spans
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
+from ..kernels._bank import Joined
+from ..kernels._table.coding import TableKernel
 from .draws import count_draws
 
 # This duality gap is enough for fits that are only to be ranked, or whose errors are counted.
@@ -148,6 +150,10 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     sources = np.arange(kernel.n_kernels)
     for family in kernel.families():
         sources[family] = family[0]
+    # A table's trend, text and interactions only add to its four kernels, and are no new sources.
+    for part in kernel.parts_ if isinstance(kernel, Joined) else ():
+        if isinstance(part.kernel, TableKernel):
+            sources[part.positions] = sources[part.positions[0] - 1]
     n_sources = len(np.unique(sources[sample.scaled.usable]))
     if weighting.kernel_weighting != "margin":
         return weighting.kernel_weighting == "uniform" or n_sources <= 2
@@ -296,8 +302,6 @@ class HeldOutScores:
         gain = np.maximum(mean_gain * self.n_units, _LEAST_GAIN)
         return gain / (gain + _GAIN_BY_LUCK)
 
-
-HeldOut = HeldOutScores  # RENAMED
 
 _SPAN_ACCURACY = 1e-3  # a difference of two precisions is lost in their errors below this share
 _MAX_SHIFT = 30.0  # in log odds or a log mean; a larger shift changes no choice

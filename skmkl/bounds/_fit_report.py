@@ -14,7 +14,7 @@ import numpy as np
 
 from .._persistence import WithoutCaches, stored
 from .._utils.parameters import check_number
-from .._utils.summary import Page, Report
+from .._utils.report import Page, Report
 from ._binomial import binomial_upper_limit
 
 Terms = dict[str, float]  # named numbers that add up to a bound

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._persistence import PlainState, stored
-from .._utils.summary import Page, count_of
+from .._utils.report import Page, count_of
 from ._binomial import binomial_upper_limit, kl_inverse
 from ._fit_report import GuaranteeReport, Terms
 

@@ -39,8 +39,8 @@ from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option
+from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from .._utils.resources import single_threaded_blas
-from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from ..kernels._bank import naming_errors
 from ..kernels._distances import dense
 from ..kernels._kernel import as_kernel

@@ -147,7 +147,7 @@ class BoundDisplay(Display):
         void = dict.fromkeys(report.terms, {NOT_APPLICABLE: np.inf})
         caveats = [*unmet, *_caveats(found, len(models))]
         display = cls(void, estimates={}, delta=report.delta, caveats=caveats)
-        if not found.label_use.unpaid:  # else a step has used the labels, and no bound applies
+        if not found.label_use.unpenalised:  # else a step has used the labels, and no bound applies
             display.terms = dict(report.terms)
             display.assumptions = report.assumptions
             display.reason = report.reason
@@ -307,7 +307,7 @@ def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
 def _caveats(found: Found, n_models: int) -> list[str]:
     """List the conditions of the bounds that the steps and wrappers around the model break."""
     caveats = []
-    if supervised := found.label_use.unpaid:
+    if supervised := found.label_use.unpenalised:
         caveats.append(
             f"{' and '.join(supervised)} learned from the labels first, so the bounds from the "
             "same rows do not apply. Put the whole Pipeline inside CertifiedClassifier."

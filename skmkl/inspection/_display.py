@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._utils.parameters import check_number
-from .._utils.summary import count_of
+from .._utils.report import count_of
 
 Name = TypeVar("Name")
 

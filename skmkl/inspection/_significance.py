@@ -30,7 +30,7 @@ from .._persistence import stored
 from .._unwrap import any_part_has, frozen_parts, group_arguments, tags_of
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option
-from .._utils.summary import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
+from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from .._validation.concordance import Concordance, Fold, Gain, forward_folds
 from ._wrapped import (
     ViewSubsets,

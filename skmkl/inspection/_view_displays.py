@@ -16,7 +16,7 @@ from .._data.containers import n_rows, take_rows
 from .._persistence import stored
 from .._unwrap import Found
 from .._utils.parameters import check_number, check_option
-from .._utils.summary import count_of
+from .._utils.report import count_of
 from ._display import Display, check_max_rows, label_rows, not_shown, shortened, split_largest
 from ._significance import ViewSignificance, view_significance
 from ._wrapped import class_contributions, feature_names, lacks_views, mean_by_name, require_models

@@ -164,7 +164,7 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
         name = (type(self).__name__,)
         if self.uses_labels:
             is_covered = self.description_length > 0 and not self.uncovered
-            return LabelUse(paid=name) if is_covered else LabelUse(unpaid=name)
+            return LabelUse(penalised=name) if is_covered else LabelUse(unpenalised=name)
         owners = [self, *(cls for cls in type(self).__mro__ if cls is not Kernel)]
         declares = any("uses_labels" in vars(owner) for owner in owners)
         has_users_fit = not type(self).fit.__module__.startswith("skmkl.")
@@ -244,23 +244,23 @@ class FitContext:
 class LabelUse:
     """The names of the kernels and transformers that were given the labels, by what each did."""
 
-    paid: tuple[str, ...] = ()  # these learned from them, and `description_length` covers that
-    unpaid: tuple[str, ...] = ()  # these learned from them, and no penalty covers that
+    penalised: tuple[str, ...] = ()  # these learned from them, and `description_length` covers that
+    unpenalised: tuple[str, ...] = ()  # these learned from them, and no penalty covers that
     undeclared: tuple[str, ...] = ()  # these do not say whether they learned from them
     n_parameters: float = math.inf  # how many numbers they learned, if all of them say
 
     @property
     def is_possible(self) -> bool:
         """Whether anything may have learned from the labels."""
-        return bool(self.paid or self.unpaid or self.undeclared)
+        return bool(self.penalised or self.unpenalised or self.undeclared)
 
     @classmethod
     def union(cls, uses: Iterable[LabelUse]) -> LabelUse:
         """Combine the uses of several kernels or transformers."""
         uses = [use for use in uses if use.is_possible]
         return cls(
-            tuple(dict.fromkeys(name for use in uses for name in use.paid)),
-            tuple(dict.fromkeys(name for use in uses for name in use.unpaid)),
+            tuple(dict.fromkeys(name for use in uses for name in use.penalised)),
+            tuple(dict.fromkeys(name for use in uses for name in use.unpenalised)),
             tuple(dict.fromkeys(name for use in uses for name in use.undeclared)),
             sum(use.n_parameters for use in uses),
         )

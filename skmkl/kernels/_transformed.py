@@ -31,7 +31,7 @@ from .._data.containers import (
     n_rows,
     replace_rows,
 )
-from .._data.hashing import resolution, row_keys
+from .._data.hashing import rounding_step, row_keys
 from .._data.table import Table
 from .._persistence import stored
 from .._utils.arrays import Array
@@ -94,7 +94,7 @@ class Transformed(MetaKernel, Wrapper):
         with self._tracing_columns(X):
             inner.fit(output, y, sample_weight)
         self._wrap(inner)
-        self.uses_labels |= bool(self._label_use().unpaid)
+        self.uses_labels |= bool(self._label_use().unpenalised)
         if list(learning_steps(self.transformer_)):
             self.uncovered = (f"the fitted {type(self.transformer).__name__}", *self.uncovered)
         return self
@@ -215,7 +215,7 @@ def _takes_weights(transformer: Any) -> bool:
 
 def _differ(first: Any, second: Any) -> bool:
     """Tell whether two outputs for the same rows differ by more than rounding, in most rows."""
-    step = resolution(first)
+    step = rounding_step(first)
     return bool(np.mean(row_keys(first, step) != row_keys(second, step)) > 0.5)
 
 
@@ -302,7 +302,7 @@ def _step_label_use(step: Any) -> LabelUse:
     # The tags of SelectKBest and SelectFromModel say that y is optional. Given y, they use it.
     can_score = "score_func" in parameters or holds_supervised
     if _needs_labels(step) or (isinstance(step, SelectorMixin) and can_score):
-        return LabelUse(unpaid=name)
+        return LabelUse(unpenalised=name)
     if holds_supervised or not type(step).__module__.startswith("sklearn."):
         return LabelUse(undeclared=name)
     return LabelUse()

@@ -24,7 +24,7 @@ from skmkl import (
     CertifiedClassifier,
     CertifiedRegressor,
 )
-from skmkl._model import Multiclass
+from skmkl._model.model import Multiclass
 from skmkl._selection.calibration import calibrate
 from skmkl._validation.held_out import HeldOutScores
 

@@ -10,7 +10,7 @@ from helpers import ESTIMATORS, blobs
 from sklearn.exceptions import ConvergenceWarning
 
 from skmkl import MultiKernelSVC
-from skmkl._utils.progress import progress_bar
+from skmkl._utils.progress import progress_bar, show_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best width")
 X, y = blobs(40)
@@ -33,8 +33,8 @@ def test_the_bar_of_an_unfinished_fit_is_not_full(capsys):
     with pytest.warns(ConvergenceWarning):
         MultiKernelSVC(max_iter=1, tol=1e-9, verbose=1, bound=None).fit(X, y)
     assert re.match(r"\[#*\.+\]", capsys.readouterr().err.split("\r")[-1])
-    with progress_bar(1, 1e-3) as show:
-        show(1, np.nan)
+    with progress_bar(1, 1e-3):
+        show_gap(1, np.nan)
     assert re.match(r"\[\.+\].*nan", capsys.readouterr().err.split("\r")[-1])
 
 

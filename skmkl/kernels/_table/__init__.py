@@ -213,7 +213,7 @@ class MetricKernels(Kernel[Points]):
 
     def _label_use(self) -> LabelUse:
         n_parameters = int(np.count_nonzero(self.relevances_))
-        return LabelUse(unpaid=("TableBank",) * self.uses_labels, n_parameters=n_parameters)
+        return LabelUse(unpenalised=("TableBank",) * self.uses_labels, n_parameters=n_parameters)
 
     def member_labels(self) -> list[str]:
         return ["Laplacian", "Matern 3/2", "additive", "linear"]

@@ -44,7 +44,7 @@ class TableKernel(ColumnwiseKernel):
     uncovered: tuple[str, ...] = ("the coding of a table's columns",)
 
     def _label_use(self) -> LabelUse:
-        return LabelUse(unpaid=("TableBank",), n_parameters=0)
+        return LabelUse(unpenalised=("TableBank",), n_parameters=0)
 
 
 @dataclass(frozen=True, eq=False)

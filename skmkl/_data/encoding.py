@@ -1,1 +1,0 @@
-from .levels import OneHotEncoding  # noqa: F401 MOVED
