@@ -153,8 +153,8 @@ class BoundScorer:
         if X is None or y is None:
             raise ValueError(
                 f"{' and '.join(use.unpenalised + use.undeclared)} saw the labels before the "
-                "classifier "
-                f"did, so {self!r} must refit the Pipeline. Give it the rows: scorer(model, X, y)."
+                f"classifier did, so {self!r} must refit the Pipeline. Give it the rows: "
+                "scorer(model, X, y)."
             )
         # The folds are stratified, and keep the copies of a row together.
         codes = np.unique(np.ravel(y), return_inverse=True)[1]

@@ -13,7 +13,8 @@ from pickles.make import cases, fit, fitted_attributes, public_api
 from pickles.parts import observe
 
 import skmkl
-from skmkl._persistence import format_1
+from skmkl import _persistence
+from skmkl._persistence import FORMAT_VERSION, format_1
 
 HERE = Path(__file__).parents[1]
 PICKLES = sorted(HERE.glob("pickles/v*/*.pkl"))
@@ -85,6 +86,27 @@ def test_no_module_has_a_name_that_format_1_uses():
     for name in format_1._OLD_NAMES:
         path = Path(skmkl.__file__).parent.joinpath(*name.split("."))
         assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+
+
+def test_every_stored_tag_has_a_pickle_of_the_current_format(monkeypatch):
+    load, tags = _persistence.load, set()
+
+    def recording_load(version, tag, *arguments):
+        tags.add(tag)
+        return load(version, tag, *arguments)
+
+    monkeypatch.setattr(_persistence, "load", recording_load)
+    for path in HERE.glob(f"pickles/*v{FORMAT_VERSION}/*.pkl"):
+        pickle.loads(path.read_bytes())
+    # Only a converted model holds this class, so an older pickle stands for it.
+    assert _persistence.CLASSES.keys() - tags == {"text_vectoriser_of_format_3"}
+
+
+def test_every_estimator_has_a_pickle_of_the_current_format():
+    current = [path for path in PICKLES if path.parent.name == f"v{FORMAT_VERSION}"]
+    public = [getattr(skmkl, name) for name in skmkl.__all__]
+    estimators = {item for item in public if hasattr(item, "fit")}
+    assert {type(pickle.loads(path.read_bytes())) for path in current} == estimators
 
 
 def test_public_names_and_signatures_are_those_listed():

@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 import io
+import json
 import pickle
-import re
 import warnings
 from collections import defaultdict
 from importlib import import_module
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pickles.make import cases, fit
+from pickles.make import cases, declared_fields, fit, stored_fields
 from pickles.parts import all_parts
 
 from skmkl import _persistence
@@ -32,15 +32,6 @@ def required_fields(cls):
     if dataclasses.is_dataclass(cls):
         return {field.name for field in dataclasses.fields(cls)}
     return set(inspect.signature(cls).parameters) if hasattr(cls, "get_params") else set()
-
-
-def declared_fields(cls):
-    """Return the parameters, the annotated attributes, and those that the docstring lists."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("skmkl")]
-    annotated = {name for base in ours for name in inspect.get_annotations(base)}
-    headings = re.findall(r"^ *([\w, ]+_) : ", cls.__doc__ or "", flags=re.MULTILINE)
-    listed = {name for heading in headings for name in heading.split(", ")}
-    return set(inspect.signature(cls.__init__).parameters) | annotated | listed
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +68,9 @@ def test_objects_have_the_fields_that_their_class_declares(cls, saved_fields):
 
 def test_no_loaded_model_keeps_an_object_whose_class_is_gone(saved_fields):
     assert not saved_fields.keys() - TAGS.keys()
+
+
+def test_the_declared_fields_are_those_of_the_current_format():
+    """If the format is released, a change needs a new version and a conversion."""
+    listed = json.loads((Path(__file__).parents[1] / "pickles" / "fields.json").read_text())
+    assert stored_fields() == listed, "The format has changed. See doc/contributing.rst."

@@ -1,18 +1,22 @@
-"""Write the pickles of a new format version, and the list of public names.
+"""Write the current format's pickles, and the lists of stored fields and of public names.
 
-Run it when the format version rises, or a public name is added. Pickles that exist are never
-rewritten: they stand for the models that users have saved.
+Run it when the format version rises, or a class or a public name is added. Pickles that exist are
+never rewritten: they stand for the models that users have saved.
 """
 
 import inspect
 import json
 import pickle
+import re
+import subprocess
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 import skmkl
-from skmkl._persistence import FORMAT_VERSION
+from skmkl._persistence import CLASSES, DEFERRED_MODULES, FORMAT_VERSION
 from skmkl._utils.limits import Limits
 from skmkl.kernels import Chi2, Lookup, PerFeature, Spectrum, WeightedDegree
 
@@ -104,6 +108,27 @@ def fitted_attributes(model):
     return [name for name in dir(model) if name.endswith("_") and not name.startswith("_")]
 
 
+def declared_fields(cls):
+    """Return the parameters, the annotated attributes, and those that the docstring lists."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("skmkl")]
+    annotated = {name for base in ours for name in inspect.get_annotations(base)}
+    headings = re.findall(r"^ *([\w, ]+_) : ", cls.__doc__ or "", flags=re.MULTILINE)
+    listed = {name for heading in headings for name in heading.split(", ")}
+    return set(inspect.signature(cls.__init__).parameters) | annotated | listed
+
+
+def stored_fields():
+    """Return the fields that each tag's class declares."""
+    for module in DEFERRED_MODULES:
+        import_module(module)
+    return {tag: sorted(declared_fields(cls)) for tag, cls in sorted(CLASSES.items())}
+
+
+def _write_lines(path, items):
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in items.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main():
     folder, (y, models) = HERE / f"v{FORMAT_VERSION}", cases()
     folder.mkdir(exist_ok=True)
@@ -121,8 +146,9 @@ def main():
             }
             path.write_bytes(pickle.dumps(model, protocol=4))
             path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
-    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in public_api().items()]
-    (HERE.parent / "public_api.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    subprocess.run([sys.executable, HERE / "parts.py"], check=True)
+    _write_lines(HERE / "fields.json", stored_fields())
+    _write_lines(HERE.parent / "public_api.json", public_api())
 
 
 if __name__ == "__main__":
