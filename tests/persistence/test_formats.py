@@ -29,7 +29,7 @@ def test_a_pickle_from_a_newer_format_is_refused(cls, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_persistence, "FORMAT_VERSION", newer)
         saved = [pickle.dumps(item) for item in (model, model.kernel_, cls())]
-    saved.append(saved[0].replace(b"support_vectors", b"unknown_to_this"))
+    saved.append(saved[0].replace(b"support_term", b"unknown_term"))
     assert saved[-1] != saved[0]
     for data in saved:
         with pytest.raises(ValueError, match=f"format version {newer}.*Upgrade skmkl"):
