@@ -10,6 +10,17 @@ functions into a `Predictor`, which scores new rows.
 - `cells` and `points`: landmarks plus exact blocks within cells of similar rows.
 - `scaling`: the checks and the scales of the kernels.
 - `terms` and `by_column`: the fitted function, and its split among the columns.
+
+These words mean the same in all the files:
+
+- A bank is made of *parts*, each of which is one fitted `Kernel` object on its columns. A part's
+  *members* are the kernels K_m that it computes, such as Gaussians of several widths.
+- *Prepared* rows are what a kernel's `prepare` returns, and what its other methods read.
+- A *point* is a row without its target, so rows that differ only in their targets are one point.
+- The *statistics* of a function sum_i coef[i] K(x_i, .) are a vector that determines it, and whose
+  length does not grow with the rows x_i. For a kernel with features F they are coef @ F. They are
+  linear in `coef`, so those of several blocks of rows add up.
+- `work` is a rough cost, in computed kernel values, which decides whether threads are worth using.
 """
 
 from .gram import CombinedKernel as CombinedKernel

@@ -2,7 +2,7 @@
 
 A `Splitter` holds some rows, and splits a function's values there, less the function's mean over
 some background rows. The function is an `Expansion` over support rows, or is given by the
-statistics of exact sums.
+statistics of an `ExactSums`, such as a linear function's slopes.
 
 A linear or an additive kernel is a sum over the columns already. A kernel of a distance is split by
 `DistanceKernel`.
@@ -44,7 +44,10 @@ READ_BY_COLUMN = *_GAUSSIANS, Linear, PerFeature, TableBank, MetricKernels, Colu
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
-    """The functions f_p = sum_m weights[p, m] coef[p] @ K_m(support, .) of one kernel."""
+    """The functions f_p = sum_m weights[p, m] coef[p] @ K_m(support, .) of one kernel.
+
+    K_m are the kernel's members, and `support` are rows that it has prepared.
+    """
 
     kernel: Kernel
     support: KernelRows
@@ -58,7 +61,7 @@ class Expansion:
         return self.weights[:, :, None] * values
 
     def of_part(self, index: int, part: Part) -> "Expansion":
-        """Return the share of one part of a `Joined` kernel."""
+        """Return the summand of one `part`, which is at `index` in this `Joined` kernel."""
         weights = self.weights[:, part.positions]
         return Expansion(part.kernel, self.support.part(index), weights, self.coef)
 
@@ -81,14 +84,18 @@ def columns_of(part: Part, n_columns: int) -> Array:
 
 
 def exact_sums(kernel: Kernel, rows: KernelRows) -> ExactSums:
-    """Return the exact sums of a kernel that is known to have some."""
+    """Return the `ExactSums` of a kernel on these training rows. It must be known to have some."""
     sums = kernel._exact_sums(rows)
     assert sums is not None
     return sums
 
 
 def full_metric(kernel: Kernel) -> tuple[Array, Array] | None:
-    """Return the root of a Gaussian's metric and its columns' variances, if it mixes columns."""
+    """Return the map of a Gaussian whose learned metric mixes columns, or None for other kernels.
+
+    Such a kernel multiplies its rows by a matrix, the root of the metric, before it takes
+    distances. The result is that matrix, and the variances of the columns that it multiplies.
+    """
     if isinstance(kernel, MetricGaussian) and kernel.root is not None and kernel.root.ndim == 2:
         return kernel.root, kernel.variances_ * np.ones(len(kernel.root))
     return None
@@ -96,10 +103,11 @@ def full_metric(kernel: Kernel) -> tuple[Array, Array] | None:
 
 @dataclass(frozen=True, eq=False)
 class Splitter:
-    """Some rows and their background, prepared by a kernel that reads `n_columns` columns.
+    """Splits functions' values on some `rows` into a contribution from each column.
 
-    Each split has shape (n_rows, n_columns, n_functions). Over the columns, it adds up to the
-    functions' values less their means over the background.
+    A kernel that reads `n_columns` columns has prepared the `rows`, and the `background` rows that
+    they are compared with. Each split has shape (n_rows, n_columns, n_functions). Over the columns,
+    it adds up to the functions' values less their means over the background.
     """
 
     rows: KernelRows
@@ -111,15 +119,16 @@ class Splitter:
         return np.zeros((n_rows(self.rows), self.n_columns, n_functions))
 
     def of_part(self, index: int, n_columns: int) -> "Splitter":
-        """Return the splitter for one part of rows that are `PreparedRows`."""
+        """Return the splitter of the part at `index` of `PreparedRows`, which reads `n_columns`."""
         return Splitter(self.rows.part(index), self.background.part(index), n_columns)
 
     def expansion(self, f: Expansion) -> Array:
-        """Split sums over support rows."""
+        """Split the functions `f` among the columns, in the way that suits their kind of kernel."""
         out, kernel = self.zeros(len(f.coef)), innermost(f.kernel)
         if not f.weights.any():
             return out
         if self.n_columns == 1:
+            # A single column gets the whole function, whatever the kernel.
             scores, base = (f.member_scores(A).sum(axis=1).T for A in (self.rows, self.background))
             return (scores - base.mean(axis=0))[:, None]
         if isinstance(f.kernel, MeanImputed):
@@ -134,6 +143,7 @@ class Splitter:
             sums = exact_sums(kernel, f.support)
             return self.exact_sums(kernel, sums, sums.statistics(f.coef), f.weights)
         split: Callable = self._table if isinstance(kernel, MetricKernels) else self._radial
+        # Functions that have the same kernel weights are split together.
         firsts, which = distinct_rows(f.weights)
         for k, weights in enumerate(f.weights[firsts]):
             if weights.any():
@@ -143,7 +153,12 @@ class Splitter:
     def exact_sums(
         self, kernel: Kernel, sums: ExactSums, statistics: Array, weights: Array
     ) -> Array:
-        """Split the functions that have these statistics, and these weights of the members."""
+        """Split functions that are sums over the columns already, as linear and additive ones are.
+
+        `statistics` are what `sums` has reduced the training rows to, such as a linear function's
+        slopes. They have a row for each function. `weights` has a column for each of the kernel's
+        members.
+        """
         if isinstance(sums, ImputedSums):
             inner = self.of_part(INNER, self.n_columns)
             return inner.exact_sums(kernel, sums.inner, statistics, weights)
@@ -161,7 +176,11 @@ class Splitter:
         return out
 
     def _imputed(self, f: Expansion, kernel: MeanImputed) -> Array:
-        """Split by the inner kernel. A support row that lacks the view is a mean of other rows."""
+        """Split a function of a `MeanImputed` kernel, as one of the kernel that it wraps.
+
+        This splitter has the wrapped kernel's rows. A support row that lacks the view stands for a
+        weighted mean of the kernel's `training_` rows, so its coefficient is spread over those.
+        """
         is_absent = f.support.part(IS_ABSENT)
         present = Expansion(kernel.kernel_, f.support.part(INNER), f.weights, f.coef * ~is_absent)
         out = self.expansion(present)
@@ -171,7 +190,10 @@ class Splitter:
         return out
 
     def _radial(self, kernel: RadialKernel, support: Matrix, weights: Array, coef: Array) -> Array:
-        """Split a sum of Gaussians or Laplacians. All the functions have these `weights`."""
+        """Split the functions coef @ sum_m weights[m] K_m(support, .), for Gaussians or Laplacians.
+
+        K_m is exp(-gammas[m] * D) for one distance D, so their weighted sum is a `DistanceKernel`.
+        """
         gammas, used = kernel._gammas(self.rows), np.flatnonzero(weights)
 
         def profile(distances: Array) -> Array:
@@ -179,36 +201,45 @@ class Splitter:
 
         mixing = None
         if metric := full_metric(kernel):
-            # The rows were multiplied by the root. If its rank is low, this undoes what it can.
+            # The prepared rows are x @ root. The first matrix takes their differences back to x's,
+            # as far as the root's rank allows, and the second gives those times the metric.
             root, scales = metric[0], np.sqrt(metric[1])
             mixing = np.linalg.pinv(scales[:, None] * root) * scales, root.T
         power = 1 if isinstance(kernel, NoveltyBank | Laplacian) else 2
         of_distance = DistanceKernel(profile, power, mixing=mixing)
         parts = of_distance.split(support, coef, self.rows, self.background)
+        # These kernels encode their columns, and a column of levels becomes several coordinates.
         if isinstance(kernel, GaussianBank | NoveltyBank):
             return kernel.encoder_.by_column(parts.swapaxes(0, 1)).swapaxes(0, 1)
         return parts
 
     def _table(self, kernel: MetricKernels, support: Points, weights: Array, coef: Array) -> Array:
-        """Split the four kernels of a table's metric. All the functions have these `weights`."""
+        """Split the functions coef @ sum_m weights[m] K_m(support, .) of a table's metric kernels.
+
+        The members are a Laplacian, a Matérn, an additive and a linear kernel, in that order. The
+        first two are split as functions of a distance, and the last two are sums over the features.
+        A column may be coded as several features, whose contributions are added up at the end.
+        """
         coding, metric, out = kernel.coding_, kernel.metric_, self.zeros(len(coef))
+        # `owners` has the column of each feature. A sparse feature's differences have no limit.
         owners, n_dense = coding.owners, len(coding.owners)
         if coding.sparse is not None:
             owners = np.r_[owners, coding.sparse.positions]
         limits = np.r_[metric.limits[:n_dense], np.full(len(owners) - n_dense, np.inf)]
-        rates = kernel.rates_ * metric.units
+        gammas = kernel.rates_ * metric.units
 
         def laplacian(distances: Array) -> Array:
-            return weights[0] * np.exp(-rates[0] * distances)
+            return weights[0] * np.exp(-gammas[0] * distances)
 
         def matern(distances: Array) -> Array:
-            radii = np.sqrt(3 * rates[1] * distances)
+            radii = np.sqrt(3 * gammas[1] * distances)
             return weights[1] * (1 + radii) * np.exp(-radii)
 
         parts = np.zeros((len(out), len(owners), len(coef)))
         for member in np.flatnonzero(weights[:2]):
             points = _coordinates(support, n_dense)
             new, base = _coordinates(self.rows, n_dense), _coordinates(self.background, n_dense)
+            # The Laplacian's distance has the power 1, and the Matérn's the power 2.
             of_distance = DistanceKernel([laplacian, matern][member], int(member) + 1, limits)
             parts += of_distance.split(points, coef, new, base)
         if weights[2:].any():
@@ -216,7 +247,9 @@ class Splitter:
             sums = ColumnSums(metric, coding.n_codes, support)
             out += self.exact_sums(kernel, sums, sums.statistics(coef), weights[None])
         if weights[2:].any() and coding.sparse is not None:
-            # The additive and the linear kernel are (D(x, 0) + D(z, 0) - D(x, z)) / 2.
+            # On the sparse features, the additive and the linear kernel are (D(x, 0) + D(z, 0) -
+            # D(x, z)) / 2, for the powers 1 and 2. D(z, 0) is a constant, so what is left is a
+            # function of the distances to the support rows z and to a row of zeros.
             new, base = self.rows.sparse, self.background.sparse
             points = sparse.vstack([support.sparse, sparse.csr_array((1, new.shape[1]))])
             signed = np.column_stack([-coef, coef.sum(axis=1)])
@@ -228,13 +261,17 @@ class Splitter:
 
 
 def _coordinates(points: Points, n_dense: int) -> Matrix:
-    """Return the dense features without their padding, followed by any sparse ones."""
+    """Return a table's points as one matrix: `n_dense` dense features, then any sparse ones.
+
+    The dense array has padding beyond those, which is dropped.
+    """
     features = points.dense[:, :n_dense]
     if points.sparse is None:
         return features
     return sparse.hstack([sparse.csr_array(features), points.sparse])
 
 
+# A split takes this many dense or sparse rows at a time, in arrays of about this many values.
 _ROWS_AT_ONCE, _SPARSE_ROWS_AT_ONCE, _TILE_VALUES = 256, 16, 2**17
 # Distances that differ by less than this share count as equal, and their secant is the tangent.
 _LEAST_STEP = 1e-7
@@ -245,12 +282,13 @@ class DistanceKernel:
     """The kernel k(D) = `profile`(D), where D sums min(|a - b|, limit) ** power over coordinates.
 
     From a background row b to a row x, the distance to a support row moves by the sum of the
-    coordinates' changes. Each coordinate gets its own change times the secant
-    (k(D_x) - k(D_b)) / (D_x - D_b), so the parts add up to k(D_x) - k(D_b). This is the integrated
-    gradient along a straight line in the coordinates' terms of D.
+    coordinates' changes. Each coordinate gets its own change times the secant (k(D_x) - k(D_b)) /
+    (D_x - D_b), so the parts add up to k(D_x) - k(D_b). This is the integrated gradient along a
+    straight line in the coordinates' terms of D.
 
-    With `mixing`, two matrices give each row two sets of coordinates, and each term of D is the
-    product of the differences in both.
+    `limits` has each coordinate's limit, or is None for no limits. `mixing` is a pair of matrices
+    (L, R) for rows that a full metric has mapped. The term of original coordinate j is then ((a -
+    b) @ L)[j] * ((a - b) @ R)[j], and these terms still add up to the squared distance.
     """
 
     profile: Callable[[Array], Array]
@@ -259,7 +297,10 @@ class DistanceKernel:
     mixing: tuple[Array, Array] | None = None
 
     def split(self, support: Matrix, coef: Array, rows: Matrix, background: Matrix) -> Array:
-        """Split coef @ K(support, .). The result has shape (rows, coordinates, functions)."""
+        """Split coef @ k(support, .) on the `rows`, less its mean over the `background`.
+
+        `coef` has shape (functions, support), and the result (rows, coordinates, functions).
+        """
         if any(map(sparse.issparse, (support, rows, background))):
             support, rows = sparse.csr_array(support), sparse.csr_array(rows)
             return self._split_sparse(support, coef, rows, dense(background))
@@ -270,7 +311,12 @@ class DistanceKernel:
     def _split_sparse(
         self, support: sparse.csr_array, coef: Array, rows: sparse.csr_array, background: Array
     ) -> Array:
-        """Skip the coordinates in which the rows and the background are 0. They only add to D."""
+        """Do as `split` does for sparse rows, a few at a time, without making the support dense.
+
+        A coordinate in which those rows and the background are all 0 contributes nothing. It only
+        adds a constant to the distance from each support row, so such coordinates are summed up
+        once.
+        """
         out = np.zeros((*rows.shape, len(coef)))
         terms = abs(support.astype(float)).power(self.power)
         for piece in chunks(len(out), _SPARSE_ROWS_AT_ONCE):
@@ -285,7 +331,10 @@ class DistanceKernel:
     def _split(
         self, support: Matrix, rest: Array, coef: Array, rows: Array, background: Array
     ) -> Array:
-        """Split a few dense rows. `rest` is what other coordinates add to each support row's D."""
+        """Do as `split` does, for a few dense rows and a tile of the support at a time.
+
+        `rest` is what coordinates that were left out add to the distance D from each support row.
+        """
         rows, background = rows.astype(float), background.astype(float)
         width = rows.shape[1] if self.mixing is None else self.mixing[0].shape[1]
         out = np.zeros((len(rows), width, len(coef)))
@@ -301,6 +350,8 @@ class DistanceKernel:
             secants, sums = np.empty((len(rows), *starts.shape)), np.zeros(distances.shape)
             of_rows = np.array([distances, self.profile(distances)])
             _secants(of_rows, np.array([starts, heights, steps, tangents]), secants, sums)
+            # A coordinate's change is its term for the row less its term for the background row.
+            # Each of the two is multiplied by the secants and summed on its own.
             out += terms @ (sums[:, :, None] * factors)
             weighted = base_terms.transpose(0, 2, 1)[..., None] * factors[:, None]
             weighted = weighted.reshape(starts.size, out[0].size)
@@ -321,10 +372,12 @@ class DistanceKernel:
 
 @compiled
 def _secants(of_rows: Array, of_background: Array, out: Array, sums: Array) -> None:
-    """Write the secants, of shape (rows, background, support), and add them up over the background.
+    """Write the slopes (k(D_x) - k(D_b)) / (D_x - D_b) to `out`, as (rows, background, support).
 
-    `of_rows` stacks the distances to the support and the kernel's values there. `of_background`
-    stacks the same, then the least steps and the tangents.
+    D_x and D_b are the distances from a row and from a background row to a support row. `of_rows`
+    stacks D_x and k(D_x). `of_background` stacks D_b, k(D_b), the least difference that is safe to
+    divide by, and the tangent that replaces the slope below that. `sums` gains the slopes' sum over
+    the background.
     """
     for i in range(out.shape[0]):
         distances, values, total = of_rows[0, i], of_rows[1, i], sums[i]

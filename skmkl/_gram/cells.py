@@ -52,20 +52,26 @@ _MAX_DRIFT = 3.0
 
 
 class CellSource(Source):
-    """The approximation of a whole bank. Each part has its own landmarks and cells.
+    """A whole bank, approximated by landmarks and cells. Each part has its own of both.
 
     The rows are distinct points, so a Gram repeats a point for each of its targets. They are put in
-    a new order, in which point i is at `row_of_point[i]`. The first rows have cells, and `kept`
-    holds those. A product costs the same on any subset of the rows.
+    a new order, in which point i is at `row_of_point[i]`. The rows that have cells come first, and
+    `kept` holds them in prepared form. `others` are the positions of the rest, and `exact` has the
+    exact kernels on all the rows. A product costs the same on any subset of the rows.
+
+    `components` divides the kernels into groups that one object multiplies with: a `Cells` for the
+    approximated members of a part, and an `ExactSums` for its other members. Each is a tuple of the
+    part's index, the members' positions in the bank, and that object.
     """
 
     def __init__(
         self, bank: Joined, exact: AllRows, lottery: Array, seed: int, max_size: int | None
     ) -> None:
-        """Make cells of at most `max_size` of the points in `exact`.
+        """Cut the points in `exact` into cells, of at most `max_size` points each if that is given.
 
-        `lottery` has the points that have weight, in a random order. If the points are too many,
-        only those that lead it get cells. More than two approximated kernels share that limit.
+        `lottery` has the positions of the points that have weight, in a random order. If the points
+        are too many for the cache, only the first in that order get cells. The limit is for two
+        approximated kernels, as a table has, and more kernels lower it in proportion.
         """
         self.n_rows, self.n_kernels, self.resources = exact.n_rows, bank.n_kernels, exact.resources
         one_row = exact.fetch(np.arange(1))
@@ -82,12 +88,12 @@ class CellSource(Source):
         self.exact = exact.take(order) if len(self.others) else local
         self.exact.persist()
 
-        # A row takes a feature for each landmark, and half a row of a block in each partition.
+        # For each kernel, a row stores a feature for each landmark, and half a row of a block in
+        # each of two partitions. That is about 2 * size values. The size is a multiple of 8.
         size = max(int(_STORED_VALUES / (2 * len(kept) * n_approximated) - 1) // 8 * 8, _MIN_SIZE)
         size = min(size, LIMITS.max_cell_size, max_size or size)
         lottery = self.row_of_point[lottery[:limit]]
         self.n_landmarks = min(size, _MAX_LANDMARKS, len(lottery))
-        # A component has a part's index, some members' positions, and what multiplies with them.
         self.components: list[tuple[int, Array, ExactSums | Cells]] = []
         for index, (part, members) in enumerate(zip(bank.parts_, approximated, strict=True)):
             if (sums := part.kernel._exact_sums(kept.parts[index])) is not None:
@@ -98,19 +104,32 @@ class CellSource(Source):
                 cells = Cells(rows, members, lottery, size, room, seed)
                 self.components.append((index, part.positions[members], cells))
                 self.n_cached += cells.n_cached
-        # The same functions for the other rows. They are small enough to send to Dask's workers.
+        # The other rows need only the landmarks and the exact sums, without their training rows.
+        # Those are small enough to send to Dask's workers.
         compact = [(index, positions, sums.compact()) for index, positions, sums in self.components]
         self.map = FeatureMap(bank, compact)
+        # This is the last sketch, after the weights and the rank that it was made for.
         self._sketch: tuple[Array, int, Sketch] | None = None
 
     def _statistics_of_others(self, coef: Array) -> Array:
-        """Return each component's statistics over the rows that have no cells, or 0 for none."""
+        """Reduce the rows that have no cells to the vectors through which they enter any product.
+
+        Such rows are seen only through features F, which are the landmarks' or those of exact sums.
+        So all that matters of them is coef @ F, summed over those rows, which is called their
+        statistics. `coef` has shape (vectors, all rows). The result has one such array for each
+        group of kernels in `components`, or a 0 for each if all the rows have cells.
+        """
         if not len(self.others):
             return np.zeros(len(self.components))
         return self.exact.sum(self.map.statistics, self.others, coef.T[self.others])
 
     def _multiply(self, coef: Array) -> Array:
-        """Return the products on all the rows, with shape (vectors, kernels, rows)."""
+        """Return coef @ K_m for every kernel and on all the rows, as (vectors, kernels, rows).
+
+        `coef` has shape (vectors, rows). First each group of kernels reduces it to coef @ F over
+        all the rows, where F are the group's features. Those statistics give the low-rank share of
+        the product on any row, and rows that have cells add the products with their cells' blocks.
+        """
         out, kept = np.empty((len(coef), self.n_kernels, self.n_rows)), slice(len(self.kept))
         statistics = list(self._statistics_of_others(coef))
         for k, (_, positions, sums) in enumerate(self.components):
@@ -118,7 +137,8 @@ class CellSource(Source):
             if isinstance(sums, Cells):
                 out[:, positions, kept] = sums.products(coef[:, kept], statistics[k])
             else:
-                out[:, positions, kept] = sums.function(statistics[k])(None)  # on its own rows
+                # None stands for the rows that the sums were made from, which are the kept ones.
+                out[:, positions, kept] = sums.function(statistics[k])(None)
         if len(self.others):
             out[:, :, kept.stop :] = self.exact.map(self.map.function(statistics), self.others)
         return out
@@ -126,6 +146,7 @@ class CellSource(Source):
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         if len(rows) == 0:
             return np.zeros((len(coef), len(kernels), len(columns)))
+        # `rows` may repeat a point, whose coefficients then add up.
         out = self._multiply(np.array([np.bincount(rows, vector, self.n_rows) for vector in coef]))
         if not np.array_equal(kernels, np.arange(self.n_kernels)):
             out = out.take(kernels, axis=1)
@@ -133,6 +154,7 @@ class CellSource(Source):
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         if len(self.others):
+            # `Cells.approximate` knows only rows that have cells, so multiply with unit vectors.
             return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
         out = self.exact.block(np.arange(self.n_kernels), rows, columns)
         for _, positions, cells in self.components:
@@ -145,15 +167,21 @@ class CellSource(Source):
 
     @cached_property
     def _diagonals(self) -> Array:
+        """The exact K_m(i, i) of all the kernels and rows, kept because they take a pass."""
         return self.exact.diagonals(np.arange(self.n_kernels), np.arange(self.n_rows))
 
     def sketch(self, weights: Array, rank: int) -> Sketch:
-        """Return a sketch of the weighted kernels. It takes the rest of the cache, and is kept."""
+        """Return a sketch of sum_m weights[m] K_m, with at most `rank` features, for a solver.
+
+        It has the Nystrom features of the Gram without its cells, on `rank` evenly spaced anchor
+        rows. Making it takes a pass over all the rows, so the last one is kept, and serves again
+        for similar weights.
+        """
         if self._sketch is not None and self._sketch[1] == rank:
             drifts = np.abs(np.log((weights + 1e-300) / (self._sketch[0] + 1e-300)))
             if drifts.max() < np.log(_MAX_DRIFT):
                 return self._sketch[2]
-        self._sketch = None  # the cache has room for one
+        self._sketch = None  # The cache has room for only one.
         anchors = self.kept[evenly_spaced(len(self.kept), rank)].detached()
         block = self._without_cells(weights, anchors)
         inverse, chosen = pivoted_whitening(block(anchors))
@@ -171,14 +199,16 @@ class CellSource(Source):
         return sketch
 
     def _without_cells(self, weights: Array, left: PreparedRows) -> Callable[[PreparedRows], Array]:
-        """Return the map from rows to their block with `left`, in the weighted Gram without cells.
+        """Return the map from prepared rows B to the block sum_m weights[m] Q_m(left, B).
 
-        A sketch of the exact kernels would be far worse, since their fine structure is noise to a
-        few landmarks.
+        Q_m is the landmarks' approximation of a kernel that has cells, and the kernel itself for
+        one that has exact sums. A sketch of the exact kernels would be far worse, since their fine
+        structure is noise to a few landmarks.
         """
         bank, exact_weights, functions = self.bank, weights.copy(), {}
         for index, positions, landmarks in self.map.components:
             if isinstance(landmarks, Landmarks):
+                # Q(left[i], .) is the function whose vector w is the features of left[i].
                 w = np.hstack(landmarks.features(left.part(index)))
                 factors = np.repeat(weights[positions], landmarks.sizes)
                 functions[index] = landmarks.function(w * factors)
@@ -193,28 +223,36 @@ class CellSource(Source):
         return block
 
     def predictor(self, weights: Array, coef: Array) -> Predictor:
-        """Return the functions of these kernel weights and these coefficients on all the rows."""
+        """Return the functions sum_m weights[p, m] coef[p] @ K_m, in the form that scores new rows.
+
+        `coef` has a column for each of the source's rows. The predictor keeps the rows that have
+        cells. Of the others it keeps only their statistics, so its size does not grow with them.
+        """
         terms: list[Term] = []
         kept = coef[:, : len(self.kept)].copy()
         others = self._statistics_of_others(coef)
         for (index, positions, sums), statistics in zip(self.components, others, strict=True):
             part, rows = self.bank.parts_[index], self.kept.parts[index]
             # A part has one term for its cells, and one for its exact sums.
-            shares = weights[:, part.positions] * np.isin(part.positions, positions)
+            of_term = weights[:, part.positions] * np.isin(part.positions, positions)
             if isinstance(sums, Cells):
                 fields = sums.layout, rows, sums.on_first_rows(kept), sums.outside(kept, statistics)
-                terms.append(CellTerm(shares, part, index, *fields))
+                terms.append(CellTerm(of_term, part, index, *fields))
             elif len(self.others):
                 statistics = statistics + sums.statistics(kept)
-                terms.append(ExactSumTerm(shares, part, index, sums.compact(), statistics))
+                terms.append(ExactSumTerm(of_term, part, index, sums.compact(), statistics))
             else:
-                terms.append(ExactSumTerm(shares, part, index, rows, kept))
+                terms.append(ExactSumTerm(of_term, part, index, rows, kept))
         used = [term for term in terms if term.weights.any()]
         return Predictor(used, len(coef), self.kept, "cells")
 
 
 def _approximated(part: Part, one_row: KernelRows) -> Array:
-    """Return the members of a part that have no exact sums."""
+    """Return the members of a part that need landmarks and cells, since they have no exact sums.
+
+    A kernel tells which have such sums only when it is given prepared rows, and `one_row` is
+    enough.
+    """
     sums = part.kernel._exact_sums(one_row)
     return np.setdiff1d(np.arange(part.kernel.n_kernels), [] if sums is None else sums.members)
 
@@ -237,11 +275,14 @@ class CellGram(Gram):
         return ExactSample(gram, positions)
 
     def low_rank(self, weights: Array, n_systems: int, capacity: float) -> Sketch:
+        """Return the source's sketch of sum_m weights[m] K_m, and tell it these rows' points."""
         # Each system has a factor of its own, whose cost is the square of the rank.
         n_points = self.source.n_rows
         wanted = min(3 * np.sqrt(n_points), n_points / _ROWS_PER_RANK + _MIN_SIZE)
         rank = int(min(wanted, _MAX_SKETCH_RANK / n_systems**0.5))
+        # The source needs a weight for each of its own kernels, which are not scaled.
         weights = np.bincount(self.kernels, weights * self.factors, self.source.n_kernels)
+        # The source keeps its sketch for other views, so this view's `points` go on a copy.
         sketch = copy.copy(self.source.sketch(weights, rank))
         sketch.points = self.rows
         return sketch
@@ -263,30 +304,39 @@ _TRIAL_CELLS = 32
 @stored("cell_layout")
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The landmarks and the partitions of some members of one kernel.
+    """The landmarks and the partitions of some members of one kernel, which place a row in cells.
 
-    `projection` takes the members' values at the landmarks to the coordinates in which cells are
-    cut. Rows that agree in the `level_features` of a table stay together, as far as cells allow.
+    A row's values at the `landmarks` give its coordinates, and each of the `partitions` finds a
+    cell from those. Rows that agree in the `level_features` stay together, as far as the cells'
+    size allows.
     """
 
     kernel: Kernel
     members: Array
     landmarks: KernelRows
-    projection: Array
+    projection: Array  # shape (members, landmarks, coordinates)
     partitions: list[Partition]
-    level_features: Array
-    tie_break: float
+    level_features: Array  # positions among the `table_features`, or empty
+    tie_break: float  # the most that a point's key shifts it
 
     def at_landmarks(self, rows: KernelRows) -> Array:
-        """Return the kernel values, with shape (members, rows, landmarks)."""
+        """Return the kernel values with the landmarks, with shape (members, rows, landmarks)."""
         return self.kernel.stack(rows, self.landmarks, self.members)
 
     def coordinates(self, at_landmarks: Array) -> Array:
-        """Return the rows' coordinates, from their values at the landmarks."""
+        """Return the coordinates in which cells are cut, from the rows' values `at_landmarks`.
+
+        They are the leading Nystrom features of the members' sum, with shape (rows, coordinates).
+        """
         return (at_landmarks @ self.projection).sum(axis=0).astype(np.float32)
 
     def shifts(self, rows: KernelRows, keys: Array) -> Array:
-        """Return what each partition adds to the rows' projections, given their `point_keys`."""
+        """Return what each partition adds to the rows' projections, as (partitions, rows).
+
+        A tiny random number, fixed by the rows' `point_keys`, breaks ties between points. If the
+        cells are cut by levels, each level adds a huge random number. The cuts then separate the
+        levels first, and only divide a level by its coordinates.
+        """
         seeds = range(len(_POWER_STEPS))
         out = self.tie_break * np.array([uniform(keys, seed) for seed in seeds])
         if len(self.level_features):
@@ -295,7 +345,12 @@ class Layout:
         return out
 
     def visits(self, new: KernelRows, at_landmarks: Array) -> Iterator[tuple[Array, int, Array]]:
-        """For each cell that new rows fall in, yield those rows, its number and its own rows."""
+        """Group `new` rows by the cells that they fall in, of which each has one in each partition.
+
+        For each such cell, yield the positions of its new rows, its number among the cells of all
+        the partitions, and the positions of its training rows. `at_landmarks` is that method's
+        result for `new`.
+        """
         points = self.coordinates(at_landmarks)
         shifts = self.shifts(new, point_keys(self.kernel, new))
         for number, partition in enumerate(self.partitions):
@@ -309,11 +364,12 @@ class Layout:
 class Cells:
     """The approximation of some members of one kernel, on the rows that have cells.
 
-    Rows that differ only in other views are one point here. The landmarks, the cells, the features
-    and `exact` are of the distinct points. The public methods take and give values for the rows.
+    It is Q = F F' everywhere, where F are the landmarks' features, plus blocks of K - Q within
+    cells. `cells` lists the points of each cell, for one partition after the other.
 
-    Features and blocks are stored in single precision, up to the memory of `room` float64 values.
-    The others are computed for each product.
+    Rows that differ only in other views are one point here, and `copies` maps between the two. The
+    landmarks, the cells, the features and `exact` are of the distinct points. The public methods
+    take and give values for the rows.
     """
 
     def __init__(
@@ -321,7 +377,9 @@ class Cells:
     ) -> None:
         """Choose the landmarks, cut the points into cells of at most `size`, and fill the cache.
 
-        `lottery` has the rows that have weight, in a random order.
+        `lottery` has the positions of the `rows` that have weight, in a random order, and its first
+        points become the landmarks. Features and blocks are stored in single precision, up to the
+        memory of `room` float64 values. The others are computed for each product.
         """
         kernel, self.members, self.resources = rows.kernel, members, rows.resources
         keys = point_keys(kernel, rows.data)
@@ -341,7 +399,8 @@ class Cells:
         self.layout = Layout(kernel, members, chosen, projection, [], no_levels, _TIE_BREAK)
         self.work = n_points * len(members) * (len(squares[0]) + size * len(_POWER_STEPS))
 
-        # Blocks take far longer to compute than features do, so they get their room first.
+        # Blocks take far longer to compute than features do, so they get their room first. In each
+        # partition a point has half a row of a block, in values of half a float64, hence the 4.
         block_room = (n_points + size) * len(members) * (size + 2) * len(_POWER_STEPS) / 4
         share_of_blocks = min(room / block_room, 1)
         points = self._store_features(room - share_of_blocks * block_room)
@@ -353,6 +412,7 @@ class Cells:
         for n_steps, shifts in zip(_POWER_STEPS, self.layout.shifts(data, keys), strict=True):
             partition = Partition.of(points, shifts, size, n_steps, rng)
             self.cells += partition.cells
+            # The model keeps rows and not points, so the layout lists each point's first row.
             first_rows = [copies.first[cell].astype(np.int32) for cell in partition.cells]
             self.layout.partitions.append(replace(partition, cells=first_rows))
         self._store_blocks(share_of_blocks)
@@ -360,8 +420,14 @@ class Cells:
         self.n_cached = (n_features + sum(block.size for block in self.blocks)) / 2
 
     def _store_features(self, room: float) -> Array:
-        """Store the features of as many points as there is room for, and return all coordinates."""
+        """Store F for the first points, within the memory of `room` float64 values.
+
+        Return the coordinates in which all the points will be cut into cells, since those need the
+        same kernel values. The first `n_stored` points have stored features, and `unstored` lists
+        the others.
+        """
         landmarks, n_points = self.landmarks, self.exact.n_rows
+        # Two float32 values take the room of one float64. Only whole chunks are stored, or all.
         n_stored = int(2 * room / max(sum(landmarks.sizes), 1))
         n_stored = min(n_stored - n_stored % LIMITS.feature_chunk_rows, n_points)
         self.n_stored, self.unstored = n_stored, np.arange(n_stored, n_points)
@@ -378,12 +444,19 @@ class Cells:
         return np.vstack(self.resources.in_threads(of_chunk, pieces, self.work))
 
     def _better_layout(self, trial: Array, points: Array, keys: Array, n_cells: float) -> Layout:
-        """Cut by a column's levels first, if the `trial` points' cells then keep more of K - Q."""
+        """Return the layout, changed to cut by a column's levels first if that loses less of K.
+
+        Both ways are tried on the points at the positions `trial`, which have the coordinates
+        `points` and the hashes `keys`. The better way has more of the squared entries of K - Q
+        within its cells, where they are restored. `n_cells` is the number of cells that all the
+        points will make.
+        """
         layout, rows = self.layout, self.exact.data[trial]
         features = table_features(layout.kernel, rows)
         if not (choices := level_choices(features)):
             return layout
         squares = (self._residuals(trial) ** 2).sum(axis=0)
+        # A point shares a cell with itself either way, so the diagonal must not count.
         np.fill_diagonal(squares, 0)
 
         def within_cells(layout: Layout) -> float:
@@ -396,28 +469,36 @@ class Cells:
         return max(layout, by_levels, key=within_cells)
 
     def _store_blocks(self, share: float) -> None:
-        """Arrange the cells in groups for the compiled loops, and store a share of their blocks."""
-        n_points, width = self.exact.n_rows, max(map(len, self.cells))
+        """Lay the cells out for the compiled loop, and store the blocks of a `share` of them.
+
+        A cell's block is K - Q among its points. `slots`, of shape (cells, largest cell's size),
+        lists those points. One call multiplies with a slice of the cells in `groups`, and `blocks`
+        has the first groups'.
+        """
+        n_points, size = self.exact.n_rows, max(map(len, self.cells))
         # Each cell's points are padded with the position after the last point.
-        self.slots = np.full((len(self.cells), width), n_points, np.int32)
+        self.slots = np.full((len(self.cells), size), n_points, np.int32)
         for slots, cell in zip(self.slots, self.cells, strict=True):
             slots[: len(cell)] = cell
         # For each partition, `slot_of_point` has each point's position in the flattened slots.
         order = np.argsort(self.slots.ravel(), kind="stable")[: n_points * len(_POWER_STEPS)]
         self.slot_of_point = order.reshape(n_points, -1).T.copy()
-        block_values = len(self.members) * width * (width + 1) / 2
+        block_values = len(self.members) * size * (size + 1) / 2
         self.groups = chunks(len(self.cells), LIMITS.cell_group_values / block_values)
         stored = [group for group in self.groups if group.stop <= share * len(self.cells)]
         self.blocks = self.resources.in_threads(self._blocks, stored, self.work)
 
     def _features_of(self, points: Array) -> list[Array]:
-        """Return each member's F on some points."""
+        """Return each member's features F_m on some points, from memory if all are stored."""
         if points.max(initial=0) < self.n_stored:
             return [features.take(points) for features in self.features]
         return self.landmarks.features(self.exact.data[points])
 
     def _residuals(self, points: Array) -> Array:
-        """Return K - Q among some points in the members' units, as (members, points, points)."""
+        """Return what the landmarks miss, K - Q, among some points, as (members, points, points).
+
+        It is in float32, and each member's is divided by its entry in `units`.
+        """
         block = (self.exact.block(self.members, points, points) / self.units).astype(np.float32)
         for values, F, unit in zip(block, self._features_of(points), self.units, strict=True):
             scaled = (F / unit**0.5).astype(np.float32)
@@ -425,9 +506,13 @@ class Cells:
         return block
 
     def _blocks(self, group: slice) -> Array:
-        """Return the lower triangles of K - Q in a group of cells, row after row, padded with 0."""
-        cells, width = self.cells[group], self.slots.shape[1]
-        out = np.zeros((len(cells), len(self.members), width * (width + 1) // 2), np.float32)
+        """Return K - Q within each cell of a group, with shape (cells, members, packed triangle).
+
+        A block is symmetric, so only its lower triangle is kept, row after row. Zeros pad it to the
+        size of the largest cell's.
+        """
+        cells, size = self.cells[group], self.slots.shape[1]
+        out = np.zeros((len(cells), len(self.members), size * (size + 1) // 2), np.float32)
         for points, triangles in zip(cells, out, strict=True):
             lower = _lower_triangle(len(points))
             flat = self._residuals(points).reshape(len(triangles), -1)
@@ -435,11 +520,17 @@ class Cells:
         return out
 
     def compact(self) -> Landmarks:
-        """Return Q alone, for rows that have no cells."""
+        """Return the landmarks alone, which give Q on the rows that have no cells.
+
+        With this and `statistics`, a `Cells` can stand in the place of an `ExactSums`.
+        """
         return self.landmarks
 
     def statistics(self, coef: Array) -> Array:
-        """Return coef @ F over the rows, where F has all the members' features."""
+        """Return coef @ F, which is all that a product with Q = F F' needs to know of these rows.
+
+        `coef` has shape (vectors, rows), and F has all the members' features side by side.
+        """
         coef, landmarks = self.copies.totals(coef), self.landmarks
         head, tail = coef[:, : self.n_stored], coef.T[self.unstored]
         total = np.zeros((len(coef), sum(landmarks.sizes)))
@@ -450,10 +541,11 @@ class Cells:
         return total
 
     def products(self, coef: Array, statistics: Array) -> Array:
-        """Return the Gram's products on the rows, with shape (vectors, members, rows).
+        """Return coef @ (Q + the cells' blocks of K - Q), with shape (vectors, members, rows).
 
-        The cells multiply `coef`. Q multiplies all the coefficients, also those of rows that have
-        no cells, and these enter through their `statistics`.
+        The blocks multiply `coef`, of shape (vectors, rows). The product with Q = F F' is
+        `statistics` @ F', where `statistics` is coef @ F over all the training rows, including any
+        that have no cells.
         """
         in_cells = in_precision(np.float32, self._block_products, self.copies.totals(coef))
         out = (self.units * in_cells).swapaxes(0, 1)
@@ -465,9 +557,13 @@ class Cells:
         return out if self.copies.are_none else out.take(self.copies.inverse, axis=2)
 
     def _block_products(self, coef: Array) -> Array:
-        """Return the products with K - Q within cells, with shape (members, vectors, points)."""
-        padded, width = np.pad(coef, ((0, 0), (0, 1))), self.slots.shape[1]
-        out = np.zeros((len(self.cells), len(self.members), len(coef), width), np.float32)
+        """Return coef @ (K - Q) within cells, averaged over the partitions and divided by `units`.
+
+        `coef` has shape (vectors, points), and the result (members, vectors, points).
+        """
+        # The slots that pad a cell point at one more column, whose coefficients are 0.
+        padded, size = np.pad(coef, ((0, 0), (0, 1))), self.slots.shape[1]
+        out = np.zeros((len(self.cells), len(self.members), len(coef), size), np.float32)
 
         def fill(k: int) -> None:
             group = self.groups[k]
@@ -480,7 +576,11 @@ class Cells:
         return np.mean([flat.take(slots, axis=2) for slots in self.slot_of_point], axis=0)
 
     def approximate(self, block: Array, rows: Array, columns: Array) -> Array:
-        """Turn the members' exact `block` between some rows and columns into the Gram's."""
+        """Turn the members' exact `block` between some rows and columns into the approximation's.
+
+        An entry is K for the share of the partitions in which its two points have the same cell,
+        and Q for the rest. Both blocks have shape (members, rows, columns).
+        """
         rows, columns = self.copies.inverse[rows], self.copies.inverse[columns]
         cells = self.slot_of_point // self.slots.shape[1]
         together = (cells[:, rows, None] == cells[:, None, columns]).mean(axis=0)
@@ -488,7 +588,10 @@ class Cells:
         return together * block + (1 - together) * np.array([A @ B.T for A, B in pairs])
 
     def on_first_rows(self, coef: Array) -> Array:
-        """Move the coefficients of each point's rows to its first row, which the cells list."""
+        """Move the coefficients of each point's rows to its first row, and leave 0 in the others.
+
+        The layout's cells list only those first rows, so a prediction reads no other.
+        """
         if self.copies.are_none:
             return coef
         out = np.zeros_like(coef)
@@ -496,10 +599,12 @@ class Cells:
         return out
 
     def outside(self, coef: Array, of_others: Array) -> Array:
-        """Return Q's share of f from the rows outside each cell, as coefficients on the landmarks.
+        """Return, for each cell, the function sum_i coef[i] Q(x_i, .) over the rows outside it.
 
-        `of_others` are the statistics of the rows that have no cells. The result has shape (cells,
-        functions, members, landmarks).
+        A new row is compared exactly with the rows of its cell, and this adds all the others.
+        `coef` has shape (functions, rows), and `of_others` is coef @ F over the rows that have no
+        cells. The result is coefficients on the landmarks, with shape (cells, functions, members,
+        landmarks).
         """
         coef = self.copies.totals(coef)
 
@@ -507,16 +612,18 @@ class Cells:
             return np.hstack([coef[:, points] @ F for F in self._features_of(points)])
 
         inside = np.array(self.resources.in_threads(of_cell, self.cells, self.work))
+        # Each partition has every point once, so the sum over all the cells counts it that often.
         return self.landmarks.coef(of_others + inside.sum(axis=0) / len(_POWER_STEPS) - inside)
 
 
 @stored("cell_term")
 @dataclass(frozen=True, eq=False)
 class CellTerm(PartTerm):
-    """Approximated members of a part: K to the rows of a new row's cells, and Q to all the others.
+    """The approximated members of a part: K with the rows of a new row's cell, and Q with the rest.
 
-    `coef` are the coefficients of the `support` rows, which the layout's cells list. `outside` is
-    the result of `Cells.outside`.
+    For a row x in cell c, member m gives coef[:, c's rows] @ K_m(those rows, x), plus outside[c, :,
+    m] @ K_m(landmarks, x) for all the other rows. That is averaged over the partitions. `coef` has
+    shape (n_problems, len(support)), and the `layout` lists positions in `support`.
     """
 
     layout: Layout

@@ -43,10 +43,11 @@ def max_pairwise_rows(rank: int | str | None) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Gram:
-    """Some kernels of a source on some of its rows, each kernel multiplied by a factor.
+    """The matrices K_m of some kernels on some rows, which are read from a `Source` when needed.
 
-    `take`, `select` and `divided` return views, which copy no kernel values. The arguments of all
-    methods are positions in this view.
+    K_m[i, j] is `factors[m]` times the source's kernel `kernels[m]` between its rows `rows[i]` and
+    `rows[j]`. So `take`, `select` and `divided` are views in numpy's sense, and copy no kernel
+    values. The arguments of all methods are positions in this view, and not in the source.
     """
 
     source: Source
@@ -57,7 +58,7 @@ class Gram:
     # What is cheap to read, and so which inner solvers suit: dense blocks on any rows, products on
     # all the rows, or explicit features.
     solver_family: ClassVar[SolverFamily] = "blocks"
-    # If no bound from the training rows covers this kind of Gram: its name, for the message.
+    # If no bound from the training rows holds for this kind of Gram, this names it in the message.
     uncovered: ClassVar[str | None] = None
 
     @classmethod
@@ -106,23 +107,33 @@ class Gram:
         return replace(self, factors=self.factors / scales)
 
     def batches(self, values_per_kernel: float) -> Iterator[tuple[slice, "Gram"]]:
-        """Yield slices of a few kernels and their views, whose blocks of this size stay small."""
+        """Yield the kernels a few at a time, as their slice and their view, to bound the memory.
+
+        `values_per_kernel` is the size of the block that the caller will read from each kernel.
+        """
         for kernels in chunks(self.n_kernels, _BATCH_VALUES / max(values_per_kernel, 1)):
             yield kernels, self.select(kernels)
 
     def tiles(self, side: int) -> list[tuple[slice, slice]]:
-        """List square tiles that cover the upper triangle."""
+        """List the (rows, columns) of tiles of up to `side` rows that cover the upper triangle."""
         return list(upper_tiles(self.n_rows, side, side))
 
     def with_cache_of_at_least(self, megabytes: float) -> "Gram":
-        """Return the same values, for a reader that may use at least this much memory."""
+        """Return the same Gram, with a `cache_size` of at least this many megabytes.
+
+        A search uses it to store the kernels of its sample, however small the user's cache is.
+        """
         source = copy.copy(self.source)
         cache_size = max(self.resources.cache_size, megabytes)
         source.resources = replace(self.resources, cache_size=cache_size)
         return replace(self, source=source)
 
     def for_repeated_use(self) -> "Gram":
-        """Return the same values, stored if that is quicker and leaves room for the solver."""
+        """Return the same values, copied into memory if that makes them quicker to read.
+
+        The copy has each distinct row once. It is made only if the cache also has room for two more
+        matrices of that size, which are left for the solver.
+        """
         rows, positions = np.unique(self.rows, return_inverse=True)
         has_room = len(rows) ** 2 * (self.n_kernels + 2) <= self.room
         stack = self.source.to_stack(self.kernels, rows) if has_room else None
@@ -133,11 +144,18 @@ class Gram:
         return Gram(source, positions, np.arange(self.n_kernels), self.factors)
 
     def for_estimates(self) -> "ExactSample":
-        """Return the exact kernels, on as many of the rows as a pass over all pairs can afford."""
+        """Return the exact kernels, on as many of the rows as a pass over all pairs can afford.
+
+        Estimates such as the chaos complexity read every pair of rows. An exact Gram gives them all
+        its rows. An approximated one gives a sample, so that its fit stays linear in the rows.
+        """
         return ExactSample(self, np.arange(self.n_rows))
 
     def exact_kernels(self) -> "Gram":
-        """Return the exact kernels on all the rows. The "features" family has no use for this."""
+        """Return the kernels without their approximation, on all the rows, for the span estimate.
+
+        Only the dual solvers call this, so `FeatureGram` does not override it.
+        """
         return self
 
     @cached_property
@@ -175,31 +193,44 @@ class Gram:
         return self.source.combine(self.kernels[used], factors, self.rows[rows], columns)
 
     def products_of_each(self, rows: Array, starts: Array, coef: Array) -> Array:
-        """Return `products` within each of many sets of rows, with shape (n_kernels, len(rows)).
+        """Return K_m[S, S] @ coef[S] for many sets S of rows, with shape (n_kernels, len(rows)).
 
-        The sets lie end to end in `rows` and `coef`. Set k is `starts[k]:starts[k + 1]`.
+        This serves many small problems, such as the pairs of many classes, in one call. The sets
+        lie end to end in `rows`, in `coef` and in the result. Set k is at `starts[k]:starts[k +
+        1]`.
         """
         values = self.source.products_of_each(self.kernels, self.rows[rows], starts, coef)
         values *= self.factors[:, None]
         return values
 
     def combine_each(self, weights: Array, rows: Array, starts: Array) -> Array:
-        """Return the square block of `combine` on each such set, flattened and end to end."""
+        """Return sum_m weights[m] K_m[S, S] for many sets S of rows, flattened and end to end.
+
+        Set k is `rows[starts[k]:starts[k + 1]]`.
+        """
         used = np.flatnonzero(weights)
         factors = weights[used] * self.factors[used]
         return self.source.combine_each(self.kernels[used], factors, self.rows[rows], starts)
 
     def table_features(self, rows: Array) -> Array:
-        """Return some rows' coded columns, from the tables that the kernels read."""
+        """Return some rows' columns as table kernels have coded them, with shape (rows, features).
+
+        The span estimate looks among them for a column of many levels. Other kernels give no
+        columns.
+        """
         return self.source.table_features(self.rows[rows])
 
     def centres(self) -> tuple[Array, Array]:
-        """Return <phi_m(x_i), c_m> and |c_m|^2, where c_m is a mean of training rows' features."""
+        """Return what is needed for each row's distance from a centre c_m, in each feature space.
+
+        With phi_m the feature map of K_m, the results are <phi_m(x_i), c_m>, of shape (n_kernels,
+        n_rows), and |c_m|^2. Here c_m is the mean of phi_m over all the rows.
+        """
         products = self.products(np.full(self.n_rows, 1 / self.n_rows))
         return products, products.mean(axis=1)
 
     def nystrom_features(self, weights: Array, rank: int) -> Array:
-        """Return F, with at most `rank` rows, such that F'F approximates the combined kernel.
+        """Return F, of shape (at most `rank`, n_rows), such that F'F is near sum_m weights[m] K_m.
 
         F'F is exact on evenly spaced landmarks, and what it leaves out is positive semi-definite.
         """
@@ -209,10 +240,10 @@ class Gram:
         return self.resources.product(whitening, block[chosen])
 
     def low_rank(self, weights: Array, n_systems: int, capacity: float) -> "Sketch":
-        """Return a sketch of the combined kernel, to precondition `n_systems` linear systems.
+        """Return a sketch of sum_m weights[m] K_m, to precondition `n_systems` linear systems.
 
-        The rank is limited by the `capacity` of the solver in float64 values or, with cells, by the
-        cost of factoring so many systems.
+        The sketch takes about an eighth of the solver's `capacity`, in float64 values, at most.
+        With cells, its rank is limited instead by the cost of factoring so many systems.
         """
         rank = min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32))
         features = self.nystrom_features(weights, int(rank))
@@ -225,6 +256,7 @@ class Gram:
         if len(functions) == 1 or self.solver_family != "blocks":
             return np.array([self._scores_of_one(function, rows) for function in functions])
 
+        # Several functions can share the blocks of kernel values.
         def block(weights: Array, support: Array, columns: slice) -> Array:
             return self.combine(weights, support, rows[columns])
 
@@ -240,18 +272,27 @@ class Gram:
         return (f.weights * self.factors)[used] @ products[0]
 
     def function_norms(self, f: "SolvedFunction") -> Array:
-        """Return each |f_m| in the space of its kernel as given, without the Gram's factor."""
+        """Return the norm of each f_m in its kernel's Hilbert space, which the margin bounds need.
+
+        The space is that of the kernel as given, without the Gram's factor. In terms of that
+        kernel, f_m has the coefficients weights[m] * factors[m] * coef, and `f.squares` includes
+        the factor once.
+        """
         return np.abs(f.weights) * np.sqrt(np.maximum(f.squares, 0) * self.factors)
 
     def parts_without_own_terms(
         self, f: "SolvedFunction", shares: Array, row_means: Array | None
     ) -> tuple[Array, Array]:
-        """Return f_m less each row's own term, and the positions in `f.rows` that it is given for.
+        """Return each f_m on f's training rows, less what each row's own coefficient adds there.
 
-        There is one f_m for each kernel that has weight. A row's own term is its coefficient times
-        its squared distance from the mean feature, in which f's rows count by their `shares`.
-        Without that centring, a wide kernel would lose a constant that cancels in f, since the
-        coefficients sum to 0. `row_means` are K_m @ shares, if the caller has them.
+        The views' importances are measured on these values, so that a view gets no credit for
+        memorising rows. Row i loses weights[m] * coef[i] * |phi_m(x_i) - c_m|^2, where phi_m is the
+        feature map, and c_m its mean with f's rows weighted by `shares`. Without that centring, a
+        wide kernel would lose a constant that cancels in f, since the coefficients sum to 0.
+        `row_means` are K_m @ shares, if the caller has them.
+
+        The values have a row for each kernel that has weight. The second result says for which of
+        `f.rows` they are given, since an approximation may take a sample.
         """
         used = np.flatnonzero(f.weights)
         gram = self.select(used).take(f.rows)
@@ -268,21 +309,25 @@ class ExactSample(NamedTuple):
 
 
 class SolvedFunction(NamedTuple):
-    """One problem's f = sum_m f_m without its intercept, in the coordinates of its Gram.
+    """One problem's fitted function f = sum_m f_m, without its intercept.
 
-    On a Gram of features F, f = F feature_coef. On the others, f_m = weights[m] K_m coef.
+    On a `FeatureGram`, whose features are F, f = F @ feature_coef. On the other Grams, f_m =
+    weights[m] * K_m[:, rows] @ coef.
     """
 
-    weights: Array
+    weights: Array  # the weight of each kernel
     rows: Array  # the problem's rows in the Gram
     coef: Array  # their dual coefficients
-    squares: Array  # coef' K_m coef
+    squares: Array  # coef' K_m coef, for each kernel
     parts: Array | None  # f_m on `rows`, for the kernels that have weight
-    feature_coef: Array | None
+    feature_coef: Array | None  # None unless the Gram has explicit features
 
 
 def stacked_coef(functions: Sequence[SolvedFunction], n_rows: int) -> sparse.csr_array:
-    """Return the functions' coefficients, with a column for each row of their Gram."""
+    """Return the functions' dual coefficients as one matrix, of shape (n_functions, n_rows).
+
+    `n_rows` counts the Gram's rows. A function has zeros in the rows that its problem leaves out.
+    """
     ends = np.cumsum([0, *(len(function.rows) for function in functions)])
     values = np.concatenate([function.coef for function in functions])
     columns = np.concatenate([function.rows for function in functions])
@@ -301,6 +346,7 @@ def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: 
     return sizes * multiply((vectors / sizes).astype(dtype))
 
 
+# A combined kernel is held in strips of this many rows.
 _STRIP_HEIGHT = 128
 # The strips are dealt into a fixed number of shares, so that no result depends on `n_jobs`.
 _N_STRIP_SHARES = 4
@@ -317,6 +363,7 @@ class CombinedKernel:
     def __init__(self, gram: Gram, weights: Array, dtype: DTypeLike, capacity: float) -> None:
         self.gram, self.weights, self.dtype = gram, weights, dtype
         size = gram.n_rows
+        # Any constant near the mean will do, so a few rows estimate it.
         self.mean = gram.combine(weights, evenly_spaced(size, 16)).mean()
         room = capacity * 8 / np.dtype(dtype).itemsize
         self.bands = chunks(size, _STRIP_HEIGHT)
@@ -325,17 +372,19 @@ class CombinedKernel:
         self.strips = gram.resources.in_threads(self._strip, kept, size**2)
 
     def _strip(self, band: slice) -> Array:
-        """Return a band of rows, from the diagonal to the last column."""
+        """Return a band of rows less the matrix's mean, from the diagonal to the last column."""
         columns = np.arange(band.start, self.gram.n_rows)
         values = self.gram.combine(self.weights, columns[: band.stop - band.start], columns)
         return np.subtract(values, self.mean, out=np.empty(values.shape, self.dtype))
 
     def multiply(self, vectors: Array) -> Array:
-        """Return vectors @ K in float64."""
+        """Return vectors @ K in float64, where K is the combined kernel."""
         centred = in_precision(self.dtype, self._multiply_centred, vectors)
         return centred + self.mean * vectors.sum(axis=1, keepdims=True)
 
     def _multiply_centred(self, vectors: Array) -> Array:
+        """Return vectors @ (K - mean). Each strip also stands for its mirror image."""
+
         def share(first: int) -> Array:
             out = np.zeros(vectors.shape, self.dtype)
             for k in range(first, len(self.bands), _N_STRIP_SHARES):
@@ -351,13 +400,16 @@ class CombinedKernel:
 
 
 def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Array, Array]:
-    """Choose independent rows of a Gram, and return their Cholesky factor's inverse and positions.
+    """Choose linearly independent rows of a kernel matrix, and return W and their positions.
 
-    A row is left out if the others explain its diagonal entry to within the `tolerance`.
+    W is the inverse of the Cholesky factor of square[chosen][:, chosen]. So W @ K(chosen, .) are
+    the Nystrom features with those rows as landmarks. A row is left out if the others explain its
+    diagonal entry to within the `tolerance`.
     """
     tolerance = 1e-10 * square.max() if tolerance is None else tolerance
     lower, pivots, rank, _ = lapack.dpstrf(square, lower=True, tol=tolerance)
     inverse = lapack.dtrtri(lower[:rank, :rank], lower=True)[0] if rank else np.zeros((0, 0))
+    # LAPACK leaves the input in the other triangle, and counts its pivots from 1.
     return np.tril(inverse), pivots[:rank] - 1
 
 
@@ -392,7 +444,8 @@ def _add_matvec(vectors: Array, matrix: Array, out: Array) -> None:
 class StoredFeatures:
     """A matrix F of shape (n_rows, rank), held in a `dtype` that may be as small as int8.
 
-    In each chunk of rows, each feature has its own unit, in which its values lie within +-127.
+    Each chunk of rows is stored as `values` = F / `units`, with a unit for each feature that puts
+    its values within +-127. That is the range of int8, and it keeps float32 from overflowing too.
     """
 
     def __init__(self, n_rows: int, rank: int, dtype: DTypeLike, resources: Resources) -> None:
@@ -403,7 +456,7 @@ class StoredFeatures:
         self.units = np.empty((len(self.chunks), rank))
 
     def store(self, start: int, features: Array) -> None:
-        """Fill in the features of whole chunks, beginning at the row `start`."""
+        """Set F[start : start + len(features)]. `start` must be the first row of a chunk."""
         for k, rows in enumerate(chunks(len(features), self.chunk_rows), start // self.chunk_rows):
             self.units[k] = np.abs(features[rows]).max(axis=0, initial=1e-300) / 127
             values = features[rows] / self.units[k]
@@ -432,11 +485,11 @@ class StoredFeatures:
         """Return vectors @ F. Each chunk's share is computed in the vectors' precision."""
 
         def of_chunk(k: int) -> Array:
-            shares, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]
+            factors, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]
             if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
-                return shares @ values * self.units[k]
+                return factors @ values * self.units[k]
             out = np.zeros((len(vectors), values.shape[1]), vectors.dtype)
-            _add_rmatvec(shares.copy(), values, out)
+            _add_rmatvec(factors.copy(), values, out)
             return out * self.units[k]
 
         work = self.values.size / 10
@@ -446,8 +499,9 @@ class StoredFeatures:
 class Sketch(StoredFeatures):
     """A kernel's approximation F F' + diag(residual), from which a solver makes a preconditioner.
 
-    Its rows are distinct points. `points` has the point of each of the Gram's rows, or is None if
-    they are the same.
+    `residual` is what F F' misses of the kernel's `diagonal`, and `shape` is (rank, n_rows). With
+    cells, F has one row for each distinct point, and `points` gives each of the Gram's rows its row
+    of F. Otherwise `points` is None, and F has the Gram's rows.
     """
 
     points: Array | None = None
@@ -458,15 +512,16 @@ class Sketch(StoredFeatures):
         self.residual = diagonal.copy()
 
     def store(self, start: int, features: Array) -> None:
+        """Set some rows of F, and subtract their squared norms from the residual diagonal."""
         super().store(start, features)
         residual = self.residual[start : start + len(features)]
         residual[:] = np.maximum(residual - np.einsum("ij,ij->i", features, features), 0)
 
-    def second_moments(self, masses: Array) -> Array:
-        """Return F' diag(masses) F."""
+    def second_moments(self, row_weights: Array) -> Array:
+        """Return F' diag(row_weights) F, which Woodbury's identity needs to invert a system."""
 
         def of_chunk(k: int) -> Array:
-            weighted = self.values[self.chunks[k]] * np.sqrt(masses[self.chunks[k], None])
+            weighted = self.values[self.chunks[k]] * np.sqrt(row_weights[self.chunks[k], None])
             return weighted.T @ weighted * self.units[k] * self.units[k, :, None]
 
         work = self.values.size * self.shape[0] / 100
@@ -474,13 +529,20 @@ class Sketch(StoredFeatures):
 
 
 def centred_inner_products(gram: Gram, shares: Array, target: Array) -> tuple[Array, Array]:
-    """Return <K_m, K_l> and <K_m, target target'> after centring. Rows count by their `shares`."""
+    """Return the Frobenius inner products from which kernel weights are chosen by alignment.
+
+    They are <K_m, K_l>, of shape (n_kernels, n_kernels), and <K_m, target target'>. Each kernel is
+    centred in its feature space first. Row i has the weight shares[i], and the `shares` sum to 1.
+    """
     n_kernels = gram.n_kernels
     row_means, roots = gram.products(shares), np.sqrt(shares)
+    # The centred kernel is K[i, j] - mean_i - mean_j + the overall mean. Half of that last term
+    # goes into each of the two row means.
     row_means -= (row_means @ shares)[:, None] / 2
     inner = np.zeros((n_kernels, n_kernels))
     for top, side in gram.tiles(int(np.clip(np.sqrt(2**21 / n_kernels), 16, 256))):
         block = gram.block(top, side) - row_means[:, top, None] - row_means[:, None, side]
         flat = (block * np.outer(roots[top], roots[side])).reshape(n_kernels, -1)
+        # A tile off the diagonal also stands for its mirror image.
         inner += (1 if top == side else 2) * (flat @ flat.T)
     return inner, gram.norms(shares * (target - shares @ target))

@@ -6,7 +6,7 @@ over the rows, block by block. `LocalRows` and `RemoteRows` make such passes, in
 Dask's workers.
 
 `FeatureGram` and its `FeatureSource` are the Gram for a numeric `approximation_rank`. The Gram with
-cells is built from the same components, in `cells.py`.
+cells is built from the same classes, in `cells.py`.
 """
 
 import copy
@@ -44,7 +44,11 @@ WeightedRowFunction = Callable[[KernelRows, Array], Array]
 
 
 def whitening(square: Array) -> Array:
-    """Return W such that W W' is a Gram's pseudo-inverse, with the leading directions first."""
+    """Return W such that W W' is the pseudo-inverse of a kernel matrix on some landmarks.
+
+    K(., landmarks) @ W are then the Nystrom features. The columns of W go from the largest
+    eigenvalue down, and those that are mostly rounding are left out.
+    """
     values, vectors = np.linalg.eigh(square)
     kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 1e-300))[::-1]
     return vectors[:, kept] / np.sqrt(values[kept])
@@ -54,9 +58,10 @@ def whitening(square: Array) -> Array:
 class Landmarks:
     """The Nystrom features F_m = K_m(., rows) @ whitenings[m] of some members of one kernel.
 
-    A function is a vector w over all the members' features, end to end. Its norm in the space of
-    the exact kernels is |w|. With Q = F F' the approximation, the function sum_i coef[i] Q(x_i, .)
-    is w = F' coef. As in `ExactSums`, that summary of the rows is called their `statistics`.
+    `rows` are the prepared landmarks. F has the features of all the `members` side by side, and a
+    function F w is given by a vector w with an entry for each. Its norm in the space of the exact
+    kernels is |w|. The approximate kernel is Q = F F', so the function sum_i coef[i] Q(x_i, .) has
+    w = coef @ F. As in `ExactSums`, that vector is called the function's statistics.
     """
 
     kernel: Kernel
@@ -66,7 +71,8 @@ class Landmarks:
 
     @classmethod
     def of(cls, kernel: Kernel, members: Array, rows: KernelRows) -> "Landmarks":
-        """Take these prepared rows as the landmarks."""
+        """Compute the whitenings of these members, with the prepared `rows` as the landmarks."""
+        # One member's square matrix is in memory at a time.
         squares = (kernel.stack(rows, rows, member)[0] for member in members[:, None])
         return cls(kernel, members, rows, list(map(whitening, squares)))
 
@@ -81,37 +87,54 @@ class Landmarks:
         return replace(self, members=self.members[which], whitenings=whitenings)
 
     def split(self, w: Array) -> list[Array]:
-        """Cut vectors over all the features into those of each member."""
+        """Cut the last axis of `w`, which runs over all the features, into each member's piece."""
         return np.split(w, np.cumsum(self.sizes)[:-1], axis=-1)
 
     def features(self, rows: KernelRows) -> list[Array]:
-        """Return each member's features, with shape (n_rows, its size)."""
+        """Return each member's F_m on some prepared rows, with shape (n_rows, its size)."""
         values = self.kernel.stack(rows, self.rows, self.members)
         return list(map(np.matmul, values, self.whitenings))
 
     def statistics(self, coef: Array, rows: KernelRows) -> Array:
-        """Return coef @ F on some rows, for each row of `coef`."""
+        """Return coef @ F on some prepared rows, with shape (n_functions, n_features).
+
+        `coef` has shape (n_functions, n_rows). The kernel values are summed over the rows before
+        they are whitened, so F is never formed.
+        """
         sums = kernel_products(self.kernel, self.members, rows, coef[:, None], self.rows)
         return np.hstack(list(map(np.matmul, sums.swapaxes(0, 1), self.whitenings)))
 
     def coef(self, w: Array) -> Array:
-        """Return the functions' coefficients on the landmarks: (functions, members, landmarks)."""
+        """Rewrite each F_m w_m as coef_m @ K_m(landmarks, .), which needs no whitening to predict.
+
+        `w` has shape (functions, features), and the result (functions, members, landmarks).
+        """
         pairs = zip(self.split(w), self.whitenings, strict=True)
         return np.stack([vectors @ matrix.T for vectors, matrix in pairs], axis=-2)
 
     def function(self, w: Array) -> RowFunction:
-        """Return the map from rows to each F_m w_m, with shape (functions, members, rows)."""
+        """Return the map from prepared rows to each F_m w_m, as (functions, members, rows).
+
+        `w` has shape (functions, features), and w_m is the piece of it that belongs to member m.
+        """
         return partial(kernel_products, self.kernel, self.members, self.rows, self.coef(w))
 
     def term(self, part: Part, index: int, w: Array) -> Term:
-        """Return the functions as a term of a `Predictor`."""
+        """Return the functions F w, one for each row of `w`, as a term of a `Predictor`.
+
+        The kernel is that of `part`, which is at `index` in the bank. The kernel weights are
+        already in `w`, so the term's own weights only mark the members, with ones.
+        """
         weights = np.tile(np.isin(np.arange(self.kernel.n_kernels), self.members), (len(w), 1))
         return LandmarkTerm(1.0 * weights, part, index, self.members, self.rows, self.coef(w))
 
 
 @dataclass(frozen=True, eq=False)
 class _LinearFeatures(FeatureSums):
-    """The exact features of a linear kernel, with the methods of `Landmarks`."""
+    """The exact features of a linear kernel, with the methods of `Landmarks`.
+
+    Such a kernel has a single member, so `sizes` has one entry and `select` has nothing to choose.
+    """
 
     sizes: list[int]
 
@@ -140,19 +163,26 @@ S = TypeVar("S", bound=ExactSums | Landmarks)
 
 @dataclass(frozen=True, eq=False)
 class FeatureMap(Generic[S]):
-    """Products with the features of several parts of a bank. Dask sends this to its workers.
+    """Products with the kernels of a bank, in two passes over the rows that store no features.
 
-    Each component has the index of a part, the positions of some of its members among the map's
-    kernels, and those members' features or exact sums.
+    The first pass, `statistics`, reduces sum_i coef[i] K_m(x_i, .) to vectors whose length does not
+    grow with the rows. For a kernel with features F, that vector is coef @ F. The second pass,
+    `function`, evaluates the sums from those vectors on any rows. The map holds no training rows
+    but the landmarks, so it is small enough to send to Dask's workers.
+
+    A component is a group of kernels that one `Landmarks` or `ExactSums` serves. It is a tuple of
+    the index of their part in the `bank`, their positions among the map's kernels, and that object.
     """
 
     bank: Joined
     components: list[tuple[int, Array, S]]
 
     def statistics(self, rows: PreparedRows, coef: Array) -> Array:
-        """Return each component's statistics, for `coef` of shape (n_rows, n_functions).
+        """Reduce the functions sum_i coef[i, p] K_m(rows[i], .) to the vectors that determine them.
 
-        They are the items of an array of objects, so that the results of several blocks add up.
+        The result has an item for each group of kernels in `components`. It is coef' F for a group
+        with features F, and in general has shape (n_functions, n_statistics). The items are in an
+        array of objects, so that `+` adds up the results of several blocks of rows.
         """
         out = np.zeros(len(self.components), dtype=object)
         for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
@@ -162,7 +192,11 @@ class FeatureMap(Generic[S]):
         return out
 
     def function(self, statistics: Sequence[Array]) -> RowFunction:
-        """Return the map from rows to values, with shape (functions, kernels, rows)."""
+        """Return the map from prepared rows to functions' values, as (functions, kernels, rows).
+
+        `statistics` are the vectors that determine the functions, as the method of that name
+        returns them.
+        """
         pairs = zip(self.components, statistics, strict=True)
         functions = [(index, positions, sums.function(w)) for (index, positions, sums), w in pairs]
         shape = len(statistics[0]), sum(len(positions) for _, positions, _ in self.components)
@@ -182,35 +216,45 @@ _ExplicitMap = FeatureMap[Landmarks | _LinearFeatures]
 
 
 class LocalRows(KernelSource):
-    """The exact kernels on prepared rows in this process, and passes over those rows."""
+    """The exact kernels on prepared rows in this process, and passes over those rows.
+
+    `RemoteRows` has the same methods for Dask data, so the approximations need not know where rows
+    are.
+    """
 
     def __init__(self, kernel: Kernel, data: KernelRows, resources: Resources) -> None:
         super().__init__(kernel, data, n_rows(data), resources)
 
     def take(self, rows: Array) -> "LocalRows":
-        """Return the source of some of the rows."""
+        """Return the `LocalRows` of the rows at these positions."""
         return LocalRows(self.kernel, self.data[rows], self.resources)
 
     def persist(self) -> None:
         """Get ready for many passes. Local rows are prepared already."""
 
     def fetch(self, rows: Array) -> PreparedRows:
-        """Return a few of the prepared rows."""
+        """Return the prepared rows at a few positions. They may still refer to all the data."""
         return self.data[rows]
 
     def gather(self, rows: Array) -> PreparedRows:
-        """Return a copy of many of the prepared rows."""
+        """Return the prepared rows at many positions, as a copy that holds no others."""
         return self.data[rows].detached()
 
     def map(self, function: RowFunction, rows: Array) -> Array:
-        """Apply a function to blocks of the prepared rows, and join the results' last axes."""
+        """Apply a function to the prepared `rows` block by block, and join the results.
+
+        The function's result must have the block's rows on its last axis.
+        """
         blocks = [rows[block] for block in chunks(len(rows), _BLOCK_ROWS)]
         work = 2000 * len(rows)
         results = self.resources.in_threads(lambda block: function(self.data[block]), blocks, work)
         return results[0] if len(results) == 1 else np.concatenate(results, axis=-1)
 
     def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
-        """Add up a function of blocks of the prepared rows and of their rows of `coef`."""
+        """Add up `function(prepared rows, their coef)` over blocks of the `rows`.
+
+        `coef` has an entry or a row for each of the `rows`, on its first axis.
+        """
 
         def of_block(block: slice) -> Array:
             return function(self.data[rows[block]], coef[block])
@@ -223,10 +267,10 @@ class LocalRows(KernelSource):
 
 
 class RemoteRows(Source):
-    """The same as `LocalRows`, for the rows at `places` in Dask data, which stay on the workers.
+    """The exact kernels on rows of Dask data, which stay on the workers, and passes over them.
 
-    `blocks` prepares the rows there. Of a block of kernel values, only the rows of the shorter side
-    are fetched.
+    The methods are those of `LocalRows`. `blocks` has the chunks of X as the bank prepares them,
+    and `places` has the position in X of each of this source's rows.
     """
 
     def __init__(self, bank: Joined, X: DaskData, resources: Resources) -> None:
@@ -240,6 +284,7 @@ class RemoteRows(Source):
         return taken
 
     def persist(self) -> None:
+        """Have the workers keep the prepared rows in memory, for the many passes to come."""
         self.blocks = self.blocks.persisted()
 
     def fetch(self, rows: Array) -> PreparedRows:
@@ -258,7 +303,11 @@ class RemoteRows(Source):
         return self.blocks.sum(function, self.places[rows], coef)
 
     def _between(self, function: Callable[..., Array], rows: Array, columns: Array) -> Array:
-        """Apply a symmetric function of two sets of prepared rows."""
+        """Return `function(rows, columns)` on prepared rows, where it gives a kernel's block.
+
+        The shorter side is fetched and sent to the workers, and the longer one stays there. Kernels
+        are symmetric, so the sides can be swapped, and the result transposed.
+        """
         if len(rows) > len(columns):
             return self._between(function, columns, rows).swapaxes(-1, -2)
         return self.map(partial(function, self.fetch(rows)), columns)
@@ -275,7 +324,10 @@ class RemoteRows(Source):
 
 
 def _concatenate(pieces: Sequence[KernelRows]) -> KernelRows:
-    """Join several sets of rows that one kernel has prepared."""
+    """Join several sets of rows that one kernel has prepared, whatever their container.
+
+    A dataclass, such as a table's `Points`, is joined field by field, and a field may be None.
+    """
     first = pieces[0]
     if isinstance(first, PreparedRows):
         parts = [_concatenate([one.part(k) for one in pieces]) for k in range(len(first.parts))]
@@ -284,7 +336,7 @@ def _concatenate(pieces: Sequence[KernelRows]) -> KernelRows:
         fields = zip(*(vars(one).values() for one in pieces), strict=True)
         return type(first)(*map(_concatenate, fields))  # type: ignore[misc]
     if sparse.issparse(first):
-        return type(first)(sparse.vstack(pieces, format="csr"))  # older scipy gives a matrix
+        return type(first)(sparse.vstack(pieces, format="csr"))  # Older scipy gives a matrix.
     return None if first is None else np.concatenate(pieces)
 
 
@@ -292,18 +344,20 @@ AllRows = LocalRows | RemoteRows
 
 
 class FeatureSource(Source):
-    """Exact features for a bank's linear kernels, and Nystrom features for its other kernels.
+    """The kernels K_m = F_m F_m', with exact features for linear kernels and Nystrom's for others.
 
-    `landmarks` and `drawn` are positions in `exact`. Estimates will read the exact kernels on the
-    rows that are `drawn`.
+    `exact` has the training rows, and `landmarks` and `sampled` are positions in it. The estimates
+    that need exact kernel values on all pairs of rows read them from `sample`, which has the
+    `sampled` rows. `features` has the feature map of each part of the bank. `held` is the whole
+    matrix F if that is small, and `owners` has the kernel of each of its columns.
     """
 
-    def __init__(self, bank: Joined, exact: AllRows, landmarks: Array, drawn: Array) -> None:
-        self.bank, self.exact, self.landmarks, self.drawn = bank, exact, landmarks, drawn
+    def __init__(self, bank: Joined, exact: AllRows, landmarks: Array, sampled: Array) -> None:
+        self.bank, self.exact, self.landmarks, self.sampled = bank, exact, landmarks, sampled
         self.n_rows, self.n_kernels, self.resources = exact.n_rows, bank.n_kernels, exact.resources
         self.n_landmarks = len(landmarks)
         self.landmark_rows = exact.fetch(landmarks).detached()
-        self.sample = LocalRows(bank, exact.fetch(drawn).detached(), self.resources)
+        self.sample = LocalRows(bank, exact.fetch(sampled).detached(), self.resources)
         self.features = list(map(_features_of_part, bank.parts_, self.landmark_rows.parts))
         # Holding few features saves the many small calls that would compute them. Fits of a few
         # hundred rows are then 1.3 to 1.5 times as quick.
@@ -314,6 +368,7 @@ class FeatureSource(Source):
             self.held = np.ascontiguousarray(whole.features())
 
     def _view(self, kernels: Array, rows: Array) -> "FeatureGram":
+        """Return the unscaled Gram of these kernels and rows, which has the products with F."""
         return FeatureGram(self, rows, kernels, np.ones(len(kernels)))
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
@@ -347,7 +402,7 @@ class FeatureGram(Gram):
 
     @cached_property
     def _map(self) -> _ExplicitMap:
-        """The view's features. They are in the source's order, whatever that of the kernels."""
+        """The feature map of this view's kernels, whose features are in the bank's order."""
         bank, order, components = self.source.bank, np.argsort(self.kernels), []
         for index, of_part in bank.split(self.kernels[order]):
             members = bank.member_[self.kernels[order[of_part]]]
@@ -356,34 +411,38 @@ class FeatureGram(Gram):
 
     @cached_property
     def owners(self) -> Array:
-        """For each feature, the position of its kernel. A part's features lie together."""
-        owners = [np.repeat(positions, one.sizes) for _, positions, one in self._map.components]
+        """For each column of F, the position of its kernel. A part's columns lie together."""
+        owners = [np.repeat(positions, group.sizes) for _, positions, group in self._map.components]
         return np.concatenate([np.zeros(0, np.intp), *owners])
 
     def _split(self, w: Array) -> list[Array]:
-        """Cut vectors over the features into those of each part."""
-        ends = np.cumsum([sum(one.sizes) for _, _, one in self._map.components], dtype=int)
+        """Cut the last axis of `w`, which runs over the columns of F, into each part's piece."""
+        # The last piece is empty, and is dropped. This also suits a view that has no kernels.
+        ends = np.cumsum([sum(group.sizes) for _, _, group in self._map.components], dtype=int)
         return np.split(w, ends, axis=-1)[:-1]
 
     def has_features_of(self, other: "FeatureGram") -> bool:
-        """Tell whether two views have the same features, on whichever rows."""
+        """Tell whether two views have the same columns of F, so that a solver can reuse work."""
         is_shared = self.source.features is other.source.features
         return is_shared and np.array_equal(self.kernels, other.kernels)
 
     def features(self) -> Array:
-        """Return F. The caller keeps the rows few."""
+        """Return F, of shape (n_rows, n_features). The caller keeps the rows few."""
         if self.source.held is None:
             return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
         values = self.source.held[self.rows]
         is_whole = self.n_kernels == self.source.n_kernels
         return values if is_whole else values[:, np.isin(self.source.owners, self.kernels)]
 
-    def second_moments(self, masses: Array) -> Array:
-        """Return [F, 1]' diag(masses) [F, 1]."""
-        return self.source.exact.sum(partial(_second_moments, self._map), self.rows, masses)
+    def second_moments(self, row_weights: Array) -> Array:
+        """Return [F, 1]' diag(row_weights) [F, 1], from which Newton's method makes its Hessian.
+
+        The column of ones is the intercept's feature.
+        """
+        return self.source.exact.sum(partial(_second_moments, self._map), self.rows, row_weights)
 
     def rmatvec(self, coef: Array) -> Array:
-        """Return coef @ F. Only the rows that have a coefficient are read."""
+        """Return coef @ F, for `coef` of shape (vectors, n_rows). Rows without any are not read."""
         support = np.flatnonzero(coef.any(axis=0))
         if not (len(support) and self.n_kernels):
             return np.zeros((len(coef), len(self.owners)))
@@ -393,7 +452,7 @@ class FeatureGram(Gram):
         return np.hstack(list(total))
 
     def matvec(self, w: Array) -> Array:
-        """Return w @ F'. Only the kernels that have a coefficient are computed."""
+        """Return w @ F', for `w` of shape (vectors, n_features). Unused kernels are skipped."""
         if self.source.held is not None:
             return w @ self.features().T
         if not w.any():
@@ -402,14 +461,18 @@ class FeatureGram(Gram):
         return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
 
     def kernel_scores(self, w: Array) -> Array:
-        """Return each F_m w_m for one vector `w`, with shape (n_kernels, n_rows)."""
+        """Return each kernel's share F_m w_m of the scores F w, with shape (n_kernels, n_rows)."""
         if self.source.held is not None or not self.n_kernels:
+            # Row m of this sparse matrix is w, with zeros for the other kernels' features.
             entries = w, (self.owners, np.arange(len(w)))
             return sparse.csr_array(entries, (self.n_kernels, len(w))) @ self.features().T
         return self.source.exact.map(self._map.function(self._split(w[None])), self.rows)[0]
 
     def predictor(self, w: Array) -> Predictor:
-        """Return the functions F w, for each row of `w`, on any rows."""
+        """Return the functions F w, one for each row of `w`, in the form that scores new rows.
+
+        It leaves out the kernels whose entries of `w` are all 0.
+        """
         used = np.unique(self.owners[w.any(axis=0)])
         view, parts = self.select(used), self.source.bank.parts_
         vectors = view._split(w[:, np.isin(self.owners, used)])
@@ -418,15 +481,20 @@ class FeatureGram(Gram):
         return Predictor(terms, len(w), self.source.landmark_rows, "landmarks")
 
     def for_estimates(self) -> ExactSample:
+        """Return the exact kernels on those rows of this view that the source has `sampled`."""
         source = self.source
         positions = np.full(source.n_rows, -1)
         positions[self.rows] = np.arange(self.n_rows)
-        in_view = np.flatnonzero(positions[source.drawn] >= 0)
+        in_view = np.flatnonzero(positions[source.sampled] >= 0)
         gram = Gram(source.sample, in_view, self.kernels, self.factors)
-        return ExactSample(gram, positions[source.drawn[in_view]])
+        return ExactSample(gram, positions[source.sampled[in_view]])
 
     def centres(self) -> tuple[Array, Array]:
-        """Take the mean of the landmarks' exact features as the centre."""
+        """Return <phi_m(x_i), c_m> and |c_m|^2 for the exact kernels, as `Gram.centres` does.
+
+        Here c_m is the mean of the landmarks, since that of all the rows would need every pair of
+        rows.
+        """
         landmarks = self.source.landmark_rows
         coef = self.factors[None, :, None] * np.full(len(landmarks), 1 / len(landmarks))
         function = partial(kernel_products, self.source.bank, self.kernels, landmarks, coef)
@@ -436,11 +504,13 @@ class FeatureGram(Gram):
         return self.take(rows).matvec(np.array([f.feature_coef for f in functions]))
 
     def function_norms(self, f: SolvedFunction) -> Array:
+        """Return the norm of each f_m = F_m w_m in its exact kernel's space, which is |w_m|."""
         return np.sqrt(np.bincount(self.owners, np.asarray(f.feature_coef) ** 2, self.n_kernels))
 
     def parts_without_own_terms(
         self, f: SolvedFunction, shares: Array, row_means: Array | None
     ) -> tuple[Array, Array]:
+        """Do as `Gram.parts_without_own_terms` does, from the features of a sample of f's rows."""
         sample, parts = evenly_spaced(len(f.rows), self.max_pairwise_rows), []
         gram, shares = self.take(f.rows[sample]), shares[sample] / shares[sample].sum()
         for m in np.flatnonzero(f.weights):
@@ -452,19 +522,22 @@ class FeatureGram(Gram):
 
 
 def _transposed_features(features: _ExplicitMap, rows: PreparedRows) -> Array:
-    """Return F'. A few rows are taken at a time, which bounds the kernel values' memory."""
-    out = np.empty((len(rows), sum(sum(one.sizes) for _, _, one in features.components)))
+    """Return the features of some rows, with the rows on the last axis, as `map` needs them.
+
+    A few rows are taken at a time, which bounds the memory of the kernel values.
+    """
+    out = np.empty((len(rows), sum(sum(group.sizes) for _, _, group in features.components)))
     for chunk in chunks(len(rows), 256) if features.components else ():
         blocks = [F for k, _, one in features.components for F in one.features(rows[chunk].part(k))]
         np.concatenate(blocks, axis=1, out=out[chunk])
     return out.T
 
 
-def _second_moments(features: _ExplicitMap, rows: PreparedRows, masses: Array) -> Array:
-    """Return one block's share of `FeatureGram.second_moments`."""
+def _second_moments(features: _ExplicitMap, rows: PreparedRows, row_weights: Array) -> Array:
+    """Return [F, 1]' diag(row_weights) [F, 1] for the features F of one block of rows."""
 
     def of_chunk(chunk: slice) -> Array:
-        roots = np.sqrt(masses[chunk])[:, None]
+        roots = np.sqrt(row_weights[chunk])[:, None]
         values = np.hstack([_transposed_features(features, rows[chunk]).T * roots, roots])
         return values.T @ values
 

@@ -32,13 +32,17 @@ _MOST_DISTINCT = 0.98
 
 
 def point_keys(kernel: Kernel, rows: KernelRows) -> Array:
-    """Hash a kernel's prepared rows. Rows that have one key are one point to the kernel."""
+    """Return a 64-bit hash of each prepared row. Rows with one key are one point to the kernel.
+
+    All the rows that lack the view get the key 0, since the kernel puts them all at the same mean.
+    """
     if isinstance(kernel, MeanImputed):
         return point_keys(kernel.kernel_, rows.part(INNER)) * ~rows.part(IS_ABSENT)
     return _keys(rows)
 
 
 def _keys(rows: KernelRows) -> Array:
+    """Hash prepared rows of any form. The keys of a row's several arrays are mixed into one."""
     if isinstance(rows, Points):
         parts = [rows.dense] if rows.sparse is None else [rows.dense, rows.sparse]
     elif isinstance(rows, PreparedRows):
@@ -57,48 +61,56 @@ def _keys(rows: KernelRows) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Copies:
-    """Which rows are copies of one point. Points are numbered in the order of their first rows."""
+    """Which rows are the same point. Points are numbered in the order of their first rows."""
 
     first: Array  # for each point, its first row
     inverse: Array  # for each row, its point
 
     @classmethod
     def of(cls, keys: Array) -> "Copies":
-        """Find the copies among rows that have these keys."""
+        """Group the rows that have equal keys."""
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         order = np.argsort(first)
         return cls(first[order], np.argsort(order)[inverse])
 
     @property
     def are_none(self) -> bool:
-        """Whether each row is a point of its own."""
+        """Whether no two rows are the same point."""
         return len(self.first) == len(self.inverse)
 
     def totals(self, vectors: Array) -> Array:
-        """Add up the entries of each point's rows, in each row of `vectors`."""
+        """Add up the entries of each point's rows: (n_vectors, n_rows) to (n_vectors, n_points)."""
         if self.are_none:
             return vectors
         return np.array([np.bincount(self.inverse, vector) for vector in vectors])
 
 
 def uniform(keys: Array, seed: int) -> Array:
-    """Turn each key into a random number between 0 and 1."""
+    """Turn each key into a random number strictly between 0 and 1, which the `seed` fixes."""
     return ((scramble(keys + np.uint64(seed)) >> np.uint64(12)) + 0.5) / 2**52
 
 
 def weighted_lottery(keys: Array, weights: Array, seed: int) -> Array:
-    """Draw the points that have weight one by one, each with a chance in proportion to it."""
-    live = np.flatnonzero(weights)
-    waits = np.log(-np.log1p(-uniform(keys[live], seed))) - np.log(weights[live])
-    return live[np.argsort(waits, kind="stable")]
+    """Return the positions of the points that have weight, in a random order.
+
+    The first k of them are a sample without replacement, with chances in proportion to the
+    `weights`. `keys` are the points' hashes, so the sample does not depend on their order.
+    """
+    weighted = np.flatnonzero(weights)
+    # Each point waits for an exponential time whose rate is its weight. These are the logarithms.
+    waits = np.log(-np.log1p(-uniform(keys[weighted], seed))) - np.log(weights[weighted])
+    return weighted[np.argsort(waits, kind="stable")]
 
 
 def row_lottery(keys: Array, y: Array, seed: int) -> Array:
-    """Put the rows in a random order, so that the first of them are a fair sample.
+    """Return the rows' positions in a random order, so that the first of them are a fair sample.
 
-    The rows of a point stay together, since it would seem free of noise without its other targets.
-    If they are many, they are dealt into pieces that each have their share of every target.
+    Rows with equal `keys` are one point, and stay together, since in a sample that lacked its other
+    targets `y` a point would seem free of noise. A point of many rows is dealt into pieces that
+    each have their share of every target, and each piece gets its own place in the order.
     """
+    # The rows are sorted by point, and equal targets lie together within a point. So dealing them
+    # out in turn, by their `ranks` within the point, gives each piece the same mix of targets.
     order = np.lexsort((scramble(keys + float_bits(y.astype(np.float64))), keys))
     sizes = np.unique(keys, return_counts=True)[1]
     ranks = np.arange(len(keys)) - np.repeat(offsets(sizes)[:-1], sizes)
@@ -112,13 +124,13 @@ def row_lottery(keys: Array, y: Array, seed: int) -> Array:
 class Partition:
     """A binary tree that cuts points into cells of nearly equal size.
 
-    At a node, a point's projection on the node's direction, plus its own shift, meets a threshold.
-    The shifts differ between points, so no cut meets a tie, and `find` gives each training point
-    the cell that lists it.
+    At each node, a point x goes to the second child if x @ direction + shift is above the node's
+    threshold. The shift is a number that the caller gives each point. The shifts differ between
+    points, so no cut meets a tie, and `find` gives each training point the cell that lists it.
     """
 
-    directions: Array
-    thresholds: Array
+    directions: Array  # shape (n_nodes, n_coordinates), with the root first
+    thresholds: Array  # one for each node
     children: Array  # for each node, two positions of nodes, or -1 - c for the cell c
     cells: list[Array]  # the training rows in each cell
 
@@ -126,17 +138,20 @@ class Partition:
     def of(
         cls, points: Array, shifts: Array, size: int, n_steps: int, rng: np.random.Generator
     ) -> "Partition":
-        """Cut distinct points into cells of at most `size`.
+        """Cut distinct `points`, of shape (n_points, n_coordinates), into cells of at most `size`.
 
         Each direction starts at random, and `n_steps` of the power method turn it towards that of
-        the largest variance.
+        the largest variance. `shifts` has the number that is added to each point's projections.
         """
         n_nodes = (len(points) - 1) // size
         directions = rng.normal(size=(n_nodes, points.shape[1]))
         thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
         cells: list[Array] = []
         node = 0
-        # Each item has some rows, the number of cells that they make, and their slot in `children`.
+        # Each item has some rows, the number of cells that they must make, and the entry of
+        # `children` that will point to them. The root's entry is a dummy. The rows start in the
+        # order of their shifts, so that the samples below do not depend on the order that they came
+        # in.
         pending = [(np.argsort(shifts), n_nodes + 1, np.zeros(1, np.intp))]
         while pending:
             rows, n_cells, link = pending.pop()
@@ -159,7 +174,8 @@ class Partition:
         return cls(directions, thresholds, children, cells)
 
     def find(self, points: Array, shifts: Array) -> Array:
-        """Return the cell of each new point."""
+        """Return the cell of each point, given its coordinates and its shift."""
+        # All the points descend together. A tree of one cell has no nodes, and -1 is that cell.
         nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
         while len(rows := np.flatnonzero(nodes >= 0)):
             at = nodes[rows]
@@ -169,7 +185,11 @@ class Partition:
 
 
 def level_choices(features: Array) -> list[Array]:
-    """List the sets of `table_features` whose values could be the many levels of one column."""
+    """List the ways in which a table's coded `features` could hold a column of many levels.
+
+    Each choice is an array of positions among the features: either one feature with many values
+    that repeat, or all the two-valued features together. `best_levels` picks one of them.
+    """
     ordered = np.sort(features, axis=0)
     n_values = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
     has_levels = (n_values >= _MANY_LEVELS) & (n_values < _MOST_DISTINCT * len(features))
@@ -179,11 +199,15 @@ def level_choices(features: Array) -> list[Array]:
 
 
 def best_levels(features: Array, choices: list[Array], squares: Array) -> Array:
-    """Return the choice for which pairs of rows of equal level have the largest `squares`.
+    """Return the one of the `level_choices` by which it is best to group the rows.
 
-    `squares` has the squared entries of K - Q, for a low-rank Q. Many levels are all equally far
-    apart, so no direction shows them, and cuts along directions scatter each level's rows. What a
-    level does together with the other columns is then lost, unless the rows are cut by it first.
+    `squares` has the squared entries of K - Q between the rows of `features`, where Q is a low-rank
+    approximation of the kernel K. The best choice has the most of them, above their mean, between
+    rows of equal level. Exact blocks within such groups restore most of what Q loses.
+
+    Many levels are all equally far apart, so no direction shows them, and cuts along directions
+    scatter each level's rows. What a level does together with the other columns is then lost,
+    unless the rows are cut by it first.
     """
     excess = squares - squares.mean()
 

@@ -21,7 +21,8 @@ SCALINGS = ("auto", "variance", "trace", "tail", None)
 ROUNDING = 2e-6
 # The tail counts as at least this share of the variance, so a kernel of low rank has a scale too.
 TAIL_FLOOR = 0.05
-# The head has at most this many eigenvalues, and four landmarks estimate each of them.
+# The head is a kernel's largest eigenvalues, and the tail is the others. The head has at most this
+# many, and four landmarks estimate each of them.
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE = 80, 4
 # Up to this many rows are all landmarks, so their eigenvalues are exact.
 _EXACT_ROWS = 128
@@ -32,12 +33,12 @@ _MEASURED_WIDTHS = 48
 
 @dataclass(frozen=True)
 class Moments:
-    """Each kernel's weighted means over the rows."""
+    """The weighted means over the rows that measure each kernel's size, and its asymmetry."""
 
-    traces: Array  # of the diagonal
-    variances: Array  # of the squared distance from the mean feature
-    asymmetry: Array  # 0 unless it was probed
-    row_means: Array | None  # of each row, if the probe of symmetry gave them
+    traces: Array  # the mean of K[i, i]
+    variances: Array  # the mean squared distance from the rows' mean, in feature space
+    asymmetry: Array  # |v'Kw - w'Kv| for two unit vectors, or 0 if symmetry was not probed
+    row_means: Array | None  # each row's mean of K, as (n_kernels, n_rows), if symmetry was probed
 
     @property
     def constant(self) -> Array:
@@ -47,40 +48,51 @@ class Moments:
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """A bank's kernels, divided by their scales."""
+    """A bank's kernels after `scale_kernels`. Constant kernels are left out of the Gram.
 
-    scales: Array
-    moments: Moments
+    They could add nothing to the intercept, and have no variance to be divided by.
+    """
+
+    scales: Array  # what each of the bank's kernels is divided by
+    moments: Moments  # of the kernels before that division
     usable: Array  # the positions of the kernels that are not constant
-    gram: Gram  # of those kernels alone
+    gram: Gram  # those kernels alone, divided by their scales
     indefinite: Array  # a mask of the kernels in which the probe found a negative eigenvalue
 
     def times(self, factor: float) -> "Scaled":
-        """Return the same kernels at a multiple of their scales."""
+        """Return the same kernels, with every scale multiplied by `factor`."""
         return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
 
 
 def scale_kernels(
     gram: Gram, kernel: Kernel, weights: Array, scaling: str | None, names: Callable[[], list[str]]
 ) -> Scaled:
-    """Measure, check and scale a bank's kernels. `names` lists them, if an error needs that."""
-    is_trusted, live = kernel.positive_definite, np.flatnonzero(weights)
-    exact = gram.take(live).for_estimates()
+    """Check a bank's kernels, and divide each by a scale that makes their weights comparable.
+
+    `gram` has the kernels of the bank `kernel`, and `weights` are those of its rows. The scale is
+    the mean diagonal for `scaling="trace"`, the variance in feature space for "variance", the
+    variance beyond the largest eigenvalues for "tail", and 1 for None. `names` lists the kernels,
+    and is called only for an error's message.
+    """
+    is_psd, weighted = kernel.positive_definite, np.flatnonzero(weights)
+    exact = gram.take(weighted).for_estimates()
     moments = None
-    if is_trusted and scaling == "tail" and len(live) > 4 * LIMITS.tail_rows:
+    if is_psd and scaling == "tail" and len(weighted) > 4 * LIMITS.tail_rows:
         # The tail is an estimate anyway, so a sample of the rows will do for the variance too.
-        sample = live[evenly_spaced(len(live), 2 * LIMITS.tail_rows)]
+        sample = weighted[evenly_spaced(len(weighted), 2 * LIMITS.tail_rows)]
         moments = measure(gram.take(sample), weights[sample])
     if moments is None or moments.constant.any():
-        # An approximation is symmetric by its form.
-        moments = measure(gram, weights, probe_symmetry=not (is_trusted or gram.n_landmarks))
+        # A kernel that is constant on a sample may vary on the other rows. An approximation is
+        # symmetric by its form, so it needs no probe.
+        moments = measure(gram, weights, probe_symmetry=not (is_psd or gram.n_landmarks))
     check_kernels(gram, moments, names)
-    indefinite = np.zeros(gram.n_kernels, dtype=bool) if is_trusted else find_indefinite(exact.gram)
+    indefinite = np.zeros(gram.n_kernels, dtype=bool) if is_psd else find_indefinite(exact.gram)
     scales = np.array(moments.traces if scaling == "trace" else moments.variances)
     if scaling == "tail":
-        families = kernel.families()
-        scales *= _tail_shares(exact.gram, weights[live[exact.rows]], len(live), scales, families)
+        of_sample = weights[weighted[exact.rows]]
+        scales *= _tail_shares(exact.gram, of_sample, len(weighted), scales, kernel.families())
     scales[moments.constant | (scaling is None)] = 1.0
+    # A part may ask to count for more or less than the others. Precomputed kernels have no parts.
     for part in getattr(kernel, "parts_", ()):
         scales[part.positions] /= part.kernel.emphasis
     usable = np.flatnonzero(~moments.constant)
@@ -88,7 +100,11 @@ def scale_kernels(
 
 
 def measure(gram: Gram, weights: Array, probe_symmetry: bool = False) -> Moments:
-    """Return the moments under these weights of the rows, from one pass over the kernels."""
+    """Return each kernel's `Moments`, with these `weights` of the rows, from one pass.
+
+    With `probe_symmetry`, that pass also multiplies with a second vector, which shows any
+    asymmetry.
+    """
     shares = weights / weights.sum()
     with np.errstate(invalid="ignore", over="ignore"):
         traces = gram.diagonals @ shares
@@ -125,12 +141,19 @@ def check_kernels(gram: Gram, moments: Moments, names: Callable[[], list[str]]) 
 
 
 def find_indefinite(gram: Gram) -> Array:
-    """Return a mask of the kernels that have a negative eigenvalue on a small block of the rows."""
+    """Return a mask of the kernels that have a negative eigenvalue on a small block of the rows.
+
+    This is a cheap probe of kernels that do not declare themselves positive definite. It can prove
+    that one is indefinite, but not that it is definite.
+    """
+    # A factorisation costs the cube of the rows, so more kernels get fewer rows.
     rows = evenly_spaced(gram.n_rows, int(np.clip((1e6 / gram.n_kernels) ** (1 / 3), 10, 100)))
     is_indefinite = np.zeros(gram.n_kernels, dtype=bool)
     for kernels, batch in gram.batches(len(rows) ** 2):
         block = batch.block(rows, rows)
         diagonals = np.einsum("kii->ki", block)
+        # The diagonals are a view, so this lifts the eigenvalues by as much as rounding could have
+        # lowered them. Cholesky is the quick test, and only a failure needs the eigenvalues.
         diagonals += ROUNDING * np.sqrt(len(rows)) * np.abs(diagonals).max(axis=1)[:, None] + 1e-300
         try:
             np.linalg.cholesky(block)
@@ -144,8 +167,10 @@ def _tail_shares(
 ) -> Array:
     """Estimate the share of each variance that lies beyond the sqrt(n_rows) largest eigenvalues.
 
-    `gram` and `weights` may be a sample of the `n_rows` distinct rows. Along a family of widths the
-    share is a smooth function of the variance, so a long family is measured at a few widths.
+    The share is small for a smooth kernel, and near 1 for a narrow one, which can memorise any
+    labels. `gram` and its rows' `weights` may be a sample of the `n_rows` distinct rows. Each of
+    the `families` lists kernels that differ only in their width. Along a family the share is a
+    smooth function of the variance, so a long one is measured at a few widths, and interpolated.
     """
     rows = evenly_spaced(gram.n_rows, LIMITS.tail_rows)
     long_families = [f[np.argsort(variances[f])] for f in families if len(f) > _MEASURED_WIDTHS]
@@ -165,20 +190,23 @@ def _tail_shares(
 def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
     """Return the share of each kernel's variance in its `n_head` largest centred eigenvalues.
 
-    They come from Nystrom's method, on landmarks that range evenly from the central rows to the
-    outlying ones. That order depends on the kernels' values alone, and not on the rows' order.
+    `shares` are the rows' weights, and sum to 1. The eigenvalues come from Nystrom's method, on
+    landmarks that range evenly from the central rows to the outlying ones. That order depends on
+    the kernels' values alone, and not on the rows' order.
     """
     row_means = gram.products(shares)
     means = row_means @ shares
     variances = np.maximum(gram.diagonals @ shares - means, 1e-300)
     landmarks = rows = np.arange(gram.n_rows)
     if gram.n_rows > _EXACT_ROWS:
+        # A central row has a high mean kernel value. The landmarks are at quantiles of that.
         order = np.argsort((1 / variances) @ row_means, kind="stable")
         n_landmarks = _LANDMARKS_PER_EIGENVALUE * n_head
-        levels = (rows[:n_landmarks] + 0.5) / n_landmarks
-        landmarks = np.unique(order[shares[order].cumsum().searchsorted(levels)])
+        quantiles = (rows[:n_landmarks] + 0.5) / n_landmarks
+        landmarks = np.unique(order[shares[order].cumsum().searchsorted(quantiles)])
 
     def head(numbered: tuple[int, Array]) -> float:
+        # Centre kernel m's block between the landmarks and all the rows, and sum its head.
         m, block = numbered
         block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
         inverse, chosen = pivoted_whitening(block[:, landmarks], 1e-9 * variances[m])

@@ -28,6 +28,7 @@ T = TypeVar("T")
 KernelRows: TypeAlias = Any
 """Rows as one kernel's `prepare` returns them. A user's kernel may choose any type."""
 
+# Work that already runs in a thread, or on a worker of Dask, starts no threads with these.
 SERIAL = Resources(n_jobs=1)
 
 
@@ -67,7 +68,11 @@ class Source(ABC):
         return self.products(kernels, rows, coef[None], rows)[0] @ coef
 
     def products_of_each(self, kernels: Array, rows: Array, starts: Array, coef: Array) -> Array:
-        """Return the products within each of the sets of rows that begin at `starts`."""
+        """Return coef[S] @ K_m[S, S] for many sets S of rows, with shape (kernels, len(rows)).
+
+        The sets lie end to end in `rows`, in `coef` and in the result. Set k is at
+        `starts[k]:starts[k + 1]`.
+        """
         out = np.zeros((len(kernels), len(rows)))
         for start, stop in pairwise(starts):
             support = start + np.flatnonzero(coef[start:stop])
@@ -76,22 +81,29 @@ class Source(ABC):
         return out
 
     def combine_each(self, kernels: Array, weights: Array, rows: Array, starts: Array) -> Array:
-        """Return the square block of each such set, flattened and end to end."""
+        """Return sum_m weights[m] K_m[S, S] for many sets S of rows, flattened and end to end.
+
+        Set k is `rows[starts[k]:starts[k + 1]]`.
+        """
         sets = [rows[start:stop] for start, stop in pairwise(starts) if stop > start]
         return np.concatenate([self.combine(kernels, weights, one, None).ravel() for one in sets])
 
     def to_stack(self, kernels: Array, rows: Array) -> Array | None:
-        """Return a new stack of shape (rows, rows, kernels), if that would be quicker to read."""
+        """Return the kernels as a new array (rows, rows, kernels), for a `StoredSource` to read.
+
+        The result is None if such a copy would be no quicker to read than this source is.
+        """
         return None
 
     def table_features(self, rows: Array) -> Array:
-        """Return the coded columns that the kernels read from tables, if they are at hand."""
+        """Return the rows' columns as table kernels have coded them, or none if it has no such."""
         return np.zeros((len(rows), 0))
 
 
 # A tile is large enough to hide the cost of a Python call, which threads cannot share. It is less
 # high where each kernel's values are written out.
 _TILE_HEIGHT, _STACK_TILE_HEIGHT, _TILE_WIDTH = 192, 96, 512
+# One call computes about this many values, over all the kernels of its batch.
 _TILE_VALUES = 2**21
 # A sum is cut into a fixed number of shares, so that no result depends on the number of threads.
 _N_SHARES = 8
@@ -117,13 +129,18 @@ class KernelSource(Source):
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         is_large = len(rows) > _TILE_WIDTH
+        # Only a kernel that declares itself definite is known to be symmetric. For the others,
+        # these products are how symmetry is checked.
         if is_large and self.kernel.positive_definite and np.array_equal(rows, columns):
             return self._symmetric_products(kernels, rows, coef)
         left, right = self.data[rows], self.data[columns]
         return kernel_products(self.kernel, kernels, left, coef[:, None], right, self.resources)
 
     def _symmetric_products(self, kernels: Array, rows: Array, coef: Array) -> Array:
-        """Compute each tile of the upper triangle once, for itself and for its mirror image."""
+        """Return coef @ K_m[rows, rows], with shape (len(coef), kernels, rows), at half the cost.
+
+        Each tile of the upper triangle is computed once, and serves its mirror image too.
+        """
         tiles = _tiles(rows, None, _STACK_TILE_HEIGHT)
 
         def share(first: int) -> Array:
@@ -147,6 +164,7 @@ class KernelSource(Source):
             for A, B, batch in self._batches(kernels, rows[top], rows[side]):
                 factors = np.broadcast_to(coef[top], (len(kernels[batch]), len(coef[top])))
                 out[batch] = self.kernel.products(A, B, kernels[batch], factors) @ coef[side]
+            # A tile off the diagonal also stands for its mirror image.
             return out if top == side else 2 * out
 
         work = len(rows) ** 2 * len(kernels) / 6
@@ -173,7 +191,9 @@ class KernelSource(Source):
         stack = np.empty((len(rows), len(rows), len(kernels)))
         if not stack.size:
             return stack
-        entries = stack.view(f"V{8 * len(kernels)}")[:, :, 0]  # all the kernels move as one item
+        # In this view the values of all the kernels for one pair of rows are a single item, so that
+        # a tile is transposed quickly.
+        entries = stack.view(f"V{8 * len(kernels)}")[:, :, 0]
 
         def fill(tile: tuple[slice, slice]) -> None:
             top, side = tile
@@ -189,7 +209,10 @@ class KernelSource(Source):
     def _batches(
         self, kernels: Array, rows: Array, columns: Array
     ) -> list[tuple[KernelRows, KernelRows, slice]]:
-        """List a tile's two sets of rows, with each slice of `kernels` that one call computes."""
+        """List the calls (A, B, batch) that compute one tile, a few of the `kernels` at a time.
+
+        A and B are the tile's prepared `rows` and `columns`, and `batch` is a slice of `kernels`.
+        """
         A, B = self.data[rows], self.data[columns]
         return [(A, B, batch) for batch in _member_batches(len(kernels), len(rows) * len(columns))]
 
@@ -204,11 +227,13 @@ def kernel_products(
 ) -> Array:
     """Return coef[v, m] @ K_m(A, B) in bounded memory, with shape (vectors, members, len(B)).
 
-    `coef` has shape (vectors, members, len(A)). Its second axis may be 1, if the members share it.
+    A and B are prepared rows, and K_m are these `members` of the `kernel`. `coef` has shape
+    (vectors, members, len(A)). Its second axis may be 1, if the members share it.
     """
     n_vectors, _, height = coef.shape
     coef = np.broadcast_to(coef, (n_vectors, len(members), height))
     out = np.zeros((n_vectors, len(members), n_rows(B)))
+    # If A has few rows, the tiles are wider, so that each still has many pairs.
     width = max(_TILE_WIDTH, _TILE_HEIGHT * _TILE_WIDTH // max(height, 1))
     lefts = [(rows, A[np.arange(rows.start, rows.stop)]) for rows in chunks(height, _TILE_HEIGHT)]
     batches = _member_batches(len(members), min(height, _TILE_HEIGHT) * min(width, n_rows(B)))
@@ -216,7 +241,7 @@ def kernel_products(
     def fill(columns: slice) -> None:
         right = B[np.arange(columns.start, columns.stop)]
         for batch, (rows, left) in product(batches, lefts):
-            if n_vectors == 1:  # a kernel can do this without writing its values out
+            if n_vectors == 1:  # A kernel can do this without writing its values out.
                 sums = kernel.products(left, right, members[batch], coef[0, batch, rows])
             else:
                 values = kernel.stack(left, right, members[batch])
@@ -230,7 +255,11 @@ def kernel_products(
 def sum_in_threads(
     function: Callable[[T], Array], items: Sequence[T], work: float, resources: Resources
 ) -> Array:
-    """Add up the function's results for one or more items, with few results alive at once."""
+    """Add up the function's results for one or more items, with few results in memory at once.
+
+    The items are dealt into a fixed number of running sums, so that the rounding does not depend on
+    the number of threads. `work` is the cost of all the calls, as for `Resources.in_threads`.
+    """
 
     def share(first: int) -> Array:
         results = map(function, items[first::_N_SHARES])
@@ -241,7 +270,10 @@ def sum_in_threads(
 
 
 def upper_tiles(n_rows: int, height: float, width: float) -> Iterator[tuple[slice, slice]]:
-    """Yield tiles that cover the upper triangle. The slices of one on the diagonal are equal."""
+    """Yield the (rows, columns) of tiles that cover the upper triangle of a square matrix.
+
+    A tile on the diagonal is a whole square, and its two slices are equal.
+    """
     for rows in chunks(n_rows, height):
         yield rows, rows
         for columns in chunks(n_rows - rows.stop, width):
@@ -249,18 +281,27 @@ def upper_tiles(n_rows: int, height: float, width: float) -> Iterator[tuple[slic
 
 
 def _tiles(rows: Array, columns: Array | None, height: int) -> list[tuple[slice, slice]]:
-    """List the tiles of a block or, without `columns`, of the upper triangle of a square."""
+    """List the tiles of a block or, without `columns`, of the upper triangle of a square.
+
+    A tile is a slice of `rows` and a slice of `columns`. A small square gets lower tiles, since
+    those on the diagonal compute both their triangles.
+    """
     if columns is not None:
         return list(product(chunks(len(rows), height), chunks(len(columns), _TILE_WIDTH)))
     return list(upper_tiles(len(rows), min(max(len(rows) / 4, height / 2), height), _TILE_WIDTH))
 
 
 def _member_batches(n_members: int, tile_size: int) -> list[slice]:
+    """Cut the members into batches whose values on a tile of `tile_size` pairs stay small."""
     return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
 
 
 def table_features(kernel: Kernel, rows: KernelRows) -> Array:
-    """Return the coded columns in the prepared rows of a table. Other kernels' rows have none."""
+    """Return the columns that table kernels read, in their coded form, as (rows, features).
+
+    Rows of one level have equal values there, which is how `level_choices` finds a column of
+    levels. Other kernels give no columns, and a row that lacks the view has zeros.
+    """
     if isinstance(kernel, MeanImputed):
         return np.where(
             rows.part(IS_ABSENT)[:, None], 0, table_features(kernel.kernel_, rows.part(INNER))
@@ -272,13 +313,15 @@ def table_features(kernel: Kernel, rows: KernelRows) -> Array:
                 columns.append(table_features(part.kernel, rows.part(index)))
     elif isinstance(rows, Points):
         columns.append(rows.dense)
-        if rows.sparse is not None:  # Sparse indicators become one column, of 24 bits of a hash.
+        # Sparse indicators become one column, with the 24 bits of their hash that float32 can hold.
+        if rows.sparse is not None:
             columns.append((row_keys(rows.sparse) >> np.uint64(40)).astype(np.float32)[:, None])
     return np.hstack(columns)
 
 
 # This many values of a stored row stay in the processor's cache while several vectors read them.
 _STRIP_VALUES = 1024
+# `_mirror` works on squares of this size, and this masks their lower triangles.
 _BELOW_DIAGONAL = np.tri(128, k=-1, dtype=bool)
 
 
@@ -309,16 +352,18 @@ class StoredSource(Source):
         return view
 
     def _row_chunks(self, n_rows: int, n_columns: int) -> list[slice]:
-        """Cut the rows into the pieces that one compiled call reads."""
+        """Cut the rows into the pieces that one compiled call reads, so that Ctrl-C is heard."""
         return chunks(n_rows, LIMITS.values_per_call / max(n_columns * self.n_kernels, 1))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         if len(kernels) == self.n_kernels and all(map(_is_a_run, (rows, columns, kernels))):
             tile = self.stack[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-            return tile.transpose(2, 0, 1).copy()  # a slice needs no index for each value
+            return tile.transpose(2, 0, 1).copy()  # A slice needs no index for each value.
         flat, row_size = self.stack.reshape(-1), self.n_rows * self.n_kernels
+        # These are the wanted values' places within one row. If they are few, one call takes them
+        # from all the rows, and otherwise there is a call for each row.
         places = columns * self.n_kernels + kernels[:, None]
-        if 4 * len(kernels) >= self.n_kernels and places.size <= 2000:  # short rows: one call
+        if 4 * len(kernels) >= self.n_kernels and places.size <= 2000:
             return flat.take(places[:, None] + (rows * row_size)[:, None])
         out = np.empty((len(kernels), len(rows), len(columns)))
         for i, row in enumerate(rows.tolist()):
@@ -334,16 +379,17 @@ class StoredSource(Source):
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
         # Whole rows are read unless the columns are few. Picking one out costs about 8 values, and
         # for a tenth of the columns it is 2 to 5 times as quick.
-        picks = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
-        picks = picks and self._stack.size >= LIMITS.small_stack
-        stack, width = self.stack, len(columns) if picks else self.n_rows
+        by_entry = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
+        by_entry = by_entry and self._stack.size >= LIMITS.small_stack
+        stack, width = self.stack, len(columns) if by_entry else self.n_rows
 
         def share(chunk: slice) -> Array:
             out = np.zeros((len(coef), width, self.n_kernels))
             height = len(rows[chunk])
+            # `_add_rows` needs a multiple of four rows, so the last is repeated with a factor of 0.
             factors = np.zeros((len(coef), height + -height % 4))
             factors[:, :height] = coef[:, chunk]
-            if picks:
+            if by_entry:
                 _add_entries(stack, rows[chunk], factors, columns, out)
             elif height:
                 flat = stack.reshape(self.n_rows, -1)
@@ -354,7 +400,7 @@ class StoredSource(Source):
 
         pieces = self._row_chunks(len(rows), width) or [slice(0)]
         out = sum_in_threads(share, pieces, len(rows) * width * self.n_kernels / 4, self.resources)
-        out = out if picks else out.take(columns, axis=1)
+        out = out if by_entry else out.take(columns, axis=1)
         return out.transpose(0, 2, 1).take(kernels, axis=1)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
@@ -403,13 +449,17 @@ class StoredSource(Source):
 
 
 def _is_a_run(positions: Array) -> bool:
-    """Tell whether there are some positions, and each is one more than the one before."""
+    """Tell whether the positions are consecutive and not empty, so that a slice can take them."""
     return len(positions) > 0 and bool((np.diff(positions) == 1).all())
 
 
 @compiled
 def _add_rows(flat: Array, rows: Array, coef: Array, strip: int, out: Array) -> None:
-    """Add coef @ flat[rows] to `out`, for a multiple of four rows, `strip` columns at a time."""
+    """Add coef @ flat[rows] to `out`, reading four rows and `strip` columns at a time.
+
+    `flat` is the stack with its last two axes joined. The caller pads `rows` to a multiple of four,
+    and `coef`, of shape (vectors, rows), with zeros.
+    """
     for i in range(0, len(rows), 4):
         for start in range(0, flat.shape[1], strip):
             r0, r1 = flat[rows[i], start:], flat[rows[i + 1], start:]
@@ -423,7 +473,7 @@ def _add_rows(flat: Array, rows: Array, coef: Array, strip: int, out: Array) -> 
 
 @compiled
 def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Array) -> None:
-    """Add the same sums as `_add_rows`, but read only some columns."""
+    """Add sum_i coef[v, i] * stack[rows[i], columns[j], m] to out[v, j, m]."""
     for v in range(len(coef)):
         for i in range(len(rows)):
             row, factor = stack[rows[i]], coef[v, i]
@@ -435,7 +485,10 @@ def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Ar
 
 @helper
 def _band(first: int, stop: int) -> tuple[int, int, int, int]:
-    """Return four consecutive positions. The last one before `stop` replaces any beyond it."""
+    """Return the four positions from `first`, for the loops that read four rows at a time.
+
+    Where fewer than four are left before `stop`, the last one is repeated.
+    """
     second = first + (first + 1 < stop)
     third = second + (second + 1 < stop)
     return first, second, third, third + (third + 1 < stop)
@@ -443,13 +496,18 @@ def _band(first: int, stop: int) -> tuple[int, int, int, int]:
 
 @compiled
 def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Array:
-    """Return the share of `rows[start:stop]` in each coef' K_m coef, from the upper triangle."""
+    """Return the share of `rows[start:stop]` in each coef' K_m coef, from the upper triangle.
+
+    `coef` has an entry for each of `rows`, and the result one for each kernel of the `stack`.
+    """
     out = np.zeros(stack.shape[2])
     for i in range(start, stop, 4):
         a, b, c, d = _band(i, stop)
         r0, r1, r2, r3 = stack[rows[a]], stack[rows[b]], stack[rows[c]], stack[rows[d]]
+        # A row that `_band` has repeated must count only once.
         c0, c1, c2, c3 = coef[a], coef[b] * (b > a), coef[c] * (c > b), coef[d] * (d > c)
         for j in range(i, len(rows)):
+            # The four rows' own square is read whole. A later column also counts as its mirror.
             factor, column = coef[j] * (1.0 if j <= d else 2.0), rows[j]
             e0, e1, e2, e3 = r0[column], r1[column], r2[column], r3[column]
             for k in range(len(out)):
@@ -460,7 +518,7 @@ def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Arr
 @compiled
 def _combine(
     flat: Array,
-    width: int,
+    n_stacked: int,
     kernels: Array,
     weights: Array,
     rows: Array,
@@ -468,15 +526,18 @@ def _combine(
     skip: int,
     out: Array,
 ) -> None:
-    """Write the weighted sum of some kernels to `out`. The stack has `width` kernels in all.
+    """Write sum_k weights[k] * stack[rows[i], columns[j], kernels[k]] to out[i, j].
 
-    With skip >= 0, row i begins at column skip + i, so only the upper triangle is written.
+    `flat` is the stack with its last two axes joined, and `n_stacked` is its number of kernels.
+    With a negative `skip`, all of `out` is written. Otherwise `rows` are `columns[skip:]` or the
+    first of those, and only the upper triangle of that symmetric matrix is sure to be written.
     """
     for i in range(0, len(rows), 4):
         a, b, c, d = _band(i, len(rows))
         r0, r1, r2, r3 = flat[rows[a]], flat[rows[b]], flat[rows[c]], flat[rows[d]]
         for j in range(0 if skip < 0 else skip + i, len(columns)):
-            base, t0, t1, t2, t3 = np.uint64(columns[j] * width), 0.0, 0.0, 0.0, 0.0
+            # An unsigned index spares numba its check for negative ones.
+            base, t0, t1, t2, t3 = np.uint64(columns[j] * n_stacked), 0.0, 0.0, 0.0, 0.0
             for k in range(len(kernels)):
                 place, weight = base + np.uint64(kernels[k]), weights[k]
                 t0 += weight * r0[place]
@@ -487,7 +548,7 @@ def _combine(
 
 
 def _mirror(matrix: Array) -> None:
-    """Copy the upper triangle onto the lower, strip by strip."""
+    """Copy a square matrix's upper triangle onto its lower one, in strips that suit the cache."""
     for band in chunks(len(matrix), len(_BELOW_DIAGONAL)):
         corner = matrix[band, band]
         np.copyto(corner, corner.T, where=_BELOW_DIAGONAL[: len(corner), : len(corner)])
@@ -496,7 +557,10 @@ def _mirror(matrix: Array) -> None:
 
 @compiled
 def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, out: Array) -> None:
-    """Copy some rows of the upper triangle to both triangles of `out`."""
+    """Copy some kernels of a stack, on some `rows`, into the smaller stack `out`.
+
+    One call reads the rows `start:stop` of the upper triangle, and writes them to both triangles.
+    """
     for i in range(start, stop, 4):
         a, b, c, d = _band(i, stop)
         r0, r1, r2, r3 = stack[rows[a]], stack[rows[b]], stack[rows[c]], stack[rows[d]]
@@ -514,7 +578,11 @@ def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, o
 
 @compiled
 def _products_of_each(stack: Array, rows: Array, starts: Array, coef: Array, out: Array) -> None:
-    """Add each set's products to its rows of `out`. Consecutive rows are read as one vector."""
+    """Add K_m[S, S] @ coef[S] to `out`, of shape (len(rows), all kernels), for each set S.
+
+    Set k is at `starts[k]:starts[k + 1]` in `rows`, `coef` and `out`. Where a set has consecutive
+    rows of the stack, their values lie together in memory, and are read as one vector.
+    """
     flat, target, width = stack.reshape(len(stack), -1), out.reshape(-1), stack.shape[2]
     for k in range(len(starts) - 1):
         first = starts[k]
@@ -535,7 +603,10 @@ def _products_of_each(stack: Array, rows: Array, starts: Array, coef: Array, out
 def _combine_each(
     stack: Array, kernels: Array, weights: Array, rows: Array, starts: Array, out: Array
 ) -> None:
-    """Write each set's symmetric block to `out`, end to end."""
+    """Write sum_k weights[k] K[S, S, kernels[k]] to `out` for each set S, flat and end to end.
+
+    Set s is `rows[starts[s]:starts[s + 1]]`.
+    """
     corner, flat = 0, stack.reshape(len(stack), -1)
     for k in range(len(starts) - 1):
         set_rows = rows[starts[k] : starts[k + 1]]

@@ -44,13 +44,16 @@ class Predictor:
     basis: Literal["support", "landmarks", "cells"]
 
     def scores(self, rows: KernelRows, resources: Resources) -> Array:
-        """Return the functions' values, with shape (n_rows, n_problems)."""
+        """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
         if not self.terms:
             return np.zeros((len(rows), self.n_problems))
         return reduce(np.add, (term.scores(rows, resources) for term in self.terms))
 
     def only(self, kernels: Array) -> "Predictor":
-        """Return the share of the functions that is due to a boolean mask of the bank's kernels."""
+        """Return the part of the functions that comes from the `kernels` in a boolean mask.
+
+        The contributions of a view are the scores of such a part.
+        """
         terms = []
         for term in self.terms:
             weights = term.weights * kernels[term.positions]
@@ -62,15 +65,17 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class Term(WithoutCaches, ABC):
-    """A share of each problem's function, which is linear in `weights`.
+    """One summand of each problem's function. It is linear in the kernel `weights`.
 
-    `weights` has a row for each problem, and a column for each kernel at `positions` in the bank.
+    `weights` has a row for each problem, and a column for each kernel at `positions` in the bank. A
+    zero there removes that kernel from the function.
     """
 
     weights: Array
 
     @property
     def positions(self) -> Array | slice:
+        """The positions in the bank of the kernels that `weights` has columns for."""
         return slice(None)
 
     @abstractmethod
@@ -78,9 +83,10 @@ class Term(WithoutCaches, ABC):
         """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
-        """Split the values of the bank's part `index`, in which the term has weight, by column.
+        """Split the term's values among the columns that one part of the bank reads.
 
-        The splitter has the rows and their background, as that part's kernel prepares them.
+        Only the kernels of the part at `index` count, and some of them have weight in this term.
+        The `splitter` has the rows, as that part prepares them, and describes the result.
         """
         raise NotImplementedError
 
@@ -88,7 +94,7 @@ class Term(WithoutCaches, ABC):
 @stored("support_term")
 @dataclass(frozen=True, eq=False)
 class SupportTerm(Term):
-    """The functions sum_i coef[p, i] sum_m weights[p, m] K_m(support[i], .), over a whole bank."""
+    """For each problem p, the function sum_i coef[p, i] sum_m weights[p, m] K_m(support[i], .)."""
 
     bank: Joined
     support: PreparedRows
@@ -96,7 +102,12 @@ class SupportTerm(Term):
 
     @cached_property
     def _shortcuts(self) -> dict[int, Callable[[KernelRows], Array]]:
-        """The quicker functions that some parts' kernels offer, by the index of the part."""
+        """The parts whose kernels can sum over the support more quickly than by blocks of values.
+
+        This maps a part's index to a function from its prepared rows to its share of the scores, of
+        shape (n_problems, n_rows). A kernel can offer one only if all the problems have the same
+        weights.
+        """
         shortcuts = {}
         if (self.weights == self.weights[0]).all():
             for index, part in enumerate(self.bank.parts_):
@@ -108,7 +119,7 @@ class SupportTerm(Term):
 
     @cached_property
     def _sums(self) -> "SharedSums":
-        """The sums over all the other parts."""
+        """The sums over the support vectors, for the parts that have no shortcut."""
         has_shortcut = np.isin(self.bank.owner_, list(self._shortcuts))
         return SharedSums(self.weights * ~has_shortcut, self.coef)
 
@@ -133,7 +144,11 @@ class SupportTerm(Term):
 @stored("stack_term")
 @dataclass(frozen=True, eq=False)
 class StackTerm(Term):
-    """The same functions for precomputed kernels. `support` has positions on the second axis."""
+    """The functions sum_i coef[p, i] sum_m weights[p, m] K_m(support[i], .), with K precomputed.
+
+    New rows come as a stack of shape (new rows, training rows, kernels), and `support` has
+    positions on its second axis.
+    """
 
     bank: StackBank
     support: Array
@@ -141,6 +156,7 @@ class StackTerm(Term):
 
     @cached_property
     def _sums(self) -> "SharedSums":
+        """The sums over the support vectors, arranged at the first prediction."""
         return SharedSums(self.weights, self.coef)
 
     def scores(self, rows: Array, resources: Resources) -> Array:
@@ -148,7 +164,9 @@ class StackTerm(Term):
         return np.vstack([self._on_stack(rows[piece], resources) for piece in pieces])
 
     def _on_stack(self, stack: Array, resources: Resources) -> Array:
-        # This also refuses values that are not finite, in any column.
+        """Return the scores of a few new rows' stack, with shape (n_rows, n_problems)."""
+        # This is the first problem's combined kernel, which the others usually share. Computing it
+        # on all the training rows also refuses any value that is not finite.
         first = self.bank.contract(stack, self.weights[0])
 
         def block(weights: Array, support: Array, columns: slice) -> Array:
@@ -175,7 +193,7 @@ class PartTerm(Term):
 
     @abstractmethod
     def evaluate(self, rows: KernelRows) -> Array:
-        """Return `scores` for a chunk of rows, which the part's kernel has prepared."""
+        """Return the values, as (n_rows, n_problems), on a few rows that the part has prepared."""
 
     def scores(self, rows: PreparedRows, resources: Resources) -> Array:
         def of_chunk(chunk: slice) -> Array:
@@ -190,9 +208,10 @@ class PartTerm(Term):
 @stored("landmark_term")
 @dataclass(frozen=True, eq=False)
 class LandmarkTerm(PartTerm):
-    """Sums over the landmarks, in which each of some `members` has its own coefficients.
+    """The functions sum_m weights[p, m] coef[p, m] @ K_m(landmarks, .), one for each problem p.
 
-    `coef` has shape (n_problems, len(members), n_landmarks).
+    The sum is over some `members` of one part. Unlike in an exact fit, each member has its own
+    coefficients, so `coef` has shape (n_problems, len(members), n_landmarks).
     """
 
     members: Array
@@ -208,6 +227,7 @@ class LandmarkTerm(PartTerm):
     def by_column(self, index: int, splitter: Splitter) -> Array:
         kernel, out = self.part.kernel, splitter.zeros(len(self.coef))
         for k, member in enumerate(self.members):
+            # The members of an `Expansion` share their coefficients, so each gets its own.
             weights = self.weights * (np.arange(kernel.n_kernels) == member)
             out += splitter.expansion(Expansion(kernel, self.landmarks, weights, self.coef[:, k]))
         return out
@@ -216,11 +236,15 @@ class LandmarkTerm(PartTerm):
 @stored("exact_sum_term")
 @dataclass(frozen=True, eq=False)
 class ExactSumTerm(PartTerm):
-    """The members that have `ExactSums`, whose cost does not grow with the training rows.
+    """The members of a part that need no approximation, such as a linear kernel.
+
+    Their sums over the training rows reduce to a vector of fixed length, such as a linear
+    function's slopes. `ExactSums` computes that vector, which it calls the statistics, and predicts
+    from it.
 
     If the model keeps all the training rows anyway, `rows_or_sums` has them, and `coef` their
     coefficients. The statistics could be three times as large, so they are left to the first
-    prediction. Otherwise `rows_or_sums` has the sums, and `coef` their statistics.
+    prediction. Otherwise `rows_or_sums` is the `ExactSums`, and `coef` has the statistics.
     """
 
     rows_or_sums: ExactSums | KernelRows
@@ -228,7 +252,7 @@ class ExactSumTerm(PartTerm):
 
     @cached_property
     def _summary(self) -> tuple[ExactSums, Array]:
-        """The sums and their statistics."""
+        """The `ExactSums` and each problem's statistics, whichever form the term is stored in."""
         if isinstance(self.rows_or_sums, ExactSums):
             return self.rows_or_sums, self.coef
         sums = exact_sums(self.part.kernel, self.rows_or_sums)
@@ -236,6 +260,7 @@ class ExactSumTerm(PartTerm):
 
     @cached_property
     def _function(self) -> Callable[[KernelRows], Array]:
+        """The map from prepared rows to the members' values, as (n_problems, members, n_rows)."""
         sums, statistics = self._summary
         return sums.function(statistics)
 
@@ -257,6 +282,7 @@ def combined(bank: Joined, A: PreparedRows, B: PreparedRows, weights: Array) -> 
 
 # Coefficients stay in a sparse matrix if at most this share of them is not 0.
 _MAX_SPARSE_DENSITY = 0.1
+# A block of kernel values has about this many, with dense and with sparse coefficients.
 _TILE_VALUES, _SPARSE_TILE_VALUES = 2**15, 2**20
 
 Block = Callable[[Array, Array, slice], Array]
@@ -287,6 +313,10 @@ class SharedSums:
                 self._add_pass(functions, 1.0 * (np.arange(weights.shape[1]) == m), scaled)
 
     def _add_pass(self, functions: Array | slice, weights: Array, coef: sparse.csr_array) -> None:
+        """Add a pass that serves some `functions` from the kernel sum_m weights[m] K_m.
+
+        `coef` has their coefficients on all the rows. The pass keeps only the rows that have one.
+        """
         support = np.unique(coef.indices)
         if len(support) and weights.any():
             coef = coef[:, support]
@@ -295,13 +325,18 @@ class SharedSums:
             self.passes.append((functions, weights, support, coef))
 
     def evaluate(self, block: Block, n_rows: int, resources: Resources) -> Array:
-        """Return the functions' values on new rows, with shape (n_functions, n_rows)."""
+        """Return the functions' values on `n_rows` new rows, with shape (n_functions, n_rows).
+
+        `block(weights, support, columns)` must give sum_m weights[m] K_m between the x_i at the
+        positions `support` and a slice of the new rows.
+        """
         out = np.zeros((self.n_functions, n_rows))
 
         def fill(rows: slice) -> None:
             width = rows.stop - rows.start
             for functions, weights, support, coef in self.passes:
-                if sparse.issparse(coef):  # It cannot be cut cheaply, so tiles are tall and narrow.
+                # A sparse matrix cannot be cut cheaply, so its tiles span the whole support.
+                if sparse.issparse(coef):
                     for piece in chunks(width, max(_SPARSE_TILE_VALUES / len(support), 32)):
                         columns = slice(rows.start + piece.start, rows.start + piece.stop)
                         out[functions, columns] += coef @ block(weights, support, columns)

@@ -27,6 +27,7 @@ from .points import Copies, row_lottery, weighted_lottery
 from .sources import SERIAL, KernelSource, StoredSource
 from .terms import Predictor, StackTerm, SupportTerm, Term, combined
 
+# This stands where no training rows are kept, as with precomputed kernels.
 _NO_ROWS = PreparedRows([], np.arange(0))
 
 
@@ -49,12 +50,14 @@ def make_gram(
     store: bool = True,
     max_cell_size: int | None = None,
 ) -> "TrainingGram":
-    """Return the Gram of a fitted bank on the distinct rows of X and y.
+    """Return the Gram of the fitted bank `kernel` on the distinct rows of X and y.
 
-    With a `rank` of None the kernels are exact, and `store` lets them into the cache. A number
-    means so many landmarks, and "auto" means landmarks and cells.
+    `weights` are those of the rows. With a `rank` of None the kernels are exact, and `store` lets
+    them into the cache. A number means so many landmarks, and "auto" means landmarks and cells of
+    at most `max_cell_size` points. The `seed` decides the landmarks and the cells.
     """
     if isinstance(kernel, StackBank):
+        # The kernels are precomputed, and X is their stack.
         gram = Gram.of(StoredSource(X, resources)).select(kernel.positions)
         keys = _keys_from_values(gram)
         first, inverse = merge(keys, y, weights, by_label=False)
@@ -71,7 +74,7 @@ def make_gram(
     else:
         exact = LocalRows(kernel, kernel._prepare_training(X, weights > 0), resources)
         keys = kernel.row_keys(X)
-        if kernel._is_cross_fitted():  # equal rows need not have equal features
+        if kernel._is_cross_fitted():  # Equal rows need not have equal features then.
             keys = scramble(keys + np.arange(len(keys), dtype=np.uint64))
     first, inverse = merge(keys, y, weights, by_label=True)
     if rank is None:
@@ -81,11 +84,12 @@ def make_gram(
         return TrainingGram(kernel, gram, first, inverse, keys, prepared)
 
     merged_weights = np.bincount(inverse, weights)
-    live = first[merged_weights > 0]
-    # One row stands for each point. It must have weight, since it may become a landmark.
+    weighted = first[merged_weights > 0]
+    # Distinct rows that differ only in their targets are one point, and one given row stands for
+    # each point. It must have weight if any has, since it may become a landmark.
     copies = Copies.of(keys[first])
     points = first[copies.first]
-    points[copies.inverse[inverse[live]]] = live
+    points[copies.inverse[inverse[weighted]]] = weighted
     # This is a random order of the points. Its first ones become the landmarks.
     lottery = weighted_lottery(keys[points], copies.totals(merged_weights[None])[0], seed)
     if isinstance(rank, str):
@@ -99,17 +103,20 @@ def make_gram(
         f"approximation_rank={len(landmarks):,}",
         "Lower approximation_rank.",
     )
-    n_drawn = max(rank, np.clip(len(live) // 4, 256, max_pairwise_rows(rank)))
-    drawn = live[row_lottery(keys[live], y[live], seed)[:n_drawn]]
-    gram = FeatureGram.of(FeatureSource(kernel, exact, landmarks, drawn)).take(first)
+    # The estimates read the exact kernels on all pairs of a sample of the rows.
+    n_sampled = max(rank, np.clip(len(weighted) // 4, 256, max_pairwise_rows(rank)))
+    sampled = weighted[row_lottery(keys[weighted], y[weighted], seed)[:n_sampled]]
+    gram = FeatureGram.of(FeatureSource(kernel, exact, landmarks, sampled)).take(first)
     return TrainingGram(kernel, gram, first, inverse, keys)
 
 
 def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array, Array]:
-    """Merge the rows that agree in their key and their target.
+    """Merge the rows that agree in their key, which is a hash of their features, and their target.
 
-    Return the heaviest given row of each distinct row, and the distinct row of each given row. The
-    distinct rows are sorted by target first if `by_label` is set, and otherwise by key first.
+    Return two arrays, as `np.unique` would. The first has, for each distinct row, the position of
+    the given row of the largest weight that it stands for. The second has each given row's distinct
+    row. The distinct rows are sorted by target first if `by_label` is set, and otherwise by key
+    first.
     """
     order = np.lexsort((-weights, keys, y) if by_label else (-weights, y, keys))
     is_new = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(y[order]) != 0)]
@@ -121,11 +128,14 @@ def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array,
 def _keys_from_values(gram: Gram) -> Array:
     """Return, for each row, the first row that is the same point in every kernel's feature space.
 
-    The rows are sorted by a mixture of their values at three probes, and neighbours are compared.
+    Precomputed kernels have no features to hash, so equal rows are found from the kernel values: i
+    and j are one point if K[i, i] = K[i, j] = K[j, j]. To avoid testing all pairs, the rows are
+    sorted by a signature that equal rows share, and only neighbours are compared. It is a weighted
+    sum of their values with three fixed rows.
     """
     everyone, probes = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, 3)
     diagonals, keys = gram.diagonals, everyone.copy()
-    with np.errstate(all="ignore"):  # values that are not finite are reported later, by name
+    with np.errstate(all="ignore"):  # Values that are not finite are reported later, by name.
         mixtures = np.sqrt([2.0, 3.0, 5.0])[: len(probes)] @ gram.block(probes, everyone)
         signature = 1 / (np.abs(diagonals).max(axis=1) + 1e-300) @ mixtures
         order = np.argsort(signature, kind="stable")
@@ -144,8 +154,9 @@ class Export(NamedTuple):
 
     predictor: Predictor
     support: Array  # positions among the rows as given
-    coef: Array
-    support_rows: PreparedRows | None = None  # the predictor's copy, if it has one in this order
+    coef: Array  # shape (n_problems, len(support))
+    # Those rows in prepared form, if the predictor keeps them in this order.
+    support_rows: PreparedRows | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,21 +178,25 @@ class TrainingGram:
         factors: Array,
         usable: Array,
     ) -> Export:
-        """Turn functions of the `usable` kernels, each times its factor, into a predictor.
+        """Turn the solved `functions` into a predictor, and the rows and coefficients to report.
 
-        `weights` has each function's weights of all the bank's kernels, divided by their scales.
-        `row_weights` are the weights of the rows as given.
+        The functions were solved on the scaled kernels that are not constant, whose positions in
+        the bank are `usable`. Each is multiplied by its entry in `factors`, which is how a
+        calibration or a change of units is applied. `weights`, of shape (n_functions, n_kernels),
+        are the kernel weights divided by the scales, so they apply to the bank's kernels as given.
+        `row_weights` are those of the given rows.
         """
         if isinstance(self.gram, FeatureGram):
             gram = self.gram.select(usable)
+            # A kernel without weight gets coefficients of exactly 0, so that predictions skip it.
             w = [f.feature_coef * (f.weights != 0)[gram.owners] for f in functions]
             return _export_landmarks(gram, factors[:, None] * w, weights)
-        merged, live = stacked_coef(functions, self.gram.n_rows), np.flatnonzero(row_weights)
+        merged, weighted = stacked_coef(functions, self.gram.n_rows), np.flatnonzero(row_weights)
         merged.data *= np.repeat(factors, np.diff(merged.indptr))
         if isinstance(self.gram, CellGram):
-            return self._export_cells(self.gram.source, merged, weights, live)
+            return self._export_cells(self.gram.source, merged, weights, weighted)
         # A merged row's coefficient goes back to its copies, in proportion to their weights.
-        support = live[np.isin(self.inverse[live], merged.indices)]
+        support = weighted[np.isin(self.inverse[weighted], merged.indices)]
         origins = self.inverse[support]
         coef = merged[:, origins].toarray()
         coef *= row_weights[support] / np.bincount(self.inverse, row_weights)[origins]
@@ -197,19 +212,28 @@ class TrainingGram:
         return Export(Predictor(terms, len(coef), rows, "support"), support, coef, rows)
 
     def _export_cells(
-        self, source: CellSource, merged: sparse.csr_array, weights: Array, live: Array
+        self, source: CellSource, merged: sparse.csr_array, weights: Array, weighted: Array
     ) -> Export:
-        """Let one `live` row stand for each point that has cells, with all its coefficients."""
+        """Export a fit with cells. `support_` gets one given row for each point that has cells.
+
+        That row is the point's first among the `weighted` rows, and its coefficient is the sum over
+        the point's rows. `merged` has the coefficients, of shape (n_functions, n_distinct_rows).
+        """
         points = self.gram.rows
         totals = np.array([np.bincount(points, row, source.n_rows) for row in merged.toarray()])
-        distinct, firsts = np.unique(points[self.inverse[live]], return_index=True)
-        support = np.sort(live[firsts[distinct < len(source.kept)]])
+        distinct, firsts = np.unique(points[self.inverse[weighted]], return_index=True)
+        support = np.sort(weighted[firsts[distinct < len(source.kept)]])
         coef = totals[:, points[self.inverse[support]]]
         return Export(source.predictor(weights, totals), support, coef)
 
 
 def _export_landmarks(gram: FeatureGram, w: Array, weights: Array) -> Export:
-    """Report the coefficients with which the combined kernel gives f's values on the landmarks."""
+    """Export the functions F @ w[p] of a Gram of features F, with the landmarks as `support_`.
+
+    Each kernel has coefficients of its own on the landmarks, but `dual_coef_` has room for one set.
+    So it gets those with which the combined kernel sum_m weights[p, m] K_m matches the scores on
+    the landmarks. Predictions do not use them.
+    """
     predictor = gram.predictor(w)
     scores = predictor.scores(predictor.rows, SERIAL)
     coef = np.zeros(scores.T.shape)
