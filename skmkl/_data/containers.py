@@ -6,6 +6,8 @@ kernels receive it. `Data` names those types. Nothing here looks at the values: 
 The file has five parts: what a container is, the errors that name columns, the conversion of users'
 input, the taking of rows and columns, and Dask. `n_rows`, `column_labels`, `take_rows` and
 `map_chunks` work on local and Dask data alike, so other layers seldom need to ask which they have.
+
+A *gap* is a missing value. A *stack* holds precomputed Grams, with the kernels on its last axis.
 """
 
 import re
@@ -45,27 +47,30 @@ class Frame(Protocol):
     columns: Any
 
 
+# A matrix is a 2-D array, dense or sparse.
 Matrix: TypeAlias = Array | sparse.csr_array
-# Rows and columns in memory.
+# Tabular data has rows and columns, and is in memory.
 Tabular: TypeAlias = Frame | Matrix
-# A list has one object for each row. An array may also be a stack of precomputed kernels.
+# Local data is in this process. A list has one object for each row, such as a string. An array may
+# also be a stack of precomputed Grams.
 LocalData: TypeAlias = Tabular | list
 DaskData: TypeAlias = Union["DaskTable", "dask.array.Array"]
-# Any X that has been read, as `schema.py` does.
+# This is any X that `schema.py` has checked.
 Data: TypeAlias = LocalData | DaskData
-# Positions of columns: one as a vector, a tuple of them as a table, or None for all of X.
+# This selects columns by position. An integer takes one as a vector, a tuple takes a table, and
+# None takes all of X.
 Columns: TypeAlias = int | tuple[int, ...] | None
 # narwhals takes about 30 microseconds to find that these are neither its tables nor its series.
 _PLAIN = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
 
 
 def is_frame(X: object) -> bool:
-    """Tell whether X is a `Frame`."""
+    """Tell whether X is a pandas, polars or pyarrow table in memory."""
     return is_pandas_dataframe(X) or (not isinstance(X, _PLAIN) and is_into_dataframe(X))
 
 
 def is_series(X: object) -> bool:
-    """Tell whether X is one column of a `Frame`'s library."""
+    """Tell whether X is a pandas or polars Series, or a column of a pyarrow table."""
     return not isinstance(X, _PLAIN) and is_into_series(X)
 
 
@@ -96,7 +101,7 @@ def column_labels(X: Any) -> list:
 
 
 def abridged(labels: Sequence) -> str:
-    """Return the first few labels, and how many follow, for a message."""
+    """Return the first eight labels as text for a message, with the number that are left out."""
     return f"{list(labels[:8])}" + (f" and {len(labels) - 8} more" if len(labels) > 8 else "")
 
 
@@ -130,9 +135,11 @@ def missing_numbers(labels: Sequence) -> MissingValueError:
 
 @contextmanager
 def advice_on_gaps(missing: str | None) -> Iterator[None]:
-    """Add an estimator's remedies to a `MissingValueError`.
+    """Add to any `MissingValueError` in the block the remedies that the estimator offers.
 
-    `missing` is the estimator's parameter of that name, or None if it has no such parameter.
+    The kernel that meets a gap does not know which estimator it serves, so the estimator adds this
+    advice. `missing` is its parameter of that name, which says what to do with a row that lacks a
+    whole view. It is None if the estimator has no such parameter.
     """
     try:
         yield
@@ -142,7 +149,7 @@ def advice_on_gaps(missing: str | None) -> Iterator[None]:
             advice = 'The AutoKernel estimators take gaps as they come, by their "table" kernel.'
         elif missing == "error":
             advice += ' Where rows lack a whole view, pass missing="predict_view" or "ignore_view".'
-        else:
+        else:  # Absent views are allowed, so the gaps can only be in part of a view.
             advice += " These rows have the rest of the view, so it does not count as absent."
         raise MissingValueError(error.labels, f"{error.problem} {advice}", error.context) from None
 
@@ -186,7 +193,12 @@ def as_table(X: Any) -> Tabular:
 
 
 def as_list(X: Any) -> list:
-    """Return a user's X as one object for each row. What `list` would misread is refused."""
+    """Return a user's X as a list with one object for each row, for kernels such as those on text.
+
+    Whatever `list(X)` would silently misread is refused. It would cut a string into letters, give
+    the keys of a dict or the labels of a table, and leave each cell of a column of text wrapped in
+    an array.
+    """
     is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
     is_misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
     items = []
@@ -207,9 +219,10 @@ _STACK_THEM = "Put the kernels on the last axis: np.stack(grams, axis=-1)."
 
 
 def as_stack(X: Any) -> Array:
-    """Return precomputed kernels as C-contiguous floats, of shape (n_rows, n_train, n_kernels).
+    """Return precomputed Grams as C-contiguous floats, of shape (n_rows, n_train, n_kernels).
 
-    They are copied at most once, and not at all if they have that form.
+    A single Gram gets a last axis of length 1. The values are copied at most once, and not at all
+    if they already have that form.
     """
     if isinstance(X, list | tuple):
         if len(X) and getattr(X[0], "ndim", 0) == 2:
@@ -220,6 +233,7 @@ def as_stack(X: Any) -> Array:
             )
         X = _from_lists(X)
     X = as_frame(X).to_numpy() if is_frame(X) else unmasked(X)
+    # A plain array of numbers passes. scikit-learn converts or refuses anything else.
     if not (isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and X.ndim in (2, 3) and X.size):
         X = check_array(X, allow_nd=True, ensure_all_finite=False)
     if X.ndim > 3:
@@ -232,7 +246,11 @@ def as_stack(X: Any) -> Array:
 def check_shape(
     stack: Array, n_rows: int, n_train: int, depth: int | None = None, context: str = ""
 ) -> None:
-    """Refuse a stack whose shape is not (n_rows, n_train, depth). `context` opens the message."""
+    """Refuse a stack of precomputed Grams whose shape is not (n_rows, n_train, depth).
+
+    `depth` is the number of kernels, or None to allow any number. `context` is text to put before
+    the message.
+    """
     if stack.shape == (n_rows, n_train, depth or stack.shape[2]):
         return
     # scikit-learn's checks pass NaN in a matrix that is not square, and want the NaN named.
@@ -247,7 +265,7 @@ def check_shape(
 
 
 def refuse_other_containers(X: Any) -> None:
-    """Refuse a dict, an AnnData or a lazy table, each with its remedy."""
+    """Refuse a dict, an AnnData or a lazy table as X, and say how to make a table of it."""
     if isinstance(X, Mapping) and not sparse.issparse(X):
         raise ValueError(
             "X is a dict. For a table from each source, indexed by sample ID, use table, views = "
@@ -264,32 +282,38 @@ def refuse_other_containers(X: Any) -> None:
 
 
 def _not_empty(X: Any) -> Any:
+    """Return X, after refusing it if it has no rows or no columns."""
     if 0 in X.shape:
         raise ValueError(f"X has shape {X.shape}; at least 1 row and 1 column are required.")
     return X
 
 
 def _from_lists(X: Sequence) -> Array:
-    """Return nested lists as an array, in which numbers beside strings stay numbers."""
+    """Return nested lists as an array, or refuse them if their lengths differ."""
     try:
         values = np.asarray(X)
     except ValueError:
-        # Go down to the first level whose lists differ in length.
+        # Go down to the first depth at which the lists differ in length, to name those lengths.
         while len(lengths := set(map(_length, X))) == 1 and 0 not in lengths:
             X = [inner for item in X for inner in item]
         raise ValueError(
             f"X holds lists of unequal lengths, from {min(lengths)} to {max(lengths)}. Give every "
             "row the same columns, and every Gram the same shape."
         ) from None
+    # If any cell is a string, numpy makes strings of the numbers too. As objects they stay numbers.
     return np.array(X, dtype=object) if values.dtype.kind in "US" else values
 
 
 def _length(item: object) -> int:
+    """Return the length of a nested list, or 0 for a single cell such as a number or a string."""
     return 0 if isinstance(item, str | bytes) else length_hint(item)
 
 
 def unmasked(values: Any) -> Any:
-    """Put NaN in a masked array's masked cells. `np.asarray` would uncover what lies beneath."""
+    """Return a numpy masked array with NaN in its masked cells, and anything else as it is.
+
+    `np.asarray` would drop the mask, and the values beneath it would be read as data.
+    """
     if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
         return values
     return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
@@ -302,9 +326,10 @@ def dtype_name(series: nw.Series) -> str:
 
 
 def without_string_views(X: Any) -> Any:
-    """Cast a table's or a series' Arrow views to plain strings. Anything else is returned as it is.
+    """Return a table or a series with its columns of Arrow's "view" types cast to plain strings.
 
-    polars exports text in that type, with which pandas and pyarrow can do little.
+    polars exports text as `string_view`, and pandas and pyarrow cannot even take rows from such a
+    column. Anything that has no such column is returned as it is.
     """
     if is_series(X):
         return _plain_series(nw.from_native(X, series_only=True)).to_native()
@@ -318,10 +343,12 @@ def without_string_views(X: Any) -> Any:
 
 
 def _plain_series(series: Any) -> Any:
+    """Cast a narwhals series of Arrow's `string_view` or `binary_view` to the ordinary type."""
     if not (view := re.match("(string|binary)_view", dtype_name(series))):
         return series
     native = series.to_native()
     if is_pandas_series(native):
+        # Cast the Arrow array inside the series, and wrap it again without importing pandas.
         cells = native.array.__arrow_array__().cast(f"large_{view[1]}")
         native = type(native)(type(native.array)(cells), native.index)
     else:
@@ -352,16 +379,20 @@ def concatenate_rows(pieces: Sequence) -> Any:
 
 
 def replace_rows(X: LocalData, rows: Array, replacements: LocalData) -> LocalData:
-    """Return a copy of X that has the replacements at the positions `rows`."""
+    """Return a copy of X that has the `replacements` at the positions `rows`.
+
+    Not every container can be assigned to, so the replacements are appended and then picked out.
+    """
     order = np.arange(n_rows(X))
     order[rows] = n_rows(X) + np.arange(len(rows))
     return take_rows(concatenate_rows([X, replacements]), order)
 
 
 def take_columns(X: Any, columns: Columns) -> Any:
-    """Return some columns of `Tabular` data, in its own library's type.
+    """Return the columns at some positions of a table or a matrix, in its own library's type.
 
-    X may be wrapped by `as_frame` already. To take many selections, use `Table.select`.
+    An integer gives a vector, a tuple gives a table, and None gives X itself. X may be wrapped by
+    `as_frame` already. To take many selections, use `Table.select`.
     """
     if columns is None:
         return X
@@ -387,15 +418,19 @@ def take_columns(X: Any, columns: Columns) -> Any:
 
 
 def marked_columns(mask: Array) -> Columns:
-    """Return the columns that a mask marks. If it marks them all, they need not be copied."""
+    """Return the positions where a mask is True, or None if it is all True, to spare a copy."""
     return None if mask.all() else tuple(np.flatnonzero(mask).tolist())
 
 
 def add_empty_columns(X: "Frame | DaskTable", names: list[str]) -> "Frame | DaskTable":
-    """Return a table with the columns `names`, in that order. Those that X lacks hold NaN."""
+    """Return a table with the columns `names`, in that order. Those that X lacks hold NaN.
+
+    A model can then predict from a table that leaves out the columns of its absent views.
+    """
     if isinstance(X, DaskTable):
         partitions = [partition.reindex(columns=names) for partition in X.partitions]
         return replace(X, partitions=partitions, columns=names)
+    # pandas joins tables by their index, so it must be the same as the new columns'.
     frame = nw.maybe_reset_index(as_frame(X))
     gaps = dict.fromkeys(set(names) - set(frame.columns), np.full(len(frame), np.nan))
     empty = nw.from_dict(gaps, backend=frame.implementation)
@@ -409,13 +444,13 @@ class DaskTable:
     The DataFrame itself would plan its partitions anew for each computation, and not always alike.
     """
 
-    partitions: Sequence
-    columns: list
-    lengths: Sequence[int]
+    partitions: Sequence  # Each is a `dask.delayed` pandas table.
+    columns: list  # These are the columns' labels.
+    lengths: Sequence[int]  # Each partition has this many rows.
 
     @classmethod
     def of(cls, partitions: Sequence, columns: Iterable) -> "DaskTable":
-        """Count the rows of some delayed pandas tables, which computes each of them once."""
+        """Wrap some delayed pandas tables. Counting their rows computes each of them once."""
         import dask
 
         return cls(partitions, list(columns), dask.compute(*map(dask.delayed(len), partitions)))
@@ -431,17 +466,23 @@ def is_lazy_table(values: object) -> bool:
 
 
 def pending_reorderings(values: Any) -> set[str]:
-    """Name the merges and shuffles that a Dask DataFrame or Series has yet to compute."""
+    """Return the names of the merges and shuffles that a Dask table or series has yet to compute.
+
+    Such a step may give its rows in another order each time that it runs, so X and y cannot safely
+    be computed apart. The set is empty for anything that is not a lazy table.
+    """
     if not is_lazy_table(values):
         return set()
     from dask.core import get_dependencies
     from dask.utils import key_split
 
-    graph = dict(values.__dask_graph__())  # not optimised, so columns of one frame share its tasks
+    # The graph is not optimised, so that X and y from one frame have tasks of the same names.
+    graph = dict(values.__dask_graph__())
     reorders = re.compile("shuffle$|shuffle-barrier|p2p|join|merge", re.IGNORECASE)
     keys = [key for key in graph if reorders.search(key_split(key))]
     # A persisted partition keeps its task's name, but no longer joins several inputs.
     pending = (key for key in keys if len(get_dependencies(graph, key)) > 1)
+    # A task's key is the name of its step, often followed by the number of a partition.
     return {key[0] if isinstance(key, tuple) else key for key in pending}
 
 
@@ -465,14 +506,21 @@ def as_dask_data(X: Any) -> DaskData:
 
 
 def map_chunks(function: Callable[[Any], Array], X: Data) -> Array:
-    """Apply a function that gives a result for each row: to X, or to each chunk of Dask data."""
+    """Compute a function that gives one number for each row, whether X is local or in Dask.
+
+    With Dask it runs on each chunk in the workers, and the results are joined in this process.
+    """
     if not is_distributed(X):
         return function(X)
     return DaskBlocks(X, function).map(np.asarray, np.arange(n_rows(X)))
 
 
 def map_rows(function: Callable[[Any], Array], X: DaskData, example: Array) -> "dask.array.Array":
-    """Return a lazy array of a function's results on each chunk. `example` is that for one row."""
+    """Return a lazy Dask array of a function's results on each chunk, such as its predictions.
+
+    The function gives an entry for each row, along the first axis. `example` is its result on one
+    row, from which Dask learns the dtype and the other axes without computing anything.
+    """
     import dask.array as da
 
     blocks = DaskBlocks(X)
@@ -484,17 +532,19 @@ def map_rows(function: Callable[[Any], Array], X: DaskData, example: Array) -> "
 
 
 def _unchanged(values: Any) -> Any:
+    """Return the argument, for `DaskBlocks` to use where there is nothing to compute."""
     return values
 
 
 def _on_rows(
     function: Callable, prepare: Callable, chunk: Any, rows: Array, *vectors: Array
 ) -> Any:
+    """Run one task of `DaskBlocks`: prepare a chunk, and call the function on some of its rows."""
     return function(take_rows(prepare(chunk), rows), *vectors)
 
 
 def _delayed(function: Callable, calls: Iterable[Iterable]) -> list:
-    """Return a Dask task for each list of arguments. The function is sent to a worker only once."""
+    """Return a Dask task for each list of arguments. The function is sent to a worker once."""
     import dask
     from dask.utils import apply
 
@@ -505,54 +555,66 @@ def _delayed(function: Callable, calls: Iterable[Iterable]) -> list:
 class DaskBlocks:
     """Runs functions on some rows of Dask data, in the workers that hold their chunks.
 
-    Each chunk first goes through `prepare`. A function then gets the chunk's share of the `rows`,
-    and of each of the `vectors`, which have a value for each of the `rows`. Only its results come
-    back to this process. The active scheduler does the work.
+    Each chunk of X first goes through `prepare`. The methods take `rows`, which are positions in
+    all of X, and any `vectors`, which have a value for each of the `rows`. For each chunk they call
+
+        function(those of the rows that the chunk holds, *their values in the vectors)
+
+    Only the results come back to this process. The active scheduler does the work.
     """
 
     def __init__(self, X: Any, prepare: Callable = _unchanged) -> None:
         if not isinstance(X, DaskTable):
+            # An array is cut by rows only, and its chunks are then treated as partitions.
             whole_rows = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
             X = DaskTable(whole_rows.to_delayed().ravel(), [], X.chunks[0])
-        # Filtering leaves empty chunks.
+        # A filter may have left some chunks empty, and those are skipped.
         self.chunks = [X.partitions[k] for k in np.flatnonzero(X.lengths)]
         self.lengths = [length for length in X.lengths if length]
         self.n_rows = sum(self.lengths)
         self.prepare = prepare
 
     def persisted(self) -> "DaskBlocks":
-        """Prepare each chunk once, for many passes. It then stays in its worker's memory."""
+        """Return the same blocks, prepared once and kept in the workers' memory for many passes."""
         import dask
 
         chunks = dask.persist(*_delayed(self.prepare, zip(self.chunks)))
         return DaskBlocks(DaskTable(chunks, [], self.lengths))
 
     def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
-        """Return a task for each chunk that has any of the rows, and the order that sorts them."""
+        """Return a task for each chunk that holds any of the rows, and the `argsort` of `rows`.
+
+        The tasks get the rows in that sorted order.
+        """
         order = np.argsort(rows, kind="stable")
         starts = offsets(np.array(self.lengths))[:-1]
-        shares = np.split(order, np.searchsorted(rows[order], starts[1:]))
+        # For each chunk, find the entries of `rows` that lie in it.
+        by_chunk = np.split(order, np.searchsorted(rows[order], starts[1:]))
         calls = [
-            (chunk, rows[share] - start, *(vector[share] for vector in vectors))
-            for chunk, start, share in zip(self.chunks, starts, shares, strict=True)
-            if len(share)
+            (chunk, rows[inside] - start, *(vector[inside] for vector in vectors))
+            for chunk, start, inside in zip(self.chunks, starts, by_chunk, strict=True)
+            if len(inside)
         ]
         return _delayed(partial(_on_rows, function, self.prepare), calls), order
 
     def collect(self, function: Callable, rows: Array, *vectors: Array) -> tuple[tuple, Array]:
-        """Return each chunk's result, and each row's position in those when laid end to end."""
+        """Run the function, and return a tuple of the chunks' results, and an array of positions.
+
+        The results follow the order of X. If they are joined end to end, taking those positions
+        puts them in the order of `rows`.
+        """
         import dask
 
         tasks, order = self._tasks(function, rows, vectors)
         return dask.compute(*tasks), np.argsort(order)
 
     def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Join the results along their last axis, which has an entry for each of the rows."""
+        """Run the function, and join its results along their last axis, in the order of `rows`."""
         pieces, order = self.collect(function, rows, *vectors)
         return np.concatenate(pieces, axis=-1)[..., order]
 
     def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Add up the results, four at a time, so that no worker has to hold them all."""
+        """Run the function, and add its results four at a time, so that no worker holds all."""
         import dask
 
         tasks, _ = self._tasks(function, rows, vectors)
@@ -561,7 +623,7 @@ class DaskBlocks:
         return tasks[0].compute()
 
     def take(self, rows: Array) -> Any:
-        """Fetch a few rows into this process."""
+        """Fetch the rows at some positions into this process, as one pandas table or array."""
         pieces, order = self.collect(_unchanged, rows)
         X = take_rows(concatenate_rows(pieces), order)
         if not is_frame(X):

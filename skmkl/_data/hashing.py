@@ -1,5 +1,7 @@
 """A 64-bit key for each row, and a sketch of the training rows that is made of those keys.
 
+A *key* is a hash of a row. A *cell* here is one entry of a table.
+
 Equal rows have equal keys, whichever library holds them. A fit merges the rows that share a key and
 orders them by it, so that the model depends neither on the rows' order nor on their container.
 Saved models hold keys in their `RowSketch`, so the keys' values must never change.
@@ -40,19 +42,23 @@ _CELLS_AT_ONCE = 2**15
 
 # A sketch keeps this many keys.
 _SKETCH_SIZE = 512
-# At most this share of honest splits is mistaken for an overlap; none, if no row repeats.
+# At most this share of random splits into training and test rows is mistaken for a leak. None is,
+# if no row repeats.
 _FALSE_ALARMS = 1e-3
-# This many of the first rows are kept as one number each, to recognise them after an inexact step.
+# This many of the first rows are kept as one number each, to recognise them after a transformer
+# that does not repeat its output exactly.
 _N_LEADING = 128
-# Rows are recognised if their squared distance from those is below this share of that between two
-# rows. The share is 0.4 to 1 for other rows, and about 0.002 after a randomized PCA of noise.
+# Given rows pass for those first rows if their mean squared distance from them is below this share
+# of that between two different rows. The share is 0.4 to 1 for other rows, and about 0.002 for the
+# same rows after a randomized PCA of noise.
 _NEAR = 0.05
 
 
 def row_keys(X: Data | Table, step: float = 0.0) -> Array:
-    """Return one uint64 for each row: the sum of a key for each of its cells.
+    """Return a uint64 hash of each row, which equal rows share whichever library holds them.
 
-    With a `step`, numeric columns are first rounded to its multiples.
+    It is the sum, modulo 2**64, of a hash of each cell's value and its column's position. With a
+    `step`, numbers are first rounded to its multiples, so that rounding errors rarely change a key.
     """
     if is_distributed(X):
         return map_chunks(partial(row_keys, step=step), X)
@@ -64,8 +70,9 @@ def row_keys(X: Data | Table, step: float = 0.0) -> Array:
     for position in np.flatnonzero(~is_number).tolist():
         column = table.column(position)
         if column.kind == "number":
-            is_number[position] = True
+            is_number[position] = True  # The dtype did not say so, but the cells are numbers.
         elif column.kind == "other" or column.zones:
+            # Hash the cells as given: `column.values` has times without their zones.
             keys += _salted(_hash_objects(table.select(position).objects()), position)
         else:
             keys += _salted(_hash_column(column), position)
@@ -73,7 +80,10 @@ def row_keys(X: Data | Table, step: float = 0.0) -> Array:
 
 
 def _number_keys(table: Table, is_number: Array, step: float) -> Array:
-    """Return what some columns of numbers add to each row's key."""
+    """Return the part of each of the `row_keys` that comes from the columns that `is_number` marks.
+
+    The numbers are rounded to multiples of `step`, unless that is 0.
+    """
 
     def bits(values: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -88,7 +98,8 @@ def _number_keys(table: Table, is_number: Array, step: float) -> Array:
         return keys
     for rows in chunks(len(keys), _CELLS_AT_ONCE / len(positions)):
         keys[rows] = _salted(bits(values[rows]), positions).sum(axis=1)
-    # Large integers, such as IDs, are also hashed as objects, which keeps all their digits.
+    # Large integers, such as IDs, may be equal as floats. So they are also hashed as objects, which
+    # keeps all their digits. `fmax` and `fmin` skip NaN.
     sizes = np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values))
     for large in np.flatnonzero(sizes >= _EXACT_INTEGERS):
         is_large = abs(values[:, large]) >= _EXACT_INTEGERS
@@ -98,7 +109,7 @@ def _number_keys(table: Table, is_number: Array, step: float) -> Array:
 
 
 def cell_keys(X: Tabular) -> Array:
-    """Return one uint64 for each cell. Within a column, equal cells share it."""
+    """Return a uint64 for each cell, in the shape of X. Within a column, equal cells share it."""
     table = Table(X)
     if table.is_number.all():
         return float_bits(table.numbers(np.arange(table.shape[1])))
@@ -108,9 +119,10 @@ def cell_keys(X: Tabular) -> Array:
 def mixed_seed(seed: int, keys: Array, *vectors: Array) -> int:
     """Mix a hash of some rows into a seed. The result has 32 bits, and ignores the rows' order.
 
-    A fixed seed draws the same positions from every sample, and in sorted rows those are not a
-    random choice. The mixed seed differs between samples, and is the same for the same rows.
-    `keys` are the `row_keys`, and each of the `vectors` has a further number for every row.
+    A fixed seed picks the same positions from every data set, and in sorted rows those are not a
+    random choice. The mixed seed differs between data sets, and is the same for the same rows.
+    `keys` are the `row_keys`. Each of the `vectors`, such as the labels, has a further number for
+    every row.
     """
     for vector in vectors:
         keys = scramble(keys) + row_keys(vector)
@@ -118,28 +130,36 @@ def mixed_seed(seed: int, keys: Array, *vectors: Array) -> int:
 
 
 def scramble(keys: Array) -> Array:
-    """Apply a bijection of uint64 in which each bit of the result depends on all the input's."""
+    """Mix the bits of each uint64, so that similar keys give unrelated ones.
+
+    This is a bijection, so distinct keys stay distinct, and it takes 0 to 0.
+    """
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(multiplier)
     return keys ^ (keys >> np.uint64(31))
 
 
 def float_bits(values: Array) -> Array:
-    """Return the bits of float64 values as uint64, the same for every NaN and for both zeros."""
+    """Return the bits of float64 values as uint64, so that equal values hash alike.
+
+    Every NaN gets the same bits. Adding 0.0 turns -0.0 into 0.0.
+    """
     return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
 
 
 def _salted(bits: Array, positions: Array | int) -> Array:
-    """Return the keys of cells, from their bits and their columns' positions.
+    """Mix the `bits` of some cells' values with the `positions` of their columns.
 
-    The key of a zero is 0, so that sparse and dense rows add up alike.
+    Without this, the rows (1, 2) and (2, 1) would have one key. A zero still gives 0, so that a
+    sparse row, which leaves its zeros out, has the key of the dense one.
     """
+    # The factors are made odd, since multiplying by an odd number loses no bits.
     salts = scramble(np.array(positions, np.uint64, ndmin=1) + np.uint64(1)) | np.uint64(1)
     return scramble(scramble(bits) * salts)
 
 
 def _hash_column(column: Column) -> Array:
-    """Return 64 bits for each cell of a column. Each level is hashed only once."""
+    """Return a uint64 hash of each cell of a column. Each distinct level is hashed only once."""
     if column.kind != "level":
         return _hash_objects(column.values)
     cells, positions = column.distinct
@@ -147,16 +167,20 @@ def _hash_column(column: Column) -> Array:
 
 
 def _hash_objects(items: Any, nesting: int = 0) -> Array:
-    """Return 64 bits for each item of a collection. `nesting` counts the containers around it."""
+    """Return a uint64 hash of each item of a collection, which is inside `nesting` others."""
     if isinstance(items, np.ndarray) and items.dtype.kind == "f":
         return float_bits(items.astype(np.float64))
-    hash_text = lru_cache(2**16)(partial(_hash_object, nesting=nesting))  # tokens repeat
+    hash_text = lru_cache(2**16)(partial(_hash_object, nesting=nesting))  # Words repeat.
     bits = (hash_text(x) if type(x) is str else _hash_object(x, nesting) for x in items)
     return np.fromiter(bits, dtype=np.uint64, count=len(items))
 
 
 def _hash_object(value: Any, nesting: int) -> int:
-    """Return 64 bits for one object. A number has those of its float, and None those of NaN."""
+    """Return a 64-bit hash of any object, which is inside `nesting` containers.
+
+    A number gets its `float_bits`, and None those of NaN. So a cell has the same hash in a column
+    of objects as in a column of floats.
+    """
     if isinstance(value, str):
         return _digest(value.encode(errors="surrogatepass"))
     if isinstance(value, np.number | np.bool_):
@@ -165,7 +189,8 @@ def _hash_object(value: Any, nesting: int) -> int:
         value = np.nan
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_INTEGERS):
         return int.from_bytes(struct.pack("<d", value + 0.0), "little")
-    # A container goes by its items' values. A pickle would also record which are the same object.
+    # A container is hashed by its items' values. Its pickle would also record which items are the
+    # same object, and so could differ between equal containers.
     if nesting < _MAX_NESTING:
         if type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1):
             return _digest(b"[" + _hash_objects(value, nesting + 1).tobytes())
@@ -175,11 +200,12 @@ def _hash_object(value: Any, nesting: int) -> int:
             return _digest(b"{" + np.sort(_hash_objects(value, nesting + 1)).tobytes())
     try:
         return _digest(pickle.dumps(value, protocol=4))
-    except Exception:  # an object that cannot be pickled equals only itself
+    except Exception:  # An object that cannot be pickled equals only itself.
         return _digest(b"@%d" % id(value))
 
 
 def _digest(data: bytes) -> int:
+    """Return a 64-bit hash of some bytes. Unlike Python's `hash`, it is the same in any process."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
@@ -188,20 +214,22 @@ def _digest(data: bytes) -> int:
 class RowSketch:
     """A small summary of the labelled training rows, by which a model tells them from other rows.
 
-    Each method takes rows, and their labels as integer `codes`. A row's key includes its label.
+    A bound from held-out rows is false if they were trained on, and a model does not keep all its
+    rows to check that. Each method takes rows X, and their labels as integer `codes`. A row's key
+    here is a hash of its values and its label.
     """
 
-    smallest: Array  # the smallest distinct keys, which are a random sample of the rows
-    counts: Array  # how many rows have each of those
-    checksum: int  # the sum of all the keys
-    step: float  # the `rounding_step` of the keys
-    label_checksum: int | None  # of the labels, in their order
-    leading: Array | None  # one number for each of the first rows, if they have numeric columns
-    leading_checksum: int | None  # of their labels
+    smallest: Array  # The smallest distinct keys, in order, are a random sample of the rows.
+    counts: Array  # This many training rows have each of those keys.
+    checksum: int  # This is the sum of all the rows' keys, modulo 2**64.
+    step: float  # Numbers are rounded to multiples of this before they are hashed.
+    label_checksum: int | None  # This is a checksum of all the labels, in their order.
+    leading: Array | None  # These are the first rows, `_projected`, if they have numeric columns.
+    leading_checksum: int | None  # This is a checksum of the labels of those first rows.
 
     @classmethod
     def of(cls, X: Data, codes: Array) -> "RowSketch":
-        """Sketch some rows."""
+        """Summarise the training rows X, whose labels are `codes`."""
         X = _thinned(X)
         step = rounding_step(X)
         keys = _labelled_keys(X, codes, step)
@@ -221,19 +249,22 @@ class RowSketch:
         return _checksum(codes) == self.label_checksum
 
     def resembles(self, X: Data, codes: Array) -> bool:
-        """Tell whether these rows begin with nearly the same values, and with the same labels.
+        """Tell whether these rows begin with the training rows' labels, and nearly their values.
 
-        The `transform` of a randomized PCA or of NMF only comes near to its `fit_transform`.
+        This recognises training rows whose keys have changed, because the `transform` of a
+        randomized PCA or of NMF only comes near to its `fit_transform`.
         """
         if self.leading is None or _checksum(codes[: len(self.leading)]) != self.leading_checksum:
             return False
         given = _projected(_thinned(X), len(self.leading))
-        # Neighbours within a class set the scale, since other rows may be sorted in the same way.
+        # "Near" is measured against the differences between successive training rows of one class.
+        # Differences between random rows would be too large, since other rows may be sorted in the
+        # same way.
         order = np.argsort(codes[: len(self.leading)], kind="stable")
-        steps = np.diff(self.leading[order])[np.diff(codes[order]) == 0]
-        if given is None or not len(steps):
+        differences = np.diff(self.leading[order])[np.diff(codes[order]) == 0]
+        if given is None or not len(differences):
             return False
-        return bool(np.mean((given - self.leading) ** 2) < _NEAR * np.mean(steps**2))
+        return bool(np.mean((given - self.leading) ** 2) < _NEAR * np.mean(differences**2))
 
     def share_seen(self, X: Data, codes: Array) -> float:
         """Return the share of these rows that were trained on. For many rows it is an estimate."""
@@ -241,10 +272,12 @@ class RowSketch:
         return float(np.isin(keys, self.smallest).mean()) if len(keys) else 0.0
 
     def overlaps(self, X: Data, codes: Array) -> bool:
-        """Tell whether these are the training rows, or hold far more of them than by chance.
+        """Tell whether these are the training rows, or repeat far more of them than by chance.
 
-        This is a permutation test. Pool the two sets: an honest split deals the copies of a
-        repeated row at random, while a leak puts them on both sides every time.
+        Where the data repeats some rows, even an honest test set shares some with the training set.
+        So this is a permutation test. Pool the two sets, and count the distinct rows that are in
+        both. A random split would often put all the repeats of a row in one set, while a leak puts
+        them in both every time.
         """
         keys = _labelled_keys(X, codes, self.step)
         if int(keys.sum()) == self.checksum:
@@ -254,22 +287,27 @@ class RowSketch:
         if n_shared == 0:
             return False
         pooled = np.concatenate([keys, np.repeat(self.smallest, self.counts)])
-        copies = np.unique(pooled, return_counts=True)[1]
-        copies = copies[copies > 1]
+        repeats = np.unique(pooled, return_counts=True)[1]
+        repeats = repeats[repeats > 1]  # A row that occurs once cannot be in both sets.
         sizes = len(keys), len(pooled) - len(keys)
-        on_both_sides = 1 - sum(_all_on_one_side(size, len(pooled), copies) for size in sizes)
-        chance = np.clip(np.mean(on_both_sides), 0, 1)
-        return bool(bdtrc(n_shared - 1, len(copies), chance) < _FALSE_ALARMS)
+        in_both = 1 - sum(_chance_of_all_in_set(size, len(pooled), repeats) for size in sizes)
+        chance = np.clip(np.mean(in_both), 0, 1)
+        # The p-value is the binomial probability that at least `n_shared` rows are in both sets.
+        return bool(bdtrc(n_shared - 1, len(repeats), chance) < _FALSE_ALARMS)
 
     def _comparable(self, keys: Array) -> Array:
-        """Return the keys that the sketch would hold, if their rows had been trained on."""
+        """Return those of some keys that the sketch would hold, had their rows been trained on.
+
+        A full sketch has dropped the keys above its last one, and so can say nothing of them.
+        """
         return keys[keys <= self.smallest[-1]] if len(self.smallest) == _SKETCH_SIZE else keys
 
 
 def rounding_step(X: Data) -> float:
-    """Return a step far below the differences between rows, and far above rounding errors.
+    """Return the step to which `row_keys` should round the numbers of X, or 0 if it finds none.
 
-    The same row need not come back bit for bit: `transform` rounds unlike `fit_transform`.
+    The same row need not come back bit for bit, since `transform` rounds unlike `fit_transform`.
+    The step is far above such errors, and far below the differences between rows.
     """
     values = _numbers(X, evenly_spaced(n_rows(X), 16))
     if values is None:
@@ -277,12 +315,16 @@ def rounding_step(X: Data) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
         sizes = np.abs(values.data if sparse.issparse(values) else np.diff(values, axis=0))
     sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
-    # The upper quartile of the differences, at half the precision of a float.
+    # Take the upper quartile of the differences (or of the entries, if X is sparse). The factor
+    # keeps half of the 52 bits of a float.
     return float(sizes[3 * len(sizes) // 4]) * 2.0**-26 if len(sizes) else 0.0
 
 
 def _thinned(X: Any) -> Data:
-    """Reduce a precomputed stack to the few entries that identify each row."""
+    """Reduce a stack of precomputed Grams to at most 32 entries a row, which are quick to hash.
+
+    They are enough to tell the rows apart. Any other X is returned as it is.
+    """
     if getattr(X, "ndim", 2) != 3:
         return X
     entries = X[:, evenly_spaced(X.shape[1], 8)[:, None], evenly_spaced(X.shape[2], 4)]
@@ -290,11 +332,12 @@ def _thinned(X: Any) -> Data:
 
 
 def _labelled_keys(X: Data, codes: Array, step: float) -> Array:
+    """Return a hash of each row together with its label's code, as a `RowSketch` holds them."""
     return scramble(row_keys(_thinned(X), step) + codes.astype(np.uint64))
 
 
 def _numbers(X: Data, rows: Array) -> Matrix | None:
-    """Return the numeric columns of some rows, or None if this process has none."""
+    """Return the numeric columns of some rows, or None if X has none or is a list or in Dask."""
     if isinstance(X, list) or is_distributed(X):
         return None
     table = Table(take_rows(X, rows))
@@ -303,7 +346,11 @@ def _numbers(X: Data, rows: Array) -> Matrix | None:
 
 
 def _projected(X: Data, n_first: int) -> Array | None:
-    """Return each of the first rows as one number, which is a fixed mixture of its columns."""
+    """Reduce each of the first rows to one number, or return None if there are no numeric columns.
+
+    The number is the sum of cos(j) times the j-th numeric column, a fixed stand-in for a random
+    projection. Unlike a hash, it changes little when the row changes little.
+    """
     values = _numbers(X, np.arange(n_first))
     if values is None:
         return None
@@ -312,11 +359,15 @@ def _projected(X: Data, n_first: int) -> Array | None:
 
 
 def _checksum(codes: Array) -> int:
+    """Return a checksum of some labels in their order, which is the same on every platform."""
     return zlib.crc32(codes.astype("<i8").tobytes())
 
 
-def _all_on_one_side(size: int, total: int, copies: Array) -> Array:
-    """Return the chance that all the copies of a row are among `size` random rows of `total`."""
-    rest = np.maximum(size - copies, 0)
-    logs = gammaln(size + 1) - gammaln(rest + 1) - gammaln(total + 1) + gammaln(total - copies + 1)
-    return np.where(copies <= size, np.exp(logs), 0.0)
+def _chance_of_all_in_set(size: int, total: int, repeats: Array) -> Array:
+    """Return the chance that a random set of `size` rows, out of `total`, has all of k given rows.
+
+    There is a result for each k in `repeats`. It is size! (total - k)! / ((size - k)! total!).
+    """
+    rest = np.maximum(size - repeats, 0)
+    logs = gammaln(size + 1) - gammaln(rest + 1) - gammaln(total + 1) + gammaln(total - repeats + 1)
+    return np.where(repeats <= size, np.exp(logs), 0.0)

@@ -1,7 +1,8 @@
 """Joining several tables about the same samples into one table and its views.
 
 A wrong join gives no error later, only a poor model. So most of this file refuses tables whose IDs
-would be matched wrongly, or not at all.
+would be matched wrongly, or not at all. The helpers take `frames`, a dict from each view's name to
+its pandas table, which is indexed by sample ID.
 """
 
 from collections import Counter, defaultdict
@@ -74,9 +75,11 @@ def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any
     samples = list(dict.fromkeys(sample for frame in filled.values() for sample in frame.index))
     aligned = []
     for view, frame in frames.items():
+        # No row has the number -1, so a sample that this table lacks gets NaN.
         rows = {sample: row for row, sample in enumerate(frame.index)}
         frame = frame.reset_index(drop=True).reindex([rows.get(sample, -1) for sample in samples])
         aligned.append(frame.reset_index(drop=True).set_axis(views[view], axis=1))
+    # pandas' own union keeps the index's dtype and names, so it is used wherever it is right.
     first, *others = (frame.index for frame in filled.values())
     ids = first.append(others).unique()
     if ids.tolist() != samples:
@@ -85,7 +88,10 @@ def join_views(tables: Mapping[Any, Any], *, on: str | None = None) -> tuple[Any
 
 
 def _indexed(view: Any, table: Any, on: str | None) -> Any:
-    """Return a view's table in pandas, with an index that holds each of its IDs once."""
+    """Return a view's table in pandas, indexed by its IDs, or refuse it if it cannot be joined.
+
+    `view` is its name, for messages. `on` names the column of IDs, or is None to use the index.
+    """
     if is_series(table):
         table = table.to_frame()
     if not is_frame(table):
@@ -130,7 +136,7 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
 
 
 def _as_tuple(label: Any) -> tuple:
-    """Return the levels of an ID or a column's label. Only those of a MultiIndex have several."""
+    """Return the parts of an ID or of a column's label. Only a MultiIndex has several."""
     return label if isinstance(label, tuple) else (label,)
 
 
@@ -150,7 +156,10 @@ def _require_one_type_of_id(frames: dict) -> None:
 
 
 def _require_common_ids(frames: dict) -> None:
-    """Refuse a table that shares no ID with the first, even through other tables."""
+    """Refuse a table that shares no ID with the first, even through a chain of other tables.
+
+    Its IDs are probably spelt in another way, and no sample would have both views.
+    """
     first, *apart = frames
     known = set(frames[first].index)
     while linked := [view for view in apart if not known.isdisjoint(frames[view].index)]:
@@ -169,7 +178,10 @@ def _require_common_ids(frames: dict) -> None:
 
 
 def _require_one_spelling(frames: dict) -> None:
-    """Refuse two spellings that may be one sample's. They are two samples if a table has both."""
+    """Refuse IDs such as "Ann" and "ann ", which would split one sample into two rows.
+
+    They are allowed if some table has both, since that shows them to be two samples.
+    """
     spellings = defaultdict(list)
     for sample in dict.fromkeys(sample for frame in frames.values() for sample in frame.index):
         spellings[tuple(map(folded, _as_tuple(sample)))].append(sample)
@@ -184,7 +196,12 @@ def _require_one_spelling(frames: dict) -> None:
 
 
 def _refuse_row_numbers(frames: dict) -> None:
-    """Refuse a table that was read without `index_col`: it has row numbers, and IDs in a column."""
+    """Refuse a table whose index only numbers its rows, while a column holds the real IDs.
+
+    `read_csv` gives such a table without `index_col`. Joined by row number, it would pair different
+    samples. A column is taken for IDs if it seems to name the same samples as a column or the index
+    of another table.
+    """
     for view, other in permutations(frames, 2):
         frame = frames[view]
         if frame.index.name is not None or frame.index.dtype.kind not in "iu":
@@ -200,7 +217,10 @@ def _refuse_row_numbers(frames: dict) -> None:
 
 
 def _possible_ids(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
-    """Yield where a table could hold the same IDs: under that label or, for text, in any text."""
+    """Yield the series of a table that could hold the same IDs as another table's column `label`.
+
+    They are its index or column of that name and, if that column `is_text`, any that hold text.
+    """
     if frame.index.name == label or (is_text and frame.index.dtype.kind in "OU"):
         yield frame.index.to_series()
     if label in frame.columns:
@@ -210,7 +230,11 @@ def _possible_ids(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
 
 
 def _would_join_otherwise(one: Any, other: Any) -> bool:
-    """Tell whether two columns seem to name the same samples, and disagree with the row numbers."""
+    """Tell whether two series look like sample IDs that pair the rows unlike their indexes do.
+
+    IDs do not repeat. Two such series of text are suspect even if they share no value. Otherwise at
+    least half of the shorter one's values must be in the other.
+    """
     if len(one) < 2 or not (one.is_unique and other.is_unique) or one.to_dict() == other.to_dict():
         return False
     are_text = one.dtype.kind in "OU" and other.dtype.kind in "OU"
@@ -218,7 +242,10 @@ def _would_join_otherwise(one: Any, other: Any) -> bool:
 
 
 def _column_names(frames: dict) -> dict[Any, list[str]]:
-    """Return the names that each view's columns get in the joined table."""
+    """Return, for each view, the names that its columns get in the joined table.
+
+    A label stays if it is a string that no other table has. Any other becomes "view__label".
+    """
     counts = Counter(label for frame in frames.values() for label in frame.columns)
 
     def name(view: Any, label: Any) -> str:

@@ -1,5 +1,7 @@
 """The levels of categorical columns.
 
+A *level* is one of a column's categories, and its *code* is its number. A *cell* is one entry.
+
 `Levels` remembers a training column's levels, and finds them again in new rows however those spell
 them. `OneHotEncoding` uses it to turn a table into a matrix for the kernels that need numbers.
 
@@ -28,40 +30,46 @@ from .containers import ColumnError, LocalData, Matrix, MissingValueError, abrid
 from .table import Column, Table, require_numbers
 from .written import GAP_MARKS, NUMBER, interpret_text, parse_text
 
-# A batch is unlike the training rows if it has this many times their share of gaps or new levels,
+# A batch of new rows gets a warning of its gaps or new levels if it meets three conditions.
+# First, it has this many times the share of them that the training rows lead one to expect.
 _TIMES_MORE = 3
-# in at least this share of its rows,
+# Second, at least this share of its rows has them.
 _LEAST_SHARE = 0.2
-# and if chance would do that less often than this.
+# Third, chance would give so many less often than this.
 _FALSE_ALARMS = 1e-4
 # This share is expected even where fit saw none, so that a few rows raise no alarm.
 _LEAST_EXPECTED = 0.02
 
+# This is True inside `expecting_gaps`.
 _EXPECTS_GAPS = ContextVar("expects_gaps", default=False)
+# A file may write a boolean as a word or as a digit.
 _TRUTH_VALUES = {"false": "0", "true": "1"}
 
 
 @stored("levels")
 class Levels(PlainState):
-    """Gives each cell a code, which is the position of its level among `levels`.
+    """Numbers the levels of one categorical column, and finds them again in new rows.
 
-    `cells` are the training column's. A new cell that is spelt like no level gets the level that
-    has its `_loose_form`, if only one has. So "Male" finds "male", and the genotypes "AA" and "Aa"
-    stay apart.
+    `levels` lists them, and a level's code is its position there. `cells` are the training column's
+    values. A new cell that is spelt like no level gets the level that has its `_loose_form`, if
+    only one has. So "Male" finds "male", and the genotypes "AA" and "Aa" stay apart.
 
     Call the object on a `Column` to get its codes. Iterate over it to get the levels' names.
     """
 
-    count: int  # the number of levels
-    n_strings: int  # how many of the levels are strings
-    # Whether no level could stand for a number, so that a number in a new row is a mistake.
+    count: int  # This is the number of levels.
+    n_strings: int  # This many of the levels are strings.
+    # This is True if no level could stand for a number, so that a number in a new row is a mistake.
     are_words: bool
-    # The code of each spelling. A string that only one row has is left out, since it may identify a
-    # person. It is still matched, by its digest.
+    # This maps each spelling to its code. A string that only one row has is left out, since it may
+    # identify a person. It is still matched, through `digests`.
     codes: dict[Any, int]
-    # The code of each level, by a hash of its loose form or, if others share that, of the level.
+    # This maps a hash of each level's loose form to its code. Where several levels share a loose
+    # form, the levels themselves are hashed.
     digests: dict[int, int]
-    new_share: float  # Good and Turing's estimate of how often a new row has a new level
+    # This estimates how often a new row has a new level. It is the share of the training rows whose
+    # level no other row has (Good and Turing's estimate).
+    new_share: float
 
     def __init__(self, levels: Sequence, cells: Array) -> None:
         self.count = len(levels)
@@ -87,16 +95,16 @@ class Levels(PlainState):
         return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        """Name the levels, in the order of their codes."""
+        """Yield the levels in the order of their codes, with a stand-in for any not stored."""
         names = {code: _tidied(spelling) for spelling, code in self.codes.items()}
         return (names.get(code, f"rare level {code}") for code in range(self.count))
 
     def __call__(self, column: Column) -> Array:
         """Return each row's code, or -1 for a level that fit did not see."""
         cells, positions = column.distinct
-        found = [self.codes[cell] if cell in self.codes else self._search(cell) for cell in cells]
-        codes = np.array(found, dtype=np.intp)[positions]
-        if -1 not in found:
+        matches = [self.codes[c] if c in self.codes else self._search(c) for c in cells]
+        codes = np.array(matches, dtype=np.intp)[positions]
+        if -1 not in matches:
             return codes
         unknown = column.values[(codes < 0) & ~column.missing]
         if self.are_words and len(unknown) and not isinstance(unknown[0], str):
@@ -114,7 +122,11 @@ class Levels(PlainState):
         return codes
 
     def _search(self, cell: Any) -> int:
-        """Return the code of a spelling that `codes` lacks, or -1 if it matches no level."""
+        """Return the code of a spelling that `codes` lacks, or -1 if it matches no level.
+
+        It tries the composed Unicode form, then the hash of the loose form, and then that of the
+        level itself.
+        """
         code = self.codes.get(_composed(cell))
         if code is None:
             code = self.digests.get(_digest(_loose_form(cell), b"loose"))
@@ -122,12 +134,15 @@ class Levels(PlainState):
 
 
 def distinct_levels(cells: Array) -> list:
-    """Return the levels that some cells stand for, in order of first appearance."""
+    """Return the levels of a training column's cells, in order of first appearance.
+
+    Spellings that differ only in stray spaces or in Unicode form are one level.
+    """
     return list(dict.fromkeys(map(_tidied, dict.fromkeys(cells.tolist()))))
 
 
 def folded(level: Any) -> Any:
-    """Return a form of text that ignores case, stray spaces and Unicode's variants."""
+    """Return text without differences of case, spacing or Unicode form. Other values stay."""
     if not isinstance(level, str):
         return level
     return " ".join(unicodedata.normalize("NFKC", level).casefold().split())
@@ -146,17 +161,17 @@ def _tidied(level: Any) -> Any:
 def _loose_form(level: Any) -> Any:
     """Return a form of a level that survives being saved to a file and read again.
 
-    Text loses its case, 7.0 and "07" become "7", "?" becomes a gap, and a fraction has single
-    precision.
+    New cells are matched with levels by this form. Text loses its case, 7.0 and "07" become "7",
+    "True" becomes "1", a mark such as "?" becomes None, and a fraction has single precision.
     """
     if isinstance(level, str):
         level = folded(level)
-        if level in GAP_MARKS and level != "-":  # among levels, a minus may mean "negative"
+        if level in GAP_MARKS and level != "-":  # Among levels, a minus may mean "negative".
             return None
         if not NUMBER.fullmatch(level):
             return _TRUTH_VALUES.get(level, level)
         if level.isdigit():
-            return level.lstrip("0") or "0"
+            return level.lstrip("0") or "0"  # As a float, a long ID would lose digits.
         level = float(level)
     elif not issubclass(type(level), Real | np.bool_):
         return level
@@ -164,7 +179,11 @@ def _loose_form(level: Any) -> Any:
 
 
 def _digest(form: Any, purpose: bytes) -> int:
-    """Hash a form of a level. Models store these digests, so they must never change."""
+    """Return a 64-bit hash by which a level can be matched without being stored.
+
+    `purpose` keeps the hashes of loose forms apart from those of exact ones. Models store the
+    results, so they must never change.
+    """
     digest = hashlib.blake2b(ascii(form).encode(), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest, "little", signed=True)
 
@@ -180,32 +199,36 @@ def _is_word(level: Any) -> bool:
 class OneHotEncoding:
     """Keeps a table's numeric columns, and appends an indicator for each level of the others."""
 
-    numeric: tuple[int, ...]  # the positions of the columns of numbers
-    categorical: tuple[int, ...]  # those of the columns of levels
-    levels: list[Levels]  # for each of those
-    has_written_numbers: bool  # whether some numeric column was text
+    numeric: tuple[int, ...]  # These are the positions of the columns of numbers.
+    categorical: tuple[int, ...]  # These are the positions of the columns of levels.
+    levels: list[Levels]  # There is one for each categorical column.
+    has_written_numbers: bool  # This is True if some numeric column was text, such as "1.5".
 
     def __init__(self, X: Table | LocalData) -> None:
+        """Decide which columns of the training rows are categorical, and learn their levels."""
         table = Table.of(X)
         is_level = np.zeros(table.shape[1], dtype=bool)
         self.has_written_numbers = False
-        if table.has_labels or table.data.dtype == object:  # an array of text has lost its numbers
+        # In an array of a string dtype the numbers have become text too, so levels cannot be told
+        # from them. Such an array is read as numbers, or refused.
+        if table.has_labels or table.data.dtype == object:
             for position in np.flatnonzero(~table.is_number).tolist():
                 given = table.column(position)
                 column = interpret_text(given)
                 is_level[position] = column.kind == "level"
                 if column.kind != given.kind:
-                    require_numbers([column])
+                    require_numbers([column])  # Text that stands for dates is refused.
                     self.has_written_numbers = True
         self.numeric = tuple(np.flatnonzero(~is_level).tolist())
         self.categorical = tuple(np.flatnonzero(is_level).tolist())
         self.levels = list(map(_sorted_levels, self._level_columns(table)))
 
     def transform(self, X: Table | LocalData, marks_new_levels: bool = False) -> Matrix:
-        """Encode the rows. A level that was not seen in training is all zeros.
+        """Return the rows as floats: the numeric columns, and then the indicators of the levels.
 
-        With `marks_new_levels`, each categorical column gets one more indicator, at the very end,
-        for such a level. It is then as far from each known level as those are from each other.
+        A level that was not seen in training is all zeros. With `marks_new_levels`, each
+        categorical column gets one more indicator, at the very end, for such a level. It is then as
+        far from each known level as those are from each other.
         """
         table = Table.of(X)
         if not self.categorical:
@@ -219,17 +242,23 @@ class OneHotEncoding:
         return Table(sparse.hstack(blocks, format="csr")).floats()
 
     def by_column(self, values: Array) -> Array:
-        """Add up the values, one for each encoded column, within each of the table's columns."""
+        """Turn values for the encoded columns, such as importances, into values for the table's.
+
+        The first axis of `values` follows the columns of `transform`. A categorical column gets the
+        sum over its indicators.
+        """
         if not self.categorical:
             return values
         starts = offsets(np.array([1] * len(self.numeric) + list(map(len, self.levels))))
         of_known_levels, of_new_levels = np.split(values, starts[-1:])
         sums = np.add.reduceat(of_known_levels, starts[:-1])
+        # The indicators of new levels, if there are any, belong to the categorical columns, which
+        # come last.
         sums[len(sums) - len(of_new_levels) :] += of_new_levels
         return sums[np.argsort(self.numeric + self.categorical)]
 
     def _numbers(self, table: Table) -> Matrix:
-        """Return the numeric columns. They may be text only if some were text in fit."""
+        """Return the numeric columns as finite floats. Text is read only if fit had some."""
         if self.has_written_numbers:
             columns = [
                 parse_text(column, "number", "words") if column.kind == "level" else column
@@ -243,6 +272,7 @@ class OneHotEncoding:
         return values
 
     def _level_columns(self, table: Table) -> list[Column]:
+        """Read the categorical columns, and refuse gaps, for which there is no indicator."""
         columns = list(map(table.levels, self.categorical))
         if labels := [column.label for column in columns if column.missing.any()]:
             remedy = 'Fill the gaps with a level, such as "unknown".'
@@ -251,7 +281,7 @@ class OneHotEncoding:
 
 
 def _sorted_levels(column: Column) -> Levels:
-    """Return a training column's levels in increasing order. Text beside numbers has no order."""
+    """Return a training column's `Levels`, in increasing order. Text beside numbers is refused."""
     levels = distinct_levels(column.values)
     examples = {isinstance(level, str): level for level in reversed(levels)}
     if len(examples) > 1:
@@ -264,16 +294,21 @@ def _sorted_levels(column: Column) -> Levels:
 
 
 def _indicators(codes: Array, n_levels: int) -> sparse.csr_array:
+    """Return a one-hot matrix of shape (len(codes), n_levels). A code of -1 gives zeros."""
     rows = np.flatnonzero(codes >= 0)
     places = rows.astype(np.int32), codes[rows].astype(np.int32)
     return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), n_levels))
 
 
 def is_far_more(count: int, n_rows: int, expected: float) -> bool:
-    """Tell whether `count` of a batch's rows is far more than the share that fit expects."""
+    """Tell whether a batch of new rows has enough gaps or new levels to deserve a warning.
+
+    `count` of its `n_rows` have them, where the training rows suggest the share `expected`.
+    """
     expected = max(expected, _LEAST_EXPECTED)
     if count < n_rows * max(_TIMES_MORE * expected, _LEAST_SHARE):
         return False
+    # This is the binomial probability of at least `count` such rows.
     return bool(bdtrc(count - 1, n_rows, expected) < _FALSE_ALARMS)
 
 
@@ -288,7 +323,11 @@ def warn_of_gaps(labels: list) -> None:
 
 @contextmanager
 def expecting_gaps() -> Iterator[None]:
-    """Silence the warnings of gaps and new levels, which held-out groups and absent views have."""
+    """Silence the warnings of gaps and new levels within the block.
+
+    The package uses it for rows that have them by design, such as held-out groups and rows with
+    absent views.
+    """
     token = _EXPECTS_GAPS.set(True)
     try:
         yield
@@ -297,5 +336,6 @@ def expecting_gaps() -> Iterator[None]:
 
 
 def _warn(message: str) -> None:
+    """Warn that new rows look unlike the training rows, unless inside `expecting_gaps`."""
     if not _EXPECTS_GAPS.get():
         warnings.warn(message, UserWarning, stacklevel=3)

@@ -37,7 +37,7 @@ from .containers import (
 )
 
 _KEEP_NAMES = 'Names need a DataFrame. Call set_output(transform="pandas") on the earlier steps.'
-# A message lists this many of the names that a table lacks.
+# A message lists at most this many of the column names that a table lacks.
 _MAX_LISTED = 200
 
 
@@ -66,32 +66,39 @@ class ListSchema:
     """The schema of a list with one object for each row. `TableSchema` explains the methods."""
 
     def attributes(self) -> dict[str, Any]:
+        """Return no fitted attributes, since a list has no columns."""
         return {}
 
     def read(self, X: Any, reader: str | None) -> list:
+        """Return new rows as a list with one object for each."""
         return as_list(X)
 
 
 @stored("stack_schema")
 @dataclass(frozen=True)
 class StackSchema:
-    """The schema of precomputed kernels, of shape (n_rows, n_train, depth)."""
+    """The schema of precomputed Grams, which come with the shape (n_rows, n_train, depth)."""
 
-    n_train: int
-    depth: int  # the number of kernels
-    labels: list | None = None  # of the columns, if the one Gram was a table
+    n_train: int  # This is the number of training rows.
+    depth: int  # This is the number of kernels.
+    labels: list | None = None  # If X was one Gram in a table, these were its columns' labels.
 
     def attributes(self) -> dict[str, Any]:
+        """Return scikit-learn's fitted attributes. Each training row counts as a feature."""
         return _feature_attributes(self.n_train, self.labels)
 
     def read(self, X: Any, reader: str | None) -> Array:
-        """Return X as a stack. The learned kernel, whose `reader` is None, takes any columns."""
+        """Return the kernels between new rows and the training rows as a stack, or refuse them.
+
+        `reader` is the estimator's name, for messages. It is None for the estimator's `kernel_`,
+        which only combines the Grams, and so takes any number of columns.
+        """
         stack = as_stack(X)
-        n_rows, width, _ = stack.shape
+        n_rows, given, _ = stack.shape
         if reader is None:
-            check_shape(stack, n_rows, width, self.depth)
+            check_shape(stack, n_rows, given, self.depth)
             return stack
-        context = "" if width == self.n_train else _wrong_width(width, self.n_train, reader) + " "
+        context = "" if given == self.n_train else _wrong_width(given, self.n_train, reader) + " "
         check_shape(stack, n_rows, self.n_train, self.depth, context)
         # A Gram that is a table names the training rows, and must list them in the same order.
         if _are_names(self.labels) and _labels(X) not in (None, self.labels):
@@ -102,28 +109,30 @@ class StackSchema:
 @stored("table_schema")
 @dataclass(frozen=True)
 class TableSchema:
-    """The schema of a table or a matrix."""
+    """The columns that a table or a matrix had in fit, against which new rows are checked."""
 
-    width: int
-    labels: list | None = None  # None for a matrix
-    views: tuple[tuple[int, ...], ...] = ()  # the positions that each view reads
-    views_may_be_absent: bool = False
+    width: int  # This is the number of columns.
+    labels: list | None = None  # These are their labels. A matrix has none.
+    views: tuple[tuple[int, ...], ...] = ()  # Each view reads the columns at these positions.
+    views_may_be_absent: bool = False  # If True, a new table may leave out a whole view's columns.
 
     def attributes(self) -> dict[str, Any]:
         """Return scikit-learn's fitted attributes that describe the columns."""
         return _feature_attributes(self.width, self.labels)
 
     def read(self, X: Any, reader: str | None) -> Data:
-        """Return X with the training columns, or refuse it.
+        """Return new rows with the training columns, or refuse them.
 
-        `reader` is the estimator's name, or None for its learned kernel.
+        `reader` is the estimator's name, for messages, or None if its `kernel_` is reading. If only
+        one of X and the training rows has column names, the columns are matched by position, with
+        scikit-learn's warning.
         """
         X = as_dask_data(X) if is_distributed(X) else as_table(X)
         given = _labels(X)
         if _are_names(given) == _are_names(self.labels):
             if given and self.labels and given != self.labels:
                 return self._with_absent_views(X, given, self.labels)
-        elif reader is not None:  # other estimators hand a kernel plain arrays
+        elif reader is not None:  # Other estimators, such as SVC, hand `kernel_` plain arrays.
             message = f"X does not have valid feature names, but {reader} was fitted with"
             if _are_names(given):
                 message = f"X has feature names, but {reader} was fitted without"
@@ -133,10 +142,14 @@ class TableSchema:
         return X
 
     def _with_absent_views(self, X: Any, given: list, known: list) -> Data:
-        """Give a table that lacks whole views those columns, as NaN. Refuse any other change."""
+        """Give a table that lacks whole views those columns, as NaN. Refuse any other change.
+
+        `given` are the labels of X, and `known` those of the training table.
+        """
         views = ([known[position] for position in view] for view in self.views)
         at_hand = set(given)
         absent = [label for view in views if at_hand.isdisjoint(view) for label in view]
+        # Labels that are not names, such as 0, 1 and 2, do not show which columns were left out.
         rest = _without(known, absent) if _are_names(known) else known
         if given != rest:
             raise ValueError(_wrong_labels(given, rest if self.views_may_be_absent else known))
@@ -161,12 +174,14 @@ def _are_names(labels: list | None) -> TypeGuard[list[str]]:
     return labels is not None and all(isinstance(label, str) for label in labels)
 
 
-def _feature_attributes(width: int, labels: list | None) -> dict[str, Any]:
+def _feature_attributes(n_columns: int, labels: list | None) -> dict[str, Any]:
+    """Return `n_features_in_` and, if the columns' labels are strings, `feature_names_in_`."""
     names = {"feature_names_in_": np.array(labels, dtype=object)} if _are_names(labels) else {}
-    return {"n_features_in_": width, **names}
+    return {"n_features_in_": n_columns, **names}
 
 
 def _without(labels: list, others: list) -> list:
+    """Return the labels that are not among the `others`, in their order."""
     excluded = set(others)
     return [label for label in labels if label not in excluded]
 
@@ -174,12 +189,16 @@ def _without(labels: list, others: list) -> list:
 # The next two messages begin in scikit-learn's words, which its checks and users' code look for.
 
 
-def _wrong_width(width: int, wanted: int, reader: str) -> str:
-    return f"X has {width} features, but {reader} is expecting {wanted} features as input."
+def _wrong_width(given: int, wanted: int, reader: str) -> str:
+    """Return the message for an X that has the wrong number of columns."""
+    return f"X has {given} features, but {reader} is expecting {wanted} features as input."
 
 
 def _wrong_labels(given: list, known: list) -> str:
-    """Say which columns are new or absent or, if the same ones are there, which have moved."""
+    """Return the message for a table whose labels, `given`, are not those `known` from fit.
+
+    It says which columns are new or absent or, if the same ones are there, which have moved.
+    """
     lead = "The feature names should match those that were passed during fit.\n"
     absent = _without(known, given)
     if len(given) != len(known) or (_are_names(known) and absent):
@@ -197,6 +216,7 @@ def _wrong_labels(given: list, known: list) -> str:
 
 
 def _listed(title: str, labels: list) -> str:
+    """Return up to five labels under a title, one to a line, or "" if there are none."""
     lines = [f"- {label}\n" for label in sorted(labels, key=str)[:5]]
     return f"{title}:\n" + "".join(lines) + "- ...\n" * (len(labels) > 5) if labels else ""
 
@@ -223,13 +243,18 @@ class ColumnFinder:
         return name in self.positions or name in self.nested
 
     def find(self, columns: Any) -> int | tuple[int, ...]:
-        """Return one position if the column is to be read as a vector, and otherwise a tuple."""
+        """Return the positions of the columns that a selection names.
+
+        A lone name or position gives an integer, so that the column is read as a vector, as in
+        `ColumnTransformer`. Any other selection gives a tuple.
+        """
         if callable(columns):
             columns = self._call(columns)
         if isinstance(columns, slice):
             start, stop = columns.start, columns.stop
             start = self._position(start) if isinstance(start, str) else start
-            stop = self._position(stop) + 1 if isinstance(stop, str) else stop  # names include it
+            # As in pandas, a slice of names includes its end.
+            stop = self._position(stop) + 1 if isinstance(stop, str) else stop
             return tuple(range(self.n_columns)[start : stop : columns.step])
         if positions := self._under(columns):
             return tuple(positions)
@@ -244,7 +269,8 @@ class ColumnFinder:
         return tuple(position for group in groups for position in group)
 
     def _call(self, selector: Any) -> Any:
-        from sklearn.compose import make_column_selector  # slow to import
+        """Return the selection that a callable, such as `make_column_selector`, makes from X."""
+        from sklearn.compose import make_column_selector  # It is slow to import.
 
         if isinstance(selector, make_column_selector) and not is_pandas_like_dataframe(self.X):
             remedy = "Give the columns' names." if is_frame(self.X) else _KEEP_NAMES
@@ -252,11 +278,15 @@ class ColumnFinder:
         return selector(self.X)
 
     def _under(self, name: Any) -> list[int]:
-        """Return the positions under a label or a first name of a MultiIndex, if it is one."""
+        """Return the positions of the columns that a name stands for in a pandas MultiIndex.
+
+        The name is a whole label, which is a tuple, or its first part. Anything else gives [].
+        """
         is_label = isinstance(name, tuple) and all(isinstance(part, Hashable) for part in name)
         return self.nested.get(name, []) if is_label or isinstance(name, str) else []
 
     def _position(self, column: Any) -> int:
+        """Return the position of one column, given its name or a position that may be negative."""
         if isinstance(column, str):
             if column not in self.positions:
                 remedy = "Check its spelling." if is_frame(self.X) else _KEEP_NAMES
@@ -270,20 +300,27 @@ class ColumnFinder:
 
 
 def as_selection(columns: Any) -> Any:
-    """Return a view's columns from a dict: one column as a list, and a set in a fixed order."""
+    """Return the columns that a dict of views gives for one view, ready for `ColumnFinder`.
+
+    A lone column becomes a list, so that it is read as a table. A set is sorted, so that the model
+    does not depend on its order.
+    """
     if isinstance(columns, Set):
         return sorted(columns, key=str)
     return [columns] if isinstance(columns, str | Integral) else columns
 
 
 def require_columns(views: Mapping[str, Any], X: Data) -> None:
-    """Refuse, all at once, the columns that the views name and a table lacks."""
+    """Refuse views that name columns which the table lacks, and list all of those in one error.
+
+    `views` maps each view's name to its selection of columns.
+    """
     if not is_frame(X):
         return
     known = ColumnFinder(X)
     lacking = [(view, name) for view in views for name in _names(views[view]) if name not in known]
     if lacking:
-        owners, names = (list(dict.fromkeys(side)) for side in zip(*lacking, strict=True))
+        owners, names = (list(dict.fromkeys(items)) for items in zip(*lacking, strict=True))
         more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
         raise ValueError(
             f"In the views {abridged(owners)}, X has no column "
@@ -322,9 +359,11 @@ def restrict_views(views: Any, X: Any) -> Any:
     known = ColumnFinder(X)
 
     def is_lost(columns: Any) -> bool:
+        """Tell whether a selection has names, of which the table has none."""
         return {name in known for name in _names(columns)} == {False}
 
     def kept(columns: Any) -> Any:
+        """Return a selection without the names that the table lacks."""
         lacking = {name for name in _names(columns) if name not in known}
         return [c for c in as_selection(columns) if c not in lacking] if lacking else columns
 
@@ -332,6 +371,7 @@ def restrict_views(views: Any, X: Any) -> Any:
         return {name: kept(columns) for name, columns in views.items() if not is_lost(columns)}
     entries = []
     for entry in views:
+        # Only an entry of the form (name, kernel, columns) selects columns.
         if not isinstance(entry, tuple | list) or len(entry) != 3:
             entries.append(entry)
         elif not is_lost(entry[2]):

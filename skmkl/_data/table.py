@@ -5,6 +5,8 @@ floats, as Python objects, or as a `Column` each. The result is the same whichev
 
 What a column holds is judged by its dtype, and by its cells wherever the dtype does not say. Text
 stays text here: `written.py` decides whether it stands for numbers or times.
+
+A *cell* here is one entry of X, and a *gap* is a cell with a missing value.
 """
 
 import re
@@ -43,44 +45,48 @@ from .containers import (
     take_rows,
 )
 
-# What a column holds. A "level" is one of some categories, such as a string.
+# A column holds one of these kinds of value. A "level" is one of some categories, such as a string.
 Kind = Literal["number", "level", "time", "duration", "other"]
 
 # Up to this many rows of pandas, converting all the cells is quicker than asking for each column.
 _FEW_ROWS = 64
-# A larger table's numbers are read some columns at a time, to avoid a float64 copy of them all.
+# Beyond this many cells, a table's numbers are read some columns at a time, to avoid a float64 copy
+# of them all.
 _MAX_CONVERTED_CELLS = 2**22
-# Up to this many columns, dense arithmetic is faster, and the copy is small beside a Gram.
+# A sparse matrix of up to this many columns is made dense. The arithmetic is then faster, and the
+# copy is small beside a Gram.
 _MAX_DENSIFIED = 256
-# Beyond this, a square overflows.
+# Values beyond this are refused, since a sum of their squares could overflow.
 _LARGEST = 1e150
-# The pandas dtypes whose cells are read directly. narwhals takes several times as long.
+# Columns of these pandas dtypes are read directly. narwhals takes several times as long.
 _PANDAS_TEXT = {"object", "str", "string", "string[pyarrow]", "large_string[pyarrow]"}
 _NUMBERS = (Real, Decimal, np.bool_)
 
 
 @dataclass(eq=False)
 class Column:
-    """One column of X.
+    """One column of X, in the same form whichever library held it.
 
-    Numbers and booleans are floats. So are times, as seconds since 1970 on their own clock, and
-    durations, as seconds. Their gaps are NaN. Levels and other things are objects, with None.
+    `values` has an entry for each row. Numbers and booleans are floats. So are durations, as
+    seconds, and times, as seconds since 1970 on their own clock, which means as written and not in
+    UTC. Their gaps are NaN. Levels and other things are objects, whose gaps are None.
     """
 
     label: Any
     kind: Kind
     values: Array
-    is_category: bool = False  # whether its dtype says that these are levels
-    order: tuple | None = None  # the levels of an ordered category, from low to high
-    zones: Set[str] = frozenset()  # the time zones that its times name
-    offsets: Array | None = None  # with zones, each time's seconds ahead of UTC, or NaN
+    is_category: bool = False  # This is True if its dtype says that these are levels.
+    order: tuple | None = None  # An ordered category lists its levels here, from low to high.
+    zones: Set[str] = frozenset()  # These are the names of the time zones of its times.
+    offsets: Array | None = None  # Each time is this many seconds ahead of UTC; NaN if unknown.
 
     @property
     def missing(self) -> Array:
-        """Which rows have a gap."""
+        """A mask of the rows that have a gap."""
         if self.kind != "level":
             return null_cells(self.values)
         cells, positions = self.distinct
+        # Only the distinct cells are searched. No row has the position -1.
         return positions == (cells.index(None) if None in cells else -1)
 
     @cached_property
@@ -97,20 +103,20 @@ class Column:
 
 
 class Table:
-    """X, open for reading. Nothing is converted before it is asked for.
+    """A reader of X, which converts nothing before it is asked for, and is shared by the kernels.
 
-    A vector is one column. A list is rows of numbers to `floats`, and one object for each row to
-    `objects` and `missing`. X is not checked, unless by `Table.checked`.
+    A vector is one column. A list is read as rows of numbers by `floats`, and as one object for
+    each row by `objects` and `missing`. X is not checked, unless by `Table.checked`.
 
     Attributes
     ----------
     native : table, matrix, vector or list
         X as it was given, for the kernels and transformers that read it themselves.
     has_labels : bool
-        Whether X is a table or a series.
+        Whether X is a data frame or a series, and so has labels for its columns.
     coded : dict
-        A cache for readers. A table bank keeps its features of these rows here, so that all its
-        kernels share them.
+        A cache in which the table kernel keeps its numeric features of these rows, so that all the
+        kernels of its bank share them.
     """
 
     def __init__(self, X: LocalData) -> None:
@@ -121,12 +127,12 @@ class Table:
 
     @staticmethod
     def of(X: "Table | LocalData") -> "Table":
-        """Return X if it is open already, and otherwise open it."""
+        """Return X if it is a `Table` already, and otherwise wrap it in one, without checks."""
         return X if isinstance(X, Table) else Table(X)
 
     @staticmethod
     def checked(X: Any) -> "Table":
-        """Check a user's X with `as_table`, and open it. A table that is open is not checked."""
+        """Check the shape of a user's X, and wrap it. A `Table` is returned as it is."""
         if isinstance(X, Table):
             return X
         is_vector = X.ndim == 1 if isinstance(X, np.ndarray) else not is_frame(X) and is_series(X)
@@ -134,12 +140,12 @@ class Table:
 
     @cached_property
     def data(self) -> Any:
-        """X with two dimensions. If it is sparse, this is float CSR without duplicates or zeros."""
+        """X with two dimensions. If sparse, it is float CSR, with no repeated or zero entries."""
         X = as_2d(self.native)
         if issparse(X):
             X = csr_array(X, dtype=np.float64)
             if not (X.has_canonical_format and X.data.all()):
-                X = X.copy()
+                X = X.copy()  # The caller's matrix must not be changed.
                 X.sum_duplicates()
                 X.eliminate_zeros()
         return X
@@ -182,33 +188,40 @@ class Table:
 
     @cached_property
     def _cells(self) -> Array | None:
-        """All the cells as one array, if X is an array or a few rows of pandas.
+        """All the entries of X as one 2-D array where that is cheap, and otherwise None.
 
-        Those few rows are thus converted once, for all the kernels that read them.
+        It is cheap if X is an array, or a few rows of pandas. Those rows are thus converted once,
+        for all the kernels that read them.
         """
         X = self.data
         if self.shape[0] <= _FEW_ROWS and self._pandas_dtypes:
-            with suppress(NotImplementedError):  # pandas cannot convert Arrow's string views
+            with suppress(NotImplementedError):  # pandas cannot convert Arrow's string views.
                 return _to_floats(X) if self.is_number.all() else X.to_numpy(object)
         return X if isinstance(X, np.ndarray) else None
 
     def select(self, columns: Columns) -> "Table":
-        """Return some of the columns. Kernels that read the same ones get the same table."""
+        """Return a `Table` of the columns at some positions, or this one for None.
+
+        It is cached, so kernels that read the same columns share their conversions.
+        """
         if columns is None:
             return self
         if columns not in self._selections:
             if self.has_labels and self._cells is not None:
                 self._selections[columns] = _UncutColumns(self, columns)
             else:
+                # A user's kernel or transformer gets sparse columns in the format that X had.
                 whole = self.native if issparse(self.native) else self._by_column
                 self._selections[columns] = Table(take_columns(whole, columns))
         return self._selections[columns]
 
     def column(self, position: int) -> Column:
-        """Read one column. In a matrix, its label is its position."""
+        """Read the column at a position. In a matrix, its label is that position."""
         if self.labels is None:
             column = read_array(position, take_columns(self._by_column, position))
-            with suppress(ValueError):  # an array has one dtype, so its numbers may be text
+            # An array has one dtype, so numbers beside text may have become text. A column whose
+            # strings all convert is read as numbers.
+            with suppress(ValueError):
                 if column.kind == "level":
                     return Column(position, "number", column.values.astype(np.float64))
             return column
@@ -220,7 +233,7 @@ class Table:
         return _read_pandas_text(label, self.data.iloc[:, position])
 
     def columns(self, positions: Array | Sequence[int] | None = None) -> Iterator[Column]:
-        """Read some columns, one at a time. By default, read all."""
+        """Read the columns at some positions, or all of them, one at a time."""
         return map(self.column, range(self.shape[1]) if positions is None else map(int, positions))
 
     def levels(self, position: int) -> Column:
@@ -239,11 +252,12 @@ class Table:
         return holds_numbers
 
     def numbers(self, positions: Array) -> Array:
-        """Return a dense copy of some columns, all at once. Each must be marked in `is_number`."""
+        """Return the columns at some positions as new dense floats. `is_number` must mark them."""
         if self._cells is not None:
-            with suppress(TypeError):  # pandas' NA cannot be cast
+            with suppress(TypeError):  # pandas' NA cannot be cast, and is handled below.
                 return self._cells[:, positions].astype(np.float64)
         if self.has_labels and self.shape[0] * self.shape[1] <= _MAX_CONVERTED_CELLS:
+            # The running count turns a position in X into one among its numeric columns.
             return self._all_numbers[:, self.is_number.cumsum()[positions] - 1]
         return np.array(_to_floats(take_columns(self._by_column, tuple(positions.tolist()))))
 
@@ -273,7 +287,7 @@ class Table:
             ) from error
 
     def _numeric_cells(self) -> Array:
-        """Return the cells of a table, or refuse the columns that do not hold numbers."""
+        """Return a data frame as one array, or refuse the columns that do not hold numbers."""
         if self.is_number.all():
             return _to_floats(self._by_column) if self._cells is None else self._cells
         columns = list(self.columns())
@@ -287,9 +301,12 @@ class Table:
         return values
 
     def require_finite(self, values: Any, positions: Sequence[int]) -> None:
-        """Refuse NaN and values too large to square. `values` are the columns at `positions`."""
+        """Refuse NaN and values too large to square, and name the columns that hold them.
+
+        `values` is a dense or CSR matrix of this table's columns at `positions`.
+        """
         cells = values.data if issparse(values) else values
-        if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails the comparison
+        if not cells.size or max(cells.max(), -cells.min()) < _LARGEST:  # NaN fails this test too.
             return
         has_gaps = np.isnan(cells).any()
         is_wrong = np.isnan(cells) if has_gaps else np.abs(cells) >= _LARGEST
@@ -301,7 +318,10 @@ class Table:
         raise ColumnError(labels, problem)
 
     def objects(self) -> Array:
-        """Return a vector with an object for each row: its one cell, or an array of its cells."""
+        """Return a vector with an object for each row, for kernels on strings or other objects.
+
+        It is the row's value if X has one column, and otherwise an array of the row's values.
+        """
         if isinstance(self.native, list | tuple):
             return object_array(self.native)
         if self.has_labels and self.shape[1] == 1:
@@ -321,7 +341,7 @@ class Table:
         return np.column_stack([column.missing for column in self.columns()])
 
     def missing_rows(self) -> Array:
-        """Tell which rows hold nothing but NaN and nulls."""
+        """Return a mask of the rows that hold nothing but gaps, such as those that lack a view."""
         if self.has_labels and self._cells is None:
             # Most rows have a first cell, and their other columns need not be read.
             is_empty = self.column(0).missing
@@ -331,15 +351,17 @@ class Table:
             return is_empty
         if self.has_labels or not issparse(self.native):
             return np.asarray(self.missing().all(axis=1))
+        # A zero of a sparse matrix is no gap, so an empty row stores NaN in every column.
         cells = self.data.tocoo()
         return np.bincount(cells.row, np.isnan(cells.data), self.shape[0]) == self.shape[1]
 
 
 class _UncutColumns(Table):
-    """Some columns of a few converted rows of pandas.
+    """A selection of columns from a few rows of pandas, which spares making a new DataFrame.
 
-    Cutting a pandas table takes longer than predicting a few of its rows. So these columns are read
-    from the whole table's cells, and are cut only for a reader that needs them as a table.
+    Making one takes longer than predicting a few rows. So the columns are read from the array into
+    which the `whole` table was converted. They are cut from the DataFrame only when `native` is
+    asked for, as for a user's transformer.
     """
 
     def __init__(self, whole: Table, columns: int | tuple[int, ...]) -> None:
@@ -349,8 +371,10 @@ class _UncutColumns(Table):
         self.has_labels = True
         self.coded = {}
         self._selections = {}
+        # These fill the cached properties of `Table`, which would otherwise ask for `native`.
         self.shape = whole.shape[0], len(positions)
-        if len(set(positions.tolist())) == len(positions):  # cutting renames a repeated column
+        # `take_columns` renames a repeated column, so such labels are left to come from there.
+        if len(set(positions.tolist())) == len(positions):
             self.labels = [whole.labels[position] for position in positions]
         self.is_number = whole.is_number[positions]
         self._pandas_dtypes = [whole._pandas_dtypes[position] for position in positions]
@@ -358,6 +382,7 @@ class _UncutColumns(Table):
 
     @cached_property
     def native(self) -> Any:  # type: ignore[override]
+        """These columns as a pandas table or series, made on first use."""
         return self._cut()
 
 
@@ -372,21 +397,22 @@ def require_numbers(columns: Iterable[Column]) -> None:
 
 
 def column_moments(X: Any, weights: Array | None) -> tuple[Array, Array]:
-    """Return the weighted mean and variance of each column of a `Matrix`."""
+    """Return the mean and variance of each column of a dense or CSR matrix, with row weights."""
     shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
     if issparse(X):
         return mean_variance_axis(X, 0, shares)
-    shifted = X - X[0]  # a constant column then has a variance of exactly 0
+    shifted = X - X[0]  # A constant column then has a variance of exactly 0.
     offset = shares @ shifted
     shifted -= offset
     return X[0] + offset, np.einsum("i,ij,ij->j", shares, shifted, shifted)
 
 
 def null_cells(cells: Array) -> Array:
-    """Tell which cells of an array hold NaN, NaT or a null."""
+    """Return a mask of the entries of an array that are NaN, NaT, None or pandas' NA."""
     if cells.dtype != object:
-        return cells != cells
-    if set(map(type, cells.flat)) <= {str, float, type(None)}:  # common, and ten times as quick
+        return cells != cells  # Only NaN and NaT differ from themselves.
+    # These types are common, and comparing them all at once is ten times as quick.
+    if set(map(type, cells.flat)) <= {str, float, type(None)}:
         return np.equal(cells, np.array(None)) | (cells != cells)
     pandas_null = getattr(sys.modules.get("pandas"), "NA", None)
     may_be_nan = (float, np.floating, Decimal, datetime, np.datetime64, np.timedelta64)
@@ -398,12 +424,12 @@ def null_cells(cells: Array) -> Array:
 
 
 def object_array(items: Any) -> Array:
-    """Return a vector of the items, even if they are sequences."""
+    """Return a 1-D array of the items. `np.array` would make a matrix of equally long lists."""
     return np.fromiter(items, dtype=object, count=len(items))
 
 
 def read_array(label: Any, values: Array) -> Column:
-    """Read a numpy vector of any dtype."""
+    """Return a numpy vector of any dtype as a `Column` with this label. Its values are a copy."""
     if values.dtype.kind in "biuf":
         return Column(label, "number", values.astype(np.float64))
     if values.dtype.kind == "M":
@@ -414,7 +440,10 @@ def read_array(label: Any, values: Array) -> Column:
 
 
 def _read_objects(label: Any, cells: Array) -> Column:
-    """Judge a column by the types of its cells. Its gaps are set to None in place."""
+    """Return a vector of Python objects as a `Column`, whose kind follows from their types.
+
+    The gaps in `cells` are set to None in place. A column with nothing but gaps counts as numbers.
+    """
     if set(map(type, cells)) == {str}:
         return Column(label, "level", cells)
     cells[null_cells(cells)] = None
@@ -430,12 +459,13 @@ def _read_objects(label: Any, cells: Array) -> Column:
     if all_are(date) or all_are(timedelta):
         return _read_times(label, "time" if all_are(date) else "duration", cells)
     if "pandas" in sys.modules and all_are(sys.modules["pandas"].Period):
+        # A period, such as a month, is read as its start. A gap stays None.
         return _read_times(label, "time", [cell and cell.start_time for cell in cells])
     return Column(label, "level" if all_are(str, bytes, _NUMBERS) else "other", cells)
 
 
 def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
-    """Read Python's dates, times or durations."""
+    """Return Python's dates, datetimes or timedeltas as a `Column` of seconds. None is a gap."""
     seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
     zoned = {row: cell for row, cell in enumerate(cells) if getattr(cell, "tzinfo", None)}
     offsets = np.full(len(cells), np.nan)
@@ -445,29 +475,30 @@ def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
 
 
 def _seconds(cell: date | timedelta) -> float:
-    """Return the seconds since 1970 on a time's own clock, or the length of a duration."""
+    """Return the seconds since 1970 of a time as written, whatever its zone, or of a duration."""
     if isinstance(cell, timedelta):
-        return cell / timedelta(seconds=1)  # total_seconds would drop pandas' nanoseconds
+        return cell / timedelta(seconds=1)  # `total_seconds` would drop pandas' nanoseconds.
     moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
     return (moment.replace(tzinfo=None) - datetime(1970, 1, 1)).total_seconds()
 
 
 def _read_pandas_text(label: Any, series: Any) -> Column:
-    """Read many rows of a pandas column whose dtype is one of `_PANDAS_TEXT`."""
+    """Return a long pandas series of strings or objects as a `Column`, without narwhals."""
     if series.dtype == object:
         return read_array(label, series.to_numpy())
     # Equal strings become one object, which is then made, hashed and looked up only once.
     positions, strings = series.array.factorize(use_na_sentinel=False)
     distinct = read_array(label, np.asarray(strings, dtype=object))
     column = distinct.take(positions)
-    column.distinct = distinct.values.tolist(), positions
+    column.distinct = distinct.values.tolist(), positions  # This fills the cached property.
     return column
 
 
 def _read_series(series: nw.Series) -> Column:
-    """Read a column of any table, through narwhals."""
+    """Return a narwhals series, from any library and of any dtype, as a `Column`."""
     label = series.name
     # narwhals misreads Arrow's dictionaries in pandas, and pandas' periods or intervals in Arrow.
+    # Arrow's own conversion gives them the ordinary pandas dtypes.
     if re.match(r"dictionary<.*\[pyarrow]|extension<pandas\.", dtype_name(series)):
         series = nw.from_native(series.to_arrow().to_pandas(), series_only=True)
     dtype: Any = series.dtype

@@ -1,8 +1,8 @@
 """Reading what comes with the rows of X: their targets, their weights and their groups.
 
 `in_one_order` first makes sure that these are paired with the right rows. Then `read_labels` reads
-classes, `read_targets` numbers, and `read_outcomes` survival times. Each takes the name of the
-estimator that is reading, for its messages.
+classes, `read_targets` numbers, and `read_outcomes` survival times. Each takes `reader`, the
+name of the estimator, for its messages.
 
 The end of the file finds numeric targets that lie far beyond all others, such as 999999 for a gap.
 """
@@ -39,11 +39,11 @@ from .containers import (
 from .hashing import row_keys
 from .table import Column, Table, null_cells
 
-# More classes than this are refused, if they have fewer than two rows each.
+# More classes than this are refused as IDs, if they have fewer than two rows each on average.
 _MANY_CLASSES = 500
-# A target is wild if it lies this many times the range of the central 98% beyond that range.
+# A target is wild if it lies beyond the central 98% of the targets by this many times their range.
 _WILD = 3.0
-# The least or the greatest value is never wild if it has this share of the weight.
+# The least or the greatest value is never wild if its rows have this share of the total weight.
 _COMMON = 0.15
 
 
@@ -57,6 +57,7 @@ def in_one_order(X: Any, *others: Any) -> tuple:
     given = dict(zip(("y", "sample_weight", "groups"), others, strict=False))
     vectors = {name: v for name, v in given.items() if v is not None and not np.isscalar(v)}
     require_same_order(X, **vectors)
+    # The rest concerns Dask, whose merges and shuffles may order the rows anew each time they run.
     reorderings = pending_reorderings(X)
     for name, values in vectors.items():
         if pending_reorderings(values) != reorderings:
@@ -85,6 +86,7 @@ def require_same_order(X: Any, **others: Any) -> None:
 
 
 def _is_pandas(values: object) -> bool:
+    """Tell whether the values are a pandas table or series, and so have an index."""
     return is_pandas_dataframe(values) or is_pandas_series(values)
 
 
@@ -92,20 +94,26 @@ def _is_reordered(first: Any, second: Any) -> bool:
     """Tell whether the labels that two pandas indexes share come in different orders."""
     if len(first) != len(second) or first.equals(second):
         return False
+    # Indexes of unlike kinds, such as dates and row numbers, have no labels to compare.
     if (first.nlevels, first.dtype.kind == "M") != (second.nlevels, second.dtype.kind == "M"):
         return False
     in_first = first[first.isin(second)]
     in_second = second[second.isin(first)]
     if len(in_first) == len(in_second) == len(first):
         return in_first.tolist() != in_second.tolist()
-    # After reset_index, row numbers meet another table's by chance. Names and dates do not, and
-    # so they show a wrong order even in the rows that a splitter has taken by position.
+    # Only some labels are shared. After reset_index, row numbers meet another table's by chance.
+    # Names and dates do not, and so they show a wrong order even in the rows that a splitter has
+    # taken by position.
     are_row_numbers = first.dtype.kind in "iu"
     return not are_row_numbers and in_first.unique().tolist() != in_second.unique().tolist()
 
 
 def _require_same_lazy_index(X: Any, vectors: dict[str, Any]) -> None:
-    """Compare the index of a Dask DataFrame with that of each vector that has one."""
+    """Refuse y, weights or groups whose index shows that they are not in the order of X.
+
+    X is a Dask DataFrame, and `vectors` holds the others by name. A lazy one must have just the
+    index of X. A pandas one is held to `require_same_order`. Unequal lengths are reported later.
+    """
     import dask
 
     indexes = {name: v.index for name, v in vectors.items() if is_lazy_table(v) or _is_pandas(v)}
@@ -118,9 +126,11 @@ def _require_same_lazy_index(X: Any, vectors: dict[str, Any]) -> None:
 
 
 def _computed_together(X: Any, vectors: dict[str, Any]) -> tuple[DaskTable, dict[str, Any]]:
-    """Persist a Dask DataFrame, and fetch its lazy vectors from the same computation.
+    """Persist a Dask DataFrame X, and fetch its lazy y, weights and groups from the same run.
 
-    After a merge or a shuffle, each computation of a lazy frame may order its rows differently.
+    After a merge or a shuffle, each computation of a lazy frame may order its rows differently. So
+    the `vectors`, which are given by name, are attached to X as columns, computed with it once, and
+    split off again. Return X, and a dict of the vectors in pandas.
     """
     import dask
 
@@ -140,6 +150,7 @@ def _computed_together(X: Any, vectors: dict[str, Any]) -> tuple[DaskTable, dict
 
 
 def _unpaired(name: str, cause: str) -> ValueError:
+    """Return the error for a Dask vector, such as "y", whose rows cannot be paired with X's."""
     return ValueError(
         f"The rows of X cannot be paired with those of {name}, since {cause}. Keep {name} as a "
         "column through every merge and shuffle, and then take both from that one frame."
@@ -147,7 +158,7 @@ def _unpaired(name: str, cause: str) -> ValueError:
 
 
 def read_labels(reader: str, y: Any, X: Data) -> tuple[Array, Array]:
-    """Return the classes, and each row's position among them."""
+    """Check a classifier's y, and return the sorted classes and each row's position among them."""
     y = plain_labels(target_vector(reader, y, X, dtype=None))
     # scikit-learn's check is slow, and has nothing to say of integers or strings that repeat.
     if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
@@ -167,10 +178,11 @@ def read_labels(reader: str, y: Any, X: Data) -> tuple[Array, Array]:
 
 
 def read_targets(reader: str, y: Any, X: Data) -> tuple[Array | None, Array]:
-    """Read a regressor's y.
+    """Check a regressor's y, and return it in a form that has one number for each row.
 
-    For one target, return None and its values. For several, return their distinct rows and each
-    row's position among those.
+    For one target, return None and its values. For several, return the distinct rows of y, of shape
+    (n_distinct, n_targets), and each row's position among those. A fit can then merge and order its
+    rows by that one number, as it does by a class.
     """
     values = np.asarray(_unwrapped(_fetched(reader, y)))
     if values.ndim != 2 or values.shape[1] == 1:
@@ -186,7 +198,7 @@ def target_vector(reader: str, y: Any, X: Data, dtype: DTypeLike | None) -> Arra
     """Return one target for each row of X: finite floats or, if `dtype` is None, labels."""
     are_labels = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
     if are_labels and len(y) == n_rows(X):
-        return y  # scikit-learn's checks would take a tenth of a small fit
+        return y  # scikit-learn's checks would take a tenth of a small fit.
     refuse_survival(reader, y)
     y = column_or_1d(_unwrapped(_fetched(reader, y)), warn=True)
     _require_one_for_each_row(y, X)
@@ -194,7 +206,7 @@ def target_vector(reader: str, y: Any, X: Data, dtype: DTypeLike | None) -> Arra
 
 
 def checked_targets(y: Array, dtype: DTypeLike | None) -> Array:
-    """Return finite floats or, if `dtype` is None, labels. Gaps are refused in either."""
+    """Return an array of targets as finite floats, or as labels if `dtype` is None. Refuse gaps."""
     if y.dtype.kind in "OmM" and null_cells(y).any():
         raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     if dtype is not None and y.dtype.kind in "mM":
@@ -211,7 +223,10 @@ def checked_targets(y: Array, dtype: DTypeLike | None) -> Array:
 
 
 def plain_labels(y: Array) -> Array:
-    """Give booleans or numbers their dtype if they are objects, as after a gap was dropped."""
+    """Give labels that are all booleans or numbers their own dtype, if they are held as objects.
+
+    pandas leaves them as objects after a gap is dropped, and scikit-learn would refuse those.
+    """
     are_numbers = y.dtype == object and all(isinstance(label, Real | np.bool_) for label in y)
     return np.array(y.tolist()) if are_numbers else y
 
@@ -225,19 +240,23 @@ def label_codes(y: Array) -> tuple[Array, Array]:
 
 
 def _fetched(reader: str, y: Any) -> Any:
-    """Return y in this process."""
+    """Refuse a y that is None, and compute one that is in Dask."""
     if y is None:
         raise ValueError(f"{reader} requires y to be passed, but the target y is None.")
     return y.compute() if is_distributed(y) else y
 
 
 def _unwrapped(values: Any) -> Any:
-    """Return a vector or a table in a form that numpy and scikit-learn convert rightly."""
+    """Return y or the groups in a form that numpy and scikit-learn convert rightly.
+
+    A table becomes an array, Arrow's string views become strings, and masked cells become NaN.
+    """
     values = without_string_views(values)
     return as_frame(values).to_numpy() if is_frame(values) else unmasked(values)
 
 
 def _require_one_for_each_row(y: Array, X: Data) -> None:
+    """Refuse a y whose length is not the number of rows of X."""
     if len(y) != n_rows(X):
         raise ValueError(
             f"Found input variables with inconsistent numbers of samples: X has {n_rows(X)} rows, "
@@ -246,7 +265,7 @@ def _require_one_for_each_row(y: Array, X: Data) -> None:
 
 
 def row_weights(sample_weight: Any, n_rows: int) -> Array:
-    """Return a new array of weights, which are not negative and not all zero."""
+    """Check a user's `sample_weight`, and return a new array with a weight for each row."""
     if sample_weight is None:
         return np.ones(n_rows)
     given = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
@@ -262,14 +281,17 @@ def row_weights(sample_weight: Any, n_rows: int) -> Array:
 
 
 def read_groups(groups: Any, n_rows: int, name: str = "groups") -> tuple[Array, Array]:
-    """Return the distinct labels in increasing order, and each row's position among them."""
+    """Check a group label for each row. Return the sorted labels, and each row's position in them.
+
+    `name` is the name of the user's argument, for messages.
+    """
     labels = np.asarray(_unwrapped(groups))
     if labels.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
             f"{name} has shape {labels.shape}, and X has {n_rows} rows. Pass one group label for "
             "each row."
         )
-    with suppress(TypeError):  # labels of several types cannot be sorted
+    with suppress(TypeError):  # Labels of several types cannot be sorted.
         distinct, codes = np.unique(labels.ravel(), return_inverse=True)
         if not null_cells(distinct).any():
             return distinct, codes
@@ -285,7 +307,10 @@ def group_codes(groups: Any, n_rows: int) -> Array:
 
 
 def shared_groups(groups: Any, n_rows: int) -> Array | None:
-    """Return the `group_codes`, or None if there are no groups or no two rows share one."""
+    """Return each row's group, numbered from 0, or None if the groups change nothing.
+
+    That is so if none are given, or if no two rows share one.
+    """
     if groups is None:
         return None
     codes = group_codes(groups, n_rows)
@@ -296,15 +321,18 @@ def shared_groups(groups: Any, n_rows: int) -> Array | None:
 class Outcomes:
     """Survival outcomes: a time for each row, and whether its event was seen then."""
 
-    times: Array  # where the event was not seen, the time of censoring
-    events: Array
-    are_durations: bool = False  # whether the times were given as durations, and are now seconds
+    times: Array  # Where the event was not seen, this is the time of censoring.
+    events: Array  # This is True where the event was seen.
+    are_durations: bool = False  # If True, the times came as timedeltas, and are now seconds.
 
     def __getitem__(self, rows: Any) -> "Outcomes":
         return Outcomes(self.times[rows], self.events[rows], self.are_durations)
 
     def distinct(self) -> tuple["Outcomes", Array]:
-        """Return the distinct outcomes, by event and then time, and each row's position in them."""
+        """Return the distinct outcomes, and each row's position among them.
+
+        The censored ones come first and then the events, each in order of time.
+        """
         ranks = np.unique(self.times, return_inverse=True)[1]
         keys = self.events * len(ranks) + ranks
         _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
@@ -317,7 +345,10 @@ class Outcomes:
 
 
 def read_outcomes(reader: str, y: Any, X: Data) -> Outcomes:
-    """Read a table with the columns "time" and "event", or a structured array of two fields."""
+    """Check the y of a survival model, and return its times and events.
+
+    y is a table with the columns "time" and "event", or a structured array of two fields.
+    """
     time, event = _time_and_event(_fetched(reader, y))
     _require_one_for_each_row(time.values, X)
     events = _checked_events(event)
@@ -336,7 +367,11 @@ def require_events(events: Array) -> None:
 
 
 def read_times(times: Any, are_durations: bool) -> Array:
-    """Read the times at which a model is asked. They must be of the kind that it was fitted on."""
+    """Check the times at which a survival model is to predict, and return them as floats.
+
+    They must be timedeltas if the training times were, as `are_durations` says, and otherwise plain
+    numbers. The units would not agree if the two were mixed.
+    """
     values = np.atleast_1d(unmasked(times))
     if values.ndim != 1 or not len(values):
         raise ValueError(f"times must be one time or a list of them; got shape {values.shape}.")
@@ -351,13 +386,13 @@ def read_times(times: Any, are_durations: bool) -> Array:
 
 
 def is_survival(y: Any) -> bool:
-    """Tell whether y has a form that only survival outcomes have."""
+    """Tell whether y has just the columns "time" and "event", or is an array of two fields."""
     names = _field_names(y)
     return sorted(names) == ["event", "time"] or (isinstance(y, np.ndarray) and len(names) == 2)
 
 
 def refuse_survival(reader: str, y: Any, advice: str = "") -> None:
-    """Refuse survival outcomes, for an estimator that reads other targets."""
+    """Refuse survival outcomes as the y of another estimator. `advice` ends the message."""
     if is_survival(y):
         raise ValueError(
             f"y looks like survival outcomes, a time and an event for each row, and {reader} knows "
@@ -373,7 +408,7 @@ def _field_names(y: Any) -> list[str]:
 
 
 def _time_and_event(y: Any) -> tuple[Column, Column]:
-    """Find the two columns of survival outcomes: by their names, or else by their values."""
+    """Return the time and the event of a survival y, found by their names or else their values."""
     names = _field_names(y)
     if set(names) > {"event", "time"}:
         raise ValueError(
@@ -393,17 +428,21 @@ def _time_and_event(y: Any) -> tuple[Column, Column]:
         first, second = (Table(unmasked(y[name].ravel())).column(0) for name in y.dtype.names)
     if sorted(names) == ["event", "time"]:
         is_time_first = names[0] == "time"
-    else:  # the event comes first, unless the values show otherwise
+    else:  # As in scikit-survival the event comes first, unless the values show otherwise.
         is_time_first = y.dtype[1].kind == "b" or (_is_binary(second) and not _is_binary(first))
     return (first, second) if is_time_first else (second, first)
 
 
 def _is_binary(column: Column) -> bool:
+    """Tell whether a column holds only 0 and 1, or booleans, and so could be the event."""
     return column.kind == "number" and bool(np.isin(column.values, (0, 1)).all())
 
 
 def _checked_times(column: Column, name: str) -> Array:
-    """Return finite times that are not negative. `name` is the subject of the messages."""
+    """Return a column of survival times as floats, after refusing dates, gaps and negative times.
+
+    `name` is the subject of the messages, such as "The times".
+    """
     times = column.values
     if column.kind == "time":
         raise ValueError(f"{name} are dates. Subtract each row's start, to get durations.")
@@ -426,7 +465,7 @@ def _checked_times(column: Column, name: str) -> Array:
 
 
 def _checked_events(column: Column) -> Array:
-    """Return booleans. Any codes other than 0 and 1 are refused, since they are ambiguous."""
+    """Return the events as booleans. Codes other than 0 and 1 are ambiguous, and are refused."""
     if column.missing.any():
         raise ValueError(f"The event is missing in {column.missing.sum():,} rows. Drop them.")
     if _is_binary(column):
@@ -442,19 +481,23 @@ def _checked_events(column: Column) -> Array:
 
 
 def without_wild_values(y: Array, weights: Array) -> Array:
-    """Return one column of targets, with each wild value moved to the nearer end of the rest.
+    """Return a vector of targets with its outliers, such as 999999 for a gap, clipped.
 
-    A value is *wild* if it lies far beyond the central 98% of the weight, as `_WILD` defines.
+    Let `low` and `high` be the 1% and 99% quantiles of y, under the rows' `weights`. A value is
+    *wild* if it lies outside them by more than `_WILD` times `high - low`. It is then replaced by
+    the nearer of the two, and all other values stay.
     """
-    order = np.argsort(weights, kind="stable")  # so that the sums round alike in any order of rows
-    values, masses = distribution(y[order], weights[order])
+    # The weights are sorted so that their sums round alike in any order of the rows.
+    order = np.argsort(weights, kind="stable")
+    values, totals = distribution(y[order], weights[order])
     if len(values) < 3:
         return y
-    # With few rows the 1% and 99% points are the extremes, so rare extremes are left out first.
-    is_common = masses[[0, -1]] >= _COMMON * masses.sum()
+    # With few rows the quantiles are the extremes, which could then never be wild. So they are kept
+    # within the second least and second greatest values, unless an extreme is common.
+    is_common = totals[[0, -1]] >= _COMMON * totals.sum()
     least, greatest = np.where(is_common, values[[0, -1]], values[[1, -2]])
-    low, high = np.clip(quantiles(values, masses, [0.01, 0.99]), least, greatest)
-    if low == high:  # nearly all the targets are equal, so the rare ones set the scale
+    low, high = np.clip(quantiles(values, totals, [0.01, 0.99]), least, greatest)
+    if low == high:  # Nearly all the targets are equal, so the rare ones set the scale.
         low, high = least, greatest
     if low == high:
         return y
@@ -465,17 +508,20 @@ def without_wild_values(y: Array, weights: Array) -> Array:
 
 
 class Bulk(NamedTuple):
-    """A summary of the targets that are not wild."""
+    """A summary of the ordinary targets, from which a loss takes its scale.
 
-    centre: float  # their mean
-    reach: float  # the greatest distance of one of them from that mean
-    std: float  # their standard deviation
-    n_wild: int  # the number of the other targets
-    farthest: float  # the greatest distance of any target from the centre
+    It leaves out the *wild* ones, which are the outliers that `without_wild_values` would clip.
+    """
+
+    centre: float  # This is their weighted mean.
+    reach: float  # None of them is further than this from that mean.
+    std: float  # This is their weighted standard deviation.
+    n_wild: int  # This many targets are wild.
+    farthest: float  # No target, even a wild one, is further than this from the centre.
 
 
 def bulk_of(targets: Array, weights: Array) -> Bulk:
-    """Summarise one column of targets, with the weights of their rows."""
+    """Summarise a vector of targets without its outliers. `weights` are those of the rows."""
     is_tame = without_wild_values(targets, weights) == targets
     # If all the other targets are equal, the rare ones are what is to be learned, and not wild.
     is_tame |= np.ptp(targets[is_tame]) == 0

@@ -6,6 +6,10 @@ it might misread. `parse_text` then reads new rows as that kind.
 
 A time is read on its own clock, since the hour of the day matters where the row was recorded. So
 `on_training_clock` converts new times that come in another zone.
+
+A *cell* is one entry of a column, and a *gap* is a missing one. A *level* is a category. A *code*
+is a level that looks like a number, such as a postcode. An *offset* is a time's seconds ahead of
+UTC.
 """
 
 import re
@@ -23,11 +27,12 @@ from .._utils.arrays import Array
 from .containers import ColumnError, abridged
 from .table import Column, Kind, read_array
 
-# Which cells count as gaps, if they cannot be read as numbers or times. Any others are refused.
-# "marks" is only the `GAP_MARKS`, "words" is also any cell with no digit, and "all" is every one.
+# This says which cells count as gaps if they cannot be read as numbers or times. Any others are
+# refused. "marks" is only the `GAP_MARKS`, "words" is also any cell with no digit, and "all" is
+# every one.
 Gaps = Literal["marks", "words", "all"]
 
-# The usual ways to write a missing value, in lower case.
+# These are the usual ways to write a missing value, in lower case.
 GAP_MARKS = frozenset(
     ["", "?", ".", "-", "--", "–", "—", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n"]
     + ["missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#null!"]
@@ -35,19 +40,20 @@ GAP_MARKS = frozenset(
 # With this few distinct values, each has enough rows to be learned as a level. A column that is not
 # plainly numbers or dates then need not be refused.
 _FEW_VALUES = 10
-# Numbers beside words, such as chromosomes 1 to 22, X and Y, are levels up to this many values,
+# Numbers beside words, such as chromosomes 1 to 22, X and Y, are levels up to this many values.
 _MAX_MIXED_LEVELS = 50
-# if the values have this many rows on average.
+# Those values must also have this many rows on average.
 _ROWS_PER_LEVEL = 10
 # Postcodes repeat, though they use less than this share of the numbers in their range.
 _CODE_DENSITY = 0.1
 # If more than this share of the distinct values are words, the numbers among them are codes too.
 _MAX_WORD_SHARE = 0.05
-# Amounts come in a few units, such as "k" and "M". Seats and addresses have many endings.
+# Amounts come in at most this many units, such as "k" and "M". Numbers with more endings than that,
+# such as seats and addresses, are levels.
 _MAX_UNITS = 3
 
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
-# The forms that are read. A time of day is a duration since midnight.
+# These are the forms that `parse_text` reads. A time of day is a duration since midnight.
 _READABLE = {
     "number": NUMBER,
     "time": re.compile(
@@ -59,7 +65,8 @@ _READABLE = {
 }
 # As a number, a code would lose its leading zeros, or its digits beyond the fifteenth.
 _CODE = re.compile(r"0\d+|\d{16,}")
-# Dates and times that are not ISO 8601, in which the order of day and month may be unclear.
+# `_OTHER_TIME` matches dates and times that are not ISO 8601. They are never parsed, since the
+# order of day and month may be unclear, and are recognised only to give the right advice.
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _OTHER_TIME = re.compile(
     r"(\d\d?[/.-] ?\d\d?[/.-] ?\d{4}|\d{4}[/.-]\d\d?[/.-]\d\d?"
@@ -69,7 +76,8 @@ _OTHER_TIME = re.compile(
     r"|-?\d+ days?(?=,? \+?\d+:)|\d+:\d\d(:\d\d)?( ?[ap]m)?)([ ,T].*)?",
     re.IGNORECASE,
 )
-# A number as spreadsheets format it: with a currency, separators, brackets or a unit.
+# This matches a number as spreadsheets format it: with a currency, separators, brackets or a unit.
+# It too is only recognised, since "1.234" or "1,234" may be read in two ways.
 _AMOUNT = re.compile(
     r"[-+−(<>≤≥~']?=?\s*([$€£¥₹]|USD|EUR|GBP|CHF)?\s*[-−]?"
     r"(\d{1,3}(,\d\d)*([,'’\s]\d{3})+(\.\d+)?|\d{1,3}([.\s]\d{3})+(,\d+)?|\d*[.,]?\d+(E[-+]\d+)?)"
@@ -77,6 +85,7 @@ _AMOUNT = re.compile(
 )
 # A cell has the first of these forms that it matches. If it has none, it is a "gap" or a "word".
 _FORMS = {"code": _CODE, **_READABLE, "other time": _OTHER_TIME, "amount": _AMOUNT}
+# An error ends with the remedy for the kind of value that could not be read.
 _ADVICE = {
     "number": "Convert them to numbers: strip any units, and give read_csv the file's na_values, "
     "thousands or decimal.",
@@ -89,13 +98,17 @@ _ADVICE = {
 def interpret_text(column: Column) -> Column:
     """Read a training column of text as numbers, times or levels, or refuse it as ambiguous.
 
-    The decision rests on the forms of the distinct cells. Any other column is returned as it is.
+    Each distinct cell is classed by its form, as in `_FORMS`. The column is parsed if they all have
+    one readable form, apart from gaps. It stays levels if it looks like categories or codes. It is
+    refused if it has many numbers or dates but cannot be parsed, since as levels they would lose
+    their order. A column that is not text is returned as it is.
     """
     if column.kind != "level" or column.is_category:
         return column
     forms = _by_form(column)
     gaps = forms.pop("gap", [])
     words = forms.pop("word", [])
+    # What is left are the distinct cells that look like numbers or times.
     values = [text for texts in forms.values() for text in texts]
     amounts = filter(None, map(_AMOUNT.fullmatch, forms.get("amount", [])))
     n_units = len({amount["unit"] for amount in amounts})
@@ -113,9 +126,11 @@ def interpret_text(column: Column) -> Column:
     # One word among many values marks their gaps. Several words would lose their differences.
     if kind in _READABLE and len(words) <= 1 and all(map(_has_no_digit, words)):
         return parse_text(column, kind, "words")
+    # A few common values of mixed forms, such as "1", "2" and "X", are levels.
     is_mixed = "other time" not in forms and (words or n_units > 1)
     if is_mixed and len(values) + len(words) <= min(_MAX_MIXED_LEVELS, n_rows / _ROWS_PER_LEVEL):
         return column
+    # Anything else is refused, with advice for the commonest form.
     are_numbers = max(forms, key=lambda form: len(forms[form])) in ("number", "amount")
     advice = _ADVICE["number" if are_numbers else "time"]
     one_of_each = [texts[0] for texts in forms.values()]
@@ -129,7 +144,11 @@ def interpret_text(column: Column) -> Column:
 
 
 def _by_form(column: Column) -> dict[str, list[str]]:
-    """Group the distinct cells by their form. A column of words or of codes gives no groups."""
+    """Group a text column's distinct cells by their form: a key of `_FORMS`, "gap" or "word".
+
+    The result is empty as soon as the column is plainly levels, because it has many words or a code
+    such as "007".
+    """
     texts = dict.fromkeys(str(cell).strip() for cell in column.distinct[0] if cell is not None)
     max_words = max(_FEW_VALUES, _MAX_WORD_SHARE * len(texts))
     forms = defaultdict(list)
@@ -142,37 +161,48 @@ def _by_form(column: Column) -> dict[str, list[str]]:
 
 
 def _has_no_digit(text: str) -> bool:
+    """Tell whether text is a plain word, and so cannot be a misspelt number or date."""
     return not any(map(str.isdigit, text))
 
 
 def _are_codes(texts: list[str], n_rows: int) -> bool:
-    """Tell whether strings that all read as numbers are names, such as versions or postcodes."""
-    if len(set(map(float, texts))) < len(texts):  # as with "2.1" and "2.10"
+    """Tell whether strings that all read as numbers are names, such as versions or postcodes.
+
+    `texts` are the distinct cells of a column of `n_rows` rows.
+    """
+    if len(set(map(float, texts))) < len(texts):  # As numbers, "2.1" and "2.10" would merge.
         return True
     if not all(map(str.isdigit, texts)):
         return False
     if len(texts) <= _FEW_VALUES:
         return True
     numbers = np.array(list(map(int, texts)))
+    # Codes have one length, repeat, and use few of the numbers in their range. Round amounts use
+    # few too, so the range is counted in steps of the common divisor.
     n_possible = np.ptp(numbers) / np.gcd.reduce(numbers)
     have_one_length = len(set(map(len, texts))) == 1
     return have_one_length and len(texts) <= min(n_rows / 2, _CODE_DENSITY * n_possible)
 
 
 def later_gaps(given: Column, interpretation: Column) -> Gaps:
-    """Say what new rows may write for a gap, from a training column and its interpretation.
+    """Return which unreadable cells of new rows are to count as gaps, and not be refused.
 
-    A fold of a cross-validation may lack the one row that has an unreadable cell. So new rows may
-    hold whatever `interpret_text` would have accepted, had it been among the training rows.
+    `given` is a training column, and `interpretation` is what `interpret_text` made of it. A fold
+    of a cross-validation may lack the one row that has an unreadable cell. So new rows may hold
+    whatever `interpret_text` would have accepted, had it been among the training rows: anything
+    beside a few values, and a word beside many.
     """
-    if given.kind == interpretation.kind:
+    if given.kind == interpretation.kind:  # No text was parsed in fit.
         return "marks"
     n_values = len(np.unique(interpretation.values[~interpretation.missing]))
     return "all" if n_values <= _FEW_VALUES else "words"
 
 
 def parse_text(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
-    """Read a column of text as numbers, as times, or as times of day, which are durations."""
+    """Convert a column of text to the `kind` "number", "time" or "duration" (a time of day).
+
+    A cell that cannot be read becomes NaN if `gaps` allows it, and is otherwise refused.
+    """
     cells, positions = column.distinct
     texts = ["" if cell is None else str(cell).strip() for cell in cells]
     matches = list(map(_READABLE[kind].fullmatch, texts))
@@ -192,11 +222,13 @@ def parse_text(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
 
 
 def _seconds_since_midnight(match: re.Match) -> float:
+    """Return the seconds of a time of day that was matched as "hh:mm" or "hh:mm:ss"."""
     hours, minutes, seconds = map(float, match.groups("0"))
     return 3600 * hours + 60 * minutes + seconds
 
 
 def _iso_times(label: Any, matches: list[re.Match | None]) -> Column:
+    """Return a `Column` of times from matches of `_READABLE["time"]`, in which None is a gap."""
     offsets = np.array([_offset(match) if match and match["zone"] else np.nan for match in matches])
     try:
         clocks = np.array([match["clock"] if match else "NaT" for match in matches], "M8[us]")
@@ -222,6 +254,9 @@ def offsets_by_month(column: Column) -> Array | None:
     """Return the distinct pairs of a time's month, from 0 to 11, and its seconds ahead of UTC.
 
     The result has shape (n_pairs, 2), or is None if no time has a zone.
+
+    A model stores it for its training rows, to tell later whether new times are on the same local
+    clock, summer time included.
     """
     if column.offsets is None or not (has_zone := ~np.isnan(column.offsets)).any():
         return None
@@ -230,9 +265,14 @@ def offsets_by_month(column: Column) -> Array | None:
 
 
 def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -> Column:
-    """Return the same instants, as the training rows would write them. Times without a zone stay.
+    """Convert a column of new times to the time zone of the training rows.
 
-    `zone` is the training rows' only one, if they had one, and `offsets` their `offsets_by_month`.
+    A model reads the hour as written, so the same instant in another zone would be predicted
+    differently. `zone` names the training rows' only zone, if they had just one, and `offsets` is
+    their `offsets_by_month`. Times stay as they are if they, or the training rows, have no zone.
+
+    If the training rows had several offsets and no named zone, there is nothing to convert to. New
+    times then stay if they look local, and are otherwise refused.
     """
     if column.offsets is None or column.zones <= {zone} or (zone is None and offsets is None):
         return column
@@ -257,7 +297,11 @@ def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -
 
 
 def _converted(seconds: Array, offsets: Array, clock: tzinfo) -> Array:
-    """Move each time that has an offset from its own clock to another."""
+    """Return times as they would be written in the zone `clock`, in seconds since 1970.
+
+    `seconds` are the times as written now, and `offsets` their seconds ahead of UTC. A time whose
+    offset is NaN has no zone, and stays as it is.
+    """
     seconds = seconds.copy()
     epoch = datetime(1970, 1, 1, tzinfo=timezone.utc)
     for row in np.flatnonzero(~np.isnan(offsets)):
@@ -268,14 +312,21 @@ def _converted(seconds: Array, offsets: Array, clock: tzinfo) -> Array:
 
 
 def _are_local(column: Column, known: Array) -> bool:
-    """Tell whether the times could be on the clock of training rows that had several offsets."""
+    """Tell whether new times seem to be local, like those of training rows with several offsets.
+
+    The danger is times that were converted, usually to UTC, whose hours are then shifted. `known`
+    is the training rows' `offsets_by_month`.
+    """
     all_offsets = np.unique(known[:, 1])
 
     def is_local(month: int, offset: float) -> bool:
-        if len(all_offsets) > 2:  # the rows came from many places, and these may be from another
+        # One place has at most two offsets. The training rows came from several places, and new
+        # ones may come from another, so only an unexpected UTC is suspect.
+        if len(all_offsets) > 2:
             return offset != 0 or offset in all_offsets
         # Months count too: UTC is London's time in winter, but not in summer. The clocks may change
-        # on a day that training did not reach, so the months on either side count as well.
+        # on a day that training did not reach, so the months on either side count as well. In a
+        # month that training lacks, any of its offsets will do.
         nearby = (known[known[:, 0] == (month + step) % 12, 1] for step in (-1, 0, 1))
         return any(offset in (seen if len(seen) else all_offsets) for seen in nearby)
 

@@ -17,15 +17,16 @@ def chunks(length: int, size: float) -> list[slice]:
 
 
 def aligned_zeros(*shape: int) -> Array:
-    """Return zeros that start on a cache line, so that no SIMD load has to read two lines."""
+    """Return float64 zeros that start on a cache line, so that no SIMD load reads two lines."""
     size = math.prod(shape)
+    # A line has 64 bytes, or 8 values, so at most 7 values are skipped to reach the next one.
     memory = np.zeros(size + 7)
     start = -memory.ctypes.data % 64 // 8
     return memory[start : start + size].reshape(shape)
 
 
 def evenly_spaced(length: int, count: int) -> Array:
-    """Return at most `count` evenly spaced positions in `range(length)`."""
+    """Return at most `count` evenly spaced positions in `range(length)`, as a fixed sample."""
     if length <= count:
         return np.arange(length)
     return ((np.arange(count) + 0.5) * (length / count)).astype(np.intp)
@@ -65,7 +66,11 @@ def inner(left: Array, right: Array) -> Array:
 
 
 def distinct_rows(matrix: Array) -> tuple[Array, Array]:
-    """Return where each distinct row first occurs, and each row's index among those."""
+    """Find the distinct rows of a matrix, so that work on equal rows can be done once.
+
+    Return `firsts`, the position where each first occurs, and `which`, each row's index among
+    those. So `matrix[firsts][which]` is the matrix.
+    """
     labels: dict[bytes, int] = {}
     which = np.array([labels.setdefault(row.tobytes(), len(labels)) for row in matrix])
     return np.unique(which, return_index=True)[1], which
@@ -76,27 +81,38 @@ def offsets(sizes: Array) -> Array:
     return np.concatenate([[0], np.cumsum(sizes)])
 
 
-def quantiles(values: Array, masses: Array, shares: Any) -> Array:
-    """Return weighted quantiles: the least of the sorted values whose mass reaches each share."""
-    totals = np.cumsum(masses)
-    # The margin keeps the rounding of the masses from deciding an exact tie.
+def quantiles(values: Array, weights: Array, shares: Any) -> Array:
+    """Return the weighted quantiles at some `shares` between 0 and 1.
+
+    `values` are sorted, and `weights` has one for each. A quantile is the least value at which the
+    running sum of the weights reaches that share of their total.
+    """
+    totals = np.cumsum(weights)
+    # The margin keeps the rounding of the weights from deciding an exact tie.
     return values[np.searchsorted(totals, np.multiply(shares, totals[-1] * (1 - 1e-12)))]
 
 
 def distribution(values: Array, weights: Array) -> tuple[Array, Array]:
-    """Return the distinct values in order, and the total weight of each."""
+    """Return the distinct values in order and the total weight of each, as `quantiles` takes."""
     distinct, inverse = np.unique(values, return_inverse=True)
     return distinct, np.bincount(inverse, weights, len(distinct))
 
 
+# `inverse_factor` leaves a matrix of up to this many rows to LAPACK.
 _SMALL_MATRIX = 128
 
 
 def inverse_factor(matrix: Array) -> Array:
-    """Return the inverse of a matrix's upper Cholesky factor, in single precision.
+    """Return the inverse of U, in single precision, where matrix = U'U and U is upper triangular.
 
-    Only the upper triangle is read. Halving the matrix puts the work into matrix products, which
-    are twice as quick as LAPACK's routines.
+    The inverse of the matrix is then `result @ result.T`. Only its upper triangle is read. The
+    matrix is split into blocks, and the function recurs on the two diagonal ones. That puts the
+    work into matrix products, which are twice as quick as LAPACK's routines:
+
+        matrix = [A  B]    U = [R  S]    inverse of U = [inv(R)  -inv(R) S inv(T)]
+                 [B' D]        [0  T]                   [0        inv(T)         ]
+
+    Here R'R = A, S = inv(R)' B, and T'T = D - S'S.
     """
     if len(matrix) <= _SMALL_MATRIX:
         factor, failed = lapack.spotrf(matrix)
@@ -104,8 +120,8 @@ def inverse_factor(matrix: Array) -> Array:
             raise LinAlgError("The matrix is singular to float32's precision.")
         return lapack.strtri(factor, overwrite_c=True)[0]
     half = len(matrix) // 2
-    top = inverse_factor(matrix[:half, :half])
-    corner = blas.strmm(1.0, top, matrix[:half, half:], trans_a=True)
+    top = inverse_factor(matrix[:half, :half])  # inv(R)
+    corner = blas.strmm(1.0, top, matrix[:half, half:], trans_a=True)  # S
     bottom = inverse_factor(blas.ssyrk(-1.0, corner, 1.0, matrix[half:, half:], trans=True))
     corner = blas.strmm(-1.0, top, corner, overwrite_b=True)
     out = np.zeros(matrix.shape, dtype=np.float32, order="F")

@@ -23,7 +23,11 @@ _CACHE_ERRORS = OSError, EOFError, UnpicklingError
 
 @cache
 def _njit() -> Any:
-    """Import numba, and tell it how one compiled function calls another."""
+    """Import numba on first use, and return its `njit`.
+
+    numba is also told to treat a `compiled` object as its compiled function, so that one such
+    function can call another.
+    """
     from numba import njit, typeof
     from numba.extending import typeof_impl
 
@@ -36,6 +40,9 @@ def _compile_checked(dispatcher: Any, compile: Callable[[Any], Any], signature: 
 
     The cache takes no lock, so two processes that compile two signatures at once can leave one's
     code under the other's name. numba would run it, and misread an array of the same item size.
+
+    This replaces the method `compile` of numba's `dispatcher`, and is given the original. Its
+    OSError makes `compiled.__call__` empty the cache and compile afresh.
     """
     entry_point = compile(signature)
     if signature not in dispatcher.signatures:
@@ -53,6 +60,7 @@ class compiled:
         self._function = function
 
     def _jit(self, **options: Any) -> Any:
+        """Return numba's wrapper of the function, with `_OPTIONS` and these further options."""
         return _njit()(self._function, **_OPTIONS, **options)
 
     @cached_property
@@ -72,6 +80,7 @@ class compiled:
         return dispatcher
 
     def __call__(self, *arguments: Any) -> Any:
+        """Run the compiled function. If its cache is unusable, compile it again without one."""
         try:
             return self._dispatcher(*arguments)
         except _CACHE_ERRORS:

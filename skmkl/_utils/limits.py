@@ -2,6 +2,9 @@
 
 The package reads them from `LIMITS`. A test reaches the methods for large tables with a few
 hundred rows, by putting a record of lower limits in force.
+
+The manual's glossary defines the terms. A *cell* here is a group of similar rows of a large table,
+within which the kernel is exact.
 """
 
 from collections.abc import Iterator
@@ -15,24 +18,25 @@ class Limits:
 
     # Above this many rows, cells are quicker than the exact kernels and about as accurate.
     max_exact_rows: int = 8000
-    # The most rows in one cell. Cells are smaller if the default cache would not hold them.
+    # A cell has at most this many rows, and fewer if the default cache would not hold them.
     max_cell_size: int = 512
-    # The default cache holds the smallest cells for this many rows of a table bank. Of more rows, a
-    # sample gets cells.
+    # The default cache holds the smallest cells of the table kernel for this many rows. In a larger
+    # table, only a sample of the rows is put in cells.
     max_rows_in_cells: int = 1_000_000
-    # Whether to cut the cells by a column's levels is judged on this many distinct rows.
+    # This many distinct rows are used to judge whether cells should follow a column's categories.
     level_trial_rows: int = 1024
 
     # With landmarks or Dask data, the kernels are fitted on this many rows.
     kernel_rows: int = 10_000
-    # Cells keep every level apart, so their kernels are fitted on more rows, to see the rare
-    # levels.
+    # Cells can model each category apart, so their kernels are fitted on more rows, to see the rare
+    # categories.
     kernel_rows_for_cells: int = 100_000
     # A search for C or for widths samples this many rows, if there are over 1.5 times as many.
     search_rows: int = 2048
     # With cells, quick pilot fits of this many rows choose the relevances and C.
     pilot_rows: int = 32_000
-    # A large table holds out a single fold, which is between a fifth and a twentieth of its rows.
+    # A large table holds out a single fold. These are the least and the greatest number of folds
+    # that it may be one of.
     one_fold_among: tuple[int, int] = (5, 20)
     # The eigenvalues for scaling="tail" are estimated on this many rows.
     tail_rows: int = 2048
@@ -40,13 +44,15 @@ class Limits:
     estimate_rows: int = 2048
     # A regressor keeps this many held-out residuals for its quantiles, whose cost is their cube.
     residual_rows: int = 1500
-    # The rows in each step that learns relevances. A step costs their cube, so early steps take
-    # few.
+    # These are the numbers of rows in the successive steps that learn the relevances. A step costs
+    # the cube of its rows, so early steps take few.
     relevance_batches: tuple[int | None, ...] = (500,) * 10 + (1000,) * 14
-    # The same among neighbours. None is a batch of random rows and the neighbours of a few of them.
+    # These are the steps where relevances are learned among neighbouring rows. None stands for a
+    # batch of random rows and the neighbours of a few of them.
     neighbour_batches: tuple[int | None, ...] = (500,) * 8 + (None,) * 72
 
-    # Spans are exact up to this many free support vectors, and approximated beyond.
+    # Spans are exact up to this many free support vectors, which are those whose coefficients are
+    # not at a bound. Beyond that they are approximated.
     max_exact_span_rows: int = 1500
     # An approximate span is computed among this many neighbouring rows.
     span_neighbours: int = 400
@@ -56,47 +62,51 @@ class Limits:
     many_rows: int = 6000
     # The kernel weights of more problems than this are first learned from a fraction of them.
     many_problems: int = 300
-    # Batched problems solve their linear systems together, up to this many support vectors each.
+    # Problems with up to this many support vectors solve their linear systems in one batch.
     max_stacked_rows: int = 80
     # The primal solver estimates its Hessian from at least this many rows.
     min_hessian_rows: int = 4096
-    # Up to this many feature values are held in memory, to save the calls that would recompute
-    # them.
+    # Up to this many values of the landmarks' features are held in memory, to save the calls that
+    # would recompute them.
     max_held_features: int = 2**20
 
-    # With more classes than this, the problems' bounds are computed only until their sum is
-    # useless.
+    # With more classes than this, the problems' bounds are computed only until their sum is too
+    # large to say anything.
     few_classes: int = 10
     # In a sparse table with more columns than this, the columns that are seldom filled stay sparse.
     max_densified_columns: int = 256
-    # The trend kernel whitens at most this many columns.
+    # The trend kernel, which is linear, reads at most this many columns, the most relevant ones.
     max_trend_columns: int = 2000
     # The trend kernel predicts gaps from the other columns, up to this many columns.
     max_imputed_columns: int = 1000
-    # An interaction must gain this many nats. The best of a few thousand gains less by chance.
+    # An interaction of columns must raise the log-likelihood by this much to be kept. The best of a
+    # few thousand gains less by chance.
     least_interaction_gain: float = 8.0
     # `association_test` takes more rows than this in blocks, so that its cost stays linear.
     association_rows: int = 2000
 
     # Work on fewer kernel values than this does not repay starting a thread.
     worth_threads: float = 5e5
-    # A stack of fewer values is read whole, which saves compiling the loops that read parts of it.
+    # Precomputed Grams with fewer values than this in all are read whole, which saves compiling the
+    # loops that read parts of them.
     small_stack: float = 4e6
     # A compiled call reads at most this many values, so that Ctrl-C is soon heard.
     values_per_call: float = 8e6
     # One call computes the landmark features of this many rows.
     feature_chunk_rows: int = 2048
-    # One call multiplies with about this many values of the cells' blocks.
+    # One call multiplies with about this many values of the Grams within cells.
     cell_group_values: int = 2**20
-    # A pass over rows that have no cells takes this many at a time.
+    # A pass that sums over the rows, or scores them, without cells takes this many at a time.
     pass_chunk_rows: int = 16_384
-    # A table bank computes this many pairs of rows at a time, which stay in the processor's cache.
+    # The table kernel computes its Gram in tiles of this many entries, which stay in the
+    # processor's cache.
     table_tile_pairs: int = 96 * 512
     # Such a tile has this many columns, so that a few of its rows stay in the first-level cache.
     table_tile_width: int = 512
-    # A table's prediction takes this many pairs of rows at a time, for the second-level cache.
+    # The table kernel predicts in tiles of this many pairs of a new row and a support vector, which
+    # stay in the second-level cache.
     predict_tile_pairs: int = 2**15
-    # Such a tile has this many support vectors.
+    # Such a tile has at most this many support vectors.
     predict_tile_support: int = 1024
 
     @contextmanager

@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 def check_option(name: str, value: Any, options: Collection) -> None:
-    """Refuse a value that is not one of the options."""
+    """Refuse a value of the parameter `name` that is not among the options, strings or None."""
     if not (value is None or isinstance(value, str)) or value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
 
 
 def check_flag(name: str, value: Any) -> None:
-    """Refuse anything but a boolean."""
+    """Refuse a value of the parameter `name` that is not a boolean."""
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False; got {value!r}.")
 
@@ -29,9 +29,10 @@ def check_flag(name: str, value: Any) -> None:
 def check_number(
     name: str, value: Any, interval: str, *, integer: bool = False, also: Collection = ()
 ) -> Any:
-    """Return the value as an int or a float, if it lies in an interval written as "(0, 1]".
+    """Return a parameter's value as a float, if it lies in an interval written as "(0, 1]".
 
-    Any other value is refused, unless it is one of `also`, such as "auto" or None.
+    With `integer`, it must be an integer, and is returned as one. Any other value is refused under
+    the parameter's `name`, unless it is one of `also`, such as "auto" or None.
     """
     if (value is None or isinstance(value, str)) and value in also:
         return value
@@ -54,7 +55,10 @@ check_probability = partial(check_number, interval="(0, 1)")
 
 
 def check_finite_array(name: str, values: Any, ndim: int, remedy: str) -> Array:
-    """Return the values as a non-empty array of finite floats with `ndim` axes, or refuse them."""
+    """Return the values as a non-empty array of finite floats with `ndim` axes, or refuse them.
+
+    `name` opens the message, and `remedy` is a sentence that says what shape is wanted.
+    """
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
@@ -75,6 +79,9 @@ def check_numbers(name: str, values: Any, interval: str) -> None:
 
 
 def pick(record: type[T], parameters: Mapping[str, Any], **others: Any) -> T:
-    """Build a dataclass from the estimator's parameters that it has fields for, and `others`."""
+    """Build the dataclass `record` from those of an estimator's `parameters` that are its fields.
+
+    `others` gives further fields, and overrides any parameter of the same name.
+    """
     names = {field.name for field in fields(cast(Any, record))}
     return record(**{name: parameters[name] for name in names & parameters.keys()} | others)

@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_FRAMES = 0.5
 
 @dataclass
 class _Progress:
-    """An open bar, the duality gap that fills it, and the number of solves so far."""
+    """An open bar, the duality gap `tol` at which it is full, and the number of solves so far."""
 
     bar: tqdm
     tol: float
@@ -33,7 +33,10 @@ _progress: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 
 @contextmanager
 def progress_bar(verbose: int, tol: float) -> Iterator[None]:
-    """Show a bar during the block, if `verbose` is set."""
+    """Show a bar during the block, if `verbose` is set. It is full when the duality gap is `tol`.
+
+    A thread redraws it, so that its clock keeps running through a long step of the fit.
+    """
     if not isinstance(verbose, bool):
         check_number("verbose", verbose, "[0, inf)", integer=True)
     if not verbose:
@@ -59,7 +62,7 @@ def progress_bar(verbose: int, tol: float) -> Iterator[None]:
 
 
 def show_stage(name: str) -> None:
-    """Say what the fit is doing now."""
+    """Say beside the bar what the fit is doing now."""
     if (progress := _progress.get()) is not None:
         progress.bar.set_postfix_str(name)
 
@@ -72,8 +75,9 @@ def show_solving() -> None:
 
 
 def show_gap(n_iter: int, gap: float) -> None:
-    """Show the solver's step, and fill the bar on a log scale as its gap falls to `tol`."""
+    """Show the solver's step, and fill the bar on a log scale as the duality gap falls to `tol`."""
     if (progress := _progress.get()) is not None:
         bar, tol = progress.bar, progress.tol
+        # A gap of 1 or more, or NaN, leaves the bar empty. The 0.5 keeps the divisor from being 0.
         bar.n = 1.0 if gap <= tol else np.log(np.fmin(gap, 1.0)) / np.log(min(tol, 0.5))
         bar.set_description_str(f"step {n_iter:3d}  gap {gap:7.1e}  tol {tol:.0e}")

@@ -16,6 +16,7 @@ from scipy.stats import false_discovery_control
 from .arrays import Array
 
 _LINE_WIDTH = 96
+# A report's table has at most this many views.
 MAX_VIEWS_SHOWN = 20
 
 
@@ -45,7 +46,7 @@ class Page:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     remarks: Mapping[str, Sequence[str | None]]
-    header_in_text: bool = True  # False if the rows explain themselves
+    header_in_text: bool = True  # Plain text omits the header if the rows explain themselves.
 
     def text(self) -> str:
         """Lay the page out as plain text, with aligned columns and wrapped remarks."""
@@ -72,6 +73,7 @@ class Page:
 
 
 def _html_row(cells: Sequence[str], tag: str) -> str:
+    """Return one row of an HTML table, with each string escaped. `tag` is "th" or "td"."""
     style = "text-align: left; padding: 2px 10px"
     return "<tr>" + "".join(f'<{tag} style="{style}">{escape(c)}</{tag}>' for c in cells) + "</tr>"
 
@@ -82,13 +84,17 @@ def count_of(count: int, noun: str) -> str:
 
 
 def _holm(p_values: Array) -> Array:
-    """Adjust p-values by Holm's step-down method, which scipy does not have."""
+    """Adjust p-values for their number by Holm's step-down method, which scipy does not have.
+
+    Of m values, the smallest is multiplied by m, the next by m - 1, and so on. None may then be
+    less than the one before it, or more than 1.
+    """
     order = np.argsort(p_values)
     adjusted = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1)[np.argsort(order)]
 
 
-# For each value of `correction`, the function that adjusts p-values, and its name in a report.
+# Each value of `correction` has a function that adjusts p-values, and a name for reports.
 CORRECTIONS = {
     "holm": (_holm, "Holm's method"),
     "fdr": (false_discovery_control, "Benjamini and Hochberg's false discovery rate"),
@@ -98,11 +104,12 @@ CORRECTIONS = {
 class ViewTests(Report):
     """A report of a test for each view, whose p-values are corrected for the number of views."""
 
-    alpha: float
-    correction: str
-    notes: tuple[str, ...]
+    alpha: float  # A view is significant if its adjusted p-value is at most this.
+    correction: str  # This is a key of `CORRECTIONS`.
+    notes: tuple[str, ...]  # These sentences are listed under the table.
 
     def _adjusted(self, p_values: Mapping[str, float]) -> dict[str, float]:
+        """Return each view's p-value, by its name, corrected for the number of views tested."""
         adjusted = CORRECTIONS[self.correction][0](np.array([*p_values.values()]))
         return dict(zip(p_values, np.atleast_1d(adjusted).tolist(), strict=True))
 
@@ -111,6 +118,7 @@ class ViewTests(Report):
         return [name for name, p in self._adjusted(p_values).items() if p <= self.alpha]
 
     def _starred(self, adjusted_p: float, text: str) -> str:
+        """Return an entry of the report's table, with a star if its view is significant."""
         return f"{text} *" if adjusted_p <= self.alpha else text
 
     def _table_notes(self, n_views: int) -> list[str]:

@@ -28,8 +28,10 @@ from .arrays import Array, chunks
 from .limits import LIMITS
 from .parameters import check_number
 
+# This is how often `_SharedLimit` tries again to give OpenBLAS its threads back.
 _SECONDS_BETWEEN_TRIES = 0.1
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# This is True in the threads of `Resources.in_threads`, which must not start further ones.
 _in_worker = ContextVar("in_worker", default=False)
 _cpu_count = cache(cpu_count)
 
@@ -39,12 +41,17 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Yield the memory limits of this process's control groups, which psutil does not read."""
+    """Yield the memory limits of this process's Linux control groups, as in a container.
+
+    psutil does not read them. A group's parents limit it too. A group with no limit has no file, or
+    the word "max" in it, and is skipped.
+    """
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             group = PurePosixPath(name.lstrip("/"))
-            file = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
+            # Only version 1 of control groups names its controllers.
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (group, *group.parents):
                 with suppress(OSError, ValueError):
                     yield int((_CGROUP_ROOT / controllers / folder / file).read_text())
@@ -54,13 +61,17 @@ def _cgroup_limits() -> Iterator[int]:
 def total_memory() -> float:
     """Return the bytes that this process may use: the machine's, or fewer under a limit."""
     limits, process = [psutil.virtual_memory().total, *_cgroup_limits()], psutil.Process()
-    if psutil.LINUX and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
+    # `ulimit -v` limits the address space, of which the process has already used some.
+    if psutil.LINUX and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limits.append(max(addresses - process.memory_info().vms, 1))
     return min(limits)
 
 
 def require_memory(n_bytes: float, purpose: str, remedy: str) -> None:
-    """Refuse an allocation that the machine cannot hold."""
+    """Refuse an allocation that the machine cannot hold, before the system kills the process.
+
+    `purpose` says what needs the memory, as the subject of the message, and `remedy` ends it.
+    """
     if n_bytes > 0.8 * total_memory():
         raise TooLargeError(
             f"{purpose} needs about {n_bytes / 1e9:,.1f} GB of memory, and the limit is "
@@ -91,7 +102,7 @@ class Resources:
 
     @property
     def capacity(self) -> float:
-        """The number of float64 values that the cache holds."""
+        """The number of float64 values that fit in `cache_size`, or in half the memory if less."""
         return min(self.cache_size * 2**20, total_memory() / 2) / 8
 
     def in_threads(self, function: Callable[[Any], Any], items: Sequence, work: float) -> list:
@@ -110,7 +121,13 @@ class Resources:
             return list(pool.map(function, items))
 
     def product(self, left: Array, right: Array) -> Array:
-        """Return `left @ right`, with the longer axis of `right` shared among threads."""
+        """Return the matrix product `left @ right`, in threads if it is large.
+
+        A fit holds OpenBLAS to one thread, so the longer axis of `right` is cut into four pieces
+        here. Their number does not depend on `n_jobs`, and so neither does the rounding.
+        """
+        # In units of one kernel value, reading an entry of `right` counts as 1/10, and each
+        # multiplication as 1/100.
         work = right.size * (10 + len(left)) / 100
         if work < LIMITS.worth_threads:
             return left @ right
@@ -122,7 +139,7 @@ class Resources:
         return out
 
     def on_backend(self, function: Callable[..., Any], calls: Sequence[tuple]) -> list:
-        """Run independent calls on joblib's active backend, which may be a cluster."""
+        """Call the function on each tuple of arguments, on joblib's backend, such as a cluster."""
         if len(calls) < 2:
             return [function(*call) for call in calls]
         parallel = Parallel(self.n_jobs, prefer="threads")
@@ -131,14 +148,16 @@ class Resources:
 
 @cache
 def _pools(has_cvxopt: bool) -> ThreadpoolController:
-    """Find the loaded copies of OpenBLAS that keep their own threads.
+    """Find the loaded OpenBLAS libraries that keep their own pools of threads.
 
-    Importing cvxopt loads another copy, so `has_cvxopt` is the key of the cached answer.
+    The search is slow, so it is cached. Importing cvxopt loads another OpenBLAS, so the unused
+    argument `has_cvxopt` makes the cache search again.
     """
     return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
 
 
 def _thread_counts(pools: ThreadpoolController) -> list[int]:
+    """Return the number of threads that each OpenBLAS library may use now."""
     return [pool["num_threads"] for pool in pools.info()]
 
 
@@ -153,7 +172,8 @@ class _SharedLimit:
     end lifts it.
 
     From version 3.8, threadpoolctl obeys only the thread that last set a limit, until that thread
-    leaves a `with` block. That is the reason for the two empty blocks.
+    leaves a `with` block. That is the reason for the two empty blocks: leaving one lets other
+    threads set limits again.
     """
 
     def __init__(self) -> None:
@@ -161,15 +181,24 @@ class _SharedLimit:
         self._n_fits = 0
 
     def _try_to_lift(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> bool:
-        """Give the pools their earlier sizes, unless a fit or another thread's limit holds them."""
+        """Give OpenBLAS its threads back, and tell whether that worked.
+
+        `limit` is threadpoolctl's record of the limit that the first fit set, and `before` lists
+        the numbers of threads that it found. Nothing is done while a fit is running, or while the
+        numbers show that another thread has set a limit of its own.
+        """
         if self._n_fits or set(_thread_counts(pools)) != {1}:
             return False
+        # Leaving the block restores the numbers that `limit` found.
         with limit:
             pass
         return _thread_counts(pools) == before
 
     def _lift_later(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> None:
-        """Wait for the end of another thread's block, which threadpoolctl does not announce."""
+        """Call `_try_to_lift` until it works, from a background thread.
+
+        It fails while another thread is in a block of threadpoolctl's, whose end is not announced.
+        """
         lifted = False
         while not lifted:
             time.sleep(_SECONDS_BETWEEN_TRIES)
@@ -178,13 +207,17 @@ class _SharedLimit:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
+        """Hold OpenBLAS to one thread until this block, and any that overlap it, have ended."""
         with self._lock:
             if self._n_fits == 0:
                 pools = _pools("cvxopt" in sys.modules)
                 before = _thread_counts(pools)
                 self._saved = pools, pools.limit(limits=1), before
+                # This block finds 1 and so restores 1. Leaving it frees the limit for other
+                # threads.
                 with pools.limit(limits=1):
                     pass
+                # There is nothing to restore if the limit was 1 already, or was not obeyed.
                 self._changed = _thread_counts(pools) != before
             self._n_fits += 1
         try:
