@@ -53,7 +53,8 @@ from .._validation.held_out import HeldOutScores, Validation, make_folds
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
 
-# Fine structure shows only among many rows, so a pilot saves on its cells' size before its rows.
+# A pilot, one of the quick fits of a large table's search, has cells of at most this many rows.
+# Fine structure shows only among many rows, so it saves on its cells' size before its rows.
 _PILOT_CELL_SIZE = 64
 # A large table holds out one fold of about this many rows, within `LIMITS.one_fold_among`.
 _HELD_ROWS = 8000
@@ -61,7 +62,7 @@ _HELD_ROWS = 8000
 _GROWTH = 0.4
 # Quantiles from the residuals of this many groups miss their coverage by about 0.02 at most.
 _ENOUGH_GROUPS = 200
-_GROUP_FOLDS = 5
+_GROUP_FOLDS = 5  # If the search held out fewer, all the groups are held out in this many folds.
 
 
 class AutoKernelEstimator(KernelEstimator):
@@ -82,7 +83,10 @@ class AutoKernelEstimator(KernelEstimator):
 
     @property
     def _missing(self) -> str | None:
-        """An absent view is predicted from the others, if there are any."""
+        """The `missing` option of the fit: an absent view is predicted from the others, if any.
+
+        A refit that tests some views (`SomeViews`) lets a row lack even its only view.
+        """
         has_several = len(entries.live_entries(self.kernels)) > 1
         return "predict_view" if has_several or isinstance(self.views, entries.SomeViews) else None
 
@@ -93,7 +97,7 @@ class AutoKernelEstimator(KernelEstimator):
         return self._read_params(kernels=self.kernels, missing=self._missing or "error", **fixed)
 
     def _export(self, result: SearchResult) -> dict[str, Any]:
-        """Return the model and the fitted attributes."""
+        """Return the model and the fitted attributes, with two that only these estimators have."""
         return export_model(result) | {
             "approximation_rank_": result.fit.gram.n_landmarks,
             "_saw_near_copies": any(isinstance(w, NearCopiesWarning) for w in result.warnings),
@@ -291,6 +295,7 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
             # Shrink the scores if they gain little on a constant, and restore the targets' units.
             held_out = _with_enough_groups(search.held_out(fit), fit)
             trusted, is_unexplained = _shrink_lucky_fit(fit, task, held_out)
+            # The two affine maps are composed: first the shrinking, and then the units.
             factors = units.factors * trusted.factors
             shifts = units.factors * trusted.shifts + units.shifts
             predictions = loss.inverse_link(factors * held_out.scores + shifts)
@@ -406,8 +411,9 @@ class AutoKernelSurvival(AutoKernelEstimator):
         task = Survival(outcomes=outcomes)
         with self._fitting(params, task, rows) as params:
             search = _search(params, task, rows, TIMES_GRID, partial(_relative_perplexity, task))
-            # Where the gain on equal risks is small so is C, and the scores are then in proportion
-            # to it. So lowering C shrinks a fit that may be lucky.
+            # A fit that gains little on equal hazards may be lucky, so its scores are shrunk. Its C
+            # is small, and the scores are then in proportion to C, so lowering C does that. The
+            # perplexity gives the gain in nats for each event, and `gain` is that for each row.
             held_out = search.validation.nearest(search.C)
             event_share = held_out.shares @ outcomes.events[held_out.y]
             gain = -np.log(_relative_perplexity(task, held_out)) * event_share
@@ -500,11 +506,11 @@ class _Search(NamedTuple):
     """All the rows under their fitted kernels, and the search that chose C for them."""
 
     sample: Sample
-    validation: Validation  # of these rows, or of some of them
-    C: Array  # one number, or one for each target of a regression
+    validation: Validation  # It is of these rows, or of a subsample of them.
+    C: Array  # There is one number, or one for each target of a regression.
 
     def solve(self, factor: float = 1.0) -> Fit:
-        """Fit all the rows at the chosen C, times a factor."""
+        """Fit all the rows at the chosen C times `factor`, raised if the search had fewer rows."""
         sample, task = self.sample, self.sample.task
         n_searched = np.count_nonzero(self.validation.sample.weights)
         C = factor * self.C * (np.count_nonzero(sample.weights) / n_searched) ** _GROWTH
@@ -512,7 +518,12 @@ class _Search(NamedTuple):
         return solve_sample(sample.params, task, sample, self.validation.start_for(sample, C))
 
     def held_out(self, fit: Fit) -> HeldOutScores:
-        """Return held-out scores that describe the final fit: the search's, wherever they do."""
+        """Return held-out scores that describe the final fit, for its calibration or its residuals.
+
+        If the search used leave-one-out on a subsample, they are computed from the final fit's
+        spans. Otherwise they are the search's own, with each problem's taken at the C that was
+        chosen for it.
+        """
         validation, sample = self.validation, self.sample
         if validation.sample.rows is not sample.rows and not validation.folds:
             return HeldOutScores.by_span(fit, count_draws(sample.task, sample, lenient=True))
@@ -532,7 +543,11 @@ class _Search(NamedTuple):
 
 
 def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion) -> _Search:
-    """Fit the kernels, and choose C by the held-out criterion."""
+    """Fit the kernels, and choose the C on the grid whose held-out scores minimise `criterion`.
+
+    A large table is searched by quick pilot fits. With many views, two kinds of model are searched,
+    and the better one is returned.
+    """
     if params.approximation_rank == "auto":
         return _search_by_pilots(params, task, rows, grid, criterion)
     sample = build_sample(params, task, rows)
@@ -544,7 +559,7 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Crit
     # the others hide them, so sparse weights of views with equal relevances are tried too.
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
     sparse = Validation.for_search(task, sample, exact=True, lenient=True)
-    sparse = replace(sparse, folds=validation.folds)  # or else their losses would not compare
+    sparse = replace(sparse, folds=validation.folds)  # Otherwise their losses would not compare.
     searches.append(_Search(sample, sparse, choose_C(sparse, grid, criterion)))
     return min(searches, key=lambda search: np.sum(criterion(search.validation.nearest(search.C))))
 
@@ -554,13 +569,17 @@ def _search_by_pilots(
 ) -> _Search:
     """Search a large table by quick *pilot* fits, which have fewer rows and smaller cells.
 
-    They choose C, and whether the relevances are learned among near neighbours. Those find fine
-    structure, and overfit where there is none. Only one fold of all the rows is then fitted.
+    The pilots choose C, and between two ways for table kernels to learn their relevances: on random
+    batches of rows, or among near neighbours. The second finds fine structure, and overfits where
+    there is none. The whole table is then fitted once at the chosen C, without one fold, which
+    gives the held-out scores and a warm start for the final fit.
     """
+    # The rows of a class that has no weight must not take places in the subsample.
     live_rows = rows.reweighted(task.weigh(rows.y, rows.weights) > 0)
     drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
 
     def pilot_of(params: Params, views: Views, start: Array | None) -> Validation:
+        """Return the subsample's validation under these kernels. `start` has kernel weights."""
         # A cross-fitted kernel serves only the rows that it was fitted on.
         fitted = None if views.kernel._is_cross_fitted() else views
         small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
@@ -572,10 +591,11 @@ def _search_by_pilots(
     weights = pilot.nearest(C).kernel_weights
     if params.n_tables:
         to_beat = (1 - grid.least_gain) * np.sum(criterion(pilot.nearest(C)))
-        del pilot  # one Gram at a time fills the cache
+        del pilot  # A Gram may fill the cache, so this one must go before the next is built.
         near = replace(params, kernels=entries.with_table_params(params.kernels, neighbours=True))
         near_views = fit_kernels(near, task, rows)
         pilot = pilot_of(near, near_views, weights)
+        # The second way gets one fit at the first way's C, and a search only if it wins there.
         grid = replace(grid, first=float(np.median(C)))
         if np.sum(criterion(pilot.at(grid.first))) < to_beat:
             views = near_views
@@ -584,14 +604,17 @@ def _search_by_pilots(
     del pilot
     # A second search on all the rows would double the time, and finds no better C.
     validation = _on_one_fold(build_sample(params, task, rows, views), weights)
-    if isinstance(task, Regression):  # each target's gain is judged at its own C
+    if isinstance(task, Regression):  # With these factors, the median C gives each target its own.
         validation = replace(validation, task=task.at_each(C / np.median(C)))
-    validation.at(float(np.median(C)))
+    validation.at(float(np.median(C)))  # The validation keeps this fit.
     return _Search(validation.sample, validation, C)
 
 
 def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
-    """Hold out a single fold of a large sample, under the kernels of all its rows."""
+    """Return a validation that holds out just one fold, which is enough for a large sample.
+
+    The kernels are not fitted again without that fold. `start` has kernel weights to start from.
+    """
     draws = count_draws(sample.task, sample, lenient=True)
     n_folds = int(np.clip(draws[sample.weights > 0].sum() / _HELD_ROWS, *LIMITS.one_fold_among))
     folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed)
@@ -599,7 +622,11 @@ def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
 
 
 def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:
-    """Return the task and the rows with standardised targets, and the way back to their units."""
+    """Return the task and the rows with standardised targets, and the map back to the user's units.
+
+    With several targets, `task.targets` lists the distinct rows of y and `rows.y` has positions in
+    that list, so both are made anew. Rows without weight get a y of 0.
+    """
     live = rows.weights > 0
     targets = task.columns(rows.y[live])
     task.loss_type.refuse_targets(targets)
@@ -630,7 +657,11 @@ def _grid_for_numbers(rows: Rows) -> CGrid:
 
 
 def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
-    """Hold out every group in turn, if the search of a large table held out only a few of them."""
+    """Return held-out scores of enough groups to estimate a regression's quantiles from.
+
+    The search of a large table holds out only some of its rows. If those are of just a few groups,
+    every group is held out in turn, at the final fit's C. Otherwise `held_out` is returned.
+    """
     sample = fit.sample
     has_all_rows = len(held_out.rows) >= np.count_nonzero(sample.weights)
     if sample.rows.groups is None or has_all_rows or held_out.n_units >= _ENOUGH_GROUPS:
@@ -644,16 +675,18 @@ def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
 def _shrink_lucky_fit(
     fit: Fit, task: Regression, held_out: HeldOutScores
 ) -> tuple[Rescaling, Array]:
-    """Return the map that keeps the trusted share of each target's scores, and keeps its total.
+    """Return the map that shrinks each target's scores towards a constant, if they gain little.
 
-    Also tell for each target whether most of a constant's loss is left unexplained.
+    A small gain on held-out rows may be luck; see `HeldOutScores.trusted_share`. The intercepts are
+    fitted again, so that the predictions still add up to the targets' total. The second result is a
+    mask of the targets for which the shrunk model removes at most half of a constant's loss.
     """
     targets, shares = task.columns(held_out.y), held_out.shares
     constants = [problem.best_intercept(np.zeros(len(problem.rows))) for problem in fit.problems]
     losses = task.loss_type.criterion(targets, held_out.scores)
     gains = task.loss_type.criterion(targets, np.array([constants])) - losses
     # Under heavy-tailed noise, extreme targets that happen to be neighbours predict each other, so
-    # the draw that gains most does not count. If it did, over twice as many small tables would lose
+    # the row that gains most does not count. If it did, over twice as many small tables would lose
     # 5% to a constant.
     gain = shares @ gains - (gains * (shares / held_out.entry_draws)[:, None]).max(axis=0)
     # Under either loss, a gain of twice the mean loss is about one nat.
@@ -667,9 +700,15 @@ def _shrink_lucky_fit(
 def _residuals(
     held_out: HeldOutScores, predictions: Array, targets: Array, live: Array
 ) -> Residuals:
-    """Return a sample of the held-out draws, for the quantiles. `targets` are of the given rows."""
+    """Return a sample of the held-out rows with their predictions and targets, for the quantiles.
+
+    `predictions` has a row for each held-out score. `targets` has one for each row that the user
+    gave, and `live` is a mask of those that have weight. A distinct row that holds several
+    independent observations may be chosen several times, each with the weight of one.
+    """
     draws = np.maximum(held_out.entry_draws.round(), 1)
-    # The merged rows are in the order of their targets, so an even spread is a stratified sample.
+    # The distinct rows are in the order of their targets, so even spacing gives a stratified
+    # sample.
     order = np.argsort(held_out.rows, kind="stable")
     spaced = evenly_spaced(int(draws.sum()), LIMITS.residual_rows)
     chosen = order[draws[order].cumsum().searchsorted(spaced, "right")]
@@ -683,18 +722,25 @@ def _residuals(
 
 
 def _distinct_outcomes(reader: str, y: Any, X: Any) -> tuple[Outcomes, Array]:
+    """Read y as its distinct (time, event) pairs, and each row's position among them.
+
+    `reader` is the estimator's name, for messages.
+    """
     return read_outcomes(reader, y, X).distinct()
 
 
 def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
-    """Return among how many equally likely rows an event seems to fall, relative to equal risks.
+    """Return the criterion by which a survival model's C is chosen: below 1 if it beats chance.
 
-    The search asks for a gain of some share, which would mean nothing in the logarithm of this.
+    It is exp(L - L0), where L is Cox's loss for each held-out event, and L0 is that of equal
+    hazards. So it says among how many equally likely rows an event seems to fall, relative to equal
+    hazards. The search asks for a gain of some share, which would mean nothing in the logarithm.
     """
     risk_sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
     if not risk_sets.events.any():
         return 1.0
     excess = risk_sets.losses(scores).sum() - risk_sets.losses(np.zeros(len(scores))).sum()
+    # The limit keeps the exponential finite.
     return np.exp(min(excess / risk_sets.deaths.sum(), 700))
 
 

@@ -52,7 +52,7 @@ T = TypeVar("T")
 # The rough cost of an exact fit, for each pair of rows: one unit for each view, and one for so many
 # columns. It is that of the hinge loss on two cores, and other losses take longer.
 _SECONDS_PER_UNIT, _COLUMNS_PER_UNIT = 2e-8, 300
-_LONG_SECONDS = 120
+_LONG_SECONDS = 120  # A fit that is expected to take longer than this warns before it starts.
 
 
 class KernelEstimator(Subclassable, BaseEstimator):
@@ -70,7 +70,10 @@ class KernelEstimator(Subclassable, BaseEstimator):
     # The stages of `fit`, in the order in which it calls them.
 
     def _read_params(self, **fixed: Any) -> Params:
-        """Check the parameters that every fit has. `fixed` stands in for those that it lacks."""
+        """Check the parameters that every fit has, and return them.
+
+        `fixed` has values for those that this estimator does not offer, or that it overrides.
+        """
         params = Params.read(vars(self) | fixed)
         entries.check(params.kernels, reserved=vars(self))
         return params
@@ -84,9 +87,10 @@ class KernelEstimator(Subclassable, BaseEstimator):
         sample_weight: Any,
         groups: Any = None,
     ) -> tuple[Rows, T]:
-        """Check the arguments of `fit`, and return the rows and the distinct values of y.
+        """Check the arguments of `fit`, and return the rows and what their y refers to.
 
-        `read_y(estimator_name, y, X)` returns those values, such as the classes, and the rows' y.
+        `read_y(estimator_name, y, X)` returns the distinct values of y, such as the classes, and
+        each row's position among them. For a single numeric target it returns None and the values.
         """
         X, y, sample_weight, groups = in_one_order(X, y, sample_weight, groups)
         if is_distributed(X) and (params.approximation_rank is None or params.is_precomputed):
@@ -141,8 +145,10 @@ class KernelEstimator(Subclassable, BaseEstimator):
             issued.append(UserWarning(indefinite_message(fit.sample.views, fit.indefinite)))
         elif not fit.gap <= fit.params.tol:
             issued.append(ConvergenceWarning(self._unfinished_message(fit)))
+        # Each message is given only once.
         for warning in {str(warning): warning for warning in issued}.values():
             warnings.warn(warning, stacklevel=3)
+        # The old fitted attributes end in an underscore. One assignment then changes everything.
         kept = {k: v for k, v in vars(self).items() if k.startswith("__") or not k.endswith("_")}
         self.__dict__ = kept | fitted
         return self
@@ -180,13 +186,20 @@ class KernelEstimator(Subclassable, BaseEstimator):
         return self._fitted_model.schema.read(X, type(self).__name__)
 
     def _apply(self, method: Callable[..., Any], X: Any, *arguments: Any) -> Any:
-        """Read new rows, and return ``method(model, rows, *arguments, n_jobs)``."""
+        """Check new rows, and call one of the model's methods on them.
+
+        The call is ``method(model, rows, *arguments, n_jobs)``. An error about missing values gets
+        advice that suits this estimator's parameters.
+        """
         X = self._read(X)
         with advice_on_gaps(self._missing):
             return method(self._model, X, *arguments, self.n_jobs)
 
     def _scores(self, X: Any, finish: Callable[[Array], Array]) -> Any:
-        """Return `finish` of the rows' scores, which have shape (n_samples, n_problems)."""
+        """Score new rows, and return `finish(scores)`, such as their labels or probabilities.
+
+        The scores have shape (n_samples, n_problems). For Dask data, `finish` runs on each chunk.
+        """
         return self._apply(Model.scores, X, finish)
 
     def view_contributions(self, X: Any) -> Array:
@@ -261,6 +274,7 @@ class KernelEstimator(Subclassable, BaseEstimator):
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
+        """Tell scikit-learn which kinds of X are accepted, which depends on the kernels."""
         tags = super().__sklearn_tags__()
         inputs, views = tags.input_tags, entries.live_entries(getattr(self, "kernels", "auto"))
         inputs.pairwise = inputs.three_d_array = any(v.is_marked("precomputed") for v in views)
@@ -285,7 +299,11 @@ def first_column(scores: Array) -> Array:
 
 
 def _warn_of_long_fit(params: Params, rows: Rows) -> None:
-    """Warn before an exact fit that will take many minutes."""
+    """Warn before an exact fit that will take many minutes, and say how to make it quicker.
+
+    The distinct rows are counted only if the fit would be long with all the rows, since that takes
+    a pass over X.
+    """
     width = 0 if sparse.issparse(rows.X) else rows.schema.attributes().get("n_features_in_", 0)
     seconds_per_pair = _SECONDS_PER_UNIT * (len(params.entries) + width / _COLUMNS_PER_UNIT)
     if seconds_per_pair * np.count_nonzero(rows.weights) ** 2 < _LONG_SECONDS:
@@ -301,10 +319,12 @@ def _warn_of_long_fit(params: Params, rows: Rows) -> None:
 
 
 def _labels(multiclass: Multiclass, classes: Array, scores: Array) -> Array:
+    """Return the predicted labels, for scores of shape (n_rows, n_problems)."""
     return classes[multiclass.predict(scores)]
 
 
 def _has_probabilities(estimator: Any) -> bool:
+    """Tell `available_if` that `predict_proba` exists, or raise the reason why it does not."""
     loss = CLASSIFICATION_LOSSES.get(str(estimator.loss))
     if loss is None or not loss.gives_log_odds:
         raise AttributeError(
@@ -324,7 +344,11 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
     def _read_labelled_rows(
         self, params: Params, X: Any, y: Any, sample_weight: Any, **fixed: Any
     ) -> tuple[Rows, Classification]:
-        """Return the checked rows, and the task that the parameters and `fixed` describe."""
+        """Check the arguments of `fit`, and return the rows and the classification task.
+
+        The task takes its parameters from the estimator, except for those that are given in
+        `fixed`.
+        """
         rows, classes = self._read_rows(params, read_labels, X, y, sample_weight)
         task = pick(Classification, vars(self), classes=classes, **fixed)
         if task.multi_class == "ovo" and params.approximation_rank is None:
@@ -407,7 +431,10 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         return sketch.overlaps(X, codes)
 
     def _sketched(self, X: Any, y: Any) -> tuple[Any, Any, Array]:
-        """Return the sketch of the training rows, and these rows and labels as it reads them."""
+        """Return the model's hash of its training rows, and the X and y to compare with that.
+
+        The labels become positions in `classes_`, or -1 if the fit did not see them.
+        """
         require_same_order(X, y=y)
         X = self._read(X)
         codes = {label: code for code, label in enumerate(self.classes_.tolist())}
@@ -446,9 +473,9 @@ class KernelRegressor(RegressorMixin, KernelEstimator):
         return REGRESSION_LOSSES[self._model.link.loss].score_name
 
     def _sketched(self, X: Any, y: Any = None) -> tuple[RowSketch | None, Any, Array]:
-        """Return the sketch of the training rows, if one was kept, and these rows as it reads them.
+        """Return the model's hash of its training rows, if any, and the X and y to compare with it.
 
-        A regression's sketch leaves out the targets, so each row gets the label 0.
+        A regression's hash leaves out the targets, so each row gets the label 0.
         """
         X = self._read(X)
         return self._model.row_sketch, X, np.zeros(n_rows(X), dtype=np.intp)

@@ -132,6 +132,8 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
             if any(entry.is_marked("auto") for entry in params.entries):
                 sharpness = _choose_sharpness(params, task, rows)
                 fit = _solve(_with_sharpness(params, sharpness), task, rows)
+                # The intercept is minus the offset, so this lowers the offset to the held-out share
+                # of it.
                 shifts = fit.intercepts * (_held_out_threshold(fit, task) - 1)
                 result = SearchResult(fit, rescaling=Rescaling(np.ones(1), shifts))
             else:
@@ -158,19 +160,25 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
 
 
 def _no_targets(reader: str, y: None, X: Any) -> tuple[None, Array]:
+    """Stand in for a reader of y: there are no classes, and every row gets the target 0."""
     return None, np.zeros(n_rows(X))
 
 
 def _inlier_signs(scores: Array) -> Array:
+    """Return +1 for each row whose score is 0 or more, and -1 for the others."""
     return np.where(scores[:, 0] >= 0, 1, -1)
 
 
 def _solve(params: Params, task: NoveltyDetection, rows: Rows) -> Fit:
+    """Fit the kernels to the rows, and solve the one-class SVM on them."""
     return solve_sample(params, task, build_sample(params, task, rows))
 
 
 def _with_sharpness(params: Params, sharpness: float) -> Params:
-    """Return the parameters with a `NoveltyBank` in place of each "auto"."""
+    """Return the parameters with three Laplacian kernels, a `NoveltyBank`, for each "auto".
+
+    A greater `sharpness` makes those kernels narrower.
+    """
     kernels = [
         (entry.name, NoveltyBank(sharpness), entry.columns) if entry.is_marked("auto") else entry
         for entry in params.entries
@@ -179,13 +187,19 @@ def _with_sharpness(params: Params, sharpness: float) -> Params:
 
 
 def _choose_sharpness(params: Params, task: NoveltyDetection, rows: Rows) -> float:
-    """Return the greatest sharpness at which a training row that stands alone is still flagged."""
+    """Return the greatest sharpness (the narrowest kernels) at which a lone row is still flagged.
+
+    A training row that is far from all the others scores only what it gives itself: its weight
+    times k(x, x), at most. It is flagged if the offset is well above that. Narrower kernels have
+    lower offsets, so bisection finds the narrowest that pass, or else takes the widest.
+    """
     sample = build_sample(_with_sharpness(params, 1.0), task, rows, store=False)
     live = np.flatnonzero(sample.weights)
     live = live[evenly_spaced(len(live), _SHARPNESS_ROWS)]
     drawn = rows.take(sample.training.first[live], sample.weights[live])
     # Few landmarks cannot follow narrow kernels: take those that twice as many rows would get.
     clearance = _CLEARANCE * max(1, len(live) / (2 * (sample.gram.n_landmarks or len(live))))
+    # This is the mean weight of one independent observation, and so of a lone row.
     draw_weight = np.mean(sample.weights[live] / count_draws(task, sample)[live])
 
     def flags_lone_rows(sharpness: float) -> bool:
@@ -203,9 +217,11 @@ def _mean_diagonal(fit: Fit) -> float:
 
 
 def _held_out_threshold(fit: Fit, task: NoveltyDetection) -> float:
-    """Return the share of the offset below which at most `nu` of new rows score. It is at most 1.
+    """Return the factor, at most 1, that lowers the offset until it flags `nu` of new rows.
 
-    The kernels are fitted again for each fold, since a row also shapes the columns' scales.
+    Each training row lifts its own score, so the solved offset would flag too many new rows. The
+    factor is a quantile of held-out scores, each divided by the offset of the fit that gave it. The
+    kernels are fitted again for each fold, since a row also shapes the columns' scales.
     """
     sample, draws = fit.sample, count_draws(task, fit.sample)
     ratios, weights, n_held = [], [], 0.0
@@ -213,29 +229,35 @@ def _held_out_threshold(fit: Fit, task: NoveltyDetection) -> float:
         if task.nu * n_held >= _ENOUGH_FLAGGED:
             break
         refit = _solve(fit.params, task, sample.rows.reweighted(1 - fold))
-        if refit.intercepts[0] < 0:
+        if refit.intercepts[0] < 0:  # The offset is minus the intercept, and must be positive.
             held_out = HeldOutScores.by_folds(sample, draws, [fold], [refit])
             ratios.append(1 + held_out.scores[:, 0] / -refit.intercepts[0])
             weights.append(held_out.weights)
             n_held += held_out.effective_weights.sum()
     if not ratios:
         return 1.0
+    # The share is lowered a little, so that rounding cannot move the quantile to the next score.
     share = _safe_rank(n_held, task.nu) / n_held * (1 - 1e-9)
     values, masses = distribution(np.concatenate(ratios), np.concatenate(weights))
     return min(float(quantiles(values, masses, min(share, 1))), 1.0)
 
 
 def _safe_rank(n_scores: float, nu: float) -> int:
-    """Return the highest rank k, up to the share `nu`, whose score is a safe threshold.
+    """Return the highest rank k for which the k-th lowest of n held-out scores is a safe threshold.
 
-    The share of new rows that fall below the k-th lowest of n scores is Beta(k, n + 1 - k).
+    The share of new rows that fall below that score is Beta(k, n + 1 - k). It is safe if it exceeds
+    `_EXCESS` * nu with probability `_RISK` at most. The rank is at least 1, and at most nu (n + 1).
     """
     ranks = np.arange(1, int(min(nu * (n_scores + 1), n_scores)) + 1)
     return max(int(np.sum(betaincinv(ranks, n_scores + 1 - ranks, 1 - _RISK) <= _EXCESS * nu)), 1)
 
 
 def _refuse_vanishing(fit: Fit) -> None:
-    """Refuse the optimum f = 0, which arises if the feature space's origin lies among the rows."""
+    """Refuse the optimum f = 0, which arises if the feature space's origin lies among the rows.
+
+    The dual value is -|f|^2 / 2. It is compared with the size that |f|^2 would have if all the rows
+    were the same: the squared sum of the coefficients, times k(x, x).
+    """
     greatest = fit.problems[0].total ** 2 * _mean_diagonal(fit)
     if not fit.indefinite.any() and abs(fit.solutions[0].dual) < _VANISHING * greatest:
         raise ValueError(

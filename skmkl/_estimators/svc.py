@@ -15,7 +15,8 @@ from .._utils.parameters import check_option
 from .base import KernelClassifier, read_C
 from .docs import documented
 
-# Since this choice gets no bound, the bound of one-vs-one need not share its delta with it.
+# This is why a fit has no bound if "auto" chose one-vs-rest. Since only one-vs-one then ever gets a
+# bound, that bound need not share its delta with another.
 _CHOSE_ONE_VS_REST = (
     'multi_class="auto" chose one-vs-rest from these rows, and the proofs need that choice to be '
     'made beforehand. Pass multi_class="ovr".'
@@ -169,12 +170,13 @@ class MultiKernelSVC(KernelClassifier):
 
 
 def _pairs_are_too_small(sample: Sample) -> bool:
-    """Tell whether a pair of classes has fewer rows than the kernels have directions.
+    """Tell whether pairs of classes have too few rows for one-vs-one, so one-vs-rest is better.
 
-    A pair's rows then show little of how rows vary. A new row is so unlike them all that the pair's
-    intercept decides, in favour of the larger class. One-vs-rest shows every problem all the rows.
-    It gains 10 to 34 points of accuracy on 27 protein folds, and near this limit the two are about
-    equal. Larger classes lose up to 6 points by it.
+    They have too few if the kernels' effective rank is above their number. A pair's rows then show
+    little of how rows vary. A new row is so unlike them all that the pair's intercept decides, in
+    favour of the larger class. One-vs-rest shows every problem all the rows. It gains 10 to 34
+    points of accuracy on 27 protein folds, and near this limit the two are about equal. Larger
+    classes lose up to 6 points by it.
     """
     live = np.flatnonzero(sample.weights)
     sizes = np.bincount(sample.y[live])
@@ -183,6 +185,7 @@ def _pairs_are_too_small(sample: Sample) -> bool:
         return False
     if len(live) > _MANY_ROWS and pair_size < 2 * _UNEQUAL * sizes[sizes > 0].mean():
         return False
+    # The rank is that of the centred sum of the kernels, each divided by its variance.
     variances, usable = sample.scaled.moments.variances, sample.scaled.usable
     weights = np.zeros(len(variances))
     weights[usable] = 1 / variances[usable]

@@ -164,10 +164,12 @@ class MultiKernelSVCCV(KernelClassifier):
         MetadataRequest
             The requests.
         """
-        routing = get_routing_for_object(super().get_metadata_routing())  # a copy
+        routing = get_routing_for_object(super().get_metadata_routing())  # This is a copy.
         requested = self._requested() - {"sample_weight"}
         if isinstance(self.cv, Integral) and self.scoring != "span":
             requested.add("groups")
+        # What the user has set stays. Groups that nothing requests are declined, so they raise no
+        # error.
         for name in requested | {"groups"}:
             if routing.fit.requests.get(name) is None:
                 routing.fit.add_request(param=name, alias=name in requested)
@@ -181,12 +183,17 @@ class MultiKernelSVCCV(KernelClassifier):
     def _search(
         self, params: Params, task: Classification, rows: Rows, metadata: dict[str, Any]
     ) -> SearchResult:
-        """Score every point of the grid, and return the fit of all the rows at the best."""
+        """Score every point of the grid, and return the fit of all the rows at the best.
+
+        `metadata` has the arguments of `fit` that the splitter or the scorer may get, such as
+        groups.
+        """
         for_splitter = _arguments(self.cv, "split", metadata, usual="groups")
         for_scorer = _arguments(self.scoring, "score", metadata, usual="sample_weight")
         grid = self._grid()
         splits = self._splits(rows, task.classes, for_splitter)
         scorer = partial(self._fold_scorer, task.classes, for_scorer)
+        # A user's own splits are used whole, and a bound on a subsample would be too loose.
         may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
         groups = for_splitter.get("groups", metadata["groups"])
         codes = None if groups is None else group_codes(groups, len(rows.y))
@@ -204,7 +211,11 @@ class MultiKernelSVCCV(KernelClassifier):
         return [{"C": float(C), "p": float(p)} for C in Cs for p in self.ps]
 
     def _splits(self, rows: Rows, classes: Array, arguments: dict[str, Any]) -> list | None:
-        """Return each fold's training and test rows, or None for the span estimate."""
+        """Return the positions of each fold's training and test rows, or None for the span.
+
+        `arguments` are for the splitter's `split`. An integer `cv` gives stratified folds, of whole
+        groups if there are any, and fewer folds if the rows or the groups are too few.
+        """
         from sklearn.model_selection import StratifiedGroupKFold, check_cv
 
         if "span" in [value for value in (self.cv, self.scoring) if isinstance(value, str)]:
@@ -234,7 +245,10 @@ class MultiKernelSVCCV(KernelClassifier):
     def _fold_scorer(
         self, classes: Array, metadata: dict[str, Any], rows: Rows, test: Array
     ) -> Callable[[Fit], float]:
-        """Return a function that scores a fit on the rows `test`, by the user's scorer."""
+        """Return a function that scores a fit on the rows at the positions `test`, by `scoring`.
+
+        `metadata` has the scorer's further arguments, such as the sample weights of all the rows.
+        """
         from sklearn.metrics import check_scoring
 
         scorer = check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
@@ -247,7 +261,10 @@ class MultiKernelSVCCV(KernelClassifier):
         return lambda fit: _score(scorer, self._candidate(fit), X, y, arguments)
 
     def _candidate(self, fit: Fit) -> MultiKernelSVC:
-        """Return the fit as the classifier that a scorer is shown."""
+        """Wrap a fit of the search in a `MultiKernelSVC`, since a scorer needs an estimator.
+
+        The bounds take time, so they are computed only if the scorer reads them.
+        """
         names = MultiKernelSVC().get_params().keys() & vars(self).keys()
         shared = {name: getattr(self, name) for name in names}
         candidate = MultiKernelSVC(C=fit.C, p=fit.params.weighting.p, **shared)
@@ -258,11 +275,12 @@ class MultiKernelSVCCV(KernelClassifier):
 
     @property
     def _scorer_reads_bounds(self) -> bool:
+        """Whether the scorer needs each candidate's bounds, as a `BoundScorer` may."""
         return getattr(self.scoring, "reads_bounds", False)
 
 
 def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, Any]) -> float:
-    """Call the scorer, and explain the two ways in which a user's own may not suit."""
+    """Call the scorer, and give a clear error if it takes no weights or returns several scores."""
     try:
         score = scorer(model, X, y, **arguments)
     except TypeError as error:
@@ -280,13 +298,15 @@ def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, 
 
 
 def _requests(consumer: Any, method: str) -> dict[str, str | None]:
-    """Map the method's arguments to the names under which `fit` gets them, by metadata routing.
+    """Return what a splitter or a scorer asks for in its `method`, under metadata routing.
 
-    An argument that is declined maps to None, and one on which nothing was said is left out.
+    Each of the method's arguments maps to the name under which `fit` gets it. One that is declined
+    maps to None, and one on which nothing was said is left out.
     """
     routing = get_routing_for_object(consumer)
     requests = getattr(routing, method).requests if isinstance(routing, MetadataRequest) else {}
     return {
+        # scikit-learn's markers, such as "$WARN$", are strings too, but no identifiers.
         argument: argument if alias is True else alias if alias and alias.isidentifier() else None
         for argument, alias in requests.items()
         if alias is not None
@@ -294,7 +314,11 @@ def _requests(consumer: Any, method: str) -> dict[str, str | None]:
 
 
 def _arguments(consumer: Any, method: str, metadata: dict[str, Any], usual: str) -> dict[str, Any]:
-    """Return the method's arguments. It gets the `usual` one unless it declines or renames that."""
+    """Return the keyword arguments for a splitter's or a scorer's `method`, out of `metadata`.
+
+    It gets the `usual` one, which is "groups" or "sample_weight", unless it declines or renames
+    that by metadata routing. It also gets whatever else it requests.
+    """
     names: dict[str, Any] = {usual: usual}
     if get_config()["enable_metadata_routing"]:
         names |= _requests(consumer, method)

@@ -130,7 +130,10 @@ class MultiKernelSVR(KernelRegressor):
         return self._become_fitted(fitted, result)
 
     def _read_task(self, distinct_targets: Array | None) -> Regression:
-        """Return the task, with the given C: one number, one for each target, or None."""
+        """Return the task, whose C is one number, one for each target, or None to be chosen.
+
+        `distinct_targets` has the distinct rows of a y with several columns, and is None for one.
+        """
         task = pick(Regression, vars(self), C=None, targets=distinct_targets)
         if distinct_targets is None or np.ndim(self.C) == 0:
             C = read_C(self.C)
@@ -146,11 +149,17 @@ class MultiKernelSVR(KernelRegressor):
     def _for_targets(
         self, task: Regression, targets: Array, weights: Array
     ) -> tuple[Regression, tuple[Warning, ...]]:
-        """Check the targets, and return the task with its epsilon chosen, and any warnings."""
+        """Return the task with a number for epsilon="auto", and any warnings about the targets.
+
+        `targets` has the values of the rows that have weight, with shape (n_rows, n_targets). Those
+        that the loss cannot take, such as negative counts, are refused.
+        """
         task.loss_type.refuse_targets(targets)
         if self.epsilon == "auto" and self.scaling is None:
             task = replace(task, epsilon=_SVR_EPSILON)
         elif self.epsilon == "auto":
+            # Wild values do not count. Several targets need the squared error, which has no
+            # epsilon.
             deviation = bulk_of(targets[:, 0], weights).std if task.targets is None else 0.0
             task = replace(task, epsilon=_EPSILON_SHARE * deviation)
         # Someone who has set both C and epsilon is taken to mean it, and is not warned of epsilon.

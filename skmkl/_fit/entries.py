@@ -50,7 +50,11 @@ class Entry(NamedTuple):
 
     @property
     def takes_objects(self) -> bool:
-        """Whether the view can read a plain list of any objects, such as strings or graphs."""
+        """Whether the view can read a plain list of any objects, such as strings or graphs.
+
+        It must select no columns. A kernel of this package says whether it can. Any other callable
+        is assumed to, unless it is a Gaussian process kernel that requires vectors.
+        """
         kernel = NAMED.get(self.kernel) if isinstance(self.kernel, str) else self.kernel
         is_function = callable(kernel) and not getattr(kernel, "requires_vector_input", False)
         return self.columns is None and getattr(kernel, "takes_objects", is_function)
@@ -71,8 +75,9 @@ class DictViews(list):
 class SomeViews(DictViews):
     """Some or all of a model's entries, for a refit that tests what the views' values tell.
 
-    A row may lack one of these views, even if it is the only one. The refit does not learn from
-    that absence, which would otherwise be credited to the view's values.
+    Only the type matters: it marks the list, and changes how absent views are treated. A row may
+    lack one of these views, even if it is the only one. The refit does not learn from that absence,
+    which would otherwise be credited to the view's values.
     """
 
     def __init__(self, entries: Iterable[tuple]) -> None:
@@ -80,9 +85,10 @@ class SomeViews(DictViews):
 
 
 def parse(kernels: Any) -> list[Entry]:
-    """Return the entries, with unnamed ones named as `make_pipeline` would name them.
+    """Read any form of the `kernels` parameter as a list of entries.
 
-    This never raises, because `get_params` and the estimator's tags must work on any value.
+    Unnamed ones are named as `make_pipeline` would name them: "rbf", or "rbf-1" and "rbf-2". This
+    never raises, because `get_params` and the estimator's tags must work on any value.
     """
     if isinstance(kernels, Mapping):
         kernels = DictViews(kernels, "auto")
@@ -111,7 +117,10 @@ def is_precomputed(kernels: Any) -> bool:
 
 
 def with_table_params(kernels: Any, **params: Any) -> list[Entry]:
-    """Return the entries, with these parameters set in a copy of every table bank."""
+    """Return the entries, with these parameters set in a copy of every "table" kernel.
+
+    A list that was marked as `SomeViews` stays so.
+    """
     entries = parse(kernels)
     for index, entry in enumerate(entries):
         if entry.is_table:
@@ -120,15 +129,21 @@ def with_table_params(kernels: Any, **params: Any) -> list[Entry]:
 
 
 def _is_named(item: Any) -> bool:
+    """Tell whether an item of `kernels` is (name, kernel) or (name, kernel, columns)."""
     return isinstance(item, tuple | list) and len(item) in (2, 3) and isinstance(item[0], str)
 
 
 def _default_name(kernel: Any) -> str:
+    """Return the name of an unnamed entry: the word that was given, or the kernel's class."""
     return kernel if isinstance(kernel, str) else type(kernel).__name__.lower()
 
 
 def _is_kernel_object(value: Any) -> bool:
-    """Tell a kernel k(A, B) from a selection of columns, which may be a function of X alone."""
+    """Tell whether a value in a dict of views is a kernel, and not a selection of columns.
+
+    Both may be plain functions. A kernel k(A, B) takes a second positional argument, while a
+    selector of columns takes X alone.
+    """
     if not isfunction(value.func if isinstance(value, partial) else value):
         return isinstance(value, Kernel) or is_process_kernel(value)
     # In scikit-learn's kernels, such as rbf_kernel(X, Y=None), the second argument is optional.
@@ -164,6 +179,10 @@ def check(kernels: Any, reserved: Collection[str]) -> None:
 
 
 def _check_list_item(name: str, item: Any, reserved: Collection[str]) -> None:
+    """Refuse an item of a list of kernels that is ambiguous, or that `set_params` could not name.
+
+    `reserved` are the names of the estimator's own parameters.
+    """
     if _is_named(item) and _looks_like_two_kernels(item):
         raise ValueError(
             f"The entry {item!r} would be one {item[1]!r} kernel that is named {name!r}. "
@@ -178,7 +197,10 @@ def _check_list_item(name: str, item: Any, reserved: Collection[str]) -> None:
 
 
 def _looks_like_two_kernels(item: tuple | list) -> bool:
-    """Tell whether an entry is like ["rbf", "linear"], which may mean one kernel or two."""
+    """Tell whether an entry is like ["rbf", "linear"], which may mean one kernel or two.
+
+    It could be a linear kernel that is named "rbf". Two names of the same kernel leave no doubt.
+    """
     are_names = len(item) == 2 and all(isinstance(word, str) and word in NAMED for word in item)
     return are_names and NAMED[item[0]] is not NAMED[item[1]]
 
@@ -200,6 +222,7 @@ def _check_dict_value(name: str, columns: Any) -> None:
 
 
 def _single_word(columns: Any) -> str | None:
+    """Return the only item of a view's columns as text, to see whether it names a kernel."""
     return str(columns[0]) if isinstance(columns, list) and len(columns) == 1 else None
 
 
@@ -223,13 +246,16 @@ def view_columns(entries: list[Entry], X: Any) -> list[Columns]:
 def stack_positions(entries: list[Entry], stack: Array) -> dict[str, Any]:
     """Return each view's positions on the last axis of a precomputed stack.
 
-    If the only entry is a bare "precomputed", each kernel of the stack is a view.
+    The stack has shape (n_rows, n_rows, n_kernels). A single entry without positions takes all the
+    kernels: as one view if it has a name, and as a view each if it is a bare "precomputed".
     """
     depth = stack.shape[2]
     if len(entries) == 1 and entries[0].columns is None:
         if entries[0].name != "precomputed":
             return {entries[0].name: range(depth)}
         return {name: [k] for k, name in enumerate(member_names(["precomputed"], [depth]))}
+    # One row of the stack is a table with a column for each kernel, so they are selected as
+    # columns.
     finder = ColumnFinder(stack[0])
     for entry in entries:
         with naming_errors(entry.name):
@@ -239,7 +265,10 @@ def stack_positions(entries: list[Entry], stack: Array) -> dict[str, Any]:
 
 
 def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns") -> Any:
-    """Return the positions that a view selects, and refuse an empty selection."""
+    """Return the positions that the view `name` selects, and refuse an empty selection.
+
+    `kind` is what the message calls the things that are selected.
+    """
     with naming_errors(name):
         if (positions := finder.find(selection)) == ():
             raise ValueError(f'Its entry selects no {kind}. Check the selection, or use "drop".')
@@ -253,7 +282,10 @@ def refuse_precomputed(views: Any, reader: str) -> None:
 
 
 def nested_parameters(kernels: Any) -> dict[str, Any]:
-    """Return each entry of a list under its name, and its parameters as ``name__parameter``."""
+    """Return what `get_params` adds for a list of kernels, as a ``Pipeline`` does for its steps.
+
+    Each entry's kernel is under its name, and that kernel's parameters under ``name__parameter``.
+    """
     parameters = {}
     for name, kernel, _ in parse(kernels) if isinstance(kernels, list | tuple) else ():
         parameters[name] = kernel
@@ -263,10 +295,12 @@ def nested_parameters(kernels: Any) -> dict[str, Any]:
 
 
 def with_parameters(kernels: Any, parameters: dict[str, Any], reserved: Collection[str]) -> Any:
-    """Return `kernels` with its `nested_parameters` set, and remove those from `parameters`.
+    """Do the part of `set_params` that addresses entries, and return the new value of `kernels`.
 
-    The caller's list and kernels are left unchanged. ``kernels__gamma`` and the like are left for
+    The keys ``name`` and ``name__parameter`` are applied, and removed from `parameters`. The
+    caller's list and kernels are left unchanged. ``kernels__gamma`` and the like are left for
     scikit-learn to set, so a kernel that is given by name is turned into an object for them.
+    `reserved` are the names of the estimator's own parameters, which no entry may take over.
     """
     if any(key.startswith("kernels__") for key in parameters):
         if (owner := _configurable(kernels)) is None:
@@ -283,12 +317,17 @@ def with_parameters(kernels: Any, parameters: dict[str, Any], reserved: Collecti
         is_changed |= kernel is not old
         # Default names are written out, since they would shift with the kernels' types.
         item = (name, kernel, *(item[2:] if _is_named(item) else ()))
+        # Explicit columns of None keep ("rbf", "linear") from being refused as ambiguous.
         items.append((*item, None) if kernel is not old and _looks_like_two_kernels(item) else item)
     return items if is_changed else kernels
 
 
 def _changed_kernel(name: str, kernel: Any, parameters: dict[str, Any]) -> Any:
-    """Return one entry's kernel, replaced or copied as `parameters` ask, and pop those."""
+    """Return one entry's kernel after `set_params`, and remove the keys for it from `parameters`.
+
+    The key ``name`` replaces the kernel, and ``name__parameter`` sets a parameter in a copy of it.
+    If nothing changes the same object is returned, so ``set_params(**get_params())`` has no effect.
+    """
     kernel = parameters.pop(name, kernel)
     keys = [key for key in parameters if key.startswith(f"{name}__")]
     if not keys:

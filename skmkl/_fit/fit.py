@@ -41,11 +41,11 @@ _MAX_CAUTIONS = 8
 def solve_sample(
     params: Params, task: Task, sample: Sample, start: "Fit | Array | None" = None
 ) -> "Fit":
-    """Learn the kernel weights and the functions, to a certified duality gap.
+    """Learn the kernel weights and each problem's function, to a certified duality gap.
 
-    The solver sets out from `start`: a fit of the same rows, or only weights of the usable kernels,
-    with a row for each group of problems that share them. A start that has another number of
-    usable kernels is ignored.
+    The solver sets out from `start`. That is a fit of the same rows, or only kernel weights: a row
+    for each group of problems that share them, and a column for each kernel that is not constant. A
+    start that has another number of such kernels is ignored.
     """
     show_solving()
     problems = task.problems(sample.y, sample.weights)
@@ -82,7 +82,11 @@ def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The solved problems of a sample. There is one solution for them all, or one for each."""
+    """The solved problems of a sample, which still has its training rows and their Gram.
+
+    A `Solution` is one set of kernel weights with the problems that share it. So there is one
+    solution for all the problems, or one for each.
+    """
 
     params: Params
     task: Task
@@ -97,7 +101,7 @@ class Fit:
 
     @cached_property
     def gram(self) -> Gram:
-        """The usable kernels, scaled."""
+        """The Gram that was solved on: the non-constant kernels, divided by their scales."""
         return self.sample.gram.divided(self.scales).select(self.usable)
 
     @cached_property
@@ -124,7 +128,7 @@ class Fit:
 
     @cached_property
     def functions(self) -> list[SolvedFunction]:
-        """Each problem's f, without its intercept."""
+        """Each problem's score function without its intercept, for a Gram to evaluate."""
         solved = zip(self.weights[:, self.usable], self.problems, self.iterates, strict=True)
         return [
             SolvedFunction(weights, problem.rows, it.coef, it.norms, it.parts, it.feature_coef)
@@ -132,7 +136,11 @@ class Fit:
         ]
 
     def scores(self) -> Array:
-        """Return each problem's f without its intercept, of shape (n_problems, n_distinct_rows)."""
+        """Return each problem's scores on every distinct row, without its intercept.
+
+        The shape is (n_problems, n_distinct_rows). The solver has scored the rows of each problem.
+        The others, such as those of a third class or of a held-out fold, are scored here.
+        """
         everyone = np.arange(self.gram.n_rows)
         if len(self.problems) > _FEW_PROBLEMS and len(self.problems[0].rows) < len(everyone):
             return self.gram.scores(self.functions, everyone)
@@ -153,7 +161,11 @@ class Fit:
 
     @cached_property
     def indefinite(self) -> Array:
-        """A mask of the kernels that a probe, or a negative a'Ka, has shown to be indefinite."""
+        """A mask of the kernels that have been shown not to be positive semi-definite.
+
+        The evidence is a negative eigenvalue in a small block, found when the kernels were scaled,
+        or a value of a' K a for some problem's coefficients a that is too negative to be rounding.
+        """
         mask = self.sample.scaled.indefinite.copy()
         traces = (self.sample.scaled.moments.traces / self.scales)[self.usable]
         for iterate in self.iterates:
@@ -163,7 +175,10 @@ class Fit:
 
     @property
     def C(self) -> float:
-        """The task's C. With `max_norm`, the C at which the first problem has the same solution."""
+        """The task's C. With `max_norm`, the C at which the first problem has the same solution.
+
+        The solver meets `max_norm` by scaling the rows' costs, so C is their ratio to the weights.
+        """
         if self.task.max_norm is None:
             return self.task.cost_factor
         problem = self.problems[0]
@@ -185,7 +200,11 @@ class Fit:
         return max(solution.n_iter for solution in self.solutions)
 
     def padded_to(self, rows: Array) -> "Fit":
-        """Return a start for problems on more rows, whose new coefficients are 0."""
+        """Return a warm start for problems on more of the same Gram's rows, such as a fold's too.
+
+        `rows` are the positions of all the new problems' rows, and the added ones get coefficients
+        of 0. Only the coefficients are extended, so the result is no use but as a start.
+        """
         solutions = []
         for solution in self.solutions:
             iterates = []
@@ -196,7 +215,11 @@ class Fit:
         return replace(self, solutions=solutions)
 
     def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":
-        """Return the same solution on a sample that has only the kernels `kept` of this one's."""
+        """Return the same solution on a sample whose bank has only some of this fit's kernels.
+
+        `kept` are their positions in this fit's bank, and include every kernel that has weight.
+        This drops the unused kernels from a model without solving again.
+        """
         positions = self.usable.searchsorted(kept[sample.scaled.usable])
         solutions = [solution.on_kernels(positions) for solution in self.solutions]
         return Fit(params, self.task, sample, solutions, self.scales[kept])
@@ -246,6 +269,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
         columns = views.kernel.column_groups()
         schema = replace(schema, views=columns, views_may_be_absent=fit.params.missing != "error")
     factors, shifts = result.rescaling or Rescaling(np.ones(len(fit.problems)), np.zeros(1))
+    # A rescaling changes how much each problem counts in the views' importances.
     variances = _view_variances(fit) * (factors[:, None] / factors.max()) ** 2
     export = sample.training.export(
         fit.functions, fit.weights / fit.scales, sample.row_weights, factors, fit.usable
@@ -268,6 +292,8 @@ def export_model(result: SearchResult) -> dict[str, Any]:
         "scaling_": sample.scaling,
     }
 
+    # The link turns scores into predictions, and the sketch is a hash that recognises the training
+    # rows.
     link: Link = None
     sketch = None
     if isinstance(task, Classification):
@@ -304,16 +330,18 @@ def export_model(result: SearchResult) -> dict[str, Any]:
 
 
 def _view_variances(fit: Fit) -> Array:
-    """Return the variance of each view's part of f, of shape (n_problems, n_views), up to a factor.
+    """Return the variance of each view's part of the scores, from which its importance follows.
 
-    It is measured on the training rows. Each row's own term is left out, since that is what the
-    view has memorised of the row.
+    The shape is (n_problems, n_views), and all the values are divided by the largest. They are
+    measured on the training rows. The term that each row adds to its own score is left out, since
+    that is what the view has memorised of the row.
     """
     views, weights = fit.sample.views, fit.sample.weights
     deviations = np.zeros((len(fit.problems), len(views.view_names)))  # Standard deviations.
-    if len(views.view_names) == 1:
+    if len(views.view_names) == 1:  # A single view has it all, unless the model is a constant.
         return deviations + fit.weights.any()
-    # Problems on all the rows share the kernels' row means, which the scaling may have computed.
+    # A row's own term is centred by each kernel's mean over that row of the Gram. Problems on all
+    # the rows share those means, which the scaling may have computed.
     live, means = np.flatnonzero(weights), fit.sample.scaled.moments.row_means
     if means is not None:
         means = means[np.ix_(fit.usable, live)] * fit.gram.factors[:, None]
@@ -325,6 +353,7 @@ def _view_variances(fit: Fit) -> Array:
         shares = problem.cost / problem.cost.sum()
         known_means = means if len(problem.rows) == len(live) else None
         parts, rows = fit.gram.parts_without_own_terms(function, shares, known_means)
+        # `parts` has a row for each kernel that has weight, and those of one view are adjacent.
         view_of = views.view_of[fit.usable[function.weights != 0]]
         used_views, starts = np.unique(view_of, return_index=True)
         sums = np.add.reduceat(parts, starts)
@@ -336,7 +365,10 @@ def _view_variances(fit: Fit) -> Array:
 
 
 def _imputer(fit: Fit) -> ViewImputer:
-    """Return what predicts an absent view's part of f, from evenly spaced training rows."""
+    """Return the part of a model that predicts an absent view's contribution from the other views.
+
+    It keeps some evenly spaced training rows, the anchors, on which to learn that.
+    """
     sample, views = fit.sample, fit.sample.views
     live = np.flatnonzero(sample.weights)
     chosen = live[evenly_spaced(len(live), max_anchors(len(views.view_names)))]
@@ -351,7 +383,10 @@ def _imputer(fit: Fit) -> ViewImputer:
 
 
 def _quantile_model(fit: Fit, export: Export, residuals: Residuals | None) -> QuantileModel | None:
-    """Return the model of a regression's noise, if the search has kept held-out residuals."""
+    """Return what a regressor needs for `predict_quantiles`, or None without held-out residuals.
+
+    That is the residuals and their rows, under a kernel that says which of them a new row is like.
+    """
     kernel = fit.sample.views.kernel
     if residuals is None or not isinstance(kernel, Joined):
         return None

@@ -4,8 +4,8 @@
 rows, and builds the kernels' Gram. The result is a `Sample`, which many fits can share.
 
 There are two ways to work on only some of the rows, and both classes have them. `reweighted` keeps
-every row in its place and changes the weights, as a fold needs. `draw` keeps a few of many rows,
-to save time. Throughout, the rows that have weight are called *live*.
+every row in its place and changes the weights, as a fold needs. `draw` takes a subsample of many
+rows, to save time. Throughout, the rows that have weight are called *live*.
 """
 
 from collections import defaultdict
@@ -42,11 +42,12 @@ from ..kernels._numeric import Gaussians
 from .entries import USE_LOOKUP, SomeViews, stack_positions, view_columns
 from .tasks import Classification, Params, Task
 
-# A draw keeps at least this many rows of a rare class: to fit the kernels, and for a search.
+# A subsample keeps at least this many rows of a rare class: to fit the kernels, and for a search.
 _LEAST_FOR_KERNELS, _LEAST_FOR_SEARCH = 500, 10
-# A search on slightly fewer rows would save less time than the final fit loses in its warm start.
+# A search takes a subsample only if the rows are this many times as many. On slightly fewer rows it
+# would save less time than the final fit loses in its warm start.
 _LEAST_SAVING = 1.5
-# Large groups are drawn in pieces of about this many rows, so that a draw has enough groups.
+# Large groups are sampled in pieces of about this many rows, so that a subsample has enough groups.
 _PIECE_ROWS = 32
 # Under missing="predict_view", a view's mean in feature space is taken over this many rows.
 _MEAN_ROWS = 512
@@ -73,10 +74,11 @@ class Rows:
         return replace(self, weights=self.weights * factors, is_reweighted=True)
 
     def draw(self, n_rows: int, seed: int, strata: Array) -> "Rows":
-        """Return about `n_rows` of the rows that have weight, in this process's memory.
+        """Return a random subsample of about `n_rows` rows that have weight, in local memory.
 
-        Rare strata get more than their share of the rows, and lower weights to make up for that.
-        The draw depends only on the rows' values, so Dask data and local data give the same model.
+        `strata` has a code for each row, such as its class. Rare strata get more than their share
+        of the rows, and lower weights to make up for that. The choice depends only on the seed and
+        the rows' values, so Dask data and local data give the same model.
         """
         live = np.flatnonzero(self.weights)
         if len(live) <= n_rows:
@@ -84,6 +86,8 @@ class Rows:
             return self if is_whole else self.take(live, self.weights[live])
         order = live[row_lottery(row_keys(self.X)[live], self.y[live], seed)]
         sizes = np.bincount(strata[order])
+        # Each stratum's quota is its share of the rows, but at least `least`, and at most all it
+        # has.
         least = min(_LEAST_FOR_KERNELS, n_rows // len(sizes) + 1)
         quotas = np.minimum(np.maximum(sizes * n_rows // len(live), least), sizes)
         chosen = np.concatenate([order[strata[order] == k][:n] for k, n in enumerate(quotas)])
@@ -99,7 +103,10 @@ class Rows:
 
     @cached_property
     def sketch(self) -> RowSketch:
-        """A small hash of the labelled rows, without those that `reweighted` has left out."""
+        """A small hash of the rows and labels, by which a model recognises its training rows.
+
+        The rows that `reweighted` has left out are not in it.
+        """
         if not self.is_reweighted:
             return RowSketch.of(self.X, self.y)
         live = np.flatnonzero(self.weights)
@@ -147,7 +154,11 @@ class Sample:
 
     @property
     def scaling(self) -> str | None:
-        """The `scaling` parameter, with "auto" replaced by its meaning for these kernels."""
+        """The `scaling` parameter, with "auto" replaced by its meaning for these kernels.
+
+        That is "tail" if they all read the same columns, include just one bank of widths, and have
+        non-negative weights. Otherwise it is "variance".
+        """
         if self.params.scaling != "auto":
             return self.params.scaling
         # Between different sources, the tail would favour whichever has few dimensions.
@@ -157,16 +168,18 @@ class Sample:
 
     @cached_property
     def scale_factor(self) -> float:
-        """What "auto" multiplies the scales by, to soften the margin for a heavy class.
+        """The factor by which ``scaling="auto"`` shrinks every kernel, so that class weights work.
 
-        A weight acts only on a row whose coefficient is at its bound. Heavy rows would be memorised
-        before they reach it, and their class would be predicted no more often than without weights.
+        A row's weight only raises the bound on its coefficient, so it has no effect until the
+        coefficient reaches that bound. Heavy rows would be memorised before then, and their class
+        would be predicted no more often than without weights. Smaller kernels need larger
+        coefficients, so the kernels are divided by the heaviest class's relative weight.
         """
         return self.task.emphasis(self.y, self.weights) if self.params.scaling == "auto" else 1.0
 
     @cached_property
     def scaled(self) -> Scaled:
-        """The kernels, each divided by its scale."""
+        """The kernels divided by their scales, with their variances and which are constant."""
         views = self.views
         return scale_kernels(
             self.gram, views.kernel, self.weights, self.scaling, lambda: views.kernel_names
@@ -178,10 +191,12 @@ class Sample:
         return replace(self, rows=rows, row_weights=self.task.weigh(rows.y, rows.weights))
 
     def refitted(self, strict: bool = True) -> "Sample":
-        """Return a reweighted sample whose kernels and Gram owe nothing to the rows left out.
+        """Return a fold's sample with kernels and a Gram that owe nothing to the rows left out.
 
-        They are fitted again only if those rows can have shaped them. Without `strict`, only what
-        a kernel learned from their labels counts, which is enough for choosing a parameter.
+        This sample comes from `reweighted`, so its kernels were fitted on all the rows. They are
+        fitted again if they may have read the labels, or if they have landmarks. With `strict` they
+        also are if they took anything from X that the bounds have no penalty for, such as a fitted
+        transformer. That is too slight to matter in choosing a parameter.
         """
         bank = self.views.kernel
         saw_left_out_rows = bank._label_use().is_possible or (strict and bank.uncovered)
@@ -192,7 +207,7 @@ class Sample:
     def draw(
         self, n_rows: int, by_point: bool = True, exact: bool = False
     ) -> tuple["Sample", Array]:
-        """Return a sample of about `n_rows` distinct rows, and their positions in this one.
+        """Return a subsample of about `n_rows` distinct rows, and their positions in this sample.
 
         The new sample keeps the fitted kernels. If the rows are not many more than `n_rows`, it is
         this sample itself.
@@ -200,7 +215,7 @@ class Sample:
         Parameters
         ----------
         by_point
-            Whether rows that differ only in their targets are drawn together. A point would seem
+            Whether rows that differ only in their targets are taken together. Their X would seem
             free of noise without its other targets.
         exact
             Whether to copy the drawn rows, and build their exact Gram. Otherwise the Gram is a view
@@ -225,10 +240,11 @@ class Sample:
         return replace(self, rows=rows, row_weights=row_weights, training=training), kept
 
     def _stratified(self, live: Array, n_rows: int, by_point: bool) -> Array:
-        """Return about `n_rows` of the distinct rows `live`, in order, with some of each stratum.
+        """Choose about `n_rows` of the positions `live`, with some of each class, in rising order.
 
         Distinct rows are sorted by target and then by hash, so evenly spaced ones are a random
-        draw. Groups are put in a random order, and the first ones are taken whole.
+        sample. If there are groups, those are put in a random order, and the first ones are taken
+        whole. With `by_point` and no groups, the rows that have the same X count as a group.
         """
         first = self.training.first
         groups = None if self.rows.groups is None else self.rows.groups[first]
@@ -236,6 +252,8 @@ class Sample:
             points = np.unique(self.training.keys[first], return_inverse=True)[1]
             groups = points if points.max() + 1 < len(points) else None
         if groups is not None:
+            # A large group is dealt into pieces, each with its own code, and the codes' hashes
+            # order them.
             n_pieces = np.bincount(groups[live])[groups[live]] // _PIECE_ROWS + 1
             pieces = groups[live] + len(first) * (live % n_pieces)
             live = live[np.argsort(scramble(pieces.astype(np.uint64)), kind="stable")]
@@ -247,7 +265,11 @@ class Sample:
         return np.sort(np.concatenate(kept))
 
     def with_bank(self, name: str, bank: Kernel, gram: Gram, scaling: str | None) -> "Sample":
-        """Return the same distinct rows under one bank of widths, whose Gram the caller has."""
+        """Return the same distinct rows under one bank of Gaussian widths, as a view called `name`.
+
+        `gram` holds the bank's values on those rows. The search for a width uses this to change the
+        kernels without merging the rows again.
+        """
         joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
         views = Views.of(joined, [name], [bank.n_kernels])
         training = replace(self.training, kernel=joined, gram=gram)
@@ -282,7 +304,11 @@ def build_sample(
 
 
 def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
-    """Fit each view's kernel to the rows that have weight, or to a draw if they are many."""
+    """Fit each view's kernel to the rows that have weight, or to a subsample if they are many.
+
+    Only "table" kernels and Dask data take a subsample. Precomputed kernels have nothing to fit,
+    and are only sorted into views.
+    """
     rows = replace(rows, weights=task.weigh(rows.y, rows.weights))
     if not rows.weights.any():
         raise ValueError("class_weight gives every row a weight of zero. Keep 2 classes or more.")
@@ -311,13 +337,18 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
 
 
 def _with_same_moments(rows: Rows) -> Rows:
-    """Return a few rows of a Dask array, moved to have the whole array's means and variances."""
+    """Return a few rows of a Dask array, moved to have the whole array's means and variances.
+
+    Kernels take their widths and scales from those moments, so they can be fitted on these rows in
+    place of an array that may not fit in memory.
+    """
     blocks, live = DaskBlocks(rows.X, _dense_floats), np.flatnonzero(rows.weights)
     chosen = live[evenly_spaced(len(live), int(np.clip(len(live) // 10, 2, 1024)))]
     X = blocks.take(chosen)
     origin = X[0]
 
     def sums(chunk: Array, shares: Array) -> Array:
+        """Sum the values and their squares, measured from one row so that no digits are lost."""
         return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
 
     offset, squares = blocks.sum(sums, live, rows.weights[live] / rows.weights.sum())
@@ -333,11 +364,17 @@ def _dense_floats(chunk: Any) -> Array:
 
 
 def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
-    """Fit the entries' kernels to `rows`, which are some or all of the training table `whole`."""
+    """Fit each view's kernel to `rows`, and join them all into one bank.
+
+    `rows` may be a subsample of the training table `whole`, which is read only to see whether any
+    row lacks a view. Such a view gets its mean in those rows and, under ``missing="predict_view"``,
+    one more kernel that tells them from the others.
+    """
     entries = params.entries
     selections = view_columns(entries, rows.X)
     context = _fit_context(params, task, rows, selections)
     classes = task.classes if isinstance(task, Classification) else None
+    # A table kernel that is given no labels keeps equal relevances.
     is_crowded = params.has_many_tables and len(rows.y) < _ROWS_PER_TABLE * params.n_tables
     equal_relevances = is_crowded if params.equal_relevances is None else params.equal_relevances
     may_learn = context.y is not None and not isinstance(params.kernels, SomeViews)
@@ -366,6 +403,7 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
                 absence = Absence().fit(X, None, rows.weights)
                 kernels += [absence] if 0 < absence.share_ < 1 else []
         parts += [(entry.name, kernel, columns) for kernel in kernels]
+        # Gaussians that were batched have a view each, and otherwise the kernels share one view.
         view_of += [np.resize(views, kernel.n_kernels) for kernel in kernels]
 
     # The kernels are numbered view by view, so those of one batch need not be consecutive.
@@ -376,7 +414,12 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
 
 
 def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Columns]) -> FitContext:
-    """Return what the kernels are told of the training rows, besides their own columns."""
+    """Return what the kernels are told of the training rows, besides their own columns.
+
+    That is the targets, weights and groups, and whether the fit will use cells. If there are
+    several "table" views, it also has a function that returns the columns of them all. `selections`
+    has each view's columns.
+    """
     views = zip(params.entries, selections, strict=True)
     of_tables = [columns for entry, columns in views if entry.is_table]
     all_views = None
@@ -392,17 +435,27 @@ def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Column
 def _fit_kernel(
     kernel: Kernel, X: Any, context: FitContext, missing: str, is_ever_absent: bool
 ) -> list[Kernel]:
-    """Return a kernel's fitted parts. Rows that lack its view are put at the view's mean."""
+    """Fit one view's kernel, and return it in a list with any kernels that its fit adds.
+
+    A "table" kernel, for one, adds those for its trend and its text. If a training row may lack the
+    view (`is_ever_absent`), or `missing` is "ignore_view", the kernel is first wrapped so that such
+    a row stands at the view's mean in feature space.
+    """
     if is_ever_absent or missing == "ignore_view":
         kernel = MeanImputed(kernel, None if missing == "ignore_view" else _MEAN_ROWS)
     parts = kernel._fit_parts(X, context)
     if is_ever_absent:
+        # That mean comes from the rows, and the bounds have no penalty for it.
         parts[0].uncovered = ("the mean that stands for a missing view", *parts[0].uncovered)
     return parts
 
 
 def _is_plain_gaussian(kernel: Any) -> bool:
-    """Tell whether this is an RBF of a valid, fixed width. Any other meets the checks in `fit`."""
+    """Tell whether this is an RBF of a valid, fixed width, which can share distances with others.
+
+    Such a kernel is never fitted by itself. So one with bad parameters must not count, or it would
+    escape the checks in its own `fit`.
+    """
     return (
         type(kernel) is RBF
         and isinstance(kernel.gamma, float | int | np.floating | np.integer)

@@ -62,7 +62,7 @@ class Params:
 
     @classmethod
     def read(cls, parameters: Mapping[str, Any]) -> "Params":
-        """Check an estimator's parameters, and gather those that this record has fields for."""
+        """Check an estimator's parameters, given by name, and gather those that every fit has."""
         weighting = pick(Weighting, parameters)
         resources = pick(Resources, parameters)
         seed = draw_seed(parameters["random_state"])
@@ -104,7 +104,10 @@ class Params:
         return self.n_tables > _FEW_TABLES
 
     def for_rows(self, n_rows: int) -> "Params":
-        """Return the parameters for so many rows: the rank stays "auto" only if they get cells."""
+        """Return the parameters for a fit of so many rows, with ``approximation_rank`` settled.
+
+        "auto" becomes None, an exact fit, if the rows are few. If it stays "auto", they get cells.
+        """
         if self.approximation_rank != "auto":
             return self
         are_crowded = n_rows * len(self.entries) > _CROWDED_CELL_ROWS
@@ -157,7 +160,10 @@ class Task(ABC):
 
     @property
     def cost_factor(self) -> float:
-        """The factor that turns a row's weight into its cost in a problem."""
+        """The factor of each row's weight in the loss. It is C, which must have been chosen by now.
+
+        With `max_norm` it is 1, and the solver finds the factor at which that limit is met.
+        """
         C = self.C if self.max_norm is None else 1.0
         assert C is not None
         return C
@@ -167,19 +173,26 @@ class Task(ABC):
         return weights
 
     def emphasis(self, y: Array, weights: Array) -> float:
-        """Return how many times the average row's weight a row of the heaviest class has."""
+        """Return how many times the average row's weight a row of the heaviest class has.
+
+        `Sample.scale_factor` softens the margin by this much. It is 1 for a task without classes.
+        """
         return 1.0
 
     def strata(self, y: Array) -> Array:
-        """Return each row's stratum, as a code. Every sample and fold keeps rows of each."""
+        """Return a code for each row, such as its class. Subsamples and folds keep some of each."""
         return np.zeros(len(y), dtype=np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array | None:
-        """Return the y that kernels are fitted with, for rows of positive weight."""
+        """Return the targets that kernels may learn from, such as a table kernel's relevances."""
         return y
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the standard error of a constant score that is fitted to a single row."""
+        """Return the standard error of a constant score that is fitted to a single row.
+
+        Over the square root of the number of rows, it is the model's `resolution`: the columns'
+        importances take far smaller changes of the score for noise.
+        """
         return 0.0
 
 
@@ -202,11 +215,13 @@ class Classification(Task):
         return Multiclass.plan(y, weights, len(self.classes), self.multi_class)
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
+        """Return a problem for each pair of classes, or for each class against the rest."""
         multiclass = self.multiclass(y, weights)
         cost = self.cost_factor * weights
         problems = []
         for index in range(len(multiclass.pairs)):
             labels = multiclass.labels(index, y)
+            # The label is 0 for a class that is not in this problem.
             rows = np.flatnonzero(labels * cost)
             problem = self.loss_type(
                 rows, labels[rows], cost[rows], self.fit_intercept, parameter=self.loss_power
@@ -215,6 +230,11 @@ class Classification(Task):
         return problems
 
     def check(self) -> None:
+        """Refuse bad parameters.
+
+        As in scikit-learn, `class_weight` may name labels that y lacks, provided that it names
+        every class of y: a fold may have lost a class.
+        """
         super().check()
         check_option("loss", self.loss, CLASSIFICATION_LOSSES)
         check_number("loss_power", self.loss_power, "[1, 10]")
@@ -234,6 +254,7 @@ class Classification(Task):
             )
 
     def weigh(self, y: Array, weights: Array) -> Array:
+        """Multiply by the class weights. "balanced" gives each class the same total weight."""
         if self.class_weight is None:
             return weights
         if self.class_weight == "balanced":
@@ -245,6 +266,10 @@ class Classification(Task):
         return weights * factors[y]
 
     def emphasis(self, y: Array, weights: Array) -> float:
+        """Return how many times the average row's weight a row of the heaviest class has.
+
+        `Sample.scale_factor` softens the margin by this much. A ratio near 1 counts as 1.
+        """
         if self.max_norm is not None:  # The loss is then a mean, and no weight acts as a C.
             return 1.0
         y, weights = y[weights > 0], weights[weights > 0]
@@ -260,6 +285,7 @@ class Classification(Task):
         return y
 
     def score_noise(self, y: Array, weights: Array) -> float:
+        """Return the standard error of log odds that are estimated from one row."""
         return 2.0  # A fair coin has Fisher information 1/4 about its log odds.
 
 
@@ -267,8 +293,10 @@ class Classification(Task):
 class Regression(Task):
     """Regression, with one problem for each target.
 
-    With one target, y holds its values. With several, `targets` has their distinct rows, and y
-    holds positions in it.
+    Identical rows are merged by comparing one number for each row's y. So with several targets,
+    `targets` has the distinct rows of the user's y, of shape (n_distinct, n_targets), and the y
+    that is passed around holds positions in it. With one target, `targets` is None and y holds the
+    values. `columns` gives the values in either case.
     """
 
     loss: str = "epsilon_insensitive"
@@ -282,6 +310,7 @@ class Regression(Task):
         return REGRESSION_LOSSES[self.loss]
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
+        """Return a problem for each target, with that target's C, on the rows that have weight."""
         rows, loss = np.flatnonzero(weights), self.loss_type
         targets = np.ascontiguousarray(self.columns(y[rows]).T)
         return [
@@ -301,7 +330,10 @@ class Regression(Task):
             )
 
     def columns(self, y: Array) -> Array:
-        """Return the rows' targets, with shape (n_rows, n_targets)."""
+        """Return the values of the rows' targets, with shape (n_rows, n_targets).
+
+        With several targets, y holds positions in `targets`, the distinct rows of the user's y.
+        """
         return y[:, None] if self.targets is None else self.targets[y]
 
     @property
@@ -324,7 +356,7 @@ class Regression(Task):
         return replace(self, C=1.0, factors=Cs)
 
     def of_targets(self, positions: Array) -> "Regression":
-        """Return the task for only some of several targets."""
+        """Return the task for only the targets (the columns of the user's y) at these positions."""
         assert self.targets is not None
         factors = np.broadcast_to(self.factors, self.n_targets)[positions]
         return replace(self, targets=self.targets[:, positions], factors=factors)
@@ -336,9 +368,14 @@ class Regression(Task):
         return np.asarray((self.columns(y) > 0).any(axis=1), dtype=np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array:
+        """Return the targets' values as the loss transforms them, such as the roots of counts."""
         return self.loss_type.for_kernels(y if self.targets is None else self.targets[y], weights)
 
     def score_noise(self, y: Array, weights: Array) -> float:
+        """Return the targets' standard deviation in the units of the score, averaged over them.
+
+        It comes from the mean absolute deviation, which is sqrt(2 / pi) of it for normal targets.
+        """
         targets, shares = self.columns(y), weights / weights.sum()
         deviations = np.abs(targets - shares @ targets)  # Their squares might overflow.
         units = self.units * self.loss_type.score_unit(targets, shares)
@@ -353,6 +390,7 @@ class Survival(Task):
     loss_type = Cox
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
+        """Return the one problem. A row's target is 1 if its event was seen, and 0 if censored."""
         rows = np.flatnonzero(weights)
         outcomes, cost = self.outcomes[y[rows]], self.cost_factor * weights[rows]
         return [Cox(rows, 1.0 * outcomes.events, cost, exits=outcomes.times)]
@@ -363,18 +401,25 @@ class Survival(Task):
         return RiskSets(outcomes.times, outcomes.events, weights)
 
     def weigh(self, y: Array, weights: Array) -> Array:
+        """Return the sample weights, after checking that the rows with weight have events."""
         require_events(self.outcomes.events[y[weights > 0]])
         return weights
 
     def strata(self, y: Array) -> Array:
+        """Return 1 for each row whose event was seen, and 0 for each that was censored."""
         return self.outcomes.events[y].astype(np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array:
-        """Return the martingale residuals, which are the loss's slopes at equal hazards."""
+        """Return one number for each row, for kernels that cannot learn from censored times.
+
+        It is the martingale residual: the row's event, less the number expected by its time if all
+        rows had the same hazard. That is minus the slope of Cox's loss at a constant score.
+        """
         return self.risk_sets(y, weights).martingale_residuals(np.zeros(len(y)))
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        # Each event brings Fisher information 1 about a log hazard.
+        """Return the standard error of a log hazard that is estimated from one row."""
+        # Each event brings Fisher information 1, and the mean of the strata is the share of events.
         return float(np.average(self.strata(y), weights=weights) ** -0.5)
 
 
@@ -387,6 +432,7 @@ class NoveltyDetection(Task):
     loss_type = OneClass
 
     def problems(self, y: Array, weights: Array) -> list[Problem]:
+        """Return the one problem, whose coefficients sum to the share `nu` of the total weight."""
         rows = np.flatnonzero(weights)
         cost = weights[rows]
         return [OneClass(rows, np.zeros(len(rows)), cost, total=self.nu * cost.sum())]

@@ -16,19 +16,27 @@ from .._validation.held_out import HeldOutScores
 # scores, and on each problem's own shift. Without them, a small table that is separable gets
 # probabilities of 0 and 1. The common shift moves between normalised sigmoids and a softmax.
 _PRIOR_SCALES = (0.3, 2.0, 0.3)
-_LIMIT = 10.0  # on each parameter, so that no trial step overflows
+_LIMIT = 10.0  # Each parameter stays within this size, so that no trial step overflows.
 
 
 def calibrated_loss(held_out: HeldOutScores) -> float:
-    """Return the log loss of the scores under their best map, plus that map's penalty."""
+    """Return the held-out log loss after calibration, plus the calibration's penalty.
+
+    The search ranks values of C by this, since the final model will be calibrated too.
+    """
     return _best_map(held_out.scores, *_labels_and_weights(held_out))[0]
 
 
 def calibrate(held_out: HeldOutScores) -> Rescaling:
-    """Return the best map, shrunk towards the classes' frequencies if it gains little on them."""
+    """Return the factors and shifts that turn a classifier's scores into calibrated log odds.
+
+    They minimise the held-out log loss. If that gains little on predicting the classes'
+    frequencies, the gain may be luck, and the log odds are shrunk towards those of the frequencies.
+    """
     is_positive, weights = _labels_and_weights(held_out)
     best = _best_map(held_out.scores, is_positive, weights)[1]
     scores = best.factors * held_out.scores + best.shifts
+    # Half a row is added to each side, so that these log odds are finite.
     constant = logit((weights @ is_positive + 0.5) / (weights.sum() + 1))
     gain = _log_loss(np.broadcast_to(constant, scores.shape), is_positive, weights)[0]
     gain -= _log_loss(scores, is_positive, weights)[0]
@@ -40,14 +48,25 @@ def calibrate(held_out: HeldOutScores) -> Rescaling:
 
 
 def _labels_and_weights(held_out: HeldOutScores) -> tuple[Array, Array]:
-    """Return whether each entry is each problem's positive class, and its `effective_weights`."""
+    """Return a mask of each problem's positive rows, shaped like the scores, and the rows' weights.
+
+    The weights count independent observations, so that the priors have the same say at any scale.
+    """
     return held_out.y[:, None] == held_out.fits[0].multiclass.sides[1], held_out.effective_weights
 
 
 def _best_map(
     scores: Array, is_positive: Array, weights: Array, may_stretch: bool = True
 ) -> tuple[float, Rescaling]:
-    """Return the penalised log loss of the most probable map, and that map."""
+    """Fit the affine map of the scores that has the least penalised log loss, and return both.
+
+    `scores` and `is_positive` have shape (n_rows, n_problems). Problem k's score s becomes
+
+        exp(t) (s - m_k) + m_k + b + b_k
+
+    where m_k is its mean. The variables (t, b, b_1, b_2, ...) have the normal priors of
+    `_PRIOR_SCALES`, which pull the map towards the identity. Without `may_stretch`, t stays 0.
+    """
     centres = np.average(scores, axis=0, weights=weights)
     deviations = scores - centres
     precisions = np.repeat(_PRIOR_SCALES, [1, 1, len(centres)]) ** -2
@@ -67,7 +86,11 @@ def _best_map(
 
 
 def _log_loss(scores: Array, is_positive: Array, weights: Array) -> tuple[float, Array]:
-    """Return the log loss of `Multiclass.probabilities`, and its gradient in the scores."""
+    """Return the weighted sum of the log losses, and its gradient in the scores.
+
+    The scores are one-vs-rest log odds, of shape (n_rows, n_problems). With several problems their
+    sigmoids are normalised to sum to 1, as in `Multiclass.probabilities`.
+    """
     if scores.shape[1] == 1:
         margins = np.where(is_positive, scores, -scores)[:, 0]
         return -weights @ log_expit(margins), weights[:, None] * (expit(scores) - is_positive)

@@ -30,7 +30,7 @@ Criterion = Callable[[HeldOutScores], float | Array]
 class CGrid:
     """The values ``C = first * ratio**step``, and when a search along them stops.
 
-    The values are for kernels of unit variance and draws of unit weight. A search goes up from step
+    The values are for kernels of unit variance and rows of unit weight. A search goes up from step
     0 until `patience` steps in a row have not lowered the loss by the share `least_gain`. It then
     goes down, if there are negative steps, for as long as the lowest step is the best.
     """
@@ -48,7 +48,11 @@ class CGrid:
         return self.first * self.ratio ** np.asarray(steps, dtype=np.float64)
 
     def best(self, steps: Array, losses: list) -> Array:
-        """Return each target's best step. A step above 0 counts only if it gains `least_gain`."""
+        """Return the step whose item in `losses` is least, or such a step for each target.
+
+        Each step above 0 raises its loss by about the share `least_gain`, so a larger C wins only
+        if it gains that much for every step.
+        """
         discounts = (1 - self.least_gain) ** np.maximum(steps, 0)
         return steps[(np.transpose(losses) / discounts).argmin(axis=-1)]
 
@@ -79,9 +83,9 @@ def choose_C(
 ) -> Array:
     """Return the C of least held-out loss, among the grid's values divided by `unit`.
 
-    The unit is by default the mean weight of a draw. If the criterion has a value for each target,
-    so has the result, and the search goes on while any target gains. The `validation` keeps the
-    fits, for the caller to read and to start from.
+    The unit is by default the mean weight of an independent row. If the criterion has a value for
+    each target, so has the result, and the search goes on while any target gains. The `validation`
+    keeps the fits, for the caller to read and to start from.
     """
     grid = replace(grid, first=grid.first / (unit or validation.unit_weight))
     losses = []
@@ -91,6 +95,7 @@ def choose_C(
         has_stalled = step - grid.best(np.arange(step + 1), losses).max() >= grid.patience
         if (has_stalled and len(losses) >= grid.least_tried) or not _depends_on_C(held_out):
             break
+    # If the lowest C so far is better than the next, go down while that stays so.
     lowest = 0
     while lowest - 1 in grid.steps and len(losses) > 1 and np.any(losses[0] < losses[1]):
         lowest -= 1
@@ -99,7 +104,11 @@ def choose_C(
 
 
 def _depends_on_C(held_out: HeldOutScores) -> bool:
-    """Tell whether a larger C would change a fit. With no coefficient at its bound, none would."""
+    """Tell whether a larger C would change any of these fits, so that a search should go on.
+
+    Under a smooth loss it always would. Under the hinge and its like, C is only the bound on the
+    coefficients, so it has no effect once none of them is at that bound.
+    """
     return any(
         problem.smooth or (np.abs(iterate.coef) >= problem.cost).any()
         for fitted in held_out.fits
@@ -111,9 +120,9 @@ def _depends_on_C(held_out: HeldOutScores) -> bool:
 class AutoC(Generic[T]):
     """What ``C="auto"`` chose, ready for the final fit."""
 
-    task: T  # with its C, or with one for each target
-    start: Fit | Array | None = None  # a warm start
-    optimism: float = 0.0  # about how far the choice has lowered a classifier's held-out error
+    task: T  # It has its C, or one for each target.
+    start: Fit | Array | None = None  # A warm start.
+    optimism: float = 0.0  # About how far the choice has lowered a classifier's held-out error.
 
 
 def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
@@ -121,12 +130,14 @@ def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
     validation = Validation.for_search(task, sample)
     searched = validation.sample
     if isinstance(task, Classification):
+        # The grid is for kernels of unit variance, which unscaled ones need not have.
         variances = searched.scaled.moments.variances[searched.scaled.usable]
         variance = variances.max(initial=0) if sample.scaling is None else 1.0
         C = float(choose_C(validation, SVC_GRID, unit=validation.unit_weight * variance))
         optimism = optimism_of_choice(validation.tried_margins, searched, validation.draws)
         return AutoC(task.at(C), validation.start_for(sample, C), optimism)
-    # The grid must reach from the least unit that C may have to the greatest.
+    # A regression's best C depends on the targets' scale. The loss gives a least and a greatest
+    # guess of that factor, which differ if some targets are wild, and the grid must cover both.
     least, greatest = task.loss_type.C_units(task.columns(searched.y[searched.weights > 0]))
     n_more = math.ceil(math.log(greatest, SVR_GRID.ratio) - math.log(least, SVR_GRID.ratio))
     first = SVR_GRID.first * least / validation.n_independent**0.5
@@ -148,12 +159,12 @@ def _C_of_each_target(
 ) -> AutoC:
     """Choose a C for each of several targets, under the squared error.
 
-    Fitting many targets at every C would be slow. But at fixed kernel weights the fit is a ridge
-    regression, and one factorisation then gives every target's error at every C.
+    A few targets get the usual search. For many it would be slow. But at fixed kernel weights the
+    fit is a ridge regression, and one factorisation then gives every target's error at every C.
     """
     usable = validation.sample.scaled.usable
     Cs = grid.values(np.array(grid.steps)) / validation.unit_weight
-    if not len(usable):  # f is its intercept at any C
+    if not len(usable):  # Every kernel is constant, so the score is its intercept at any C.
         return AutoC(task.at(Cs[0]))
     if task.n_targets <= _FEW_TARGETS:
         targets = np.arange(task.n_targets)
@@ -169,15 +180,17 @@ def _C_of_each_target(
 def _under_shared_weights(
     task: Regression, validation: Validation, Cs: Array
 ) -> tuple[Array, Array]:
-    """Return each target's C among the `Cs`, times a common multiple, and weights to start from.
+    """Return a C for each of many targets that share one kernel, and kernel weights to start from.
 
-    The ratios between the targets come from the weights at a small C, where no narrow kernel yet
-    acts as a ridge. A few targets then choose the multiple, while the weights follow it.
+    Ridge regressions choose each target's value among the `Cs`, at fixed kernel weights. Those are
+    learned at a small C, where no narrow kernel yet acts as a ridge. A few targets then choose one
+    multiple of all these values by real fits, in which the kernel weights follow C.
     """
     few = evenly_spaced(task.n_targets, _FEW_TARGETS)
     sample = validation.sample
     smooth = solve_sample(rough(sample.params), task.of_targets(few).at(Cs[1]), sample)
     chosen = _by_ridge(task, validation, Cs, smooth.weights[:1, smooth.usable])[0]
+    # These few targets range from the least chosen C to the greatest.
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)
     multiple = choose_C(validation, MULTIPLES_GRID, lambda scores: scores.loss().sum(), unit=1)
@@ -187,7 +200,11 @@ def _under_shared_weights(
 def _under_separate_weights(
     task: Regression, validation: Validation, Cs: Array
 ) -> tuple[Array, Array]:
-    """Return each target's C, and its weights to start from: equal ones, or one kernel alone."""
+    """Return a C for each of many targets that each learn a kernel, and weights to start from.
+
+    To learn every target's weights at each of the `Cs` would be slow. So a target only chooses
+    between equal weights and, where the weights will be sparse, each kernel alone.
+    """
     n_kernels = len(validation.sample.scaled.usable)
     weighting = validation.sample.params.weighting
     allowed = weight_set(weighting.p, weighting.l1_ratio, n_kernels)
@@ -200,15 +217,17 @@ def _under_separate_weights(
 def _by_ridge(
     task: Regression, validation: Validation, Cs: Array, candidates: Array
 ) -> tuple[Array, Array]:
-    """Return each target's best C, and the row of `candidates` that its objective prefers there.
+    """Return each target's best value among the `Cs`, and its kernel weights at that value.
 
-    At each C a target takes the candidate weights of least objective, as a fit would. The
-    leave-one-out errors at those weights then choose its C.
+    Each row of `candidates` is one set of kernel weights, under which the fit is a ridge
+    regression. At each C a target takes the candidate of least objective, as a fit would. The
+    leave-one-out errors under those candidates then choose its C.
     """
     sample = validation.sample
     live = np.flatnonzero(sample.weights)
     targets = task.columns(sample.y[live])
     draws = validation.draws[live]
+    # To minimise |f|^2 / 2 + C * (squared errors) is ridge regression with this penalty.
     ridges = 1 / (2 * Cs)
     least = np.full((len(Cs), task.n_targets), np.inf)
     errors = np.zeros(least.shape)

@@ -21,7 +21,7 @@ from .._validation.draws import count_draws, first_copies, near_copy_warnings
 from .._validation.error import error_by_folds, error_by_span, optimism_of_choice, plain_weights
 from .._validation.held_out import rough, search_sample, span_is_sound
 
-Grid = list[dict[str, float]]
+Grid = list[dict[str, float]]  # Each point of a grid has the keys "C" and "p".
 # The positions of a fold's training rows, and those of its test rows.
 Split = tuple[Array, Array]
 # Given the rows and a fold's test positions, it returns a function that scores a fit on those.
@@ -41,10 +41,10 @@ def search_grid(
     """Fit all the rows at the grid's best point. Without splits, the span estimate chooses it.
 
     With `may_sample`, a large fold trains on some of its rows, and still tests on all of its own.
-    With `moves_copies`, the copies that are one draw go to the same side of each split.
+    With `moves_copies`, the copies that resampling made of a row go to the same side of each split.
     """
     sample = build_sample(params, task, rows)
-    task.multiclass(sample.y, sample.weights)  # refuses a single class before any fold does
+    task.multiclass(sample.y, sample.weights)  # This refuses a single class before any fold does.
     if splits is None:
         results, optimism = _score_by_span(sample, grid)
     else:
@@ -53,13 +53,18 @@ def search_grid(
         results, optimism = params.resources.on_backend(_score_fold, calls), 0.0
     attributes = _cv_attributes(grid, np.array(results))
     fit = solve_sample(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
-    nats = np.log(len({point["p"] for point in grid}))  # the bounds hold for every C at once
+    # The bounds hold for every C at once, so their penalty is only for the choice of p.
+    nats = np.log(len({point["p"] for point in grid}))
     warnings = near_copy_warnings(sample, len(task.classes)) if moves_copies else ()
     return SearchResult(fit, attributes, nats, optimism=optimism, warnings=warnings)
 
 
 def _score_by_span(sample: Sample, grid: Grid) -> tuple[list[Array], float]:
-    """Return the path of 1 minus the estimated error, and the optimism of choosing by it."""
+    """Score each point of the grid by 1 minus its estimated error, without the user's folds.
+
+    Return the result of `_score_path` in a list, as if of a single fold, and an estimate of how far
+    the best point's error is too low because it was chosen.
+    """
     searched, kept = search_sample(sample)
     draws = count_draws(sample.task, sample)[kept]
     # All the candidates are judged in one way, and the sparsest weights decide which.
@@ -79,22 +84,27 @@ def _score_by_span(sample: Sample, grid: Grid) -> tuple[list[Array], float]:
 def _score_fold(
     whole: Sample, grid: Grid, split: Split, scorer: FoldScorer, may_sample: bool
 ) -> Array:
-    """Return one fold's path. Its scores are NaN if it has one class to train on, or no test."""
+    """Fit each point of the grid on one split's training rows, and score it on its test rows.
+
+    The result is that of `_score_path`. The scores are NaN if there is only one class to train on,
+    or no row to test. With `may_sample`, many training rows are replaced by a subsample.
+    """
     rows, params = whole.rows, whole.params
     train, test = (np.arange(len(rows.y))[side] for side in split)
+    # A row's factor is the number of times that the split lists it for training.
     sample = whole.reweighted(np.bincount(train, minlength=len(rows.y)))
     if len(np.unique(rows.y[sample.row_weights > 0])) < 2 or not rows.weights[test].any():
         return np.array([np.full(len(grid), np.nan), np.zeros(len(grid))])
     sample = sample.refitted()
     if may_sample:
         drawn = search_sample(sample)[0]
-        if drawn.rows is not sample.rows:
+        if drawn.rows is not sample.rows:  # A subsample's fits need only be rough.
             params, sample = rough(params), drawn
     return _score_path(params, sample, grid, scorer(rows, test))
 
 
 def _score_path(params: Params, sample: Sample, grid: Grid, score: Callable[[Fit], float]) -> Array:
-    """Fit every point, and return an array of two rows: the scores, and the seconds of each fit."""
+    """Fit each point of the grid, and return their scores and their seconds as two rows."""
     # Each p sweeps C up or down in turn, so that every fit starts from a neighbouring one.
     ps = sorted({point["p"] for point in grid}, reverse=True)
     sweep = [(-point["p"], point["C"] * (-1) ** ps.index(point["p"])) for point in grid]
@@ -108,10 +118,14 @@ def _score_path(params: Params, sample: Sample, grid: Grid, score: Callable[[Fit
 
 
 def _with_copies_together(splits: list[Split], sample: Sample) -> list[Split]:
-    """Send the rows of each draw wherever a split sends their leader, which is one of them.
+    """Change the splits so that the copies of one observation are never on both sides.
 
-    The leader is chosen by the rows' weights and values, so a row of weight 2 acts as two would.
+    Otherwise a test row would be predicted by its own copy. Among each observation's copies one is
+    chosen as the leader, and the others go wherever a split sends it. The choice goes by the rows'
+    weights and values, so a row of weight 2 acts as two rows would.
     """
+    # `firsts` is to have one label for each observation. The rows are shuffled before they are
+    # dealt to the observations, so that their order in the table plays no part.
     everyone, seed = np.arange(len(sample.inverse)), sample.params.seed
     order = np.random.default_rng(seed).permutation(everyone)
     firsts = np.empty_like(order)
@@ -121,7 +135,8 @@ def _with_copies_together(splits: list[Split], sample: Sample) -> list[Split]:
     test_folds = np.zeros(len(everyone), dtype=np.intp)
     for fold, (_, test) in enumerate(splits, start=1):
         test_folds[test] = fold
-    # A draw's rows in one fold share one ticket in a lottery, by their total weight.
+    # An observation's rows in one test fold share a ticket in a lottery, whose chance is their
+    # total weight. Its first row in the lottery's ranking becomes its leader.
     tickets = np.unique(firsts * (len(splits) + 1) + test_folds, return_inverse=True)[1]
     keys = scramble(sample.training.keys.astype(np.uint64)) + scramble(test_folds.astype(np.uint64))
     ranking = weighted_lottery(
@@ -131,13 +146,18 @@ def _with_copies_together(splits: list[Split], sample: Sample) -> list[Split]:
     leaders = ranking[winners[labels.searchsorted(firsts)]]
 
     def followers(side: Array) -> Array:
+        """Return the rows whose leaders are on this side, each as often as its leader is."""
         return np.repeat(everyone, np.bincount(everyone[side], minlength=len(everyone))[leaders])
 
     return [(followers(train), followers(test)) for train, test in splits]
 
 
 def _cv_attributes(grid: Grid, paths: Array) -> dict[str, Any]:
-    """Return `cv_results_` and the best point. Ties go to the C nearest to 1, and the least p."""
+    """Return `cv_results_` and the best point. Ties go to the C nearest to 1, and the least p.
+
+    `paths` has shape (n_folds, 2, n_points), with each fold's scores and then its times to fit. A
+    fold with a score that is not finite is left out of the means.
+    """
     scores, seconds = paths[:, 0], paths[:, 1]
     usable = np.isfinite(scores).all(axis=1)
     if not usable.any():

@@ -32,7 +32,8 @@ from ..kernels._numeric import Gaussians
 from ..kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
 from .choose_c import ONE_WIDTH_GRID, choose_C
 
-_AUTO_RANGE = 4.0 ** np.array([-4, 3])  # in base widths
+# The automatic range of gamma, in units of the base width: 2 over the mean squared distance.
+_AUTO_RANGE = 4.0 ** np.array([-4, 3])
 # The chaos over the range exceeds that over a grid of this step in ln(gamma) by at most 0.013.
 _CHAOS_STEP = 0.5
 # Under the criteria "objective" and "bound", which cannot choose C, each of these gets a search.
@@ -42,7 +43,7 @@ _NEGLIGIBLE_ERROR = 2e-3
 # The automatic range grows by this factor, two steps of the scan, while its narrow end is the best.
 # Its wide end is as good as a linear kernel, so nothing lies beyond that.
 _EXTENSION = 16
-_MAX_SCAN_STEPS = 40
+_MAX_SCAN_STEPS = 40  # A very long range is scanned in longer strides, and not in more of them.
 
 
 @stored("width_path")
@@ -59,15 +60,16 @@ class Candidate(NamedTuple):
     gamma: float
     C: float
     value: float
-    margins: Sequence[Array] = ()  # the held-out margins at each C that was tried
+    margins: Sequence[Array] = ()  # The held-out margins at each C that was tried.
 
 
 class WidthSpace:
-    """The rows that a search sees, and the range of widths, from `ends[0]` to `ends[1]`.
+    """The rows that a search sees, and the range of gamma, from `ends[0]` to `ends[1]`.
 
-    `sample` has all the distinct rows or, with an approximation, those for which the exact kernels
-    are known. `points` are their coordinates. Widths lie on the lattice ``2**(index / steps)``, so
-    that a bound can include a penalty for the index that was chosen.
+    `sample` has all the distinct rows or, with an approximation, a subsample on which the exact
+    kernels are affordable. `points` are those rows' coordinates, and `draws` counts the independent
+    observations in each. Widths lie on the lattice ``gamma = 2**(index / steps)``, so that a bound
+    can include a penalty for the integer that was chosen.
     """
 
     def __init__(
@@ -76,12 +78,13 @@ class WidthSpace:
         self.params = params
         self.task = task
         self.rows = rows
+        # A bank of one Gaussian encodes the columns, and measures the base width.
         base = self.params_for(GaussianBank(exponents=[0], rescale=False), None)
         sample = build_sample(base, task, rows, store=False)
         if params.approximation_rank is not None:
             known = sample.gram.for_estimates().rows
             rows = rows.take(sample.training.first[known], sample.weights[known])
-            weighed = replace(task, class_weight=None)  # since these weights include the classes'
+            weighed = replace(task, class_weight=None)  # These rows' weights include the classes'.
             base = replace(base, approximation_rank=None)
             sample = build_sample(base, weighed, rows, sample.views, store=False)
         self.sample = sample
@@ -93,23 +96,28 @@ class WidthSpace:
         low, high = self.base_width * _AUTO_RANGE if isinstance(ends, str) else ends
         self.ends = float(low), float(high)
         self.steps = STEPS_PER_OCTAVE
-        while len(self.indices()) < 3:  # a very short range, which was fixed beforehand
+        # A very short range needs a finer lattice. The user fixed it, so the bounds need no
+        # penalty.
+        while len(self.indices()) < 3:
             self.steps *= 2
 
     def indices(self, steps: int | None = None) -> range:
-        """Return the indices within the range, on this lattice or on one of other `steps`."""
+        """Return the integers i for which gamma = 2**(i / steps) is within the range.
+
+        `steps` is by default that of this space's lattice.
+        """
         low, high = (steps or self.steps) * np.log2(self.ends)
         return range(int(np.ceil(low - 1e-9)), int(np.floor(high + 1e-9)) + 1)
 
     def description_length(self, gamma: float) -> float:
-        """Return the nats that name a width, which the bounds add as a penalty."""
+        """Return the penalty, in nats, that the bounds add for having chosen this width."""
         return index_length(lattice_index(gamma, self.steps))
 
     def on_points(self, points: Matrix) -> "WidthSpace":
         """Return the same search on other coordinates of the same rows."""
         other = copy.copy(self)
         other.points = points
-        vars(other).pop("distances", None)
+        vars(other).pop("distances", None)  # The cached distances are those of the old points.
         return other
 
     def for_search(self) -> "WidthSpace":
@@ -126,6 +134,8 @@ class WidthSpace:
     @cached_property
     def distances(self) -> Array | None:
         """The one matrix of squared distances that all the widths share, if the cache holds it."""
+        # The cache must also have room for a few more matrices of this size, such as one width's
+        # Gram.
         has_room = 5 * self.points.shape[0] ** 2 <= self.params.resources.capacity
         return squared_euclidean(self.points, self.points) if has_room else None
 
@@ -135,7 +145,7 @@ class WidthSpace:
         return Gram.of(KernelSource(bank, self.points, self.points.shape[0], self.params.resources))
 
     def sample_for(self, gammas: Array | float, scaling: str | None = None) -> Sample:
-        """Return the search's rows under Gaussians of one width or several."""
+        """Return the search's rows, ready to be fitted, under Gaussians of one width or several."""
         gammas = np.atleast_1d(gammas)
         if len(gammas) == 1 and self.distances is not None:
             stack = exp_stack(self.distances, gammas)[0][:, :, None]
@@ -145,7 +155,10 @@ class WidthSpace:
         return self.sample.with_bank("rbf", Gaussians(gammas).fit(None), gram, scaling)
 
     def validation(self, sample: Sample, start: Fit | None = None) -> Validation:
-        """Return the leave-one-out scores of a sample. One bank of widths keeps the span sound."""
+        """Return what gives a sample's leave-one-out scores at any C.
+
+        No folds are needed, since the span is sound for a single bank of widths.
+        """
         return Validation(self.task, sample, self.draws, start=start)
 
     def solve(self, sample: Sample, C: float, tol: float, start: Fit | None = None) -> Fit:
@@ -157,19 +170,26 @@ class WidthSpace:
         return replace(self.params, kernels=[("rbf", bank)], scaling=scaling)
 
     def final_fit(self, bank: GaussianBank, C: float, scaling: str | None = None) -> Fit:
-        """Fit all the rows as given, with the bank that was learned."""
+        """Fit all the user's rows, and not only the search's, with the bank that was learned."""
         params = self.params_for(bank, scaling)
         return solve_sample(params, self.task.at(C), build_sample(params, self.task, self.rows))
 
     def chaos(self, n_signs: int | str, metric_fit: Fit | None) -> Estimate:
-        """Estimate the chaos complexity of the whole range, with any metric that was learned."""
+        """Estimate the chaos complexity of the Gaussians of every width in the range.
+
+        The estimate is from `n_signs` random sign vectors, on a fine grid of widths. If a metric
+        was learned, `metric_fit` is the final fit, and its kernel joins those of the grid.
+        """
         n_steps = int(np.ceil(np.log(self.ends[1] / self.ends[0]) / _CHAOS_STEP))
+        # Each independent observation gets a row, and so a sign, of its own. Weights are not
+        # counted.
         counts = np.minimum(self.draws, np.bincount(self.sample.inverse)).astype(int)
         rows, seed = np.repeat(np.arange(len(counts)), counts), self.params.seed
         rows = rows[rows_to_estimate_on(len(rows), seed)]
         gram = self.gram(np.geomspace(*self.ends, n_steps + 1)).take(rows)
+        # The last argument triples the work that n_signs="auto" may take.
         chaos = draw_chaos(gram, n_signs, np.random.default_rng(seed), 1 / 3)
-        if metric_fit is not None:  # the same seed gives it the same signs
+        if metric_fit is not None:  # The same seed gives its kernel the same signs.
             gram = metric_fit.sample.gram.for_estimates().gram.take(rows)
             of_metric = draw_chaos(gram, len(chaos.values), np.random.default_rng(seed))
             chaos = replace(chaos, values=np.hstack([chaos.values, of_metric.values]))
@@ -179,14 +199,17 @@ class WidthSpace:
 def best_single_width(
     space: WidthSpace, criterion: str, C: float | None, bounds: BoundParams
 ) -> tuple[Candidate, list[Candidate]]:
-    """Return the best candidate, and all that were tried, by rising width. C is chosen if None.
+    """Return the best single width with its C, and all the candidates by rising gamma.
 
-    The span may extend an automatic range, which changes ``space.ends``.
+    The `criterion` is "span", "objective" or "bound", and C is chosen too if it is None. With
+    "span", an automatic range grows while its greatest gamma is the best, which changes
+    ``space.ends``.
     """
     is_flexible = space.is_automatic and criterion == "span"
     if criterion == "span":
         tried = scan_by_span(space, C, space.indices())
     else:
+        # These criteria cannot choose C. So each C gets its own scan, and the span picks one.
         scans = [_scan_at(space, criterion, C, bounds) for C in (_FIXED_CS if C is None else [C])]
         tried = min(scans, key=lambda scan: scan[1])[0]
     # Errors cannot keep falling by this much, so the loop ends.
@@ -194,7 +217,7 @@ def best_single_width(
         last = space.indices()[-1]
         space.ends = space.ends[0], space.ends[1] * _EXTENSION
         tried += scan_by_span(space, C, range(last, space.indices().stop))[1:]
-    centre = np.log(space.ends).mean()  # ties go to the middle of the range
+    centre = np.log(space.ends).mean()  # Ties go to the middle of the range.
     best = min(tried, key=lambda width: (width.value, abs(np.log(width.gamma) - centre)))
     # The automatic range ends on plateaus, so an end must be clearly better than the inside.
     inside = lowest(tried[1:-1])
@@ -205,13 +228,19 @@ def best_single_width(
 
 
 def smoothed_error(held_out: HeldOutScores) -> float:
-    """Return the criterion "span", by which widths and their C are ranked whatever the loss."""
+    """Return the held-out error rate under a soft threshold, which is the criterion "span".
+
+    It ranks close candidates with less noise than a count of errors would.
+    """
     return float(held_out.weights @ smoothed_errors(held_out.margins) / held_out.weights.sum())
 
 
 def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Candidate]:
-    """Minimise the leave-one-out error over these widths, each at its best C if C is None."""
-    start = None  # each width starts from the first fit of the one before
+    """Search the widths of these lattice `indices` for the least leave-one-out error.
+
+    Return every candidate that was tried. If C is None, each width is judged at its own best C.
+    """
+    start = None  # Each width starts from the previous width's fit at its least C.
 
     def evaluate(gamma: float) -> Candidate:
         nonlocal start
@@ -229,7 +258,11 @@ def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Can
 def _scan_at(
     space: WidthSpace, criterion: str, C: float, bounds: BoundParams
 ) -> tuple[list[Candidate], float]:
-    """Minimise the objective or the bound at one C. Also return the span at the best width."""
+    """Search the widths for the least objective or bound, at one C.
+
+    Return the candidates that were tried, and the leave-one-out error at the best of them, by which
+    the caller compares values of C.
+    """
     fit = None
 
     def evaluate(gamma: float) -> Candidate:
@@ -255,9 +288,11 @@ def _minimise(
     finest: int = 1,
     n_minima: int = 1,
 ) -> list[Candidate]:
-    """Scan the lattice every few octaves, then halve the stride around the lowest local minima.
+    """Minimise over the widths 2**(index / steps), and return all that were tried, by rising gamma.
 
-    The halving stops at a stride of `finest` indices. The candidates come by rising width.
+    `evaluate` fits one width. The `indices` are first scanned about every `octaves` doublings of
+    gamma. Around each of the `n_minima` lowest local minima, the stride is then halved until it is
+    `finest` indices, and the centre moves to its better neighbour each time.
     """
     tried: dict[int, Candidate] = {}
 

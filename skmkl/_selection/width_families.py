@@ -83,7 +83,7 @@ def search_widths(
 ) -> SearchResult:
     """Learn the family's widths, and C if the task has none, and fit all the rows with them."""
     space = WidthSpace(params, task, rows, widths.gamma_range)
-    C = task.C if task.max_norm is None else 1.0  # a ball needs no C
+    C = task.C if task.max_norm is None else 1.0  # With `max_norm` there is no C to choose.
     learns_metric = widths.family in ("per_feature", "covariance")
     if learns_metric:
         _require_memory_for_metric(space, widths)
@@ -132,17 +132,23 @@ def search_widths(
 
 # A mixture's C is chosen on this many of the lattice's widths.
 _WIDTHS_FOR_C = 8
-_MAX_REFINEMENTS = 10
+_MAX_REFINEMENTS = 10  # A mixture is fitted on at most this many ever finer lattices.
 # |d^2/dt^2 exp(-e^t)| <= 0.31, so between grid points h apart in t = ln(gamma), a'Ka exceeds the
 # larger end by at most this times h^2 |a|_1^2.
 _CURVATURE = 0.039
 # The search for the greatest a'Ka starts from the first number of widths, and stops at the second.
 _FIRST_PROBES, _MAX_PROBES = 129, 20_000
-_N_PEAKS = 10
+_N_PEAKS = 10  # The widths at this many of its highest local maxima join the next lattice.
 
 
 def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
-    """Fit a mixture of the lattice's widths. The lattice is refined only if the gap needs it."""
+    """Learn a convex mixture of Gaussian widths from the whole range, and C if that is None.
+
+    The mixture is first fitted on the lattice of widths. Where possible, its duality gap is then
+    extended to the continuous range. While that gap is above `tol`, the fit is repeated on a finer
+    lattice around the widths that have weight or would help. The model keeps only those with
+    weight.
+    """
     params, steps = space.params, space.steps
     gammas = lattice_width(np.array(space.indices()), steps)
     optimism = 0.0
@@ -156,12 +162,16 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
         optimism = optimism_of_choice(validation.tried_margins, sample, searched.draws)
 
     on_all_rows = params.approximation_rank is None
+    # The gap over the range needs exact Gaussians that are not divided by a scale that varies with
+    # the width.
     certifiable = on_all_rows and params.scaling in (None, "trace") and space.task.max_norm is None
     for attempt in range(_MAX_REFINEMENTS):
+        # The solver gets a quarter of the tolerance, which leaves the rest for the widths between.
         fit = space.solve(space.sample_for(gammas, params.scaling), C, params.tol / 4)
         kept = np.flatnonzero(fit.weights.any(axis=0))
         if not (certifiable and len(kept)):
             break
+        # If the solver itself fell short, a finer lattice would not help.
         has_stalled = fit.gap > params.tol
         fit, peaks = _certified_over_range(space, fit)
         if fit.gap <= params.tol or has_stalled or attempt == _MAX_REFINEMENTS - 1:
@@ -172,6 +182,8 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
     # Only identical rows leave every width without weight, and then any width will do.
     gammas = gammas[kept if len(kept) else [len(gammas) // 2]]
     if on_all_rows and len(kept):
+        # The solution is already that of all the rows, so it only moves to a bank of the kept
+        # widths.
         final = space.params_for(MetricGaussian(gammas), fit.sample.scaling)
         fit = fit.on_kernels(kept, final, build_sample(final, space.task, space.rows))
     else:
@@ -185,16 +197,23 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
 
 
 def _certified_over_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
-    """Return the fit with its gap over every width in the range, and the widths that would help."""
+    """Extend a mixture's duality gap from its own widths to every width in the range.
+
+    The dual value depends on the kernels only through the greatest a' K a, for the coefficients a.
+    Return the fit with the new gap, and the widths where a' K a peaks, which would help it most.
+    """
     limits, peaks = zip(*(_greatest_norm(space, one) for one in fit.solutions), strict=True)
     solutions = list(map(over_more_kernels, fit.solutions, limits))
     return replace(fit, solutions=solutions), np.concatenate(peaks)
 
 
 def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]:
-    """Return an upper limit of a' K_gamma a over the whole range, and the widths where it peaks.
+    """Return an upper limit of a' K a over all the widths in the range, and those where it peaks.
 
-    An interval is halved for as long as its limit could cost half of the tolerance.
+    Here a is the solution's coefficients and K the Gaussian Gram of one width, and the value is
+    summed over the solution's problems. It is computed on a grid in ln(gamma). Between grid points
+    it is limited by the Gaussian's curvature; see `_CURVATURE`. An interval is halved for as long
+    as its limit exceeds the greatest value found by more than half of the objective's tolerance.
     """
     slack = space.params.tol * abs(solution.objective) / 2
     solved = list(zip(solution.problems, solution.iterates, strict=True))
@@ -217,7 +236,11 @@ def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]
 
 
 def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:
-    """Return the widths near some promising ones on a finer lattice, and two to each octave."""
+    """Return the widths for a mixture's next fit, on the finer lattice 2**(index / steps).
+
+    They are the `promising` widths, their neighbours 1 and 4 steps away, and two widths to each
+    doubling of gamma, so that the whole range stays covered.
+    """
     inside = space.indices(steps)
     coarse = np.array(space.indices())[:: space.steps // 2] * (steps // space.steps)
     near = lattice_index(promising, steps)[:, None] + np.array([-4, -1, 0, 1, 4])
@@ -230,14 +253,19 @@ _AUTO_SHRINKAGE = 2.0
 # A matrix has many more entries that mix features than entries that scale one, so each of those is
 # shrunk harder, by this times the number of features.
 _MIXING_SHRINKAGE = 4
-_MAX_LOG_RATIO = 12.0  # between a feature's width and the single width
-_DESCENT = {"maxiter": 25, "maxfun": 50, "ftol": 1e-4, "maxls": 6}
-_DESCENT_TOL = 1e-3  # the duality gap of the fits along the way
+_MAX_LOG_RATIO = 12.0  # This limits the ratio between a feature's width and the single width.
+_DESCENT = {"maxiter": 25, "maxfun": 50, "ftol": 1e-4, "maxls": 6}  # These are for L-BFGS-B.
+_DESCENT_TOL = 1e-3  # The fits along the way are solved to this duality gap.
 # A feature is dropped if it adds less than this share of an average one to the squared distances.
 _NEGLIGIBLE = 1e-4
 
 
 def _require_memory_for_metric(space: WidthSpace, widths: WidthParams) -> None:
+    """Refuse at once a metric whose dense arrays would not fit in memory.
+
+    The estimate is of six copies of the rows and, for a full metric, of four square matrices and
+    the optimiser's history of the matrix that it learns. Each value takes 8 bytes.
+    """
     n, d = space.points.shape
     of_matrix = 4 * d * d + 30 * d * min(widths.rank or d, d)
     require_memory(
@@ -250,7 +278,13 @@ def _require_memory_for_metric(space: WidthSpace, widths: WidthParams) -> None:
 def _fit_metric(
     space: WidthSpace, widths: WidthParams, single: Candidate, C: float | None
 ) -> SearchResult:
-    """Learn a width for each feature or a full metric on the space's rows, and fit all the rows."""
+    """Learn a width for each feature or a full metric on the space's rows, and fit all the rows.
+
+    The kernel is exp(-|(x - z) R|^2), where the *root* R is a vector of factors or a matrix. The
+    descent starts from the best `single` width. Unless the criterion is "objective", it learns only
+    the metric's shape, at a fixed mean squared distance between rows, since the objective would
+    always prefer a narrower kernel. C is chosen too if it is None.
+    """
     X = dense(space.points)
     X = X - column_moments(X, space.sample.weights)[0]
     keeps_spread = widths.criterion != "objective"
@@ -267,7 +301,7 @@ def _fit_metric(
     else:
         root = _learn_matrix(objective, penalty, widths.rank)
     root = objective.stretch(root) * root
-    if keeps_spread:  # the metric has its shape, and the span now chooses its overall width
+    if keeps_spread:  # The metric has its shape, and the span now chooses its overall width.
         root /= np.sqrt(single.gamma)
         single = lowest(scan_by_span(space.on_points(_project(X, root)), C, space.indices()))
         root *= np.sqrt(single.gamma)
@@ -284,16 +318,18 @@ def _fit_metric(
     is_kept = influences > _NEGLIGIBLE * influences.mean()
     indices = lattice_index(np.where(is_kept, root**2, 1.0))
     gammas = is_kept * lattice_width(indices)
+    # The penalty is one bit for whether each feature is kept, plus the kept widths' indices.
     nats = len(gammas) * np.log(2) + index_length(indices[is_kept])
     fit = space.final_fit(MetricGaussian([1.0], root=np.sqrt(gammas)), single.C)
     return SearchResult(fit, {"feature_gammas_": gammas}, nats, notes=notes)
 
 
 class _MetricObjective:
-    """The logarithm of the SVM's optimal value, as a function of the root.
+    """The logarithm of the SVM's optimal value under the kernel exp(-|(x - z) R|^2), given R.
 
-    The root is measured in units of the single width's. With `keeps_spread` it is also rescaled,
-    so that the mean squared distance between rows stays that of the single width.
+    The *root* R is a vector of factors or a matrix, and `X` has the centred rows. R is measured in
+    units of the `single` width, so the identity gives that width's kernel. With `keeps_spread` it
+    is also rescaled, so that the mean squared distance between rows stays that of the single width.
     """
 
     def __init__(self, space: WidthSpace, X: Array, single: Candidate, keeps_spread: bool) -> None:
@@ -301,44 +337,63 @@ class _MetricObjective:
         self.X = X
         self.single = single
         self.shares = space.sample.weights / space.sample.weights.sum()
+        # This is the rows' total variance, or 0 if it need not be kept.
         self.kept_variance = keeps_spread * (self.shares @ (X**2).sum(axis=1))
-        self.fit: Fit | None = None  # the last one, from which the next starts
+        self.fit: Fit | None = None  # Each fit starts from the one before.
 
     def stretch(self, root: Array) -> float:
-        """Return the factor that brings a root to the rows' own units."""
+        """Return the factor s for which the kernel of this root is exp(-|(x - z) s root|^2).
+
+        It is the square root of the single width's gamma, times whatever keeps the rows' variance.
+        """
         variance = self.shares @ (_project(self.X, root) ** 2).sum(axis=1)
         is_rescaled = self.kept_variance and variance
         return np.sqrt(self.single.gamma * (self.kept_variance / variance if is_rescaled else 1))
 
     def __call__(self, root: Array) -> tuple[float, Array]:
-        """Return the value and its gradient. No array of n x n x d values is formed."""
+        """Solve the SVM under this root, and return its log objective and the gradient in the root.
+
+        At the optimal coefficients a, the objective depends on the root R only through -a' K a / 2.
+        Its gradient is 2 X' L X R, with the L of `_laplacian_product`. So no array of n x n x d
+        values is formed.
+        """
         X, stretch = self.X, self.stretch(root)
         sample = self.space.on_points(_project(X, stretch * root)).sample_for(1.0)
         self.fit = self.space.solve(sample, self.single.C, _DESCENT_TOL, self.fit)
         value = max(self.fit.objective, 1e-12)
         gradient = 2 * _root_gradient(X, _laplacian_product(self.fit, X), stretch * root)
         gradient *= stretch / value
-        if self.kept_variance:  # remove the part that would change the variance
+        if self.kept_variance:  # The stretch depends on the root too, and undoes any scaling of it.
             outward = _root_gradient(X, self.shares[:, None] * X, root)
             gradient -= outward * np.vdot(gradient, root) / max(np.vdot(outward, root), 1e-300)
         return np.log(value), gradient
 
 
 def _project(X: Array, root: Array) -> Array:
+    """Return the rows times a root, which is a matrix or the diagonal of one."""
     return X * root if root.ndim == 1 else X @ root
 
 
 def _root_gradient(X: Array, product: Array, root: Array) -> Array:
-    """Return half the gradient of trace(R' X' A X R) in the root R, given the product A X."""
+    """Return X' A X R, which is half the gradient of trace(R' X' A X R) in R, for a symmetric A.
+
+    `product` is A X. If the `root` R is a vector, it stands for a diagonal, and so does the result.
+    """
     return root * np.einsum("ij,ij->j", X, product) if root.ndim == 1 else X.T @ (product @ root)
 
 
 def _laplacian_product(fit: Fit, X: Array) -> Array:
-    """Return (diag(W 1) - W) X, where W is the sum over the problems of a a' * K."""
+    """Return L X, from which the gradient of an SVM's objective in a Gaussian's metric follows.
+
+    L = diag(W 1) - W is the graph Laplacian of W[i, j] = a_i a_j K[i, j], where a is a problem's
+    coefficients and K the fit's Gram. W is summed over the problems. `X` has the fit's rows, and
+    the result has its shape.
+    """
     gram, product = fit.gram, np.zeros_like(X)
     for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
         support = np.flatnonzero(iterate.coef)
         rows, coef = problem.rows[support], iterate.coef[support]
+        # With a column of ones, one product gives both W X and W 1.
         right = coef[:, None] * np.c_[X[rows], np.ones(len(rows))]
         for block in chunks(len(rows), 512):
             sums = gram.combine(np.ones(gram.n_kernels), rows[block], rows) @ right
@@ -348,7 +403,11 @@ def _laplacian_product(fit: Fit, X: Array) -> Array:
 
 
 def _learn_factors(objective: _MetricObjective, penalty: float) -> Array:
-    """Return the best diagonal root. The variables are the logarithms of the widths' ratios."""
+    """Return the best factor for each feature, relative to the single width.
+
+    The variables are t = ln(the feature's gamma / the single gamma), so a factor is exp(t / 2). The
+    objective is penalised by `penalty` * |t|^2 / 2.
+    """
 
     def penalised(logs: Array) -> tuple[float, Array]:
         root = np.exp(logs / 2)
@@ -359,7 +418,11 @@ def _learn_factors(objective: _MetricObjective, penalty: float) -> Array:
 
 
 def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None) -> Array:
-    """Return the best root of shape (n_features, rank)."""
+    """Return the best matrix R, of shape (n_features, rank), for the kernel exp(-|(x - z) R|^2).
+
+    R is in units of the single width. It starts from the identity, or from a few directions if it
+    has a lower `rank`, and a quadratic `penalty` pulls it back to that start.
+    """
     n_features = objective.X.shape[1]
     start = np.eye(n_features)
     stiffness = np.where(start, 1.0, _MIXING_SHRINKAGE * n_features)
@@ -368,6 +431,7 @@ def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None)
         slopes = objective(start)[1]
         start = np.linalg.eigh(slopes + slopes.T)[1][:, :rank] * np.sqrt(n_features / rank)
         stiffness = np.full(start.shape, _MIXING_SHRINKAGE * n_features)
+    # A factor of 1 + e changes ln(gamma) by about 2 e, so the 4 matches `_learn_factors`.
     precisions = 4 * penalty * stiffness
     # In these units the penalty has the same curvature in every entry, which speeds the descent.
     units = np.sqrt(precisions.min() / precisions) if penalty else np.ones(start.shape)
@@ -382,6 +446,9 @@ def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None)
 
 
 def _descend(function: Callable[[Array], tuple[float, Array]], size: int, limit: float) -> Array:
-    """Minimise a function that returns its gradient too, from zeros and within a limit."""
+    """Return the `size` variables, each within +-`limit`, that minimise a function, from zeros.
+
+    The function returns its value and its gradient. Each call solves an SVM, so the steps are few.
+    """
     bounds = Bounds(-limit, limit)
     return minimize(function, np.zeros(size), jac=True, bounds=bounds, options=_DESCENT).x

@@ -4,10 +4,14 @@ A held-out score or a bound is too good if the rows that it counts have copies a
 rows. This file looks for two kinds of copy.
 
 **Exact copies.** Identical rows are merged, and a whole-number weight counts as that many copies.
-Copies that resampling or weighting made are one *draw*, and must be held out together. In a table
-of a few levels, copies are separate draws: a new row will be a copy too, so they are held out one
-at a time. `count_draws` decides this for a fit's sample, and `draw_labels` for the raw rows of any
-estimator. Both rest on `_draws_among_copies`.
+A *draw* is one independent observation. Copies that resampling or weighting made are all one draw,
+and must be held out together. In a table of a few levels, copies are separate draws: a new row will
+be a copy too, so they are held out one at a time. `count_draws` decides this for a fit's sample,
+and `draw_labels` for the raw rows of any estimator. Both rest on `_draws_among_copies`.
+
+In that part of the file, `copies`, `keys`, `y` and `strata` have an item for each distinct row: how
+often it occurs, the hash of its X, its target, and its class (or 0). A *point* is a row of X alone.
+It has a *conflict* if it occurs with more than one target.
 
 **Near copies.** Repeated measurements of one subject form tight clusters. No fit can tell which
 rows are one subject's, so `has_near_copies` only detects them, and the user is asked for groups.
@@ -58,12 +62,17 @@ _LEAST_COUNTS = 10
 
 
 def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
-    """Return the number of independent draws that each merged row stands for.
+    """Return how many independent observations (draws) each of the sample's distinct rows holds.
+
+    A row that occurs five times, or has the weight 5, is one draw if it was resampled, and five if
+    it recurred by chance, as in a table of a few levels. Folds and leave-one-out hold out whole
+    draws, so that no row is predicted by its own copy.
 
     A `lenient` count is for choosing a model: it takes all the copies for draws wherever they may
     well be. An estimate of the error or a bound is strict, since it had better be too high.
     """
     weights = sample.rows.weights
+    # Only whole weights count as copies, and only while floats can add them exactly.
     are_counts = not (weights % 1).any() and weights.sum() < 2**53
     copies = np.bincount(sample.inverse, weights if are_counts else weights > 0)
     draws = np.ones(len(copies))
@@ -75,6 +84,7 @@ def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
     keys = sample.training.keys[first]
 
     def read(rows: Array) -> Any:
+        """Return the columns that the kernels read of some distinct rows, if X is a table."""
         kernel = sample.views.kernel
         if isinstance(sample.rows.schema, TableSchema) and isinstance(kernel, Joined):
             return kernel.used_columns(take_rows(sample.rows.X, first[rows]))
@@ -85,7 +95,8 @@ def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
     elif _are_too_few(copies, strata) or _often_conflict(copies, keys, y):
         draws[live] = copies
         return draws
-    has_no_targets = isinstance(task, NoveltyDetection)  # so no conflict can show that points recur
+    # Without targets no conflict could show that points recur by chance, so that is assumed.
+    has_no_targets = isinstance(task, NoveltyDetection)
     draws[live] = _draws_among_copies(copies, keys, y, strata, read, has_no_targets)
     return draws
 
@@ -93,12 +104,20 @@ def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
 def draw_labels(
     X: Any, y: Array, *, are_classes: bool = True, pairwise: bool = False, keys: Array | None = None
 ) -> Array:
-    """Label each of a user's rows with the position of the first row of its draw.
+    """Label a user's rows so that the copies of one observation (a draw) share a label.
 
-    A row that is a draw by itself gets its own position. `keys` are the `raw_keys`, if known.
+    The labels serve as groups, so that a hold-out keeps such copies on one side and counts them
+    once. Rows that agree in X and y are one draw if the columns have too many values for them to
+    agree by chance, since resampling must then have made them. They are separate draws if chance
+    explains them, as in a table of a few levels. `_draws_among_copies` tells which it is.
+
+    A label is the position of the draw's first row. With `are_classes`, each class may have been
+    resampled by a factor of its own. `pairwise` says that X holds precomputed kernels, and `keys`
+    are the `raw_keys` of X, if the caller has them.
     """
     keys = raw_keys(X, pairwise) if keys is None else keys
     codes = np.unique(y, return_inverse=True)[1]
+    # `first` has one position for each distinct row, and `inverse` has each row's distinct row.
     first, inverse = merge(keys, codes, np.ones(len(codes)), by_label=True)
     if len(first) == len(codes):
         return np.arange(len(codes))
@@ -109,8 +128,10 @@ def draw_labels(
         return None if pairwise else as_columns(take_rows(X, first[rows]))
 
     draws = _draws_among_copies(copies, keys[first], codes[first], strata, read)
-    # A row that is this much commoner than its class's others, such as a row of zeros, is a part of
-    # the population. Counting it once would move an error rate by more than its margin.
+    # A guarantee from n rows has a margin of about 1 / sqrt(n). So a draw with more than sqrt(n)
+    # times the typical number of copies, such as a row of zeros, holds a larger share of the table
+    # than that margin, and counting it once would distort the error rate. Such a row is taken to be
+    # common in the population, and gets one draw for each `typical` copies.
     for stratum in np.unique(strata):
         typical = np.median(copies[strata == stratum])
         is_common = (strata == stratum) & (copies > typical * draws * np.sqrt(len(codes)))
@@ -119,9 +140,11 @@ def draw_labels(
 
 
 def first_copies(inverse: Array, draws: Array) -> Array:
-    """Return, for each row as given, the position of the first row of its draw.
+    """Return, for each row as given, the position of the first row of the same observation.
 
-    `inverse` has each row's merged row, whose copies are dealt to its `draws` in turn.
+    `inverse` has each given row's distinct row, and `draws` says how many independent observations
+    each distinct row holds. Its copies are dealt to those in turn: of five copies that are two
+    draws, the first, third and fifth are one.
     """
     order = np.argsort(inverse, kind="stable")
     starts = np.searchsorted(inverse[order], inverse[order])
@@ -132,22 +155,36 @@ def first_copies(inverse: Array, draws: Array) -> Array:
 
 
 def _are_too_few(copies: Array, strata: Array) -> bool:
-    """Tell whether every stratum has too few copies to have been resampled."""
+    """Tell whether every class has too few repeated rows to have been resampled.
+
+    `copies` counts each distinct row's occurrences, and `strata` has its class.
+    """
     return bool((np.bincount(strata) >= (1 - _FEW_COPIES) * np.bincount(strata, copies)).all())
 
 
 def _often_conflict(copies: Array, keys: Array, y: Array) -> bool:
-    """Tell whether repeated points have conflicting targets as often as separate draws do."""
+    """Tell whether equal rows of X have different targets as often as independent rows would.
+
+    Resampling cannot give a row a second target, so such conflicts show that rows recur by chance.
+    The arrays have an item for each distinct row: its count, the hash of its X, and its target.
+    """
     if len(np.unique(y)) > _FEW_VALUES:
-        return False  # among many targets a conflict is the rule, and does not explain a copy
+        return False  # Among many targets a conflict is the rule, and does not explain a copy.
     _, point_of, n_targets = np.unique(keys, return_inverse=True, return_counts=True)
     n_repeated = np.sum(np.bincount(point_of, copies) > 1)
+    # If few rows occur just once, the table may have been resampled as well.
     has_singles = np.mean(copies == 1) >= _LEAST_SINGLES
     return bool(has_singles and np.sum(n_targets > 1) >= _LEAST_CONFLICTS * n_repeated)
 
 
 def _without_common_divisor(copies: Array, strata: Array) -> Array:
-    """Undo the repetition of a whole table, or of a class, that had copies of its own."""
+    """Divide the distinct rows' counts by their greatest common divisor, within each stratum.
+
+    If a table whose rows occur 2, 3 and 7 times is stacked five times, the counts are 10, 15 and
+    35. The common factor adds no observation, so this returns 2, 3 and 7. A stratum of few rows is
+    left alone, since its counts may share a divisor by chance. So is one whose counts are all
+    equal, as in a balanced experiment: `_draws_among_copies` judges those.
+    """
     copies = copies.astype(np.int64)
     for stratum in np.unique(strata):
         counts = copies[strata == stratum]
@@ -159,20 +196,22 @@ def _without_common_divisor(copies: Array, strata: Array) -> Array:
 def _draws_among_copies(
     copies: Array, keys: Array, y: Array, strata: Array, read: _ReadRows, recur: bool = False
 ) -> Array:
-    """Count the independent draws among the `copies` of each distinct row.
+    """Count the independent observations (draws) among the `copies` of each distinct row.
 
-    A *point* is a row without its target, and the rows of one point have equal `keys`. Two things
-    show that points recur by chance: columns of few values, and points with conflicting targets,
-    which resampling cannot make. With `recur`, that is assumed. Copies count as draws as far as
-    chance explains them. Each stratum may have been resampled by a factor of its own.
+    Copies count as draws as far as chance explains them, and the rest are put down to resampling,
+    which may differ between `strata`. A *point* is a row without its target y, and the rows of one
+    point have equal `keys`. Two things show that points recur by chance: columns of few values, and
+    *conflicts*, which are points with several targets and which resampling cannot make. With
+    `recur`, points are assumed to recur. `read(positions)` returns the table of some distinct rows.
     """
     _, points, point_of, n_targets = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
-    coverage = _coverage(read, points)
+    coverage = _coverage(read, points)  # This is the chance that a new row repeats a known point.
     conflicts = float(np.mean(n_targets > 1))
     has_conflict = n_targets[point_of] > 1
-    # Such a row's target is a measurement, which no other draw would repeat.
+    # If such a row's target occurs once among many values, it is a measurement, which no other draw
+    # would repeat.
     is_measured = has_conflict & (_chances(y) == 0)
 
     # How many copies would chance give the average row?
@@ -217,13 +256,21 @@ def _stratum_means(copies: Array, strata: Array) -> Array:
 
 
 def _has_long_tail(copies: Array, strata: Array) -> bool:
-    """Tell whether the counts vary more within their strata than geometric counts would."""
+    """Tell whether a few rows have far more copies than resampling would have given them.
+
+    The yardstick is a geometric distribution with the stratum's mean m, whose variance is m (m -
+    1). The counts of a bootstrap sample vary less than that.
+    """
     means = _stratum_means(copies, strata)
     return bool(np.sum((copies - means) ** 2) > _UNEVEN * np.sum(means * (means - 1)))
 
 
 def _chances(column: Array) -> Array:
-    """Estimate, for each cell of a column, the chance that a new row has its value."""
+    """Estimate, for each value in a column, the chance that a new row has that value.
+
+    It is the value's frequency. But if the column has many values, one that occurs once is taken
+    for a measurement, which has no chance to recur.
+    """
     _, inverse, counts = np.unique(column, return_inverse=True, return_counts=True)
     if len(counts) > _FEW_VALUES:
         counts[counts == 1] = 0
@@ -231,23 +278,32 @@ def _chances(column: Array) -> Array:
 
 
 def _coverage(read: _ReadRows, points: Array) -> float:
-    """Estimate the chance that a new row is one of these points, if the columns are independent."""
+    """Estimate the chance that a new row's X equals that of one of these distinct rows.
+
+    `points` are their positions, for `read`, which returns their table. The columns are taken to be
+    independent, so a row's chance is the product of its values' frequencies. The sum of those
+    chances is estimated on some of the rows.
+    """
     table = read(points[evenly_spaced(len(points), _MAX_POINTS)])
     if table is None or table.shape[1] > _MAX_COLUMNS:
         return 0.0
     chances = np.full(table.shape[0], len(points) / table.shape[0])
     for column in cell_keys(table).T:
         chances *= _chances(column)
-        if chances.sum() < _LEAST_COVERAGE:  # most tables are settled by their first columns
+        if chances.sum() < _LEAST_COVERAGE:  # Most tables are settled by their first columns.
             return 0.0
     return float(chances.sum())
 
 
 def _draws_per_point(coverage: float, conflicts: float, y: Array) -> float:
-    """Return the mean count of a point that was seen, if the counts are Poisson.
+    """Return how often chance alone would repeat the average distinct row of X (a point).
 
-    The rate follows from the coverage, and from the share of points that have several targets.
-    Related columns make the first too low, and labels without noise the second, so the higher wins.
+    If each possible point occurs a Poisson number of times at the rate r, then those that were seen
+    have the mean count r / (1 - exp(-r)). There are two estimates of r. `coverage`, the chance that
+    a new row is a known point, is 1 - exp(-r). `conflicts`, the share of the points that have
+    several targets, is roughly 1 - exp(-r d), where d is the chance that two of the targets `y`
+    differ. Related columns make the first estimate too low, and labels without noise the second, so
+    the higher one is used.
     """
     if max(coverage, conflicts) > _FULL_COVERAGE:
         return np.inf
@@ -265,7 +321,11 @@ _CELLS_AT_ONCE = 2**22
 
 
 def raw_keys(X: Any, pairwise: bool = False) -> Array:
-    """Hash each row of an array of any shape, a table, a list, or `pairwise` kernels."""
+    """Return a hash of each of a user's rows, so that equal rows can be found.
+
+    X is an array of any shape, a table or a list. With `pairwise` it holds precomputed kernels,
+    whose values are rounded before they are hashed.
+    """
     if is_distributed(X):
         return map_chunks(raw_keys, as_columns(X))
     if pairwise:
@@ -310,11 +370,11 @@ _SMALL_JUMP, _LEAST_SURPRISE = 1.25, 10.0
 _LEAST_SHARE = 0.65
 # Clusters that are fewer than this, in all or for each class, are taken for kinds of row.
 _LEAST_CLUSTERS, _CLUSTERS_PER_CLASS = 15, 3
-_MAX_NEIGHBOURS = 1000
+_MAX_NEIGHBOURS = 1000  # No larger cluster is looked for.
 # Fewer columns than this, or columns of fewer values, form clusters by themselves.
 _LEAST_COLUMNS, _LEAST_VALUES = 3, 30
-_ID_RANGE = 10  # serial numbers stay within this many times the number of rows
-_RANK_RANGE = 2.0**20  # ranks are whole numbers in this range, so that their sums are exact
+_ID_RANGE = 10  # Serial numbers stay within this many times the number of rows.
+_RANK_RANGE = 2.0**20  # Ranks are whole numbers in this range, so that their sums are exact.
 
 
 class NearCopiesWarning(UserWarning):
@@ -322,7 +382,7 @@ class NearCopiesWarning(UserWarning):
 
 
 def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
-    """Return the warning that asks for groups, if the sample `has_near_copies`."""
+    """Return a warning that asks for groups if the sample `has_near_copies`, or else nothing."""
     message = (
         "Most rows have a few near copies, as repeated measurements of one subject do. If new rows "
         "will come from new subjects, the model is too confident, and its held-out scores are too "
@@ -332,7 +392,11 @@ def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
 
 
 def has_near_copies(sample: Sample, n_classes: int = 1) -> bool:
-    """Tell whether the sample's rows are `clustered`, in the columns that its kernels read."""
+    """Tell whether the rows look like repeated measurements, in the columns that the kernels read.
+
+    Held-out rows then have near copies among the training rows, and score too well. Dask data and
+    precomputed kernels are not examined.
+    """
     kernel = sample.views.kernel
     if is_distributed(sample.rows.X) or not isinstance(kernel, Joined):
         return False
@@ -343,30 +407,39 @@ def has_near_copies(sample: Sample, n_classes: int = 1) -> bool:
 def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
     """Tell whether most of these rows have some neighbours that are far closer than all the others.
 
-    The rows must be distinct, though they may differ in their targets alone.
+    That is how repeated measurements of the same subjects look. A few rows, the probes, are
+    examined for a jump in the distances to their nearest neighbours. `rows` are positions in the
+    table, and must be distinct rows, though they may differ in their targets alone.
     """
     columns = _ranked_columns(table, rows)
     if len(columns) < _LEAST_COLUMNS:
         return False
     ranks = np.column_stack(columns)
     least_clusters = max(_LEAST_CLUSTERS, _CLUSTERS_PER_CLASS * n_classes)
+    # A jump beyond this many neighbours would mean a few large clusters, which are kinds of row.
     n_neighbours = min(len(ranks) // least_clusters + 2, _MAX_NEIGHBOURS)
     is_known = ~np.isnan(ranks)
     ranks[~is_known] = 0
-    n_dimensions = len(columns) ** 2 / np.sum(np.corrcoef(ranks.T) ** 2)  # 1 if all rank alike
+    # This is the effective rank of the columns' correlations. It is 1 if they all rank alike.
+    n_dimensions = len(columns) ** 2 / np.sum(np.corrcoef(ranks.T) ** 2)
     in_cluster = []
     probes = np.random.default_rng(0).permutation(evenly_spaced(len(ranks), _N_PROBES))
     for batch in chunks(len(probes), _PROBES_AT_ONCE):
         squares = _squared_distances(ranks, is_known, probes[batch])
+        # The first column is left out, since it is each probe's distance from itself.
         nearest = np.sort(np.partition(squares, n_neighbours)[:, : n_neighbours + 1])[:, 1:]
         in_cluster += _have_jumps(nearest, n_dimensions).tolist()
-        if np.mean(in_cluster) < _LEAST_SHARE / 2:
+        if np.mean(in_cluster) < _LEAST_SHARE / 2:  # The other probes would hardly make up for it.
             return False
     return bool(np.mean(in_cluster) > _LEAST_SHARE)
 
 
 def _ranked_columns(table: Any, rows: Array) -> list[Array]:
-    """Rank the rows in some numeric columns of many values. Ranks have no units and no outliers."""
+    """Return the ranks of the `rows` in some numeric columns of many values, with NaN for a gap.
+
+    Distances are measured between ranks, since those have no units and no outliers. The ranks of
+    each column are centred on 0, and spread over `_RANK_RANGE`.
+    """
     numeric = np.flatnonzero(Table.of(table).is_number)
     if len(rows) < _LEAST_VALUES or len(numeric) < _LEAST_COLUMNS:
         return []
@@ -386,7 +459,11 @@ def _ranked_columns(table: Any, rows: Array) -> list[Array]:
 
 
 def _squared_distances(ranks: Array, is_known: Array, probes: Array) -> Array:
-    """Measure from the probes to all the rows, in the columns that both have. A gap's rank is 0."""
+    """Return the squared distances from the rows `probes` to all the rows, one probe to a row.
+
+    `ranks` has shape (n_rows, n_columns), and is 0 wherever `is_known` marks a gap. Two rows are
+    compared in the columns that both have, and the result is scaled up to all the columns.
+    """
     products = ranks[probes] @ ranks.T
     if is_known.all():
         norms = np.einsum("ij,ij->i", ranks, ranks)
@@ -400,10 +477,17 @@ def _squared_distances(ranks: Array, is_known: Array, probes: Array) -> Array:
 
 
 def _have_jumps(squares: Array, n_dimensions: float) -> Array:
-    """Tell, for each row of increasing squared distances, whether they rise suddenly somewhere."""
+    """Tell, for each row, whether its distances to its nearest neighbours rise suddenly somewhere.
+
+    `squares` has each row's squared distances in increasing order, of shape (n_rows, n_neighbours).
+    Among independent rows in d dimensions, k ln(r[k + 1] / r[k]) is exponential with the mean 1 /
+    d, where r[k] is the distance to the k-th neighbour. A jump counts if it is large, or if it is
+    far above that mean. `n_dimensions` is an upper estimate of d.
+    """
     steps = np.diff(np.log1p(squares), axis=1) / 2
     scaled = steps * np.arange(1, squares.shape[1])
-    # Their mean is one over the dimension. The median ignores the jumps, but ties can make it 0.
+    # An exponential's mean is its median over ln 2. The median ignores the jumps, but ties can make
+    # it 0.
     mean = max(np.median(scaled) / np.log(2), 1 / n_dimensions)
     is_surprising = (steps > np.log(_SMALL_JUMP)) & (scaled > _LEAST_SURPRISE * mean)
     return np.asarray(((steps > np.log(_JUMP)) | is_surprising).any(axis=1))

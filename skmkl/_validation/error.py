@@ -19,10 +19,11 @@ from .._utils.arrays import Array
 from .held_out import HeldOutScores, make_folds, rough, span_is_sound
 
 N_FOLDS = 5
-# A left-out margin below the first share of the row's own term is lost in the error of that term.
-# If more than the second share of the rows have such a margin, folds are used.
+# A row's own term is what its margin loses when the row is left out. A left-out margin below the
+# first share of that term is lost in the term's error. If more than the second share of the rows
+# have such a margin, folds are used.
 _RESOLUTION, _MAX_UNRESOLVED = 0.05, 0.25
-_N_HALVES = 32
+_N_HALVES = 32  # The optimism of a choice is averaged over this many random splits of the rows.
 # Held-out rows score each other, so a chance pattern between two halves flatters both. For errors
 # that are sums over pairs of rows, the optimism is this many times what the halves show.
 _BOTH_WAYS = 1.5**0.5
@@ -32,14 +33,18 @@ class ErrorEstimate(NamedTuple):
     """An estimated error rate, and how it was obtained."""
 
     rate: float
-    method: str  # "span" or "folds"
-    row_margins: Array  # each merged row's held-out margin
-    is_exact: bool = True  # whether no span was approximated
+    method: str  # It is "span" or "folds".
+    row_margins: Array  # Each distinct row's held-out margin.
+    is_exact: bool = True  # Whether no span was approximated.
     notes: tuple[str, ...] = ()
 
 
 def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEstimate:
-    """Estimate the error of a search's final fit, given its `scores` and its `count_draws`."""
+    """Estimate the error rate of a search's final fit, allowing for what the search chose.
+
+    `scores` is the result of `Fit.scores`, and `draws` that of `count_draws`. Folds are used if the
+    whole search must be repeated on each, if there are groups, or if the span would be unsound.
+    """
     fit = result.fit
     groups = shared_groups(result.groups, len(fit.sample.inverse))
     if result.repeat is not None or groups is not None:
@@ -52,7 +57,12 @@ def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEs
 
 
 def error_by_span(fit: Fit, draws: Array, scores: Array | None = None) -> ErrorEstimate:
-    """Estimate the leave-one-out error, unless the rows' own terms are nearly all their scores."""
+    """Estimate the leave-one-out error from the spans of one fit, or else by folds.
+
+    A left-out margin is the training margin less what the row gave itself. Under a very narrow
+    kernel those two are nearly equal, and the sign of their difference cannot be trusted, so folds
+    are used. `draws` is the result of `count_draws`, and `scores` that of `Fit.scores`, if known.
+    """
     scores = fit.scores() if scores is None else scores
     held_out = HeldOutScores.by_span(fit, draws, scores)
     training_margins = fit.multiclass.margins(scores.T[held_out.rows] + fit.intercepts, held_out.y)
@@ -65,12 +75,15 @@ def error_by_span(fit: Fit, draws: Array, scores: Array | None = None) -> ErrorE
 def error_by_folds(
     fit: Fit, draws: Array, repeat: Callable[[Rows], Fit] | None = None, groups: Array | None = None
 ) -> ErrorEstimate:
-    """Count the errors on each fold, of the same fit on the other rows, or of `repeat` on them.
+    """Estimate the error rate by cross-validation, with the same parameters as the fit.
 
-    A fold is left out if the model cannot be fitted without it, for lack of rows.
+    If `repeat` is given, it fits each fold's training rows instead, by running the whole search
+    again. A fold keeps together each of the `groups`, or else the copies that `count_draws` took
+    for one observation. A fold is left out if the model cannot be fitted without it, for lack of
+    rows.
     """
     sample, folds, fits = fit.sample, [], []
-    tested = np.ones(len(sample.inverse))  # the share of each row that the estimate is about
+    tested = np.ones(len(sample.inverse))  # The share of each row that the estimate is about.
     notes: tuple[str, ...] = ()
     for fold in make_folds(sample, draws, groups, N_FOLDS, fit.params.seed):
         others = sample.reweighted(1 - fold)
@@ -95,22 +108,28 @@ def error_by_folds(
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """Tell whether an error began as a ValueError. A kernel's others are only wrapped in one."""
+    """Tell whether an error means that the rows were refused, and not that a kernel has a bug.
+
+    Any error in a kernel is raised again as a ValueError that names the view, so only the first
+    cause in the chain shows which it was.
+    """
     return _is_refusal(error.__cause__) if error.__cause__ else isinstance(error, ValueError)
 
 
 def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
-    """Return the share of errors, by the sample weights and without the class weights.
+    """Return the share of held-out errors, by the sample weights and without the class weights.
 
     Rows that could not be held out count as errors, as do those of a class that has no weight. A
-    smooth term, which is below one error, breaks ties between candidates.
+    smooth term, which is below one error, breaks ties between candidates. `tested` is the share of
+    each given row that counts at all; the rest was in a fold that could not be fitted.
     """
     sample, rows, margins = held_out.sample, held_out.rows, held_out.margins
     wrong = margins <= 0
-    if held_out.scores.shape[1] > 1:  # a row that loses one of its problems may still win the vote
+    if held_out.scores.shape[1] > 1:  # A row that loses one of its problems may still win the vote.
         predicted = held_out.fits[0].multiclass.predict(held_out.scores[wrong])
         wrong[wrong] = predicted != held_out.y[wrong]
     total = (sample.rows.weights * tested).sum()
+    # Each score covers a fraction of its distinct row, and gets that fraction of the row's weight.
     shares = held_out.weights / sample.weights[rows] * plain_weights(sample)[rows] / total
     never_held_out = round(1 - shares.sum(), 12)
     tie_break = shares @ expit(-5 * margins) / len(margins)
@@ -118,7 +137,7 @@ def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
 
 
 def plain_weights(sample: Sample) -> Array:
-    """Return each merged row's weight in an error rate, which ignores the class weights."""
+    """Return each distinct row's weight in an error rate, which ignores the class weights."""
     return np.bincount(sample.inverse, sample.rows.weights * (sample.row_weights > 0))
 
 
@@ -127,9 +146,12 @@ def optimism_of_choice(
 ) -> float:
     """Estimate how far the best of several candidates' held-out error rates is too low.
 
-    Choose among them on a random half of the draws. The winner's error on the other half, less its
-    error on that half, is then what the choice flattered. No candidate is fitted again. `margins`
-    has each candidate's `row_margins`. The choice goes by `weights`, or by those of the loss.
+    The winner is chosen again on a random half of the rows. Its error on the other half, less its
+    error on that half, is then what the choice flattered. No candidate is fitted again.
+
+    `margins` has, for each candidate, the held-out margin of each distinct row. `draws` says how
+    many independent observations each such row holds, and those are split between the halves. The
+    choice goes by `weights`, or by default by the rows' weights in the loss.
     """
     if len(margins) < 2:
         return 0.0
@@ -137,6 +159,7 @@ def optimism_of_choice(
     table = np.array(margins)[:, live]
     draws = draws[live].astype(np.int64)
     rng = np.random.default_rng(sample.params.seed)
+    # Each half is the share that it takes of every row. Half k + _N_HALVES is the rest of half k.
     halves = rng.binomial(draws, 0.5, (_N_HALVES, len(draws))) / draws
     halves = np.vstack([halves, 1 - halves])
     choosing = halves * (sample.weights if weights is None else weights)[live]
