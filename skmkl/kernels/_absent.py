@@ -37,8 +37,10 @@ WITH_MEAN = 2  # each member's value between the row and the mean, shape (n_rows
 class MeanImputed(Wrapper):
     """A kernel that puts each absent row at the mean of the training rows, in feature space.
 
-    The mean is over at most `max_rows` rows, since each prepared row is compared with them all.
-    Only estimators make this kernel, and they fit it by `_fit_parts`.
+    A row is *absent* if it lacks the view. Its value with a row z is the weighted mean of k(x, z)
+    over the training rows x that have the view, which keeps every Gram positive semi-definite. The
+    mean is over at most `max_rows` rows, since each prepared row is compared with them all. Only
+    estimators make this kernel, and they fit it by `_fit_parts`.
     """
 
     training_: Prepared  # the rows of the mean, as the inner kernel reads them
@@ -50,9 +52,10 @@ class MeanImputed(Wrapper):
         self.max_rows = max_rows
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
-        """Fit the inner kernel on the rows that have the view, and wrap its first part.
+        """Fit the inner kernel on the rows that have the view, and keep the rows of their mean.
 
-        The later parts of a table bank put an absent row at the origin by themselves.
+        A table bank's fit returns several kernels, and only the first is wrapped. The others
+        (trend, interactions and text) put an absent row at the origin by themselves.
         """
         present = np.flatnonzero(~Table.of(X).missing_rows())
         if len(present) == 0:
@@ -63,8 +66,9 @@ class MeanImputed(Wrapper):
         inner, *others = self.kernel._fit_parts(X, context)
         self._wrap(inner)
         if self.max_rows is not None and len(present) > self.max_rows:
-            drawn = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
-            X, weights = take_rows(X, drawn), weights[drawn]
+            # Sorting by hashes gives a random sample that does not depend on the rows' order.
+            sample = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
+            X, weights = take_rows(X, sample), weights[sample]
         self.training_ = inner.prepare(X)[np.arange(len(weights))]
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._values_with_mean(self.training_)
@@ -83,35 +87,50 @@ class MeanImputed(Wrapper):
         return out
 
     def prepare(self, X: Any) -> PreparedRows:
+        """Return the rows in three parts: `INNER`, `IS_ABSENT` and `WITH_MEAN`."""
         table = Table.of(X)
         return self._prepare_with(self.kernel_.prepare, table.native, table.missing_rows())
 
     def _prepare_training(self, X: Any, fitted: Array) -> PreparedRows:
+        """Prepare the training rows, of which the mask `fitted` marks those that `fit` saw."""
         absent = Table.of(X).missing_rows()
         prepare = partial(self.kernel_._prepare_training, fitted=fitted[~absent])
         return self._prepare_with(prepare, X, absent)
 
     def _prepare_with(self, prepare: Callable, X: Any, absent: Array) -> PreparedRows:
-        """Prepare the rows, given the inner kernel's way to prepare those that have the view."""
+        """Build the three parts `INNER`, `IS_ABSENT` and `WITH_MEAN` for the rows X.
+
+        `absent` marks the rows that lack the view. `prepare` is the inner kernel's method, and gets
+        only the other rows, since it might refuse gaps.
+        """
         with_mean = np.tile(self.mean_norms_, (len(absent), 1))
         rows = self.training_
         if not absent.all():
             rows = prepare(take_rows(X, np.flatnonzero(~absent)))
             with_mean[~absent] = self._values_with_mean(rows)
+        # An absent row needs a placeholder among the inner rows, so it repeats a present one.
         last_present = np.maximum(np.cumsum(~absent) - 1, 0)
         return PreparedRows([rows[last_present], absent, with_mean], np.arange(len(absent)))
 
     def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
+        """Return the inner kernel's Grams, with the mean's values in each absent row and column."""
         values = np.array(self.kernel_.stack(A.part(INNER), B.part(INNER), members))
         values[:, A.part(IS_ABSENT)] = B.part(WITH_MEAN).T[members, None, :]
         values[:, :, B.part(IS_ABSENT)] = A.part(WITH_MEAN).T[members, :, None]
         return values
 
     def diagonal(self, A: PreparedRows, members: Array) -> Array:
+        """Return k(a, a), which for an absent row is the squared norm of the mean."""
         values = self.kernel_.diagonal(A.part(INNER), members)
         return np.where(A.part(IS_ABSENT), self.mean_norms_[members, None], values)
 
     def _functions(self, A: PreparedRows, weights: Array, coef: Array) -> Callable | None:
+        """Return a quick function from B to ``coef @ K(A, B)``, if the inner kernel has one.
+
+        K is the members' sum under `weights`. The inner function sums over the present rows of A.
+        The absent ones all lie at the mean, so they act as one row with their total coefficient. An
+        absent row of B gets the functions' values at the mean.
+        """
         of_present = self.kernel_._functions(A.part(INNER), weights, coef * ~A.part(IS_ABSENT))
         if of_present is None:
             return None
@@ -126,6 +145,7 @@ class MeanImputed(Wrapper):
         return evaluate
 
     def _exact_sums(self, A: PreparedRows) -> ExactSums | None:
+        """Extend the inner kernel's exact sums to absent rows, or return None if it has none."""
         inner = self.kernel_._exact_sums(A.part(INNER))
         return inner and ImputedSums(inner, A.part(IS_ABSENT), self.training_, self.shares_)
 
@@ -150,17 +170,21 @@ class ImputedSums(WithoutCaches, ExactSums):
 
     @cached_property
     def _statistics_of_mean(self) -> Array:
+        """The statistics of one absent row with a coefficient of 1, shape (1, n_statistics)."""
         return self.inner.statistics(self.shares[None], self.mean_rows)
 
     def _unpack(self, rows: PreparedRows | None) -> tuple[Prepared | None, Array]:
+        """Return the inner kernel's rows and the mask of absent ones. None is the training rows."""
         return (None, self.absent) if rows is None else (rows.part(INNER), rows.part(IS_ABSENT))
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
+        """Sum the present rows as the inner kernel does, and add the mean for each absent row."""
         inner_rows, absent = self._unpack(rows)
         of_present = self.inner.statistics(coef * ~absent, inner_rows)
         return of_present + np.outer(coef @ absent, self._statistics_of_mean)
 
     def function(self, statistics: Array) -> ExactFunction:
+        """Return the inner functions, which give an absent row their average over `mean_rows`."""
         of_present = self.inner.function(statistics)
         at_mean = of_present(self.mean_rows) @ self.shares
 
@@ -184,10 +208,12 @@ class Absence(ColumnwiseKernel, FeatureKernel):
     share_: float  # the weighted share of the training rows that lack the view
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Absence":
+        """Measure how many rows lack the view, which sets the kernel's size."""
+        # Absence is a fact about all the view's columns. A list or a vector is one column.
         self.columns = np.arange(X.shape[1] if len(getattr(X, "shape", ())) == 2 else 1)
         self.share_ = float(np.average(Table.of(X).missing_rows(), weights=sample_weight))
-        # This undoes the scaling to unit variance, under which a few rows that lack the view by
-        # chance would set a large effect for all that lack it later.
+        # This is the feature's variance, so it undoes the model's scaling to unit variance. Under
+        # that, a few rows that lack the view by chance would set a large effect for all later ones.
         self.emphasis = self.share_ * (1 - self.share_)
         return self
 

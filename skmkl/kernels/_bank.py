@@ -1,8 +1,9 @@
 """Banks that are made of other kernels, or of precomputed Grams.
 
-A model sees all its kernels as one bank. That is a `Joined`, which hands each request to the
-`Part` that owns the member, or a `StackBank` if the Grams are precomputed. `PerFeature` joins the
-copies of one kernel, and `Wrapper` is the base of kernels around a single other one.
+The kernels of a bank are its *members*. A model sees all its kernels as one bank. That is a
+`Joined`, which hands each request to the `Part` that owns the member, or a `StackBank` if the Grams
+are precomputed. `PerFeature` joins the clones of one kernel, and `Wrapper` is the base of kernels
+around a single other one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -55,14 +56,16 @@ class PreparedRows:
         return PreparedRows(self.parts, self.rows[rows])
 
     def part(self, index: int) -> Any:
-        """Return the selected rows as one of the kernels reads them."""
+        """Return the selected rows as the kernel at this index reads them."""
         data = self.parts[index]
+        # `take` is quicker than indexing, but only an array is sure to have it.
         return data.take(self.rows, axis=0) if type(data) is np.ndarray else data[self.rows]
 
     def detached(self, keep: Sequence[int] | None = None) -> "PreparedRows":
-        """Copy the selected rows, and drop the others. `keep` lists the parts that are needed.
+        """Copy the selected rows, so that a model or a worker need not hold all the others too.
 
-        Parts that shared an array share its copy.
+        `keep` lists the parts that are needed, and the rest become None. Parts that shared an array
+        share its copy.
         """
         copies: dict[int, Any] = {}
         parts: list = [None] * len(self.parts)
@@ -77,7 +80,12 @@ class PreparedRows:
 
 @contextmanager
 def naming_errors(name: str, columns: Columns = None, X: Any = None) -> Iterator[None]:
-    """Put a kernel's name on any error that it raises, while it reads these columns of X."""
+    """Put a kernel's name on any error that it raises, so that the user knows which entry failed.
+
+    If the kernel reads only some `columns` of X, an error that names columns by position is
+    reworded to give their positions in X. A TypeError stays one, and other errors become
+    ValueErrors.
+    """
     try:
         yield
     except (MemoryError, Warning):
@@ -98,7 +106,7 @@ class _Composite(Kernel[P]):
     """Base class of kernels whose members are those of other, fitted kernels."""
 
     def _inherit(self, kernels: list[Kernel]) -> None:
-        """Declare what holds for all of these kernels."""
+        """Set the attributes that bounds read, such as `supremum`, to hold for all the kernels."""
         self.n_kernels = sum(kernel.n_kernels for kernel in kernels)
         self.supremum = max(kernel.supremum for kernel in kernels)
         self.non_negative = all(kernel.non_negative for kernel in kernels)
@@ -117,7 +125,10 @@ class Joined(_Composite[PreparedRows]):
     member_: Array  # for each member, its position within that part's kernel
 
     def join(self, parts: list[Part]) -> "Joined":
-        """Become the bank of these parts, whose positions must number the members from 0."""
+        """Become the bank of these fitted parts, and return it.
+
+        Between them, the parts' `positions` must hold each member's number once, counting from 0.
+        """
         self.parts_ = parts
         self._inherit([part.kernel for part in parts])
         self.owner_ = np.empty(self.n_kernels, dtype=np.intp)
@@ -131,7 +142,7 @@ class Joined(_Composite[PreparedRows]):
         return self
 
     def _join_in_order(self, entries: list[tuple[str, Kernel, Columns]]) -> "Joined":
-        """Join fitted kernels, each with a name and columns, and number the members in turn."""
+        """Join entries of (name, fitted kernel, columns), numbering their members in that order."""
         starts = offsets(np.array([kernel.n_kernels for _, kernel, _ in entries]))
         positions = map(np.arange, starts[:-1], starts[1:])
         return self.join([Part(*entry, next(positions)) for entry in entries])
@@ -142,7 +153,7 @@ class Joined(_Composite[PreparedRows]):
         return list(dict.fromkeys(part.columns for part in self.parts_))
 
     def column_groups(self) -> tuple[tuple[int, ...], ...]:
-        """Return each of the `selections` as a tuple, except for None, which is all of X."""
+        """Return each set of columns that a part reads, as a tuple. Parts on all of X give none."""
         chosen = [columns for columns in self.selections if columns is not None]
         return tuple((columns,) if isinstance(columns, int) else columns for columns in chosen)
 
@@ -160,11 +171,19 @@ class Joined(_Composite[PreparedRows]):
         return self._prepare_parts(X, None)
 
     def _prepare_training(self, X: Any, fitted: Array) -> PreparedRows:
+        """Prepare the training rows, of which the mask `fitted` marks those that `fit` was given.
+
+        The others are held out. Their gaps and new levels are no mistake, and get no warning.
+        """
         with expecting_gaps():
             return self._prepare_parts(X, fitted)
 
     def _prepare_parts(self, X: Any, fitted: Array | None) -> PreparedRows:
-        """Prepare each part's columns. For training rows, `fitted` marks those that fit saw."""
+        """Have each part's kernel prepare its own columns of X.
+
+        `fitted` is None for new rows. For training rows it marks those that `fit` was given, which
+        a kernel behind a target encoder must encode without their own labels.
+        """
         require_fitted(self, "parts_")
         whole = Table.of(X)
         prepared = []
@@ -179,7 +198,10 @@ class Joined(_Composite[PreparedRows]):
         return PreparedRows(prepared, np.arange(n_rows(whole.native)))
 
     def split(self, members: Array) -> list[tuple[int, Array]]:
-        """List the parts that own some of the members: each index, and places in `members`."""
+        """Group some members by the part that owns them, so that each part is called once.
+
+        Each item is a part's index, and the places in `members` of those that it owns.
+        """
         if len(self.parts_) == 1:
             return [(0, np.arange(len(members)))] if len(members) else []
         owners = self.owner_[members]
@@ -190,7 +212,12 @@ class Joined(_Composite[PreparedRows]):
     def _delegate(
         self, method: str, rows: tuple[PreparedRows, ...], members: Array, *per_member: Array
     ) -> Iterator[tuple[Array, Array]]:
-        """Call a method of each part on its members, and yield their places with the result."""
+        """Call the named method of each part's kernel, on those of the `members` that it owns.
+
+        The call is ``method(*rows, members, *per_member)``, with each argument cut down to that
+        part. The arrays in `per_member`, such as weights, have an entry for each of `members`.
+        Yield the places of the part's members within `members`, and the result.
+        """
         for index, places in self.split(members):
             part = self.parts_[index]
             arguments = [prepared.part(index) for prepared in rows]
@@ -225,7 +252,10 @@ class Joined(_Composite[PreparedRows]):
 
 
 def _assemble(shape: tuple[int, ...], results: Iterator[tuple[Array, Array]]) -> Array:
-    """Put each part's result at its places on the first axis. A single result is not copied."""
+    """Gather the pairs (places, values) that `Joined._delegate` yields into an array of this shape.
+
+    The first axis is the members'. If one part owns them all, its values are returned uncopied.
+    """
     out = np.empty(shape)
     for places, values in results:
         if len(places) == len(out):
@@ -257,6 +287,7 @@ class PerFeature(MetaKernel, Joined):
         self.kernel = kernel
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Fit a clone of the kernel on each column of X."""
         table = Table.of(X)
         entries: list[tuple[str, Kernel, Columns]] = []
         for j, label in enumerate(table.labels or range(table.shape[1])):
@@ -267,6 +298,7 @@ class PerFeature(MetaKernel, Joined):
         return self._join_in_order(entries)
 
     def _prepare_parts(self, X: Any, fitted: Array | None) -> PreparedRows:
+        """Check that X has one column for each fitted clone, and prepare it as `Joined` does."""
         require_fitted(self, "parts_")
         X = Table.of(X)
         if X.shape[1] != len(self.parts_):
@@ -285,7 +317,7 @@ class Wrapper(_Composite):
         return True
 
     def _wrap(self, kernel: Kernel) -> None:
-        """Keep the fitted inner kernel, and declare what it declares."""
+        """Keep the fitted inner kernel, and take over its warnings and what it tells the bounds."""
         self.kernel_ = kernel
         self.cautions = kernel.cautions
         self._inherit([kernel])
@@ -313,7 +345,11 @@ class StackBank(Kernel):
         return X
 
     def contract(self, stack: Array, weights: Array) -> Array:
-        """Return the weighted sum of the kernels in a stack, and refuse NaN in any of them."""
+        """Return the weighted sum of this bank's Grams, and refuse NaN or infinity in any of them.
+
+        `stack` is the user's X, shape (n_rows, n_training_rows, n_grams). `weights` has a row for
+        each of this bank's kernels.
+        """
         is_whole = np.array_equal(self.positions, np.arange(stack.shape[2]))
         used = stack if is_whole else stack[:, :, self.positions]
         with np.errstate(invalid="ignore", over="ignore"):
@@ -349,9 +385,11 @@ class Lookup(WithoutCaches, Kernel[Array]):
         self.matrix = matrix
 
     def __sklearn_clone__(self) -> "Lookup":
+        """Share the matrix with the clone. scikit-learn would copy it for every fold."""
         return type(self)(self.matrix)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Check that the matrix is square, and that a DataFrame has the same IDs on both axes."""
         shape = np.shape(self.matrix)
         if len(shape) != 2 or shape[0] != shape[1] or sparse.issparse(self.matrix):
             raise ValueError(f"Lookup needs a dense square matrix; got shape {shape}.")

@@ -41,11 +41,12 @@ def inverse_lengths(squared_lengths: Array) -> Array:
 
 @compiled
 def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
-    """Turn dot products into squared distances in place, given both sets' squared norms.
+    """Turn dot products a.b into squared distances |a|^2 + |b|^2 - 2 a.b, in place.
 
-    An entry that cancellation has spoilt becomes -1. The result is the number of those.
+    `left` and `right` are the squared norms of the two sets of rows. An entry that cancellation has
+    spoilt becomes -1, for the caller to compute again. The result is the number of those.
     """
-    spoilt = 0
+    n_spoilt = 0
     for i in range(len(left)):
         row, norm = dots[i], left[i]
         for j in range(len(right)):
@@ -53,30 +54,38 @@ def _dots_to_distances(dots: Array, left: Array, right: Array) -> int:
             distance = size - 2 * row[j]
             lost = distance < _CANCELLATION * size
             row[j] = -1.0 if lost else distance
-            spoilt += lost
-    return spoilt
+            n_spoilt += lost
+    return n_spoilt
 
 
 @compiled
 def _from_differences(A: Array, columns: Array, out: Array) -> None:
-    """Add the squared distances to `out`. `columns` is B transposed, and is read four at a time."""
-    width = len(columns)
+    """Add the squared distance between A[i] and B[j] to out[i, j], where `columns` is B.T.
+
+    Four columns are taken in each sweep along a row of `out`, which spares loads and stores. The
+    second loop takes the columns that are left over.
+    """
+    n_columns = len(columns)
     for i in range(len(A)):
         row = out[i]
-        for k in range(0, width - 3, 4):
+        for k in range(0, n_columns - 3, 4):
             a0, a1, a2, a3 = A[i, k], A[i, k + 1], A[i, k + 2], A[i, k + 3]
             b0, b1, b2, b3 = columns[k], columns[k + 1], columns[k + 2], columns[k + 3]
             for j in range(len(row)):
                 d0, d1, d2, d3 = a0 - b0[j], a1 - b1[j], a2 - b2[j], a3 - b3[j]
                 row[j] += d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
-        for k in range(width - width % 4, width):
+        for k in range(n_columns - n_columns % 4, n_columns):
             a0, b0 = A[i, k], columns[k]
             for j in range(len(row)):
                 row[j] += (a0 - b0[j]) * (a0 - b0[j])
 
 
 def squared_euclidean(A: Matrix, B: Matrix) -> Array:
-    """Return squared distances that stay precise however far the rows are from the origin."""
+    """Return squared distances that stay precise however far the rows are from the origin.
+
+    Rows of few columns are subtracted directly. Otherwise the distances come from a matrix product,
+    and only the pairs that lost precision in it are subtracted. The shape is (len(A), len(B)).
+    """
     if sparse.issparse(A) or sparse.issparse(B):
         left, right = A, B = sparse.csr_array(A), sparse.csr_array(B)
     elif A.shape[1] <= _FEW_COLUMNS:
@@ -117,7 +126,7 @@ def chi_squared(A: Matrix, B: Matrix) -> Array:
     return -additive_chi2_kernel(np.array(dense(A)), np.array(dense(B)))
 
 
-# So many distances are processed at a time.
+# So many distances are processed at a time, which stay in the first-level cache.
 _PIECE = 1024
 # Each squaring doubles the relative error; after this many it is still near 1e-11.
 _MAX_SQUARINGS = 10
@@ -131,7 +140,11 @@ _LOG_2 = math.log(2)
 
 @helper
 def _power_of_two(k: float) -> float:
-    """Return 2^k for a whole k. Adding 2^52 leaves the biased exponent in the low bits."""
+    """Return 2^k for a whole k, by writing the bits of the float directly.
+
+    Adding 2^52 leaves k + 1023, the biased exponent, in the low bits. The shift moves it into
+    place.
+    """
     bits = np.float64(k + (1023 + 2.0**52)).view(np.int64) << 52
     return np.int64(bits).view(np.float64)  # type: ignore
 
@@ -148,7 +161,10 @@ def _series(c: tuple, r: float, rest: float) -> float:
 
 @helper
 def _exp(x: float) -> float:
-    """Return exp(x) as 2^k exp(r), with |r| <= ln(2) / 2. Unlike the C library's, it vectorises."""
+    """Return exp(x) as 2^k exp(r), with |r| <= ln(2) / 2. Unlike the C library's, it vectorises.
+
+    The two long numbers are 1 / ln(2) and ln(2). The floor on x keeps 2^k a normal float.
+    """
     x = x if x > -200.0 else -200.0
     k = np.floor(x * 1.4426950408889634 + 0.5)
     r, c = x - k * 0.6931471805599453, _TAYLOR
@@ -157,7 +173,11 @@ def _exp(x: float) -> float:
 
 @helper
 def _exp2(x: float) -> float:
-    """Return 2^x to 14 digits, in a fifth less time. Fits need `_exp`, which is exact near 0."""
+    """Return 2^x to 14 digits, as 2^k 2^r with k whole and |r| <= 1/2.
+
+    It takes a fifth less time than `_exp`, and serves predictions. Fits need `_exp`, which is exact
+    near 0.
+    """
     x = x if x > -280.0 else -280.0
     k = np.rint(x)
     r, c = x - k, _CHEBYSHEV
@@ -176,14 +196,17 @@ def _accumulate(
 ) -> None:
     """Add ``factor * exp(-gammas[k] * row)`` to a stretch of `out`, for each k and each row i.
 
-    The stretch starts at ``k * strides[0] + i * strides[1]``, and the factor is at
-    ``k * strides[2] + i * strides[3]`` in `factors`. A stride of 0 thus sums over the gammas or
-    over the rows, and one loop serves the three functions below. The rows, of `width` distances
-    each, lie end to end, and the last may be short. `values` is scratch space for whole rows.
+    This one loop serves `exp_stack`, `exp_combine` and `exp_products`. All arrays are flat. The
+    rows, of `width` distances each, lie end to end in `distances`, and the last may be short. The
+    stretch of `out` starts at ``k * strides[0] + i * strides[1]``, and the factor is
+    ``factors[k * strides[2] + i * strides[3]]``. So a 0 in the first two strides sums over the
+    gammas or over the rows. `values` is scratch space for a few whole rows.
     """
     for start in range(0, len(distances), len(values)):
         piece, n_squared = distances[start : start + len(values)], 0
         for k in range(len(gammas)):
+            # If this gamma is 2^s times the last, then squaring the last values s times spares the
+            # exponential. `n_squared` counts the squarings since the last true exponential.
             gamma, squarings = gammas[k], 0
             for octaves in range(1, 7 if k else 0):
                 doubled = abs(gamma - gammas[k - 1] * (1 << octaves)) <= 4e-16 * gamma
@@ -194,6 +217,7 @@ def _accumulate(
                 for j in range(len(piece)):
                     value = _exp(-gamma * piece[j])
                     values[j] = value if value > _TINY else 0.0
+            # Each pass squares twice, or once if only one squaring is left.
             for left in range(squarings, 0, -2):
                 for j in range(len(piece)):
                     value = values[j] * values[j]
@@ -210,7 +234,10 @@ def _accumulate(
 def _sums(
     distances: Array, width: int, gammas: Array, factors: Array, strides: list, shape: tuple
 ) -> Array:
-    """Run `_accumulate` on a new array of this shape, with the argument types that it expects."""
+    """Return a new array of this shape, filled by `_accumulate`, which explains the arguments.
+
+    They are converted to fixed types and layouts first, so that the loop is compiled only once.
+    """
     gammas = np.array(gammas, np.float64)
     factors = np.array(factors, np.float64, order="C").ravel()
     flat, out = distances.ravel(), np.zeros(shape)
@@ -232,14 +259,20 @@ def exp_combine(distances: Array, gammas: Array, weights: Array) -> Array:
 
 
 def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
-    """Return coef[k] @ exp(-gammas[k] * distances) for each k, shape (n_gammas, n_columns)."""
+    """Return coef[k] @ exp(-gammas[k] * distances) for each k, without storing the exponentials.
+
+    `coef` has shape (n_gammas, len(distances)), and the result (n_gammas, distances.shape[1]).
+    """
     height, width = distances.shape
     return _sums(distances, width, gammas, coef, [width, 0, height, 1], (len(gammas), width))
 
 
 @compiled
 def to_laplacian_and_matern(first: Array, second: Array) -> None:
-    """Replace each r by exp(-r) in the first vector, and by (1 + r) exp(-r) in the second."""
+    """Replace each r by exp(-r) in the first vector, and by (1 + r) exp(-r) in the second.
+
+    These are the Laplacian and the Matérn 3/2 kernel, given distances r that are scaled already.
+    """
     for j in range(len(first)):
         value = _exp(-first[j])
         first[j] = value if value > _TINY else 0.0
@@ -252,11 +285,16 @@ def to_laplacian_and_matern(first: Array, second: Array) -> None:
 def mix_laplacian_and_matern(
     first: Array, second: Array, rates: Array, factors: Array, out: Array
 ) -> None:
-    """Write a weighted sum of a Laplacian, a Matern and both distances, and clear the distances.
+    """Write the weighted sum of kernels that a table bank predicts with, for some pairs of rows.
 
-    `first` has Manhattan and `second` squared Euclidean distances. The two kernels have these
-    `rates`, and the four terms have these `factors`. A table bank's predictions use this.
+    For each pair, `first` has the Manhattan distance d1, and `second` the squared Euclidean d2.
+    With f the `factors` and ``r = sqrt(3 rates[1] d2)``, `out` gets
+
+        f[0] exp(-rates[0] d1) + f[1] (1 + r) exp(-r) + f[2] d1 + f[3] d2.
+
+    Both distances are then set to 0, so that the caller can add the next ones into the same memory.
     """
+    # The exponentials are taken in base 2, so the first loop leaves r / ln(2) in `second`.
     rate, squared_rate = rates[0] / _LOG_2, 3 * rates[1] / _LOG_2**2
     laplacian, matern, of_first, of_second = factors[0], factors[1], factors[2], factors[3]
     for j in range(len(out)):

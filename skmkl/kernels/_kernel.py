@@ -154,13 +154,18 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
         """Fit the kernel for an estimator, and return the fitted kernels that the model keeps.
 
-        A `TableBank` returns several, so that each can be approximated and summed in its own way.
+        Most kernels return just themselves. A `TableBank` returns several, so that each can be
+        approximated and summed in its own way. `context` has the targets, weights and groups.
         """
         self.fit(X, context.y, context.weights)
         return [self]
 
     def _label_use(self) -> LabelUse:
-        """Return what is known of the fitted kernel's use of the labels."""
+        """Return what is known of the fitted kernel's use of the labels.
+
+        The bounds and the held-out scores are honest only if they allow for that use. A user's own
+        `fit` may have read y, unless the class or the instance sets `uses_labels` to say otherwise.
+        """
         name = (type(self).__name__,)
         if self.uses_labels:
             is_covered = self.description_length > 0 and not self.uncovered
@@ -185,14 +190,19 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
         return self.prepare(X)
 
     def _exact_sums(self, A: P) -> ExactSums | None:
-        """Return the sums over the rows A, for those members that can be summed in linear time."""
+        """Return an `ExactSums` over the prepared rows A, or None if no member has one.
+
+        It sums a member over all the rows in linear time, so that a large fit need not approximate
+        that member. By default, a single kernel has one if it has `features`.
+        """
         features = self.features(A) if self.n_kernels == 1 else None
         return None if features is None else FeatureSums(self, features)
 
     def _functions(self, A: P, weights: Array, coef: Array) -> Callable[[P], Array] | None:
-        """Return a function from B to ``coef @ K(A, B)``, if that is quicker than `combine`.
+        """Return a function from prepared rows B to ``coef @ K(A, B)``, for quick predictions.
 
-        K is the sum of all the members, with these weights.
+        K is the sum of all the members, with these weights. `coef` has shape (n_functions, len(A)).
+        None means that the kernel has no quicker way than `combine`.
         """
         return None
 
@@ -221,7 +231,10 @@ def _checked(values: Any, shape: tuple[int, int]) -> Array:
 
 @dataclass(frozen=True)
 class FitContext:
-    """All that an estimator can tell a kernel about its training rows, besides their values."""
+    """All that an estimator can tell a kernel about its training rows, besides their values.
+
+    It is the argument of `Kernel._fit_parts`, since the public `fit` takes only y and the weights.
+    """
 
     y: Any = None
     weights: Any = None  # None may stand for a weight of 1 on every row
@@ -256,7 +269,7 @@ class LabelUse:
 
     @classmethod
     def union(cls, uses: Iterable[LabelUse]) -> LabelUse:
-        """Combine the uses of several kernels or transformers."""
+        """Combine the uses of several kernels or transformers. Each name is listed once."""
         uses = [use for use in uses if use.is_possible]
         return cls(
             tuple(dict.fromkeys(name for use in uses for name in use.penalised)),
@@ -274,11 +287,12 @@ Given None, it evaluates them on the training rows.
 
 
 class ExactSums(ABC):
-    """The functions ``sum_i coef[k, i] K_m(x_i, .)`` over training rows x_i, for some members m.
+    """The functions ``f_km = sum_i coef[k, i] K_m(x_i, .)`` over training rows x_i, in linear time.
 
-    These functions depend on the rows only through a few statistics, as a linear kernel's depend
-    only on their slopes. So such members need no approximation, however many the rows are. The
-    statistics of several sets of rows add up.
+    K_m is a member of a bank, and k numbers the functions, one for each problem. For some kernels
+    these functions depend on the rows only through a short vector of sums, called the *statistics*.
+    For a linear kernel that is the slopes, ``sum_i coef[k, i] x_i``. Such members need no
+    approximation, however many the rows are. The statistics of several sets of rows add up.
     """
 
     @property
@@ -288,14 +302,16 @@ class ExactSums(ABC):
 
     @abstractmethod
     def statistics(self, coef: Array, rows: Any = None) -> Array:
-        """Return the statistics, shape (n_functions, n_statistics).
+        """Sum the rows under `coef` into the vectors that determine the functions.
 
-        `coef` has a column for each training row, or for each of these other prepared `rows`.
+        `coef` has a row for each function, and a column for each training row or, if they are
+        given, for each of these other prepared `rows`. The result has shape (n_functions,
+        n_statistics).
         """
 
     @abstractmethod
     def function(self, statistics: Array) -> ExactFunction:
-        """Return the functions that have these statistics."""
+        """Return a callable that evaluates the functions with these `statistics` on any rows."""
 
     @abstractmethod
     def compact(self) -> ExactSums:
@@ -311,12 +327,15 @@ class FeatureSums(ExactSums):
     training: Any  # the training rows' features, or None in a compact copy
 
     def _features(self, rows: Any) -> Any:
+        """Return the features of some prepared rows, or of the training rows if given None."""
         return self.training if rows is None else self.kernel.features(rows)
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
+        """Return each function's slopes, ``coef @ features``, shape (n_functions, n_features)."""
         return (self._features(rows).T @ coef.T).T
 
     def function(self, statistics: Array) -> ExactFunction:
+        """Return the linear functions of the features that have these slopes."""
         slopes = np.ascontiguousarray(statistics.T)
         return lambda rows: (self._features(rows) @ slopes).T[:, None]
 
@@ -336,6 +355,7 @@ class FeatureKernel(Kernel[Matrix]):
         return squared_norms(A)[None]
 
     def products(self, A: Matrix, B: Matrix, members: Array, coef: Array) -> Array:
+        """Return ``coef @ A @ B.T`` from the left, so that the Gram is never formed."""
         return (B @ (coef[0] @ A))[None]
 
     def features(self, A: Matrix) -> Matrix:
@@ -352,18 +372,29 @@ class ColumnwiseKernel(Kernel):
     columns: Array  # the positions, within the view, of the columns that it reads
 
     def by_column(self, A: Any, statistics: Array) -> Array:
-        """Split the functions that have these statistics, shape (n_columns, n_functions, len(A)).
+        """Split some functions' values on the prepared rows A into a contribution from each column.
 
-        By default, each column gets an equal share.
+        The functions are given by their `ExactSums.statistics`, which for a `FeatureKernel` are
+        their slopes. The result has shape (n_columns, n_functions, len(A)). By default, each column
+        gets an equal share.
         """
         share = (A @ statistics.T).T / len(self.columns)
         return np.broadcast_to(share, (len(self.columns), *share.shape))
 
     def mixed(self, A: Any, donors: Any, is_moved: Array) -> Any:
-        """Return the rows A, with the donors' values in those of `columns` that the mask marks."""
+        """Return the prepared rows A, with some columns' values taken from the rows `donors`.
+
+        Permutation importances use this. `donors` has a row for each row of A, and the mask
+        `is_moved` has an entry for each of `columns`. By default the columns can only move all
+        together.
+        """
         return donors if is_moved.all() else A
 
     def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array]:
+        """Return a function from B to ``weights[0] * coef @ K(A, B)``, through the exact sums.
+
+        Its cost does not depend on the number of rows in A, and it does not keep them.
+        """
         sums = cast(ExactSums, self._exact_sums(A))
         function = sums.compact().function(sums.statistics(weights[0] * coef))
         return lambda B: function(B)[:, 0]
@@ -432,10 +463,12 @@ class CallableKernel(Kernel[Array]):
         self.function = function
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Note whether X is a list, so that the function gets new rows in the same form."""
         self.on_lists_ = isinstance(X, list)
         return self
 
     def prepare(self, X: Any) -> Array:
+        """Return the rows as the function expects them: as objects, as floats or as raw cells."""
         table = Table.of(X)
         if self.on_lists_:
             return table.objects()
@@ -443,6 +476,7 @@ class CallableKernel(Kernel[Array]):
             values = table.finite_floats()
         else:
             values = as_frame(table.data).to_numpy() if table.has_labels else table.data
+        # A vector was read as a table of one column, and the function gets it as a vector again.
         return values[:, 0] if is_list_like(table.native) else values
 
     def evaluate(self, A: Array, B: Array) -> Array:
@@ -461,6 +495,7 @@ class GaussianProcessKernel(CallableKernel):
     """A kernel from `sklearn.gaussian_process.kernels`, which is used as it is given."""
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Refuse a kernel that holds a WhiteKernel. Its hyperparameters are not fitted."""
         from sklearn.gaussian_process.kernels import WhiteKernel
 
         terms = [self.function, *self.function.get_params().values()]
@@ -472,6 +507,7 @@ class GaussianProcessKernel(CallableKernel):
         return super().fit(X)
 
     def evaluate(self, A: Array, B: Array) -> Array:
+        """Call the kernel, on dense matrices unless it says that it takes other objects."""
         if self.function.requires_vector_input:
             return self.function(dense(as_2d(A)), dense(as_2d(B)))
         return super().evaluate(A, B)

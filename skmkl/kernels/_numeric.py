@@ -60,12 +60,14 @@ class Linear(FeatureKernel):
         self.normalize = normalize
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Check the parameter, and note a warning if the rows are too far from the origin."""
         check_flag("normalize", self.normalize)
         self.supremum = 1.0 if self.normalize else np.inf
         self.cautions = _offset_cautions(self.prepare(X), sample_weight)
         return self
 
     def prepare(self, X: Any) -> Matrix:
+        """Return the rows as floats, of unit length with `normalize`."""
         X = super().prepare(X)
         if not self.normalize:
             return X
@@ -85,14 +87,23 @@ def _offset_cautions(X: Matrix, weights: Array | None) -> tuple[str, ...]:
 
 
 class _GammaKernel(Kernel[Matrix]):
-    """Base class of kernels with a `gamma` as in scikit-learn's SVC. Only "scale" needs a fit."""
+    """Base class of single kernels with a `gamma` as in scikit-learn's SVC.
+
+    A subclass stores `gamma` in its `__init__`, and implements `evaluate(A, B)`, which gets the
+    number by ``(gamma,) = self._gammas(A)``. A and B may be sparse; `squared_euclidean` takes both
+    forms. Only gamma="scale" needs a fit, and `_typical_size` says what it means.
+    """
 
     gamma: float | str | None
-    normalize: bool
+    normalize: bool = False  # only some subclasses have this parameter
     gamma_: float
 
     def _typical_size(self, means: Array, variances: Array) -> float:
-        """Return 1 / gamma for "scale", from the columns' moments: ``n_features * X.var()``."""
+        """Return 1 / gamma for gamma="scale", from each column's mean and variance.
+
+        By default it is scikit-learn's ``n_features * X.var()``, where the variance of all the
+        cells is that within the columns plus that between their means.
+        """
         return variances.sum() + len(means) * means.var()
 
     def _check_parameters(self) -> None:
@@ -100,6 +111,7 @@ class _GammaKernel(Kernel[Matrix]):
         check_flag("normalize", self.normalize)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Set `gamma_`. For "scale", also note a warning if the columns' units are too unequal."""
         self._check_parameters()
         if self.gamma == "scale":
             X = Table.of(X).finite_floats()
@@ -121,7 +133,11 @@ class _GammaKernel(Kernel[Matrix]):
         return 1 / X.shape[1] if self.gamma is None or self.gamma == "auto" else float(self.gamma)
 
     def _gammas(self, A: Any) -> Array:
-        """Return the one gamma for the prepared rows A, in an array, fitted or not."""
+        """Return the kernel's gamma in an array of length 1, as a bank would.
+
+        An unfitted kernel works too, unless gamma is "scale". The rows A give the number of
+        columns.
+        """
         return np.array([self.gamma_ if hasattr(self, "gamma_") else self._fixed_gamma(A)])
 
 
@@ -155,6 +171,7 @@ class Polynomial(_GammaKernel):
         self.normalize = normalize
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Set `gamma_`, and declare what the degree and `coef0` guarantee of the kernel."""
         check_number("degree", self.degree, "[0, inf)", integer=True)
         check_number("coef0", self.coef0, "(-inf, inf)")
         super().fit(X, y, sample_weight)
@@ -165,6 +182,7 @@ class Polynomial(_GammaKernel):
         return self
 
     def evaluate(self, A: Matrix, B: Matrix) -> Array:
+        """Return the kernel's values. Normalising comes before the power, which might overflow."""
         (gamma,) = self._gammas(A)
         base = gamma * dense(A @ B.T) + self.coef0
         if self.normalize:
@@ -178,7 +196,12 @@ class Polynomial(_GammaKernel):
 
 
 class RadialKernel(Kernel[Matrix]):
-    """Base class of ``exp(-gamma * distance)``, with one member for each of `gammas_`."""
+    """Base class of ``exp(-gamma * distance)``, with one member for each of `gammas_`.
+
+    A subclass may change `distances`, but not the exponential: the methods here compute that
+    directly, and never call `evaluate`. For another function of a distance, subclass
+    `_GammaKernel`.
+    """
 
     supremum, non_negative, positive_definite = 1.0, True, True
     gammas_: Array
@@ -211,11 +234,16 @@ class RadialKernel(Kernel[Matrix]):
         return [f"gamma={gamma:.3g}" for gamma in self._gammas(None)]
 
     def families(self) -> list[Array]:
+        """List the members as one group, since they differ only in width."""
         return [np.arange(self.n_kernels)] if self.n_kernels > 1 else []
 
 
 class _OneWidth(_GammaKernel, RadialKernel):
-    """Base class of single radial kernels. A subclass gives `distances` and `_typical_size`."""
+    """Base class of single kernels ``exp(-gamma * distance)``.
+
+    A subclass gives `distances` and `_typical_size`. Overriding `evaluate` has no effect, so a
+    kernel of any other form subclasses `_GammaKernel` instead.
+    """
 
     def __init__(self, gamma: float | str | None = "scale", *, normalize: bool = False) -> None:
         self.gamma = gamma
@@ -256,6 +284,7 @@ class Laplacian(_OneWidth):
     """
 
     def _typical_size(self, means: Array, variances: Array) -> float:
+        """Return 1 / gamma for "scale": about the mean Manhattan distance between two rows."""
         return np.sqrt(variances).sum()
 
     def distances(self, A: Matrix, B: Matrix) -> Array:
@@ -276,6 +305,7 @@ class Chi2(_OneWidth):
     """
 
     def _typical_size(self, means: Array, variances: Array) -> float:
+        """Return 1 / gamma for "scale": the mean total of a histogram."""
         return means.sum()
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
@@ -283,6 +313,7 @@ class Chi2(_OneWidth):
         return super().fit(X, None, sample_weight)
 
     def prepare(self, X: Any) -> Matrix:
+        """Return the rows as floats, and refuse the columns that have negative values."""
         values = super().prepare(X)
         if values.min() < 0:
             labels = Table.of(X).labels or range(values.shape[1])
@@ -364,6 +395,7 @@ class GaussianBank(RadialKernel):
         self.rescale = rescale
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Learn the columns' encoding and, unless `gammas` is given, their units and the widths."""
         self.encoder_ = OneHotEncoding(X)
         self._marks_new_levels = True
         self.factors_ = None
@@ -380,7 +412,12 @@ class GaussianBank(RadialKernel):
         return self
 
     def _fit_base_width(self, X: Matrix, y: Any, weights: Array | None) -> float:
-        """Choose the columns' factors, and return the base width of the rows that result."""
+        """Decide whether to rescale the encoded X's numeric columns, and return the base gamma.
+
+        That gamma is 1 over the total variance after any rescaling, which is 2 over the mean
+        squared distance between rows. This sets `factors_`, and the bounds' penalty for both
+        choices.
+        """
         variances = column_moments(X, weights)[1]
         division = compare_units(X, variances[: len(self.encoder_.numeric)], y, weights)
         if not self.rescale:
@@ -394,6 +431,7 @@ class GaussianBank(RadialKernel):
         return base
 
     def prepare(self, X: Any) -> Matrix:
+        """Return the numeric columns, rescaled if `fit` chose so, then the levels' indicators."""
         require_fitted(self, "encoder_")
         X = self.encoder_.transform(X, self._marks_new_levels)
         return X if self.factors_ is None else rescaled(X, self.factors_)
@@ -403,7 +441,8 @@ class GaussianBank(RadialKernel):
 class MetricGaussian(GaussianBank):
     """Gaussians of given widths after a linear map, which `GaussianWidthSVC` has learned.
 
-    `root` is a factor for each encoded column, or a matrix that multiplies the rows on the right.
+    The map, `root`, is the square root of the metric: a factor for each encoded column, or a matrix
+    that multiplies the rows on the right. None leaves the rows as they are.
     """
 
     variances_: Array  # of the encoded columns
@@ -414,8 +453,11 @@ class MetricGaussian(GaussianBank):
         self.root = root
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Learn the columns' encoding, their variances and an origin. The map itself is given."""
         super().fit(X)
-        if self.root is not None and self.encoder_.levels:  # each known level has its own width
+        # The map has an entry for each known level, and none for a new one. So the kernel depends
+        # on which levels the training rows had, which no penalty in the bounds covers.
+        if self.root is not None and self.encoder_.levels:
             self._marks_new_levels = False
             self.uncovered = ("the levels of categorical columns",)
         encoded = super().prepare(X)
@@ -424,6 +466,7 @@ class MetricGaussian(GaussianBank):
         return self
 
     def prepare(self, X: Any) -> Matrix:
+        """Encode the rows, and apply the map."""
         X = super().prepare(X)
         if self.root is None:
             return X
@@ -452,6 +495,10 @@ class NoveltyBank(RadialKernel):
         self.sharpness = sharpness
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Learn each column's scale, and the gammas from the typical distance between scaled rows.
+
+        Both are rounded to powers of 2^(1/8), so that the bounds can cover their choice.
+        """
         self.encoder_ = OneHotEncoding(X)
         self.uncovered = ("the levels of categorical columns",) if self.encoder_.levels else ()
         means, variances = column_moments(self.encoder_.transform(X), sample_weight)
@@ -466,6 +513,7 @@ class NoveltyBank(RadialKernel):
         return self
 
     def prepare(self, X: Any) -> Matrix:
+        """Encode the rows, and divide each column by its rounded standard deviation."""
         require_fitted(self, "factors_")
         return rescaled(self.encoder_.transform(X), self.factors_)
 

@@ -68,6 +68,7 @@ class Text(FeatureKernel):
         """Learn which words and runs occur, and how rare each one is."""
         strings, inverse = _distinct_strings(X)
         weights = np.bincount(inverse, row_weights(sample_weight, len(inverse)))
+        # The lightest string counts as one document, so the weights' unit does not matter.
         self.vectoriser_ = Vectoriser(strings, weights / weights[weights > 0].min())
         return self
 
@@ -88,8 +89,10 @@ def _distinct_strings(X: Any) -> tuple[list[str], Array]:
     return Column(None, "level", cells).distinct
 
 
+# Terms are hashed into so many columns, of which a `Vectoriser` keeps only those that occur.
 _N_HASHES = 2**24
 _HASHER = FeatureHasher(_N_HASHES, input_type="pair", alternate_sign=False)
+# Strings are hashed in batches of about this many characters, which limits the memory.
 _CHARACTERS_AT_ONCE = 2**20
 
 
@@ -104,24 +107,32 @@ class Vectoriser:
     rarities: Array  # each column's inverse document frequency
 
     def __init__(self, strings: list[str], weights: Array) -> None:
+        """Find the terms of these distinct strings, and the inverse document frequency of each.
+
+        A string counts as `weights` documents. A term's frequency is the total weight of the
+        strings that have it, and is gathered one batch of strings at a time.
+        """
         hashes: Array = np.zeros(0, np.int32)
         frequencies: Array = np.zeros(0)
         for chunk, terms in _hashed_terms(strings):
             hashes, places = np.unique(np.r_[hashes, terms.indices], return_inverse=True)
-            masses = np.repeat(weights[chunk], np.diff(terms.indptr))
-            frequencies = np.bincount(places, np.r_[frequencies, masses], len(hashes))
+            entry_weights = np.repeat(weights[chunk], np.diff(terms.indptr))
+            frequencies = np.bincount(places, np.r_[frequencies, entry_weights], len(hashes))
+        # `_N_HASHES` is above every hash, so it marks the last column, that of the unseen terms.
         self.hashes = np.r_[hashes[frequencies > 0], _N_HASHES]
         frequencies = np.r_[frequencies[frequencies > 0], 1]  # an unseen term is as rare as any
         self.rarities = (np.log((1 + weights.sum()) / (1 + frequencies)) + 1).astype(np.float32)
 
     def __call__(self, strings: list[str]) -> csr_array:
+        """Return the strings' TF-IDF vectors, shape (n_strings, len(hashes))."""
         return vstack([self._vectors(terms) for _, terms in _hashed_terms(strings)], "csr")
 
     def _vectors(self, terms: csr_array) -> csr_array:
-        """Weigh the terms by their rarities, normalise each row, and then drop the unseen terms.
+        """Turn a batch from `_hashed_terms` into TF-IDF vectors, with this vectoriser's columns.
 
-        Those count in a vector's length, as a training string's own rare terms do. Otherwise a new
-        string would be closer to the training strings than those are to each other.
+        The terms that fit did not see are dropped only after each row is normalised. They count in
+        its length, as a training string's own rare terms do. Otherwise a new string would be closer
+        to the training strings than those are to each other.
         """
         columns = self.hashes.searchsorted(terms.indices).astype(np.int32)
         unseen = len(self.hashes) - 1
@@ -134,7 +145,11 @@ class Vectoriser:
 
 
 def _hashed_terms(strings: list[str]) -> Iterator[tuple[slice, csr_array]]:
-    """Yield a slice of a few strings at a time, and their terms' weights in a column per hash."""
+    """Hash the strings' terms in batches, so that not all the terms are in memory at once.
+
+    Yield each batch's slice of `strings`, and a matrix of shape (n_batch, _N_HASHES) that has the
+    weight of each string's `_terms` in the columns of their hashes.
+    """
     starts = offsets(np.array([len(string) + 1 for string in strings]))
     cuts = np.unique(starts[:-1] // _CHARACTERS_AT_ONCE, return_index=True)[1]
     for start, stop in pairwise([*cuts, len(strings)]):
@@ -157,7 +172,10 @@ _DOCUMENT_LENGTH = 400
 
 
 def _terms(string: str) -> list[tuple[str, float]]:
-    """List a string's words and runs of characters, each with its weight there."""
+    """List a string's words and runs of characters, each with its weight there.
+
+    The weight is the term frequency of TF-IDF. Case and Unicode's variants are removed first.
+    """
     # Half of a surrogate pair cannot be hashed, so it is replaced.
     string = unicodedata.normalize("NFKC", string.encode(errors="replace").decode())
     string = unicodedata.normalize("NFKC", string.casefold())
@@ -194,7 +212,7 @@ class _SequenceKernel(Kernel[Array]):
         raise NotImplementedError
 
     def _squared_length(self, row: Array) -> float:
-        """Return that value between a row and itself."""
+        """Return k(row, row) before any normalisation."""
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
@@ -266,6 +284,10 @@ class Spectrum(_SequenceKernel):
         return object_array(rows)
 
     def _unnormalized(self, A: Array, B: Array) -> Array:
+        """Count the pairs of equal words between each row of A and each row of B.
+
+        All of B's words are sorted together, so that each word of A needs one binary search.
+        """
         others, starts = _flatten(B)
         order = np.argsort(others, kind="stable")
         owners = np.repeat(np.arange(len(B)), np.diff(starts))[order]
@@ -274,6 +296,7 @@ class Spectrum(_SequenceKernel):
         return out
 
     def _squared_length(self, row: Array) -> float:
+        """Return the sum of the words' squared counts: each occurrence adds its word's count."""
         return float((row.searchsorted(row, "right") - row.searchsorted(row, "left")).sum())
 
 
@@ -281,11 +304,13 @@ class Spectrum(_SequenceKernel):
 def _count_matches(words: Array, starts: Array, others: Array, owners: Array, out: Array) -> None:
     """Add 1 to out[i, j] for each pair of equal words in row i of one set and row j of another.
 
-    The first set is flattened. The second's words are sorted, and `owners` has the row of each.
+    Row i of the first set is ``words[starts[i]:starts[i + 1]]``, which is sorted. `others` has all
+    the second set's words, sorted together, and `owners` has the row of each.
     """
     for i in range(len(starts) - 1):
         first = starts[i]
         while first < starts[i + 1]:
+            # words[first:last] will be the repeats of one word, which are looked up together.
             last = first + 1
             while last < starts[i + 1] and words[last] == words[first]:
                 last += 1
@@ -331,11 +356,13 @@ class WeightedDegree(_SequenceKernel):
         return 2 * np.arange(self.degree, 0, -1) / (self.degree * (self.degree + 1))
 
     def _unnormalized(self, A: Array, B: Array) -> Array:
+        """Sum the weights of the words that each row of A and of B have at one position."""
         out = np.empty((len(A), len(B)))
         _score_runs(*_flatten(A), *_flatten(B), np.cumsum([0, *self._word_weights()]), out)
         return out
 
     def _squared_length(self, row: Array) -> float:
+        """Return k(row, row): a row of n symbols shares n - k + 1 words of length k with itself."""
         return float(self._word_weights() @ np.maximum(len(row) - np.arange(self.degree), 0))
 
 
@@ -343,7 +370,12 @@ class WeightedDegree(_SequenceKernel):
 def _score_runs(
     left: Array, left_starts: Array, right: Array, right_starts: Array, gains: Array, out: Array
 ) -> None:
-    """Score each pair of flattened rows: a position that ends r equal symbols adds gains[r]."""
+    """Write the weighted degree kernel between two sets of sequences to `out`.
+
+    Each set is laid end to end, with the starts of its sequences, as by `_flatten`. Where two
+    sequences have agreed for the last r positions, shared words of each length up to r end. Their
+    total weight is gains[r], and r is capped at the degree.
+    """
     longest = len(gains) - 1
     for i in range(out.shape[0]):
         a = left[left_starts[i] : left_starts[i + 1]]

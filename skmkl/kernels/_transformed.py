@@ -70,7 +70,9 @@ class Transformed(MetaKernel, Wrapper):
     """
 
     takes_objects = True
-    _saw_labels: bool
+    _saw_labels: bool  # whether the transformer was given y
+    # Whether `fit_transform` gave the training rows other values than `transform` does. A target
+    # encoder does so, to keep each row's own label out of its features.
     _cross_fitted: bool
     _training_output: Any  # if it is cross-fitted, the output that `_prepare_training` will take
 
@@ -79,6 +81,10 @@ class Transformed(MetaKernel, Wrapper):
         self.kernel = kernel
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
+        """Fit the transformer, and then the kernel on its output.
+
+        What the transformer took from the rows and their labels is recorded for the bounds.
+        """
         if not (hasattr(self.transformer, "fit") and hasattr(self.transformer, "transform")):
             raise ValueError(
                 f"Transformed needs a transformer, with fit and transform, before the kernel; "
@@ -100,7 +106,11 @@ class Transformed(MetaKernel, Wrapper):
         return self
 
     def _fit_on_labels(self, X: Any, y: Any, weights: Array | None) -> Any:
-        """Fit the transformer and return its output. In a classifier, it gets the user's labels."""
+        """Fit the transformer and return its output for X.
+
+        A classifier passes y as positions in `_classes`. The transformer gets the user's own labels
+        back, since its parameters may name them.
+        """
         if y is None or self._classes is None:
             return self._fit_transform(X, y, weights)
         try:
@@ -113,6 +123,7 @@ class Transformed(MetaKernel, Wrapper):
             raise
 
     def _fit_transform(self, X: Any, y: Any, weights: Array | None) -> Any:
+        """Fit a clone of the transformer as a Pipeline would, and return its output for X."""
         is_weighted = weights is not None and _takes_weights(self.transformer)
         options = {"sample_weight": weights} if is_weighted else {}
         self.transformer_ = clone(self.transformer)
@@ -124,11 +135,15 @@ class Transformed(MetaKernel, Wrapper):
         return _with_all_rows(output[0] if isinstance(output, tuple) else output, X)
 
     def _transform(self, X: Any) -> Any:
+        """Apply the fitted transformer to a copy of X, and check that it kept all the rows."""
         return _with_all_rows(self.transformer_.transform(_copied(X)), X)
 
     @contextmanager
     def _tracing_columns(self, X: Any) -> Iterator[None]:
-        """Reword the inner kernel's errors, which name columns of the output and not of X."""
+        """Reword the inner kernel's errors, which name columns of the output and not of X.
+
+        Gaps in the output are blamed on the columns of X that have gaps, if any do.
+        """
         try:
             yield
         except ColumnError as error:
@@ -141,6 +156,7 @@ class Transformed(MetaKernel, Wrapper):
 
     @property
     def keeps_columns(self) -> bool:
+        """Whether each output column comes from one column of X, which can then be credited."""
         fitted = self.transformer_
         steps = list(fitted) if isinstance(fitted, Pipeline) else [fitted]
         steps = [step.estimator if isinstance(step, FrozenEstimator) else step for step in steps]
@@ -162,6 +178,11 @@ class Transformed(MetaKernel, Wrapper):
             return self.kernel_.prepare(self._transform(X))
 
     def _prepare_training(self, X: Any, fitted: Array) -> Prepared:
+        """Prepare the training rows, of which the mask `fitted` marks those that `fit` was given.
+
+        If the transformer is cross-fitted, those rows get the output of its `fit_transform`, which
+        `fit` has kept. All other rows go through `transform`.
+        """
         output = self.__dict__.pop("_training_output", None)  # a saved model must not keep it
         if output is None:
             output = self._transform(X)
@@ -220,7 +241,10 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 def learning_steps(transformer: Any) -> Iterator[Any]:
-    """Yield the steps of a fitted transformer that may have taken something from its rows."""
+    """Yield the steps of a fitted transformer that may have taken something from its rows.
+
+    Pipelines, ColumnTransformers and FeatureUnions are opened, to any depth.
+    """
     from sklearn.compose import ColumnTransformer  # slow to import
 
     steps = []
@@ -248,7 +272,11 @@ def may_cross_fit(transformer: Any) -> bool:
 
 
 def may_be_inexact(transformer: Any) -> bool:
-    """Tell whether `transform` may only come near to what `fit_transform` gave the same rows."""
+    """Tell whether `transform` may only come near to what `fit_transform` gave the same rows.
+
+    That is so of a step with a `fit_transform` of its own, such as NMF or Isomap, unless it maps
+    each column by itself.
+    """
     steps = filter(_has_own_fit_transform, learning_steps(transformer))
     return any(not isinstance(step, OneToOneFeatureMixin) for step in steps)
 
@@ -293,7 +321,10 @@ def _needs_labels(estimator: Any) -> bool:
 
 
 def _step_label_use(step: Any) -> LabelUse:
-    """Judge one step. Only scikit-learn's own steps are trusted to ignore an optional y."""
+    """Judge from its tags and parameters whether a fitted step learned from the y that it got.
+
+    Only scikit-learn's own steps are trusted to ignore an optional y. Any other is "undeclared".
+    """
     from sklearn.feature_selection import SelectorMixin  # slow to import
 
     name = (type(step).__name__,)

@@ -1,8 +1,8 @@
 """The scales that kernels take from the training rows: widths, and the units of the columns.
 
 The bounds hold for kernels that were fixed before the rows were seen, or were chosen from a
-countable set at a penalty, their *description length*. So a width is rounded to a lattice of powers
-of 2^(1/8), and a column is divided only by a power of two.
+countable set at a penalty, their *description length*. So a gamma is rounded to the *lattice* of
+powers of 2^(1/8), and a column is divided only by a power of two. An *octave* is a factor of 2.
 
 Columns in mixed units need such a division, or the widest decides every distance. Pixels and word
 counts share a unit, and lose by it. `compare_units` lets the error of nearest neighbours decide.
@@ -23,7 +23,10 @@ STEPS_PER_OCTAVE = 8
 
 
 def lattice_index(gamma: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
-    """Return the whole number i for which 2**(i / steps) is nearest to gamma, or to each gamma."""
+    """Return the whole number i for which 2**(i / steps) is nearest to gamma, or to each gamma.
+
+    Gammas are rounded to these powers, so that a bound can cover the choice among them.
+    """
     return np.round(steps * np.log2(gamma))
 
 
@@ -34,28 +37,34 @@ def lattice_width(index: Any, steps: int = STEPS_PER_OCTAVE) -> Any:
 
 
 def index_length(index: Any) -> float:
-    """Return the description length of an integer, or the total of several, in nats.
+    """Return the penalty in nats that a bound adds for choosing this integer, or these integers.
 
-    exp(-length) sums to 1 over all the integers, so it is a prior that favours the small ones.
+    It is minus the log of the prior ``1 / (1.5 (|i| + 1) (|i| + 2))``, which sums to 1 over all the
+    integers i and favours the small ones.
     """
     size = np.abs(index)
     return float(np.log(1.5 * (size + 1) * (size + 2)).sum())
 
 
 def rounded_width(typical_distance: float) -> tuple[float, float]:
-    """Return the lattice width nearest to 1 / typical_distance, and its description length."""
+    """Return the gamma for this typical distance between rows, and the bounds' penalty for it.
+
+    The gamma is the power of 2^(1/8) nearest to 1 / typical_distance, or 1 if all rows are equal.
+    """
     index = lattice_index(1 / typical_distance) if typical_distance > 1e-300 else 0.0
     return float(lattice_width(index)), index_length(index)
 
 
 # Standard deviations within this ratio are not compared, so standardised columns cost no time.
 _LIKE_SCALES = 3.0
-# The rows that are compared: fewer would show nothing, and the most take two milliseconds.
+# Units are compared on so many rows. Fewer would show nothing, and the most take two milliseconds.
 _MIN_ROWS, _MAX_ROWS = 16, 256
-# A lattice width's index is below 8,200 in size, since it stands for a float. That leaves 1.6e-4
-# of the widths' prior unused, and columns that are divided take their share from there.
+# The bounds' penalty for dividing the columns at all. A gamma is a float, so its lattice index is
+# below 8,200 in size. That leaves 1.6e-4 of `index_length`'s prior unused, which is over exp(-9).
+# So dividing is covered at no cost to the models that do not divide.
 _DIVISION_NATS = 9.0
-# Kernels that keep the given units warn only of a loss that is both clear and large.
+# Kernels that keep the given units warn only if dividing would remove this many standard errors,
+# and this share, of the neighbours' error.
 _EVIDENCE_TO_WARN, _GAIN_TO_WARN = 3.0, 0.2
 
 
@@ -83,14 +92,16 @@ class Division(NamedTuple):
 def compare_units(X: Matrix, variances: Array, y: Any, weights: Array | None) -> Division:
     """Measure the gain from bringing the numeric columns to a standard deviation near 1.
 
-    Those are the first columns, which have these `variances`. Any others indicate levels. If there
-    is nothing to compare or to gain, the result is an empty division.
+    The gain is in the leave-one-out error with which nearest neighbours predict y, on a sample of
+    the rows. The numeric columns come first in X, and have these `variances`. Any others are
+    one-hot indicators. If there is nothing to compare or to gain, the result is an empty division.
     """
     deviations = np.sqrt(variances)
-    sizes = np.r_[deviations[deviations > 0], np.ones(int(len(variances) < X.shape[1]))]
-    if y is None or not len(sizes) or not _LIKE_SCALES * sizes.min() < sizes.max() < np.inf:
+    # Indicators are never divided, and count as one more column of scale 1.
+    scales = np.r_[deviations[deviations > 0], np.ones(int(len(variances) < X.shape[1]))]
+    if y is None or not len(scales) or not _LIKE_SCALES * scales.min() < scales.max() < np.inf:
         return Division()
-    rows, targets = _draw_rows(X, y, np.ones(X.shape[0]) if weights is None else weights)
+    rows, targets = _sample_rows(X, y, np.ones(X.shape[0]) if weights is None else weights)
     if len(targets) < _MIN_ROWS:
         return Division()
     # The first rounding keeps a deviation such as sqrt(2) from falling either way by chance.
@@ -114,14 +125,18 @@ def rescaled(X: Matrix, factors: Array) -> Matrix:
     return copy
 
 
-def _draw_rows(X: Matrix, y: Any, weights: Array) -> tuple[Matrix, Array]:
-    """Draw distinct rows by their hashes, and return them with their mean targets."""
-    live = np.flatnonzero(weights)
-    _, firsts, inverse = np.unique(row_keys(X)[live], return_index=True, return_inverse=True)
-    is_drawn = inverse < _MAX_ROWS
-    rows = live[is_drawn]
+def _sample_rows(X: Matrix, y: Any, weights: Array) -> tuple[Matrix, Array]:
+    """Return at most `_MAX_ROWS` distinct rows, each with the mean target of the rows equal to it.
+
+    Those with the lowest hashes are taken, so neither the rows' order nor repeats change the
+    sample.
+    """
+    kept = np.flatnonzero(weights)
+    _, firsts, inverse = np.unique(row_keys(X)[kept], return_index=True, return_inverse=True)
+    is_sampled = inverse < _MAX_ROWS
+    rows = kept[is_sampled]
     targets = numeric_targets(check_targets(y, len(weights))[rows], weights[rows])
-    return X[live[firsts[:_MAX_ROWS]]], group_means(targets, inverse[is_drawn], weights[rows])
+    return X[kept[firsts[:_MAX_ROWS]]], group_means(targets, inverse[is_sampled], weights[rows])
 
 
 def _neighbour_errors(rows: Matrix, targets: Array) -> Array:

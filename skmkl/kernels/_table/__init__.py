@@ -114,6 +114,11 @@ class TableBank(Joined):
         return self
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
+        """Fit the bank for an estimator, and return its kernels separately where that is safe.
+
+        The model can then scale, approximate and sum each in its own way. A user's subclass may
+        override methods, so it stays in one piece.
+        """
         # A subclass's own `fit` runs, unless there are groups, which it could not be given.
         if type(self).fit is not TableBank.fit and context.groups is None:
             return super()._fit_parts(X, context)
@@ -124,7 +129,10 @@ class TableBank(Joined):
         return [self._join_in_order([("table", kernel, None) for kernel in kernels])]
 
     def _fit_kernels(self, X: Any, context: FitContext) -> list[Kernel]:
-        """Fit each of the bank's kernels, and list those that the table has a use for."""
+        """Fit the four main kernels, and then those others that the targets give a use for.
+
+        The list has the `MetricKernels`, and then any `Trend`, `Interactions` and `ColumnText`s.
+        """
         table, context = _checked_rows(X, context)
         main = MetricKernels.of(table, context, self.neighbours, self.tempered)
         if context.y is None or not (targets := tamed_targets(context.y, context.weights)).size:
@@ -133,6 +141,7 @@ class TableBank(Joined):
         predictions = cache(partial(main.rough_predictions, table, targets, context.weights))
 
         def residuals() -> Array:
+            """Return what a rough fit on the columns of all the views leaves of the targets."""
             if context.all_views is None:
                 return targets - predictions()
             whole = Table.checked(context.all_views())
@@ -164,8 +173,8 @@ def _checked_rows(X: Any, context: FitContext) -> tuple[Table, FitContext]:
     context = replace(context, y=y, weights=weights)
     if weights.all():
         return table, context
-    live = np.flatnonzero(weights)
-    return Table(take_rows(table.data, live)), context.take(live)
+    kept = np.flatnonzero(weights)
+    return Table(take_rows(table.data, kept)), context.take(kept)
 
 
 # The rows of the rough fit. It costs their cube, and has only to remove the strong effects.
@@ -191,7 +200,11 @@ class MetricKernels(Kernel[Points]):
     def of(
         cls, table: Table, context: FitContext, neighbours: bool = False, tempered: bool = False
     ) -> "MetricKernels":
-        """Fit the kernels on rows that `_checked_rows` has passed. The flags are `TableBank`'s."""
+        """Code the columns, learn their relevances, and return the fitted kernels.
+
+        The table and its context come from `_checked_rows`, so every weight is positive, and y is a
+        vector of classes, a matrix of numbers or None. The flags are `TableBank`'s.
+        """
         self = cls()
         has_classes = context.y is not None and context.y.ndim == 1
         blend = FOR_CLASSES if has_classes else FOR_NUMBERS
@@ -201,6 +214,7 @@ class MetricKernels(Kernel[Points]):
         relevances = np.exp(logs[RELEVANCES])
         self.metric_ = Metric(coding.is_level, relevances, coding.size)
         self.rates_ = np.exp(logs[RATES])
+        # A column may have several features. The last relevance is shared by the sparse columns.
         self.relevances_ = np.zeros(coding.n_columns)
         np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
         if coding.sparse is not None:
@@ -212,6 +226,7 @@ class MetricKernels(Kernel[Points]):
         return self
 
     def _label_use(self) -> LabelUse:
+        """Report that the labels, if there were any, chose a relevance for each varying column."""
         n_parameters = int(np.count_nonzero(self.relevances_))
         return LabelUse(unpenalised=("TableBank",) * self.uses_labels, n_parameters=n_parameters)
 
@@ -219,10 +234,14 @@ class MetricKernels(Kernel[Points]):
         return ["Laplacian", "Matern 3/2", "additive", "linear"]
 
     def prepare(self, X: Any) -> Points:
+        """Code the rows' columns as features, and multiply those by their relevances."""
         return self.metric_.points(self.coding_(X))
 
     def _tiles(self, A: Points, B: Points) -> Iterator[tuple[slice, slice, Array]]:
-        """Yield slices of A and of B that fit in the cache, and the four kernels between them."""
+        """Compute the four Grams between A and B, in tiles that fit in the processor's cache.
+
+        Yield each tile's slice of A, its slice of B, and its values, shape (4, n_rows, n_columns).
+        """
         width = max(LIMITS.table_tile_width, LIMITS.table_tile_pairs / max(len(A), 1))
         for columns in chunks(len(B), width):
             right = B[columns]
@@ -230,6 +249,7 @@ class MetricKernels(Kernel[Points]):
             for rows in chunks(len(A), LIMITS.table_tile_pairs / len(right)):
                 left = A[rows]
                 values = np.empty((self.n_kernels, len(left), len(right)))
+                # The two distances are written first, and are then turned into kernels in place.
                 to_right.write(left, values[:2])
                 norms = left.norms.T.copy(), right.norms.T.copy()
                 from_distances(values, *norms, self.metric_.units, self.rates_)
@@ -237,15 +257,17 @@ class MetricKernels(Kernel[Points]):
                 yield rows, columns, values
 
     def stack(self, A: Points, B: Points, members: Array) -> Array:
+        """Return the Grams of some members, shape (n_members, len(A), len(B))."""
         out = np.empty((len(members), len(A), len(B)))
         for rows, columns, values in self._tiles(A, B):
             if values.shape == out.shape and np.array_equal(members, np.arange(len(out))):
-                return values
+                return values  # one tile is the whole answer, and needs no copy
             for place, member in enumerate(members):
                 out[place, rows, columns] = values[member]
         return out
 
     def combine(self, A: Points, B: Points, members: Array, weights: Array) -> Array:
+        """Return the weighted sum of some members' Grams. The other members get a weight of 0."""
         out = np.empty((len(A), len(B)))
         factors = np.bincount(members, weights, self.n_kernels)
         for rows, columns, values in self._tiles(A, B):
@@ -253,6 +275,7 @@ class MetricKernels(Kernel[Points]):
         return out
 
     def products(self, A: Points, B: Points, members: Array, coef: Array) -> Array:
+        """Return ``coef[k] @ K_k(A, B)`` for some members, without storing any whole Gram."""
         out = np.zeros((len(members), len(B)))
         for rows, columns, values in self._tiles(A, B):
             for place, member in enumerate(members):
@@ -260,9 +283,15 @@ class MetricKernels(Kernel[Points]):
         return out
 
     def diagonal(self, A: Points, members: Array) -> Array:
+        """Return k(a, a) for some members, shape (n_members, len(A)).
+
+        It is 1 for the Laplacian and the Matérn. For the other two it is a's distance from the
+        origin.
+        """
         return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]
 
     def _exact_sums(self, A: Points) -> ColumnSums | None:
+        """Return linear-time sums of the additive and the linear kernel, or None if A is sparse."""
         return ColumnSums(self.metric_, self.coding_.n_codes, A) if A.sparse is None else None
 
     def _functions(self, A: Points, weights: Array, coef: Array) -> TableFunctions:
@@ -274,9 +303,10 @@ class MetricKernels(Kernel[Points]):
         return np.arange(self.coding_.n_columns)
 
     def mixed(self, A: Points, donors: Points, is_moved: Array) -> Points:
-        """Return the rows A, with the donors' values in the columns that the mask marks.
+        """Return the rows A, with the values of the rows `donors` in the columns of the mask.
 
-        The sparse block moves as a whole, if any of its columns does.
+        Permutation importances use this. The columns that are kept sparse move all together, if any
+        of them does.
         """
         features = np.flatnonzero(is_moved[self.coding_.owners])
         dense = A.dense.copy()
@@ -286,10 +316,11 @@ class MetricKernels(Kernel[Points]):
         return self.metric_.with_norms(dense, donors.sparse if moves_block else A.sparse)
 
     def rough_predictions(self, table: Table, targets: Array, weights: Array) -> Array:
-        """Predict each training row from a few others, without reading the columns of text.
+        """Return a quick held-out prediction of each training row's targets, in their shape.
 
-        The trend and the texts are tested on what these predictions leave. In the raw targets, one
-        strong column would drown them.
+        It is a ridge regression on the sum of the four kernels, fitted on `_ROUGH_ROWS` distinct
+        rows without the columns of text. The trend and the texts are tested on what these
+        predictions leave. In the raw targets, one strong column would drown them.
         """
         rows = self.coding_(table)
         is_visible = ~np.isin(self.coding_.owners, _string_columns(self.coding_))
@@ -303,7 +334,8 @@ class MetricKernels(Kernel[Points]):
         to_chosen = partial(self.combine, B=centres, members=np.arange(4), weights=np.ones(4))
         regression = Ridge(to_chosen(centres), totals / totals.mean())
         fit = regression.fit(means, regression.best_ridge(means))
-        predictions = (means - fit.residuals)[places]  # the chosen rows are left out in turn
+        # The chosen rows get their leave-one-out predictions, and the loop fills in the others.
+        predictions = (means - fit.residuals)[places]
         others = np.flatnonzero(~is_chosen)
         for chunk in chunks(len(others), 4096):
             predictions[others[chunk]] = to_chosen(points[others[chunk]]) @ fit.coef + fit.offset
@@ -333,12 +365,13 @@ class ColumnText(TableKernel, FeatureKernel):
 
 # With fewer distinct strings, each level has rows enough to be learned on its own.
 _LEAST_STRINGS = 40
-# Similar strings must have similar targets, by so many standard errors, on at most so many strings.
+# A column gets a text kernel if similar strings have similar residuals, by so many standard errors.
+# The test reads at most so many distinct strings.
 _LEAST_EVIDENCE, _MAX_STRINGS = 2.0, 1500
 # One kernel stands beside the bank's four. Twice their size lowers the loss by 1%, and text that
 # leaves little noise gains up to 0.07 of AUC from more.
 _LEAST_EMPHASIS, _MAX_EMPHASIS = 2.0, 8.0
-# That noise is judged on so many strings.
+# The noise that the text leaves is judged on so many strings.
 _RIDGE_STRINGS = 600
 
 
@@ -347,7 +380,8 @@ def _text_kernels(
 ) -> Iterator[ColumnText]:
     """Yield a kernel for each column of strings whose text explains what the other columns leave.
 
-    A column of random IDs gets none. The `residuals` are computed only if a column needs them.
+    A column of random IDs gets none. `residuals` returns what the other columns leave of the
+    targets, shape (n_rows, n_targets). It is slow, and is called only if a column needs it.
     """
     residuals = cache(residuals)
     for position in _string_columns(coding):
@@ -376,7 +410,12 @@ def _strings(table: Table, position: int) -> list[str]:
 
 
 def _evidence(gram: Array, targets: Array) -> float:
-    """Return the z-score of ``sum_{i != j} K_ij y_i'y_j``, against random signs of y."""
+    """Return a z-score for whether rows that are similar in the Gram K have similar targets y.
+
+    The statistic is ``sum_{i != j} K_ij y_i'y_j``, after K is centred. If the centred targets were
+    noise, with random signs, its mean would be 0 and its variance twice the sum of the terms'
+    squares.
+    """
     gram = gram - np.diag(gram.diagonal())
     gram -= gram.mean(axis=0)
     gram -= gram.mean(axis=1, keepdims=True)
@@ -386,10 +425,11 @@ def _evidence(gram: Array, targets: Array) -> float:
 
 
 def _text_emphasis(gram: Array, targets: Array) -> float:
-    """Size a text's kernel by the ridge that predicts best from the text alone.
+    """Return the factor by which a text's kernel is enlarged, given its Gram and its residuals.
 
     To the main kernels each string is a level unlike all others, which acts as a ridge that no C
-    removes. The less ridge the text wants, the larger its kernel must be beside them.
+    removes. So the less ridge a regression on the text alone wants, the larger its kernel must be
+    beside them.
     """
     gram = gram[:_RIDGE_STRINGS, :_RIDGE_STRINGS]
     ridge = Ridge(gram, np.ones(len(gram))).best_ridge(targets[:_RIDGE_STRINGS])

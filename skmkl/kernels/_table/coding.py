@@ -44,6 +44,7 @@ class TableKernel(ColumnwiseKernel):
     uncovered: tuple[str, ...] = ("the coding of a table's columns",)
 
     def _label_use(self) -> LabelUse:
+        """Report that the labels chose this kernel. Only the relevances count as parameters."""
         return LabelUse(unpenalised=("TableBank",), n_parameters=0)
 
 
@@ -64,9 +65,9 @@ class CodedRows:
 class Blend(NamedTuple):
     """The factors of the three terms of a `Scale`. Their sum has a standard deviation near 1."""
 
-    rank: float
-    score: float
-    tamed: float
+    rank: float  # of the value's rank, from 0 to 1
+    score: float  # of that rank's quantile in a normal distribution
+    tamed: float  # of the value's distance from the median, compressed by `_tame`
 
 
 # Rare classes lie in the tails, which the normal score resolves. That lowers the log loss by 0.6%.
@@ -76,8 +77,8 @@ FOR_CLASSES = Blend(rank=0.0, score=0.65, tamed=0.2)
 FOR_NUMBERS = Blend(rank=1.3, score=0.2, tamed=0.2)
 # A column of a wide sparse table becomes dense if it is filled in this share of the rows.
 _DENSE_SHARE = 0.1
-# A larger group of columns would make a float64 copy of a wide table, and more rows would push the
-# temporary arrays out of the cache.
+# So many columns and rows are coded at a time. More columns would make a float64 copy of a wide
+# table, and more rows would push the temporary arrays out of the cache.
 _COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 64, 2048
 # An aspect of a number or a time has at most so many codes: the weekdays, and a gap.
 _N_ASPECT_CODES = 8
@@ -96,6 +97,11 @@ class TableCoding(WithoutCaches):
     differences: Array  # for each dense feature, its mean squared difference between two rows
 
     def __init__(self, X: Any, weights: Array, blend: Blend) -> None:
+        """Fit a coding for each column of the training rows X, which have these weights.
+
+        In a wide sparse table, only the columns that are often filled get one each. The others
+        share a `SparseCoding`. `blend` says how numbers are put on a common scale.
+        """
         table = Table.checked(X)
         self.n_columns = table.shape[1]
         self.names = table.labels
@@ -122,12 +128,15 @@ class TableCoding(WithoutCaches):
 
     @property
     def size(self) -> float:
-        """The number of features. The sparse block counts for as many as it has variance."""
+        """The number of features, which turns a sum over them into a mean.
+
+        A dense feature has a variance near 1, so each sparse column counts for its mean square.
+        """
         return (len(self.owners) + (0 if self.sparse is None else self.sparse.masses.sum())) or 1.0
 
     @cached_property
     def n_codes(self) -> Array:
-        """For each feature of levels, a limit on its codes, with one for an unknown level."""
+        """For each feature of levels, a number above all its codes, an unknown level's too."""
         n_levels = [len(self.columns[j].levels or ()) + 1 for j in self.owners.tolist()]
         return np.maximum(n_levels, _N_ASPECT_CODES).astype(np.intp)
 
@@ -139,6 +148,7 @@ class TableCoding(WithoutCaches):
 
     @cached_property
     def _groups(self) -> list["_ColumnGroup"]:
+        """The columns that have dense features, in groups that are coded together."""
         positions = np.unique(self.owners)
         return [_ColumnGroup(self, positions[k]) for k in chunks(len(positions), _COLUMNS_AT_ONCE)]
 
@@ -152,6 +162,7 @@ class TableCoding(WithoutCaches):
         return table.coded[self]
 
     def _check_columns(self, table: Table) -> None:
+        """Refuse a table whose number of columns, or whose labels, differ from those in fit."""
         if table.shape[1] != self.n_columns:
             raise ValueError(
                 f"X has {table.shape[1]} features, but TableBank is expecting {self.n_columns} "
@@ -184,7 +195,10 @@ class TableCoding(WithoutCaches):
         return self._read(Table.checked(X), positions)[0]
 
     def _read(self, table: Table, positions: Array) -> tuple[Array, Array]:
-        """Return some columns as floats, with codes for levels, and the number of gaps in each."""
+        """Return the columns at these positions as floats, and the number of gaps in each.
+
+        The floats have shape (n_rows, len(positions)). Times are in seconds, and levels are codes.
+        """
         # Plain numbers are read together, which is much quicker.
         is_plain = table.is_number[positions] & self._held_numbers[positions]
         if is_plain.all():
@@ -206,9 +220,11 @@ class _ColumnGroup:
     """Neighbouring columns that are coded together, so that a few rows take few calls of numpy."""
 
     def __init__(self, coding: TableCoding, positions: Array) -> None:
+        """Gather the features of the columns at these ascending positions, and their parameters."""
         self.positions = positions
         self.features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
-        self._sources = positions.searchsorted(coding.owners[self.features])  # their columns
+        # For each of the group's features, this is the place of its column in `positions`.
+        self._sources = positions.searchsorted(coding.owners[self.features])
         features = [feature for j in positions.tolist() for feature in coding.columns[j].features]
         names = np.array([feature.aspect for feature in features])
         # For each aspect that changes the values, a mask of the features that have it.
@@ -220,7 +236,11 @@ class _ColumnGroup:
         self._parameters = np.reshape(numbers, (-1, 5)).T[:, :, None]
 
     def code(self, values: Array) -> Array:
-        """Turn the columns' floats into their features. Both have a row for each row of X."""
+        """Turn the columns' floats, shape (n_rows, n_columns), into (n_rows, n_features).
+
+        Each feature takes its aspect of its column, such as the weekday, and a number is then
+        scaled.
+        """
         features = values.T[self._sources]
         for name, has_aspect in self._aspects.items():
             features[has_aspect] = _ASPECTS[name](features[has_aspect])
@@ -228,11 +248,15 @@ class _ColumnGroup:
         return features.T
 
     def _scaled(self, values: Array) -> Array:
-        """Apply each `Scale` to its row of the values."""
+        """Put values of shape (n_scales, n_rows) on the common scale, with a `Scale` for each row.
+
+        A gap is coded as the median, and an infinity as the nearer end of the training values.
+        """
         low, high, median, std, tamed_factor = self._parameters
         if not np.isfinite(values).all():
             cases = [np.isnan(values), values == np.inf, values == -np.inf]
             values = np.select(cases, [median, high, low], values)
+        # Halving keeps the difference of any two floats finite, and `std` is halved to match.
         tamed = _tame(values / 2 - median / 2, std)
         out = tamed_factor * tamed
         for scale, tamed_row, out_row in zip(self._scales, tamed, out, strict=True):
@@ -254,6 +278,11 @@ class ColumnCoding:
     features: list["Feature"]
 
     def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
+        """Decide what a training column holds, and fit a `Feature` for each aspect that varies.
+
+        Unordered levels have one aspect. Anything else has its value and a flag for gaps, and times
+        also have their place in the day, the week and the year.
+        """
         column = interpret_text(given)
         self.kind = column.kind
         self.gaps = later_gaps(given, column)
@@ -287,7 +316,12 @@ class ColumnCoding:
         return 0 if self.levels is None or self.is_ordered else self.levels.n_strings
 
     def read(self, table: Table, position: int) -> Column:
-        """Read the column in new rows as the kind that it was, which a few cells may not reveal."""
+        """Read this column of new rows as the kind that it was in fit, or raise if it cannot be.
+
+        A few cells may look like another kind: numbers may come as text, levels may look like
+        numbers, and a column of nothing but gaps has no kind. Times move to the training rows'
+        zone.
+        """
         column = _read_column(table, position)
         if column.kind == "level" and self.kind != "level":
             column = parse_text(column, self.kind, self.gaps)
@@ -339,10 +373,12 @@ _DAY = 86_400.0
 
 
 def _day_angle(seconds: Array) -> Array:
+    """Return the time of day as an angle, so that 23:59 lies beside 00:00."""
     return 2 * np.pi * (seconds % _DAY) / _DAY
 
 
 def _year_angle(seconds: Array) -> Array:
+    """Return the day of the year as an angle, given seconds since 1970."""
     days = np.floor(seconds / _DAY).astype("datetime64[D]")
     day_of_year = (days - days.astype("datetime64[Y]")) / np.timedelta64(1, "D")
     return 2 * np.pi * day_of_year / 365.25
@@ -354,6 +390,7 @@ _ASPECTS: dict[str, Callable[[Array], Array]] = {
     "level": np.asarray,
     # This is 0 for a finite number. A gap and the two infinities are a level each.
     "gap": lambda values: np.isnan(values) + 2.0 * (values == np.inf) + 3.0 * (values == -np.inf),
+    # The days are 0 to 6, and a gap is 7.
     "weekday": lambda seconds: np.nan_to_num(np.floor(seconds / _DAY) % 7, nan=7),
     # These are rounded, so that angles with equal sines or cosines have equal ranks.
     "day_cosine": lambda seconds: np.cos(_day_angle(seconds)).round(12),
@@ -361,6 +398,7 @@ _ASPECTS: dict[str, Callable[[Array], Array]] = {
     "year_cosine": lambda seconds: np.cos(_year_angle(seconds)).round(12),
     "year_sine": lambda seconds: np.sin(_year_angle(seconds)).round(12),
 }
+# These aspects give codes, which are compared for equality. The others give numbers to be scaled.
 _LEVEL_ASPECTS = {"level", "gap", "weekday"}
 # The aspects of each cycle, by its length in days.
 _CYCLES = {1: ["day_cosine", "day_sine"], 7: ["weekday"], 360: ["year_cosine", "year_sine"]}
@@ -379,7 +417,7 @@ def _cycles(seconds: Array) -> list[str]:
 @stored("table_feature")
 @dataclass(frozen=True)
 class Feature:
-    """One aspect of a column."""
+    """One aspect of a column, such as its value or its weekday: one coordinate of the distances."""
 
     aspect: str
     scale: "Scale | None"  # None if the aspect's values are codes of levels
@@ -387,16 +425,20 @@ class Feature:
 
     @classmethod
     def of(cls, aspect: str, values: Array, weights: Array, blend: Blend) -> "Feature | None":
-        """Fit the feature on a column's floats, or return None if the aspect is constant."""
+        """Fit the feature on a column's floats, or return None if the aspect is constant.
+
+        `aspect` is a key of `_ASPECTS`. Its mean squared difference between two rows is the chance
+        that they differ, for levels, and twice the variance on the common scale, for numbers.
+        """
         values = _ASPECTS[aspect](values)
         is_finite = np.isfinite(values)
-        distinct, masses = distribution(values[is_finite], weights[is_finite])
+        distinct, totals = distribution(values[is_finite], weights[is_finite])
         if len(distinct) < 2:
             return None
-        shares = masses / masses.sum()
+        shares = totals / totals.sum()
         if aspect in _LEVEL_ASPECTS:
             return cls(aspect, None, float(shares @ (1 - shares)))
-        scale = Scale(distinct, masses, blend)
+        scale = Scale(distinct, totals, blend)
         # These two lines apply the scale, as `_ColumnGroup._scaled` does for many at once.
         tamed = _tame(distinct / 2 - scale.median / 2, scale.std)
         coded = blend.tamed * tamed + np.interp(tamed, scale.knots, scale.scores)
@@ -430,47 +472,62 @@ class Scale:
     knots: Array  # tamed distances
     scores: Array  # the sum of the other two terms, at each knot
 
-    def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
-        """Fit the map on two or more finite, distinct and sorted values, with these weights."""
+    def __init__(self, values: Array, weights: Array, blend: Blend) -> None:
+        """Fit the map on two or more finite, distinct and sorted values, with these weights.
+
+        The terms of the rank and of its normal score are stored together, at a few of the values,
+        and are shifted so that the median is coded as 0.
+        """
         self.low, self.high = values[0], values[-1]
-        self.median = float(quantiles(values, masses, 0.5))
+        self.median = float(quantiles(values, weights, 0.5))
         deviations = values / 2 - self.median / 2
-        self.std = max(_robust_std(deviations, masses), np.finfo(float).tiny)
+        self.std = max(_robust_std(deviations, weights), np.finfo(float).tiny)
         self.tamed_factor = blend.tamed
-        ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
+        ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
         scores = blend.score * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
         scores += blend.rank * ranks
         knots = np.arange(len(values))
         if len(knots) > _MAX_KNOTS:
-            knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
+            knots = np.unique(quantiles(knots, weights, np.linspace(0, 1, _MAX_KNOTS)))
         self.knots = _tame(deviations[knots], self.std)
         self.scores = scores[knots] - scores[np.searchsorted(values, self.median)]
 
 
 def _tame(deviations: Array, unit: Array | float) -> Array:
-    """Measure deviations linearly within a unit or two of zero, and logarithmically beyond."""
+    """Return about deviations / unit within a unit or two of 0, and a signed logarithm beyond.
+
+    So an outlier stays apart from the other values, and yet does not decide every distance.
+    """
     with np.errstate(over="ignore"):
         return (2 * np.arcsinh(deviations / unit / 2)).clip(-_MAX_TAMED, _MAX_TAMED)
 
 
-def _robust_std(deviations: Array, masses: Array) -> float:
-    """Estimate a standard deviation from quantiles. It is positive even if most values are 0."""
-    low, high = quantiles(deviations, masses, [0.05, 0.95])
+def _robust_std(deviations: Array, weights: Array) -> float:
+    """Estimate a standard deviation from sorted deviations from the median, despite outliers.
+
+    It comes from the 5% and 95% points. If those are equal, nearly all deviations are 0. It is then
+    the median size of the others, times the root of their share, and so is still positive.
+    """
+    low, high = quantiles(deviations, weights, [0.05, 0.95])
     if high > low:
         return float(high / _NORMAL_RANGE - low / _NORMAL_RANGE)
     is_off = deviations != 0
-    sizes, size_masses = distribution(np.abs(deviations[is_off]), masses[is_off])
-    return float(quantiles(sizes, size_masses, 0.5) * np.sqrt(size_masses.sum() / masses.sum()))
+    sizes, size_weights = distribution(np.abs(deviations[is_off]), weights[is_off])
+    return float(quantiles(sizes, size_weights, 0.5) * np.sqrt(size_weights.sum() / weights.sum()))
 
 
 @stored("table_sparse_coding")
 class SparseCoding:
-    """The seldom filled columns at some positions. Each entry is tamed, and zeros stay zeros."""
+    """The coding of the seldom filled columns of a sparse table, which lie at some `positions`.
+
+    Each entry is divided by its column's unit and compressed by `_tame`. Zeros stay zeros.
+    """
 
     sizes: Array  # each column's unit: the geometric mean of its entries, which resists outliers
     masses: Array  # each column's mean square after coding
 
     def __init__(self, X: csr_array, positions: Array, weights: Array) -> None:
+        """Learn each column's unit from its finite entries, and its mean square after coding."""
         self.positions = positions
         block = X[:, positions]
         sizes = np.abs(block.data)
@@ -482,7 +539,7 @@ class SparseCoding:
         self.masses = _column_sums(coded, coded.data.astype(float) ** 2, weights) / weights.sum()
 
     def __call__(self, table: Table) -> csr_array:
-        """Code these columns of a whole table, which may be dense."""
+        """Code these columns of a whole table, which may be dense. A gap becomes 0."""
         if issparse(table.data):
             block = table.data[:, self.positions]
         else:
@@ -493,13 +550,14 @@ class SparseCoding:
 
 
 def _column_sums(block: csr_array, values: Array, weights: Array) -> Array:
-    """Sum a value for each entry of the block by column, under the rows' weights.
+    """Sum `values`, one for each entry in ``block.data``, by column and under the rows' weights.
 
-    The sums round alike for any order of the rows, and for whole weights or repeated rows.
+    The entries are sorted, and equal values are merged first. So the sums round alike for any order
+    of the rows, and for whole weights or repeated rows.
     """
     weights = np.repeat(weights, np.diff(block.indptr))
     order = np.lexsort((weights, values, block.indices))
     columns, values = block.indices[order], values[order]
     starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 0) | (np.diff(values) != 0)])
-    masses = np.add.reduceat(weights[order], starts)
-    return np.bincount(columns[starts], values[starts] * masses, block.shape[1])
+    totals = np.add.reduceat(weights[order], starts)
+    return np.bincount(columns[starts], values[starts] * totals, block.shape[1])

@@ -4,7 +4,10 @@ A `Metric` multiplies coded rows by their relevances, which makes `Points`. `Dis
 both distances in one pass, with the compiled loops at the end of this file.
 
 Two values of feature j differ by ``min(|a - b|, limits[j])``. The limit is infinite for a number.
-The codes of levels lie further apart than their limit, so no one-hot matrix is needed.
+The codes of levels lie further apart than their limit, so any two levels differ by just that limit,
+and no one-hot matrix is needed.
+
+The seldom filled columns of a wide sparse table are the *sparse block*, which has one relevance.
 """
 
 from dataclasses import dataclass
@@ -33,9 +36,11 @@ _UNITS = np.array([1.0, 1.3])
 class Points:
     """Coded rows, with each feature multiplied by its relevance."""
 
-    dense: Array
-    sparse: csr_array | None
-    norms: Array  # each row's two distances from the origin: a row of medians and of no known level
+    dense: Array  # shape (n_rows, n_features), padded with zeros to a multiple of FEATURES_AT_ONCE
+    sparse: csr_array | None  # the sparse block
+    # Each row's Manhattan and squared Euclidean distance from the origin, shape (n_rows, 2). The
+    # origin has the median of each number, and differs from every level.
+    norms: Array
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -49,13 +54,21 @@ class Points:
 class Metric:
     """The relevances of a table's features, in the forms that the distances need."""
 
-    steps: Array  # what a change of 1 or of level comes to: in each feature, then the sparse block
+    # The distance that a change of 1, or a change of level, makes in each dense feature. One last
+    # entry is for the sparse block.
+    steps: Array
     units: Array  # the factors of the two distances, which make them means and not sums
-    factors: Array  # of the dense features. Codes get twice their step, so they pass their limit
+    # What each dense feature is multiplied by. Codes of levels get twice their step, so that any
+    # two lie further apart than their limit.
+    factors: Array
     limits: Array  # each dense feature's largest difference, and 0 for the padding
 
     def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
-        """The last of the relevances is the sparse block's. `size` is the number of features."""
+        """Take a relevance for each dense feature, and one last for the sparse block.
+
+        `is_level` marks the dense features that hold codes of levels. `size` is the number of
+        features, by which the distances are divided.
+        """
         self.steps = relevances * np.r_[np.where(is_level, _LEVEL_STEP, 1), 1]
         self.units = _UNITS / size
         self.factors = (self.steps[:-1] * (1 + is_level)).astype(np.float32)
@@ -70,7 +83,11 @@ class Metric:
         return self.with_norms(dense, sparse)
 
     def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
-        """Make points of features that are multiplied by their relevances already."""
+        """Make `Points` of features that have their relevances, by adding each row's two norms.
+
+        Those are its distances from the origin. A number is its own size away from there, and a
+        level is always its feature's limit away.
+        """
         norms = np.empty((len(dense), 2))
         for rows in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
             sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[rows])).astype(float)
@@ -83,6 +100,7 @@ class DistancesTo:
     """Some points, arranged so that distances to them are quick to sum in a given precision."""
 
     def __init__(self, points: Points, metric: Metric, dtype: type) -> None:
+        """Transpose the points' dense features, so that each feature's values lie together."""
         self.columns: Array = np.array(points.dense.T, dtype, order="C")
         self.limits: Array = metric.limits.astype(dtype)
         if points.sparse is not None:
@@ -93,18 +111,26 @@ class DistancesTo:
             self._norms = _sparse_norms(points.sparse)
 
     def write(self, points: Points, out: Array) -> None:
-        """Write the two distances from other points to the first `out.shape[2]` of these."""
+        """Write the Manhattan and the squared Euclidean distances from other points to these.
+
+        `out` has shape (2, len(points), n). Only the first n of these points are measured, which
+        lets a caller fill just a triangle of a Gram.
+        """
         out[:] = 0 if points.sparse is None else self.sparse_part(points, out.shape[2])
         add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
 
-    def sparse_part(self, points: Points, width: int) -> Array:
-        """Return the sparse block's share of the distances, to the first `width` of the points."""
+    def sparse_part(self, points: Points, n_first: int) -> Array:
+        """Return the sparse columns' share of both distances, shape (2, len(points), n_first).
+
+        They are from `points` to the first `n_first` of these. Two rows with no column in common
+        are as far apart as the sum of their norms, so only the shared columns need a correction.
+        """
         A: Any = points.sparse
         out = np.add(_sparse_norms(A)[:, :, None], self._norms[:, None, :], dtype=np.float64)
         starts = self._entry_columns.searchsorted(A.indices, "left")
         stops = self._entry_columns.searchsorted(A.indices, "right")
         _subtract_overlaps(_entries(A), self._entries, starts, stops, out)
-        return np.maximum(out, 0, out=out)[:, :, :width]
+        return np.maximum(out, 0, out=out)[:, :, :n_first]
 
 
 def _entries(A: csr_array) -> tuple[Array, Array]:
@@ -113,16 +139,18 @@ def _entries(A: csr_array) -> tuple[Array, Array]:
 
 
 def _sparse_norms(A: csr_array) -> Array:
-    """Return each row's two distances from 0, shape (2, n_rows)."""
+    """Return each row's sum of absolute values and its sum of squares, shape (2, n_rows)."""
     rows, values = _entries(A)
     return np.stack([np.bincount(rows, np.abs(values) ** power, A.shape[0]) for power in (1, 2)])
 
 
 @compiled
 def _subtract_overlaps(left: tuple, right: tuple, starts: Array, stops: Array, out: Array) -> None:
-    """Turn the sums of two sparse rows' norms into their distances, given both sets' `_entries`.
+    """Correct two sets of sparse rows' distances for the columns that both rows of a pair fill.
 
-    Entry e on the left shares its column with the entries starts[e]:stops[e] on the right.
+    out[0, i, j] comes in as the sum of two rows' Manhattan norms, and out[1, i, j] as that of their
+    squared norms. `left` and `right` have the row and the value of each stored entry. Entry e on
+    the left shares its column with the entries starts[e]:stops[e] on the right.
     """
     (rows, values), (other_rows, other_values) = left, right
     for entry in range(len(rows)):
@@ -136,6 +164,7 @@ def _subtract_overlaps(left: tuple, right: tuple, starts: Array, stops: Array, o
 
 @compiled
 def _difference(a: float, b: float, limit: float) -> float:
+    """Return |a - b|, capped at the limit, which makes all distinct levels equally far apart."""
     difference = abs(a - b)
     return difference if difference < limit else limit
 
@@ -144,7 +173,9 @@ def _difference(a: float, b: float, limit: float) -> float:
 def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> None:
     """Add the Manhattan distances to out[0], and the squared Euclidean ones to out[1].
 
-    `rows` has the dense features of some points, and `columns` those of the others, transposed.
+    `rows` has the dense features of some points, shape (n_rows, n_features), and `columns` those of
+    the others, transposed. A difference in feature j is capped at limits[j]. `out` has shape (2,
+    n_rows, n), for the first n of the others. The features are unrolled by four, for speed.
     """
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
@@ -162,9 +193,11 @@ def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> Non
 
 @compiled
 def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out: Array) -> None:
-    """For each feature, add the sum over pairs of ``slopes[0] * d + slopes[1] * d**2`` to `out`.
+    """Turn a loss's derivatives in the pairs' distances into its gradient in the log relevances.
 
-    d is the pair's difference in that feature. The other arguments are those of `add_distances`.
+    To out[j] it adds the sum over the pairs of ``slopes[0] * d + slopes[1] * d**2``, where d is the
+    pair's difference in feature j. `slopes` has shape (2, n_rows, n): the derivative in the
+    Manhattan distance, and twice that in the squared one. The rest is as in `add_distances`.
     """
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
@@ -189,10 +222,14 @@ def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out:
 
 @compiled
 def from_distances(values: Array, left: Array, right: Array, units: Array, rates: Array) -> None:
-    """Turn the two distances in values[:2] into kernels in place, given both sets' norms.
+    """Turn the Manhattan distances in values[0], and the squared ones in values[1], into kernels.
 
-    values[:2] become the exponents of the Laplacian and the Matérn. values[2:] become the additive
-    and the linear kernel, which are (d(a, 0) + d(b, 0) - d(a, b)) / 2 for the two distances d.
+    `values` has shape (4, n_left, n_right). `left` and `right` have both sets' two distances from
+    the origin, shape (2, n). Each distance d is first multiplied by its entry in `units`. Then:
+
+    - values[0] becomes ``rates[0] d``, the r of the Laplacian exp(-r);
+    - values[1] becomes ``sqrt(3 rates[1] d)``, the r of the Matérn (1 + r) exp(-r);
+    - values[2:] become the additive and the linear kernel, ``(d(a, 0) + d(b, 0) - d(a, b)) / 2``.
     """
     for kind in range(2):
         norms, half, rate = right[kind], units[kind] / 2, rates[kind] * units[kind]

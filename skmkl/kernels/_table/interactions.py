@@ -29,7 +29,8 @@ from .relevances import Examples
 FeatureSet = tuple[int, ...]
 """The features of one term, as positions in a list of `Bins`."""
 
-# The search costs the square of the features, times the rows, times the targets.
+# The search reads at most so many features, rows, and rows times targets. It costs the square of
+# the features, times the rows, times the targets.
 _MAX_FEATURES, _MAX_ROWS, _MAX_TARGET_VALUES = 32, 100_000, 1_000_000
 # So many kernel values are computed at a time, which stay in the cache.
 _TILE_VALUES = 2**13
@@ -37,9 +38,10 @@ _TILE_VALUES = 2**13
 
 @stored("table_interactions")
 class Interactions(WithoutCaches, TableKernel):
-    """A sum of `terms`, weighted by their `variances`. A prepared row has a bin in each of `bins`.
+    """The kernel ``sum_t variances[t] * prod_{j in terms[t]} k_j``, with k_j the kernel of bins[j].
 
-    With `may_be_absent`, a row of nothing but gaps lacks the view, and its kernel values are 0.
+    A prepared row has the number of its bin in each of `bins`. With `may_be_absent`, a row of
+    nothing but gaps lacks the view, and its kernel values are 0.
     """
 
     # The terms were picked to fit these labels, so the kernel is halved. That gains 0.2% of loss.
@@ -58,7 +60,11 @@ class Interactions(WithoutCaches, TableKernel):
     def of(
         cls, coding: TableCoding, table: Table, metric: Metric, context: FitContext
     ) -> "Interactions | None":
-        """Search the features that count most in the metric. Return None if no term is found."""
+        """Search for sets of features that act together, and return their kernel, or None.
+
+        Only the features that add most to the mean squared distance under the `metric` are
+        searched. The kernel keeps the bins of just those that some term uses.
+        """
         if (data := Examples.of(coding, table, context, _MAX_ROWS)) is None:
             return None
         data = data.take(np.arange(len(data.rows))[: _MAX_TARGET_VALUES // data.targets.shape[1]])
@@ -83,27 +89,34 @@ class Interactions(WithoutCaches, TableKernel):
 
     @cached_property
     def columns(self) -> Array:  # type: ignore[override]
+        """The positions of the table's columns that some term reads, in ascending order."""
         return np.unique(self._owners)
 
     def member_labels(self) -> list[str]:
         return ["interactions"]
 
     def prepare(self, X: Any) -> Array:
+        """Return each row's bin in each feature, shape (n_rows, len(bins))."""
         table = Table.checked(X)
         dense = self.coding(table).dense
         out = np.empty((len(dense), len(self.bins)), np.uint8)
         for j, bins in enumerate(self.bins):
             out[:, j] = bins(dense[:, bins.feature])
         if self.may_be_absent:
+            # Each feature's kernel is 0 in its last bin.
             out[table.missing_rows()] = [len(bins) - 1 for bins in self.bins]
         return out
 
     def _sum_of_terms(self, factors: list[Array]) -> Any:
-        """Return the kernel's values, from those of each feature's kernel on the same pairs."""
+        """Return the sum over the terms of each one's variance times the product of its factors.
+
+        factors[j] has the values of feature j's kernel on some pairs of rows, in any one shape.
+        """
         weighted = zip(self.terms, self.variances, strict=True)
         return sum(prod((factors[j] for j in term), start=weight) for term, weight in weighted)
 
     def evaluate(self, A: Array, B: Array) -> Array:
+        """Look up each feature's kernel between the rows' bins, and combine those in tiles."""
         to_B = [bins.kernel.take(B[:, j], axis=1) for j, bins in enumerate(self.bins)]
         out = np.empty((len(A), len(B)))
         for rows in chunks(len(A), _TILE_VALUES / max(len(B), 1)):
@@ -111,17 +124,25 @@ class Interactions(WithoutCaches, TableKernel):
         return out
 
     def diagonal(self, A: Array, members: Array) -> Array:
+        """Return k(a, a), shape (1, len(A)), from the diagonals of the features' kernels."""
         factors = [bins.kernel.diagonal()[A[:, j]] for j, bins in enumerate(self.bins)]
         return self._sum_of_terms(factors)[None]
 
     @cached_property
     def grid_starts(self) -> Array:
-        """Where each term's grid starts when the grids lie end to end, and where the last ends."""
+        """Where each term's grid starts when the grids lie end to end, and where the last ends.
+
+        A term's *grid* has a place for each combination of its features' bins, in C order.
+        """
         return offsets(np.array([prod(len(self.bins[j]) for j in term) for term in self.terms]))
 
     @cached_property
     def _strides(self) -> Array:
-        """How far the next bin of each feature lies in each term's grid. float32 is exact here."""
+        """How many places apart two neighbouring bins of a feature lie in a term's flattened grid.
+
+        The shape is (n_terms, len(bins)), with 0 where the term lacks the feature. They are float32
+        so that `grid_places` is one quick matrix product, which is exact for numbers this small.
+        """
         strides = np.zeros((len(self.terms), len(self.bins)), np.float32)
         for t, term in enumerate(self.terms):
             for place, j in enumerate(term):
@@ -129,12 +150,20 @@ class Interactions(WithoutCaches, TableKernel):
         return strides
 
     def grid_places(self, A: Array) -> Array:
-        """Return each row's place in each term's grid, shape (n_terms, n_rows)."""
+        """Return where each row's combination of bins lies in each term's grid.
+
+        The places count through all the grids, laid end to end. The shape is (n_terms, n_rows).
+        """
         within = (self._strides @ A.T.astype(np.float32)).astype(np.int32)
         return within + self.grid_starts[:-1, None].astype(np.int32)
 
     def grids(self, statistics: Array) -> Array:
-        """Turn sums of coefficients on the grids into values there, with a column per function."""
+        """Return some functions' values at every combination of bins of every term.
+
+        `statistics` has each function's total coefficient of the training rows at each such place,
+        shape (n_functions, n_places). Multiplying by each term's Gram between its places gives the
+        values, shape (n_places, n_functions). A row's score is the sum over its `grid_places`.
+        """
         sums = np.split(statistics.T, self.grid_starts[1:-1])
         kernels = ([self.bins[j].kernel for j in term] for term in self.terms)
         grids = zip(self.variances, map(_kronecker_product, kernels, sums), strict=True)
@@ -144,12 +173,14 @@ class Interactions(WithoutCaches, TableKernel):
         return TermSums(self, self.grid_places(A))
 
     def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
+        """Return the rows A, with the donors' bins in those of `columns` that the mask marks."""
         return np.where(is_moved[self.columns.searchsorted(self._owners)], donors, A)
 
     def by_column(self, A: Array, statistics: Array) -> Array:
-        """Split each term equally among its features.
+        """Split some functions' values on the rows A, shape (n_columns, n_functions, len(A)).
 
-        If the features are independent, these are their Shapley values.
+        The functions are given by their `TermSums.statistics`. Each term's value is shared equally
+        among its features. If those are independent, the shares are their Shapley values.
         """
         grids = self.grids(statistics)
         out = np.zeros((len(self.columns), len(statistics), len(A)))
@@ -168,9 +199,11 @@ class TermSums(FeatureSums):
     """
 
     def _features(self, rows: Any) -> Array:
+        """Return the `grid_places` of some prepared rows, or of the training rows if given None."""
         return self.training if rows is None else self.kernel.grid_places(rows)
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
+        """Total the coefficients at each combination of bins, shape (n_functions, n_places)."""
         by_row = np.ascontiguousarray(coef.T)
         out = np.zeros((self.kernel.grid_starts[-1], len(coef)))
         for places in self._features(rows):
@@ -178,6 +211,7 @@ class TermSums(FeatureSums):
         return out.T
 
     def function(self, statistics: Array) -> ExactFunction:
+        """Return the functions with these totals. A row's value is one look-up for each term."""
         grids = self.kernel.grids(statistics)
 
         def evaluate(rows: Array | None) -> Array:
@@ -192,7 +226,7 @@ class TermSums(FeatureSums):
 
 @compiled
 def _add_to_grid(places: Array, values: Array, grid: Array) -> Array:
-    """Add values[i] to grid[places[i]] for each row i, and return the grid."""
+    """Add values[i] to grid[places[i]] for each row i, and return that weighted histogram."""
     if values.shape[1] == 1:  # an inner loop of one turn would add up to 5% to a large fit
         for i in range(len(places)):
             grid[places[i], 0] += values[i, 0]
@@ -205,7 +239,7 @@ def _add_to_grid(places: Array, values: Array, grid: Array) -> Array:
 
 @compiled
 def _add_from_grid(places: Array, grid: Array, out: Array) -> None:
-    """Add grid[places[i]] to out[i] for each row i."""
+    """Add grid[places[i]] to out[i] for each row i. A single column has its own, quicker loop."""
     if grid.shape[1] == 1:
         for i in range(len(places)):
             out[i, 0] += grid[places[i], 0]
@@ -216,11 +250,15 @@ def _add_from_grid(places: Array, grid: Array, out: Array) -> None:
 
 
 def _kronecker_product(matrices: list[Array], grid: Array) -> Array:
-    """Multiply each column of a flattened grid by the Kronecker product of the matrices."""
-    width = grid.shape[1]
+    """Return ``kron(*matrices) @ grid``, without forming the Kronecker product.
+
+    Each column of `grid` is a flattened array with an axis for each matrix, in C order. Each matrix
+    is applied along its own axis.
+    """
+    n_columns = grid.shape[1]
     for matrix in matrices:  # each step moves the leading axis to the end
         grid = grid.reshape(matrix.shape[1], -1).T @ matrix.T
-    return np.ascontiguousarray(grid.reshape(width, -1).T)
+    return np.ascontiguousarray(grid.reshape(n_columns, -1).T)
 
 
 # The most bins of a number, and the most levels that get a bin of their own.
@@ -242,37 +280,47 @@ class Bins:
 
     @classmethod
     def of(cls, feature: int, is_level: bool, values: Array, weights: Array) -> "Bins | None":
-        """Cut a feature's training values into bins, or return None if there would be only one."""
-        knots, masses = distribution(values, weights)
+        """Cut a feature's training values into bins, or return None if there would be only one.
+
+        A number is cut at its quantiles, and gets a Laplacian kernel on the bins' ranks. The
+        commonest levels get a bin each, and a kernel that tests for equality.
+        """
+        knots, shares = distribution(values, weights)
         if is_level:
-            common = np.sort(largest(masses, _LEVEL_BINS))
-            knots, masses = knots[common], masses[common]
+            common = np.sort(largest(shares, _LEVEL_BINS))
+            knots, shares = knots[common], shares[common]
         elif len(knots) > _NUMBER_BINS:
-            ends = quantiles(knots, masses, np.arange(1, _NUMBER_BINS) / _NUMBER_BINS)
+            ends = quantiles(knots, shares, np.arange(1, _NUMBER_BINS) / _NUMBER_BINS)
             ends = np.union1d(ends, knots[-1:])
-            knots, masses = ends, np.bincount(ends.searchsorted(knots), masses)
+            knots, shares = ends, np.bincount(ends.searchsorted(knots), shares)
         if len(knots) < 2:
             return None
-        masses = masses / masses.sum()
-        ranks = masses.cumsum() - masses / 2
+        shares = shares / shares.sum()
+        ranks = shares.cumsum() - shares / 2
         kernel = np.eye(len(knots)) if is_level else np.exp(-_RATE * np.abs(ranks - ranks[:, None]))
-        kernel -= masses @ kernel
-        kernel -= (kernel @ masses)[:, None]
-        kernel /= masses @ kernel.diagonal()
-        return cls(feature, is_level, knots, masses, np.pad(kernel, (0, 1)))
+        # Centring removes the constants, so that a product of kernels holds no effect of fewer
+        # features. The division then gives the kernel a variance of 1.
+        kernel -= shares @ kernel
+        kernel -= (kernel @ shares)[:, None]
+        kernel /= shares @ kernel.diagonal()
+        return cls(feature, is_level, knots, shares, np.pad(kernel, (0, 1)))
 
     def __len__(self) -> int:
         return len(self.kernel)
 
     def __call__(self, values: Array) -> Array:
-        """Return the bin of each value."""
+        """Return the bin of each value. A level without a bin of its own gets the last one."""
         bins = self.knots[:-1].searchsorted(values)
         if self.is_level:
             return np.where(self.knots[bins] == values, bins, len(self.knots))
         return bins
 
     def spectrum(self) -> tuple[Array, Array]:
-        """Return the kernel's positive eigenvalues, and a row of unit mean square for each."""
+        """Return the kernel's eigenvalues, and its eigenfunctions as rows of one value per bin.
+
+        The eigenfunctions are orthonormal under the bins' shares of the rows, and 0 in the last
+        bin. The constant one is left out, since centring gave it the eigenvalue 0.
+        """
         roots = np.sqrt(self.masses)
         values, vectors = np.linalg.eigh(self.kernel[:-1, :-1] * roots * roots[:, None])
         return np.maximum(values[1:], 1e-12), np.pad(vectors.T[1:] / roots, ((0, 0), (0, 1)))
@@ -284,17 +332,20 @@ _MAX_TERMS, _MAX_ORDER, _MAX_GRID = 24, 6, 16_384
 _GOOD_ENOUGH = 0.7
 # The variances that a term may have, over that of the residuals.
 _VARIANCES = np.geomspace(1e-4, 3, 14)
-# A place whose few residuals are all small is not free of noise. It gets this share of the mean.
+# A combination of bins whose few residuals all happen to be small is not free of noise. So this
+# share of each squared residual is replaced by the mean over all the rows.
 _NOISE_FLOOR = 1 / 6
 # The single features are fitted first, in so many sweeps, so that no term is found for their sum.
 _ADDITIVE_SWEEPS = 3
 
 
 def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
-    """Find terms greedily, by marginal likelihood, each with its share of the targets' variance.
+    """Find sets of features that act together, each with its share of the targets' variance.
 
-    The candidates are all the pairs, and each term that was taken with one feature more. The one
-    with the best known gain is measured again before it is taken, since the residuals change.
+    The search is greedy. A term's *gain* is the rise in log marginal likelihood from adding it to
+    the fit so far. The candidates are all the pairs, and each term that was taken with one feature
+    more. The one with the best known gain is measured again before it is taken, since the residuals
+    have changed. Its fit is then subtracted from them.
     """
     residuals = _Residuals(data, bins)
     features = range(len(bins))
@@ -304,6 +355,7 @@ def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
     taken: dict[FeatureSet, float] = {}
 
     def offer(term: FeatureSet) -> None:
+        """Make a term a candidate, unless it is one already or is too large."""
         grid_size = prod(len(bins[j].knots) for j in term)
         if term not in gains and len(term) <= _MAX_ORDER and grid_size <= _MAX_GRID:
             gains[term] = residuals.estimate(term)[0]
@@ -329,6 +381,7 @@ class _Residuals:
     """What the terms so far leave of the targets, and what one more term would gain on that."""
 
     def __init__(self, data: Examples, bins: list[Bins]) -> None:
+        """Start from the targets themselves, and find each row's bin in each feature."""
         self.bins = bins
         self.codes = [cut(data.rows.dense[:, cut.feature]).astype(np.int32) for cut in bins]
         self.spectra = [cut.spectrum() for cut in bins]
@@ -336,6 +389,12 @@ class _Residuals:
         self._set_values(np.array(data.targets, order="C"))
 
     def _set_values(self, values: Array) -> None:
+        """Store new residuals, shape (n_rows, n_targets), and what `estimate` needs of them.
+
+        `weighted` is the residuals times the rows' precisions, and `noise` their variance at a
+        precision of 1. `squares` estimates the variance of each row of `weighted` from that row
+        itself, since the noise may differ between rows.
+        """
         self.values = values
         self.weighted = values * self.precisions
         self.noise = float(np.vdot(self.weighted, values)) / values.size + 1e-12
@@ -343,26 +402,32 @@ class _Residuals:
         self.squares = (1 - _NOISE_FLOOR) * squares + _NOISE_FLOOR * self.noise * self.precisions
 
     def _grid_places(self, term: FeatureSet) -> Array:
+        """Number each row's combination of bins in the term's features, in C order."""
         places = self.codes[term[0]]
         for j in term[1:]:
             places = places * len(self.bins[j]) + self.codes[j]
         return places
 
     def estimate(self, term: FeatureSet) -> tuple[float, float, Array]:
-        """Return a term's gain in nats, its likeliest variance, and its coefficients' means.
+        """Fit one term to the residuals, as a Gaussian process with the term's kernel.
 
-        The coefficients are in the eigenbasis of the term's kernel. There those of the residuals
-        are nearly independent, so the likelihood has a closed form.
+        Return the gain in log marginal likelihood, the term's likeliest variance, and the posterior
+        means of its coefficients on the kernel's eigenfunctions, with a column for each target.
+
+        Let s be the sum over the rows of the weighted residuals times one eigenfunction, and n the
+        variance that noise alone gives s. These `sums` and `noises` come from histograms. The sums
+        are nearly independent, so with q each one's ratio of signal to noise, the gain is the total
+        of ``(q / (1 + q) * s^2 / n - log(1 + q)) / 2``. It is maximised over `_VARIANCES`.
         """
         places = self._grid_places(term)
         size = prod(len(self.bins[j]) for j in term)
-        values, bases = zip(*(self.spectra[j] for j in term), strict=True)
+        eigenvalues, bases = zip(*(self.spectra[j] for j in term), strict=True)
         sums = _add_to_grid(places, self.weighted, np.zeros((size, self.weighted.shape[1])))
         sums = _kronecker_product(list(bases), sums)
         squares = _add_to_grid(places, self.squares, np.zeros((size, 1)))
         noises = _kronecker_product([basis**2 for basis in bases], squares)[:, 0] + 1e-30
         # A coefficient's ratio of signal to noise is its strength times the term's variance.
-        strengths = reduce(np.multiply.outer, values).ravel() * noises / self.noise
+        strengths = reduce(np.multiply.outer, eigenvalues).ravel() * noises / self.noise
         # For speed, coefficients of about equal strength are counted together. A grade spans a
         # quarter of a unit of log strength, and grade 0 takes all those below exp(-10).
         grades = np.maximum(np.round(4 * np.log(strengths)) + 40, 0).astype(np.intp)
@@ -375,7 +440,11 @@ class _Residuals:
         return gains.max(), variance * self.noise, sums * shrinkage[:, None]
 
     def subtract(self, term: FeatureSet) -> None:
-        """Subtract a term's fit. Dependent features would make it overshoot, so it is shortened."""
+        """Subtract a term's fit from the residuals.
+
+        `estimate` takes the features for independent, and overshoots if they are not. So the fit is
+        shortened to its least-squares multiple, if that is below 1.
+        """
         grid = _kronecker_product([self.spectra[j][1].T for j in term], self.estimate(term)[2])
         fitted = grid[self._grid_places(term)]
         step = np.vdot(fitted, self.weighted) / (np.vdot(fitted, fitted * self.precisions) + 1e-300)

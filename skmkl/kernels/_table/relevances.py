@@ -24,11 +24,11 @@ from .._kernel import FitContext
 from .coding import CodedRows, TableCoding
 from .distances import DistancesTo, Metric, add_gradient
 
-# The places in `logs`.
+# The places in `logs`. The *sparse block* is the seldom filled columns of a wide sparse table.
 RELEVANCES = slice(0, -7)  # one for each dense feature, and one for the sparse block
 AMPLITUDES = slice(-7, -3)  # the variances of the four kernels
-RATES = slice(-3, -1)  # of the Laplacian and the Matérn
-NOISE = -1  # its variance
+RATES = slice(-3, -1)  # the factors of the distances in the Laplacian and in the Matérn
+NOISE = -1  # the variance of the noise
 
 # The amplitudes, the rates and the noise: where they start, and their normal priors' precisions.
 _START = np.log([0.3, 0.5, 0.2, 0.2, 0.7, 0.2, 0.3])
@@ -53,9 +53,11 @@ _DAMPING = 0.3
 def learn_logs(
     coding: TableCoding, table: Table, context: FitContext, neighbours: bool, tempered: bool
 ) -> Array:
-    """Return the process's log parameters, after Adam's steps on random batches of the rows.
+    """Return the logs of the relevances and of the Gaussian process's other parameters.
 
-    Without targets that vary, the relevances are all 1. The flags are those of `TableBank`.
+    They lie in one vector, at `RELEVANCES`, `AMPLITUDES`, `RATES` and `NOISE`. They start at their
+    prior's centre, and take Adam's steps on minus the log posterior, each on a random batch of
+    rows. Without targets that vary, the relevances are all 1. The flags are those of `TableBank`.
     """
     centre = np.r_[np.zeros(len(coding.owners) + 1), _START]
     max_rows = _MAX_ROWS_FOR_NEIGHBOURS if neighbours else _MAX_ROWS
@@ -89,6 +91,7 @@ def learn_logs(
         square += (1 - _MEMORY) * (gradient**2 - square)
         direction = mean / (1 - _MOMENTUM**step)
         typical = np.sqrt(square / (1 - _MEMORY**step))
+        # The step size is constant for half of the steps, and then falls linearly towards 0.
         step_size = _STEP_SIZE * min(1, 2 * (1 - (step - 1) / len(batches)))
         logs -= step_size * direction / (typical + _DAMPING)
     return logs
@@ -105,11 +108,15 @@ _TEMPERING = 0.65
 
 
 def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple[float, float]:
-    """Return the least variance of the noise, and a factor of the log likelihood.
+    """Return the least variance of the noise, and the factor by which the log likelihood counts.
 
-    Indicators are constant within a class, so a Gaussian likelihood gains without limit from
-    extreme relevances that fit a few easy rows exactly. In a crowded table the prior stops that,
-    and it takes all the evidence to lift a few features above the rest, so both guards fade.
+    Both guard against class labels. Their indicators are constant within a class, so a Gaussian
+    likelihood gains without limit from extreme relevances that fit a few easy rows exactly. With
+    `tempered`, numeric targets get the factor too.
+
+    `crowding` goes from 0 to 1 as the features get many for the rows. Near 1 the prior stops such
+    extremes, and it takes all the evidence to lift a few features above the rest, so both guards
+    fade.
     """
     need = 1 - crowding**2
     if not data.are_classes:
@@ -119,7 +126,10 @@ def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple
 
 
 def _prior_gradient(departures: Array) -> Array:
-    """Return the gradient of minus the log prior, at these departures of `logs` from its centre."""
+    """Return the gradient of minus the log prior, at these departures of `logs` from its centre.
+
+    The prior is Student's t for each log relevance, and normal for the other parameters.
+    """
     t = departures[RELEVANCES]
     heavy_tailed = (_PRIOR_FREEDOM + 1) * t / (_PRIOR_FREEDOM * _PRIOR_SCALE**2 + t**2)
     return np.r_[heavy_tailed, _PRIOR_PRECISIONS * departures[RELEVANCES.stop :]]
@@ -130,7 +140,11 @@ _N_RANDOM, _N_ANCHORS, _N_NEIGHBOURS = 320, 4, 120
 
 
 def _batch_with_neighbours(data: "Examples", logs: Array, rng: np.random.RandomState) -> Array:
-    """Draw random rows, and the nearest rows to a few anchors under the relevances so far."""
+    """Return the positions of a batch: random rows, and the nearest rows to a few random anchors.
+
+    Nearness is the Manhattan distance under the relevances so far, which are in `logs`. In a large
+    table, random rows alone would never show the short distances that predictions use.
+    """
     metric = data.metric(logs)
     points = metric.points(data.rows)
     order = rng.permutation(len(points))
@@ -147,9 +161,17 @@ _MAX_EXPONENT = 40
 
 
 def likelihood_gradient(logs: Array, batch: "Examples", floor: float = NOISE_FLOOR) -> Array:
-    """Return the gradient in `logs` of minus the log likelihood, to float32's precision.
+    """Return the gradient in `logs` of minus the log marginal likelihood of a batch's targets.
 
-    The first loop builds the covariance K. The second takes the slopes in K back to the parameters.
+    `logs` has the log relevances, amplitudes a, rates c and noise. With d1 and d2 the Manhattan and
+    squared Euclidean distances under those relevances, and ``r = sqrt(3 c[1] d2)``, the covariance
+    is
+
+        K = a[0] exp(-c[0] d1) + a[1] (1 + r) exp(-r) + a[2] additive + a[3] linear,
+
+    plus ``(noise + floor) / precision`` on its diagonal. The last two kernels are
+    ``(d(x, 0) + d(z, 0) - d(x, z)) / 2`` for d1 and d2. The first loop builds K's lower triangle,
+    in float32. The second applies the chain rule, from the derivatives in K to those in `logs`.
     """
     metric = batch.metric(logs)
     points = metric.points(batch.rows)
@@ -183,10 +205,13 @@ def likelihood_gradient(logs: Array, batch: "Examples", floor: float = NOISE_FLO
     slopes = _covariance_slopes(covariance, batch)
     gradient = np.zeros(len(logs))
     gradient[NOISE] = noise * np.sum(slopes.diagonal() / batch.precisions)
+    # The loop doubles every entry for its mirror image, which the diagonal does not have.
     slopes[np.diag_indices(n_rows)] /= 2
     by_feature = np.zeros(len(metric.limits))
     for rows, distances, laplacian, matern, decay in strips:
-        weights = 2 * slopes[rows, : rows.stop]  # an entry stands for its mirror image too
+        weights = 2 * slopes[rows, : rows.stop]
+        # These are the derivatives in each pair's two distances: first through the Laplacian and
+        # the Matérn alone, which the rates need, and then through the other two kernels as well.
         by_distance = np.empty_like(distances)
         np.multiply(weights, -amplitudes[0] * rates[0] * laplacian, out=by_distance[0])
         np.multiply(weights, -1.5 * amplitudes[1] * rates[1] * decay, out=by_distance[1])
@@ -204,20 +229,25 @@ def likelihood_gradient(logs: Array, batch: "Examples", floor: float = NOISE_FLO
 
 
 def _covariance_slopes(covariance: Array, batch: "Examples") -> Array:
-    """Return the lower triangle of W, the slope of minus the log likelihood in the covariance K.
+    """Return the lower triangle of W, the derivative of minus the log likelihood in the covariance.
 
-    The mean has a flat prior, and the targets are independent and share K. With P = K^-1 less its
-    part along the constants, and a = P y, each target gives W = (P - a a') / 2. The rows of W sum
-    to 0, so only distances matter, and not the origin of the additive and the linear kernel.
+    `covariance` is the lower triangle of K, which the batch's independent targets share. Their mean
+    has a flat prior, which replaces K^-1 by ``P = K^-1 - u u' / sum(u)``, where ``u = K^-1 1``.
+    With ``a = P y``, each target y gives ``W = (P - a a') / 2``. The result is the mean of those,
+    times the number of independent targets.
+
+    The rows of W sum to 0, so only distances matter, and not the origin of the additive and the
+    linear kernel.
     """
-    root = inverse_factor(covariance.T)
-    sides = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
-    solved = root @ (root.T @ sides)
-    constant = solved[:, :1]
-    coef = solved[:, 1:] - constant * (solved[:, 1:].sum(axis=0) / constant.sum())
+    root = inverse_factor(covariance.T)  # K^-1 = root @ root.T
+    ones_and_targets = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
+    solved = root @ (root.T @ ones_and_targets)
+    constant = solved[:, :1]  # u
+    coef = solved[:, 1:] - constant * (solved[:, 1:].sum(axis=0) / constant.sum())  # each a
     vectors = np.hstack([constant / np.sqrt(constant.sum()), coef / coef.shape[1] ** 0.5])
     inverse = lapack.slauum(root, overwrite_c=True)[0]
     half = batch.n_free / 2
+    # This is half * (inverse - vectors @ vectors.T), computed on one triangle.
     return blas.ssyrk(-half, vectors, half, inverse, overwrite_c=True).T
 
 
@@ -240,18 +270,22 @@ _PAIR_ROWS, _PAIR_TARGETS = 4000, 4
 def _screened_relevances(data: "Examples", crowding: float) -> Array:
     """Guess the dense features' log relevances, from what each explains alone or with one other.
 
-    This says where to look first, which matters when most features are noise.
+    The prior is centred on this guess, which matters when most features are noise. A feature's
+    *evidence* is a chi-squared statistic less what chance gives, and its relevance is a small power
+    of that. The power fades with `crowding`, which is near 0 if each feature has many rows.
     """
     dense = data.rows.dense
     features = zip(dense.T, data.coding.is_level, strict=True)
     evidence = np.array([_evidence_alone(*feature, data.targets) for feature in features])
-    # The more the features look like noise, the more of the best one's luck is taken off.
+    # The luckiest of m noise features has an evidence of about 2 log m. The more the features look
+    # like noise, the more of that is taken off.
     like_noise = _NOISE_MEAN / max(evidence.mean(), _NOISE_MEAN)
     evidence = np.maximum(evidence - like_noise**2 * 2 * np.log(len(evidence)), 0)
     if len(evidence) >= _MIN_PAIRED:
         paired = largest(evidence, _MAX_PAIRED)
         targets = data.targets[:_PAIR_ROWS, :_PAIR_TARGETS]
         in_pairs = _evidence_in_pairs(dense[:_PAIR_ROWS, paired], targets)
+        # The evidence grows with the rows, so that of a sample is scaled up to all of them.
         evidence[paired] = np.maximum(evidence[paired], in_pairs * max(len(dense) / _PAIR_ROWS, 1))
     floor = 2 + evidence.mean() / 10  # this leaves room for features that the screening cannot see
     relevances = (evidence + floor) ** (_EVIDENCE_POWER * crowding**_FADING)
@@ -259,7 +293,11 @@ def _screened_relevances(data: "Examples", crowding: float) -> Array:
 
 
 def _evidence_alone(values: Array, is_level: bool, targets: Array) -> float:
-    """Return the targets' sum of squares between the bins of a feature, beyond that of chance."""
+    """Measure how much one feature explains of the standardised targets. Noise gets about 0.
+
+    The rows are binned by the feature's level, or by a few of its quantiles. The result is the
+    targets' sum of squares between the bins, as in an analysis of variance, less that of chance.
+    """
     order = np.argsort(values, kind="stable")
     bins = values[order]
     if not is_level:
@@ -275,7 +313,12 @@ def _evidence_alone(values: Array, is_level: bool, targets: Array) -> float:
 
 
 def _evidence_in_pairs(features: Array, targets: Array) -> Array:
-    """Return each feature's largest score statistic for a product, beyond the luckiest pair's."""
+    """Measure, for each feature, how much its best product with another explains of the targets.
+
+    For centred features a and b and a target y, the score statistic is
+    ``sum(a b y)^2 / sum((a b y)^2)``, which is chi-squared for noise. What the luckiest of all the
+    pairs would get by chance is taken off, and the result is a mean over the targets.
+    """
     features = features - features.mean(axis=0)
     squares = features**2
     statistics = np.zeros((features.shape[1],) * 2, np.float32)
@@ -310,14 +353,21 @@ class Examples:
     def of(
         cls, coding: TableCoding, table: Table, context: FitContext, max_rows: int
     ) -> "Examples | None":
-        """Draw at most `max_rows` distinct rows. Return None if their targets are all equal."""
+        """Return at most `max_rows` distinct rows, or None if their targets are all equal.
+
+        The rows with the lowest hashes are taken. Equal rows are merged in two steps: first those
+        that also have equal targets, and then all, with their mean target. Their total weight
+        becomes the precision. With groups, each group is then thinned to what it is worth in
+        independent rows.
+        """
         rows, y = coding(table), context.y
         keys = _keys(rows)
         chosen = np.flatnonzero(keys <= np.unique(keys)[:max_rows][-1])
         columns = y[chosen].reshape(len(chosen), -1).T
         order = np.lexsort((context.weights[chosen], *columns, keys[chosen]))
         chosen = chosen[order]
-        # Weights and repeats become the same numbers here, before anything is rounded.
+        # After this first merge, a row of weight 2 and a repeated row are the same numbers, so that
+        # everything below rounds alike for both.
         starts = _run_starts(keys[chosen], *columns[:, order])
         weights = np.add.reduceat(context.weights[chosen], starts)
         chosen = chosen[starts]
@@ -363,7 +413,11 @@ def _keys(rows: CodedRows) -> Array:
 
 
 def _symmetric_order(rows: CodedRows) -> Array:
-    """Return a random order of distinct rows that does not depend on the dense columns' order."""
+    """Return a random order of distinct rows that does not depend on the dense columns' order.
+
+    Each row is sorted by the sum of its cells' hashes. So the batches, and with them the
+    relevances, are the same however the user arranged the columns.
+    """
     keys = np.zeros(len(rows), dtype=np.uint64)
     for chunk in chunks(rows.dense.shape[1], 2**20 / len(rows)):
         cells = scramble(float_bits(rows.dense[:, chunk].astype(np.float64)))
@@ -373,15 +427,15 @@ def _symmetric_order(rows: CodedRows) -> Array:
 
 
 def _run_starts(*columns: Array) -> Array:
-    """Return where each run of rows begins that are equal in all these columns."""
+    """Return the positions at which any of these sorted columns changes its value, and 0 first."""
     changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
     return np.flatnonzero(np.r_[True, changes])
 
 
 def some_distinct_rows(rows: CodedRows, max_rows: int) -> tuple[Array, Array]:
-    """Draw at most so many distinct rows, by their values alone.
+    """Sample at most `max_rows` distinct rows, by their values alone and not by their order.
 
-    Return their positions and, for every row, which of them it equals, or -1 for none.
+    Return their positions and, for every row, which of the sample it equals, or -1 for none.
     """
     _, firsts, inverse = np.unique(_keys(rows), return_index=True, return_inverse=True)
     order = _symmetric_order(rows[firsts])
@@ -393,7 +447,8 @@ def _thinned(data: Examples, groups: Array) -> Examples:
     """Keep as many rows of each group as it is worth in independent ones (Moulton's design effect).
 
     The likelihood takes rows for independent. Given the near copies of one subject, it would choose
-    relevances that recognise the subject.
+    relevances that recognise the subject. A group of m rows is worth ``m / (1 + (m - 1) rho)``,
+    where rho is the product of the intraclass correlations of the features and of the targets.
     """
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if not 1 < len(sizes) < len(groups):
@@ -401,6 +456,7 @@ def _thinned(data: Examples, groups: Array) -> Examples:
     features = data.rows.dense / np.maximum(data.rows.dense.std(axis=0), 1e-12)
     likeness = _share_between(features, groups) * _share_between(data.targets, groups)
     quotas = np.maximum(np.round(sizes / (1 + (sizes - 1) * likeness)), 1)
+    # This numbers the rows within each group. They are in random order, so the first few are kept.
     ranks = np.argsort(np.argsort(groups, kind="stable")) - offsets(sizes)[groups]
     return data.take(np.flatnonzero(ranks < quotas[groups]))
 
@@ -420,7 +476,10 @@ def group_means(values: Array, groups: Array, weights: Array) -> Array:
 
 
 def check_targets(y: Any, n_rows: int) -> Array:
-    """Return float targets as a matrix, and any others as a vector of codes of classes."""
+    """Check y, and return floats as a matrix of targets, and anything else as a vector of classes.
+
+    The classes are numbered from 0. Later code tells the two cases apart by `y.ndim`.
+    """
     y = np.asarray(unmasked(y))
     if y.ndim not in (1, 2) or len(y) != n_rows or y.size == 0:
         raise ValueError(f"y has shape {y.shape}, and X has {n_rows} rows. Give a target for each.")
@@ -435,10 +494,11 @@ def check_targets(y: Any, n_rows: int) -> Array:
 
 
 def numeric_targets(y: Array, weights: Array) -> Array:
-    """Turn what `check_targets` returns into a matrix of targets of comparable size.
+    """Turn a vector of classes' codes, or a matrix of numbers, into targets of comparable size.
 
-    Classes become indicators, in which a rare class counts for more than its share. Numbers are
-    standardised, and a constant target is left out.
+    Classes become indicators, of which two classes need only one. Each is divided by the fourth
+    root of its class's share, so that a rare class counts for more than its share, but less than a
+    common one. Numbers are standardised, and a constant target is left out.
     """
     if y.ndim == 1:
         shares = np.bincount(y, weights) / weights.sum()

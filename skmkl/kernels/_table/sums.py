@@ -1,8 +1,8 @@
 """Quick sums of a table's four metric kernels over many training rows.
 
-`TableFunctions` predicts with all four, at a cost that grows with the support. `ColumnSums` has the
-additive and the linear kernel alone, whose sums over any number of rows are a small table for each
-feature. A fit with cells uses it to keep those two kernels exact.
+`TableFunctions` predicts with all four, at a cost that grows with the support vectors. `ColumnSums`
+has the additive and the linear kernel alone, whose sums over any number of rows are a small look-up
+table for each feature. A fit with cells uses it to keep those two kernels exact.
 """
 
 import copy
@@ -37,6 +37,12 @@ class TableFunctions:
     def __init__(
         self, metric: Metric, rates: Array, support: Points, weights: Array, coef: Array
     ) -> None:
+        """Arrange the support vectors in tiles, and sum the terms that do not depend on the pair.
+
+        `weights` are those of the four kernels, and `rates` the factors of the distances in the
+        first two. `coef` has shape (n_functions, len(support)). The terms d(a, 0) of the support
+        vectors become `constants`, and a new row's d(b, 0) will be multiplied by `by_norms`.
+        """
         self.rates = rates * metric.units
         halves = weights[2:] * metric.units / 2
         self.factors = np.r_[weights[:2], -halves]
@@ -47,13 +53,19 @@ class TableFunctions:
         self.tiles = [_padded_tile(support[rows], coef[:, rows], metric) for rows in pieces]
 
     def __call__(self, points: Points) -> Array:
-        """Return the values, with shape (n_functions, n_points)."""
+        """Return the functions' values at some points, shape (n_functions, n_points).
+
+        For a few points and one tile of support vectors at a time, both distances are summed, mixed
+        into the weighted kernel, and multiplied by the coefficients.
+        """
         out = self.constants + points.norms @ self.by_norms
         dense = points.dense.astype(np.float64)
         if len(points) == 1 and points.sparse is None:
             return (out + sum(self._on_one_row(dense[0], *tile) for tile in self.tiles)).T
         for to_support, coef in self.tiles:
             height = min(LIMITS.predict_tile_pairs // len(coef), len(points))
+            # This holds both distances and the kernel. Mixing clears the distances for the next
+            # rows.
             memory = aligned_zeros(3 * height, len(coef))
             for rows in chunks(len(points), height):
                 scratch = memory[: 3 * (rows.stop - rows.start)].reshape(3, -1, len(coef))
@@ -66,7 +78,11 @@ class TableFunctions:
         return out.T
 
     def _on_one_row(self, row: Array, to_support: DistancesTo, coef: Array) -> Array:
-        """Sum one tile in numpy, since a new process takes a second to load the compiled loops."""
+        """Return what one tile of support vectors adds to each function at a single row.
+
+        It is the loop of `__call__` in numpy, since a new process that predicts one row would take
+        a second to load the compiled loops.
+        """
         differences = to_support.columns - row[:, None]
         np.abs(differences, out=differences)
         np.minimum(differences, to_support.limits[:, None], out=differences)
@@ -77,15 +93,16 @@ class TableFunctions:
         return self.factors @ values @ coef
 
 
-def _padded_tile(support: Points, coef: Array, metric: Metric) -> tuple[DistancesTo, Array]:
-    """Pad some support rows to whole cache lines, and their coefficients with zeros.
+def _padded_tile(vectors: Points, coef: Array, metric: Metric) -> tuple[DistancesTo, Array]:
+    """Arrange some support vectors for quick distances, and return them with ``coef.T``.
 
-    The lines are odd in number. At a power of two, all the columns would compete for the same few
-    places in the cache, and predictions from 128 columns would take a fifth longer.
+    The vectors are repeated, with coefficients of 0, until each feature fills an odd number of
+    cache lines. At a power of two, all the features would compete for the same few places in the
+    cache, and predictions from 128 columns would take a fifth longer.
     """
-    n_rows = len(support)
+    n_rows = len(vectors)
     n_added = (_CACHE_LINE - n_rows) % (2 * _CACHE_LINE)
-    to_support = DistancesTo(support[np.arange(n_rows + n_added) % n_rows], metric, np.float64)
+    to_support = DistancesTo(vectors[np.arange(n_rows + n_added) % n_rows], metric, np.float64)
     columns = aligned_zeros(*to_support.columns.shape)
     columns[:] = to_support.columns
     to_support.columns = columns
@@ -94,11 +111,12 @@ def _padded_tile(support: Points, coef: Array, metric: Metric) -> tuple[Distance
 
 @stored("table_column_sums")
 class ColumnSums(ExactSums):
-    """The sums of the additive and the linear kernel, one feature at a time.
+    """The sums of the additive and the linear kernel over many rows, one feature at a time.
 
-    Both kernels are sums over the features. For levels, each is a constant plus an indicator of
-    equal levels. For numbers, the linear one is a product, and the additive one is the covariance
-    of a Brownian motion that starts at 0. So a function of either is piecewise linear between each
+    Both kernels are sums over the features. For two levels that would be s apart, the additive one
+    is ``s / 2 * (1 + [a == b])``, and the linear one is the same with s^2. For numbers, the linear
+    one is ``a b``. The additive one is ``min(|a|, |b|)`` if the signs agree and else 0, as for a
+    Brownian motion that starts at 0. So a function of either is piecewise linear between each
     feature's `knots`, which are the values of a number, or all the codes of levels.
 
     The statistics are the coefficients' sums at each knot, then each feature's slope in the linear
@@ -125,6 +143,7 @@ class ColumnSums(ExactSums):
 
     @property
     def members(self) -> Array:
+        """The positions of the additive and the linear kernel among the four `MetricKernels`."""
         return np.array([2, 3])
 
     def compact(self) -> "ColumnSums":
@@ -133,18 +152,31 @@ class ColumnSums(ExactSums):
         return small
 
     def statistics(self, coef: Array, rows: Points | None = None) -> Array:
+        """Sum the rows' coefficients: at each feature's knots, times each feature, and in all.
+
+        `coef` has shape (n_functions, n_rows), for the training rows unless `rows` is given. A
+        value between two knots is shared between them. The three kinds of sums lie side by side, in
+        one row for each function.
+        """
         by_row = np.ascontiguousarray(coef.T)
         out = np.zeros((sum(map(len, self.knots)) + len(self.steps) + 1, len(coef))).T
         sums, slopes, total = self._split(out)
         total[:] = coef.sum(axis=1)
         for j, (codes, shares) in enumerate(self._places(rows)):
             _add_to_knots(codes, shares, by_row, sums[j])
+            # Training values lie within the knots, whose sums then give the slope. Others may not.
             slopes[j] = self.knots[j] @ sums[j] if rows is None else coef @ rows.dense[:, j]
         return out
 
     def function(self, statistics: Array) -> Callable[[Points | None], Array]:
+        """Return a callable that evaluates the functions, shape (n_functions, 2, n_points).
+
+        The middle axis has the additive and the linear kernel. Each value is a sum of look-ups, one
+        in each feature's table. Given None, the callable evaluates the training rows.
+        """
         tables, slopes, total = self._tables(statistics)
         steps = self.steps[self.steps < np.inf]
+        # The tables leave out the s / 2, or s^2 / 2, that any two levels have in common.
         constants = np.outer([steps.sum() / 2, steps @ steps / 2], total)
 
         def evaluate(points: Points | None) -> Array:
@@ -161,15 +193,17 @@ class ColumnSums(ExactSums):
     def by_feature(
         self, statistics: Array, weights: Array, points: Points, background: Points
     ) -> Array:
-        """Split the two kernels' weighted sum, less its mean over the background, by feature.
+        """Split the functions' values by feature, shape (n_points, n_features, n_functions).
 
-        `weights` has a column for each of the two, and one row or one for each function. The
-        result has shape (n_points, n_features, n_functions).
+        The functions are the weighted sums of the two kernels' functions with these `statistics`.
+        `weights` has a column for each kernel, and one row or one for each function. Each feature's
+        part is measured from its mean over the `background` rows.
         """
         tables, slopes, _ = self._tables(statistics)
         factors = (weights * self.units).T
 
         def parts(rows: Points) -> Array:
+            """Return each feature's part of the functions at these rows, before any centring."""
             out = factors[1] * self._beyond(rows)[:, :, None] * slopes
             for j, (codes, shares) in enumerate(self._places(rows)):
                 both = np.zeros((len(rows), 2 * len(statistics)))
@@ -180,26 +214,35 @@ class ColumnSums(ExactSums):
         return parts(points) - parts(background).mean(axis=0)
 
     def _places(self, points: Points | None) -> Iterator[tuple[Array, Array]]:
-        """For each feature, yield the knot below each point, and how far it is to the next one."""
+        """For each feature, yield where the points lie among its knots, for linear interpolation.
+
+        That is the index of the knot below each point, and the share of the way to the next knot. A
+        point outside the knots is moved to the nearer end. None stands for the training rows.
+        """
         if points is None:
             yield from self.places or ()
             return
-        for knots, values in zip(self.knots, points.dense.T, strict=False):
+        for knots, values in zip(self.knots, points.dense.T, strict=False):  # `dense` is padded
             codes = knots[1:-1].searchsorted(values, side="right")
             low, high = knots[codes], knots[codes + 1]
             shares = np.minimum(np.maximum((values - low) / (high - low), 0), 1)
             yield codes.astype(np.uint32), shares
 
     def _split(self, statistics: Array) -> tuple[list[Array], Array, Array]:
-        """Return views of the sums, the slopes and the total, with a column for each function."""
+        """Cut the statistics into views, each with a last axis for the functions.
+
+        They are a list of each feature's sums at its knots, the features' slopes, and the total.
+        """
         ends = offsets(np.array([*map(len, self.knots), len(self.steps)]))[1:]
         *sums, slopes, total = np.split(statistics.T, ends)
         return sums, slopes, total[0]
 
     def _tables(self, statistics: Array) -> tuple[list[Array], Array, Array]:
-        """Return each feature's table, each number's slope in the linear kernel, and the total.
+        """Turn the statistics into a look-up table for each feature.
 
-        A table has the additive kernel's functions at the knots, and beside them the linear one's.
+        A table has a row for each knot. Its columns are the functions' values there under the
+        additive kernel, and then under the linear one. Also return each feature's slope in the
+        linear kernel, which is 0 for levels, and the coefficients' total.
         """
         sums, slopes, total = self._split(np.array(statistics, order="F"))
         tables = []
@@ -212,14 +255,21 @@ class ColumnSums(ExactSums):
         return tables, slopes * (self.steps == np.inf)[:, None], total
 
     def _beyond(self, points: Points) -> Array:
-        """Return how far each value is outside its knots. Only the linear kernel goes on there."""
+        """Return how far each value lies outside its feature's knots, shape (n_points, n_features).
+
+        Out there the additive kernel's functions are flat, and the linear one's keep their slopes.
+        """
         values = points.dense[:, : len(self.knots)].astype(np.float64)
         low, high = ([knots[end] for knots in self.knots] for end in (0, -1))
         return values - np.clip(values, low, high)
 
 
 def _number_knots(values: Array) -> Array:
-    """Return at least two knots for a number, of which one is 0."""
+    """Return the sorted values between which a numeric feature's functions are interpolated.
+
+    They are its distinct values, or `_MAX_KNOTS` of them with both ends, and 0, where the additive
+    kernel has a corner. If all the values are 0, then 1 is added so that there is an interval.
+    """
     distinct = np.unique(values)
     ends = np.array([distinct[0], 0, distinct[-1] if distinct.any() else 1], np.float32)
     return np.union1d(distinct[evenly_spaced(len(distinct), _MAX_KNOTS)], ends)
@@ -227,7 +277,12 @@ def _number_knots(values: Array) -> Array:
 
 @compiled
 def _brownian(knots: Array, origin: int, sums: Array) -> None:
-    """Turn the coefficients' sums at the knots into the additive kernel's values, in place."""
+    """Replace the coefficients c at a number's knots by the additive kernel's function, in place.
+
+    `sums` has a row for each knot and a column for each function, and knots[origin] is 0. The
+    function at b is the sum of ``c[a] * min(|a|, |b|)`` over the knots a on b's side of 0. So it
+    starts from 0, and on the way outwards its slope is the total of the c that still lie ahead.
+    """
     for k in range(sums.shape[1]):
         for stop, step in ((len(knots), 1), (-1, -1)):
             slope, value = 0.0, 0.0
@@ -242,7 +297,10 @@ def _brownian(knots: Array, origin: int, sums: Array) -> None:
 
 @compiled
 def _add_to_knots(codes: Array, shares: Array, coef: Array, out: Array) -> None:
-    """Add each row's coefficients to its two knots. The upper one gets its `shares`."""
+    """Add each row's coefficients to the two knots around it, as the transpose of interpolation.
+
+    Row i gives shares[i] of coef[i] to out[codes[i] + 1], and the rest to out[codes[i]].
+    """
     if coef.shape[1] == 1:  # a loop of one turn would double the time
         for i in range(len(codes)):
             out[codes[i], 0] += (1 - np.float64(shares[i])) * coef[i, 0]
@@ -257,7 +315,10 @@ def _add_to_knots(codes: Array, shares: Array, coef: Array, out: Array) -> None:
 
 @compiled
 def _add_from_knots(codes: Array, shares: Array, table: Array, out: Array) -> None:
-    """Add the table, interpolated between each row's two knots, to `out`."""
+    """Add to out[i] the table's value at shares[i] of the way from row codes[i] to the next.
+
+    A table of two columns, which is one function under both kernels, has its own, quicker loop.
+    """
     if table.shape[1] == 2:
         for i in range(len(codes)):
             code, share = codes[i], shares[i]

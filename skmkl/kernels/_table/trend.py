@@ -32,7 +32,10 @@ class TrendTargets(NamedTuple):
     predictions: Callable[[], Array]  # gives the main kernels' held-out predictions, which are slow
 
     def take(self, rows: Array, weights: Array) -> "TrendTargets":
-        """Return some of the rows under new weights, which sum to 1, with their targets centred."""
+        """Return the rows at these positions with new weights, and with their targets centred.
+
+        The new weights must sum to 1.
+        """
         values = self.values[rows] - weights @ self.values[rows]
         return TrendTargets(values, weights, self.are_classes, lambda: self.predictions()[rows])
 
@@ -74,7 +77,8 @@ class Trend(TableKernel, FeatureKernel):
     ) -> "Trend | None":
         """Fit the kernel on the continuous columns that most rows have, or return None if none do.
 
-        `relevances` has an entry for each column of the table.
+        Only the rows with a plausible value in all those columns are fitted, so a wild cell counts
+        as a gap. `relevances` has an entry for each column of the table, and picks among too many.
         """
         columns = np.array([j for j, column in coding.columns.items() if column.is_continuous])
         if not len(columns):
@@ -84,17 +88,17 @@ class Trend(TableKernel, FeatureKernel):
         with np.errstate(over="ignore", invalid="ignore"):
             ranges = np.array([_plausible_range(column, weights) for column in values.T]).T
             is_plausible = (ranges[0] <= values) & (values <= ranges[1])
-            is_usable = (ranges[0] < ranges[1]) & (ranges[1] - ranges[0] < np.inf)
+            has_range = (ranges[0] < ranges[1]) & (ranges[1] - ranges[0] < np.inf)
         # The columns with the most gaps are left out, until half of the weight has no gap.
         shares = np.round(weights @ is_plausible / weights.sum(), 9)
         for least in np.unique(shares):
-            kept = is_usable & (shares >= least)
+            kept = has_range & (shares >= least)
             is_complete = is_plausible[:, kept].all(axis=1)
             if kept.any() and weights @ is_complete >= weights.sum() / 2:
                 break
         else:
             return None
-        # Copies are merged, so that they count as one piece of evidence.
+        # Equal rows with equal targets are merged, so that they count as one piece of evidence.
         rows = np.flatnonzero(is_complete)
         values = values[np.ix_(rows, kept)]
         firsts, inverse = distinct_rows(np.column_stack([values, targets.values[rows]]))
@@ -105,7 +109,14 @@ class Trend(TableKernel, FeatureKernel):
         return trend if trend.whitening_.size else None
 
     def _fit(self, values: Array, relevances: Array, targets: TrendTargets) -> None:
-        """Learn the limits, the whitening and the emphasis, from distinct rows without gaps."""
+        """Learn where to clip the columns, how to whiten them, and how large the kernel should be.
+
+        `values` has the raw columns of distinct rows without gaps, and `relevances` an entry for
+        each column. A first linear fit shows where each column's effect levels off, and the columns
+        are clipped there. A fit on columns that are stretched by their relevances is taken instead
+        if it predicts clearly better. The fit that wins gives the whitening, and its R^2 the
+        `emphasis`.
+        """
         scaled = self._standardise(values, targets.weights)
         fit = _LinearFit(scaled, targets)
         self.limits_ = _sloping_limits(values, scaled, targets, fit.slopes).clip(*self.plausible_)
@@ -123,6 +134,7 @@ class Trend(TableKernel, FeatureKernel):
         else:
             factors = np.ones(len(factors))
         self.whitening_ = factors[:, None] * fit.whitening
+        # The whitening's columns are orthogonal, so this is its pseudo-inverse.
         self.colouring_ = (fit.whitening / (fit.whitening**2).sum(axis=0)).T / factors
         # Along a direction that is narrow by chance, new rows vary more than the training rows.
         stretch = _MAX_STRETCH / np.sqrt(np.clip(fit.least_by_chance, 1e-6, 1))
@@ -133,7 +145,11 @@ class Trend(TableKernel, FeatureKernel):
             self.emphasis = float(np.clip(odds**_EMPHASIS_POWER * for_slopes, 1, _MAX_EMPHASIS))
 
     def _standardise(self, values: Array, shares: Array) -> Array:
-        """Learn the columns' means and standard deviations, without overflow, and apply them."""
+        """Learn the columns' means and standard deviations, and return the standardised values.
+
+        `shares` are the rows' weights, which sum to 1. The deviations are measured in lengths of
+        the range `limits_`, so that their squares cannot overflow.
+        """
         low, high = self.limits_
         self.centres_ = low + shares @ (values - low)
         deviations = (values - self.centres_) / (high - low)
@@ -144,9 +160,14 @@ class Trend(TableKernel, FeatureKernel):
         return ["trend"]
 
     def prepare(self, X: Any) -> Array:
+        """Return the rows' whitened features, each clipped to its `reach_`.
+
+        So one wild cell has a limited effect on a prediction.
+        """
         values = self.coding.raw_values(X, self.columns)
         features = self._whitened(values)
-        # An implausible cell that also contradicts the row's other columns is read as a gap.
+        # A feature far beyond its reach shows a cell that contradicts the row's other columns. In
+        # such a row, the cells outside their plausible range are read as gaps.
         rows = np.flatnonzero((np.abs(features) > _MAX_STRETCH * self.reach_).any(axis=1))
         if len(rows):
             is_far = (values[rows] < self.plausible_[0]) | (values[rows] > self.plausible_[1])
@@ -154,7 +175,12 @@ class Trend(TableKernel, FeatureKernel):
         return np.clip(features, -self.reach_, self.reach_)
 
     def _whitened(self, values: Array) -> Array:
-        """Return the features. Each gap is its conditional mean, given the row's other cells."""
+        """Clip, standardise and whiten raw values, shape (n_rows, n_columns), after filling gaps.
+
+        A gap gets its Gaussian conditional mean given the row's other cells x, ``-P_gg^-1 P_g x``,
+        where P is `precision_` and g lists the gaps. Rows with the same gaps are solved together.
+        Without a `precision_`, a gap gets its column's mean.
+        """
         scaled = (np.clip(values, *self.limits_) - self.centres_) / self.stds_
         is_gap = np.isnan(scaled)
         scaled[is_gap] = 0
@@ -170,19 +196,32 @@ class Trend(TableKernel, FeatureKernel):
         return scaled @ self.whitening_
 
     def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
+        """Return the rows A, with the donors' values in those of `columns` that the mask marks.
+
+        Each feature mixes all the columns, so the whitening is undone for the swap, and then
+        redone.
+        """
         scaled = np.where(is_moved, donors @ self.colouring_, A @ self.colouring_)
         return np.clip(scaled @ self.whitening_, -self.reach_, self.reach_)
 
     def by_column(self, A: Array, statistics: Array) -> Array:
+        """Split linear functions of the features by column, shape (n_columns, n_functions, len(A)).
+
+        `statistics` has their slopes on the whitened features. A column's contribution is its
+        standardised value, times the slope that those amount to on that column.
+        """
         slopes = statistics @ self.whitening_.T
         return slopes.T[:, :, None] * (A @ self.colouring_).T[:, None]
 
 
 def _plausible_range(values: Array, weights: Array) -> tuple[float, float]:
-    """Return the central 98% of a column, widened by its own length at each end."""
+    """Return the central 98% of a column, widened by its own length at each end.
+
+    A trend is carried on this far, and a value beyond may be a mistake.
+    """
     is_known = np.isfinite(values)
-    distinct, masses = distribution(values[is_known], weights[is_known])
-    low, high = quantiles(without_wild_values(distinct, masses), masses, [0.01, 0.99])
+    distinct, totals = distribution(values[is_known], weights[is_known])
+    low, high = quantiles(without_wild_values(distinct, totals), totals, [0.01, 0.99])
     return 2 * low - high, 2 * high - low
 
 
@@ -222,6 +261,12 @@ class _LinearFit:
     """
 
     def __init__(self, scaled: Array, targets: TrendTargets) -> None:
+        """Whiten the standardised columns `scaled`, and regress the targets on the result.
+
+        Each principal direction gets a *size* from 0 to 1, which is its variance after whitening. A
+        direction of tiny variance gets 0, unless the targets follow it. In the regression the
+        directions are orthogonal, so a ridge just shrinks each slope by ``size / (size + ridge)``.
+        """
         self.crowding = scaled.shape[1] / len(scaled)
         self.least_by_chance = (1 - np.sqrt(self.crowding)) ** 2
         self._variances, self._vectors = _principal_axes(scaled, targets.weights)
@@ -252,7 +297,11 @@ class _LinearFit:
         self.n_slopes = best.sum()
 
     def precision(self) -> Array:
-        """Invert the covariance. With many columns for each row, its least variances are raised."""
+        """Return the inverse of the columns' covariance, with which gaps are predicted.
+
+        With under two rows for each column, the least variances are small by chance. So the (n_rows
+        / 2)-th largest variance is then added to all of them, as a ridge.
+        """
         vectors, ridge = self._vectors, _NO_VARIANCE
         if self.crowding > 1 / 2:
             ridge = max(ridge, self._variances[-round(len(vectors) / self.crowding / 2)])
@@ -263,7 +312,11 @@ class _LinearFit:
 
 
 def _principal_axes(scaled: Array, shares: Array) -> tuple[Array, Array]:
-    """Return the variances of centred rows along their principal axes, ascending, and the axes."""
+    """Return the variances of centred rows along their principal axes, ascending, and the axes.
+
+    `shares` are the rows' weights, which sum to 1. The axes are columns. With fewer rows than
+    columns there is one for each row, and an SVD is the quicker way.
+    """
     if scaled.shape[1] <= len(scaled):
         variances, vectors = eigh(scaled.T * shares @ scaled)
         return np.maximum(variances, 0), vectors
@@ -272,13 +325,16 @@ def _principal_axes(scaled: Array, shares: Array) -> tuple[Array, Array]:
 
 
 def _followed(scores: Array, is_faint: Array, targets: TrendTargets) -> Array:
-    """Mark the faint directions that explain what the others and the main kernels leave.
+    """Mark the directions of tiny variance that the targets depend on.
 
-    Two nearly equal columns have a direction of tiny variance: their difference. It may be the days
+    Two nearly equal columns have such a *faint* direction: their difference. It may be the days
     between two dates, or nothing but rounding. Whitened rounding would get huge, opposite slopes on
     the two columns, so such a direction is read only if the targets follow it.
 
-    `scores` has the rows' coordinates along all directions, each of unit variance.
+    `scores` has the rows' coordinates along all the principal directions, each of unit variance.
+    The directions kept so far, and the main kernels' predictions, are regressed out of the targets.
+    A faint direction is kept if its slope on what is left has a large z-score, for any target. That
+    lowers the noise, so the test is repeated until it keeps no more.
     """
     shares = targets.weights
     signals = targets.values, targets.predictions()
@@ -300,6 +356,7 @@ def _followed(scores: Array, is_faint: Array, targets: TrendTargets) -> Array:
             residuals = target[:, None] - slopes * scores[:, candidates]
             variances = ((factors * residuals) ** 2).sum(axis=0)
             squared_z = np.maximum(squared_z, slopes**2 / (variances + 1e-30))
+        # The best of several targets is luckier than one, so it must pass a higher threshold.
         is_followed = squared_z > threshold + 2 * np.log(left.shape[1])
         if not is_followed.any():
             break
@@ -317,7 +374,12 @@ _EVERYWHERE = np.array([-np.inf, np.inf])
 
 
 def _sloping_limits(values: Array, scaled: Array, targets: TrendTargets, slopes: Array) -> Array:
-    """Return the range in which each column's effect has a slope, shape (2, n_columns)."""
+    """Return the range in which each column's effect has a slope, shape (2, n_columns).
+
+    `values` are the raw columns, `scaled` the standardised ones, and `slopes` a linear fit on
+    those. A column's *effect* is what the other columns' slopes leave of the targets. An end at
+    which it does not level off is infinite.
+    """
     residuals = targets.values - scaled @ slopes
     steepest = largest((slopes**2).sum(axis=1), _MAX_LEVELLED)
     least_gain = _LEVELLING_NATS + np.log(len(steepest))
@@ -331,33 +393,36 @@ def _sloping_limits(values: Array, scaled: Array, targets: TrendTargets, slopes:
 def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: float) -> Array:
     """Return the values below and above which a column's effect is flat, or infinities.
 
-    Lines that level off at one end or both are fitted to the effect's means in bins. Each flat end
-    must gain `least_gain` nats. The bins count as the observations, and not the rows, so that the
-    last wave of a season does not pass for the end of a trend.
+    `effects` is what the other columns leave of the targets, shape (n_rows, n_targets), and
+    `shares` are the rows' weights. The effects are averaged in bins of the column. Every line that
+    is flat, then slopes from one bin to another, and is then flat again, is fitted to those means.
+    Each flat end must gain `least_gain` nats. The bins count as the observations, and not the rows,
+    so that the last wave of a season does not pass for the end of a trend.
     """
     edges = quantiles(*distribution(column, shares), np.arange(1, _N_BINS) / _N_BINS)
     bins = edges.searchsorted(column)
-    masses = np.bincount(bins, shares)
-    is_filled = masses > 0.1 / _N_BINS  # a bin of a few very light rows is no observation
+    weights = np.bincount(bins, shares)  # of the bins
+    is_filled = weights > 0.1 / _N_BINS  # a bin of a few very light rows is no observation
     if np.count_nonzero(is_filled) < 4:
         return _EVERYWHERE
-    low, width = column.min(), np.ptp(column)
-    sums = [np.bincount(bins, shares * values) for values in ((column - low) / width, *effects.T)]
-    averages = np.column_stack(sums)[is_filled] / masses[is_filled, None]
+    low, length = column.min(), np.ptp(column)
+    sums = [np.bincount(bins, shares * values) for values in ((column - low) / length, *effects.T)]
+    averages = np.column_stack(sums)[is_filled] / weights[is_filled, None]
     positions, means = averages[:, 0], averages[:, 1:]
-    masses = masses[is_filled] / masses[is_filled].sum()
-    means -= masses @ means
+    weights = weights[is_filled] / weights[is_filled].sum()
+    means -= weights @ means
 
-    total = (masses @ means**2).sum()
-    starts, stops = np.triu_indices(len(masses), 1)  # each line slopes from one bin to another
-    is_flat = np.column_stack([starts > 0, stops < len(masses) - 1])
+    total = (weights @ means**2).sum()
+    starts, stops = np.triu_indices(len(weights), 1)  # each line slopes from one bin to another
+    is_flat = np.column_stack([starts > 0, stops < len(weights) - 1])
 
     def costs(lines: Array) -> Array:
         """Return minus the log likelihood of each line's best multiple, plus its penalty."""
-        lines = lines - (lines @ masses)[:, None]
-        explained = ((lines * masses @ means) ** 2).sum(axis=1) / (lines**2 @ masses + 1e-300)
+        lines = lines - (lines @ weights)[:, None]
+        explained = ((lines * weights @ means) ** 2).sum(axis=1) / (lines**2 @ weights + 1e-300)
         errors = np.maximum(total - explained, 1e-12 * total + 1e-300)
-        return (len(masses) - 3) / 2 * np.log(errors) + least_gain * is_flat.sum(axis=1)
+        # The noise's variance is unknown, so the likelihood is a power of the squared error.
+        return (len(weights) - 3) / 2 * np.log(errors) + least_gain * is_flat.sum(axis=1)
 
     lines = np.clip(positions, positions[starts, None], positions[stops, None])
     flat_costs = costs(lines)
@@ -365,6 +430,7 @@ def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: flo
     # An effect that only slows down is carried on: half of the slope then fits better than none.
     if not is_flat[best].any() or costs(lines + positions).min() < flat_costs[best]:
         return _EVERYWHERE
-    is_brief = masses[starts[best] : stops[best]].sum() < _LEAST_SLOPING
-    ends = low + width * positions[[starts[best], stops[best]]]
+    # A brief slope is a step, which is not carried on at either end.
+    is_brief = weights[starts[best] : stops[best]].sum() < _LEAST_SLOPING
+    ends = low + length * positions[[starts[best], stops[best]]]
     return np.where(is_flat[best] | is_brief, ends, _EVERYWHERE)
