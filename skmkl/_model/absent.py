@@ -1,8 +1,12 @@
 """Rows that lack whole views: finding them, warning of them, and predicting what they lack.
 
-An absent view's part of f is predicted from the row's other views, by kernel ridge regression on
-some of the training rows. One regression serves all the rows that lack the same views. What the
-absence itself adds to f needs no prediction, since it is known for every row.
+A row's score is an intercept plus one contribution from each view. With missing="predict_view", an
+absent view's contribution is predicted from the row's other views, by kernel ridge regression on
+some of the training rows, the *anchors*. One regression serves all the rows that lack the same
+views. A view may also have an `Absence` kernel, which reads only whether the row lacks the view.
+What that adds to the score needs no prediction, since it is known for every row.
+
+Throughout, `absent` is the mask of shape (n_rows, n_views) that `absent_views` returns.
 """
 
 import warnings
@@ -26,9 +30,10 @@ from .views import Views
 
 
 def max_anchors(n_views: int) -> int:
-    """Return how many training rows the regressions take.
+    """Return how many training rows a model keeps, to predict absent views from.
 
-    Each pattern of absent views needs its own regression, and many views have many patterns.
+    Each pattern of absent views needs its own regression, whose time is cubic in these rows. Many
+    views have many patterns, so they get fewer rows.
     """
     return 1024 if n_views <= 4 else max(2200 // n_views, 100)
 
@@ -36,6 +41,7 @@ def max_anchors(n_views: int) -> int:
 def absent_views(views: Views, X: Any) -> Array:
     """Tell which rows have nothing but gaps in which views, with shape (n_rows, n_views)."""
     bank, table = cast(Joined, views.kernel), Table.of(X)
+    # Several kernels may read the same columns, which are then searched only once.
     gaps = {columns: table.select(columns).missing_rows() for columns in bank.selections}
     absent = np.empty((table.shape[0], len(views.view_names)), dtype=bool)
     for part in bank.parts_:
@@ -43,13 +49,15 @@ def absent_views(views: Views, X: Any) -> Array:
     return absent
 
 
-def warn_of_absent_views(views: Views, absent: Array, ignored: dict[str, float] | None) -> None:
+def warn_of_absent_views(views: Views, absent: Array, importances: dict[str, float] | None) -> None:
     """Warn of rows that have no view, and of rows whose scores ignore the important views.
 
-    `ignored` has the views' importances if absent views are left out of the scores.
+    `absent` tells which rows lack which views. If the model leaves absent views out of its scores,
+    `importances` has each view's importance by name. If it predicts them, that is None.
     """
     is_empty = absent.all(axis=1)
-    # An empty row is no surprise if training rows lacked each of the views.
+    # An empty row is no surprise if each view was absent from some training rows. Each view's
+    # columns then have an `Absence` kernel.
     if is_empty.any() and views.tells_absence.sum() < len(cast(Joined, views.kernel).selections):
         warnings.warn(
             f"The rows at {abridged(np.flatnonzero(is_empty).tolist())} have no view at all, so "
@@ -58,14 +66,14 @@ def warn_of_absent_views(views: Views, absent: Array, ignored: dict[str, float] 
             UserWarning,
             stacklevel=2,
         )
-    if ignored is None:
+    if importances is None:
         return
-    shares = np.array(list(ignored.values()))
-    is_blind = (absent @ shares > 0.5) & ~is_empty
-    if is_blind.any():
-        names = list(compress(ignored, absent[is_blind].any(axis=0) & (shares > 0)))
+    shares = np.array(list(importances.values()))
+    lacks_most = (absent @ shares > 0.5) & ~is_empty
+    if lacks_most.any():
+        names = list(compress(importances, absent[lacks_most].any(axis=0) & (shares > 0)))
         warnings.warn(
-            f"{is_blind.sum():,} of the {len(is_blind):,} rows lack views that carry most of the "
+            f"{lacks_most.sum():,} of the {len(absent):,} rows lack views that carry most of the "
             f'decision ({abridged(names)}), and missing="ignore_view" leaves those out. Fit with '
             'missing="predict_view", which predicts their part from the other views.',
             UserWarning,
@@ -74,7 +82,13 @@ def warn_of_absent_views(views: Views, absent: Array, ignored: dict[str, float] 
 
 
 def prepare_present(views: Views, X: Any, absent: Array) -> PreparedRows:
-    """Prepare each view for the rows that have it. The others borrow a place that is never read."""
+    """Prepare the rows of X for the model's kernels, which may not be able to read an absent view.
+
+    `absent` tells which rows lack which views. Each kernel is given only the rows that have its
+    view. So that all the kernels have the same positions, a row that lacks the view gets a copy of
+    another row there, which the caller must not score. If no row has the view, its kernels get
+    None.
+    """
     table, prepared = Table.of(X), []
     for part in cast(Joined, views.kernel).parts_:
         is_present, rows = ~absent[:, views.view_of[part.positions[0]]], None
@@ -83,31 +97,40 @@ def prepare_present(views: Views, X: Any, absent: Array) -> PreparedRows:
         elif is_present.any():
             with naming_errors(part.name, part.columns, X):
                 present = take_rows(table.select(part.columns).native, np.flatnonzero(is_present))
+                # An absent row repeats the last present row before it, or else the first one.
                 rows = part.kernel.prepare(present)[np.maximum(np.cumsum(is_present) - 1, 0)]
         prepared.append(rows)
     return PreparedRows(prepared, np.arange(len(absent)))
 
 
 class ViewRegression(NamedTuple):
-    """The regression for some `rows`, which predicts the `lost` views' parts from the others."""
+    """A fitted regression that predicts some views' contributions from all the other views.
 
-    rows: Array
-    lost: Array
-    weights: Array  # of the bank's kernels, in the regression's kernel
-    coef: Array  # shape (n_anchors, n_lost * n_problems)
-    offset: Array
-    variances: Array  # of the error in each problem's sum over the lost views
+    It predicts ``K(new rows, anchors) @ coef + offset``, where K is the weighted sum of the
+    kernels.
+    """
+
+    rows: Array  # These are the positions of the new rows that it is for.
+    lost: Array  # These are the positions of the views that those rows lack.
+    weights: Array  # Each of the bank's kernels has this weight in K.
+    coef: Array  # Its shape is (n_anchors, n_lost * n_problems).
+    offset: Array  # Its shape is (n_lost * n_problems,).
+    variances: Array  # For each problem, this is the error's variance in the sum of the lost views.
 
 
 @stored("view_imputer")
 @dataclass(frozen=True, eq=False)
 class ViewImputer:
-    """The training rows, called anchors, on which the regressions are fitted."""
+    """Predicts what absent views would have contributed to the scores, from the other views.
+
+    It stores some training rows, the anchors. The regressions are fitted on them at each
+    prediction, since only then is it known which views are absent.
+    """
 
     anchors: PreparedRows
-    weights: Array  # of the anchors, with mean 1
-    factors: Array  # of the kernels, which give each view's sum unit variance
-    scores_are_log_odds: bool
+    weights: Array  # These are the anchors' sample weights, with mean 1.
+    factors: Array  # Multiplied by these, each view's kernels add up to a kernel of variance 1.
+    scores_are_log_odds: bool  # If so, uncertain scores shrink: see `shrinkage`.
 
     def contributions(
         self,
@@ -118,10 +141,12 @@ class ViewImputer:
         intercepts: Array,
         resources: Resources,
     ) -> tuple[Array, Array]:
-        """Return each view's part of f: its own where it is present, and a prediction elsewhere.
+        """Return each view's contribution: computed where it is present, and predicted elsewhere.
 
-        The parts have shape (n_rows, n_views, n_problems). The second result estimates the variance
-        of the error in each row's sum.
+        `absent` tells which rows of X lack which views. The contributions have shape (n_rows,
+        n_views, n_problems), and add up to the scores less the `intercepts`. The second result, of
+        shape (n_rows, n_problems), estimates the variance of the error that the predictions bring
+        to each score.
         """
         bank, data = cast(Joined, views.kernel), prepare_present(views, X, absent)
         out = np.zeros((*absent.shape, len(intercepts)))
@@ -133,35 +158,44 @@ class ViewImputer:
                 values = combined(bank, data[rows], self.anchors, regression.weights)
                 parts = values @ regression.coef + regression.offset
                 out[rows[:, None], lost] = parts.reshape(len(rows), len(lost), -1)
+        # These are the model's kernels on the views' values, and those that read only the absence.
         of_values, of_absence = map(predictor.only, (~views.tells_absence, views.tells_absence))
         for view, has_view in enumerate(~absent.T):
             kernels = views.view_of == view
             if has_view.any():
                 out[has_view, view] = of_values.only(kernels).scores(data[has_view], resources)
             out[:, view] += of_absence.only(kernels).scores(data, resources)
-        # All the views shrink alike, and those that are present share what the intercept loses.
+        # The whole score must shrink, but the caller adds the intercept as it is. So the views that
+        # are present, or all of them if none is, share what the intercept should have lost.
         factors = self.shrinkage(variances)[:, None]
         is_sharing = ~absent | absent.all(axis=1, keepdims=True)
         shares = is_sharing / is_sharing.sum(axis=1, keepdims=True)
         return factors * out + (factors - 1) * intercepts * shares[:, :, None], variances
 
     def shrinkage(self, variances: Array) -> Array:
-        """Return the factors by which uncertain log odds shrink.
+        """Return the factors that shrink log odds with errors of these variances, or else ones.
 
-        The mean of a sigmoid over a normal error is about the sigmoid of the shrunken score.
+        Uncertain log odds would give overconfident probabilities. If a score s has a normal error
+        of variance v, the mean of its sigmoid is about the sigmoid of ``s / sqrt(1 + pi * v / 8)``.
         """
         return 1 / np.sqrt(1 + self.scores_are_log_odds * np.pi * variances / 8)
 
     def regressions(
         self, views: Views, predictor: Predictor, absent: Array, resources: Resources
     ) -> Iterator[ViewRegression]:
-        """Fit one regression for each pattern of absent views."""
+        """Fit a regression for each set of views that some row lacks, according to `absent`.
+
+        Its targets are the contributions that the `predictor` gives those views on the anchors. Its
+        kernel is the mean of the other views' kernels. The ridge is chosen by leave-one-out for the
+        sum of the targets, since only that enters the score.
+        """
         bank, anchors = cast(Joined, views.kernel), self.anchors
         of_values = predictor.only(~views.tells_absence)
         targets = {
             view: of_values.only(views.view_of == view).scores(anchors, resources)
             for view in np.flatnonzero(absent.any(axis=0))
         }
+        # A view's Gram is needed only if some row has that view and lacks another.
         grams = {
             view: combined(bank, anchors, anchors, self.factors * (views.view_of == view))
             for view in np.flatnonzero(~absent[absent.any(axis=1)].all(axis=0))

@@ -1,9 +1,13 @@
-"""What each column does in a fitted model: its part of each row's score, and its importance.
+"""What each column does in a fitted model: its contribution to each score, and its importance.
 
-`feature_contributions` asks the predictor's terms to split their scores by column. The parts are
-measured from *reference* rows, which are some of the training rows that the model keeps. The split
-starts from a few of them, the *background*. What is left over on average is then measured on them
-all, so that each column's part has mean 0 there.
+The model's bank is made of `Part`s, each of which is a fitted kernel on some columns. The *kept*
+rows are the training rows that the model stores: its support vectors, its landmarks, or the rows of
+its cells.
+
+`feature_contributions` asks the predictor's terms to split their scores by column. Contributions
+are measured from the mean over some kept rows, the *reference* rows. A split costs time for each
+row that it is measured from, so it uses only a few of them, the *background*. Each column's mean
+over all the reference rows is then subtracted, so that its contribution has mean 0 there.
 
 `feature_importances` shares each view's importance among the view's columns, by how much the view's
 function depends on each of them. It looks at a few of the kept rows, the *probes*.
@@ -47,23 +51,28 @@ from .model import Model, on_rows
 
 # The reference rows are chosen from this many of the kept rows, and the background from them.
 _N_CANDIDATES, _N_REFERENCE, _N_BACKGROUND = 2048, 256, 32
-# A piece of the rows has at most this many contributions.
+# Rows are explained in pieces, each of which has at most this many contributions.
 _VALUES_AT_ONCE = 2**22
 
 
 class _Reference(NamedTuple):
-    """What the contributions of one part of the bank are measured from."""
+    """What the contributions of one `Part` of the bank are measured from."""
 
-    background: PreparedRows
-    centres: Array  # the means of its columns' parts over the reference rows
-    baseline: Array  # the mean of its scores there
+    background: PreparedRows  # Scores are split as differences from these few rows.
+    centres: Array  # These are the mean splits of the reference rows, as (n_columns, n_problems).
+    baseline: Array  # This is the part's mean score on the reference rows, for each problem.
 
 
+# Each model's references are cached here, outside the model, so that they are never pickled.
 _REFERENCES: WeakKeyDictionary[Model, dict[int, _Reference]] = WeakKeyDictionary()
 
 
 def feature_contributions(model: Model, X: Any, n_jobs: int | None) -> Any:
-    """Split the scores of rows that the schema has read, as (n_rows, n_columns + 1, n_problems)."""
+    """Split the scores of rows by column, with shape (n_rows, n_columns + 1, n_problems).
+
+    The last entry along the second axis is the baseline, so that axis adds up to the scores. X has
+    been read by the model's schema.
+    """
     bank = model.views.kernel
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
         raise ValueError(
@@ -82,21 +91,29 @@ def feature_contributions(model: Model, X: Any, n_jobs: int | None) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _Explainer:
-    """The contributions of a model of `width` columns. An `index` is that of a part of the bank."""
+    """Computes `feature_contributions` for rows in memory.
+
+    `bank` is the model's bank of kernels, and `n_columns` counts the columns of X. In the methods,
+    `index` is the position of a `Part` in the bank: one fitted kernel, with the columns that it
+    reads.
+    """
 
     model: Model
     bank: Joined
-    width: int
+    n_columns: int
 
     @property
     def _rows_at_once(self) -> float:
-        return _VALUES_AT_ONCE / (self.width * len(self.model.intercepts))
+        """How many rows may be split together, so that the memory for a piece stays small."""
+        return _VALUES_AT_ONCE / (self.n_columns * len(self.model.intercepts))
 
     def __call__(self, resources: Resources, X: Any) -> Array:
+        """Return the contributions and the baseline, as (n_rows, n_columns + 1, n_problems)."""
         model, views, n_rows = self.model, self.model.views, X.shape[0]
+        # The result takes 8 bytes for each contribution, and `_share_remainder` as many again.
         require_memory(
-            16 * n_rows * self.width * len(model.intercepts),
-            f"The contributions of {n_rows:,} rows and {self.width:,} columns",
+            16 * n_rows * self.n_columns * len(model.intercepts),
+            f"The contributions of {n_rows:,} rows and {self.n_columns:,} columns",
             "Explain fewer rows at a time.",
         )
         references, scores = self._references(resources), model.raw_scores(resources, X)
@@ -105,18 +122,22 @@ class _Explainer:
             absent = absent_views(views, X)
         with expecting_gaps():
             data = prepare_present(views, X, absent)
-        out = np.zeros((n_rows, self.width + 1, len(model.intercepts)))
+        out = np.zeros((n_rows, self.n_columns + 1, len(model.intercepts)))
         out[:, -1] = model.intercepts + sum(one.baseline for one in references.values())
 
         def fill(piece: slice) -> None:
+            """Add every part's contributions to a slice of the rows of `out`."""
             for index, (background, centres, _) in references.items():
                 part, rows = self.bank.parts_[index], np.arange(piece.start, piece.stop)
+                # An absent view's values contribute nothing here, but the fact of its absence does.
                 if not isinstance(part.kernel, Absence):
                     rows = rows[~absent[rows, views.view_of[part.positions[0]]]]
                 if len(rows):
                     parts = self._split(index, data[rows], background) - centres
-                    np.add.at(out, (rows[:, None], columns_of(part, self.width)), parts)
+                    np.add.at(out, (rows[:, None], columns_of(part, self.n_columns)), parts)
 
+        # Many rows make at least 8 pieces, for the threads. The work is a rough count of kernel
+        # values.
         pieces = chunks(n_rows, min(self._rows_at_once, max(n_rows / 8, 1024)))
         resources.in_threads(fill, pieces, 40 * n_rows * len(model.predictor.rows))
         if model.imputer and absent.any():
@@ -125,12 +146,17 @@ class _Explainer:
         return out
 
     def _of_part(self, index: int) -> Predictor:
+        """Return the predictor with only the kernels of the bank's part `index`."""
         return self.model.predictor.only(self.bank.owner_ == index)
 
     def _split(self, index: int, rows: PreparedRows, background: PreparedRows) -> Array:
-        """Return one part's contributions, for each of the columns that it reads."""
+        """Split what the bank's part `index` adds to the rows' scores, among the columns it reads.
+
+        The result has shape (n_rows, the part's columns, n_problems). Over the columns, it adds up
+        to the part's scores less their mean on the `background` rows.
+        """
         predictor = self._of_part(index)
-        n_columns = len(columns_of(self.bank.parts_[index], self.width))
+        n_columns = len(columns_of(self.bank.parts_[index], self.n_columns))
         if n_columns == 1:
             base = predictor.scores(background, SERIAL).mean(axis=0)
             return (predictor.scores(rows, SERIAL) - base)[:, None]
@@ -138,13 +164,18 @@ class _Explainer:
         return reduce(np.add, (term.by_column(index, splitter) for term in predictor.terms))
 
     def _references(self, resources: Resources) -> dict[int, _Reference]:
-        """Return one reference for each part that has weight. A model's are computed only once."""
+        """Return what the contributions are measured from, by the index of each part with weight.
+
+        The rows come from those that the model keeps, so a row's contributions do not depend on
+        which others are explained with it. They are chosen once for each model.
+        """
         if self.model in _REFERENCES:
             return _REFERENCES[self.model]
         predictor, references = self.model.predictor, {}
         kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
         used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
-        if used:  # Evenly spaced rows then do not depend on the training rows' order.
+        if used:
+            # Evenly spaced rows then span the scores, whatever the order of the training rows.
             kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
         for index in used:
             rows = self._with_view(index, kept, _N_REFERENCE)
@@ -157,7 +188,11 @@ class _Explainer:
         return references
 
     def _with_view(self, index: int, rows: PreparedRows, n_rows: int) -> PreparedRows:
-        """Return evenly spaced training rows, from those that have a part's view if any do."""
+        """Return at most `n_rows` evenly spaced ones of some training `rows`, to measure from.
+
+        Rows that lack the view of the bank's part `index` have no values in its columns, so they
+        are passed over, unless no row has the view.
+        """
         if isinstance(self.bank.parts_[index].kernel, MeanImputed):
             is_absent = rows.part(index).part(IS_ABSENT)
             rows = rows if is_absent.all() else rows[~is_absent]
@@ -171,29 +206,43 @@ class _Explainer:
         absent: Array,
         resources: Resources,
     ) -> None:
-        """Credit each absent view's predicted part to the columns that it was predicted from."""
+        """Credit the absent views' predicted contributions to the columns that predicted them.
+
+        `out` has the contributions of the rows `data`, as (n_rows, n_columns + 1, n_problems), and
+        is changed in place. `absent` tells which rows lack which views. The `imputer` predicts by a
+        kernel ridge regression on some training rows, its anchors, so that is split by column like
+        any other kernel function.
+        """
         views, anchors = self.model.views, imputer.anchors
         for regression in imputer.regressions(views, self.model.predictor, absent, resources):
+            # Only the sum over the absent views is needed. Its shape is (n_problems, n_anchors).
             coef = regression.coef.reshape(len(anchors), len(regression.lost), -1).sum(axis=1).T
             # These rows have all the views that the regression reads, so absence adds nothing.
             weights = np.tile(regression.weights * ~views.tells_absence, (len(coef), 1))
             for index in np.unique(self.bank.owner_[weights[0] != 0]):
                 part = self.bank.parts_[index]
                 f = Expansion(self.bank, anchors, weights, coef).of_part(index, part)
-                columns = columns_of(part, self.width)
+                columns = columns_of(part, self.n_columns)
                 background = self._with_view(index, anchors, _N_BACKGROUND).part(index)
                 for piece in chunks(len(regression.rows), self._rows_at_once):
                     rows = regression.rows[piece]
                     parts = Splitter(data[rows].part(index), background, len(columns)).expansion(f)
                     np.add.at(out, (rows[:, None], columns), parts)
+            # The model shrinks log odds that rest on predicted views, so their contributions shrink
+            # too.
             out[regression.rows, :-1] *= imputer.shrinkage(regression.variances)
 
 
 def _share_remainder(out: Array, scores: Array) -> None:
-    """Make the parts add up to the scores, in place. Each takes a share in proportion to its size.
+    """Make the contributions add up to the scores exactly, by changing them in place.
 
-    For an exact model the remainder is rounding. A row's own cells, or the regression for an absent
-    view, have a slightly different mean over the reference rows than the whole model has.
+    `out` has shape (n_rows, n_columns + 1, n_problems), with the baseline last, and `scores` has
+    shape (n_rows, n_problems). Each contribution takes a share of the difference in proportion to
+    its size. The baseline takes it only if they are all 0.
+
+    For an exact model the difference is rounding. It is larger where a row is scored by its own
+    cells, or by the regression for an absent view, whose mean over the reference rows is not quite
+    the whole model's.
     """
     remainders, sizes = scores - out.sum(axis=1), np.abs(out[:, :-1])
     totals = sizes.sum(axis=1)
@@ -202,19 +251,28 @@ def _share_remainder(out: Array, scores: Array) -> None:
     out[:, -1] += remainders * (totals == 0)
 
 
+# The importances are measured on at most this many kept rows, and this many of the problems.
 _MAX_PROBES, _MAX_PROBLEMS = 200, 64
 # A model with cells is replaced by a ridge regression of its scores on this many of its rows. The
 # ridge keeps out what the model has memorised of those rows.
 _STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.01
-# Each of a table's columns that is measured alone costs a prediction. The others go together.
+# Measuring one of a table's columns costs a prediction, so only this many are measured alone.
 _MAX_ALONE = 48
 
 Change = Callable[[Array, Array], Array | float]
-"""The change in the probes' scores when they take some columns from the given donor probes."""
+"""A function of (columns, donors), which gives the change in the probes' scores.
+
+Each probe i takes its values in those columns from the probe ``donors[i]``. The result has shape
+(n_problems, n_probes), or is 0 if the scores do not read the columns.
+"""
 
 
 def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -> Array:
-    """Return each column's share of the importance. `kernel_weights` are divided by the scales.
+    """Return `feature_importances_`: each column's share of the model's score. They add up to 1.
+
+    Each view's importance is shared among its columns, by how much the view's function depends on
+    each. `dual_coef` has shape (n_problems, n_kept_rows). `kernel_weights` has shape (n_problems,
+    n_kernels), and is already divided by the kernels' scales.
 
     The error for a kernel that cannot tell its columns apart is an AttributeError, for `hasattr`.
     """
@@ -227,6 +285,7 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
     sensitivity = _Sensitivity(predictor.basis == "support", model.resolution / unit)
 
     def expansion(index: int) -> Expansion:
+        """Return the function of the bank's part `index` as a sum over rows, in that unit."""
         f = Expansion(bank, predictor.rows, kernel_weights[problems], dual_coef[problems])
         if predictor.basis == "cells":
             f = _stand_in(f, predictor.only(bank.owner_ == index), bank.owner_ == index, problems)
@@ -234,7 +293,8 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
 
     of_views, total = np.array(list(model.view_importances.values())), np.zeros(model.schema.width)
     reads_values = kernel_weights[problems].any(axis=0) & ~model.views.tells_absence
-    # The parts of a view follow each other under its name. Only a table has several.
+    # A view's parts follow each other under its name, and the first has its main kernel. The rest
+    # are a table's trend, interactions and text, or the kernel that reads the view's absence.
     for _, ((index, part), *rest) in groupby(enumerate(bank.parts_), lambda pair: pair[1].name):
         columns = columns_of(part, len(total))
         if len(columns) > 1 and not isinstance(innermost(part.kernel), READ_BY_COLUMN):
@@ -245,24 +305,33 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
             )
         views = np.unique(model.views.view_of[part.positions])
         importance, of_absence = of_views[views].sum(), _share_of_absence(model, views)
+        # A view's only column gets all of its importance, with no measurement.
         shares = np.full(len(columns), 1.0 * (len(columns) == 1))
         if importance and of_absence < 1 and len(columns) > 1 and dual_coef.any():
             others = [expansion(k) for k, other in rest if reads_values[other.positions].any()]
             shares = _normalised(sensitivity.of_columns(expansion(index), others))
+        # What the view's absence tells belongs to all of its columns alike.
         shares = of_absence / len(columns) + (1 - of_absence) * shares
         np.add.at(total, columns, importance * shares)
     return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
 
 
 def _normalised(values: Array) -> Array:
+    """Divide non-negative values by their sum, unless they are all 0."""
     return values / values.sum() if values.any() else values
 
 
 def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Array) -> Expansion:
-    """Return a sum of a mask of f's exact kernels, fitted to some problems of their predictor."""
+    """Approximate a model with cells by a plain kernel expansion, whose columns can be measured.
+
+    `predictor` is the model, restricted to the bank's kernels in the mask `kernels`. The result is
+    a kernel ridge regression of its scores for the `problems`, on some of the rows of `f`. It keeps
+    the bank and the kernel weights of `f`, and has new rows and coefficients.
+    """
     rows = f.support[evenly_spaced(len(f.support), _STAND_IN_ROWS)]
     scores = predictor.scores(rows, Resources())[:, problems]
     scores, coef = scores - scores.mean(axis=0), np.empty(scores.T.shape)
+    # Problems that have the same kernel weights share one Gram.
     firsts, which = distinct_rows(f.weights[:, kernels])
     for k, weights in enumerate(f.weights[firsts]):
         gram = f.kernel.combine(rows, rows, np.flatnonzero(kernels), weights[kernels])
@@ -272,7 +341,11 @@ def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Arra
 
 
 def _share_of_absence(model: Model, views: Array) -> float:
-    """Return the share of some views' variance that comes from which rows lack them."""
+    """Return the share of some views' importance that is due to which rows lack them.
+
+    `views` has their positions. The share is the variance of the scores of their `Absence` kernels,
+    over that plus the variance of their other kernels' scores.
+    """
     predictor, tells_absence = model.predictor, model.views.tells_absence
     kernels = np.isin(model.views.view_of, views)
     if not (kernels & tells_absence).any() or not len(predictor.rows):
@@ -280,27 +353,37 @@ def _share_of_absence(model: Model, views: Array) -> float:
     rows = predictor.rows[evenly_spaced(len(predictor.rows), _MAX_PROBES)]
     masks = kernels & tells_absence, kernels & ~tells_absence
     scores = np.array([predictor.only(mask).scores(rows, SERIAL) for mask in masks])
+    # The scores are first scaled to at most 1, so that their squares neither overflow nor vanish.
     variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)
     return float(_normalised(variances)[0])
 
 
 @dataclass(frozen=True)
 class _Sensitivity:
-    """How much a function of one view depends on each of its columns, by the kind of its kernel.
+    """Measures how much one view's function depends on each of the view's columns.
 
-    If the function `is_dual`, each coefficient comes from its own row's loss, and a probe's own
-    term is left out as memorised. `resolution` is the standard error of a constant score.
+    In the methods, `f` holds one function for each problem, as a sum of kernels over some training
+    rows, `f.support`. `probes` are the positions of a few of those rows, at which it is measured.
     """
 
+    # This is True if the rows are support vectors, and not landmarks or a regression's rows. Each
+    # coefficient then comes from its own row's loss. So a probe's own term in the sum only shows
+    # what was memorised of that row, and is left out.
     is_dual: bool
-    resolution: float
+    resolution: float  # This is the standard error of a constant score: see `column_effects`.
 
     def of_columns(
         self, f: Expansion, others: Sequence[Expansion], present: Array | None = None
     ) -> Array:
-        """Return a figure for each column. If f is of a table, `others` are its other parts.
+        """Return how much f depends on each of its kernel's columns, up to a common factor.
 
-        If f has only some of their support rows, `present` has those rows' positions.
+        With a kernel for each column, that is the variance of the column's function. For a table it
+        is the effect of exchanging the column's values between rows. For a linear, Gaussian or
+        Laplacian kernel it is the mean squared slope along the column, times the column's variance.
+
+        If f is a table's main kernel, `others` are the functions of its trend, interactions and
+        text. If the rows that lack the view were dropped from f and not from those, `present` has
+        the positions of f's rows among theirs.
         """
         if isinstance(f.kernel, MeanImputed):
             # A row that lacks the view sits at the mean, as if the others shared its coefficient.
@@ -315,6 +398,7 @@ class _Sensitivity:
             parts = [f.of_part(index, part) for index, part in enumerate(kernel.parts_)]
             if isinstance(kernel, PerFeature):
                 return np.array([self._variance(one, probes) for one in parts])
+            # This is a table within a wrapper. Its main kernel comes first.
             return self.of_columns(parts[0], parts[1:])
         if isinstance(kernel, MetricKernels):
             places = probes if present is None else present[probes]
@@ -326,43 +410,65 @@ class _Sensitivity:
             return (slopes**2).sum(axis=0) * column_moments(f.support, None)[1]
         assert isinstance(kernel, RadialKernel)
         values = _squared_slopes(f, kernel, f.support[probes])
+        # These kernels expand a column of levels into indicators, whose figures are added up.
         is_encoded = isinstance(kernel, GaussianBank | NoveltyBank)
         return kernel.encoder_.by_column(values) if is_encoded else values
 
     def _variance(self, f: Expansion, probes: Array) -> float:
-        """Return the variance of the functions over the probes, summed over the problems."""
+        """Return f's variance over its rows at the positions `probes`, summed over the problems.
+
+        If f is a function of one column, this is how much that column moves the scores.
+        """
         if not f.weights.any():
             return 0.0
         rows, members = f.support[probes], np.arange(f.kernel.n_kernels)
         scores = f.member_scores(rows).sum(axis=1)
-        if self.is_dual:  # A probe's own term is measured from the mean feature.
+        if self.is_dual:
+            # Leave out each probe's own term, which is its coefficient times the centred kernel's
+            # diagonal: its squared distance from the probes' mean, in feature space.
             means = f.kernel.stack(rows, rows, members).mean(axis=1)
             distances = f.kernel.diagonal(rows, members) - 2 * means + means.mean(axis=1)[:, None]
             scores -= f.coef[:, probes] * (f.weights @ distances)
         return scores.var(axis=1).sum()
 
     def _scores_near_probes(self, f: Expansion, probes: Array, points: Points) -> Array:
-        """Return the functions on altered copies of the probes, without the probes' own terms."""
+        """Return f at altered copies of some of its rows, with shape (n_problems, n_probes).
+
+        ``points[i]`` is the row ``f.support[probes[i]]``, perhaps with other values in some
+        columns. If the rows are support vectors, that row's term is left out of that point's score.
+        Otherwise every column would seem to matter, just by moving the point away from a row that
+        the model has memorised.
+        """
         members, out = np.arange(f.kernel.n_kernels), np.zeros((len(f.coef), len(probes)))
         for piece in chunks(f.coef.shape[1], 1024):
             values = f.kernel.stack(f.support[piece], points, members)
+            # These are the probes whose own terms lie in this piece of the sum, and are to be left
+            # out.
             inside = np.flatnonzero(self.is_dual & (piece.start <= probes) & (probes < piece.stop))
             values[:, probes[inside] - piece.start, inside] = 0
             out += np.einsum("pm,mpi->pi", f.weights, f.coef[:, piece] @ values)
         return out
 
     def _change(self, f: Expansion, probes: Array) -> Change:
-        """Return the change that is due to a table's trend, interactions or text."""
+        """Return a function that tells how f changes when some of its rows exchange columns.
+
+        f is a table's trend, interactions or text, and `probes` are the positions of those rows in
+        `f.support`. The function is a `Change`, which `column_effects` adds to the change in the
+        table's main kernel.
+        """
         kernel = f.kernel
         assert isinstance(kernel, ColumnwiseKernel)
         coef, rows = f.weights * f.coef, f.support[probes]
+        # These kernels have one member, whose weight is already in `coef`.
         function = kernel._functions(f.support, np.ones(1), coef)
         scores = function(rows)
-        # A text memorises its rows. A trend has too few features for that.
+        # A text's kernel, which reads one column, memorises its rows, so each probe's own term is
+        # left out. A trend has too few features for that.
         if self.is_dual and len(kernel.columns) == 1:
             scores -= coef[:, probes] * kernel.diagonal(rows, np.arange(1))
 
         def change(columns: Array, donors: Array) -> Array | float:
+            """Return the change if each probe i takes the `columns` from the probe donors[i]."""
             is_moved = np.isin(kernel.columns, columns)
             if not is_moved.any():
                 return 0.0
@@ -380,45 +486,66 @@ def column_effects(
     resolution: float,
     changes: Sequence[Change] = (),
 ) -> Array:
-    """Return how much a function of a table depends on each column.
+    """Return how much a function of a table depends on each of the table's columns.
 
-    A column's effect is the mean squared change of the function when a probe takes that column's
-    value from another probe. That is twice Sobol's total effect, so a product of two columns counts
-    for both. `changes` adds those of the view's other parts.
+    `probes` are some rows that the table's `kernel` has prepared, and `function` maps such rows to
+    scores of shape (n_problems, n_probes). A column's effect is the mean squared change of the
+    scores when each probe takes that column's value from another probe. That is twice Sobol's total
+    effect, so a product of two columns counts for both. `changes` give what the same exchange does
+    to the view's other kernels.
 
-    A fit to noise still leans on its luckiest column. So the effect that luck would give that one,
-    at this `resolution` of the scores, is taken off each column, and shared by the mean distances.
+    A fit to noise still leans on its luckiest column. So the effect that luck would give that one
+    is taken off each column, and is shared among them all by their part in the kernel's distance.
+    `resolution`, the standard error of a constant score, sets the size of that effect.
     """
     distances, scores = mean_distances(kernel), function(probes)
     order = np.random.RandomState(0).permutation(len(probes))
-    donors = np.roll(order, 1)[np.argsort(order)]  # no probe is its own donor
+    # The probes pass their values round one random cycle, so none is its own donor.
+    donors = np.roll(order, 1)[np.argsort(order)]
 
     def effect(columns: Array) -> float:
+        """Return the mean squared change when these columns are exchanged together."""
         altered = kernel.mixed(probes, probes[donors], np.isin(kernel.columns, columns))
         differences = function(altered) - scores + sum(one(columns, donors) for one in changes)
         return float(np.mean(differences**2))
 
+    # The dense columns that count most in the distance are measured one by one. All the others are
+    # measured together, and share that effect by their parts in the distance.
     candidates, effects = np.unique(kernel.coding_.owners), np.zeros(len(distances))
     alone = candidates[np.argsort(-distances[candidates], kind="stable")[:_MAX_ALONE]]
     effects[alone] = list(map(effect, alone))
     if len(others := np.setdiff1d(np.flatnonzero(distances), alone)):
         effects[others] = _normalised(distances[others]) * effect(others)
+    # The largest of d squared normal errors is about 2 ln(d) variances, and an exchange doubles it.
     by_luck = 4 * np.log(len(distances)) * resolution**2
     return np.maximum(effects - by_luck, 0) + by_luck * _normalised(distances)
 
 
 def mean_distances(kernel: MetricKernels) -> Array:
-    """Return each column's part of the mean squared distance between two rows of a table."""
+    """Return each column's part of the mean squared distance between two random rows of a table.
+
+    The distance is the "table" kernel's, in which each column is stretched by its relevance.
+    """
     coding, steps = kernel.coding_, kernel.metric_.steps
     parts = np.zeros(coding.n_columns)
+    # A column may be coded as several features. Each adds its mean squared difference between two
+    # rows, times the square of its stretch. The last stretch is that of all the sparse columns.
     np.add.at(parts, coding.owners, steps[:-1] ** 2 * coding.differences)
     if coding.sparse is not None:
+        # With its mean taken as 0, a sparse column's figure is twice its mean square.
         parts[coding.sparse.positions] = 2 * coding.sparse.masses * steps[-1] ** 2
     return parts
 
 
 def _squared_slopes(f: Expansion, kernel: RadialKernel, probes: KernelRows) -> Array:
-    """Return each encoded column's variance times the mean squared slope of f along it."""
+    """Return how much f varies along each column of a Gaussian's or Laplacian's input.
+
+    That is the column's variance times f's squared slope along it, summed over the problems and
+    over the `probes`, which are some prepared rows. A constant factor is left out, since only
+    shares are needed. A column of levels has one figure for each of its indicators.
+    """
+    # A Gaussian with a full metric has multiplied its rows by the metric's root. By the chain rule,
+    # ``slopes @ root.T`` then gives the slopes along the original columns.
     root, variances = full_metric(kernel) or (None, column_moments(f.support, None)[1])
     points, gammas, members = dense(probes), kernel._gammas(probes), np.arange(kernel.n_kernels)
     squares = np.zeros(len(variances))

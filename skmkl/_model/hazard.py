@@ -5,6 +5,10 @@ Tied times were rounded, so a row at risk has its event at the k-th time with th
 likelihood, which the solver minimises, takes the chance to be step_k * exp(score). The two agree
 for small steps. For large ones Breslow's steps are too small, and its high scores too low, since a
 chance cannot exceed 1. Both are corrected here.
+
+The *risk set* of an event time holds the rows that have neither had their event nor been censored
+before it. So that the cost does not grow with rows times event times, the rows are gathered on a
+few evenly spaced scores, the *knots*.
 """
 
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from .._persistence import stored
 from .._solvers.cox import RiskSets
 from .._utils.arrays import Array
 
-# The rows' scores are gathered on this many evenly spaced values, the knots.
+# The rows' scores are gathered on this many knots.
 _N_KNOTS = 50
 # The corrections are refined until they change by less than the tolerance.
 _MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
@@ -24,42 +28,48 @@ _MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
 # the limit, the log loss of 60 rows with one event time is 23% higher. Under a limit of 3, high
 # risks are 0.1 from their observed survival where visits are far apart.
 _MAX_FACTOR = 6.0
+# This limits Newton's method in `_log_steps`.
 _MAX_NEWTON_STEPS = 50
 # This stands in for a share of 0, as when every row that is at risk has its event.
 _LEAST_SHARE = 1e-12
 _MAX_EXPONENT = 500.0  # Its exponential is still finite.
-# A time may have been rounded twice to float32, as 0.1 * k is. The second limit, a share of the
-# mean gap between event times, keeps apart large times that are close together.
+# A time counts as an event time if it falls short of it by at most the share `_ROUNDING`, since it
+# may have been rounded twice to float32, as 0.1 * k is. The shortfall is also limited to a share of
+# the mean gap between event times, which keeps apart large times that are close together.
 _ROUNDING, _MAX_SHARE_OF_GAP = 2 * float(np.finfo(np.float32).eps), 0.01
 
 
 @stored("baseline_hazard")
 @dataclass(frozen=True, eq=False)
 class BaselineHazard:
-    """The cumulative hazard for a score of 0. It steps up at each training event's time.
+    """Turns a survival model's risk scores into survival curves.
 
-    A time that falls short of an event time by at most its margin is taken to be that time, with a
-    rounding error. Tied times shrink the fitted scores. The corrections undo that, and are
-    interpolated between the knots.
+    A row of score s survives to the time t with the chance ``exp(-H(t) * exp(s + correction(s)))``.
+    H is the cumulative hazard for a score of 0, which steps up at each training event's time. Tied
+    times shrink the fitted scores, and the correction undoes that.
     """
 
-    event_times: Array
-    margins: Array
-    log_cumulative: Array
-    knots: Array
-    corrections: Array
-    are_durations: bool
+    event_times: Array  # These are the distinct times of the training events, in order.
+    margins: Array  # A time this far short of an event time is that time, with a rounding error.
+    log_cumulative: Array  # This is log(H) at each event time.
+    knots: Array  # These are evenly spaced scores.
+    corrections: Array  # There is one for each knot, and they are interpolated between the knots.
+    are_durations: bool  # This tells whether y gave its times as durations, and not as numbers.
 
     def survival(self, times: Array, scores: Array) -> Array:
         """Return the curves, of shape (n_rows, n_times), for scores of shape (n_rows, 1)."""
         n_steps = (self.event_times - self.margins).searchsorted(times, "right")
+        # Before the first event time, H is 0.
         logs = np.r_[-np.inf, self.log_cumulative][n_steps]
         scores = scores + np.interp(scores, self.knots, self.corrections)
         return np.exp(-np.exp(np.minimum(scores + logs, _MAX_EXPONENT)))
 
 
 def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> BaselineHazard:
-    """Fit the baseline hazard to the training rows' risk sets and scores."""
+    """Fit the baseline hazard, given the training rows' risk sets and their fitted risk scores.
+
+    `sets.deaths` is the weight of the events at each event time. `are_durations` is only stored.
+    """
     # The knots cover a range of at least 1, so that they differ even if the scores do not.
     knots = np.linspace(scores.min(), max(scores.max(), scores.min() + 1), _N_KNOTS)
     at_risk = _at_risk(sets, scores, knots)
@@ -73,34 +83,45 @@ def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> Baseline
 
 
 def _at_risk(sets: RiskSets, scores: Array, knots: Array) -> Array:
-    """Return the weight at risk, of shape (n_knots, n_event_times).
+    """Return the weight of the rows at risk, with shape (n_knots, n_event_times).
 
-    A row is shared between the knots on either side of its score, so that its hazard is kept.
+    `knots` are evenly spaced scores. A row's weight is shared between the two on either side of its
+    score, in such shares that their mean of exp(knot) is the row's relative hazard, exp(score).
     """
     lower = np.minimum(knots.searchsorted(scores, "right") - 1, len(knots) - 2)
     upper_share = np.clip(np.expm1(scores - knots[lower]) / np.expm1(knots[1] - knots[0]), 0, 1)
+    # Column k of this gets the rows that are at risk at the first k event times, and no later.
     leaving = np.zeros((len(knots), len(sets.deaths) + 1))
     np.add.at(leaving, (lower, sets.n_sets), sets.weights * (1 - upper_share))
     np.add.at(leaving, (lower + 1, sets.n_sets), sets.weights * upper_share)
+    # The rows at risk at a time are those that leave then or later.
     return leaving[:, :0:-1].cumsum(axis=1)[:, ::-1]
 
 
 def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
-    """Return the logarithm of the steps at which each risk set expects the events that it had.
+    """Return the logarithm of the baseline hazard's step at each event time.
 
-    With equal scores they give Kaplan-Meier's curve.
+    `deaths[k]` is the weight of the events at the k-th time, and `at_risk[j, k]` that of the rows
+    of score `scores[j]` that are at risk then. Each step makes the expected events equal the real
+    ones:
+
+        sum_j at_risk[j, k] * (1 - exp(-step_k * exp(scores[j]))) = deaths[k]
+
+    If the scores are all equal, these steps give Kaplan-Meier's curve.
     """
     log_totals = _log_totals(at_risk, scores)
-    # Hazards are taken as shares of their risk set's, so that nothing overflows.
+    # So that nothing overflows, `risks` are the exp(score) divided by their risk set's total, and
+    # `steps` are multiplied by that total. Breslow's steps are then simply the deaths.
     risks = np.exp(np.minimum(scores[:, None] - log_totals, _MAX_EXPONENT)) * (at_risk > 0)
+    # If every row at risk has its event, the exact step would be infinite.
     deaths = np.minimum(deaths, (1 - _LEAST_SHARE) * at_risk.sum(axis=0))
     # The expected events are concave in the step, so Newton's method climbs to it from Breslow's.
     steps, unsettled = deaths.copy(), np.arange(len(deaths))
     for _ in range(_MAX_NEWTON_STEPS):
         weights, relative = at_risk[:, unsettled], risks[:, unsettled]
         hazards = steps[unsettled] * relative
-        missing = deaths[unsettled] + np.sum(weights * np.expm1(-hazards), axis=0)
-        moves = missing / np.sum(weights * relative * np.exp(-hazards), axis=0)
+        shortfalls = deaths[unsettled] + np.sum(weights * np.expm1(-hazards), axis=0)
+        moves = shortfalls / np.sum(weights * relative * np.exp(-hazards), axis=0)
         steps[unsettled] += np.maximum(moves, 0)
         unsettled = unsettled[moves > 1e-6 * steps[unsettled]]
         if not len(unsettled):
@@ -109,16 +130,28 @@ def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
 
 
 def _log_totals(at_risk: Array, scores: Array) -> Array:
-    """Return the logarithm of each risk set's total relative hazard."""
+    """Return ``log(sum_j at_risk[j, k] * exp(scores[j]))`` for each event time k.
+
+    That sum is the total relative hazard of the rows at risk. Breslow's step is the events over it.
+    """
+    # Each sum is taken relative to its largest term's score, so that it cannot overflow or vanish.
     highest = np.where(at_risk > 0, scores[:, None], -np.inf).max(axis=0)
     risks = np.exp(np.minimum(scores[:, None] - highest, 0))
     return highest + np.log(np.sum(at_risk * risks, axis=0))
 
 
 def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
-    """Return what to add to each knot, so that rows of that score expect the solver's events."""
+    """Return what to add to each of the scores in `knots`, to undo their shrinkage by tied times.
+
+    `deaths[k]` is the weight of the events at the k-th event time, and `at_risk[j, k]` that of the
+    rows of score `knots[j]` that are at risk then. The solver took a row's chance of an event at a
+    time to be its hazard h, and the curves take it to be 1 - exp(-h). Each score is raised until,
+    over all the times, the second chance gives its rows as many events as the first did. The
+    baseline hazard depends on the scores, so the two are refitted in turn.
+    """
     solver_chances = _hazards(knots, np.log(deaths) - _log_totals(at_risk, knots))
-    # The rows at risk, over Kaplan-Meier's survival, are in proportion to those still followed.
+    # `followed` is the chance of not having been censored before each event time. It is the share
+    # of the rows that are still at risk, divided by Kaplan-Meier's survival until then.
     totals = at_risk.sum(axis=0)
     surviving = np.maximum(1 - deaths / totals, _LEAST_SHARE)
     followed = totals / totals[0] / np.r_[1, surviving[:-1].cumprod()]
@@ -126,11 +159,13 @@ def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
     for _ in range(_MAX_ROUNDS):
         scores = knots + corrections
         hazards = _hazards(scores, _log_steps(deaths, at_risk, scores))
+        # This is the chance that a row of each score is still at risk at each event time.
         exposed = followed * np.exp(hazards - hazards.cumsum(axis=1))
         wanted = np.sum(exposed * solver_chances, axis=1)
         expected = np.sum(exposed * -np.expm1(-hazards), axis=1)
         # A higher score must never get a lower hazard.
         moved = np.maximum.accumulate(scores + np.log(wanted / expected)) - knots
+        # The baseline absorbs a shift of all the scores, so the least correction is kept at 0.
         previous, corrections = corrections, np.minimum(moved - moved.min(), np.log(_MAX_FACTOR))
         if np.ptp(corrections - previous) < _SCORE_TOLERANCE:
             break
@@ -138,5 +173,8 @@ def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
 
 
 def _hazards(scores: Array, log_steps: Array) -> Array:
-    """Return the hazard of each score in each interval, as a positive and finite number."""
+    """Return ``exp(scores[j] + log_steps[k])``, the hazard of each score at each event time.
+
+    It is kept positive, so that it can divide, and small enough that exp(-hazard) is positive too.
+    """
     return np.exp(np.clip(scores[:, None] + log_steps, -_MAX_EXPONENT, np.log(_MAX_EXPONENT)))

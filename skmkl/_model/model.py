@@ -38,25 +38,30 @@ _MAX_LOG_ODDS = 600.0  # Its exponential, summed over any number of classes, is 
 @stored("model")
 @dataclass(frozen=True, eq=False)
 class Model(PlainState, Generic[L]):
-    """All that is needed to score new rows.
+    """All that a fitted estimator needs to score new rows.
 
-    The public methods take rows that `schema` has read. For Dask data their results are lazy.
+    `scores`, `contributions` and `quantiles` take rows that `schema` has read. For Dask data their
+    results are lazy. Each passes a private method to `on_rows`, which calls it on rows in memory.
     """
 
-    schema: Schema
-    views: Views
-    predictor: Predictor
-    intercepts: Array
-    link: L
+    schema: Schema  # It checks new rows against the form of the training rows, and reads them.
+    views: Views  # It holds the fitted kernels.
+    predictor: Predictor  # It gives the scores without their intercepts.
+    intercepts: Array  # There is one for each problem.
+    link: L  # It turns the scores into predictions.
     view_importances: dict[str, float]
-    # The standard error of a constant score, fitted to the training rows. The columns' importances
-    # take a change of the scores that is far below this for noise.
+    # This is the standard error that a constant score would have, if fitted to the training rows.
+    # `feature_importances` takes a change of the scores that is far below it for noise.
     resolution: float
     row_sketch: RowSketch | None  # It recognises the training rows.
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.
 
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
-        """Return `finish` of the scores, which have shape (n_rows, n_problems)."""
+        """Score the rows, and return what `finish` makes of the scores, such as probabilities.
+
+        `finish` gets shape (n_rows, n_problems). It is applied here, and not by the caller, so that
+        it runs on each chunk of Dask data.
+        """
         compute = partial(self._finished_scores, finish)
         return on_rows(compute, X, lambda: finish(self.intercepts[None]), n_jobs)
 
@@ -66,25 +71,30 @@ class Model(PlainState, Generic[L]):
         return on_rows(self._contributions, X, lambda: np.zeros(shape), n_jobs)
 
     def quantiles(self: "Model[RegressionLink]", X: Any, levels: Array, n_jobs: int | None) -> Any:
-        """Return a regression's quantiles, of shape (n_rows, n_levels, n_targets)."""
+        """Return a regression's quantiles, of shape (n_rows, n_levels, n_targets).
+
+        `levels` are the probabilities, such as 0.05 and 0.95.
+        """
         if self.link.noise is None:
             raise ValueError("An earlier release fitted this model without residuals. Refit it.")
         compute = partial(self._quantiles, levels)
         return on_rows(compute, X, lambda: np.zeros((1, len(levels), len(self.intercepts))), n_jobs)
 
     def raw_scores(self, resources: Resources, X: Any) -> Array:
-        """Return the scores of rows that are in memory."""
+        """Return the scores of rows that are in memory, with shape (n_rows, n_problems)."""
         kernel = self.views.kernel
-        # The search for absent views and the kernels then read the table only once.
+        # The search for absent views and the kernels share this `Table`, so X is read only once.
         X = Table.of(X) if isinstance(kernel, Joined) else X
         if (imputed := self._imputed(resources, X)) is not None:
             return imputed[0].sum(axis=1) + self.intercepts
         return self.predictor.scores(kernel.prepare(X), resources) + self.intercepts
 
     def _finished_scores(self, finish: Callable, resources: Resources, X: Any) -> Array:
+        """Return the result of `scores` for rows in memory. Unlike a lambda, it can be pickled."""
         return finish(self.raw_scores(resources, X))
 
     def _contributions(self, resources: Resources, X: Any) -> Array:
+        """Return the result of `contributions` for rows in memory, by scoring each view alone."""
         if (imputed := self._imputed(resources, X)) is not None:
             return imputed[0]
         rows = self.views.kernel.prepare(X)
@@ -92,21 +102,27 @@ class Model(PlainState, Generic[L]):
         return np.stack([self.predictor.only(mask).scores(rows, resources) for mask in masks], 1)
 
     def _quantiles(self, levels: Array, resources: Resources, X: Any) -> Array:
+        """Return the result of `quantiles` for rows in memory. Absent views make them wider."""
         link = self.link
         assert isinstance(link, RegressionLink) and link.noise is not None
         imputed = self._imputed(resources, X)
         with expecting_gaps() if imputed else nullcontext():
             rows = self.views.kernel.prepare(X)
+        # If no view is predicted, the whole score counts as one contribution, with no added error.
         parts, variances = imputed or (self.predictor.scores(rows, resources)[:, None], 0.0)
         scores = parts.sum(axis=1) + self.intercepts
         to_targets = REGRESSION_LOSSES[link.loss].inverse_link
+        # This converts the predicted views' standard error from units of score to those of the
+        # target.
         errors = to_targets(scores + np.sqrt(variances)) - to_targets(scores)
         return link.noise.quantiles(rows, to_targets(scores), errors**2, levels)
 
     def _imputed(self, resources: Resources, X: Any) -> tuple[Array, Array] | None:
-        """Warn of absent views, and predict their parts if the model does that and any are absent.
+        """Warn of rows that lack views, and predict those views' contributions if the model can.
 
-        The result is each view's part of the scores, and the variance of the error in their sum.
+        The result is all the views' contributions, of shape (n_rows, n_views, n_problems), and the
+        variance of the error in their sum. It is None if nothing was predicted, and the caller then
+        scores the rows as usual.
         """
         views, imputer = self.views, self.imputer
         if not (imputer or views.are_mean_imputed):
@@ -125,7 +141,11 @@ def on_rows(
     make_example: Callable[[], Array],
     n_jobs: int | None,
 ) -> Any:
-    """Apply `compute` to the rows, or lazily to each chunk. The example is a result for one row."""
+    """Return ``compute(resources, X)``. For Dask data, apply it lazily to each chunk of rows.
+
+    Dask must know the result's shape and dtype beforehand, so `make_example` returns a result for
+    one row. Dask runs the chunks in parallel itself, so each gets only one thread.
+    """
     if is_distributed(X):
         return map_rows(partial(compute, Resources(n_jobs=1)), X, make_example())
     # OpenBLAS starts no thread for one row, and setting the limit would take a tenth of its time.
@@ -138,11 +158,11 @@ def on_rows(
 class RegressionLink:
     """What turns a regression's scores into predictions, and into quantiles if it has `noise`."""
 
-    loss: str
-    noise: QuantileModel | None
+    loss: str  # The loss decides what a score means: a Poisson score is the log of the prediction.
+    noise: QuantileModel | None  # It is None if the fit kept no held-out residuals.
 
     def predict(self, scores: Array) -> Array:
-        """Return the predictions, as a vector if there is one target."""
+        """Turn scores of shape (n_rows, n_targets) into predictions: a vector for one target."""
         values = REGRESSION_LOSSES[self.loss].inverse_link(scores)
         return values[:, 0] if values.shape[1] == 1 else values
 
@@ -162,16 +182,20 @@ class Multiclass(WithoutCaches):
 
     @classmethod
     def plan(cls, y: Array, weights: Array, n_classes: int, multi_class: str) -> "Multiclass":
-        """Return the problems of one-vs-one or one-vs-rest, for the classes that have weight."""
-        live = np.unique(y[weights > 0]).tolist()
-        if len(live) < 2:
+        """Return the problems of one-vs-one ("ovo") or one-vs-rest, for the classes with weight.
+
+        `y` has each row's class, as a position, and `weights` its sample weight. Two classes always
+        make a single problem.
+        """
+        classes = np.unique(y[weights > 0]).tolist()
+        if len(classes) < 2:
             raise ValueError(
                 "A classifier needs at least 2 classes with positive weight, but the data has "
                 "1 class. Check y, sample_weight and class_weight."
             )
-        if multi_class == "ovo" or len(live) == 2:
-            return cls(n_classes, tuple(combinations(live, 2)))
-        return cls(n_classes, tuple((-1, k) for k in live))
+        if multi_class == "ovo" or len(classes) == 2:
+            return cls(n_classes, tuple(combinations(classes, 2)))
+        return cls(n_classes, tuple((-1, k) for k in classes))
 
     @property
     def against_rest(self) -> bool:
@@ -185,23 +209,34 @@ class Multiclass(WithoutCaches):
 
     @cached_property
     def live(self) -> Array:
-        """The classes that take part in some problem."""
+        """The classes that take part in some problem: all but those with no weight in the fit."""
         return np.setdiff1d(self.sides, [-1])
 
     def named_pairs(self, classes: Array) -> list[tuple]:
-        """Return each problem's (negative, positive) labels, with "the rest" as a tuple."""
+        """Return `problems_`: each problem's (negative, positive) labels, taken from `classes`.
+
+        In one-vs-rest, the negative side is a tuple of all the other labels that had weight.
+        """
         labels, live = classes.tolist(), self.live
         if self.against_rest:
             return [(tuple(labels[k] for k in live if k != one), labels[one]) for one in live]
         return [(labels[negative], labels[positive]) for negative, positive in self.pairs]
 
     def labels(self, index: int, y: Array) -> Array:
-        """Return +1 or -1 for the rows that take part in one problem, and 0 for the others."""
+        """Return the binary labels of the problem `index`, for rows whose classes are `y`.
+
+        They are +1 for its positive class, -1 for its negative side, and 0 for rows that it leaves
+        out.
+        """
         negative, positive = self.pairs[index]
         return np.where(y == positive, 1.0, np.where((y == negative) | (negative < 0), -1.0, 0.0))
 
     def margins(self, scores: Array, y: Array) -> Array:
-        """Return each row's least margin among the problems that its class takes part in."""
+        """Return each row's least margin among the problems that its class, in `y`, takes part in.
+
+        A margin is the score, negated if the row's class is on the negative side. So a row whose
+        least margin is positive is classified rightly.
+        """
         if self.n_classes == 2:
             return np.where(y == 1, scores[:, 0], -scores[:, 0])
         negative, positive = self.sides
@@ -214,31 +249,39 @@ class Multiclass(WithoutCaches):
         return out
 
     def decision_function(self, scores: Array) -> Array:
-        """Return a vector for two classes, and otherwise a column for each, as `SVC` does."""
+        """Turn the problems' scores into one for each class, or into a vector for two classes.
+
+        In one-vs-one, a class gets a vote from each problem that it wins, as in `SVC`.
+        """
         if self.n_classes == 2:
             return scores[:, 0]
         if self.against_rest:
             out = np.zeros((len(scores), self.n_classes))
             out[:, self.live] = scores
         else:
+            # A class's lead is the sum of its problems' scores, each signed in its favour.
             leads = self._totals(-scores, scores)
             out = self._totals(scores <= 0, scores > 0)
-            out += leads / (3 * (np.abs(leads) + 1))  # Ties are broken within a third of a vote.
+            # The lead is squeezed into (-1/3, 1/3), so it breaks ties and never outweighs a vote.
+            out += leads / (3 * (np.abs(leads) + 1))
+        # A class that had no weight in the fit is put below all the others, so it never wins.
         if len(self.live) < self.n_classes:
             unused = np.setdiff1d(np.arange(self.n_classes), self.live)
             out[:, unused] = out[:, self.live].min(axis=1, keepdims=True) - 1
         return out
 
     def predict(self, scores: Array) -> Array:
-        """Return each row's class."""
+        """Return each row's predicted class, as a position in `classes_`."""
         decisions = self.decision_function(scores)
         return (decisions > 0).astype(int) if self.n_classes == 2 else decisions.argmax(axis=1)
 
     def probabilities(self, scores: Array) -> Array:
-        """Return the classes' probabilities from log odds. Their argmax is the prediction.
+        """Return the classes' probabilities, from the problems' scores, which must be log odds.
 
-        If the score of a pair is ln(p_l / p_k), then 1 / p_k = 1 + the sum of exp(score) over l.
-        The pairs may disagree, so the results are normalised, and then made to follow the vote.
+        In one-vs-rest they are the scores' sigmoids. In one-vs-one, the score of the pair (k, l)
+        estimates ln(p_l / p_k), so 1 / p_k = 1 + the sum of exp(score) over the other classes l.
+        The problems may disagree, so the results are normalised, and then made to agree with
+        `predict`.
         """
         if self.against_rest:
             logs = log_expit(scores)
@@ -250,10 +293,16 @@ class Multiclass(WithoutCaches):
         return _with_winners_first(out, self.predict(scores))
 
     def _totals(self, for_negative: Array, for_positive: Array) -> Array:
-        """Add up, for each row and class, what the one-vs-one problems give to their two sides."""
+        """Add up what the one-vs-one problems give to each class, with shape (n_rows, n_classes).
+
+        Both arguments have shape (n_rows, n_problems). A problem gives its column of `for_negative`
+        to its negative class, and its column of `for_positive` to its positive class.
+        """
         out = np.zeros((len(for_negative), self.n_classes))
         for rows in chunks(len(out), 2**16 / len(self.pairs)):
             block = out[rows]
+            # These are where the rows start in the flattened block, so one bincount serves them
+            # all.
             starts = np.arange(0, block.size, self.n_classes)[:, None]
             for classes, values in zip(self.sides, (for_negative, for_positive), strict=True):
                 sums = np.bincount((starts + classes).ravel(), values[rows].ravel(), block.size)
@@ -264,15 +313,21 @@ class Multiclass(WithoutCaches):
 def _with_winners_first(probabilities: Array, winners: Array) -> Array:
     """Change the probabilities in place, as little as possible, to have `winners` as their argmax.
 
-    A winner's probability is averaged with those that lie above that average.
+    `probabilities` has shape (n_rows, n_classes), and `winners` has each row's predicted class.
+    Where the two disagree, the winner's probability and those above a common level are all set to
+    that level, which is their mean. So each row still adds up to 1.
     """
     rows = np.flatnonzero(probabilities.argmax(axis=1) != winners)
     others, at_winner = probabilities[rows], (np.arange(len(rows)), winners[rows])
     of_winner = others[at_winner][:, None]
     others[at_winner] = 0
+    # The level is the highest mean of the winner's probability and the k largest others, over all
+    # k.
     totals = of_winner + np.sort(others)[:, :0:-1].cumsum(axis=1)
     levels = (totals / np.arange(2, others.shape[1] + 1)).max(axis=1)
     probabilities[rows] = np.minimum(others, levels[:, None])
+    # The winner gets a few rounding errors more, or argmax would take the first of the tied
+    # classes.
     probabilities[rows, winners[rows]] = levels * (1 + 1e-15)
     return probabilities
 

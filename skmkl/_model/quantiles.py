@@ -34,48 +34,59 @@ _RIDGE_FACTOR = 3.0
 # times ln(candidate splits) / n, of which about 2 comes by chance. Where half of the rows are
 # quiet, the tree narrows their range from twice its true width to 1.1 times, and gains 10%.
 _MAX_LEAVES, _LEAST_LEAF_ROWS, _LEAST_SPLIT_GAIN = 8, 20, 6.0
-# The residuals' distribution is measured at these ranks of the prediction, with Gaussian weights of
-# this width. It is wider if fewer rows than this would lie within one width of a rank. This gains
-# 0.7% on real tables over one distribution for all rows.
+# The residuals' distribution may differ between low and high predictions. So it is measured at each
+# of `_RANKS`, from the lowest prediction (0) to the highest (1), with Gaussian weights on the rows'
+# ranks. Their standard deviation is `_RANK_WIDTH`, or more if fewer than `_LEAST_NEIGHBOURS` rows
+# would lie within it. This gains 0.7% on real tables over one distribution for all rows.
 _RANKS, _RANK_WIDTH, _LEAST_NEIGHBOURS = np.linspace(0, 1, 21), 0.06, 100
 # An atom is a value that this many independent targets share, and that has a least share of the
 # weight: the first at an end of the range, and the second within it. On whole numbers, atoms gain
 # up to 7%. Rarer ones would add little to that, and raise the coverage above its level.
 _LEAST_SHARING, _LEAST_AT_END, _LEAST_WITHIN = 3, 0.002, 0.05
+# The quantiles at these evenly spaced levels stand for a whole distribution.
 _ALL_LEVELS = (np.arange(200) + 0.5) / 200
-_TINY = 1e-150
+_TINY = 1e-150  # It keeps a scale positive where the residuals are all 0.
 
 
 class Residuals(NamedTuple):
-    """What a search reports of some held-out rows. Targets have a column each, in their units."""
+    """Some training rows' targets, and their predictions by models that had not seen those rows.
 
-    rows: Array  # The rows' positions among the training rows.
-    weights: Array
-    groups: Array  # Without groups, each row has its own.
+    The search for C provides them. `predictions` and `targets` have shape (n_rows, n_targets), and
+    are in the targets' units.
+    """
+
+    rows: Array  # These are the rows' positions among the training rows.
+    weights: Array  # These are their sample weights.
+    groups: Array  # These are codes from 0. Without groups, each row has its own.
     predictions: Array
     targets: Array
-    ends: Array  # The least and the greatest of all the training targets.
+    ends: Array  # Its two rows have the least and the greatest of all the training targets.
 
 
 @stored("spread")
 @dataclass(frozen=True, eq=False)
 class QuantileModel(WithoutCaches):
-    """Held-out rows under the model's kernel, with a column of residuals for each target."""
+    """Gives the quantiles of new rows' targets, from the residuals of some held-out rows.
+
+    It stores only those rows, and fits a `_Noise` for each target at its first use. `predictions`,
+    `residuals` and `atoms` have shape (n_rows, n_targets). An atom is a value that many targets
+    share.
+    """
 
     kernel: Joined
-    kernel_weights: Array
+    kernel_weights: Array  # With these, the bank `kernel` says which rows have similar noise.
     rows: PreparedRows
-    weights: Array  # They have mean 1.
+    weights: Array  # These are the rows' sample weights, with mean 1.
     groups: Array
     predictions: Array
     residuals: Array
-    atoms: Array  # A row's target if that is an atom, and otherwise NaN.
-    limits: Array  # The least and the greatest value that each target can take.
+    atoms: Array  # It has a row's target if that is an atom, and otherwise NaN.
+    limits: Array  # Its two rows have the least and the greatest value that each target can take.
     # A held-out prediction is lower where the row's own target is higher. So among rows that the
     # model treats alike, the predictions' ranks would sort the residuals. The ranks are blurred
     # over this share of the mean residual, which gains 7% on a target that is mostly 0.
     rank_blur: float = 0.2
-    finds_jumps: bool = True
+    finds_jumps: bool = True  # It is False in old models, whose `_Scale` has no tree.
 
     @classmethod
     def of(
@@ -84,7 +95,8 @@ class QuantileModel(WithoutCaches):
         """Return the model of the `held_out` rows, which `kernel` has prepared as `rows`."""
         _, weights, groups, predictions, targets, ends = held_out
         atoms = np.column_stack([_find_atoms(column, weights, groups) for column in targets.T])
-        # An end of the range is a limit if it is an atom, such as a top score. 0 is one as well.
+        # The quantiles of a target that was never negative stay at or above 0. They also stay
+        # within an end of its range that many rows share, such as a top score.
         limits = np.array([np.where(ends[0] >= 0, 0, -np.inf), np.full(ends.shape[1], np.inf)])
         limits = np.where((atoms == ends[:, None]).any(axis=1), ends, limits)
         measured = weights / weights.mean(), groups, predictions, targets - predictions
@@ -93,9 +105,10 @@ class QuantileModel(WithoutCaches):
     def quantiles(
         self, rows: PreparedRows, predictions: Array, variances: Array, levels: Array
     ) -> Array:
-        """Return the quantiles of new rows, with shape (n_rows, n_levels, n_targets).
+        """Return the quantiles of new rows at some `levels`, as (n_rows, n_levels, n_targets).
 
         `predictions` are the model's, and `variances` are what absent views add to their errors.
+        Both have shape (n_rows, n_targets).
         """
         out = np.empty((len(rows), len(levels), predictions.shape[1]))
         for chunk in chunks(len(rows), 1024):
@@ -108,20 +121,30 @@ class QuantileModel(WithoutCaches):
 
     @cached_property
     def _noises(self) -> list["_Noise"]:
+        """Each target's fitted distribution. They share one factorisation of the rows' Gram."""
         gram = combined(self.kernel, self.rows, self.rows, self.kernel_weights)
         shared = gram, Ridge(gram, self.weights, self.groups), self._columns(self.rows)
         return [_Noise(self, target, *shared) for target in range(self.residuals.shape[1])]
 
     def _columns(self, rows: PreparedRows) -> Array:
-        """Return the coded columns of the tables that have weight, for the tree to split on."""
+        """Return the numbers on which the tree of `_Scale` may split, one row of them for each row.
+
+        They are the coded columns of the "table" kernels that have weight. Other kernels give none,
+        and with no columns there is no tree.
+        """
         used = np.unique(self.kernel.owner_[self.finds_jumps & (self.kernel_weights != 0)])
         tables = [table_features(self.kernel.parts_[k].kernel, rows.part(k)) for k in used]
         return np.hstack([np.empty((len(rows), 0)), *tables])
 
 
 def _find_atoms(targets: Array, weights: Array, groups: Array) -> Array:
-    """Return one column of targets, with NaN in place of those that are not atoms."""
+    """Return one target's values, with NaN in place of those that are not atoms.
+
+    An atom is a value that many rows share, such as the 0 of a cost. It needs a least share of the
+    sample `weights`, and must occur in several `groups`, since a group's rows may be repeats.
+    """
     codes = np.unique(targets, return_inverse=True)[1]
+    # This counts the groups in which each distinct value occurs.
     n_groups = np.bincount(np.unique(np.c_[codes, groups], axis=0)[:, 0])
     least_shares = np.full(len(n_groups), _LEAST_WITHIN)
     least_shares[[0, -1]] = _LEAST_AT_END
@@ -130,13 +153,22 @@ def _find_atoms(targets: Array, weights: Array, groups: Array) -> Array:
 
 
 class _Scale:
-    """The size of the noise at each row. `held_out` has that of the rows that it was fitted to.
+    """The size of a regression's noise, as a function of the row, fitted to held-out residuals.
 
-    A ridge regression on the model's kernel follows smooth changes. That kernel was learned for the
-    mean, and would blur a jump, so a small tree on the table's columns comes first.
+    It is ``(step * smooth) ** 2``, where the product is fitted to the square roots of the absolute
+    residuals. `smooth` is a ridge regression on the model's kernel. That kernel was learned for the
+    mean, and would blur a jump in the noise, so `step` is fitted first, by a small tree on the
+    table's columns. `held_out` has the scale of each fitted row, with that row left out of the
+    ridge regression.
     """
 
     def __init__(self, regression: Ridge, columns: Array, groups: Array, residuals: Array) -> None:
+        """Fit the scale to one target's `residuals`.
+
+        `regression` is set up on the same rows' Gram and weights, and `columns` has the values that
+        the tree may split on. `groups` has the rows' codes, and each group counts as one
+        independent row.
+        """
         from sklearn.tree import DecisionTreeRegressor  # It is slow to import.
 
         # The root of a residual's size has a light tail, so least squares suits it.
@@ -144,6 +176,7 @@ class _Scale:
         self.tree = None
         if columns.size and len(roots) >= 2 * _LEAST_LEAF_ROWS:
             relative = roots / roots.mean()  # The tree's own tolerances are absolute.
+            # There is about one candidate split for each value in `columns`.
             least_gain = _LEAST_SPLIT_GAIN * np.log(columns.size) / len(np.unique(groups))
             tree = DecisionTreeRegressor(
                 min_samples_leaf=_LEAST_LEAF_ROWS,
@@ -159,30 +192,47 @@ class _Scale:
         self.held_out = (steps * np.maximum(rest - self.smooth.residuals, self.floor)[:, 0]) ** 2
 
     def predict(self, kernel_values: Array, columns: Array) -> Array:
-        """Return the scale of new rows."""
+        """Return the scale of new rows' noise.
+
+        `kernel_values` has their kernel with the fitted rows, and `columns` their values for the
+        tree.
+        """
         smooth = np.maximum(_predict(self.smooth, kernel_values), self.floor)
         return (self._steps(columns) * smooth) ** 2
 
     def _steps(self, columns: Array) -> Array | float:
+        """Return the tree's factor of the scale's root for each row, or 1 if it found no jump."""
         return 1.0 if self.tree is None else self.tree.predict(columns)
 
 
 class _Noise:
-    """The distribution of one target about its prediction, at any row."""
+    """The distribution of one target about its prediction, at any row.
+
+    A quantile is ``centre + scale * q``. The centre is the model's prediction, unless the noise has
+    jumps. The scale comes from `_Scale`. q is a quantile of the held-out residuals divided by their
+    scales, among the rows of similar prediction. Last, a quantile near an atom, which is a value
+    that many targets share, is moved onto it.
+    """
 
     def __init__(
         self, model: QuantileModel, target: int, gram: Array, regression: Ridge, columns: Array
     ) -> None:
-        """Fit it to the held-out rows, whose Gram, ridge regression and columns are given."""
+        """Fit the distribution of the column `target` to the held-out rows that `model` stores.
+
+        `gram` is those rows' Gram, `regression` a ridge regression that is set up on it, and
+        `columns` their values for the tree of `_Scale`.
+        """
         weights, groups = model.weights, model.groups
         predictions, residuals = model.predictions[:, target], model.residuals[:, target]
         atoms = model.atoms[:, target]
+        # The sum of a prediction and its residual may miss an atom by a rounding error.
         targets = np.where(np.isnan(atoms), predictions + residuals, atoms)
 
         # The model weighs all rows alike, so its error on quiet rows comes mostly from the noisy
         # ones. Where the noise jumps, a regression that weighs each row by its precision moves the
-        # centres, which gains 3% to 6%. It fits the targets afresh, with no trust in the model, or
-        # only the residuals, as it must if the model has seen many more rows.
+        # centres, which gains 3% to 6%. A centre is ``trust * prediction + shift``. With a trust of
+        # 0 the shift fits the targets afresh. With 1 it fits only the residuals, as it must if the
+        # model has seen many more rows. The lower leave-one-out error decides between them.
         self.scale = _Scale(regression, columns, groups, residuals)
         self.trust, self.shift = 1.0, None
         if self.scale.tree is not None:
@@ -195,7 +245,8 @@ class _Noise:
             residuals = self.shift.residuals[:, 0]
             self.scale = _Scale(regression, columns, groups, residuals)
 
-        # The standardised residuals, in increasing order, and the level of each at every rank.
+        # `ratios` are the standardised residuals, and `ranks` place each row's prediction among
+        # all of them, from 0 to 1. `rank_curve` gives the rank of a new prediction.
         ratios = residuals / self.scale.held_out
         self.mean_square = np.average(ratios**2, weights=weights) + 1e-300
         blur = model.rank_blur * np.average(np.abs(residuals), weights=weights) + _TINY
@@ -205,23 +256,29 @@ class _Noise:
         self.ratios = ratios[order]
         self.levels = _levels_by_rank(self.ratios, ranks[order], weights[order], groups[order])
 
-        # Each atom takes an interval of the quantiles. It holds the same share of the held-out
-        # rows' pooled quantiles that the atom has of their targets.
+        # The quantiles from `starts` to `ends` are moved onto each atom. Pool the held-out rows'
+        # predicted distributions: an atom's interval lies at the same levels of that pool as the
+        # atom does among the real targets. So it is predicted as often as it occurs.
         shares, is_atom = weights / weights.sum(), ~np.isnan(atoms)
-        self.atoms, masses = distribution(atoms[is_atom], shares[is_atom])
+        self.atoms, atom_shares = distribution(atoms[is_atom], shares[is_atom])
         below = shares @ (targets[:, None] < self.atoms)
         offsets = self.scale.held_out[:, None] * self._standardised(predictions, _ALL_LEVELS)
-        pooled, pooled_masses = distribution(
+        pooled, pooled_shares = distribution(
             ((targets - residuals)[:, None] + offsets).ravel(), np.repeat(shares, len(_ALL_LEVELS))
         )
-        pooled_levels = (pooled_masses.cumsum() - pooled_masses / 2) / len(_ALL_LEVELS)
-        self.starts, self.ends = np.interp([below, below + masses], pooled_levels, pooled)
+        pooled_levels = (pooled_shares.cumsum() - pooled_shares / 2) / len(_ALL_LEVELS)
+        self.starts, self.ends = np.interp([below, below + atom_shares], pooled_levels, pooled)
 
     def quantiles(
         self, values: Array, columns: Array, predictions: Array, variances: Array, levels: Array
     ) -> Array:
-        """Return shape (n_rows, n_levels). `values` are the kernel's, against the held-out rows."""
+        """Return the quantiles of new rows at some `levels`, with shape (n_rows, n_levels).
+
+        `values` has their kernel with the held-out rows, and `columns` their values for the tree.
+        `predictions` are the model's, and `variances` are what absent views add to their errors.
+        """
         centres = self.trust * predictions + (_predict(self.shift, values) if self.shift else 0)
+        # The noise has the variance ``scale**2 * mean_square``, to which `variances` are added.
         scales = np.hypot(
             self.scale.predict(values, columns), np.sqrt(variances / self.mean_square)
         )
@@ -232,27 +289,39 @@ class _Noise:
         return np.minimum(np.maximum(quantiles, lowest), highest)
 
     def _standardised(self, predictions: Array, levels: Array) -> Array:
-        """Return the standardised residuals' quantiles near each prediction. They never cross."""
+        """Return quantiles of residual / scale among rows like these, as (n_predictions, n_levels).
+
+        They are computed at each of `_RANKS`, and interpolated to each prediction's rank among the
+        held-out ones. So a higher level never gets a lower quantile.
+        """
         by_rank = np.array([np.interp(levels, known, self.ratios) for known in self.levels])
         ranks = np.interp(predictions, *self.rank_curve)
         return np.column_stack([np.interp(ranks, _RANKS, column) for column in by_rank.T])
 
 
 def _levels_by_rank(ratios: Array, ranks: Array, weights: Array, groups: Array) -> Array:
-    """Return the level of each of the sorted `ratios`, among the rows near each of `_RANKS`."""
-    # The rows of a group are alike, so it takes this many rows to be worth one independent row.
+    """Return the distribution function of the standardised residuals, near each of `_RANKS`.
+
+    `ratios` are those residuals in increasing order. `ranks` place the same rows' predictions from
+    0 to 1, and `weights` and `groups` are theirs too. Entry (r, i) of the result estimates the
+    chance that a new residual is below ``ratios[i]``, if its prediction has the rank ``_RANKS[r]``.
+    """
+    # The rows of a group are alike, so `design_effect` rows are worth one independent row. It is
+    # the variance of a sum over whole groups, relative to what independent rows would give.
     # Without this, the central 90% covers 80% of new rows after a fit on 20 groups.
     ratio_ranks = rankdata(ratios)
     deviations = weights * (ratio_ranks - np.average(ratio_ranks, weights=weights))
     sums = np.bincount(groups, deviations)
     design_effect = max(sums @ sums / (deviations @ deviations + 1e-300), 1.0)
-    width = max(_RANK_WIDTH, design_effect * _LEAST_NEIGHBOURS / (2 * len(ranks)))
-    masses = weights * np.exp(-(((ranks - _RANKS[:, None]) / width) ** 2) / 2)
-    totals = masses.sum(axis=1, keepdims=True)
-    # A new residual falls below the k-th of n independent ones with chance k / (n + 1).
-    one_draw = design_effect * np.sum(masses**2, axis=1, keepdims=True) / totals
-    return (masses.cumsum(axis=1) + (one_draw - masses) / 2) / (totals + one_draw)
+    bandwidth = max(_RANK_WIDTH, design_effect * _LEAST_NEIGHBOURS / (2 * len(ranks)))
+    nearness = weights * np.exp(-(((ranks - _RANKS[:, None]) / bandwidth) ** 2) / 2)
+    totals = nearness.sum(axis=1, keepdims=True)
+    # A new residual falls below the k-th of n independent ones with chance k / (n + 1). This is
+    # the weighted form of that, in which `one_row` is the weight of one independent row.
+    one_row = design_effect * np.sum(nearness**2, axis=1, keepdims=True) / totals
+    return (nearness.cumsum(axis=1) + (one_row - nearness) / 2) / (totals + one_row)
 
 
 def _predict(fitted: RidgeFit, kernel_values: Array) -> Array:
+    """Return a one-target regression's predictions, from new rows' kernel with its own rows."""
     return (kernel_values @ fitted.coef + fitted.offset)[:, 0]

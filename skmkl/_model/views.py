@@ -24,23 +24,27 @@ _RECENT_BYTES = 2**25
 class Views:
     """One bank of all a model's kernels, and the views that they belong to."""
 
-    kernel: Joined | StackBank
+    kernel: Joined | StackBank  # It is a `StackBank` if the kernels were precomputed.
     view_names: list[str]
-    view_of: Array  # Each kernel's view, as a position. A view's kernels are consecutive.
+    view_of: Array  # It has each kernel's view, as a position. A view's kernels are consecutive.
 
     @classmethod
     def of(cls, kernel: Joined | StackBank, names: list[str], sizes: list[int]) -> "Views":
-        """Return the views that have these names and these numbers of kernels."""
+        """Group a bank's kernels, in their order, into views of these names and sizes."""
         return cls(kernel, names, np.repeat(np.arange(len(names)), sizes))
 
     @property
     def kernel_names(self) -> list[str]:
-        """Each kernel's name."""
+        """Each kernel's name in `kernel_names_`: its view's, with an index if that has several."""
         return member_names(self.view_names, np.bincount(self.view_of))
 
     @property
     def are_mean_imputed(self) -> bool:
-        """Whether a row that lacks the first view is put at that view's mean."""
+        """Whether a row that lacks a view is put at that view's mean in feature space.
+
+        With missing="ignore_view" that is so of every view, so only the first is looked at. With
+        "predict_view" the views may differ, and callers check for the model's imputer instead.
+        """
         kernel = self.kernel
         return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
 
@@ -53,7 +57,10 @@ class Views:
         return mask
 
     def shares(self, values: Array) -> dict[str, float]:
-        """Return each view's share of the sum of these values, or zeros if that is not positive."""
+        """Divide one value for each view by their sum, and return the shares by the views' names.
+
+        They are all 0 if the sum is not positive.
+        """
         shares = values / values.sum() if values.sum() > 0 else np.zeros(len(values))
         return dict(zip(self.view_names, shares.tolist(), strict=True))
 
@@ -68,7 +75,11 @@ def member_names(view_names: list[str], sizes: list[int] | Array) -> list[str]:
 
 
 def kernel_labels(views: Views, schema: Schema) -> list[str]:
-    """Return each kernel's label: its view's name, and what sets it apart within the view."""
+    """Return `kernel_labels_`: each kernel's view, and what sets it apart, such as its width.
+
+    `schema` gives the columns' names, for kernels that read one column each. Precomputed kernels
+    have only their names.
+    """
     labels = views.kernel_names
     if not isinstance(views.kernel, Joined):
         return labels
@@ -83,7 +94,11 @@ def kernel_labels(views: Views, schema: Schema) -> list[str]:
 
 
 def _details(kernel: Kernel, columns: list[str] | None) -> list[str]:
-    """Return what sets each member apart. `columns` names the kernel's input, if that is known."""
+    """Return a text for each kernel in a bank, which sets it apart from the bank's others.
+
+    `columns` names the columns that the bank reads. It is None if those are unknown, as they are
+    after a transformer that makes new ones.
+    """
     if isinstance(kernel, Wrapper):
         return _details(kernel.kernel_, columns if kernel.keeps_columns else None)
     if not isinstance(kernel, PerFeature):
@@ -107,10 +122,11 @@ class LearnedKernel(WithoutCaches):
     """
 
     _bank: Joined | StackBank
-    _weights: Array
+    _weights: Array  # These are the kernel weights, divided by the kernels' scales.
     _schema: Schema
 
     def __call__(self, A: Any, B: Any = None) -> Any:
+        """Return the kernel between the rows of A and those of B, which is A by default."""
         if isinstance(self._bank, StackBank):
             if B is not None:
                 raise ValueError("This kernel combines one precomputed stack: call kernel_(stack).")
@@ -126,26 +142,33 @@ class LearnedKernel(WithoutCaches):
         return f"LearnedKernel({np.count_nonzero(self._weights)} of {len(self._weights)} kernels)"
 
     def _is_one_row(self, X: Any) -> bool:
+        """Tell whether X is a single row. For a model of objects, a flat list is many rows."""
         takes_vectors = not isinstance(self._schema, ListSchema)
         return takes_vectors and not is_frame(X) and is_list_like(X) and np.ndim(X) == 1
 
     @cached_property
     def _recent(self) -> dict[bytes, Any]:
-        """Single rows that were prepared. `KernelPCA` and its like ask for every pair in turn."""
+        """Single rows that were prepared, by their bytes.
+
+        `KernelPCA` and its like call a kernel on every pair of rows in turn, so each row comes many
+        times.
+        """
         return {}
 
     def _prepared(self, X: Any) -> Any:
-        """Return the prepared rows, and remember them if they are one vector of floats."""
+        """Return `_prepare` of X, from the cache `_recent` if X is one vector of floats."""
         if not (isinstance(X, np.ndarray) and X.dtype.kind == "f" and self._is_one_row(X)):
             return self._prepare(X)
         key = X.astype(np.float64).tobytes()
         if (prepared := self._recent.get(key)) is None:
+            # Each entry is taken to need 4 kB for its Python objects, beside its numbers.
             if len(self._recent) * (len(key) + 4096) > _RECENT_BYTES:
                 self._recent.clear()
             prepared = self._recent[key] = self._prepare(X)
         return prepared
 
     def _prepare(self, X: Any) -> Any:
+        """Check a user's rows, or one row or string, and prepare them for the bank."""
         X = [as_list(X)] if self._is_one_row(X) else [X] if isinstance(X, str) else X
         schema = self._schema
         # Only a model that refuses absent views can be advised to accept them.

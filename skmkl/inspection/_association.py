@@ -50,9 +50,10 @@ from ._score_test import MIN_FREEDOM, Adjustment, ScoreTest
 
 # Whole numbers are classes if they take no more values than this.
 _MAX_CLASSES = 10
-# Covariates that use up most rows must leave so many. With 9 left, a column that decides the label
-# had a p-value of 0.07.
+# Covariates that use up most of the rows' degrees of freedom must leave this many. With 9 left, a
+# column that decides the label had a p-value of 0.07.
 _USEFUL_FREEDOM = 20
+# Columns of y with such names may be a survival time and its event.
 _TIME_NAMES = re.compile("time|duration|surv|follow|stop|days|weeks|months", re.IGNORECASE)
 _EVENT_NAMES = re.compile("stat|event|dead|death|died|cens", re.IGNORECASE)
 
@@ -140,23 +141,31 @@ def association_test(
 
 
 def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
-    """Return the targets as columns of numbers or as survival outcomes, and what they are."""
+    """Return the targets for the test, and the word for them in the report.
+
+    The targets are survival outcomes, or have shape (n_rows, n_columns): numbers, or the indicators
+    of the classes. X is used only to check that y has as many rows.
+    """
     if is_survival(y):
         return read_outcomes("association_test", y, X), "survival times"
     _refuse_unnamed_survival(y)
     values = np.asarray(y)
     is_vector = values.size == len(np.atleast_1d(values))
     if values.dtype == object and values.ndim and not null_cells(values).any():
-        values = np.array(values.tolist())  # numbers that are held as objects get their dtype
+        # Numbers that are held as Python objects get a numeric dtype this way.
+        values = np.array(values.tolist())
     is_count = values.dtype.kind in "iu" and len(np.unique(values)) > _MAX_CLASSES
     if is_vector and not (is_count or values.dtype.kind in "fm"):
         classes, codes = read_labels("association_test", y, X)
         indicators = np.eye(len(classes))[codes]
+        # With two classes, one indicator says all that the other does.
         return indicators[:, 1:] if len(classes) == 2 else indicators, "classes"
+    # Several targets come as their distinct rows, and each row's position among those.
     distinct, y = read_targets("association_test", y, X)
     targets = y[:, None] if distinct is None else distinct[y]
     if (targets == targets[0]).all():
         raise ValueError("y is constant, so nothing can be associated with it. Check the column.")
+    # Beside a large offset, the test would take the targets' variation for rounding error.
     return targets - np.median(targets, axis=0), "numbers"
 
 
@@ -183,18 +192,23 @@ def _refuse_unnamed_survival(y: Any) -> None:
 
 
 def _may_be_event(column: Column) -> bool:
-    """Tell whether a column has two values, or a few codes, as for competing events."""
+    """Tell whether a column could mark events: it has two values, or only codes from 0 to 3."""
     values = set(column.values[~column.missing].tolist())
     return len(values) == 2 or (len(values) > 2 and values <= {0, 1, 2, 3})
 
 
 def _may_be_time(column: Column) -> bool:
+    """Tell whether a column could hold survival times: over two numbers, none of them negative."""
     values = column.values[~column.missing]
     return column.kind in ("number", "duration") and len(np.unique(values)) > 2 and min(values) >= 0
 
 
 def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry], list[int]]:
-    """Return the views with the positions of their other columns, and those of the covariates."""
+    """Check the user's `views` and `covariates`, and find their columns' positions in X.
+
+    Return an entry for each view, whose `columns` are the positions of those that are not
+    covariates, and then the positions of the covariates.
+    """
     views = entries.DictViews(views, "table") if isinstance(views, Mapping) else views
     if not isinstance(views, list | tuple):
         raise ValueError(
@@ -213,7 +227,11 @@ def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry
 
 
 def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -> list[int]:
-    """Return the positions of the columns that are selected, or whose view is named."""
+    """Return the sorted positions in X of the columns that the user gave as `covariates`.
+
+    An item of a list may also be the name of a view, and then stands for its positions in `views`.
+    """
+    # It is an easy mistake to pass the covariates' values, as other packages take them.
     values = np.asarray(covariates) if hasattr(covariates, "shape") else np.zeros(0, int)
     if values.ndim > 1 or values.dtype.kind == "f" or len(values) > X.shape[1]:
         raise ValueError(
@@ -223,9 +241,8 @@ def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -
     finder = ColumnFinder(X)
     covariates = as_selection(covariates)
     if isinstance(covariates, list | tuple):
-        names = [
-            name for name in views if name not in finder.positions
-        ]  # columns' names come first
+        # If a column and a view have the same name, the column is meant.
+        names = [name for name in views if name not in finder.positions]
         covariates = [j for item in covariates for j in (views[item] if item in names else [item])]
     try:
         return np.unique(finder.find(covariates)).astype(int).tolist()
@@ -236,7 +253,12 @@ def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -
 def _test_views(
     X: Any, targets: Array | Outcomes, views: list[entries.Entry], covariates: list[int]
 ) -> tuple[dict[str, list[float]], dict[str, int]]:
-    """Return each view's p-values, one for each block of rows, and its number of rows."""
+    """Test each view on the rows that have it, given the columns at the positions `covariates`.
+
+    Many rows are tested in separate blocks. So the first result has, by the view's name, a p-value
+    for each block in which it could be tested. The second has the number of rows that have the
+    view.
+    """
     numbers = indicators = np.zeros((X.shape[0], 0))
     if covariates:
         numbers, indicators = _CodedColumns(X, covariates).design()
@@ -247,6 +269,7 @@ def _test_views(
     used = sorted({*covariates, *(j for view in views for j in view.columns)})
     table = Table(X)
     keys = scramble(row_keys(table.select(tuple(used))))
+    # Rows with equal keys are shuffled, since X may have been sorted by the targets.
     order = np.lexsort((np.random.default_rng(0).random(len(keys)), keys))
     # Views that are present in the same rows share one ScoreTest, which is costly to set up.
     by_rows = defaultdict(list)
@@ -257,21 +280,21 @@ def _test_views(
         n_samples[view.name] = len(rows)
 
     by_block: dict[str, list[float]] = {view.name: [] for view in views}
-    for key, members in by_rows.items():
+    for key, sharing in by_rows.items():
         for rows in _blocks(np.frombuffer(key, order.dtype)):
             adjustment = Adjustment.linear(numbers[rows], indicators[rows])
             if adjustment.freedom < min(_USEFUL_FREEDOM, len(rows) / 2):
                 raise ValueError(
                     f"The covariates have {numbers.shape[1] + indicators.shape[1]:,} numbers and "
                     f"levels, which explain almost any values on the {len(rows):,} rows that are "
-                    f"tested together for the views {abridged([view.name for view in members])}. "
+                    f"tested together for the views {abridged([view.name for view in sharing])}. "
                     "Nothing is left to test. Adjust for fewer columns, such as a few principal "
                     "components of them, or leave out a view that few rows have."
                 )
             test = ScoreTest(targets[rows], adjustment)
             if not test.is_possible:
                 continue
-            for view in members:
+            for view in sharing:
                 make_grams = coded.grams if view.is_table else partial(_chosen_grams, table)
                 if p := test.p_value(make_grams(view, rows)):
                     by_block[view.name].append(p)
@@ -279,29 +302,45 @@ def _test_views(
 
 
 def _blocks(rows: Array) -> list[Array]:
-    """Deal the rows into blocks that are tested apart, so that the cost stays linear in them."""
+    """Deal the rows' positions into blocks to test apart, or into none if they are too few.
+
+    A test's cost is quadratic in its rows, so blocks of a limited size keep the whole cost linear.
+    """
     n_blocks = math.ceil(len(rows) / LIMITS.association_rows) if len(rows) > MIN_FREEDOM else 0
     return [rows[k::n_blocks] for k in range(n_blocks)]
 
 
 def _combined(p_values: list[float]) -> float:
-    """Combine the p-values of independent blocks of rows, by Fisher's method."""
+    """Combine one view's p-values on independent blocks of rows, by Fisher's method.
+
+    A view that could be tested in no block gets 1. The result is never rounded to 0.
+    """
     if len(p_values) < 2:
         return min(p_values, default=1.0)
     return float(max(combine_pvalues(p_values).pvalue, np.finfo(float).tiny))
 
 
 def _chosen_grams(table: Table, view: entries.Entry, rows: Array) -> list[Array]:
-    """Return the Grams of a kernel that the user chose. It never sees the targets."""
+    """Return the Grams of a view for which the user chose a kernel or a bank, on some `rows`.
+
+    The kernel is fitted on those rows without the targets, which would make the test invalid.
+    """
     with naming_errors(view.name):
         X = take_rows(table.select(view.columns).native, rows)
         kernel = as_kernel(view.kernel).fit(X)
         points = kernel.prepare(X)
+        # The Grams are copied, since the test overwrites them.
         return list(np.array(kernel.stack(points, points, np.arange(kernel.n_kernels))))
 
 
 class _CodedColumns:
-    """Some columns of X as the "table" kernel codes them, once for all the views."""
+    """Some columns of X, of any type, turned into numbers as the "table" kernel does it.
+
+    That is done once for all the views, and without the targets. `columns` has the sorted positions
+    in X. `features` has shape (n_rows, n_features), where a column may give several features, such
+    as a date's value and its weekday. ``coding.owners`` has each feature's column, as a position in
+    `columns`.
+    """
 
     def __init__(self, X: Any, columns: Sequence[int]) -> None:
         self.columns = np.unique(columns)
@@ -310,14 +349,17 @@ class _CodedColumns:
         self.features = self.coding(self.table).dense
 
     def grams(self, view: entries.Entry, rows: Array) -> list[Array]:
-        """Return a linear and a Laplacian Gram of a view, or none if its columns are constant.
+        """Return a view's linear and Laplacian Grams on some `rows`, or none if it is constant.
 
-        The first is minus half the squared distances, which becomes linear when it is centred.
+        The first is minus half the squared distances, which becomes the linear kernel when the test
+        centres it. The second is exp(-d / mean(d)), for the Manhattan distances d.
         """
         chosen = np.flatnonzero(np.isin(self.columns[self.coding.owners], view.columns))
         values = self.features[np.ix_(rows, chosen)]
         if (values == values[0]).all():
             return []
+        # Every feature has a relevance of 1. The extra one is for a sparse block, and there is
+        # none.
         metric = Metric(self.coding.is_level[chosen], np.ones(len(chosen) + 1), len(chosen))
         points = metric.points(CodedRows(values))
         manhattan, squared = distances = np.empty((2, len(rows), len(rows)))
@@ -327,14 +369,17 @@ class _CodedColumns:
         return [squared, np.exp(manhattan, out=manhattan)]
 
     def design(self) -> tuple[Array, Array]:
-        """Return the numbers, in their own units where they have any, and the levels' indicators.
+        """Return these columns as covariates: a matrix of numbers, and a matrix of levels.
 
-        A gap in a number is filled with the median, and has an indicator.
+        The second has an indicator for each level. A number keeps its own units where it has any,
+        and is not coded as for the kernel. A gap in a number is filled with the median, and has an
+        indicator.
         """
         features = [f for column in self.coding.columns.values() for f in column.features]
         empty = np.zeros((len(self.features), 0))
         numbers, indicators = [empty], [empty]
         for feature, j, coded in zip(features, self.coding.owners, self.features.T, strict=True):
+            # A feature with no scale holds codes of levels.
             if feature.scale is None:
                 indicators.append(coded[:, None] == np.unique(coded))
             elif feature.aspect == "value" and self.coding.columns[j].kind != "level":
@@ -345,6 +390,7 @@ class _CodedColumns:
         return np.column_stack(numbers), np.column_stack(indicators)
 
 
+# The report prints these, and adds the last for survival times.
 _ASSUMPTIONS = (
     "The rows are independent, and the views were chosen without looking at the target.",
     "The covariates act through sums, curves, steps and products of two. Whatever is not among "
@@ -394,10 +440,12 @@ class Association(ViewTests):
 
     @property
     def p_adjusted(self) -> dict[str, float]:
+        """Each view's p-value, corrected for the number of views."""
         return self._adjusted(self.p_values)
 
     @property
     def significant(self) -> list[str]:
+        """The views whose adjusted p-value is at most `alpha`, smallest first."""
         return sorted(self._significant(self.p_values), key=self.p_values.__getitem__)
 
     def to_dict(self) -> dict[str, dict]:
@@ -409,6 +457,7 @@ class Association(ViewTests):
         }
 
     def _page(self) -> Page:
+        """Return the headline, table and remarks that are printed, or shown in a notebook."""
         given = f", given {abridged(self.covariates)}" if self.covariates else ""
         counts = f"{len(self.significant):,} of {len(self.p_values):,}"
         headline = f"Views associated with the {self.outcome}{given}: {counts}."

@@ -26,8 +26,11 @@ from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES, T
 from ._display import AS_TYPED, Display, label_rows
 from ._wrapped import kernel_models, require_models
 
+# These are the rows' titles, by the kind of bound.
 _TITLES = {"holdout": "held-out", **TITLES}
+# Only this many classes get a row for their own bound.
 _MAX_CLASSES = 6
+# These are matplotlib's colours for the bounds' usual terms.
 _COLOURS = {
     "training loss": "C0",
     "complexity": "C1",
@@ -136,24 +139,30 @@ class BoundDisplay(Display):
             raise ValueError("The test error needs both X and y. Give both, or neither.")
         require_same_order(X, y=y)
         needs = "a CertifiedClassifier, or a skmkl classifier whose `bound` is not None"
+        # A certified wrapper's held-out bound is preferred to the bounds of the model inside it.
         models = find_models(estimator, lambda model: isinstance(model, CertifiedClassifier))
         if not (models and hasattr(models[0].model, "bounds_")):
             models = require_models(estimator, "bounds_", cls.__name__, needs)
         found = models[0]
         report = found.model.bounds_
+        # A search around the model compared several candidates, on top of any that the model did.
         report = report.at(n_candidates=report.n_candidates * (n_candidates or found.n_candidates))
 
+        # An obstacle is a reason why no guarantee applies at all. A held-out report has none.
         unmet = report.unmet if getattr(report, "obstacle", None) is None else [report.reason]
+        # Every bound starts as not applicable, and stays so if an earlier step of the Pipeline has
+        # learned from the labels.
         void = dict.fromkeys(report.terms, {NOT_APPLICABLE: np.inf})
         caveats = [*unmet, *_caveats(found, len(models))]
         display = cls(void, estimates={}, delta=report.delta, caveats=caveats)
-        if not found.label_use.unpenalised:  # else a step has used the labels, and no bound applies
+        if not found.label_use.unpenalised:
             display.terms = dict(report.terms)
             display.assumptions = report.assumptions
             display.reason = report.reason
             if isinstance(report, HoldoutReport):
                 display.class_terms = _missed_shares(report)
-            elif not found.label_use.is_possible:  # else the estimate may have seen its labels
+            elif not found.label_use.is_possible:
+                # The estimate would be too low if a step had seen the held-out rows' labels.
                 name = "span" if report.span_method == "span" else "error on folds"
                 display.estimates = {name: report.span}
         if X is not None:
@@ -161,13 +170,18 @@ class BoundDisplay(Display):
         return display.plot(ax)
 
     def _add_error(self, estimator: Any, X: Any, y: Any, delta: float, n_candidates: int) -> None:
-        """Add the error on the given rows, and their bound if the model has not seen them."""
+        """Add the estimator's error on X and y to the display, and a bound if it has not seen them.
+
+        That bound fails with probability `delta`, and allows for a choice among `n_candidates`
+        models. A certified wrapper keeps the held-out bound that it has.
+        """
         predictions = estimator.predict(X)
         error = float(zero_one_loss(y, predictions))
         models = [found for found in kernel_models(estimator) if hasattr(found.model, "classes_")]
         is_certified = "holdout" in self.terms
         # A certified wrapper's precomputed X has other columns than its model was fitted on.
         can_tell = not (is_certified and get_tags(estimator).input_tags.pairwise)
+        # Each model answers True, False, or None if it cannot tell. A test error needs all False.
         answers = {found.was_trained_on(X, y) for found in models if can_tell}
         name = "training error" if any(answers) else "error on the given rows"
         if answers == {False}:
@@ -202,6 +216,7 @@ class BoundDisplay(Display):
         if not labels:
             raise ValueError("There is nothing to plot: terms and estimates are both empty.")
         caption = self._caption(has_guarantees=bool(proved))
+        # The figure gets room for the caption, at about 90 characters to a line.
         n_lines = len(" ".join([*self.caveats, caption])) / 90
         ax = self._use_axes(ax, 7.5, 1.5 + 0.44 * len(labels) + 0.14 * n_lines)
         label_rows(ax, labels, "Error rate")
@@ -212,6 +227,7 @@ class BoundDisplay(Display):
             self._write_beside(row, f"{value:.3f}")
         bounds = dict(enumerate(proved.values())) | dict(enumerate(unproved.values(), rows.stop))
         totals = {row: _total(terms) for row, terms in bounds.items()}
+        # A bound with no guarantee gets a bar only if it is below 1.
         stacks = {row: bounds[row] for row in bounds if row < len(proved) or totals[row] < 1}
         self._draw_stacks(stacks)
 
@@ -221,13 +237,13 @@ class BoundDisplay(Display):
         if limit > 1:
             ax.axvline(1, color="0.2", linestyle=":", linewidth=1)
         for row, total in totals.items():
-            if total < np.inf:  # it is rounded up, so that the figure shown is a bound as well
+            if total < np.inf:  # It is rounded up, so that the figure shown is a bound as well.
                 rounded = np.ceil(1000 * total - 1e-9) / 1000
                 self._write_beside(row, f"{rounded:.3f}" if total < 10 else f"{total:.3g}")
             if row not in stacks:
                 words = "above 1, so it says nothing" if total < np.inf else NOT_APPLICABLE
                 ax.text(0.01 * limit, row, words, va="center", color="0.4")
-            elif total > limit:
+            elif total > limit:  # An arrowhead shows that the bar runs on beyond the axis.
                 ax.plot(0.98 * limit, row, marker=">", markersize=9, color="white")
 
         above = ax.xaxis.label
@@ -237,7 +253,11 @@ class BoundDisplay(Display):
         return self
 
     def _labelled_bounds(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
-        """Return by label the bounds that a proof covers, the tightest first, and the others."""
+        """Return the bounds that a proof covers, the tightest first, and then those that none does.
+
+        Each is a dict from a row's label to the bound's terms. The bounds of single classes end the
+        first.
+        """
         proved, unproved = {}, {}
         for kind, terms in sorted(self.terms.items(), key=lambda item: _total(item[1])):
             title = _TITLES.get(kind, kind)
@@ -253,7 +273,7 @@ class BoundDisplay(Display):
         return proved, unproved
 
     def _draw_stacks(self, stacks: Mapping[int, Terms]) -> None:
-        """Draw each row's terms end to end. A term has the same colour in every plot."""
+        """Draw each bound as a bar of its terms, end to end. `stacks` has them by row number."""
         pieces = defaultdict(list)
         for row, terms in stacks.items():
             for name, end in zip(terms, accumulate(terms.values()), strict=True):
@@ -261,13 +281,19 @@ class BoundDisplay(Display):
         self.bars_ = {}
         for name in pieces:
             rows, widths, starts = np.transpose(pieces[name])
+            # A term has the same colour in every plot. An unknown one takes it from a hash of its
+            # name.
             colour = _COLOURS.get(name, f"C{crc32(str(name).encode()) % 10}")
             self.bars_[name] = self.ax_.barh(rows, widths, left=starts, height=0.6, color=colour)
         if self.bars_:
             self._draw_legend(self.bars_)
 
     def _caption(self, has_guarantees: bool) -> str:
-        """Return the confidence, the assumptions and the reason, without repeating a caveat."""
+        """Return the text below the plot: the confidence, the assumptions, and any `reason`.
+
+        The caveats are written apart, so they are not repeated. If no guarantee is drawn, only the
+        reason remains.
+        """
         sentences = [line for line in self.assumptions if line not in self.caveats]
         if self.class_terms:
             sentences.append("The classes' limits hold together, as a second statement.")
@@ -280,6 +306,7 @@ class BoundDisplay(Display):
     def _write_below(self, above: Any, text: str, color: str) -> Any:
         """Write a paragraph as wide as the axes below the text `above`, and return it."""
         inches = self.ax_.bbox.width / self.figure_.dpi
+        # An inch holds about 16 characters of this size.
         lines = textwrap.fill(text, max(int(16 * inches), 30))
         place = {"xycoords": (self.ax_.transAxes, above), "textcoords": "offset points"}
         style = {"va": "top", "fontsize": 8, "color": color, **AS_TYPED}
@@ -288,15 +315,21 @@ class BoundDisplay(Display):
 
 def _total(terms: Terms) -> float:
     """Return the bound that the terms add up to, or infinity if it does not apply."""
+    # `fmin` turns a sum of NaN into infinity.
     return np.inf if NOT_APPLICABLE in terms else np.fmin(sum(terms.values()), np.inf)
 
 
 def _held_out_terms(error: float, limit: float) -> Terms:
+    """Split a held-out bound `limit` into the observed `error` and the margin above it."""
     return {"held-out error": error, "confidence": limit - error}
 
 
 def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
-    """Return the terms of the upper limits on 1 - recall, for the classes with the highest."""
+    """Return the bounds on the share of each class's rows that are missed, for the worst classes.
+
+    `report.recall` has a lower limit on each class's recall, so 1 less that is the bound. Each is
+    given as the terms of its bar, by the class's label.
+    """
     terms = {}
     for label, recall in sorted(report.recall.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
         failures, trials = report.misses[label]
@@ -305,7 +338,11 @@ def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
 
 
 def _caveats(found: Found, n_models: int) -> list[str]:
-    """List the conditions of the bounds that the steps and wrappers around the model break."""
+    """List, for the caption, the conditions of the bounds that the model's surroundings break.
+
+    `found` has the model, with the Pipeline's steps and the wrappers around it. `n_models` is above
+    1 if it is the first of a calibrated ensemble.
+    """
     caveats = []
     if supervised := found.label_use.unpenalised:
         caveats.append(

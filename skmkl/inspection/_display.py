@@ -17,7 +17,7 @@ Name = TypeVar("Name")
 
 # Without these text properties, matplotlib reads a name between two dollar signs as a formula.
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
-_LONGEST_NAME = 48
+_LONGEST_NAME = 48  # A name of more characters is shortened.
 
 
 class Display:
@@ -39,6 +39,7 @@ class Display:
                     "Plotting needs matplotlib. Install it, or skmkl's `plot` extra: "
                     'pip install ".[plot]" in a clone.'
                 ) from error
+            # The width allows for labels of 12 characters, and each further one takes 0.09 inches.
             width += 0.09 * max([0, *(len(shortened(label)) - 12 for label in labels)])
             ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
         self.ax_ = ax
@@ -63,12 +64,12 @@ class Display:
         self.ax_.margins(x=margin)
 
     def _write_beside(self, row: float, text: str, **style: Any) -> None:
-        """Write in the right margin, level with a row."""
+        """Write a text to the right of the axes, level with a row of the chart, counted from 0."""
         transform = self.ax_.get_yaxis_transform()
         self.ax_.text(1.02, row, text, transform=transform, va="center", **AS_TYPED, **style)
 
     def _draw_legend(self, artists: Mapping[str, Any]) -> None:
-        """Draw a legend above the axes, with each artist under its key."""
+        """Draw a legend above the axes. `artists` maps each label to its bars or line."""
         style = {"loc": (0, 1.01), "ncols": 3, "frameon": False, "fontsize": "small"}
         for text in self.ax_.legend(artists.values(), artists.keys(), **style).get_texts():
             text.set(**AS_TYPED)
@@ -100,7 +101,10 @@ def check_max_rows(max_rows: int | None) -> None:
 def split_largest(
     values: Mapping[Name, float], max_rows: int | None
 ) -> tuple[dict[Name, float], list[float]]:
-    """Return the items of largest absolute value, largest first, and the other items' values."""
+    """Choose the rows of a chart: the `max_rows` items of largest absolute value, or all for None.
+
+    Return those items, largest first, and the values of the others, which the chart only sums up.
+    """
     check_max_rows(max_rows)
     numbers = np.array([*values.values()], dtype=float)
     if numbers.ndim != 1 or not numbers.size or not np.isfinite(numbers).all():
@@ -113,5 +117,8 @@ def split_largest(
 
 
 def not_shown(count: int, noun: str, detail: str = "") -> str:
-    """Return the line of an axis title that tells how many rows were left out, if any were."""
+    """Return a line for an axis title, such as "Not shown: 3 views", or nothing if `count` is 0.
+
+    `noun` is in the singular, and `detail` is appended.
+    """
     return f"\nNot shown: {count_of(count, noun)}{detail}" if count else ""

@@ -20,6 +20,7 @@ from .._utils.parameters import check_option
 from ._display import AS_TYPED, Display, not_shown, shortened, split_largest
 from ._wrapped import feature_names, kernel_models, mean_by_name, require_models
 
+# These title the vertical axis of `WidthPathDisplay`, by the model's `criterion_`.
 _CRITERION_TITLES = {
     "span": "Smoothed span estimate of the error",
     "objective": "Objective",
@@ -145,12 +146,16 @@ class KernelWeightsDisplay(Display):
     def _plot_kernels(
         self, ax: Any, weights: Array, names: list[str], views: list[str], max_rows: int | None
     ) -> None:
-        """Draw a bar for each kernel, in a band for each view. `views` has each kernel's view."""
+        """Draw a bar for each of the `max_rows` largest weights, in a band for each view.
+
+        `weights`, `names` and `views` have an item for each kernel.
+        """
         largest, _ = split_largest(dict(enumerate(weights)), max_rows)
         shown = sorted(largest, key=lambda k: (views.index(views[k]), k))
         xlabel = "Kernel weight" + _hidden_weight(np.abs(weights), shown, "kernel")
         ax = self._draw_bars(ax, [names[k] for k in shown], weights[shown], xlabel)
         if self.labels is not None:
+            # A label starts with its view's name, which the band already shows.
             details = [str(self.labels[k]).removeprefix(str(views[k])) for k in shown]
             self._write_on_bars([shortened(detail.removeprefix(": ")) for detail in details], 0.4)
         bands = groupby(range(len(shown)), key=lambda row: views[shown[row]])
@@ -160,6 +165,7 @@ class KernelWeightsDisplay(Display):
                 self.bars_[row].set_facecolor(f"C{band}")
             if band % 2:
                 ax.axhspan(rows[0] - 0.5, rows[-1] + 0.5, color="0.5", alpha=0.1, lw=0, zorder=0)
+            # The view's name is not repeated if its only bar already has that name.
             words = [] if [names[shown[row]] for row in rows] == [view] else [shortened(view)]
             if self.importances is not None:
                 words.append(f"importance {self.importances[view]:.1%}")
@@ -168,7 +174,11 @@ class KernelWeightsDisplay(Display):
                 self._write_beside(sum(rows) / len(rows), separator.join(words), fontsize="small")
 
     def _plot_views(self, ax: Any, weights: Array, views: list[str], max_rows: int | None) -> None:
-        """Draw each view's share of the weight, below its importance if that is known."""
+        """Draw each view's share of the weight, below its importance if that is known.
+
+        `weights` and `views` have an item for each kernel. The `max_rows` views with the longest
+        bars are drawn, in their own order.
+        """
         names = list(dict.fromkeys(views))
         view_of = [names.index(view) for view in views]
         shares = np.bincount(view_of, weights) / (weights.sum() or 1)
@@ -182,13 +192,18 @@ class KernelWeightsDisplay(Display):
             return
         style = {"height": 0.38, "align": "edge", "color": "0.72"}
         ax = self._draw_bars(ax, labels, shares[shown], "Share of the total" + hidden, **style)
+        # A negative height puts these bars on the other side of the rows' centre lines.
         bars = ax.barh(range(len(shown)), importances[shown], -0.38, align="edge", color="C0")
         self.importance_bars_ = bars
         self._draw_legend({"importance": bars, "weight": self.bars_})
 
 
 def _hidden_weight(sizes: Array, shown: list[int], noun: str) -> str:
-    """Say how much of the absolute weight is in the rows that are not shown."""
+    """Return a line for the axis title, on how much of the weight is in rows that are not shown.
+
+    `sizes` has the absolute weight of each kernel or view, whichever `noun` says, and `shown` has
+    the positions of those that are drawn.
+    """
     rest = np.delete(sizes, shown)
     share = f"{rest.sum() / sizes.sum():.1%} of the absolute weight" if rest.any() else "no weight"
     return not_shown(len(rest), noun, f", with {share}")
@@ -295,6 +310,7 @@ class WidthPathDisplay(Display):
         (self.line_,) = ax.semilogx(gammas[order], values[order], ".-", **kwargs)
         if self.gamma_range is not None:
             low, high = self.gamma_range
+            # A strip of 4% of the range, on the logarithmic axis, is shaded beyond each end.
             margin = (high / low) ** 0.04
             for strip in (low / margin, low), (high, high * margin):
                 ax.axvspan(*strip, color="0.5", alpha=0.15, lw=0)
@@ -370,6 +386,7 @@ class MetricDisplay(Display):
             The display, drawn.
         """
         models = kernel_models(estimator)
+        # A model with a full metric needs no `feature_gammas_`, since its diagonal is drawn.
         if not (models and hasattr(models[0].model, "metric_")):
             needs = 'a GaussianWidthSVC of family="per_feature" or "covariance"'
             require_models(estimator, "feature_gammas_", cls.__name__, needs)
@@ -404,7 +421,11 @@ class MetricDisplay(Display):
 
 
 def _column_gammas(found: Found) -> dict[str, float]:
-    """Return one model's gamma for each numeric column, and then for each level of the others."""
+    """Return a fitted `GaussianWidthSVC`'s gamma for each column, by the column's name.
+
+    Its kernel reads the numeric columns first, and then an indicator for each level of the others.
+    Those are named as in "colour = red".
+    """
     model = found.model
     gammas = model.metric_.diagonal() if hasattr(model, "metric_") else model.feature_gammas_
     encoder = model._model.views.kernel.parts_[0].kernel.encoder_

@@ -26,17 +26,18 @@ from .._data.targets import Outcomes
 from .._solvers.cox import RiskSets
 from .._utils.arrays import Array, evenly_spaced
 
-# A test needs so many rows beyond those that the covariates' linear effects use up.
+# A test needs this many rows beyond those that the covariates' linear effects use up.
 MIN_FREEDOM = 8
-# So many of a kernel's eigenvalues are computed, by so many steps of subspace iteration.
+# This many of a kernel's eigenvalues are computed, by this many steps of subspace iteration.
 _N_EIGENVALUES = 16
 _N_ITERATIONS = 3
-# Terms are also selected for so many of a view's principal components. If a confounder is faint in
-# the target, that lowers the false findings from 35% to 2%.
+# Functions of the covariates are also adjusted for if they predict one of this many principal
+# components of the view. If a confounder is faint in the target, that lowers the false findings
+# from 35% to 2%.
 _N_COMPONENTS = 6
 # The smoothed variance of a pair's product of errors is at least this share of the average pair's.
 _MIN_PAIR_VARIANCE = 0.01
-# Beyond so many standard deviations the tail is also found by a saddlepoint. Three moments alone
+# Beyond this many standard deviations the tail is also found by a saddlepoint. Three moments alone
 # make p-values near 1e-5 five times too small, and that matters among a thousand views.
 _TAIL_START = 2.0
 # A smaller skewness is raised to this, at which the distribution is as good as normal.
@@ -50,7 +51,8 @@ _TINY = float(np.finfo(float).tiny)
 _MIN_EVIDENCE = 15.0
 # The basis takes at most this share of the rows' degrees of freedom.
 _MAX_BASIS_SHARE = 0.7
-# The most candidate terms of each kind; and for one number, the most steps, bends and waves.
+# There are about this many candidate products or steps at most. One numeric covariate gets at most
+# these numbers of steps, bends and waves: see `_candidates`.
 _MAX_OF_A_KIND = 1500
 _MAX_STEPS = 128
 _N_BENDS = 9
@@ -60,16 +62,25 @@ _BASIS_ROUNDING = 1e-7
 
 
 class ScoreTest:
-    """Tests kernels against the targets of one set of rows.
+    """Tests views' kernels against the targets of one set of rows, given the covariates.
 
-    `targets` are survival outcomes, or have a column for each class or number. `is_possible` is
-    False if the covariates explain them entirely, or leave too few rows.
+    All that depends only on the targets and the covariates is computed once, here, and `p_value`
+    then tests each view. `is_possible` is False if the covariates explain the targets entirely, or
+    leave too few rows. No view can be tested then.
     """
 
     def __init__(self, targets: Array | Outcomes, adjustment: "Adjustment") -> None:
+        """Adjust the targets for the covariates, and measure the distribution of their errors.
+
+        `targets` are survival outcomes, or have a column for each class or number. `adjustment`
+        holds the covariates' linear effects on the same rows, and the curved terms that may be
+        added to them.
+        """
         has_rows = adjustment.freedom >= MIN_FREEDOM
         if isinstance(targets, Outcomes):
             targets, adjustment = _martingale_residuals(targets, adjustment)
+        # Each column is scaled to at most 1, to tell its residuals from rounding. Those that vary
+        # are then scaled to residuals of variance 1, so that they count equally.
         targets = targets / np.maximum(np.abs(targets).max(axis=0), _TINY)
         adjustment = adjustment.extended_for(targets)
         scales = _residuals(targets, adjustment.basis).std(axis=0)
@@ -86,21 +97,30 @@ class ScoreTest:
         errors = _errors(self.targets, basis)
         errors /= np.sqrt((errors**2).sum(axis=1).mean())
         self.moments = _ErrorMoments(errors)
-        # The variance of a pair's product of errors is its square, smoothed over the covariates.
-        # Where the noise follows them, that lowers the false findings from 19% to 3%.
+        # The variance of <e_i, e_j>, for the errors of two rows, is estimated by its square. That
+        # is smoothed by a regression on both rows' covariates. Where the noise follows the
+        # covariates, this lowers the false findings from 19% to 3%.
         variances = basis @ (basis.T @ (errors @ errors.T) ** 2 @ basis) @ basis.T
         self.pair_scales = np.sqrt(np.maximum(variances / variances.mean(), _MIN_PAIR_VARIANCE))
 
     def p_value(self, grams: list[Array]) -> float | None:
-        """Test a view by its Grams, which are overwritten. None if the covariates explain them."""
+        """Return the p-value of one view, from the Grams of its kernels on the test's rows.
+
+        The Grams are overwritten. The result is None if the covariates explain them all, so that
+        nothing is left to test.
+        """
         basis = self.adjustment.basis
         unexplained = []
         for gram in grams:
+            # What the projection leaves of a Gram is rounding error, if its norm is below this
+            # floor.
             floor = _ROUNDING * np.linalg.norm(gram)
             if np.linalg.norm(_project(gram, basis)) > floor:
                 unexplained.append((gram, floor))
         if not unexplained:
             return None
+        # A function of the covariates that shapes the view may confound it, even if it is faint in
+        # the targets. So those that predict the view's principal components are projected out too.
         if self.adjustment.candidates.size:
             components = np.hstack([_principal_components(gram) for gram, _ in unexplained])
             basis = self.adjustment.extended_for(components).basis
@@ -111,13 +131,21 @@ class ScoreTest:
         return float(np.min(p_values * len(p_values) / np.arange(1, len(p_values) + 1)))
 
     def _test(self, form: Array, basis: Array, floor: float) -> float:
-        """Test the form R K R, where R projects the basis out. A norm below `floor` counts as 0."""
+        """Return the p-value of one kernel K, from the statistic ``sum_ij K_ij <r_i, r_j>``.
+
+        r are the targets' residuals from `basis`, whose orthonormal columns B are functions of the
+        covariates. `form` is R K R, where R = I - B B' takes those residuals, and it is
+        overwritten. If its norm falls to `floor`, it is only rounding error. The statistic is
+        standardised by its mean and variance for independent errors, and compared with a
+        distribution of the same skewness.
+        """
         freedom = len(form) - basis.shape[1]
         # Less a multiple of R, the form has trace 0. The errors' common size then drops out.
         shift = form.trace() / freedom
         form += (shift * basis) @ basis.T
         np.fill_diagonal(form, form.diagonal() - shift)
         residuals = _residuals(self.targets, basis)
+        # This estimates the variance of a row's error, summed over the targets.
         noise = np.sum(residuals**2) / freedom
         if np.linalg.norm(form) <= floor or noise <= _ROUNDING:
             return 1.0
@@ -127,6 +155,8 @@ class ScoreTest:
         mean = (form.diagonal() - diagonal) @ (_errors(self.targets, basis) ** 2).sum(axis=1)
         statistic = (np.vdot(residuals, form @ residuals) - mean) / noise
 
+        # The variance is computed twice: as if all the rows had the same noise, and then with each
+        # pair of rows at the scale that their covariates suggest.
         np.fill_diagonal(form, diagonal)
         pooled_variance = self.moments.variance(form)
         form *= self.pair_scales
@@ -140,26 +170,34 @@ class ScoreTest:
         skewness = self.moments.third_cumulant(form, counts @ values**3) / variance**1.5
         p = _pearson_tail(z, skewness)
         if z > _TAIL_START:
+            # For normal errors the form is a weighted sum of chi-squared variables. The weights are
+            # its eigenvalues times those of the errors' covariance.
             weights = np.outer(values, self.moments.spectrum)
             p = max(p, _saddlepoint_tail(z, weights.ravel(), counts.repeat(weights.shape[1])))
         return max(p, _TINY)
 
 
 def _residuals(values: Array, basis: Array) -> Array:
+    """Return what a regression on the orthonormal columns of `basis` leaves of the values."""
     return values - basis @ (basis.T @ values)
 
 
 def _errors(targets: Array, basis: Array) -> Array:
-    """Estimate the errors: the residuals, enlarged by what each row's leverage took from them.
+    """Estimate each row's error: its targets' residuals from an orthonormal `basis`, enlarged.
 
-    Where the noise follows the covariates, that lowers the false findings from 5% to 3%.
+    A residual has only 1 - leverage times the variance of its row's error, and this makes up for
+    that. Where the noise follows the covariates, it lowers the false findings from 5% to 3%.
     """
     leverages = np.minimum((basis**2).sum(axis=1, keepdims=True), 1 - 1e-6)
     return _residuals(targets, basis) / np.sqrt(1 - leverages)
 
 
 def _project(gram: Array, basis: Array) -> Array:
-    """Turn K into R K R in place, where R takes the residuals from an orthonormal basis."""
+    """Remove from a Gram K, in place, what the orthonormal columns B of `basis` explain.
+
+    The result is R K R, where R = I - B B'. It equals K - B H' - H B' for H = K B - B (B' K B) / 2,
+    which takes only one product of K's size.
+    """
     half = gram @ basis
     half -= basis @ (basis.T @ half) / 2
     gram -= np.hstack([basis, half]) @ np.hstack([half, basis]).T
@@ -167,10 +205,11 @@ def _project(gram: Array, basis: Array) -> Array:
 
 
 def _leading_eigenpairs(matrix: Array) -> tuple[Array, Array]:
-    """Estimate the eigenvalues of largest absolute value, largest first, and their vectors.
+    """Estimate a symmetric matrix's eigenvalues of largest absolute value, and their vectors.
 
-    scikit-learn's `randomized_range_finder` takes twice as long on 100 rows, and this runs up to
-    four times for each of what may be thousands of views.
+    They come largest first, by subspace iteration from a fixed random start. scikit-learn's
+    `randomized_range_finder` takes twice as long on 100 rows, and this runs up to four times for
+    each of what may be thousands of views.
     """
     images = matrix @ np.random.default_rng(0).normal(size=(len(matrix), _N_EIGENVALUES))
     for _ in range(_N_ITERATIONS):
@@ -182,6 +221,7 @@ def _leading_eigenpairs(matrix: Array) -> tuple[Array, Array]:
 
 
 def _principal_components(gram: Array) -> Array:
+    """Return a centred Gram's leading eigenvectors as columns, but none that is only rounding."""
     values, vectors = _leading_eigenpairs(gram)
     return vectors[:, np.flatnonzero(values[:_N_COMPONENTS] > _ROUNDING * values[0])]
 
@@ -189,8 +229,10 @@ def _principal_components(gram: Array) -> Array:
 def _spectrum(form: Array) -> tuple[Array, Array]:
     """Return a symmetric matrix's eigenvalues and their multiplicities, approximately.
 
-    Those that are not computed count as copies of the smallest that is, with the same sum of
-    squares. That makes the tail a little too heavy.
+    Only the leading eigenvalues are computed. The rest are replaced by repeats of the smallest of
+    those, as many as keep the sum of all the squares, which is the matrix's squared norm. That
+    multiplicity need not be whole. It makes the statistic's tail a little too heavy, which errs on
+    the safe side.
     """
     values, _ = _leading_eigenpairs(form)
     rest = max(np.vdot(form, form) - values @ values, 0)
@@ -203,18 +245,28 @@ def _pearson_tail(z: float, skewness: float) -> float:
 
     This is ``scipy.stats.pearson3.sf``, whose overhead would add a tenth to a small view's test.
     """
+    # With k degrees of freedom, the mean is k, the variance 2 k and the skewness sqrt(8 / k).
     freedom = 8 / max(skewness, _MIN_SKEWNESS) ** 2
     return float(chdtrc(freedom, max(freedom + z * np.sqrt(2 * freedom), 0)))
 
 
 def _saddlepoint_tail(z: float, weights: Array, counts: Array) -> float:
-    """Return P(Z > z) for a standardised weighted sum of chi-squared variables, and a large z."""
+    """Return the chance that a sum Q is over z standard deviations above its mean, for large z.
+
+    Q is ``sum_k weights[k] * X_k``, for independent chi-squared variables X_k of ``counts[k]``
+    degrees of freedom. Its cumulant generating function is ``G(t) = -counts @ log(1 - 2 * t *
+    weights) / 2``. The saddlepoint is the t at which G'(t) equals the value whose tail is wanted,
+    and Barndorff-Nielsen's formula gives the tail from G and G'' there.
+    """
+    # Q now has variance 1, and its mean is ``counts @ weights``.
     weights = weights / np.sqrt(2 * counts @ weights**2)
     point = z + counts @ weights
 
-    def slope(t: float) -> float:  # of the cumulant generating function, less the point
+    def slope(t: float) -> float:
+        """Return G'(t) less the point, which is 0 at the saddlepoint."""
         return counts @ (weights / (1 - 2 * t * weights)) - point
 
+    # G is finite only below this t. If its slope never reaches the point, neither does Q.
     pole = (1 - 1e-12) / (2 * max(weights.max(), _ROUNDING))
     if slope(pole) <= 0:
         return 0.0
@@ -225,32 +277,46 @@ def _saddlepoint_tail(z: float, weights: Array, counts: Array) -> float:
 
 
 class _ErrorMoments:
-    """The moments of one row's error e, which give those of a quadratic form in such errors.
+    """The moments of one row's error, which give those of the statistic under the null.
 
-    The errors are scaled so that m = |e|^2 has mean 1. With the third moments of normal errors in
-    place of these, a rare class gives 0.4% of p-values below 0.001.
+    A row's error e is a vector, with an entry for each target. It is scaled so that m = |e|^2 has
+    mean 1, and S is its covariance. The statistic is ``sum_ij form[i, j] <e_i, e_j>``, over
+    independent rows. With the third moments of normal errors in place of the measured ones, a rare
+    class gives 0.4% of p-values below 0.001.
     """
 
     def __init__(self, errors: Array) -> None:
-        covariance = errors.T @ errors / len(errors)  # S
-        excess = (errors**2).sum(axis=1) - 1  # m - 1
+        """Measure the moments on `errors`, of shape (n_rows, n_targets), whose mean |e|^2 is 1."""
+        covariance = errors.T @ errors / len(errors)  # This is S.
+        excess = (errors**2).sum(axis=1) - 1  # This is m - 1.
         self.spectrum = np.linalg.eigvalsh(covariance)
         self.m_variance = np.mean(excess**2)
         self.m_third = np.mean(excess**3)
         # This is the covariance of m with e'Se.
         self.m_with_form = np.mean(excess * ((errors @ covariance) * errors).sum(axis=1))
-        self.m_with_error = np.sum((excess @ errors / len(errors)) ** 2)  # |E[m e]|^2
+        # This is the squared length of the covariance of m with e.
+        self.m_with_error = np.sum((excess @ errors / len(errors)) ** 2)
         # This is E[<e, f>^3], where f is another row's error.
         self.pair_third = _sum_of_cubes(errors @ errors.T) / len(errors) ** 2
 
     def variance(self, form: Array) -> float:
-        """Return the variance of ``sum_ij form[i, j] <e_i, e_j>``."""
+        """Return the variance of ``sum_ij form[i, j] <e_i, e_j>``, for independent rows' errors e.
+
+        `form` is symmetric. A pair of different rows occurs twice, and its product has the variance
+        trace(S^2), where S is the covariance of e. A row with itself has the variance of |e|^2.
+        """
         on_diagonal = np.sum(form.diagonal() ** 2)
         off_diagonal = np.vdot(form, form) - on_diagonal
         return 2 * np.sum(self.spectrum**2) * off_diagonal + self.m_variance * on_diagonal
 
     def third_cumulant(self, form: Array, trace_of_cube: float) -> float:
-        """Return its third cumulant, with a term for each way in which three pairs share rows."""
+        """Return the third cumulant of ``sum_ij form[i, j] <e_i, e_j>``, which gives its skewness.
+
+        `trace_of_cube` is the trace of ``form @ form @ form``. The errors e are independent with
+        mean 0, so a product of three terms counts only if no row occurs just once in it. The five
+        summands are the ways to do that, in order: (ij, jk, ki), (ij, ij, ij), (ii, ij, jj), (ii,
+        ij, ij) and (ii, ii, ii).
+        """
         diagonal = form.diagonal()
         cubes = np.sum(diagonal**3)
         diagonal_with_pairs = diagonal @ np.einsum("ij,ij->i", form, form) - cubes
@@ -265,24 +331,28 @@ class _ErrorMoments:
 
 
 def _sum_of_cubes(matrix: Array) -> float:
+    """Return the sum of the entries' cubes, without the slow general power of ``matrix**3``."""
     return float(np.vdot(matrix * matrix, matrix))
 
 
 @dataclass(frozen=True, eq=False)
 class Adjustment:
-    """The functions of the covariates that are adjusted for, and those that may still join them.
+    """The functions of the covariates that a test adjusts for, and those that may still join them.
 
-    `basis` has orthonormal columns. `candidates` has a column of length 1 for each term, and
-    `unexplained` has the squared length of each term's part outside the basis.
+    Each function, or term, is a column of its values on the test's rows.
     """
 
-    basis: Array
-    candidates: Array
-    unexplained: Array
+    basis: Array  # Its orthonormal columns span the terms that are adjusted for.
+    candidates: Array  # It has a column of length 1 for each term that may join them.
+    unexplained: Array  # This is the squared length of each candidate's part outside the basis.
 
     @classmethod
     def linear(cls, numbers: Array, indicators: Array) -> "Adjustment":
-        """Adjust for a constant, and for the linear effects of the numbers and the levels."""
+        """Start an adjustment with a constant and the covariates' linear effects.
+
+        `numbers` has a column for each numeric covariate, and `indicators` a column of 0 and 1 for
+        each level of the others.
+        """
         numbers, indicators = _standardised(numbers), _standardised(indicators)
         basis = orth(np.column_stack([np.ones(len(numbers)), numbers, indicators]), _BASIS_ROUNDING)
         candidates = _candidates(numbers, indicators)
@@ -294,14 +364,22 @@ class Adjustment:
         return self.basis.shape[0] - self.basis.shape[1]
 
     def extended_for(self, responses: Array) -> "Adjustment":
-        """Return this adjustment with the terms that clearly help to predict any response."""
+        """Return this adjustment, plus the candidates that clearly help to predict some response.
+
+        `responses` has shape (n_rows, n_responses). This is forward selection: the candidate with
+        the largest t statistic for any response joins the basis, until none is clear or the basis
+        is too large.
+        """
         basis, unexplained = self.basis, self.unexplained
+        # Once a response is explained up to rounding, this floor keeps its t statistics small.
         floors = _BASIS_ROUNDING**2 * (responses**2).sum(axis=0) + _TINY
         while (
             unexplained.size and responses.size and basis.shape[1] < _MAX_BASIS_SHARE * len(basis)
         ):
             responses = _residuals(responses, basis)
             variances = (responses**2).sum(axis=0) / (len(basis) - basis.shape[1]) + floors
+            # A candidate's squared t statistic is its squared product with the residuals, divided
+            # by their variance and by its own squared length outside the basis.
             overlaps = (responses.T @ self.candidates) ** 2 / variances[:, None]
             evidence = overlaps.max(axis=0) / (unexplained + _BASIS_ROUNDING)
             if evidence.max() < _MIN_EVIDENCE:
@@ -316,13 +394,20 @@ class Adjustment:
 def _standardised(values: Array) -> Array:
     """Return the columns that vary, with mean 0 and variance 1."""
     values = values[:, (values != values[0]).any(axis=0)]
-    values = values / np.abs(values).max(axis=0)  # or the squares could overflow
+    # Without this step, the squares in the variance could overflow.
+    values = values / np.abs(values).max(axis=0)
     values = values - values.mean(axis=0)
     return values / values.std(axis=0)
 
 
 def _candidates(numbers: Array, indicators: Array) -> Array:
-    """Return the products, steps, powers, bends and waves of some standardised covariates."""
+    """Return the nonlinear functions of the covariates that may be adjusted for, as unit columns.
+
+    `numbers` and `indicators` are the standardised numeric covariates and levels. The functions are
+    products of two covariates, and of two numbers' ranks. Each number with over two values also
+    gets steps at its quantiles, its square, cube and rank, bends of the form max(x - knot, 0), and
+    sine and cosine waves of its rank.
+    """
     all_ranks = rankdata(numbers, axis=0) / (len(numbers) + 1)
     terms = [_products(np.hstack([numbers, indicators])), _products(all_ranks - 0.5)]
     n_steps = int(np.clip(_MAX_OF_A_KIND / max(numbers.shape[1], 1), 3, _MAX_STEPS))
@@ -333,29 +418,35 @@ def _candidates(numbers: Array, indicators: Array) -> Array:
             angles = np.pi * np.outer(ranks, np.arange(1, _N_WAVES + 1))
             terms += [values[:, None] > cuts, values**2, values**3, ranks]
             terms += [np.maximum(values[:, None] - knots, 0), np.cos(angles), np.sin(angles)]
+    # A column of variance 1 has the length sqrt(n_rows).
     return _standardised(np.column_stack(terms)) / np.sqrt(len(numbers))
 
 
 def _products(factors: Array) -> Array:
+    """Return the product of each pair of columns, or of evenly spaced pairs if there are many."""
     pairs = np.array(np.triu_indices(factors.shape[1], 1))
     left, right = pairs[:, evenly_spaced(pairs.shape[1], _MAX_OF_A_KIND)]
     return factors[:, left] * factors[:, right]
 
 
 def _martingale_residuals(outcomes: Outcomes, adjustment: Adjustment) -> tuple[Array, Adjustment]:
-    """Fit Cox's model on the covariates. Return its residuals as a column, and its terms.
+    """Turn survival outcomes into one column of targets: their residuals from Cox's model.
 
-    A residual is a row's event less its expected count. A standard normal prior on each term's
-    effect keeps the effect finite where a level has no event.
+    The model is fitted on the covariates' terms in `adjustment`, which is first extended by those
+    that predict the outcomes, and is returned too. A residual is a row's event less its expected
+    count. A standard normal prior on each term's effect keeps the effect finite where a level has
+    no event.
     """
     n_rows = len(outcomes.times)
     if not outcomes.events.any():
         return np.zeros((n_rows, 1)), adjustment
     sets = RiskSets(outcomes.times, outcomes.events, np.ones(n_rows))
     adjustment = adjustment.extended_for(sets.martingale_residuals(np.zeros(n_rows))[:, None])
+    # The basis has columns of length 1. The prior is meant for terms whose mean square is 1.
     terms = adjustment.basis * np.sqrt(n_rows)
 
     def objective(effects: Array) -> tuple[float, Array]:
+        """Return minus the log posterior of the effects, and its gradient."""
         scores = terms @ effects
         value = sets.losses(scores).sum() + effects @ effects / 2
         return value, effects - sets.martingale_residuals(scores) @ terms

@@ -42,7 +42,7 @@ from ._wrapped import (
     require_models,
 )
 
-# The names of some views.
+# A subset of the views is given by their names.
 Subset = frozenset[str]
 
 # With more than _MANY_VIEWS, max_others="auto" compares each view with only _FEW_OTHERS, so that
@@ -132,9 +132,11 @@ def view_significance(
     check_number("n_jobs", n_jobs, "(-inf, inf)", integer=True, also=[None])
     study = _Study(estimator, X, y, groups, params or {}, covariates)
     folds = forward_folds(cv, study.y, study.strata, study.groups, draw_seed(random_state))
+    # The empty list lets this pass if there are no folds, to reach the error below.
     held_out = np.hstack([[], *(fold.test for fold in folds)]).astype(np.intp)
     fold_of = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
     targets = study.targets[held_out]
+    # A unit is one independent piece of evidence: a group, or else a row.
     units = held_out if study.groups is None else study.groups[held_out]
     concordance = Concordance(targets, units, fold_of, 1 - alpha)
     if not concordance.is_scored.any():
@@ -145,6 +147,7 @@ def view_significance(
         )
     if limit == "auto":
         limit = _FEW_OTHERS if len(study.tested) > _MANY_VIEWS else None
+    # A limit that leaves no view out is the same as none.
     n_others = limit if limit and limit < len(study.tested) - 1 else None
     results = _fit_subsets(study, folds, n_others, n_jobs)
 
@@ -153,6 +156,7 @@ def view_significance(
     for view in study.tested:
         # Only rows that have the view are ranked, so its absence is never taken for its content.
         present = Concordance(targets, units, np.where(is_absent[view], -1, fold_of), 1 - alpha)
+        # "Alone" reports the score of the view with the covariates, and tests what it adds to them.
         p = _gain(present, results, view, [study.fixed] * len(folds)).p
         alone[view] = _score(present, results, study.fixed | {view})._replace(p=p)
         added[view] = _gain(concordance, results, view, [result.others[view] for result in results])
@@ -180,31 +184,34 @@ def view_significance(
 
 
 class _Scores(NamedTuple):
-    """One fit's scores of one fold's held-out rows. Each has a column for each class or target."""
+    """One fit's scores of one fold's held-out rows, each as (n_rows, n_classes or n_targets)."""
 
-    final: Array  # the scores that the whole estimator gives, after any calibration
-    by_view: dict[str, Array]  # each view's contribution to the skmkl estimator's score
-    total: Array  # the sum of the contributions, before any calibration
+    final: Array  # These are the whole estimator's scores, after any calibration.
+    by_view: dict[str, Array]  # This is each view's contribution to the skmkl estimator's score.
+    total: Array  # This is the sum of the contributions, before any calibration.
 
 
 class _FoldResult(NamedTuple):
-    """What the fits on one fold have given."""
+    """All that the tests need from the fits on one fold."""
 
-    scores: dict[Subset, _Scores]
-    others: dict[str, Subset]  # for each tested view, the views that it must add to
-    is_absent: Array  # which held-out rows lack which views
+    scores: dict[Subset, _Scores]  # It has the held-out scores of each subset that was fitted.
+    others: dict[str, Subset]  # For each tested view, these are the views that it must add to.
+    is_absent: Array  # It tells which held-out rows lack which views, as (n_rows, n_views).
 
 
 class _Study:
     """The checked input of `view_significance`, on which it fits and scores subsets of the views.
 
-    `y` is what the fits get, `targets` what their scores are ranked against, and `strata` what the
-    folds are balanced by. `fixed` are the views that are covariates, and `tested` are the others.
+    `y` is what the fits get. `targets` is what their scores are ranked against: survival outcomes,
+    or a column for each class or target. `strata` has a code for each row, by which the folds are
+    balanced. `fixed` names the views that are covariates, and so are in every fit, and `tested`
+    names the others.
     """
 
     def __init__(
         self, estimator: Any, X: Any, y: Any, groups: Any, params: Mapping, covariates: Any
     ) -> None:
+        """Check and read the arguments of `view_significance` that have these names."""
         tags = tags_of(estimator)
         has_times = any_part_has(estimator, "predict_survival")
         if tags is None or not (has_times or tags.estimator_type in ("classifier", "regressor")):
@@ -213,6 +220,7 @@ class _Study:
                 f"one with views, such as MultiKernelSVC(views); got {estimator!r}."
             )
         require_same_order(X, **{**params, "y": y, "groups": groups})
+        # This is True if X holds precomputed kernels, whose second axis also runs over the rows.
         self.is_pairwise = tags.input_tags.pairwise
         self.X = X = as_stack(X) if self.is_pairwise else as_rows(X)
         if self.is_pairwise:
@@ -230,11 +238,13 @@ class _Study:
             self.y = self.classes[self.strata]
             self.targets = self.y[:, None] == self.classes
         else:
+            # Several targets come as their distinct rows, and each row's position among those.
             distinct, y = read_targets("view_significance", y, X)
             self.y = y if distinct is None else distinct[y]
             self.targets = self.y.reshape(len(y), -1)
             self.strata = np.zeros(len(y), dtype=np.intp)
         self.groups = None if groups is None else group_codes(groups, len(self.y))
+        # An estimator that takes groups gets them too, so that its own folds keep them whole.
         arguments = [] if groups is None else group_arguments(self.subsets.estimator)
         self.params = dict.fromkeys(arguments, self.groups) | dict(params)
 
@@ -252,13 +262,15 @@ class _Study:
             raise ValueError("Every view is a covariate. Leave at least one to be tested.")
 
     def in_order(self, subset: Subset) -> list[str]:
-        """List some views in the estimator's order."""
+        """List the names in a set of views, in the order in which the estimator has them."""
         return [name for name in self.names if name in subset]
 
     def fit_all_views(self, fold: Fold, n_others: int | None) -> _FoldResult:
-        """Fit every view on one fold, and choose the others that each view must add to.
+        """Fit and score all the views on one fold, and choose what each view must add to.
 
-        They are the covariates and the `n_others` views of most importance. None is all of them.
+        A view must add to the covariates, and to the `n_others` other views of most importance in
+        this fit. None is all of them. The choice sees only the fold's training rows, so the test on
+        its held-out rows stays valid.
         """
         model = self._fit(self.all_views, fold.train)
         if not self.is_pairwise and (models := kernel_models(model)):
@@ -283,13 +295,13 @@ class _Study:
         return self._scores(self._fit(subset, fold.train), X, subset)
 
     def _rows(self, rows: Array, train: Array) -> Any:
-        """Take some rows of X. Of precomputed kernels, keep only the training rows' columns."""
+        """Take some `rows` of X. Of precomputed kernels, keep only the columns `train`."""
         if self.is_pairwise:
             return take_block(self.X, rows, train)
         return take_rows(self.X, rows, lazy=True)
 
     def _fit(self, subset: Subset, train: Array) -> Any:
-        """Fit a copy of the estimator with some views. An error says which fit failed."""
+        """Fit a copy of the estimator with a `subset` of its views, on the rows `train`."""
         model = self.subsets.keeping(subset)
         params = cut_params(self.params, len(self.y), train)
         try:
@@ -302,16 +314,23 @@ class _Study:
             ) from error
 
     def _scores(self, model: Any, X: Any, subset: Subset) -> _Scores:
-        """Score held-out rows with a model that was fitted on the views in `subset`."""
+        """Score the held-out rows X with a model that was fitted on the views in `subset`.
+
+        The result also has each view's contribution to those scores, which `_gain` tests.
+        """
         if self.classes is None:
             final = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
         else:
             method = "decision_function" if hasattr(model, "decision_function") else "predict_proba"
             values = np.asarray(getattr(model, method)(X))
-            final = np.zeros((len(values), len(self.classes)))  # a class that was not seen scores 0
+            # A class that the fold's training rows lacked scores 0. With two classes there may be
+            # only one score, which counts for the second class and against the first.
+            final = np.zeros((len(values), len(self.classes)))
             known = self.classes.searchsorted(model.classes_)
             final[:, known] = np.column_stack([-values, values]) if values.ndim == 1 else values
-        if len(subset) == 1 or not kernel_models(model):  # some wrappers hide their fitted model
+        # A single view contributes the whole score. Some wrappers hide their fitted model, and then
+        # the whole score has to stand for each view's contribution too.
+        if len(subset) == 1 or not kernel_models(model):
             return _Scores(final, dict.fromkeys(subset, final), final)
         parts, _ = class_contributions(model, X, self.classes)
         by_view = dict(zip(self.in_order(subset), parts.swapaxes(0, 1), strict=True))
@@ -321,7 +340,12 @@ class _Study:
 def _fit_subsets(
     study: _Study, folds: list[Fold], n_others: int | None, n_jobs: int | None
 ) -> list[_FoldResult]:
-    """On each fold, fit the covariates and each view's others, both with the view and without."""
+    """Run all the fits that the tests need, and return their held-out scores for each fold.
+
+    The fits with all the views come first, since they choose the `n_others` views that each view
+    must add to. Then the covariates, and those other views, are each fitted with the view and
+    without it. A subset that several tests need is fitted only once.
+    """
     parallel = Parallel(n_jobs)
     results = parallel(delayed(study.fit_all_views)(fold, n_others) for fold in folds)
     jobs = []
@@ -342,17 +366,19 @@ def _fit_subsets(
 
 
 def _score(concordance: Concordance, results: list[_FoldResult], subset: Subset) -> Gain:
-    """Compare the model of a subset of the views with chance."""
+    """Return how far above chance the fits on a `subset` of the views score, over all the folds."""
     return concordance.gain(np.vstack([result.scores[subset].final for result in results]))
 
 
 def _gain(
     concordance: Concordance, results: list[_FoldResult], view: str, others: list[Subset]
 ) -> Gain:
-    """Test what a view adds to the other views of each fold, or to chance if there are none.
+    """Test what a view adds to the held-out score of some other views, or to chance if none.
 
-    A view of noise can raise the score, by acting as a ridge on a model that overfits. So its own
-    contribution must also go with the target, and the p-value is the larger of the two tests'.
+    `results` and `others` have an item for each fold: its fits' scores, and the views to add to. A
+    view of noise can raise the score, by acting as a ridge on a model that overfits. So its own
+    contribution must also go with the target, given the others', and the p-value is the larger of
+    the two tests'.
     """
     if not all(others):
         return _score(concordance, results, frozenset([view]))
@@ -368,7 +394,11 @@ def _gain(
 def _notes(
     study: _Study, is_absent: dict[str, Array], concordance: Concordance, n_others: int | None
 ) -> tuple[str, ...]:
-    """List the remarks on a study, and warn of one that may make its p-values false."""
+    """List the remarks that the report prints, and warn of one that may make its p-values false.
+
+    `is_absent` has a mask of the held-out rows that lack each view. `n_others` is how many views
+    each was compared with, or None for all of them.
+    """
     notes = []
     if frozen := frozen_parts(study.subsets.estimator):
         notes.append(
@@ -456,18 +486,22 @@ class ViewSignificance(ViewTests):
 
     @property
     def p_alone_adjusted(self) -> dict[str, float]:
+        """`p_alone`, corrected for the number of views."""
         return self._adjusted(self.p_alone)
 
     @property
     def p_added_adjusted(self) -> dict[str, float]:
+        """`p_added`, corrected for the number of views."""
         return self._adjusted(self.p_added)
 
     @property
     def significant_alone(self) -> list[str]:
+        """The views that predict alone, by their adjusted p-values, best first."""
         return sorted(self._significant(self.p_alone), key=lambda name: -self.score_alone[name])
 
     @property
     def significant_added(self) -> list[str]:
+        """The views that add to the others, by their adjusted p-values, best first."""
         return sorted(self._significant(self.p_added), key=lambda name: -self.score_added[name])
 
     def leading(self, count: int | None = None) -> list[str]:
@@ -488,6 +522,7 @@ class ViewSignificance(ViewTests):
         return columns
 
     def _page(self) -> Page:
+        """Return the headline, table and remarks that are printed, or shown in a notebook."""
         groups = "" if self.n_groups is None else f" in {self.n_groups:,} groups"
         headline = (
             f"Views that predict alone: {len(self.significant_alone)} of {len(self.p_alone):,}. "
@@ -517,10 +552,14 @@ class ViewSignificance(ViewTests):
 
 
 def _with_interval(value: float, interval: tuple[float, float], sign: str = "") -> str:
+    """Format a score as "0.812 [0.750, 0.874]". With sign="+", positive numbers show a plus."""
     low, high = interval
     return f"{value:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
 
 
 def _rounded_up(p: float) -> str:
-    """Format a p-value. Below 0.001, the approximation by Student's t says little."""
+    """Format a p-value with three decimals, rounded up so that it never overstates the evidence.
+
+    Below 0.001 no figure is given, since the approximation by Student's t says little there.
+    """
     return "<0.001" if p < 0.001 else f"{math.ceil(1000 * p) / 1000:.3f}"

@@ -126,13 +126,16 @@ class ImportanceDisplay(Display):
         xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all")
         ax = self._draw_bars(ax, shown, shown.values(), xlabel)
         self._write_on_bars([f"{value:.1%}" for value in shown.values()])
-        ax.set(xlim=(0, None), xticks=[])  # each bar has its figure
+        ax.set(xlim=(0, None), xticks=[])  # Each bar has its figure, so the axis needs no ticks.
         ax.spines["bottom"].set_visible(False)
         return self
 
 
 def _importances(found: Found, by: str, label: Any) -> dict[str, float]:
-    """Return one model's importances of its columns or its views, or of its views for a class."""
+    """Return by name the importances that `ImportanceDisplay` draws, for one fitted model.
+
+    `by` is "feature" or "view". With a class as `label`, they are the views' for that class.
+    """
     model = found.model
     if by == "feature":
         try:
@@ -247,7 +250,7 @@ class ContributionDisplay(Display):
             absent = list(compress(names, lacks_views(estimator, one_row, len(names))[0]))
         else:
             names, absent = feature_names(found), []
-            X, row = one_row, 0  # the columns' contributions come with a baseline of their own
+            X, row = one_row, 0  # The columns' contributions come with their own baseline.
 
         classes = getattr(estimator, "classes_", None)
         parts, intercepts = class_contributions(estimator, X, classes, by)
@@ -261,6 +264,7 @@ class ContributionDisplay(Display):
             score_name = found.model._score_name + f" of target {label}" * (len(labels) > 1)
 
         column = labels.index(label)
+        # Contributions are measured from their mean over the rows, but one row alone would get 0.
         means = parts[:, :, column].mean(axis=0) * (len(parts) > 1)
         return cls(
             dict(zip(names, (parts[row, :, column] - means).tolist(), strict=True)),
@@ -370,7 +374,7 @@ class ViewSignificanceDisplay(Display):
         ViewSignificanceDisplay
             The display, drawn.
         """
-        _check_panels(ax, max_rows)  # before the fits, which take time
+        _check_panels(ax, max_rows)  # This comes before the fits, which take time.
         return cls(view_significance(estimator, X, y, **kwargs)).plot(ax, max_rows=max_rows)
 
     def plot(self, ax: Any = None, *, max_rows: int | None = 15) -> "ViewSignificanceDisplay":
@@ -391,6 +395,7 @@ class ViewSignificanceDisplay(Display):
         _check_panels(ax, max_rows)
         result = self.result
         names = result.leading(max_rows)
+        # None, like a single Axes, becomes an array of one item, and is then split in two.
         panels = np.ravel(ax)
         whole = self._use_axes(panels[0], 7.5, 1.7 + 0.3 * len(names), names)
         if len(panels) == 1:
@@ -412,7 +417,10 @@ class ViewSignificanceDisplay(Display):
         return self
 
     def _draw_panel(self, ax: Any, test: str, names: list[str], chance: float) -> Any:
-        """Draw the scores and intervals of the test "alone" or "added", and return the dots."""
+        """Draw the scores and intervals of the `test` "alone" or "added", and return the dots.
+
+        There is a row for each of the views in `names`, and a dotted line at the score `chance`.
+        """
         scores = [getattr(self.result, f"score_{test}")[name] for name in names]
         intervals = [getattr(self.result, f"interval_{test}")[name] for name in names]
         is_significant = np.isin(names, getattr(self.result, f"significant_{test}"))
@@ -426,6 +434,7 @@ class ViewSignificanceDisplay(Display):
 
 
 def _check_panels(ax: Any, max_rows: int | None) -> None:
+    """Refuse a bad `max_rows`, or more axes than the two panels of `ViewSignificanceDisplay`."""
     check_max_rows(max_rows)
     if np.size(ax) > 2:
         raise ValueError(f"ax must be one Axes or a pair of them; got {np.size(ax)}.")

@@ -33,23 +33,31 @@ from .._unwrap import Found, all_parts, find_models, unfrozen
 from .._utils.arrays import Array, evenly_spaced
 from ..kernels._bank import Joined
 
-# The search for steps that mix the views transforms this many rows, once for each of so many views.
+# `refuse_mixed_views` transforms at most this many rows, once for each of at most this many views.
 _PROBED_ROWS = 500
 _PROBED_VIEWS = 10
 
 
 def kernel_models(estimator: Any) -> list[Found]:
-    """Return the skmkl estimators inside a fitted one, or the estimator itself if it is one."""
+    """Return the skmkl estimators inside a fitted one, or the estimator itself if it is one.
+
+    Each comes as a `Found`, which also has the Pipeline's steps before it. Only a calibrated
+    ensemble holds several.
+    """
     return find_models(estimator, lambda model: isinstance(model, KernelEstimator))
 
 
 def require_models(
     estimator: Any, attribute: str, reader: str, needs: str = "a skmkl estimator"
 ) -> list[Found]:
-    """Return `kernel_models`, if they have the attribute. If not, say what the `reader` needs."""
+    """Return the skmkl estimators inside a fitted one, and raise unless all have the `attribute`.
+
+    The error says that `reader`, the name of the display or function that asks, needs `needs`.
+    """
     models = kernel_models(estimator)
     if models and all(hasattr(found.model, attribute) for found in models):
         return models
+    # The likelier causes get their own errors: no fit yet, or a search that kept no model.
     culprit = models[0].model if models else estimator
     check_is_fitted(culprit)
     name = type(culprit).__name__
@@ -62,24 +70,32 @@ def require_models(
 
 
 def feature_names(found: Found) -> list[str]:
-    """Return the names of the model's columns, followed through the steps that give names."""
+    """Return the names of the columns that reach a model, after any Pipeline's steps before it.
+
+    If the model was given no names, the steps are asked for theirs. The last resort is "x0", "x1",
+    ...
+    """
     names = getattr(found.model, "feature_names_in_", None)
     for step in found.steps if names is None else ():
         try:
             names = step.get_feature_names_out(names)
-        except AttributeError:  # the step, or a transformer within it, has no such method
+        except AttributeError:  # The step, or a transformer within it, has no such method.
             names = None
     return [f"x{k}" for k in range(found.model.n_features_in_)] if names is None else list(names)
 
 
 def mean_by_name(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Average several models' figures. A name that a model lacks counts as 0 for it."""
+    """Average the dicts of an ensemble's models. A name that one lacks counts as 0 for it."""
     names = dict.fromkeys(name for of_model in figures for name in of_model)
     return {name: sum(f.get(name, 0.0) for f in figures) / len(figures) for name in names}
 
 
 def lacks_views(estimator: Any, X: Any, n_views: int) -> Array:
-    """Tell which rows lack which views, shape (n_rows, n_views). Most models allow no such row."""
+    """Tell which rows of X lack which of a fitted estimator's views, as (n_rows, n_views).
+
+    The mask is all False if the estimator accepts no absent views, or hides its skmkl estimator.
+    """
+    # An ensemble's models have the same views, so the first one answers, if there is any.
     for found in kernel_models(estimator)[:1]:
         model = found.model._model
         if model.imputer or model.views.are_mean_imputed:
@@ -90,10 +106,12 @@ def lacks_views(estimator: Any, X: Any, n_views: int) -> Array:
 def class_contributions(
     estimator: Any, X: Any, classes: Array | None, by: str = "view"
 ) -> tuple[Array, Array]:
-    """Return each view's part of each score, shape (n_rows, n_views, n_scores), and the intercepts.
+    """Return the views' contributions to each class's score, and those scores' intercepts.
 
-    There is a score for each of the `classes`, or without them for each target. With by="feature"
-    the parts are the columns', and the intercepts are their baselines.
+    The shapes are (n_rows, n_views, n_scores) and (n_scores,). There is a score for each of the
+    `classes`, which is the mean over the binary problems that the class is in. If `classes` is
+    None, there is one for each target. With by="feature" the contributions are the columns', and
+    their baselines replace the intercepts. An ensemble's models are averaged.
     """
     parts, intercepts = [], []
     # A certified wrapper must be asked itself: it knows which precomputed columns its model has.
@@ -102,6 +120,7 @@ def class_contributions(
         values = np.asarray(getattr(found.model, f"{by}_contributions")(found.transform(X)))
         baseline = model.intercept_
         if by == "feature":
+            # The last entry is the baseline, and no column's.
             values, baseline = values[:, :-1], values[:, -1].mean(axis=0)
         signs = None if classes is None else _signs(model.problems_, classes)
         parts.append(values if signs is None else values @ signs)
@@ -110,12 +129,17 @@ def class_contributions(
 
 
 def _signs(problems: list[tuple], classes: Array) -> Array:
-    """Return the matrix that averages the binary problems' scores into a score for each class."""
+    """Return the matrix that averages the binary problems' scores into a score for each class.
+
+    `problems` has each one's (negative, positive) labels, and the result has shape (n_problems,
+    n_classes). A score counts for its positive class and, in one-vs-one, against its negative
+    class.
+    """
     column = {label: k for k, label in enumerate(classes.tolist())}
     signs = np.zeros((len(problems), len(classes)))
     for row, (negative, positive) in zip(signs, problems, strict=True):
         row[column[positive]] = 1
-        if not isinstance(negative, tuple):  # a tuple stands for all the other classes
+        if not isinstance(negative, tuple):  # A tuple stands for all the other classes.
             row[column[negative]] = -1
     return signs / np.maximum(np.abs(signs).sum(axis=0), 1)
 
@@ -123,13 +147,17 @@ def _signs(problems: list[tuple], classes: Array) -> Array:
 class ViewSubsets:
     """Makes unfitted copies of an estimator that keep only some of its views.
 
-    The estimator must hold exactly one skmkl estimator, whose views are listed in `names`.
-    `stack` is X, if that holds precomputed kernels.
+    The estimator may be a Pipeline, a search or a wrapper, and must hold exactly one skmkl
+    estimator. `names` lists that one's views.
     """
 
     def __init__(self, estimator: Any, stack: Array | None) -> None:
+        """Find the parameter that holds the views, and refuse an estimator that cannot be cut down.
+
+        `stack` is X if that holds precomputed kernels, and otherwise None.
+        """
         self.estimator = _refittable(estimator)
-        # The estimator and those within it, by the prefix of their parameters.
+        # These are the estimator and those within it, by the prefix of their parameters.
         parts = {f"{name}__": part for name, part in self.estimator.get_params().items()}
         parts[""] = self.estimator
         prefixes = [prefix for prefix in parts if isinstance(parts[prefix], KernelEstimator)]
@@ -149,11 +177,13 @@ class ViewSubsets:
         self._key = prefix + ("views" if "views" in parameters else "kernels")
         entries.check(model.kernels, reserved=parameters)
         self._entries = entries.live_entries(model.kernels)
+        # Each view gets its positions in the stack, so that it keeps them when others are dropped.
         if stack is not None and entries.is_precomputed(model.kernels):
             positions = entries.stack_positions(self._entries, stack)
             self._entries = [entries.Entry(n, "precomputed", positions[n]) for n in positions]
         self.names = [entry.name for entry in self._entries]
 
+        # A search would undo the choice of views if it set them, a part of one, or the whole model.
         searched = _searched_parameters(parts)
         of_views = (f"{self._key}__", *(f"{prefix}{name}__" for name in self.names))
         for name in searched:
@@ -162,7 +192,7 @@ class ViewSubsets:
                     f"The search sets {name.removeprefix('estimator__')!r}, but view_significance "
                     "chooses each fit's views. Take that out of the grid, and fix its value."
                 )
-        # The bounds take time, and only a search may need them, as its score.
+        # The bounds take time, so they are turned off unless a search may use them as its score.
         if "bound" in parameters and "cv" not in parameters and not searched:
             model.set_params(bound=None)
 
@@ -184,7 +214,10 @@ def _refittable(estimator: Any) -> Any:
 
 
 def _searched_parameters(parts: dict[str, Any]) -> list[str]:
-    """List the full names of the parameters that any search among the parts varies."""
+    """List the full names of the parameters that any search, such as GridSearchCV, varies.
+
+    `parts` has an estimator and all those within it, by the prefix of their parameters' names.
+    """
     names = []
     for prefix, part in parts.items():
         grids = getattr(part, "param_grid", None) or getattr(part, "param_distributions", [])
@@ -196,9 +229,13 @@ def _searched_parameters(parts: dict[str, Any]) -> list[str]:
 def refuse_mixed_views(found: Found, X: Any) -> None:
     """Refuse a fitted Pipeline whose steps carry one view's values into another's columns.
 
+    An imputer across all the columns does that, and a view of noise would then seem to predict.
+    `found` has the skmkl estimator and the steps before it, and X has rows that have not passed
+    those.
+
     For each view, this shuffles the other views' columns of X, and sees whether the view's own
-    columns change on their way to the model. Only columns that keep their names are followed:
-    views of new columns, such as principal components, are what the user chose to test.
+    columns change on their way to the model. Only columns that keep their names are followed: views
+    of new columns, such as principal components, are what the user chose to test.
     """
     bank = found.model._model.views.kernel
     if not (found.steps and isinstance(bank, Joined) and len(getattr(X, "shape", ())) == 2):
@@ -206,8 +243,8 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
     X = take_rows(X, evenly_spaced(X.shape[0], _PROBED_ROWS))
     labels = column_labels(as_2d(X))
     positions = {label if isinstance(label, str) else f"x{j}": j for j, label in enumerate(labels)}
-    # For each of the model's columns, the column of X that it comes from, or -1. A
-    # ColumnTransformer puts its part's name before a column's.
+    # `origins` has the column of X that each of the model's columns comes from, or -1 for a new
+    # one. A ColumnTransformer puts its transformer's name and "__" before a column's name.
     origins = np.array([positions.get(str(n).split("__")[-1], -1) for n in feature_names(found)])
     views = [part for part in bank.parts_ if part.columns is not None]
     sources = [set(origins[np.array(view.columns, ndmin=1)]) for view in views]
@@ -217,6 +254,7 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
         if -1 in sources[k] or not is_other.any():
             continue
         after = found.transform(_with_shuffled_columns(X, is_other))
+        # Hashes of the rows can be compared whatever their types, and gaps are equal in them.
         keys = [row_keys(as_2d(take_columns(rows, views[k].columns))) for rows in (before, after)]
         if (keys[0] != keys[1]).any():
             steps = ", ".join(type(step).__name__ for step in found.steps)
@@ -229,7 +267,7 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
 
 
 def _with_shuffled_columns(X: Any, is_shuffled: Array) -> Any:
-    """Return a copy of X in which the rows of some columns are in another order."""
+    """Return a copy of X in which the columns in the mask `is_shuffled` come from other rows."""
     shuffled = take_rows(X, np.random.default_rng(0).permutation(X.shape[0]))
     if is_frame(X):
         first, second = (nw.maybe_reset_index(as_frame(table)) for table in (X, shuffled))
