@@ -112,7 +112,7 @@ class BoundScorer:
         return self.criterion != "holdout"
 
     def _accept_sample_weight(self) -> bool:
-        return True  # scikit-learn asks before it passes the weights
+        return True  # scikit-learn asks before it passes the weights.
 
     def __call__(
         self, estimator: Any, X: Any = None, y: Any = None, sample_weight: Any = None
@@ -122,13 +122,16 @@ class BoundScorer:
         X, y, sample_weight = in_one_order(X, y, sample_weight)
         if self.criterion == "span":
             return -self._estimate(estimator, found, X, y, sample_weight)
+        # Greater is better. `fmin` turns a bound that is infinite or NaN into the worst score.
         return -float(np.fmin(self._bound(found, X, y), _WORST))
 
     def _find(self, estimator: Any) -> Found:
-        """Find the classifier whose report is read, or refuse an estimator that holds none."""
-        # A wrapper's report has none of the named families, so those come from the model inside.
+        """Find the skmkl classifier in a Pipeline, search or wrapper, or refuse the estimator."""
+        # A certified wrapper has no "chaos", "pac_bayes" or "support" bound, so for those criteria
+        # look past it, to the model inside.
         wrappers = () if self.criterion in GUARANTEES else (CertifiedClassifier,)
         models = find_models(estimator, lambda one: isinstance(one, (KernelClassifier, *wrappers)))
+        # If nothing is found, this is the model that the message names.
         model = estimator[-1] if isinstance(estimator, Pipeline) else estimator
         if models and not models[0].is_recalibrated:
             model = models[0].model
@@ -143,7 +146,12 @@ class BoundScorer:
         )
 
     def _estimate(self, estimator: Any, found: Found, X: Any, y: Any, sample_weight: Any) -> float:
-        """Return the error on unseen rows; otherwise the fit's estimate, or that of refits."""
+        """Estimate the error rate on new rows of `estimator`, whose classifier is `found.model`.
+
+        If X and y are new to the fit, it is the error on them. Otherwise it is the estimate that
+        the fit stored. But that would be too low if a step before the classifier has learned from
+        the labels, so the whole estimator is then cross-validated.
+        """
         if unseen := _UnseenRows.of(found, X, y):
             return float(zero_one_loss(unseen.y, unseen.predictions, sample_weight=sample_weight))
         report, use = found.model.bounds_, found.label_use
@@ -156,15 +164,21 @@ class BoundScorer:
                 f"classifier did, so {self!r} must refit the Pipeline. Give it the rows: "
                 "scorer(model, X, y)."
             )
-        # The folds are stratified, and keep the copies of a row together.
+        # The folds are stratified, and keep the copies of a row together: the first copies are
+        # shuffled within each class and dealt out in turn, and the others follow their first.
         codes = np.unique(np.ravel(y), return_inverse=True)[1]
-        first_rows, draws = np.unique(draw_labels(X, codes), return_inverse=True)
+        first_rows, ranks = np.unique(draw_labels(X, codes), return_inverse=True)
         folds = np.argsort(shuffled(codes[first_rows], seed=0)) % N_FOLDS
-        predictions = cross_val_predict(unfrozen(estimator), X, y, cv=PredefinedSplit(folds[draws]))
+        predictions = cross_val_predict(unfrozen(estimator), X, y, cv=PredefinedSplit(folds[ranks]))
         return float(zero_one_loss(y, predictions, sample_weight=sample_weight))
 
     def _bound(self, found: Found, X: Any, y: Any) -> float:
-        """Return the fit's own bound, or the hold-out bound where that is asked for or needed."""
+        """Return a bound on the error rate of `found.model`, for any criterion but "span".
+
+        It is usually the one that the fit stored, restated for the number of candidates. If that
+        does not cover the model, or the criterion is "holdout", it comes from the errors on X and y
+        instead. Those must then be rows that the fit has not seen.
+        """
         model, n_candidates = found.model, self.n_candidates * found.n_candidates
         if self.criterion in GUARANTEES:
             report = model.bounds_.at(self.delta, n_candidates)
@@ -174,6 +188,7 @@ class BoundScorer:
         if obstacle in (GROUPED, NEAR_COPIES) and not found.resamplers:
             raise ValueError(f"{self!r} has no guarantee to give. {obstacle}")
 
+        # `cause` says why held-out rows are needed, and is empty if they are not.
         is_certified = isinstance(model, CertifiedClassifier)
         if self.criterion == "holdout" and not is_certified:
             cause = "The hold-out bound would be false without them."
@@ -182,6 +197,7 @@ class BoundScorer:
         else:
             cause = "" if is_certified else " ".join(model.bounds_.unmet)
         if (cause or obstacle) and (unseen := _UnseenRows.of(found, X, y)):
+            # The candidates of a search inside the estimator never saw these rows, and are free.
             return unseen.bound((self.delta or getattr(model, "delta", 0.05)) / self.n_candidates)
         if cause:
             given = "none" if X is None or y is None else "training rows, or copies of them"
@@ -197,14 +213,18 @@ class BoundScorer:
 class _UnseenRows:
     """Rows that a model was not fitted on, with its predictions for them."""
 
-    rows: Any  # as the model reads them
+    rows: Any  # They are in the form in which the model reads them.
     y: Array
     predictions: Array
-    copied_share: float  # of the rows that are nevertheless copies of training rows
+    copied_share: float  # The share of them that are resampled copies of training rows anyway.
 
     @classmethod
     def of(cls, found: Found, X: Any, y: Any) -> "_UnseenRows | None":
-        """Predict the rows. Return None if there are none, or if the fit may have seen them."""
+        """Predict X with `found.model`, unless the fit may have seen these rows.
+
+        Return None if X or y is missing, if the model recognises its training rows or has no record
+        of them, or if many of the rows are resampled copies of those.
+        """
         if X is None or y is None:
             return None
         transformed = found.transform(X)
@@ -213,23 +233,28 @@ class _UnseenRows:
         sketch, rows, codes = found.model._sketched(transformed, y)
         share = 0.0 if is_distributed(rows) else sketch.share_seen(rows, codes)
         if share:
-            # In a table of a few levels, a new row may repeat a training row by chance. These rows
-            # show how often, by their own repeats. Resampling also makes no conflicting labels.
+            # In a table of a few levels, a new row may repeat a training row by chance. So scale
+            # the share by the part of these rows' own repeats that chance does not explain.
             keys = raw_keys(rows)
             n_distinct = len(np.unique(keys + codes.astype(np.uint64)))
-            n_draws = len(np.unique(draw_labels(rows, codes, keys=keys)))
-            share *= (len(keys) - n_draws) / max(len(keys) - n_distinct, 1)
+            n_independent = len(np.unique(draw_labels(rows, codes, keys=keys)))
+            share *= (len(keys) - n_independent) / max(len(keys) - n_distinct, 1)
+            # Equal rows with different labels are a sign of chance, since resampling makes none.
             if share > _MAX_COPIED and len(np.unique(keys)) == n_distinct:
                 return None
         return cls(rows, np.ravel(y), np.asarray(found.model.predict(transformed)), share)
 
     def bound(self, delta: float) -> float:
-        """Return the hold-out bound. Copies count once, and training rows are no successes."""
-        draws = np.arange(len(self.y))
+        """Return the binomial limit on the error rate, which fails with probability delta.
+
+        A row and its resampled copies count once. The copies of training rows are too easy to prove
+        anything, so they are taken off the trials, while every error still counts.
+        """
+        kept = np.arange(len(self.y))
         if not is_distributed(self.rows):
-            draws = np.unique(draw_labels(self.rows, self.y))
-        n_errors = int(zero_one_loss(self.y[draws], self.predictions[draws], normalize=False))
-        n_trials = max(round(len(draws) * (1 - self.copied_share)), n_errors, 1)
+            kept = np.unique(draw_labels(self.rows, self.y))
+        n_errors = int(zero_one_loss(self.y[kept], self.predictions[kept], normalize=False))
+        n_trials = max(round(len(kept) * (1 - self.copied_share)), n_errors, 1)
         return binomial_upper_limit(n_errors, n_trials, delta)
 
 

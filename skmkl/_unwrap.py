@@ -32,40 +32,46 @@ _THRESHOLDS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
 @dataclass(frozen=True)
 class Found:
-    """A fitted model, and what stands between it and the estimator that holds it."""
+    """A fitted model inside a Pipeline, search or wrapper, and what stands around it there."""
 
     model: Any
-    steps: tuple[Any, ...] = ()  # the transformers that rows pass on their way to it
-    resamplers: tuple[Any, ...] = ()  # the steps that changed its training rows, such as SMOTE
-    n_candidates: int = 1  # in the searches that it won
-    is_recalibrated: bool = False  # if so, its own predictions are not those of the whole
+    steps: tuple[Any, ...] = ()  # The transformers that rows pass on their way to it.
+    resamplers: tuple[Any, ...] = ()  # The steps that changed its training rows, such as SMOTE.
+    n_candidates: int = 1  # The number of candidates in the searches that it won.
+    is_recalibrated: bool = False  # Whether a calibration or a threshold changes its predictions.
 
     def transform(self, X: Any) -> Any:
-        """Return X as it reaches the model."""
+        """Pass X through the Pipeline's earlier steps, and return it as it reaches the model."""
         for step in self.steps:
             X = step.transform(X)
         return X
 
     def was_trained_on(self, X: Any, y: Any) -> bool | None:
-        """Tell whether the model was fitted on these rows, which have not yet passed the steps."""
+        """Tell whether the model was fitted on these raw rows; None if it has no record of that."""
         return self.recognises(self.transform(X), y)
 
     def recognises(self, rows: Any, y: Any) -> bool | None:
-        """Tell the same of rows that have passed the steps. None if the model kept no sketch."""
+        """Tell whether the model was fitted on these rows, which have already been transformed.
+
+        A model keeps a *sketch* of its training rows, a few hashes and numbers to compare them
+        with. Return None if it has none.
+        """
         sketch, rows, codes = self.model._sketched(rows, y)
         if sketch is None:
             return None
         if sketch.overlaps(rows, codes):
             return True
-        # Some steps transform the training rows to other values than they gave them in the fit.
+        # The hashes differ, but some steps transform the training rows to other values than they
+        # gave them in the fit: a target encoder cross-fits, and a randomized PCA only comes near.
         cross_fits = any(map(may_cross_fit, self.steps))
         if not (cross_fits or any(map(may_be_inexact, self.steps))):
             return False
-        for resampler in self.resamplers:
+        for resampler in self.resamplers:  # Keep the rows that it kept, if it says which.
             kept = getattr(resampler, "sample_indices_", None)
             if kept is not None and kept.max() < len(codes):
                 rows, codes = take_rows(rows, kept), codes[kept]
-        # A regressor's codes are all 0, and so say nothing.
+        # After cross-fitting, the same labels in the same order are sign enough. A regressor's
+        # label `codes` are all 0, and so say nothing.
         has_same_labels = cross_fits and codes.any() and sketch.has_labels(codes)
         return has_same_labels or sketch.resembles(rows, codes)
 
@@ -83,13 +89,20 @@ class Found:
 
 
 def find_models(estimator: Any, is_wanted: Callable[[Any], bool]) -> list[Found]:
-    """Return the outermost models that are wanted. Only a calibrated ensemble holds several."""
+    """Look inside a fitted Pipeline, search or wrapper for the models that `is_wanted` accepts.
+
+    It stops at the outermost such model. Only a calibrated ensemble holds several.
+    """
     return list(_walk(Found(estimator), is_wanted))
 
 
 def _walk(found: Found, is_wanted: Callable[[Any], bool]) -> Iterator[Found]:
+    """Yield `found` if its model is wanted, and otherwise look one level further inside it.
+
+    Each level adds to `found` what it puts around the model, such as a Pipeline's earlier steps.
+    """
     outer, inside = found.model, []
-    if isinstance(outer, FrozenEstimator):  # which would pass for the model that it holds
+    if isinstance(outer, FrozenEstimator):  # It comes first, as it passes for the model inside.
         inside = [replace(found, model=outer.estimator)]
     elif is_wanted(outer):
         yield found
@@ -105,7 +118,7 @@ def _walk(found: Found, is_wanted: Callable[[Any], bool]) -> Iterator[Found]:
         inside = [replace(found, model=one.estimator, is_recalibrated=True) for one in members]
     elif isinstance(outer, _THRESHOLDS) and hasattr(outer, "estimator_"):
         inside = [replace(found, model=outer.estimator_, is_recalibrated=True)]
-    elif hasattr(outer, "holdout_") and hasattr(outer, "estimator_"):  # a certified wrapper
+    elif hasattr(outer, "holdout_") and hasattr(outer, "estimator_"):  # It is a certified wrapper.
         inside = [replace(found, model=outer.estimator_)]
     for inner in inside:
         yield from _walk(inner, is_wanted)
@@ -139,27 +152,34 @@ def any_part_has(estimator: Any, method: str) -> bool:
 
 
 def frozen_parts(estimator: Any) -> tuple[str, ...]:
-    """Return the class names of the parts that `clone` leaves fitted."""
+    """Return the class names of the parts in a `FrozenEstimator`, which no fit will refit."""
     frozen = [part.estimator for part in all_parts(estimator) if isinstance(part, FrozenEstimator)]
     return tuple(sorted({type(part).__name__ for part in frozen}))
 
 
 def group_arguments(estimator: Any) -> list[str]:
-    """Return the names of the arguments of `fit` that take the groups."""
-    from sklearn.feature_selection import RFECV  # slow to import
+    """Return the names under which the estimator's `fit` takes the rows' groups, if it does.
+
+    In a Pipeline, several steps may take them, each under a name such as "search__groups".
+    """
+    from sklearn.feature_selection import RFECV  # It is slow to import.
 
     if get_config()["enable_metadata_routing"]:
         return list(get_routing_for_object(estimator).consumes("fit", ["groups"]))
     if isinstance(estimator, Pipeline):
         return [f"{name}__{key}" for name, step in estimator.steps for key in group_arguments(step)]
-    if _is_search(estimator) or isinstance(estimator, RFECV):  # they read them from **params
-        # The folds that a number stands for ignore groups, and warn if they are given any.
+    if _is_search(estimator) or isinstance(estimator, RFECV):
+        # These take groups through **params, for their splitter. If `cv` is only a number, its
+        # folds ignore groups, and warn if they are given any.
         return ["groups"] if hasattr(getattr(estimator, "cv", None), "get_n_splits") else []
     return ["groups"] if has_fit_parameter(estimator, "groups") else []
 
 
 def weight_argument(estimator: Any) -> str:
-    """Return the argument of `fit` that takes the final model's weights, when routing is off."""
+    """Return the name under which `fit` passes sample weights on to the final model.
+
+    It is for use without metadata routing. In a Pipeline it is a name such as "svc__sample_weight".
+    """
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
         return f"{name}__{weight_argument(last)}"

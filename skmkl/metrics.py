@@ -28,7 +28,7 @@ def _square(values: Any, name: str) -> Array:
 
 
 def _labels(y: Any, n_rows: int) -> tuple[Array, int]:
-    """Return each row's class as a position, and the number of classes."""
+    """Check that y has a label for each row. Return the labels as 0, 1, ..., and their number."""
     if np.shape(y) != (n_rows,):
         raise ValueError(f"y has shape {np.shape(y)}; wanted ({n_rows},), one for each row.")
     classes, codes = label_codes(np.asarray(y))
@@ -36,21 +36,28 @@ def _labels(y: Any, n_rows: int) -> tuple[Array, int]:
 
 
 def _centred(matrix: Array) -> Array:
-    """Return the Gram matrix of the features less their mean."""
+    """Return the Gram matrix that the rows would have if their mean feature were subtracted."""
     matrix = matrix - matrix.mean(axis=0)
     return matrix - matrix.mean(axis=1, keepdims=True)
 
 
 def _direction(matrix: Array, centered: bool) -> Array:
-    """Scale the matrix to norm 1. Return zeros if nothing but rounding is left of it."""
-    matrix = matrix / (np.abs(matrix).max() or 1.0)
+    """Centre a Gram if asked, and scale it to a Frobenius norm of 1, ready for taking a cosine.
+
+    Return zeros if nothing but rounding is left of it, as when a constant matrix is centred.
+    """
+    matrix = matrix / (np.abs(matrix).max() or 1.0)  # Its squares then cannot overflow.
     matrix = _centred(matrix) if centered else matrix
     size = np.linalg.norm(matrix)
     return matrix / size if size > 1e-15 * len(matrix) else 0 * matrix
 
 
 def _unit_gram(matrix: Array) -> tuple[Gram, float]:
-    """Check the matrix. Return it centred and divided by its variance, with that variance."""
+    """Refuse a matrix that is no kernel's. Otherwise return it standardised, and its variance.
+
+    The variance is the rows' mean squared distance from their mean feature. The result is centred
+    and divided by it, so that the solvers' tolerances mean the same at any scale.
+    """
     gram = Gram.of(StoredSource(np.ascontiguousarray(matrix)[:, :, None], Resources()))
     moments = measure(gram, np.ones(len(matrix)), probe_symmetry=True)
     check_kernels(gram, moments, lambda: ["gram"])
@@ -126,6 +133,8 @@ def margin(gram: Any, y: Any) -> float:
     if n_classes != 2:
         raise ValueError(f"y has {n_classes} classes. A margin is between two: select their rows.")
     problem = Hinge(np.arange(len(codes)), 2.0 * codes - 1, np.ones(len(codes)))
+    # coef' K coef is the squared distance between the hulls. The ridge keeps the problem solvable
+    # if they overlap.
     coef = nearest_points(unit, np.ones(1), problem, ridge=1e-8 * problem.cost)
     return float(np.sqrt(variance * max(unit.norms(coef)[0], 0)) / 2)
 
@@ -153,7 +162,8 @@ def radius(gram: Any) -> float:
     """
     unit, variance = _unit_gram(_square(gram, "gram"))
     ones = np.ones(unit.n_rows)
-    # R^2 / 2 = max a'diag(K) / 2 - a'Ka / 2 over the simplex: a one-class problem.
+    # The squared radius is the maximum of a' diag(K) - a' K a over weights a >= 0 that sum to 1.
+    # Half of that is the dual of a one-class SVM, whose upper limit of 2 on each a_i never binds.
     problem = OneClass(np.arange(unit.n_rows), unit.diagonals[0] / 2, 2 * ones, total=1.0)
     solution = at_fixed_weights(unit, [problem], np.ones(1), Settings(tol=1e-9))
     return float(np.sqrt(2 * variance * max(solution.objective, 0)))

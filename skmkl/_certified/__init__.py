@@ -120,6 +120,11 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     _sets: ConformalScores | None = field(init=False)
 
     def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
+        """Count the fitted model's errors on the held-out rows `X_held`, and set `bounds_`.
+
+        `y` has the labels of all the rows, and `fields` are further arguments of the report. Return
+        the warnings to give.
+        """
         truth = y[split.holdout]
         learned = np.unique(y[split.train])
         self.classes_ = getattr(self.estimator_, "classes_", learned)
@@ -130,6 +135,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             )
         predicted = np.asarray(self.estimator_.predict(X_held)).reshape(len(truth))
         is_wrong = truth != predicted
+        # The report lists every label. Those that the model could not know are `unseen`.
         known = learned.tolist() + np.asarray(self.classes_).tolist()
         unseen = [label for label in np.unique(truth).tolist() if label not in known]
         labels = dict.fromkeys(np.unique(y).tolist() + known + np.unique(predicted).tolist())
@@ -140,6 +146,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             wrong_calls={label: split.tally(is_wrong, predicted == label) for label in labels},
             unseen=tuple(unseen),
             by_subgroup=split.tally_subgroups(is_wrong),
+            # With a broken condition, no coverage is claimed for `predict_set`.
             **(fields if fields["unmet"] else fields | set_fields),
         )
         self.generalization_bound_ = self.bounds_.generalization_bound
@@ -152,7 +159,12 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
         return [message] if unseen and not self.bounds_.is_drawn else []
 
     def _fit_sets(self, X_held: Any, truth: Array, split: Split) -> dict[str, Any]:
-        """Keep the scores that `predict_set` needs, and return the report's fields on the sets."""
+        """Store the held-out scores from which `predict_set` takes its cutoff on the probabilities.
+
+        A row's score is minus the probability of its `truth`, and is infinite if the model gives
+        that label none. Return the report's fields on the sets at the default coverage; or no
+        fields, if the model has no probabilities or that coverage cannot be proved.
+        """
         self._sets = None
         if not hasattr(self.estimator_, "predict_proba"):
             return {}
@@ -201,7 +213,8 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             cause = " ".join(self.bounds_.unmet) or self._sets.shortage(coverage) or _UNKNOWN_LABELS
             message = f"Every set has all the classes, and no coverage is guaranteed. {cause}"
             warnings.warn(message, UserWarning, stacklevel=2)
-        return ~(probabilities < -cutoff)  # a class whose probability is NaN stays in
+        # The scores are minus the probabilities. The negation keeps a class whose value is NaN.
+        return ~(probabilities < -cutoff)
 
     @available_if(inner_has("predict_proba"))
     def predict_proba(self, X: Any, **params: Any) -> Any:
@@ -290,10 +303,11 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
     delta: float = 0.05
     random_state: Any = 0
     adaptive: bool = False
-    _least_target: float = field(init=False)  # where the intervals stop: 0, or minus infinity
-    _point_width: float = field(init=False)  # the half-width where the two quantiles coincide
+    _least_target: float = field(init=False)  # The intervals stop here: at 0, or minus infinity.
+    _point_width: float = field(init=False)  # The half-width where the two quantiles coincide.
 
     def _has_quantiles(self) -> bool:
+        """Tell whether the estimator, or one inside it, has `predict_quantiles`."""
         return any_part_has(self.estimator, "predict_quantiles")
 
     def _check_parameters(self) -> None:
@@ -304,20 +318,26 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
             raise ValueError(_NO_QUANTILES.format(type(self.estimator).__name__))
 
     def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
+        """Find the radius at which the intervals hold enough held-out targets, and set `bounds_`.
+
+        A row's interval is its centre plus or minus the radius times its half-width. Without
+        `adaptive`, the centre is the prediction and the half-width is 1. `y` has the targets of all
+        the rows, and `fields` are further arguments of the report. Return the warnings to give.
+        """
         # The proof lets the form of the intervals depend on the training targets, and no others.
         truth, y_train = y[split.holdout], y[split.train]
         self._point_width = _POINT_WIDTH * y_train.std() if len(y_train) else 0.0
         none_is_negative = self.adaptive and len(y_train) > 0 and y_train.min() >= 0
         self._least_target = 0.0 if none_is_negative or self._find(_is_never_negative) else -np.inf
 
-        tail = round((1 - float(self.coverage)) / 2, 15)  # 0.05, and not 0.04999999999999999
+        tail = round((1 - float(self.coverage)) / 2, 15)  # This gives 0.05, and not 0.04999...
         levels = (tail, 1 - tail) if self.adaptive else None
         if levels:
             centres, half_widths = map(np.asarray, self._quantile_ranges(X_held, levels))
         else:
             centres, half_widths = np.asarray(self.estimator_.predict(X_held), float), np.ones(1)
         scores = _radii_to_reach(truth, centres.reshape(len(truth)), half_widths)
-        scores[truth < self._least_target] = np.inf  # no interval reaches down to them
+        scores[truth < self._least_target] = np.inf  # No interval reaches down to them.
 
         conformal = ConformalScores(scores, split.units, bool(split.n_groups), float(self.delta))
         reason = " ".join(fields["unmet"]) or conformal.shortage(self.coverage)
@@ -335,7 +355,10 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         return [f"The intervals are infinite. {reason}"] if reason else []
 
     def _find(self, is_wanted: Callable[[Any], bool]) -> Found | None:
-        """Return the wanted model in `estimator_`, if its predictions are those of the whole."""
+        """Look inside `estimator_`, which may be a Pipeline or a search, for a wanted model.
+
+        Return None if there is none, or if a later step changes its predictions.
+        """
         models = find_models(self.estimator_, is_wanted)
         return models[0] if models and not models[0].is_recalibrated else None
 
@@ -347,13 +370,19 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         return found.model.predict_quantiles(found.transform(X), *args, **params)
 
     def _quantile_ranges(self, X: Any, levels: tuple[float, float], **params: Any) -> tuple:
-        """Return the middle of each row's two quantiles, and half their distance."""
+        """Return the centres and half-widths of the adaptive intervals, before any stretching.
+
+        Each row's interval runs between the model's quantiles at the two `levels`. Both results
+        have shape (n_rows,). No factor could stretch an interval of no width, so where the
+        quantiles coincide the half-width is a small constant.
+        """
         ends = _as_floats(self._inner_quantiles(X, list(levels), **params))
         if ends.shape[1:] not in ((2,), (2, 1)):
             raise ValueError(f"predict_quantiles gave shape {ends.shape}; wanted (n_samples, 2).")
-        low, high = (ends.reshape(-1, 2) / 2).T
+        low, high = ends.reshape(-1, 2).T
+        # A model's quantiles may cross, or be infinite. A centre that is not finite is a miss.
         with np.errstate(invalid="ignore"):
-            return low + high, np.where(low == high, self._point_width, abs(high - low))
+            return (low + high) / 2, np.where(low == high, self._point_width, abs(high - low) / 2)
 
     @available_if(_has_quantiles)
     def predict_quantiles(self, X: Any, *args: Any, **params: Any) -> Any:
@@ -387,7 +416,8 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         else:
             centres, half_widths = _as_floats(self.predict(X, **params)).reshape(-1), np.ones(1)
         offsets = np.array([-self.radius_, self.radius_])
-        if self.radius_ == np.inf:  # even where a prediction is NaN, or a half-width is 0
+        if self.radius_ == np.inf:
+            # Every interval is the whole line, even where a centre is NaN or a half-width is 0.
             return np.zeros_like(centres)[:, None] + offsets
         return np.maximum(centres[:, None] + half_widths[:, None] * offsets, self._least_target)
 
@@ -403,15 +433,17 @@ def _as_floats(values: Any) -> Any:
 
 
 def _radii_to_reach(y: Array, centres: Array, half_widths: Array) -> Array:
-    """Return for each row the t at which ``centre ± t * half_width`` holds its target.
+    """Return for each row the least radius t at which ``centre ± t * half_width`` holds its y.
 
-    It is rounded up, so that this is true in floating point too. With tied targets, an end that is
-    rounded inwards could lose a large share of the rows.
+    That is |y - centre| / half_width, and infinite if the centre is not finite. It is rounded up,
+    so that the interval holds y in floating point too. With tied targets, an end that is rounded
+    inwards could lose a large share of the rows.
     """
     with np.errstate(all="ignore"):
         residuals = np.abs(y - centres)
+        # Where the subtraction or the division rounded down, take the next float above.
         is_short = (centres - residuals > y) | (centres + residuals < y)
         residuals = np.where(is_short, np.nextafter(residuals, np.inf), residuals)
-        radii = np.where(residuals == 0, 0, residuals / half_widths)
+        radii = np.where(residuals == 0, 0, residuals / half_widths)  # This avoids 0 / 0.
         radii = np.where(radii * half_widths < residuals, np.nextafter(radii, np.inf), radii)
     return np.where(np.isfinite(centres), radii, np.inf)

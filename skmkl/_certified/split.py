@@ -4,8 +4,8 @@
 `ConformalScores` turns their scores into the cutoff of an interval or a set. The functions at the
 end cut a user's X, and the other arguments of `fit`, to some of the rows.
 
-A *unit* is one independent draw: a group if there are groups, and otherwise a row together with the
-copies that resampling made of it.
+A *unit* is one independent observation: a group if there are groups, and otherwise a row together
+with the copies that resampling made of it.
 """
 
 import math
@@ -41,37 +41,49 @@ _STEPS_PER_GROUP = 1000
 
 @dataclass(frozen=True)
 class Split:
-    """The training rows and the held-out ones, as positions in increasing order."""
+    """The training rows and the held-out ones, as positions in increasing order.
+
+    Rows are held out in independent *units*. A unit is a group if there are groups, and otherwise a
+    row with any copies that resampling made of it.
+    """
 
     train: Array
-    set_aside: Array  # all the other rows
-    holdout: Array  # those of them that are counted, which leaves out copies
-    units: Array  # for each held-out row, its unit, numbered from 0
-    n_groups: int | None  # how many groups are held out, if there are groups
-    tie_breaks: Array  # for each held-out row, a random number that ranks it among equal scores
-    subgroups: dict[Any, Array]  # each subgroup's positions among the held-out rows
+    set_aside: Array  # All the other rows.
+    holdout: Array  # Those of them on which the model is tested, which leaves out copies.
+    units: Array  # For each row in `holdout`, its unit, numbered from 0.
+    n_groups: int | None  # How many groups are held out, if there are groups.
+    tie_breaks: Array  # For each row in `holdout`, a random number to rank it among equal scores.
+    subgroups: dict[Any, Array]  # Each subgroup's rows, as positions in `holdout`.
 
     def tally(self, is_wrong: Array, rows: Array | slice = slice(None)) -> Tally:
-        """Sum each unit's share of wrong rows, among some held-out `rows`, and count the units."""
+        """Count the failures and the independent trials among the held-out rows.
+
+        `is_wrong` has an item for each held-out row, and `rows` selects some of them. Each group,
+        or without groups each row, is one trial. It fails by the share of its selected rows that
+        are wrong, so a large group counts no more than a small one.
+        """
         _, units, sizes = np.unique(self.units[rows], return_inverse=True, return_counts=True)
         return float(np.sum(np.bincount(units, is_wrong[rows]) / sizes)), len(sizes)
 
     def tally_subgroups(self, is_wrong: Array) -> tuple[tuple[Any, Tally], ...]:
-        """Return each subgroup's name with its `tally`."""
+        """Return each subgroup's name, with the failures and the trials among its held-out rows."""
         return tuple((name, self.tally(is_wrong, rows)) for name, rows in self.subgroups.items())
 
 
 def draw_split(
     labels: Array, are_groups: bool, holdout: float | str, seed: int, subgroups: Any = None
 ) -> Split:
-    """Hold out units uniformly. Stratifying, or drawing again, would break the proof.
+    """Choose at random which rows to hold out, and keep together those that depend on each other.
 
-    `labels` has an item for each row, and is equal for the rows of one unit.
+    `labels` has an item for each row. Rows with equal labels are one *unit*: a group if
+    `are_groups`, and otherwise a row and its copies. `holdout` and `subgroups` are the wrappers'
+    arguments. The units are drawn uniformly. Stratifying, or drawing again, would break the proof.
     """
     _, first_rows, units = np.unique(labels, return_index=True, return_inverse=True)
     size = _holdout_size(holdout, len(units), len(first_rows), are_groups)
     rng = np.random.default_rng(seed)
     is_set_aside = np.isin(units, rng.permutation(len(first_rows))[:size])
+    # All the rows of a group are tested, but only the first of a row's copies.
     is_counted = is_set_aside & (are_groups | (first_rows[units] == np.arange(len(units))))
     return Split(
         train=np.flatnonzero(~is_set_aside),
@@ -85,12 +97,16 @@ def draw_split(
 
 
 def holds_out_all(holdout: Any) -> bool:
-    """Tell whether the parameter is "all". It may not have been checked yet."""
+    """Tell whether `holdout` is "all". It may be anything, even an array, if not yet checked."""
     return isinstance(holdout, str) and holdout == "all"
 
 
 def _holdout_size(holdout: Any, n_samples: int, n_units: int, are_groups: bool) -> int:
-    """Return how many units to hold out. Refuse a size that leaves none to fit on."""
+    """Turn the `holdout` parameter into a number of units, and refuse one that leaves none to fit.
+
+    The `n_samples` rows form `n_units` units, which are groups if `are_groups`, and otherwise rows
+    with their copies.
+    """
     if holds_out_all(holdout) and n_samples > 0:
         return n_units
     if n_samples < 2:
@@ -118,9 +134,13 @@ def _holdout_size(holdout: Any, n_samples: int, n_units: int, are_groups: bool) 
 
 
 def _subgroup_rows(subgroups: Any, is_counted: Array) -> dict[Any, Array]:
-    """Return, for each subgroup, the positions of its rows among those that are counted."""
+    """Return a dict from each subgroup's name to its positions among the held-out rows.
+
+    `subgroups` names each row's subgroup, and `is_counted` marks the held-out rows. A subgroup that
+    has none of them gets an empty array.
+    """
     names, codes = read_groups(subgroups, len(is_counted), "subgroups")
-    if names.dtype.kind in "mM":  # tolist would turn nanoseconds into integers
+    if names.dtype.kind in "mM":  # `tolist` would turn dates in nanoseconds into integers.
         names = names.astype(f"{names.dtype.kind}8[us]")
     ends = np.cumsum(np.bincount(codes[is_counted], minlength=len(names)))
     members = np.split(np.argsort(codes[is_counted], kind="stable"), ends[:-1])
@@ -130,17 +150,24 @@ def _subgroup_rows(subgroups: Any, is_counted: Array) -> dict[Any, Array]:
 @stored("label_sets")
 @dataclass(frozen=True, eq=False)
 class ConformalScores:
-    """For each held-out row, how large its interval or set must be to hold its target."""
+    """The held-out scores from which split conformal prediction sizes an interval or a set.
+
+    A row's score says how large its interval or its set of labels must be to hold its target. So a
+    cutoff misses the rows whose scores are above it.
+    """
 
     scores: Array
-    units: Array
+    units: Array  # Each row's group, or without groups its own number, counted from 0.
     grouped: bool
-    delta: float
+    delta: float  # The probability that a guarantee of coverage fails.
 
     def cutoff(self, coverage: float) -> tuple[float, float]:
-        """Return the least score that guarantees the coverage, and how many misses it may leave.
+        """Return the least cutoff that guarantees this coverage, and how many misses it may leave.
 
-        Each unit weighs 1 in the misses. The score is infinite if there are too few units.
+        The misses are the most for which the upper limit on the rate of misses is still within
+        1 - coverage. The cutoff is then the least score that leaves no more than those above it. In
+        a group of k rows, each counts as 1 / k of a miss. The cutoff is infinite if even no miss at
+        all would not prove the coverage.
         """
         sizes = np.bincount(self.units)
         steps = _STEPS_PER_GROUP if self.grouped else 1
@@ -148,6 +175,7 @@ class ConformalScores:
         def miss_rate(step: int) -> float:
             return upper_limit((step / steps, len(sizes)), self.delta, self.grouped)
 
+        # Try 0, 1 / steps, 2 / steps, ... misses. The limit rises, so the first `n_steps` pass.
         n_steps = bisect_right(range(steps * len(sizes)), 1 - coverage, key=miss_rate)
         if n_steps == 0:
             return np.inf, 0.0
@@ -157,7 +185,11 @@ class ConformalScores:
         return float(self.scores[order[n_above]]), n_misses
 
     def shortage(self, coverage: float) -> str | None:
-        """Say how many units the coverage needs, if even a model that misses none has too few."""
+        """Return a message if there are too few held-out rows or groups to prove this coverage.
+
+        That is so if even a model that misses none of them would not prove it. Otherwise return
+        None.
+        """
         n_units, noun = int(self.units.max()) + 1, "groups" if self.grouped else "rows"
         if upper_limit((0, n_units), self.delta, self.grouped) <= 1 - coverage:
             return None
@@ -173,14 +205,18 @@ class ConformalScores:
 
 
 def as_rows(X: Any) -> Any:
-    """Return a user's X in a form whose rows can be taken. Its values are left unread."""
+    """Return a user's X in a form whose rows can be taken by position, or refuse it.
+
+    Its values are left unread, since only the wrapped estimator knows what they may be.
+    """
     if nw.dependencies.is_dask_dataframe(X):
         raise ValueError(
             "Rows cannot be held out of a Dask DataFrame by position. Split it with random_split, "
             "fit on one part, and give the predictions for the other to skmkl.bounds.holdout_bound."
         )
     if is_distributed(X):
-        # A filtered Dask array does not know its length, and finds it out in place.
+        # A filtered Dask array does not know its length, and finds it out in place. The copy
+        # keeps the caller's array as it was.
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X
     if is_frame(X) or is_series(X) or isinstance(X, list | tuple | range):
         return X
@@ -191,13 +227,18 @@ def as_rows(X: Any) -> Any:
 
 
 def _has_rows(value: Any) -> bool:
+    """Tell whether this is an array, a table or a list, and not a scalar, a text or a dict."""
     if hasattr(value, "shape"):
         return len(value.shape) > 0
     return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
 
 
 def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[str, Any]:
-    """Cut to some rows each argument that has an item for every row, as cross-validation does."""
+    """Cut the keyword arguments of a `fit` to some `rows`, as cross-validation does.
+
+    Only those with an item for each of the `n_samples` rows are cut. The others pass as they are,
+    except that weights of the wrong length are refused.
+    """
     cut = dict(params)
     sequences = {name: as_rows(value) for name, value in params.items() if _has_rows(value)}
     for name, values in sequences.items():
@@ -209,5 +250,8 @@ def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[s
 
 
 def take_block(X: Any, rows: Array, columns: Array) -> Any:
-    """Cut the first two axes of precomputed kernels, which are an array or a CSR matrix."""
+    """Return some rows and columns of precomputed kernels, which are an array or a CSR matrix.
+
+    A third axis, for several kernels, is kept whole.
+    """
     return X[rows][:, columns] if sparse.issparse(X) else X[np.ix_(rows, columns)]

@@ -56,12 +56,13 @@ from .._utils.parameters import check_probability
 from .._validation.draws import as_columns, clustered, draw_labels, raw_keys
 from .split import Split, as_rows, cut_params, draw_split, holds_out_all, take_block
 
+# These methods pass metadata on to the inner estimator's method of the same name.
 _ROUTED = "fit", "predict", "predict_proba", "predict_log_proba", "decision_function", "score"
 # Dates count as ordered if there are so many, and this share of their steps go one way. In a random
 # order half do.
 _MIN_DATES, _ONE_WAY = 20, 0.9
-_ROWS_TO_JUDGE = 100  # whether a column of text holds dates is judged on its first rows
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # as text, these sort as the dates do
+_ROWS_TO_JUDGE = 100  # Whether a column of text holds dates is judged on its first rows.
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # As text, these sort as the dates do.
 
 _NEAR_COPIES = (
     "Most rows have near copies, as repeated measurements of one subject do, so the held-out rows "
@@ -82,7 +83,11 @@ _FROZEN = (
 
 
 def inner_has(method: str) -> Callable[[Any], bool]:
-    """Return a test for `available_if`. It asks the fitted model, or before a fit the given one."""
+    """Return a test of whether the wrapped model has this method, for `available_if`.
+
+    The wrapper then has the method only if that model does. The test asks the fitted model, or
+    before a fit the given one.
+    """
     return lambda self: hasattr(getattr(self, "estimator_", self.estimator), method)
 
 
@@ -97,8 +102,8 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
     holdout: float | str
     delta: float
     random_state: Any
-    _row_sketch: RowSketch | None  # by which the rows given to `fit` are recognised, if known
-    _columns: Array | None  # of precomputed kernels, those that belong to the training rows
+    _row_sketch: RowSketch | None  # It recognises the rows given to `fit` when they come again.
+    _columns: Array | None  # For precomputed kernels, the columns that belong to training rows.
 
     def fit(
         self,
@@ -152,8 +157,12 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return self
 
     def _fit(self, X: Any, y: Any, groups: Any, subgroups: Any, params: dict) -> list[str]:
-        """Fit and certify in place, and return the warnings to give."""
-        is_drawn = not holds_out_all(self.holdout)
+        """Hold rows out, fit the estimator on the rest and test it, all in place.
+
+        The arguments are those of `fit`, with any weights among the `params`. Return the warnings
+        to give.
+        """
+        is_drawn = not holds_out_all(self.holdout)  # Otherwise the model is already fitted.
         precomputed = (tags := tags_of(self.estimator)) is not None and tags.input_tags.pairwise
         # X is `pairwise` if its columns stand for its own rows, and so must be cut with them. With
         # holdout="all", the columns of precomputed kernels stand for the rows of an earlier fit.
@@ -174,26 +183,28 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         if isinstance(self.estimator, FrozenEstimator) and not pairwise:
             _refuse_training_rows(self.estimator, X, y)
 
-        keys = raw_keys(X, pairwise)
+        # Rows with the same `units` label, a group or a row's copies, are held out together.
+        keys = raw_keys(X, pairwise)  # Each row gets a hash.
         are_classes = is_classifier(self)
         targets = np.unique(y, return_inverse=True)[1] if are_classes else y
         if groups is None:
             units = draw_labels(X, y, are_classes=are_classes, pairwise=precomputed, keys=keys)
         else:
             names, units = read_groups(groups, len(y))
-            groups = names[units]  # as a plain vector
+            groups = names[units]  # The inner fit gets them as a plain vector.
         # A fixed seed would hold out the same positions of every sorted sample.
         seed = mixed_seed(draw_seed(self.random_state), keys, targets)
         split = draw_split(units, groups is not None, self.holdout, seed, subgroups)
 
         def take(rows: Array) -> Any:
+            """Return some rows of X. Precomputed kernels keep only the training rows' columns."""
             return take_block(X, rows, split.train) if pairwise else take_rows(X, rows, lazy=True)
 
         params = cut_params(self._fit_params(groups, params), len(y), split.train)
-        self.estimator_ = clone(self.estimator, safe=False)  # a plain class is copied
+        self.estimator_ = clone(self.estimator, safe=False)  # A plain object is copied.
         if is_drawn:
             self._fit_inner(take(split.train), y, split.train, params)
-        if not hasattr(self.estimator_, "predict"):  # a search may gain it only from its winner
+        if not hasattr(self.estimator_, "predict"):  # A search may gain it only from its winner.
             raise ValueError(
                 f"The fitted {type(self.estimator).__name__} has no predict, so there is nothing "
                 "to bound. End a Pipeline with a model, and give a search refit=True."
@@ -236,6 +247,7 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         raise NotImplementedError
 
     def _check_parameters(self) -> None:
+        """Refuse a bad delta, and an estimator that this wrapper cannot certify."""
         check_probability("delta", self.delta)
         name, inner = type(self).__name__, self.estimator
         if isinstance(inner, type) or not hasattr(inner, "fit"):
@@ -267,18 +279,26 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         if not is_classifier(self):
             return target_vector(name, y, X, np.float64)
         labels = plain_labels(target_vector(name, y, X, dtype=None))
-        label_codes(labels)  # refuses labels of mixed types
+        label_codes(labels)  # This refuses labels of mixed types.
         check_classification_targets(labels)
         return labels
 
     def _read_kernels(self, X: Any, reset: bool = False) -> Any:
-        """Return precomputed kernels or distances as an array or a CSR matrix."""
+        """Check precomputed kernels or distances, and return them as an array or a CSR matrix.
+
+        With `reset`, as in a fit, their number of columns is recorded. Otherwise it must match.
+        """
         finite = "allow-nan" if get_tags(self).input_tags.allow_nan else True
         options = {"accept_sparse": "csr", "allow_nd": True, "dtype": None}
         return validate_data(self, X, reset=reset, ensure_all_finite=finite, **options)
 
     def _fit_params(self, groups: Any, params: dict[str, Any]) -> dict[str, Any]:
-        """Return the arguments for the inner `fit`, still with an item for every row."""
+        """Return the keyword arguments for the inner `fit`, still with an item for every row.
+
+        With metadata routing, the inner estimator gets what it requests. Without it, the groups and
+        the weights get the names under which they reach the right step, such as
+        "svc__sample_weight".
+        """
         if get_config()["enable_metadata_routing"]:
             return self._route("fit", params if groups is None else params | {"groups": groups})
         named = {} if groups is None else dict.fromkeys(group_arguments(self.estimator), groups)
@@ -290,7 +310,7 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         """Fit `estimator_`, and explain a failure that the holding out of rows may have caused."""
         try:
             self.estimator_.fit(X_train, y[train], **params)
-        except IndexError as error:
+        except IndexError as error:  # Folds that list positions may refer to rows that are gone.
             splitters = [getattr(part, "cv", None) for part in all_parts(self.estimator)]
             if not any(isinstance(cv, list | tuple | PredefinedSplit) for cv in splitters):
                 raise
@@ -298,7 +318,7 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
                 f"The estimator's cv lists row positions, but it gets only {len(train)} of the "
                 f"{len(y)} rows. Give it a number of folds, or a splitter such as GroupKFold."
             ) from error
-        except ValueError as error:
+        except ValueError as error:  # A class may have lost all its rows, or all that have weight.
             weights = np.asarray(params.get("sample_weight", 1))
             learned = y[train][weights != 0] if weights.ndim == 1 else y[train]
             cause = "was held out" + " or has a sample_weight of zero" * (weights.ndim == 1)
@@ -311,7 +331,11 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
             ) from error
 
     def _sees_near_copies(self, X: Any, y: Array, keys: Array) -> bool:
-        """Tell whether the rows come in tight clusters. `keys` are their hashes."""
+        """Tell whether the rows come in tight clusters, as repeated measurements of a subject do.
+
+        The held-out rows would then be too like the training rows to prove anything. `keys` are the
+        rows' hashes, by which exact copies are left out of the test. Dask arrays are not tested.
+        """
         if is_distributed(X):
             return False
         # A model inside may read fewer columns, or transformed ones, and see what these rows hide.
@@ -322,7 +346,11 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return clustered(as_columns(X), distinct, len(targets) if is_classifier(self) else 1)
 
     def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
-        """Return the sketch of the rows given to `fit`, and these rows as it reads them."""
+        """Return what is needed to tell whether X and y are the rows that `fit` was given.
+
+        That is the stored summary of those rows, and X and y in the form that it takes: as a table,
+        and as a hash of each target. `Found.recognises` compares them.
+        """
         rows = as_columns(as_rows(X)) if self._columns is None else self._read_kernels(X)
         return self._row_sketch, rows, row_keys(self._read_targets(rows, y))
 
@@ -333,7 +361,11 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return params
 
     def _inner_rows(self, X: Any) -> Any:
-        """Return X for `estimator_`. Of precomputed kernels, it gets its training rows' columns."""
+        """Return new rows X as `estimator_` takes them.
+
+        Only precomputed kernels change. They come with a column for every row that `fit` was given,
+        and the model knows only those that were not held out.
+        """
         check_is_fitted(self)
         if self._columns is None:
             return X
@@ -341,6 +373,7 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return take_block(kernels, np.arange(kernels.shape[0]), self._columns)
 
     def _call(self, method: str, X: Any, **params: Any) -> Any:
+        """Call a method of the fitted `estimator_` on new rows, and pass the arguments on."""
         rows = self._inner_rows(X)
         return getattr(self.estimator_, method)(rows, **self._route(method, params))
 
@@ -424,8 +457,10 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return router.add(estimator=self.estimator, method_mapping=mapping)
 
     def __sklearn_tags__(self) -> Tags:
+        """Take over the inner estimator's tags, since it decides which inputs are accepted."""
         tags = super().__sklearn_tags__()
         if inner := tags_of(self.estimator):
+            # With holdout="all", precomputed columns belong to an earlier fit, and must not be cut.
             pairwise = inner.input_tags.pairwise and not holds_out_all(self.holdout)
             tags.input_tags = replace(inner.input_tags, pairwise=pairwise)
             tags.non_deterministic = inner.non_deterministic
@@ -439,7 +474,10 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
 
 
 def _refuse_training_rows(frozen: FrozenEstimator, X: Any, y: Array) -> None:
-    """Refuse rows that a frozen model was fitted on. Only skmkl's models can recognise theirs."""
+    """Refuse rows that a frozen model was fitted on, since they would give a false guarantee.
+
+    Only skmkl's models can recognise their training rows, by their method `_sketched`.
+    """
     models = find_models(frozen, lambda model: hasattr(model, "_sketched"))
     if any(found.was_trained_on(X, y) for found in models):
         raise ValueError(
@@ -450,13 +488,16 @@ def _refuse_training_rows(frozen: FrozenEstimator, X: Any, y: Array) -> None:
 
 
 def _ordered_dates(X: Any) -> Iterator[str]:
-    """Name the index and the columns of X whose dates mostly rise, or mostly fall."""
+    """Name the index and the columns of X whose dates mostly rise, or mostly fall.
+
+    Such rows are probably a time series, about whose future a random split proves nothing.
+    """
     if is_frame(X):
         index = nw.maybe_get_index(as_frame(X))
         if index is not None and index.dtype.kind == "M" and _are_ordered(index.dropna()):
             yield "the index"
     elif not (isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OM"):
-        return
+        return  # Only a data frame, or an array of objects or of dates, can hold dates.
     table = Table.of(X)
     for column in table.columns(np.flatnonzero(~table.is_number)):
         dates = column.values[~column.missing]

@@ -1,6 +1,6 @@
 """The bounds that a fit gets from its own training rows.
 
-`bound_attributes` is the entry point. It decides which rows count as independent draws, and whether
+`bound_attributes` is the entry point. It decides which rows count as independent, and whether
 the fit meets the conditions of the proofs. It then gathers the bounds in a `BoundReport`:
 `margin.py` has those on each binary problem, and `support.py` the one on the whole classifier.
 
@@ -16,7 +16,7 @@ import numpy as np
 from .._data.hashing import mixed_seed, row_keys
 from .._data.targets import shared_groups
 from .._fit.fit import Fit, SearchResult, indefinite_message
-from .._fit.tasks import Params
+from .._fit.tasks import Classification, Params
 from .._gram import max_pairwise_rows
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
@@ -24,7 +24,7 @@ from .._utils.parameters import check_number, check_option, check_probability
 from .._utils.progress import show_stage
 from .._validation.draws import count_draws, has_near_copies
 from .._validation.error import estimate_error
-from ..bounds._complexity import Estimate, check_draws, draw_chaos
+from ..bounds._complexity import Estimate, check_n_draws, draw_chaos
 from ..bounds._fit_report import (
     GROUPED,
     GUARANTEES,
@@ -39,14 +39,18 @@ from .support import support_bound
 
 CLASSIFIER_BOUNDS = ("tightest", *GUARANTEES, None)
 # With many classes, the remaining problems are skipped once the sum of the bounds reaches 1, or
-# once so many problems show that it is heading for so much. With 20 classes the first rule bounds
-# 16 of the 190 problems, in a tenth of the time, and the second rule 8.
+# once `_ENOUGH_TO_JUDGE` problems show that it is heading for `_HOPELESS_SUM`. With 20 classes the
+# first rule bounds 16 of the 190 problems, in a tenth of the time, and the second rule 8.
 _ENOUGH_TO_JUDGE, _HOPELESS_SUM = 8, 3.0
 
 
 @dataclass(frozen=True)
 class BoundParams:
-    """An estimator's parameters for its bounds. By default none is computed."""
+    """An estimator's parameters for its bounds. By default none is computed.
+
+    `bound` names the guarantee, `delta` is the probability that it fails, and `n_draws` is the
+    number of random sign vectors with which the chaos complexity is simulated.
+    """
 
     bound: str | None = None
     delta: float = 0.05
@@ -58,15 +62,19 @@ class BoundParams:
         check_probability("delta", self.delta)
         n_draws = check_number("n_draws", self.n_draws, "[2, inf)", integer=True, also=["auto"])
         if self.bound is not None and n_draws != "auto":
-            check_draws(n_draws, min(n_rows, max_pairwise_rows(params.approximation_rank)), 1)
+            # The kernels are not yet known, so this checks the memory for one.
+            check_n_draws(n_draws, min(n_rows, max_pairwise_rows(params.approximation_rank)), 1)
 
 
 def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, BoundReport | float]:
-    """Return the fitted attributes that `bound` asks for. Only a classifier has an error rate."""
+    """Return the estimator's fitted attributes for its bounds, by name; none if `bound` is None.
+
+    Only a classifier has an error rate to bound. Any other model gets just the chaos complexity.
+    """
     if options.bound is None:
         return {}
     show_stage("computing the bounds")
-    if result.fit.multiclass is None:
+    if not isinstance(result.fit.task, Classification):
         return {"chaos_complexity_": float(Evidence(result.fit, options).chaos_complexity())}
     report = report_bounds(result, options)
     if report.obstacle is None and (cause := _unmet_condition(report, result)):
@@ -79,13 +87,16 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, Bo
 
 
 def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
-    """Compute a classifier's bounds, and the estimates that are reported beside them."""
+    """Compute a classifier's bounds, and the estimates that are reported beside them.
+
+    If an obstacle rules the bounds out, the report has only the estimates and that reason.
+    """
     fit, sample, multiclass = result.fit, result.fit.sample, result.fit.multiclass
-    draw_counts = count_draws(fit.task, sample)
-    evidence = Evidence(fit, options, draw_counts)
+    n_independent = count_draws(fit.task, sample)  # Each distinct row has a count.
+    evidence = Evidence(fit, options, n_independent)
     scores = fit.scores()
     chaos = evidence.chaos_complexity() if result.chaos is None else result.chaos
-    estimate = estimate_error(result, scores, draw_counts)
+    estimate = estimate_error(result, scores, n_independent)
     notes = (*_notes(evidence), *estimate.notes, *result.notes)
 
     problems, support = [], None
@@ -97,6 +108,7 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
             notes = (f"The support bound is 1, because {cause}.", *notes)
 
     n_rows = len(sample.inverse)
+    # A class that has no weight is in no problem, and is never predicted. Its rows are all errors.
     n_unpredicted = int(np.sum(~np.isin(sample.y[evidence.rows], multiclass.live)))
     return BoundReport(
         method=options.bound or "tightest",
@@ -122,96 +134,118 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
 
 
 class Evidence:
-    """The rows of a fit that count as independent draws, and the chaos of its kernels on them.
+    """The rows of a fit that count as independent, and a simulation of its kernels' chaos on them.
 
-    `rows` has the position of each such row among the sample's distinct rows. The bounds ignore the
-    sample weights, so `draw_counts`, the fit's own `count_draws`, is used only if there are none.
+    The proofs need independent rows, so the copies that resampling made are left out. `rows` lists
+    the others, as positions among the sample's distinct rows; one that recurs by chance is listed
+    as often as it counts. `n_independent` has those counts, if the caller has them from
+    `count_draws`.
     """
 
-    def __init__(self, fit: Fit, options: BoundParams, draw_counts: Array | None = None) -> None:
+    def __init__(self, fit: Fit, options: BoundParams, n_independent: Array | None = None) -> None:
         self.fit = fit
         self.options = options
-        sample, multiclass = fit.sample, fit.multiclass
-        if draw_counts is None or (sample.rows.weights != 1).any() or not sample.weights.all():
+        sample = fit.sample
+        # The bounds ignore the rows' weights, so counts that were made with weights are made anew.
+        if n_independent is None or (sample.rows.weights != 1).any() or not sample.weights.all():
             ones = np.ones(len(sample.inverse))
             unweighted = replace(sample, rows=replace(sample.rows, weights=ones), row_weights=ones)
-            draw_counts = count_draws(fit.task, unweighted)
-        self.rows = np.repeat(np.arange(len(draw_counts)), draw_counts.astype(np.intp))
+            n_independent = count_draws(fit.task, unweighted)
+        self.rows = np.repeat(np.arange(len(n_independent)), n_independent.astype(np.intp))
 
-        # A fixed seed would give the same signs and the same split to every sorted sample.
+        # A fixed seed would give the same random signs and the same random split to every sorted
+        # sample. So the seed is mixed with a hash of the rows.
         positions = sample.training.first[self.rows]
         keys = sample.training.keys[positions]
-        if isinstance(sample.views.kernel, StackBank):  # whose keys are only positions
+        if isinstance(sample.views.kernel, StackBank):
+            # The keys of precomputed kernels are only positions, so hash one entry of each row. It
+            # comes from the anti-diagonal, since the diagonal is often constant.
             keys = row_keys(np.asarray(sample.rows.X)[positions, positions[::-1]])
         self.seed = mixed_seed(fit.params.seed, keys)
 
         gram = sample.gram.take(self.rows).for_estimates().gram
-        if multiclass is None or (len(multiclass.pairs) > 1 and not multiclass.against_rest):
-            # No bound is on all the rows, so these draws only serve the estimate.
+        is_classifier = isinstance(fit.task, Classification)
+        if not is_classifier or (len(fit.problems) > 1 and not fit.multiclass.against_rest):
+            # Only a classifier has bounds, and one-vs-one has them on the rows of each pair. So
+            # this simulation serves only the estimate, for which a sample will do.
             gram = gram.take(rows_to_estimate_on(gram.n_rows, self.seed))
-        self.chaos_draws = draw_chaos(gram, options.n_draws, np.random.default_rng(self.seed))
+        self.chaos = draw_chaos(gram, options.n_draws, np.random.default_rng(self.seed))
 
     def chaos_complexity(self) -> Estimate:
-        """Estimate the chaos complexity of the unscaled kernels."""
-        return self.chaos_draws.complexity(self.fit.params.weighting.enclosing_p)
+        """Estimate the chaos complexity of all weighted sums of the unscaled kernels."""
+        return self.chaos.complexity(self.fit.params.weighting.enclosing_p)
 
     def binary_bounds(self, scores: Array, penalty: float) -> list[BinaryBounds]:
-        """Bound each binary problem. `scores` are the fit's, and `penalty` is that of its kernels.
+        """Compute the bounds on each of the classifier's binary problems.
 
-        With many classes, some problems may be skipped. Each then counts as 1, so that is safe.
+        `scores` are the fit's, without intercepts, and have shape (n_problems, n_distinct_rows).
+        `penalty` is added to ln(1 / delta) for whatever about the kernels was chosen on the rows.
+
+        The report adds the problems' bounds up. With many classes the sum soon says nothing, and
+        the remaining problems are skipped. Each then counts as 1, so that is safe.
         """
         multiclass, labels = self.fit.multiclass, self.fit.sample.y[self.rows]
         sizes = [len(labels)] * len(multiclass.pairs)
-        if not multiclass.against_rest:
+        if not multiclass.against_rest:  # Each problem has only the rows of its two classes.
             sizes = np.bincount(labels)[multiclass.sides].sum(axis=0).tolist()
         problems, total = [BinaryBounds(size, {}) for size in sizes], 0.0
         nats = np.log(len(sizes) / self.options.delta)
+        # In a random order, the first problems are a fair sample of them all.
         order = np.random.default_rng(self.seed).permutation(len(sizes)).tolist()
         for n_done, k in enumerate(order, start=1):
             problems[k] = self._bound_problem(k, scores[k], penalty)
             if len(multiclass.live) > LIMITS.few_classes:
                 bounds = [sum(problems[k].terms(f, nats).values()) for f in ("chaos", "pac_bayes")]
-                total += min(1.0, *bounds) * sizes[k] / len(labels)  # less than the report adds
+                # The report adds more than this, since it also allows for chance in the sizes.
+                total += min(1.0, *bounds) * sizes[k] / len(labels)
                 projected = total * len(sizes) / n_done if n_done >= _ENOUGH_TO_JUDGE else 0
                 if total >= 1 or projected >= _HOPELESS_SUM:
                     break
         return problems
 
     def _bound_problem(self, k: int, scores: Array, penalty: float) -> BinaryBounds:
-        """Compute each family's bounds on problem k, from the rows that have one of its labels."""
+        """Compute each family's bounds on problem k, from the rows that have one of its labels.
+
+        `scores` are that problem's, and `penalty` is as in `binary_bounds`.
+        """
         fit = self.fit
         labels = fit.multiclass.labels(k, fit.sample.y)
         rows = self.rows[labels[self.rows] != 0]
         gram = fit.sample.gram.take(rows)
-        rng = np.random.default_rng([self.seed, 1 + k])  # a 0 would repeat `chaos_draws`
-        # A proof needs draws on the exact kernels, and on exactly these rows.
+        rng = np.random.default_rng([self.seed, 1 + k])  # A 0 would repeat `self.chaos`'s signs.
+        # The proofs need a simulation on the exact kernels, and on exactly these rows.
         if fit.params.approximation_rank is not None:
-            draws = None
-        elif len(rows) == self.chaos_draws.n_rows == len(self.rows):
-            draws = self.chaos_draws
+            chaos = None
+        elif len(rows) == self.chaos.n_rows == len(self.rows):
+            chaos = self.chaos
         else:
-            draws = draw_chaos(gram, self.options.n_draws, rng, len(fit.problems))
-        binary = BinaryFit(fit, k, gram, labels[rows], scores[rows], draws, penalty)
+            chaos = draw_chaos(gram, self.options.n_draws, rng, len(fit.problems))
+        binary = BinaryFit(fit, k, gram, labels[rows], scores[rows], chaos, penalty)
         variants = {
             "chaos": [chaos_bound(binary, *rescaling) for rescaling in binary.rescalings],
             "pac_bayes": pac_bayes_bounds(binary, rng),
-            "corollary_4": corollary_4_bounds(binary, draws or self.chaos_draws),
+            "corollary_4": corollary_4_bounds(binary, chaos or self.chaos),
         }
         return BinaryBounds(len(rows), variants)
 
 
 def rows_to_estimate_on(n_rows: int, seed: int) -> Array:
-    """Return the positions of enough rows to estimate a chaos complexity, which soon levels off."""
+    """Return the positions of enough rows to estimate a chaos complexity.
+
+    Its cost is quadratic in the rows, and its value soon levels off, so a random sample will do.
+    Rows that are only a little over the limit are all kept.
+    """
     if n_rows <= 1.5 * LIMITS.estimate_rows:
         return np.arange(n_rows)
     return np.sort(np.random.default_rng(seed).choice(n_rows, LIMITS.estimate_rows, replace=False))
 
 
 def _errors_on_copies(fit: Fit, rows: Array, scores: Array) -> float:
-    """Return how far the training error falls when only the independent `rows` are counted.
+    """Return how far the training error falls when the rows that seem to be copies are left out.
 
-    The guarantees add it. If the copies were separate draws after all, then a row that recurs
-    often and is misclassified is not overlooked.
+    `rows` are those that count as independent, as positions among the distinct rows. The guarantees
+    add the result. So if the copies were independent after all, a row that recurs often and is
+    misclassified is not overlooked.
     """
     if len(rows) == len(fit.sample.inverse):
         return 0.0
@@ -220,7 +254,11 @@ def _errors_on_copies(fit: Fit, rows: Array, scores: Array) -> float:
 
 
 def _obstacle(result: SearchResult) -> str | None:
-    """Say why the bounds cannot even be computed as formulas, if they cannot."""
+    """Say why the bounds cannot even be computed as formulas; or return None if they can.
+
+    The causes are an indefinite kernel, a kernel that learned from the labels with no penalty, an
+    approximation that no proof covers, grouped rows, and a search that no proof covers.
+    """
     fit = result.fit
     if fit.indefinite.any():
         return indefinite_message(fit.sample.views, fit.indefinite)
@@ -234,7 +272,11 @@ def _obstacle(result: SearchResult) -> str | None:
 
 
 def _unmet_condition(report: BoundReport, result: SearchResult) -> str | None:
-    """Say why the computed bounds are no guarantee, if so. They remain in the report."""
+    """Say why the computed bounds are no guarantee; or return None if they are one.
+
+    Either one of the proofs' conditions is broken, or the rows come in tight clusters, and so are
+    not independent. The figures stay in the report, as formulas.
+    """
     if report.unmet:
         return f"No proof covers this fit. {' '.join(report.unmet)} {HOLD_OUT}"
     # Near copies are not looked for where the bound is no better than a random guess, or where the
@@ -245,7 +287,11 @@ def _unmet_condition(report: BoundReport, result: SearchResult) -> str | None:
 
 
 def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
-    """List the conditions of the proofs. "Not met" and "Not known" mark the report's `unmet`."""
+    """List the conditions of the proofs for the report. `n_independent` rows are no copies.
+
+    A sentence that starts with "Not met" or "Not known" is also one of the report's `unmet`
+    conditions, which set the bound to 1.
+    """
     sample, kernel = fit.sample, fit.sample.views.kernel
     yield "The rows are independent draws from the distribution of new rows."
     yield "Every possible label is in classes_."
@@ -267,12 +313,12 @@ def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
 
 
 def _notes(evidence: Evidence) -> Iterator[str]:
-    """List the remarks on the figures that are no guarantees."""
+    """List the remarks on Corollary 4 and the chaos complexity, which are no guarantees."""
     yield (
         "Corollary 4 is the paper's bound as printed: it assumes no intercept, and a margin and "
         "kernel scales fixed beforehand."
     )
     if not evidence.fit.params.weighting.positive:
         yield "The chaos complexity is that of the non-negative hull, a smaller class."
-    if (n_rows := evidence.chaos_draws.n_rows) < len(evidence.rows):
+    if (n_rows := evidence.chaos.n_rows) < len(evidence.rows):
         yield f"The chaos complexity is estimated on {n_rows:,} rows. No guarantee rests on it."

@@ -8,8 +8,12 @@ least of them:
 - `pac_bayes_bounds`: one with a prior fixed beforehand, and one with a prior learned from part of
   the rows.
 
-doc/proofs.rst derives them, and the symbols here follow it. It also lists every grid below, so a
-change to one must be made there too.
+The classifier is f = sum_m f_m + b, where f_m lies in the space of the kernel K_m, and |f_m| is its
+norm there. A row's margin is y f(x), with y = +1 or -1. A penalty is a number that is added to
+ln(1 / delta), so that a bound still holds after a choice was made on the same rows.
+
+doc/proofs.rst derives the bounds, and the symbols here follow it. It also lists the grids below
+that have a penalty, so a change to one must be made there too.
 """
 
 import math
@@ -31,24 +35,27 @@ from .._solvers.smo import jittered_cholesky, solve_block
 from .._utils.arrays import Array, chunks, conjugate, p_norm
 from .._utils.compiled import compiled
 from ..bounds._binomial import kl_inverse
-from ..bounds._complexity import ChaosDraws, log_binomial
+from ..bounds._complexity import SimulatedChaos, log_binomial
 from ..bounds._fit_report import Bound, Terms
 from ..bounds._ying_campbell import complexity_term
 from ..kernels._widths import index_length
 
 # The terms of the chaos bound and of Corollary 4.
 _TERM_NAMES = "training loss", "complexity", "confidence"
-# The radii r of the chaos bound. Its confidence term has their number built in.
+# The chaos bound scales f to each of these norms r, and takes the best. `ChaosBound.terms` has
+# their number, 40, built into its penalty.
 _CHAOS_RADII = 2 ** (np.arange(40) / 4)
 
-# The grids of the fixed prior. With only the budget 4 the bound is up to 23% looser. Without the
-# shifts it is 8% looser on 8,000 rows with landmarks. Only the radii have no penalty.
+# The grids of `_fixed_prior_bound`, which explains them. With only the budget 4 the bound is up to
+# 23% looser. Without the shifts it is 8% looser on 8,000 rows with landmarks. Only the radii have
+# no penalty.
 _BUDGETS = (0, 1, 2, 4, 8, 16)
 _SHIFTS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.5])
 _RADII = 2 ** (np.arange(-4, 29) / 4)
 
-# The grids of the learned prior. With one value in place of each, the bound is on average 1.4%,
-# 1.7% and 0.5% looser, and up to 16%. Without the learned prior it is 21% looser.
+# The grids of `_learned_prior_bound`, which explains them. With one value in place of each, the
+# bound is on average 1.4%, 1.7% and 0.5% looser, and up to 16%. Without that prior it is 21%
+# looser.
 _PRIOR_PRECISIONS = 4.0 ** np.arange(-3, 2)
 _PRIOR_STRETCHES = 2 ** (np.arange(-2, 8) / 2)
 _PRIOR_SHIFTS = np.array([0.5, 1.0, 1.5, 2.0])
@@ -64,8 +71,9 @@ _MIN_ROWS, _MIN_ROWS_PER_PROBLEM = 200, 25
 # A PAC-Bayes bound stores at most so many posteriors, of those that can be the best for some delta
 # above exp(-_MAX_NATS).
 _MAX_POSTERIORS, _MAX_NATS = 64, 25
-# The normal distribution function is tabulated this far from 0, with so many steps to a unit. The
-# values are raised, so that linear interpolation never falls below the function.
+# The normal distribution function Phi is tabulated this far from 0, with so many steps to a unit.
+# Linear interpolation errs by at most step^2 max|Phi''| / 8, and |Phi''| < 0.25. The values are
+# raised by that much, so that the interpolant never falls below Phi.
 _TABLE_END, _TABLE_STEPS = 8, 256
 _TABLE_POINTS = np.arange(-_TABLE_END * _TABLE_STEPS, _TABLE_END * _TABLE_STEPS + 2) / _TABLE_STEPS
 _PHI = ndtr(_TABLE_POINTS) + 0.25 / (8 * _TABLE_STEPS**2)
@@ -73,15 +81,19 @@ _PHI = ndtr(_TABLE_POINTS) + 0.25 / (8 * _TABLE_STEPS**2)
 
 @dataclass(frozen=True, eq=False)
 class BinaryFit:
-    """Binary problem `index` of a fit, on the independent rows that have one of its labels."""
+    """One binary classifier f = sum_m f_m + b of a fit, with all that its bounds are computed from.
+
+    It is the fit's problem number `index`. The Gram and the arrays cover the rows that count as
+    independent and have one of that problem's two labels.
+    """
 
     fit: Fit
     index: int
-    gram: Gram  # every kernel of the bank, unscaled
-    labels: Array  # +1 or -1
-    scores: Array  # f without its intercept
-    draws: ChaosDraws | None  # on exactly these rows; None if the kernels are approximated
-    penalty: float  # for whatever about the kernels was chosen on the rows
+    gram: Gram  # It has every candidate kernel, unscaled.
+    labels: Array  # Each is +1 or -1.
+    scores: Array  # These are the values of f - b.
+    chaos: SimulatedChaos | None  # It is on exactly these rows, or None for approximated kernels.
+    penalty: float  # It covers whatever about the kernels was chosen on the rows, such as a width.
 
     @property
     def intercept(self) -> float:
@@ -89,29 +101,31 @@ class BinaryFit:
 
     @cached_property
     def margins(self) -> Array:
+        """Each row's y f(x), which is positive if the row is classified correctly."""
         return self.labels * (self.scores + self.intercept)
 
     @cached_property
     def norms(self) -> Array:
-        """The norm |f_m| in the space of each unscaled kernel."""
+        """The norm of each part f_m in the space of its unscaled kernel; 0 if it has no weight."""
         norms = np.zeros(self.gram.n_kernels)
         norms[self.fit.usable] = self.fit.gram.function_norms(self.fit.functions[self.index])
         return norms
 
     @cached_property
     def rescalings(self) -> list[tuple[Array, float]]:
-        """The divisors of the kernels that the bounds try, each with its total penalty.
+        """The sizes at which the bounds try the kernels, as pairs of divisors and total penalty.
 
-        One large kernel makes a bound loose. So unless the kernels are at most 1 by their form, a
-        bound is also tried with each divided by a power of two near its mean diagonal. That
-        tightens the chaos bound by up to 20%.
+        The divisors have shape (n_kernels,). Dividing a kernel by d leaves f as it is, and
+        multiplies |f_m|^2 by d. One large kernel makes a bound loose. So unless the kernels are at
+        most 1 by their form, a bound is also tried with each divided by a power of two near its
+        mean diagonal. That tightens the chaos bound by up to 20%.
         """
         ones = np.ones(self.gram.n_kernels)
         if self.fit.sample.views.kernel.supremum == 1:
             return [(ones, self.penalty)]
         sizes = self.gram.diagonals.mean(axis=1)
         exponents = np.round(np.log2(np.where(sizes > 0, sizes, 1)))
-        penalty = self.penalty + np.log(2)
+        penalty = self.penalty + np.log(2)  # The two tries take half of delta each.
         equalised = [(2**exponents, penalty + index_length(exponents))] if exponents.any() else []
         return [(ones, penalty), *equalised]
 
@@ -119,25 +133,38 @@ class BinaryFit:
 @stored("chaos_bound")
 @dataclass(frozen=True, eq=False)
 class ChaosBound:
-    """The numbers from which the chaos bound follows at any confidence."""
+    """The numbers from which the chaos bound on the error rate follows at any confidence.
+
+    `chaos_bound` computes them, and explains the symbols. The arrays have an item for each radius r
+    in `_CHAOS_RADII`, which stands for the classifier scaled to the norm r.
+    """
 
     n_rows: int
-    description_length: float  # the penalty for the choices that were made on the rows
-    ramps: Array  # the mean ramp loss at each radius
-    cells: Array  # |j|, which says in which interval the intercept lies, at each radius
-    trace: float  # the q-norm of the kernels' mean diagonals
-    mean_upper: float  # the mean of |U+|_q over the draws
-    second_moment: float  # v, an upper limit on the mean square of |U+|_q
-    n_draws: float  # infinite if the draws were all the sign patterns
+    description_length: float  # The penalty for the choices that were made on the rows.
+    ramps: Array  # The mean ramp loss, clip(1 - margin, 0, 1), of the scaled classifier.
+    cells: Array  # |j|, where j / 2 is the multiple of 1/2 that is nearest to its intercept.
+    trace: float  # The q-norm of the kernels' mean diagonals.
+    mean_upper: float  # The mean of |U+|_q over the simulated sign vectors.
+    second_moment: float  # An upper limit on the expected square of |U+|_q.
+    n_draws: float  # The number of sign vectors; infinite if all possible ones were used.
 
     def terms(self, nats: float) -> Terms:
-        """Return the terms at the best radius, where `nats` is ln(1 / delta)."""
+        """Return the bound's three terms at the radius r where their sum is least.
+
+        `nats` is ln(1 / delta). The terms are the training loss, the complexity
+        2 r sqrt((trace + 2 chaos) / n) + 1 / (2 sqrt(n)), and a confidence term that covers the
+        choice of r. This is the theorem of "The chaos bound" in doc/proofs.rst.
+        """
         n, nats = self.n_rows, nats + self.description_length
+        # This always limits the expected chaos. The simulated mean may give a tighter one, once it
+        # is raised by an allowance that fails with probability delta / 10.
         chaos = np.sqrt(self.second_moment)
         if self.n_draws:
             allowance = np.sqrt(2 * self.second_moment * (np.log(10) + nats) / self.n_draws)
             chaos = min(chaos, self.mean_upper + allowance)
         complexity = 2 * _CHAOS_RADII * np.sqrt((self.trace + 2 * chaos) / n) + 0.5 / np.sqrt(n)
+        # The other 0.9 of delta is shared by the 40 radii and by the intercept's intervals j, each
+        # of which gets 1 / (1.5 (|j| + 1)(|j| + 2)). So the 60 is 40 times 1.5.
         union_penalty = np.log(60 / 0.9 * (self.cells + 1) * (self.cells + 2))
         table = np.array([self.ramps, complexity, np.sqrt(2 * (union_penalty + nats) / n)])
         table[np.isnan(table)] = np.inf
@@ -145,31 +172,47 @@ class ChaosBound:
 
 
 def chaos_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Bound:
-    """Compute the chaos bound for one of the `rescalings` of the kernels."""
+    """Bound the error rate by the training margins and by how well the kernels fit random signs.
+
+    `divisors` and `penalty` are one of `binary.rescalings`. The chaos of the kernel K_m under signs
+    e is U_m = sum_{i<j} e_i e_j K_m(i, j) / n. If the kernel weights lie in the unit ball of the
+    p-norm, the most that they can make of it is |U+|_q, the q-norm of the positive U_m, where
+    1/p + 1/q = 1. The classifier's size is then the 2p/(p + 1)-norm of its parts' norms |f_m|.
+    `ChaosBound.terms` puts these numbers together.
+    """
     p = binary.fit.params.weighting.enclosing_p
-    q, n, draws = conjugate(p), binary.gram.n_rows, binary.draws
+    q, n, chaos = conjugate(p), binary.gram.n_rows, binary.chaos
+    # The exponent is 2p / (p + 1), in a form that allows p = inf. If every f_m is 0, then any
+    # positive size will do.
     norm = p_norm(binary.norms * divisors**0.5, 2 - 2 / (p + 1)) or abs(binary.intercept) or 1.0
     # One sort gives the mean of clip(1 - r * margin / norm, 0, 1) for every radius r.
     margins = np.sort(np.maximum(binary.margins, 0)) / norm
     n_inside = margins.searchsorted(1 / _CHAOS_RADII)
     traces = binary.gram.diagonals.mean(axis=1) / divisors
-    moments = draws.second_moments / divisors**2 if draws else traces**2 / 2
+    # E U_m^2 is known from the simulation's pass. Without that, K_ij^2 <= K_ii K_jj limits it.
+    moments = chaos.second_moments / divisors**2 if chaos else traces**2 / 2
     return ChaosBound(
         n_rows=n,
         description_length=penalty,
         ramps=(n_inside - _CHAOS_RADII * np.r_[0, margins.cumsum()][n_inside]) / n,
+        # The cap keeps the square of this finite.
         cells=np.minimum(np.abs(np.round(2 * _CHAOS_RADII * binary.intercept / norm)), 1e150),
         trace=float(p_norm(traces, q)),
-        mean_upper=float(p_norm(np.maximum(draws.values / divisors, 0), q).mean()) if draws else 0,
+        mean_upper=float(p_norm(np.maximum(chaos.values / divisors, 0), q).mean()) if chaos else 0,
+        # The factor is the most by which a squared q-norm can exceed a squared 2-norm.
         second_moment=float(len(traces) ** max(0, 2 / q - 1) * moments.sum()),
-        n_draws=0 if draws is None else np.inf if draws.is_exhaustive else len(draws.values),
+        n_draws=0 if chaos is None else np.inf if chaos.is_exhaustive else len(chaos.values),
     )
 
 
 @stored("corollary_4")
 @dataclass(frozen=True)
 class Corollary4:
-    """The arguments of `skmkl.bounds.margin_bound`, with the margins reduced to their mean loss."""
+    """The numbers from which Corollary 4 of Ying and Campbell (2009) follows at any confidence.
+
+    They are the arguments of `skmkl.bounds.margin_bound`, which states the formula. In place of the
+    margins there is their mean ramp loss, clip(1 - margin, 0, 1).
+    """
 
     n_rows: int
     ramp: float
@@ -178,42 +221,72 @@ class Corollary4:
     regularization: float
 
     def terms(self, nats: float) -> Terms:
-        """Return the terms of the bound, where `nats` is ln(1 / delta)."""
+        """Return the training loss, complexity and confidence terms. `nats` is ln(1 / delta)."""
         complexity = complexity_term(self.n_rows, self.chaos, self.kappa, self.regularization**-0.5)
         confidence = 3 * math.sqrt((math.log(2) + nats) / self.n_rows)
         return dict(zip(_TERM_NAMES, (self.ramp, complexity, confidence), strict=True))
 
 
-def corollary_4_bounds(binary: BinaryFit, draws: ChaosDraws) -> list[Bound]:
-    """Return the paper's bound on the fit's scaled kernels. It does not cover signed weights."""
+def corollary_4_bounds(binary: BinaryFit, chaos: SimulatedChaos) -> list[Bound]:
+    """Evaluate the margin bound of Ying and Campbell (2009, Corollary 4) for a binary classifier.
+
+    For n rows, the bound on the error rate is
+
+        ramp + (4 (sqrt(2 U) + kappa) / sqrt(lambda) + 2 + 3 sqrt(ln(2 / delta))) / sqrt(n).
+
+    Here ramp is the mean of clip(1 - margin, 0, 1), and lambda is the weight of |f|^2 against the
+    mean loss. U is the chaos complexity of the weighted sums of kernels that the fit could choose,
+    and kappa^2 is their largest diagonal entry. `chaos` is the simulation from which U is
+    estimated.
+
+    The figure is reported for comparison, and is no guarantee: the corollary allows no intercept,
+    and no scaling of the kernels that depends on the rows. The list holds this one bound, or none
+    if the kernel weights may be negative.
+    """
     fit, task, n = binary.fit, cast(Classification, binary.fit.task), binary.gram.n_rows
     if not fit.params.weighting.positive:
         return []
-    p = fit.params.weighting.enclosing_p
+    p = fit.params.weighting.enclosing_p  # The kernel weights have a p-norm of at most 1.
     ramp = float(np.clip(1 - binary.margins, 0, 1).mean())
+    # By Hölder's inequality, no weighted sum exceeds the conjugate norm of the scaled diagonals.
     kappa = float(np.sqrt(p_norm(binary.gram.diagonals.max(axis=1) / fit.scales, conjugate(p))))
-    # The paper's 1 / lambda, as in `regularization_from_C`, is the squared radius of its ball.
+    # 1 / lambda limits |f|^2. A fit with `max_norm` sets that limit itself. For any other it is
+    # 2 n C times the loss at margin 0, as in `regularization_from_C`; `cost_factor` is that C.
     squared_radius = 2 * n * task.cost_factor * CLASSIFICATION_LOSSES[task.loss].at_zero
     regularization = 1 / squared_radius if task.max_norm is None else task.max_norm**-2
-    return [Corollary4(n, ramp, float(draws.complexity(p, fit.scales)), kappa, regularization)]
+    return [Corollary4(n, ramp, float(chaos.complexity(p, fit.scales)), kappa, regularization)]
 
 
 @stored("pac_bayes_bound")
 @dataclass(frozen=True, eq=False)
 class PacBayesBound:
-    """Candidate posteriors, of which the best is taken at each confidence."""
+    """The numbers from which a PAC-Bayes bound on the error rate follows at any confidence.
+
+    The PAC-Bayes theorem bounds the expected loss of a randomised classifier, which is drawn from a
+    *posterior* distribution around the fitted one. Each array has an item for each candidate
+    posterior, and the best is taken. One candidate's bound is
+
+        factor * kl_inverse(loss, (cost + ln(1 / delta)) / n_rows).
+    """
 
     n_rows: int
-    losses: Array  # the mean loss of each one's randomised classifier
-    costs: Array  # its divergence from the prior, plus its penalties, in nats
-    factors: Array  # how many times that classifier's loss the error rate can be
+    losses: Array  # The randomised classifier's mean loss on the rows.
+    costs: Array  # The posterior's Kullback-Leibler divergence from the prior, plus penalties.
+    factors: Array  # The fitted classifier's error rate is at most this times the expected loss.
 
     @classmethod
     def of(cls, n_rows: int, losses: Array, costs: Array, factors: Array) -> "PacBayesBound":
-        """Keep those of a grid of posteriors that can be the best. The arrays are broadcast."""
+        """Make the bound from a grid of posteriors, and keep only those that can be the best.
+
+        The three arrays are as in the class, and are broadcast together. A model stores the result,
+        so it should be small. Every bound rises with ln(1 / delta). So a posterior is of no use if
+        its bound at 0 is above another's at `_MAX_NATS`.
+        """
+        # The theorem itself adds ln(2 sqrt(n)).
         costs = np.nan_to_num(costs + np.log(2 * np.sqrt(n_rows)), nan=np.inf, posinf=np.inf)
         grid = cls(n_rows, *map(np.ravel, np.broadcast_arrays(losses, costs, factors)))
-        # The inverse of kl is slow, so a cheap lower limit on each bound screens them first.
+        # `kl_inverse` is slow, so the grid is first screened with a cheap lower limit on each
+        # bound. The best of every 16th candidate is a ceiling that a useful one must be under.
         floors = np.maximum(grid.losses, -np.expm1(-grid.costs / n_rows)) * grid.factors
         ceiling = grid._take(floors.argsort()[::16])._bounds(_MAX_NATS).min()
         # A loss that was rounded up may exceed 1, and then its floor exceeds its bound.
@@ -223,25 +296,37 @@ class PacBayesBound:
         return grid._take(bounds.argsort()[: min(n_useful, _MAX_POSTERIORS)])
 
     def _take(self, kept: Array) -> "PacBayesBound":
+        """Return the bound with only the posteriors at these positions, or in this mask."""
         return PacBayesBound(self.n_rows, self.losses[kept], self.costs[kept], self.factors[kept])
 
     def _bounds(self, nats: float) -> Array:
+        """Return each posterior's bound on the error rate, where `nats` is ln(1 / delta)."""
         return kl_inverse(self.losses, (self.costs + nats) / self.n_rows) * self.factors
 
     def terms(self, nats: float) -> Terms:
-        """Return the terms for the best posterior, where `nats` is ln(1 / delta)."""
+        """Split the best posterior's bound into three terms, where `nats` is ln(1 / delta).
+
+        The first two add up to the bound on the randomised classifier's loss. The third is what it
+        takes to pass from that classifier to the fitted one.
+        """
         bounds = self._bounds(nats)
         best = bounds.argmin()
         loss, bound = min(float(self.losses[best]), 1.0), float(bounds[best])
-        gibbs = bound / float(self.factors[best])  # the bound on the randomised classifier
+        gibbs = bound / float(self.factors[best])  # This bounds the randomised classifier.
         return {"training loss": loss, "complexity": gibbs - loss, "derandomisation": bound - gibbs}
 
 
 def pac_bayes_bounds(binary: BinaryFit, rng: np.random.Generator) -> list[Bound]:
-    """Return the bounds with a fixed prior and with a learned one. Each prior has half of delta."""
+    """Bound the error rate by the PAC-Bayes theorem, with a fixed prior and with a learned one.
+
+    Each of the two has half of delta, so the report may take the lesser. For the learned prior the
+    rows are split at random: the `first` part trains the prior, and the bound is computed on the
+    `second`. That needs exact kernels (which have a `binary.chaos`), enough rows, and both labels
+    in the first part.
+    """
     bounds: list[Bound] = [_fixed_prior_bound(binary, *choice) for choice in binary.rescalings]
     n = binary.gram.n_rows
-    if binary.draws and n >= max(_MIN_ROWS, _MIN_ROWS_PER_PROBLEM * len(binary.fit.problems)):
+    if binary.chaos and n >= max(_MIN_ROWS, _MIN_ROWS_PER_PROBLEM * len(binary.fit.problems)):
         # The first part stays in random order, since the sample's order may depend on the second.
         first, second = np.split(rng.permutation(n), [int(min(_PRIOR_SHARE * n, _MAX_PRIOR_ROWS))])
         if np.ptp(binary.labels[first]) > 0:
@@ -250,32 +335,46 @@ def pac_bayes_bounds(binary: BinaryFit, rng: np.random.Generator) -> list[Bound]
 
 
 def _fixed_prior_bound(binary: BinaryFit, divisors: Array, penalty: float) -> PacBayesBound:
-    """Compute the bound whose prior is a standard Gaussian on a mixture t of the kernels."""
+    """Compute the PAC-Bayes bound whose prior is a standard Gaussian, which is centred on 0.
+
+    `divisors` and `penalty` are one of `binary.rescalings`. The prior is on the weight vectors of
+    the kernel sum_m t_m K_m, whose features are phi(x). The posterior is centred on a multiple of
+    the fitted classifier. Its noise acts on phi(x) - c, where c is a mean of the rows' features,
+    and has a further standard deviation tau in the intercept. Every combination of these is tried:
+
+    - a budget, which says how closely `_mixture` may fit t to the classifier;
+    - a radius, which is the norm to which the classifier's weight vector is stretched;
+    - a shift s, which is the margin below which the randomised classifier has a loss.
+
+    "A fixed prior" in doc/proofs.rst has the formulas.
+    """
     gram, kernel = binary.gram, binary.fit.sample.views.kernel
-    # <phi_m(x_i), c_m> and |c_m|^2, where the centre c_m is a mean of training features.
-    if binary.draws:
-        products, centre_norms = binary.draws.row_means, binary.draws.row_means.mean(axis=1)
+    # These are <phi(x_i), c> and |c|^2 in each kernel's space. A simulation has already found them.
+    if binary.chaos:
+        products, centre_norms = binary.chaos.row_means, binary.chaos.row_means.mean(axis=1)
     else:
         products, centre_norms = gram.centres()
     is_bounded = np.isfinite(kernel.supremum)
     shifts = _SHIFTS if is_bounded else _SHIFTS[:1]
-    budgets = _BUDGETS if gram.n_kernels > 1 else _BUDGETS[:1]  # one kernel has one mixture
-    penalty += np.log(2 * len(budgets) * len(shifts))
+    budgets = _BUDGETS if gram.n_kernels > 1 else _BUDGETS[:1]  # One kernel has one mixture.
+    penalty += np.log(2 * len(budgets) * len(shifts))  # The 2 leaves half to the learned prior.
     losses, costs, factors = [], [], []
     for budget in budgets:
         shares, mixture_penalty = _mixture(binary.norms * divisors**0.5, budget)
         t = shares / divisors
-        k = max(float(t @ centre_norms), 0.0)
-        variances = np.maximum(t @ gram.diagonals - 2 * (t @ products) + k, 0)
-        tau = np.clip(0.25 * np.sqrt(variances.mean()), 1e-6, 2)
+        k = max(float(t @ centre_norms), 0.0)  # This is |c|^2.
+        variances = np.maximum(t @ gram.diagonals - 2 * (t @ products) + k, 0)  # |phi(x) - c|^2
+        tau = np.clip(0.25 * np.sqrt(variances.mean()), 1e-6, 2)  # Any tau > 0 would be valid.
         stretches = _RADII / (np.sqrt((binary.norms**2 / t).sum()) or abs(binary.intercept) or 1.0)
+        # The first term is the weights' divergence. The others are the intercept's, from N(0, 4).
         divergence = _RADII**2 / 2 + np.log(2 / tau) - 0.5
         divergence += (tau**2 + (stretches * binary.intercept) ** 2 + k) / 8
-        # Any variance will do for an unbounded kernel, whose only shift is 0.
+        # The factor needs a limit on |phi(x) - c|^2 for every possible x. An unbounded kernel has
+        # none, but its only shift is 0, where the factor is 2 whatever the limit.
         kappa2 = t.sum() * kernel.supremum if is_bounded else 1.0
         max_variance = kappa2 + k if kernel.non_negative else (kappa2**0.5 + k**0.5) ** 2
-        rates = 1 / np.sqrt(variances + tau**2)
-        losses.append(_gibbs_losses(binary.margins * rates, rates, stretches, shifts))
+        units = 1 / np.sqrt(variances + tau**2)  # A score of 1, in each row's standard deviations.
+        losses.append(_gibbs_losses(binary.margins * units, units, stretches, shifts))
         costs.append([divergence + mixture_penalty + penalty])
         factors.append(1 / ndtr(shifts / np.sqrt(max_variance + tau**2))[:, None])
     return PacBayesBound.of(gram.n_rows, *map(np.array, (losses, costs, factors)))
@@ -284,27 +383,42 @@ def _fixed_prior_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Pa
 def _learned_prior_bound(
     binary: BinaryFit, first: Array, second: Array, rng: np.random.Generator
 ) -> PacBayesBound:
-    """Compute the bound on the `second` rows, with a prior that is learned from the `first`.
+    """Compute the PAC-Bayes bound on the `second` rows, with a prior learned from the `first`.
 
-    The prior is a Gaussian process that is centred on an SVM of the first rows, and is narrow where
-    they lie. It may depend on the second rows only through the choices that have a penalty.
+    The prior is a Gaussian on the weight vectors of the kernel sum_m t_m K_m + constant. It is
+    centred on a multiple of g, an SVM of the first rows, and the posterior on the same multiple of
+    the fitted classifier f. Both have the covariance (I + precision S)^-1, where S is the scatter
+    matrix of the first rows' features, projected on a few landmarks. Every combination of these is
+    tried:
+
+    - a precision, which narrows the Gaussians in the directions where the first rows lie;
+    - a stretch, which is the multiple of g and of f;
+    - a shift, which is the margin, in standard deviations, below which a row has a loss.
+
+    The prior may depend on the second rows only through the choices that have a penalty: t and
+    those three. "A learned prior" in doc/proofs.rst has the formulas.
     """
     gram, labels, scores = binary.gram, binary.labels, binary.scores
     t, penalty = _prior_kernel_weights(binary, first)
+    # The 2 leaves half of delta to the fixed prior.
     penalty += np.log(2 * _PRIOR_PRECISIONS.size * _PRIOR_STRETCHES.size * _PRIOR_SHIFTS.size)
 
-    # The centre of the prior, g, and its squared distance from the fitted function.
+    # Fit g from coefficients of 0, where the dual's gradient is the labels. A start from f would be
+    # quicker, but would let the second rows into the prior.
     block = gram.combine(t, first)
     problem = Hinge(first, labels[first], np.ones(len(first)))
     coef, ridge = np.zeros((2, len(first)))
     solve_block(block, ridge, problem, coef, labels[first].copy(), _PRIOR_TOL, max_bursts=2)
     prior_scores = block @ coef
     offset = binary.intercept - problem.best_intercept(prior_scores)
-    constant = max(block.diagonal().mean(), 1.0)  # the kernel of the intercept
+    constant = max(block.diagonal().mean(), 1.0)  # This is the kernel of the intercept.
+    # Expand |f - g|^2, in which <f, g> = sum_i coef_i f(x_i), and add the intercepts' part.
     distance = (binary.norms**2 / t).sum() - 2 * coef @ scores[first] + coef @ prior_scores
     distance = max(distance, 0) + offset**2 / constant
 
-    # Coordinates in the span of the landmarks' features, along the first rows' principal axes.
+    # Find the eigenvectors of S. A function's values at the landmarks, times `to_axes`, are its
+    # coordinates along them. The covariance is diagonal there, which gives the divergence of the
+    # posterior from the prior, for each precision.
     n_landmarks = int(min(3 * np.sqrt(gram.n_rows), _MAX_LANDMARKS))
     landmarks = np.sort(rng.permutation(len(first))[:n_landmarks])
     lower = jittered_cholesky(block[np.ix_(landmarks, landmarks)] + constant, 1e-9 * constant)
@@ -315,16 +429,18 @@ def _learned_prior_bound(
     difference = ((scores[first] - prior_scores)[landmarks] + offset) @ to_axes
     divergences = distance + _PRIOR_PRECISIONS * (eigenvalues @ difference**2)
 
-    # The prior's standard deviation at each of the second rows, for each precision.
+    # Find the standard deviation of each second row's score, for each precision. Its variance is
+    # the kernel's diagonal, less the part that the narrowing removes along each eigenvector.
     variances = np.tile(t @ gram.diagonals[:, second] + constant, (len(_PRIOR_PRECISIONS), 1))
     explained = 1 - 1 / (1 + np.outer(_PRIOR_PRECISIONS, eigenvalues))
     for rows in chunks(len(second), 2048):
         coordinates = (gram.combine(t, second[rows], first[landmarks]) + constant) @ to_axes
         variances[:, rows] -= explained @ (coordinates**2).T
-    deviations = np.sqrt(np.maximum(variances, 0) + 1e-6 * constant)  # the floor covers rounding
+    deviations = np.sqrt(np.maximum(variances, 0) + 1e-6 * constant)  # The floor covers rounding.
 
-    margins, rates = binary.margins[second] / deviations, np.ones(len(second))
-    losses = [_gibbs_losses(row, rates, _PRIOR_STRETCHES, _PRIOR_SHIFTS) for row in margins]
+    margins, units = binary.margins[second] / deviations, np.ones(len(second))
+    losses = [_gibbs_losses(row, units, _PRIOR_STRETCHES, _PRIOR_SHIFTS) for row in margins]
+    # The grid's axes are the precision, the shift and the stretch.
     costs = np.outer(divergences, _PRIOR_STRETCHES**2 / 2)[:, None] + penalty
     return PacBayesBound.of(len(second), np.array(losses), costs, 1 / ndtr(_PRIOR_SHIFTS)[:, None])
 
@@ -332,24 +448,33 @@ def _learned_prior_bound(
 def _prior_kernel_weights(binary: BinaryFit, first: Array) -> tuple[Array, float]:
     """Return the learned prior's weights t on the unscaled kernels, and their total penalty.
 
-    An SVM of the `first` rows at C = 1 on these weights resembles the fit. The fit only guides the
-    choice of a mixture and of a power of two. Its own scales depend on all the rows, so the kernels
-    are divided by their variances on the first rows instead.
+    They are chosen so that an SVM of the `first` rows, at C = 1 on sum_m t_m K_m, resembles the
+    fit. But the fit has seen all the rows, and the prior may not. So
+
+        t_m = 2^exponent * shares_m / (the variance of kernel m on the first rows),
+
+    where the fit guides only the whole number `exponent` and the `shares`. Both come from lists
+    that are fixed beforehand, and have a penalty.
     """
     fit, n = binary.fit, binary.gram.n_rows
     moments = measure(binary.gram.take(first), np.ones(len(first)))
     variances = np.where(moments.constant, 1.0, moments.variances)
+    # These would be the fit's weights, if its kernels had been divided by those variances.
     weights = np.abs(fit.weights[binary.index]) / fit.scales * variances
     shares, penalty = _mixture(weights, _PRIOR_BUDGET)
     C = fit.problems[binary.index].cost.sum() / n
+    # An SVM of fewer rows needs a larger C to resemble the fit. The root is a rule of thumb.
     exponent = np.round(np.log2(max(C * weights.sum() * np.sqrt(n / len(first)), 1e-30)))
     return 2.0**exponent * shares / variances, binary.penalty + penalty + index_length(exponent)
 
 
 def _mixture(norms: Array, budget: int) -> tuple[Array, float]:
-    """Return a mixture t of the kernels that sums to 1, and the penalty for choosing it.
+    """Return positive kernel weights t that sum to 1, and the penalty for choosing them.
 
-    The `budget` is handed out one unit at a time, where it lowers sum(norms**2 / t) most.
+    A prior's weights must come from a finite list. Here they are `budget` whole units, shared among
+    the kernels, and a quarter of a unit spread evenly so that none is 0. Each unit goes where it
+    most lowers sum(norms**2 / t), which is the squared norm of a function whose parts have these
+    `norms`. The penalty is the logarithm of the number of ways to share the units.
     """
     counts, used = np.full(len(norms), 0.25 / len(norms)), np.flatnonzero(norms)
     for _ in range(budget):
@@ -359,10 +484,15 @@ def _mixture(norms: Array, budget: int) -> tuple[Array, float]:
 
 
 @compiled
-def _gibbs_losses(margins: Array, rates: Array, stretches: Array, shifts: Array) -> Array:
-    """Return the mean of Phi(shift * rates - stretch * margins), for each shift and stretch.
+def _gibbs_losses(margins: Array, units: Array, stretches: Array, shifts: Array) -> Array:
+    """Return the mean loss of a randomised classifier, with shape (n_shifts, n_stretches).
 
-    Phi is read from a table, which is far quicker than computing it, and errs upwards.
+    A row's random margin is normal, with `stretch` times the fitted margin as its mean. The loss is
+    the chance that it falls below the `shift`, which is Phi(shift * units - stretch * margins).
+    `margins` are given in each row's standard deviations, and `units` converts a shift to those.
+
+    Phi, the normal distribution function, is interpolated in a table. That is far quicker than
+    computing it, and errs upwards.
     """
     out = np.empty((len(shifts), len(stretches)))
     end = 2.0 * _TABLE_END * _TABLE_STEPS
@@ -370,9 +500,9 @@ def _gibbs_losses(margins: Array, rates: Array, stretches: Array, shifts: Array)
         for r in range(len(stretches)):
             total = 0.0
             for i in range(len(margins)):
-                x = (shifts[s] * rates[i] - stretches[r] * margins[i] + _TABLE_END) * _TABLE_STEPS
-                x = max(x, 0.0) if x < end else end  # a NaN counts as the largest loss
-                cell = np.uint64(x)
-                total += _PHI[cell] + (x - cell) * (_PHI[cell + np.uint64(1)] - _PHI[cell])
+                x = (shifts[s] * units[i] - stretches[r] * margins[i] + _TABLE_END) * _TABLE_STEPS
+                x = max(x, 0.0) if x < end else end  # A NaN counts as the largest loss.
+                step = np.uint64(x)
+                total += _PHI[step] + (x - step) * (_PHI[step + np.uint64(1)] - _PHI[step])
             out[s, r] = total / len(margins)
     return out

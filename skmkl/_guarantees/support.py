@@ -1,8 +1,11 @@
 """The bound from the count of support vectors. doc/proofs_support.rst derives it.
 
-The count is that of a *reference*: an exact, unweighted SVM at C = 1, whose kernel weights are the
-fit's own, rounded to a lattice. If the fitted function is within 1 of the reference everywhere,
-then it can err only on a row that would become one of the reference's support vectors.
+An SVM with few support vectors must predict well, but only if it is exact, and its kernel was fixed
+beforehand. So the count is that of a *reference*: an exact, unweighted SVM at C = 1, whose kernel
+weights are the fit's own, rounded to a *lattice* of the values 2^(i / steps). If the fitted
+function is within 1 of the reference everywhere, then it can err only on a row that would become
+one of the reference's support vectors. The choice of the reference has a *penalty*, a number that
+is added to ln(1 / delta).
 
 The reference is solved only to a duality gap. Everything that is read from it allows for that gap,
 so the bound is true however well the solver did.
@@ -45,26 +48,33 @@ _GAP_ROUNDING = 1e-14
 @stored("support_bound")
 @dataclass(frozen=True)
 class SupportBound:
-    """The numbers from which the support bound follows at any confidence."""
+    """The numbers from which the support-vector bound follows at any confidence."""
 
     n_rows: int
-    n_counted: int  # at least the number of the references' support vectors
-    description_length: float  # the penalty for the choice of the references
+    n_counted: int  # It is at least the number of the exact SVMs' support vectors.
+    description_length: float  # This is the penalty for the choice of those SVMs.
 
     def terms(self, nats: float) -> Terms:
-        """Return the terms of the bound, where `nats` is ln(1 / delta)."""
+        """Split the bound into the share of support vectors, and an allowance for chance.
+
+        `nats` is ln(1 / delta).
+        """
         limit = compression_limit(self.n_counted, self.n_rows, nats + self.description_length)
         share = self.n_counted / self.n_rows
         return {"support vectors": share, "confidence": limit - share}
 
 
 def support_bound(fit: Fit, rows: Array, penalty: float) -> tuple[SupportBound | None, str | None]:
-    """Return the bound; or None, with a clause that says why it does not apply.
+    """Bound a classifier's error rate by the support vectors of exact SVMs that are close to it.
 
-    `rows` are the independent rows, as positions among the distinct ones. `penalty` is that of the
-    bank of kernels.
+    Return the bound and None; or None and a clause that says why it does not apply. `rows` are the
+    rows that count as independent, as positions among the distinct ones. `penalty` is added to
+    ln(1 / delta) for whatever about the kernels was chosen on the rows.
+
+    Each solution of the fit gets its own exact SVM, a `Reference`. A row counts once if it may be a
+    support vector of any of them, so one bound covers all the classes.
     """
-    copies = np.bincount(fit.sample.inverse)
+    copies = np.bincount(fit.sample.inverse)  # Each distinct row was given this many times.
     if cause := _why_no_plain_svm(fit, copies):
         return None, cause
     penalty += _form_penalty(fit) + _copies_penalty(copies, np.bincount(rows))
@@ -79,12 +89,17 @@ def support_bound(fit: Fit, rows: Array, penalty: float) -> tuple[SupportBound |
         penalty += nearest[1]
     n_counted = int(is_counted[rows].sum())
     if not np.isfinite(fit.sample.views.kernel.supremum):
-        n_counted += int(fit.weights.any(axis=0).sum())  # each kernel's row of largest diagonal
+        # The proof then limits each kernel by its largest diagonal, and counts that row too.
+        n_counted += int(fit.weights.any(axis=0).sum())
     return SupportBound(len(rows), min(n_counted, len(rows)), float(penalty)), None
 
 
 def _why_no_plain_svm(fit: Fit, copies: Array) -> str | None:
-    """Say why the fit is no plain SVM, if it is none. Only a plain SVM is near a reference."""
+    """Say why the fit is no exact-kernel, unweighted SVM with the hinge loss; or return None.
+
+    The bound compares the fit with such an SVM, and any other fit would be too far from it.
+    `copies` says how many times each distinct row was given.
+    """
     if fit.problems[0].smooth:
         return "it needs the hinge loss"
     if fit.params.approximation_rank is not None:
@@ -92,6 +107,7 @@ def _why_no_plain_svm(fit: Fit, copies: Array) -> str | None:
     for solution in fit.solutions:
         if not (solution.weights >= 0).all() or not solution.weights.any():
             return "it needs kernel weights that are positive"
+        # A distinct row's cost is C times the total weight of its copies.
         Cs = np.concatenate([problem.cost / copies[problem.rows] for problem in solution.problems])
         # The reference has every row. A class with no weight would be in no problem, and uncounted.
         if not fit.sample.weights.all() or np.ptp(Cs) > 1e-9 * Cs.max():
@@ -100,7 +116,12 @@ def _why_no_plain_svm(fit: Fit, copies: Array) -> str | None:
 
 
 def _form_penalty(fit: Fit) -> float:
-    """Return the penalty for the intercept, the sharing of weights, and the set of kernels used."""
+    """Return what the bound adds to ln(1 / delta) for the form of the exact SVMs that it counts.
+
+    The form is whether they have an intercept, whether the problems share their kernel weights, and
+    which kernels have weight. For k of M kernels, the penalty is ln M for the number k, and
+    ln C(M, k) for the subset.
+    """
     is_unusual = np.array([not fit.problems[0].fit_intercept, len(fit.solutions) > 1])
     n_kernels = fit.sample.gram.n_kernels
     n_used = np.array([np.count_nonzero(solution.weights) for solution in fit.solutions])
@@ -108,45 +129,58 @@ def _form_penalty(fit: Fit) -> float:
     return for_kernels - np.log(np.where(is_unusual, _UNUSUAL_SHARE, 1 - _UNUSUAL_SHARE)).sum()
 
 
-def _copies_penalty(copies: Array, draws: Array) -> float:
-    """Return the penalty for treating the draws' numbers of copies as independent of each other.
+def _copies_penalty(copies: Array, n_real: Array) -> float:
+    """Return what the bound adds to ln(1 / delta) if resampling has repeated the rows unevenly.
 
-    Each distinct row has `copies`, of which `draws` are independent. The penalty is minus the log
-    of the chance that independent numbers would have exactly the observed frequencies. It is 0 if
-    every draw has as many copies as every other.
+    Each distinct row was given `copies` times, of which `n_real` are independent observations. So
+    each observation is listed copies / n_real times. The proof needs those multiplicities to be
+    independent, and in a resample of fixed size they are not. The penalty makes up for that: it is
+    minus the logarithm of the multinomial chance that independent multiplicities would have exactly
+    the observed frequencies. It is 0 if they are all equal.
     """
-    frequencies = np.bincount(np.unique(copies / draws, return_inverse=True)[1], draws)
+    frequencies = np.bincount(np.unique(copies / n_real, return_inverse=True)[1], n_real)
     n = frequencies.sum()
     return gammaln(frequencies + 1).sum() - gammaln(n + 1) - frequencies @ np.log(frequencies / n)
 
 
 def _lattice_penalty(indices: Array, steps: int) -> float:
-    """Return the penalty for a lattice, and for each weight's power of two and step on it."""
+    """Return what the bound adds to ln(1 / delta) for the kernel weights 2^(indices / steps).
+
+    Its three terms are for the choice of `steps`, for each weight's whole power of two, and for
+    each weight's step above that power.
+    """
     return np.log(len(_LATTICES)) + index_length(indices // steps) + len(indices) * np.log(steps)
 
 
 def _least_possible_bound(fit: Fit, rows: Array, penalty: float) -> float:
-    """Return the bound that the fit's own support vectors would give at the least penalty."""
+    """Predict the best that the bound could be, so that a hopeless fit solves no further SVM.
+
+    It counts the fit's own support vectors among the independent `rows`, and adds to `penalty` only
+    that of the cheapest kernel weights. It takes delta as 1.
+    """
     is_support = np.zeros(fit.gram.n_rows, dtype=bool)
-    for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
-        is_support[problem.rows[iterate.coef != 0]] = True
+    is_support[np.concatenate([f.rows[f.coef != 0] for f in fit.functions])] = True
     for solution in fit.solutions:
         penalty += _lattice_penalty(np.zeros(np.count_nonzero(solution.weights)), _LATTICES[0])
     return compression_limit(is_support[rows].sum(), len(rows), penalty)
 
 
 class Reference:
-    """The references for the problems of one solution f, on any positive weights t.
+    """The exact SVMs g with which one fitted solution f is compared, to count support vectors.
 
-    `copies` counts each distinct row's copies. Only the kernels that f uses take part, unscaled.
+    There is one for each choice of positive kernel weights t: the SVM at C = 1 on the kernel
+    sum_m t_m K_m, in each of the solution's problems. Only the kernels that f uses take part,
+    unscaled. `copies` says how many times each distinct row was given, and is its weight in the
+    loss.
     """
 
     def __init__(self, fit: Fit, solution: Solution, copies: Array) -> None:
         used = np.flatnonzero(solution.weights)
         self.fitted = solution
         self.gram = fit.sample.gram.select(fit.usable[used]).for_repeated_use()
-        self.weights = solution.weights[used] / fit.scales[fit.usable[used]]  # of f
-        self.max_diagonals = np.full(len(used), fit.sample.views.kernel.supremum)  # R_m
+        self.weights = solution.weights[used] / fit.scales[fit.usable[used]]  # f has these weights.
+        # R_m limits K_m(x, x): by the kernel's form if it can, and otherwise on these rows.
+        self.max_diagonals = np.full(len(used), fit.sample.views.kernel.supremum)
         if not np.isfinite(self.max_diagonals).all():
             self.max_diagonals = self.gram.diagonals.max(axis=1)
         self.problems: list[Problem] = [
@@ -155,25 +189,28 @@ class Reference:
         ]
         self.solver = inner_solver(self.gram, self.problems)
 
+        # An SVM at C on a kernel is the SVM at 1 on C times it, with coefficients divided by C.
         C = solution.problems[0].cost[0] / self.problems[0].cost[0]
         pairs = zip(self.problems, solution.iterates, strict=True)
         largest = max((np.abs(iterate.coef) / problem.cost).max() for problem, iterate in pairs)
         # If no coefficient is near its limit, a smaller C gives the same SVM, and the rounding of
         # the weights matters less. That tightens the bound by 17% on separable classes.
         C = min(C, 2 * largest or C)
-        self.unrounded = C * self.weights  # the t whose reference an exact fit would be
+        self.unrounded = C * self.weights  # At this t, g would equal an exactly solved f.
         guesses = [replace(iterate, coef=iterate.coef / C) for iterate in solution.iterates]
         self.start = self.solver.start(self.unrounded, guesses)
 
-        # The most that each kernel adds to a score of f, |f_m| sqrt(R_m).
+        # Kernel m adds at most |f_m| sqrt(R_m) to a score of f. `squares` are the largest |f_m|^2.
         squares = np.max([iterate.norms[used] for iterate in solution.iterates], axis=0)
         squares = np.maximum(squares, 0) * solution.weights[used] * self.weights
         self.max_scores = np.sqrt(squares * self.max_diagonals)
 
     def find_near(self) -> tuple[Array, float] | None:
-        """Find the coarsest lattice whose reference is within 1 of f.
+        """Round the fit's kernel weights ever more finely, until their exact SVM is within 1 of f.
 
-        Return the mask of the rows that it counts, and its penalty; or None if there is none.
+        The weights are rounded to powers 2^(i / steps). Coarse ones are tried first, because their
+        penalty is smaller. Return a mask of the rows that may be that SVM's support vectors, and
+        the penalty; or None if no SVM is near enough.
         """
         n_tries = 0
         for steps in _LATTICES:
@@ -189,14 +226,17 @@ class Reference:
         return None
 
     def compare(self, t: Array) -> tuple[float, Array]:
-        """Solve the reference g for the weights t, and return what is proved of the exact one.
+        """Solve the SVM g for the kernel weights t, and return what is proved of the exact one.
 
-        That is an upper limit on |f(x) - g(x)| in every problem, wherever the diagonals are within
-        `max_diagonals`; and a mask of the rows, which holds all whose margin is at most 1.
+        The first result is an upper limit on |f(x) - g(x)| in every problem, for any x whose
+        K_m(x, x) are within `max_diagonals`. By Cauchy-Schwarz it is sum_m |f_m - g_m| sqrt(R_m),
+        plus the difference of the intercepts, plus a slack for the solver's error. The second
+        result is a mask of the rows, which holds all whose exact margin is at most 1.
         """
         max_diagonal = t @ self.max_diagonals
         n_support = max(np.count_nonzero(iterate.coef) for iterate in self.start)
-        # The gap is about a tenth of the worst violation for each support vector.
+        # The slack is sqrt(gap * max_diagonal), and the duality gap is about a tenth of the worst
+        # violation of the optimality conditions for each support vector. Solve for that violation.
         violation = _WANTED_SLACK**2 / (max_diagonal * max(n_support / 10, 1))
         accuracy = Accuracy(share=1.0, slope=violation, strict=True)
         iterates = self.solver.solve(t, self.start, accuracy)
@@ -208,22 +248,26 @@ class Reference:
             # The exact scores are within this, and the exact intercept is within as much again.
             slack = _weight_error(problem, iterate.coef, margins, max_diagonal) * max_diagonal**0.5
             slack *= 2 if problem.fit_intercept else 1
-            is_counted[problem.rows[~(margins > 1 + slack)]] = True
+            is_counted[problem.rows[~(margins > 1 + slack)]] = True  # A NaN margin counts too.
 
             fitted = self.fitted.iterates[k]
             assert fitted.parts is not None and iterate.parts is not None
+            # `coef` are the coefficients of each f_m - g_m, and `parts` hold the values of f_m and
+            # g_m on the rows. Coefficients times values give the squared norm |f_m - g_m|^2.
             coef = self.weights[:, None] * fitted.coef - t[:, None] * iterate.coef
-            squares = np.abs(inner(coef, fitted.parts - iterate.parts))  # |f_m - g_m|^2
+            squares = np.abs(inner(coef, fitted.parts - iterate.parts))
             distance = np.sqrt(squares * self.max_diagonals).sum()
             distances.append(distance + abs(self.fitted.intercepts[k] - intercept) + slack)
         return float(np.max(distances)), is_counted
 
 
 def least_intercept(problem: Problem, scores: Array) -> float:
-    """Return the intercept nearest to 0 among those that minimise the hinge loss.
+    """Return the intercept nearest to 0 among those that minimise the hinge loss of these scores.
 
-    They lie between two neighbouring order statistics of `target - scores`, with each row
-    repeated as often as its cost says.
+    The best intercepts form an interval, and the proof needs a rule that picks one. A row's loss
+    has its kink where the intercept is `target - scores`. The total loss has the slope -n_positive
+    far to the left, and each kink adds its row's cost, which is a whole number. So the slope is 0
+    between the n_positive-th kink and the next.
     """
     if not problem.fit_intercept:
         return 0.0
@@ -236,10 +280,12 @@ def least_intercept(problem: Problem, scores: Array) -> float:
 
 
 def _weight_error(problem: Problem, coef: Array, margins: Array, max_diagonal: float) -> float:
-    """Return an upper limit on the distance between the weight vector of `coef` and the exact one.
+    """Limit the distance in feature space between a solver's SVM and the exact one.
 
-    It is the root of the duality gap, plus an allowance for coefficients that do not sum to 0. It
-    is infinite if a coefficient is outside its range.
+    `coef` are the solver's dual coefficients y_i alpha_i, `margins` are its y_i g(x_i), and
+    `max_diagonal` limits K(x, x). The objective is strongly convex, so the distance is at most the
+    root of the duality gap, plus an allowance for coefficients that do not sum to 0. It is infinite
+    if a coefficient is outside its range, since the gap then proves nothing.
     """
     alphas = problem.target * coef
     if not ((alphas >= 0).all() and (alphas <= problem.cost).all()):

@@ -62,7 +62,7 @@ def holdout_bound(
     """Bound the error rate of any classifier from its errors on held-out rows.
 
     With ``k`` errors on ``n`` rows it is ``binomial_upper_limit(k, n, delta / n_candidates)``. The
-    rows must be independent draws that played no part in the fit or its preprocessing. The bound
+    rows must be independent, and have played no part in the fit or its preprocessing. The bound
     is for the model fitted without them: not for a refit on all rows, nor for a mean over folds.
 
     Parameters
@@ -92,7 +92,7 @@ def holdout_bound(
     >>> holdout_bound(y_true, y_pred, per_class=True)
     {'a': 0.071..., 'b': 0.165...}
     """
-    share = check_probability("delta", delta) / check_count("n_candidates", n_candidates)
+    delta = check_probability("delta", delta) / check_count("n_candidates", n_candidates)
     truth, labels = _check_labels(y_true, "y_true")
     predicted, predicted_labels = _check_labels(y_pred, "y_pred")
     if len(truth) != len(predicted):
@@ -107,16 +107,20 @@ def holdout_bound(
         )
     wrong = truth != predicted
     if not per_class:
-        return binomial_upper_limit(int(wrong.sum()), len(wrong), share)
+        return binomial_upper_limit(int(wrong.sum()), len(wrong), delta)
     bounds = {}
     for label in labels:
         within = wrong[truth == label]
-        bounds[label] = binomial_upper_limit(int(within.sum()), len(within), share / len(labels))
+        bounds[label] = binomial_upper_limit(int(within.sum()), len(within), delta / len(labels))
     return bounds
 
 
 def _check_labels(labels: ArrayLike, name: str) -> tuple[Array, list[Any]]:
-    """Return the labels as a vector, and the distinct ones. Refuse what is no class label."""
+    """Return class labels as a vector, and a list of the distinct ones.
+
+    Missing labels, mixed types and fractions are refused, in a message that calls the argument
+    `name`. Fractions usually mean that scores were passed in place of predictions.
+    """
     array = np.asarray(labels)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(
@@ -169,23 +173,27 @@ def binomial_upper_limit(k: int, n: int, delta: float) -> float:
         raise ValueError(f"k={k} events cannot occur in n={n} trials. Pass the events first.")
     if k == n:
         return 1.0
-    # The mirrored quantile avoids 1 - delta, which rounds to 1 for a tiny delta.
+    # This is the 1 - delta quantile of Beta(k + 1, n - k). The mirrored form avoids computing
+    # 1 - delta, which rounds to 1 for a tiny delta.
     return float(1 - betaincinv(n - k, k + 1, delta))
 
 
 @compiled
-def kl_inverse(rates: Array, budgets: Array) -> Array:
-    """Return, for each rate, the largest p with kl(rate || p) <= its budget.
+def kl_inverse(means: Array, budgets: Array) -> Array:
+    """Return, for each observed mean q, the largest p with kl(q || p) <= its budget.
 
-    kl is the relative entropy between two coins. It is convex in p, so Newton's method, started
-    above the root, stays above it, and every step is a true limit.
+    Here kl(q || p) = q ln(q / p) + (1 - q) ln((1 - q) / (1 - p)). For n independent losses between
+    0 and 1, and the budget ln(1 / delta) / n, p is an upper limit on the expected loss. kl is
+    convex in p, so Newton's method, started above the root, stays above it, and every step is a
+    true limit.
     """
-    out = np.ones(len(rates))
-    for k in range(len(rates)):
-        q, budget = min(max(rates[k], 1e-300), 1.0), budgets[k]
+    out = np.ones(len(means))
+    for k in range(len(means)):
+        q, budget = min(max(means[k], 1e-300), 1.0), budgets[k]
         if q >= 1 - 1e-12 or not budget < 25:
-            continue
+            continue  # The limit stays 1, which is always true. A budget of NaN ends here too.
         entropy = -q * math.log(q) - (1 - q) * math.log1p(-q)
+        # Both starts are above the root: by Pinsker's inequality, and by dropping kl's -q ln(p).
         p = min(q + math.sqrt(budget / 2), -math.expm1(-(budget + entropy) / (1 - q)))
         for _ in range(30):
             if p >= 1 - 1e-12 or p <= q:
@@ -200,22 +208,26 @@ def kl_inverse(rates: Array, budgets: Array) -> Array:
 
 
 def compression_limit(n_picked: int, n_rows: int, nats: float) -> float:
-    """Return Campi and Garatti's limit on the chance that a new row changes a compression.
+    """Bound the error rate of a model that depends on only `n_picked` of its `n_rows` rows.
 
-    `nats` is ln(1 / delta). For a rule that picks k of n rows, the limit is the e that solves
+    An SVM is one, since it depends only on its support vectors. The limit is Campi and Garatti's,
+    on the chance that a new row would change which rows are picked. It fails with probability
+    delta, and `nats` is ln(1 / delta). For k of n rows it is the e that solves
 
-        delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1.
+        delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1,
 
-    The logarithm of the left side is convex and rising in u = -ln(1 - e). So Newton's method,
-    started above the root, stays above it, and every step is a true limit.
+    where C is the binomial coefficient. The logarithm of the left side is convex and rising in
+    u = -ln(1 - e). So Newton's method, started above the root, stays above it, and every step is a
+    true limit.
     """
     if n_picked >= n_rows or not np.isfinite(nats):
         return 1.0
     m = np.arange(n_picked, n_rows + 1)
-    log_choices = gammaln(m + 1) - gammaln(m - n_picked + 1)
+    log_choices = gammaln(m + 1) - gammaln(m - n_picked + 1)  # The k! of C(m, k) cancels.
+    # The terms of the sum are exp(logs + powers * u).
     logs = log_choices[:-1] - log_choices[-1] - np.log(n_rows) - nats
     powers = n_rows - m[:-1]
-    u = (-logs / powers).min()  # where one term alone reaches 1
+    u = (-logs / powers).min()  # Here one term alone reaches 1, so this is above the root.
     for _ in range(50):
         terms = np.exp(logs + powers * u)
         total = terms.sum()

@@ -1,9 +1,10 @@
-"""The Rademacher chaos complexity of a set of kernels (Definition 2 of Ying and Campbell).
+"""The Rademacher chaos complexity of a set of kernels (Definition 2 of Ying and Campbell, 2009).
 
-For random signs e, the chaos of a kernel K is U = sum_{i<j} e_i e_j K_ij / n. `draw_chaos` computes
-every kernel's chaos for many draws of the signs, in one pass over the Gram matrices, and
-`ChaosDraws.complexity` turns those into an estimate. The second half of the file has the upper
-limits on the complexity: for a range of Gaussian widths, and from covers of the kernels.
+For a vector e of random signs, the chaos of a kernel K is U = sum_{i<j} e_i e_j K_ij / n.
+`draw_chaos` computes every kernel's chaos for many sign vectors, in one pass over the Gram
+matrices, and `SimulatedChaos.complexity` turns those into an estimate. The second half of the file
+has the upper limits on the complexity: for a range of Gaussian widths, and from covers of the
+kernels. The numbers of lemmas and theorems are that paper's.
 """
 
 import math
@@ -26,10 +27,10 @@ from .._utils.parameters import (
 )
 from .._utils.resources import Resources, require_memory
 
-# n_draws="auto" takes as many draws as so many operations allow, within these limits.
+# n_draws="auto" takes as many sign vectors as so many operations allow, within these limits.
 _OPERATIONS = 4e8
 _MIN_DRAWS, _MAX_DRAWS = 24, 2000
-# It takes every sign pattern instead, if the operations allow and there are at most so many.
+# It takes every possible vector instead, if the operations allow and there are at most so many.
 _MAX_ENUMERATED = 2**15
 # Small tiles skip more of the lower triangle. Large ones need fewer calls, which suits many rows.
 _SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 160, 2048
@@ -47,11 +48,12 @@ class Estimate(float):
 def chaos_complexity(
     grams: ArrayLike, *, p: float = 1.0, n_draws: int | str = "auto", random_state: Any = 0
 ) -> Estimate:
-    r"""Estimate the Rademacher chaos complexity of a class of kernels (Definition 2).
+    r"""Estimate the Rademacher chaos complexity: how well some kernels can fit random labels.
 
-    It is :math:`E \sup_K |\sum_{i<j} \varepsilon_i \varepsilon_j K(x_i, x_j)| / n` over the
-    non-negative combinations of the kernels whose weights have p-norm 1. Where the sign
-    patterns are few, they are all enumerated and the value is exact.
+    It is :math:`E \sup_K |\sum_{i<j} \varepsilon_i \varepsilon_j K(x_i, x_j)| / n`, for :math:`n`
+    independent random signs :math:`\varepsilon_i` (Ying and Campbell, Definition 2). :math:`K`
+    ranges over the non-negative combinations of the kernels whose weights have p-norm 1. Where the
+    possible sign vectors are few, they are all enumerated and the value is exact.
 
     Parameters
     ----------
@@ -60,7 +62,7 @@ def chaos_complexity(
     p : float, default=1.0
         The norm of the weights. 1 is the convex hull.
     n_draws : int or "auto", default="auto"
-        The number of sign patterns. "auto" takes from 24 to 2,000, by their cost.
+        The number of random sign vectors. "auto" takes from 24 to 2,000, by their cost.
     random_state : int, Generator or None, default=0
         The seed of the signs.
 
@@ -84,18 +86,26 @@ def chaos_complexity(
 
 
 @dataclass(frozen=True, eq=False)
-class ChaosDraws:
-    """The chaos U_m of each kernel under the same random signs, with by-products of the pass."""
+class SimulatedChaos:
+    """Each kernel's chaos under the same random sign vectors, with by-products of computing it.
 
-    values: Array  # U_m, of shape (n_draws, n_kernels)
-    sign_sums: Array  # the sum of each draw's signs
+    For a vector e of n signs, the chaos of the kernel K_m is U_m = sum_{i<j} e_i e_j K_m(i, j) / n.
+    """
+
+    values: Array  # The U_m, with shape (n_vectors, n_kernels).
+    sign_sums: Array  # The sum of each vector's signs.
     n_rows: int
-    is_exhaustive: bool  # whether the draws are all the sign patterns
-    second_moments: Array  # E U_m^2, which is known exactly
-    row_means: Array  # of each Gram matrix, of shape (n_kernels, n_rows)
+    is_exhaustive: bool  # Whether the vectors are all the possible ones, so that means are exact.
+    second_moments: Array  # The exact E U_m^2, which is sum_{i<j} K_m(i, j)^2 / n^2.
+    row_means: Array  # The means of each Gram's rows, with shape (n_kernels, n_rows).
 
     def complexity(self, p: float, scales: Array | float = 1.0) -> Estimate:
-        """Estimate E max(|U+|_q, |U-|_q), for the kernels divided by their scales."""
+        """Estimate the chaos complexity of the kernels, after each is divided by its scale.
+
+        It is the expected largest |sum_m w_m U_m| over weights w >= 0 of p-norm 1. By Hölder's
+        inequality, that is the greater of the q-norms of the positive U_m and of the negative ones,
+        where 1/p + 1/q = 1.
+        """
         values, q = self.values / scales, conjugate(p)
         suprema = np.maximum(p_norm(np.maximum(values, 0), q), p_norm(np.maximum(-values, 0), q))
         if self.is_exhaustive:
@@ -106,23 +116,27 @@ class ChaosDraws:
         control = np.abs(self.sign_sums**2 - n) / (2 * n)
         uses_control = len(suprema) >= _MIN_DRAWS and np.ptp(control) > 0
         if uses_control:
+            # The control depends only on the number of positive signs, which is binomial.
             n_positive = np.arange(n + 1)
             chances = np.exp(log_binomial(n, n_positive) - n * np.log(2))
             control_mean = chances @ np.abs((2 * n_positive - n) ** 2 - n) / (2 * n)
             slope = np.cov(suprema, control)[0, 1] / control.var(ddof=1)
             suprema = suprema - slope * (control - control_mean)
         estimate = Estimate(max(suprema.mean(), 0.0))
+        # Fitting the slope uses up one more degree of freedom.
         estimate.stderr = float(suprema.std(ddof=1 + uses_control) / np.sqrt(len(suprema)))
         return estimate
 
 
 def draw_chaos(
     gram: Gram, n_draws: int | str, rng: np.random.Generator, n_passes: float = 1
-) -> ChaosDraws:
-    """Draw signs, and compute every kernel's chaos in one pass over the upper triangle.
+) -> SimulatedChaos:
+    """Draw `n_draws` vectors e of random signs, and compute each kernel's chaos under them.
 
-    The pass needs bounded memory, and runs on joblib's active backend. A caller that makes
-    `n_passes` such passes divides the operations of "auto" among them.
+    The chaos is sum_{i<j} e_i e_j K_ij / n. It takes one pass over the Grams' upper triangles, tile
+    by tile, which needs bounded memory and runs on joblib's active backend. With "auto", the number
+    of vectors is set by a budget of operations. A caller that makes several passes shares that
+    budget by giving `n_passes`, and a fraction enlarges it.
     """
     n = gram.n_rows
     signs, is_exhaustive = _draw_signs(n, gram.n_kernels * n_passes, n_draws, rng)
@@ -133,28 +147,39 @@ def draw_chaos(
     calls = [(gram, by_row, tiles[task]) for task in chunks(len(tiles), -(-len(tiles) // n_tasks))]
     results = zip(*gram.resources.on_backend(_tile_sums, calls), strict=True)
     forms, squares, sums = (np.asarray(sum(shares)) for shares in results)
-    return ChaosDraws(forms.T / n, signs.sum(axis=1), n, is_exhaustive, squares / n**2, sums / n)
+    return SimulatedChaos(forms.T / n, signs.sum(1), n, is_exhaustive, squares / n**2, sums / n)
 
 
 def _draw_signs(
     n_rows: int, n_kernels: float, n_draws: int | str, rng: np.random.Generator
 ) -> tuple[Array, bool]:
-    """Return signs of shape (n_draws, n_rows), and whether they are all the patterns.
+    """Return signs of shape (n_vectors, n_rows), and whether they are all the possible vectors.
 
-    The number of draws is fixed before any is made, as the proof of the chaos bound requires.
+    They are `n_draws` random vectors, or with "auto" as many as the cost on `n_kernels` kernels
+    allows. If that would cover the possible vectors, those are listed instead, and the chaos
+    complexity is exact. The number is fixed before any is drawn, as the proof of the chaos bound
+    requires.
     """
+    # One vector costs about n_rows^2 operations for each kernel. The 200 keeps tiny samples from
+    # seeming free, and above 500 rows the budget shrinks.
     affordable = _OPERATIONS / (n_kernels * (n_rows**2 + 200)) / max(1, n_rows / 500)
-    n_patterns = 2 ** min(n_rows - 1, 62)  # opposite signs give the same chaos
+    # Opposite vectors give the same chaos, so one sign is fixed. The cap keeps this within int64.
+    n_patterns = 2 ** min(n_rows - 1, 62)
     count = int(np.clip(affordable, _MIN_DRAWS, _MAX_DRAWS) if n_draws == "auto" else n_draws)
     if n_patterns <= max(count, min(affordable, _MAX_ENUMERATED) if n_draws == "auto" else 0):
+        # The bits of the number k are the signs of vector k.
         return 1.0 - 2 * ((np.arange(n_patterns)[:, None] >> np.arange(n_rows)) & 1), True
-    check_draws(count, n_rows, n_kernels)
+    check_n_draws(count, n_rows, n_kernels)
     signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
-    return np.asfortranarray(signs).astype(np.float64), False  # the tiles read them by row
+    return np.asfortranarray(signs).astype(np.float64), False  # The tiles read them by row.
 
 
-def check_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
-    """Refuse more draws than the memory holds."""
+def check_n_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
+    """Refuse a number of sign vectors that the memory cannot hold, before any is drawn.
+
+    Each vector needs a few floats for each row and each kernel. No more are ever made than the
+    2^(n_rows - 1) that differ by more than their sign.
+    """
     count = min(n_draws, 2 ** min(n_rows - 1, 62))
     require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
 
@@ -162,22 +187,28 @@ def check_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
 def _tile_sums(
     gram: Gram, signs: Array, tiles: list[tuple[slice, slice]]
 ) -> tuple[Array, Array, Array]:
-    """Return these tiles' shares of sum_{i<j} e_i e_j K_ij, sum_{i<j} K_ij^2 and the row sums.
+    """Sum over some tiles of the Grams' upper triangles, as one task of `draw_chaos`.
 
-    `signs` has shape (n_rows, n_draws). Each result has the kernels on its first axis.
+    A tile is a pair of slices, for its rows and its columns. The signs e have shape
+    (n_rows, n_vectors). The results are these tiles' shares of
+
+    - sum_{i<j} e_i e_j K_ij, with shape (n_kernels, n_vectors);
+    - sum_{i<j} K_ij^2, with shape (n_kernels,);
+    - the sums of the Grams' whole rows, with shape (n_kernels, n_rows).
     """
     n_draws = signs.shape[1]
     forms, squares = np.zeros((gram.n_kernels, n_draws)), np.zeros(gram.n_kernels)
     sums = np.zeros((gram.n_kernels, gram.n_rows))
     for top, side in tiles:
         left, right = signs[top], signs[side]
+        # A tile on the diagonal holds each pair twice, as (i, j) and (j, i).
         share = 0.5 if top == side else 1.0
         for kernels, batch in gram.batches(len(left) * max(len(right), n_draws)):
             block = batch.block(top, side)
             sums[kernels, top] += block @ np.ones(len(right))
             if top == side:
-                np.einsum("kii->ki", block)[:] = 0
-            else:
+                np.einsum("kii->ki", block)[:] = 0  # The other two sums leave out i = j.
+            else:  # The tile's mirror image, below the diagonal, is in no task.
                 sums[kernels, side] += np.ones(len(left)) @ block
             flat = block.reshape(len(block), 1, -1)
             squares[kernels] += share * (flat @ flat.transpose(0, 2, 1)).ravel()
@@ -196,8 +227,8 @@ def gaussian_range_chaos_bound(gamma_min: float, gamma_max: float) -> float:
 
     .. math:: \hat U_n \le \sqrt{1/2 + \sqrt{W} / 4}, \qquad W = \ln(\gamma_{max} / \gamma_{min})
 
-    It holds on every sample, for the unscaled kernels :math:`\exp(-\gamma \|x - x'\|^2)` and for
-    their mixtures. See :ref:`proofs`.
+    :math:`\hat U_n` is the complexity. The bound holds on every sample, for the unscaled kernels
+    :math:`\exp(-\gamma \|x - x'\|^2)` and for their mixtures. See :ref:`proofs`.
 
     Parameters
     ----------
@@ -247,15 +278,17 @@ def grid_allowance(step: float) -> float:
 
 
 def entropy_integral(grams: ArrayLike) -> float:
-    r"""Bound the entropy integral of Lemma 10 by covering the kernels greedily.
+    r"""Bound the entropy integral of a set of kernels, a measure of how much they differ.
 
     .. math::
 
         \int_0^\infty \ln N(\mathcal K \cup \{0\}, \varepsilon) \, d\varepsilon, \qquad
         d(K, K')^2 = \frac{1}{n^2} \sum_{i < j} (K_{ij} - K'_{ij})^2
 
-    :math:`N` counts the balls of radius :math:`\varepsilon` in a smallest cover. Centres are added
-    farthest first, starting from 0. Each stage is a cover, so the result is an upper bound.
+    :math:`N` is the least number of balls of radius :math:`\varepsilon`, in the distance :math:`d`,
+    that cover the kernels :math:`\mathcal K` and the zero kernel. Centres are added farthest first,
+    starting from 0. Each stage is a cover, so the result is an upper bound. Lemma 10 of Ying and
+    Campbell bounds the chaos complexity by this integral: see :func:`entropy_chaos_bound`.
 
     Parameters
     ----------
@@ -276,21 +309,24 @@ def entropy_integral(grams: ArrayLike) -> float:
     """
     stack = _check_grams(grams)
     n_kernels, n, _ = stack.shape
+    # Each kernel becomes a point, and d becomes the Euclidean distance. `distances` has each
+    # point's distance from the nearest centre so far.
     points = stack[:, np.triu(np.ones((n, n), dtype=bool), 1)] / n
     distances = np.linalg.norm(points, axis=1)
     integral = 0.0
     for n_centres in range(1, n_kernels + 1):
         farthest = distances.argmax()
-        # Below this radius the cover needs one more ball, and ln N rises by ln(1 + 1/k).
+        # Below this radius the cover needs another ball: ln N rises by ln(1 + 1 / n_centres).
         integral += float(distances[farthest]) * math.log1p(1 / n_centres)
         distances = np.minimum(distances, np.linalg.norm(points - points[farthest], axis=1))
     return integral
 
 
 def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
-    r"""Bound the chaos complexity by :math:`c` times the :func:`entropy_integral` (Lemma 10).
+    r"""Bound the chaos complexity by :math:`c` times the :func:`entropy_integral`.
 
-    It holds for the given kernels and for their convex hull, which has the same complexity.
+    This is Lemma 10 of Ying and Campbell. It holds for the given kernels and for their convex hull,
+    which has the same complexity.
 
     Parameters
     ----------
@@ -315,15 +351,17 @@ def entropy_chaos_bound(grams: ArrayLike, *, constant: float) -> float:
 def log_covering_number_bound(
     radius: float, n_samples: int, kappa: float, pseudo_dimension: int
 ) -> float:
-    r"""Bound the logarithm of the kernels' covering number by their pseudo-dimension (Lemma 11).
+    r"""Bound the logarithm of the kernels' covering number by their pseudo-dimension.
 
     .. math::
 
         N(\mathcal K \cup \{0\}, \varepsilon)
         \le 1 + \Big( \frac{e n^2 \kappa^2}{\varepsilon d} \Big)^d
 
-    It needs :math:`d \le n^2` and :math:`\varepsilon \le \kappa^2`. The logarithm is returned
-    because the number itself soon overflows.
+    :math:`N` is the least number of balls of radius :math:`\varepsilon` that cover the candidate
+    kernels :math:`\mathcal K` and the zero kernel, on :math:`n` rows. This is Lemma 11 of Ying and
+    Campbell. It needs :math:`d \le n^2` and :math:`\varepsilon \le \kappa^2`. The logarithm is
+    returned because the number itself soon overflows.
 
     Parameters
     ----------
@@ -365,9 +403,11 @@ def log_covering_number_bound(
 def pseudo_dimension_chaos_bound(
     n_samples: int, kappa: float, pseudo_dimension: int, *, constant: float
 ) -> float:
-    r"""Bound the chaos complexity on any sample by the kernels' pseudo-dimension (Theorem 6).
+    r"""Bound the chaos complexity on any sample by the kernels' pseudo-dimension.
 
     .. math:: \hat U_n \le c (1 + \kappa)^2 d \ln(2 e n^2)
+
+    :math:`\hat U_n` is the complexity on :math:`n` rows. This is Theorem 6 of Ying and Campbell.
 
     Parameters
     ----------
@@ -397,11 +437,12 @@ def pseudo_dimension_chaos_bound(
 
 
 def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
-    r"""Bound the chaos complexity of all Gaussians and their mixtures (Corollary 7).
+    r"""Bound the chaos complexity of all Gaussians and their mixtures, on any :math:`n` rows.
 
-    The Gaussians have :math:`\kappa = 1` and pseudo-dimension 1 (Lemma 12), so Theorem 6 gives
-    :math:`4 c \ln(2 e n^2)`. For a bounded range of widths, :func:`gaussian_range_chaos_bound`
-    needs no constant.
+    The bound is :math:`4 c \ln(2 e n^2)`, which is Corollary 7 of Ying and Campbell. It is
+    :func:`pseudo_dimension_chaos_bound` for kernels whose diagonal and pseudo-dimension are both 1,
+    as the Gaussians' are (Lemma 12). For a bounded range of widths,
+    :func:`gaussian_range_chaos_bound` needs no constant.
 
     Parameters
     ----------
@@ -426,7 +467,8 @@ def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
 def _check_grams(grams: ArrayLike) -> Array:
     """Return one Gram, a list of them or a stack as an array of shape (n_kernels, n, n).
 
-    The kernels may be on the first axis or on the last. The layout that is symmetric is taken.
+    The kernels may be on the first axis or on the last, and the layout whose matrices are symmetric
+    is taken. If both are, a list has them first and an array has them last.
     """
     remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
     stack = check_finite_array("grams", grams, 2 if np.ndim(grams) == 2 else 3, remedy)

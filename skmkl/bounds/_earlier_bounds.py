@@ -37,8 +37,8 @@ def srebro_ben_david_bound(
 ) -> float:
     r"""Evaluate the margin bound of Srebro and Ben-David, as Ying and Campbell quote it.
 
-    With :math:`a = \kappa^2 / (\gamma^2 \lambda)`, it is the share of margins below :math:`\gamma`
-    plus
+    It bounds the error rate when the kernel is learned. With :math:`n` rows and
+    :math:`a = \kappa^2 / (\gamma^2 \lambda)`, it is the share of margins below :math:`\gamma` plus
 
     .. math::
 
@@ -56,11 +56,12 @@ def srebro_ben_david_bound(
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     delta : float, default=0.05
         The probability that the bound fails, in (0, 1).
     margin : float, default=1.0
-        :math:`\gamma`, fixed before seeing the rows.
+        :math:`\gamma`, the margin below which a row has a loss. Fix it before seeing the rows.
 
     Returns
     -------
@@ -76,6 +77,7 @@ def srebro_ben_david_bound(
     values, margin = check_margins(margins), check_positive("margin", margin)
     n, d = len(values), check_count("pseudo_dimension", pseudo_dimension)
     ratio = (check_non_negative("kappa", kappa) * ball_radius(regularization) / margin) ** 2
+    # The first term is for the choice of the kernel, and the second for that of the function.
     kernels = 8 * (2 + d) * math.log(max(128 * math.e * n**3 * ratio / d, 1))
     functions = 256 * ratio * math.log(max(128 * n * ratio, 1))
     gap = math.sqrt((kernels + functions - math.log(check_probability("delta", delta))) / n)
@@ -99,19 +101,23 @@ def ying_zhou_bound(
         4 L \frac{\sqrt{2 R_n} + \kappa}{\sqrt{\lambda \sqrt n}}
         + M \sqrt{\frac{\ln(2 / \delta)}{n}} + \frac{2}{\sqrt n}
 
-    It follows Section 3 of Ying and Campbell, with :math:`\lambda \sqrt n` for the printed
-    :math:`\sqrt{n \lambda}`. The assumptions are those of :func:`generalization_gap_bound`.
+    The loss's maximum :math:`M` and Lipschitz constant :math:`L` come from :func:`loss_constants`.
+    The formula follows Section 3 of Ying and Campbell, with :math:`\lambda \sqrt n` for the printed
+    :math:`\sqrt{n \lambda}`. The assumptions are those of :func:`generalization_gap_bound`, for
+    :math:`n` rows.
 
     Parameters
     ----------
     n_samples : int
         The number of training rows.
     rademacher : float
-        :math:`R_n = E \sup_{K, x} |\sum_i \varepsilon_i K(x_i, x)| / \sqrt n`.
+        :math:`R_n = E \sup_{K, x} |\sum_i \varepsilon_i K(x_i, x)| / \sqrt n`, for random signs
+        :math:`\varepsilon_i`, the candidate kernels :math:`K` and all inputs :math:`x`.
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     loss : str, default="hinge"
         The loss, as in :func:`loss_constants`.
     loss_power : float, default=1.5
@@ -136,18 +142,20 @@ def ying_zhou_bound(
 
 
 def ying_zhou_rate(n_samples: int, exponent: float, *, constant: float) -> float:
-    r"""Compute the slower rate that :func:`ying_zhou_bound` gives in the setting of Example 1.
+    r"""Compute how fast :func:`ying_zhou_bound` makes the excess error fall, for separable classes.
 
     .. math:: c \sqrt{\ln n} \; n^{-\theta / (2 (2 + 3 \theta))}
 
-    Ying and Campbell print it without the first 2 in the exponent.
+    Compare it with the quicker :func:`separable_rate`, for the same setting and the same
+    number :math:`n` of rows. Ying and Campbell print it without the first 2 in the exponent.
 
     Parameters
     ----------
     n_samples : int
         The number of training rows, at least 2.
     exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
+        :math:`\theta`, the separation exponent of the paper's Definition 8. The larger it is, the
+        fewer rows lie near the boundary between the classes; ``inf`` is strict separation.
     constant : float
         :math:`c`, hidden in the paper's :math:`O(\cdot)`. It depends on the distribution.
 
@@ -167,21 +175,23 @@ def ying_zhou_rate(n_samples: int, exponent: float, *, constant: float) -> float
 
 
 def rademacher_bound(diagonal: ArrayLike, max_norm: float) -> float:
-    r"""Bound the Rademacher average of a ball on a given sample.
+    r"""Bound how well one kernel's functions of limited norm can fit random signs on given rows.
 
     .. math::
 
         \frac1n E \sup_{\|f\| \le r} \Big| \sum_i \varepsilon_i f(x_i) \Big|
         \le \frac{r}{n} \sqrt{\operatorname{tr} K}
 
-    The kernel must be positive semi-definite.
+    The left side is the Rademacher average of the ball of radius :math:`r` in the kernel's space,
+    for random signs :math:`\varepsilon_i` on :math:`n` rows. The Gram matrix :math:`K` must be
+    positive semi-definite.
 
     Parameters
     ----------
     diagonal : array-like of shape (n_samples,)
         The diagonal of the Gram matrix.
     max_norm : float
-        :math:`r`, the radius of the ball.
+        :math:`r`, the largest norm that a function may have in the kernel's space.
 
     Returns
     -------
@@ -198,10 +208,10 @@ def rademacher_bound(diagonal: ArrayLike, max_norm: float) -> float:
 
 
 def expected_rademacher_bound(n_samples: int, kappa: float, max_norm: float) -> float:
-    r"""Bound the Rademacher average of a ball, in expectation over the sample.
+    r"""Bound the Rademacher average of :func:`rademacher_bound`, in expectation over the sample.
 
-    The bound is :math:`r \kappa / \sqrt n`, for independent rows. It does not depend on the
-    dimension of the kernel's space.
+    For :math:`n` independent rows, and one kernel's functions of norm at most :math:`r`, the bound
+    is :math:`r \kappa / \sqrt n`. It does not depend on the dimension of the kernel's space.
 
     Parameters
     ----------
@@ -210,7 +220,7 @@ def expected_rademacher_bound(n_samples: int, kappa: float, max_norm: float) -> 
     kappa : float
         Any number with :math:`E K(X, X) \le \kappa^2`, such as :math:`\sup_x \sqrt{K(x, x)}`.
     max_norm : float
-        :math:`r`, the radius of the ball.
+        :math:`r`, the largest norm that a function may have in the kernel's space.
 
     Returns
     -------
@@ -236,12 +246,12 @@ def surrogate_loss_bound(
     lipschitz: float = 1.0,
     delta: float = 0.05,
 ) -> float:
-    r"""Bound the error rate of any function in a ball by its mean surrogate loss.
+    r"""Bound the error rate of any function of limited norm by its mean loss, such as the hinge.
 
     .. math:: A_n + c L r \kappa / \sqrt n + c \sqrt{\ln(1 / \delta) / n}
 
-    The rows are independent, the kernel and the radius are fixed beforehand, and the loss at
-    margin :math:`z` is :math:`L`-Lipschitz and at least :math:`\min(1, (1 - z)_+)`.
+    The :math:`n` rows are independent, the kernel and :math:`r` are fixed beforehand, and the loss
+    at margin :math:`z` is :math:`L`-Lipschitz and at least :math:`\min(1, (1 - z)_+)`.
 
     Parameters
     ----------
@@ -252,9 +262,10 @@ def surrogate_loss_bound(
     kappa : float
         :math:`\sup_x \sqrt{K(x, x)}`.
     max_norm : float
-        :math:`r`, the radius of the ball.
+        :math:`r`, the largest norm that a function may have in the kernel's space.
     constant : float
-        :math:`c`, which the notes leave unnamed. The result is a bound only if it is large enough.
+        :math:`c`, which the source leaves unnamed. The result is a bound only if it is large
+        enough.
     lipschitz : float, default=1.0
         :math:`L`. It is 1 for the hinge and the ramp.
     delta : float, default=0.05

@@ -17,7 +17,7 @@ from .._utils.parameters import check_number
 from .._utils.report import Page, Report
 from ._binomial import binomial_upper_limit
 
-Terms = dict[str, float]  # named numbers that add up to a bound
+Terms = dict[str, float]  # These named numbers add up to a bound.
 _Self = TypeVar("_Self", bound="GuaranteeReport")
 
 # The families of bounds, each with its title in a report or a plot.
@@ -47,33 +47,46 @@ class Bound(Protocol):
     """The numbers from which one bound can be stated at any confidence."""
 
     def terms(self, nats: float) -> Terms:
-        """Return the terms of the bound, where `nats` is ln(1 / delta)."""
+        """Return named terms that add up to a bound on the error rate. `nats` is ln(1 / delta)."""
 
 
 def _total(terms: Terms) -> float:
     return float(sum(terms.values()))
 
 
+def rounded_up(limit: float) -> str:
+    """Print an upper limit to three decimals, rounded up so that what is printed is true too."""
+    return f"{np.ceil(1000 * limit) / 1000:.3f}"
+
+
 @stored("binary_bounds")
 @dataclass(frozen=True)
 class BinaryBounds:
-    """The bounds on one binary problem of a classifier.
+    """The bounds on the error rate of one of a classifier's binary problems.
 
-    `variants` lists the bounds of each family, whose penalties already cover the choice among them.
-    It is empty for a problem that was skipped, because the sum over the problems was of no use.
+    `variants` maps each family, such as "chaos", to a list of bounds, whose penalties already cover
+    the choice of the least. It is empty for a problem that was skipped, because the sum over the
+    problems was of no use.
     """
 
     n_rows: int
     variants: dict[str, list[Bound]]
 
     def terms(self, family: str, nats: float) -> Terms:
-        """Return the terms of the family's tightest variant, where `nats` is ln(1 / delta)."""
+        """Return the terms of the least of one family's bounds, where `nats` is ln(1 / delta).
+
+        If there is none, the problem counts as 1, which no error rate exceeds.
+        """
         candidates = (variant.terms(nats) for variant in self.variants.get(family, []))
         return min(candidates, key=_total, default={"problems counted as 1": 1.0})
 
 
 class GuaranteeReport(Report):
-    """The base of the reports, which are dataclasses that compute their limits from two fields."""
+    """The base of the reports of guarantees.
+
+    Each is a dataclass that computes its limits on demand from `delta` and `n_candidates`, so `at`
+    restates it by changing just those two fields.
+    """
 
     delta: float
     n_candidates: int
@@ -104,7 +117,10 @@ class GuaranteeReport(Report):
         return replace(self, delta=delta, n_candidates=count or self.n_candidates)  # type: ignore[type-var]
 
     def _statement(self, claim: str, basis: str) -> str:
-        """Word a guarantee. `basis` says from which rows it comes."""
+        """Return a sentence such as "With probability 0.95 the error rate is at most 0.1 (...)".
+
+        `claim` is its middle, and `basis` goes in the brackets to say from which rows it comes.
+        """
         search = f"; best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
         return f"With probability {1 - self.delta:.12g} {claim} ({basis}{search})"
 
@@ -115,7 +131,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     """Every bound on a classifier's error rate, with its terms and its assumptions.
 
     The guarantees hold for independent rows, and for kernels and preprocessing fixed before the
-    rows were seen. Print the report, or show it in a notebook.
+    rows were seen. Print the report, or show it in a notebook. The bounds are then rounded up.
 
     Attributes
     ----------
@@ -128,8 +144,8 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         The guarantee from the count of support vectors, at `delta` alone. It is 1 if it does not
         apply, and `notes` then says why.
     corollary_4 : float
-        The paper's margin bound as printed. It is no guarantee; NaN for signed weights, and if
-        some of many binary problems were counted as 1.
+        Ying and Campbell's margin bound as printed. It is no guarantee; NaN for signed weights, and
+        if some of many binary problems were counted as 1.
     span : float
         An estimate of the error rate on new rows. Sample weights count in it, and class weights
         do not.
@@ -159,7 +175,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     n_samples : int
         The number of training rows.
     n_copies : int
-        How many of them are taken for copies of another row, and are not counted as draws.
+        How many of them are taken for copies of another row, and are not counted as independent.
     errors_on_copies : float
         How far the training error falls when the copies are not counted. The guarantees add it.
     """
@@ -177,12 +193,12 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     chaos_stderr: float
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
-    shares: dict[str, float]  # of delta, for each guarantee, as they were when the model was fitted
-    problems: list[BinaryBounds]  # empty if no bound was computed
-    pairwise: bool  # whether each problem covers only the rows of its own two classes
-    support_bound: Bound | None  # one bound for all the problems; None if it does not apply
-    n_unpredicted: int | None  # the rows of classes that have no weight, if there are such classes
-    obstacle: str | None  # why no guarantee applies
+    shares: dict[str, float]  # Each guarantee's share of delta, as it was at the time of the fit.
+    problems: list[BinaryBounds]  # It is empty if no bound was computed.
+    pairwise: bool  # Whether each problem covers only the rows of its own two classes.
+    support_bound: Bound | None  # One bound for all the problems, or None if it does not apply.
+    n_unpredicted: int | None  # How many rows are of classes with no weight, if there are such.
+    obstacle: str | None  # The reason why no guarantee applies, if none does.
     n_candidates: int = 1
 
     @property
@@ -199,10 +215,14 @@ class BoundReport(WithoutCaches, GuaranteeReport):
 
     @cached_property
     def terms(self) -> dict[str, Terms]:
+        """The terms of each family's bound, at the whole of `delta`."""
         return {family: self._terms(family) for family in [*self.shares, "corollary_4"]}
 
     def value(self, family: str) -> float:
-        """Give the bound of one key of `terms`, at `delta` alone and unclipped."""
+        """Give one family's bound, at `delta` alone and unclipped.
+
+        `family` is a key of `terms`: "chaos", "pac_bayes", "support" or "corollary_4".
+        """
         return _total(self._terms(family))
 
     @property
@@ -223,7 +243,11 @@ class BoundReport(WithoutCaches, GuaranteeReport):
 
     @cached_property
     def _chosen_terms(self) -> Terms:
-        """The terms of the guarantee. To take the least of several, they share delta."""
+        """The terms that add up to the guarantee that the estimator's `bound` asks for.
+
+        For "tightest" they are those of the least family. Each is then taken at its share of delta,
+        since the least of several bounds can fail whenever any one of them does.
+        """
         if self.obstacle is not None:
             return {NOT_APPLICABLE: np.inf}
         if self.method != "tightest":
@@ -235,7 +259,11 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         return min(candidates.values(), key=_total)
 
     def _terms(self, family: str, share: float = 1.0) -> Terms:
-        """Return the terms of a family's bound on the whole classifier, at a share of delta."""
+        """Return the terms of one family's bound on the whole classifier, at a share of delta.
+
+        The support-vector bound covers all the classes at once, and the other families are sums
+        over the binary problems. A family that does not apply has one term, which claims nothing.
+        """
         delta = self.delta * share / self.n_candidates
         # Corollary 4 is no guarantee, so 1 cannot stand in for a problem that lacks it.
         if family == "corollary_4" and not all(p.variants.get(family) for p in self.problems):
@@ -251,11 +279,13 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         return terms
 
     def _summed_terms(self, family: str, delta: float) -> Terms:
-        """Add up the bounds on the binary problems, which share delta equally.
+        """Bound the whole classifier by adding up one family's bounds on its binary problems.
 
-        With one problem for each pair of classes, each bound is weighted by an upper limit on how
-        often its two classes occur. Those limits take shares of delta too.
+        The classifier errs only if one of its problems does. With one problem for each pair of
+        classes, each bound is weighted by an upper limit on how often its two classes occur. The
+        classes that have no weight are never predicted, and add a limit on their own frequency.
         """
+        # Every problem's bound, and every limit on a frequency, takes an equal share of delta.
         delta /= len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
         n = self.n_samples - self.n_copies
         sizes = {problem.n_rows for problem in self.problems} if self.pairwise else ()
@@ -263,6 +293,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         total: Terms = {}
         for problem in self.problems:
             terms = problem.terms(family, -np.log(delta))
+            # A pair's error rate is at most 1, so a larger bound, or NaN, is replaced by that.
             if self.pairwise and family in GUARANTEES and not _total(terms) <= 1:
                 terms = {"pairs with no useful bound": 1.0}
             for name, value in terms.items():
@@ -273,10 +304,12 @@ class BoundReport(WithoutCaches, GuaranteeReport):
 
     @property
     def unmet(self) -> tuple[str, ...]:
+        """The `assumptions` that this fit is seen to break, or may break."""
         return tuple(line for line in self.assumptions if line.startswith(("Not met", "Not known")))
 
     @property
     def reason(self) -> str | None:
+        """Why the bound is 1, and what to do about it; None if it is below 1."""
         if self.obstacle is not None or self.unclipped < 1:
             return self.obstacle
         if self.method == "support":
@@ -293,10 +326,11 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         return f"{cause} {HOLD_OUT}"
 
     def _page(self) -> Page:
+        """Return what is printed: the guarantee, a table of the figures, and the remarks."""
         bound = self.generalization_bound
         copies = f", {self.n_copies:,} of them copies" if self.n_copies else ""
         basis = f"{self.method}; {self.n_samples:,} rows{copies}"
-        headline = self._statement(f"the error rate is at most {bound:.3f}", basis) + "."
+        headline = self._statement(f"the error rate is at most {rounded_up(bound)}", basis) + "."
         if bound < 1:
             headline += " It assumes independent rows, and no scaler or other step fitted on them."
         remarks: dict[str, Sequence[str | None]] = {"Why it is 1": [self.reason]}
@@ -314,12 +348,13 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         """Return the table's rows: one for each family of bounds, and one for each estimate."""
         rows = []
         for family, terms in self.terms.items():
+            # A term that is no finite figure is listed by its name alone.
             addends = [
                 f"{name} {value:.3f}" if np.isfinite(value) and name != NOT_APPLICABLE else name
                 for name, value in terms.items()
             ]
             status = "guarantee" if family in GUARANTEES and not self.obstacle else "no guarantee"
-            rows.append((TITLES[family], f"{_total(terms):.3f}", status, " + ".join(addends)))
+            rows.append((TITLES[family], rounded_up(_total(terms)), status, " + ".join(addends)))
         method = "leave-one-out error" + ", approximated" * self.span_is_approximate
         if self.span_method == "folds":
             method = "error of refits on folds"

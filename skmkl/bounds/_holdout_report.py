@@ -15,7 +15,7 @@ import numpy as np
 from .._persistence import PlainState, stored
 from .._utils.report import Page, count_of
 from ._binomial import binomial_upper_limit, kl_inverse
-from ._fit_report import GuaranteeReport, Terms
+from ._fit_report import GuaranteeReport, Terms, rounded_up
 
 # The number of failures, and of independent trials. A row either fails or does not. A group is one
 # trial, and fails by the share of its rows that are wrong.
@@ -25,7 +25,12 @@ SET_COVERAGE = 0.9
 
 
 def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
-    """Return a limit that the expected failure of a new trial exceeds with probability delta."""
+    """Return an upper limit on the rate of failure, which is wrong with probability at most delta.
+
+    `tally` is the number of failures and of independent trials. For rows, the limit is the exact
+    binomial one. If the trials are groups, each fails by the share of its rows that are wrong, so
+    the failures may be a fraction.
+    """
     failures, trials = tally
     if trials == 0:
         return 1.0
@@ -35,20 +40,20 @@ def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
     return float(kl_inverse(np.array([failures / trials]), np.array([-np.log(delta) / trials]))[0])
 
 
-# Printed limits are rounded outwards, so that the printed statement is true as well.
-def _at_most(limit: float) -> str:
-    return f"at most {math.ceil(1000 * limit) / 1000:.3f}"
-
-
 def _at_least(limit: float) -> str:
+    """Word a lower limit, rounded down so that what is printed is true too."""
     return f"at least {math.floor(1000 * limit) / 1000:.3f}"
 
 
 def _row(name: str, tally: Tally, limit: float, of_failures: bool = False) -> tuple[str, ...]:
-    """Return the table's row for a lower limit on the successes, or an upper one `of_failures`."""
+    """Return one row of the printed table: a name, a guarantee, the held-out rate and the trials.
+
+    `tally` counts failures and trials. The row is about the rate of success, on which `limit` is a
+    lower limit; or with `of_failures` about the rate of failure, with an upper one.
+    """
     failures, trials = tally
     count = failures if of_failures else trials - failures
-    guarantee = _at_most(limit) if of_failures else _at_least(limit)
+    guarantee = f"at most {rounded_up(limit)}" if of_failures else _at_least(limit)
     return name, guarantee, f"{count / trials:.3f}" if trials else "-", f"{trials:,}"
 
 
@@ -58,23 +63,28 @@ class WrapperReport(PlainState, GuaranteeReport):
 
     delta: float
     n_samples: int
-    n_copies: int = 0  # the rows that were set aside as copies of held-out ones
+    n_copies: int = 0  # How many more rows were set aside, as copies of held-out ones.
     n_groups: int | None = None
     n_candidates: int = 1
-    frozen: tuple[str, ...] = ()  # the class names of the parts that were fitted beforehand
-    precomputed: bool = False  # whether X held precomputed kernels
-    weighted: bool = False  # whether the fit had sample weights
-    by_subgroup: tuple[tuple[Any, Tally], ...] = ()
-    is_drawn: bool = True  # False if every row that was given is held out
-    doubts: tuple[str, ...] = ()
-    unmet: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()  # The class names of the parts that were fitted beforehand.
+    precomputed: bool = False  # Whether X held precomputed kernels.
+    weighted: bool = False  # Whether the fit had sample weights.
+    by_subgroup: tuple[tuple[Any, Tally], ...] = ()  # Each subgroup's name, failures and trials.
+    is_drawn: bool = True  # Whether rows were held out at random, and not by holdout="all".
+    doubts: tuple[str, ...] = ()  # The signs that a condition of the proofs may be broken.
+    unmet: tuple[str, ...] = ()  # The conditions that are broken, so that nothing is guaranteed.
 
     @property
     def _units(self) -> str:
+        """The word for the independent trials, in messages."""
         return "rows" if self.n_groups is None else "groups"
 
     def _limit(self, tally: Tally, n_limits: int = 1) -> float:
-        """Return the upper limit on a rate of failure, as one of `n_limits` that share delta."""
+        """Return the upper limit on a rate of failure, from a count of failures and of trials.
+
+        `n_limits` such limits are to hold together, so they share delta. The limit is 1 if a
+        condition of the proofs is broken.
+        """
         delta = self.delta / (self.n_candidates * n_limits)
         return 1.0 if self.unmet else upper_limit(tally, delta, grouped=self.n_groups is not None)
 
@@ -87,6 +97,7 @@ class WrapperReport(PlainState, GuaranteeReport):
         return tuple(self._notes())
 
     def _assumptions(self) -> Iterator[str]:
+        """List the conditions under which the guarantees hold, as sentences for the report."""
         if self.frozen:
             yield f"The frozen {', '.join(self.frozen)} has seen none of these rows."
         yield f"The {self._units} are independent draws from the distribution of new {self._units}."
@@ -104,6 +115,7 @@ class WrapperReport(PlainState, GuaranteeReport):
             yield "Each precomputed value depends on its own two rows and on no others."
 
     def _notes(self) -> Iterator[str]:
+        """List the remarks that help a reader to interpret this fit's figures."""
         if not self.is_drawn:
             yield "If the rows are from one period, nothing is guaranteed about a later one."
         if self.by_subgroup:
@@ -121,6 +133,7 @@ class WrapperReport(PlainState, GuaranteeReport):
             yield "The sample weights were used in the fit, but these figures are unweighted."
 
     def _headline(self, claim: str) -> str:
+        """Return the report's first sentence: the `claim`, with its probability and its basis."""
         basis = f"{self.n_samples:,} held-out rows"
         if self.n_groups is not None:
             basis += f" in {count_of(self.n_groups, 'group')}"
@@ -128,7 +141,10 @@ class WrapperReport(PlainState, GuaranteeReport):
         return f"{self._statement(claim, basis)}{condition if self.frozen else ''}."
 
     def _lay_out(self, headline: str, rows: list[tuple[str, ...]], why: dict[str, Any]) -> Page:
-        """Return the page. `why` is the remark that explains a guarantee which says nothing."""
+        """Return what is printed: the headline, the table's `rows`, and the remarks.
+
+        `why` is one more heading with its sentence, which explains a guarantee that says nothing.
+        """
         remarks = {"Doubts": self.doubts, "Assumptions": self.assumptions, "Notes": self.notes}
         header = "Figure", "Guarantee", "Held out", self._units.capitalize()
         return Page(headline, header, rows, why | remarks)
@@ -187,10 +203,10 @@ class HoldoutReport(WrapperReport):
     """
 
     errors: Tally
-    misses: dict[Any, Tally]  # the errors among the rows that have each label
-    wrong_calls: dict[Any, Tally]  # the errors among the rows that are predicted to have it
-    unseen: tuple[Any, ...] = ()  # the labels that only held-out rows have
-    set_misses: float | None = None  # how many held-out labels the sets were allowed to miss
+    misses: dict[Any, Tally]  # The errors among the rows that have each label, for its recall.
+    wrong_calls: dict[Any, Tally]  # Those among the rows predicted to have it, for its precision.
+    unseen: tuple[Any, ...] = ()  # The labels that only held-out rows have.
+    set_misses: float | None = None  # How many held-out labels `predict_set` was allowed to miss.
     set_size: float | None = None
 
     @property
@@ -209,6 +225,7 @@ class HoldoutReport(WrapperReport):
 
     @property
     def terms(self) -> dict[str, Terms]:
+        """The bound, split into the held-out error and the allowance for chance."""
         error = self.holdout_error
         return {"holdout": {"held-out error": error, "confidence": float(self) - error}}
 
@@ -221,9 +238,14 @@ class HoldoutReport(WrapperReport):
         return self._lower_limits(self.wrong_calls)
 
     def _lower_limits(self, tallies: dict[Any, Tally]) -> dict[Any, float]:
+        """Return a lower limit on each label's recall or precision, from its errors and trials.
+
+        All the recalls and precisions share delta, so that they hold together.
+        """
         n_limits = len(self.misses) + len(self.wrong_calls)
         limits = {label: 1 - self._limit(tally, n_limits) for label, tally in tallies.items()}
-        # The proof shares delta among labels that are fixed before the held-out rows are seen.
+        # The proof covers only the labels that were known before the held-out rows were seen. The
+        # others get the limit 0, which cannot fail.
         return limits | dict.fromkeys(self.unseen, 0.0)
 
     @property
@@ -232,12 +254,14 @@ class HoldoutReport(WrapperReport):
 
     @property
     def set_coverage(self) -> float | None:
+        """A lower limit on the share of new labels that `predict_set` includes, if there is one."""
         if self.set_misses is None:
             return None
         return 1 - self._limit((self.set_misses, self.errors[1]))
 
     @property
     def reason(self) -> str | None:
+        """Why the bound is 1, and what to do about it; None if it is below 1."""
         if self.unmet or self.generalization_bound < 1:
             return " ".join(self.unmet) or None
         if self.holdout_error == 1:
@@ -246,6 +270,7 @@ class HoldoutReport(WrapperReport):
         return f"Too few {self._units} were held out for so small a delta. Hold out more."
 
     def _notes(self) -> Iterator[str]:
+        """List the remarks on which limits hold together, and on classes that have too few rows."""
         yield (
             "The bound on the error rate is one statement. All the limits on recall and precision "
             "together are a second, and share delta equally. Each statement fails with probability "
@@ -261,6 +286,7 @@ class HoldoutReport(WrapperReport):
             yield f"No held-out row is of the classes {absent}, so their limits are 0."
 
     def _page(self) -> Page:
+        """Return what is printed, with a row of the table for each guaranteed figure."""
         rows = [_row("error rate", self.errors, float(self), of_failures=True)]
         recall, precision, subgroups = self.recall, self.precision, self.subgroups
         for label in self.misses:
@@ -272,7 +298,7 @@ class HoldoutReport(WrapperReport):
             tally = self.set_misses, self.errors[1]
             rows.append(_row("coverage of sets", tally, 1 - self._limit(tally)))
         subject = "the error rate" if self.n_groups is None else "a new group's expected error rate"
-        headline = self._headline(f"{subject} is {_at_most(self.generalization_bound)}")
+        headline = self._headline(f"{subject} is at most {rounded_up(self.generalization_bound)}")
         return self._lay_out(headline, rows, {"Why it is 1": [self.reason]})
 
 
@@ -319,7 +345,7 @@ class IntervalReport(WrapperReport):
     """
 
     radius: float
-    allowed: float  # how many held-out targets the intervals may miss; fixed before they are seen
+    allowed: float  # How many held-out targets the intervals may miss. It is fixed beforehand.
     reason: str | None = None
     levels: tuple[float, float] | None = None
 
@@ -329,6 +355,7 @@ class IntervalReport(WrapperReport):
 
     @property
     def subgroups(self) -> dict[Any, float]:
+        """A lower limit on the intervals' coverage in each subgroup. The limits hold together."""
         limits = {}
         for name, (misses, trials) in self.by_subgroup:
             # A group may have rows in several subgroups. The proof then rounds the misses up, and
@@ -338,6 +365,10 @@ class IntervalReport(WrapperReport):
         return limits
 
     def _coverage(self, tally: Tally, n_limits: int = 1) -> float:
+        """Return a lower limit on the coverage, from a count of missed targets and of trials.
+
+        `n_limits` such limits share delta. Infinite intervals miss nothing, so their limit is 1.
+        """
         return 1.0 if self.radius == math.inf else 1 - self._limit(tally, n_limits)
 
     def _assumptions(self) -> Iterator[str]:
@@ -353,6 +384,7 @@ class IntervalReport(WrapperReport):
         yield from super()._notes()
 
     def _page(self) -> Page:
+        """Return what is printed, with rows for the coverage overall and in each subgroup."""
         place = f"within {self.radius:.6g} of their predictions"
         if self.levels is not None:
             ends = "from the model's {:.6g} to its {:.6g} quantile".format(*self.levels)

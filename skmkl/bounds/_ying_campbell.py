@@ -25,9 +25,10 @@ from .._utils.parameters import (
 
 
 def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> float:
-    r"""Convert an SVM's ``C`` to the paper's :math:`\lambda = 1 / (2 n C)`.
+    r"""Convert an SVM's ``C`` to the :math:`\lambda = 1 / (2 n C)` that the bounds take.
 
-    The paper needs a loss of 1 at margin 0. That puts the logistic loss in base 2, and makes its
+    Ying and Campbell minimise the mean loss of :math:`n` rows plus :math:`\lambda \|f\|^2`. They
+    need a loss of 1 at margin 0. That puts the logistic loss in base 2, and makes its
     :math:`\lambda = 1 / (2 n C \ln 2)`.
 
     Parameters
@@ -57,18 +58,21 @@ def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> f
 def loss_constants(
     kappa: float, regularization: float, *, loss: str = "hinge", loss_power: float = 1.5
 ) -> tuple[float, float]:
-    r"""Compute a loss's maximum (8) and Lipschitz constant (9) over the margins that can occur.
+    r"""Compute a loss's maximum and Lipschitz constant over the margins that a fit can have.
 
-    Margins lie within :math:`t = \kappa / \sqrt\lambda` of 0. A loss of power :math:`k` has
-    :math:`M = (1 + t)^k` and :math:`L = k (1 + t)^{k - 1}`. The logistic loss, in base 2, has
-    :math:`M = \log_2(1 + e^t)` and :math:`L = 1 / ((1 + e^{-t}) \ln 2)`.
+    These are equations (8) and (9) of Ying and Campbell, and their bounds depend on the loss only
+    through them. Margins lie within :math:`t = \kappa / \sqrt\lambda` of 0. A loss of power
+    :math:`k` has the maximum :math:`M = (1 + t)^k` and the Lipschitz constant
+    :math:`L = k (1 + t)^{k - 1}`. The logistic loss, in base 2, has :math:`M = \log_2(1 + e^t)` and
+    :math:`L = 1 / ((1 + e^{-t}) \ln 2)`.
 
     Parameters
     ----------
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     loss : str, default="hinge"
         ``"hinge"``, ``"squared_hinge"``, ``"power_hinge"``, ``"squared_error"`` or ``"logistic"``.
     loss_power : float, default=1.5
@@ -103,15 +107,17 @@ def generalization_gap_bound(
     loss_power: float = 1.5,
     delta: float = 0.05,
 ) -> float:
-    r"""Bound the expected loss minus the training loss (Theorem 3, first form).
+    r"""Bound the expected loss minus the training loss, for a kernel that is learned.
 
     .. math::
 
         4 L \frac{\sqrt{2 \hat U_n} + \kappa}{\sqrt{n \lambda}}
         + 3 M \sqrt{\frac{\ln(2 / \delta)}{n}} + \frac{2}{\sqrt n}
 
-    :math:`M` and :math:`L` come from :func:`loss_constants`. The rows are independent, the kernels
-    and :math:`\lambda` are fixed beforehand, and there is no intercept.
+    This is the first form of Ying and Campbell's Theorem 3. The loss's maximum :math:`M` and
+    Lipschitz constant :math:`L` come from :func:`loss_constants`. The :math:`n` rows are
+    independent, the candidate kernels and :math:`\lambda` are fixed beforehand, and there is no
+    intercept.
 
     Parameters
     ----------
@@ -122,7 +128,8 @@ def generalization_gap_bound(
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     loss : str, default="hinge"
         The loss, as in :func:`loss_constants`.
     loss_power : float, default=1.5
@@ -156,10 +163,11 @@ def excess_risk_bound(
     loss_power: float = 1.5,
     delta: float = 0.05,
 ) -> float:
-    r"""Bound the expected loss minus the least possible one (Theorem 3, second form).
+    r"""Bound the expected loss minus the least that any function could have.
 
-    This is twice :func:`generalization_gap_bound` plus :math:`D(\lambda)`, under the same
-    assumptions. Its confidence term therefore has the factor 6, where the paper prints 3.
+    This is the second form of Ying and Campbell's Theorem 3: twice :func:`generalization_gap_bound`
+    plus the regularization error :math:`D(\lambda)`, under the same assumptions. Its confidence
+    term therefore has the factor 6, where the paper prints 3.
 
     Parameters
     ----------
@@ -170,9 +178,11 @@ def excess_risk_bound(
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     regularization_error : float
-        :math:`D(\lambda)`, or an upper bound on it. It depends on the true distribution.
+        :math:`D(\lambda)`, or an upper bound on it: the least that a candidate function can have of
+        its excess expected loss plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
     loss : str, default="hinge"
         The loss, as in :func:`loss_constants`.
     loss_power : float, default=1.5
@@ -205,7 +215,7 @@ def margin_bound(
     delta: float = 0.05,
     margin: float = 1.0,
 ) -> float:
-    r"""Bound the error rate by the training margins and the chaos complexity (Corollary 4).
+    r"""Bound the error rate by the training margins and the chaos complexity.
 
     .. math::
 
@@ -213,9 +223,10 @@ def margin_bound(
         + 4 \frac{\sqrt{2 \hat U_n} + \kappa}{\gamma \sqrt{n \lambda}}
         + 3 \sqrt{\frac{\ln(2 / \delta)}{n}} + \frac{2}{\sqrt n}
 
-    The rows are independent, the kernels, :math:`\lambda` and :math:`\gamma` are fixed beforehand,
-    and there is no intercept. At a fixed ``C`` the second term does not fall with :math:`n`, and
-    at ``C >= 1 / 32`` with :math:`\kappa = \gamma = 1` it is at least 1.
+    This is Corollary 4 of Ying and Campbell, for the margins :math:`z_i` of :math:`n` independent
+    rows. The kernels, :math:`\lambda` and :math:`\gamma` are fixed beforehand, and there is no
+    intercept. At a fixed ``C`` the second term does not fall with :math:`n`, and at ``C >= 1 / 32``
+    with :math:`\kappa = \gamma = 1` it is at least 1.
 
     Parameters
     ----------
@@ -226,11 +237,12 @@ def margin_bound(
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     delta : float, default=0.05
         The probability that the bound fails, in (0, 1).
     margin : float, default=1.0
-        :math:`\gamma`, fixed before seeing the rows.
+        :math:`\gamma`, the margin below which a row has a loss. Fix it before seeing the rows.
 
     Returns
     -------
@@ -253,6 +265,8 @@ def trace_chaos_bound(diagonal: ArrayLike) -> float:
     r"""Bound the chaos complexity of one positive semi-definite kernel by its trace.
 
     .. math:: \hat U_n \le 2 \operatorname{tr} K / n
+
+    :math:`\hat U_n` is the complexity, and :math:`K` is the Gram matrix of the :math:`n` rows.
 
     Parameters
     ----------
@@ -295,11 +309,12 @@ def single_kernel_margin_bound(
     kappa : float
         The supremum of :math:`\sqrt{K(x, x)}` over all inputs and candidate kernels.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     delta : float, default=0.05
         The probability that the bound fails, in (0, 1).
     margin : float, default=1.0
-        :math:`\gamma`, fixed before seeing the rows.
+        :math:`\gamma`, the margin below which a row has a loss. Fix it before seeing the rows.
 
     Returns
     -------
@@ -332,24 +347,28 @@ def gaussian_excess_risk_bound(
     loss_power: float = 1.5,
     delta: float = 0.05,
 ) -> float:
-    r"""Bound the excess risk of learning a Gaussian or a mixture of Gaussians (bound (14)).
+    r"""Bound the excess risk of learning a Gaussian or a mixture of Gaussians.
 
     .. math::
 
         c \Big( L \sqrt{\frac{\ln n}{n \lambda}} + M \sqrt{\frac{\ln(2 / \delta)}{n}} \Big)
         + D(\lambda)
 
-    :math:`M` and :math:`L` come from :func:`loss_constants` at :math:`\kappa = 1`. The assumptions
-    are those of :func:`generalization_gap_bound`.
+    This is bound (14) of Ying and Campbell. The excess risk is the expected loss minus the least
+    possible one. The loss's maximum :math:`M` and Lipschitz constant :math:`L` come from
+    :func:`loss_constants` at ``kappa=1``. The assumptions are those of
+    :func:`generalization_gap_bound`, for :math:`n` rows.
 
     Parameters
     ----------
     n_samples : int
         The number of training rows, at least 2.
     regularization : float
-        :math:`\lambda`. See :func:`regularization_from_C`.
+        :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
+        :func:`regularization_from_C`.
     regularization_error : float
-        :math:`D(\lambda)`, or an upper bound on it. It depends on the true distribution.
+        :math:`D(\lambda)`, or an upper bound on it: the least that a candidate function can have of
+        its excess expected loss plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
     constant : float
         :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
     loss : str, default="hinge"
@@ -377,16 +396,19 @@ def gaussian_excess_risk_bound(
 
 
 def separable_regularization(n_samples: int, exponent: float) -> float:
-    r"""Compute Example 1's schedule, :math:`\lambda = n^{-(2 + \theta) / (2 + 3 \theta)}`.
+    r"""Compute the regularization under which :func:`separable_rate` holds.
 
-    It is for the hinge loss, Gaussian kernels or their mixtures, and separable classes.
+    For :math:`n` rows, the weight of :math:`\|f\|^2` against the mean loss is
+    :math:`\lambda = n^{-(2 + \theta) / (2 + 3 \theta)}`. This is Example 1 of Ying and Campbell. It
+    is for the hinge loss, Gaussian kernels or their mixtures, and separable classes.
 
     Parameters
     ----------
     n_samples : int
         The number of training rows.
     exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
+        :math:`\theta`, the separation exponent of the paper's Definition 8. The larger it is, the
+        fewer rows lie near the boundary between the classes; ``inf`` is strict separation.
 
     Returns
     -------
@@ -404,18 +426,20 @@ def separable_regularization(n_samples: int, exponent: float) -> float:
 def separable_rate(
     n_samples: int, exponent: float, *, constant: float, delta: float = 0.05
 ) -> float:
-    r"""Compute Example 1's rate for the error in excess of the Bayes rule's.
+    r"""Compute how fast the error nears the least possible one, if the classes are separable.
 
     .. math:: c \sqrt{\ln n + \ln(2 / \delta)} \; n^{-\theta / (2 + 3 \theta)}
 
-    It assumes the setting and the schedule of :func:`separable_regularization`.
+    This is Example 1 of Ying and Campbell, for :math:`n` rows. It assumes the setting and the
+    regularization of :func:`separable_regularization`.
 
     Parameters
     ----------
     n_samples : int
         The number of training rows.
     exponent : float
-        :math:`\theta`, the separation exponent of Definition 8; ``inf`` for strict separation.
+        :math:`\theta`, the separation exponent of the paper's Definition 8. The larger it is, the
+        fewer rows lie near the boundary between the classes; ``inf`` is strict separation.
     constant : float
         :math:`c`, hidden in the paper's :math:`O(\cdot)`. It depends on the distribution.
     delta : float, default=0.05
@@ -436,10 +460,12 @@ def separable_rate(
 
 
 def sobolev_regularization(n_samples: int, smoothness: float, n_features: int) -> float:
-    r"""Compute Example 2's schedule, :math:`\lambda = n^{-(2 s + d) / (2 (4 s + d))}`.
+    r"""Compute the regularization under which :func:`sobolev_rate` holds.
 
-    It is for the squared error, Gaussian kernels or their mixtures, inputs uniform on a domain
-    with a Lipschitz boundary, and a regression function in the Sobolev space :math:`H^s`.
+    For :math:`n` rows, the weight of :math:`\|f\|^2` against the mean loss is
+    :math:`\lambda = n^{-(2 s + d) / (2 (4 s + d))}`. This is Example 2 of Ying and Campbell. It is
+    for the squared error, Gaussian kernels or their mixtures, inputs uniform on a domain with a
+    Lipschitz boundary, and a regression function in the Sobolev space :math:`H^s`.
 
     Parameters
     ----------
@@ -467,11 +493,12 @@ def sobolev_regularization(n_samples: int, smoothness: float, n_features: int) -
 def sobolev_rate(
     n_samples: int, smoothness: float, n_features: int, *, constant: float, delta: float = 0.05
 ) -> float:
-    r"""Compute Example 2's rate for the fitted classifier's error in excess of the Bayes rule's.
+    r"""Compute how fast the error nears the least possible one, for a smooth true function.
 
     .. math:: c \, (\ln n + \ln(2 / \delta))^{1/4} \; n^{-s / (2 (4 s + d))}
 
-    It assumes the setting and the schedule of :func:`sobolev_regularization`.
+    This is Example 2 of Ying and Campbell, for :math:`n` rows. It assumes the setting and the
+    regularization of :func:`sobolev_regularization`.
 
     Parameters
     ----------
@@ -501,32 +528,45 @@ def sobolev_rate(
 
 
 def complexity_term(n_samples: int, chaos: float, kappa: float, radius: float) -> float:
-    """Return the terms of Lemma 9 that do not depend on delta.
+    """Return the part of Ying and Campbell's bounds that measures the richness of the functions.
 
-    `radius` is that of the ball of functions, times the Lipschitz constant of the loss.
+    It is (4 radius (sqrt(2 chaos) + kappa) + 2) / sqrt(n_samples), from their Lemma 9. `chaos` is
+    the kernels' chaos complexity, and kappa^2 limits K(x, x). `radius` is the largest norm that a
+    function can have, times the Lipschitz constant of the loss.
     """
     size = math.sqrt(2 * check_non_negative("chaos", chaos)) + check_non_negative("kappa", kappa)
     return (4 * radius * size + 2) / math.sqrt(check_count("n_samples", n_samples))
 
 
 def ball_radius(regularization: float) -> float:
-    """Return the radius of the ball (7), which holds every solution of scheme (1)."""
+    """Return 1 / sqrt(lambda), the largest norm that a function fitted with this lambda can have.
+
+    The fit minimises the mean loss plus lambda |f|^2. That sum is 1 for f = 0, so a solution has
+    lambda |f|^2 <= 1.
+    """
     return 1 / math.sqrt(check_positive("regularization", regularization))
 
 
 def confidence_term(n_samples: int, delta: float) -> float:
-    """Return sqrt(ln(2 / delta) / n)."""
+    """Return sqrt(ln(2 / delta) / n), the scale of a bound's allowance for an unlucky sample."""
     log_term = math.log(2) - math.log(check_probability("delta", delta))
     return math.sqrt(log_term / check_count("n_samples", n_samples))
 
 
 def separable_order(exponent: float) -> float:
-    """Return theta / (2 + 3 theta) for the separation exponent theta, which may be infinite."""
+    """Return the r for which the excess error falls as n^-r, if the classes are separable.
+
+    It is theta / (2 + 3 theta) for the `exponent` theta of `separable_rate`, in a form that allows
+    theta to be infinite.
+    """
     return 1 / (3 + 2 / check_number("exponent", exponent, "(0, inf]"))
 
 
 def _sobolev_order(smoothness: float, n_features: int) -> float:
-    """Return s / (2 (4 s + d))."""
+    """Return the r for which the excess error falls as n^-r in `sobolev_rate`.
+
+    It is s / (2 (4 s + d)), where s is the true function's `smoothness` and d is `n_features`.
+    """
     smoothness = check_positive("smoothness", smoothness)
     if smoothness > 2:
         raise ValueError(
@@ -537,7 +577,7 @@ def _sobolev_order(smoothness: float, n_features: int) -> float:
 
 
 def _log_factor(n_samples: int, delta: float) -> float:
-    """Return ln n + ln(2 / delta)."""
+    """Return ln(n_samples) + ln(2 / delta), the slowly growing factor in the two rates above."""
     return math.log(2 * check_count("n_samples", n_samples) / check_probability("delta", delta))
 
 

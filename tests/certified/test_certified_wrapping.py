@@ -136,6 +136,14 @@ def test_groups_and_weights_are_passed_by_keyword():
         CertifiedClassifier(GaussianNB()).fit(X, y, WEIGHTS)
 
 
+@pytest.mark.parametrize("model", [CertifiedClassifier(GaussianNB()), CertifiedRegressor(Ridge())])
+@pytest.mark.parametrize("convert", [sparse.csr_matrix, sparse.csr_array])
+def test_a_sparse_y_is_refused(model, convert):
+    with pytest.raises((TypeError, ValueError), match="[Ss]parse"):
+        model.fit(X, convert(y[:, None]))
+    assert not hasattr(model, "estimator_")
+
+
 def test_regressor_refuses_bad_settings():
     with pytest.raises(ValueError, match="coverage"):
         CertifiedRegressor(Ridge(), coverage=90).fit(X, y)

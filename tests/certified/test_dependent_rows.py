@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 from scipy.stats import binom, norm
+from sklearn.decomposition import PCA
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -215,6 +216,18 @@ def test_a_frozen_models_own_rows_are_refused(wrapper, inner, holdout):
         with pytest.raises(ValueError, match="fitted on these rows.*never seen"):
             model.fit(X[rows], y[rows])
     assert model.set_params(holdout="all").fit(X[150:], y[150:]).bounds_.n_samples == 150
+
+
+def test_a_frozen_regressor_knows_its_rows_behind_a_randomized_pca():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(160, 60)), rng.normal(size=160)
+    pca = PCA(5, svd_solver="randomized", random_state=0)
+    assert not np.allclose(pca.fit_transform(X[:80]), pca.transform(X[:80]))  # so no hash matches
+    pipeline = make_pipeline(pca, MultiKernelSVR(bound=None)).fit(X[:80], y[:80])
+    model = CertifiedRegressor(FrozenEstimator(pipeline), holdout="all")
+    with pytest.raises(ValueError, match="fitted on these rows"):
+        model.fit(X[:80], y[:80])
+    assert model.fit(X[80:], y[80:]).bounds_.n_samples == 80
 
 
 def test_a_frozen_regressor_behind_a_target_encoder_takes_as_many_new_rows():

@@ -1,5 +1,7 @@
 """The guarantees of a fit, against their formulas written out plainly, and reference values."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import blobs, cancer, gaussians
@@ -132,6 +134,31 @@ def test_learned_prior_in_explicit_coordinates(monkeypatch):
             np.testing.assert_allclose(losses[k, :, r], expected, atol=1e-3)
 
 
+def test_the_learned_prior_sees_the_second_rows_only_through_its_index(monkeypatch):
+    """Times the variances of the first rows, its weights are on the list that has a penalty."""
+    X, y = moons(300)
+    calls, weigh = [], margin._prior_kernel_weights
+    monkeypatch.setattr(margin, "_prior_kernel_weights", lambda *a: calls.append(a) or weigh(*a))
+    bank(scaling="tail").fit(X, y, np.linspace(0.5, 2, 300))
+    binary, first = calls[0]
+    t, penalty = weigh(binary, first)
+    rows = X[binary.fit.sample.training.first][first]
+    scaled = t * (1 - gaussians(rows, rows, GAMMAS).mean(axis=(0, 1)))
+    exponent, units = np.log2(scaled.sum()), 12.25 * scaled / scaled.sum() - 0.25 / 3
+    np.testing.assert_allclose([exponent, *units], np.round([exponent, *units]), atol=1e-9)
+    assert penalty == approx(np.log(91 * 1.5 * (abs(exponent) + 1) * (abs(exponent) + 2)))
+
+
+def test_printed_bounds_are_rounded_up():
+    report = bank(C=0.1).fit(*moons(300)).bounds_
+    for delta in 0.1, 0.05, 0.02, 0.01:
+        restated = report.at(delta)
+        printed = re.findall(r"(?:at most|chaos|PAC-Bayes|support) +(\d\.\d{3})", str(restated))
+        exact = [float(restated), restated.chaos, restated.pac_bayes, restated.support]
+        excess = np.array(printed, dtype=float) - exact
+        assert (excess >= 0).all() and (excess < 0.001).all()
+
+
 def test_moons_are_certified_within_a_few_times_their_error():
     model = MultiKernelSVC(C=0.1, scaling="variance").fit(*moons(2000))
     assert 1 - model.score(*moons(20_000, 1)) < model.generalization_bound_ < 0.15
@@ -142,6 +169,15 @@ def test_random_labels_are_not_certified(C):
     X, _ = moons(600)
     y = np.random.default_rng(0).integers(2, size=600)
     assert MultiKernelSVC(C=C).fit(X, y).generalization_bound_ > 0.5
+
+
+@pytest.mark.parametrize("kernels", ["auto", ["linear"]])
+def test_random_labels_on_more_columns_than_rows_are_not_certified(kernels):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 400)), rng.integers(2, size=200)
+    model = MultiKernelSVC(kernels, C=100).fit(X, y)
+    assert model.score(X, y) == 1
+    assert min(model.bounds_.chaos, model.bounds_.pac_bayes, model.bounds_.support) > 0.5
 
 
 @pytest.mark.parametrize("method", ["tightest", "chaos", "pac_bayes", "support"])
