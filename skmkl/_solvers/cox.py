@@ -24,8 +24,10 @@ from .problem import Multiply, Problem, Values
 class RiskSets:
     """The rows at risk at each event time. Tied events share one set, as in Breslow's likelihood.
 
-    All the weights must be positive. `deaths` is the events' weight at each event time. Methods
-    that take `scores` read them as log relative hazards.
+    A row is at risk until its own time, that time included, so each set holds all the later ones.
+    `events` is a mask of the rows that were not censored, and all the `weights` must be positive.
+    `deaths` is the events' weight at each event time. Methods that take `scores` read them as log
+    relative hazards.
     """
 
     def __init__(self, times: Array, events: Array, weights: Array) -> None:
@@ -47,11 +49,16 @@ class RiskSets:
         return self.by_last_set(values)[::-1].cumsum()[::-1]
 
     def at_rows(self, values: Array, before_first: float = 0.0) -> Array:
-        """Return, for each row, the value of the last event time at which it is at risk."""
+        """Return, for each row, the value of the last event time at which it is at risk.
+
+        `values` has an entry for each event time. A row that is censored before the first event is
+        in no risk set, and gets `before_first`.
+        """
         return np.concatenate([[before_first], values])[self.n_sets]
 
     def log_totals(self, scores: Array) -> Array:
         """Return, for each event time, the log of the total relative hazard of the rows at risk."""
+        # With the latest rows first, each risk set is a prefix, so one running sum gives them all.
         terms = (np.log(self.weights) + scores)[self._latest_first]
         return np.logaddexp.accumulate(terms)[self._sizes - 1]
 
@@ -71,7 +78,9 @@ class RiskSets:
     def losses(self, scores: Array) -> Array:
         """Return each row's term of minus the log partial likelihood, up to a constant.
 
-        The constant makes their sum at least 0, and proportional to the weights.
+        An event's term is minus its weight times the log of its hazard, by Breslow's estimate. A
+        censored row's is 0. The constant makes their sum at least 0, and proportional to the
+        weights.
         """
         return -self.weights * self.events * (scores + self.at_rows(self._log_steps(scores)))
 
@@ -79,8 +88,9 @@ class RiskSets:
 # A row that is censored before the first event expects no count. This floor keeps it out of
 # Newton's systems without a division by zero.
 _LEAST_COUNT = 1e-14
-# Where the scores all but decide the order of events, B tends to 0 and its curvature has no limit.
-# Newton's systems add this share of D to it. The gap is computed without it.
+# Where the scores all but decide the order of events, the B of `Cox._carried` tends to 0 and the
+# conjugate's curvature has no limit. Newton's systems add this share of the time's events to B. The
+# gap is computed without it.
 _LEAST_CARRIED = 1e-3
 
 
@@ -111,11 +121,19 @@ class Cox(Problem):
         return replace(super().take(positions), exits=self.exits[positions])  # type: ignore[call-arg]
 
     def _counts(self, coef: Array) -> Array:
-        """Return m: the number of events that each row is expected to have, times its cost."""
+        """Return each row's expected number of events, times its cost, for some dual coefficients.
+
+        A coefficient is the row's cost times its observed less its expected number of events.
+        """
         return np.maximum(self.cost * self.target - coef, 0)
 
     def _carried(self, coef: Array) -> Array:
-        """Return B: the events that each risk set's rows were expected to have before its time."""
+        """Return B for each event time: the events that its risk set was expected to have earlier.
+
+        The rows at risk are expected to have, from that time on, just as many events as they do
+        have. So B is their expected less their observed total, which is minus their coefficients'
+        sum. Nothing comes before the first event time, where B is 0.
+        """
         carried = np.maximum(-self.risk_sets.sums(coef.ravel()), 0)
         carried[0] = 0
         return carried
@@ -124,21 +142,37 @@ class Cox(Problem):
         return self.risk_sets.losses(scores.ravel()).reshape(scores.shape)
 
     def row_duals(self, coef: Array) -> Array:
-        """Split g among the rows, by sharing each event time's term among its events."""
+        """Return each row's share of the loss's conjugate, for the dual value.
+
+        With entr(x) = -x log(x), a row has the term cost * entr(expected events). An event time has
+        the term entr(B) + entr(D) - entr(B + D), where D is its events' total cost and B is from
+        `_carried`. That term is shared among the time's events, by their costs.
+        """
         sets, carried = self.risk_sets, self._carried(coef)
         per_event = (entr(carried) + entr(sets.deaths) - entr(carried + sets.deaths)) / sets.deaths
         per_row = entr(self._counts(coef) / self.cost)
         return self.cost * (per_row + self.target * sets.at_rows(per_event))
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        """Return minus the loss's slope at each score, and the costs times the expected events.
+
+        Those stand for the second derivatives, whose part that joins the rows is in `coupling`.
+        """
         counts = self.cost * self.risk_sets.expected(scores.ravel())
         return self.cost * self.target - counts, counts
 
     def curvature(self, coef: Array) -> Array:
+        """Return minus the second derivative of each row's own term of the conjugate."""
         return 1 / np.maximum(self._counts(coef), _LEAST_COUNT * self.cost)
 
     def coupling(self, coef: Array) -> Multiply:
-        """Multiply by the covariance of the log cumulative hazard's errors: a random walk."""
+        """Return a function that multiplies by the part of the dual's curvature that joins rows.
+
+        The conjugate has a term for each event time, which depends on the coefficients only through
+        their sum B over the risk set. Its curvature is v = D / (B (B + D)), where D is the events'
+        total cost. So the matrix is the sum over the times of v r r', where r marks the rows at
+        risk. This is the covariance of a random walk: that of the log cumulative hazard's errors.
+        """
         sets, carried = self.risk_sets, self._carried(coef)
         variances = sets.deaths / (carried + sets.deaths) / (carried + _LEAST_CARRIED * sets.deaths)
         variances[0] = 0
@@ -149,7 +183,13 @@ class Cox(Problem):
         return multiply
 
     def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
-        """Return the shift's variance within each risk set, summed over the events."""
+        """Return the second derivative of loss(scores + t * shift) in t, for a line search.
+
+        It is the shift's variance within each risk set, where rows count by their hazards, summed
+        over the events. `rates` are the rows' expected events from `prox`, so `rates @ shift^2` is
+        the sum of the mean squares.
+        """
+        # A constant changes no variance, and a positive shift can be averaged in logarithms.
         sets, positive = self.risk_sets, shift - shift.min() + 1e-300
         means = np.exp(sets.log_totals(scores + np.log(positive)) - sets.log_totals(scores))
         return max(rates @ positive**2 - sets.deaths @ means**2, 0.0)
@@ -163,10 +203,17 @@ class Cox(Problem):
         return -inner(self.cost, scores) / self.cost.sum(axis=1)
 
     def feasible(self, coef: Array) -> Array:
-        """Scale the expected counts: all to the events' total, and then between event times."""
+        """Return nearby dual coefficients at which the conjugate is finite, and which sum to 0.
+
+        A coefficient is a row's observed less its expected events, times its cost. No expected
+        count may be negative, nor may any B of `_carried`.
+        """
         sets, observed = self.risk_sets, self.cost * self.target
+        # A row that is in no risk set expects nothing. In all, the others expect what is observed.
         counts = (self._counts(coef) + _LEAST_COUNT * self.cost) * (sets.n_sets > 0)
         counts *= observed.sum() / counts.sum()
+        # Negative B are raised to 0. The rows that are last at risk at time k are then rescaled to
+        # the total that these B imply: that time's events, plus B_k - B_(k+1).
         carried = self._carried(observed - counts)
         totals = np.maximum(sets.deaths + carried - np.r_[carried[1:], 0], 0)
         return observed - counts * sets.at_rows(totals / sets.by_last_set(counts))

@@ -45,10 +45,11 @@ _WHOLE_ALONE, _WHOLE_IN_BATCH = 48, 64
 
 
 class DualSolver:
-    """The `InnerSolver` that runs SMO, on problems that have one loss.
+    """The `InnerSolver` that runs SMO, on one problem or a batch of problems that have one loss.
 
-    An iterate's state is its products K_m a, of shape (n_kernels, n_rows). The Hessian in the
-    weights is estimated from `n_sampled` of the problems.
+    The problems' rows lie end to end in `flat`, and `starts` and `slices` say where each one's are.
+    An iterate's state is the products K_m a of each kernel with its coefficients, of shape
+    (n_kernels, n_rows). The Hessian in the weights is estimated from `n_sampled` of the problems.
     """
 
     def __init__(self, gram: Gram, problems: list[Problem], n_sampled: int = 1) -> None:
@@ -61,31 +62,48 @@ class DualSolver:
         self.flat = _end_to_end(problems)
         # Classes against the rest all have the same rows, and so share each pass over the kernels.
         self.shared = gram.take(problems[0].rows) if have_same_rows(problems) else None
+        # A working set's block, and a copy of it, must fit in the room that the cache has left.
         self.max_block = min(max(int((gram.room / 2) ** 0.5), 128), MAX_BLOCK)
-        self.centre = self.ridge = np.zeros(len(self.flat.rows))  # of each row's proximal term
+        # Each row's proximal term in the dual is -ridge (a - centre)^2 / 2.
+        self.centre = self.ridge = np.zeros(len(self.flat.rows))
         self._kept: tuple[Array, Array, Array] | None = None  # weights, rows, and their block
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
+        """Make the warm coefficients feasible, or take cold ones, and compute their products."""
         pairs = zip(self.problems, warm, strict=True)
         coef = np.concatenate([p.start() if x is None else p.feasible(x.coef) for p, x in pairs])
         zeros = np.zeros(len(self.problems))
         return self._iterates(weights, coef, self._products(coef), zeros, zeros)
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Make the coefficients unique on singular kernels, by a term that fades with the gap."""
+        """Add -ridge (a - centre)^2 / 2 to the dual, centred on these iterates' coefficients a.
+
+        On a singular kernel this makes the coefficients unique, and the objective smooth in the
+        weights. The ridge adds to the kernel's diagonal. It is at most a tenth of the kernel's
+        variance, times the duality `gap` so that it fades, and times `scale`.
+        """
         if self.flat.smooth:
             return
         self.centre = np.concatenate([iterate.coef for iterate in iterates])
+        # These are each problem's largest coefficient and largest cost.
         coef, cost = np.maximum.reduceat([np.abs(self.centre), self.flat.cost], self.starts[:-1], 1)
-        # A solve moves a coefficient by about 1 / ridge, which must keep up with the largest one.
+        # A solve moves a coefficient by about unit / ridge, which must keep up with the largest
+        # one. While all are 0, the cost stands in for it.
         pace = self.flat.unit / np.where(coef > 1e-200, coef / 3, cost)
         variance = max(float(weights @ self._variances), 0)
         ridges = 0.1 * np.minimum(variance, pace) * min(max(gap, 1e-6), 1)
         self.ridge = np.repeat(scale * ridges, self.sizes)
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
+        """Run SMO on one working set of rows after another, until every problem is accurate enough.
+
+        With a the coefficients, K the combined kernel and g the loss's conjugate, each problem
+        maximises g(a) - a' K a / 2 - ridge |a - centre|^2 / 2. The products K_m a with each kernel
+        give its gradient, and after each round they are updated from the coefficients that moved.
+        """
         coef = np.concatenate([iterate.coef for iterate in iterates])
         products = np.concatenate([iterate.state for iterate in iterates], axis=1)
+        # The proximal term joins the linear and the quadratic term of g.
         linear = self.flat.linear + self.ridge * self.centre
         diagonal = self.flat.quadratic + self.ridge
         n_stalls = np.zeros(len(self.problems))
@@ -97,19 +115,21 @@ class DualSolver:
             squares = coef * scores + self.ridge * (coef - self.centre) ** 2
             values = self._sums(self.flat.row_duals(coef) - squares / 2)
             allowed = accuracy.share * np.abs(values)  # each problem's own duality gap
-            live = violations.gap > allowed
+            unsolved = violations.gap > allowed
             # After the first round, SMO has met `slope` within its working set.
             if accuracy.strict or n_rounds == 0:
-                live |= violations.worst > accuracy.slope * self.flat.unit
-            if not live.any():
+                unsolved |= violations.worst > accuracy.slope * self.flat.unit
+            if not unsolved.any():
                 break
             tols = self._tolerances(accuracy, allowed, violations)
-            live &= (violations.worst > tols) & (n_stalls <= _MAX_STALLS)
-            live &= ~standstill.reached(values, violations.worst)
-            if not live.any():
+            # A problem also stops if SMO has nothing to do, keeps failing, or no longer gains.
+            unsolved &= (violations.worst > tols) & (n_stalls <= _MAX_STALLS)
+            unsolved &= ~standstill.reached(values, violations.worst)
+            if not unsolved.any():
                 break
-            rows, left_out = self._working_set(violations, live)
-            # While rows outside the working set are far from optimal, precision in it is wasted.
+            rows, left_out = self._working_set(violations, unsolved)
+            # SMO aims a little within the tolerance. But while rows outside the working set are far
+            # from optimal, precision in it is wasted.
             tols = np.maximum(0.9 * tols, 0.1 * left_out)
             tols = np.where(self.sizes <= _TINY, np.minimum(tols, 1e-10 * self.flat.unit), tols)
             moved = coef[rows]
@@ -121,61 +141,83 @@ class DualSolver:
         return self._iterates(weights, coef, products, values, violations.gap)
 
     def _tolerances(self, accuracy: Accuracy, allowed: Array, violations: Violations) -> Values:
-        """Return the violation that SMO may leave, if each problem's gap is to be `allowed`."""
+        """Return the violation that SMO may leave, for each problem's duality gap to be `allowed`.
+
+        A violation is a slope along which the dual could still rise.
+        """
         tol = accuracy.slope * self.flat.unit
         if self.flat.smooth:
             return tol
-        # With a kink the gap is first order in the violations, so it may call for a lower
-        # tolerance. At a large C that saves a third of the steps on the weights.
+        # With a kink, the gap is about the violations times the `sensitivity`, so it may call for a
+        # lower tolerance. At a large C that saves a third of the steps on the weights.
         needed = (3 * allowed + 1e-150) / np.maximum(violations.sensitivity, 1e-150)
         return np.maximum(np.minimum(needed, tol), 1e-4 * tol)
 
-    def _working_set(self, violations: Violations, live: Array) -> tuple[Array, float]:
-        """Return the rows for SMO's next round, and the largest violation among the others."""
+    def _working_set(self, violations: Violations, unsolved: Array) -> tuple[Array, float]:
+        """Return the rows for SMO's next round, and the largest violation among the other rows.
+
+        `unsolved` is a mask of the problems that take part. The rows are positions among all the
+        problems' rows, which lie end to end. A row violates optimality if moving its coefficient up
+        or down would raise the dual.
+        """
         if len(self.problems) == 1:
             return _worst_violators(violations, self.max_block)
-        # Batched problems are small, so they take every row that violates, or nearly does.
+        # Batched problems are small, so they take the free rows and every row that violates, or is
+        # within a margin of doing so. The smallest take all their rows.
         margins = np.where(self.sizes <= _WHOLE_IN_BATCH, np.inf, violations.worst / 4)
         is_near = np.maximum(violations.up, violations.down) >= -np.repeat(margins, self.sizes)
-        chosen, is_live = violations.free | is_near, np.repeat(live, self.sizes)
+        chosen, is_open = violations.free | is_near, np.repeat(unsolved, self.sizes)
         # Problems that need most of the same rows take them all, and share one block. With ten
         # classes against the rest, that is 10% to 30% quicker.
-        takes_all = self.shared is not None and chosen[is_live].mean() > 0.5
-        return np.flatnonzero((chosen | takes_all) & is_live), 0.0
+        takes_all = self.shared is not None and chosen[is_open].mean() > 0.5
+        return np.flatnonzero((chosen | takes_all) & is_open), 0.0
 
     def _improve(
         self, weights: Array, rows: Array, diagonal: Array, coef: Array, grad: Array, tols: Array
     ) -> Array:
-        """Run SMO on a working set, in place, and return which problems missed their tolerance.
+        """Run SMO on a working set, in place, and return which problems missed their `tols`.
 
-        `diagonal`, `coef` and `grad` hold only the `rows`.
+        `rows` are the set's positions among all the problems' rows, which lie end to end. For those
+        rows alone, `coef` has the coefficients, `grad` the dual's gradient, and `diagonal` what the
+        loss and the proximal term add to the kernel's diagonal.
         """
         starts = rows.searchsorted(self.starts)
         sizes = starts[1:] - starts[:-1]
-        unsolved = sizes > 0
+        missed = sizes > 0
+        # Problems on the same rows can share one block below, if each has all its rows or none. The
+        # remainder is 0 in just those two cases.
         if len(sizes) > 1 and (self.shared is None or (sizes % self.sizes).any()):
-            # Each problem has a block of its own, and one call solves nearly all of them.
+            # Otherwise each problem gets a block of its own, and one call solves nearly all of
+            # them.
             flat = self.flat.take(rows)
             blocks = self.gram.combine_each(weights, flat.rows, starts)
-            unsolved = ~smo(blocks, starts, diagonal, flat, coef, grad, tols)
-        for k in np.flatnonzero(unsolved):
+            missed = ~smo(blocks, starts, diagonal, flat, coef, grad, tols)
+        # The rest go one at a time to `solve_block`, which adds Newton steps to SMO.
+        for k in np.flatnonzero(missed):
             cut = slice(starts[k], starts[k + 1])
             problem = self.problems[k] if sizes[k] == self.sizes[k] else self.flat.take(rows[cut])
             block = self._block(weights, problem.rows)
             reached = solve_block(block, diagonal[cut], problem, coef[cut], grad[cut], tols[k])
-            unsolved[k] = not reached
-        return unsolved
+            missed[k] = not reached
+        return missed
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
-        def root(k: int) -> Array:
-            """Return R with R'R = U' P U, where U has a column K_m a for each of the kernels.
+        """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
 
-            P is the inverse of K_theta plus the conjugate's curvature, on the free rows, with the
-            intercept projected out.
+        As a weight changes, only the free coefficients move: those that are at no bound.
+        """
+
+        def root(k: int) -> Array:
+            """Return an R whose R'R is problem k's Hessian, U' (K + D)^-1 U, on its free rows.
+
+            U has a column K_m a for each of the kernels K_m, where a are the coefficients. K is the
+            combined kernel, and the diagonal D is the curvature of the loss's conjugate and the
+            proximal term. With L L' = K + D, the root is L^-1 U. An intercept fixes the
+            coefficients' sum, so the direction L^-1 1 is then projected out.
             """
             problem, coef = self.problems[k], iterates[k].coef
             free = np.flatnonzero(problem.free(coef))
-            if len(free) <= problem.fit_intercept:
+            if len(free) <= problem.fit_intercept:  # With a fixed sum, one alone cannot move.
                 return np.zeros((0, len(kernels)))
             diagonal = (self.ridge[self.slices[k]] + problem.curvature(coef))[free]
             products = iterates[k].state[kernels][:, free]
@@ -183,27 +225,34 @@ class DualSolver:
                 gram = self.gram.take(problem.rows[free])
                 return iterative_root(gram, weights, diagonal, products, problem.fit_intercept)
             lower = jittered_cholesky(self._block(weights, problem.rows[free]), diagonal)
-            sides = np.concatenate([np.ones((1, len(free))), products]).T
-            whitened = lapack.dtrtrs(lower, sides, lower=True)[0]
+            rhs = np.concatenate([np.ones((1, len(free))), products]).T
+            whitened = lapack.dtrtrs(lower, rhs, lower=True)[0]
             ones, root = whitened[:, 0], whitened[:, 1:]
             return root - ones[:, None] * (problem.fit_intercept * (ones @ root) / (ones @ ones))
 
         return sampled_curvature(self.problems, iterates, self.n_sampled, root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Compute the spans of small problems in stacks, which is up to 30% quicker."""
+        """Return how far each row's score would fall without the row, per unit of its coefficient.
+
+        Small problems that have equally many support vectors are computed in one stack, which is up
+        to 30% quicker, and the others by `dual_spans`. Each of the `responses` is a matrix V, such
+        that adding V'V to the kernel accounts for the move of the kernel weights. Also return
+        whether no span was approximated.
+        """
         coef = np.concatenate([iterate.coef for iterate in iterates])
         response = np.hstack(responses)
         spans = np.zeros(len(coef))
         free, curvatures = self.flat.free(coef), self.flat.curvature(coef)
-        support = np.flatnonzero(coef)
-        starts = support.searchsorted(self.starts)
+        nonzero = np.flatnonzero(coef)
+        starts = nonzero.searchsorted(self.starts)
         sizes = np.diff(starts)
         is_stacked = (sizes <= LIMITS.max_stacked_rows) & (self._sums(free.astype(int)) >= 2)
         is_stacked &= len(self.problems) > 1
         for size in np.unique(sizes[is_stacked]):
             members = np.flatnonzero(is_stacked & (sizes == size))
-            rows = support[starts[members, None] + np.arange(size)]
+            # These are the members' support vectors, with the shape (n_members, size).
+            rows = nonzero[starts[members, None] + np.arange(size)]
             ends = size * np.arange(len(members) + 1)
             kernels = self.gram.combine_each(weights, self.flat.rows[rows.ravel()], ends)
             V = response[:, rows].transpose(1, 0, 2)
@@ -224,7 +273,11 @@ class DualSolver:
         return np.add.reduceat(values, self.starts[:-1], axis=-1)
 
     def _products(self, coef: Array) -> Array:
-        """Return K_m a within each problem, with the shape (n_kernels, n_rows in all)."""
+        """Return each kernel's product with each problem's coefficients, on that problem's rows.
+
+        `coef` has the problems' rows end to end, and the result has the shape (n_kernels,
+        len(coef)).
+        """
         if self.shared is None:
             return self.gram.products_of_each(self.flat.rows, self.starts, coef)
         products = self.shared.products(coef.reshape(len(self.problems), -1))
@@ -235,6 +288,7 @@ class DualSolver:
 
         That saves up to a fifth of the time on thousands of rows.
         """
+        # The last block serves if it is at the same weights, and has all of these rows.
         if self._kept is not None and self._kept[0] is weights:
             positions = np.minimum(self._kept[1].searchsorted(rows), len(self._kept[1]) - 1)
             if (self._kept[1][positions] == rows).all():
@@ -245,7 +299,11 @@ class DualSolver:
 
     @cached_property
     def _variances(self) -> Array:
-        """Each kernel's variance in feature space, roughly: on 16 rows or so of two problems."""
+        """Each kernel's variance in feature space, which sets the size of the proximal term.
+
+        It is the mean diagonal entry less the mean entry. A rough figure will do, so it is taken on
+        about 16 rows of each of two problems.
+        """
         variances = []
         for k in evenly_spaced(len(self.problems), 2):
             rows = self.problems[k].rows[:: max(self.sizes[k] // 16, 1)]
@@ -256,7 +314,12 @@ class DualSolver:
     def _iterates(
         self, weights: Array, coef: Array, products: Array, values: Array, slacks: Array
     ) -> list[Iterate]:
-        """Return each problem's `iterate_at`, computed together."""
+        """Cut the batch's arrays into an `Iterate` for each problem, as `iterate_at` would make it.
+
+        `coef` and `products`, which has a row K_m a for each kernel, hold the problems' rows end to
+        end. `values` has each problem's objective, and `slacks` how far that may be from its
+        optimum.
+        """
         if len(self.problems) == 1:
             return [iterate_at(products, weights, coef, values[0], slacks[0])]
         norms = self._sums(products * coef).T.copy()
@@ -270,7 +333,7 @@ class DualSolver:
 
 
 def _end_to_end(problems: list[Problem]) -> Problem:
-    """Return a problem that has the rows of each of these in turn."""
+    """Join problems of one loss end to end, so that one call of a row-by-row method serves all."""
     if len(problems) == 1:
         return problems[0]
     rows = np.concatenate([problem.rows for problem in problems])
@@ -280,9 +343,11 @@ def _end_to_end(problems: list[Problem]) -> Problem:
 
 
 def _worst_violators(violations: Violations, limit: int) -> tuple[Array, float]:
-    """Return at most `limit` rows of one problem: the free ones, and the worst violators each way.
+    """Choose one problem's working set for SMO, of at most `limit` rows.
 
-    Also return the largest violation that is left out.
+    It has the free rows, whose coefficients are at no bound, and the rows whose coefficients would
+    raise the dual most by going up, and by going down. Return the rows, and the largest such gain
+    that is left out.
     """
     n_rows, n_free = len(violations.free), int(np.count_nonzero(violations.free))
     if n_rows <= _WHOLE_ALONE:
@@ -290,6 +355,8 @@ def _worst_violators(violations: Violations, limit: int) -> tuple[Array, float]:
     # Where the free rows would nearly fill the block, they compete for it with the others.
     chosen = violations.free & (n_free <= 0.75 * limit)
     others = np.flatnonzero(~chosen)
+    # This many may enter in each direction: more in a large problem, but at most half the room
+    # left.
     most = min(max(n_free // 2, n_rows // 24, 160), (limit - n_rows + len(others)) // 2)
     for gains in (violations.up[others], violations.down[others]):
         # Rows that nearly violate come too, since they often do once the others have moved.
@@ -308,8 +375,13 @@ class Standstill:
         self.n_idle: Values = 0
 
     def reached(self, values: Array, violations: Array) -> Array:
-        """Record a round, and tell for each problem whether the last five have gained nothing."""
-        # Coefficients that swing in their last digit can set a new record in every other round.
+        """Record a round, and tell for each problem whether the last five have gained nothing.
+
+        `values` are the problems' dual values, which should rise, and `violations` their worst
+        violations of optimality, which should fall.
+        """
+        # A gain must exceed rounding. Coefficients that swing in their last digit could otherwise
+        # set a new record in every other round.
         is_idle = values <= self.best_value + 1e-14 * np.abs(values)
         is_idle &= violations >= (1 - 1e-6) * self.least_violation
         self.n_idle = (self.n_idle + 1) * is_idle

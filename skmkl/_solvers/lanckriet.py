@@ -72,8 +72,12 @@ def solve(
 ) -> Solution:
     """Solve the "qcqp" or the "sdp", round the result, and polish it if its gap is then too large.
 
-    The certificate is first order in errors that cvxopt's own gap sees squared, so an objective
-    that is right to 1e-8 may come with a certificate of only 1e-4. The `start` is ignored.
+    cvxopt returns an interior point, whose coefficients are near their bounds but never on them.
+    Rounding puts them there, and polishing takes a few steps of the "newton" solver. It is needed
+    because our duality gap is first order in errors that cvxopt's own gap sees squared: an
+    objective that is right to 1e-8 may come with a gap of 1e-4.
+
+    `positive` says whether the kernel weights must be at least 0. The `start` is ignored.
     """
     if solver == "qcqp":
         interior, n_iter = _qcqp(joint, settings.max_iter)
@@ -86,7 +90,8 @@ def solve(
             # Signed weights have no Newton step, so they are held fixed.
             polished = joint if positive else joint._replace(weight_set=Fixed(best.weights))
             best = descend(polished, Settings(goal, _POLISH_STEPS), best)
-            # Any feasible coefficients give a dual value, and cvxopt's may give the best.
+            # Any feasible coefficients give a dual value, and cvxopt's may give the best. A value
+            # at fixed weights says nothing of the other weights, so signed ones must use cvxopt's.
             dual = max(best.dual, interior.dual) if positive else interior.dual
             best = replace(best, dual=dual, gap=relative_gap(best.objective, dual))
         if best.gap > max(settings.tol, interior.gap):
@@ -99,10 +104,17 @@ def _rounded(joint: JointProblem, interior: Solution) -> Solution:
     """Move an interior point to its bounds. Otherwise every row would be a support vector.
 
     At the optimum, either a variable is on its bound or its constraint has no slack. So of each
-    such pair, the smaller one is taken to be zero.
+    such pair, the smaller one is taken to be zero. The pairs are:
+
+        a coefficient's size, and the amount by which its row's margin exceeds 1
+        its distance from its limit, and the amount by which the margin falls short of 1
+        a kernel's weight, and the share by which its a' K_m a falls short of the greatest one
+
+    Here a are the dual coefficients, and K_m is the kernel.
     """
     problems, weights, coefs = joint.problems, interior.weights, []
     for problem, iterate, b in zip(problems, interior.iterates, interior.intercepts, strict=True):
+        # One end of each box is 0, so the sum of its ends is the other.
         sizes, limits = np.abs(iterate.coef), np.abs(np.sum(problem.box, axis=0))
         slacks = sizes.max() * (problem.target * (iterate.scores + b) - 1)  # in the sizes' units
         sizes = np.where(sizes < slacks, 0, sizes)
@@ -123,52 +135,76 @@ def _certified(joint: JointProblem, weights: Array, coefs: list[Array]) -> Solut
 
 
 def _qcqp(joint: JointProblem, max_iter: int) -> tuple[Solution, int]:
-    """Maximise g(a) - t subject to a' K_m a <= 2 t. The multipliers are the weights.
+    """Solve the dual at p = 1, as a quadratically constrained programme over all the problems.
 
-    The variables are a, t and, for the squared hinge, a limit on its quadratic term. Return
-    cvxopt's point, and its number of steps.
+    With a the n dual coefficients, y the labels and K_m the kernels, the programme is
+
+        minimise      t + u - y'a
+        subject to    a' K_m a <= 2 t                   for each kernel
+                      sum_i quadratic_i a_i^2 <= 2 u    only for the squared hinge; otherwise u = 0
+                      a lies in its box, and with an intercept each problem's a sums to 0
+
+    cvxopt's variables are x = (a, t, u). The problems' coefficients lie end to end, so K_m has a
+    block for each problem. The Lagrange multipliers of the kernels' constraints are the kernel
+    weights. Return the certified solution at cvxopt's point, and its number of steps.
     """
     gram, problems, _ = joint
     smooth, sizes = problems[0].smooth, [len(problem.rows) for problem in problems]
-    n, width = sum(sizes), sum(sizes) + 1 + smooth
-    shares = np.repeat([p.importance for p in problems], sizes)
+    n, n_vars = sum(sizes), sum(sizes) + 1 + smooth
+    # Each row's terms are multiplied by its problem's factor in the joint objective.
+    shares = np.repeat([p.emphasis for p in problems], sizes)
     shares /= shares.max()
     stacks = [_centred_stack(gram, problem) for problem in problems]
     cones = []
+    # With R'R = K_m, a kernel's constraint is |R a|^2 <= 2 t, which is a second-order cone.
     for m in range(gram.n_kernels):
         root = _block_diagonal([_root(stack[m]) for stack in stacks]) @ sparse.diags(shares**0.5)
-        cones.append(_square_cone(root, 0, n, width))
+        cones.append(_square_cone(root, 0, n, n_vars))
     if smooth:
         root = sparse.diags(np.sqrt(shares * np.concatenate([p.quadratic for p in problems])))
-        cones.append(_square_cone(root, 0, n + 1, width))
+        cones.append(_square_cone(root, 0, n + 1, n_vars))
     lower, upper = (np.concatenate([p.box[side] for p in problems]) for side in (0, 1))
-    limits, identity = np.r_[upper, -lower], sparse.eye(n, width, format="csr")
+    # The box is a <= upper and -a <= -lower, without the limits that are infinite.
+    limits, identity = np.r_[upper, -lower], sparse.eye(n, n_vars, format="csr")
     finite = np.flatnonzero(np.isfinite(limits))
-    sums = _columns(_block_diagonal([np.ones((1, size)) for size in sizes]), 0, width)
+    sums = _columns(_block_diagonal([np.ones((1, size)) for size in sizes]), 0, n_vars)
     cost = np.r_[-shares * np.concatenate([p.target for p in problems]), np.ones(1 + smooth)]
     box = sparse.vstack([identity, -identity], format="csr")[finite], limits[finite]
     equalities = (sums, np.zeros(len(sizes))) if problems[0].fit_intercept else ()
     x, multipliers, n_iter = _solve_cone(cost, {"l": [box], "q": cones}, max_iter, equalities)
+    # The box's multipliers come first, and then a vector z for each cone. As t enters a cone's
+    # first two entries, z[0] + z[1] is the multiplier of a' K_m a / 2 <= t.
     weights = np.array([max(z[0] + z[1], 1e-300) for z in multipliers[1 : 1 + gram.n_kernels]])
     return _certified(joint, weights, np.split(x[:n], np.cumsum(sizes)[:-1])), n_iter
 
 
 def _sdp(joint: JointProblem, positive: bool, max_iter: int) -> tuple[JointProblem, Solution, int]:
-    """Minimise t / 2 + loss subject to [[K_theta, f], [f', t]] >= 0, which says |f|^2 <= t.
+    """Solve the primal at p = 1, as a semi-definite programme on one binary problem.
 
-    The variables are the weights, f in a basis of the kernels' joint range, t, the slacks, and
-    the intercept and a limit on the squared slacks where they apply. The multipliers of the
-    margin constraints are the coefficients. Return the problem, whose weight set is a `SignedHull`
-    unless `positive` is set; cvxopt's point; and its number of steps.
+    With K the weighted sum of the kernels, f the scores, b the intercept and y the labels, it is
+
+        minimise      t / 2 + sum_i cost_i slack_i    (or slack_i^2, for the squared hinge)
+        subject to    y_i (f_i + b) + slack_i >= 1,  slack_i >= 0
+                      [[K, f], [f', t]] is positive semi-definite, which says f' K^-1 f <= t
+                      the weights sum to 1, and are at least 0 if `positive` is set
+
+    cvxopt's variables x are, in order: the moves of the weights, f, t, the slacks, and where they
+    apply b and a limit on the squared slacks' cost. The Lagrange multipliers of the margins are the
+    sizes of the dual coefficients.
+
+    Return the joint problem, whose weight set is a `SignedHull` unless `positive` is set; the
+    certified solution at cvxopt's point; and its number of steps.
     """
     gram, (problem,), _ = joint
     y, n = problem.target, len(problem.rows)
     stack = gram.block(problem.rows, problem.rows)
+    # An interior point needs a K of full rank. So K and f are written in a basis of the kernels'
+    # joint range, in which their mean is the identity. `reduced` holds the kernels in it.
     values, vectors = np.linalg.eigh(stack.mean(axis=0))
     kept = values > 1e-10 * values[-1]
     whitening = vectors[:, kept] / np.sqrt(values[kept])
     reduced, rank = whitening.T @ stack @ whitening, int(kept.sum())
-    # The weights are centre + directions @ x[:free], which keeps their sum at 1.
+    # The weights are centre + directions @ x[:n_moves], which keeps their sum at 1.
     if positive:
         corners = np.eye(gram.n_kernels)
         centre, directions = corners[0], corners[:, 1:] - corners[:, :1]
@@ -176,51 +212,54 @@ def _sdp(joint: JointProblem, positive: bool, max_iter: int) -> tuple[JointProbl
         hull = SignedHull(reduced)
         centre, directions = hull.centre, hull.directions
         joint = joint._replace(weight_set=hull)
-    free = directions.shape[1]
-    # These are the positions in x. f lies between `free` and `at_t`.
-    at_t, at_slacks, at_rest = free + rank, free + rank + 1, free + rank + 1 + n
-    width = at_rest + problem.fit_intercept + problem.smooth
+    n_moves = directions.shape[1]
+    # These are the positions in x. f lies between `n_moves` and `at_t`.
+    at_t, at_slacks, at_rest = n_moves + rank, n_moves + rank + 1, n_moves + rank + 1 + n
+    n_vars = at_rest + problem.fit_intercept + problem.smooth
 
-    # The matrix inequality has a term for each variable up to t, and last a constant term.
-    bordered = np.zeros((free + rank + 2, rank + 1, rank + 1))
-    bordered[:free, :rank, :rank] = np.tensordot(directions.T, reduced, 1)
+    # [[K, f], [f', t]] is the sum of these matrices, each times one of the variables up to t. The
+    # last matrix is the constant term.
+    bordered = np.zeros((n_moves + rank + 2, rank + 1, rank + 1))
+    bordered[:n_moves, :rank, :rank] = np.tensordot(directions.T, reduced, 1)
     bordered[-1, :rank, :rank] = np.tensordot(centre, reduced, 1)
     basis = np.arange(rank)
-    bordered[free + basis, basis, rank] = bordered[free + basis, rank, basis] = 1
+    bordered[n_moves + basis, basis, rank] = bordered[n_moves + basis, rank, basis] = 1
     bordered[at_t, rank, rank] = 1
     flat = bordered.reshape(len(bordered), -1)
 
     # Each row's margin plus its slack is at least 1, and the slacks are at least 0.
-    margins = np.zeros((n, width))
-    margins[:, free:at_t] = y[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+    margins = np.zeros((n, n_vars))
+    margins[:, n_moves:at_t] = y[:, None] * vectors[:, kept] * np.sqrt(values[kept])
     margins[:, at_slacks:at_rest] = np.eye(n)
     if problem.fit_intercept:
         margins[:, at_rest] = y
-    rows, limits = [-margins, -np.eye(n, width, at_slacks)], [-np.ones(n), np.zeros(n)]
+    rows, limits = [-margins, -np.eye(n, n_vars, at_slacks)], [-np.ones(n), np.zeros(n)]
     if positive:
-        rows.append(_columns(-directions, 0, width).toarray())
+        rows.append(_columns(-directions, 0, n_vars).toarray())
         limits.append(centre)
-    cost, cones = np.zeros(width), []
+    cost, cones = np.zeros(n_vars), []
     cost[at_t] = 0.5
     if problem.smooth:
         cost[-1] = 1
-        cones.append(_square_cone(np.diag(np.sqrt(2 * problem.cost)), at_slacks, width - 1, width))
+        root = np.diag(np.sqrt(2 * problem.cost))
+        cones.append(_square_cone(root, at_slacks, n_vars - 1, n_vars))
     else:
         cost[at_slacks:at_rest] = problem.cost
     linear = np.vstack(rows), np.concatenate(limits)
-    schur = _columns(-flat[:-1].T, 0, width), flat[-1]
+    schur = _columns(-flat[:-1].T, 0, n_vars), flat[-1]
     x, multipliers, n_iter = _solve_cone(cost, {"l": [linear], "q": cones, "s": [schur]}, max_iter)
-    weights = centre + directions @ x[:free]
+    weights = centre + directions @ x[:n_moves]
     weights = np.maximum(weights, 0) if positive else weights
     return joint, _certified(joint, weights, [y * multipliers[0][:n]]), n_iter
 
 
 class SignedHull(WeightSet):
-    """Weights of any sign that sum to 1 and keep the kernel positive semi-definite.
+    """Kernel weights of any sign that sum to 1 and keep the combined kernel positive semi-definite.
 
-    `reduced` holds the Grams in a basis of their joint range in which their mean is the
-    identity, so equal weights are strictly inside. `directions` spans the changes of the weights
-    that change the kernel.
+    `reduced` has the shape (n_kernels, rank, rank). It holds the Grams in a basis of their joint
+    range in which their mean is the identity, so the equal weights, `centre`, are strictly inside.
+    The columns of `directions` span the moves of the weights that keep their sum and change the
+    kernel. They are scaled so that those changes of the kernel are orthonormal.
     """
 
     def __init__(self, reduced: Array) -> None:
@@ -234,14 +273,18 @@ class SignedHull(WeightSet):
     def normalise(self, weights: Array) -> Array:
         """Scale the weights to a sum of 1, and move them towards the centre until feasible."""
         weights = weights / weights.sum()
+        # The centre's kernel is the identity, so this much of it lifts the least eigenvalue to 0.
         least = min(np.linalg.eigvalsh(np.tensordot(weights, self.reduced, 1))[0], 0)
         return (weights - least * self.centre) / (1 - least)
 
-    def support(self, norms: Array) -> float:
-        """Return an upper limit of theta's, from the multiplier Z of a small SDP.
+    def max_weighted_sum(self, norms: Array) -> float:
+        """Return an upper limit of `weights @ norms` over the set, from the dual of a small SDP.
 
-        For any Z >= 0 with <Z, K_d> = -s'd along each direction d, theta's <= s'c + <Z, K_c>, where
-        s are the norms and c is the centre.
+        Write K_d for the change of the kernel along a direction d of the weights, and <,> for the
+        sum of two matrices' entrywise products. Take any positive semi-definite Z that has <Z, K_d>
+        = -norms @ d for each d. A feasible kernel K has <Z, K> >= 0, and the centre's is the
+        identity, so weights @ norms <= centre @ norms + trace(Z). cvxopt's multiplier of the
+        constraint on K is the best such Z.
         """
         if not self.directions.size or not norms.any():
             return self.centre @ norms
@@ -249,11 +292,13 @@ class SignedHull(WeightSet):
         changes = self.reduced.reshape(len(norms), -1).T @ self.directions  # These are orthonormal.
         slopes, identity = norms @ self.directions / scale, np.eye(rank).ravel()
         _, (Z,), _ = _solve_cone(-slopes, {"s": [(-changes, identity)]}, _MAX_STEPS)
+        # cvxopt defines only one triangle of a symmetric matrix.
         Z = np.triu(Z.reshape(rank, rank))
         Z = (Z + np.triu(Z, 1).T).ravel()
         Z -= changes @ (changes.T @ Z + slopes)  # Now the equalities hold to rounding.
         values = np.linalg.eigvalsh(Z.reshape(rank, rank))
-        # What is left of Z below 0 is multiplied by the largest trace that a feasible kernel needs.
+        # Z may still have a slightly negative eigenvalue. The limit then grows by its size, times
+        # the largest trace that a feasible kernel needs.
         reach = np.einsum("kii->k", self.reduced).max()
         return self.centre @ norms + scale * (values.sum() - min(values[0], 0) * max(reach, rank))
 
@@ -261,11 +306,12 @@ class SignedHull(WeightSet):
 def _solve_cone(
     cost: Array, cones: dict[str, list[Constraint]], max_iter: int, equalities: tuple = ()
 ) -> tuple[Array, list[Array], int]:
-    """Minimise cost'x subject to some cones, and to A x = b if there are `equalities` (A, b).
+    """Have cvxopt minimise cost'x subject to some cones, and to A x = b for `equalities` (A, b).
 
-    The cones have cvxopt's keys, in this order: "l" for linear, "q" for second-order and "s" for
-    semi-definite. Return x, each constraint's multipliers, and the number of steps. The point may
-    be a poor one: the caller's duality gap will tell.
+    Each constraint is a pair (G, h), and says that h - G x lies in a cone. `cones` lists them under
+    cvxopt's keys, in this order: "l" for non-negative entries, "q" for second-order cones, and "s"
+    for flattened semi-definite matrices. Return x, each constraint's multipliers, and the number of
+    steps. The point may be a poor one: the caller's duality gap will tell.
     """
     from cvxopt import solvers
 
@@ -286,6 +332,7 @@ def _solve_cone(
             continue
         if result["x"] is not None and result["z"] is not None:
             last = result
+            # If a small `max_iter` stopped cvxopt, it has not wandered off, and is not run again.
             if result["status"] == "optimal" or result["iterations"] == max_iter < 20:
                 break
     if last is None:
@@ -298,7 +345,7 @@ def _solve_cone(
 
 
 def _for_cvxopt(values: Any) -> Any:
-    """Convert a dense or sparse matrix, or a vector."""
+    """Convert a dense or sparse matrix, or a vector, to cvxopt's own type."""
     from cvxopt import matrix, spmatrix
 
     if not sparse.issparse(values):
@@ -308,7 +355,11 @@ def _for_cvxopt(values: Any) -> Any:
 
 
 def _centred_stack(gram: Gram, problem: Problem) -> Array:
-    """Return the kernels on the problem's rows. With an intercept, centring changes no a' K a."""
+    """Return the kernels on the problem's rows, with the shape (n_kernels, n_rows, n_rows).
+
+    With an intercept they are centred. The dual coefficients a then sum to 0, so that changes no a'
+    K a, and it removes a constant part that would cost precision.
+    """
     stack = gram.block(problem.rows, problem.rows)
     if problem.fit_intercept:
         stack -= stack.mean(axis=1, keepdims=True)
@@ -317,26 +368,29 @@ def _centred_stack(gram: Gram, problem: Problem) -> Array:
 
 
 def _root(matrix: Array) -> Array:
-    """Return the R of least height with R'R = matrix, by Cholesky's method with pivoting."""
+    """Return an R with R'R = matrix and as few rows as its rank: a pivoted Cholesky factor."""
     upper, pivots, rank, _ = lapack.dpstrf(matrix, tol=1e-13 * matrix.diagonal().max())
     return np.triu(upper)[:rank, np.argsort(pivots)]
 
 
 def _block_diagonal(blocks: list[Array]) -> sparse.sparray:
+    """Return the sparse matrix that has these dense blocks along its diagonal."""
     return sparse.block_diag([sparse.coo_array(block) for block in blocks])
 
 
-def _square_cone(matrix: Matrix, start: int, limit: int, width: int) -> Constraint:
-    """Write |matrix v|^2 <= 2 x[limit] as a second-order cone, for the v from x[start] on.
+def _square_cone(matrix: Matrix, start: int, limit: int, n_vars: int) -> Constraint:
+    """Write |matrix v|^2 <= 2 t as a second-order cone, in cvxopt's `n_vars` variables x.
 
-    `width` is the length of x.
+    v is the run of variables from x[start] on, and t is x[limit]. Return G and h such that h - G x
+    = (t + 1/2, t - 1/2, matrix v). The cone holds the vectors whose first entry is at least the
+    length of the rest, and (t + 1/2)^2 - (t - 1/2)^2 is 2 t.
     """
-    pick = _columns(np.ones((1, 1)), limit, width)
-    G = -sparse.vstack([pick, pick, _columns(matrix, start, width)])
+    pick = _columns(np.ones((1, 1)), limit, n_vars)
+    G = -sparse.vstack([pick, pick, _columns(matrix, start, n_vars)])
     return G, np.r_[0.5, -0.5, np.zeros(matrix.shape[0])]
 
 
-def _columns(block: Matrix, start: int, width: int) -> sparse.sparray:
-    """Return a matrix of `width` columns that has the block from column `start` on."""
+def _columns(block: Matrix, start: int, n_vars: int) -> sparse.sparray:
+    """Return a matrix of `n_vars` columns that is 0 but for the block, from column `start` on."""
     block = sparse.coo_array(block)
-    return sparse.coo_array((block.data, (block.row, block.col + start)), (block.shape[0], width))
+    return sparse.coo_array((block.data, (block.row, block.col + start)), (block.shape[0], n_vars))

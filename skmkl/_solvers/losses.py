@@ -2,19 +2,27 @@
 
 To add a convex loss, derive its concave conjugate g(a) = min_f (cost * loss(f) + a f), and then:
 
-1. Subclass `ClassificationLoss` or `RegressionLoss`, and write `row_losses`. A classification loss
-   also gives its `constants`, for the bounds.
-2. If g is quadratic on a box, as it is for `SquaredHinge`, override whichever of `quadratic`,
-   `epsilon` and `box` differ from `Problem`'s, and set `smooth = False` if the loss has a kink.
-   Otherwise follow `Poisson`: set `dense = True`, and write `row_duals`, `prox`, `curvature` and
-   `box`.
+1. Subclass `ClassificationLoss` or `RegressionLoss`. A classification loss gives its `constants`,
+   for the bounds.
+2. Describe the loss in one of three ways:
+   - If it has a kink, as the pinball loss has, put `PiecewiseLinear` first among its bases, and
+     write only `box`, which holds its two slopes. No other kind of kink is supported.
+   - If it is smooth and g is quadratic on a box, follow `SquaredHinge`: write `row_losses` and
+     `quadratic`, and `epsilon` and `box` if they differ from `Problem`'s.
+   - Otherwise follow `Poisson`: set `dense = True`, and write `row_losses`, `row_duals`, `prox`,
+     `curvature` and `box`. `AutoKernelRegressor` offers only the losses that are `dense`.
 3. List it in `CLASSIFICATION_LOSSES` or `REGRESSION_LOSSES`, at the end of this file. That makes
    its name a value of the estimators' `loss`.
 4. Test its optimum against an independent one: a wrong g makes the duality gap wrong too.
    `tests/solvers/test_new_losses.py` has an example of each kind in step 2.
 
-The static methods of the two base classes say what else a fit asks of a loss: its link, the
-criterion that C is chosen by, and the checks on its targets. Their defaults suit most losses.
+The static methods of the two base classes say what else a fit asks of a loss, such as its link and
+the checks on its targets. Two of a regression's defaults are those of the squared error:
+
+- C="auto" minimises `criterion` on held-out rows. Override it, usually by the loss itself, if the
+  loss does not estimate the mean. Otherwise C is chosen to bring a quantile near the mean.
+- `C_units` takes C to have no units. Override it unless the loss grows as the square of the
+  targets. For one that grows in proportion to them, return their standard deviation twice.
 """
 
 import math
@@ -29,13 +37,13 @@ from .._data.targets import bulk_of, without_wild_values
 from .._utils.arrays import Array, inner
 from .problem import ENTROPY, POWER, Problem, Values
 
-# The smoothed error is a sigmoid of the margin times this.
+# The smoothed error is expit(-margin * this).
 _SHARPNESS = 8.0
 # Larger targets would overflow when their errors are squared and added up.
 _LARGEST_TARGET = 1e120
-# These are distances of a wild target from the others, in units of the others' reach. At the first
-# it dominates a squared error. No fit comes near the second, so a target beyond it can be moved
-# there to keep sums accurate.
+# A wild target is one that lies far beyond the others. These are distances from the others' mean,
+# in units of the farthest of those others. At the first, a wild target dominates a squared error.
+# No fit comes near the second, so a target beyond it can be moved there to keep sums accurate.
 _DOMINANT, _FARTHEST = 30.0, 1e4
 # The exponential of this can still be squared.
 _MAX_LOG_MEAN = 300.0
@@ -68,11 +76,18 @@ class ClassificationLoss(Problem):
     @staticmethod
     @abstractmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        """Return the maximum and the Lipschitz constant of loss / `at_zero`, within +-`reach`."""
+        """Return the maximum and the Lipschitz constant of loss / `at_zero`, for the bounds.
+
+        Both are taken over the margins from -`reach` to `reach`. `parameter` is the loss's
+        exponent, if it has one.
+        """
 
     @staticmethod
     def class_criterion(multiclass: ClassScores, scores: Array, y: Array) -> Array:
-        """Return each held-out row's share of the criterion that C is chosen to minimise."""
+        """Return each held-out row's term of the criterion that C is chosen to minimise.
+
+        `scores` has the shape (n_rows, n_problems), and `y` holds the rows' class numbers.
+        """
         return smoothed_errors(multiclass.margins(scores, y))
 
 
@@ -116,12 +131,20 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def score_unit(targets: Array, shares: Array) -> Values:
-        """Return how far the score moves for a unit of each target. Row `shares` sum to 1."""
+        """Return how far the score moves for a unit of each target, near the targets' mean.
+
+        It converts the targets' noise to the units of the score. `shares` are the rows' weights,
+        which sum to 1.
+        """
         return 1.0
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Return the least and the greatest unit that the best C may have for these targets."""
+        """Return the least and the greatest factor that the search's values of C must be tried at.
+
+        The grid of C is made for a loss and targets of unit size. For the squared error it needs no
+        factor, since the loss and the penalty both grow as the square of the targets.
+        """
         return 1.0, 1.0
 
     @staticmethod
@@ -136,53 +159,78 @@ class RegressionLoss(Problem):
                 f"y has values beyond {_LARGEST_TARGET:g}, whose squared errors would overflow. "
                 "Divide it by a constant."
             )
+        # The targets first go to [-1, 1], so that their variance neither overflows nor underflows.
         centres = low / 2 + high / 2
         units = np.where(low < high, high / 2 - low / 2, 1.0)
         scaled = (targets - centres) / units
         variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)
-        # The deviations are rounded, so that the order of the sums above changes nothing.
+        # The standard deviations are rounded to powers of 2^(1/8), so that the order of the sums
+        # above changes nothing.
         deviations = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
         return scaled / deviations, units * deviations, centres
 
 
 def _power_constants(reach: float, power: float) -> tuple[float, float]:
-    """Return the `constants` of max(1 - margin, 0)^power."""
+    """Return the maximum and the Lipschitz constant of max(1 - margin, 0)^power.
+
+    They are taken over the margins from -`reach` to `reach`, and both are reached at -`reach`.
+    """
     with np.errstate(over="ignore"):  # An infinite constant gives a true, if useless, bound.
         growth = float(np.power(1 + reach, power - 1))
     return (1 + reach) * growth, power * growth
 
 
-class _PiecewiseLinear(Problem):
-    """The loss max(|excess| - epsilon, 0). Its g is linear on a box, but for a kink at 0."""
+class PiecewiseLinear(Problem):
+    """A loss that is linear on either side of a kink, in the residual `target - score`.
+
+    The coefficients' `box` holds its slopes: the upper limit is the loss per unit of a residual
+    above `epsilon`, and minus the lower limit that per unit below `-epsilon`. Between those the
+    loss is 0. Its conjugate is linear on the box, but for a kink at 0 if epsilon is positive.
+    """
 
     smooth = False
 
     def row_losses(self, scores: Array) -> Array:
-        return self.cost * np.maximum(np.abs(self.excess(scores)) - self.epsilon, 0)
+        (lower, upper), residuals = self.box, self.target - scores
+        losses = np.maximum(upper * (residuals - self.epsilon), lower * (residuals + self.epsilon))
+        return np.maximum(losses, 0)
 
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """Let a coefficient shrink only as far as its new bound forces it to."""
-        sizes = np.abs(coef)
-        return np.maximum(sizes - (1 - shares) * self.cost, 0) / np.maximum(sizes, 1e-300)
+        """Return the fraction of its leave-one-out move that a score makes if its row is lightened.
+
+        Row i loses the fraction `shares[i]` of its weight, which lowers the bound on its
+        coefficient. The coefficient shrinks only as far as that forces it to, and the score moves
+        in proportion.
+        """
+        kept = np.clip(coef, *((1 - shares) * limit for limit in self.box))
+        return np.abs(coef - kept) / np.maximum(np.abs(coef), 1e-300)
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Find a weighted quantile of the intercepts at which some row's loss has a kink."""
+        """Return the best intercept of each problem of a stack, by sorting the loss's kinks.
+
+        `scores` has the shape (n_problems, n_rows). The primal objective is piecewise linear in the
+        intercept. Far to the left its slope is `total` less the sum of the coefficients' upper
+        bounds. At each of the `kinks`, one row's coefficient drops by its entry in `jumps`, and the
+        slope rises by as much. The minimum is at the kink where the slope passes 0.
+        """
         if not self.fit_intercept:
             return np.zeros(len(scores))
         lower, upper = self.box
         kinks, jumps = self.target - scores, upper - lower
-        if self.epsilon:
+        if self.epsilon:  # A coefficient then drops twice: to 0, and to its lower bound.
             kinks = np.hstack([kinks - self.epsilon, kinks + self.epsilon])
             jumps = np.hstack([upper, -lower])
         members, order = np.arange(len(scores))[:, None], kinks.argsort()
         rise = jumps[members, order].cumsum(axis=1)
         slopes = rise - (upper.sum(axis=1, keepdims=True) - self.total)
-        margin = 1e-12 * rise[:, -1:]  # Where the least value is flat, take its middle.
+        # The slope may be 0 between two kinks. So find where it passes just below 0 and just above,
+        # and take the middle.
+        margin = 1e-12 * rise[:, -1:]
         ends = np.array([(slopes[:, :-1] < side).sum(axis=1) for side in (-margin, margin)]).T
         return kinks[members, order[members, ends]].sum(axis=1) / 2
 
 
-class Hinge(_PiecewiseLinear, ClassificationLoss):
+class Hinge(PiecewiseLinear, ClassificationLoss):
     """The loss max(1 - margin, 0)."""
 
     @staticmethod
@@ -190,7 +238,7 @@ class Hinge(_PiecewiseLinear, ClassificationLoss):
         return _power_constants(reach, 1.0)
 
 
-class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
+class EpsilonInsensitive(PiecewiseLinear, RegressionLoss):
     """The loss max(|residual| - epsilon, 0)."""
 
     @property
@@ -199,7 +247,12 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
-        """Use the squared error; or Huber's loss if some targets are wild, lest they decide."""
+        """Return each held-out row's squared error, which C is chosen to minimise.
+
+        If some targets are wild (far beyond the others), their squares would decide the choice.
+        Huber's loss is then used, which turns linear at the ordinary targets' greatest distance
+        from their mean.
+        """
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
         if not bulk.n_wild:
             return (scores - targets) ** 2
@@ -209,6 +262,7 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
+        """Warn if epsilon exceeds the standard deviation of the targets, outliers aside."""
         deviation = bulk_of(targets[:, 0], weights).std
         if not 0 < deviation < epsilon:
             return ()
@@ -221,18 +275,23 @@ class EpsilonInsensitive(_PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """Cut off wild targets. They have little say in this loss, so they get little here too."""
+        """Cut off outliers. They have little say in this loss, so they get little here too."""
         return without_wild_values(targets, weights)
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Give C the targets' units: the ordinary ones', or the wild ones' if those are learned."""
+        """Return the least and the greatest factor for the search's values of C.
+
+        This loss grows as the targets and the penalty as their square, so C has the targets' units.
+        The least is their standard deviation without outliers. If there are outliers, a fit may be
+        able to learn them, so the greatest is their distance.
+        """
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
         least = bulk.std or 1.0
         return least, bulk.farthest if bulk.n_wild else least
 
 
-class OneClass(_PiecewiseLinear):
+class OneClass(PiecewiseLinear):
     """The loss max(target - f, 0), whose coefficients are non-negative and sum to `total`."""
 
     @cached_property
@@ -268,13 +327,16 @@ class SquaredError(SquaredHinge, RegressionLoss):
     dense = constant_curvature = takes_several_targets = True
 
     def best_intercepts(self, scores: Array) -> Array:
+        """Return each problem's weighted mean residual, or 0 if there is no intercept."""
         return inner(self.cost, self.excess(scores)) / self.cost.sum(axis=1) * self.fit_intercept
 
     def feasible(self, coef: Array) -> Array:
+        """With an intercept, make the coefficients sum to 0, by moves in proportion to cost."""
         return coef - self.cost * (coef.sum() / self.cost.sum()) if self.fit_intercept else coef
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
+        """Warn of the first target whose outliers are so far out that they dominate the loss."""
         bulks = [bulk_of(column, weights) for column in targets.T]
         messages = [
             f"{bulk.n_wild} of the targets lie far beyond the others, up to {bulk.farthest:.3g} "
@@ -297,20 +359,35 @@ class PowerHinge(ClassificationLoss):
         return self.cost * np.abs(self.excess(scores)) ** self.parameter
 
     def _excess_at(self, sizes: Array) -> Array:
-        """Return the 1 - margin at which the loss's slope has these sizes."""
+        """Return the 1 - margin at which the loss's slope has these sizes.
+
+        The size of that slope is power * cost * (1 - margin)^(power - 1), which this inverts.
+        """
         return (sizes / (self.parameter * self.cost)) ** (1 / (self.parameter - 1))
 
     def row_duals(self, coef: Array) -> Array:
+        """Return the conjugate, loss(f) + a f, at the score f where the loss's slope is -a."""
         sizes = np.abs(coef)
         return self.target * coef - (1 - 1 / self.parameter) * sizes * self._excess_at(sizes)
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        """Return the dual coefficients a that suit some scores f, and their rates of change -da/df.
+
+        With no ridge, these are minus the loss's slope and its second derivative. With the proximal
+        term -ridge (a - centre)^2 / 2, the size s of a coefficient solves
+
+            _excess_at(s) + ridge * s = goal
+
+        where the goal is 1 less the margin of the score f - ridge * centre, or 0 if that is
+        negative.
+        """
         power = self.parameter
         goals = np.abs(self.excess(scores - ridge * centre))
         sizes = power * self.cost * goals ** (power - 1)
-        if not np.any(ridge):
+        if not np.any(ridge):  # Below a power of 2, the rate has no limit as the goal nears 0.
             return self.sign * sizes, (power - 1) * sizes / np.maximum(goals, 1e-6)
-        # Newton's method solves excess(a) + ridge a = goal, which is convex, from above.
+        # Either term alone would reach the goal at a size that is too large. The left side is
+        # convex, so Newton's method falls from there to the root without overshooting.
         sizes = np.minimum(sizes, goals / ridge)
         for _ in range(30):
             excess = self._excess_at(sizes)
@@ -322,6 +399,10 @@ class PowerHinge(ClassificationLoss):
         return self.sign * sizes, rates * (goals > 0)
 
     def curvature(self, coef: Array) -> Array:
+        """Return the derivative of `_excess_at`, which is minus the conjugate's second derivative.
+
+        The limits keep it finite, at a coefficient of 0 and for a power near 1.
+        """
         sizes = np.maximum(np.abs(coef), 1e-12 * self.cost)
         return np.minimum(self._excess_at(sizes), 1e100) / ((self.parameter - 1) * sizes)
 
@@ -335,6 +416,7 @@ class PowerHinge(ClassificationLoss):
         return self.parameter < (1.7 if self.cost.max() > _HARD_MARGIN_COST else 1.4)
 
     def simplified(self) -> Problem:
+        """Return the hinge or the squared hinge at a power of 1 or 2, which have closed forms."""
         if self.parameter not in (1, 2):
             return self
         loss = Hinge if self.parameter == 1 else SquaredHinge
@@ -353,6 +435,7 @@ class Logistic(ClassificationLoss):
     at_zero = math.log(2)
 
     def row_losses(self, scores: Array) -> Array:
+        """Return cost * log(1 + exp(-margin)), in a form whose exponential cannot overflow."""
         margins = self.sign * scores
         return self.cost * (np.log1p(np.exp(-np.abs(margins))) - np.minimum(margins, 0))
 
@@ -367,10 +450,13 @@ class Logistic(ClassificationLoss):
         return np.minimum(near, far), np.maximum(near, far)
 
     def row_duals(self, coef: Array) -> Array:
+        """Return the conjugate: the cost times the binary entropy of |coefficient| / cost."""
         shares = np.abs(coef) / self.cost
         return self.cost * (entr(shares) + entr(1 - shares))
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        """Return minus the loss's slope at each score, and its second derivative."""
+        # These are the probabilities that the scores give to the wrong class.
         shares = expit(-self.sign * scores)
         return np.clip(self.sign * self.cost * shares, *self.box), self.cost * shares * (1 - shares)
 
@@ -389,7 +475,7 @@ class Logistic(ClassificationLoss):
 
     @staticmethod
     def class_criterion(multiclass: ClassScores, scores: Array, y: Array) -> Array:
-        """Use the log loss."""
+        """Return each held-out row's log loss, since this loss is used for its probabilities."""
         of_true_class = multiclass.probabilities(scores)[np.arange(len(y)), y]
         return -np.log(np.maximum(of_true_class, 1e-300))
 
@@ -412,12 +498,14 @@ class Poisson(RegressionLoss):
         return np.full(self.cost.shape, -np.inf), self.cost * (self.target - least_means)
 
     def _means(self, coef: Array) -> Array:
+        """Return the predicted means that dual coefficients imply, as a = cost * (y - mean)."""
         return np.maximum(self.target - coef / self.cost, 1e-300)
 
     def row_duals(self, coef: Array) -> Array:
         return self.cost * (entr(self._means(coef)) - entr(self.target)) - coef
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
+        """Return minus the loss's slope at each score, and its second derivative: cost * mean."""
         expected = self.cost * self.inverse_link(scores)
         return np.minimum(self.cost * self.target - expected, self.box[1]), expected
 
@@ -425,7 +513,7 @@ class Poisson(RegressionLoss):
         return 1 / (self.cost * self._means(coef))
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Make the predicted total the real one."""
+        """Return the intercepts at which the predictions have the targets' weighted total."""
         totals = np.log(inner(self.cost, self.target))
         return (totals - logsumexp(scores, axis=1, b=self.cost)) * self.fit_intercept
 
@@ -457,11 +545,16 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def score_unit(targets: Array, shares: Array) -> Array:
+        """Return the slope of the logarithm at each target's weighted mean."""
         return 1 / (shares @ targets)
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Undo the loss's curvature (the mean) or its noise (the variance over the mean)."""
+        """Return the least and the greatest factor for the search's values of C.
+
+        The loss's curvature is the mean, so C scales as 1 / mean. Targets that vary more than
+        Poisson counts do need a smaller C, down to the inverse of their variance over their mean.
+        """
         mean = targets.mean() or 1.0
         return min(1 / mean, mean / (targets.var() or mean)), 1 / mean
 

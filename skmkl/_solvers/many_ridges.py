@@ -31,14 +31,20 @@ _FLOOR = 1e-5
 
 
 def applies(gram: Gram, problems: list[Problem], p: float) -> bool:
-    """Tell whether these are many ridge regressions that differ only in their targets and in C."""
+    """Tell whether these are many ridge regressions that differ only in their targets and in C.
+
+    They must also suit the shortcut: few enough kernels and rows, a moderate p for the norm of the
+    kernel weights, and a C that single precision can resolve.
+    """
     first, n_rows = problems[0], len(problems[0].rows)
     if not (len(problems) >= _MIN_TARGETS and type(first) is SquaredError and p <= _MAX_P):
         return False
+    # The kernels and the eigendecomposition are in float32, and `capacity` counts float64 values.
     has_room = (gram.n_kernels + 6) * n_rows**2 / 2 <= gram.resources.capacity
     if gram.n_kernels > _MAX_KERNELS or n_rows > _MAX_ROWS or not has_room:
         return False
     size = gram.diagonals.mean()
+    # The costs may differ by a factor, which is C, but the rows must have the same weights.
     return have_same_rows(problems) and all(
         abs(np.log(problem.cost.mean() * size)) < _MAX_LOG_STRENGTH
         and np.allclose(problem.cost / problem.cost[0], first.cost / first.cost[0])
@@ -47,18 +53,26 @@ def applies(gram: Gram, problems: list[Problem], p: float) -> bool:
 
 
 def solve(gram: Gram, problems: list[Problem], p: float, tol: float) -> list[Solution]:
-    """Return a certified point for each problem. One that falls short of `tol` is a good start."""
+    """Return a certified solution of each regression, with its own weights in the p-norm ball.
+
+    The work is in single precision, and the gaps are then computed from the exact kernels. A
+    solution that falls short of `tol` is a good start for Newton's method.
+    """
     kernels = _Kernels(gram, problems[0])
     allowed = weight_set(p, None, gram.n_kernels)
     on_rows = gram.take(problems[0].rows)
 
     def solve_batch(batch: list[Problem]) -> list[Solution]:
+        """Put some problems in the form (K + ridge I) z = target, solve, and convert back."""
         targets = kernels.transform(np.array([problem.target for problem in batch]))
         lengths = np.linalg.norm(targets, axis=1, keepdims=True) + 1e-300
         ridges = np.array([0.5 / problem.cost.mean() for problem in batch]) / kernels.scale
+        # The tolerance leaves a margin for rounding, and asks no more than single precision gives.
         weights, solved = _grow_bases(kernels, targets / lengths, ridges, p, max(0.7 * tol, 1e-5))
+        # At p = 1, a weight that ends near its floor was on its way to 0.
         if allowed.sparse:
             weights[weights < 10 * _FLOOR] = 0
+        # Undoing the scalings of the targets, the rows and the kernels gives the dual coefficients.
         solved *= lengths * kernels.roots / kernels.scale
         coef = np.array(list(map(Problem.feasible, batch, solved)))
         thetas = list(map(allowed.normalise, weights))
@@ -77,7 +91,13 @@ def solve(gram: Gram, problems: list[Problem], p: float, tol: float) -> list[Sol
 class _Kernels:
     """The kernels in single precision, in coordinates that have no row weights and no intercept.
 
-    `stack` has the shape (n_rows, n_kernels, n_rows). The preconditioner is the kernels' mean.
+    Each kernel K becomes P S K S P / scale. S is diagonal, and holds `roots`: the square roots of
+    the rows' relative weights. P projects off `intercept_axis`, the unit vector along S 1, or is
+    the identity if there is no intercept. A weighted ridge regression is then (K + ridge I) z =
+    target.
+
+    `stack` holds these kernels, with the shape (n_rows, n_kernels, n_rows). `values` and `vectors`
+    are the eigendecomposition of their mean, which is the preconditioner.
     """
 
     def __init__(self, gram: Gram, problem: Problem) -> None:
@@ -97,12 +117,15 @@ class _Kernels:
         return vectors - np.outer(vectors @ self.intercept_axis, self.intercept_axis)
 
     def precondition(self, residuals: Array, ridges: Array) -> Array:
-        """Multiply each residual by ridge / (mean kernel + ridge), with its own ridge."""
+        """Multiply each row of `residuals` by ridge * (mean kernel + ridge I)^-1, for its ridge.
+
+        That is about the direction in which the solution must move to remove the residual.
+        """
         shrinkage = (ridges[:, None] / (self.values + ridges[:, None])).astype(np.float32)
         return (residuals @ self.vectors * shrinkage) @ self.vectors.T
 
     def products(self, vectors: Array) -> Array:
-        """Return each vector's product with each kernel: (n_vectors, n_kernels, n_rows)."""
+        """Multiply each vector by each kernel. The shape is (n_vectors, n_kernels, n_rows)."""
         flat = self.stack.reshape(len(self.stack), -1)
         return (vectors @ flat).reshape(len(vectors), *self.stack.shape[1:])
 
@@ -110,60 +133,79 @@ class _Kernels:
 def _grow_bases(
     kernels: _Kernels, targets: Array, ridges: Array, p: float, tol: float
 ) -> tuple[Array, Array]:
-    """Return each target's weights, and its z with (K_theta + ridge) z = target.
+    """Solve (K + ridge I) z = target for each target, while learning the weights of its K.
 
-    The targets have unit length. For each, `images` holds its basis times each kernel, `reduced`
-    holds the kernels within that basis, and `sides` the target within it.
+    K is the weighted sum of the kernels K_m. `targets` has the shape (n_targets, n_rows), and rows
+    of unit length. Each target's z is sought as B'c, where the rows of B are an orthonormal basis
+    that gains the preconditioned residual in each step. For each target, these arrays hold:
+
+        bases          B
+        images         B K_m, for each kernel
+        reduced        B K_m B', for each kernel
+        projections    B target
+
+    A target stops once its relative duality gap is within `tol`. Return the weights, of shape
+    (n_targets, n_kernels), and z, of shape (n_targets, n_rows).
     """
     (n_targets, n_rows), n_kernels = targets.shape, kernels.stack.shape[1]
     weights = np.full((n_targets, n_kernels), n_kernels ** (-1 / p))
     bases = np.empty((n_targets, _MAX_BASIS, n_rows), np.float32)
     images = np.empty((n_targets, _MAX_BASIS, n_kernels, n_rows), np.float32)
     reduced = np.empty((n_targets, n_kernels, _MAX_BASIS, _MAX_BASIS))
-    sides, solved = np.empty((n_targets, _MAX_BASIS)), np.zeros((n_targets, n_rows))
-    live, residuals = np.arange(n_targets), targets.astype(np.float32)
+    projections, solved = np.empty((n_targets, _MAX_BASIS)), np.zeros((n_targets, n_rows))
+    # `left` lists the targets that are not yet solved, and `residuals` has a row for each.
+    left, residuals = np.arange(n_targets), targets.astype(np.float32)
+    # k is the size of the bases. With an intercept, the vectors have only n_rows - 1 dimensions.
     for k in range(1, min(_MAX_BASIS + 1, n_rows)):
-        new = kernels.precondition(residuals, ridges[live])
-        for vector, t in zip(new, live, strict=True):
+        new = kernels.precondition(residuals, ridges[left])
+        for vector, t in zip(new, left, strict=True):
             for _ in range(2):  # Gram and Schmidt's method needs a second pass against rounding.
                 vector -= bases[t, : k - 1] @ vector @ bases[t, : k - 1]
                 vector /= np.linalg.norm(vector) or 1
-        for vector, image, t in zip(new, kernels.products(new), live, strict=True):
+        for vector, image, t in zip(new, kernels.products(new), left, strict=True):
             bases[t, k - 1], images[t, k - 1] = vector, image
-            sides[t, k - 1] = vector @ targets[t]
+            projections[t, k - 1] = vector @ targets[t]
             reduced[t, :, k - 1, :k] = reduced[t, :, :k, k - 1] = image @ bases[t, :k].T
-        weights[live], coordinates, norms = _solve_within_bases(
-            reduced[live, :, :k, :k], sides[live, :k], ridges[live], weights[live], p
+        weights[left], coordinates, norms = _solve_within_bases(
+            reduced[left, :, :k, :k], projections[left, :k], ridges[left], weights[left], p
         )
-        for residual, point, t in zip(residuals, coordinates.astype(np.float32), live, strict=True):
+        for residual, point, t in zip(residuals, coordinates.astype(np.float32), left, strict=True):
             solved[t] = point @ bases[t, :k]
             products = (point @ images[t, :k].reshape(k, -1)).reshape(n_kernels, n_rows)
             residual[:] = targets[t] - ridges[t] * solved[t] - weights[t] @ products
-        # Twice the gap is compared with twice the objective.
-        gaps = (residuals**2).sum(axis=1) / ridges[live] + p_norm(norms, conjugate(p))
-        gaps -= (weights[live] * norms).sum(axis=1)
-        going = gaps > tol * (sides[live, :k] * coordinates).sum(axis=1) + 1e-150
-        live, residuals = live[going], residuals[going]
-        if not len(live):
+        # Twice the gap is |residual|^2 / ridge, plus what the best weights would add to z' K z.
+        # Twice the objective is target' z.
+        gaps = (residuals**2).sum(axis=1) / ridges[left] + p_norm(norms, conjugate(p))
+        gaps -= (weights[left] * norms).sum(axis=1)
+        is_unsolved = gaps > tol * (projections[left, :k] * coordinates).sum(axis=1) + 1e-150
+        left, residuals = left[is_unsolved], residuals[is_unsolved]
+        if not len(left):
             break
     return weights, solved
 
 
 def _solve_within_bases(
-    kernels: Array, sides: Array, ridges: Array, weights: Array, p: float
+    kernels: Array, targets: Array, ridges: Array, weights: Array, p: float
 ) -> tuple[Array, Array, Array]:
-    """Take some multiplicative steps on each target's weights, solving its ridge after each.
+    """Improve the kernel weights of many small ridge regressions, each within a basis of its own.
 
-    `kernels` has the shape (n_targets, n_kernels, n_basis, n_basis). Return the weights, the
-    coordinates of z in the basis, and z' K_m z.
+    A regression solves (sum_m weights_m K_m + ridge I) c = target for the coordinates c of its
+    solution in its basis. `kernels` holds the K_m in those bases, with the shape (n_targets,
+    n_kernels, n_basis, n_basis), and `targets` has the shape (n_targets, n_basis). Solves alternate
+    with steps on the weights, whose p-norm stays 1.
+
+    Return each regression's weights, its c at those weights, and its c' K_m c for each kernel.
     """
-    identities = ridges[:, None, None] * np.eye(sides.shape[1])
+    identities = ridges[:, None, None] * np.eye(targets.shape[1])
+    # Above p = 2 the floor applies to weights^(p - 1), by which a step divides.
     floor = _FLOOR ** (1 / max(p - 1, 1))
     for step in range(_WEIGHT_STEPS + 1):
         systems = np.einsum("tm,tmij->tij", weights, kernels) + identities
-        coordinates = np.linalg.solve(systems, sides[:, :, None])
+        coordinates = np.linalg.solve(systems, targets[:, :, None])
         norms = np.maximum(((kernels @ coordinates[:, None])[..., 0] @ coordinates)[..., 0], 1e-200)
         if step < _WEIGHT_STEPS:
+            # At the optimum these ratios are equal. Without the relaxation this is the closed-form
+            # update: a weight becomes (weight^2 c' K_m c)^(1 / (p + 1)), up to a common factor.
             ratios = norms / norms.max(axis=1, keepdims=True) / weights ** (p - 1)
             weights = weights * ratios ** (_RELAXATION / (p + 1))
             weights = np.maximum(weights / p_norm(weights, p)[:, None], floor)

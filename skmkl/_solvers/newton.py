@@ -61,7 +61,12 @@ _ROUGH_TOL, _ROUGH_GAP = 0.01, 0.05
 
 
 def solve_newton(joint: JointProblem, settings: Settings, start: Start) -> Solution:
-    """Solve problems that share their kernel weights, to the certified gap."""
+    """Solve problems that share their kernel weights, until the duality gap is within tolerance.
+
+    `descend` does the work. Before it, a large fit that has no warm `start` gets one from a rough
+    fit on fewer problems or fewer rows. Sparse weights on many kernels are sought among a few
+    kernels at a time.
+    """
     gram, problems, weight_set = joint
     has_many_kernels = gram.n_kernels > _MANY_KERNELS
     if start is None or not start.iterates:
@@ -79,7 +84,11 @@ def solve_newton(joint: JointProblem, settings: Settings, start: Start) -> Solut
 
 
 def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: Start) -> Solution:
-    """Learn weights from a few of the problems, whose total costs range from least to greatest."""
+    """Return starting kernel weights for many problems, from a rough fit of a few of them.
+
+    Those are evenly spaced from the least total cost to the greatest, so that small and large
+    problems both have a say. `guess` is that fit's own start.
+    """
     order = np.argsort([problem.cost.sum() for problem in joint.problems], kind="stable")
     chosen = order[evenly_spaced(len(order), min(len(order) // 8, _FEW_PROBLEMS))]
     smaller = joint._replace(problems=[joint.problems[k] for k in np.sort(chosen)])
@@ -88,16 +97,22 @@ def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: S
 
 
 def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
-    """Solve the problems roughly on a share of each class's rows, and give the others a = 0."""
+    """Return a warm start from a rough fit on a share of each class's rows.
+
+    The rows that were left out get coefficients of 0.
+    """
     problems = joint.problems
     kept = []
     for problem in problems:
         classes = [np.flatnonzero(problem.sign == sign) for sign in np.unique(problem.sign)]
         kept.append(np.sort(np.concatenate([rows[::_THINNING] for rows in classes])))
-    if have_same_rows(problems):  # They keep the same rows, to go on sharing their passes.
+    # Problems on the same rows keep the same ones, to go on sharing their passes over the kernels.
+    # The first row of each problem's classes is added, so that no class is lost.
+    if have_same_rows(problems):
         firsts = [np.unique(problem.sign, return_index=True)[1] for problem in problems]
         kept = [np.unique(np.concatenate([kept[0], *firsts]))] * len(problems)
-    # This C lies between the one that keeps the noise equal, and the one that keeps the total loss.
+    # An unchanged C would keep the noise equal, and C times the thinning would keep the total loss.
+    # This one lies between them.
     thinned = [p.take(k).times(np.sqrt(_THINNING)) for p, k in zip(problems, kept, strict=True)]
     tol = max(settings.tol, _ROUGH_TOL / 10 if problems[0].dense else _ROUGH_TOL)
     rough = solve_newton(joint._replace(problems=thinned), Settings(tol, settings.max_iter), None)
@@ -109,9 +124,11 @@ def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
 
 
 def _screen_kernels(joint: JointProblem, settings: Settings, start: Start) -> Solution:
-    """Solve on a few kernels at a time, by column generation.
+    """Find sparse weights among many kernels by solving on a few at a time: column generation.
 
-    After each round, one pass over all the kernels certifies it and picks those of the next.
+    The first round takes evenly spaced kernels, or those to which the start gives weight. After
+    each round, one pass over all the kernels gives the true duality gap. It also shows which
+    kernels would gain most from some weight, and the next round adds them to those that have some.
     """
     n_iter = 0
     while True:
@@ -132,11 +149,13 @@ def _screen_kernels(joint: JointProblem, settings: Settings, start: Start) -> So
 
 
 def _solve_on(kernels: Array, joint: JointProblem, settings: Settings, start: Start) -> Solution:
-    """Solve on some of the kernels, and certify the result against all of them."""
+    """Solve on some of the kernels, and compute the result's duality gap against all of them."""
     gram, problems, _ = joint
     start = None if start is None else replace(start, weights=start.weights[kernels])
     solved = descend(joint._replace(gram=gram.select(kernels).for_repeated_use()), settings, start)
     iterates = [
+        # The gap needs a' K_m a for every kernel K_m, where a are the coefficients. The inner
+        # solver's state is of the few kernels alone, so it is dropped.
         replace(iterate, norms=gram.take(problem.rows).norms(iterate.coef), state=None)
         for problem, iterate in zip(problems, solved.iterates, strict=True)
     ]
@@ -145,7 +164,10 @@ def _solve_on(kernels: Array, joint: JointProblem, settings: Settings, start: St
 
 
 def _active_kernels(weights: Array, norms: Array) -> Array:
-    """Return the kernels that have weight, and those of the others that would gain most by some."""
+    """Return the kernels that have weight, and those of the others that would gain most by some.
+
+    `norms` are minus twice the objective's gradient in the weights, so the largest gain most.
+    """
     is_active = weights > 0
     is_active[largest(np.where(is_active, -np.inf, norms), _N_ENTERING)] = True
     return is_active.nonzero()[0]
@@ -168,7 +190,11 @@ def at_fixed_weights(
 
 
 def descend(joint: JointProblem, settings: Settings, start: Start) -> Solution:
-    """Step until the certified gap is within the tolerance, and return the best solution seen."""
+    """Take Newton steps on the kernel weights, and return the solution of least duality gap.
+
+    The steps end when the gap is within the tolerance or is not finite, at `max_iter`, or when many
+    steps in a row have not lowered it.
+    """
     descent = _Descent(joint, settings.tol)
     best = solution = descent.first_solution(start)
     n_iter = best_iter = 1
@@ -184,13 +210,17 @@ def descend(joint: JointProblem, settings: Settings, start: Start) -> Solution:
 
 
 class _Descent:
-    """The steps of `descend`, and what they adapt: the proximal terms and the inner accuracy."""
+    """The steps of `descend`, and the settings that they adapt as they go.
+
+    One is the inner solver's accuracy. The other is the strength of its proximal terms, which hold
+    the dual coefficients near a centre so that the objective is smooth in the kernel weights.
+    """
 
     def __init__(self, joint: JointProblem, tol: float) -> None:
         self.joint = joint
         self.tol = tol
         self.solver = inner_solver(joint.gram, joint.problems)
-        self.importances = np.array([problem.importance for problem in joint.problems])
+        self.emphases = np.array([problem.emphasis for problem in joint.problems])
         # At fixed weights one ordinary solve will do, unless the primal solver must round a kink.
         self.is_one_solve = joint.weight_set.fixed and solver_type(joint.gram) is not PrimalSolver
         self.damping = 1.0  # multiplies the proximal terms
@@ -206,29 +236,39 @@ class _Descent:
         gram, problems, weight_set = self.joint
         start = start or Solution.guess(np.ones(gram.n_kernels), gap=1.0)
         weights = weight_set.normalise(start.weights)
+        # This list is empty if the start has only weights.
         warm = list(map(_at_new_C, problems, start.problems, start.iterates))
         iterates = self.solver.start(weights, warm or [None] * len(problems))
         self._centre_on(weights, iterates, min(max(start.gap, self.tol), 1.0))
         return certify(self.joint, weights, self._solve(weights, iterates))
 
     def next_solution(self, solution: Solution, best_gap: float) -> Solution:
-        """Work on whichever holds more of the gap: the coefficients, the weights, or both."""
-        weights, iterates = solution.weights, solution.iterates
+        """Step on whichever holds more of the duality gap: the coefficients, the weights, or both.
+
+        The inner solver improves the dual coefficients at fixed kernel weights. Its proximal terms
+        hold them near a centre, which this method moves along. `best_gap` is the least relative gap
+        so far.
+        """
+        weights, iterates, weight_set = solution.weights, solution.iterates, self.joint.weight_set
         difference = solution.objective - solution.dual
         norms = np.maximum(total_norms(solution.problems, iterates), 0)
-        due_to_weights = (self.joint.weight_set.support(norms) - weights @ norms) / (2 * difference)
-        left = difference / self.last_difference
+        # This share of the gap comes from the weights' not being the best for these coefficients.
+        due_to_weights = (weight_set.max_weighted_sum(norms) - weights @ norms) / (2 * difference)
+        gap_ratio = difference / self.last_difference
         self.last_difference = difference
         is_lagging = due_to_weights < 0.2  # The coefficients are far behind the weights.
         is_worse = solution.dual < self.centre_dual
-        is_rough = self.is_stuck or (is_worse and left > 0.7 and not self.has_recentred)
-        self._adapt(left, is_lagging, is_rough)
+        # The quadratic model is failing if the last step did, or if the dual value stays below the
+        # centre's while the gap hardly falls.
+        is_rough = self.is_stuck or (is_worse and gap_ratio > 0.7 and not self.has_recentred)
+        self._adapt(gap_ratio, is_lagging, is_rough)
         # The centre moves only to a better dual point, or the weights could chase it in a cycle.
         self.has_recentred = is_lagging or self.is_stuck or not is_worse
         if self.has_recentred:
             self.centre_dual = solution.dual
             self._centre_on(weights, iterates, min(solution.gap, 10 * best_gap))
-        # Not solving again where the weights hold most of the gap saves 10% to 30%.
+        # Where the weights hold most of the gap, the problems are not solved again before the step,
+        # which saves 10% to 30%. `_step` then needs the primal value, as an upper limit of theirs.
         ceiling = solution.objective
         if due_to_weights < 0.6 or is_rough:
             iterates, ceiling = self._solve(weights, iterates), -np.inf
@@ -237,24 +277,29 @@ class _Descent:
             self.is_stuck = weights is solution.weights
         return certify(self.joint, weights, iterates)
 
-    def _adapt(self, left: float, is_lagging: bool, is_rough: bool) -> None:
-        """Tune the damping and the accuracy. `left` is the gap over the one before the last step.
+    def _adapt(self, gap_ratio: float, is_lagging: bool, is_rough: bool) -> None:
+        """Tune the strength of the proximal terms, `damping`, and the inner accuracy, `tightening`.
 
-        `is_lagging` says that most of the gap is the inner solver's, and `is_rough` that the
-        objective is too rough for its quadratic model. Without these changes some fits take two or
-        three times the steps, and some never reach their tolerance.
+        `gap_ratio` is the duality gap over the one before the last step, so it is near 1 when
+        progress is slow. `is_lagging` says that most of the gap is the inner solver's, and
+        `is_rough` that the objective is too rough for its quadratic model. Without these changes
+        some fits take two or three times the steps, and some never reach their tolerance.
         """
-        if is_lagging and left > 0.3:  # The proximal term holds the coefficients back.
+        if is_lagging and gap_ratio > 0.3:  # The proximal term holds the coefficients back.
             self.damping = max(self.damping / 3, 1e-4)
-        elif is_rough:
+        elif is_rough:  # A stronger term makes the objective smoother.
             self.damping = min(self.damping * 2, 100)
-        if left > 0.7 and (is_rough or is_lagging):
+        if gap_ratio > 0.7 and (is_rough or is_lagging):
+            # The limit keeps the inner solver's goal, gap / tightening, above rounding.
             self.tightening = min(self.tightening * 5, 1e11 * self.gap)
-        elif left < 0.3:
+        elif gap_ratio < 0.3:
             self.tightening = max(self.tightening / 5, 1)
 
     def _centre_on(self, weights: Array, iterates: list[Iterate], gap: float) -> None:
-        """Set the proximal terms of the next solves, and the gap that their accuracy follows."""
+        """Centre the inner solver's proximal terms on these iterates, for the next solves.
+
+        Their strength follows the duality `gap`, and so does the accuracy that `_solve` asks for.
+        """
         self.gap = min(max(gap, self.tol), 1.0)
         if not self.is_one_solve:
             self.solver.centre_on(weights, iterates, gap, self.damping)
@@ -269,9 +314,11 @@ class _Descent:
         return self.solver.solve(weights, iterates, accuracy)
 
     def _curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
-        """Return the inner solver's curvature, with Marquardt's damping after a shortened step.
+        """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
 
-        On many kernels of low rank, that saves up to 40% of the steps.
+        After a step had to be shortened, further rows add a share of the Hessian's diagonal to it,
+        which is Marquardt's damping. On many kernels of low rank, that saves up to 40% of the
+        steps.
         """
         root = self.solver.curvature(weights, iterates, kernels)
         if self.marquardt > 1e-4 and self.joint.weight_set.sparse:
@@ -281,18 +328,23 @@ class _Descent:
     def _step(
         self, weights: Array, iterates: list[Iterate], ceiling: float
     ) -> tuple[Array, list[Iterate]]:
-        """Take a Newton step on the weights, shortened until the objective falls, or else stay.
+        """Take a Newton step on the kernel weights, shortened until the objective falls.
 
-        If the iterates were not solved again after their centres moved, their values are too low.
-        The primal value, which is too high, is then given as the `ceiling`.
+        The objective is the problems' optimal value at fixed weights, so each trial solves them
+        again. Its gradient is `-norms / 2`. Return the new weights and iterates, or the given ones
+        if every trial fails.
+
+        If the iterates were not solved again after their proximal terms moved, their values are too
+        low. The primal value, which is too high, is then given as the `ceiling`, and the difference
+        counts as noise. Otherwise the ceiling is -inf.
         """
         _, problems, weight_set = self.joint
         norms = np.maximum(total_norms(problems, iterates), 0)
         if not norms.any():
             return weights, iterates
         move = weight_set.step(weights, norms, partial(self._curvature, weights, iterates))
-        value = self.importances @ [iterate.value for iterate in iterates]
-        noise = self.importances @ [iterate.slack for iterate in iterates] + 1e-13 * abs(value)
+        value = self.emphases @ [iterate.value for iterate in iterates]
+        noise = self.emphases @ [iterate.slack for iterate in iterates] + 1e-13 * abs(value)
         noise = max(noise, ceiling - value)
         length = _CAUTIOUS_LENGTH if self.gap > 0.2 and weight_set.sparse else 1.0
         for n_failed in range(_MAX_TRIALS):
@@ -300,9 +352,9 @@ class _Descent:
             moved = self._solve(trial, iterates)
             first_slope = -norms @ (trial - weights) / 2
             last_slope = -total_norms(problems, moved) @ (trial - weights) / 2
-            change = self.importances @ [iterate.value for iterate in moved] - value
-            # Near the optimum, noise hides a fall in the objective, so a small enough slope at the
-            # end of the step also accepts it.
+            change = self.emphases @ [iterate.value for iterate in moved] - value
+            # Accept a sufficient fall (Armijo's rule). Near the optimum, noise hides a fall in the
+            # objective, so a small enough slope at the end of the step also accepts it.
             if change <= 1e-4 * first_slope or (change <= noise and last_slope <= -first_slope / 2):
                 self.marquardt = max(4 * self.marquardt, 0.05) if n_failed else self.marquardt / 4
                 return trial, moved
@@ -312,12 +364,15 @@ class _Descent:
 
 
 def _at_new_C(problem: Problem, earlier: Problem, iterate: Iterate) -> Iterate:
-    """Scale an earlier problem's coefficients with C, so that those at a bound stay there.
+    """Scale the coefficients of an `earlier` problem's iterate with C, as a start for this problem.
 
-    That makes a search over C up to 1.6 times quicker. A dense loss has no coefficient at a bound.
+    Those at a bound then stay there, which makes a search over C up to 1.6 times quicker. A `dense`
+    loss has no coefficient at a bound, so its coefficients stay as they are.
     """
     growth = 1.0 if problem.dense else problem.cost[0] / earlier.cost[0]
-    if growth > 1 and iterate.penalty > 0:  # Go no further than where the dual value peaks.
+    # At t times the coefficients a, the hinge's dual value is t * target'a - t^2 * penalty. The
+    # growth goes no further than its peak.
+    if growth > 1 and iterate.penalty > 0:
         growth = min(max(problem.target @ iterate.coef / (2 * iterate.penalty), 1), growth)
     return replace(iterate, coef=growth * iterate.coef)
 
@@ -339,13 +394,22 @@ def solver_type(gram: Gram) -> type[DualSolver | MatrixFreeSolver | PrimalSolver
 
 
 def inner_solver(gram: Gram, problems: list[Problem]) -> InnerSolver:
-    """Choose the inner solver for problems that have one loss."""
+    """Return a solver at fixed kernel weights for problems that have one loss.
+
+    Problems that need several solvers get one that runs those side by side.
+    """
     solvers = _solvers_in_order(gram, problems)
     return solvers[0] if len(solvers) == 1 else _SideBySide(gram, problems, solvers)
 
 
 def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
-    """Return solvers that each take the next one or more of the problems."""
+    """Share the problems among inner solvers, each of which takes the next one or more of them.
+
+    A Gram of features needs the primal solver. A `dense` loss, under which every row is a support
+    vector, gets the smooth solver, and the other losses get SMO. A run of small problems is batched
+    for SMO under either kind of loss, since the interpreter would otherwise take most of the time.
+    `room` is the number of float64 values that the cache can still take.
+    """
     first, room = problems[0], gram.room
     if solver_type(gram) is PrimalSolver:
         n_sharing = min(max(room / (8 * gram.n_rows), 2), _MAX_SHARING)
@@ -357,12 +421,14 @@ def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
     # SMO can take a dense loss only if it knows its conjugate.
     suits_smo = not first.dense or first.constant_curvature or first.smo_term != NO_TERM
     max_rows = min(_MAX_BATCHED_DENSE_ROWS if first.dense else _MAX_BATCHED_ROWS, np.sqrt(room / 8))
+    # Smooth solvers share the room in proportion to the sizes of their kernel matrices.
     room_per_pair = room / _n_pairs(problems)
     solvers: list[InnerSolver] = []
     for is_small, group in groupby(problems, lambda problem: len(problem.rows) <= max_rows):
         run = list(group)
         if is_small and len(run) >= _MIN_BATCH and has_blocks and suits_smo:
             for batch in _batches(gram, run):
+                # Each batch gives its share of the problems that the Hessian is estimated from.
                 n_sampled = _N_SAMPLED * len(batch) // len(problems) + 2
                 solvers.append(DualSolver(gram, batch, n_sampled))
         elif first.dense:
@@ -378,9 +444,14 @@ def _n_pairs(problems: list[Problem]) -> int:
 
 
 def _batches(gram: Gram, problems: list[Problem]) -> list[list[Problem]]:
-    """Cut the problems into runs whose blocks fit in memory together: eight or so, for threads."""
+    """Cut the problems into batches for SMO: eight or so, for threads, if memory allows.
+
+    A batch's size is the number of entries in its problems' kernel matrices, which are all held at
+    once.
+    """
     total = _n_pairs(problems)
-    # On the same rows a batch reads each kernel once, this many kernels call for large batches.
+    # A batch must be large enough to hide the interpreter's time. Problems on the same rows share
+    # one pass over the kernels in each batch, so with more kernels their batches are larger.
     least = 2**19 * (gram.n_kernels if have_same_rows(problems) else 1)
     size = min(max(total / 8, least), 2**23, gram.room / 8)
     return [problems[k] for k in chunks(len(problems), len(problems) * size / total + 1)]
@@ -437,7 +508,7 @@ class Fixed(WeightSet):
     def __init__(self, weights: Array) -> None:
         self.weights = weights
 
-    def support(self, norms: Array) -> float:
+    def max_weighted_sum(self, norms: Array) -> float:
         return float(self.weights @ norms)
 
     def normalise(self, weights: Array) -> Array:
@@ -456,13 +527,19 @@ class ElasticNet(WeightSet):
         self.ratio = ratio
 
     def _multiplier(self, norms: Array) -> float:
-        """Return the l that puts max(norms / l - ratio, 0) / (2 (1 - ratio)) on the boundary."""
+        """Return the Lagrange multiplier l of the set's constraint, where `weights @ norms` peaks.
+
+        The best weights are max(norms / l - ratio, 0) / (2 (1 - ratio)), for the l that puts them
+        on the boundary. If just the k largest norms get weight, that l has a closed form, which is
+        `guesses[k - 1]`. The right k is the last whose own norm does get weight under its guess.
+        """
         ordered = np.sort(norms)[::-1]
         counts = np.arange(1, len(norms) + 1)
         guesses = np.sqrt(np.cumsum(ordered**2) / (4 * (1 - self.ratio) + counts * self.ratio**2))
         return guesses[max(np.count_nonzero(ordered > self.ratio * guesses) - 1, 0)]
 
-    def support(self, norms: Array) -> float:
+    def max_weighted_sum(self, norms: Array) -> float:
+        """Return the greatest `weights @ norms` over the set: on the simplex, the largest norm."""
         top = norms.max()
         if self.ratio == 1 or top == 0:
             return top
@@ -472,11 +549,18 @@ class ElasticNet(WeightSet):
         return top * (multiplier + excess @ excess / (4 * multiplier * (1 - self.ratio)))
 
     def normalise(self, weights: Array) -> Array:
+        """Multiply the weights by the t > 0 that solves linear * t + square * t^2 = 1."""
         linear, square = self.ratio * weights.sum(), (1 - self.ratio) * (weights @ weights)
         return weights * (2 / (linear + np.sqrt(linear**2 + 4 * square)))
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
-        """Minimise the model on the boundary's tangent plane, which is a simplex in other units."""
+        """Return Newton's step on the weights, within the plane that touches the boundary at them.
+
+        The objective's gradient is `-norms / 2`, and `curvature(kernels)` returns an R such that
+        R'R is its Hessian. Only the kernels that have weight, and the most promising others, may
+        move. Dividing their weights by `units` turns the plane's non-negative part into the
+        simplex, on which the quadratic model is minimised.
+        """
         active = _active_kernels(weights, norms)
         root, current = curvature(active), weights[active]
         normal = self.ratio + 2 * (1 - self.ratio) * current
@@ -496,18 +580,22 @@ _FEW_KERNELS = 24
 
 
 def minimise_on_simplex(hessian: Array, gradient: Array, start: Array) -> Array:
-    """Return the point start + d of the simplex that minimises gradient'd + d' hessian d / 2.
+    """Return the point x = start + d of the simplex that minimises gradient'd + d' hessian d / 2.
 
-    With hessian = R'R, the objective is |Rx - b|^2 / 2 plus a constant, and on the simplex Rx - b
-    is Ax for A = R - b1'. If u >= 0 minimises |Au|^2 + (1'u - 1)^2, then u / 1'u minimises |Ax|.
-    So non-negative least squares solves it exactly, where a few bursts of SMO do not.
+    With hessian = R'R, the objective is |Rx - b|^2 / 2 plus a constant, for b = R start - R'^-1
+    gradient. As x sums to 1, Rx - b is Ax for A = R - b1'. If u >= 0 minimises |Au|^2 + (1'u -
+    1)^2, then u / 1'u minimises |Ax| on the simplex. So non-negative least squares solves it
+    exactly. On many kernels, a few bursts of SMO are tried first.
     """
     scale = np.abs(gradient).max()
     hessian, gradient = hessian / scale, gradient / scale
     # A start with zeros comes from an earlier step, and is near the answer.
     if len(start) > _FEW_KERNELS and not start.all():
         point, ones = start.copy(), np.ones(len(start))
+        # A one-class SVM's coefficients are non-negative and sum to 1. Their limit of 2 never
+        # binds.
         simplex = OneClass(np.arange(len(start)), ones, 2 * ones, total=1.0)
+        # The tolerance is a thousandth of what the best corner would gain, to first order.
         tol = 1e-3 * (gradient @ start - gradient.min()) + 1e-14
         if solve_block(hessian, _SIMPLEX_RIDGE * ones, simplex, point, -gradient, tol, 4):
             return point
@@ -527,38 +615,50 @@ class PNorm(WeightSet):
     def __init__(self, p: float) -> None:
         self.p = p
 
-    def support(self, norms: Array) -> float:
+    def max_weighted_sum(self, norms: Array) -> float:
+        """Return the greatest `weights @ norms` over the set, which is their dual norm."""
         return p_norm(norms, conjugate(self.p))
 
     def normalise(self, weights: Array) -> Array:
+        """Scale the weights to a p-norm of 1. None may be 0, as `step` takes logarithms."""
         weights = np.maximum(weights, 1e-14 * weights.max())
         return weights / p_norm(weights, self.p)
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
-        """Take Newton's step along the boundary, with secants in place of its derivatives.
+        """Return Newton's step on the weights along the boundary, where their p-norm is 1.
 
-        The boundary's curvature is unbounded near an axis. The secants are taken towards `best`,
-        the optimum for these norms: with no Hessian the step lands there, and near the solution it
-        is Newton's.
+        The objective's gradient is `-norms / 2`, and `curvature(kernels)` returns an R such that
+        R'R is its Hessian. `best` are the weights that maximise `weights @ norms`. With the
+        diagonal matrix B for the boundary's own curvature, the move d and a multiplier nu solve
+
+            (R'R + B) d + nu * normal = B (best - weights),    normal'd = 0
+
+        The boundary's curvature is unbounded near an axis. So B and the normal come from secants
+        between the weights and `best`, in place of derivatives. With no Hessian the step then lands
+        on `best`, and near the solution it is Newton's.
         """
         best = self.normalise((norms / norms.max()) ** (1 / (self.p - 1)))
         high = np.maximum(best, weights)
         log_ratio = np.minimum(np.log(np.minimum(best, weights) / high), -1e-9)
 
         def secant(power: float) -> Array:
+            """Return (best^power - weights^power) / (best - weights), without cancellation."""
             return high ** (power - 1) * np.expm1(power * log_ratio) / np.expm1(log_ratio)
 
         normal = secant(self.p) / self.p
-        # In these units the boundary's curvature is the identity.
-        units = np.sqrt(np.maximum(secant(self.p - 1), 1e-12) * self.support(norms) / 2)
+        # This is the root of B. In these units the system's matrix is R'R + I.
+        units = np.sqrt(np.maximum(secant(self.p - 1), 1e-12) * self.max_weighted_sum(norms) / 2)
         root = curvature(np.arange(len(weights))) / units
-        sides = np.column_stack([units * (best - weights), normal / units])
+        rhs = np.column_stack([units * (best - weights), normal / units])
         if len(root) >= len(weights):
-            sides = cho_solve((jittered_cholesky(root.T @ root, 1.0), True), sides)
+            rhs = cho_solve((jittered_cholesky(root.T @ root, 1.0), True), rhs)
         elif len(root):  # Woodbury's identity factors the smaller side.
-            sides -= root.T @ cho_solve((jittered_cholesky(root @ root.T, 1.0), True), root @ sides)
-        move, across = sides.T / units
+            rhs -= root.T @ cho_solve((jittered_cholesky(root @ root.T, 1.0), True), root @ rhs)
+        # The second solution is that for the normal. The multiple nu of it makes the move tangent.
+        move, across = rhs.T / units
         move -= across * (normal @ move) / max(normal @ across, 1e-300)
+        # No weight falls below a hundredth of itself, unless its best value is lower still.
         move = np.maximum(move, np.minimum(best, 0.01 * weights) - weights)
+        # If the move no longer lowers the objective, the one to `best` does.
         is_downhill = norms @ (self.normalise(weights + 0.1 * move) - weights) > 0
         return move if is_downhill else best - weights

@@ -3,8 +3,8 @@
 The function is f = Phi w, where Phi holds the Gram's features. The solver works with u, which is w
 in units where |f| = |u|. The dual's proximal term is, in the primal, a rounding of the loss's kink
 over a narrow band, so every loss is smooth here. Only the rows in that band, or a sample of them,
-enter the Hessian.
-
+enter the Hessian. Throughout, a are the dual coefficients, and `rates` are the rounded loss's
+second derivatives on each row.
 Features are seldom stored, so a pass over the rows is the main cost. Each step makes two: Phi' a
 where the coefficients changed, and Phi w to move the scores. The problems take their steps
 together, and share those passes.
@@ -38,27 +38,36 @@ _Proximal = tuple[Values, Values]
 
 @dataclass(frozen=True, eq=False)
 class _HessianRows:
-    """The rows that a Hessian is computed from, and the sums that need no kernel weights."""
+    """The rows that a Hessian is computed from, and the sums over them that need no kernel weights.
+
+    Phi is the matrix of their features, for the `kernels` that had weight.
+    """
 
     gram: FeatureGram  # the view of these rows
-    kernels: Array  # those that had weight
+    kernels: Array  # positions in the Gram
     rates: Array  # the loss's second derivative on each row, times the rows that it stands for
     moments: Array | None  # [Phi, 1]' diag(rates) [Phi, 1]; None with fewer rows than features
 
 
 class _State(NamedTuple):
-    """What the solver needs of an iterate, beside its `feature_coef`."""
+    """What the solver needs of an iterate, beside its `feature_coef`.
+
+    Phi is the matrix of the rows' features, and a are the dual coefficients.
+    """
 
     projection: Array  # Phi' a, over the features of every kernel
-    rates: Array  # -da/df on each row
+    rates: Array  # the loss's second derivative on each row
     intercept: float
     hessian_rows: _HessianRows | None  # the last Hessian's, if they may serve again
 
 
 class _Hessian:
-    """I + Z'Z, factored on its smaller side. Z holds some rows' weighted and centred features.
+    """The primal objective's Hessian I + Z'Z, factored so that Newton's steps can be solved.
 
-    `scales` turn u into w, for the features of the kernels that have weight.
+    Z has a row for each of the `rows`: its features times `scales`, times the root of the loss's
+    second derivative there. The scales turn the solver's variables into the features' coefficients.
+    Subtracting the features' weighted `mean` eliminates the intercept. With fewer rows than
+    features, Z is kept and I + ZZ' is factored instead.
     """
 
     def __init__(self, rows: _HessianRows, scales: Array, fit_intercept: bool) -> None:
@@ -72,20 +81,25 @@ class _Hessian:
             self.Z = (features - self.mean) * np.sqrt(rows.rates)[:, None]
             products = self.Z @ self.Z.T
         else:
+            # The moments' last row is that of a constant feature, and so holds the features' sums.
             self.mean = fit_intercept * rows.moments[-1, :-1] * scales / total
             products = rows.moments[:-1, :-1] * scales * scales[:, None]
             products -= np.outer(self.mean, self.mean * total)
         self.lower = jittered_cholesky(products, 1.0)
 
-    def solve(self, sides: Array) -> Array:
-        """Multiply a vector, or a matrix's columns, by the inverse."""
+    def solve(self, rhs: Array) -> Array:
+        """Multiply a vector, or a matrix's columns, by the inverse of the Hessian I + Z'Z."""
         if self.Z is None:
-            return cho_solve((self.lower, True), sides, check_finite=False)
-        return sides - self.Z.T @ cho_solve((self.lower, True), self.Z @ sides, check_finite=False)
+            return cho_solve((self.lower, True), rhs, check_finite=False)
+        # The factor is that of I + ZZ', so this is Woodbury's identity.
+        return rhs - self.Z.T @ cho_solve((self.lower, True), self.Z @ rhs, check_finite=False)
 
 
 class PrimalSolver:
-    """The `InnerSolver` for a Gram of features. Methods that take `k` work on that problem."""
+    """The `InnerSolver` for a Gram of explicit features Phi, whose functions are f = Phi w.
+
+    Methods that take `k` work on the problem at that position.
+    """
 
     def __init__(self, gram: Gram, problems: list[Problem]) -> None:
         self.gram = cast(FeatureGram, gram)
@@ -96,7 +110,12 @@ class PrimalSolver:
         self._last_weights: Array | None = None
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
-        """Start from the warm functions alone, which may have been fitted on other rows."""
+        """Return iterates that have the warm functions' feature coefficients w, or else w = 0.
+
+        The warm functions may have been fitted on other rows. So their scores are computed again,
+        and the dual coefficients start at 0. The penalty and norms are placeholders until the first
+        solve.
+        """
         no_function = np.zeros(len(self.owners))
         w: list[Any] = [no_function if x is None else x.feature_coef for x in warm]
         iterates = []
@@ -107,14 +126,27 @@ class PrimalSolver:
         return iterates
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Round each kink over a band of width h, which costs a relative gap of about h^2."""
+        """Round each loss's kink, by a proximal term that is centred on these dual coefficients.
+
+        The term -ridge (a - centre)^2 / 2 in the dual lets a coefficient a cross its range
+        gradually, as the row's score crosses a band of ridge times that range. A band of h costs a
+        relative duality gap of about h^2, so h follows the root of the `gap`. `scale` multiplies
+        the ridge.
+        """
         for k, (problem, iterate) in enumerate(zip(self.problems, iterates, strict=True)):
-            width = problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) * problem.kinked
-            used = (np.abs(iterate.coef) / problem.cost).max() or 1.0  # below 1 at a hard margin
-            self.proximal[k] = iterate.coef, scale * width / (used * problem.cost) if width else 0.0
+            band = problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) * problem.kinked
+            # The range is the cost, or the share of it that is in use, which is small at a hard
+            # margin.
+            used = (np.abs(iterate.coef) / problem.cost).max() or 1.0
+            self.proximal[k] = iterate.coef, scale * band / (used * problem.cost) if band else 0.0
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        """Run `_newton` for all the problems in step, and answer their requests in one pass."""
+        """Solve all the problems in step, so that they share each pass over the features.
+
+        Each problem's `_newton` is a generator. It yields a vector when it needs its product with
+        the features, and is sent that product. All of them ask for `_matvec` and `_rmatvec` in
+        turn, so one call answers them all. A generator that ends returns its problem's iterate.
+        """
         self._hessians, self._last_weights = {}, weights
         runs = [self._newton(k, weights, iterate, accuracy) for k, iterate in enumerate(iterates)]
         solved = list(iterates)
@@ -131,7 +163,10 @@ class PrimalSolver:
         return solved
 
     def _matvec(self, vectors: dict[int, Array]) -> dict[int, Array]:
-        """Return Phi w on the rows of each problem that has a w."""
+        """Return the scores Phi w on each problem's rows, from one pass over the features Phi.
+
+        `vectors` maps the positions of some problems to their w, and the result has the same keys.
+        """
         is_needed = np.zeros(self.gram.n_rows, dtype=bool)
         for k in vectors:
             is_needed[self.problems[k].rows] = True
@@ -142,14 +177,27 @@ class PrimalSolver:
         return {k: scores[i, places[self.problems[k].rows]] for i, k in enumerate(vectors)}
 
     def _rmatvec(self, vectors: dict[int, Array]) -> dict[int, Array]:
-        """Return Phi' a for each problem that has an a."""
+        """Return Phi' a for some problems' row coefficients a, from one pass over the features Phi.
+
+        `vectors` maps the positions of those problems to their a, and the result has the same keys.
+        """
         coef = [np.bincount(self.problems[k].rows, vectors[k], self.gram.n_rows) for k in vectors]
         return dict(zip(vectors, self.gram.rmatvec(np.array(coef)), strict=True))
 
     def _newton(
         self, k: int, weights: Array, iterate: Iterate, accuracy: Accuracy
     ) -> Generator[Array, Array, Iterate]:
-        """Solve one problem. It yields a w to get Phi w, and then an a to get Phi' a, in turns."""
+        """Minimise |u|^2 / 2 + loss(Phi w + intercept) for problem k, by Newton's method.
+
+        Phi holds the features, and w = scales * u are their coefficients, where the scales carry
+        the kernel weights. The dual coefficients a are minus the loss's slopes at the scores, and
+        `rates` are its second derivatives. With `projection` = Phi' a, the gradient is u - scales *
+        projection.
+
+        This is a generator, so that `solve` can share the passes over Phi among the problems. In
+        turn, it yields a w to be sent Phi w, and a change of a to be sent its product with Phi'. It
+        returns the solved iterate.
+        """
         problem, (centre, ridge) = self.problems[k], self.proximal[k]
         active, scales = weights[self.owners] > 0, self._scales(weights)
         coef, w = iterate.coef, np.asarray(iterate.feature_coef)
@@ -157,7 +205,8 @@ class PrimalSolver:
         scores = iterate.scores - (yield w * ~active)  # Kernels may have lost their weight.
         w, u = w * active, w[active] / scales
         intercept = problem.balance(scores, centre, ridge, intercept)
-        direction, previous = np.zeros(len(u)), None  # for the momentum
+        # For the momentum, `previous` holds the last gradient and its product with the last step.
+        direction, previous = np.zeros(len(u)), None
         last_gap = np.inf
         for n_steps in range(_MAX_STEPS):
             wanted, rates = problem.prox(scores + intercept, centre, ridge)
@@ -174,6 +223,7 @@ class PrimalSolver:
             is_stuck = abs(gap - last_gap) <= 1e-9 * gap  # Rounding has swallowed the last step.
             if gap <= share * abs(dual) + 1e-25 or is_stuck or n_steps == _MAX_STEPS - 1:
                 break
+            # A Hessian serves for as long as each step cuts the gap to a fifth.
             if n_steps == 0 or gap > 0.2 * last_gap:
                 self._hessians.pop(k, None)  # This frees its memory first.
                 self._hessians[k] = self._hessian(k, weights, rates, None if n_steps else earlier)
@@ -182,7 +232,8 @@ class PrimalSolver:
                 previous = None if problem.coupling(coef) is None else previous
             last_gap = gap
             step = -self._hessians[k].solve(gradient)
-            # Polak and Ribiere's momentum makes up for a sampled or stale Hessian: about 10%.
+            # Polak and Ribiere's momentum makes up for a sampled or stale Hessian, and saves about
+            # 10%.
             momentum = 0.0 if previous is None else step @ (gradient - previous[0]) / previous[1]
             previous = gradient, step @ gradient
             direction = step + max(momentum, 0) * direction
@@ -193,8 +244,10 @@ class PrimalSolver:
             length, change = self._line_search(k, scores + intercept, shift, slope, curve)
             u, w = u + length * direction, w + length * move
             scores, intercept = scores + length * shift, intercept + change
+        # Each kernel's a' K_m a is the squared length of its features' part of Phi' a.
         norms = np.bincount(self.owners, projection**2, len(weights)) * self.gram.factors
-        # Under a dense loss the same rows will matter again. Keeping their moments saves a fifth.
+        # Where every row is a support vector, the same rows will matter again. Keeping their
+        # moments for the next Hessian saves a fifth of the time.
         is_reusable = problem.dense and earlier is not None and earlier.moments is not None
         state = _State(projection, rates, intercept, earlier if is_reusable else None)
         return Iterate(coef, scores, u @ u / 2, norms, None, dual + gap, gap, state, w)
@@ -202,12 +255,15 @@ class PrimalSolver:
     def _line_search(
         self, k: int, scores: Array, shift: Array, slope: float, curve: float
     ) -> tuple[float, float]:
-        """Return the best multiple of a `shift` of the scores, and the intercept's change with it.
+        """Return the best length of a step of problem k, and the intercept's change with it.
 
-        `slope` and `curve` are the derivatives of |f|^2 / 2 along the step. The objective's slope
-        rises with the length, and Newton's method finds its root within a bracket.
+        At length 1 the step adds `shift` to the `scores`, which include the intercept. `slope` and
+        `curve` are the first two derivatives of the penalty |f|^2 / 2 along it. The objective's
+        slope, `rise`, grows with the length. Newton's method brings it within 2% of 0, inside a
+        bracket from `low` to `high`, with the best intercept at each length.
         """
         problem, proximal = self.problems[k], self.proximal[k]
+        # Some losses limit how far a step may move a score. The intercept absorbs a common move.
         reach = np.ptp(shift) if problem.fit_intercept else np.abs(shift).max()
         longest = problem.longest_step / reach if reach > 0 else np.inf
         low, high = 0.0, np.inf
@@ -228,16 +284,23 @@ class PrimalSolver:
         return length, intercept
 
     def _scales(self, weights: Array) -> Array:
-        """Return w / u for each feature of the kernels that have weight."""
+        """Return a factor for each feature of the kernels that have weight.
+
+        Weighting a kernel multiplies its features by the root of the weight, and the same holds for
+        the Gram's own factor. The solver's variables times these roots are the coefficients of the
+        unscaled features.
+        """
         return np.sqrt(weights * self.gram.factors)[self.owners[weights[self.owners] > 0]]
 
     def _hessian(
         self, k: int, weights: Array, rates: Array, earlier: _HessianRows | None
     ) -> _Hessian:
-        """Factor the Hessian in u.
+        """Factor problem k's Hessian, from a sample of the rows on which its loss is curved.
 
-        New moments cost as much as ten passes over their rows. So the `earlier` ones are used if
-        they are of the same features, and of at least half as many rows.
+        `rates` are the loss's second derivatives on each row. The costly part is the moments: the
+        sample's sum of rate * phi phi', for each row's features phi. New ones cost as much as ten
+        passes over their rows. So the `earlier` ones are used, rescaled to the new total rate, if
+        they are of the same features and of at least half as many rows.
         """
         kernels, scales = np.flatnonzero(weights), self._scales(weights)
         positions, rates = _sample_rows(rates, len(scales))
@@ -245,7 +308,7 @@ class PrimalSolver:
         purpose = f"Newton's method on {len(scales):,} features"
         require_memory(n_bytes, purpose, "Lower approximation_rank, or use fewer kernels.")
         gram = self.gram.take(self.problems[k].rows[positions])
-        if len(positions) < len(scales):
+        if len(positions) < len(scales):  # `_Hessian` then works on the rows, with no moments.
             rows = _HessianRows(gram, kernels, rates, None)
         elif (
             earlier is not None
@@ -260,10 +323,18 @@ class PrimalSolver:
         return _Hessian(rows, scales, self.problems[k].fit_intercept)
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
-        def root(k: int) -> Array:
-            """Return R with R'R = U' (W^-1 + K_theta)^-1 U, by Woodbury's identity.
+        """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
 
-            W holds the rates of the Hessian's rows, and U has a column K_m a for each kernel.
+        Each problem's last Hessian in the features serves again, if it is at the same weights.
+        """
+
+        def root(k: int) -> Array:
+            """Return an R whose R'R is problem k's Hessian in the weights, U' (W^-1 + K)^-1 U.
+
+            All three matrices are on the rows of the Hessian in the features, I + Z'Z. W holds the
+            loss's second derivatives, `rates`. K is the combined kernel, so that ZZ' = W^1/2 K
+            W^1/2. U has a column K_m a for each of the kernels K_m, where a are the dual
+            coefficients. An intercept centres U and Z.
             """
             state = iterates[k].state
             hessian = self._hessians.get(k) if weights is self._last_weights else None
@@ -274,8 +345,10 @@ class PrimalSolver:
             w = (state.projection * self.gram.factors[self.owners])[np.isin(self.owners, kernels)]
             U = gram.select(kernels).kernel_scores(w).T
             U -= self.problems[k].fit_intercept * (rates @ U) / rates.sum()
+            # With few rows, I + ZZ' itself was factored.
             if hessian.Z is not None:
                 return solve_triangular(hessian.lower, U * np.sqrt(rates)[:, None], lower=True)
+            # By Woodbury's identity, the result is U'WU - P'(I + Z'Z)^-1 P, for P = Z' W^1/2 U.
             projections = gram.select(hessian.rows.kernels).rmatvec(rates * U.T) * hessian.scales
             explained = solve_triangular(hessian.lower, projections.T, lower=True)
             values, vectors = np.linalg.eigh((U.T * rates) @ U - explained.T @ explained)
@@ -284,18 +357,22 @@ class PrimalSolver:
         return sampled_curvature(self.problems, iterates, len(self.problems), root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
+        """Return approximate spans, which ignore how the kernel weights would respond."""
         return [self._spans(k, weights, iterate) for k, iterate in enumerate(iterates)], False
 
     def _spans(self, k: int, weights: Array, iterate: Iterate) -> Array:
-        """Return h / (1 - rate h), where h = phi' H^-1 phi is a row's leverage under the Hessian.
+        """Return how far each row's score would fall without the row, per unit of its coefficient.
 
-        That is computed for a sample of the support vectors, and the others get its median.
+        Let H be problem k's Hessian, phi a row's scaled and centred features, and `rate` the loss's
+        second derivative there. The row's leverage is h = phi' H^-1 phi, plus a term for the
+        intercept. Taking the row out of H gives the span h / (1 - rate * h). That is computed for a
+        sample of the support vectors, and the other rows get its median.
         """
         problem, rates = self.problems[k], iterate.state.rates
-        support = np.flatnonzero(iterate.coef)
-        if not len(support):
+        nonzero = np.flatnonzero(iterate.coef)
+        if not len(nonzero):
             return np.zeros(len(rates))
-        sample = support[evenly_spaced(len(support), _SPAN_ROWS)]
+        sample = nonzero[evenly_spaced(len(nonzero), _SPAN_ROWS)]
         # Where a row largely sets its own score, its span needs the exact Hessian at the solution.
         is_exact = np.count_nonzero(rates) <= _max_hessian_rows(len(self._scales(weights)))
         hessian = self._hessian(k, weights, rates, None if is_exact else iterate.state.hessian_rows)
@@ -315,9 +392,12 @@ def _max_hessian_rows(n_features: int) -> int:
 
 
 def _sample_rows(rates: Array, n_features: int) -> tuple[Array, Array]:
-    """Pick rows in proportion to their rates, and return them with rates of the same sum.
+    """Choose the rows that a Hessian is computed from, and return them with their weights in it.
 
-    If no row has a rate, the first is picked, so that there is one.
+    `rates` are the loss's second derivatives, which are the rows' weights in the exact Hessian. If
+    too many are positive, rows are picked in proportion to them, at even steps along their running
+    total. Each pick then weighs one step, which keeps the total. If all are 0 the first row is
+    picked, so that there is one.
     """
     rows = np.flatnonzero(rates) if rates.any() else np.arange(1)
     n_picks = _max_hessian_rows(n_features)

@@ -32,14 +32,16 @@ Values = Array | float
 """A number for each row, or one for all of them."""
 
 Multiply = Callable[[Array], Array]
-"""The product of a symmetric matrix with each row of its argument."""
+"""A function that multiplies each row of its argument by one symmetric matrix."""
 
 
 @dataclass(frozen=True, eq=False)
 class Problem(ABC):
     """A loss on some rows of a Gram. Each loss is a subclass; `losses.py` says how to add one.
 
-    The defaults describe a conjugate that is quadratic on a box:
+    Row i has a score f_i and a dual coefficient a_i. The dual sees the loss only through its
+    concave conjugate, g_i(a) = min_f (loss_i(f) + a f). The defaults describe one that is quadratic
+    on a box:
 
         g(a) = linear * a - quadratic * a^2 / 2 - epsilon * |a|
 
@@ -53,9 +55,11 @@ class Problem(ABC):
     fit_intercept: bool = True
     total: float = 0.0  # what the coefficients sum to, if there is an intercept
     parameter: float = 0.0  # the loss's exponent or its epsilon, if it has one
-    importance: float = 1.0  # multiplies the objective where problems share their kernel weights
+    # Problems that share their kernel weights minimise the sum of their objectives, each times this
+    # factor. It is 1 unless `max_norm` gives each problem a C of its own.
+    emphasis: float = 1.0
 
-    # Whether the loss has a slope everywhere.
+    # Whether the loss has a slope everywhere. Only `losses.PiecewiseLinear` sets this to False.
     smooth: ClassVar[bool] = True
     # Whether every row is a support vector. Newton's method then takes the place of SMO.
     dense: ClassVar[bool] = False
@@ -68,25 +72,28 @@ class Problem(ABC):
     # The term that SMO adds to the quadratic g.
     smo_term: ClassVar[int] = NO_TERM
 
-    # What defines a loss.
+    @property
+    def importance(self) -> float:
+        return self.emphasis
 
+    # These methods define a loss.
     @abstractmethod
     def row_losses(self, scores: Array) -> Array:
         """Return each row's loss times its cost, for scores that include the intercept."""
 
     @property
     def sign(self) -> Array:
-        """+1 or -1 where only a residual `target - f` of that sign costs, and 0 where both do."""
+        """The sign of the residuals `target - score` that have a loss, by row; 0 if both do."""
         return self.target
 
     @property
     def linear(self) -> Array:
-        """The slope of g's linear term."""
+        """The factor of a in the loss's conjugate g(a), on each row."""
         return self.target
 
     @property
     def quadratic(self) -> Values:
-        """The curvature of g's quadratic term."""
+        """The factor of -a^2 / 2 in the loss's conjugate g(a), on each row."""
         return 0.0
 
     @property
@@ -96,49 +103,63 @@ class Problem(ABC):
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
-        """The least and the greatest value of each coefficient."""
+        """The least and the greatest value of each dual coefficient.
+
+        An optimal coefficient is minus the slope of its row's loss. So it has the row's `sign`, and
+        under a piecewise linear loss its size is at most the row's cost.
+        """
         limit = np.inf if self.smooth else self.cost
         return np.where(self.sign > 0, 0.0, -limit), np.where(self.sign < 0, 0.0, limit)
 
-    # What a loss overrides if its g is not quadratic.
+    # A loss overrides these methods if its conjugate g is not quadratic.
 
     def row_duals(self, coef: Array) -> Array:
-        """Return each g_i(a_i). The duality gap is true only if this is the loss's conjugate."""
+        """Return the loss's concave conjugate g_i(a_i) = min_f (loss_i(f) + a_i f), on each row.
+
+        The dual value adds these up, so the duality gap is true only if they match `row_losses`.
+        """
         values = (self.linear - self.quadratic / 2 * coef) * coef
         return values - self.epsilon * np.abs(coef) if self.epsilon else values
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        """Return the a that maximises g(a) - a f - ridge (a - centre)^2 / 2, and its rate, -da/df.
+        """Return the dual coefficients a that suit some scores f, and their rates of change -da/df.
 
-        Without the proximal term, these are minus the loss's slope at f, and its second derivative.
-        The term is 0 unless the loss is `kinked`, so other losses may ignore it.
+        Each a maximises g(a) - a f - ridge (a - centre)^2 / 2, where g is the loss's conjugate.
+        With no ridge, a is minus the loss's slope at f, and its rate is the loss's second
+        derivative. The ridge's term, the proximal term, rounds off a kink in the loss. It is 0
+        unless the loss is `kinked`, so other losses may ignore it.
         """
         slope = self.linear - scores + ridge * centre
-        if self.epsilon:
+        if self.epsilon:  # The term -epsilon |a| holds a at 0 until the slope exceeds epsilon.
             slope = np.sign(slope) * np.maximum(np.abs(slope) - self.epsilon, 0)
         curvature = self.quadratic + ridge
         coef = np.clip(slope / curvature, *self.box)
         return coef, self.free(coef) / curvature
 
     def curvature(self, coef: Array) -> Array:
-        """Return minus the second derivative of each g_i."""
+        """Return -g_i''(a_i) for the conjugate g: the inverse of the loss's second derivative."""
         return np.zeros(coef.shape) + self.quadratic
 
-    # What a loss overrides if it is no sum over the rows.
+    # A loss overrides these methods if it is not a sum over the rows, as Cox's is not.
 
     def coupling(self, coef: Array) -> Multiply | None:
-        """Return the product with the part of g's curvature that `curvature` leaves out, if any."""
+        """Return a function that multiplies by the part of the dual's curvature that joins rows.
+
+        Minus the Hessian of the loss's conjugate is diag(`curvature`) plus that matrix. A loss that
+        is a sum over the rows has no such part, and returns None.
+        """
         return None
 
     def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
-        """Return the loss's second derivative along a shift of the scores, at the best intercept.
+        """Return the second derivative of loss(scores + t * shift) in t, for a line search.
 
-        `rates` are those that `prox` gives at the `scores`.
+        `rates` are the loss's second derivatives on each row, from `prox`. The intercept is kept at
+        its best, so it absorbs the shift's weighted mean.
         """
         mean = rates @ shift / rates.sum() if self.fit_intercept and rates.any() else 0.0
         return float(rates @ (shift - mean) ** 2)
 
-    # What follows from the above. Some losses have quicker formulas.
+    # The other methods follow from those above. Some losses have quicker formulas.
 
     @property
     def kinked(self) -> bool:
@@ -147,13 +168,17 @@ class Problem(ABC):
 
     @cached_property
     def unit(self) -> float:
-        """The size of a score that matters, to which tolerances are relative."""
+        """The typical size of a score, to which tolerances are relative.
+
+        A one-class score grows with the coefficients' `total`. A classifier's has the size of its
+        margin, which is 1, and a regression's that of its targets.
+        """
         if self.total:
             return self.total
         return 1.0 if self.sign.any() else float(self.target.std()) or 1.0
 
     def simplified(self) -> "Problem":
-        """Return the same problem, under the loss that is quickest to solve."""
+        """Return the same problem under a quicker loss if there is one, as for a power of 1."""
         return self
 
     def times(self, factor: float) -> "Problem":
@@ -161,7 +186,7 @@ class Problem(ABC):
         return replace(self, cost=self.cost * factor, total=self.total * factor)
 
     def take(self, positions: Array) -> "Problem":
-        """Return the problem on some of its rows."""
+        """Return the problem on some of its rows. Its `total` shrinks with their total cost."""
         cost = self.cost[positions]
         total = self.total * cost.sum() / self.cost.sum()
         rows, target = self.rows[positions], self.target[positions]
@@ -173,17 +198,26 @@ class Problem(ABC):
         return np.where(self.sign * residuals < 0, 0.0, residuals)
 
     def free(self, coef: Array) -> Array:
-        """Return a mask of the coefficients that are at no bound of the box, and at no kink."""
+        """Return a mask of the free coefficients: at no bound of the box, and at no kink at 0."""
         lower, upper = self.box
         inside = (coef > lower) & (coef < upper)
         return inside & (coef != 0) if self.epsilon else inside
 
     def start(self) -> Array:
-        """Return feasible coefficients, with as many zeros as possible."""
+        """Return feasible coefficients for a cold start, with as many zeros as possible.
+
+        The first rows are filled up to their costs until the sum reaches `total`, which is 0 for
+        all but a one-class problem.
+        """
         return np.clip(self.total - (np.cumsum(self.cost) - self.cost), 0, self.cost)
 
     def feasible(self, coef: Array) -> Array:
-        """Return nearby coefficients that meet the constraints. Free ones are moved first."""
+        """Return nearby coefficients that lie in the box and, with an intercept, sum to `total`.
+
+        Only such coefficients give a true dual value. What the sum lacks is shared among the free
+        ones, then among all that are not 0, and only then among all. So few rows leave a bound or
+        become support vectors.
+        """
         lower, upper = self.box
         coef = np.clip(coef, lower, upper)
         for movable in (self.free(coef), coef != 0, True) if self.fit_intercept else ():
@@ -191,6 +225,7 @@ class Problem(ABC):
             if abs(missing) <= 1e-15 * np.abs(coef).sum():
                 break
             room = upper - coef if missing > 0 else coef - lower
+            # Each moves in proportion to its room, which is capped since the box may be infinite.
             room = np.where(movable, np.minimum(room, np.abs(coef) + abs(missing)), 0)
             if room.any():
                 coef = coef + np.copysign(min(abs(missing) / room.sum(), 1), missing) * room
@@ -199,33 +234,42 @@ class Problem(ABC):
     def balance(self, scores: Array, centre: Values, ridge: Values, start: float = 0.0) -> float:
         """Return the intercept at which the coefficients from `prox` sum to `total`.
 
-        This is Newton's method from `start`, with bisection where that strays or is slow.
+        That intercept minimises the loss at these scores, as rounded by the proximal term of
+        `centre` and `ridge`. The sum falls as the intercept rises, so Newton's method from `start`
+        finds it, within a bracket from `low` to `high`.
         """
         if not self.fit_intercept:
             return 0.0
         low, high = -np.inf, np.inf
-        intercept, reach = start, self.unit
+        intercept, limit = start, self.unit
         for n_steps in range(200):
             coef, rates = self.prox(scores + intercept, centre, ridge)
             surplus, rate = coef.sum() - self.total, rates.sum()
             if abs(surplus) <= 1e-13 * np.abs(coef).sum():
                 break
             low, high = (intercept, high) if surplus > 0 else (low, intercept)
-            step = surplus / rate if abs(surplus) < reach * rate else np.copysign(reach, surplus)
-            guess, reach = intercept + step, 2 * reach
+            # Where the loss is flat Newton's step is huge, so it has a limit that doubles each
+            # time.
+            step = surplus / rate if abs(surplus) < limit * rate else np.copysign(limit, surplus)
+            guess, limit = intercept + step, 2 * limit
+            # Bisect if the step leaves the bracket, and on every other step of a slow search.
             if not low < guess < high or (n_steps > 6 and n_steps % 2 and high - low < np.inf):
                 guess = (low + high) / 2
-            if not low < guess < high:
+            if not low < guess < high:  # The bracket has closed to rounding.
                 break
             intercept = guess
         return float(intercept)
 
     def best_intercept(self, scores: Array) -> float:
-        """Return the intercept of least primal value."""
+        """Return the intercept that minimises the primal objective, for scores that have none."""
         return float(self.as_stack.best_intercepts(scores[None])[0])
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Return the intercept of least primal value for each of a `stacked` problem's members."""
+        """Return the best intercept of each of a `stacked` problem's members.
+
+        `scores` has the shape (n_problems, n_rows), and includes no intercept. Each search starts
+        from the mean residual.
+        """
         intercepts = []
         for target, cost, line in zip(self.target, self.cost, scores, strict=True):
             member = replace(self, target=target, cost=cost)
@@ -233,24 +277,30 @@ class Problem(ABC):
         return np.array(intercepts)
 
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """Return the fraction of each leave-one-out move that is made by losing only some weight.
+        """Return the fraction of its leave-one-out move that a score makes if its row is lightened.
 
-        Each row loses its entry in `shares` of its weight. For a smooth loss this is the
-        Sherman-Morrison formula, on one Newton step.
+        Without row i, its score would move by coef_i * spans_i. A row that stands for several
+        identical ones loses only the fraction `shares[i]` of its weight when one of them is left
+        out. For a smooth loss the result is the Sherman-Morrison formula, on one Newton step.
         """
-        # A coefficient at its limit has no leverage.
+        # A leverage is the span times the loss's second derivative. At a coefficient's limit, where
+        # the conjugate's curvature overflows, it is 0.
         with np.errstate(divide="ignore", over="ignore"):
             leverages = spans / self.curvature(coef)
         return shares / (1 + (1 - shares) * leverages)
 
     @cached_property
     def as_stack(self) -> "Problem":
-        """A stack of this problem alone. It is cached because every certificate needs its box."""
+        """This problem as a stack of one. It is cached, so that `certify` builds its box once."""
         return replace(self, target=self.target[None], cost=self.cost[None])
 
 
 def stacked(problems: list[Problem]) -> Problem:
-    """Return problems of one loss and size as one, with a row of targets and costs for each."""
+    """Join problems of one loss and size, so that one call of a method evaluates them all.
+
+    The result's `target` and `cost` have the shape (n_problems, n_rows). Its other fields are the
+    first problem's.
+    """
     if len(problems) == 1:
         return problems[0].as_stack
     targets = np.array([problem.target for problem in problems])
@@ -265,14 +315,18 @@ def have_same_rows(problems: list[Problem]) -> bool:
 class WeightSet:
     """A convex set of kernel weights. `newton.py` has the sets that an estimator can ask for.
 
-    The objective falls as any weight grows, so its optimum is on the set's outer boundary.
+    The objective falls as any weight grows, so its optimum is on the set's outer boundary. The
+    methods' `norms` hold a' K_m a for each kernel K_m, where a are the dual coefficients.
     """
 
     fixed = False  # whether it is a single point
     sparse = False  # whether the optimum may have weights of exactly 0
 
-    def support(self, norms: Array) -> float:
-        """Return the supremum of `weights @ norms` over the set, or an upper limit of it."""
+    def max_weighted_sum(self, norms: Array) -> float:
+        """Return the greatest `weights @ norms` over the set, or an upper limit of it.
+
+        The dual value subtracts half of this, so a limit that is too high only widens the gap.
+        """
         raise NotImplementedError
 
     def normalise(self, weights: Array) -> Array:
@@ -280,9 +334,10 @@ class WeightSet:
         raise NotImplementedError
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
-        """Return the move to the minimum of the objective's quadratic model.
+        """Return Newton's step on the weights: the move to the minimum of a quadratic model.
 
-        Its gradient is `-norms / 2`. `curvature(kernels)` is as `InnerSolver.curvature`.
+        The objective's gradient in the weights is `-norms / 2`. `curvature(kernels)` returns a
+        matrix R such that R'R is its Hessian in the weights of those kernels.
         """
         raise NotImplementedError
 
@@ -315,9 +370,12 @@ class Accuracy(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Iterate:
-    """One problem's primal and dual variables, at some kernel weights."""
+    """One problem's primal and dual variables, at some kernel weights.
 
-    coef: Array  # a, which is feasible
+    With K_m a kernel and theta_m its weight, the function is f = sum_m theta_m K_m a.
+    """
+
+    coef: Array  # the dual coefficients a, which are feasible
     scores: Array  # f on the problem's rows, without the intercept
     penalty: float  # |f|^2 / 2
     norms: Array  # a' K_m a for every kernel
@@ -325,7 +383,7 @@ class Iterate:
     value: float = 0.0  # the objective at these weights, with its proximal term
     slack: float = 0.0  # how far `value` may be from its optimum
     state: Any = None  # what the inner solver that made the iterate needs to go on from it
-    feature_coef: Array | None = None  # on features, the w of f = Phi w
+    feature_coef: Array | None = None  # on explicit features Phi, the w of f = Phi w
 
     def times(self, factor: float) -> "Iterate":
         """Return the iterate whose function is a multiple of this one's."""
@@ -343,7 +401,11 @@ class Iterate:
 def iterate_at(
     products: Array, weights: Array, coef: Array, value: float = 0.0, slack: float = 0.0
 ) -> Iterate:
-    """Return the iterate whose function is K_theta a. `products` has a row K_m a for each m."""
+    """Return the iterate of some dual coefficients a, whose function is sum_m weights_m K_m a.
+
+    `products` has the shape (n_kernels, n_rows), and holds K_m a for each kernel K_m. It becomes
+    the iterate's `state`, so that a solve at other weights can start without kernel values.
+    """
     norms = products @ coef
     used = weights.nonzero()[0]
     parts = weights[used, None] * products[used]
@@ -399,8 +461,9 @@ class InnerSolver(Protocol):
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
         """Add a proximal term to later solves, which holds the coefficients near these iterates'.
 
-        It makes the objective smooth in the weights, and smooth losses need none. Its strength
-        fades with the joint problem's `gap`, and is multiplied by `scale`.
+        The term is -ridge |a - centre|^2 / 2 in the dual, whose coefficients are a. It makes the
+        objective smooth in the weights, and smooth losses need none. The ridge fades with the joint
+        problem's duality `gap`, and is multiplied by `scale`.
         """
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
@@ -409,34 +472,44 @@ class InnerSolver(Protocol):
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
         """Return an R such that R'R is about the objective's Hessian in some kernels' weights.
 
-        The objective is the sum of the problems' optimal values, each times its importance.
+        R has a column for each of the `kernels`. The objective is the sum of the problems' optimal
+        values at fixed weights, each times the problem's `emphasis`.
         """
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
         """Return how far each row's score would fall without the row, per unit of its coefficient.
 
-        The iterates are a solution's. `responses` come from `spans.weight_responses`.
+        The iterates are a solution's. `responses` come from `spans.weight_responses`, and account
+        for the move that the kernel weights would make too.
         """
 
 
 def sampled_curvature(
     problems: list[Problem], iterates: list[Iterate], n_sampled: int, root: Callable[[int], Array]
 ) -> Array:
-    """Estimate `InnerSolver.curvature` from problems whose penalties range from least to greatest.
+    """Estimate the Hessian in the kernel weights from a sample of the problems, to save time.
 
-    `root(k)` is the R of problem k alone.
+    `root(k)` returns an R_k such that R_k'R_k is problem k's Hessian. The joint Hessian is the sum
+    of those, each times its problem's factor, `emphasis`. So stacking the sample's R_k, scaled up
+    for the problems that are left out, gives an R whose R'R estimates it. The sample is evenly
+    spaced from the least penalty |f|^2 / 2 to the greatest.
     """
-    order = sorted(range(len(problems)), key=lambda k: problems[k].importance * iterates[k].penalty)
+    order = sorted(range(len(problems)), key=lambda k: problems[k].emphasis * iterates[k].penalty)
     chosen = [order[k] for k in evenly_spaced(len(order), n_sampled)]
     share = len(chosen) / len(order)
-    return np.concatenate([(problems[k].importance / share) ** 0.5 * root(k) for k in chosen])
+    return np.concatenate([(problems[k].emphasis / share) ** 0.5 * root(k) for k in chosen])
 
 
 def certify(joint: JointProblem, weights: Array, iterates: list[Iterate]) -> Solution:
     """Compute the duality gap of any feasible weights and iterates. It judges every solver.
 
-    The primal value is taken at the best intercepts. The dual value is g(a) - sup theta's / 2,
-    where s is `total_norms` and theta ranges over the whole weight set.
+    With f a problem's function, a its dual coefficients and g its loss's conjugate, the values are
+
+        primal    |f|^2 / 2 + loss(f + b) + total * b,  at the best intercept b
+        dual      g(a) - max_theta sum_m theta_m a' K_m a / 2,  over the whole set of weights theta
+
+    Each is summed over the problems, with their `emphasis` as a factor, before the maximum is
+    taken.
     """
     problems = joint.problems
     alike = defaultdict(list)  # Problems that can be stacked are evaluated together.
@@ -448,23 +521,25 @@ def certify(joint: JointProblem, weights: Array, iterates: list[Iterate]) -> Sol
         stack = stacked([problems[k] for k in group])
         scores = np.array([iterates[k].scores for k in group])
         coef = np.array([iterates[k].coef for k in group])
-        importances = np.array([problems[k].importance for k in group])
+        emphases = np.array([problems[k].emphasis for k in group])
         intercepts[group] = best = stack.best_intercepts(scores)
         losses = stack.row_losses(scores + best[:, None]).sum(axis=1) + stack.total * best
-        primal += float(importances @ (losses + [iterates[k].penalty for k in group]))
-        dual += float(importances @ stack.row_duals(coef).sum(axis=1))
-        magnitude += importances @ (np.abs(coef * stack.target).sum(axis=1) + np.abs(losses))
-    dual -= float(joint.weight_set.support(np.maximum(total_norms(problems, iterates), 0))) / 2
-    gap = relative_gap(primal, dual, rounding=1e-15 * magnitude + 1e-25)
-    return Solution(weights, iterates, intercepts.tolist(), primal, dual, gap, problems)
+        primal += float(emphases @ (losses + [iterates[k].penalty for k in group]))
+        dual += float(emphases @ stack.row_duals(coef).sum(axis=1))
+        # This is about the size of the terms that were added up, which sets their rounding error.
+        magnitude += emphases @ (np.abs(coef * stack.target).sum(axis=1) + np.abs(losses))
+    dual -= joint.weight_set.max_weighted_sum(np.maximum(total_norms(problems, iterates), 0)) / 2
+    gap = relative_gap(primal, float(dual), rounding=1e-15 * magnitude + 1e-25)
+    return Solution(weights, iterates, intercepts.tolist(), primal, float(dual), gap, problems)
 
 
 def total_norms(problems: list[Problem], iterates: list[Iterate]) -> Array:
-    """Return each kernel's a' K_m a, summed over the problems by their importances.
+    """Return a' K_m a for each kernel K_m, summed over the problems' dual coefficients a.
 
-    This is minus twice the objective's gradient in the weights.
+    Each problem counts by its `emphasis`, which is its factor in the joint objective. The result is
+    minus twice that objective's gradient in the kernel weights.
     """
-    return np.array([p.importance for p in problems]) @ np.array([x.norms for x in iterates])
+    return np.array([p.emphasis for p in problems]) @ np.array([x.norms for x in iterates])
 
 
 def relative_gap(primal: float, dual: float, rounding: float = 0.0) -> float:
@@ -474,8 +549,13 @@ def relative_gap(primal: float, dual: float, rounding: float = 0.0) -> float:
     return 0.0 if primal - dual <= rounding else (primal - dual) / max(abs(primal), abs(dual))
 
 
-def over_more_kernels(solution: Solution, support: float) -> Solution:
-    """Extend a certificate at p = 1 to more kernels, none of whose a' K a is above `support`."""
+def over_more_kernels(solution: Solution, ceiling: float) -> Solution:
+    """Return the solution with a duality gap that also covers kernels that the fit did not have.
+
+    At p = 1 the dual value subtracts half the greatest a' K a among the kernels K, where a are the
+    dual coefficients. `ceiling` is an upper limit of that over the further kernels, such as all the
+    Gaussians in a range of widths.
+    """
     known = total_norms(solution.problems, solution.iterates).max(initial=0)
-    dual = solution.dual - max(support - known, 0) / 2
+    dual = solution.dual - max(ceiling - known, 0) / 2
     return replace(solution, dual=dual, gap=relative_gap(solution.objective, dual))

@@ -24,8 +24,9 @@ from .problem import ENTROPY, NO_TERM, Problem, Values
 # A search packs each position into the low bits of its value, and takes one integer maximum. That
 # limits the rows of a block.
 MAX_BLOCK = 2**13
-_POSITION = MAX_BLOCK - 1
-_MAGNITUDE = 2**63 - 1
+_POSITION = MAX_BLOCK - 1  # the bits that hold a position
+_MAGNITUDE = 2**63 - 1  # all the bits of a float64 but its sign
+# This slope stands for infinity, in a direction in which a coefficient is at its bound.
 _BLOCKED = 1e150
 # The Newton steps between two bursts of SMO take about this many operations at most.
 _NEWTON_BUDGET = 3e8
@@ -35,11 +36,16 @@ Term = tuple[int, float, Array]
 
 
 def jittered_cholesky(matrix: Array, diagonal: Values) -> Array:
-    """Return the lower Cholesky factor of matrix + diag(diagonal), with the jitter it needs."""
+    """Return the lower Cholesky factor of matrix + diag(diagonal), even if that is nearly singular.
+
+    Rounding can make a kernel matrix slightly indefinite. So a tiny jitter is added to the
+    diagonal, and is raised a hundredfold until the factorisation succeeds.
+    """
     jitter = 1e-13 * np.abs(matrix.diagonal()).max(initial=1e-280)
     for _ in range(12):
         shifted = matrix.copy()
         shifted.flat[:: len(matrix) + 1] += diagonal + jitter
+        # The transpose is the same matrix in LAPACK's order, which saves a copy.
         lower, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
         if not failed:
             return lower
@@ -48,7 +54,7 @@ def jittered_cholesky(matrix: Array, diagonal: Values) -> Array:
 
 
 def submatrix(matrix: Array, positions: Array) -> Array:
-    """Return the rows and columns at some ascending positions. The whole matrix is not copied."""
+    """Return the rows and columns at ascending positions. If that is all, nothing is copied."""
     if len(positions) == len(matrix):
         return matrix
     return matrix.take(positions, axis=0).take(positions, axis=1)
@@ -63,10 +69,12 @@ def solve_block(
     tol: float,
     max_bursts: int = 60,
 ) -> bool:
-    """Improve one problem's `coef` and `grad` in place, and tell whether `tol` was reached.
+    """Maximise one problem's dual by bursts of SMO, and tell whether `tol` was reached.
 
-    `block` is the kernel on the problem's rows. `ridge` is the curvature of the quadratic terms,
-    the loss's and the proximal one. `tol` is the largest violation that may be left.
+    `block` is the kernel on the problem's rows. `ridge` is what the quadratic terms, the loss's and
+    the proximal one, add to its diagonal. `coef` holds the coefficients, and `grad` the gradient of
+    the dual's linear and quadratic terms; both are updated in place. `tol` is the largest slope
+    along which the dual may still rise.
     """
     starts = np.array([0, len(coef)])
     for _ in range(max_bursts):
@@ -75,21 +83,27 @@ def solve_block(
         # On a singular block SMO crawls along valleys, which these steps follow to their end.
         budget = _NEWTON_BUDGET
         while budget > 0 and (n_free := _newton_step(block, ridge, problem, coef, grad)):
+            # A step costs a factorisation, some passes over the block, and the interpreter's time.
             budget -= n_free**3 + 30 * block.size + 1e6
     return False
 
 
 def _newton_step(block: Array, ridge: Array, problem: Problem, coef: Array, grad: Array) -> int:
-    """Move the free coefficients towards their optimum, in place.
+    """Take a Newton step on the dual in the free coefficients, which are those at no bound.
 
-    Return their number if a bound cut the step short, so that another is worthwhile; and else 0.
+    The arguments are as in `solve_block`: the kernel `block` plus diag(ridge) is the curvature of
+    the dual's quadratic terms, and `coef` and their gradient `grad` are updated in place. Return
+    the number of free coefficients if a bound cut the step short, so that another step is
+    worthwhile; and otherwise 0.
     """
     free = np.flatnonzero(problem.free(coef))
     if not 1 < len(free) <= LIMITS.max_factored_rows:
         return 0
+    # The loss's quadratic term is in both the ridge and its curvature, and must count only once.
     diagonal = ridge + problem.curvature(coef) - problem.quadratic
     lower = jittered_cholesky(submatrix(block, free), diagonal[free])
     slope = _slopes(problem, coef, grad)[0][free]
+    # The intercept absorbs a slope that all the rows share.
     level = slope.mean() if problem.fit_intercept else 0.0
     step, ones = lapack.dpotrs(lower, np.array([slope - level, np.ones(len(free))]).T, lower=1)[0].T
     if problem.fit_intercept:  # The step must sum to 0. The second line removes the rounding.
@@ -106,6 +120,8 @@ def _newton_step(block: Array, ridge: Array, problem: Problem, coef: Array, grad
         trial = np.where(reach <= length, ends, coef + length * direction)
         above, below = _slopes(problem, trial, grad - length * change)
         last_slope = np.where(direction > 0, below, above)[free] - level
+        # Accept the step unless it went so far past the maximum that the dual now falls at over
+        # half the rate at which it first rose.
         if last_slope @ step >= -0.5 * ((slope - level) @ step):
             coef[:] = trial
             grad -= length * change
@@ -119,14 +135,20 @@ def smo(
 ) -> Array:
     """Run a burst of SMO on each of several problems, in place. Return which reached their `tols`.
 
-    `flat` has the problems' rows end to end, and `starts` cuts it into them. Their square `blocks`
-    lie end to end too, flattened. The other arguments are as in `solve_block`.
+    `flat` has the problems' rows end to end, and `starts` cuts it into them. Their square kernel
+    `blocks` lie end to end too, flattened. For each row, `coef` has the coefficient, `grad` the
+    gradient of the dual's linear and quadratic terms, and `ridge` what those terms add to the
+    kernel's diagonal.
     """
     sizes = starts[1:] - starts[:-1]
-    strides = np.repeat(sizes + 1, sizes)  # from each diagonal entry to the next
+    # These are the distances in `blocks` from each diagonal entry to the next. A block's last one
+    # is directly followed by the first of the next block.
+    strides = np.repeat(sizes + 1, sizes)
     strides[starts[1:][sizes > 0] - 1] = 1
     terms = _loss_terms(flat)
-    table = np.empty((6, len(coef)))  # `_smo` names its rows.
+    # The rows are: the two slopes and the curvature from `_offsets`, to which the diagonal is
+    # added; the diagonal of kernel plus ridge; the ridge; and the gradient.
+    table = np.empty((6, len(coef)))
     _all_offsets(*terms, coef, table)
     table[3] = np.maximum(blocks[strides.cumsum() - strides] + ridge, 1e-150)
     table[2] += table[3]
@@ -140,7 +162,10 @@ def smo(
 
 
 class Violations(NamedTuple):
-    """How far some problems are from optimal. Slopes are taken at each one's best intercept."""
+    """How far some problems are from optimal. Slopes are taken at each one's best intercept.
+
+    A row violates optimality if moving its coefficient, up or down, would raise the dual.
+    """
 
     up: Array  # for each row, what the dual gains per unit that its coefficient goes up
     down: Array  # the same for going down
@@ -151,23 +176,36 @@ class Violations(NamedTuple):
 
 
 def survey(flat: Problem, starts: Array, coef: Array, grad: Array) -> Violations:
-    """Measure the violations of the problems into which `starts` cuts the rows of `flat`."""
+    """Measure how far each row and problem is from optimal, to stop or to choose a working set.
+
+    `flat` has the problems' rows end to end, and `starts` cuts it into them. `grad` is the gradient
+    of the dual's linear and quadratic terms at the coefficients `coef`.
+    """
     up, down = _slopes(flat, coef, grad)
-    free = up == down
+    free = up == down  # The two slopes differ at a bound or a kink.
     figures = np.empty((3, len(starts) - 1))
+    # This is about how far each coefficient could move.
     room = np.maximum(flat.cost, np.abs(coef))
     _survey(up, down, room, free, starts, bool(flat.fit_intercept), figures)
     return Violations(up, down, free, *figures)
 
 
 def _loss_terms(problem: Problem) -> tuple[Array, Array, float, Term | None]:
-    """Return the box, the kink and the curved term of g, as the compiled loops take them."""
+    """Return what the compiled loops need of a loss, since they cannot take a `Problem`.
+
+    That is the coefficients' lower and upper bounds, the epsilon of the conjugate's kink at 0, and
+    its power or entropy `Term` if it has one.
+    """
     term = problem.smo_term, float(problem.parameter), problem.cost
     return *problem.box, float(problem.epsilon), None if problem.smo_term == NO_TERM else term
 
 
 def _slopes(problem: Problem, coef: Array, grad: Array) -> Array:
-    """Return two rows: the objective's slope just above each coefficient, and just below it."""
+    """Return two rows: the dual's slope just above each coefficient, and just below it.
+
+    `grad` is the gradient of the dual's linear and quadratic terms, to which this adds the loss's
+    other terms. A direction that a bound blocks gets a huge slope against it.
+    """
     table = np.empty((3, len(coef)))
     _all_offsets(*_loss_terms(problem), coef, table)
     return table[:2] + grad
@@ -177,7 +215,16 @@ def _slopes(problem: Problem, coef: Array, grad: Array) -> Array:
 def _survey(
     above: Array, below: Array, room: Array, free: Array, starts: Array, paired: bool, out: Array
 ) -> None:
-    """Turn the slopes into `Violations.up` and `down` in place, and fill in the other figures."""
+    """Compute the fields of `Violations`, for problems whose rows `starts` cuts apart.
+
+    `above` and `below` come in as the dual's slopes on either side of each coefficient. They are
+    overwritten by what the dual gains per unit that it goes up, or down. `room` is about how far
+    each coefficient could move, and `free` marks those at no bound. With `paired` there is an
+    intercept, so coefficients can move only in pairs, one up and one down.
+
+    `out` has a column for each problem. Its rows get the worst violation, the duality gap to first
+    order (the gains times their room), and the total room of the free rows.
+    """
     for problem in range(len(starts) - 1):
         top, bottom, total, n_free = -np.inf, np.inf, 0.0, 0
         for k in range(starts[problem], starts[problem + 1]):
@@ -185,7 +232,8 @@ def _survey(
             bottom = below[k] if below[k] < bottom else bottom
             total += above[k] if free[k] else 0.0
             n_free += free[k]
-        # The intercept that suits the slopes best: the free rows' mean, or else the middle.
+        # The intercept is subtracted from every slope. The best is the free rows' mean slope, or
+        # else the middle of `top` and `bottom`. If bounds block one of those, it is the other.
         level = bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
         level = 0.0 if not paired else total / n_free if n_free else level
         gap, sensitivity = 0.0, 0.0
@@ -202,18 +250,28 @@ def _survey(
 
 @helper
 def _key(value: float, position: int) -> Any:
-    """Return an integer that sorts as the value does, with the position in its low bits."""
+    """Return an integer that sorts as the value does, with the position in its low bits.
+
+    One integer maximum then finds the largest value's position, in a loop that vectorises. A
+    float's bits already sort as it does, but in reverse if it is negative, so those are flipped.
+    """
     bits = np.float64(value).view(np.int64)
     return ((bits ^ _MAGNITUDE if bits < 0 else bits) & ~_POSITION) | position
 
 
 @helper
 def _derivatives(curved: Term, k: int, coef: float) -> tuple[float, float]:
-    """Return the first two derivatives of row k's power or entropy term."""
+    """Return the first two derivatives of the term that row k's loss subtracts from the dual.
+
+    `curved` holds the term's kind, the loss's power, and the rows' costs. With s = |coef|, the
+    logistic loss has an entropy term, whose slope is log(s / (cost - s)). The power hinge's term
+    has the slope (s / (power * cost))^(1 / (power - 1)), which is the 1 - margin that s implies.
+    """
     kind, power, costs = curved
     size, sign, cost = abs(coef), 1.0 if coef > 0 else -1.0, costs[k]
     if kind == ENTROPY:
         return sign * np.log(size / (cost - size)), cost / (size * (cost - size))
+    # The floor keeps the second derivative finite at 0, and the cap keeps the slope below 1e100.
     floored = max(size, 1e-30 * cost)
     excess = min(floored / (power * cost), 1e100 ** min(power - 1, 1.0)) ** (1 / (power - 1))
     return sign * excess if size else 0.0, excess / ((power - 1) * floored)
@@ -223,7 +281,13 @@ def _derivatives(curved: Term, k: int, coef: float) -> tuple[float, float]:
 def _offsets(
     lower: float, upper: float, epsilon: float, curved: Term | None, k: int, coef: float
 ) -> tuple[float, float, float]:
-    """Return row k's rise and fall, and the curvature of its power or entropy term."""
+    """Return what row k adds to the gradient just above its coefficient, and just below it.
+
+    The gradient covers the dual's linear and quadratic terms. These two offsets, `rise` and `fall`,
+    add the slopes of the others: the kink -epsilon |coef|, and the loss's `curved` power or entropy
+    term. At the `lower` or `upper` bound an offset is huge, so that no search picks that direction.
+    The third result is the curvature of the curved term.
+    """
     slope, curve = 0.0, 0.0
     if curved is not None:
         slope, curve = _derivatives(curved, k, coef)
@@ -236,7 +300,11 @@ def _offsets(
 def _all_offsets(
     lower: Array, upper: Array, epsilon: float, curved: Term | None, coef: Array, out: Array
 ) -> None:
-    """Write every coefficient's `_offsets` to the first three rows of `out`."""
+    """Write every coefficient's `_offsets` to the first three rows of `out`.
+
+    Those are what the loss adds to the gradient just above the coefficient and just below it, and
+    the curvature of its power or entropy term.
+    """
     for k in range(len(coef)):
         out[0, k], out[1, k], out[2, k] = _offsets(lower[k], upper[k], epsilon, curved, k, coef[k])
 
@@ -245,10 +313,14 @@ def _all_offsets(
 def _line_search(
     curved: Term, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
 ) -> float:
-    """Return the best step in [0, room] when a_i moves by `way`, and a_j (if j >= 0) against it.
+    """Return the step in [0, room] that maximises the dual, under a loss with a `curved` term.
 
-    `slope` is the objective's at the start, and `curve` is the curvature of its quadratic terms.
+    Coefficient i moves by `way` * step, where `way` is 1 or -1. Coefficient j moves against it,
+    unless j is negative. `slope` is the dual's along that line at the start, and `curve` is the
+    curvature of its quadratic terms. Newton's method seeks the step at which the `remaining` slope
+    is within 1% of 0, inside a bracket from `low` to `high`.
     """
+    # The curved term only adds curvature, so the quadratic terms' own maximum is an upper limit.
     high = min(room, slope / curve)
     low, step, base = 0.0, 0.0, 0.0
     for attempt in range(80):
@@ -256,15 +328,19 @@ def _line_search(
         if j >= 0:
             other, more = _derivatives(curved, j, coef[j] - way * step)
             first, extra = first - other, extra + more
+        # `slope` already includes the curved term's at the start, so only its change counts.
         base = first if attempt == 0 else base
-        left = slope - curve * step - way * (first - base)
-        if abs(left) <= 0.01 * slope:
+        remaining = slope - curve * step - way * (first - base)
+        if abs(remaining) <= 0.01 * slope:
             break
-        low, high = (step, high) if left > 0 else (low, step)
+        low, high = (step, high) if remaining > 0 else (low, step)
         if low == high:
             break
-        step += left / (curve + extra)
-        if attempt == 1 and left > 0 and step >= high:
+        step += remaining / (curve + extra)
+        # The maximum may be at the bracket's end, which bisection would never reach, so that is
+        # tried early. Otherwise bisect if Newton's step leaves the bracket, and at every fourth
+        # try.
+        if attempt == 1 and remaining > 0 and step >= high:
             step = high * (1 - 1e-15) if curved[0] == ENTROPY and high == room else high
         elif not low < step < high or attempt % 4 == 3:
             step = (low + high) / 2
@@ -286,11 +362,25 @@ def _smo(
     max_steps: Array,
     reached: Array,
 ) -> None:
-    """Run SMO on each problem in turn. With `paired`, coefficients move in pairs.
+    """Run SMO on each problem in turn, and record in `reached` whether it stopped before its limit.
+
+    Each step maximises the dual in the coefficient i whose slope is steepest. With `paired` there
+    is an intercept, which fixes the coefficients' sum, so i goes up and a second one, j, goes down.
+    A problem stops once no such move has a slope of its `tols`, or after its `max_steps`.
+
+    The problems' rows lie end to end, cut by `starts`, and so do their flattened kernel `blocks`.
+    `lower`, `upper`, `epsilon` and `curved` describe the loss, as in `_loss_terms`. `coef` and
+    `table` are updated in place. The table has these rows:
+
+        rise, fall    what the loss adds to `grad` just above each coefficient, and just below it
+        curves        the dual's whole curvature in each coefficient
+        diagonal      the part of it that is constant: the kernel's diagonal plus the ridge
+        ridge         what the loss's quadratic term and the proximal term add to that diagonal
+        grad          the gradient of the dual's linear and quadratic terms
 
     Positions i and j are within a problem, and p and q are the same among all the rows.
     """
-    corner = 0
+    corner = 0  # where the problem's block starts
     for problem in range(len(tols)):
         first, tol = starts[problem], tols[problem]
         n = starts[problem + 1] - first
@@ -306,17 +396,19 @@ def _smo(
                 bottom = other_key if other_key > bottom else bottom
             i, j, way = top & _POSITION, bottom & _POSITION, 1.0
             slope, opposite = grad[i] + rise[i], grad[j] + fall[j]
-            if not paired and -opposite > slope:
+            if not paired and -opposite > slope:  # A lone coefficient may go down instead.
                 i, way, slope = j, -1.0, -opposite
+            # A pair's slope adds up two violations, so a lone one counts twice. A NaN stops too.
             if not (slope - opposite if paired else 2 * slope) >= tol:
                 break
             row = blocks[corner + i * n :]
-            if paired:  # Pair i with the coefficient whose fall gains most, to second order.
-                best, own = 0, curves[i]
+            # Pair i with the coefficient whose fall gains most: slope^2 over the pair's curvature.
+            if paired:
+                best, of_i = 0, curves[i]
                 for k in range(n):
-                    gain, curve = slope - grad[k] - fall[k], own + curves[k] - 2 * row[k]
+                    gain, curve = slope - grad[k] - fall[k], of_i + curves[k] - 2 * row[k]
                     gain = gain if gain > 0 else 0.0
-                    key = _key(gain * gain / (curve if curve > 1e-12 * own else 1e-12 * own), k)
+                    key = _key(gain * gain / (curve if curve > 1e-12 * of_i else 1e-12 * of_i), k)
                     best = key if key > best else best
                 k = best & _POSITION
                 j = k if slope - grad[k] - fall[k] >= tol else j
@@ -327,6 +419,7 @@ def _smo(
             end_j = 0.0 if epsilon * coef[q] > 0 else lower[q]
             room_i, room_j = abs(end_i - coef[p]), abs(end_j - coef[q]) if paired else np.inf
             curve = diagonal[i] + (diagonal[j] - 2 * row[j] if paired else 0.0)
+            # Identical rows, or an indefinite kernel, leave a pair no positive curvature.
             curve = curve if curve > 1e-12 * diagonal[i] else 1e-12 * diagonal[i]
             room = room_i if room_i < room_j else room_j
             step = room if room < slope / curve else slope / curve
@@ -344,6 +437,6 @@ def _smo(
             curves[i], curves[j] = diagonal[i] + extra, diagonal[j] + more
             for k in range(n):
                 grad[k] -= move_i * row[k] - move_j * other[k]
-        else:
+        else:  # The steps ran out, or there were no rows.
             reached[problem] = n == 0
         corner += n * n

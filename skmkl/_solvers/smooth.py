@@ -7,7 +7,8 @@ and perhaps at slightly older weights. The products K_m a are then computed exac
 certificate, and correct the surrogate's scores for the next steps.
 
 `SmoothSolver` takes the steps, and `Systems` solves their linear systems, with one of the
-preconditioners at the end of the file. A "side" is a right-hand side, and "rates" are W's diagonal.
+preconditioners at the end of the file. Throughout, `rates` are W's diagonal, and `rhs` holds a
+right-hand side in each row.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,10 +34,10 @@ from .smo import jittered_cholesky
 from .spans import inverse_cholesky, smooth_spans
 
 Preconditioner = Callable[[Array, Array], Array]
-"""A function of (sides, which) that roughly solves each side, in the system that `which` names."""
+"""A function of (rhs, system_of) that roughly solves row i of `rhs` in system `system_of[i]`."""
 
 Prepare = Callable[[Array], Preconditioner]
-"""A function that makes the preconditioner of some systems, from a row of rates for each."""
+"""A function that makes the preconditioner of some systems I + W^1/2 K W^1/2, from each one's W."""
 
 # The most passes over the exact kernels in a solve, Newton steps between two passes, steps of
 # conjugate gradients in a Newton step, and halvings of its length.
@@ -52,14 +53,16 @@ _N_SAMPLED = 24
 
 
 class SmoothSolver:
-    """The `InnerSolver` for problems that have one dense loss and the same rows.
+    """The `InnerSolver` for problems on the same rows, all of which are support vectors.
 
-    It holds at most `capacity` kernel values. An iterate's state is its products K_m a, or None
-    before the first solve. Arrays have a row for each problem.
+    Its Newton steps use a surrogate of the combined kernel: a copy that may be in single precision,
+    and at slightly older weights. It holds at most `capacity` kernel values. An iterate's state is
+    the products K_m a of each kernel with its coefficients, or None before the first solve. Arrays
+    have a row for each problem.
     """
 
-    _multiply: Multiply  # the surrogate's product
-    _prepare: Prepare  # and its preconditioner
+    _multiply: Multiply  # multiplies by the surrogate
+    _prepare: Prepare  # makes preconditioners for the surrogate's systems
 
     def __init__(self, gram: Gram, problems: list[Problem], capacity: float) -> None:
         self.gram = gram.take(problems[0].rows)
@@ -76,6 +79,7 @@ class SmoothSolver:
         self._systems: Systems | None = None
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
+        """Keep only the warm coefficients. The first solve computes all the rest from them."""
         zeros = np.zeros(self.gram.n_rows)
         return [Iterate(zeros if x is None else x.coef, zeros, 0.0, weights) for x in warm]
 
@@ -83,11 +87,17 @@ class SmoothSolver:
         """Do nothing, since these losses are smooth."""
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        """Take rounds of Newton steps on the surrogate, each followed by exact products."""
+        """Solve the problems at these weights, in rounds that each make one pass over the kernels.
+
+        A round takes Newton steps on the surrogate, which is a cheap and slightly wrong copy of the
+        combined kernel. It then multiplies the new coefficients by each exact kernel. That gives
+        the true scores and duality gap, from which the next round corrects the surrogate's error.
+        """
         # The solve ends at the relative gap `needed`, which is about the square of the violation of
         # the optimality conditions.
         needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
-        # A pass over the exact kernels costs many steps on the surrogate, so those `aim` lower.
+        # A pass over the exact kernels costs many steps on the surrogate, so those `aim` at a lower
+        # gap. Sparse weights need a lower one still, as their gap is first order in the violation.
         aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
         aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
         self._has_sparse_weights = accuracy.sparse
@@ -104,12 +114,14 @@ class SmoothSolver:
             values = self.stack.row_duals(coef).sum(axis=1) - inner(coef, scores) / 2
             slacks = np.maximum(primal - values, 0)
             gap = (slacks / np.maximum(primal, 1e-300)).max()
-            # A small move of the weights hardly shows in the gap, but it does change a' K_m a.
+            # A small move of the weights hardly shows in the gap, but it does change the gradient
+            # in the weights. So the gap that the iterates came with must fall a hundredfold.
             if n_rounds == 0:
                 aim = min(aim, max(gap / 100, 1e-16))
             if gap <= (needed if n_rounds else aim) or n_rounds == _MAX_ROUNDS:
                 break
-            # A slow round first gets a surrogate at these very weights, and then a careful one.
+            # After a slow round, the surrogate is made again at these very weights. If it already
+            # was, it turns careful: double precision. If that hardly helps either, the solve ends.
             is_slow = gap > last_gap / 4
             if is_slow and self._weights is weights:
                 if not self._is_careful:
@@ -122,40 +134,63 @@ class SmoothSolver:
         return list(map(iterate_at, products, [weights] * len(coef), coef, values, slacks))
 
     def _first_round(self, weights: Array, coef: Array, aim: float) -> Array:
-        """Take Newton steps from a warm start, whose scores only the surrogate has given so far."""
+        """Return the coefficients after Newton steps from a warm start, or from zeros.
+
+        The start's scores come from the surrogate kernel, which saves a pass over the exact ones.
+        With an intercept, its coefficients are first made to sum to 0.
+        """
         self._update_surrogate(weights, 0.0)
         coef = coef - self.stack.fit_intercept * coef.mean(axis=1, keepdims=True)
         scores = self._multiply(coef) if coef.any() else coef
         return self._newton(coef, scores, self._intercepts(scores), aim)
 
     def _newton(self, coef: Array, scores: Array, intercepts: Array, aim: float) -> Array:
-        """Return coefficients whose gap on the surrogate is about `aim`, in relative terms."""
+        """Take Newton steps on the surrogate kernel K, to a relative duality gap of about `aim`.
+
+        At the optimum the coefficients a equal `wanted`, which is minus the loss's slope at the
+        scores. With W the loss's second derivatives, `rates`, the steps of a and the intercept b
+        solve
+
+            (W^-1 + K) da + db = W^-1 (wanted - a)
+
+        `Systems` solves this after multiplying it by W^1/2. Cox's loss adds its `coupling` to W^-1.
+        The `scores` are K a without the `intercepts`, and every array has a row for each problem.
+        Return the new coefficients.
+        """
         stack = self.stack
         values = self._primal(coef, scores, intercepts)
         for _ in range(_MAX_NEWTON_STEPS):
-            # At the optimum the coefficients are `wanted`: minus the loss's slopes at the scores.
             wanted, rates = stack.prox(scores + intercepts)
-            if not stack.constant_curvature:  # Far from the optimum, a flat loss is no guide.
+            # Far from the optimum the loss may be nearly flat, and a step would be huge. So W is
+            # raised where the coefficient is far from the wanted one.
+            if not stack.constant_curvature:
                 rates = np.maximum(rates, np.abs(wanted - coef) / 4 + 1e-30 * stack.cost)
-            sides = (wanted - coef) / np.sqrt(rates)
-            squares, goals = inner(sides, sides), 2 * aim * values  # These are twice the gaps.
+            rhs = (wanted - coef) / np.sqrt(rates)
+            # To second order, `squares` are twice the duality gaps, and `goals` twice those aimed
+            # at.
+            squares, goals = inner(rhs, rhs), 2 * aim * values
             if (coupling := stack.coupling(wanted)) is not None:
                 coupled = coupling(wanted - coef)
-                sides += np.sqrt(rates) * coupled
+                rhs += np.sqrt(rates) * coupled
                 squares += inner(wanted - coef, coupled)
             if (squares <= goals).all():
                 break
-            live = squares > goals / 4
+            # Only the problems that are `left`, not yet well within their goals, take a step. Their
+            # systems are solved only roughly, unless the loss is quadratic, so that one step ends
+            # the solve.
+            left = squares > goals / 4
             goals = np.maximum(goals / 2, 0 if stack.constant_curvature else _FORCING * squares)
             systems = self._systems_at(rates)
             systems.coupling = coupling
-            sides[~live] = 0
+            rhs[~left] = 0
+            # The steps are those of the coefficients, the scores and the intercepts.
             *steps, errors = systems.solve(
-                self._multiply, sides, systems.which, goals, _MAX_CG_STEPS
+                self._multiply, rhs, systems.system_of, goals, _MAX_CG_STEPS
             )
             if stack.constant_curvature:
                 return coef + steps[0]
-            # Halve each problem's step until its objective rises by no more than the errors.
+            # Halve each problem's step until its objective rises by no more than rounding and the
+            # system's residual can explain.
             ceilings = values * (1 + 1e-7) + np.minimum(errors, goals) / 2
             lengths = np.ones((len(coef), 1))
             for _ in range(_MAX_HALVINGS):
@@ -166,15 +201,21 @@ class SmoothSolver:
                     break
                 lengths[~(values <= ceilings)] /= 2
             coef, scores, intercepts = trial
-            if lengths[live].max() < 1e-4 or ((errors > 4 * goals).any() and not self._is_careful):
+            # Stop if the steps vanish, or if conjugate gradients fail in single precision.
+            if lengths[left].max() < 1e-4 or ((errors > 4 * goals).any() and not self._is_careful):
                 break
         return coef
 
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
+        """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
+
+        The systems of the last Newton step serve again, if the weights have not moved far since.
+        """
         self._update_surrogate(weights, _MAX_DRIFT)
         coef = np.array([iterate.coef for iterate in iterates])
         systems = self._systems or self._systems_at(1 / self.stack.curvature(coef))
-        # Without the correction, sparse weights take up to twice as many steps.
+        # Given the product with the kernel, `hessian_root` corrects what the preconditioner gives.
+        # Without that, sparse weights take up to twice as many steps. A Cholesky factor needs none.
         multiply = self._multiply if self._has_sparse_weights and not self._is_factored else None
 
         def root(k: int) -> Array:
@@ -183,15 +224,23 @@ class SmoothSolver:
         return sampled_curvature(self.problems, iterates, _N_SAMPLED, root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        # The curvature is that at the scores. A rough solve can leave a coefficient at its limit,
-        # where its own curvature is so large that rounding would decide its span.
+        """Return how far each row's score would fall without it, per unit of its coefficient."""
+        # The conjugate's curvature is taken at the coefficients that the scores call for. A rough
+        # solve can leave an actual one at its limit, where the curvature is so large that rounding
+        # would decide its span.
         scores = np.array([iterate.scores for iterate in iterates])
         curvatures = self.stack.curvature(self.stack.prox(scores + self._intercepts(scores))[0])
         gram = self.gram.exact_kernels()
         return smooth_spans(gram, weights, curvatures, responses, self.stack.fit_intercept)
 
     def _update_surrogate(self, weights: Array, max_drift: float) -> None:
-        """Make the surrogate's product and preconditioner, unless those at hand are near enough."""
+        """Make the surrogate: the copy of the combined kernel that Newton's steps multiply by.
+
+        The one at hand is kept if no weight has moved by more than the share `max_drift`. Where it
+        is cheap or necessary, the surrogate is a float64 matrix whose systems are solved by
+        Cholesky's method. Otherwise it is in float32, unless the solver has turned careful, and a
+        low-rank sketch of it preconditions conjugate gradients.
+        """
         known = self._weights
         if known is not None and (np.abs(weights - known) <= max_drift * known + 1e-12).all():
             return
@@ -199,6 +248,7 @@ class SmoothSolver:
         # The old surrogate's memory is freed before the new one is made.
         self._systems = self._multiply = self._prepare = None  # type: ignore[assignment]
         gram, n_rows = self.gram, self.gram.n_rows
+        # There must be room for each system's factor, the matrix and its working copies.
         can_factor = (self.n_systems + 3) * n_rows**2 <= self.capacity
         can_factor &= n_rows <= LIMITS.max_factored_rows
         # A factorisation costs as much as n_rows / 6 products, of which a solve takes about ten.
@@ -218,13 +268,22 @@ class SmoothSolver:
         self._prepare = partial(_by_woodbury, sketch)
 
     def _single_precision_will_do(self, weights: Array) -> bool:
-        """Tell whether rounding K to float32 moves Newton's systems by much less than 1."""
+        """Tell whether the combined kernel K may be rounded to float32 for Newton's steps.
+
+        Their matrix is I + W^1/2 K W^1/2, where the loss's second derivatives W are about as large
+        as the costs. Rounding errs by 1e-7 of the size of K's entries, less their mean, and n x n
+        such errors have a norm of about sqrt(n) times one. Times W, that must stay well below the 1
+        of I.
+        """
         mean = self.gram.combine(weights, evenly_spaced(self.gram.n_rows, 16)).mean()
         size = np.abs(weights @ self.gram.diagonals - mean).max()
         return 1e-20 < size < 1e20 and size * self.stack.cost.max() * self.gram.n_rows**0.5 < 1e6
 
     def _systems_at(self, rates: Array) -> "Systems":
-        """Return the surrogate's systems at these rates. Those of a quadratic loss never change."""
+        """Return Newton's linear systems, for the loss's second derivatives `rates` on each row.
+
+        Those of a quadratic loss never change, so its systems last as long as the surrogate kernel.
+        """
         if self._systems is None or not self.stack.constant_curvature:
             self._systems = Systems(self._prepare, rates, self.stack.fit_intercept)
         return self._systems
@@ -239,7 +298,7 @@ class SmoothSolver:
         return self.stack.best_intercepts(scores)[:, None]
 
     def _primal(self, coef: Array, scores: Array, intercepts: Array) -> Array:
-        """Return each problem's primal objective, where the scores are K a."""
+        """Return each problem's |f|^2 / 2 + loss. The scores are f = K a, so |f|^2 is a'f."""
         return inner(coef, scores) / 2 + self.stack.row_losses(scores + intercepts).sum(axis=1)
 
 
@@ -247,7 +306,10 @@ class MatrixFreeSolver(SmoothSolver):
     """The smooth solver for a Gram that is read only through products, as one with cells is."""
 
     def _update_surrogate(self, weights: Array, max_drift: float) -> None:
-        """Let the Gram be its own surrogate. The first preconditioner serves at any weights."""
+        """Have Newton's steps multiply by the Gram itself, since no cheaper copy of it can be made.
+
+        The preconditioner's sketch is made once, and serves at any weights.
+        """
         gram = self.gram
         if self._weights is None:
             sketch = gram.low_rank(weights, self.n_systems, self.capacity)
@@ -260,7 +322,13 @@ class MatrixFreeSolver(SmoothSolver):
 def iterative_root(
     gram: Gram, weights: Array, diagonal: Array, products: Array, fit_intercept: bool
 ) -> Array:
-    """Return `Systems.hessian_root` for K + diag(diagonal), where that is too large to factor."""
+    """Return an R whose R'R is about the Hessian in the kernel weights, with no factorisation.
+
+    That Hessian is U' (K + diag(diagonal))^-1 U, with the intercept projected out. K is the
+    combined kernel on the Gram's rows, and U' is `products`, which has a row K_m a for each kernel
+    K_m and the coefficients a. The dual solver calls this where it has too many free rows to
+    factor.
+    """
     # The floor keeps the system within single precision, whose rounding is then far below the
     # accuracy that a Hessian needs.
     rates = 1 / np.maximum(diagonal, 1e-6 * np.abs(weights @ gram.diagonals).mean())
@@ -270,151 +338,201 @@ def iterative_root(
 
 
 class Systems:
-    """Newton's linear systems on one kernel K, with a diagonal W for each row of `rates`:
+    """Newton's linear systems on one kernel K, with a diagonal matrix W for each row of `rates`:
 
-        (I + W^1/2 K W^1/2) z + mu W^1/2 1 = side,    where W^1/2 z sums to 0.
+        (I + W^1/2 K W^1/2) z + mu W^1/2 1 = rhs,    where W^1/2 z sums to 0.
 
-    Without an intercept, mu is 0 and the sum is free. Equal rows of `rates` share one system, and
-    `which` says which that is. `prepare(rates)` makes the preconditioner of the distinct systems.
+    W holds the loss's second derivative on each row. W^1/2 z is then the step of the coefficients,
+    and mu that of the intercept. Without an intercept, mu is 0 and the sum is free.
+
+    Equal rows of `rates` share one system, and `system_of` gives each row's. `roots` holds each
+    distinct system's W^1/2, and `prepare(rates)` makes their preconditioner.
     """
 
     def __init__(self, prepare: Prepare, rates: Array, fit_intercept: bool) -> None:
-        first, self.which = distinct_rows(rates)
+        first, self.system_of = distinct_rows(rates)
         self.roots = np.sqrt(rates[first])
         self.preconditioner = prepare(rates[first])
         self.coupling: Multiply | None = None  # A loss's coupling is added to K.
-        self.border = np.zeros_like(self.roots)  # Its product with a side gives mu.
+        # With P the preconditioner and r = W^1/2 1, this is P r / r'P r. So border @ rhs is the mu
+        # for which z = P (rhs - mu r) meets the constraint, r'z = 0.
+        self.border = np.zeros_like(self.roots)
         if fit_intercept:
             solved = self.preconditioner(self.roots, np.arange(len(first)))
             self.border = solved / inner(solved, self.roots)[:, None]
 
-    def _remove_intercept(self, sides: Array, which: Array) -> Array:
-        """Take the term of mu out of the sides, in place, and return mu as a column."""
-        mu = inner(sides, self.border[which])[:, None]
-        sides -= mu * self.roots[which]
+    def _remove_intercept(self, rhs: Array, system_of: Array) -> Array:
+        """Subtract from each right-hand side the part mu W^1/2 1 that the intercept explains.
+
+        This is done in place, and the intercept's step mu is returned as a column. Row i of `rhs`
+        is of the system `system_of[i]`, whose diagonal matrix W has its square root in `roots`.
+        """
+        mu = inner(rhs, self.border[system_of])[:, None]
+        rhs -= mu * self.roots[system_of]
         return mu
 
-    def _precondition(self, sides: Array, which: Array) -> Array:
-        """Return the preconditioner's z, for sides that have lost the term of mu."""
-        solved = self.preconditioner(sides, which)
-        # Only rounding keeps W^1/2 z from summing to 0.
-        return solved - inner(solved, self.roots[which])[:, None] * self.border[which]
+    def _precondition(self, rhs: Array, system_of: Array) -> Array:
+        """Roughly solve right-hand sides that have been through `_remove_intercept`.
+
+        Each solution z gives a step W^1/2 z of the coefficients, which with an intercept sums to 0.
+        """
+        solved = self.preconditioner(rhs, system_of)
+        # Only rounding keeps that sum from 0, and this removes it.
+        return solved - inner(solved, self.roots[system_of])[:, None] * self.border[system_of]
 
     def solve(
-        self, multiply: Multiply, sides: Array, which: Array, goals: Array, max_steps: int
+        self, multiply: Multiply, rhs: Array, system_of: Array, goals: Array, max_steps: int
     ) -> tuple[Array, Array, Array, Array]:
-        """Run conjugate gradients until each residual's square is within its goal.
+        """Solve (I + W^1/2 K W^1/2) z + mu W^1/2 1 = rhs by preconditioned conjugate gradients.
 
-        `multiply` is the product with K, and one call of it serves all the sides that are not 0.
-        Return W^1/2 z, its product with K, mu as a column, and the residuals' squares.
+        Row i of `rhs` is solved with the diagonal W of system `system_of[i]`, until its residual's
+        square is within `goals[i]`. With an intercept, mu is such that W^1/2 z sums to 0.
+        `multiply` is the product with the kernel K, and one call of it serves all the rows that are
+        not yet solved.
+
+        Return, with a row for each right-hand side: W^1/2 z, which is the step of the coefficients;
+        its product with K, which is that of the scores; mu, that of the intercept; and the
+        residual's square.
         """
-        moves, images = np.zeros_like(sides), np.zeros_like(sides)
-        mu, errors = np.zeros((len(sides), 1)), np.zeros(len(sides))
-        live = np.flatnonzero(sides.any(axis=1))
-        residuals = sides[live]
-        mu[live] = self._remove_intercept(residuals, which[live])
-        directions, energies = np.zeros_like(residuals), np.ones(len(live))
+        moves, images = np.zeros_like(rhs), np.zeros_like(rhs)
+        mu, errors = np.zeros((len(rhs), 1)), np.zeros(len(rhs))
+        left = np.flatnonzero(rhs.any(axis=1))  # the rows that are not yet solved
+        residuals = rhs[left]
+        mu[left] = self._remove_intercept(residuals, system_of[left])
+        directions, squares = np.zeros_like(residuals), np.ones(len(left))
         for _ in range(max_steps):
-            solved, roots = self._precondition(residuals, which[live]), self.roots[which[live]]
-            energies, previous = inner(residuals, solved), energies
-            directions = solved + (energies / previous)[:, None] * directions
+            solved = self._precondition(residuals, system_of[left])
+            roots = self.roots[system_of[left]]
+            # These squares are in the preconditioner's inner product.
+            squares, previous = inner(residuals, solved), squares
+            directions = solved + (squares / previous)[:, None] * directions
             move = roots * directions
             image = multiply(move)
+            # This is the system's matrix times the directions.
             change = directions + roots * (image + self.coupling(move) if self.coupling else image)
             curves = inner(directions, change)
-            lengths = np.divide(energies, curves, out=np.zeros(len(live)), where=curves > 0)
-            rows = live if len(live) < len(sides) else slice(None)  # A slice saves two copies.
+            lengths = np.divide(squares, curves, out=np.zeros(len(left)), where=curves > 0)
+            rows = left if len(left) < len(rhs) else slice(None)  # A slice saves two copies.
             moves[rows] += lengths[:, None] * move
             images[rows] += lengths[:, None] * image
             residuals -= lengths[:, None] * change
-            mu[live] += self._remove_intercept(residuals, which[live])
-            errors[live] = inner(residuals, residuals)
-            going = (errors[live] > goals[live]) & (lengths > 0)
+            mu[left] += self._remove_intercept(residuals, system_of[left])
+            errors[left] = inner(residuals, residuals)
+            going = (errors[left] > goals[left]) & (lengths > 0)
             if not going.any():
                 break
             if not going.all():
-                live, energies = live[going], energies[going]
+                left, squares = left[going], squares[going]
                 residuals, directions = residuals[going], directions[going]
         return moves, images, mu, errors
 
     def hessian_root(self, problem: int, products: Array, multiply: Multiply | None) -> Array:
-        """Return R with R'R near U' (K + W^-1)^-1 U, with the intercept projected out.
+        """Return an R whose R'R is about one problem's Hessian in the kernel weights.
 
-        U' is `products`. The preconditioner gives a first R. If there is a `multiply`, three steps
-        of conjugate gradients correct it.
+        That Hessian is U' (K + W^-1)^-1 U, with the intercept projected out. K is the combined
+        kernel, and W holds the loss's second derivatives. U' is `products`, which has a row K_m a
+        for each kernel K_m and the coefficients a. The inverse is W^1/2 (I + W^1/2 K W^1/2)^-1
+        W^1/2, so the preconditioner gives a first R. If there is a `multiply`, the product with K,
+        then three steps of conjugate gradients correct it.
         """
         n_kernels, n_rows = products.shape
-        if n_kernels > n_rows:  # Take a root on the smaller side.
+        # A root of the inverse alone is then the smaller one.
+        if n_kernels > n_rows:
             return self.hessian_root(problem, np.eye(n_rows), multiply) @ products.T
-        roots, which = self.roots[self.which[problem]], np.full(n_kernels, self.which[problem])
-        sides = products * roots
-        self._remove_intercept(sides, which)
-        values, vectors = np.linalg.eigh(sides @ self._precondition(sides, which).T)
+        roots = self.roots[self.system_of[problem]]
+        system_of = np.full(n_kernels, self.system_of[problem])
+        rhs = products * roots
+        self._remove_intercept(rhs, system_of)
+        values, vectors = np.linalg.eigh(rhs @ self._precondition(rhs, system_of).T)
         kept = values > 1e-13 * max(values[-1], 0)
         root = (vectors[:, kept] * np.sqrt(values[kept])).T
         if multiply is None or not kept.any():
             return root
-        # These sides are orthonormal in the preconditioner's inner product.
-        sides = (root / values[kept, None]) @ sides
-        moves = self.solve(multiply, sides, which[kept], np.full(len(sides), 0.05), 3)[0]
-        correction = (moves / roots) @ sides.T
+        # These right-hand sides are orthonormal in the preconditioner's inner product. So
+        # `correction`, their inner products under the true inverse, would be I if the
+        # preconditioner were exact.
+        rhs = (root / values[kept, None]) @ rhs
+        moves = self.solve(multiply, rhs, system_of[kept], np.full(len(rhs), 0.05), 3)[0]
+        correction = (moves / roots) @ rhs.T
         values, vectors = np.linalg.eigh((correction + correction.T) / 2)
         return (vectors * np.sqrt(np.maximum(values, 1e-3))).T @ root
 
 
 def _by_cholesky(matrix: Array, rates: Array) -> Preconditioner:
-    """Solve the systems of this kernel matrix exactly."""
+    """Return a function that solves (I + W^1/2 K W^1/2) z = rhs exactly, where K is `matrix`.
+
+    Each row of `rates` is the diagonal W of one system: the loss's second derivative on each row.
+    The function solves row i of `rhs` in the system `system_of[i]`.
+    """
     lowers = [jittered_cholesky(matrix * root * root[:, None], 1.0) for root in np.sqrt(rates)]
 
-    def solve(sides: Array, which: Array) -> Array:
-        solved = np.empty_like(sides)
-        for k in np.unique(which):
-            rows = which == k
-            solved[rows] = cho_solve((lowers[k], True), sides[rows].T, check_finite=False).T
+    def solve(rhs: Array, system_of: Array) -> Array:
+        solved = np.empty_like(rhs)
+        for k in np.unique(system_of):
+            rows = system_of == k
+            solved[rows] = cho_solve((lowers[k], True), rhs[rows].T, check_finite=False).T
         return solved
 
     return solve
 
 
 def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
-    """Solve the systems of K's low-rank sketch plus its residual diagonal."""
+    """Return a function that roughly solves (I + W^1/2 K W^1/2) z = rhs, as a preconditioner.
+
+    Each row of `rates` is the diagonal W of one system: the loss's second derivative on each row.
+    The function solves row i of `rhs` in the system `system_of[i]`.
+
+    The kernel K is replaced by its sketch, F F' + diag(residual), where F has few columns. With S
+    the diagonal matrix `shrinkage` = 1 / (1 + W residual), Woodbury's identity gives the inverse
+
+        S - S W^1/2 F (I + F' W S F)^-1 F' W^1/2 S
+
+    in which only a matrix of F's rank is inverted. The sketch's `rmatvec` is F', and its `matvec`
+    F.
+    """
     shrinkage = 1 / (1 + rates * sketch.residual)
     scales = np.sqrt(rates) * shrinkage
 
-    def invert(masses: Array) -> Array:
-        root = inverse_cholesky(sketch.second_moments(masses), 1.0)
+    def invert(row_weights: Array) -> Array:
+        """Return (I + F' diag(row_weights) F)^-1, for the sketch's features F."""
+        root = inverse_cholesky(sketch.second_moments(row_weights), 1.0)
         return root.T @ root
 
     work = rates.size * sketch.shape[0] ** 2 / 100
     inverses = sketch.resources.in_threads(invert, list(rates * shrinkage), work)
 
-    def solve(sides: Array, which: Array) -> Array:
-        reduced = sketch.rmatvec(scales[which] * sides)
-        for k in np.unique(which):
-            reduced[which == k] = reduced[which == k] @ inverses[k]
-        return shrinkage[which] * sides - scales[which] * sketch.matvec(reduced)
+    def solve(rhs: Array, system_of: Array) -> Array:
+        reduced = sketch.rmatvec(scales[system_of] * rhs)
+        for k in np.unique(system_of):
+            reduced[system_of == k] = reduced[system_of == k] @ inverses[k]
+        return shrinkage[system_of] * rhs - scales[system_of] * sketch.matvec(reduced)
 
     return solve
 
 
 def _by_points(sketch: Sketch, rates: Array) -> Preconditioner:
-    """Apply `_by_woodbury` to a sketch of distinct points, each of which may have many rows.
+    """Return a preconditioner like `_by_woodbury`'s, for a sketch whose rows are distinct points.
 
-    The rows of one point share their residual, so the systems are those of the points, whose rates
-    are the sums of their rows'. On differences between such rows, a system is the identity.
+    The systems are I + W^1/2 K W^1/2, with a diagonal W in each row of `rates`. Several training
+    rows may lie at one point, and so have the same row of the kernel K. A right-hand side is split
+    in two. Its component along W^1/2 within each point is solved in the smaller system of the
+    points, whose W is the sum of their rows'. On the rest K has no effect, so the system is the
+    identity.
     """
     points = np.asarray(sketch.points)
 
     def add_up(vectors: Array) -> Array:
+        """Sum each vector over the rows of each point."""
         return np.array([np.bincount(points, vector, sketch.shape[1]) for vector in vectors])
 
     point_rates = add_up(rates)
+    # Within each point, this is the unit vector along W^1/2.
     shares = np.sqrt(rates / np.maximum(point_rates.take(points, axis=1), 1e-300))
     on_points = _by_woodbury(sketch, point_rates)
 
-    def solve(sides: Array, which: Array) -> Array:
-        totals = add_up(shares[which] * sides)
-        differences = sides - shares[which] * totals.take(points, axis=1)
-        return differences + shares[which] * on_points(totals, which).take(points, axis=1)
+    def solve(rhs: Array, system_of: Array) -> Array:
+        totals = add_up(shares[system_of] * rhs)
+        differences = rhs - shares[system_of] * totals.take(points, axis=1)
+        return differences + shares[system_of] * on_points(totals, system_of).take(points, axis=1)
 
     return solve

@@ -39,23 +39,29 @@ _TRIAL_ROWS = 512
 
 
 def weight_responses(solution: Solution, p: float) -> list[Array]:
-    """Return each problem's V, of shape (n_used_kernels, n_rows), for weights in a p-norm ball.
+    """Return, for each problem, a matrix V that tells how the kernel weights respond to its rows.
 
-    With u_m = K_m a, s_m = a' u_m and f = K_theta a,
+    Learned weights would move if a row were left out. To first order, the scores then move as they
+    would at fixed weights under the kernel K + V'V. Let theta_m be the weights, of p-norm 1, and a
+    the dual coefficients. With u_m = K_m a, s_m = a' u_m and the scores f = sum_m theta_m u_m,
 
-        V'V = 2 / (p - 1) * (sum_m theta_m / s_m u_m u_m' - f f' / f'a).
+        V'V = 2 / (p - 1) * (sum_m theta_m / s_m u_m u_m' - f f' / f'a)
 
-    V has no rows where the weights would not move, or where the iterates have no `parts`.
+    So V has a row for each kernel that has weight: sqrt(2 theta_m s_m / (p - 1)) times u_m / s_m -
+    f / f'a. It has no rows where the weights would not move, or where the iterates have no `parts`,
+    which are the theta_m u_m.
     """
-    masses = solution.weights * total_norms(solution.problems, solution.iterates)
-    masses, weights = masses[solution.weights != 0], solution.weights[solution.weights != 0]
-    moves = (weights > 0) & (masses > 0)
+    weights = solution.weights[solution.weights != 0]
+    norms = total_norms(solution.problems, solution.iterates)[solution.weights != 0]
+    moves = (weights > 0) & (weights * norms > 0)
     sensitivity = min(1 / max(p - 1, 1e-9), _MAX_SENSITIVITY)
     responses = []
     for problem, iterate in zip(solution.problems, solution.iterates, strict=True):
         response = np.zeros((0, len(problem.rows)))
         if sensitivity > 0 and moves.sum() > 1 and iterate.parts is not None:
-            parts, shares = iterate.parts[moves], masses[moves, None] / problem.importance
+            # These are theta_m s_m. The norms are summed over all the problems that share the
+            # weights, so they are divided by this problem's factor in that sum.
+            parts, shares = iterate.parts[moves], (weights * norms)[moves, None] / problem.emphasis
             deviations = parts / shares - parts.sum(axis=0) / shares.sum()
             response = np.sqrt(2 * sensitivity * shares) * deviations
         responses.append(response)
@@ -65,7 +71,18 @@ def weight_responses(solution: Solution, p: float) -> list[Array]:
 def dual_spans(
     gram: Gram, problem: Problem, coef: Array, weights: Array, response: Array
 ) -> tuple[Array, bool]:
-    """Return one problem's spans, and whether they are exact: computed from all the free rows."""
+    """Return how far each row's score would fall without the row, per unit of its coefficient.
+
+    Let K be the combined kernel plus V'V, where V is the weights' `response`. Let A be K + D on the
+    free rows, whose coefficients are at no bound, where D is the curvature of the loss's conjugate.
+    The spans are
+
+        1 / (A^-1)_ii - D_i       for a free row i
+        K_ii - k_i' A^-1 k_i      for a row i at a bound; k_i is K between it and the free rows
+
+    An intercept borders A and k_i with ones. Too many free rows are cut into neighbourhoods, each
+    with its own A. Also return whether the spans are exact, which they are if none was cut.
+    """
     gram = gram.take(problem.rows)
 
     def kernel(rows: Array, columns: Array | None = None) -> Array:
@@ -87,43 +104,56 @@ def dual_spans(
         system = kernel(inside)
         jitter = 0.0 if problem.smooth else _JITTER * (system.diagonal().mean() - system.mean())
         inverse = inverse_cholesky(system, curvatures[inside] + jitter)
-        # Bordering the system by ones takes a term of rank 1 from its inverse.
+        # `inverse` is L^-1 for L L' = A. Bordering A by ones takes a term of rank 1 from its
+        # inverse, and `pivots` is the diagonal of what is left.
         ones = inverse.sum(axis=1)
         border = problem.fit_intercept / (ones @ ones)
         pivots = inner(inverse.T, inverse.T) - (border**0.5 * ones @ inverse) ** 2
         spans[inside] = 1 / np.maximum(pivots, 1e-150) - curvatures[inside]
         for chunk in chunks(len(bounded), 1024):
-            sides = kernel(bounded[chunk], inside).T
-            sides = blas.dtrmm(1.0, inverse, sides, lower=True, overwrite_b=True)
-            spans[bounded[chunk]] -= inner(sides.T, sides.T) - border * (1 - ones @ sides) ** 2
+            # The columns are the k_i, and then L^-1 k_i.
+            k = kernel(bounded[chunk], inside).T
+            k = blas.dtrmm(1.0, inverse, k, lower=True, overwrite_b=True)
+            spans[bounded[chunk]] -= inner(k.T, k.T) - border * (1 - ones @ k) ** 2
     return spans, is_exact
 
 
 def _spans_without_free_rows(gram: Gram, weights: Array, fit_intercept: bool) -> Array:
-    """Return each row's squared distance from the others' mean; or, with no intercept, from 0."""
+    """Return the spans where too few coefficients are free to make up for a row that is left out.
+
+    Each is the row's squared distance in feature space from the other rows' mean; or, with no
+    intercept, from 0.
+    """
     diagonal, n_rows = weights @ gram.diagonals, gram.n_rows
     if not fit_intercept or n_rows < 2:
         return diagonal
     products, norms = gram.centres()
+    # A row is n / (n - 1) times as far from the mean of the others as from the mean of all.
     return (diagonal - 2 * weights @ products + weights @ norms) * (n_rows / (n_rows - 1)) ** 2
 
 
 def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem) -> Array:
-    """Return the spans of problems that have equally many support vectors, two or more free.
+    """Return what `dual_spans` does, for many problems that have equally many support vectors.
 
-    `kernels` holds each problem's K + V'V on those, and the other arrays have a row for each
-    problem. A bounded row's place in a linear system is filled by the identity.
+    `kernels` has the shape (n_problems, n_support, n_support), and holds each problem's kernel K on
+    those rows. `free` marks the coefficients that are at no bound, at least two in each problem,
+    and `curvatures` holds the curvature D of the loss's conjugate. With A = K + D on the free rows,
+    a free row's span is 1 / (A^-1)_ii - D_i. Another row's is K_ii - k_i' A^-1 k_i, where k_i is K
+    between it and the free rows. An intercept borders A and k_i with ones.
     """
     diagonals, n_free = np.einsum("kii->ki", kernels), free.sum(axis=1)
-    sides = kernels * free[:, :, None]
-    systems = sides * free[:, None, :]
+    # So that all the systems have one size, a bounded row's place is filled by the identity.
+    columns = kernels * free[:, :, None]
+    systems = columns * free[:, None, :]
     variances = (diagonals * free).sum(axis=1) / n_free - systems.sum(axis=(1, 2)) / n_free**2
     jitters = 1e-13 * diagonals.max(axis=1) + (0.0 if loss.smooth else _JITTER * variances)
     np.einsum("kii->ki", systems)[:] += np.where(free, curvatures + jitters[:, None], 1)
+    # These are L^-1, for L L' = A.
     inverses = np.linalg.inv(np.linalg.cholesky(systems))
     ones = np.einsum("kij,kj->ki", inverses, free)
     borders = loss.fit_intercept / inner(ones, ones)[:, None]
-    whitened = np.where(free[:, None, :], inverses, inverses @ sides)
+    # Column i is L^-1 times the i-th unit vector for a free row, and times k_i for another.
+    whitened = np.where(free[:, None, :], inverses, inverses @ columns)
     squares = np.einsum("kij,kij->kj", whitened, whitened)
     means = (ones[:, None] @ whitened)[:, 0]
     if_free = 1 / np.maximum(squares - borders * means**2, 1e-150) - curvatures
@@ -133,10 +163,16 @@ def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem)
 def smooth_spans(
     gram: Gram, weights: Array, curvatures: Array, responses: list[Array], fit_intercept: bool
 ) -> Spans:
-    """Return the spans of problems that have the same rows, all of them free.
+    """Return the spans of problems on the same rows, under a loss that leaves no coefficient bound.
 
-    `curvatures` has a row D for each problem, and equal rows share their factorisation. On many
-    rows, K is replaced by its Nystrom approximation plus the residual within each neighbourhood.
+    Row i's span is 1 / (A^-1)_ii - D_i, for A = K + V'V + D. K is the combined kernel. V is the
+    problem's entry in `responses`, which accounts for the move of the kernel weights. The diagonal
+    D is its row of `curvatures`: the inverse of the loss's second derivatives. Problems of equal D
+    share their factorisation.
+
+    On many rows, K is replaced by F'F for Nystrom features F, plus what those leave of K within
+    each neighbourhood of rows. A is then block diagonal plus low rank, and is cheap to invert. The
+    result's flag says whether that was avoided.
     """
     n_rows, resources = gram.n_rows, gram.resources
     is_exact = n_rows <= LIMITS.max_exact_span_rows
@@ -156,35 +192,41 @@ def smooth_spans(
         is_small = block.diagonal().max() * np.sqrt(len(rows)) < 1e4 * curvatures.min()
         return block.astype(np.float32) if may_round and is_small else block
 
-    first, which = distinct_rows(curvatures)
+    first, system_of = distinct_rows(curvatures)
     work = 4 * len(first) * n_rows * len(neighbourhoods[0])
     blocks = resources.in_threads(residual, neighbourhoods, work)
     pivots = np.empty(curvatures.shape)
 
     def fill_pivots(system: int) -> None:
-        """Compute the diagonal of the inverse, for the problems that have one D."""
-        members, ones = np.flatnonzero(which == system), np.ones((int(fit_intercept), n_rows))
-        sides = np.vstack([features, ones, *(responses[k] for k in members)])
-        solved, diagonal = np.empty_like(sides), np.empty(n_rows)
+        """Write the diagonal of A^-1 to `pivots`, for the problems that have one D.
+
+        A is a block diagonal matrix B, plus a term r r' for each row r of `rhs`: the features, a
+        row of ones for the intercept, and the problem's responses. `solved` starts as rhs B^-1, and
+        `diagonal` as that of B^-1. Both are then corrected for those terms.
+        """
+        members, ones = np.flatnonzero(system_of == system), np.ones((int(fit_intercept), n_rows))
+        rhs = np.vstack([features, ones, *(responses[k] for k in members)])
+        solved, diagonal = np.empty_like(rhs), np.empty(n_rows)
 
         def solve_within(k: int) -> None:
+            """Invert neighbourhood k's block, and fill in its rows of `diagonal` and `solved`."""
             rows = neighbourhoods[k]
             inverse = inverse_cholesky(blocks[k], curvatures[first[system], rows])
             diagonal[rows] = inner(inverse.T, inverse.T)
-            solved[:, rows] = sides[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
+            solved[:, rows] = rhs[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
 
         resources.in_threads(solve_within, range(len(blocks)), work)
         # Woodbury's identity adds the features. The intercept is one more, with no penalty.
         if end := len(features) + len(ones):
             penalties = np.r_[np.ones(len(features)), np.zeros(len(ones))]
-            inverse = inverse_cholesky(resources.product(solved[:end], sides[:end].T), penalties)
+            inverse = inverse_cholesky(resources.product(solved[:end], rhs[:end].T), penalties)
             whitened = resources.product(inverse, solved[:end])
             diagonal -= inner(whitened.T, whitened.T)
-            solved[end:] -= (sides[end:] @ whitened.T) @ whitened
+            solved[end:] -= (rhs[end:] @ whitened.T) @ whitened
         # It then adds each problem's own V'V.
         for k in members:
             start, end = end, end + len(responses[k])
-            values, vectors = np.linalg.eigh(solved[start:end] @ sides[start:end].T)
+            values, vectors = np.linalg.eigh(solved[start:end] @ rhs[start:end].T)
             squares = (vectors.T @ solved[start:end]) ** 2
             pivots[k] = diagonal - 1 / (1 + np.maximum(values, 0)) @ squares
 
@@ -193,7 +235,10 @@ def smooth_spans(
 
 
 def inverse_cholesky(matrix: Array, diagonal: Values) -> Array:
-    """Invert the Cholesky factor of matrix + diag(diagonal), in the matrix's precision."""
+    """Return L^-1, where L is the lower Cholesky factor of matrix + diag(diagonal).
+
+    A float32 matrix stays in single precision, which is quicker, unless it is singular in that.
+    """
     if matrix.dtype == np.float32:
         shifted = matrix.copy()
         shifted.flat[:: len(matrix) + 1] += diagonal
@@ -206,14 +251,17 @@ def inverse_cholesky(matrix: Array, diagonal: Values) -> Array:
 def _neighbourhoods(
     kernel: Callable, rows: Array, free: Array, limit: int, levels: Array | None = None
 ) -> Iterator[Array]:
-    """Halve the rows along a long axis in feature space, until each part has `limit` free ones.
+    """Yield groups of nearby rows, each with at most `limit` that are marked in `free`.
 
-    `kernel(rows, columns)` gives a block. If the rows have `levels`, they are sorted by those
+    Spans are computed within each group, where all the rows would be too many to factor. The rows
+    are halved again and again along a long axis in feature space. `kernel(rows, columns)` gives a
+    block of the kernel. If the rows have `levels`, such as a category's, they are sorted by those
     first, so that few levels are cut.
     """
     if np.count_nonzero(free[rows]) <= limit:
         yield rows
         return
+    # The axis is the first principal component of the rows' kernel values against 32 of them.
     profiles = kernel(rows, rows[evenly_spaced(len(rows), 32)])
     profiles -= profiles.mean(axis=0)
     order = rows[np.argsort(profiles @ np.linalg.eigh(profiles.T @ profiles)[1][:, -1])]
@@ -224,10 +272,13 @@ def _neighbourhoods(
 
 
 def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Array]:
-    """Cut all the rows, by a column's levels first if that keeps more of what `features` lose.
+    """Cut the rows into groups, within which the spans will use the exact combined kernel K.
 
-    Otherwise the spans miss what a column of many levels does together with the others, and a
-    search chooses far too small a C.
+    Between groups they use only F'F, for the Nystrom `features` F. Two cuts are compared on a
+    sample: along axes in feature space, and first by the levels of a categorical column. The one
+    whose groups hold more of the squared entries of K - F'F wins. Without the second, the spans
+    miss what a column of many levels does together with the others, and a search chooses far too
+    small a C.
     """
     rows, trial = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, _TRIAL_ROWS)
     kernel, free = partial(gram.combine, weights), np.ones(gram.n_rows, dtype=bool)
@@ -236,7 +287,7 @@ def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Ar
     if not (choices := level_choices(columns)):
         return by_axes
     squares = (kernel(trial) - features[:, trial].T @ features[:, trial]) ** 2
-    np.fill_diagonal(squares, 0)
+    np.fill_diagonal(squares, 0)  # Every cut keeps the diagonal.
     levels = row_keys(gram.table_features(rows)[:, best_levels(columns, choices, squares)])
     by_levels = list(_neighbourhoods(kernel, rows, free, LIMITS.span_neighbours, levels))
 
