@@ -357,7 +357,11 @@ class PrimalSolver:
         return sampled_curvature(self.problems, iterates, len(self.problems), root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Return approximate spans, which ignore how the kernel weights would respond."""
+        """Return approximate spans, which ignore how the kernel weights would respond.
+
+        Call `centre_on` first, with the solution's gap, to set how far a kink in the loss is
+        rounded.
+        """
         return [self._spans(k, weights, iterate) for k, iterate in enumerate(iterates)], False
 
     def _spans(self, k: int, weights: Array, iterate: Iterate) -> Array:
@@ -372,6 +376,10 @@ class PrimalSolver:
         nonzero = np.flatnonzero(iterate.coef)
         if not len(nonzero):
             return np.zeros(len(rates))
+        if problem.kinked:
+            # The last solve rounded the kink over a band that depends on the solver's path. The
+            # rows in it get the second derivative that `centre_on` has set for the final gap.
+            rates = (rates > 0) / (problem.curvature(iterate.coef) + self.proximal[k][1])
         sample = nonzero[evenly_spaced(len(nonzero), _SPAN_ROWS)]
         # Where a row largely sets its own score, its span needs the exact Hessian at the solution.
         is_exact = np.count_nonzero(rates) <= _max_hessian_rows(len(self._scales(weights)))

@@ -74,6 +74,7 @@ class Problem(ABC):
 
     @property
     def importance(self) -> float:
+        """Another name for `emphasis`."""
         return self.emphasis
 
     # These methods define a loss.

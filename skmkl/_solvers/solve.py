@@ -25,6 +25,7 @@ from . import lanckriet, many_ridges
 from .dual import DualSolver
 from .losses import EpsilonInsensitive, SquaredHinge
 from .newton import Fixed, at_fixed_weights, inner_solver, solve_newton, solver_type, weight_set
+from .primal import PrimalSolver
 from .problem import (
     Iterate,
     JointProblem,
@@ -146,8 +147,10 @@ def solve_groups(
         solver = partial(_solve_with_nearer_targets, solver)
 
     allowed = weight_set(weighting.p, weighting.l1_ratio, gram.n_kernels)
-    calls = [(JointProblem(gram, groups[k], allowed), settings, solutions[k]) for k in unsolved]
-    solved = gram.resources.on_backend(partial(_quietly, solver), calls)
+    joints = [JointProblem(gram, problems, allowed) for problems in groups]
+    calls = [(solver, joints[k], settings, solutions[k]) for k in unsolved]
+    # The function is no `partial`, since Dask names its tasks after it.
+    solved = gram.resources.on_backend(_quietly, calls)
     for k, solution in zip(unsolved, solved, strict=True):
         solutions[k] = solution
     return solutions
@@ -173,6 +176,8 @@ def leave_one_out_spans(gram: Gram, solution: Solution, weighting: Weighting) ->
     # Weights that were not learned with the function stay as they are, as they do at p = inf.
     p = weighting.effective_p if weighting.by_margin(gram.n_kernels) else np.inf
     solver = inner_solver(gram, solution.problems)
+    if solver_type(gram) is PrimalSolver:  # Its spans are those of the loss with a rounded kink.
+        solver.centre_on(solution.weights, solution.iterates, solution.gap, 1.0)
     spans, exact = solver.spans(solution.weights, solution.iterates, weight_responses(solution, p))
     return [np.maximum(values, 0) for values in spans], exact
 
