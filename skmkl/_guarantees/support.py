@@ -20,7 +20,7 @@ from .._fit.fit import Fit
 from .._persistence import stored
 from .._solvers.losses import Hinge
 from .._solvers.newton import inner_solver
-from .._solvers.problem import Accuracy, Problem, Solution
+from .._solvers.problem import Accuracy, Iterate, Problem, Solution
 from .._utils.arrays import Array, inner
 from ..bounds._binomial import compression_limit
 from ..bounds._complexity import log_binomial
@@ -38,9 +38,13 @@ _MAX_DISTANCE = 0.999
 _MAX_PREDICTED_DISTANCE, _MAX_TRIES = 2.5, 5
 # No reference is solved for a bound that would be above this.
 _MAX_USEFUL_BOUND = 0.995
-# The solver aims at scores this near to the exact ones. Rows so near the margin count needlessly:
-# at ten times this, the bound is 0.7% looser on average and only a tenth quicker to compute.
-_WANTED_SLACK = 2e-4
+# A try starts with a rough solve, to this violation of the optimality conditions, which is enough
+# to reject a lattice. Only a try that passes is solved precisely.
+_ROUGH_VIOLATION = 3e-3
+# The precise solve aims at scores this near to the exact ones. Rows so near the margin count
+# needlessly: at a tenth of this, the bound is 0.7% tighter on average. But that, with no rough
+# solves, makes it take 2.8 times as long on 2,500 rows whose kernel values are computed on demand.
+_WANTED_SLACK = 2e-3
 # The rounding error of a duality gap, relative to the sums in it.
 _GAP_ROUNDING = 1e-14
 
@@ -195,7 +199,8 @@ class Reference:
         largest = max((np.abs(iterate.coef) / problem.cost).max() for problem, iterate in pairs)
         # If no coefficient is near its limit, a smaller C gives the same SVM, and the rounding of
         # the weights matters less. That tightens the bound by 17% on separable classes.
-        C = min(C, 2 * largest or C)
+        self.is_hard_margin = 0 < 2 * largest < C
+        C = 2 * largest if self.is_hard_margin else C
         self.unrounded = C * self.weights  # At this t, g would equal an exactly solved f.
         guesses = [replace(iterate, coef=iterate.coef / C) for iterate in solution.iterates]
         self.start = self.solver.start(self.unrounded, guesses)
@@ -212,52 +217,79 @@ class Reference:
         penalty is smaller. Return a mask of the rows that may be that SVM's support vectors, and
         the penalty; or None if no SVM is near enough.
         """
-        n_tries = 0
+        tried: list[Array] = []
+        correction = 1.0  # The last distance that was found, over its prediction.
         for steps in _LATTICES:
             indices = lattice_index(self.unrounded, steps)
             t = lattice_width(indices, steps)
-            # A relative change of a weight moves f by about that share of the kernel's scores.
-            predicted = self.max_scores @ np.abs(np.log(t / self.unrounded))
-            if predicted <= _MAX_PREDICTED_DISTANCE and n_tries < _MAX_TRIES:
-                n_tries += 1
-                distance, is_counted = self.compare(t)
-                if distance < _MAX_DISTANCE:
+            predicted = self._predicted_distance(t)
+            is_repeat = any((t == other).all() for other in tried)  # Each lattice holds the last.
+            if is_repeat or correction * predicted > _MAX_PREDICTED_DISTANCE:
+                continue
+            rough = self._solve(t, self.start, _ROUGH_VIOLATION)
+            distance = np.max([self._distance(k, t, iterate) for k, iterate in enumerate(rough)])
+            if distance < _MAX_DISTANCE:
+                proved_distance, is_counted = self.compare(t, rough)
+                if proved_distance < _MAX_DISTANCE:
                     return is_counted, _lattice_penalty(indices, steps)
+            tried.append(t)
+            # With a prediction of 0 the rounding is not at fault, so no finer lattice would help.
+            if len(tried) == _MAX_TRIES or not predicted > 0:
+                break
+            correction = min(distance / predicted, 10)
         return None
 
-    def compare(self, t: Array) -> tuple[float, Array]:
-        """Solve the SVM g for the kernel weights t, and return what is proved of the exact one.
+    def _predicted_distance(self, t: Array) -> float:
+        """Guess, with no solve, how far the SVM on the kernel weights t is from the fitted f.
 
-        The first result is an upper limit on |f(x) - g(x)| in every problem, for any x whose
-        K_m(x, x) are within `max_diagonals`. By Cauchy-Schwarz it is sum_m |f_m - g_m| sqrt(R_m),
-        plus the difference of the intercepts, plus a slack for the solver's error. The second
-        result is a mask of the rows, which holds all whose exact margin is at most 1.
+        A relative change of a weight moves f by about that share of the kernel's largest score.
+        """
+        changes = np.log(t / self.unrounded)
+        if self.is_hard_margin and self.max_scores.any():  # Then only the weights' ratios matter.
+            changes -= np.average(changes, weights=self.max_scores)
+        return float(self.max_scores @ np.abs(changes))
+
+    def _solve(self, t: Array, start: list[Iterate], violation: float) -> list[Iterate]:
+        """Solve each problem on the weights t, to this violation of its optimality conditions."""
+        return self.solver.solve(t, start, Accuracy(share=1.0, slope=violation, strict=True))
+
+    def _distance(self, k: int, t: Array, iterate: Iterate) -> float:
+        """Limit |f(x) - g(x)| in problem k, for the fitted f and the solver's g on the weights t.
+
+        It holds for any x whose K_m(x, x) are within `max_diagonals`, the R_m. By Cauchy-Schwarz it
+        is sum_m |f_m - g_m| sqrt(R_m), plus the difference of the intercepts.
+        """
+        fitted = self.fitted.iterates[k]
+        assert fitted.parts is not None and iterate.parts is not None
+        # `coef` are the coefficients of each f_m - g_m, and `parts` hold the values of f_m and g_m
+        # on the rows. Coefficients times values give the squared norm |f_m - g_m|^2.
+        coef = self.weights[:, None] * fitted.coef - t[:, None] * iterate.coef
+        squares = np.abs(inner(coef, fitted.parts - iterate.parts))
+        offset = self.fitted.intercepts[k] - least_intercept(self.problems[k], iterate.scores)
+        return np.sqrt(squares * self.max_diagonals).sum() + abs(offset)
+
+    def compare(self, t: Array, start: list[Iterate]) -> tuple[float, Array]:
+        """Solve the SVM g on the weights t precisely, and return what is proved of the exact one.
+
+        `start` is a rough solution. The first result is an upper limit on |f(x) - g(x)| in every
+        problem: `_distance`, plus a slack for the solver's error. The second is a mask of the rows,
+        which holds all whose exact margin is at most 1.
         """
         max_diagonal = t @ self.max_diagonals
-        n_support = max(np.count_nonzero(iterate.coef) for iterate in self.start)
+        n_support = max(np.count_nonzero(iterate.coef) for iterate in start)
         # The slack is sqrt(gap * max_diagonal), and the duality gap is about a tenth of the worst
         # violation of the optimality conditions for each support vector. Solve for that violation.
         violation = _WANTED_SLACK**2 / (max_diagonal * max(n_support / 10, 1))
-        accuracy = Accuracy(share=1.0, slope=violation, strict=True)
-        iterates = self.solver.solve(t, self.start, accuracy)
+        iterates = self._solve(t, start, violation)
         is_counted = np.zeros(self.gram.n_rows, dtype=bool)
         distances = []
         for k, (problem, iterate) in enumerate(zip(self.problems, iterates, strict=True)):
-            intercept = least_intercept(problem, iterate.scores)
-            margins = problem.target * (iterate.scores + intercept)
+            margins = problem.target * (iterate.scores + least_intercept(problem, iterate.scores))
             # The exact scores are within this, and the exact intercept is within as much again.
             slack = _weight_error(problem, iterate.coef, margins, max_diagonal) * max_diagonal**0.5
             slack *= 2 if problem.fit_intercept else 1
             is_counted[problem.rows[~(margins > 1 + slack)]] = True  # A NaN margin counts too.
-
-            fitted = self.fitted.iterates[k]
-            assert fitted.parts is not None and iterate.parts is not None
-            # `coef` are the coefficients of each f_m - g_m, and `parts` hold the values of f_m and
-            # g_m on the rows. Coefficients times values give the squared norm |f_m - g_m|^2.
-            coef = self.weights[:, None] * fitted.coef - t[:, None] * iterate.coef
-            squares = np.abs(inner(coef, fitted.parts - iterate.parts))
-            distance = np.sqrt(squares * self.max_diagonals).sum()
-            distances.append(distance + abs(self.fitted.intercepts[k] - intercept) + slack)
+            distances.append(self._distance(k, t, iterate) + slack)
         return float(np.max(distances)), is_counted
 
 

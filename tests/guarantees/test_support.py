@@ -37,8 +37,8 @@ def comparisons(monkeypatch):
     """The weights t of each reference that was compared with a fit, and what was proved of it."""
     seen, compare = [], support.Reference.compare
 
-    def record(self, t):
-        seen.append((t, compare(self, t)))
+    def record(self, t, start):
+        seen.append((t, compare(self, t, start)))
         return seen[-1][1]
 
     monkeypatch.setattr(support.Reference, "compare", record)
