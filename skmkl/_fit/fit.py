@@ -20,7 +20,7 @@ from .._gram import Export, Gram, SolvedFunction
 from .._gram.scaling import ROUNDING
 from .._model.absent import ViewImputer, max_anchors
 from .._model.hazard import fit_baseline
-from .._model.model import Link, Model, RegressionLink
+from .._model.model import Link, Model, Multiclass, RegressionLink
 from .._model.quantiles import QuantileModel, Residuals
 from .._model.views import LearnedKernel, Views
 from .._solvers.problem import Iterate, Problem, Settings, Solution
@@ -58,7 +58,6 @@ def solve_sample(
     solutions = solve_groups(
         gram, groups, params.weighting, settings, starts, C=task.cost_factor, max_norm=task.max_norm
     )
-    show_gap(max(s.n_iter for s in solutions), max(s.gap for s in solutions))
     return Fit(params, task, sample, solutions, sample.scaled.scales)
 
 
@@ -153,10 +152,9 @@ class Fit:
         return scores
 
     @cached_property
-    def multiclass(self) -> Any:
-        """A classifier's `Multiclass`, and None for any other task."""
-        if not isinstance(self.task, Classification):
-            return None
+    def multiclass(self) -> Multiclass:
+        """How the classes are split into the binary problems. Only a classifier's fit has this."""
+        assert isinstance(self.task, Classification)
         return self.task.multiclass(self.sample.y, self.sample.weights)
 
     @cached_property
@@ -264,6 +262,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
     """
     show_stage("storing the model")
     fit, task, sample = result.fit, result.fit.task, result.fit.sample
+    show_gap(fit.n_iter, fit.gap)  # Folds may have been solved since, but the bar ends on this fit.
     views, schema = sample.views, sample.rows.schema
     if isinstance(schema, TableSchema) and isinstance(views.kernel, Joined):
         columns = views.kernel.column_groups()

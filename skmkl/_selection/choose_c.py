@@ -106,11 +106,12 @@ def choose_C(
 def _depends_on_C(held_out: HeldOutScores) -> bool:
     """Tell whether a larger C would change any of these fits, so that a search should go on.
 
-    Under a smooth loss it always would. Under the hinge and its like, C is only the bound on the
-    coefficients, so it has no effect once none of them is at that bound.
+    Under a smooth loss it always would. Under the hinge and its like, C only scales the box that
+    holds the coefficients, so it has no effect once none of them is at an end of that box.
     """
+    # An end of the box that is 0 does not move with C.
     return any(
-        problem.smooth or (np.abs(iterate.coef) >= problem.cost).any()
+        problem.smooth or ((iterate.coef != 0) & ~problem.free(iterate.coef)).any()
         for fitted in held_out.fits
         for problem, iterate in zip(fitted.problems, fitted.iterates, strict=True)
     )

@@ -320,11 +320,11 @@ class HeldOutScores:
 
         Each training loss names its own criterion: the hinge's, for one, is a smoothed error rate.
         """
-        task, multiclass = self.fits[0].task, self.fits[0].multiclass
+        fit, task = self.fits[0], self.fits[0].task
         if isinstance(task, Regression):
             return self.shares @ task.loss_type.criterion(task.columns(self.y), self.scores)
         assert isinstance(task, Classification)
-        return self.shares @ task.loss_type.class_criterion(multiclass, self.scores, self.y)
+        return self.shares @ task.loss_type.class_criterion(fit.multiclass, self.scores, self.y)
 
     def trusted_share(self, mean_gain: float | Array) -> Array:
         """Return the share of the scores' departure from a constant that a model should keep.
