@@ -217,11 +217,11 @@ def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]
     """
     slack = space.params.tol * abs(solution.objective) / 2
     solved = list(zip(solution.problems, solution.iterates, strict=True))
-    mass = sum(problem.importance * np.abs(at.coef).sum() ** 2 for problem, at in solved)
+    mass = sum(problem.emphasis * np.abs(at.coef).sum() ** 2 for problem, at in solved)
 
     def norms(log_widths: Array) -> Array:
         gram = space.gram(np.exp(log_widths))
-        return np.sum([p.importance * gram.take(p.rows).norms(at.coef) for p, at in solved], axis=0)
+        return np.sum([p.emphasis * gram.take(p.rows).norms(at.coef) for p, at in solved], axis=0)
 
     logs = np.log(np.geomspace(*space.ends, _FIRST_PROBES))
     values = norms(logs)
@@ -397,7 +397,7 @@ def _laplacian_product(fit: Fit, X: Array) -> Array:
         right = coef[:, None] * np.c_[X[rows], np.ones(len(rows))]
         for block in chunks(len(rows), 512):
             sums = gram.combine(np.ones(gram.n_kernels), rows[block], rows) @ right
-            sums *= problem.importance * coef[block, None]
+            sums *= problem.emphasis * coef[block, None]
             product[rows[block]] += sums[:, -1:] * X[rows[block]] - sums[:, :-1]
     return product
 
