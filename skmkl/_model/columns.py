@@ -176,6 +176,10 @@ class _Explainer:
         used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
         if used:
             # Evenly spaced rows then span the scores, whatever the order of the training rows.
+            # The exception is a hinge fit, whose free support vectors tie, so that the solver's
+            # rounding orders them. Two such fits differ as two random backgrounds would: in the
+            # worst entry, by about a fifth of the largest contribution. Any fixed order of the ties
+            # would change the contributions of saved models by as much.
             kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
         for index in used:
             rows = self._with_view(index, kept, _N_REFERENCE)
