@@ -122,11 +122,15 @@ class Landmarks:
     def term(self, part: Part, index: int, w: Array) -> Term:
         """Return the functions F w, one for each row of `w`, as a term of a `Predictor`.
 
-        The kernel is that of `part`, which is at `index` in the bank. The kernel weights are
-        already in `w`, so the term's own weights only mark the members, with ones.
+        The kernel is that of `part`, which is at `index` in the bank. The term has only the members
+        whose piece of `w` is not all 0, and there must be one. The kernel weights are already in
+        `w`, so the term's own weights only mark those members, with ones.
         """
-        weights = np.tile(np.isin(np.arange(self.kernel.n_kernels), self.members), (len(w), 1))
-        return LandmarkTerm(1.0 * weights, part, index, self.members, self.rows, self.coef(w))
+        pieces, weights = self.split(w), np.zeros((len(w), self.kernel.n_kernels))
+        used = [k for k, piece in enumerate(pieces) if piece.any()]
+        weights[:, self.members[used]] = 1
+        coef = np.stack([pieces[k] @ self.whitenings[k].T for k in used], axis=1)
+        return LandmarkTerm(weights, part, index, self.members[used], self.rows, coef)
 
 
 @dataclass(frozen=True, eq=False)
@@ -473,21 +477,18 @@ class FeatureGram(Gram):
 
         It leaves out the kernels whose entries of `w` are all 0.
         """
-        used = np.unique(self.owners[w.any(axis=0)])
-        view, parts = self.select(used), self.source.bank.parts_
-        vectors = view._split(w[:, np.isin(self.owners, used)])
-        pairs = zip(view._map.components, vectors, strict=True)
-        terms = [features.term(parts[k], k, of_part) for (k, _, features), of_part in pairs]
+        parts = self.source.bank.parts_
+        pairs = zip(self._map.components, self._split(w), strict=True)
+        terms = [group.term(parts[k], k, piece) for (k, _, group), piece in pairs if piece.any()]
         return Predictor(terms, len(w), self.source.landmark_rows, "landmarks")
 
     def for_estimates(self) -> ExactSample:
         """Return the exact kernels on those rows of this view that the source has `sampled`."""
-        source = self.source
-        positions = np.full(source.n_rows, -1)
+        positions = np.full(self.source.n_rows, -1)
         positions[self.rows] = np.arange(self.n_rows)
-        in_view = np.flatnonzero(positions[source.sampled] >= 0)
-        gram = Gram(source.sample, in_view, self.kernels, self.factors)
-        return ExactSample(gram, positions[source.sampled[in_view]])
+        in_view = np.flatnonzero(positions[self.source.sampled] >= 0)
+        gram = Gram(self.source.sample, in_view, self.kernels, self.factors)
+        return ExactSample(gram, positions[self.source.sampled[in_view]])
 
     def centres(self) -> tuple[Array, Array]:
         """Return <phi_m(x_i), c_m> and |c_m|^2 for the exact kernels, as `Gram.centres` does.

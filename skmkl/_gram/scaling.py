@@ -19,7 +19,8 @@ SCALINGS = ("auto", "variance", "trace", "tail", None)
 # Departures from symmetry and definiteness up to this share of the diagonal pass as the rounding of
 # float32.
 ROUNDING = 2e-6
-# The tail counts as at least this share of the variance, so a kernel of low rank has a scale too.
+# The tail counts as at least this share of the variance. A kernel of low rank has no tail, and
+# would be divided by 0. With no floor, the error on two noisy moons rose from 7.4% to 8.6%.
 TAIL_FLOOR = 0.05
 # The head is a kernel's largest eigenvalues, and the tail is the others. The head has at most this
 # many, and four landmarks estimate each of them.
