@@ -369,10 +369,10 @@ def _worst_violators(violations: Violations, limit: int) -> tuple[Array, float]:
 class Standstill:
     """Notices when rounding keeps both a problem's dual value and its violations from improving."""
 
-    def __init__(self) -> None:
-        self.best_value: Values = -np.inf
-        self.least_violation: Values = np.inf
-        self.n_idle: Values = 0
+    # After the first round, these have an entry for each problem.
+    best_value: Values = -np.inf
+    least_violation: Values = np.inf
+    n_idle: Values = 0  # the latest rounds in a row that have improved neither
 
     def reached(self, values: Array, violations: Array) -> Array:
         """Record a round, and tell for each problem whether the last five have gained nothing.

@@ -10,7 +10,8 @@ To add a convex loss, derive its concave conjugate g(a) = min_f (cost * loss(f) 
    - If it is smooth and g is quadratic on a box, follow `SquaredHinge`: write `row_losses` and
      `quadratic`, and `epsilon` and `box` if they differ from `Problem`'s.
    - Otherwise follow `Poisson`: set `dense = True`, and write `row_losses`, `row_duals`, `prox`,
-     `curvature` and `box`. `AutoKernelRegressor` offers only the losses that are `dense`.
+     `curvature` and `box`; and `largest_rate` if its curvature is far above its cost.
+     `AutoKernelRegressor` offers only the losses that are `dense`.
 3. List it in `CLASSIFICATION_LOSSES` or `REGRESSION_LOSSES`, at the end of this file. That makes
    its name a value of the estimators' `loss`.
 4. Test its optimum against an independent one: a wrong g makes the duality gap wrong too.
@@ -170,16 +171,6 @@ class RegressionLoss(Problem):
         return scaled / deviations, units * deviations, centres
 
 
-def _power_constants(reach: float, power: float) -> tuple[float, float]:
-    """Return the maximum and the Lipschitz constant of max(1 - margin, 0)^power.
-
-    They are taken over the margins from -`reach` to `reach`, and both are reached at -`reach`.
-    """
-    with np.errstate(over="ignore"):  # An infinite constant gives a true, if useless, bound.
-        growth = float(np.power(1 + reach, power - 1))
-    return (1 + reach) * growth, power * growth
-
-
 class PiecewiseLinear(Problem):
     """A loss that is linear on either side of a kink, in the residual `target - score`.
 
@@ -235,7 +226,7 @@ class Hinge(PiecewiseLinear, ClassificationLoss):
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        return _power_constants(reach, 1.0)
+        return PowerHinge.constants(reach, 1.0)
 
 
 class EpsilonInsensitive(PiecewiseLinear, RegressionLoss):
@@ -315,7 +306,7 @@ class SquaredHinge(ClassificationLoss):
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        return _power_constants(reach, 2.0)
+        return PowerHinge.constants(reach, 2.0)
 
 
 class SquaredError(SquaredHinge, RegressionLoss):
@@ -424,7 +415,13 @@ class PowerHinge(ClassificationLoss):
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
-        return _power_constants(reach, parameter)
+        """Return the loss's maximum and Lipschitz constant, on margins from -`reach` to `reach`.
+
+        Both are reached at -`reach`. `parameter` is the power.
+        """
+        with np.errstate(over="ignore"):  # An infinite constant gives a true, if useless, bound.
+            growth = float(np.power(1 + reach, parameter - 1))
+        return (1 + reach) * growth, parameter * growth
 
 
 class Logistic(ClassificationLoss):
@@ -496,6 +493,10 @@ class Poisson(RegressionLoss):
         """The limits of a coefficient, which is cost * (y - mean) for a positive mean."""
         least_means = 1e-14 * (self.target + self.target.mean())
         return np.full(self.cost.shape, -np.inf), self.cost * (self.target - least_means)
+
+    def largest_rate(self) -> float:
+        """Return the greatest cost * mean, taking each row's target for its mean."""
+        return (self.cost * self.target).max()
 
     def _means(self, coef: Array) -> Array:
         """Return the predicted means that dual coefficients imply, as a = cost * (y - mean)."""

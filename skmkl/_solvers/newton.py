@@ -249,7 +249,8 @@ class _Descent:
         hold them near a centre, which this method moves along. `best_gap` is the least relative gap
         so far.
         """
-        weights, iterates, weight_set = solution.weights, solution.iterates, self.joint.weight_set
+        weights, iterates = solution.weights, solution.iterates
+        weight_set = self.joint.weight_set
         difference = solution.objective - solution.dual
         norms = np.maximum(total_norms(solution.problems, iterates), 0)
         # This share of the gap comes from the weights' not being the best for these coefficients.

@@ -72,11 +72,6 @@ class Problem(ABC):
     # The term that SMO adds to the quadratic g.
     smo_term: ClassVar[int] = NO_TERM
 
-    @property
-    def importance(self) -> float:
-        """Another name for `emphasis`."""
-        return self.emphasis
-
     # These methods define a loss.
     @abstractmethod
     def row_losses(self, scores: Array) -> Array:
@@ -166,6 +161,10 @@ class Problem(ABC):
     def kinked(self) -> bool:
         """Whether the loss's slope jumps, or so nearly that the primal solver must round it."""
         return not self.smooth
+
+    def largest_rate(self) -> float:
+        """Return about the greatest second derivative that the loss has near its optimum."""
+        return self.cost.max()
 
     @cached_property
     def unit(self) -> float:

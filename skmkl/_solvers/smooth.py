@@ -61,6 +61,7 @@ class SmoothSolver:
     have a row for each problem.
     """
 
+    _is_factored = False  # whether the surrogate's systems are solved exactly
     _multiply: Multiply  # multiplies by the surrogate
     _prepare: Prepare  # makes preconditioners for the surrogate's systems
 
@@ -69,7 +70,7 @@ class SmoothSolver:
         self.problems = problems
         self.capacity = capacity
         self.stack = stacked(problems)
-        self.n_systems = len(problems)
+        self.n_systems = len(problems)  # the number of distinct linear systems in a Newton step
         if self.stack.constant_curvature:  # Problems of equal costs then have the same system.
             self.n_systems = len(distinct_rows(self.stack.cost)[0])
         # A careful surrogate is in double precision, and is factored if there is room.
@@ -270,14 +271,13 @@ class SmoothSolver:
     def _single_precision_will_do(self, weights: Array) -> bool:
         """Tell whether the combined kernel K may be rounded to float32 for Newton's steps.
 
-        Their matrix is I + W^1/2 K W^1/2, where the loss's second derivatives W are about as large
-        as the costs. Rounding errs by 1e-7 of the size of K's entries, less their mean, and n x n
-        such errors have a norm of about sqrt(n) times one. Times W, that must stay well below the 1
-        of I.
+        Their matrix is I + W^1/2 K W^1/2, where W holds the loss's second derivatives. Rounding
+        errs by 1e-7 of the size of K's entries, less their mean, and n x n such errors have a norm
+        of about sqrt(n) times one. Times the largest W, that must stay well below the 1 of I.
         """
         mean = self.gram.combine(weights, evenly_spaced(self.gram.n_rows, 16)).mean()
         size = np.abs(weights @ self.gram.diagonals - mean).max()
-        return 1e-20 < size < 1e20 and size * self.stack.cost.max() * self.gram.n_rows**0.5 < 1e6
+        return 1e-20 < size < min(1e20, 1e6 / (self.stack.largest_rate() * self.gram.n_rows**0.5))
 
     def _systems_at(self, rates: Array) -> "Systems":
         """Return Newton's linear systems, for the loss's second derivatives `rates` on each row.
@@ -315,7 +315,6 @@ class MatrixFreeSolver(SmoothSolver):
             sketch = gram.low_rank(weights, self.n_systems, self.capacity)
             self._prepare = partial(_by_points, sketch)
         self._weights = weights
-        self._is_factored = False
         self._multiply = lambda vectors: weights @ gram.products(vectors)
 
 

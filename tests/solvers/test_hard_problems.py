@@ -12,7 +12,7 @@ from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._solvers.dual import Standstill
-from skmkl._solvers.losses import PowerHinge
+from skmkl._solvers.losses import Poisson, PowerHinge
 from skmkl._solvers.primal import PrimalSolver
 from skmkl.kernels import RBF
 
@@ -96,3 +96,15 @@ def test_records_in_the_last_digits_are_a_standstill():
 
     assert is_reached(1e-15, 1e-12)
     assert not is_reached(1e-12, 0) and not is_reached(0, 1e-3)
+
+
+def test_large_poisson_targets_are_not_solved_in_single_precision():
+    """The loss's curvature is the cost times the mean, which here is up to 1e7 times the cost."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(260, 3)).round()
+    y = 1e4 * np.exp(2 * (np.sin(2 * X[:, 0]) + X[:, 1] + 0.3 * rng.normal(size=260)))
+    problem = Poisson(np.arange(260), y, np.full(260, 30.0))
+    assert problem.largest_rate() == pytest.approx(problem.prox(np.log(y))[1].max())
+    for C in (1, 30, 1000):
+        model = MultiKernelSVR(["linear"], loss="poisson", C=C, max_iter=1).fit(X, y)
+        assert model.dual_gap_ <= model.tol
