@@ -571,7 +571,6 @@ class DaskBlocks:
         # A filter may have left some chunks empty, and those are skipped.
         self.chunks = [X.partitions[k] for k in np.flatnonzero(X.lengths)]
         self.lengths = [length for length in X.lengths if length]
-        self.n_rows = sum(self.lengths)
         self.prepare = prepare
 
     def persisted(self) -> "DaskBlocks":

@@ -7,7 +7,9 @@ its pandas table, which is indexed by sample ID.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from datetime import date
 from itertools import combinations, permutations
+from numbers import Real
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -140,13 +142,18 @@ def _as_tuple(label: Any) -> tuple:
     return label if isinstance(label, tuple) else (label,)
 
 
+def _id_type(value: Any) -> type:
+    """Return the type of an ID, with all numbers as one type, and likewise strings and dates."""
+    return next((cls for cls in (str, Real, date) if isinstance(value, cls)), type(value))
+
+
 def _require_one_type_of_id(frames: dict) -> None:
-    """Refuse IDs of which some are text and others are not, such as "7" and 7."""
+    """Refuse IDs of several types, such as "7" and 7, or numbers and dates, which never match."""
     examples: dict[tuple, str] = {}
     for view, frame in frames.items():
+        # One ID of each Python type is enough to look at.
         for sample in {type(sample): sample for sample in frame.index}.values():
-            is_text = tuple(isinstance(level, str) for level in _as_tuple(sample))
-            examples.setdefault(is_text, f"{sample!r} in {view!r}")
+            examples.setdefault(tuple(map(_id_type, _as_tuple(sample))), f"{sample!r} in {view!r}")
     if len(examples) > 1:
         raise ValueError(
             f"The sample IDs are of different types, which never match: "

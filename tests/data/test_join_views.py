@@ -119,6 +119,14 @@ def test_parts_of_one_table_are_joined_by_its_row_numbers():
     assert_frame_equal(joined, table)
 
 
+@pytest.mark.parametrize("ids", [pd.date_range("2024", periods=3), [1, 2, pd.Timestamp("2024")]])
+def test_numbers_and_dates_are_different_types_of_id(ids):
+    numbered = ASSAY.set_axis([1, 2, 3])
+    with pytest.raises(ValueError, match="different types.*3 in 'one' and Timestamp.* in 'other'"):
+        join_views({"one": numbered, "other": ASSAY.set_axis(ids)})
+    assert len(join_views({"one": numbered, "other": ASSAY.set_axis([1.0, 2.0, 4.0])})[0]) == 4
+
+
 @pytest.mark.parametrize("dtype", ["uint64", "UInt64", object])
 def test_large_ids_of_two_integer_types_stay_apart(dtype):
     ids = 10**18 + np.arange(4)
