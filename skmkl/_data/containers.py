@@ -168,7 +168,7 @@ def as_2d(X: Any) -> Any:
         return X
     if is_series(X):
         return nw.from_native(X, series_only=True).to_frame().to_native()
-    X = np.asarray(X)
+    X = np.asarray(unmasked(X))
     return X[:, None] if X.ndim == 1 else X
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from skmkl import MultiKernelSVC
+from skmkl.kernels import RBF, TableBank
 
 pytestmark = [pytest.mark.filterwarnings("ignore:The best width"), pytest.mark.no_cover]
 
@@ -99,3 +100,12 @@ def test_an_unused_column_may_hold_anything(cls):
 def test_ragged_rows_are_refused_at_any_depth(rows, lengths):
     with pytest.raises(ValueError, match=f"unequal lengths, from {lengths}"):
         MultiKernelSVC().fit(rows, [0, 1])
+
+
+def test_a_kernel_that_is_called_directly_reads_masked_cells_as_gaps():
+    values = np.random.default_rng(0).normal(size=(30, 3))
+    masked = np.ma.masked_greater(values, 1.5)
+    bank = TableBank().fit(values)
+    assert_allclose(bank(masked), bank(masked.filled(np.nan)))
+    with pytest.raises(ValueError, match="contain NaN"):
+        RBF().fit(values)(masked)

@@ -121,7 +121,7 @@ def test_parts_of_one_table_are_joined_by_its_row_numbers():
 
 @pytest.mark.parametrize("ids", [pd.date_range("2024", periods=3), [1, 2, pd.Timestamp("2024")]])
 def test_numbers_and_dates_are_different_types_of_id(ids):
-    numbered = ASSAY.set_axis([1, 2, 3])
+    numbered = CLINIC.set_axis([1, 2, 3])
     with pytest.raises(ValueError, match="different types.*3 in 'one' and Timestamp.* in 'other'"):
         join_views({"one": numbered, "other": ASSAY.set_axis(ids)})
     assert len(join_views({"one": numbered, "other": ASSAY.set_axis([1.0, 2.0, 4.0])})[0]) == 4
