@@ -39,7 +39,8 @@ T = TypeVar("T", bound="Task")
 _CROWDED_CELL_ROWS, _MAX_ROWS_WITHOUT_CELLS = 270_000, 16_000
 # Among more "table" views than this, perhaps only a few hold a signal.
 _FEW_TABLES = 16
-# A class counts as heavier than the average from this ratio on. Smaller ones arise by chance.
+# A class counts as heavier than the average from this ratio on. Smaller ones arise by chance. This
+# gains no accuracy, but lets weights that favour no class leave the kernels' scales alone.
 _LEAST_EMPHASIS = 1.5
 
 

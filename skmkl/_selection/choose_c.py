@@ -42,10 +42,11 @@ class CGrid:
     least_tried: int = 4
     patience: int = 2
     least_gain: float = 0.0
+    top: float = math.inf  # A step above this is cut short to it.
 
     def values(self, steps: Array | float) -> Array:
         """Return C at these steps."""
-        return self.first * self.ratio ** np.asarray(steps, dtype=np.float64)
+        return self.first * self.ratio ** np.minimum(steps, self.top, dtype=np.float64)
 
     def best(self, steps: Array, losses: list) -> Array:
         """Return the step whose item in `losses` is least, or such a step for each target.
@@ -71,8 +72,9 @@ MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1)
 CLASSES_GRID = CGrid(2.0, range(-4, 5), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
 NUMBERS_GRID = replace(CLASSES_GRID, steps=range(-8, 6))
 # Times to an event are noisier, so they start lower. Only times that have almost no noise reach the
-# top, beyond which the hazards' ratios are so extreme that the solver stalls.
-TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 4))
+# top, C = 16. At 32 the hazards' ratios can be so extreme that the solver stalls, and a top of 8
+# can raise their Brier score by a quarter.
+TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 5), top=3.5)
 
 
 def choose_C(

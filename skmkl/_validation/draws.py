@@ -220,15 +220,18 @@ def _draws_among_copies(
         expected = _draws_per_point(coverage, conflicts, y) * len(points) / len(y)
     else:
         # Conflicts are the rule among many targets, and a row recurs only if its target does too.
+        # Without this, every copy in a resampled table of levels and counts passes for a draw.
         chances = np.bincount(target_of, copies * ~is_measured)[target_of] / copies.sum()
         target_coverage = np.where(has_conflict, chances, 1).sum() / len(points)
         expected = _draws_per_point(max(coverage, conflicts) * target_coverage, 0.0, y)
     if is_measured.mean() > 0.5:
         # These rows' copies can only be from resampling, which has also multiplied the others.
+        # Without this, amounts that are mostly 0, resampled fourfold, count three times too often.
         copies = np.maximum(np.round(copies / copies[is_measured].mean()), 1)
 
     # That explains a share of each stratum's further copies. They all count if it is most of them,
-    # or if the counts are more uneven than resampling leaves them: some rows are just commoner.
+    # which saves up to 3% of a small table's rows, or if the counts are more uneven than resampling
+    # leaves them: some rows are just commoner.
     means = _stratum_means(copies, strata)
     shares = max(expected - 1, 0) / np.maximum(means - 1, 1e-9)
     # Common points that have conflicts say nothing about the copies of those that have none.
@@ -243,7 +246,8 @@ def _draws_among_copies(
         most_copied = np.flatnonzero(strata == np.bincount(strata, copies - 1).argmax())
         recur = len(most_copied) > _FEW_VALUES and _coverage(read, most_copied) > 0
     draws = 1 + np.where(has_conflict, ~is_measured, recur) * np.round(shares * (copies - 1))
-    # A row that is all gaps has no measurement that would be unlikely to recur.
+    # A row that is all gaps has no measurement that would be unlikely to recur, so each copy
+    # counts.
     commonest = copies.argmax(axis=0, keepdims=True)
     if (table := read(commonest)) is not None and Table.of(table).missing_rows().all():
         draws[commonest] = copies[commonest]

@@ -34,7 +34,7 @@ from skmkl._fit.fit import solve_sample
 from skmkl._fit.sample import Rows, Sample, build_sample
 from skmkl._fit.tasks import Classification, Params, Regression
 from skmkl._utils.ridge import Ridge
-from skmkl._validation.draws import count_draws, first_copies
+from skmkl._validation.draws import count_draws, draw_labels, first_copies
 from skmkl._validation.held_out import HeldOutScores, make_folds, search_sample
 from skmkl.kernels import RBF
 
@@ -324,3 +324,20 @@ def test_copies_are_draws_if_the_columns_could_repeat_a_row_within_its_class():
     X = np.where((y == 1)[:, None] | rare, scores, 1.0)
     sample = sample_of(TWO_CLASSES, X, y, np.ones(700))
     assert len(sample.y) < 600 and count_draws(TWO_CLASSES, sample).sum() == 700
+
+
+@pytest.mark.parametrize("target", ["amounts", "counts"])
+def test_resampling_adds_no_draws_to_a_table_of_levels_with_many_targets(target):
+    rng = np.random.default_rng(0)
+    X, rows = 1.0 * rng.integers(6, size=(2000, 3)), rng.integers(2000, size=8000)
+    y = (rng.random(2000) < 0.3) * rng.exponential(size=2000)
+    if target == "counts":
+        y = rng.poisson(30 + 30 * (X[:, 0] > 0))
+    labels = draw_labels(X[rows], y[rows], are_classes=False)
+    assert len(set(labels)) == pytest.approx(len(set(rows)), rel=0.25)
+
+
+def test_rows_that_are_all_gaps_are_separate_draws():
+    X, y = noisy(300, 0)
+    X[:10], y[:10] = np.nan, True
+    assert_array_equal(draw_labels(X, y), np.arange(300))
