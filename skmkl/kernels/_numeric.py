@@ -339,8 +339,9 @@ class Gaussians(RadialKernel):
         return self
 
 
-# "auto" divides the columns by their standard deviations if that gains so many standard errors.
-# Where the gain is in doubt, either choice does about as well.
+# "auto" divides the columns by their standard deviations if that gains so many standard errors. On
+# 11 real tables the mean error rate is 0.132, against 0.186 without any division. Always dividing
+# gives 0.135, and raises the error on the pixels of digits from 0.05 to 0.07.
 _EVIDENCE_TO_DIVIDE = 1.0
 
 

@@ -38,7 +38,8 @@ from skmkl.kernels import (
     Transformed,
     WeightedDegree,
 )
-from skmkl.kernels._distances import dense
+from skmkl.kernels._distances import dense, squared_euclidean
+from skmkl.kernels._numeric import _GammaKernel
 
 X, y = blobs(30)
 COUNTS = np.maximum(np.round(2 * X), 0)
@@ -62,6 +63,17 @@ class Cauchy(Kernel):
 
     def evaluate(self, A, B):
         return 1 / (1 + cdist(A, B, "sqeuclidean") / self.width)
+
+
+class RationalQuadratic(_GammaKernel):
+    supremum, non_negative, positive_definite = 1.0, True, True
+
+    def __init__(self, gamma="scale"):
+        self.gamma = gamma
+
+    def evaluate(self, A, B):
+        (gamma,) = self._gammas(A)
+        return (1 + gamma * squared_euclidean(A, B) / 2) ** -2
 
 
 class SharedLetters(Kernel):
@@ -92,6 +104,7 @@ KERNELS = [
     (WeightedDegree(), WORDS),
     (WeightedDegree(5, normalize=True), WORDS),
     (Cauchy(2.0), X),
+    (RationalQuadratic(), X),
     (SharedLetters(), WORDS),
 ]
 every_kernel = pytest.mark.parametrize(

@@ -356,6 +356,7 @@ def test_bad_input_in_fit(arguments, message):
     [
         (TABLE.iloc[:, :3], "expecting 8 features"),
         (TABLE.iloc[:, ::-1], "in that order"),
+        ({"age": [1]}, "X is a dict"),
         (TABLE.assign(age="old"), r"\['age'\] held numbers in fit.*'old'"),
         (TABLE.assign(when=1.0), r"\['when'\] held times in fit"),
         (TABLE.assign(site=2), r"\['site'\] held levels such as 'east'"),

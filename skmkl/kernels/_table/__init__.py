@@ -23,7 +23,7 @@ from ..._utils.arrays import Array, chunks
 from ..._utils.limits import LIMITS
 from ..._utils.resources import single_threaded_blas
 from ..._utils.ridge import Ridge
-from .._bank import Joined
+from .._bank import Joined, PreparedRows
 from .._distances import to_laplacian_and_matern
 from .._kernel import FeatureKernel, FitContext, Kernel, LabelUse
 from .._strings import Text
@@ -154,6 +154,10 @@ class TableBank(Joined):
             others.append(Interactions.of(main.coding_, table, main.metric_, context))
         others += _text_kernels(main.coding_, table, residuals, context.weights)
         return [main, *(kernel for kernel in others if kernel is not None)]
+
+    def prepare(self, X: Any) -> PreparedRows:
+        """Check the rows, and convert them to the form that each of the bank's kernels reads."""
+        return super().prepare(Table.checked(X))
 
     @property
     def relevances_(self) -> Array:
@@ -368,8 +372,9 @@ _LEAST_STRINGS = 40
 # A column gets a text kernel if similar strings have similar residuals, by so many standard errors.
 # The test reads at most so many distinct strings.
 _LEAST_EVIDENCE, _MAX_STRINGS = 2.0, 1500
-# One kernel stands beside the bank's four. Twice their size lowers the loss by 1%, and text that
-# leaves little noise gains up to 0.07 of AUC from more.
+# The range of the factor by which a text's kernel is enlarged, since it stands alone beside the
+# bank's four. The least lowers the loss by 1%. Text that leaves little noise gains 0.03 of AUC more
+# from the most, but giving that to noisy text raises its loss by up to 11%.
 _LEAST_EMPHASIS, _MAX_EMPHASIS = 2.0, 8.0
 # The noise that the text leaves is judged on so many strings.
 _RIDGE_STRINGS = 600

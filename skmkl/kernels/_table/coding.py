@@ -179,7 +179,8 @@ class TableCoding(WithoutCaches):
         dense = np.empty((table.shape[0], len(self.owners)), dtype=np.float32)
         n_gaps = np.zeros(self.n_columns, dtype=np.intp)
         for group in self._groups:
-            values, n_gaps[group.positions] = self._read(table, group.positions)
+            # A single row never gets the warning, and is predicted sooner without the count.
+            values = self.raw_values(table, group.positions, n_gaps if len(dense) > 1 else None)
             for rows in chunks(len(dense), _ROWS_AT_ONCE):
                 dense[rows, group.features] = group.code(values[rows])
         emptied = [
@@ -190,30 +191,31 @@ class TableCoding(WithoutCaches):
         warn_of_gaps(emptied)
         return dense
 
-    def raw_values(self, X: Any, positions: Array) -> Array:
-        """Return some columns of numbers or times as they are, with the times in seconds."""
-        return self._read(Table.checked(X), positions)[0]
+    def raw_values(self, X: Any, positions: Array, n_gaps: Array | None = None) -> Array:
+        """Return the columns at these positions as unscaled floats, shape (n_rows, len(positions)).
 
-    def _read(self, table: Table, positions: Array) -> tuple[Array, Array]:
-        """Return the columns at these positions as floats, and the number of gaps in each.
-
-        The floats have shape (n_rows, len(positions)). Times are in seconds, and levels are codes.
+        Times are in seconds, and levels are codes. If `n_gaps` is given, each column's number of
+        gaps is written to it, at the column's position.
         """
+        table = Table.checked(X)
         # Plain numbers are read together, which is much quicker.
         is_plain = table.is_number[positions] & self._held_numbers[positions]
-        if is_plain.all():
+        others = (~is_plain).nonzero()[0].tolist()
+        if not others:
             values = table.numbers(positions)
-            return values, np.isnan(values).sum(axis=0)
-        values = np.zeros((table.shape[0], len(positions)), order="F")
-        if is_plain.any():
-            values[:, is_plain] = table.numbers(positions[is_plain])
-        n_gaps = np.isnan(values).sum(axis=0)
-        for k in np.flatnonzero(~is_plain).tolist():
-            coding = self.columns[positions[k]]
-            column = coding.read(table, int(positions[k]))
-            values[:, k] = coding.as_floats(column)
-            n_gaps[k] = np.count_nonzero(column.missing)
-        return values, n_gaps
+        else:
+            values = np.zeros((table.shape[0], len(positions)), order="F")
+            if len(others) < len(positions):
+                values[:, is_plain] = table.numbers(positions[is_plain])
+        if n_gaps is not None:
+            n_gaps[positions] = np.isnan(values).sum(axis=0)
+        for k in others:
+            j = int(positions[k])
+            column = self.columns[j].read(table, j)
+            values[:, k] = self.columns[j].as_floats(column)
+            if n_gaps is not None:  # a gap among levels has a code, and is not NaN
+                n_gaps[j] = np.count_nonzero(column.missing)
+        return values
 
 
 class _ColumnGroup:
@@ -233,7 +235,7 @@ class _ColumnGroup:
         self._scales = [feature.scale for feature in features if feature.scale is not None]
         numbers = [[s.low, s.high, s.median, s.std, s.tamed_factor] for s in self._scales]
         # Each of those five numbers becomes a column, with an entry for each scale.
-        self._parameters = np.reshape(numbers, (-1, 5)).T[:, :, None]
+        self._parameters = tuple(np.reshape(numbers, (-1, 5)).T[:, :, None])
 
     def code(self, values: Array) -> Array:
         """Turn the columns' floats, shape (n_rows, n_columns), into (n_rows, n_features).
@@ -258,10 +260,8 @@ class _ColumnGroup:
             values = np.select(cases, [median, high, low], values)
         # Halving keeps the difference of any two floats finite, and `std` is halved to match.
         tamed = _tame(values / 2 - median / 2, std)
-        out = tamed_factor * tamed
-        for scale, tamed_row, out_row in zip(self._scales, tamed, out, strict=True):
-            out_row += np.interp(tamed_row, scale.knots, scale.scores)
-        return out
+        scores = [np.interp(tamed[k], s.knots, s.scores) for k, s in enumerate(self._scales)]
+        return tamed_factor * tamed + np.array(scores).reshape(tamed.shape)
 
 
 @stored("table_column")
@@ -341,9 +341,8 @@ class ColumnCoding:
         """
         if self.levels is None:
             return column.values
-        codes = self.levels(column).astype(np.float64)
-        codes[codes < 0] = np.nan if self.is_ordered else len(self.levels)
-        return codes
+        codes = self.levels(column)
+        return np.where(codes < 0, np.nan if self.is_ordered else float(len(self.levels)), codes)
 
 
 def _read_column(table: Table, position: int) -> Column:

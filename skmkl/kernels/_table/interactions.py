@@ -44,8 +44,6 @@ class Interactions(WithoutCaches, TableKernel):
     nothing but gaps lacks the view, and its kernel values are 0.
     """
 
-    # The terms were picked to fit these labels, so the kernel is halved. That gains 0.2% of loss.
-    emphasis = 0.5
     may_be_absent: bool = False
 
     def __init__(
@@ -328,14 +326,11 @@ class Bins:
 
 # The most terms, the most features in a term, and the most combinations of bins in its grid.
 _MAX_TERMS, _MAX_ORDER, _MAX_GRID = 24, 6, 16_384
-# A term is taken if its gain, measured afresh, is this share of the best gain known of another.
-_GOOD_ENOUGH = 0.7
 # The variances that a term may have, over that of the residuals.
 _VARIANCES = np.geomspace(1e-4, 3, 14)
-# A combination of bins whose few residuals all happen to be small is not free of noise. So this
-# share of each squared residual is replaced by the mean over all the rows.
-_NOISE_FLOOR = 1 / 6
 # The single features are fitted first, in so many sweeps, so that no term is found for their sum.
+# An additive target on ten correlated columns gets 4 false terms, but 12 after one sweep, and 24
+# after none.
 _ADDITIVE_SWEEPS = 3
 
 
@@ -366,11 +361,13 @@ def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
     while max(gains.values(), default=0) > least and len(taken) < _MAX_TERMS:
         term = max(gains, key=gains.__getitem__)
         gains[term], variance, _ = residuals.estimate(term)
-        if gains[term] <= least or gains[term] < _GOOD_ENOUGH * max(gains.values()):
+        if gains[term] <= least or gains[term] < max(gains.values()):
             continue
         taken[term] = variance
         gains[term] = 0
-        for _ in range(2):  # one step leaves some of it, since its coefficients overlap
+        # With dependent features one step leaves some of the term, and false terms are found for
+        # that. One product among correlated columns gets 12 terms after one step, and 7 after two.
+        for _ in range(2):
             residuals.subtract(term)
         for j in set(features).difference(term):
             offer(tuple(sorted((*term, j))))
@@ -398,8 +395,7 @@ class _Residuals:
         self.values = values
         self.weighted = values * self.precisions
         self.noise = float(np.vdot(self.weighted, values)) / values.size + 1e-12
-        squares = (self.weighted**2).mean(axis=1, keepdims=True)
-        self.squares = (1 - _NOISE_FLOOR) * squares + _NOISE_FLOOR * self.noise * self.precisions
+        self.squares = (self.weighted**2).mean(axis=1, keepdims=True)
 
     def _grid_places(self, term: FeatureSet) -> Array:
         """Number each row's combination of bins in the term's features, in C order."""
@@ -443,7 +439,8 @@ class _Residuals:
         """Subtract a term's fit from the residuals.
 
         `estimate` takes the features for independent, and overshoots if they are not. So the fit is
-        shortened to its least-squares multiple, if that is below 1.
+        shortened to its least-squares multiple, if that is below 1. Without that, false terms
+        on correlated columns fill all the `_MAX_TERMS` places.
         """
         grid = _kronecker_product([self.spectra[j][1].T for j in term], self.estimate(term)[2])
         fitted = grid[self._grid_places(term)]
