@@ -471,23 +471,23 @@ class Scale:
     knots: Array  # tamed distances
     scores: Array  # the sum of the other two terms, at each knot
 
-    def __init__(self, values: Array, weights: Array, blend: Blend) -> None:
-        """Fit the map on two or more finite, distinct and sorted values, with these weights.
+    def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
+        """Fit the map on two or more finite, distinct and sorted values, of weights `masses`.
 
         The terms of the rank and of its normal score are stored together, at a few of the values,
         and are shifted so that the median is coded as 0.
         """
         self.low, self.high = values[0], values[-1]
-        self.median = float(quantiles(values, weights, 0.5))
+        self.median = float(quantiles(values, masses, 0.5))
         deviations = values / 2 - self.median / 2
-        self.std = max(_robust_std(deviations, weights), np.finfo(float).tiny)
+        self.std = max(_robust_std(deviations, masses), np.finfo(float).tiny)
         self.tamed_factor = blend.tamed
-        ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
+        ranks = (np.cumsum(masses) - masses / 2) / masses.sum()
         scores = blend.score * ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK))
         scores += blend.rank * ranks
         knots = np.arange(len(values))
         if len(knots) > _MAX_KNOTS:
-            knots = np.unique(quantiles(knots, weights, np.linspace(0, 1, _MAX_KNOTS)))
+            knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
         self.knots = _tame(deviations[knots], self.std)
         self.scores = scores[knots] - scores[np.searchsorted(values, self.median)]
 
