@@ -82,7 +82,7 @@ def is_distributed(X: object) -> bool:
 
 
 def is_list_like(X: object) -> bool:
-    """Tell whether X has one item for each row, and no columns."""
+    """Tell whether X is a list, a tuple, a series or a 1-D array, and so has no columns."""
     return isinstance(X, list | tuple) or is_series(X) or len(getattr(X, "shape", ())) == 1
 
 
@@ -123,11 +123,11 @@ class ColumnError(ValueError):
 
 
 class MissingValueError(ColumnError):
-    """Some columns have gaps, and the kernel that reads them takes none."""
+    """Some columns have missing values, which the kernel that reads them does not accept."""
 
 
 def missing_numbers(labels: Sequence) -> MissingValueError:
-    """Return the error for numeric columns that have gaps."""
+    """Return the error for the numeric columns with these labels, which have missing values."""
     return MissingValueError(
         labels, 'contain NaN, or a gap such as "?". Impute them, for example with SimpleImputer.'
     )
@@ -135,11 +135,11 @@ def missing_numbers(labels: Sequence) -> MissingValueError:
 
 @contextmanager
 def advice_on_gaps(missing: str | None) -> Iterator[None]:
-    """Add to any `MissingValueError` in the block the remedies that the estimator offers.
+    """Append the estimator's remedies to any `MissingValueError` that is raised in the block.
 
-    The kernel that meets a gap does not know which estimator it serves, so the estimator adds this
-    advice. `missing` is its parameter of that name, which says what to do with a row that lacks a
-    whole view. It is None if the estimator has no such parameter.
+    The kernel that meets a missing value does not know which estimator it serves, so the estimator
+    adds this advice. `missing` is the estimator's parameter of that name, which says what to do
+    with a row that lacks a whole view. Pass None if the estimator has no such parameter.
     """
     try:
         yield
@@ -155,7 +155,7 @@ def advice_on_gaps(missing: str | None) -> Iterator[None]:
 
 
 def as_frame(X: Any) -> nw.DataFrame:
-    """Wrap a `Frame` in narwhals, which reads all the libraries through one interface."""
+    """Wrap a pandas, polars or pyarrow table in narwhals, which gives them one interface."""
     try:
         return X if isinstance(X, nw.DataFrame) else nw.from_native(X, eager_only=True)
     except DuplicateError as error:
@@ -163,7 +163,10 @@ def as_frame(X: Any) -> nw.DataFrame:
 
 
 def as_2d(X: Any) -> Any:
-    """Return X as `Tabular` data, without checking it. A vector becomes one column."""
+    """Return X as a data frame, a sparse matrix or an array, with a vector as one column.
+
+    Nothing is checked. The masked entries of a masked array become NaN.
+    """
     if is_frame(X) or sparse.issparse(X):
         return X
     if is_series(X):
@@ -195,9 +198,9 @@ def as_table(X: Any) -> Tabular:
 def as_list(X: Any) -> list:
     """Return a user's X as a list with one object for each row, for kernels such as those on text.
 
-    Whatever `list(X)` would silently misread is refused. It would cut a string into letters, give
-    the keys of a dict or the labels of a table, and leave each cell of a column of text wrapped in
-    an array.
+    An empty X is refused, and so is any that `list(X)` would silently misread: a string (as its
+    letters), a dict (as its keys), a table (as its labels), a set, a sparse matrix, and an array of
+    text of shape (n_rows, 1), whose strings would each stay wrapped in an array.
     """
     is_text_column = isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OUS"
     is_misread = isinstance(X, str | bytes | Mapping | Set) or is_frame(X) or sparse.issparse(X)
@@ -289,7 +292,10 @@ def _not_empty(X: Any) -> Any:
 
 
 def _from_lists(X: Sequence) -> Array:
-    """Return nested lists as an array, or refuse them if their lengths differ."""
+    """Return nested lists as an array, or refuse them if their lengths differ.
+
+    If they hold any string, the array has the dtype object.
+    """
     try:
         values = np.asarray(X)
     except ValueError:
@@ -305,7 +311,7 @@ def _from_lists(X: Sequence) -> Array:
 
 
 def _length(item: object) -> int:
-    """Return the length of a nested list, or 0 for a single cell such as a number or a string."""
+    """Return the length of a list, or 0 for a scalar entry such as a number or a string."""
     return 0 if isinstance(item, str | bytes) else length_hint(item)
 
 
@@ -357,9 +363,10 @@ def _plain_series(series: Any) -> Any:
 
 
 def take_rows(X: Any, rows: Array, *, lazy: bool = False) -> Any:
-    """Return the rows of any `Data`, series or sequence at some positions, in the same container.
+    """Return the rows of X at the positions `rows`, in the same kind of container.
 
-    Dask data is fetched into this process. With `lazy`, a Dask array stays one.
+    X is a table, an array, a sparse matrix, a series or a sequence, which gives a list. Rows of
+    Dask data are fetched into this process, except that with `lazy` a Dask array stays lazy.
     """
     if isinstance(X, list | tuple | range):
         return [X[row] for row in rows]
@@ -391,8 +398,8 @@ def replace_rows(X: LocalData, rows: Array, replacements: LocalData) -> LocalDat
 def take_columns(X: Any, columns: Columns) -> Any:
     """Return the columns at some positions of a table or a matrix, in its own library's type.
 
-    An integer gives a vector, a tuple gives a table, and None gives X itself. X may be wrapped by
-    `as_frame` already. To take many selections, use `Table.select`.
+    An integer gives a vector, a tuple gives a table or a matrix, and None gives X itself. X may
+    already be wrapped in narwhals. For repeated selections use `Table.select`, which caches them.
     """
     if columns is None:
         return X
@@ -418,7 +425,10 @@ def take_columns(X: Any, columns: Columns) -> Any:
 
 
 def marked_columns(mask: Array) -> Columns:
-    """Return the positions where a mask is True, or None if it is all True, to spare a copy."""
+    """Convert a boolean mask of columns to the tuple of positions that `take_columns` accepts.
+
+    If the mask is all True, return None, which selects all of X without a copy.
+    """
     return None if mask.all() else tuple(np.flatnonzero(mask).tolist())
 
 
@@ -439,9 +449,10 @@ def add_empty_columns(X: "Frame | DaskTable", names: list[str]) -> "Frame | Dask
 
 @dataclass(frozen=True, eq=False)
 class DaskTable:
-    """A Dask DataFrame whose delayed partitions are fixed, and whose rows are counted.
+    """A Dask DataFrame as a fixed list of delayed partitions, each of known length.
 
-    The DataFrame itself would plan its partitions anew for each computation, and not always alike.
+    The DataFrame itself may be partitioned differently in each computation, so a row's position
+    would not reliably identify its partition.
     """
 
     partitions: Sequence  # Each is a `dask.delayed` pandas table.
@@ -487,7 +498,10 @@ def pending_reorderings(values: Any) -> set[str]:
 
 
 def as_dask_data(X: Any) -> DaskData:
-    """Check a user's Dask array or DataFrame, and return it with rows of known number and order."""
+    """Check a user's Dask array or DataFrame, and return it with rows of known number and order.
+
+    A DataFrame becomes a `DaskTable`, which computes each partition once to count its rows.
+    """
     if is_dask_dataframe(X):
         # A merge with a table that fits in one partition gives the same order every time.
         if not all(name.startswith("blockwisemerge") for name in pending_reorderings(X)):
@@ -506,9 +520,10 @@ def as_dask_data(X: Any) -> DaskData:
 
 
 def map_chunks(function: Callable[[Any], Array], X: Data) -> Array:
-    """Compute a function that gives one number for each row, whether X is local or in Dask.
+    """Return `function(X)`, which has one number for each row, whether X is local or in Dask.
 
-    With Dask it runs on each chunk in the workers, and the results are joined in this process.
+    With Dask the function runs on each chunk in the workers, and the results are concatenated in
+    this process.
     """
     if not is_distributed(X):
         return function(X)
@@ -532,19 +547,25 @@ def map_rows(function: Callable[[Any], Array], X: DaskData, example: Array) -> "
 
 
 def _unchanged(values: Any) -> Any:
-    """Return the argument, for `DaskBlocks` to use where there is nothing to compute."""
+    """Return the argument. `DaskBlocks` uses this where it has no function to apply to a chunk."""
     return values
 
 
 def _on_rows(
     function: Callable, prepare: Callable, chunk: Any, rows: Array, *vectors: Array
 ) -> Any:
-    """Run one task of `DaskBlocks`: prepare a chunk, and call the function on some of its rows."""
+    """Run one Dask task: apply `prepare` to a chunk, and `function` to some of the result's rows.
+
+    `rows` are positions within the chunk, and each of the `vectors` has a value for each of them.
+    """
     return function(take_rows(prepare(chunk), rows), *vectors)
 
 
 def _delayed(function: Callable, calls: Iterable[Iterable]) -> list:
-    """Return a Dask task for each list of arguments. The function is sent to a worker once."""
+    """Return a Dask task `function(*arguments)` for each sequence of arguments in `calls`.
+
+    The tasks share one delayed copy of the function, so that it is sent to a worker only once.
+    """
     import dask
     from dask.utils import apply
 
@@ -574,16 +595,21 @@ class DaskBlocks:
         self.prepare = prepare
 
     def persisted(self) -> "DaskBlocks":
-        """Return the same blocks, prepared once and kept in the workers' memory for many passes."""
+        """Apply `prepare` to every chunk now, and return `DaskBlocks` of the results.
+
+        The results stay in the workers' memory, so that repeated passes do not prepare them again.
+        """
         import dask
 
         chunks = dask.persist(*_delayed(self.prepare, zip(self.chunks)))
         return DaskBlocks(DaskTable(chunks, [], self.lengths))
 
     def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
-        """Return a task for each chunk that holds any of the rows, and the `argsort` of `rows`.
+        """Return a Dask task for each chunk that holds any of the `rows`, and `argsort(rows)`.
 
-        The tasks get the rows in that sorted order.
+        `rows` are positions in all of X, and each of the `vectors` has a value for each of them. A
+        task calls `function` on its chunk's share of the prepared rows and of the vectors. Taken
+        together, the tasks get the rows in sorted order.
         """
         order = np.argsort(rows, kind="stable")
         starts = offsets(np.array(self.lengths))[:-1]
@@ -597,10 +623,10 @@ class DaskBlocks:
         return _delayed(partial(_on_rows, function, self.prepare), calls), order
 
     def collect(self, function: Callable, rows: Array, *vectors: Array) -> tuple[tuple, Array]:
-        """Run the function, and return a tuple of the chunks' results, and an array of positions.
+        """Call `function` on each chunk's share of the `rows` and `vectors`, in the workers.
 
-        The results follow the order of X. If they are joined end to end, taking those positions
-        puts them in the order of `rows`.
+        Return a tuple of the chunks' results, which follow the order of X, and a permutation.
+        Indexing the concatenated results by that permutation puts them in the order of `rows`.
         """
         import dask
 
@@ -608,12 +634,19 @@ class DaskBlocks:
         return dask.compute(*tasks), np.argsort(order)
 
     def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Run the function, and join its results along their last axis, in the order of `rows`."""
+        """Call `function` on each chunk's share of the `rows` and `vectors`, and join the results.
+
+        Each result has an entry for each of its rows along the last axis. They are concatenated
+        along that axis, in the order of `rows`.
+        """
         pieces, order = self.collect(function, rows, *vectors)
         return np.concatenate(pieces, axis=-1)[..., order]
 
     def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Run the function, and add its results four at a time, so that no worker holds all."""
+        """Call `function` on each chunk's share of the `rows` and `vectors`, and sum the results.
+
+        The sum is a tree reduction, four results at a time, so that no worker holds them all.
+        """
         import dask
 
         tasks, _ = self._tasks(function, rows, vectors)

@@ -33,14 +33,14 @@ from .containers import (
 )
 from .table import Column, Table
 
-# From here up, floats do not tell integer IDs apart.
+# From this size up, floats do not tell integer IDs apart.
 _EXACT_INTEGERS = 2**53
 # A container may hold itself, so those that are nested more deeply than this are left to pickle.
 _MAX_NESTING = 3
 # This many cells are hashed at a time, so that the temporary arrays stay in the processor's cache.
 _CELLS_AT_ONCE = 2**15
 
-# A sketch keeps this many keys.
+# A sketch keeps the smallest this many of the training rows' keys.
 _SKETCH_SIZE = 512
 # At most this share of random splits into training and test rows is mistaken for a leak. None is,
 # if no row repeats.
@@ -57,8 +57,9 @@ _NEAR = 0.05
 def row_keys(X: Data | Table, step: float = 0.0) -> Array:
     """Return a uint64 hash of each row, which equal rows share whichever library holds them.
 
-    It is the sum, modulo 2**64, of a hash of each cell's value and its column's position. With a
-    `step`, numbers are first rounded to its multiples, so that rounding errors rarely change a key.
+    This *key* lets a fit merge, order and recognise rows. It is the sum over the row's entries,
+    modulo 2**64, of hash(value, position of the column). If `step` is not 0, numbers are first
+    rounded to its multiples, so that rounding errors rarely change a key.
     """
     if is_distributed(X):
         return map_chunks(partial(row_keys, step=step), X)
@@ -80,9 +81,10 @@ def row_keys(X: Data | Table, step: float = 0.0) -> Array:
 
 
 def _number_keys(table: Table, is_number: Array, step: float) -> Array:
-    """Return the part of each of the `row_keys` that comes from the columns that `is_number` marks.
+    """Return, for each row, the sum of the hashes of its numeric entries, modulo 2**64.
 
-    The numbers are rounded to multiples of `step`, unless that is 0.
+    `row_keys` adds this to the hashes of the other entries. `is_number` marks the numeric columns.
+    The numbers are first rounded to multiples of `step`, unless that is 0.
     """
 
     def bits(values: Array) -> Array:
@@ -109,7 +111,10 @@ def _number_keys(table: Table, is_number: Array, step: float) -> Array:
 
 
 def cell_keys(X: Tabular) -> Array:
-    """Return a uint64 for each cell, in the shape of X. Within a column, equal cells share it."""
+    """Return a uint64 hash of each entry of X, in an array of the same shape.
+
+    Equal entries of a column have equal hashes, so its repeats can be counted whatever its dtype.
+    """
     table = Table(X)
     if table.is_number.all():
         return float_bits(table.numbers(np.arange(table.shape[1])))
@@ -117,12 +122,12 @@ def cell_keys(X: Tabular) -> Array:
 
 
 def mixed_seed(seed: int, keys: Array, *vectors: Array) -> int:
-    """Mix a hash of some rows into a seed. The result has 32 bits, and ignores the rows' order.
+    """Return a 32-bit seed that depends on `seed` and on the data, but not on the rows' order.
 
-    A fixed seed picks the same positions from every data set, and in sorted rows those are not a
-    random choice. The mixed seed differs between data sets, and is the same for the same rows.
-    `keys` are the `row_keys`. Each of the `vectors`, such as the labels, has a further number for
-    every row.
+    A fixed seed picks the same positions from every data set, and if the rows are sorted, those are
+    not a random sample. The result differs between data sets, yet is reproducible for the same
+    rows. `keys` has a hash of each row, from `row_keys`. Each of the `vectors`, such as the labels,
+    has one more value for each row, which is hashed with it.
     """
     for vector in vectors:
         keys = scramble(keys) + row_keys(vector)
@@ -148,10 +153,10 @@ def float_bits(values: Array) -> Array:
 
 
 def _salted(bits: Array, positions: Array | int) -> Array:
-    """Mix the `bits` of some cells' values with the `positions` of their columns.
+    """Return a hash of each entry's value, given as uint64 `bits`, and its column's position.
 
-    Without this, the rows (1, 2) and (2, 1) would have one key. A zero still gives 0, so that a
-    sparse row, which leaves its zeros out, has the key of the dense one.
+    A row's hash is the sum of these, so without the positions the rows (1, 2) and (2, 1) would
+    collide. A zero gives 0, so a sparse row, which omits its zeros, hashes like the dense one.
     """
     # The factors are made odd, since multiplying by an odd number loses no bits.
     salts = scramble(np.array(positions, np.uint64, ndmin=1) + np.uint64(1)) | np.uint64(1)
@@ -159,7 +164,7 @@ def _salted(bits: Array, positions: Array | int) -> Array:
 
 
 def _hash_column(column: Column) -> Array:
-    """Return a uint64 hash of each cell of a column. Each distinct level is hashed only once."""
+    """Return a uint64 hash of each entry of a column. A repeated category is hashed only once."""
     if column.kind != "level":
         return _hash_objects(column.values)
     cells, positions = column.distinct
@@ -167,7 +172,10 @@ def _hash_column(column: Column) -> Array:
 
 
 def _hash_objects(items: Any, nesting: int = 0) -> Array:
-    """Return a uint64 hash of each item of a collection, which is inside `nesting` others."""
+    """Return a uint64 hash of each item of a collection.
+
+    `nesting` counts the containers that enclose the items, so that the recursion can be limited.
+    """
     if isinstance(items, np.ndarray) and items.dtype.kind == "f":
         return float_bits(items.astype(np.float64))
     hash_text = lru_cache(2**16)(partial(_hash_object, nesting=nesting))  # Words repeat.
@@ -176,10 +184,11 @@ def _hash_objects(items: Any, nesting: int = 0) -> Array:
 
 
 def _hash_object(value: Any, nesting: int) -> int:
-    """Return a 64-bit hash of any object, which is inside `nesting` containers.
+    """Return a 64-bit hash of any object, by its value wherever that is possible.
 
-    A number gets its `float_bits`, and None those of NaN. So a cell has the same hash in a column
-    of objects as in a column of floats.
+    A float or an integer below 2**53 hashes to its float64 bits, and None to those of NaN. So an
+    entry has the same hash in a column of objects as in a column of floats. `nesting` counts the
+    containers that enclose the object, and limits the recursion into them.
     """
     if isinstance(value, str):
         return _digest(value.encode(errors="surrogatepass"))
@@ -212,11 +221,11 @@ def _digest(data: bytes) -> int:
 @stored("row_sketch")
 @dataclass(frozen=True, eq=False)
 class RowSketch:
-    """A small summary of the labelled training rows, by which a model tells them from other rows.
+    """A small summary of the training rows, by which a model recognises them if they come again.
 
     A bound from held-out rows is false if they were trained on, and a model does not keep all its
-    rows to check that. Each method takes rows X, and their labels as integer `codes`. A row's key
-    here is a hash of its values and its label.
+    rows to check that. It keeps a bottom-k (MinHash) sample of their *keys*, where a key is a hash
+    of a row's values and its label. The methods take rows X, and their labels as integer `codes`.
     """
 
     smallest: Array  # The smallest distinct keys, in order, are a random sample of the rows.
@@ -224,12 +233,19 @@ class RowSketch:
     checksum: int  # This is the sum of all the rows' keys, modulo 2**64.
     step: float  # Numbers are rounded to multiples of this before they are hashed.
     label_checksum: int | None  # This is a checksum of all the labels, in their order.
-    leading: Array | None  # These are the first rows, `_projected`, if they have numeric columns.
+    leading: Array | None  # Each of the first rows is projected to one number, if it can be.
     leading_checksum: int | None  # This is a checksum of the labels of those first rows.
 
     @classmethod
     def of(cls, X: Data, codes: Array) -> "RowSketch":
-        """Summarise the training rows X, whose labels are `codes`."""
+        """Summarise the training rows, so that the model can recognise them without storing them.
+
+        That lets it detect a "held-out" set that was in fact trained on. `codes` has an integer
+        label for each row of X. Each row is hashed with its label, and the smallest `_SKETCH_SIZE`
+        distinct hashes are kept, as a random sample. A transformer may later give slightly
+        different values, and so different hashes. For that case the sketch also keeps checksums of
+        the labels, and a one-dimensional projection of the first `_N_LEADING` rows.
+        """
         X = _thinned(X)
         step = rounding_step(X)
         keys = _labelled_keys(X, codes, step)
@@ -245,21 +261,23 @@ class RowSketch:
         )
 
     def has_labels(self, codes: Array) -> bool:
-        """Tell whether these are the training rows' labels, in their order."""
+        """Tell, by a checksum, whether `codes` are the training rows' labels in the same order."""
         return _checksum(codes) == self.label_checksum
 
     def resembles(self, X: Data, codes: Array) -> bool:
-        """Tell whether these rows begin with the training rows' labels, and nearly their values.
+        """Tell whether X begins with approximately the first training rows, with the same labels.
 
-        This recognises training rows whose keys have changed, because the `transform` of a
-        randomized PCA or of NMF only comes near to its `fit_transform`.
+        This recognises training rows whose hashes have changed, as when the `transform` of a
+        randomized PCA or of NMF only approximates its `fit_transform`. Rows are compared by a
+        one-dimensional projection, which `leading` holds for the first training rows. `codes` are
+        the integer labels of X.
         """
         if self.leading is None or _checksum(codes[: len(self.leading)]) != self.leading_checksum:
             return False
         given = _projected(_thinned(X), len(self.leading))
-        # "Near" is measured against the differences between successive training rows of one class.
-        # Differences between random rows would be too large, since other rows may be sorted in the
-        # same way.
+        # The error is compared with the differences between successive training rows of one class.
+        # Differences between random pairs of rows would be too lenient a scale: if another table
+        # is sorted in the same way, its rows are closer than that to the training rows.
         order = np.argsort(codes[: len(self.leading)], kind="stable")
         differences = np.diff(self.leading[order])[np.diff(codes[order]) == 0]
         if given is None or not len(differences):
@@ -267,17 +285,23 @@ class RowSketch:
         return bool(np.mean((given - self.leading) ** 2) < _NEAR * np.mean(differences**2))
 
     def share_seen(self, X: Data, codes: Array) -> float:
-        """Return the share of these rows that were trained on. For many rows it is an estimate."""
+        """Return the fraction of the rows of X that equal a training row, label (`codes`) included.
+
+        If the sketch keeps only a sample of the training rows' hashes, this is an estimate, from
+        the rows whose hashes lie in the sampled range. It is 0 if there are none.
+        """
         keys = self._comparable(_labelled_keys(X, codes, self.step))
         return float(np.isin(keys, self.smallest).mean()) if len(keys) else 0.0
 
     def overlaps(self, X: Data, codes: Array) -> bool:
-        """Tell whether these are the training rows, or repeat far more of them than by chance.
+        """Tell whether X is the training set, or shares far more rows with it than by chance.
 
-        Where the data repeats some rows, even an honest test set shares some with the training set.
-        So this is a permutation test. Pool the two sets, and count the distinct rows that are in
-        both. A random split would often put all the repeats of a row in one set, while a leak puts
-        them in both every time.
+        Rows are compared by a hash of their values and their labels, `codes`. If the data has
+        duplicates, even an honest test set shares some rows with the training set. So this is a
+        permutation test, with a binomial approximation. The null hypothesis is that the two sets
+        are a random split of their pooled rows, and the statistic is the number of distinct rows in
+        both sets. A random split often puts all the duplicates of a row in one set, while a leak
+        puts them in both every time.
         """
         keys = _labelled_keys(X, codes, self.step)
         if int(keys.sum()) == self.checksum:
@@ -296,18 +320,21 @@ class RowSketch:
         return bool(bdtrc(n_shared - 1, len(repeats), chance) < _FALSE_ALARMS)
 
     def _comparable(self, keys: Array) -> Array:
-        """Return those of some keys that the sketch would hold, had their rows been trained on.
+        """Return those of the row hashes `keys` that lie in the range that the sketch covers.
 
-        A full sketch has dropped the keys above its last one, and so can say nothing of them.
+        The sketch keeps only the smallest `_SKETCH_SIZE` hashes of the training rows. If it is
+        full, it cannot tell whether a row with a larger hash was trained on.
         """
         return keys[keys <= self.smallest[-1]] if len(self.smallest) == _SKETCH_SIZE else keys
 
 
 def rounding_step(X: Data) -> float:
-    """Return the step to which `row_keys` should round the numbers of X, or 0 if it finds none.
+    """Return the step to which the numbers of X are to be rounded before its rows are hashed.
 
-    The same row need not come back bit for bit, since `transform` rounds unlike `fit_transform`.
-    The step is far above such errors, and far below the differences between rows.
+    A transformer's `transform` and `fit_transform` may differ by rounding errors, which would
+    change a row's hash. The step is far above such errors, and far below the differences between
+    rows: it is 2**-26 times a typical difference among 16 of them. It is 0, for no rounding, if no
+    such difference is found.
     """
     values = _numbers(X, evenly_spaced(n_rows(X), 16))
     if values is None:
@@ -321,9 +348,11 @@ def rounding_step(X: Data) -> float:
 
 
 def _thinned(X: Any) -> Data:
-    """Reduce a stack of precomputed Grams to at most 32 entries a row, which are quick to hash.
+    """Subsample a stack of precomputed Grams to at most 32 entries a row, to hash it quickly.
 
-    They are enough to tell the rows apart. Any other X is returned as it is.
+    The stack has shape (n_rows, n_train, n_kernels). The result is a matrix of each row's values at
+    up to 8 training rows and 4 kernels, which suffice to tell the rows apart. Any other X is
+    returned as it is.
     """
     if getattr(X, "ndim", 2) != 3:
         return X
@@ -332,12 +361,19 @@ def _thinned(X: Any) -> Data:
 
 
 def _labelled_keys(X: Data, codes: Array, step: float) -> Array:
-    """Return a hash of each row together with its label's code, as a `RowSketch` holds them."""
+    """Return a uint64 hash of each row together with its integer label, for a `RowSketch`.
+
+    Numbers are first rounded to multiples of `step`. Of a stack of precomputed Grams, only a few
+    entries of each row are hashed.
+    """
     return scramble(row_keys(_thinned(X), step) + codes.astype(np.uint64))
 
 
 def _numbers(X: Data, rows: Array) -> Matrix | None:
-    """Return the numeric columns of some rows, or None if X has none or is a list or in Dask."""
+    """Return the numeric columns of X, at the positions `rows`, as floats.
+
+    Return None if X has no numeric column, is a list, or is in Dask.
+    """
     if isinstance(X, list) or is_distributed(X):
         return None
     table = Table(take_rows(X, rows))
@@ -346,10 +382,11 @@ def _numbers(X: Data, rows: Array) -> Matrix | None:
 
 
 def _projected(X: Data, n_first: int) -> Array | None:
-    """Reduce each of the first rows to one number, or return None if there are no numeric columns.
+    """Project each of the first `n_first` rows to one number, to compare rows approximately.
 
-    The number is the sum of cos(j) times the j-th numeric column, a fixed stand-in for a random
-    projection. Unlike a hash, it changes little when the row changes little.
+    The number is sum_j cos(j) x_j over the numeric columns, or 0 if that is not finite. This is a
+    fixed stand-in for a random projection. Unlike a hash, it changes little when the row does.
+    Return None if X has no numeric column, is a list, or is in Dask.
     """
     values = _numbers(X, np.arange(n_first))
     if values is None:
@@ -364,9 +401,10 @@ def _checksum(codes: Array) -> int:
 
 
 def _chance_of_all_in_set(size: int, total: int, repeats: Array) -> Array:
-    """Return the chance that a random set of `size` rows, out of `total`, has all of k given rows.
+    """Return the probability that a random subset of `size` of `total` rows has k given rows.
 
-    There is a result for each k in `repeats`. It is size! (total - k)! / ((size - k)! total!).
+    There is a result for each k in `repeats`, the numbers of duplicates of some rows. It is size!
+    (total - k)! / ((size - k)! total!), or 0 if k > size.
     """
     rest = np.maximum(size - repeats, 0)
     logs = gammaln(size + 1) - gammaln(rest + 1) - gammaln(total + 1) + gammaln(total - repeats + 1)

@@ -138,17 +138,23 @@ def _indexed(view: Any, table: Any, on: str | None) -> Any:
 
 
 def _as_tuple(label: Any) -> tuple:
-    """Return the parts of an ID or of a column's label. Only a MultiIndex has several."""
+    """Return an ID or a column's label as a tuple, which that of a MultiIndex already is."""
     return label if isinstance(label, tuple) else (label,)
 
 
 def _id_type(value: Any) -> type:
-    """Return the type of an ID, with all numbers as one type, and likewise strings and dates."""
+    """Return `str`, `Real` or `date` if a sample ID is an instance of one, and else its own type.
+
+    Types within such a family, such as int and float, can match in a join, and so count as one.
+    """
     return next((cls for cls in (str, Real, date) if isinstance(value, cls)), type(value))
 
 
 def _require_one_type_of_id(frames: dict) -> None:
-    """Refuse IDs of several types, such as "7" and 7, or numbers and dates, which never match."""
+    """Refuse sample IDs of several types, such as "7" and 7, which a join would never match.
+
+    `frames` maps each view's name to its pandas table, indexed by ID.
+    """
     examples: dict[tuple, str] = {}
     for view, frame in frames.items():
         # One ID of each Python type is enough to look at.
@@ -165,7 +171,8 @@ def _require_one_type_of_id(frames: dict) -> None:
 def _require_common_ids(frames: dict) -> None:
     """Refuse a table that shares no ID with the first, even through a chain of other tables.
 
-    Its IDs are probably spelt in another way, and no sample would have both views.
+    Its IDs are probably spelt in another way, and no sample would have both views. `frames` maps
+    each view's name to its pandas table, indexed by ID.
     """
     first, *apart = frames
     known = set(frames[first].index)
@@ -187,7 +194,8 @@ def _require_common_ids(frames: dict) -> None:
 def _require_one_spelling(frames: dict) -> None:
     """Refuse IDs such as "Ann" and "ann ", which would split one sample into two rows.
 
-    They are allowed if some table has both, since that shows them to be two samples.
+    Such a pair is allowed if some table has both, since that shows them to be two samples. `frames`
+    maps each view's name to its pandas table, indexed by ID.
     """
     spellings = defaultdict(list)
     for sample in dict.fromkeys(sample for frame in frames.values() for sample in frame.index):
@@ -205,9 +213,10 @@ def _require_one_spelling(frames: dict) -> None:
 def _refuse_row_numbers(frames: dict) -> None:
     """Refuse a table whose index only numbers its rows, while a column holds the real IDs.
 
-    `read_csv` gives such a table without `index_col`. Joined by row number, it would pair different
-    samples. A column is taken for IDs if it seems to name the same samples as a column or the index
-    of another table.
+    `read_csv` gives such a table without `index_col`, and a join by row number would pair different
+    samples. `frames` maps each view's name to its pandas table. An unnamed integer index is refused
+    if one of its table's columns seems to name the same samples as a column or the index of another
+    table.
     """
     for view, other in permutations(frames, 2):
         frame = frames[view]
@@ -224,9 +233,10 @@ def _refuse_row_numbers(frames: dict) -> None:
 
 
 def _possible_ids(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
-    """Yield the series of a table that could hold the same IDs as another table's column `label`.
+    """Yield the series of `frame` that could hold the same IDs as another table's column `label`.
 
-    They are its index or column of that name and, if that column `is_text`, any that hold text.
+    The candidates are the index or the column of `frame` that is named `label`. If the other
+    table's column is text (`is_text`), an index or column of text is a candidate under any name.
     """
     if frame.index.name == label or (is_text and frame.index.dtype.kind in "OU"):
         yield frame.index.to_series()
@@ -237,10 +247,11 @@ def _possible_ids(frame: Any, label: Any, is_text: bool) -> Iterator[Any]:
 
 
 def _would_join_otherwise(one: Any, other: Any) -> bool:
-    """Tell whether two series look like sample IDs that pair the rows unlike their indexes do.
+    """Tell whether two series look like sample IDs, on which a join would differ from one by index.
 
-    IDs do not repeat. Two such series of text are suspect even if they share no value. Otherwise at
-    least half of the shorter one's values must be in the other.
+    To look like IDs, each must be free of repeats. Unless both are text, at least half of the
+    shorter one's values must also be in the other. Series that have the same value at every index
+    label give the same join either way, and so give False.
     """
     if len(one) < 2 or not (one.is_unique and other.is_unique) or one.to_dict() == other.to_dict():
         return False
@@ -251,7 +262,9 @@ def _would_join_otherwise(one: Any, other: Any) -> bool:
 def _column_names(frames: dict) -> dict[Any, list[str]]:
     """Return, for each view, the names that its columns get in the joined table.
 
-    A label stays if it is a string that no other table has. Any other becomes "view__label".
+    `frames` maps each view's name to its pandas table. A column keeps its label if that is a string
+    that no other table has, and is otherwise called "view__label". Names that still clash are
+    refused.
     """
     counts = Counter(label for frame in frames.values() for label in frame.columns)
 

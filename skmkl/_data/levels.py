@@ -40,7 +40,7 @@ _FALSE_ALARMS = 1e-4
 # This share is expected even where fit saw none, so that a few rows raise no alarm.
 _LEAST_EXPECTED = 0.02
 
-# This is True inside `expecting_gaps`.
+# This is True inside `expecting_gaps`, and silences those warnings.
 _EXPECTS_GAPS = ContextVar("expects_gaps", default=False)
 # A file may write a boolean as a word or as a digit.
 _TRUTH_VALUES = {"false": "0", "true": "1"}
@@ -48,11 +48,12 @@ _TRUTH_VALUES = {"false": "0", "true": "1"}
 
 @stored("levels")
 class Levels(PlainState):
-    """Numbers the levels of one categorical column, and finds them again in new rows.
+    """Numbers the levels (categories) of one column, and finds them again in new rows.
 
     `levels` lists them, and a level's code is its position there. `cells` are the training column's
-    values. A new cell that is spelt like no level gets the level that has its `_loose_form`, if
-    only one has. So "Male" finds "male", and the genotypes "AA" and "Aa" stay apart.
+    values. A new value that is spelt like no level is matched by its *loose form*, which ignores
+    case and the formatting of numbers, provided that only one level has that form. So "Male" finds
+    "male", while the genotypes "AA" and "Aa" stay apart.
 
     Call the object on a `Column` to get its codes. Iterate over it to get the levels' names.
     """
@@ -95,12 +96,21 @@ class Levels(PlainState):
         return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the levels in the order of their codes, with a stand-in for any not stored."""
+        """Yield the levels' names in the order of their codes.
+
+        A string that only one training row had may identify a person, and is not stored. It is
+        called "rare level <code>".
+        """
         names = {code: _tidied(spelling) for spelling, code in self.codes.items()}
         return (names.get(code, f"rare level {code}") for code in range(self.count))
 
     def __call__(self, column: Column) -> Array:
-        """Return each row's code, or -1 for a level that fit did not see."""
+        """Return the integer code of each row's level, or -1 for a level that fit did not see.
+
+        Warn if far more rows have unknown levels than the training rows suggest. Raise an error if
+        the levels were words in fit and the first unknown value is not text, as after a change of
+        dtype.
+        """
         cells, positions = column.distinct
         matches = [self.codes[c] if c in self.codes else self._search(c) for c in cells]
         codes = np.array(matches, dtype=np.intp)[positions]
@@ -122,10 +132,12 @@ class Levels(PlainState):
         return codes
 
     def _search(self, cell: Any) -> int:
-        """Return the code of a spelling that `codes` lacks, or -1 if it matches no level.
+        """Return the code of the level that a value matches inexactly, or -1 if it matches none.
 
-        It tries the composed Unicode form, then the hash of the loose form, and then that of the
-        level itself.
+        The value is first looked up among the stored spellings, after Unicode normalisation (NFC).
+        Next it is looked up by the hash of its loose form, which ignores case and the formatting of
+        numbers. Levels that share a loose form are found last, by a hash that ignores only stray
+        spaces and Unicode form.
         """
         code = self.codes.get(_composed(cell))
         if code is None:
@@ -142,7 +154,7 @@ def distinct_levels(cells: Array) -> list:
 
 
 def folded(level: Any) -> Any:
-    """Return text without differences of case, spacing or Unicode form. Other values stay."""
+    """Normalise the case, spacing and Unicode form of a string. Return other values unchanged."""
     if not isinstance(level, str):
         return level
     return " ".join(unicodedata.normalize("NFKC", level).casefold().split())
@@ -154,15 +166,19 @@ def _composed(level: Any) -> Any:
 
 
 def _tidied(level: Any) -> Any:
-    """Return the level that a cell stands for. Stray spaces and Unicode forms do not count."""
+    """Normalise a string's whitespace and Unicode form, but not its case. Other values stay.
+
+    Values that are equal after this count as the same category.
+    """
     return " ".join(_composed(level).split()) if isinstance(level, str) else level
 
 
 def _loose_form(level: Any) -> Any:
-    """Return a form of a level that survives being saved to a file and read again.
+    """Return a canonical form of a category, which survives being saved to a file and read again.
 
-    New cells are matched with levels by this form. Text loses its case, 7.0 and "07" become "7",
-    "True" becomes "1", a mark such as "?" becomes None, and a fraction has single precision.
+    New values are matched with the training categories by this form. Text loses its case and stray
+    spaces, 7.0 and "07" become "7", and "True" becomes "1". A mark for a missing value, such as
+    "?", becomes None. A number that is not an integer is rounded to single precision.
     """
     if isinstance(level, str):
         level = folded(level)
@@ -179,17 +195,20 @@ def _loose_form(level: Any) -> Any:
 
 
 def _digest(form: Any, purpose: bytes) -> int:
-    """Return a 64-bit hash by which a level can be matched without being stored.
+    """Return a 64-bit hash of a category's `form`, by which it can be matched without being stored.
 
-    `purpose` keeps the hashes of loose forms apart from those of exact ones. Models store the
-    results, so they must never change.
+    `purpose` is a salt, b"loose" or b"exact", which keeps the hashes of canonical forms apart from
+    those of exact spellings. Saved models hold these hashes, so the function must never change.
     """
     digest = hashlib.blake2b(ascii(form).encode(), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
 def _is_word(level: Any) -> bool:
-    """Tell whether a level is a gap, or text that is neither a number nor a truth value."""
+    """Tell whether a category is None, or text that spells neither a number nor true or false.
+
+    Such a category could not come back from a file as a number.
+    """
     if not isinstance(level, str):
         return level is None
     return not (NUMBER.fullmatch(level) or level.casefold() in _TRUTH_VALUES)
@@ -197,7 +216,7 @@ def _is_word(level: Any) -> bool:
 
 @stored("one_hot_encoding")
 class OneHotEncoding:
-    """Keeps a table's numeric columns, and appends an indicator for each level of the others."""
+    """Keeps a table's numeric columns, and appends a one-hot encoding of its categorical ones."""
 
     numeric: tuple[int, ...]  # These are the positions of the columns of numbers.
     categorical: tuple[int, ...]  # These are the positions of the columns of levels.
@@ -224,11 +243,11 @@ class OneHotEncoding:
         self.levels = list(map(_sorted_levels, self._level_columns(table)))
 
     def transform(self, X: Table | LocalData, marks_new_levels: bool = False) -> Matrix:
-        """Return the rows as floats: the numeric columns, and then the indicators of the levels.
+        """Return the rows as floats: the numeric columns, and then an indicator for each category.
 
-        A level that was not seen in training is all zeros. With `marks_new_levels`, each
-        categorical column gets one more indicator, at the very end, for such a level. It is then as
-        far from each known level as those are from each other.
+        A category that was not seen in training gets all zeros. With `marks_new_levels`, one more
+        indicator for each categorical column is appended at the very end, and is 1 for an unseen
+        category. Such a category is then as far from each known one as those are from each other.
         """
         table = Table.of(X)
         if not self.categorical:
@@ -242,10 +261,10 @@ class OneHotEncoding:
         return Table(sparse.hstack(blocks, format="csr")).floats()
 
     def by_column(self, values: Array) -> Array:
-        """Turn values for the encoded columns, such as importances, into values for the table's.
+        """Sum values for the encoded columns, such as importances, into one for each input column.
 
-        The first axis of `values` follows the columns of `transform`. A categorical column gets the
-        sum over its indicators.
+        The first axis of `values` follows the columns of `transform`, and that of the result
+        follows the input table. A categorical column gets the sum over its indicators.
         """
         if not self.categorical:
             return values
@@ -258,7 +277,11 @@ class OneHotEncoding:
         return sums[np.argsort(self.numeric + self.categorical)]
 
     def _numbers(self, table: Table) -> Matrix:
-        """Return the numeric columns as finite floats. Text is read only if fit had some."""
+        """Return the numeric columns as floats, and refuse any that are missing or infinite.
+
+        Numbers that are written as text, such as "1.5", are parsed only if the training table had
+        some too.
+        """
         if self.has_written_numbers:
             columns = [
                 parse_text(column, "number", "words") if column.kind == "level" else column
@@ -272,7 +295,7 @@ class OneHotEncoding:
         return values
 
     def _level_columns(self, table: Table) -> list[Column]:
-        """Read the categorical columns, and refuse gaps, for which there is no indicator."""
+        """Read the categorical columns. Refuse missing values, for which there is no indicator."""
         columns = list(map(table.levels, self.categorical))
         if labels := [column.label for column in columns if column.missing.any()]:
             remedy = 'Fill the gaps with a level, such as "unknown".'
@@ -281,7 +304,7 @@ class OneHotEncoding:
 
 
 def _sorted_levels(column: Column) -> Levels:
-    """Return a training column's `Levels`, in increasing order. Text beside numbers is refused."""
+    """Number a training column's categories in sorted order. Refuse a mix of text and numbers."""
     levels = distinct_levels(column.values)
     examples = {isinstance(level, str): level for level in reversed(levels)}
     if len(examples) > 1:
@@ -301,9 +324,11 @@ def _indicators(codes: Array, n_levels: int) -> sparse.csr_array:
 
 
 def is_far_more(count: int, n_rows: int, expected: float) -> bool:
-    """Tell whether a batch of new rows has enough gaps or new levels to deserve a warning.
+    """Tell whether enough new rows have missing values, or unseen categories, to deserve a warning.
 
-    `count` of its `n_rows` have them, where the training rows suggest the share `expected`.
+    `count` of the `n_rows` rows have them, and the training rows suggest the fraction `expected`,
+    which is raised to at least `_LEAST_EXPECTED`. The observed fraction must reach both
+    `_TIMES_MORE * expected` and `_LEAST_SHARE`, and pass a one-sided binomial test.
     """
     expected = max(expected, _LEAST_EXPECTED)
     if count < n_rows * max(_TIMES_MORE * expected, _LEAST_SHARE):
@@ -313,7 +338,7 @@ def is_far_more(count: int, n_rows: int, expected: float) -> bool:
 
 
 def warn_of_gaps(labels: list) -> None:
-    """Warn of the columns, if there are any, that have far more gaps than they had in fit."""
+    """Warn that the columns `labels`, if any, have far more missing values than they had in fit."""
     if labels:
         _warn(
             f"Columns {abridged(labels)} are empty in far more of these rows than in fit, so the "
@@ -323,10 +348,10 @@ def warn_of_gaps(labels: list) -> None:
 
 @contextmanager
 def expecting_gaps() -> Iterator[None]:
-    """Silence the warnings of gaps and new levels within the block.
+    """Within the block, silence the warnings that new rows have missing values or new categories.
 
-    The package uses it for rows that have them by design, such as held-out groups and rows with
-    absent views.
+    The package uses it for rows that have them by design, such as held-out groups and rows that
+    lack a whole view.
     """
     token = _EXPECTS_GAPS.set(True)
     try:

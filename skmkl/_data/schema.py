@@ -44,10 +44,12 @@ _MAX_LISTED = 200
 def read_training_rows(
     X: Any, y: Any, *, precomputed: bool, takes_objects: bool
 ) -> tuple[Data, "Schema"]:
-    """Return a user's X in the form that the kernels read, and the schema for later rows.
+    """Return a user's X in the form that the kernels read, and a schema to check later rows by.
 
+    The schema records whether X was a table, a list or a stack of Grams, and which columns it had.
     `precomputed` says whether X is a stack of Grams, and `takes_objects` whether every kernel can
-    read a list of objects. y, which may be None, only gives the size that a stack must have.
+    read a list of objects, such as strings. y may be None, and is used only to check a stack's
+    size.
     """
     if precomputed:
         stack = as_stack(X)
@@ -70,7 +72,7 @@ class ListSchema:
         return {}
 
     def read(self, X: Any, reader: str | None) -> list:
-        """Return new rows as a list with one object for each."""
+        """Return new rows as a list with one object for each. `reader` is unused by this schema."""
         return as_list(X)
 
 
@@ -88,10 +90,11 @@ class StackSchema:
         return _feature_attributes(self.n_train, self.labels)
 
     def read(self, X: Any, reader: str | None) -> Array:
-        """Return the kernels between new rows and the training rows as a stack, or refuse them.
+        """Check precomputed kernel values of new rows, and return them as (n_rows, n_train, depth).
 
-        `reader` is the estimator's name, for messages. It is None for the estimator's `kernel_`,
-        which only combines the Grams, and so takes any number of columns.
+        `depth` is the number of kernels. `reader` is the estimator's name, for messages. It is None
+        if the caller is the estimator's fitted `kernel_`, which only combines the Grams, and so
+        accepts any number of columns in place of n_train.
         """
         stack = as_stack(X)
         n_rows, given, _ = stack.shape
@@ -121,11 +124,12 @@ class TableSchema:
         return _feature_attributes(self.width, self.labels)
 
     def read(self, X: Any, reader: str | None) -> Data:
-        """Return new rows with the training columns, or refuse them.
+        """Check that new rows have the columns of the training table, and return them.
 
-        `reader` is the estimator's name, for messages, or None if its `kernel_` is reading. If only
-        one of X and the training rows has column names, the columns are matched by position, with
-        scikit-learn's warning.
+        If views may be absent, the columns of a view that X leaves out are added as NaN. If only
+        one of X and the training table has column names, the columns are matched by position, with
+        scikit-learn's warning. `reader` is the estimator's name, for messages. It is None if the
+        caller is the estimator's fitted `kernel_`, which gives no such warning.
         """
         X = as_dask_data(X) if is_distributed(X) else as_table(X)
         given = _labels(X)
@@ -142,9 +146,10 @@ class TableSchema:
         return X
 
     def _with_absent_views(self, X: Any, given: list, known: list) -> Data:
-        """Give a table that lacks whole views those columns, as NaN. Refuse any other change.
+        """Return X with the columns of the views that it wholly lacks added, as NaN.
 
-        `given` are the labels of X, and `known` those of the training table.
+        `given` are the column labels of X, and `known` those of the training table. Any other
+        difference between them is refused. So are absent views, unless the model allows them.
         """
         views = ([known[position] for position in view] for view in self.views)
         at_hand = set(given)
@@ -170,7 +175,7 @@ def _labels(X: Any) -> list | None:
 
 
 def _are_names(labels: list | None) -> TypeGuard[list[str]]:
-    """Tell whether scikit-learn would take these labels as feature names."""
+    """Tell whether column labels are all strings, which scikit-learn requires of feature names."""
     return labels is not None and all(isinstance(label, str) for label in labels)
 
 
@@ -278,9 +283,9 @@ class ColumnFinder:
         return selector(self.X)
 
     def _under(self, name: Any) -> list[int]:
-        """Return the positions of the columns that a name stands for in a pandas MultiIndex.
+        """Return the positions of the columns that `name` selects in a pandas MultiIndex, or [].
 
-        The name is a whole label, which is a tuple, or its first part. Anything else gives [].
+        The name may be a whole label, which is a tuple, or a string from the index's first level.
         """
         is_label = isinstance(name, tuple) and all(isinstance(part, Hashable) for part in name)
         return self.nested.get(name, []) if is_label or isinstance(name, str) else []
@@ -300,10 +305,10 @@ class ColumnFinder:
 
 
 def as_selection(columns: Any) -> Any:
-    """Return the columns that a dict of views gives for one view, ready for `ColumnFinder`.
+    """Normalise the columns that a user's dict of views lists for one view, for `ColumnFinder`.
 
-    A lone column becomes a list, so that it is read as a table. A set is sorted, so that the model
-    does not depend on its order.
+    A lone name or position becomes a list, so that it selects a table and not a vector. A set is
+    sorted, so that the model does not depend on its iteration order.
     """
     if isinstance(columns, Set):
         return sorted(columns, key=str)
@@ -311,9 +316,9 @@ def as_selection(columns: Any) -> Any:
 
 
 def require_columns(views: Mapping[str, Any], X: Data) -> None:
-    """Refuse views that name columns which the table lacks, and list all of those in one error.
+    """Refuse views that name columns which the table X lacks, and list those names in one error.
 
-    `views` maps each view's name to its selection of columns.
+    `views` maps each view's name to its selection of columns. Only a data frame is checked.
     """
     if not is_frame(X):
         return
@@ -359,7 +364,7 @@ def restrict_views(views: Any, X: Any) -> Any:
     known = ColumnFinder(X)
 
     def is_lost(columns: Any) -> bool:
-        """Tell whether a selection has names, of which the table has none."""
+        """Tell whether a selection lists column names, and the table has none of them."""
         return {name in known for name in _names(columns)} == {False}
 
     def kept(columns: Any) -> Any:
@@ -380,6 +385,6 @@ def restrict_views(views: Any, X: Any) -> Any:
 
 
 def _names(columns: Any) -> list[str]:
-    """Return the names in a selection of columns. A slice or a callable has none."""
+    """Return the column names that a selection lists. A slice or a callable lists none."""
     is_listed = isinstance(columns, Collection) and not isinstance(columns, str)
     return [str(name) for name in (columns if is_listed else [columns]) if isinstance(name, str)]

@@ -70,9 +70,10 @@ _NUMBERS = (Real, Decimal, np.bool_)
 class Column:
     """One column of X, in the same form whichever library held it.
 
-    `values` has an entry for each row. Numbers and booleans are floats. So are durations, as
-    seconds, and times, as seconds since 1970 on their own clock, which means as written and not in
-    UTC. Their gaps are NaN. Levels and other things are objects, whose gaps are None.
+    `values` has an entry for each row. For the kinds "number" (booleans included), "duration" and
+    "time" they are floats, with NaN where a value is missing. Durations are in seconds. Times are
+    seconds since 1970 in local wall-clock time, as written, and not in UTC. For the kinds "level"
+    (categories) and "other" they are Python objects, with None where a value is missing.
     """
 
     label: Any
@@ -85,7 +86,7 @@ class Column:
 
     @property
     def missing(self) -> Array:
-        """A mask of the rows that have a gap."""
+        """A mask of the rows whose value is missing."""
         if self.kind != "level":
             return null_cells(self.values)
         cells, positions = self.distinct
@@ -94,7 +95,7 @@ class Column:
 
     @cached_property
     def distinct(self) -> tuple[list, Array]:
-        """The distinct cells of a column of levels, and each row's position among them."""
+        """The distinct values of a categorical column, and each row's position among them."""
         cells = self.values.tolist()
         positions = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
         return list(positions), np.fromiter(map(positions.get, cells), np.intp, len(cells))
@@ -106,7 +107,7 @@ class Column:
 
 
 class Table:
-    """A reader of X, which converts nothing before it is asked for, and is shared by the kernels.
+    """A lazy reader of X, which the kernels share so that each conversion is done only once.
 
     A vector is one column. A list is read as rows of numbers by `floats`, and as one object for
     each row by `objects` and `missing`. X is not checked, unless by `Table.checked`.
@@ -143,7 +144,7 @@ class Table:
 
     @cached_property
     def data(self) -> Any:
-        """X with two dimensions. If sparse, it is float CSR, with no repeated or zero entries."""
+        """X with two dimensions. If sparse, it is float CSR with no duplicates or stored zeros."""
         X = as_2d(self.native)
         if issparse(X):
             X = csr_array(X, dtype=np.float64)
@@ -179,22 +180,22 @@ class Table:
 
     @cached_property
     def _frame(self) -> nw.DataFrame:
-        """X in narwhals. Wrapping a wide table is slow, so it is done once."""
+        """X wrapped in narwhals. Wrapping a wide table is slow, so it is done once."""
         return as_frame(self.data)
 
     @cached_property
     def _by_column(self) -> Any:
-        """X in the form from which `take_columns` is quickest."""
+        """X in the form that is quickest to slice by column, such as CSC for a sparse matrix."""
         if self.has_labels and not self._pandas_dtypes:
             return self._frame
         return self.data.tocsc() if issparse(self.data) else self.data
 
     @cached_property
     def _cells(self) -> Array | None:
-        """All the entries of X as one 2-D array where that is cheap, and otherwise None.
+        """All the entries of X as one 2-D array, or None if that would be costly.
 
-        It is cheap if X is an array, or a few rows of pandas. Those rows are thus converted once,
-        for all the kernels that read them.
+        It is cheap if X is an array already, or a pandas table of at most `_FEW_ROWS` rows. Such a
+        table is thus converted once, for all the kernels that read it.
         """
         X = self.data
         if self.shape[0] <= _FEW_ROWS and self._pandas_dtypes:
@@ -240,7 +241,10 @@ class Table:
         return map(self.column, range(self.shape[1]) if positions is None else map(int, positions))
 
     def levels(self, position: int) -> Column:
-        """Read a column that held levels in fit, even if these cells look like numbers or times."""
+        """Read a column as categories, even if its values here look like numbers or times.
+
+        This is for new rows of a column that was categorical in fit.
+        """
         column = self.column(position)
         if column.kind == "level":
             return column
@@ -248,14 +252,14 @@ class Table:
         return Column(column.label, "level", cells)
 
     def holds_numbers(self) -> Array:
-        """Tell for each column whether it holds numbers, by its dtype or else by its cells."""
+        """Return a mask of the numeric columns, judged by dtype or else by their values."""
         holds_numbers = self.is_number.copy()
         unclear = self.columns(np.flatnonzero(~self.is_number))
         holds_numbers[~self.is_number] = [column.kind == "number" for column in unclear]
         return holds_numbers
 
     def numbers(self, positions: Array) -> Array:
-        """Return the columns at some positions as new dense floats. `is_number` must mark them."""
+        """Return a dense float copy of the columns at `positions`, all of numeric dtype."""
         if self._cells is not None:
             with suppress(TypeError):  # pandas' NA cannot be cast, and is handled below.
                 return self._cells[:, positions].astype(np.float64)
@@ -266,13 +270,14 @@ class Table:
 
     @cached_property
     def _all_numbers(self) -> Array:
-        """The columns that `is_number` marks, as floats. This may be a view of X."""
+        """The columns of numeric or boolean dtype, as floats. This may share memory with X."""
         return _to_floats(take_columns(self._by_column, marked_columns(self.is_number)))
 
     def floats(self) -> Matrix:
         """Return X as C-contiguous floats, or as a CSR matrix if it is sparse and wide.
 
-        Gaps are NaN. The result may be X itself, so it must not be changed.
+        Missing values are NaN, and columns that are not numeric are refused. The result may be X
+        itself, so it must not be changed.
         """
         X: Any = self._numeric_cells() if self.has_labels else self.data
         if issparse(X):
@@ -298,7 +303,7 @@ class Table:
         return np.column_stack([column.values for column in columns])
 
     def finite_floats(self) -> Matrix:
-        """Return the `floats`, after refusing NaN and any value whose square is infinite."""
+        """Return X as floats. Refuse NaN, and values so large that squares could overflow."""
         values = self.floats()
         self.require_finite(values, range(values.shape[1]))
         return values
@@ -344,7 +349,7 @@ class Table:
         return np.column_stack([column.missing for column in self.columns()])
 
     def missing_rows(self) -> Array:
-        """Return a mask of the rows that hold nothing but gaps, such as those that lack a view."""
+        """Return a mask of the rows in which every value is missing, as when a view is absent."""
         if self.has_labels and self._cells is None:
             # Most rows have a first cell, and their other columns need not be read.
             is_empty = self.column(0).missing
@@ -360,11 +365,11 @@ class Table:
 
 
 class _UncutColumns(Table):
-    """A selection of columns from a few rows of pandas, which spares making a new DataFrame.
+    """A selection of columns from a few rows of pandas, which avoids building a new DataFrame.
 
-    Making one takes longer than predicting a few rows. So the columns are read from the array into
-    which the `whole` table was converted. They are cut from the DataFrame only when `native` is
-    asked for, as for a user's transformer.
+    Building one takes longer than predicting a few rows. So the columns are read from the array
+    into which the `whole` table was converted. They are sliced from the DataFrame only when
+    `native` is asked for, as for a user's transformer.
     """
 
     def __init__(self, whole: Table, columns: int | tuple[int, ...]) -> None:
@@ -432,7 +437,7 @@ def object_array(items: Any) -> Array:
 
 
 def read_array(label: Any, values: Array) -> Column:
-    """Return a numpy vector of any dtype as a `Column` with this label. Its values are a copy."""
+    """Copy a numpy vector of any dtype into a `Column`, with times and durations as seconds."""
     if values.dtype.kind in "biuf":
         return Column(label, "number", values.astype(np.float64))
     if values.dtype.kind == "M":
@@ -445,7 +450,8 @@ def read_array(label: Any, values: Array) -> Column:
 def _read_objects(label: Any, cells: Array) -> Column:
     """Return a vector of Python objects as a `Column`, whose kind follows from their types.
 
-    The gaps in `cells` are set to None in place. A column with nothing but gaps counts as numbers.
+    Missing values in `cells` are set to None in place. A column in which all are missing counts as
+    numeric.
     """
     if set(map(type, cells)) == {str}:
         return Column(label, "level", cells)
@@ -468,7 +474,10 @@ def _read_objects(label: Any, cells: Array) -> Column:
 
 
 def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
-    """Return Python's dates, datetimes or timedeltas as a `Column` of seconds. None is a gap."""
+    """Return Python's dates, datetimes or timedeltas as a `Column` of seconds, with NaN for None.
+
+    Times stay in wall-clock time. Their zones and UTC offsets are recorded beside them.
+    """
     seconds = np.array([np.nan if cell is None else _seconds(cell) for cell in cells])
     zoned = {row: cell for row, cell in enumerate(cells) if getattr(cell, "tzinfo", None)}
     offsets = np.full(len(cells), np.nan)
@@ -478,7 +487,7 @@ def _read_times(label: Any, kind: Kind, cells: Array | list) -> Column:
 
 
 def _seconds(cell: date | timedelta) -> float:
-    """Return the seconds since 1970 of a time as written, whatever its zone, or of a duration."""
+    """Return a duration in seconds, or a time in seconds since 1970 with its zone ignored."""
     if isinstance(cell, timedelta):
         return cell / timedelta(seconds=1)  # `total_seconds` would drop pandas' nanoseconds.
     moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
@@ -486,7 +495,7 @@ def _seconds(cell: date | timedelta) -> float:
 
 
 def _read_pandas_text(label: Any, series: Any) -> Column:
-    """Return a long pandas series of strings or objects as a `Column`, without narwhals."""
+    """Return a pandas series of strings or objects as a `Column`, faster than through narwhals."""
     if series.dtype == object:
         return read_array(label, series.to_numpy())
     # Equal strings become one object, which is then made, hashed and looked up only once.
@@ -521,7 +530,7 @@ def _read_series(series: nw.Series) -> Column:
 
 
 def _series_cells(series: nw.Series) -> Array:
-    """Return a series as Python objects, with None in the gaps."""
+    """Return a series as an array of Python objects, with None for each missing value."""
     cells = object_array(series.to_list())
     cells[null_cells(cells)] = None
     return cells
@@ -533,7 +542,7 @@ def _is_numeric(dtype: Any) -> bool:
 
 
 def _to_floats(X: Any) -> Array:
-    """Convert a table or a sparse matrix whose dtypes are all numeric. The result may be a view."""
+    """Return an all-numeric table or sparse matrix as dense floats, which may share its memory."""
     if issparse(X):
         return X.toarray()
     if isinstance(X, nw.DataFrame) or not is_pandas_dataframe(X):

@@ -48,11 +48,12 @@ _COMMON = 0.15
 
 
 def in_one_order(X: Any, *others: Any) -> tuple:
-    """Return X and the `others`, such that their rows match by position.
+    """Check that the rows of X pair by position with those of the `others`, and return them all.
 
     The `others` are y, the weights and the groups, in that order, and any may be None. They are
     refused if a pandas index, or a merge or shuffle that Dask has yet to compute, shows that their
-    order is not that of X. Local data is returned as it is.
+    order is not that of X. If they come from the same pending merge or shuffle as a Dask DataFrame
+    X, they are computed together with X, which fixes one order. Local data is returned as it is.
     """
     given = dict(zip(("y", "sample_weight", "groups"), others, strict=False))
     vectors = {name: v for name, v in given.items() if v is not None and not np.isscalar(v)}
@@ -71,9 +72,10 @@ def in_one_order(X: Any, *others: Any) -> tuple:
 
 
 def require_same_order(X: Any, **others: Any) -> None:
-    """Refuse pandas objects, such as X, y and the weights, that list their rows in two orders.
+    """Refuse pandas objects, such as X, y and the weights, whose indexes are in different orders.
 
-    The keywords name the objects in the message. Anything that has no index passes.
+    Rows are paired by position, so they would be mismatched. The keywords name the objects in the
+    message. Anything that has no index passes.
     """
     indexes = {name: v.index for name, v in {"X": X, **others}.items() if _is_pandas(v)}
     for first, second in combinations(indexes, 2):
@@ -91,7 +93,10 @@ def _is_pandas(values: object) -> bool:
 
 
 def _is_reordered(first: Any, second: Any) -> bool:
-    """Tell whether the labels that two pandas indexes share come in different orders."""
+    """Tell whether two pandas indexes of equal length list their shared labels in different orders.
+
+    Integer indexes that share only some of their labels give False.
+    """
     if len(first) != len(second) or first.equals(second):
         return False
     # Indexes of unlike kinds, such as dates and row numbers, have no labels to compare.
@@ -101,9 +106,9 @@ def _is_reordered(first: Any, second: Any) -> bool:
     in_second = second[second.isin(first)]
     if len(in_first) == len(in_second) == len(first):
         return in_first.tolist() != in_second.tolist()
-    # Only some labels are shared. After reset_index, row numbers meet another table's by chance.
-    # Names and dates do not, and so they show a wrong order even in the rows that a splitter has
-    # taken by position.
+    # Only some labels are shared. Integers may be row numbers from reset_index, which match another
+    # table's by chance. Names and dates do not match by chance, so they reveal a wrong order even
+    # in the subset of rows that a splitter has taken by position.
     are_row_numbers = first.dtype.kind in "iu"
     return not are_row_numbers and in_first.unique().tolist() != in_second.unique().tolist()
 
@@ -111,8 +116,9 @@ def _is_reordered(first: Any, second: Any) -> bool:
 def _require_same_lazy_index(X: Any, vectors: dict[str, Any]) -> None:
     """Refuse y, weights or groups whose index shows that they are not in the order of X.
 
-    X is a Dask DataFrame, and `vectors` holds the others by name. A lazy one must have just the
-    index of X. A pandas one is held to `require_same_order`. Unequal lengths are reported later.
+    X is a Dask DataFrame, and `vectors` holds the others by name. One that is in Dask must have
+    exactly the index of X. One that is in pandas must not list the labels of X in another order.
+    Unequal lengths are reported later.
     """
     import dask
 
@@ -150,7 +156,7 @@ def _computed_together(X: Any, vectors: dict[str, Any]) -> tuple[DaskTable, dict
 
 
 def _unpaired(name: str, cause: str) -> ValueError:
-    """Return the error for a Dask vector, such as "y", whose rows cannot be paired with X's."""
+    """Return the error that the rows of a Dask X cannot be paired with those of `name`, e.g. y."""
     return ValueError(
         f"The rows of X cannot be paired with those of {name}, since {cause}. Keep {name} as a "
         "column through every merge and shuffle, and then take both from that one frame."
@@ -158,7 +164,10 @@ def _unpaired(name: str, cause: str) -> ValueError:
 
 
 def read_labels(reader: str, y: Any, X: Data) -> tuple[Array, Array]:
-    """Check a classifier's y, and return the sorted classes and each row's position among them."""
+    """Check a classifier's y, and return the sorted classes and each row's position among them.
+
+    `reader` is the estimator's name, for messages.
+    """
     y = plain_labels(target_vector(reader, y, X, dtype=None))
     # scikit-learn's check is slow, and has nothing to say of integers or strings that repeat.
     if y.dtype.kind not in "biuU" or len(np.unique(y)) > len(y) / 2:
@@ -180,9 +189,9 @@ def read_labels(reader: str, y: Any, X: Data) -> tuple[Array, Array]:
 def read_targets(reader: str, y: Any, X: Data) -> tuple[Array | None, Array]:
     """Check a regressor's y, and return it in a form that has one number for each row.
 
-    For one target, return None and its values. For several, return the distinct rows of y, of shape
-    (n_distinct, n_targets), and each row's position among those. A fit can then merge and order its
-    rows by that one number, as it does by a class.
+    For one target, return `(None, y)`. For several, return the distinct rows of y, of shape
+    (n_distinct, n_targets), and each row's index among those. A fit can then merge and order its
+    rows by that index, as it does by a class. `reader` is the estimator's name, for messages.
     """
     values = np.asarray(_unwrapped(_fetched(reader, y)))
     if values.ndim != 2 or values.shape[1] == 1:
@@ -195,7 +204,10 @@ def read_targets(reader: str, y: Any, X: Data) -> tuple[Array | None, Array]:
 
 
 def target_vector(reader: str, y: Any, X: Data, dtype: DTypeLike | None) -> Array:
-    """Return one target for each row of X: finite floats or, if `dtype` is None, labels."""
+    """Check y, and return a target for each row: finite floats, or labels if `dtype` is None.
+
+    `reader` is the estimator's name, for messages.
+    """
     are_labels = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU" and dtype is None
     if are_labels and len(y) == n_rows(X):
         return y  # scikit-learn's checks would take a tenth of a small fit.
@@ -206,7 +218,7 @@ def target_vector(reader: str, y: Any, X: Data, dtype: DTypeLike | None) -> Arra
 
 
 def checked_targets(y: Array, dtype: DTypeLike | None) -> Array:
-    """Return an array of targets as finite floats, or as labels if `dtype` is None. Refuse gaps."""
+    """Return targets as finite floats, or as labels if `dtype` is None. Refuse missing values."""
     if y.dtype.kind in "OmM" and null_cells(y).any():
         raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     if dtype is not None and y.dtype.kind in "mM":
@@ -223,9 +235,10 @@ def checked_targets(y: Array, dtype: DTypeLike | None) -> Array:
 
 
 def plain_labels(y: Array) -> Array:
-    """Give labels that are all booleans or numbers their own dtype, if they are held as objects.
+    """Convert an object array of booleans or numbers to their own dtype. Other labels stay.
 
-    pandas leaves them as objects after a gap is dropped, and scikit-learn would refuse those.
+    pandas leaves such labels as objects after their missing values are dropped, and scikit-learn
+    would refuse them.
     """
     are_numbers = y.dtype == object and all(isinstance(label, Real | np.bool_) for label in y)
     return np.array(y.tolist()) if are_numbers else y
@@ -240,7 +253,7 @@ def label_codes(y: Array) -> tuple[Array, Array]:
 
 
 def _fetched(reader: str, y: Any) -> Any:
-    """Refuse a y that is None, and compute one that is in Dask."""
+    """Return y, computed if it is in Dask. Refuse None, naming the estimator `reader`."""
     if y is None:
         raise ValueError(f"{reader} requires y to be passed, but the target y is None.")
     return y.compute() if is_distributed(y) else y
@@ -307,9 +320,9 @@ def group_codes(groups: Any, n_rows: int) -> Array:
 
 
 def shared_groups(groups: Any, n_rows: int) -> Array | None:
-    """Return each row's group, numbered from 0, or None if the groups change nothing.
+    """Return each row's group, numbered from 0, or None if no two rows share a group.
 
-    That is so if none are given, or if no two rows share one.
+    Groups of one row each are the same as no groups, so `groups=None` gives None too.
     """
     if groups is None:
         return None
@@ -347,7 +360,8 @@ class Outcomes:
 def read_outcomes(reader: str, y: Any, X: Data) -> Outcomes:
     """Check the y of a survival model, and return its times and events.
 
-    y is a table with the columns "time" and "event", or a structured array of two fields.
+    y is a table with the columns "time" and "event", or a structured array of two fields. `reader`
+    is the estimator's name, for messages.
     """
     time, event = _time_and_event(_fetched(reader, y))
     _require_one_for_each_row(time.values, X)
@@ -386,13 +400,16 @@ def read_times(times: Any, are_durations: bool) -> Array:
 
 
 def is_survival(y: Any) -> bool:
-    """Tell whether y has just the columns "time" and "event", or is an array of two fields."""
+    """Tell whether y has exactly the columns "time" and "event", or is a two-field record array."""
     names = _field_names(y)
     return sorted(names) == ["event", "time"] or (isinstance(y, np.ndarray) and len(names) == 2)
 
 
 def refuse_survival(reader: str, y: Any, advice: str = "") -> None:
-    """Refuse survival outcomes as the y of another estimator. `advice` ends the message."""
+    """Refuse survival outcomes as the y of the estimator named `reader`, which ignores censoring.
+
+    `advice` is appended to the message.
+    """
     if is_survival(y):
         raise ValueError(
             f"y looks like survival outcomes, a time and an event for each row, and {reader} knows "
@@ -408,7 +425,11 @@ def _field_names(y: Any) -> list[str]:
 
 
 def _time_and_event(y: Any) -> tuple[Column, Column]:
-    """Return the time and the event of a survival y, found by their names or else their values."""
+    """Split a survival y into its column of times and its column of event indicators, or refuse it.
+
+    They are found by the names "time" and "event". In a structured array with other names, the
+    event is the first field, unless the dtypes or the values show it to be the second.
+    """
     names = _field_names(y)
     if set(names) > {"event", "time"}:
         raise ValueError(
@@ -439,9 +460,9 @@ def _is_binary(column: Column) -> bool:
 
 
 def _checked_times(column: Column, name: str) -> Array:
-    """Return a column of survival times as floats, after refusing dates, gaps and negative times.
+    """Return a column of survival times as floats, which must be finite and not negative.
 
-    `name` is the subject of the messages, such as "The times".
+    Dates are refused, since they are not durations. `name` opens the messages, as "The times" does.
     """
     times = column.values
     if column.kind == "time":
@@ -481,11 +502,12 @@ def _checked_events(column: Column) -> Array:
 
 
 def without_wild_values(y: Array, weights: Array) -> Array:
-    """Return a vector of targets with its outliers, such as 999999 for a gap, clipped.
+    """Return a vector of targets with its extreme outliers, such as a code 999999, clipped.
 
-    Let `low` and `high` be the 1% and 99% quantiles of y, under the rows' `weights`. A value is
-    *wild* if it lies outside them by more than `_WILD` times `high - low`. It is then replaced by
-    the nearer of the two, and all other values stay.
+    Let `low` and `high` be the 1% and 99% quantiles of y under the rows' `weights`, moved inwards
+    where necessary so that a rare minimum or maximum lies outside them. A value is *wild* if it
+    lies outside [low, high] by more than `_WILD * (high - low)`. It is then replaced by the nearer
+    of the two, and all other values stay.
     """
     # The weights are sorted so that their sums round alike in any order of the rows.
     order = np.argsort(weights, kind="stable")
@@ -508,22 +530,26 @@ def without_wild_values(y: Array, weights: Array) -> Array:
 
 
 class Bulk(NamedTuple):
-    """A summary of the ordinary targets, from which a loss takes its scale.
+    """The location and spread of the targets without their outliers, which set a loss's scale.
 
-    It leaves out the *wild* ones, which are the outliers that `without_wild_values` would clip.
+    The outliers, called *wild*, are the values that `without_wild_values` would clip.
     """
 
     centre: float  # This is their weighted mean.
-    reach: float  # None of them is further than this from that mean.
+    reach: float  # This is their largest distance from that mean.
     std: float  # This is their weighted standard deviation.
     n_wild: int  # This many targets are wild.
     farthest: float  # No target, even a wild one, is further than this from the centre.
 
 
 def bulk_of(targets: Array, weights: Array) -> Bulk:
-    """Summarise a vector of targets without its outliers. `weights` are those of the rows."""
+    """Return the weighted mean and the spread of the targets, leaving out extreme outliers.
+
+    A loss takes its scale from these, which one value such as 999999 would otherwise set. The
+    outliers are the values that `without_wild_values` clips. `weights` are those of the rows.
+    """
     is_tame = without_wild_values(targets, weights) == targets
-    # If all the other targets are equal, the rare ones are what is to be learned, and not wild.
+    # If the remaining targets are all equal, the outliers are the signal, so they are kept.
     is_tame |= np.ptp(targets[is_tame]) == 0
     centre = float(np.average(targets[is_tame], weights=weights[is_tame]))
     distances = np.abs(targets - centre)

@@ -96,19 +96,21 @@ _ADVICE = {
 
 
 def interpret_text(column: Column) -> Column:
-    """Read a training column of text as numbers, times or levels, or refuse it as ambiguous.
+    """Decide whether a training column of text holds numbers, times or categories, and parse it.
 
-    Each distinct cell is classed by its form, as in `_FORMS`. The column is parsed if they all have
-    one readable form, apart from gaps. It stays levels if it looks like categories or codes. It is
-    refused if it has many numbers or dates but cannot be parsed, since as levels they would lose
-    their order. A column that is not text is returned as it is.
+    Each distinct string is classed by the pattern that it matches: a number, an ISO date, a
+    formatted amount, a word, and so on. The column is parsed if, apart from marks for missing
+    values, they all match the same parsable pattern. It is returned unchanged, as categories, if it
+    looks like words or like identifiers such as postcodes. It is refused if it has many numbers or
+    dates but cannot be parsed, since as categories they would lose their order. A column that is
+    not text, or has a categorical dtype, is returned unchanged too.
     """
     if column.kind != "level" or column.is_category:
         return column
     forms = _by_form(column)
     gaps = forms.pop("gap", [])
     words = forms.pop("word", [])
-    # What is left are the distinct cells that look like numbers or times.
+    # What is left are the distinct strings that look like numbers or times.
     values = [text for texts in forms.values() for text in texts]
     amounts = filter(None, map(_AMOUNT.fullmatch, forms.get("amount", [])))
     n_units = len({amount["unit"] for amount in amounts})
@@ -123,7 +125,8 @@ def interpret_text(column: Column) -> Column:
         # Two marks, such as "unknown" and "N/A", may be two different answers.
         is_plain = kind in ("number", "time") and not words and len(set(gaps) - {""}) <= 1
         return parse_text(column, kind) if is_plain else column
-    # One word among many values marks their gaps. Several words would lose their differences.
+    # A single word among many values is taken to mean "missing". Several words are not, since they
+    # may mean different things.
     if kind in _READABLE and len(words) <= 1 and all(map(_has_no_digit, words)):
         return parse_text(column, kind, "words")
     # A few common values of mixed forms, such as "1", "2" and "X", are levels.
@@ -144,10 +147,11 @@ def interpret_text(column: Column) -> Column:
 
 
 def _by_form(column: Column) -> dict[str, list[str]]:
-    """Group a text column's distinct cells by their form: a key of `_FORMS`, "gap" or "word".
+    """Group a text column's distinct strings by the first pattern in `_FORMS` that each matches.
 
-    The result is empty as soon as the column is plainly levels, because it has many words or a code
-    such as "007".
+    A mark for a missing value goes under "gap", and a string that matches no pattern under "word".
+    The result is empty if the column is plainly categorical, because it has many words or an
+    identifier such as "007".
     """
     texts = dict.fromkeys(str(cell).strip() for cell in column.distinct[0] if cell is not None)
     max_words = max(_FEW_VALUES, _MAX_WORD_SHARE * len(texts))
@@ -166,9 +170,9 @@ def _has_no_digit(text: str) -> bool:
 
 
 def _are_codes(texts: list[str], n_rows: int) -> bool:
-    """Tell whether strings that all read as numbers are names, such as versions or postcodes.
+    """Tell whether strings that all parse as numbers are identifiers, like versions or postcodes.
 
-    `texts` are the distinct cells of a column of `n_rows` rows.
+    Those are to be read as categories. `texts` are the distinct strings of a column of `n_rows`.
     """
     if len(set(map(float, texts))) < len(texts):  # As numbers, "2.1" and "2.10" would merge.
         return True
@@ -185,12 +189,13 @@ def _are_codes(texts: list[str], n_rows: int) -> bool:
 
 
 def later_gaps(given: Column, interpretation: Column) -> Gaps:
-    """Return which unreadable cells of new rows are to count as gaps, and not be refused.
+    """Decide which unparsable strings in new rows are to be read as missing, and not refused.
 
-    `given` is a training column, and `interpretation` is what `interpret_text` made of it. A fold
-    of a cross-validation may lack the one row that has an unreadable cell. So new rows may hold
-    whatever `interpret_text` would have accepted, had it been among the training rows: anything
-    beside a few values, and a word beside many.
+    `given` is a training column, and `interpretation` is that column after `interpret_text` has
+    parsed it. A training fold may lack the one row that has an unparsable string, so new rows may
+    hold whatever fit would have accepted. The result is "all" (any string) if the parsed column has
+    few distinct values, and "words" (any string without a digit) if it has many. If fit parsed
+    nothing, it is "marks" (only the usual marks for a missing value, such as "?").
     """
     if given.kind == interpretation.kind:  # No text was parsed in fit.
         return "marks"
@@ -199,9 +204,10 @@ def later_gaps(given: Column, interpretation: Column) -> Gaps:
 
 
 def parse_text(column: Column, kind: Kind, gaps: Gaps = "marks") -> Column:
-    """Convert a column of text to the `kind` "number", "time" or "duration" (a time of day).
+    """Parse a column of text as the `kind` "number", "time" or "duration" (a time of day).
 
-    A cell that cannot be read becomes NaN if `gaps` allows it, and is otherwise refused.
+    The usual marks for a missing value, such as "?", become NaN. With `gaps="words"`, so does any
+    unparsable string without a digit, and with "all", any unparsable string. The rest are refused.
     """
     cells, positions = column.distinct
     texts = ["" if cell is None else str(cell).strip() for cell in cells]
@@ -228,7 +234,10 @@ def _seconds_since_midnight(match: re.Match) -> float:
 
 
 def _iso_times(label: Any, matches: list[re.Match | None]) -> Column:
-    """Return a `Column` of times from matches of `_READABLE["time"]`, in which None is a gap."""
+    """Return a `Column` of times from regex matches of ISO 8601 strings. None gives NaN.
+
+    The times stay in wall-clock time, and their UTC offsets are recorded beside them.
+    """
     offsets = np.array([_offset(match) if match and match["zone"] else np.nan for match in matches])
     try:
         clocks = np.array([match["clock"] if match else "NaT" for match in matches], "M8[us]")
@@ -240,23 +249,21 @@ def _iso_times(label: Any, matches: list[re.Match | None]) -> Column:
 
 
 def _offset(match: re.Match) -> float:
-    """Return the seconds by which an ISO time is ahead of UTC."""
+    """Return the UTC offset, in seconds, of a regex match of an ISO 8601 time that has a zone."""
     seconds = 3600.0 * int(match["hours"] or 0) + 60 * int(match["minutes"] or 0)
     return -seconds if match["sign"] == "-" else seconds
 
 
 def _fixed_zones(offsets: Array) -> list[timezone]:
-    """Return a zone for each distinct offset from UTC."""
+    """Return a fixed-offset time zone for each distinct UTC offset, given in seconds."""
     return [timezone(timedelta(seconds=seconds)) for seconds in np.unique(offsets)]
 
 
 def offsets_by_month(column: Column) -> Array | None:
-    """Return the distinct pairs of a time's month, from 0 to 11, and its seconds ahead of UTC.
+    """Return the distinct pairs (month from 0 to 11, UTC offset in seconds) in a column of times.
 
-    The result has shape (n_pairs, 2), or is None if no time has a zone.
-
-    A model stores it for its training rows, to tell later whether new times are on the same local
-    clock, summer time included.
+    The result has shape (n_pairs, 2), or is None if no time has a zone. A model stores it for its
+    training rows, to tell later whether new times are in the same local time, summer time included.
     """
     if column.offsets is None or not (has_zone := ~np.isnan(column.offsets)).any():
         return None
@@ -267,12 +274,13 @@ def offsets_by_month(column: Column) -> Array | None:
 def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -> Column:
     """Convert a column of new times to the time zone of the training rows.
 
-    A model reads the hour as written, so the same instant in another zone would be predicted
-    differently. `zone` names the training rows' only zone, if they had just one, and `offsets` is
-    their `offsets_by_month`. Times stay as they are if they, or the training rows, have no zone.
+    A model reads wall-clock time, so the same instant in another zone would be predicted
+    differently. `zone` names the training rows' zone, or is None unless they had exactly one.
+    `offsets` has their distinct pairs (month, UTC offset), from `offsets_by_month`. If the new
+    times or the training times have no zone, nothing is converted.
 
-    If the training rows had several offsets and no named zone, there is nothing to convert to. New
-    times then stay if they look local, and are otherwise refused.
+    If the training rows had several offsets and no named zone, there is no zone to convert to. New
+    times are then kept if their offsets fit those of training, and are otherwise refused.
     """
     if column.offsets is None or column.zones <= {zone} or (zone is None and offsets is None):
         return column
@@ -297,10 +305,10 @@ def on_training_clock(column: Column, zone: str | None, offsets: Array | None) -
 
 
 def _converted(seconds: Array, offsets: Array, clock: tzinfo) -> Array:
-    """Return times as they would be written in the zone `clock`, in seconds since 1970.
+    """Convert wall-clock times, in seconds since 1970, to wall-clock times in the zone `clock`.
 
-    `seconds` are the times as written now, and `offsets` their seconds ahead of UTC. A time whose
-    offset is NaN has no zone, and stays as it is.
+    `offsets` are their present UTC offsets, in seconds. A time whose offset is NaN has no zone, and
+    stays as it is.
     """
     seconds = seconds.copy()
     epoch = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -312,10 +320,11 @@ def _converted(seconds: Array, offsets: Array, clock: tzinfo) -> Array:
 
 
 def _are_local(column: Column, known: Array) -> bool:
-    """Tell whether new times seem to be local, like those of training rows with several offsets.
+    """Tell whether new times seem to be in local time, judging by their UTC offsets.
 
-    The danger is times that were converted, usually to UTC, whose hours are then shifted. `known`
-    is the training rows' `offsets_by_month`.
+    This is for a model whose training times had several offsets and no named zone. It reads
+    wall-clock time, so times that were converted, usually to UTC, would have the wrong hours.
+    `known` has the training rows' distinct pairs (month from 0 to 11, UTC offset in seconds).
     """
     all_offsets = np.unique(known[:, 1])
 

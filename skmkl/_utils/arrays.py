@@ -35,7 +35,8 @@ def evenly_spaced(length: int, count: int) -> Array:
 def largest(values: Array, count: int) -> Array:
     """Return the positions of the `count` largest values, unsorted.
 
-    Ties go to the first position. `argpartition` breaks them differently on each kind of processor.
+    Ties go to the earliest positions. `np.argpartition` is not used, because it breaks ties
+    differently on each kind of processor.
     """
     if count >= len(values):
         return np.arange(len(values))
@@ -77,7 +78,7 @@ def distinct_rows(matrix: Array) -> tuple[Array, Array]:
 
 
 def offsets(sizes: Array) -> Array:
-    """Return where pieces of these sizes start when they lie end to end, and then their total."""
+    """Return the start of each of some consecutive pieces of these sizes, and then their total."""
     return np.concatenate([[0], np.cumsum(sizes)])
 
 
@@ -93,7 +94,7 @@ def quantiles(values: Array, weights: Array, shares: Any) -> Array:
 
 
 def distribution(values: Array, weights: Array) -> tuple[Array, Array]:
-    """Return the distinct values in order and the total weight of each, as `quantiles` takes."""
+    """Return the sorted distinct values and the total weight of each, as input for `quantiles`."""
     distinct, inverse = np.unique(values, return_inverse=True)
     return distinct, np.bincount(inverse, weights, len(distinct))
 

@@ -36,13 +36,14 @@ def _njit() -> Any:
 
 
 def _compile_checked(dispatcher: Any, compile: Callable[[Any], Any], signature: Any) -> Any:
-    """Compile a loop or load it from the cache, and refuse code that is for other types.
+    """Compile a function or load it from numba's cache, and check that it is for these types.
 
-    The cache takes no lock, so two processes that compile two signatures at once can leave one's
-    code under the other's name. numba would run it, and misread an array of the same item size.
+    The cache takes no lock, so two processes that compile different signatures at once can store
+    the code of one under the name of the other. numba would run it, and misread an array of the
+    same item size.
 
-    This replaces the method `compile` of numba's `dispatcher`, and is given the original. Its
-    OSError makes `compiled.__call__` empty the cache and compile afresh.
+    This function replaces `dispatcher.compile`, whose original is passed as `compile`. On a
+    mismatch it raises OSError, which makes `compiled.__call__` empty the cache and compile afresh.
     """
     entry_point = compile(signature)
     if signature not in dispatcher.signatures:
@@ -65,12 +66,12 @@ class compiled:
 
     @cached_property
     def _callee(self) -> Any:
-        """Return the version that compiled callers link to, which is cached as a part of them."""
+        """The numba function that other compiled functions call. It is cached as a part of them."""
         return self._jit(no_cpython_wrapper=True)
 
     @cached_property
     def _dispatcher(self) -> Any:
-        """Return the version that Python calls, which is cached on disk wherever it can be."""
+        """The numba function that Python calls. It is cached on disk if a folder is writable."""
         try:
             dispatcher = self._jit(cache=True)
         except RuntimeError:  # No folder is writable.

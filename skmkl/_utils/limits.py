@@ -35,14 +35,13 @@ class Limits:
     search_rows: int = 2048
     # With cells, quick pilot fits of this many rows choose the relevances and C.
     pilot_rows: int = 32_000
-    # A large table holds out a single fold. These are the least and the greatest number of folds
-    # that it may be one of.
+    # A large table is split into k folds, of which only one is held out. This is the range of k.
     one_fold_among: tuple[int, int] = (5, 20)
     # The eigenvalues for scaling="tail" are estimated on this many rows.
     tail_rows: int = 2048
     # The chaos complexity is estimated on this many rows.
     estimate_rows: int = 2048
-    # A regressor keeps this many held-out residuals for its quantiles, whose cost is their cube.
+    # A regressor keeps this many held-out residuals for its quantiles, at a cost of O(rows**3).
     residual_rows: int = 1500
     # These are the numbers of rows in the successive steps that learn the relevances. A step costs
     # the cube of its rows, so early steps take few.
@@ -77,7 +76,7 @@ class Limits:
     max_densified_columns: int = 256
     # The trend kernel, which is linear, reads at most this many columns, the most relevant ones.
     max_trend_columns: int = 2000
-    # The trend kernel predicts gaps from the other columns, up to this many columns.
+    # The trend kernel imputes missing values from the other columns, if it has at most this many.
     max_imputed_columns: int = 1000
     # An interaction of columns must raise the log-likelihood by this much to be kept. The best of a
     # few thousand gains less by chance.
@@ -85,12 +84,12 @@ class Limits:
     # `association_test` takes more rows than this in blocks, so that its cost stays linear.
     association_rows: int = 2000
 
-    # Work on fewer kernel values than this does not repay starting a thread.
+    # Work on fewer kernel values than this is not worth the cost of starting a thread.
     worth_threads: float = 5e5
     # Precomputed Grams with fewer values than this in all are read whole, which saves compiling the
     # loops that read parts of them.
     small_stack: float = 4e6
-    # A compiled call reads at most this many values, so that Ctrl-C is soon heard.
+    # A compiled call reads at most this many values, so that Ctrl-C takes effect promptly.
     values_per_call: float = 8e6
     # One call computes the landmark features of this many rows.
     feature_chunk_rows: int = 2048

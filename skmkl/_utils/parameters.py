@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def check_option(name: str, value: Any, options: Collection) -> None:
-    """Refuse a value of the parameter `name` that is not among the options, strings or None."""
+    """Refuse a value of the parameter `name` that is not one of the `options` (strings or None)."""
     if not (value is None or isinstance(value, str)) or value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
@@ -29,10 +29,10 @@ def check_flag(name: str, value: Any) -> None:
 def check_number(
     name: str, value: Any, interval: str, *, integer: bool = False, also: Collection = ()
 ) -> Any:
-    """Return a parameter's value as a float, if it lies in an interval written as "(0, 1]".
+    """Check that the parameter `name` is a number in an `interval` such as "(0, 1]", and return it.
 
-    With `integer`, it must be an integer, and is returned as one. Any other value is refused under
-    the parameter's `name`, unless it is one of `also`, such as "auto" or None.
+    The result is a float. With `integer`, the value must be an integer, and the result is an int.
+    The special values listed in `also`, such as "auto" or None, are returned unchanged.
     """
     if (value is None or isinstance(value, str)) and value in also:
         return value

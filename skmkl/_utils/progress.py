@@ -62,20 +62,20 @@ def progress_bar(verbose: int, tol: float) -> Iterator[None]:
 
 
 def show_stage(name: str) -> None:
-    """Say beside the bar what the fit is doing now."""
+    """Show the name of the fit's current stage beside the progress bar, if one is open."""
     if (progress := _progress.get()) is not None:
         progress.bar.set_postfix_str(name)
 
 
 def show_solving() -> None:
-    """Say that a solve has begun. A search solves many times, so the bar shows their count."""
+    """Show on the progress bar that another solve has begun, with the count of solves so far."""
     if (progress := _progress.get()) is not None:
         progress.n_solves += 1
         show_stage(f"solving (fit {progress.n_solves})")
 
 
 def show_gap(n_iter: int, gap: float) -> None:
-    """Show the solver's step, and fill the bar on a log scale as the duality gap falls to `tol`."""
+    """Show the solver's iteration and duality gap, and fill the bar to log(gap) / log(tol)."""
     if (progress := _progress.get()) is not None:
         bar, tol = progress.bar, progress.tol
         # A gap of 1 or more, or NaN, leaves the bar empty. The 0.5 keeps the divisor from being 0.

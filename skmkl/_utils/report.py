@@ -84,10 +84,10 @@ def count_of(count: int, noun: str) -> str:
 
 
 def _holm(p_values: Array) -> Array:
-    """Adjust p-values for their number by Holm's step-down method, which scipy does not have.
+    """Adjust p-values for multiple testing by Holm's step-down method, which scipy lacks.
 
-    Of m values, the smallest is multiplied by m, the next by m - 1, and so on. None may then be
-    less than the one before it, or more than 1.
+    Of m values, the smallest is multiplied by m, the next by m - 1, and so on. Each is then raised
+    to the running maximum, and capped at 1.
     """
     order = np.argsort(p_values)
     adjusted = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
@@ -109,12 +109,12 @@ class ViewTests(Report):
     notes: tuple[str, ...]  # These sentences are listed under the table.
 
     def _adjusted(self, p_values: Mapping[str, float]) -> dict[str, float]:
-        """Return each view's p-value, by its name, corrected for the number of views tested."""
+        """Adjust the views' p-values, keyed by name, for multiple testing, as `correction` says."""
         adjusted = CORRECTIONS[self.correction][0](np.array([*p_values.values()]))
         return dict(zip(p_values, np.atleast_1d(adjusted).tolist(), strict=True))
 
     def _significant(self, p_values: Mapping[str, float]) -> list[str]:
-        """List the views whose p-values are at most `alpha` after the correction."""
+        """List the views whose p-values, adjusted for multiple testing, are at most `alpha`."""
         return [name for name, p in self._adjusted(p_values).items() if p <= self.alpha]
 
     def _starred(self, adjusted_p: float, text: str) -> str:
@@ -122,7 +122,11 @@ class ViewTests(Report):
         return f"{text} *" if adjusted_p <= self.alpha else text
 
     def _table_notes(self, n_views: int) -> list[str]:
-        """Return `notes`, with those that explain the table's stars and its missing rows."""
+        """Return the notes to print under a table of `n_views` views.
+
+        They are the meaning of the stars, the report's own `notes`, and a remark if the table has
+        been cut short.
+        """
         method = CORRECTIONS[self.correction][1]
         stars = f"The p-values are adjusted by {method}; * marks those at most {self.alpha:g}."
         cut = f"Only the {MAX_VIEWS_SHOWN} leading views are shown. to_dict() has them all."

@@ -41,9 +41,9 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Yield the memory limits of this process's Linux control groups, as in a container.
+    """Yield the memory limits, in bytes, of this process's Linux control groups and their parents.
 
-    psutil does not read them. A group's parents limit it too. A group with no limit has no file, or
+    Containers set such limits, and psutil does not read them. A group with no limit has no file, or
     the word "max" in it, and is skipped.
     """
     with suppress(OSError):
@@ -68,9 +68,9 @@ def total_memory() -> float:
 
 
 def require_memory(n_bytes: float, purpose: str, remedy: str) -> None:
-    """Refuse an allocation that the machine cannot hold, before the system kills the process.
+    """Refuse an allocation of over 80% of the memory limit, before the system kills the process.
 
-    `purpose` says what needs the memory, as the subject of the message, and `remedy` ends it.
+    `purpose` says what needs the memory, and opens the message. `remedy` ends it.
     """
     if n_bytes > 0.8 * total_memory():
         raise TooLargeError(
@@ -106,9 +106,10 @@ class Resources:
         return min(self.cache_size * 2**20, total_memory() / 2) / 8
 
     def in_threads(self, function: Callable[[Any], Any], items: Sequence, work: float) -> list:
-        """Apply the function to each item, in threads if the work is large enough to repay them.
+        """Return `[function(item) for item in items]`, in threads if the work is large enough.
 
-        `work` is the cost of all the calls together, in units of one computed kernel value.
+        `work` is the total cost of the calls, in units of the time to compute one kernel value. A
+        call from within one of these threads starts no further ones.
         """
         if work < LIMITS.worth_threads or len(items) < 2 or _in_worker.get():
             return [function(item) for item in items]
@@ -123,8 +124,9 @@ class Resources:
     def product(self, left: Array, right: Array) -> Array:
         """Return the matrix product `left @ right`, in threads if it is large.
 
-        A fit holds OpenBLAS to one thread, so the longer axis of `right` is cut into four pieces
-        here. Their number does not depend on `n_jobs`, and so neither does the rounding.
+        A fit limits OpenBLAS to one thread, so the product is parallelised here, by cutting the
+        longer axis of `right` into four pieces. The number of pieces does not depend on `n_jobs`,
+        and so neither do the rounding errors.
         """
         # In units of one kernel value, reading an entry of `right` counts as 1/10, and each
         # multiplication as 1/100.
@@ -139,7 +141,10 @@ class Resources:
         return out
 
     def on_backend(self, function: Callable[..., Any], calls: Sequence[tuple]) -> list:
-        """Call the function on each tuple of arguments, on joblib's backend, such as a cluster."""
+        """Return `[function(*call) for call in calls]`, computed on joblib's active backend.
+
+        That is threads by default, and may be processes or a cluster if the user has chosen so.
+        """
         if len(calls) < 2:
             return [function(*call) for call in calls]
         parallel = Parallel(self.n_jobs, prefer="threads")
@@ -148,10 +153,10 @@ class Resources:
 
 @cache
 def _pools(has_cvxopt: bool) -> ThreadpoolController:
-    """Find the loaded OpenBLAS libraries that keep their own pools of threads.
+    """Return a controller of the loaded OpenBLAS libraries that keep their own pools of threads.
 
-    The search is slow, so it is cached. Importing cvxopt loads another OpenBLAS, so the unused
-    argument `has_cvxopt` makes the cache search again.
+    Finding them is slow, so the result is cached. Importing cvxopt loads another OpenBLAS, so
+    `has_cvxopt` serves only as the cache's key, to force a new search after that import.
     """
     return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
 
@@ -181,11 +186,11 @@ class _SharedLimit:
         self._n_fits = 0
 
     def _try_to_lift(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> bool:
-        """Give OpenBLAS its threads back, and tell whether that worked.
+        """Try to restore OpenBLAS's thread counts after a fit, and tell whether that worked.
 
-        `limit` is threadpoolctl's record of the limit that the first fit set, and `before` lists
-        the numbers of threads that it found. Nothing is done while a fit is running, or while the
-        numbers show that another thread has set a limit of its own.
+        `limit` is the threadpoolctl object with which the first fit limited OpenBLAS to one thread,
+        and `before` lists each library's count before that. Nothing is done while a fit is running,
+        or while a count other than 1 shows that another thread has set a limit of its own.
         """
         if self._n_fits or set(_thread_counts(pools)) != {1}:
             return False
@@ -195,9 +200,10 @@ class _SharedLimit:
         return _thread_counts(pools) == before
 
     def _lift_later(self, pools: ThreadpoolController, limit: Any, before: list[int]) -> None:
-        """Call `_try_to_lift` until it works, from a background thread.
+        """Keep trying to restore OpenBLAS's thread counts. This runs in a background thread.
 
-        It fails while another thread is in a block of threadpoolctl's, whose end is not announced.
+        Restoring fails while another thread is inside a threadpoolctl block, and nothing signals
+        the end of that block, so this polls. The arguments are those of `_try_to_lift`.
         """
         lifted = False
         while not lifted:

@@ -42,7 +42,11 @@ class Ridge:
     def __init__(
         self, gram: Array, weights: Array, groups: Array | None = None, fit_intercept: bool = True
     ) -> None:
-        """Decompose the Gram, which gives the e and V of the class docstring."""
+        """Eigendecompose sqrt(W) K sqrt(W) once, for use with every ridge and every target.
+
+        W is diag(weights), and K is the Gram, centred if there is an intercept. `_values` keeps the
+        eigenvalues, and `_vectors` keeps sqrt(W) times the eigenvectors.
+        """
         self.weights = weights
         # Without an intercept the shares are 0, so that nothing is centred.
         self._shares = fit_intercept * weights / weights.sum()
@@ -77,28 +81,31 @@ class Ridge:
         return self.errors(self.coordinates(y), ridge)
 
     def coordinates(self, y: Array) -> Array:
-        """Return V'y, the targets in the Gram's eigenvectors, with a column for each target.
+        """Return V'y, the targets in the Gram's eigenbasis, with a column for each target.
 
-        `errors` and `objectives` take this in place of y, so that it is computed once for any
-        number of ridges. The class docstring defines V.
+        V is sqrt(W) times the eigenvectors of sqrt(W) K sqrt(W), for row weights W and the Gram K,
+        which is centred if there is an intercept. `errors` and `objectives` take the result in
+        place of y, so that it is computed once for any number of ridges.
         """
         return self._vectors.T @ y
 
     def errors(self, coordinates: Array, ridge: float, draws: Array | float = 1.0) -> Array:
-        """Return each target's mean squared leave-one-out residual, given `coordinates(y)`.
+        """Return each target's weighted mean squared leave-one-out residual, at one ridge.
 
-        A row may have been merged from several independent observations. `draws` gives their number
-        for each row, and only one of them is then left out.
+        `coordinates` is `self.coordinates(y)`, the targets in the Gram's eigenbasis. A row may have
+        been merged from several independent observations. `draws` gives their number for each row,
+        and only one of them is then left out.
         """
         residuals = self._solve(coordinates, ridge, draws)[1]
         return self.weights @ np.square(residuals, out=residuals) / self.weights.sum()
 
     def objectives(self, coordinates: Array, ridges: Array) -> Array:
-        """Return the minimum of the objective, divided by the ridge, for each ridge and target.
+        """Return the minimum over f of (weighted squared error + ridge * |f|**2) / ridge.
 
-        That is y'P y, with the P of the class docstring. `coordinates` is `coordinates(y)`. The
-        result has shape (len(ridges), n_targets), and shows which of several Grams a fit would
-        prefer.
+        The result has shape (len(ridges), n_targets). It is sum_j c_j**2 / (e_j + ridge), where e
+        are the eigenvalues of the weighted Gram, and c, the `coordinates`, are the targets in its
+        eigenbasis. Of several Grams, a fit that learns the kernel would prefer the one with the
+        least.
         """
         return 1 / (self._values + ridges[:, None]) @ coordinates**2
 
@@ -107,9 +114,10 @@ class Ridge:
     ) -> tuple[Array, Array]:
         """Return the coefficients and the leave-one-out residuals, each (n_rows, n_targets).
 
-        The coefficients are P y, where P = V diag(1 / (e + ridge)) V', with the eigenvalues e and
-        the vectors V of the class docstring. `coordinates` is V'y, and `draws` is the number of
-        independent observations that each row stands for.
+        The coefficients are P y, where P = V diag(1 / (e + ridge)) V'. Here e are the eigenvalues
+        of the weighted Gram, and V its eigenvectors with each row scaled by sqrt(weight).
+        `coordinates` is V'y, and `draws` is the number of independent observations that each row
+        stands for.
         """
         factors = 1 / (self._values + ridge)
         coef = self._vectors @ (factors[:, None] * coordinates)
