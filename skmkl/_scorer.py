@@ -31,8 +31,9 @@ from .bounds._fit_report import GROUPED, GUARANTEES, NEAR_COPIES
 _CRITERIA = "span", "generalization", *GUARANTEES, "holdout"
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
-# Rows count as training rows if more than this share of them are copies of those. One of five folds
-# of a bootstrap sample has 55%. Real tables with repeats and no conflicting labels have up to 35%.
+# The rows given to a scorer count as training rows if more than this share of them are copies of
+# training rows. The share is 55% in one of five folds of a bootstrap sample, and up to 35% in real
+# tables that have repeated rows and no conflicting labels.
 _MAX_COPIED = 0.4
 
 
@@ -53,9 +54,9 @@ class BoundScorer:
         training rows, it is ``bounds_.span``; or, after a Pipeline step that may have read the
         labels, the error of refits on folds.
 
-        "generalization" is a guarantee: the estimator's own `bound`. That does not cover a step or
-        a kernel that was fitted on the same rows. It is then the hold-out bound of the rows given,
-        and training rows are refused.
+        "generalization" is a guarantee: the estimator's own `bound`. That bound does not cover a
+        step or a kernel that was fitted on the same rows. For such a model the figure is the
+        hold-out bound on the rows given, and training rows are refused.
 
         "holdout" is always the guarantee from the rows given, which must not be training rows. It
         ignores sample weights.
@@ -72,7 +73,7 @@ class BoundScorer:
 
     Notes
     -----
-    Of a :class:`CertifiedClassifier`, "span" reads the held-out error in place of
+    For a :class:`CertifiedClassifier`, "span" reads the held-out error in place of
     ``bounds_.span``, and "generalization" and "holdout" read its guarantee.
 
     A search scores with its own scorer, so ``search.score(X_test, y_test)`` is minus the error on
@@ -126,7 +127,11 @@ class BoundScorer:
         return -float(np.fmin(self._bound(found, X, y), _WORST))
 
     def _find(self, estimator: Any) -> Found:
-        """Find the skmkl classifier in a Pipeline, search or wrapper, or refuse the estimator."""
+        """Find the fitted skmkl classifier in a Pipeline, search or wrapper, to read its bounds.
+
+        Raise an error if there is none, if it was fitted without the bounds that the criterion
+        needs, or if a calibration or a threshold around it changes its predictions.
+        """
         # A certified wrapper has no "chaos", "pac_bayes" or "support" bound, so for those criteria
         # look past it, to the model inside.
         wrappers = () if self.criterion in GUARANTEES else (CertifiedClassifier,)
@@ -148,9 +153,10 @@ class BoundScorer:
     def _estimate(self, estimator: Any, found: Found, X: Any, y: Any, sample_weight: Any) -> float:
         """Estimate the error rate on new rows of `estimator`, whose classifier is `found.model`.
 
-        If X and y are new to the fit, it is the error on them. Otherwise it is the estimate that
-        the fit stored. But that would be too low if a step before the classifier has learned from
-        the labels, so the whole estimator is then cross-validated.
+        If the fit has not seen X and y, return the error on them. Otherwise return the estimate
+        that the fit stored. That estimate would be too low if an earlier Pipeline step has learned
+        from the labels, so where one may have, the whole estimator is cross-validated on X and y
+        instead.
         """
         if unseen := _UnseenRows.of(found, X, y):
             return float(zero_one_loss(unseen.y, unseen.predictions, sample_weight=sample_weight))
@@ -164,8 +170,9 @@ class BoundScorer:
                 f"classifier did, so {self!r} must refit the Pipeline. Give it the rows: "
                 "scorer(model, X, y)."
             )
-        # The folds are stratified, and keep the copies of a row together: the first copies are
-        # shuffled within each class and dealt out in turn, and the others follow their first.
+        # The folds are stratified, and keep a row's resampled copies together. The first
+        # occurrences are shuffled within each class and dealt to the folds in turn, and each copy
+        # joins its original.
         codes = np.unique(np.ravel(y), return_inverse=True)[1]
         first_rows, ranks = np.unique(draw_labels(X, codes), return_inverse=True)
         folds = np.argsort(shuffled(codes[first_rows], seed=0)) % N_FOLDS
@@ -175,16 +182,19 @@ class BoundScorer:
     def _bound(self, found: Found, X: Any, y: Any) -> float:
         """Return a bound on the error rate of `found.model`, for any criterion but "span".
 
-        It is usually the one that the fit stored, restated for the number of candidates. If that
-        does not cover the model, or the criterion is "holdout", it comes from the errors on X and y
-        instead. Those must then be rows that the fit has not seen.
+        It is usually the bound that the fit stored, with delta divided by the number of candidates
+        in the searches. If the stored bound does not cover the model, or the criterion is
+        "holdout", the bound comes from the errors on X and y instead, which must then be rows that
+        the fit has not seen. "chaos", "pac_bayes" and "support" always use the stored bound, and
+        are infinite if an earlier Pipeline step has learned from the labels with no penalty.
         """
         model, n_candidates = found.model, self.n_candidates * found.n_candidates
         if self.criterion in GUARANTEES:
             report = model.bounds_.at(self.delta, n_candidates)
             return np.inf if found.label_use.unpenalised else report.value(self.criterion)
         obstacle = getattr(getattr(model, "bounds_", None), "obstacle", None)
-        # A hold-out bound needs independent rows too. A resampler's own rows say nothing of that.
+        # A hold-out bound needs independent rows too. But after a resampler the model saw other
+        # rows than the user's, so its finding that they are dependent is ignored.
         if obstacle in (GROUPED, NEAR_COPIES) and not found.resamplers:
             raise ValueError(f"{self!r} has no guarantee to give. {obstacle}")
 
@@ -197,7 +207,7 @@ class BoundScorer:
         else:
             cause = "" if is_certified else " ".join(model.bounds_.unmet)
         if (cause or obstacle) and (unseen := _UnseenRows.of(found, X, y)):
-            # The candidates of a search inside the estimator never saw these rows, and are free.
+            # A search inside the estimator never saw these rows, so its candidates do not count.
             return unseen.bound((self.delta or getattr(model, "delta", 0.05)) / self.n_candidates)
         if cause:
             given = "none" if X is None or y is None else "training rows, or copies of them"
@@ -216,14 +226,14 @@ class _UnseenRows:
     rows: Any  # They are in the form in which the model reads them.
     y: Array
     predictions: Array
-    copied_share: float  # The share of them that are resampled copies of training rows anyway.
+    copied_share: float  # The estimated share of them that are resampled copies of training rows.
 
     @classmethod
     def of(cls, found: Found, X: Any, y: Any) -> "_UnseenRows | None":
-        """Predict X with `found.model`, unless the fit may have seen these rows.
+        """Predict X with `found.model`, and return the result if the rows are new to the fit.
 
-        Return None if X or y is missing, if the model recognises its training rows or has no record
-        of them, or if many of the rows are resampled copies of those.
+        Return None if X or y is missing, if the model recognises them as its training rows, if it
+        kept no record by which to tell, or if many of them are resampled copies of training rows.
         """
         if X is None or y is None:
             return None
@@ -233,22 +243,24 @@ class _UnseenRows:
         sketch, rows, codes = found.model._sketched(transformed, y)
         share = 0.0 if is_distributed(rows) else sketch.share_seen(rows, codes)
         if share:
-            # In a table of a few levels, a new row may repeat a training row by chance. So scale
-            # the share by the part of these rows' own repeats that chance does not explain.
+            # `share` of the rows equal a training row. If the columns have few values, that can
+            # happen by chance. So multiply it by the fraction of the repeats within these rows that
+            # are due to resampling and not to chance.
             keys = raw_keys(rows)
             n_distinct = len(np.unique(keys + codes.astype(np.uint64)))
             n_independent = len(np.unique(draw_labels(rows, codes, keys=keys)))
             share *= (len(keys) - n_independent) / max(len(keys) - n_distinct, 1)
-            # Equal rows with different labels are a sign of chance, since resampling makes none.
+            # Resampling never gives equal rows different labels, so such rows point to chance.
             if share > _MAX_COPIED and len(np.unique(keys)) == n_distinct:
                 return None
         return cls(rows, np.ravel(y), np.asarray(found.model.predict(transformed)), share)
 
     def bound(self, delta: float) -> float:
-        """Return the binomial limit on the error rate, which fails with probability delta.
+        """Return the Clopper-Pearson upper limit on the error rate, at the level 1 - delta.
 
-        A row and its resampled copies count once. The copies of training rows are too easy to prove
-        anything, so they are taken off the trials, while every error still counts.
+        A row and its resampled copies count once. Copies of training rows are no test of the model,
+        so their share is subtracted from the number of trials. To be conservative, every error
+        still counts.
         """
         kept = np.arange(len(self.y))
         if not is_distributed(self.rows):

@@ -32,7 +32,7 @@ _THRESHOLDS = FixedThresholdClassifier, TunedThresholdClassifierCV
 
 @dataclass(frozen=True)
 class Found:
-    """A fitted model inside a Pipeline, search or wrapper, and what stands around it there."""
+    """A fitted model found inside a Pipeline, search or wrapper, and the steps around it."""
 
     model: Any
     steps: tuple[Any, ...] = ()  # The transformers that rows pass on their way to it.
@@ -53,25 +53,26 @@ class Found:
     def recognises(self, rows: Any, y: Any) -> bool | None:
         """Tell whether the model was fitted on these rows, which have already been transformed.
 
-        A model keeps a *sketch* of its training rows, a few hashes and numbers to compare them
-        with. Return None if it has none.
+        Errors on training rows prove nothing, so callers ask this before they treat rows as held
+        out. The rows are compared with the model's *sketch* of its training rows, which is a few
+        hashes and numbers. A large overlap counts as True. Return None if the model has no sketch.
         """
         sketch, rows, codes = self.model._sketched(rows, y)
         if sketch is None:
             return None
         if sketch.overlaps(rows, codes):
             return True
-        # The hashes differ, but some steps transform the training rows to other values than they
-        # gave them in the fit: a target encoder cross-fits, and a randomized PCA only comes near.
+        # The hashes differ. But for some steps `transform` does not reproduce `fit_transform` on
+        # the training rows: a target encoder cross-fits, and a randomized PCA is only approximate.
         cross_fits = any(map(may_cross_fit, self.steps))
         if not (cross_fits or any(map(may_be_inexact, self.steps))):
             return False
-        for resampler in self.resamplers:  # Keep the rows that it kept, if it says which.
+        for resampler in self.resamplers:  # Select the rows that it kept, if it records them.
             kept = getattr(resampler, "sample_indices_", None)
             if kept is not None and kept.max() < len(codes):
                 rows, codes = take_rows(rows, kept), codes[kept]
-        # After cross-fitting, the same labels in the same order are sign enough. A regressor's
-        # label `codes` are all 0, and so say nothing.
+        # Cross-fitting changes the values, so the same labels in the same order must suffice as
+        # evidence. A regressor's label `codes` are all 0, and so are no evidence.
         has_same_labels = cross_fits and codes.any() and sketch.has_labels(codes)
         return has_same_labels or sketch.resembles(rows, codes)
 
@@ -83,7 +84,10 @@ class Found:
 
     @property
     def label_use(self) -> LabelUse:
-        """Which of the steps have learned from the labels. Every resampler reads them."""
+        """The names of the steps that were given the labels, grouped by how they used them.
+
+        Every resampler counts as having learned from the labels, with no penalty to cover that.
+        """
         resampled = [LabelUse(unpenalised=(type(step).__name__,)) for step in self.resamplers]
         return LabelUse.union([*map(transformer_label_use, self.steps), *resampled])
 
@@ -91,18 +95,20 @@ class Found:
 def find_models(estimator: Any, is_wanted: Callable[[Any], bool]) -> list[Found]:
     """Look inside a fitted Pipeline, search or wrapper for the models that `is_wanted` accepts.
 
-    It stops at the outermost such model. Only a calibrated ensemble holds several.
+    An accepted model is not searched further. The list has more than one item only for a calibrated
+    classifier, which may hold a model for each fold.
     """
     return list(_walk(Found(estimator), is_wanted))
 
 
 def _walk(found: Found, is_wanted: Callable[[Any], bool]) -> Iterator[Found]:
-    """Yield `found` if its model is wanted, and otherwise look one level further inside it.
+    """Yield `found` if `is_wanted` accepts its model, and otherwise recurse into that model.
 
-    Each level adds to `found` what it puts around the model, such as a Pipeline's earlier steps.
+    On the way down, `found` records what each wrapper adds: a Pipeline's earlier steps, a search's
+    number of candidates, and whether a calibration or a threshold changes the predictions.
     """
     outer, inside = found.model, []
-    if isinstance(outer, FrozenEstimator):  # It comes first, as it passes for the model inside.
+    if isinstance(outer, FrozenEstimator):  # Tested first, since it mimics the model inside.
         inside = [replace(found, model=outer.estimator)]
     elif is_wanted(outer):
         yield found
@@ -137,7 +143,10 @@ def tags_of(estimator: Any) -> Tags | None:
 
 
 def all_parts(value: Any) -> Iterator[Any]:
-    """List an estimator and all those among its parameters, a search's candidates included."""
+    """Yield an estimator and, recursively, every estimator among its parameters.
+
+    Lists, tuples and dicts are searched too, so the candidates in a search's grid are included.
+    """
     if hasattr(value, "get_params") and not isinstance(value, type):
         yield value
         value = value.get_params(deep=False)
@@ -152,7 +161,10 @@ def any_part_has(estimator: Any, method: str) -> bool:
 
 
 def frozen_parts(estimator: Any) -> tuple[str, ...]:
-    """Return the class names of the parts in a `FrozenEstimator`, which no fit will refit."""
+    """Return the class names of the parts that a `FrozenEstimator` keeps from being refitted.
+
+    They were fitted beforehand, and so may have seen rows that are held out now.
+    """
     frozen = [part.estimator for part in all_parts(estimator) if isinstance(part, FrozenEstimator)]
     return tuple(sorted({type(part).__name__ for part in frozen}))
 

@@ -28,7 +28,7 @@ def _square(values: Any, name: str) -> Array:
 
 
 def _labels(y: Any, n_rows: int) -> tuple[Array, int]:
-    """Check that y has a label for each row. Return the labels as 0, 1, ..., and their number."""
+    """Check that y has a label for each row. Return codes 0, 1, ..., and the number of classes."""
     if np.shape(y) != (n_rows,):
         raise ValueError(f"y has shape {np.shape(y)}; wanted ({n_rows},), one for each row.")
     classes, codes = label_codes(np.asarray(y))
@@ -36,7 +36,7 @@ def _labels(y: Any, n_rows: int) -> tuple[Array, int]:
 
 
 def _centred(matrix: Array) -> Array:
-    """Return the Gram matrix that the rows would have if their mean feature were subtracted."""
+    """Centre a Gram in feature space: return H K H, where H = I - 11' / n."""
     matrix = matrix - matrix.mean(axis=0)
     return matrix - matrix.mean(axis=1, keepdims=True)
 
@@ -44,7 +44,7 @@ def _centred(matrix: Array) -> Array:
 def _direction(matrix: Array, centered: bool) -> Array:
     """Centre a Gram if asked, and scale it to a Frobenius norm of 1, ready for taking a cosine.
 
-    Return zeros if nothing but rounding is left of it, as when a constant matrix is centred.
+    Return zeros if only rounding error is left, as when a constant matrix is centred.
     """
     matrix = matrix / (np.abs(matrix).max() or 1.0)  # Its squares then cannot overflow.
     matrix = _centred(matrix) if centered else matrix
@@ -53,10 +53,11 @@ def _direction(matrix: Array, centered: bool) -> Array:
 
 
 def _unit_gram(matrix: Array) -> tuple[Gram, float]:
-    """Refuse a matrix that is no kernel's. Otherwise return it standardised, and its variance.
+    """Validate a Gram matrix, and return it centred and scaled to variance 1, and its variance.
 
-    The variance is the rows' mean squared distance from their mean feature. The result is centred
-    and divided by it, so that the solvers' tolerances mean the same at any scale.
+    The matrix must be symmetric and positive semi-definite. Its variance is the rows' mean squared
+    distance from their mean in feature space. The scaling makes the solvers' tolerances mean the
+    same for any kernel. A constant kernel has the variance 0, and is only centred.
     """
     gram = Gram.of(StoredSource(np.ascontiguousarray(matrix)[:, :, None], Resources()))
     moments = measure(gram, np.ones(len(matrix)), probe_symmetry=True)

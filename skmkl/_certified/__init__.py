@@ -122,8 +122,9 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
     def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
         """Count the fitted model's errors on the held-out rows `X_held`, and set `bounds_`.
 
-        `y` has the labels of all the rows, and `fields` are further arguments of the report. Return
-        the warnings to give.
+        It also sets `classes_` and `generalization_bound_`, and calibrates `predict_set`. `y` has
+        the labels of all the rows, and `fields` are further arguments of the report. Return the
+        messages of the warnings that `fit` should give.
         """
         truth = y[split.holdout]
         learned = np.unique(y[split.train])
@@ -159,11 +160,12 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
         return [message] if unseen and not self.bounds_.is_drawn else []
 
     def _fit_sets(self, X_held: Any, truth: Array, split: Split) -> dict[str, Any]:
-        """Store the held-out scores from which `predict_set` takes its cutoff on the probabilities.
+        """Calibrate `predict_set` by split conformal prediction, and store the scores in `_sets`.
 
-        A row's score is minus the probability of its `truth`, and is infinite if the model gives
-        that label none. Return the report's fields on the sets at the default coverage; or no
-        fields, if the model has no probabilities or that coverage cannot be proved.
+        A held-out row's score is minus the predicted probability of its true label, `truth`, and is
+        infinite if the model gives that label no probability. Return the report's `set_misses` and
+        `set_size` at the default coverage. The dict is empty if the model has no probabilities, or
+        if that coverage cannot be proved.
         """
         self._sets = None
         if not hasattr(self.estimator_, "predict_proba"):
@@ -213,7 +215,7 @@ class CertifiedClassifier(HoldoutMixin, ClassifierMixin, BaseEstimator):
             cause = " ".join(self.bounds_.unmet) or self._sets.shortage(coverage) or _UNKNOWN_LABELS
             message = f"Every set has all the classes, and no coverage is guaranteed. {cause}"
             warnings.warn(message, UserWarning, stacklevel=2)
-        # The scores are minus the probabilities. The negation keeps a class whose value is NaN.
+        # The scores are minus the probabilities. Unlike >=, "not <" keeps a class that has a NaN.
         return ~(probabilities < -cutoff)
 
     @available_if(inner_has("predict_proba"))
@@ -318,11 +320,13 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
             raise ValueError(_NO_QUANTILES.format(type(self.estimator).__name__))
 
     def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
-        """Find the radius at which the intervals hold enough held-out targets, and set `bounds_`.
+        """Calibrate the intervals on the held-out rows, and set `radius_` and `bounds_`.
 
-        A row's interval is its centre plus or minus the radius times its half-width. Without
-        `adaptive`, the centre is the prediction and the half-width is 1. `y` has the targets of all
-        the rows, and `fields` are further arguments of the report. Return the warnings to give.
+        This is split conformal prediction. A row's interval is centre ± radius * half-width, and
+        the radius is the smallest that holds enough held-out targets to prove `coverage`. Without
+        `adaptive`, the centre is the prediction and the half-width is 1; with it, both come from
+        two predicted quantiles. `y` has the targets of all the rows, and `fields` are further
+        arguments of the report. Return the messages of the warnings that `fit` should give.
         """
         # The proof lets the form of the intervals depend on the training targets, and no others.
         truth, y_train = y[split.holdout], y[split.train]
@@ -346,7 +350,7 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         if self.radius_ == np.inf:
             reason = reason or (_BAD_QUANTILES if self.adaptive else _BAD_PREDICTIONS)
         elif not conformal.grouped:
-            # The subgroups' proof needs exactly that many misses, so ties are broken at random.
+            # The subgroups' proof needs exactly `n_misses` misses, so ties are broken at random.
             is_missed[np.lexsort((split.tie_breaks, -scores))[: round(n_misses)]] = True
         fields["by_subgroup"] = split.tally_subgroups(is_missed)
         self.bounds_ = IntervalReport(
@@ -355,26 +359,29 @@ class CertifiedRegressor(HoldoutMixin, RegressorMixin, BaseEstimator):
         return [f"The intervals are infinite. {reason}"] if reason else []
 
     def _find(self, is_wanted: Callable[[Any], bool]) -> Found | None:
-        """Look inside `estimator_`, which may be a Pipeline or a search, for a wanted model.
+        """Find a model that `is_wanted` accepts in `estimator_`, which may be a Pipeline or search.
 
-        Return None if there is none, or if a later step changes its predictions.
+        Return None if there is none, or if a calibration or a threshold changes its predictions.
         """
         models = find_models(self.estimator_, is_wanted)
         return models[0] if models and not models[0].is_recalibrated else None
 
     def _inner_quantiles(self, X: Any, *args: Any, **params: Any) -> Any:
-        """Call `predict_quantiles` on the model inside, as no Pipeline or search passes it on."""
+        """Call `predict_quantiles` on the model inside `estimator_`, after the steps before it.
+
+        A Pipeline or a search does not forward that method, so the model is looked up here.
+        """
         found = self._find(lambda model: hasattr(model, "predict_quantiles"))
         if found is None:
             raise ValueError(_NO_QUANTILES.format(type(self.estimator).__name__))
         return found.model.predict_quantiles(found.transform(X), *args, **params)
 
     def _quantile_ranges(self, X: Any, levels: tuple[float, float], **params: Any) -> tuple:
-        """Return the centres and half-widths of the adaptive intervals, before any stretching.
+        """Return the centres and half-widths of the adaptive intervals, before `radius_` applies.
 
         Each row's interval runs between the model's quantiles at the two `levels`. Both results
-        have shape (n_rows,). No factor could stretch an interval of no width, so where the
-        quantiles coincide the half-width is a small constant.
+        have shape (n_rows,). The half-widths are later multiplied by `radius_`, which could not
+        widen a half-width of 0. So where the quantiles coincide, it is the small `_point_width`.
         """
         ends = _as_floats(self._inner_quantiles(X, list(levels), **params))
         if ends.shape[1:] not in ((2,), (2, 1)):
@@ -435,9 +442,9 @@ def _as_floats(values: Any) -> Any:
 def _radii_to_reach(y: Array, centres: Array, half_widths: Array) -> Array:
     """Return for each row the least radius t at which ``centre ± t * half_width`` holds its y.
 
-    That is |y - centre| / half_width, and infinite if the centre is not finite. It is rounded up,
-    so that the interval holds y in floating point too. With tied targets, an end that is rounded
-    inwards could lose a large share of the rows.
+    This is the row's conformal score, |y - centre| / half_width, and is infinite if the centre is
+    not finite. It is rounded up, so that the interval holds y in floating point too. Otherwise, if
+    many targets are tied, an end that was rounded inwards could miss all of them.
     """
     with np.errstate(all="ignore"):
         residuals = np.abs(y - centres)

@@ -56,11 +56,11 @@ class Split:
     subgroups: dict[Any, Array]  # Each subgroup's rows, as positions in `holdout`.
 
     def tally(self, is_wrong: Array, rows: Array | slice = slice(None)) -> Tally:
-        """Count the failures and the independent trials among the held-out rows.
+        """Return (failures, independent trials) among the held-out rows, for a confidence limit.
 
-        `is_wrong` has an item for each held-out row, and `rows` selects some of them. Each group,
-        or without groups each row, is one trial. It fails by the share of its selected rows that
-        are wrong, so a large group counts no more than a small one.
+        `is_wrong` has an item for each held-out row, and `rows` selects those to count. Each group,
+        or without groups each row, is one trial. A trial adds to the failures the fraction of its
+        selected rows that are wrong, so a large group counts no more than a small one.
         """
         _, units, sizes = np.unique(self.units[rows], return_inverse=True, return_counts=True)
         return float(np.sum(np.bincount(units, is_wrong[rows]) / sizes)), len(sizes)
@@ -75,9 +75,11 @@ def draw_split(
 ) -> Split:
     """Choose at random which rows to hold out, and keep together those that depend on each other.
 
-    `labels` has an item for each row. Rows with equal labels are one *unit*: a group if
-    `are_groups`, and otherwise a row and its copies. `holdout` and `subgroups` are the wrappers'
-    arguments. The units are drawn uniformly. Stratifying, or drawing again, would break the proof.
+    `labels` has an item for each row, and is not the target. Rows with equal labels are one *unit*:
+    a group if `are_groups`, and otherwise a row and its resampled copies. `holdout` is the share or
+    number of units to hold out, "auto" or "all". `subgroups` names each row's subgroup, and does
+    not affect the draw. The units are drawn uniformly. Stratifying, or drawing again, would break
+    the proof.
     """
     _, first_rows, units = np.unique(labels, return_index=True, return_inverse=True)
     size = _holdout_size(holdout, len(units), len(first_rows), are_groups)
@@ -102,10 +104,11 @@ def holds_out_all(holdout: Any) -> bool:
 
 
 def _holdout_size(holdout: Any, n_samples: int, n_units: int, are_groups: bool) -> int:
-    """Turn the `holdout` parameter into a number of units, and refuse one that leaves none to fit.
+    """Return how many units to hold out, from `holdout`: a count, a share, "auto" or "all".
 
-    The `n_samples` rows form `n_units` units, which are groups if `are_groups`, and otherwise rows
-    with their copies.
+    The `n_samples` rows form `n_units` independent units, which are groups if `are_groups`, and
+    otherwise rows with their resampled copies. Except with "all", raise an error if no unit would
+    be left to fit on.
     """
     if holds_out_all(holdout) and n_samples > 0:
         return n_units
@@ -162,12 +165,13 @@ class ConformalScores:
     delta: float  # The probability that a guarantee of coverage fails.
 
     def cutoff(self, coverage: float) -> tuple[float, float]:
-        """Return the least cutoff that guarantees this coverage, and how many misses it may leave.
+        """Return the least cutoff on the scores that proves this coverage, and the misses allowed.
 
-        The misses are the most for which the upper limit on the rate of misses is still within
-        1 - coverage. The cutoff is then the least score that leaves no more than those above it. In
-        a group of k rows, each counts as 1 / k of a miss. The cutoff is infinite if even no miss at
-        all would not prove the coverage.
+        A row is missed if its score is above the cutoff. The misses allowed are the largest number
+        for which the upper confidence limit on the miss rate is at most 1 - coverage. The cutoff is
+        the least held-out score that gives no more misses than that. In a group of k rows, each row
+        counts as 1 / k of a miss. If even zero misses would not prove the coverage, the cutoff is
+        infinite.
         """
         sizes = np.bincount(self.units)
         steps = _STEPS_PER_GROUP if self.grouped else 1
@@ -185,10 +189,9 @@ class ConformalScores:
         return float(self.scores[order[n_above]]), n_misses
 
     def shortage(self, coverage: float) -> str | None:
-        """Return a message if there are too few held-out rows or groups to prove this coverage.
+        """Return a message if too few rows or groups were held out for this coverage, else None.
 
-        That is so if even a model that misses none of them would not prove it. Otherwise return
-        None.
+        They are too few if even zero misses among them would not prove the coverage.
         """
         n_units, noun = int(self.units.max()) + 1, "groups" if self.grouped else "rows"
         if upper_limit((0, n_units), self.delta, self.grouped) <= 1 - coverage:
@@ -207,7 +210,8 @@ class ConformalScores:
 def as_rows(X: Any) -> Any:
     """Return a user's X in a form whose rows can be taken by position, or refuse it.
 
-    Its values are left unread, since only the wrapped estimator knows what they may be.
+    The values in X are not checked or converted, since only the wrapped estimator knows which
+    values it accepts.
     """
     if nw.dependencies.is_dask_dataframe(X):
         raise ValueError(
@@ -234,10 +238,10 @@ def _has_rows(value: Any) -> bool:
 
 
 def cut_params(params: Mapping[str, Any], n_samples: int, rows: Array) -> dict[str, Any]:
-    """Cut the keyword arguments of a `fit` to some `rows`, as cross-validation does.
+    """Restrict the keyword arguments of a `fit` to some `rows`, as cross-validation does.
 
-    Only those with an item for each of the `n_samples` rows are cut. The others pass as they are,
-    except that weights of the wrong length are refused.
+    An argument is indexed only if it has an item for each of the `n_samples` rows. The others are
+    passed on unchanged, except that sample weights of the wrong length raise an error.
     """
     cut = dict(params)
     sequences = {name: as_rows(value) for name, value in params.items() if _has_rows(value)}

@@ -58,8 +58,8 @@ from .split import Split, as_rows, cut_params, draw_split, holds_out_all, take_b
 
 # These methods pass metadata on to the inner estimator's method of the same name.
 _ROUTED = "fit", "predict", "predict_proba", "predict_log_proba", "decision_function", "score"
-# Dates count as ordered if there are so many, and this share of their steps go one way. In a random
-# order half do.
+# Dates count as ordered if there are at least `_MIN_DATES`, and the share `_ONE_WAY` of the changes
+# between successive dates go the same way. In a random order, half do.
 _MIN_DATES, _ONE_WAY = 20, 0.9
 _ROWS_TO_JUDGE = 100  # Whether a column of text holds dates is judged on its first rows.
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")  # As text, these sort as the dates do.
@@ -85,8 +85,8 @@ _FROZEN = (
 def inner_has(method: str) -> Callable[[Any], bool]:
     """Return a test of whether the wrapped model has this method, for `available_if`.
 
-    The wrapper then has the method only if that model does. The test asks the fitted model, or
-    before a fit the given one.
+    The wrapper then has the method only if that model does. The test looks at `estimator_`, or
+    before a fit at `estimator`.
     """
     return lambda self: hasattr(getattr(self, "estimator_", self.estimator), method)
 
@@ -94,7 +94,7 @@ def inner_has(method: str) -> Callable[[Any], bool]:
 class HoldoutMixin(Subclassable, MetaEstimatorMixin):
     """Fits `estimator` on some rows, and predicts with it. A subclass tests it on the others."""
 
-    # Whether the weights are wanted is for the inner model's own request to say.
+    # With metadata routing, the inner model's own request decides whether weights are passed.
     __metadata_request__fit = {"groups": True, "subgroups": True, "sample_weight": UNUSED}
     __metadata_request__score = {"sample_weight": UNUSED}
 
@@ -157,10 +157,10 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return self
 
     def _fit(self, X: Any, y: Any, groups: Any, subgroups: Any, params: dict) -> list[str]:
-        """Hold rows out, fit the estimator on the rest and test it, all in place.
+        """Hold rows out, fit a clone of the estimator on the rest, and test that model.
 
-        The arguments are those of `fit`, with any weights among the `params`. Return the warnings
-        to give.
+        The fitted attributes are set on `self`. The arguments are those of `fit`, with any sample
+        weights among the `params`. Return the messages of the warnings that `fit` should give.
         """
         is_drawn = not holds_out_all(self.holdout)  # Otherwise the model is already fitted.
         precomputed = (tags := tags_of(self.estimator)) is not None and tags.input_tags.pairwise
@@ -183,7 +183,8 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         if isinstance(self.estimator, FrozenEstimator) and not pairwise:
             _refuse_training_rows(self.estimator, X, y)
 
-        # Rows with the same `units` label, a group or a row's copies, are held out together.
+        # Rows with the same value in `units` are held out together. They are a group, or a row and
+        # its resampled copies.
         keys = raw_keys(X, pairwise)  # Each row gets a hash.
         are_classes = is_classifier(self)
         targets = np.unique(y, return_inverse=True)[1] if are_classes else y
@@ -192,7 +193,8 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         else:
             names, units = read_groups(groups, len(y))
             groups = names[units]  # The inner fit gets them as a plain vector.
-        # A fixed seed would hold out the same positions of every sorted sample.
+        # A fixed seed would hold out the same positions of every sorted sample, so it is mixed with
+        # a hash of the rows and the targets.
         seed = mixed_seed(draw_seed(self.random_state), keys, targets)
         split = draw_split(units, groups is not None, self.holdout, seed, subgroups)
 
@@ -233,16 +235,18 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
             "doubts": tuple(doubts),
             "unmet": (_NEAR_COPIES,) if is_dependent else (),
         }
-        # Held-out groups and copies bring levels of their own, which is no mistake of the user's.
+        # Held-out rows may have categories or missing values that the training rows lack. That is
+        # not the user's mistake, so the warnings about them are silenced.
         with expecting_gaps() if is_drawn else nullcontext():
             X_held = X if len(split.holdout) == len(y) else take(split.holdout)
             messages = doubts + self._certify(X_held, y, split, fields)
         return [*messages, _FROZEN.format(", ".join(frozen))] if frozen and is_drawn else messages
 
     def _certify(self, X_held: Any, y: Array, split: Split, fields: dict[str, Any]) -> list[str]:
-        """Test `estimator_` on the held-out rows, set `bounds_`, and return the warnings to give.
+        """Test `estimator_` on the held-out rows, set `bounds_`, and return warning messages.
 
-        `y` has the targets of all the rows. `fields` are those that both reports have.
+        `y` has the targets of all the rows. `fields` are the arguments of the report that the
+        classifier and the regressor have in common.
         """
         raise NotImplementedError
 
@@ -333,12 +337,14 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
     def _sees_near_copies(self, X: Any, y: Array, keys: Array) -> bool:
         """Tell whether the rows come in tight clusters, as repeated measurements of a subject do.
 
-        The held-out rows would then be too like the training rows to prove anything. `keys` are the
-        rows' hashes, by which exact copies are left out of the test. Dask arrays are not tested.
+        The held-out rows would then be too similar to the training rows to prove anything. `keys`
+        are the rows' hashes, which serve to leave exact copies out of the test. Dask arrays are not
+        tested.
         """
         if is_distributed(X):
             return False
-        # A model inside may read fewer columns, or transformed ones, and see what these rows hide.
+        # An AutoKernel model inside has looked for near copies in the columns that it reads. Those
+        # may be a subset or transformed, and so may show clusters that the raw rows hide.
         if find_models(self.estimator_, lambda model: getattr(model, "_saw_near_copies", False)):
             return True
         targets, codes = np.unique(y, return_inverse=True)
@@ -346,10 +352,11 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return clustered(as_columns(X), distinct, len(targets) if is_classifier(self) else 1)
 
     def _sketched(self, X: Any, y: Any) -> tuple[RowSketch | None, Any, Array]:
-        """Return what is needed to tell whether X and y are the rows that `fit` was given.
+        """Return (sketch, rows, codes), to test whether X and y are the rows that `fit` was given.
 
-        That is the stored summary of those rows, and X and y in the form that it takes: as a table,
-        and as a hash of each target. `Found.recognises` compares them.
+        The sketch is the stored summary of the rows given to `fit`. `rows` is X, and `codes` is a
+        hash of each target, in the form that the sketch's methods take. `Found.recognises` makes
+        the comparison.
         """
         rows = as_columns(as_rows(X)) if self._columns is None else self._read_kernels(X)
         return self._row_sketch, rows, row_keys(self._read_targets(rows, y))
@@ -361,10 +368,10 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         return params
 
     def _inner_rows(self, X: Any) -> Any:
-        """Return new rows X as `estimator_` takes them.
+        """Check that the wrapper is fitted, and return new rows X as `estimator_` takes them.
 
         Only precomputed kernels change. They come with a column for every row that `fit` was given,
-        and the model knows only those that were not held out.
+        and the columns of the held-out rows are dropped, since `estimator_` never saw those.
         """
         check_is_fitted(self)
         if self._columns is None:
@@ -488,9 +495,10 @@ def _refuse_training_rows(frozen: FrozenEstimator, X: Any, y: Array) -> None:
 
 
 def _ordered_dates(X: Any) -> Iterator[str]:
-    """Name the index and the columns of X whose dates mostly rise, or mostly fall.
+    """Yield the name of the index, and of each column of X, whose dates mostly rise or fall.
 
-    Such rows are probably a time series, about whose future a random split proves nothing.
+    Such rows are probably a time series, and a random split proves nothing about its future. Text
+    counts as dates if it starts with YYYY-MM-DD.
     """
     if is_frame(X):
         index = nw.maybe_get_index(as_frame(X))
@@ -508,7 +516,10 @@ def _ordered_dates(X: Any) -> Iterator[str]:
 
 
 def _are_ordered(dates: Any) -> bool:
-    """Tell whether an array or an index of dates, with no gaps, mostly goes one way."""
+    """Tell whether these dates, none of them missing, mostly increase or mostly decrease.
+
+    Fewer than `_MIN_DATES` dates never count as ordered.
+    """
     n_rises, n_falls = int(np.sum(dates[1:] > dates[:-1])), int(np.sum(dates[1:] < dates[:-1]))
     needed = max(2, _ONE_WAY * (n_rises + n_falls))
     return len(dates) >= _MIN_DATES and max(n_rises, n_falls) >= needed

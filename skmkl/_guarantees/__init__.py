@@ -57,7 +57,11 @@ class BoundParams:
     n_draws: int | str = "auto"
 
     def check(self, options: tuple[str | None, ...], params: Params, n_rows: int) -> None:
-        """Refuse bad values before the fit starts. `options` are the values allowed for `bound`."""
+        """Refuse bad values before the fit starts, such as an `n_draws` too large for the memory.
+
+        `options` are the values allowed for `bound`. `params` are the estimator's other parameters,
+        whose approximation may limit how many of the `n_rows` rows the random signs are drawn for.
+        """
         check_option("bound", self.bound, options)
         check_probability("delta", self.delta)
         n_draws = check_number("n_draws", self.n_draws, "[2, inf)", integer=True, also=["auto"])
@@ -67,9 +71,11 @@ class BoundParams:
 
 
 def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, BoundReport | float]:
-    """Return the estimator's fitted attributes for its bounds, by name; none if `bound` is None.
+    """Return a dict of the fitted attributes on bounds, which is empty if `bound` is None.
 
-    Only a classifier has an error rate to bound. Any other model gets just the chaos complexity.
+    A classifier gets `bounds_`, `generalization_bound_` and `chaos_complexity_`. Its bound is 1 if
+    the fit breaks a condition of the proofs. Any other model has no error rate to bound, and gets
+    only `chaos_complexity_`.
     """
     if options.bound is None:
         return {}
@@ -87,12 +93,13 @@ def bound_attributes(result: SearchResult, options: BoundParams) -> dict[str, Bo
 
 
 def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
-    """Compute a classifier's bounds, and the estimates that are reported beside them.
+    """Compute a classifier's bounds, and the estimates of its error and its chaos complexity.
 
-    If an obstacle rules the bounds out, the report has only the estimates and that reason.
+    If the bounds cannot be computed, as with an indefinite kernel or grouped rows, the report has
+    only the estimates, and the reason in its `obstacle`.
     """
     fit, sample, multiclass = result.fit, result.fit.sample, result.fit.multiclass
-    n_independent = count_draws(fit.task, sample)  # Each distinct row has a count.
+    n_independent = count_draws(fit.task, sample)  # One count for each distinct row.
     evidence = Evidence(fit, options, n_independent)
     scores = fit.scores()
     chaos = evidence.chaos_complexity() if result.chaos is None else result.chaos
@@ -134,19 +141,20 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
 
 
 class Evidence:
-    """The rows of a fit that count as independent, and a simulation of its kernels' chaos on them.
+    """What a fit's bounds are computed from: its independent rows, and its kernels' chaos on them.
 
     The proofs need independent rows, so the copies that resampling made are left out. `rows` lists
-    the others, as positions among the sample's distinct rows; one that recurs by chance is listed
-    as often as it counts. `n_independent` has those counts, if the caller has them from
-    `count_draws`.
+    the remaining rows, as positions among the sample's distinct rows. A distinct row that recurs by
+    chance is listed once for each independent occurrence. The caller may pass those numbers of
+    occurrences as `n_independent`, if it already has them from `count_draws`. `chaos` holds each
+    kernel's sum_{i<j} e_i e_j K_ij / n, for random sign vectors e.
     """
 
     def __init__(self, fit: Fit, options: BoundParams, n_independent: Array | None = None) -> None:
         self.fit = fit
         self.options = options
         sample = fit.sample
-        # The bounds ignore the rows' weights, so counts that were made with weights are made anew.
+        # The bounds ignore the rows' weights, so a weighted sample is counted again without them.
         if n_independent is None or (sample.rows.weights != 1).any() or not sample.weights.all():
             ones = np.ones(len(sample.inverse))
             unweighted = replace(sample, rows=replace(sample.rows, weights=ones), row_weights=ones)
@@ -166,8 +174,9 @@ class Evidence:
         gram = sample.gram.take(self.rows).for_estimates().gram
         is_classifier = isinstance(fit.task, Classification)
         if not is_classifier or (len(fit.problems) > 1 and not fit.multiclass.against_rest):
-            # Only a classifier has bounds, and one-vs-one has them on the rows of each pair. So
-            # this simulation serves only the estimate, for which a sample will do.
+            # Only a classifier has bounds, and one-vs-one simulates the chaos again for each pair
+            # of classes. So this simulation is only for the reported estimate, and a subsample will
+            # do.
             gram = gram.take(rows_to_estimate_on(gram.n_rows, self.seed))
         self.chaos = draw_chaos(gram, options.n_draws, np.random.default_rng(self.seed))
 
@@ -181,8 +190,9 @@ class Evidence:
         `scores` are the fit's, without intercepts, and have shape (n_problems, n_distinct_rows).
         `penalty` is added to ln(1 / delta) for whatever about the kernels was chosen on the rows.
 
-        The report adds the problems' bounds up. With many classes the sum soon says nothing, and
-        the remaining problems are skipped. Each then counts as 1, so that is safe.
+        The report adds the problems' bounds up. With many classes, the remaining problems are
+        skipped to save time once that sum reaches 1, or is projected to end far above 1. A skipped
+        problem gets the trivial bound 1, so the sum stays valid.
         """
         multiclass, labels = self.fit.multiclass, self.fit.sample.y[self.rows]
         sizes = [len(labels)] * len(multiclass.pairs)
@@ -196,7 +206,7 @@ class Evidence:
             problems[k] = self._bound_problem(k, scores[k], penalty)
             if len(multiclass.live) > LIMITS.few_classes:
                 bounds = [sum(problems[k].terms(f, nats).values()) for f in ("chaos", "pac_bayes")]
-                # The report adds more than this, since it also allows for chance in the sizes.
+                # The report's sum is larger, as it weights by upper limits on these frequencies.
                 total += min(1.0, *bounds) * sizes[k] / len(labels)
                 projected = total * len(sizes) / n_done if n_done >= _ENOUGH_TO_JUDGE else 0
                 if total >= 1 or projected >= _HOPELESS_SUM:
@@ -204,9 +214,11 @@ class Evidence:
         return problems
 
     def _bound_problem(self, k: int, scores: Array, penalty: float) -> BinaryBounds:
-        """Compute each family's bounds on problem k, from the rows that have one of its labels.
+        """Compute the chaos, PAC-Bayes and Corollary 4 bounds on the binary problem number k.
 
-        `scores` are that problem's, and `penalty` is as in `binary_bounds`.
+        They use the independent rows that take part in that problem. `scores` are its scores on all
+        the distinct rows, without the intercept. `penalty` is added to ln(1 / delta) for whatever
+        about the kernels was chosen on the rows.
         """
         fit = self.fit
         labels = fit.multiclass.labels(k, fit.sample.y)
@@ -230,10 +242,10 @@ class Evidence:
 
 
 def rows_to_estimate_on(n_rows: int, seed: int) -> Array:
-    """Return the positions of enough rows to estimate a chaos complexity.
+    """Return the sorted positions of a random subsample on which to estimate a chaos complexity.
 
-    Its cost is quadratic in the rows, and its value soon levels off, so a random sample will do.
-    Rows that are only a little over the limit are all kept.
+    The estimate's cost is quadratic in the number of rows, while its value soon levels off, so
+    `LIMITS.estimate_rows` rows will do. If there are at most 1.5 times that many, all are kept.
     """
     if n_rows <= 1.5 * LIMITS.estimate_rows:
         return np.arange(n_rows)
@@ -241,11 +253,11 @@ def rows_to_estimate_on(n_rows: int, seed: int) -> Array:
 
 
 def _errors_on_copies(fit: Fit, rows: Array, scores: Array) -> float:
-    """Return how far the training error falls when the rows that seem to be copies are left out.
+    """Return max(0, training error on all the rows - training error on the independent `rows`).
 
-    `rows` are those that count as independent, as positions among the distinct rows. The guarantees
-    add the result. So if the copies were independent after all, a row that recurs often and is
-    misclassified is not overlooked.
+    `rows` are positions among the distinct rows, and leave out the rows that seem to be resampled
+    copies. The guarantees add the result as a precaution: if the copies were independent after all,
+    a misclassified row that recurs often is still accounted for.
     """
     if len(rows) == len(fit.sample.inverse):
         return 0.0
@@ -254,10 +266,10 @@ def _errors_on_copies(fit: Fit, rows: Array, scores: Array) -> float:
 
 
 def _obstacle(result: SearchResult) -> str | None:
-    """Say why the bounds cannot even be computed as formulas; or return None if they can.
+    """Return a message on why no bound can be computed for this fit, or None if one can.
 
-    The causes are an indefinite kernel, a kernel that learned from the labels with no penalty, an
-    approximation that no proof covers, grouped rows, and a search that no proof covers.
+    The causes are an indefinite kernel, a kernel that learned from the labels in a way that no
+    penalty accounts for, grouped rows, and an approximation or a search that no proof covers.
     """
     fit = result.fit
     if fit.indefinite.any():
@@ -272,10 +284,11 @@ def _obstacle(result: SearchResult) -> str | None:
 
 
 def _unmet_condition(report: BoundReport, result: SearchResult) -> str | None:
-    """Say why the computed bounds are no guarantee; or return None if they are one.
+    """Return a message on why the computed bounds are not guaranteed, or None if they are.
 
-    Either one of the proofs' conditions is broken, or the rows come in tight clusters, and so are
-    not independent. The figures stay in the report, as formulas.
+    Either the report lists a broken condition of the proofs, or the rows come in tight clusters
+    (near copies), and so are not independent. The report still shows each family's value, marked as
+    no guarantee.
     """
     if report.unmet:
         return f"No proof covers this fit. {' '.join(report.unmet)} {HOLD_OUT}"
@@ -287,10 +300,11 @@ def _unmet_condition(report: BoundReport, result: SearchResult) -> str | None:
 
 
 def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
-    """List the conditions of the proofs for the report. `n_independent` rows are no copies.
+    """Yield the conditions of the proofs, as sentences for the report.
 
-    A sentence that starts with "Not met" or "Not known" is also one of the report's `unmet`
-    conditions, which set the bound to 1.
+    `n_independent` is the number of training rows that are not resampled copies. A sentence that
+    starts with "Not met" or "Not known" also becomes one of the report's `unmet` conditions, which
+    set the bound to 1.
     """
     sample, kernel = fit.sample, fit.sample.views.kernel
     yield "The rows are independent draws from the distribution of new rows."
@@ -313,7 +327,7 @@ def _assumptions(fit: Fit, n_independent: int) -> Iterator[str]:
 
 
 def _notes(evidence: Evidence) -> Iterator[str]:
-    """List the remarks on Corollary 4 and the chaos complexity, which are no guarantees."""
+    """Yield the report's caveats on Corollary 4 and on the estimate of the chaos complexity."""
     yield (
         "Corollary 4 is the paper's bound as printed: it assumes no intercept, and a margin and "
         "kernel scales fixed beforehand."

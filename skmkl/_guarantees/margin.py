@@ -47,15 +47,15 @@ _TERM_NAMES = "training loss", "complexity", "confidence"
 _CHAOS_RADII = 2 ** (np.arange(40) / 4)
 
 # The grids of `_fixed_prior_bound`, which explains them. With only the budget 4 the bound is up to
-# 23% looser. Without the shifts it is 8% looser on 8,000 rows with landmarks. Only the radii have
-# no penalty.
+# 23% looser. Without the shifts it is 8% looser on 8,000 rows with landmarks. The choice of a
+# budget and of a shift has a penalty, and that of a radius needs none.
 _BUDGETS = (0, 1, 2, 4, 8, 16)
 _SHIFTS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.5])
 _RADII = 2 ** (np.arange(-4, 29) / 4)
 
-# The grids of `_learned_prior_bound`, which explains them. With one value in place of each, the
-# bound is on average 1.4%, 1.7% and 0.5% looser, and up to 16%. Without that prior it is 21%
-# looser.
+# The grids of `_learned_prior_bound`, which explains them. With a single precision, stretch or
+# shift, the bound is on average 1.4%, 1.7% or 0.5% looser respectively, and up to 16%. Without the
+# learned prior it is 21% looser.
 _PRIOR_PRECISIONS = 4.0 ** np.arange(-3, 2)
 _PRIOR_STRETCHES = 2 ** (np.arange(-2, 8) / 2)
 _PRIOR_SHIFTS = np.array([0.5, 1.0, 1.5, 2.0])
@@ -64,8 +64,9 @@ _PRIOR_BUDGET = 12
 _PRIOR_SHARE, _MAX_PRIOR_ROWS = 0.35, 3000
 # The prior's SVM need not be accurate, and its covariance is modelled on a few landmarks.
 _PRIOR_TOL, _MAX_LANDMARKS = 0.02, 400
-# To save time, no prior is learned for a problem that has fewer rows than this, in all or for each
-# problem of the fit: the bounds of many small problems add up to more than 1 with any prior.
+# To save time, no prior is learned for a problem that has fewer than `_MIN_ROWS` rows, or fewer
+# than `_MIN_ROWS_PER_PROBLEM` times the number of problems in the fit. The bounds of many small
+# problems add up to more than 1 with any prior.
 _MIN_ROWS, _MIN_ROWS_PER_PROBLEM = 200, 25
 
 # A PAC-Bayes bound stores at most so many posteriors, of those that can be the best for some delta
@@ -113,12 +114,14 @@ class BinaryFit:
 
     @cached_property
     def rescalings(self) -> list[tuple[Array, float]]:
-        """The sizes at which the bounds try the kernels, as pairs of divisors and total penalty.
+        """The scalings of the kernels under which the bounds are tried, as (divisors, penalty).
 
-        The divisors have shape (n_kernels,). Dividing a kernel by d leaves f as it is, and
-        multiplies |f_m|^2 by d. One large kernel makes a bound loose. So unless the kernels are at
-        most 1 by their form, a bound is also tried with each divided by a power of two near its
-        mean diagonal. That tightens the chaos bound by up to 20%.
+        The divisors have shape (n_kernels,), and the penalty is all that the bound adds to ln(1 /
+        delta). Dividing a kernel by d leaves the classifier as it is, and multiplies the squared
+        norm |f_m|^2 of that kernel's part by d. The first scaling leaves the kernels as they are.
+        But one large kernel makes a bound loose. So unless the kernels' supremum is known to be 1,
+        a second scaling divides each by the power of two nearest to its mean diagonal. That
+        tightens the chaos bound by up to 20%.
         """
         ones = np.ones(self.gram.n_kernels)
         if self.fit.sample.views.kernel.supremum == 1:
@@ -146,18 +149,19 @@ class ChaosBound:
     trace: float  # The q-norm of the kernels' mean diagonals.
     mean_upper: float  # The mean of |U+|_q over the simulated sign vectors.
     second_moment: float  # An upper limit on the expected square of |U+|_q.
-    n_draws: float  # The number of sign vectors; infinite if all possible ones were used.
+    n_draws: float  # The number of sign vectors: infinite if all were used, and 0 if none was.
 
     def terms(self, nats: float) -> Terms:
-        """Return the bound's three terms at the radius r where their sum is least.
+        """Return the chaos bound's three terms, at the radius r for which their sum is least.
 
-        `nats` is ln(1 / delta). The terms are the training loss, the complexity
-        2 r sqrt((trace + 2 chaos) / n) + 1 / (2 sqrt(n)), and a confidence term that covers the
-        choice of r. This is the theorem of "The chaos bound" in doc/proofs.rst.
+        `nats` is ln(1 / delta), and r is the norm to which the classifier is scaled. The terms are
+        the mean ramp loss on the training rows, the complexity 2 r sqrt((trace + 2 chaos) / n) + 1
+        / (2 sqrt(n)), and a confidence term with a union bound over r and the intercept. This is
+        the theorem of "The chaos bound" in doc/proofs.rst.
         """
         n, nats = self.n_rows, nats + self.description_length
-        # This always limits the expected chaos. The simulated mean may give a tighter one, once it
-        # is raised by an allowance that fails with probability delta / 10.
+        # By Jensen's inequality this always bounds the expected chaos. The simulated mean plus an
+        # allowance for its sampling error may be tighter, and fails with probability delta / 10.
         chaos = np.sqrt(self.second_moment)
         if self.n_draws:
             allowance = np.sqrt(2 * self.second_moment * (np.log(10) + nats) / self.n_draws)
@@ -174,11 +178,12 @@ class ChaosBound:
 def chaos_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Bound:
     """Bound the error rate by the training margins and by how well the kernels fit random signs.
 
-    `divisors` and `penalty` are one of `binary.rescalings`. The chaos of the kernel K_m under signs
-    e is U_m = sum_{i<j} e_i e_j K_m(i, j) / n. If the kernel weights lie in the unit ball of the
-    p-norm, the most that they can make of it is |U+|_q, the q-norm of the positive U_m, where
-    1/p + 1/q = 1. The classifier's size is then the 2p/(p + 1)-norm of its parts' norms |f_m|.
-    `ChaosBound.terms` puts these numbers together.
+    Each kernel is first divided by its item of `divisors`, and `penalty` is added to ln(1 / delta).
+    The chaos of the kernel K_m under signs e is U_m = sum_{i<j} e_i e_j K_m(i, j) / n. Over kernel
+    weights w >= 0 of p-norm at most 1, the largest sum_m w_m U_m is |U+|_q, the q-norm of max(U,
+    0), where 1/p + 1/q = 1. The matching norm of the classifier f = sum_m f_m + b is the 2p/(p +
+    1)-norm of the norms |f_m|. This function computes those numbers, and `ChaosBound.terms`
+    combines them at a given delta.
     """
     p = binary.fit.params.weighting.enclosing_p
     q, n, chaos = conjugate(p), binary.gram.n_rows, binary.chaos
@@ -189,7 +194,7 @@ def chaos_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Bound:
     margins = np.sort(np.maximum(binary.margins, 0)) / norm
     n_inside = margins.searchsorted(1 / _CHAOS_RADII)
     traces = binary.gram.diagonals.mean(axis=1) / divisors
-    # E U_m^2 is known from the simulation's pass. Without that, K_ij^2 <= K_ii K_jj limits it.
+    # The simulation gives E U_m^2 exactly. Without one, K_ij^2 <= K_ii K_jj gives an upper bound.
     moments = chaos.second_moments / divisors**2 if chaos else traces**2 / 2
     return ChaosBound(
         n_rows=n,
@@ -250,8 +255,8 @@ def corollary_4_bounds(binary: BinaryFit, chaos: SimulatedChaos) -> list[Bound]:
     ramp = float(np.clip(1 - binary.margins, 0, 1).mean())
     # By Hölder's inequality, no weighted sum exceeds the conjugate norm of the scaled diagonals.
     kappa = float(np.sqrt(p_norm(binary.gram.diagonals.max(axis=1) / fit.scales, conjugate(p))))
-    # 1 / lambda limits |f|^2. A fit with `max_norm` sets that limit itself. For any other it is
-    # 2 n C times the loss at margin 0, as in `regularization_from_C`; `cost_factor` is that C.
+    # |f|^2 <= 1 / lambda. A fit with `max_norm` sets that limit itself. Otherwise 1 / lambda is 2 n
+    # C times the loss at margin 0, as in `regularization_from_C`, with C = `cost_factor`.
     squared_radius = 2 * n * task.cost_factor * CLASSIFICATION_LOSSES[task.loss].at_zero
     regularization = 1 / squared_radius if task.max_norm is None else task.max_norm**-2
     return [Corollary4(n, ramp, float(chaos.complexity(p, fit.scales)), kappa, regularization)]
@@ -276,11 +281,13 @@ class PacBayesBound:
 
     @classmethod
     def of(cls, n_rows: int, losses: Array, costs: Array, factors: Array) -> "PacBayesBound":
-        """Make the bound from a grid of posteriors, and keep only those that can be the best.
+        """Make the bound from a grid of candidate posteriors, keeping those that can be the best.
 
-        The three arrays are as in the class, and are broadcast together. A model stores the result,
-        so it should be small. Every bound rises with ln(1 / delta). So a posterior is of no use if
-        its bound at 0 is above another's at `_MAX_NATS`.
+        The arrays are broadcast together. For each posterior they give its mean training loss, its
+        KL divergence plus penalties, and the factor from its expected loss to the fitted
+        classifier's error rate. The grid is pruned because the model stores it. Every bound rises
+        with nats = ln(1 / delta), so a posterior is dropped if its bound at 0 nats exceeds
+        another's at `_MAX_NATS`. Of the rest, the best `_MAX_POSTERIORS` are kept.
         """
         # The theorem itself adds ln(2 sqrt(n)).
         costs = np.nan_to_num(costs + np.log(2 * np.sqrt(n_rows)), nan=np.inf, posinf=np.inf)
@@ -306,8 +313,8 @@ class PacBayesBound:
     def terms(self, nats: float) -> Terms:
         """Split the best posterior's bound into three terms, where `nats` is ln(1 / delta).
 
-        The first two add up to the bound on the randomised classifier's loss. The third is what it
-        takes to pass from that classifier to the fitted one.
+        The first two add up to the bound on the expected loss of the randomised (Gibbs) classifier.
+        The third is the increase from that bound to the one on the fitted classifier's error rate.
         """
         bounds = self._bounds(nats)
         best = bounds.argmin()
@@ -319,10 +326,11 @@ class PacBayesBound:
 def pac_bayes_bounds(binary: BinaryFit, rng: np.random.Generator) -> list[Bound]:
     """Bound the error rate by the PAC-Bayes theorem, with a fixed prior and with a learned one.
 
-    Each of the two has half of delta, so the report may take the lesser. For the learned prior the
-    rows are split at random: the `first` part trains the prior, and the bound is computed on the
-    `second`. That needs exact kernels (which have a `binary.chaos`), enough rows, and both labels
-    in the first part.
+    Each of the two priors has half of delta, so the report may take the smaller bound. The fixed
+    prior gives one bound for each scaling of the kernels. For the learned prior the rows are split
+    at random: the `first` part trains the prior, and the bound is computed on the `second`. The
+    learned prior is skipped unless the kernels are exact (`binary.chaos` is None otherwise), there
+    are enough rows, and the first part has both labels.
     """
     bounds: list[Bound] = [_fixed_prior_bound(binary, *choice) for choice in binary.rescalings]
     n = binary.gram.n_rows
@@ -337,14 +345,16 @@ def pac_bayes_bounds(binary: BinaryFit, rng: np.random.Generator) -> list[Bound]
 def _fixed_prior_bound(binary: BinaryFit, divisors: Array, penalty: float) -> PacBayesBound:
     """Compute the PAC-Bayes bound whose prior is a standard Gaussian, which is centred on 0.
 
-    `divisors` and `penalty` are one of `binary.rescalings`. The prior is on the weight vectors of
-    the kernel sum_m t_m K_m, whose features are phi(x). The posterior is centred on a multiple of
-    the fitted classifier. Its noise acts on phi(x) - c, where c is a mean of the rows' features,
-    and has a further standard deviation tau in the intercept. Every combination of these is tried:
+    Each kernel is first divided by its item of `divisors`, and `penalty` is added to ln(1 / delta).
+    The prior is on the weight vectors of a kernel sum_m t_m K_m, whose features are phi(x). Under
+    the posterior, the score of x is normal. Its mean is a multiple of the fitted score, and its
+    variance is |phi(x) - c|^2 + tau^2, where c is a mean of the rows' features and tau is the
+    standard deviation of the intercept's own noise. Every combination of these is tried:
 
-    - a budget, which says how closely `_mixture` may fit t to the classifier;
-    - a radius, which is the norm to which the classifier's weight vector is stretched;
-    - a shift s, which is the margin below which the randomised classifier has a loss.
+    - a budget, the number of equal units of weight from which `_mixture` builds t. More units fit
+      the classifier better, and have a larger penalty;
+    - a radius, which is the norm to which the classifier's weight vector is scaled;
+    - a shift, which is the margin below which the randomised classifier has a loss.
 
     "A fixed prior" in doc/proofs.rst has the formulas.
     """
@@ -369,8 +379,10 @@ def _fixed_prior_bound(binary: BinaryFit, divisors: Array, penalty: float) -> Pa
         # The first term is the weights' divergence. The others are the intercept's, from N(0, 4).
         divergence = _RADII**2 / 2 + np.log(2 / tau) - 0.5
         divergence += (tau**2 + (stretches * binary.intercept) ** 2 + k) / 8
-        # The factor needs a limit on |phi(x) - c|^2 for every possible x. An unbounded kernel has
-        # none, but its only shift is 0, where the factor is 2 whatever the limit.
+        # The factor from the randomised classifier's loss to the fitted one's error rate is 1 /
+        # Phi(shift / largest standard deviation), so it needs a limit on |phi(x) - c|^2 for every
+        # possible x. An unbounded kernel has none, but its only shift is 0, where the factor is 2
+        # whatever the limit.
         kappa2 = t.sum() * kernel.supremum if is_bounded else 1.0
         max_variance = kappa2 + k if kernel.non_negative else (kappa2**0.5 + k**0.5) ** 2
         units = 1 / np.sqrt(variances + tau**2)  # A score of 1, in each row's standard deviations.
@@ -395,8 +407,8 @@ def _learned_prior_bound(
     - a stretch, which is the multiple of g and of f;
     - a shift, which is the margin, in standard deviations, below which a row has a loss.
 
-    The prior may depend on the second rows only through the choices that have a penalty: t and
-    those three. "A learned prior" in doc/proofs.rst has the formulas.
+    The prior may depend on the second rows only through t and those three choices, and each adds a
+    penalty to ln(1 / delta). "A learned prior" in doc/proofs.rst has the formulas.
     """
     gram, labels, scores = binary.gram, binary.labels, binary.scores
     t, penalty = _prior_kernel_weights(binary, first)
@@ -446,15 +458,17 @@ def _learned_prior_bound(
 
 
 def _prior_kernel_weights(binary: BinaryFit, first: Array) -> tuple[Array, float]:
-    """Return the learned prior's weights t on the unscaled kernels, and their total penalty.
+    """Return the weights t of the learned PAC-Bayes prior's kernel sum_m t_m K_m, and a penalty.
 
-    They are chosen so that an SVM of the `first` rows, at C = 1 on sum_m t_m K_m, resembles the
-    fit. But the fit has seen all the rows, and the prior may not. So
+    The prior is centred on an SVM of the `first` rows, at C = 1 on that kernel, and the bound is
+    tighter the more that SVM resembles the fit. But the fit has seen all the rows, and the prior
+    may depend on the other rows only through choices from lists that are fixed beforehand. So
 
-        t_m = 2^exponent * shares_m / (the variance of kernel m on the first rows),
+        t_m = 2^exponent * shares_m / (the variance of the unscaled kernel m on the first rows),
 
-    where the fit guides only the whole number `exponent` and the `shares`. Both come from lists
-    that are fixed beforehand, and have a penalty.
+    where the fit guides only the integer `exponent`, and the `shares`, which are its own kernel
+    weights rounded by `_mixture`. The penalty, to be added to ln(1 / delta), is `binary.penalty`
+    plus that for these two choices.
     """
     fit, n = binary.fit, binary.gram.n_rows
     moments = measure(binary.gram.take(first), np.ones(len(first)))
@@ -469,12 +483,13 @@ def _prior_kernel_weights(binary: BinaryFit, first: Array) -> tuple[Array, float
 
 
 def _mixture(norms: Array, budget: int) -> tuple[Array, float]:
-    """Return positive kernel weights t that sum to 1, and the penalty for choosing them.
+    """Choose a PAC-Bayes prior's kernel weights t > 0, which sum to 1. Return t and its penalty.
 
-    A prior's weights must come from a finite list. Here they are `budget` whole units, shared among
-    the kernels, and a quarter of a unit spread evenly so that none is 0. Each unit goes where it
-    most lowers sum(norms**2 / t), which is the squared norm of a function whose parts have these
-    `norms`. The penalty is the logarithm of the number of ways to share the units.
+    A prior's weights must come from a finite list. With M kernels, t_m is proportional to u_m + 1 /
+    (4 M), for whole numbers u_m that sum to `budget`. The u_m are raised one at a time, greedily,
+    to minimise sum(norms**2 / t). That is the squared norm, under the kernel sum_m t_m K_m, of a
+    function whose parts have these `norms`. The penalty, to be added to ln(1 / delta), is the
+    logarithm of the length of the list, ln C(budget + M - 1, budget).
     """
     counts, used = np.full(len(norms), 0.25 / len(norms)), np.flatnonzero(norms)
     for _ in range(budget):
@@ -485,14 +500,15 @@ def _mixture(norms: Array, budget: int) -> tuple[Array, float]:
 
 @compiled
 def _gibbs_losses(margins: Array, units: Array, stretches: Array, shifts: Array) -> Array:
-    """Return the mean loss of a randomised classifier, with shape (n_shifts, n_stretches).
+    """Return a randomised (Gibbs) classifier's mean loss, with shape (n_shifts, n_stretches).
 
-    A row's random margin is normal, with `stretch` times the fitted margin as its mean. The loss is
-    the chance that it falls below the `shift`, which is Phi(shift * units - stretch * margins).
-    `margins` are given in each row's standard deviations, and `units` converts a shift to those.
+    Row i's random margin is normal, with a standard deviation sigma_i, and with `stretch` times the
+    fitted margin as its mean. Its loss is the probability that this margin falls below the shift,
+    Phi(shift * units[i] - stretch * margins[i]). `margins` are the fitted margins divided by
+    sigma_i. `units` is 1 / sigma_i, or 1 if the shifts are already in standard deviations.
 
     Phi, the normal distribution function, is interpolated in a table. That is far quicker than
-    computing it, and errs upwards.
+    computing it, and errs upwards, so the bound stays valid.
     """
     out = np.empty((len(shifts), len(stretches)))
     end = 2.0 * _TABLE_END * _TABLE_STEPS

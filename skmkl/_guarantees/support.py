@@ -29,21 +29,24 @@ from ..kernels._widths import index_length, lattice_index, lattice_width
 
 # Each lattice's number of steps to a doubling of a weight.
 _LATTICES = [2**k for k in range(1, 13)]
-# The share of delta for a reference with no intercept, and for one with weights for each problem.
+# The share of delta for each of two unusual forms of reference: one with no intercept, and one with
+# separate kernel weights for each problem. The usual form gets the rest.
 _UNUSUAL_SHARE = 0.1
 # The proof needs a distance of at most 1. The rest is room for rounding.
 _MAX_DISTANCE = 0.999
-# Each try costs about one step of the fit. So a lattice is tried only if its predicted distance,
-# which is often too high, is below the first figure, and only so many are tried.
+# Trying a lattice costs about one step of the fit. So a lattice is tried only if its predicted
+# distance from the fit, which is often too high, is at most the first figure. The second is the
+# most lattices that are tried.
 _MAX_PREDICTED_DISTANCE, _MAX_TRIES = 2.5, 5
 # No reference is solved for a bound that would be above this.
 _MAX_USEFUL_BOUND = 0.995
 # A try starts with a rough solve, to this violation of the optimality conditions, which is enough
 # to reject a lattice. Only a try that passes is solved precisely.
 _ROUGH_VIOLATION = 3e-3
-# The precise solve aims at scores this near to the exact ones. Rows so near the margin count
-# needlessly: at a tenth of this, the bound is 0.7% tighter on average. But that, with no rough
-# solves, makes it take 2.8 times as long on 2,500 rows whose kernel values are computed on demand.
+# The precise solve aims at scores this near to the exact ones. Rows this near to the margin must be
+# counted as possible support vectors, so a tenth of this value makes the bound 0.7% tighter on
+# average. But that value, with no rough solves, takes 2.8 times as long on 2,500 rows whose kernel
+# values are computed on demand.
 _WANTED_SLACK = 2e-3
 # The rounding error of a duality gap, relative to the sums in it.
 _GAP_ROUNDING = 1e-14
@@ -59,7 +62,7 @@ class SupportBound:
     description_length: float  # This is the penalty for the choice of those SVMs.
 
     def terms(self, nats: float) -> Terms:
-        """Split the bound into the share of support vectors, and an allowance for chance.
+        """Split the bound into the share of support vectors, and an allowance for sampling error.
 
         `nats` is ln(1 / delta).
         """
@@ -71,12 +74,14 @@ class SupportBound:
 def support_bound(fit: Fit, rows: Array, penalty: float) -> tuple[SupportBound | None, str | None]:
     """Bound a classifier's error rate by the support vectors of exact SVMs that are close to it.
 
-    Return the bound and None; or None and a clause that says why it does not apply. `rows` are the
-    rows that count as independent, as positions among the distinct ones. `penalty` is added to
-    ln(1 / delta) for whatever about the kernels was chosen on the rows.
+    Return (bound, None), or (None, a clause that says why the bound does not apply). `rows` are the
+    rows that count as independent, as positions among the distinct ones. `penalty` is added to ln(1
+    / delta) for whatever about the kernels was chosen on the rows.
 
-    Each solution of the fit gets its own exact SVM, a `Reference`. A row counts once if it may be a
-    support vector of any of them, so one bound covers all the classes.
+    This is a sample compression bound. It needs an exactly solved SVM whose kernel comes from a
+    list fixed beforehand, and the fit is not one. So for each set of fitted kernel weights,
+    `Reference` looks for such an SVM whose scores are within 1 of the fit's. A row counts once if
+    it may be a support vector of any of those SVMs, so one bound covers all the classes.
     """
     copies = np.bincount(fit.sample.inverse)  # Each distinct row was given this many times.
     if cause := _why_no_plain_svm(fit, copies):
@@ -99,10 +104,11 @@ def support_bound(fit: Fit, rows: Array, penalty: float) -> tuple[SupportBound |
 
 
 def _why_no_plain_svm(fit: Fit, copies: Array) -> str | None:
-    """Say why the fit is no exact-kernel, unweighted SVM with the hinge loss; or return None.
+    """Return a clause on why the support-vector bound does not apply to this fit, or None.
 
-    The bound compares the fit with such an SVM, and any other fit would be too far from it.
-    `copies` says how many times each distinct row was given.
+    The bound compares the fit with an unweighted SVM that has the hinge loss, exact kernels and
+    non-negative kernel weights. Any other kind of fit would be too far from that SVM. `copies` says
+    how many times each distinct row was given.
     """
     if fit.problems[0].smooth:
         return "it needs the hinge loss"
@@ -120,11 +126,12 @@ def _why_no_plain_svm(fit: Fit, copies: Array) -> str | None:
 
 
 def _form_penalty(fit: Fit) -> float:
-    """Return what the bound adds to ln(1 / delta) for the form of the exact SVMs that it counts.
+    """Return what the support-vector bound adds to ln(1 / delta) for the form of the SVMs.
 
-    The form is whether they have an intercept, whether the problems share their kernel weights, and
-    which kernels have weight. For k of M kernels, the penalty is ln M for the number k, and
-    ln C(M, k) for the subset.
+    The form is whether they have an intercept, whether the binary problems share their kernel
+    weights, and which kernels have weight. Each of the first two adds minus the logarithm of the
+    share of delta that its answer gets. Using k of M kernels adds ln M for the number k, and ln
+    C(M, k) for the subset.
     """
     is_unusual = np.array([not fit.problems[0].fit_intercept, len(fit.solutions) > 1])
     n_kernels = fit.sample.gram.n_kernels
@@ -148,19 +155,20 @@ def _copies_penalty(copies: Array, n_real: Array) -> float:
 
 
 def _lattice_penalty(indices: Array, steps: int) -> float:
-    """Return what the bound adds to ln(1 / delta) for the kernel weights 2^(indices / steps).
+    """Return what the bound adds to ln(1 / delta) for choosing the weights 2^(indices / steps).
 
-    Its three terms are for the choice of `steps`, for each weight's whole power of two, and for
-    each weight's step above that power.
+    These are kernel weights. The three terms are for the choice of `steps` from `_LATTICES`, for
+    each weight's whole power of two, `indices // steps`, and for each remainder, `indices % steps`.
     """
     return np.log(len(_LATTICES)) + index_length(indices // steps) + len(indices) * np.log(steps)
 
 
 def _least_possible_bound(fit: Fit, rows: Array, penalty: float) -> float:
-    """Predict the best that the bound could be, so that a hopeless fit solves no further SVM.
+    """Predict the lowest value of the support-vector bound, to skip its solves if it is useless.
 
-    It counts the fit's own support vectors among the independent `rows`, and adds to `penalty` only
-    that of the cheapest kernel weights. It takes delta as 1.
+    The prediction is optimistic. It counts the fit's own support vectors among the independent
+    `rows`, takes delta as 1, and adds to `penalty` only the smallest penalty that any choice of
+    rounded kernel weights can have.
     """
     is_support = np.zeros(fit.gram.n_rows, dtype=bool)
     is_support[np.concatenate([f.rows[f.coef != 0] for f in fit.functions])] = True
@@ -183,7 +191,8 @@ class Reference:
         self.fitted = solution
         self.gram = fit.sample.gram.select(fit.usable[used]).for_repeated_use()
         self.weights = solution.weights[used] / fit.scales[fit.usable[used]]  # f has these weights.
-        # R_m limits K_m(x, x): by the kernel's form if it can, and otherwise on these rows.
+        # R_m >= K_m(x, x) is the kernels' supremum if that is finite, and otherwise the largest
+        # diagonal entry on these rows.
         self.max_diagonals = np.full(len(used), fit.sample.views.kernel.supremum)
         if not np.isfinite(self.max_diagonals).all():
             self.max_diagonals = self.gram.diagonals.max(axis=1)
@@ -193,7 +202,7 @@ class Reference:
         ]
         self.solver = inner_solver(self.gram, self.problems)
 
-        # An SVM at C on a kernel is the SVM at 1 on C times it, with coefficients divided by C.
+        # An SVM at C on the kernel K equals the SVM at 1 on C * K, with coefficients divided by C.
         C = solution.problems[0].cost[0] / self.problems[0].cost[0]
         pairs = zip(self.problems, solution.iterates, strict=True)
         largest = max((np.abs(iterate.coef) / problem.cost).max() for problem, iterate in pairs)
@@ -211,14 +220,15 @@ class Reference:
         self.max_scores = np.sqrt(squares * self.max_diagonals)
 
     def find_near(self) -> tuple[Array, float] | None:
-        """Round the fit's kernel weights ever more finely, until their exact SVM is within 1 of f.
+        """Round the fit's kernel weights ever more finely, until their exact SVM is near the fit.
 
-        The weights are rounded to powers 2^(i / steps). Coarse ones are tried first, because their
-        penalty is smaller. Return a mask of the rows that may be that SVM's support vectors, and
-        the penalty; or None if no SVM is near enough.
+        The proof needs the two functions' scores to differ by at most 1 everywhere. The weights are
+        rounded to the lattice of powers 2^(i / steps), and coarse lattices are tried first, because
+        they add less to ln(1 / delta). Return a mask of the rows that may be that SVM's support
+        vectors, and that penalty; or None if no SVM is near enough.
         """
         tried: list[Array] = []
-        correction = 1.0  # The last distance that was found, over its prediction.
+        correction = 1.0  # The last try's actual distance / its predicted distance.
         for steps in _LATTICES:
             indices = lattice_index(self.unrounded, steps)
             t = lattice_width(indices, steps)
@@ -240,9 +250,11 @@ class Reference:
         return None
 
     def _predicted_distance(self, t: Array) -> float:
-        """Guess, with no solve, how far the SVM on the kernel weights t is from the fitted f.
+        """Guess max |f(x) - g(x)|, for the fitted f and the SVM g on the kernel weights t.
 
-        A relative change of a weight moves f by about that share of the kernel's largest score.
+        It needs no solve, and serves to skip roundings of the weights that are too coarse. The
+        guess is sum_m s_m |ln(t_m / unrounded_m)|, where s_m is the most that kernel m adds to a
+        score of f: changing a weight by 1% moves that kernel's part of f by about 1%.
         """
         changes = np.log(t / self.unrounded)
         if self.is_hard_margin and self.max_scores.any():  # Then only the weights' ratios matter.
@@ -250,14 +262,15 @@ class Reference:
         return float(self.max_scores @ np.abs(changes))
 
     def _solve(self, t: Array, start: list[Iterate], violation: float) -> list[Iterate]:
-        """Solve each problem on the weights t, to this violation of its optimality conditions."""
+        """Solve each problem's SVM on the kernel weights t, to a KKT violation of `violation`."""
         return self.solver.solve(t, start, Accuracy(share=1.0, slope=violation, strict=True))
 
     def _distance(self, k: int, t: Array, iterate: Iterate) -> float:
-        """Limit |f(x) - g(x)| in problem k, for the fitted f and the solver's g on the weights t.
+        """Bound |f(x) - g(x)| in problem k, for the fitted f and the SVM g that `iterate` holds.
 
-        It holds for any x whose K_m(x, x) are within `max_diagonals`, the R_m. By Cauchy-Schwarz it
-        is sum_m |f_m - g_m| sqrt(R_m), plus the difference of the intercepts.
+        g has the kernel weights t, and f_m and g_m are the two functions' parts in kernel m. By
+        Cauchy-Schwarz the bound is sum_m |f_m - g_m| sqrt(R_m), plus the difference of the
+        intercepts. It holds for any x with K_m(x, x) <= R_m, where R is `max_diagonals`.
         """
         fitted = self.fitted.iterates[k]
         assert fitted.parts is not None and iterate.parts is not None
@@ -269,11 +282,12 @@ class Reference:
         return np.sqrt(squares * self.max_diagonals).sum() + abs(offset)
 
     def compare(self, t: Array, start: list[Iterate]) -> tuple[float, Array]:
-        """Solve the SVM g on the weights t precisely, and return what is proved of the exact one.
+        """Solve the SVM on the kernel weights t precisely, and compare it with the fitted f.
 
-        `start` is a rough solution. The first result is an upper limit on |f(x) - g(x)| in every
-        problem: `_distance`, plus a slack for the solver's error. The second is a mask of the rows,
-        which holds all whose exact margin is at most 1.
+        `start` is a rough solution. Both results are about the exact SVM g, and so include a slack
+        for the solver's error, which comes from the duality gap. The first is an upper bound on
+        |f(x) - g(x)| over all the problems. The second is a mask that includes every row whose
+        margin under g is at most 1, and so every support vector of g.
         """
         max_diagonal = t @ self.max_diagonals
         n_support = max(np.count_nonzero(iterate.coef) for iterate in start)
@@ -296,9 +310,10 @@ class Reference:
 def least_intercept(problem: Problem, scores: Array) -> float:
     """Return the intercept nearest to 0 among those that minimise the hinge loss of these scores.
 
-    The best intercepts form an interval, and the proof needs a rule that picks one. A row's loss
-    has its kink where the intercept is `target - scores`. The total loss has the slope -n_positive
-    far to the left, and each kink adds its row's cost, which is a whole number. So the slope is 0
+    The minimisers form an interval, and the proof needs a rule that picks one. As a function of the
+    intercept, a row's loss has a kink at `target - scores`. Left of all the kinks the total loss
+    has the slope -n_positive, the total cost of the positive rows. Each kink raises the slope by
+    its row's cost, which is a whole number. So, counting each kink that many times, the slope is 0
     between the n_positive-th kink and the next.
     """
     if not problem.fit_intercept:
@@ -312,12 +327,13 @@ def least_intercept(problem: Problem, scores: Array) -> float:
 
 
 def _weight_error(problem: Problem, coef: Array, margins: Array, max_diagonal: float) -> float:
-    """Limit the distance in feature space between a solver's SVM and the exact one.
+    """Bound |w - w*|, the distance between a solver's SVM weight vector and the exact one.
 
-    `coef` are the solver's dual coefficients y_i alpha_i, `margins` are its y_i g(x_i), and
-    `max_diagonal` limits K(x, x). The objective is strongly convex, so the distance is at most the
-    root of the duality gap, plus an allowance for coefficients that do not sum to 0. It is infinite
-    if a coefficient is outside its range, since the gap then proves nothing.
+    `coef` are the solver's dual coefficients y_i alpha_i, `margins` are its y_i g(x_i), and K(x, x)
+    <= `max_diagonal`. The objective is strongly convex, so the distance is at most sqrt(duality
+    gap). With an intercept the coefficients should sum to 0, and sqrt(max_diagonal) |sum(coef)| is
+    added in case they do not. The result is infinite if an alpha_i is outside [0, cost_i], since
+    the gap then proves nothing.
     """
     alphas = problem.target * coef
     if not ((alphas >= 0).all() and (alphas <= problem.cost).all()):

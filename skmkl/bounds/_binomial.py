@@ -116,10 +116,10 @@ def holdout_bound(
 
 
 def _check_labels(labels: ArrayLike, name: str) -> tuple[Array, list[Any]]:
-    """Return class labels as a vector, and a list of the distinct ones.
+    """Validate class labels, and return them as a vector together with a list of the distinct ones.
 
-    Missing labels, mixed types and fractions are refused, in a message that calls the argument
-    `name`. Fractions usually mean that scores were passed in place of predictions.
+    Missing labels, mixed types and non-integer floats raise an error that calls the argument
+    `name`. Non-integer floats usually mean that scores were passed in place of predictions.
     """
     array = np.asarray(labels)
     if array.ndim != 1 or array.size == 0:
@@ -180,12 +180,13 @@ def binomial_upper_limit(k: int, n: int, delta: float) -> float:
 
 @compiled
 def kl_inverse(means: Array, budgets: Array) -> Array:
-    """Return, for each observed mean q, the largest p with kl(q || p) <= its budget.
+    """Invert the Bernoulli KL divergence: return the largest p with kl(q || p) <= budget.
 
-    Here kl(q || p) = q ln(q / p) + (1 - q) ln((1 - q) / (1 - p)). For n independent losses between
-    0 and 1, and the budget ln(1 / delta) / n, p is an upper limit on the expected loss. kl is
-    convex in p, so Newton's method, started above the root, stays above it, and every step is a
-    true limit.
+    It is solved for each pair of an observed mean q and a budget, in two vectors of equal length.
+    Here kl(q || p) = q ln(q / p) + (1 - q) ln((1 - q) / (1 - p)). If q is the mean of n independent
+    losses in [0, 1], and the budget is ln(1 / delta) / n, then p is an upper confidence limit on
+    the expected loss. kl is convex in p, so Newton's method, started above the root, stays above
+    it, and the limit is valid wherever the iteration stops.
     """
     out = np.ones(len(means))
     for k in range(len(means)):
@@ -193,7 +194,8 @@ def kl_inverse(means: Array, budgets: Array) -> Array:
         if q >= 1 - 1e-12 or not budget < 25:
             continue  # The limit stays 1, which is always true. A budget of NaN ends here too.
         entropy = -q * math.log(q) - (1 - q) * math.log1p(-q)
-        # Both starts are above the root: by Pinsker's inequality, and by dropping kl's -q ln(p).
+        # Start from the smaller of two values above the root. Pinsker's inequality gives the first,
+        # and dropping the term -q ln(p) from kl gives the second.
         p = min(q + math.sqrt(budget / 2), -math.expm1(-(budget + entropy) / (1 - q)))
         for _ in range(30):
             if p >= 1 - 1e-12 or p <= q:
@@ -210,15 +212,16 @@ def kl_inverse(means: Array, budgets: Array) -> Array:
 def compression_limit(n_picked: int, n_rows: int, nats: float) -> float:
     """Bound the error rate of a model that depends on only `n_picked` of its `n_rows` rows.
 
-    An SVM is one, since it depends only on its support vectors. The limit is Campi and Garatti's,
-    on the chance that a new row would change which rows are picked. It fails with probability
-    delta, and `nats` is ln(1 / delta). For k of n rows it is the e that solves
+    This is Campi and Garatti's sample compression bound, on the probability that a new row would
+    change which rows are picked. An SVM is such a model, since it depends only on its support
+    vectors. The bound fails with probability delta, and `nats` is ln(1 / delta). For k picked rows
+    out of n, it is the e that solves
 
         delta / n * sum_{m = k}^{n - 1} C(m, k) / C(n, k) / (1 - e)^(n - m) = 1,
 
-    where C is the binomial coefficient. The logarithm of the left side is convex and rising in
-    u = -ln(1 - e). So Newton's method, started above the root, stays above it, and every step is a
-    true limit.
+    where C is the binomial coefficient. The logarithm of the left side is convex and increasing in
+    u = -ln(1 - e). So Newton's method, started above the root, stays above it, and the bound is
+    valid wherever the iteration stops.
     """
     if n_picked >= n_rows or not np.isfinite(nats):
         return 1.0

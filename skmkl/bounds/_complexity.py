@@ -27,14 +27,15 @@ from .._utils.parameters import (
 )
 from .._utils.resources import Resources, require_memory
 
-# n_draws="auto" takes as many sign vectors as so many operations allow, within these limits.
+# n_draws="auto" takes as many sign vectors as this budget of operations allows, within the limits.
 _OPERATIONS = 4e8
 _MIN_DRAWS, _MAX_DRAWS = 24, 2000
-# It takes every possible vector instead, if the operations allow and there are at most so many.
+# It enumerates all sign vectors instead, if the budget allows and there are at most this many.
 _MAX_ENUMERATED = 2**15
-# Small tiles skip more of the lower triangle. Large ones need fewer calls, which suits many rows.
+# The side of the square tiles in which a Gram's upper triangle is read. Small tiles skip more of
+# the lower triangle. Large ones need fewer calls, and are used from `_MANY_ROWS` rows on.
 _SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 160, 2048
-# A large pass is cut into this many tasks, whatever n_jobs is, so that its sums round alike.
+# A large pass is cut into this many tasks whatever n_jobs is, so that its rounding is reproducible.
 _N_TASKS = 8
 
 
@@ -102,16 +103,17 @@ class SimulatedChaos:
     def complexity(self, p: float, scales: Array | float = 1.0) -> Estimate:
         """Estimate the chaos complexity of the kernels, after each is divided by its scale.
 
-        It is the expected largest |sum_m w_m U_m| over weights w >= 0 of p-norm 1. By Hölder's
-        inequality, that is the greater of the q-norms of the positive U_m and of the negative ones,
-        where 1/p + 1/q = 1.
+        The complexity is the mean, over the sign vectors, of the largest |sum_m w_m U_m| over
+        weights w >= 0 of p-norm 1, where U_m is kernel m's chaos. By Hölder's inequality, that
+        largest value is max(|max(U, 0)|_q, |max(-U, 0)|_q), where 1/p + 1/q = 1. Given enough
+        random sign vectors, a control variate reduces the variance of the mean.
         """
         values, q = self.values / scales, conjugate(p)
         suprema = np.maximum(p_norm(np.maximum(values, 0), q), p_norm(np.maximum(-values, 0), q))
         if self.is_exhaustive:
             return Estimate(suprema.mean())
-        # The constant kernel's |U| is a control variate: its mean is known, and it explains most of
-        # the variance of a wide kernel's.
+        # The control variate is |U| for the constant kernel K = 1. Its mean is known exactly, and
+        # it explains most of the variance of a wide kernel's |U|.
         n = self.n_rows
         control = np.abs(self.sign_sums**2 - n) / (2 * n)
         uses_control = len(suprema) >= _MIN_DRAWS and np.ptp(control) > 0
@@ -131,12 +133,13 @@ class SimulatedChaos:
 def draw_chaos(
     gram: Gram, n_draws: int | str, rng: np.random.Generator, n_passes: float = 1
 ) -> SimulatedChaos:
-    """Draw `n_draws` vectors e of random signs, and compute each kernel's chaos under them.
+    """Draw `n_draws` vectors e of random signs, and compute each kernel's chaos under each vector.
 
-    The chaos is sum_{i<j} e_i e_j K_ij / n. It takes one pass over the Grams' upper triangles, tile
-    by tile, which needs bounded memory and runs on joblib's active backend. With "auto", the number
-    of vectors is set by a budget of operations. A caller that makes several passes shares that
-    budget by giving `n_passes`, and a fraction enlarges it.
+    A kernel's chaos, sum_{i<j} e_i e_j K_ij / n, measures how well it aligns with the signs. The
+    sums take one pass over the Grams' upper triangles, tile by tile, which needs bounded memory and
+    runs on joblib's active backend. With "auto", the number of vectors is set by a budget of
+    operations divided by `n_passes`. So a caller that makes several such passes can share the
+    budget among them, and `n_passes < 1` enlarges it.
     """
     n = gram.n_rows
     signs, is_exhaustive = _draw_signs(n, gram.n_kernels * n_passes, n_draws, rng)
@@ -155,10 +158,10 @@ def _draw_signs(
 ) -> tuple[Array, bool]:
     """Return signs of shape (n_vectors, n_rows), and whether they are all the possible vectors.
 
-    They are `n_draws` random vectors, or with "auto" as many as the cost on `n_kernels` kernels
-    allows. If that would cover the possible vectors, those are listed instead, and the chaos
-    complexity is exact. The number is fixed before any is drawn, as the proof of the chaos bound
-    requires.
+    There are `n_draws` random vectors, or with "auto" as many as a budget of operations allows for
+    `n_kernels` kernels. If that many would cover all the possible vectors, those are enumerated
+    instead, which makes the chaos complexity exact. The number of vectors is fixed before any is
+    drawn, as the proof of the chaos bound requires.
     """
     # One vector costs about n_rows^2 operations for each kernel. The 200 keeps tiny samples from
     # seeming free, and above 500 rows the budget shrinks.
@@ -175,10 +178,10 @@ def _draw_signs(
 
 
 def check_n_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
-    """Refuse a number of sign vectors that the memory cannot hold, before any is drawn.
+    """Raise an error if `n_draws` vectors of random signs would not fit in memory.
 
-    Each vector needs a few floats for each row and each kernel. No more are ever made than the
-    2^(n_rows - 1) that differ by more than their sign.
+    Each vector needs a few floats for each row and each kernel. The count is capped at 2^(n_rows -
+    1), since no more are ever made: that is all the vectors, counting e and -e as one.
     """
     count = min(n_draws, 2 ** min(n_rows - 1, 62))
     require_memory(16 * count * (n_rows + 4 * n_kernels), f"n_draws={count:,}", "Lower n_draws.")
@@ -465,10 +468,11 @@ def gaussian_chaos_bound(n_samples: int, *, constant: float) -> float:
 
 
 def _check_grams(grams: ArrayLike) -> Array:
-    """Return one Gram, a list of them or a stack as an array of shape (n_kernels, n, n).
+    """Validate one Gram, a list of Grams or a 3-D array, and return shape (n_kernels, n, n).
 
-    The kernels may be on the first axis or on the last, and the layout whose matrices are symmetric
-    is taken. If both are, a list has them first and an array has them last.
+    The kernels may be on the first axis or on the last: the layout in which the matrices are
+    symmetric is taken. If they are symmetric in both layouts, the kernels are taken to be on the
+    first axis of a list, and on the last axis of an array.
     """
     remedy = "Pass symmetric Gram matrices: a list of them, or np.stack(grams, axis=-1)."
     stack = check_finite_array("grams", grams, 2 if np.ndim(grams) == 2 else 3, remedy)

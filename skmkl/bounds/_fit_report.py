@@ -28,7 +28,7 @@ TITLES = {
     "corollary_4": "Corollary 4",
 }
 # The families that a proof covers, each with its share of delta under bound="tightest". PAC-Bayes
-# has the largest share, because its other penalties are the smallest, and so delta matters most.
+# has the largest share: its other penalties are the smallest, so it is the most sensitive to delta.
 GUARANTEES = {"chaos": 0.25, "pac_bayes": 0.5, "support": 0.25}
 
 NOT_APPLICABLE = "not applicable"
@@ -55,7 +55,7 @@ def _total(terms: Terms) -> float:
 
 
 def rounded_up(limit: float) -> str:
-    """Print an upper limit to three decimals, rounded up so that what is printed is true too."""
+    """Format an upper limit to three decimals, rounded up so that the printed limit holds too."""
     return f"{np.ceil(1000 * limit) / 1000:.3f}"
 
 
@@ -64,18 +64,18 @@ def rounded_up(limit: float) -> str:
 class BinaryBounds:
     """The bounds on the error rate of one of a classifier's binary problems.
 
-    `variants` maps each family, such as "chaos", to a list of bounds, whose penalties already cover
-    the choice of the least. It is empty for a problem that was skipped, because the sum over the
-    problems was of no use.
+    `variants` maps each family, such as "chaos", to a list of bounds. Those already share delta, so
+    the smallest of them is valid. `variants` is empty for a problem that was skipped, because the
+    bounds of the other problems showed that their sum would be too large to be useful.
     """
 
     n_rows: int
     variants: dict[str, list[Bound]]
 
     def terms(self, family: str, nats: float) -> Terms:
-        """Return the terms of the least of one family's bounds, where `nats` is ln(1 / delta).
+        """Return the terms of the smallest bound in one family, where `nats` is ln(1 / delta).
 
-        If there is none, the problem counts as 1, which no error rate exceeds.
+        If the family has no bound for this problem, return the trivial bound 1.
         """
         candidates = (variant.terms(nats) for variant in self.variants.get(family, []))
         return min(candidates, key=_total, default={"problems counted as 1": 1.0})
@@ -117,9 +117,10 @@ class GuaranteeReport(Report):
         return replace(self, delta=delta, n_candidates=count or self.n_candidates)  # type: ignore[type-var]
 
     def _statement(self, claim: str, basis: str) -> str:
-        """Return a sentence such as "With probability 0.95 the error rate is at most 0.1 (...)".
+        """Return "With probability <1 - delta> <claim> (<basis>)", which opens a printed report.
 
-        `claim` is its middle, and `basis` goes in the brackets to say from which rows it comes.
+        `basis` says which rows the claim rests on. After a search, the number of candidates is
+        added to it.
         """
         search = f"; best of {self.n_candidates} candidates" if self.n_candidates > 1 else ""
         return f"With probability {1 - self.delta:.12g} {claim} ({basis}{search})"
@@ -137,12 +138,13 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     ----------
     generalization_bound : float
         The guarantee of the estimator's `bound`, at most 1. ``float(report)`` gives it too. It is 1
-        if the fit is seen to break a condition. The next three are then only formulas.
+        if the fit is seen to break a condition. `chaos`, `pac_bayes` and `support` are then still
+        computed, but are no guarantees.
     chaos, pac_bayes : float
-        Each guarantee at `delta` alone, unclipped; infinite if it does not apply.
+        Each guarantee at the whole of `delta`, not clipped at 1; infinite if it does not apply.
     support : float
-        The guarantee from the count of support vectors, at `delta` alone. It is 1 if it does not
-        apply, and `notes` then says why.
+        The guarantee from the count of support vectors, at the whole of `delta`. It is 1 if it does
+        not apply, and `notes` then says why.
     corollary_4 : float
         Ying and Campbell's margin bound as printed. It is no guarantee; NaN for signed weights, and
         if some of many binary problems were counted as 1.
@@ -210,7 +212,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
 
     @property
     def unclipped(self) -> float:
-        """The guarantee before it is clipped at 1, which still ranks models beyond that."""
+        """The guarantee before it is clipped at 1. It can rank models whose bounds exceed 1."""
         return _total(self._chosen_terms)
 
     @cached_property
@@ -219,7 +221,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         return {family: self._terms(family) for family in [*self.shares, "corollary_4"]}
 
     def value(self, family: str) -> float:
-        """Give one family's bound, at `delta` alone and unclipped.
+        """Give one family's bound, at the whole of `delta` and not clipped at 1.
 
         `family` is a key of `terms`: "chaos", "pac_bayes", "support" or "corollary_4".
         """
@@ -245,24 +247,28 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     def _chosen_terms(self) -> Terms:
         """The terms that add up to the guarantee that the estimator's `bound` asks for.
 
-        For "tightest" they are those of the least family. Each is then taken at its share of delta,
-        since the least of several bounds can fail whenever any one of them does.
+        For "tightest" they come from the family whose bound is smallest. Each family is then
+        evaluated at only its share of delta (a union bound), since the minimum of several bounds
+        fails whenever any one of them does. If no guarantee applies, there is one infinite term.
         """
         if self.obstacle is not None:
             return {NOT_APPLICABLE: np.inf}
         if self.method != "tightest":
             return self._terms(self.method)
         candidates = {family: self._terms(family, share) for family, share in self.shares.items()}
-        # The support bound stops at 1, which would hide how far beyond 1 the others are.
+        # The support bound never exceeds 1, so at 1 it would hide how far above 1 the others are.
         if _total(candidates.get("support", {})) >= 1:
             del candidates["support"]
         return min(candidates.values(), key=_total)
 
     def _terms(self, family: str, share: float = 1.0) -> Terms:
-        """Return the terms of one family's bound on the whole classifier, at a share of delta.
+        """Return the terms of one family's bound on the whole classifier's error rate.
 
-        The support-vector bound covers all the classes at once, and the other families are sums
-        over the binary problems. A family that does not apply has one term, which claims nothing.
+        The bound fails with probability `share * delta / n_candidates`. The support-vector bound
+        covers all the classes at once, and the other families are sums over the binary problems. A
+        family that does not apply gets a single term: 1 for "support", NaN for "corollary_4", and
+        otherwise infinity. If leaving out resampled copies of rows lowered the training error, that
+        difference is added as one more term.
         """
         delta = self.delta * share / self.n_candidates
         # Corollary 4 is no guarantee, so 1 cannot stand in for a problem that lacks it.
@@ -281,9 +287,10 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     def _summed_terms(self, family: str, delta: float) -> Terms:
         """Bound the whole classifier by adding up one family's bounds on its binary problems.
 
-        The classifier errs only if one of its problems does. With one problem for each pair of
-        classes, each bound is weighted by an upper limit on how often its two classes occur. The
-        classes that have no weight are never predicted, and add a limit on their own frequency.
+        This is a union bound: the classifier errs only if one of its problems does. In one-vs-one,
+        each pair's bound is multiplied by an upper confidence limit on the probability that a row
+        is of one of its two classes. Classes of zero weight are never predicted, so an upper limit
+        on their probability is added too.
         """
         # Every problem's bound, and every limit on a frequency, takes an equal share of delta.
         delta /= len(self.problems) * (1 + self.pairwise) + (self.n_unpredicted is not None)
@@ -348,7 +355,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         """Return the table's rows: one for each family of bounds, and one for each estimate."""
         rows = []
         for family, terms in self.terms.items():
-            # A term that is no finite figure is listed by its name alone.
+            # A term that is not finite, or does not apply, is listed by its name alone.
             addends = [
                 f"{name} {value:.3f}" if np.isfinite(value) and name != NOT_APPLICABLE else name
                 for name, value in terms.items()

@@ -17,19 +17,19 @@ from .._utils.report import Page, count_of
 from ._binomial import binomial_upper_limit, kl_inverse
 from ._fit_report import GuaranteeReport, Terms, rounded_up
 
-# The number of failures, and of independent trials. A row either fails or does not. A group is one
-# trial, and fails by the share of its rows that are wrong.
+# The number of failures, and of independent trials. Without groups, each row is a trial and counts
+# as 0 or 1 failure. A group is one trial, whose failure is the fraction of its rows that are wrong.
 Tally = tuple[float, int]
 # The default coverage of `predict_set`, which is the one that the report describes.
 SET_COVERAGE = 0.9
 
 
 def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
-    """Return an upper limit on the rate of failure, which is wrong with probability at most delta.
+    """Return an upper confidence limit on a failure rate, at the level 1 - delta.
 
-    `tally` is the number of failures and of independent trials. For rows, the limit is the exact
-    binomial one. If the trials are groups, each fails by the share of its rows that are wrong, so
-    the failures may be a fraction.
+    `tally` is (failures, independent trials). If the trials are rows, this is the exact binomial
+    (Clopper-Pearson) limit. If they are groups, each adds the fraction of its rows that are wrong
+    to the failures. That count is not binomial, so Hoeffding's inequality is used.
     """
     failures, trials = tally
     if trials == 0:
@@ -41,15 +41,15 @@ def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
 
 
 def _at_least(limit: float) -> str:
-    """Word a lower limit, rounded down so that what is printed is true too."""
+    """Format a lower limit as "at least 0.123", rounded down so that the text holds too."""
     return f"at least {math.floor(1000 * limit) / 1000:.3f}"
 
 
 def _row(name: str, tally: Tally, limit: float, of_failures: bool = False) -> tuple[str, ...]:
-    """Return one row of the printed table: a name, a guarantee, the held-out rate and the trials.
+    """Return one row of the printed table: name, guarantee, held-out rate and number of trials.
 
-    `tally` counts failures and trials. The row is about the rate of success, on which `limit` is a
-    lower limit; or with `of_failures` about the rate of failure, with an upper one.
+    `tally` is (failures, trials). By default the row shows the success rate, and `limit` is a lower
+    limit on it. With `of_failures` it shows the failure rate, and `limit` is an upper limit.
     """
     failures, trials = tally
     count = failures if of_failures else trials - failures
@@ -80,9 +80,10 @@ class WrapperReport(PlainState, GuaranteeReport):
         return "rows" if self.n_groups is None else "groups"
 
     def _limit(self, tally: Tally, n_limits: int = 1) -> float:
-        """Return the upper limit on a rate of failure, from a count of failures and of trials.
+        """Return an upper confidence limit on a failure rate, from `tally` = (failures, trials).
 
-        `n_limits` such limits are to hold together, so they share delta. The limit is 1 if a
+        delta is divided by `n_limits`, the number of limits that must hold simultaneously, and by
+        the number of models that were compared (a Bonferroni correction). The limit is 1 if a
         condition of the proofs is broken.
         """
         delta = self.delta / (self.n_candidates * n_limits)
@@ -141,9 +142,10 @@ class WrapperReport(PlainState, GuaranteeReport):
         return f"{self._statement(claim, basis)}{condition if self.frozen else ''}."
 
     def _lay_out(self, headline: str, rows: list[tuple[str, ...]], why: dict[str, Any]) -> Page:
-        """Return what is printed: the headline, the table's `rows`, and the remarks.
+        """Return the page that is printed: the headline, the table's `rows`, and the remarks.
 
-        `why` is one more heading with its sentence, which explains a guarantee that says nothing.
+        `why` maps a heading, such as "Why it is 1", to a list with the reason why the guarantee is
+        vacuous, or with None if it is not. It comes first among the remarks.
         """
         remarks = {"Doubts": self.doubts, "Assumptions": self.assumptions, "Notes": self.notes}
         header = "Figure", "Guarantee", "Held out", self._units.capitalize()
@@ -225,7 +227,7 @@ class HoldoutReport(WrapperReport):
 
     @property
     def terms(self) -> dict[str, Terms]:
-        """The bound, split into the held-out error and the allowance for chance."""
+        """The bound, split into the held-out error and the allowance for sampling error."""
         error = self.holdout_error
         return {"holdout": {"held-out error": error, "confidence": float(self) - error}}
 
@@ -238,9 +240,11 @@ class HoldoutReport(WrapperReport):
         return self._lower_limits(self.wrong_calls)
 
     def _lower_limits(self, tallies: dict[Any, Tally]) -> dict[Any, float]:
-        """Return a lower limit on each label's recall or precision, from its errors and trials.
+        """Return a lower confidence limit on each label's recall, or on each label's precision.
 
-        All the recalls and precisions share delta, so that they hold together.
+        `tallies` maps each label to (errors, trials), among the rows that have the label for
+        recall, or that are predicted to have it for precision. delta is divided among all the
+        recalls and precisions, so that their limits hold simultaneously.
         """
         n_limits = len(self.misses) + len(self.wrong_calls)
         limits = {label: 1 - self._limit(tally, n_limits) for label, tally in tallies.items()}
@@ -254,7 +258,7 @@ class HoldoutReport(WrapperReport):
 
     @property
     def set_coverage(self) -> float | None:
-        """A lower limit on the share of new labels that `predict_set` includes, if there is one."""
+        """A lower limit on the share of new rows whose label is in `predict_set(X)`, or None."""
         if self.set_misses is None:
             return None
         return 1 - self._limit((self.set_misses, self.errors[1]))
@@ -358,16 +362,17 @@ class IntervalReport(WrapperReport):
         """A lower limit on the intervals' coverage in each subgroup. The limits hold together."""
         limits = {}
         for name, (misses, trials) in self.by_subgroup:
-            # A group may have rows in several subgroups. The proof then rounds the misses up, and
-            # shares delta among all the whole numbers that they could have come to.
+            # A group may have rows in several subgroups. So with groups the proof rounds the misses
+            # up, and also divides delta among the `trials` whole numbers that could have resulted.
             n_limits = len(self.by_subgroup) * (max(trials, 1) if self.n_groups else 1)
             limits[name] = self._coverage((math.ceil(misses), trials), n_limits)
         return limits
 
     def _coverage(self, tally: Tally, n_limits: int = 1) -> float:
-        """Return a lower limit on the coverage, from a count of missed targets and of trials.
+        """Return a lower confidence limit on the coverage, from `tally` = (misses, trials).
 
-        `n_limits` such limits share delta. Infinite intervals miss nothing, so their limit is 1.
+        delta is divided among `n_limits` such limits, so that they hold simultaneously. Infinite
+        intervals miss no target, so their coverage is 1.
         """
         return 1.0 if self.radius == math.inf else 1 - self._limit(tally, n_limits)
 

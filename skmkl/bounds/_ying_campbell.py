@@ -27,8 +27,8 @@ from .._utils.parameters import (
 def regularization_from_C(C: float, n_samples: int, *, loss: str = "hinge") -> float:
     r"""Convert an SVM's ``C`` to the :math:`\lambda = 1 / (2 n C)` that the bounds take.
 
-    Ying and Campbell minimise the mean loss of :math:`n` rows plus :math:`\lambda \|f\|^2`. They
-    need a loss of 1 at margin 0. That puts the logistic loss in base 2, and makes its
+    Ying and Campbell minimise the mean loss of :math:`n` rows plus :math:`\lambda \|f\|^2`. Their
+    loss must be 1 at margin 0. So the logistic loss is taken in base 2, and for that loss
     :math:`\lambda = 1 / (2 n C \ln 2)`.
 
     Parameters
@@ -163,7 +163,7 @@ def excess_risk_bound(
     loss_power: float = 1.5,
     delta: float = 0.05,
 ) -> float:
-    r"""Bound the expected loss minus the least that any function could have.
+    r"""Bound the excess risk: the expected loss minus the least that any function could have.
 
     This is the second form of Ying and Campbell's Theorem 3: twice :func:`generalization_gap_bound`
     plus the regularization error :math:`D(\lambda)`, under the same assumptions. Its confidence
@@ -181,8 +181,8 @@ def excess_risk_bound(
         :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
         :func:`regularization_from_C`.
     regularization_error : float
-        :math:`D(\lambda)`, or an upper bound on it: the least that a candidate function can have of
-        its excess expected loss plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
+        :math:`D(\lambda)`, or an upper bound on it: the infimum, over the candidate functions, of
+        the excess risk plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
     loss : str, default="hinge"
         The loss, as in :func:`loss_constants`.
     loss_power : float, default=1.5
@@ -367,8 +367,8 @@ def gaussian_excess_risk_bound(
         :math:`\lambda`, the weight of :math:`\|f\|^2` against the mean loss. See
         :func:`regularization_from_C`.
     regularization_error : float
-        :math:`D(\lambda)`, or an upper bound on it: the least that a candidate function can have of
-        its excess expected loss plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
+        :math:`D(\lambda)`, or an upper bound on it: the infimum, over the candidate functions, of
+        the excess risk plus :math:`\lambda \|f\|^2`. It depends on the true distribution.
     constant : float
         :math:`c`, which the paper leaves unnamed. The result is a bound only if it is large enough.
     loss : str, default="hinge"
@@ -426,7 +426,7 @@ def separable_regularization(n_samples: int, exponent: float) -> float:
 def separable_rate(
     n_samples: int, exponent: float, *, constant: float, delta: float = 0.05
 ) -> float:
-    r"""Compute how fast the error nears the least possible one, if the classes are separable.
+    r"""Compute the rate at which the error converges to the Bayes error, for separable classes.
 
     .. math:: c \sqrt{\ln n + \ln(2 / \delta)} \; n^{-\theta / (2 + 3 \theta)}
 
@@ -493,7 +493,7 @@ def sobolev_regularization(n_samples: int, smoothness: float, n_features: int) -
 def sobolev_rate(
     n_samples: int, smoothness: float, n_features: int, *, constant: float, delta: float = 0.05
 ) -> float:
-    r"""Compute how fast the error nears the least possible one, for a smooth true function.
+    r"""Compute the rate at which the error converges to the Bayes error, for a smooth problem.
 
     .. math:: c \, (\ln n + \ln(2 / \delta))^{1/4} \; n^{-s / (2 (4 s + d))}
 
@@ -528,10 +528,10 @@ def sobolev_rate(
 
 
 def complexity_term(n_samples: int, chaos: float, kappa: float, radius: float) -> float:
-    """Return the part of Ying and Campbell's bounds that measures the richness of the functions.
+    """Return the term of Ying and Campbell's bounds that measures the size of the function class.
 
     It is (4 radius (sqrt(2 chaos) + kappa) + 2) / sqrt(n_samples), from their Lemma 9. `chaos` is
-    the kernels' chaos complexity, and kappa^2 limits K(x, x). `radius` is the largest norm that a
+    the kernels' chaos complexity, and K(x, x) <= kappa^2. `radius` is the largest norm that a
     function can have, times the Lipschitz constant of the loss.
     """
     size = math.sqrt(2 * check_non_negative("chaos", chaos)) + check_non_negative("kappa", kappa)
@@ -548,7 +548,7 @@ def ball_radius(regularization: float) -> float:
 
 
 def confidence_term(n_samples: int, delta: float) -> float:
-    """Return sqrt(ln(2 / delta) / n), the scale of a bound's allowance for an unlucky sample."""
+    """Return sqrt(ln(2 / delta) / n), the factor through which a bound depends on delta."""
     log_term = math.log(2) - math.log(check_probability("delta", delta))
     return math.sqrt(log_term / check_count("n_samples", n_samples))
 
@@ -577,7 +577,7 @@ def _sobolev_order(smoothness: float, n_features: int) -> float:
 
 
 def _log_factor(n_samples: int, delta: float) -> float:
-    """Return ln(n_samples) + ln(2 / delta), the slowly growing factor in the two rates above."""
+    """Return ln(n_samples) + ln(2 / delta), for `separable_rate` and `sobolev_rate`."""
     return math.log(2 * check_count("n_samples", n_samples) / check_probability("delta", delta))
 
 
