@@ -55,7 +55,7 @@ class Expansion:
     coef: Array
 
     def member_scores(self, rows: KernelRows) -> Array:
-        """Return each member's share of each function, with shape (functions, members, rows)."""
+        """Return weights[p, m] * coef[p] @ K_m(support, rows), as (functions, members, rows)."""
         members = np.arange(self.kernel.n_kernels)
         values = kernel_products(self.kernel, members, self.support, self.coef[:, None], rows)
         return self.weights[:, :, None] * values
@@ -67,14 +67,14 @@ class Expansion:
 
 
 def innermost(kernel: Kernel) -> Kernel:
-    """Return the kernel inside any wrappers that pass their columns on one for one."""
+    """Unwrap a kernel, for as long as each wrapper passes its columns on one for one."""
     while isinstance(kernel, Wrapper) and kernel.keeps_columns:
         kernel = kernel.kernel_
     return kernel
 
 
 def can_be_split(kernel: Kernel) -> bool:
-    """Tell whether a function of this kernel can be split among several columns."""
+    """Tell whether `Splitter` can give each column of this kernel a contribution of its own."""
     return isinstance(innermost(kernel), (*READ_BY_COLUMN, Laplacian))
 
 
@@ -84,17 +84,20 @@ def columns_of(part: Part, n_columns: int) -> Array:
 
 
 def exact_sums(kernel: Kernel, rows: KernelRows) -> ExactSums:
-    """Return the `ExactSums` of a kernel on these training rows. It must be known to have some."""
+    """Return the `ExactSums` of a kernel that is known to have one, such as a linear kernel.
+
+    That object sums the kernel over these training `rows` exactly, in time linear in their number.
+    """
     sums = kernel._exact_sums(rows)
     assert sums is not None
     return sums
 
 
 def full_metric(kernel: Kernel) -> tuple[Array, Array] | None:
-    """Return the map of a Gaussian whose learned metric mixes columns, or None for other kernels.
+    """Return (root, column variances) for a Gaussian with a full learned metric, and else None.
 
-    Such a kernel multiplies its rows by a matrix, the root of the metric, before it takes
-    distances. The result is that matrix, and the variances of the columns that it multiplies.
+    Such a kernel takes distances between the rows x @ root, so its metric is root @ root'. The
+    variances are those of the columns of x. A diagonal metric mixes no columns, and gives None.
     """
     if isinstance(kernel, MetricGaussian) and kernel.root is not None and kernel.root.ndim == 2:
         return kernel.root, kernel.variances_ * np.ones(len(kernel.root))
@@ -115,15 +118,20 @@ class Splitter:
     n_columns: int
 
     def zeros(self, n_functions: int) -> Array:
-        """Return the split of functions that are 0."""
+        """Return contributions of 0, with shape (n_rows, n_columns, n_functions)."""
         return np.zeros((n_rows(self.rows), self.n_columns, n_functions))
 
     def of_part(self, index: int, n_columns: int) -> "Splitter":
-        """Return the splitter of the part at `index` of `PreparedRows`, which reads `n_columns`."""
+        """Return the splitter for part `index` of a `Joined` kernel. The part reads `n_columns`."""
         return Splitter(self.rows.part(index), self.background.part(index), n_columns)
 
     def expansion(self, f: Expansion) -> Array:
-        """Split the functions `f` among the columns, in the way that suits their kind of kernel."""
+        """Return each column's contribution to the functions `f`, as (rows, columns, functions).
+
+        A row's contributions add up to f(row) less the mean of f over the background rows. The
+        method depends on the kernel. A `Joined` one is split part by part, a linear or additive one
+        is a sum over the columns already, and a kernel of a distance goes to `DistanceKernel`.
+        """
         out, kernel = self.zeros(len(f.coef)), innermost(f.kernel)
         if not f.weights.any():
             return out
@@ -153,11 +161,12 @@ class Splitter:
     def exact_sums(
         self, kernel: Kernel, sums: ExactSums, statistics: Array, weights: Array
     ) -> Array:
-        """Split functions that are sums over the columns already, as linear and additive ones are.
+        """Return each column's contribution to linear or additive functions f = sum_j f_j(x_j).
 
-        `statistics` are what `sums` has reduced the training rows to, such as a linear function's
-        slopes. They have a row for each function. `weights` has a column for each of the kernel's
-        members.
+        Column j contributes f_j(x_j) less its mean over the background, and the result has shape
+        (rows, columns, functions). `statistics` has a row for each function, with the vector from
+        which `sums` evaluates it, such as a linear function's slopes. `weights` has the kernel
+        weights, as (functions, members).
         """
         if isinstance(sums, ImputedSums):
             inner = self.of_part(INNER, self.n_columns)
@@ -176,10 +185,11 @@ class Splitter:
         return out
 
     def _imputed(self, f: Expansion, kernel: MeanImputed) -> Array:
-        """Split a function of a `MeanImputed` kernel, as one of the kernel that it wraps.
+        """Split a function of a `MeanImputed` kernel, by rewriting it in the kernel that it wraps.
 
-        This splitter has the wrapped kernel's rows. A support row that lacks the view stands for a
-        weighted mean of the kernel's `training_` rows, so its coefficient is spread over those.
+        This splitter's rows must be those of the wrapped kernel. A support row that lacks the view
+        is imputed as the mean of the `kernel.training_` rows in feature space, weighted by
+        `kernel.shares_`. So its coefficient is spread over those rows, in those proportions.
         """
         is_absent = f.support.part(IS_ABSENT)
         present = Expansion(kernel.kernel_, f.support.part(INNER), f.weights, f.coef * ~is_absent)
@@ -201,8 +211,10 @@ class Splitter:
 
         mixing = None
         if metric := full_metric(kernel):
-            # The prepared rows are x @ root. The first matrix takes their differences back to x's,
-            # as far as the root's rank allows, and the second gives those times the metric.
+            # The prepared rows are x @ root. The first matrix maps a difference of prepared rows
+            # back to the difference d of the x, as far as the root's rank allows. The second maps
+            # it to d @ M, where M = root @ root' is the metric. Column j's term of the squared
+            # distance is then d[j] * (d @ M)[j].
             root, scales = metric[0], np.sqrt(metric[1])
             mixing = np.linalg.pinv(scales[:, None] * root) * scales, root.T
         power = 1 if isinstance(kernel, NoveltyBank | Laplacian) else 2
@@ -221,7 +233,9 @@ class Splitter:
         A column may be coded as several features, whose contributions are added up at the end.
         """
         coding, metric, out = kernel.coding_, kernel.metric_, self.zeros(len(coef))
-        # `owners` has the column of each feature. A sparse feature's differences have no limit.
+        # `owners` has the column of each feature. `limits` caps each feature's difference between
+        # two rows, so that any two levels of a category are equally far apart. Numeric and sparse
+        # features have no cap.
         owners, n_dense = coding.owners, len(coding.owners)
         if coding.sparse is not None:
             owners = np.r_[owners, coding.sparse.positions]
@@ -243,13 +257,15 @@ class Splitter:
             of_distance = DistanceKernel([laplacian, matern][member], int(member) + 1, limits)
             parts += of_distance.split(points, coef, new, base)
         if weights[2:].any():
-            # Beside a sparse block the kernel has no exact sums, but its dense features still do.
+            # With sparse features `kernel._exact_sums` gives None, so the sums over the dense
+            # features are built here directly.
             sums = ColumnSums(metric, coding.n_codes, support)
             out += self.exact_sums(kernel, sums, sums.statistics(coef), weights[None])
         if weights[2:].any() and coding.sparse is not None:
-            # On the sparse features, the additive and the linear kernel are (D(x, 0) + D(z, 0) -
-            # D(x, z)) / 2, for the powers 1 and 2. D(z, 0) is a constant, so what is left is a
-            # function of the distances to the support rows z and to a row of zeros.
+            # On the sparse features, the additive and the linear kernel are
+            # (D(x, 0) + D(z, 0) - D(x, z)) / 2, where D(x, z) = sum_j |x_j - z_j|^power, with the
+            # powers 1 and 2. D(z, 0) does not depend on the row x, so what is left is a function of
+            # x's distances to the support rows z and to a row of zeros.
             new, base = self.rows.sparse, self.background.sparse
             points = sparse.vstack([support.sparse, sparse.csr_array((1, new.shape[1]))])
             signed = np.column_stack([-coef, coef.sum(axis=1)])
@@ -261,9 +277,9 @@ class Splitter:
 
 
 def _coordinates(points: Points, n_dense: int) -> Matrix:
-    """Return a table's points as one matrix: `n_dense` dense features, then any sparse ones.
+    """Return a table kernel's prepared rows as one matrix: dense features, then any sparse ones.
 
-    The dense array has padding beyond those, which is dropped.
+    `points.dense` has `n_dense` features followed by columns of padding, which are dropped.
     """
     features = points.dense[:, :n_dense]
     if points.sparse is None:
@@ -273,7 +289,8 @@ def _coordinates(points: Points, n_dense: int) -> Matrix:
 
 # A split takes this many dense or sparse rows at a time, in arrays of about this many values.
 _ROWS_AT_ONCE, _SPARSE_ROWS_AT_ONCE, _TILE_VALUES = 256, 16, 2**17
-# Distances that differ by less than this share count as equal, and their secant is the tangent.
+# If two distances differ by less than this share, the derivative replaces the slope between them,
+# which would be mostly rounding error.
 _LEAST_STEP = 1e-7
 
 
@@ -297,9 +314,11 @@ class DistanceKernel:
     mixing: tuple[Array, Array] | None = None
 
     def split(self, support: Matrix, coef: Array, rows: Matrix, background: Matrix) -> Array:
-        """Split coef @ k(support, .) on the `rows`, less its mean over the `background`.
+        """Return each coordinate's contribution to the functions f = coef @ k(support, .).
 
-        `coef` has shape (functions, support), and the result (rows, coordinates, functions).
+        For each of the `rows`, the contributions add up to f(row) less the mean of f over the
+        `background` rows. `coef` has shape (functions, support), and the result
+        (rows, coordinates, functions).
         """
         if any(map(sparse.issparse, (support, rows, background))):
             support, rows = sparse.csr_array(support), sparse.csr_array(rows)
@@ -311,11 +330,11 @@ class DistanceKernel:
     def _split_sparse(
         self, support: sparse.csr_array, coef: Array, rows: sparse.csr_array, background: Array
     ) -> Array:
-        """Do as `split` does for sparse rows, a few at a time, without making the support dense.
+        """Return each coordinate's contribution to coef @ k(support, .), for sparse `rows`.
 
-        A coordinate in which those rows and the background are all 0 contributes nothing. It only
-        adds a constant to the distance from each support row, so such coordinates are summed up
-        once.
+        The rows are taken a few at a time, and the support is never made dense as a whole. A
+        coordinate that is 0 in those rows and in all the `background` contributes nothing. It only
+        adds a constant to the distance from each support row, and `rest` sums those constants.
         """
         out = np.zeros((*rows.shape, len(coef)))
         terms = abs(support.astype(float)).power(self.power)
@@ -331,9 +350,13 @@ class DistanceKernel:
     def _split(
         self, support: Matrix, rest: Array, coef: Array, rows: Array, background: Array
     ) -> Array:
-        """Do as `split` does, for a few dense rows and a tile of the support at a time.
+        """Return each coordinate's contribution to coef @ k(support, .), for a few dense `rows`.
 
-        `rest` is what coordinates that were left out add to the distance D from each support row.
+        Let t_j(x) be coordinate j's term of the distance D_x from a row x to a support row. Against
+        a background row b, j gets (t_j(x) - t_j(b)) * (k(D_x) - k(D_b)) / (D_x - D_b). That is
+        summed over the support with `coef`, and averaged over the `background`. The result has
+        shape (rows, coordinates, functions). `rest` has, for each support row, the part of D that
+        comes from coordinates that the caller left out.
         """
         rows, background = rows.astype(float), background.astype(float)
         width = rows.shape[1] if self.mixing is None else self.mixing[0].shape[1]
@@ -359,7 +382,11 @@ class DistanceKernel:
         return out / len(background)
 
     def _terms(self, A: Array, B: Array) -> Array:
-        """Return each coordinate's term of D, with shape (len(A), coordinates, len(B))."""
+        """Return each coordinate's term of the distance, with shape (len(A), coordinates, len(B)).
+
+        The term is min(|a_j - b_j|, limits[j]) ** power. For a full metric, `mixing` is a pair of
+        matrices (L, R), and the term is ((a - b) @ L)[j] * ((a - b) @ R)[j].
+        """
         if self.mixing is not None:
             left, right = ((A @ side)[:, :, None] - (B @ side).T for side in self.mixing)
             return left * right
@@ -374,10 +401,11 @@ class DistanceKernel:
 def _secants(of_rows: Array, of_background: Array, out: Array, sums: Array) -> None:
     """Write the slopes (k(D_x) - k(D_b)) / (D_x - D_b) to `out`, as (rows, background, support).
 
-    D_x and D_b are the distances from a row and from a background row to a support row. `of_rows`
-    stacks D_x and k(D_x). `of_background` stacks D_b, k(D_b), the least difference that is safe to
-    divide by, and the tangent that replaces the slope below that. `sums` gains the slopes' sum over
-    the background.
+    k is a kernel as a function of distance. D_x and D_b are the distances from a row and from a
+    background row to a support row. `of_rows`, of shape (2, rows, support), has D_x and k(D_x).
+    `of_background`, of shape (4, background, support), has D_b, k(D_b), the least |D_x - D_b| that
+    is safe to divide by, and the derivative k'(D_b), which is the slope below that. The slopes' sum
+    over the background is added to `sums`, of shape (rows, support).
     """
     for i in range(out.shape[0]):
         distances, values, total = of_rows[0, i], of_rows[1, i], sums[i]

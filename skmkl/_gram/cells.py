@@ -35,7 +35,7 @@ from .sources import KernelRows, Source, table_features
 from .terms import ExactSumTerm, LandmarkTerm, PartTerm, Predictor, Term, combined
 
 # The default cache holds this many float32 values of features and blocks. Cells are as large as
-# that allows, and no smaller than the second number.
+# that allows, but the size that results is at least `_MIN_SIZE`.
 _STORED_VALUES = 2.08e8
 _MIN_SIZE = 48
 # There are as many landmarks as rows in a cell, up to this. With 384 landmarks and cells of 768
@@ -67,10 +67,11 @@ class CellSource(Source):
     def __init__(
         self, bank: Joined, exact: AllRows, lottery: Array, seed: int, max_size: int | None
     ) -> None:
-        """Cut the points in `exact` into cells, of at most `max_size` points each if that is given.
+        """Choose landmarks, and group the distinct rows in `exact` into cells of similar rows.
 
-        `lottery` has the positions of the points that have weight, in a random order. If the points
-        are too many for the cache, only the first in that order get cells. The limit is for two
+        A cell has at most `max_size` rows, if that is given. `lottery` has the positions of the
+        rows that have weight, in a random order. If there are more rows than
+        `LIMITS.max_rows_in_cells`, only the first in that order get cells. That limit is for two
         approximated kernels, as a table has, and more kernels lower it in proportion.
         """
         self.n_rows, self.n_kernels, self.resources = exact.n_rows, bank.n_kernels, exact.resources
@@ -104,20 +105,20 @@ class CellSource(Source):
                 cells = Cells(rows, members, lottery, size, room, seed)
                 self.components.append((index, part.positions[members], cells))
                 self.n_cached += cells.n_cached
-        # The other rows need only the landmarks and the exact sums, without their training rows.
-        # Those are small enough to send to Dask's workers.
+        # Products on the rows without cells need only the landmarks, and the exact sums without
+        # their training rows. Both are small enough to send to Dask's workers.
         compact = [(index, positions, sums.compact()) for index, positions, sums in self.components]
         self.map = FeatureMap(bank, compact)
-        # This is the last sketch, after the weights and the rank that it was made for.
+        # The last result of `sketch`, as (kernel weights, rank, result).
         self._sketch: tuple[Array, int, Sketch] | None = None
 
     def _statistics_of_others(self, coef: Array) -> Array:
-        """Reduce the rows that have no cells to the vectors through which they enter any product.
+        """Return coef @ F, summed over only the rows that are in no cell.
 
-        Such rows are seen only through features F, which are the landmarks' or those of exact sums.
-        So all that matters of them is coef @ F, summed over those rows, which is called their
-        statistics. `coef` has shape (vectors, all rows). The result has one such array for each
-        group of kernels in `components`, or a 0 for each if all the rows have cells.
+        For such a row the Gram is just F F', where F are the Nystrom features or those of a kernel
+        with exact sums. So a product needs nothing of these rows but coef @ F, their statistics.
+        `coef` has shape (vectors, all rows). The result has one array for each group of kernels in
+        `components`, or a 0 for each if all the rows are in cells.
         """
         if not len(self.others):
             return np.zeros(len(self.components))
@@ -126,9 +127,10 @@ class CellSource(Source):
     def _multiply(self, coef: Array) -> Array:
         """Return coef @ K_m for every kernel and on all the rows, as (vectors, kernels, rows).
 
-        `coef` has shape (vectors, rows). First each group of kernels reduces it to coef @ F over
-        all the rows, where F are the group's features. Those statistics give the low-rank share of
-        the product on any row, and rows that have cells add the products with their cells' blocks.
+        `coef` has shape (vectors, rows). Each K_m is a low-rank F F', plus blocks within cells if
+        it is approximated. First each group of kernels computes its statistics, coef @ F, over all
+        the rows. Those give coef @ F F' on any row, and rows in cells add the products with their
+        blocks.
         """
         out, kept = np.empty((len(coef), self.n_kernels, self.n_rows)), slice(len(self.kept))
         statistics = list(self._statistics_of_others(coef))
@@ -144,6 +146,7 @@ class CellSource(Source):
         return out
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        """Return coef @ K_m[rows, columns], taken from a product on all the rows and kernels."""
         if len(rows) == 0:
             return np.zeros((len(coef), len(kernels), len(columns)))
         # `rows` may repeat a point, whose coefficients then add up.
@@ -153,6 +156,7 @@ class CellSource(Source):
         return out.take(columns, axis=2)
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        """Return a block of the approximated kernels, with shape (kernels, rows, columns)."""
         if len(self.others):
             # `Cells.approximate` knows only rows that have cells, so multiply with unit vectors.
             return self.products(kernels, rows, np.eye(len(rows)), columns).transpose(1, 0, 2)
@@ -167,15 +171,15 @@ class CellSource(Source):
 
     @cached_property
     def _diagonals(self) -> Array:
-        """The exact K_m(i, i) of all the kernels and rows, kept because they take a pass."""
+        """The exact K_m(i, i), as (kernels, rows). It is cached, since it reads all the rows."""
         return self.exact.diagonals(np.arange(self.n_kernels), np.arange(self.n_rows))
 
     def sketch(self, weights: Array, rank: int) -> Sketch:
-        """Return a sketch of sum_m weights[m] K_m, with at most `rank` features, for a solver.
+        """Return a low-rank approximation of sum_m weights[m] K_m, from which to precondition.
 
-        It has the Nystrom features of the Gram without its cells, on `rank` evenly spaced anchor
-        rows. Making it takes a pass over all the rows, so the last one is kept, and serves again
-        for similar weights.
+        It is a Nystrom approximation, on `rank` evenly spaced rows, of the Gram without its cells'
+        blocks. Making it takes a pass over all the rows, so the last one is returned again if the
+        rank is the same and every weight has changed by less than the factor `_MAX_DRIFT`.
         """
         if self._sketch is not None and self._sketch[1] == rank:
             drifts = np.abs(np.log((weights + 1e-300) / (self._sketch[0] + 1e-300)))
@@ -203,14 +207,15 @@ class CellSource(Source):
     def _without_cells(self, weights: Array, left: PreparedRows) -> Callable[[PreparedRows], Array]:
         """Return the map from prepared rows B to the block sum_m weights[m] Q_m(left, B).
 
-        Q_m is the landmarks' approximation of a kernel that has cells, and the kernel itself for
-        one that has exact sums. A sketch of the exact kernels would be far worse, since their fine
-        structure is noise to a few landmarks.
+        Q_m is the Gram without its cells' blocks: the Nystrom approximation of K_m, or K_m itself
+        if it needs no approximation. `sketch` builds its preconditioner from these blocks. One
+        built from the exact kernels would be far worse, since their fine structure acts as noise
+        when there are few landmarks.
         """
         bank, exact_weights, functions = self.bank, weights.copy(), {}
         for index, positions, landmarks in self.map.components:
             if isinstance(landmarks, Landmarks):
-                # Q(left[i], .) is the function whose vector w is the features of left[i].
+                # Q(left[i], .) = F(.) w[i], where w[i] is the Nystrom features F of left[i].
                 w = np.hstack(landmarks.features(left.part(index)))
                 factors = np.repeat(weights[positions], landmarks.sizes)
                 functions[index] = landmarks.function(w * factors)
@@ -225,10 +230,11 @@ class CellSource(Source):
         return block
 
     def predictor(self, weights: Array, coef: Array) -> Predictor:
-        """Return the functions sum_m weights[p, m] coef[p] @ K_m, in the form that scores new rows.
+        """Return a `Predictor` that scores new rows by sum_m weights[p, m] coef[p] @ K_m.
 
-        `coef` has a column for each of the source's rows. The predictor keeps the rows that have
-        cells. Of the others it keeps only their statistics, so its size does not grow with them.
+        `coef` has shape (problems, n_rows). The predictor keeps the rows that are in cells. The
+        other rows enter only through their features F, so it keeps just coef @ F for them, and its
+        size does not grow with their number.
         """
         terms: list[Term] = []
         kept = coef[:, : len(self.kept)].copy()
@@ -250,17 +256,20 @@ class CellSource(Source):
 
 
 def _approximated(part: Part, one_row: KernelRows) -> Array:
-    """Return the members of a part that need landmarks and cells, since they have no exact sums.
+    """Return the positions of a part's members that must be approximated by landmarks and cells.
 
-    A kernel tells which have such sums only when it is given prepared rows, and `one_row` is
-    enough.
+    The other members, such as a linear kernel, have exact sums over the rows in linear time.
+    `_exact_sums` needs prepared rows to tell which those are, and `one_row` is enough.
     """
     sums = part.kernel._exact_sums(one_row)
     return np.setdiff1d(np.arange(part.kernel.n_kernels), [] if sums is None else sums.members)
 
 
 class CellGram(Gram):
-    """A Gram with cells. Products on all its rows are cheap, but blocks and fewer rows are not."""
+    """A Gram of landmarks plus cells. Products are cheap, but cost as much on a subset of rows.
+
+    Blocks are not cheap, so the solvers use products.
+    """
 
     source: CellSource
     solver_family = "products"
@@ -270,6 +279,7 @@ class CellGram(Gram):
         return Gram(self.source.exact, self.rows, self.kernels, self.factors)
 
     def for_estimates(self) -> ExactSample:
+        """Return the exact kernels on evenly spaced rows, for estimates that read all pairs."""
         positions = evenly_spaced(self.n_rows, self.max_pairwise_rows)
         rows = self.source.exact.fetch(self.rows[positions])
         source = LocalRows(self.source.bank, rows, self.resources)
@@ -277,8 +287,13 @@ class CellGram(Gram):
         return ExactSample(gram, positions)
 
     def low_rank(self, weights: Array, n_systems: int, capacity: float) -> Sketch:
-        """Return the source's sketch of sum_m weights[m] K_m, and tell it these rows' points."""
-        # Each system has a factor of its own, whose cost is the square of the rank.
+        """Return a low-rank approximation of sum_m weights[m] K_m, from which to precondition.
+
+        Its features have a row for each distinct point, and its `points` give the point of each of
+        this Gram's rows. The rank grows with the number of points, and is capped by the number of
+        linear systems, `n_systems`. `capacity` is not used.
+        """
+        # Each system needs its own factorisation, whose cost grows with the square of the rank.
         n_points = self.source.n_rows
         wanted = min(3 * np.sqrt(n_points), n_points / _ROWS_PER_RANK + _MIN_SIZE)
         rank = int(min(wanted, _MAX_SKETCH_RANK / n_systems**0.5))
@@ -290,15 +305,18 @@ class CellGram(Gram):
         return sketch
 
 
-# The cuts are made among this many leading features of the members' sum.
+# Cells are cut in the space of this many leading Nystrom features of the members' sum.
 _N_DIRECTIONS = 64
-# Each partition's steps of the power method. The first follows the variance, and the second is
-# mostly random. With the first alone, the error on a smooth function was 3% larger. With no steps,
-# it was 1.9% larger on a table of house prices, and the same on two other tables.
+# The steps of the power method that turn a cut's random direction towards the largest variance, for
+# each partition. So the first partition follows the variance, and the second is mostly random. With
+# the first alone, the error on a smooth function was 3% larger. With no steps, it was 1.9% larger
+# on a table of house prices, and the same on two other tables.
 _POWER_STEPS = 8, 1
-# Coordinates are about 1. A point's key moves it by at most this, which is far above rounding.
+# To break ties, a hash of each point adds at most this to its projection on a cut's direction.
+# Projections are about 1, so this is small but far above rounding.
 _TIE_BREAK = 1e-6
-# A point's level moves it by at most this, which leaves the levels far apart.
+# If cells are cut by a categorical column, a hash of each point's level adds at most this to its
+# projection, which puts the levels far apart.
 _LEVEL_RANGE = 2.0**13
 # Whether to cut by levels is judged on a trial partition of at most this many cells.
 _TRIAL_CELLS = 32
@@ -307,11 +325,11 @@ _TRIAL_CELLS = 32
 @stored("cell_layout")
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The landmarks and the partitions of some members of one kernel, which place a row in cells.
+    """What is needed to find a row's cells, for the approximated `members` of one kernel.
 
-    A row's values at the `landmarks` give its coordinates, and each of the `partitions` finds a
-    cell from those. Rows that agree in the `level_features` stay together, as far as the cells'
-    size allows.
+    A row's kernel values with the `landmarks` give its coordinates, and each of the `partitions` is
+    a tree that finds a cell from those. `level_features` may name a categorical column. Rows of the
+    same level then stay together, as far as the cells' size allows.
     """
 
     kernel: Kernel
@@ -327,18 +345,20 @@ class Layout:
         return self.kernel.stack(rows, self.landmarks, self.members)
 
     def coordinates(self, at_landmarks: Array) -> Array:
-        """Return the coordinates in which cells are cut, from the rows' values `at_landmarks`.
+        """Return the coordinates in which rows are split into cells, as (rows, coordinates).
 
-        They are the leading Nystrom features of the members' sum, with shape (rows, coordinates).
+        They are the leading Nystrom features of the sum of the members, each divided by its mean
+        diagonal. `at_landmarks` has the kernel values, with shape (members, rows, landmarks).
         """
         return (at_landmarks @ self.projection).sum(axis=0).astype(np.float32)
 
     def shifts(self, rows: KernelRows, keys: Array) -> Array:
-        """Return what each partition adds to the rows' projections, as (partitions, rows).
+        """Return the offsets that each partition adds to x @ direction, as (partitions, rows).
 
-        A tiny random number, fixed by the rows' `point_keys`, breaks ties between points. If the
-        cells are cut by levels, each level adds a huge random number. The cuts then separate the
-        levels first, and only divide a level by its coordinates.
+        A partition is a tree that splits rows at thresholds of that projection. A tiny
+        pseudo-random offset, fixed by the rows' hashes `keys`, breaks ties. If `level_features`
+        names a categorical column, each level also gets a huge pseudo-random offset. The tree then
+        separates the levels first, and uses the coordinates x only within a level.
         """
         seeds = range(len(_POWER_STEPS))
         out = self.tie_break * np.array([uniform(keys, seed) for seed in seeds])
@@ -348,11 +368,11 @@ class Layout:
         return out
 
     def visits(self, new: KernelRows, at_landmarks: Array) -> Iterator[tuple[Array, int, Array]]:
-        """Group `new` rows by the cells that they fall in, of which each has one in each partition.
+        """Find the cell of each `new` row in each partition, and group the rows by cell.
 
-        For each such cell, yield the positions of its new rows, its number among the cells of all
-        the partitions, and the positions of its training rows. `at_landmarks` is that method's
-        result for `new`.
+        For each cell that gets any, yield the positions of its new rows, the cell's index among
+        those of all the partitions, and the positions of its training rows. `at_landmarks` has the
+        new rows' kernel values with the landmarks, as (members, rows, landmarks).
         """
         points = self.coordinates(at_landmarks)
         shifts = self.shifts(new, point_keys(self.kernel, new))
@@ -378,11 +398,12 @@ class Cells:
     def __init__(
         self, rows: LocalRows, members: Array, lottery: Array, size: int, room: float, seed: int
     ) -> None:
-        """Choose the landmarks, cut the points into cells of at most `size`, and fill the cache.
+        """Choose landmarks, split the distinct rows into cells of at most `size`, and fill a cache.
 
-        `lottery` has the positions of the `rows` that have weight, in a random order, and its first
-        points become the landmarks. Features and blocks are stored in single precision, up to the
-        memory of `room` float64 values. The others are computed for each product.
+        `lottery` has the positions of the `rows` that have weight, in a random order, and the first
+        distinct ones become the landmarks. The cache holds the Nystrom features F and each cell's
+        block of K - F F', in float32, up to the memory of `room` float64 values. What does not fit
+        is computed again for each product.
         """
         kernel, self.members, self.resources = rows.kernel, members, rows.resources
         keys = point_keys(kernel, rows.data)
@@ -402,8 +423,8 @@ class Cells:
         self.layout = Layout(kernel, members, chosen, projection, [], no_levels, _TIE_BREAK)
         self.work = n_points * len(members) * (len(squares[0]) + size * len(_POWER_STEPS))
 
-        # Blocks take far longer to compute than features do, so they get their room first. In each
-        # partition a point has half a row of a block, in values of half a float64, hence the 4.
+        # Blocks take far longer to compute than features do, so they get their room first. The 4 is
+        # because only a triangle of each block is stored, and a float32 is half a float64.
         block_room = (n_points + size) * len(members) * (size + 2) * len(_POWER_STEPS) / 4
         share_of_blocks = min(room / block_room, 1)
         points = self._store_features(room - share_of_blocks * block_room)
@@ -423,11 +444,11 @@ class Cells:
         self.n_cached = (n_features + sum(block.size for block in self.blocks)) / 2
 
     def _store_features(self, room: float) -> Array:
-        """Store F for the first points, within the memory of `room` float64 values.
+        """Cache the Nystrom features of as many points as fit in `room` float64 values of memory.
 
-        Return the coordinates in which all the points will be cut into cells, since those need the
-        same kernel values. The first `n_stored` points have stored features, and `unstored` lists
-        the others.
+        Those are the first `n_stored` points, and `unstored` lists the others. Return the
+        coordinates in which all the points will be split into cells, which are computed here
+        because they need the same kernel values.
         """
         landmarks, n_points = self.landmarks, self.exact.n_rows
         # Two float32 values take the room of one float64. Only whole chunks are stored, or all.
@@ -447,12 +468,12 @@ class Cells:
         return np.vstack(self.resources.in_threads(of_chunk, pieces, self.work))
 
     def _better_layout(self, trial: Array, points: Array, keys: Array, n_cells: float) -> Layout:
-        """Return the layout, changed to cut by a column's levels first if that loses less of K.
+        """Return the layout, changed to group rows by a categorical column if that fits K better.
 
-        Both ways are tried on the points at the positions `trial`, which have the coordinates
-        `points` and the hashes `keys`. The better way has more of the squared entries of K - Q
-        within its cells, where they are restored. `n_cells` is the number of cells that all the
-        points will make.
+        A trial partition is made with and without that grouping, on the points at the positions
+        `trial`, which have the coordinates `points` and the hashes `keys`. Cells restore the error
+        K - Q of the Nystrom approximation Q, so the partition with the larger sum of (K - Q)^2
+        within its cells wins. `n_cells` is the number of cells that all the points will make.
 
         On 4,000 rows with a slope for each of 300 levels, this lowered the RMSE from 0.82 to 0.45.
         """
@@ -474,11 +495,11 @@ class Cells:
         return max(layout, by_levels, key=within_cells)
 
     def _store_blocks(self, share: float) -> None:
-        """Lay the cells out for the compiled loop, and store the blocks of a `share` of them.
+        """Index the cells for the compiled products, and cache the blocks of a `share` of them.
 
-        A cell's block is K - Q among its points. `slots`, of shape (cells, largest cell's size),
-        lists those points. One call multiplies with a slice of the cells in `groups`, and `blocks`
-        has the first groups'.
+        A cell's block is K - Q among its points, where Q is the Nystrom approximation. `slots`, of
+        shape (cells, largest cell's size), lists each cell's points. `groups` are slices of the
+        cells, each of which one compiled call multiplies. `blocks` caches the first groups' blocks.
         """
         n_points, size = self.exact.n_rows, max(map(len, self.cells))
         # Each cell's points are padded with the position after the last point.
@@ -494,15 +515,16 @@ class Cells:
         self.blocks = self.resources.in_threads(self._blocks, stored, self.work)
 
     def _features_of(self, points: Array) -> list[Array]:
-        """Return each member's features F_m on some points, from memory if all are stored."""
+        """Return each member's Nystrom features on some points, from the cache if all are in it."""
         if points.max(initial=0) < self.n_stored:
             return [features.take(points) for features in self.features]
         return self.landmarks.features(self.exact.data[points])
 
     def _residuals(self, points: Array) -> Array:
-        """Return what the landmarks miss, K - Q, among some points, as (members, points, points).
+        """Return the Nystrom error K - F F' among some points, as (members, points, points).
 
-        It is in float32, and each member's is divided by its entry in `units`.
+        It is in float32. To stay within that range, each member's block is divided by its entry in
+        `units`, which is the member's mean diagonal on the landmarks.
         """
         block = (self.exact.block(self.members, points, points) / self.units).astype(np.float32)
         for values, F, unit in zip(block, self._features_of(points), self.units, strict=True):
@@ -511,10 +533,11 @@ class Cells:
         return block
 
     def _blocks(self, group: slice) -> Array:
-        """Return K - Q within each cell of a group, with shape (cells, members, packed triangle).
+        """Return the Nystrom error K - Q within each cell of a group, in float32.
 
-        A block is symmetric, so only its lower triangle is kept, row after row. Zeros pad it to the
-        size of the largest cell's.
+        The shape is (cells, members, packed triangle). A block is symmetric, so only its lower
+        triangle is kept, row after row, and zeros pad it to the size of the largest cell's. Each
+        member's blocks are divided by its mean diagonal, which is in `units`.
         """
         cells, size = self.cells[group], self.slots.shape[1]
         out = np.zeros((len(cells), len(self.members), size * (size + 1) // 2), np.float32)
@@ -525,16 +548,17 @@ class Cells:
         return out
 
     def compact(self) -> Landmarks:
-        """Return the landmarks alone, which give Q on the rows that have no cells.
+        """Return the Nystrom feature map alone, which is all that the rows in no cell need.
 
-        With this and `statistics`, a `Cells` can stand in the place of an `ExactSums`.
+        The name is that of `ExactSums.compact`, so that `CellSource` can treat both classes alike.
         """
         return self.landmarks
 
     def statistics(self, coef: Array) -> Array:
-        """Return coef @ F, which is all that a product with Q = F F' needs to know of these rows.
+        """Return coef @ F, the first half of a product with the Nystrom approximation F F'.
 
-        `coef` has shape (vectors, rows), and F has all the members' features side by side.
+        `coef` has shape (vectors, rows), and F has all the members' features side by side. Cached
+        features are multiplied in float32, and the others are computed again.
         """
         coef, landmarks = self.copies.totals(coef), self.landmarks
         head, tail = coef[:, : self.n_stored], coef.T[self.unstored]
@@ -546,11 +570,12 @@ class Cells:
         return total
 
     def products(self, coef: Array, statistics: Array) -> Array:
-        """Return coef @ (Q + the cells' blocks of K - Q), with shape (vectors, members, rows).
+        """Return coef times each member's approximated kernel, with shape (vectors, members, rows).
 
-        The blocks multiply `coef`, of shape (vectors, rows). The product with Q = F F' is
-        `statistics` @ F', where `statistics` is coef @ F over all the training rows, including any
-        that have no cells.
+        That kernel is the Nystrom approximation Q = F F', plus K - Q within cells, averaged over
+        the partitions. The cells' blocks multiply `coef`, of shape (vectors, rows). The product
+        with Q is `statistics` @ F', where `statistics` is coef @ F over all the training rows,
+        including any that are in no cell.
         """
         in_cells = in_precision(np.float32, self._block_products, self.copies.totals(coef))
         out = (self.units * in_cells).swapaxes(0, 1)
@@ -562,11 +587,13 @@ class Cells:
         return out if self.copies.are_none else out.take(self.copies.inverse, axis=2)
 
     def _block_products(self, coef: Array) -> Array:
-        """Return coef @ (K - Q) within cells, averaged over the partitions and divided by `units`.
+        """Multiply `coef` with the block-diagonal matrix of the Nystrom error K - Q within cells.
 
-        `coef` has shape (vectors, points), and the result (members, vectors, points).
+        `coef` has shape (vectors, points), and the result (members, vectors, points). The result is
+        a mean over the partitions. Like the blocks, it is in float32 and is divided by `units`,
+        each member's mean diagonal, so the caller must multiply by those.
         """
-        # The slots that pad a cell point at one more column, whose coefficients are 0.
+        # `slots` pads each cell with the index n_points, so `coef` gets a column of zeros there.
         padded, size = np.pad(coef, ((0, 0), (0, 1))), self.slots.shape[1]
         out = np.zeros((len(self.cells), len(self.members), len(coef), size), np.float32)
 
@@ -581,10 +608,11 @@ class Cells:
         return np.mean([flat.take(slots, axis=2) for slots in self.slot_of_point], axis=0)
 
     def approximate(self, block: Array, rows: Array, columns: Array) -> Array:
-        """Turn the members' exact `block` between some rows and columns into the approximation's.
+        """Turn the members' exact `block` K[rows, columns] into that of the approximated kernel.
 
-        An entry is K for the share of the partitions in which its two points have the same cell,
-        and Q for the rest. Both blocks have shape (members, rows, columns).
+        An entry becomes t K + (1 - t) Q, where Q is the Nystrom approximation, and t is the share
+        of the partitions in which its row and column are in the same cell. Both blocks have shape
+        (members, rows, columns).
         """
         rows, columns = self.copies.inverse[rows], self.copies.inverse[columns]
         cells = self.slot_of_point // self.slots.shape[1]
@@ -593,7 +621,7 @@ class Cells:
         return together * block + (1 - together) * np.array([A @ B.T for A, B in pairs])
 
     def on_first_rows(self, coef: Array) -> Array:
-        """Move the coefficients of each point's rows to its first row, and leave 0 in the others.
+        """Sum the coefficients of identical rows onto the first of them, and give the others 0.
 
         The layout's cells list only those first rows, so a prediction reads no other.
         """
@@ -606,10 +634,10 @@ class Cells:
     def outside(self, coef: Array, of_others: Array) -> Array:
         """Return, for each cell, the function sum_i coef[i] Q(x_i, .) over the rows outside it.
 
-        A new row is compared exactly with the rows of its cell, and this adds all the others.
-        `coef` has shape (functions, rows), and `of_others` is coef @ F over the rows that have no
-        cells. The result is coefficients on the landmarks, with shape (cells, functions, members,
-        landmarks).
+        Q is the Nystrom approximation F F'. A new row is scored by the exact kernel with the rows
+        of its cell, plus this function for all the other rows. `coef` has shape (functions, rows),
+        and `of_others` is coef @ F over the training rows that are in no cell. The result has
+        coefficients on the landmarks, with shape (cells, functions, members, landmarks).
         """
         coef = self.copies.totals(coef)
 
@@ -637,6 +665,12 @@ class CellTerm(PartTerm):
     outside: Array
 
     def evaluate(self, rows: KernelRows) -> Array:
+        """Return the scores of prepared rows, as (n_rows, n_problems), averaged over partitions.
+
+        In each partition a row falls in one cell k. Its score is the exact kernel sum over that
+        cell's training rows, plus a sum over the landmarks, with the coefficients `outside[k]`,
+        that approximates all the other training rows.
+        """
         layout, at_landmarks = self.layout, self.layout.at_landmarks(rows)
         weights = self.weights[:, layout.members].T[:, None]
         out = np.zeros((at_landmarks.shape[1], len(self.coef)))
@@ -648,6 +682,12 @@ class CellTerm(PartTerm):
         return out / len(layout.partitions)
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
+        """Return each column's contribution to the scores, as (n_rows, n_columns, n_problems).
+
+        In each partition, a row's score is a sum over its cell's training rows (`near`) plus a sum
+        over the landmarks (`far`). Both are split, and the splits are averaged over the partitions.
+        The background rows are scored by the same two sums, whichever cells they would fall in.
+        """
         layout, weights = self.layout, self.weights / len(self.layout.partitions)
         out = splitter.zeros(len(self.coef))
         for visitors, k, cell in layout.visits(splitter.rows, layout.at_landmarks(splitter.rows)):
@@ -667,11 +707,12 @@ def _lower_triangle(size: int) -> Array:
 
 @compiled
 def add_triangle_products(blocks: Array, vectors: Array, out: Array) -> None:
-    """Multiply symmetric blocks with vectors, and add the products to `out`.
+    """Add blocks[c, m] @ vectors[c, v] to out[c, m, v], for symmetric blocks in packed form.
 
-    `blocks` has shape (cells, members, lower triangle), `vectors` (cells, vectors, rows), and `out`
-    (cells, members, vectors, rows). One pass over a triangle serves it and its mirror image. That
-    is quicker than BLAS on the unpacked blocks, for up to about 50 vectors.
+    `blocks` has shape (cells, members, packed size), with each lower triangle stored row after row.
+    `vectors` has shape (cells, vectors, rows), and `out` (cells, members, vectors, rows). Each
+    stored entry is read once for both triangles. That is quicker than BLAS on the unpacked blocks,
+    for up to about 50 vectors.
     """
     for cell in range(len(blocks)):
         for member in range(blocks.shape[1]):

@@ -32,12 +32,16 @@ SolverFamily = Literal["blocks", "products", "features"]
 
 # A batch of kernels has about this many values in one block.
 _BATCH_VALUES = 2**20
-# An approximated fit must stay linear in the rows, so a pass over all pairs takes only this many.
+# An approximated fit must take time linear in the rows, so any computation on all pairs of rows
+# uses a sample of at most this many.
 _PAIRWISE_ROWS = 2048
 
 
 def max_pairwise_rows(rank: int | str | None) -> int:
-    """Return how many rows a pass over all their pairs may take, at this `approximation_rank`."""
+    """Return the most rows that a computation on all pairs may use, at this `approximation_rank`.
+
+    Exact kernels (None) have no limit. An approximated fit has one, to stay linear in the rows.
+    """
     return sys.maxsize if rank is None else _PAIRWISE_ROWS
 
 
@@ -91,7 +95,7 @@ class Gram:
 
     @property
     def max_pairwise_rows(self) -> int:
-        """The most rows that a pass over all their pairs may take."""
+        """The most rows that a computation on all pairs may use. Exact kernels have no limit."""
         return max_pairwise_rows(self.n_landmarks)
 
     def take(self: G, rows: Array) -> G:
@@ -129,10 +133,10 @@ class Gram:
         return replace(self, source=source)
 
     def for_repeated_use(self) -> "Gram":
-        """Return the same values, copied into memory if that makes them quicker to read.
+        """Return a Gram of the same values, stored in memory if that makes them quicker to read.
 
-        The copy has each distinct row once. It is made only if the cache also has room for two more
-        matrices of that size, which are left for the solver.
+        The stored copy has each distinct row once. It is made only if the cache has room for it and
+        for two more matrices of rows x rows, which the solver needs. Otherwise this returns `self`.
         """
         rows, positions = np.unique(self.rows, return_inverse=True)
         has_room = len(rows) ** 2 * (self.n_kernels + 2) <= self.room
@@ -144,17 +148,18 @@ class Gram:
         return Gram(source, positions, np.arange(self.n_kernels), self.factors)
 
     def for_estimates(self) -> "ExactSample":
-        """Return the exact kernels, on as many of the rows as a pass over all pairs can afford.
+        """Return the exact kernels, for estimates that read all pairs of rows.
 
-        Estimates such as the chaos complexity read every pair of rows. An exact Gram gives them all
-        its rows. An approximated one gives a sample, so that its fit stays linear in the rows.
+        The chaos complexity is such an estimate. An exact Gram returns itself, with all its rows.
+        An approximated one returns a sample of its rows, so that its fit stays linear in the rows.
         """
         return ExactSample(self, np.arange(self.n_rows))
 
     def exact_kernels(self) -> "Gram":
         """Return the kernels without their approximation, on all the rows, for the span estimate.
 
-        Only the dual solvers call this, so `FeatureGram` does not override it.
+        An exact Gram returns itself, and `CellGram` overrides this. `FeatureGram` does not, since
+        only the dual solvers call this, and it is solved in the primal.
         """
         return self
 
@@ -172,7 +177,11 @@ class Gram:
         return values
 
     def products(self, coef: Array) -> Array:
-        """Return K_m @ coef, with shape (n_kernels, n_rows). A matrix `coef` adds a first axis."""
+        """Return K_m @ coef for each kernel, with shape (n_kernels, n_rows).
+
+        If `coef` has shape (vectors, n_rows), the result has shape (vectors, n_kernels, n_rows).
+        Rows whose coefficients are all 0 are not read.
+        """
         vectors = np.atleast_2d(coef)
         support = np.flatnonzero(vectors.any(axis=0))
         vectors = np.ascontiguousarray(vectors[:, support])
@@ -186,7 +195,7 @@ class Gram:
         return self.source.norms(self.kernels, self.rows[support], coef[support]) * self.factors
 
     def combine(self, weights: Array, rows: Array, columns: Array | None = None) -> Array:
-        """Return a block of sum_m weights[m] K_m. Without `columns`, it is the rows' square one."""
+        """Return sum_m weights[m] K_m[rows, columns]. If `columns` is None, they are the `rows`."""
         used = np.flatnonzero(weights)
         factors = weights[used] * self.factors[used]
         columns = None if columns is None else self.rows[columns]
@@ -196,8 +205,8 @@ class Gram:
         """Return K_m[S, S] @ coef[S] for many sets S of rows, with shape (n_kernels, len(rows)).
 
         This serves many small problems, such as the pairs of many classes, in one call. The sets
-        lie end to end in `rows`, in `coef` and in the result. Set k is at `starts[k]:starts[k +
-        1]`.
+        are concatenated in `rows`, in `coef` and in the result, with set k at
+        `starts[k]:starts[k + 1]`.
         """
         values = self.source.products_of_each(self.kernels, self.rows[rows], starts, coef)
         values *= self.factors[:, None]
@@ -213,26 +222,27 @@ class Gram:
         return self.source.combine_each(self.kernels[used], factors, self.rows[rows], starts)
 
     def table_features(self, rows: Array) -> Array:
-        """Return some rows' columns as table kernels have coded them, with shape (rows, features).
+        """Return the numeric features that table kernels made of some rows, as (rows, features).
 
-        The span estimate looks among them for a column of many levels. Other kernels give no
-        columns.
+        The span estimate searches them for a categorical column of many levels. Other kernels give
+        no features.
         """
         return self.source.table_features(self.rows[rows])
 
     def centres(self) -> tuple[Array, Array]:
-        """Return what is needed for each row's distance from a centre c_m, in each feature space.
+        """Return <phi_m(x_i), c_m>, of shape (n_kernels, n_rows), and |c_m|^2 for each kernel.
 
-        With phi_m the feature map of K_m, the results are <phi_m(x_i), c_m>, of shape (n_kernels,
-        n_rows), and |c_m|^2. Here c_m is the mean of phi_m over all the rows.
+        phi_m is the feature map of K_m, and the centre c_m is the mean of phi_m over all the rows.
+        Row i's squared distance from it is K_m[i, i] - 2 <phi_m(x_i), c_m> + |c_m|^2.
         """
         products = self.products(np.full(self.n_rows, 1 / self.n_rows))
         return products, products.mean(axis=1)
 
     def nystrom_features(self, weights: Array, rank: int) -> Array:
-        """Return F, of shape (at most `rank`, n_rows), such that F'F is near sum_m weights[m] K_m.
+        """Return Nystrom features F of K = sum_m weights[m] K_m, as (at most `rank`, n_rows).
 
-        F'F is exact on evenly spaced landmarks, and what it leaves out is positive semi-definite.
+        The landmarks are evenly spaced rows. F'F equals K on them, and K - F'F is positive
+        semi-definite.
         """
         landmarks = evenly_spaced(self.n_rows, rank)
         block = self.combine(weights, landmarks, np.arange(self.n_rows))
@@ -240,10 +250,11 @@ class Gram:
         return self.resources.product(whitening, block[chosen])
 
     def low_rank(self, weights: Array, n_systems: int, capacity: float) -> "Sketch":
-        """Return a sketch of sum_m weights[m] K_m, to precondition `n_systems` linear systems.
+        """Return a Nystrom approximation of sum_m weights[m] K_m, from which to precondition.
 
-        The sketch takes about an eighth of the solver's `capacity`, in float64 values, at most.
-        With cells, its rank is limited instead by the cost of factoring so many systems.
+        Its rank is 3 sqrt(n_rows). That is lowered, though not below 32, to fit in an eighth of the
+        solver's `capacity`, which counts float64 values. `n_systems`, the number of linear systems
+        to precondition, is read only by the override in `CellGram`.
         """
         rank = min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32))
         features = self.nystrom_features(weights, int(rank))
@@ -265,34 +276,34 @@ class Gram:
         return sums.evaluate(block, len(rows), self.resources)
 
     def _scores_of_one(self, f: "SolvedFunction", rows: Array) -> Array:
-        """Return one function's values from the products with its own kernels alone."""
+        """Return one function's values on `rows`, reading only its nonzero weights and `coef`."""
         used, support = np.flatnonzero(f.weights), np.flatnonzero(f.coef)
         kernels, left = self.kernels[used], self.rows[f.rows[support]]
         products = self.source.products(kernels, left, f.coef[None, support], self.rows[rows])
         return (f.weights * self.factors)[used] @ products[0]
 
     def function_norms(self, f: "SolvedFunction") -> Array:
-        """Return the norm of each f_m in its kernel's Hilbert space, which the margin bounds need.
+        """Return the RKHS norm of each kernel's component f_m of `f`, for the margin bounds.
 
-        The space is that of the kernel as given, without the Gram's factor. In terms of that
-        kernel, f_m has the coefficients weights[m] * factors[m] * coef, and `f.squares` includes
-        the factor once.
+        The norm is that of the unscaled kernel k_m, where K_m = factors[m] * k_m. On k_m, f_m has
+        the coefficients weights[m] * factors[m] * coef. Since `f.squares` is coef' K_m coef,
+        |f_m|^2 = weights[m]^2 * factors[m] * squares[m].
         """
         return np.abs(f.weights) * np.sqrt(np.maximum(f.squares, 0) * self.factors)
 
     def parts_without_own_terms(
         self, f: "SolvedFunction", shares: Array, row_means: Array | None
     ) -> tuple[Array, Array]:
-        """Return each f_m on f's training rows, less what each row's own coefficient adds there.
+        """Return each kernel's component f_m on f's training rows, less each row's own term.
 
         The views' importances are measured on these values, so that a view gets no credit for
-        memorising rows. Row i loses weights[m] * coef[i] * |phi_m(x_i) - c_m|^2, where phi_m is the
-        feature map, and c_m its mean with f's rows weighted by `shares`. Without that centring, a
-        wide kernel would lose a constant that cancels in f, since the coefficients sum to 0.
-        `row_means` are K_m @ shares, if the caller has them.
+        memorising rows. Row i's own term is weights[m] * coef[i] * |phi_m(x_i) - c_m|^2, where
+        phi_m is the feature map, and c_m is its mean over f's rows, weighted by `shares`. Without
+        that centring, a wide kernel's own terms would include a constant that cancels in f, since
+        the coefficients sum to 0. `row_means` are K_m @ shares, if the caller has them.
 
-        The values have a row for each kernel that has weight. The second result says for which of
-        `f.rows` they are given, since an approximation may take a sample.
+        The first result has shape (kernels of nonzero weight, rows). The second has those rows'
+        positions in `f.rows`: all of them here, but a sample in `FeatureGram`.
         """
         used = np.flatnonzero(f.weights)
         gram = self.select(used).take(f.rows)
@@ -302,7 +313,7 @@ class Gram:
 
 
 class ExactSample(NamedTuple):
-    """The exact kernels on some rows, and those rows' positions in the Gram that was asked."""
+    """The exact kernels on some rows of a larger Gram, and those rows' positions in that Gram."""
 
     gram: Gram
     rows: Array
@@ -337,10 +348,11 @@ def stacked_coef(functions: Sequence[SolvedFunction], n_rows: int) -> sparse.csr
 
 
 def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: Array) -> Array:
-    """Apply a linear map to the rows of `vectors` in a lower precision, and return float64.
+    """Return multiply(vectors) in float64, with that linear map run in the precision `dtype`.
 
-    The range of float32 is narrow, so each vector is scaled to a largest entry of 1 on the way. The
-    map's result must have the vectors on its last axis but one.
+    To stay within the narrow range of float32, each row of `vectors` is divided by its largest
+    absolute entry, and its result is multiplied by that again. `multiply` must return an array of
+    shape (..., vectors, n).
     """
     sizes = np.abs(vectors).max(axis=1, keepdims=True, initial=1e-300)
     return sizes * multiply((vectors / sizes).astype(dtype))
@@ -348,16 +360,16 @@ def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: 
 
 # A combined kernel is held in strips of this many rows.
 _STRIP_HEIGHT = 128
-# The strips are dealt into a fixed number of shares, so that no result depends on `n_jobs`.
+# The strips are divided among this many partial sums, so that no result depends on `n_jobs`.
 _N_STRIP_SHARES = 4
 
 
 class CombinedKernel:
-    """The matrix sum_m weights[m] K_m, held in the precision `dtype` for many products.
+    """The matrix K = sum_m weights[m] K_m, held in the precision `dtype` for many products.
 
-    It keeps strips of the upper triangle, up to the memory of `capacity` float64 values. The other
-    strips are computed for each product. The mean of the matrix is kept apart, so that a large
-    constant costs no precision.
+    It stores horizontal strips of the upper triangle, up to the memory of `capacity` float64
+    values. The other strips are computed again for each product. The mean of K is subtracted from
+    the strips and added back in float64, so that a large constant in K costs no precision.
     """
 
     def __init__(self, gram: Gram, weights: Array, dtype: DTypeLike, capacity: float) -> None:
@@ -372,7 +384,7 @@ class CombinedKernel:
         self.strips = gram.resources.in_threads(self._strip, kept, size**2)
 
     def _strip(self, band: slice) -> Array:
-        """Return a band of rows less the matrix's mean, from the diagonal to the last column."""
+        """Return K[band, band.start:] - mean in `dtype`, where K is the combined kernel."""
         columns = np.arange(band.start, self.gram.n_rows)
         values = self.gram.combine(self.weights, columns[: band.stop - band.start], columns)
         return np.subtract(values, self.mean, out=np.empty(values.shape, self.dtype))
@@ -383,7 +395,10 @@ class CombinedKernel:
         return centred + self.mean * vectors.sum(axis=1, keepdims=True)
 
     def _multiply_centred(self, vectors: Array) -> Array:
-        """Return vectors @ (K - mean). Each strip also stands for its mirror image."""
+        """Return vectors @ (K - mean) in `dtype`, where K is the combined kernel.
+
+        Each strip of the upper triangle is used twice: as it is, and transposed for the lower one.
+        """
 
         def share(first: int) -> Array:
             out = np.zeros(vectors.shape, self.dtype)
@@ -400,11 +415,12 @@ class CombinedKernel:
 
 
 def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Array, Array]:
-    """Choose linearly independent rows of a kernel matrix, and return W and their positions.
+    """Choose landmarks by a pivoted Cholesky factorisation of the kernel matrix `square`.
 
-    W is the inverse of the Cholesky factor of square[chosen][:, chosen]. So W @ K(chosen, .) are
-    the Nystrom features with those rows as landmarks. A row is left out if the others explain its
-    diagonal entry to within the `tolerance`.
+    Return (W, chosen), where `chosen` are the landmarks' positions, and W is the inverse of the
+    Cholesky factor of square[chosen][:, chosen]. So W @ K(chosen, .) are the Nystrom features. The
+    factorisation stops when no remaining pivot exceeds the `tolerance`, which by default is 1e-10
+    of the largest entry.
     """
     tolerance = 1e-10 * square.max() if tolerance is None else tolerance
     lower, pivots, rank, _ = lapack.dpstrf(square, lower=True, tol=tolerance)
@@ -420,7 +436,7 @@ _FEW_VECTORS = 3
 
 @compiled
 def _add_rmatvec(vectors: Array, matrix: Array, out: Array) -> None:
-    """Add vectors @ matrix to `out`."""
+    """Add vectors @ matrix to `out`, reading `matrix` once. This beats BLAS for few vectors."""
     for i in range(len(matrix)):
         row = matrix[i]
         for k in range(len(out)):
@@ -431,7 +447,7 @@ def _add_rmatvec(vectors: Array, matrix: Array, out: Array) -> None:
 
 @compiled
 def _add_matvec(vectors: Array, matrix: Array, out: Array) -> None:
-    """Add vectors @ matrix.T to `out`."""
+    """Add vectors @ matrix.T to `out`, reading `matrix` once. This beats BLAS for few vectors."""
     for i in range(len(matrix)):
         row = matrix[i]
         for k in range(len(out)):
@@ -444,8 +460,9 @@ def _add_matvec(vectors: Array, matrix: Array, out: Array) -> None:
 class StoredFeatures:
     """A matrix F of shape (n_rows, rank), held in a `dtype` that may be as small as int8.
 
-    Each chunk of rows is stored as `values` = F / `units`, with a unit for each feature that puts
-    its values within +-127. That is the range of int8, and it keeps float32 from overflowing too.
+    Each chunk of rows is stored as `values` = F / `units`. `units` has a scale for each chunk and
+    feature, which puts the values within +-127. That is the range of int8, and it keeps float32
+    from overflowing too.
     """
 
     def __init__(self, n_rows: int, rank: int, dtype: DTypeLike, resources: Resources) -> None:
@@ -456,7 +473,11 @@ class StoredFeatures:
         self.units = np.empty((len(self.chunks), rank))
 
     def store(self, start: int, features: Array) -> None:
-        """Set F[start : start + len(features)]. `start` must be the first row of a chunk."""
+        """Set F[start : start + len(features)], where `start` is the first row of a chunk.
+
+        In each chunk, every feature is scaled to a largest absolute value of 127, and `units` keeps
+        the scale. For int8 the values are then rounded.
+        """
         for k, rows in enumerate(chunks(len(features), self.chunk_rows), start // self.chunk_rows):
             self.units[k] = np.abs(features[rows]).max(axis=0, initial=1e-300) / 127
             values = features[rows] / self.units[k]
@@ -482,7 +503,7 @@ class StoredFeatures:
         return np.hstack(self.resources.in_threads(of_chunk, range(len(self.chunks)), work))
 
     def rmatvec(self, vectors: Array) -> Array:
-        """Return vectors @ F. Each chunk's share is computed in the vectors' precision."""
+        """Return vectors @ F. Each chunk of rows is multiplied in the vectors' precision."""
 
         def of_chunk(k: int) -> Array:
             factors, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]

@@ -44,10 +44,11 @@ WeightedRowFunction = Callable[[KernelRows, Array], Array]
 
 
 def whitening(square: Array) -> Array:
-    """Return W such that W W' is the pseudo-inverse of a kernel matrix on some landmarks.
+    """Return W = U / sqrt(eigenvalues) for the kernel matrix `square` on some landmarks.
 
-    K(., landmarks) @ W are then the Nystrom features. The columns of W go from the largest
-    eigenvalue down, and those that are mostly rounding are left out.
+    U has the eigenvectors, so W W' is the pseudo-inverse, and K(., landmarks) @ W are the Nystrom
+    features. The columns go from the largest eigenvalue down. Eigenvalues so small that they are
+    mostly rounding error are left out.
     """
     values, vectors = np.linalg.eigh(square)
     kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 1e-300))[::-1]
@@ -71,7 +72,7 @@ class Landmarks:
 
     @classmethod
     def of(cls, kernel: Kernel, members: Array, rows: KernelRows) -> "Landmarks":
-        """Compute the whitenings of these members, with the prepared `rows` as the landmarks."""
+        """Build the Nystrom features of these members, with the prepared `rows` as landmarks."""
         # One member's square matrix is in memory at a time.
         squares = (kernel.stack(rows, rows, member)[0] for member in members[:, None])
         return cls(kernel, members, rows, list(map(whitening, squares)))
@@ -96,35 +97,39 @@ class Landmarks:
         return list(map(np.matmul, values, self.whitenings))
 
     def statistics(self, coef: Array, rows: KernelRows) -> Array:
-        """Return coef @ F on some prepared rows, with shape (n_functions, n_features).
+        """Return w = coef @ F, of shape (n_functions, n_features), for the features F of `rows`.
 
-        `coef` has shape (n_functions, n_rows). The kernel values are summed over the rows before
-        they are whitened, so F is never formed.
+        Then F(.) w is the Nystrom approximation of sum_i coef[i] K(rows[i], .). `coef` has shape
+        (n_functions, n_rows). As F_m = K_m(rows, landmarks) @ whitenings[m], `coef` multiplies the
+        kernel values first, and F is never formed.
         """
         sums = kernel_products(self.kernel, self.members, rows, coef[:, None], self.rows)
         return np.hstack(list(map(np.matmul, sums.swapaxes(0, 1), self.whitenings)))
 
     def coef(self, w: Array) -> Array:
-        """Rewrite each F_m w_m as coef_m @ K_m(landmarks, .), which needs no whitening to predict.
+        """Turn coefficients `w` on the Nystrom features into coefficients on the landmarks.
 
-        `w` has shape (functions, features), and the result (functions, members, landmarks).
+        For member m, F_m w_m = K_m(., landmarks) @ coef_m with coef_m = whitenings[m] @ w_m, so a
+        prediction needs only kernel values. `w` has shape (functions, features), and the result
+        (functions, members, landmarks).
         """
         pairs = zip(self.split(w), self.whitenings, strict=True)
         return np.stack([vectors @ matrix.T for vectors, matrix in pairs], axis=-2)
 
     def function(self, w: Array) -> RowFunction:
-        """Return the map from prepared rows to each F_m w_m, as (functions, members, rows).
+        """Return a callable that gives F_m w_m on prepared rows, as (functions, members, rows).
 
-        `w` has shape (functions, features), and w_m is the piece of it that belongs to member m.
+        F_m are member m's Nystrom features. `w` has shape (functions, features), and w_m is its
+        slice for those features.
         """
         return partial(kernel_products, self.kernel, self.members, self.rows, self.coef(w))
 
     def term(self, part: Part, index: int, w: Array) -> Term:
-        """Return the functions F w, one for each row of `w`, as a term of a `Predictor`.
+        """Return a `Term` that scores new rows by F w, for the Nystrom features F and each row w.
 
-        The kernel is that of `part`, which is at `index` in the bank. The term has only the members
-        whose piece of `w` is not all 0, and there must be one. The kernel weights are already in
-        `w`, so the term's own weights only mark those members, with ones.
+        `part` is this kernel's entry in the bank, at `index`. Members whose slice of `w` is all 0
+        are dropped, and at least one must remain. `w` already includes the kernel weights, so the
+        term's own weights are 1 for the remaining members and 0 for the others.
         """
         pieces, weights = self.split(w), np.zeros((len(w), self.kernel.n_kernels))
         used = [k for k, piece in enumerate(pieces) if piece.any()]
@@ -149,6 +154,7 @@ class _LinearFeatures(FeatureSums):
         return [dense(self.kernel.features(rows))]
 
     def term(self, part: Part, index: int, w: Array) -> Term:
+        """Return a `Term` that scores new rows by the linear functions with the slopes `w`."""
         return ExactSumTerm(np.ones((len(w), 1)), part, index, FeatureSums(self.kernel, None), w)
 
 
@@ -182,11 +188,12 @@ class FeatureMap(Generic[S]):
     components: list[tuple[int, Array, S]]
 
     def statistics(self, rows: PreparedRows, coef: Array) -> Array:
-        """Reduce the functions sum_i coef[i, p] K_m(rows[i], .) to the vectors that determine them.
+        """Reduce the functions sum_i coef[i, p] K_m(rows[i], .) to vectors of fixed length.
 
-        The result has an item for each group of kernels in `components`. It is coef' F for a group
-        with features F, and in general has shape (n_functions, n_statistics). The items are in an
-        array of objects, so that `+` adds up the results of several blocks of rows.
+        Those vectors, the statistics, are all that `function` needs to evaluate the functions. For
+        kernels with features F they are coef' F. The result has an item of shape
+        (n_functions, n_statistics) for each group of kernels in `components`. It is an array of
+        objects, so that `+` adds up the results of several blocks of rows item by item.
         """
         out = np.zeros(len(self.components), dtype=object)
         for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):
@@ -196,10 +203,11 @@ class FeatureMap(Generic[S]):
         return out
 
     def function(self, statistics: Sequence[Array]) -> RowFunction:
-        """Return the map from prepared rows to functions' values, as (functions, kernels, rows).
+        """Return a callable that evaluates functions on prepared rows.
 
-        `statistics` are the vectors that determine the functions, as the method of that name
-        returns them.
+        The functions are given by their `statistics`, one array for each group of kernels in
+        `components`. For kernels with features F, that array has the coefficients w of F w. The
+        callable gives each kernel's values apart, with shape (functions, kernels, rows).
         """
         pairs = zip(self.components, statistics, strict=True)
         functions = [(index, positions, sums.function(w)) for (index, positions, sums), w in pairs]
@@ -234,14 +242,14 @@ class LocalRows(KernelSource):
         return LocalRows(self.kernel, self.data[rows], self.resources)
 
     def persist(self) -> None:
-        """Get ready for many passes. Local rows are prepared already."""
+        """Do nothing. Only `RemoteRows` has to cache its prepared rows before many passes."""
 
     def fetch(self, rows: Array) -> PreparedRows:
-        """Return the prepared rows at a few positions. They may still refer to all the data."""
+        """Return the prepared rows at a few positions, perhaps as a view that keeps all alive."""
         return self.data[rows]
 
     def gather(self, rows: Array) -> PreparedRows:
-        """Return the prepared rows at many positions, as a copy that holds no others."""
+        """Return the prepared rows at many positions, as a copy that keeps no other rows alive."""
         return self.data[rows].detached()
 
     def map(self, function: RowFunction, rows: Array) -> Array:
@@ -292,10 +300,12 @@ class RemoteRows(Source):
         self.blocks = self.blocks.persisted()
 
     def fetch(self, rows: Array) -> PreparedRows:
+        """Bring a few raw rows from the workers, and prepare them in this process."""
         with expecting_gaps():
             return self.kernel.prepare(take_rows(self.X, self.places[rows]))
 
     def gather(self, rows: Array) -> PreparedRows:
+        """Bring many rows from the workers, in prepared form and in the order of `rows`."""
         # The workers prepare the rows, so only what the kernels read is sent.
         pieces, order = self.blocks.collect(PreparedRows.detached, self.places[rows])
         return _concatenate(pieces)[order].detached()
@@ -307,10 +317,10 @@ class RemoteRows(Source):
         return self.blocks.sum(function, self.places[rows], coef)
 
     def _between(self, function: Callable[..., Array], rows: Array, columns: Array) -> Array:
-        """Return `function(rows, columns)` on prepared rows, where it gives a kernel's block.
+        """Return the kernel block function(A, B), for the prepared `rows` A and `columns` B.
 
-        The shorter side is fetched and sent to the workers, and the longer one stays there. Kernels
-        are symmetric, so the sides can be swapped, and the result transposed.
+        The smaller of the two sets is fetched and sent to the workers, and the larger one stays
+        there. Kernels are symmetric, so the sets can be swapped if the result is transposed.
         """
         if len(rows) > len(columns):
             return self._between(function, columns, rows).swapaxes(-1, -2)
@@ -350,10 +360,10 @@ AllRows = LocalRows | RemoteRows
 class FeatureSource(Source):
     """The kernels K_m = F_m F_m', with exact features for linear kernels and Nystrom's for others.
 
-    `exact` has the training rows, and `landmarks` and `sampled` are positions in it. The estimates
-    that need exact kernel values on all pairs of rows read them from `sample`, which has the
-    `sampled` rows. `features` has the feature map of each part of the bank. `held` is the whole
-    matrix F if that is small, and `owners` has the kernel of each of its columns.
+    `exact` has the exact kernels on the training rows, and `landmarks` and `sampled` are positions
+    among those rows. `sample` has the exact kernels on the `sampled` rows, for estimates that read
+    all pairs of rows. `features` has the feature map of each part of the bank. `held` is the whole
+    matrix F if that is small, and otherwise None. `owners` has the kernel of each column of F.
     """
 
     def __init__(self, bank: Joined, exact: AllRows, landmarks: Array, sampled: Array) -> None:
@@ -372,13 +382,14 @@ class FeatureSource(Source):
             self.held = np.ascontiguousarray(whole.features())
 
     def _view(self, kernels: Array, rows: Array) -> "FeatureGram":
-        """Return the unscaled Gram of these kernels and rows, which has the products with F."""
+        """Return an unscaled `FeatureGram` on these kernels and rows, to multiply with their F."""
         return FeatureGram(self, rows, kernels, np.ones(len(kernels)))
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
         return self.exact.diagonals(kernels, rows)
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        """Return F_m[rows] @ F_m[columns]' for each kernel, where F_m are its features."""
         view, out = self._view(kernels, rows), np.empty((len(kernels), len(rows), len(columns)))
         left, right = view.features(), self._view(kernels, columns).features()
         for k in range(len(kernels)):
@@ -386,10 +397,12 @@ class FeatureSource(Source):
         return out
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        """Return coef @ K_m[rows, columns] as (coef @ F_m[rows]) @ F_m[columns]', for each m."""
         vectors = self._view(kernels, rows).rmatvec(coef)
         return np.array(list(map(self._view(kernels, columns).kernel_scores, vectors)))
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Return coef' K_m coef as |coef @ F_m[rows]|^2, where F_m are kernel m's features."""
         view = self._view(kernels, rows)
         return np.bincount(view.owners, view.rmatvec(coef[None])[0] ** 2, len(kernels))
 
@@ -406,7 +419,11 @@ class FeatureGram(Gram):
 
     @cached_property
     def _map(self) -> _ExplicitMap:
-        """The feature map of this view's kernels, whose features are in the bank's order."""
+        """The `FeatureMap` of this view's kernels alone.
+
+        The features are in the order of the bank, whatever the order of `kernels`. For each part of
+        the bank, a component gives the positions of its selected members in this view.
+        """
         bank, order, components = self.source.bank, np.argsort(self.kernels), []
         for index, of_part in bank.split(self.kernels[order]):
             members = bank.member_[self.kernels[order[of_part]]]
@@ -415,7 +432,7 @@ class FeatureGram(Gram):
 
     @cached_property
     def owners(self) -> Array:
-        """For each column of F, the position of its kernel. A part's columns lie together."""
+        """For each column of the feature matrix F, the position of its kernel in this view."""
         owners = [np.repeat(positions, group.sizes) for _, positions, group in self._map.components]
         return np.concatenate([np.zeros(0, np.intp), *owners])
 
@@ -431,7 +448,7 @@ class FeatureGram(Gram):
         return is_shared and np.array_equal(self.kernels, other.kernels)
 
     def features(self) -> Array:
-        """Return F, of shape (n_rows, n_features). The caller keeps the rows few."""
+        """Return the feature matrix F, of shape (n_rows, n_features). Use it on few rows only."""
         if self.source.held is None:
             return self.source.exact.map(partial(_transposed_features, self._map), self.rows).T
         values = self.source.held[self.rows]
@@ -446,7 +463,10 @@ class FeatureGram(Gram):
         return self.source.exact.sum(partial(_second_moments, self._map), self.rows, row_weights)
 
     def rmatvec(self, coef: Array) -> Array:
-        """Return coef @ F, for `coef` of shape (vectors, n_rows). Rows without any are not read."""
+        """Return coef @ F, for the feature matrix F and `coef` of shape (vectors, n_rows).
+
+        Rows whose coefficients are all 0 are not read.
+        """
         support = np.flatnonzero(coef.any(axis=0))
         if not (len(support) and self.n_kernels):
             return np.zeros((len(coef), len(self.owners)))
@@ -456,7 +476,10 @@ class FeatureGram(Gram):
         return np.hstack(list(total))
 
     def matvec(self, w: Array) -> Array:
-        """Return w @ F', for `w` of shape (vectors, n_features). Unused kernels are skipped."""
+        """Return w @ F', for the feature matrix F and `w` of shape (vectors, n_features).
+
+        Unless F is stored, this is a pass over the rows that skips kernels whose `w` is all 0.
+        """
         if self.source.held is not None:
             return w @ self.features().T
         if not w.any():
@@ -473,7 +496,7 @@ class FeatureGram(Gram):
         return self.source.exact.map(self._map.function(self._split(w[None])), self.rows)[0]
 
     def predictor(self, w: Array) -> Predictor:
-        """Return the functions F w, one for each row of `w`, in the form that scores new rows.
+        """Return a `Predictor` that scores new rows by F w, for the features F and each row w.
 
         It leaves out the kernels whose entries of `w` are all 0.
         """
@@ -483,7 +506,10 @@ class FeatureGram(Gram):
         return Predictor(terms, len(w), self.source.landmark_rows, "landmarks")
 
     def for_estimates(self) -> ExactSample:
-        """Return the exact kernels on those rows of this view that the source has `sampled`."""
+        """Return the exact kernels on a sample of rows, for estimates that read all pairs.
+
+        The source drew its sample once. The result has those of its rows that are in this view.
+        """
         positions = np.full(self.source.n_rows, -1)
         positions[self.rows] = np.arange(self.n_rows)
         in_view = np.flatnonzero(positions[self.source.sampled] >= 0)
@@ -491,9 +517,10 @@ class FeatureGram(Gram):
         return ExactSample(gram, positions[self.source.sampled[in_view]])
 
     def centres(self) -> tuple[Array, Array]:
-        """Return <phi_m(x_i), c_m> and |c_m|^2 for the exact kernels, as `Gram.centres` does.
+        """Return <phi_m(x_i), c_m>, of shape (n_kernels, n_rows), and |c_m|^2 for each kernel.
 
-        Here c_m is the mean of the landmarks, since that of all the rows would need every pair of
+        They give each row's distance from a centre c_m. phi_m is the exact kernel's feature map,
+        and c_m is its mean over the landmarks, since a mean over all rows would need every pair of
         rows.
         """
         landmarks = self.source.landmark_rows
@@ -505,13 +532,19 @@ class FeatureGram(Gram):
         return self.take(rows).matvec(np.array([f.feature_coef for f in functions]))
 
     def function_norms(self, f: SolvedFunction) -> Array:
-        """Return the norm of each f_m = F_m w_m in its exact kernel's space, which is |w_m|."""
+        """Return the RKHS norm of each kernel's component f_m = F_m w_m of `f`, which is |w_m|."""
         return np.sqrt(np.bincount(self.owners, np.asarray(f.feature_coef) ** 2, self.n_kernels))
 
     def parts_without_own_terms(
         self, f: SolvedFunction, shares: Array, row_means: Array | None
     ) -> tuple[Array, Array]:
-        """Do as `Gram.parts_without_own_terms` does, from the features of a sample of f's rows."""
+        """Return each kernel's component f_m on a sample of f's rows, less each row's own term.
+
+        Importances use these values, so that memorising rows earns no credit. Row i's own term is
+        weights[m] * factors[m] * coef[i] * |F_m[i] - c_m|^2, where c_m is the sample's mean of the
+        features F_m, weighted by `shares`. The results are the values, for the kernels of nonzero
+        weight, and the sample's positions in `f.rows`.
+        """
         sample, parts = evenly_spaced(len(f.rows), self.max_pairwise_rows), []
         gram, shares = self.take(f.rows[sample]), shares[sample] / shares[sample].sum()
         for m in np.flatnonzero(f.weights):
@@ -523,7 +556,7 @@ class FeatureGram(Gram):
 
 
 def _transposed_features(features: _ExplicitMap, rows: PreparedRows) -> Array:
-    """Return the features of some rows, with the rows on the last axis, as `map` needs them.
+    """Return the rows' features as (n_features, n_rows), since `map` joins blocks on the last axis.
 
     A few rows are taken at a time, which bounds the memory of the kernel values.
     """

@@ -21,21 +21,23 @@ from ..kernels._bank import PreparedRows
 from ..kernels._table.distances import Points
 from .sources import KernelRows
 
-# A sample takes at most about this many rows of one point together, so that it has many points.
+# `row_lottery` keeps at most this many rows of one point together, so that a sample has many
+# distinct points.
 _PIECE_ROWS = 32
 # The direction of a cut is estimated from this many of the points that it divides. Using them all
 # took 3.4 times as long to cut 200,000 points, and changed the error by 0.4% at most.
 _DIRECTION_POINTS = 512
-# A few landmarks are enough to tell fewer levels than this apart.
+# A column of fewer levels than this needs no special care, since a few landmarks tell them apart.
 _MANY_LEVELS = 16
-# If a larger share of a column's values than this is distinct, they repeat only by rounding.
+# If a larger share of a column's values than this is distinct, the column is taken as continuous,
+# with values that repeat only by rounding.
 _MOST_DISTINCT = 0.98
 
 
 def point_keys(kernel: Kernel, rows: KernelRows) -> Array:
-    """Return a 64-bit hash of each prepared row. Rows with one key are one point to the kernel.
+    """Return a 64-bit hash of each prepared row, to find rows that the kernel cannot tell apart.
 
-    All the rows that lack the view get the key 0, since the kernel puts them all at the same mean.
+    All the rows that lack the view get the key 0, since the kernel imputes the same mean for them.
     """
     if isinstance(kernel, MeanImputed):
         return point_keys(kernel.kernel_, rows.part(INNER)) * ~rows.part(IS_ABSENT)
@@ -43,7 +45,7 @@ def point_keys(kernel: Kernel, rows: KernelRows) -> Array:
 
 
 def _keys(rows: KernelRows) -> Array:
-    """Hash prepared rows of any form. The keys of a row's several arrays are mixed into one."""
+    """Return a 64-bit hash of each prepared row. If it spans several arrays, mix their hashes."""
     if isinstance(rows, Points):
         parts = [rows.dense] if rows.sparse is None else [rows.dense, rows.sparse]
     elif isinstance(rows, PreparedRows):
@@ -87,7 +89,7 @@ class Copies:
 
 
 def uniform(keys: Array, seed: int) -> Array:
-    """Turn each key into a random number strictly between 0 and 1, which the `seed` fixes."""
+    """Hash each key with the `seed` into a pseudo-random number, uniform on the open (0, 1)."""
     return ((scramble(keys + np.uint64(seed)) >> np.uint64(12)) + 0.5) / 2**52
 
 
@@ -98,17 +100,18 @@ def weighted_lottery(keys: Array, weights: Array, seed: int) -> Array:
     `weights`. `keys` are the points' hashes, so the sample does not depend on their order.
     """
     weighted = np.flatnonzero(weights)
-    # Each point waits for an exponential time whose rate is its weight. These are the logarithms.
+    # Sorting by E / weight, with E a standard exponential, gives such a sample. This is its log.
     waits = np.log(-np.log1p(-uniform(keys[weighted], seed))) - np.log(weights[weighted])
     return weighted[np.argsort(waits, kind="stable")]
 
 
 def row_lottery(keys: Array, y: Array, seed: int) -> Array:
-    """Return the rows' positions in a random order, so that the first of them are a fair sample.
+    """Return the rows' positions in a random order, of which any prefix serves as a sample.
 
-    Rows with equal `keys` are one point, and stay together, since in a sample that lacked its other
-    targets `y` a point would seem free of noise. A point of many rows is dealt into pieces that
-    each have their share of every target, and each piece gets its own place in the order.
+    Rows with equal `keys` have equal features, and are called one point. They stay adjacent, since
+    a sample with only one of a point's targets `y` would hide the noise in them. A point of more
+    than `_PIECE_ROWS` rows is split into pieces that are stratified by target, and each piece gets
+    its own place in the order.
     """
     # The rows are sorted by point, and equal targets lie together within a point. So dealing them
     # out in turn, by their `ranks` within the point, gives each piece the same mix of targets.
@@ -139,10 +142,13 @@ class Partition:
     def of(
         cls, points: Array, shifts: Array, size: int, n_steps: int, rng: np.random.Generator
     ) -> "Partition":
-        """Cut distinct `points`, of shape (n_points, n_coordinates), into cells of at most `size`.
+        """Build the tree that splits distinct `points` into cells of at most `size` points.
 
-        Each direction starts at random, and `n_steps` of the power method turn it towards that of
-        the largest variance. `shifts` has the number that is added to each point's projections.
+        `points` has shape (n_points, n_coordinates). Each node sorts its points by
+        x @ direction + shift, and splits them near the median, in proportion to the cells that each
+        child must make. The direction starts at random, and `n_steps` of the power method turn it
+        towards the first principal component of a sample of the node's points. `shifts` has a
+        number for each point, which breaks ties.
         """
         n_nodes = (len(points) - 1) // size
         directions = rng.normal(size=(n_nodes, points.shape[1]))
@@ -150,9 +156,8 @@ class Partition:
         cells: list[Array] = []
         node = 0
         # Each item has some rows, the number of cells that they must make, and the entry of
-        # `children` that will point to them. The root's entry is a dummy. The rows start in the
-        # order of their shifts, so that the samples below do not depend on the order that they came
-        # in.
+        # `children` that will point to them (a dummy for the root). The rows start sorted by their
+        # shifts, so that the samples below do not depend on the order of the input.
         pending = [(np.argsort(shifts), n_nodes + 1, np.zeros(1, np.intp))]
         while pending:
             rows, n_cells, link = pending.pop()
@@ -175,7 +180,10 @@ class Partition:
         return cls(directions, thresholds, children, cells)
 
     def find(self, points: Array, shifts: Array) -> Array:
-        """Return the cell of each point, given its coordinates and its shift."""
+        """Return each point's cell, found by descending the tree.
+
+        At each node, a point x goes to the second child if x @ direction + shift > threshold.
+        """
         # All the points descend together. A tree of one cell has no nodes, and -1 is that cell.
         nodes = np.full(len(points), 0 if len(self.thresholds) else -1)
         while len(rows := np.flatnonzero(nodes >= 0)):
@@ -186,10 +194,10 @@ class Partition:
 
 
 def level_choices(features: Array) -> list[Array]:
-    """List the ways in which a table's coded `features` could hold a column of many levels.
+    """List the sets of a table's `features` that could encode a categorical column of many levels.
 
     Each choice is an array of positions among the features: either one feature with many values
-    that repeat, or all the two-valued features together. `best_levels` picks one of them.
+    that repeat, or all the binary features together. `best_levels` picks one of the choices.
     """
     ordered = np.sort(features, axis=0)
     n_values = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
@@ -200,15 +208,16 @@ def level_choices(features: Array) -> list[Array]:
 
 
 def best_levels(features: Array, choices: list[Array], squares: Array) -> Array:
-    """Return the one of the `level_choices` by which it is best to group the rows.
+    """Return the categorical column, among the `choices`, by which it is best to group the rows.
 
-    `squares` has the squared entries of K - Q between the rows of `features`, where Q is a low-rank
-    approximation of the kernel K. The best choice has the most of them, above their mean, between
-    rows of equal level. Exact blocks within such groups restore most of what Q loses.
+    A choice is an array of positions in `features`, and rows that agree there have the same level.
+    `squares` is (K - Q)^2, entry by entry, where Q is a low-rank approximation of the kernel K on
+    those rows. The best choice maximises the sum of squares - mean(squares) over pairs of rows of
+    the same level. Exact blocks within its levels then restore most of what Q misses.
 
-    Many levels are all equally far apart, so no direction shows them, and cuts along directions
-    scatter each level's rows. What a level does together with the other columns is then lost,
-    unless the rows are cut by it first.
+    Splitting rows along directions cannot find these groups: the levels are all equally far apart,
+    so no direction separates them. Each level's rows would be scattered, and its interactions with
+    the other columns lost.
     """
     excess = squares - squares.mean()
 

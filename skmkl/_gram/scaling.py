@@ -19,8 +19,9 @@ SCALINGS = ("auto", "variance", "trace", "tail", None)
 # Departures from symmetry and definiteness up to this share of the diagonal pass as the rounding of
 # float32.
 ROUNDING = 2e-6
-# The tail counts as at least this share of the variance. A kernel of low rank has no tail, and
-# would be divided by 0. With no floor, the error on two noisy moons rose from 7.4% to 8.6%.
+# The tail is a kernel's variance beyond its largest eigenvalues, and counts as at least this share
+# of the whole variance. A kernel of low rank has no tail, and would be divided by 0. With no floor,
+# the error on two noisy moons rose from 7.4% to 8.6%.
 TAIL_FLOOR = 0.05
 # The head is a kernel's largest eigenvalues, and the tail is the others. The head has at most this
 # many, and four landmarks estimate each of them.
@@ -51,7 +52,7 @@ class Moments:
 class Scaled:
     """A bank's kernels after `scale_kernels`. Constant kernels are left out of the Gram.
 
-    They could add nothing to the intercept, and have no variance to be divided by.
+    A constant kernel can fit nothing that the intercept cannot, and has no variance to divide by.
     """
 
     scales: Array  # what each of the bank's kernels is divided by
@@ -61,7 +62,7 @@ class Scaled:
     indefinite: Array  # a mask of the kernels in which the probe found a negative eigenvalue
 
     def times(self, factor: float) -> "Scaled":
-        """Return the same kernels, with every scale multiplied by `factor`."""
+        """Return the kernels divided by a further `factor`, which multiplies their `scales`."""
         return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
 
 
@@ -72,8 +73,9 @@ def scale_kernels(
 
     `gram` has the kernels of the bank `kernel`, and `weights` are those of its rows. The scale is
     the mean diagonal for `scaling="trace"`, the variance in feature space for "variance", the
-    variance beyond the largest eigenvalues for "tail", and 1 for None. `names` lists the kernels,
-    and is called only for an error's message.
+    variance beyond the largest eigenvalues for "tail", and 1 for None or for a constant kernel.
+    Each scale is then divided by its kernel's `emphasis`, which is 1 by default. `names` returns
+    the kernels' names, and is called only for an error's message.
     """
     is_psd, weighted = kernel.positive_definite, np.flatnonzero(weights)
     exact = gram.take(weighted).for_estimates()
@@ -101,10 +103,11 @@ def scale_kernels(
 
 
 def measure(gram: Gram, weights: Array, probe_symmetry: bool = False) -> Moments:
-    """Return each kernel's `Moments`, with these `weights` of the rows, from one pass.
+    """Return each kernel's mean diagonal and variance in feature space, from one pass over it.
 
-    With `probe_symmetry`, that pass also multiplies with a second vector, which shows any
-    asymmetry.
+    With s the rows' `weights` scaled to sum to 1, they are diag(K) @ s and diag(K) @ s - s'Ks. With
+    `probe_symmetry`, the pass also measures the asymmetry |v'Ks - s'Kv| / (|v| |s|) for a fixed
+    vector v, and keeps the row means K s.
     """
     shares = weights / weights.sum()
     with np.errstate(invalid="ignore", over="ignore"):
@@ -120,7 +123,11 @@ def measure(gram: Gram, weights: Array, probe_symmetry: bool = False) -> Moments
 
 
 def check_kernels(gram: Gram, moments: Moments, names: Callable[[], list[str]]) -> None:
-    """Refuse, by name, a kernel whose values are not finite or are plainly no kernel's."""
+    """Raise a ValueError that names a kernel that is not finite, not symmetric or plainly not PSD.
+
+    The tests read only the `moments` and the diagonals, so the last one catches only a negative
+    variance or trace. `names` returns the kernels' names.
+    """
 
     def refuse(is_faulty: Array, problem: str) -> None:
         if is_faulty.any():
@@ -153,8 +160,8 @@ def find_indefinite(gram: Gram) -> Array:
     for kernels, batch in gram.batches(len(rows) ** 2):
         block = batch.block(rows, rows)
         diagonals = np.einsum("kii->ki", block)
-        # The diagonals are a view, so this lifts the eigenvalues by as much as rounding could have
-        # lowered them. Cholesky is the quick test, and only a failure needs the eigenvalues.
+        # `diagonals` is a view of `block`, so this raises the eigenvalues by as much as rounding
+        # could have lowered them. Cholesky is the quick test, and only a failure needs eigenvalues.
         diagonals += ROUNDING * np.sqrt(len(rows)) * np.abs(diagonals).max(axis=1)[:, None] + 1e-300
         try:
             np.linalg.cholesky(block)
@@ -166,12 +173,15 @@ def find_indefinite(gram: Gram) -> Array:
 def _tail_shares(
     gram: Gram, weights: Array, n_rows: int, variances: Array, families: list[Array]
 ) -> Array:
-    """Estimate the share of each variance that lies beyond the sqrt(n_rows) largest eigenvalues.
+    """Estimate the share of each kernel's variance that lies beyond its largest eigenvalues.
 
-    The share is small for a smooth kernel, and near 1 for a narrow one, which can memorise any
-    labels. `gram` and its rows' `weights` may be a sample of the `n_rows` distinct rows. Each of
-    the `families` lists kernels that differ only in their width. Along a family the share is a
-    smooth function of the variance, so a long one is measured at a few widths, and interpolated.
+    The largest are the first min(sqrt(n_rows), `_MAX_HEAD`), and the share is at least
+    `TAIL_FLOOR`. It is small for a smooth kernel, and near 1 for a narrow one, which can memorise
+    any labels. `gram` and its rows' `weights` may be a sample of the `n_rows` distinct rows.
+
+    Each of the `families` lists kernels that differ only in their width. Within a family the share
+    is a smooth function of the variance, so a long family is measured at a few widths, and
+    interpolated in `variances`.
     """
     rows = evenly_spaced(gram.n_rows, LIMITS.tail_rows)
     long_families = [f[np.argsort(variances[f])] for f in families if len(f) > _MEASURED_WIDTHS]
@@ -189,11 +199,11 @@ def _tail_shares(
 
 
 def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
-    """Return the share of each kernel's variance in its `n_head` largest centred eigenvalues.
+    """Return (sum of the `n_head` largest eigenvalues) / (sum of all), for each centred kernel.
 
-    `shares` are the rows' weights, and sum to 1. The eigenvalues come from Nystrom's method, on
-    landmarks that range evenly from the central rows to the outlying ones. That order depends on
-    the kernels' values alone, and not on the rows' order.
+    `shares` are the rows' weights, and sum to 1. The largest eigenvalues come from Nystrom's
+    method, on landmarks that range evenly from the central rows to the outlying ones. So the
+    landmarks depend on the kernels' values alone, and not on the rows' order.
     """
     row_means = gram.products(shares)
     means = row_means @ shares
@@ -207,7 +217,7 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
         landmarks = np.unique(order[shares[order].cumsum().searchsorted(quantiles)])
 
     def head(numbered: tuple[int, Array]) -> float:
-        # Centre kernel m's block between the landmarks and all the rows, and sum its head.
+        # Centre kernel m's block (landmarks, rows), and sum its `n_head` largest eigenvalues.
         m, block = numbered
         block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
         inverse, chosen = pivoted_whitening(block[:, landmarks], 1e-9 * variances[m])

@@ -59,7 +59,7 @@ class Source(ABC):
         return (coef @ self.block(kernels, rows, columns)).swapaxes(0, 1)
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
-        """Return the weighted sum of the kernels. Without `columns`, it is the rows' square."""
+        """Return sum_m weights[m] K_m[rows, columns]. If `columns` is None, they are the `rows`."""
         block = self.block(kernels, rows, rows if columns is None else columns)
         return np.tensordot(weights, block, 1)
 
@@ -89,23 +89,28 @@ class Source(ABC):
         return np.concatenate([self.combine(kernels, weights, one, None).ravel() for one in sets])
 
     def to_stack(self, kernels: Array, rows: Array) -> Array | None:
-        """Return the kernels as a new array (rows, rows, kernels), for a `StoredSource` to read.
+        """Copy K_m[rows, rows] into a new array (rows, rows, kernels), for a `StoredSource`.
 
         The result is None if such a copy would be no quicker to read than this source is.
         """
         return None
 
     def table_features(self, rows: Array) -> Array:
-        """Return the rows' columns as table kernels have coded them, or none if it has no such."""
+        """Return the numeric features that table kernels made of the rows, as (rows, features).
+
+        Callers search them for a categorical column of many levels. This default is for a source
+        without table kernels, and has no columns.
+        """
         return np.zeros((len(rows), 0))
 
 
-# A tile is large enough to hide the cost of a Python call, which threads cannot share. It is less
-# high where each kernel's values are written out.
+# Kernel values are computed in tiles, which are large enough to hide the cost of a Python call,
+# since that part cannot run in parallel. A tile has fewer rows if every kernel's values are written
+# out, and not only their sum.
 _TILE_HEIGHT, _STACK_TILE_HEIGHT, _TILE_WIDTH = 192, 96, 512
 # One call computes about this many values, over all the kernels of its batch.
 _TILE_VALUES = 2**21
-# A sum is cut into a fixed number of shares, so that no result depends on the number of threads.
+# A sum is split into this many partial sums, so that no result depends on the number of threads.
 _N_SHARES = 8
 
 
@@ -128,9 +133,10 @@ class KernelSource(Source):
         return table_features(self.kernel, self.data[rows])
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
+        """Return coef @ K_m[rows, columns], as (len(coef), kernels, columns), tile by tile."""
         is_large = len(rows) > _TILE_WIDTH
-        # Only a kernel that declares itself definite is known to be symmetric. For the others,
-        # these products are how symmetry is checked.
+        # Only a kernel that declares itself positive definite is known to be symmetric. The others
+        # must compute both triangles, since these products are how their symmetry is checked.
         if is_large and self.kernel.positive_definite and np.array_equal(rows, columns):
             return self._symmetric_products(kernels, rows, coef)
         left, right = self.data[rows], self.data[columns]
@@ -139,7 +145,8 @@ class KernelSource(Source):
     def _symmetric_products(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """Return coef @ K_m[rows, rows], with shape (len(coef), kernels, rows), at half the cost.
 
-        Each tile of the upper triangle is computed once, and serves its mirror image too.
+        Each tile of the upper triangle is computed once, and its transpose serves for the lower
+        triangle. The tiles are divided among a fixed number of partial sums, which run in threads.
         """
         tiles = _tiles(rows, None, _STACK_TILE_HEIGHT)
 
@@ -158,6 +165,8 @@ class KernelSource(Source):
         return np.ascontiguousarray(total.transpose(1, 0, 2))
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Return coef @ K_m[rows, rows] @ coef for each kernel, from the upper triangle's tiles."""
+
         def share(tile: tuple[slice, slice]) -> Array:
             top, side = tile
             out = np.empty(len(kernels))
@@ -172,6 +181,10 @@ class KernelSource(Source):
         return sum(shares, np.zeros(len(kernels)))
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        """Return sum_m weights[m] K_m[rows, columns], computed tile by tile in threads.
+
+        If `columns` is None they are the `rows`, and only the upper triangle is computed.
+        """
         others = rows if columns is None else columns
         out = np.zeros((len(rows), len(others)))
 
@@ -188,6 +201,7 @@ class KernelSource(Source):
         return out
 
     def to_stack(self, kernels: Array, rows: Array) -> Array:
+        """Compute K_m[rows, rows] as a new array (rows, rows, kernels), for a `StoredSource`."""
         stack = np.empty((len(rows), len(rows), len(kernels)))
         if not stack.size:
             return stack
@@ -209,9 +223,10 @@ class KernelSource(Source):
     def _batches(
         self, kernels: Array, rows: Array, columns: Array
     ) -> list[tuple[KernelRows, KernelRows, slice]]:
-        """List the calls (A, B, batch) that compute one tile, a few of the `kernels` at a time.
+        """Split the computation of one tile into calls on a few kernels each, to bound the memory.
 
-        A and B are the tile's prepared `rows` and `columns`, and `batch` is a slice of `kernels`.
+        Each call is a tuple (A, B, batch). A and B are the tile's prepared `rows` and `columns`,
+        and `batch` is a slice of `kernels`.
         """
         A, B = self.data[rows], self.data[columns]
         return [(A, B, batch) for batch in _member_batches(len(kernels), len(rows) * len(columns))]
@@ -225,10 +240,11 @@ def kernel_products(
     B: KernelRows,
     resources: Resources = SERIAL,
 ) -> Array:
-    """Return coef[v, m] @ K_m(A, B) in bounded memory, with shape (vectors, members, len(B)).
+    """Return coef[v, m] @ K_m(A, B) for each vector v and each of the `members` m of a `kernel`.
 
-    A and B are prepared rows, and K_m are these `members` of the `kernel`. `coef` has shape
-    (vectors, members, len(A)). Its second axis may be 1, if the members share it.
+    A and B are prepared rows. `coef` has shape (vectors, members, len(A)), or 1 on its second axis
+    if all the members have the same coefficients. The result has shape (vectors, members, len(B)).
+    Kernel values are computed a tile at a time, which bounds the memory.
     """
     n_vectors, _, height = coef.shape
     coef = np.broadcast_to(coef, (n_vectors, len(members), height))
@@ -255,10 +271,11 @@ def kernel_products(
 def sum_in_threads(
     function: Callable[[T], Array], items: Sequence[T], work: float, resources: Resources
 ) -> Array:
-    """Add up the function's results for one or more items, with few results in memory at once.
+    """Return sum(map(function, items)), computed in threads, with few results in memory at once.
 
-    The items are dealt into a fixed number of running sums, so that the rounding does not depend on
-    the number of threads. `work` is the cost of all the calls, as for `Resources.in_threads`.
+    There must be at least one item. The items are divided among a fixed number of partial sums, so
+    that the rounding does not depend on the number of threads. `work` is the cost of all the calls
+    in computed kernel values, and decides whether threads are worth starting.
     """
 
     def share(first: int) -> Array:
@@ -281,10 +298,11 @@ def upper_tiles(n_rows: int, height: float, width: float) -> Iterator[tuple[slic
 
 
 def _tiles(rows: Array, columns: Array | None, height: int) -> list[tuple[slice, slice]]:
-    """List the tiles of a block or, without `columns`, of the upper triangle of a square.
+    """List the tiles that cover a block, each as a slice of `rows` and a slice of `columns`.
 
-    A tile is a slice of `rows` and a slice of `columns`. A small square gets lower tiles, since
-    those on the diagonal compute both their triangles.
+    A tile has at most `height` rows. If `columns` is None, the block is the symmetric one on
+    `rows`, and only its upper triangle is covered. Tiles on the diagonal waste work by computing
+    both their triangles, so a small symmetric block gets tiles of fewer rows.
     """
     if columns is not None:
         return list(product(chunks(len(rows), height), chunks(len(columns), _TILE_WIDTH)))
@@ -292,15 +310,19 @@ def _tiles(rows: Array, columns: Array | None, height: int) -> list[tuple[slice,
 
 
 def _member_batches(n_members: int, tile_size: int) -> list[slice]:
-    """Cut the members into batches whose values on a tile of `tile_size` pairs stay small."""
+    """Slice a bank's members into batches of about `_TILE_VALUES` values, to bound the memory.
+
+    Each member has `tile_size` values in a tile. A batch may always have 16 members.
+    """
     return chunks(n_members, max(_TILE_VALUES / max(tile_size, 1), 16))
 
 
 def table_features(kernel: Kernel, rows: KernelRows) -> Array:
-    """Return the columns that table kernels read, in their coded form, as (rows, features).
+    """Return the numeric features that table kernels made of prepared rows, as (rows, features).
 
-    Rows of one level have equal values there, which is how `level_choices` finds a column of
-    levels. Other kernels give no columns, and a row that lacks the view has zeros.
+    Rows with the same level of a categorical column have equal values in its features, which is how
+    `level_choices` finds such a column. Other kernels give no features, and a row that lacks the
+    view has zeros.
     """
     if isinstance(kernel, MeanImputed):
         return np.where(
@@ -313,7 +335,7 @@ def table_features(kernel: Kernel, rows: KernelRows) -> Array:
                 columns.append(table_features(part.kernel, rows.part(index)))
     elif isinstance(rows, Points):
         columns.append(rows.dense)
-        # Sparse indicators become one column, with the 24 bits of their hash that float32 can hold.
+        # A row's sparse features become one feature: the 24 bits of their hash that float32 holds.
         if rows.sparse is not None:
             columns.append((row_keys(rows.sparse) >> np.uint64(40)).astype(np.float32)[:, None])
     return np.hstack(columns)
@@ -326,15 +348,15 @@ _BELOW_DIAGONAL = np.tri(128, k=-1, dtype=bool)
 
 
 class StoredSource(Source):
-    """A C-contiguous float64 stack of shape (rows, rows, kernels), which is never written to.
+    """Kernel values in a C-contiguous float64 stack (rows, rows, kernels), which is only read.
 
-    That is the layout of precomputed input, so the caller's stack is read where it lies. A row is
-    contiguous across all the kernels, so a product with a sparse vector streams through the support
-    vectors' rows alone. The loops wait on memory, which serves four streams faster than one, so
-    they read four rows at a time.
+    That is the layout of precomputed input, so the user's stack needs no copy. A row is contiguous
+    across all the kernels, so a product with a sparse vector streams through the support vectors'
+    rows alone. The compiled loops are limited by memory bandwidth, which is higher for four streams
+    than for one, so they read four rows at a time.
 
-    `n_cached` includes any stack that this one was copied from. `features` are the `table_features`
-    of the source that it was filled from.
+    `n_cached` is the cache memory in use, in float64 values, including any stack that this one was
+    copied from. `features` are the `table_features` of the source that it was filled from.
     """
 
     def __init__(
@@ -346,22 +368,23 @@ class StoredSource(Source):
 
     @property
     def stack(self) -> Array:
-        """A read-only view, so that one compiled signature serves memory maps too."""
+        """A read-only view of the stack, so that numba compiles once for arrays and memory maps."""
         view = np.asarray(self._stack).view()
         view.flags.writeable = False
         return view
 
     def _row_chunks(self, n_rows: int, n_columns: int) -> list[slice]:
-        """Cut the rows into the pieces that one compiled call reads, so that Ctrl-C is heard."""
+        """Slice the rows into chunks of one compiled call each, as Ctrl-C cannot stop a call."""
         return chunks(n_rows, LIMITS.values_per_call / max(n_columns * self.n_kernels, 1))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
+        """Copy K_m[rows, columns] out of the stack, with shape (kernels, rows, columns)."""
         if len(kernels) == self.n_kernels and all(map(_is_a_run, (rows, columns, kernels))):
             tile = self.stack[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
             return tile.transpose(2, 0, 1).copy()  # A slice needs no index for each value.
         flat, row_size = self.stack.reshape(-1), self.n_rows * self.n_kernels
-        # These are the wanted values' places within one row. If they are few, one call takes them
-        # from all the rows, and otherwise there is a call for each row.
+        # These are the wanted values' offsets within one row of the stack. If they are few, one
+        # `take` reads them from all the rows, and otherwise there is one for each row.
         places = columns * self.n_kernels + kernels[:, None]
         if 4 * len(kernels) >= self.n_kernels and places.size <= 2000:
             return flat.take(places[:, None] + (rows * row_size)[:, None])
@@ -377,8 +400,13 @@ class StoredSource(Source):
         return self.features[rows]
 
     def products(self, kernels: Array, rows: Array, coef: Array, columns: Array) -> Array:
-        # Whole rows are read unless the columns are few. Picking one out costs about 8 values, and
-        # for a tenth of the columns it is 2 to 5 times as quick.
+        """Return coef @ K_m[rows, columns], with shape (len(coef), kernels, columns).
+
+        The loops compute this for every kernel in the stack, and `kernels` are selected at the end.
+        """
+        # Whole rows of the stack are read unless few columns are wanted. Looking one column up
+        # costs as much as reading about 8 values, and for a tenth of the columns such lookups are 2
+        # to 5 times as quick as whole rows.
         by_entry = len(columns) * (self.n_kernels + 8) < 0.7 * self.n_rows * self.n_kernels
         by_entry = by_entry and self._stack.size >= LIMITS.small_stack
         stack, width = self.stack, len(columns) if by_entry else self.n_rows
@@ -404,6 +432,7 @@ class StoredSource(Source):
         return out.transpose(0, 2, 1).take(kernels, axis=1)
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Return coef @ K_m[rows, rows] @ coef. A large stack is read in one triangle only."""
         if self._stack.size < LIMITS.small_stack:
             return super().norms(kernels, rows, coef)
 
@@ -415,6 +444,10 @@ class StoredSource(Source):
         return sum(shares, np.zeros(self.n_kernels))[kernels]
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
+        """Return sum_m weights[m] K_m[rows, columns], read from the stack in threads.
+
+        If `columns` is None they are the `rows`, and the upper triangle is read and then mirrored.
+        """
         others = rows if columns is None else columns
         out = np.empty((len(rows), len(others)))
         flat = self.stack.reshape(self.n_rows, -1)
@@ -439,7 +472,9 @@ class StoredSource(Source):
         return out
 
     def to_stack(self, kernels: Array, rows: Array) -> Array | None:
-        # A copy of a few of the kernels is quicker to read. It saves a sixth of a fit of 600.
+        """Copy these kernels and rows to a new stack. Return None for over 1/3 of the kernels."""
+        # The kernels are interleaved in memory, so a few of them are quicker to read from a copy.
+        # That saves a sixth of the time of a fit of 600 kernels.
         if 3 * len(kernels) > self.n_kernels:
             return None
         out = np.empty((len(rows), len(rows), len(kernels)))
@@ -455,10 +490,12 @@ def _is_a_run(positions: Array) -> bool:
 
 @compiled
 def _add_rows(flat: Array, rows: Array, coef: Array, strip: int, out: Array) -> None:
-    """Add coef @ flat[rows] to `out`, reading four rows and `strip` columns at a time.
+    """Add coef @ flat[rows] to `out`, which has shape (vectors, flat.shape[1]).
 
-    `flat` is the stack with its last two axes joined. The caller pads `rows` to a multiple of four,
-    and `coef`, of shape (vectors, rows), with zeros.
+    `flat` is the stack of kernel values, reshaped to (rows, rows * kernels). The loop is unrolled
+    over four rows, so the caller pads `rows` to a multiple of four, and pads `coef`, of shape
+    (vectors, rows), with zeros. It takes `strip` columns at a time, so that they stay in the
+    processor's cache while all the vectors read them.
     """
     for i in range(0, len(rows), 4):
         for start in range(0, flat.shape[1], strip):
@@ -473,7 +510,10 @@ def _add_rows(flat: Array, rows: Array, coef: Array, strip: int, out: Array) -> 
 
 @compiled
 def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Array) -> None:
-    """Add sum_i coef[v, i] * stack[rows[i], columns[j], m] to out[v, j, m]."""
+    """Add sum_i coef[v, i] * stack[rows[i], columns[j], m] to out[v, j, m].
+
+    This is the product of each vector v with each stored kernel m, for when few columns are wanted.
+    """
     for v in range(len(coef)):
         for i in range(len(rows)):
             row, factor = stack[rows[i]], coef[v, i]
@@ -485,7 +525,7 @@ def _add_entries(stack: Array, rows: Array, coef: Array, columns: Array, out: Ar
 
 @helper
 def _band(first: int, stop: int) -> tuple[int, int, int, int]:
-    """Return the four positions from `first`, for the loops that read four rows at a time.
+    """Return the four positions from `first` on, for the loops that are unrolled over four rows.
 
     Where fewer than four are left before `stop`, the last one is repeated.
     """
@@ -496,9 +536,11 @@ def _band(first: int, stop: int) -> tuple[int, int, int, int]:
 
 @compiled
 def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Array:
-    """Return the share of `rows[start:stop]` in each coef' K_m coef, from the upper triangle.
+    """Return a partial sum of coef' K_m[rows, rows] coef, for each kernel m of the `stack`.
 
-    `coef` has an entry for each of `rows`, and the result one for each kernel of the `stack`.
+    `stack` has shape (all rows, all rows, kernels). The sum covers the rows `start:stop` of the
+    upper triangle and their mirror image, so the results for consecutive ranges add up to the whole
+    quadratic form. The loop is unrolled over four rows.
     """
     out = np.zeros(stack.shape[2])
     for i in range(start, stop, 4):
@@ -507,7 +549,7 @@ def _norms(stack: Array, rows: Array, coef: Array, start: int, stop: int) -> Arr
         # A row that `_band` has repeated must count only once.
         c0, c1, c2, c3 = coef[a], coef[b] * (b > a), coef[c] * (c > b), coef[d] * (d > c)
         for j in range(i, len(rows)):
-            # The four rows' own square is read whole. A later column also counts as its mirror.
+            # The 4 x 4 block on the diagonal is read whole. Later columns count twice, by symmetry.
             factor, column = coef[j] * (1.0 if j <= d else 2.0), rows[j]
             e0, e1, e2, e3 = r0[column], r1[column], r2[column], r3[column]
             for k in range(len(out)):
@@ -528,9 +570,10 @@ def _combine(
 ) -> None:
     """Write sum_k weights[k] * stack[rows[i], columns[j], kernels[k]] to out[i, j].
 
-    `flat` is the stack with its last two axes joined, and `n_stacked` is its number of kernels.
-    With a negative `skip`, all of `out` is written. Otherwise `rows` are `columns[skip:]` or the
-    first of those, and only the upper triangle of that symmetric matrix is sure to be written.
+    `flat` is the stack of `n_stacked` kernels, reshaped to (all rows, all rows * n_stacked). The
+    loop is unrolled over four rows. With a negative `skip`, all of `out` is written. Otherwise
+    `out` is a band of the symmetric matrix on `columns` that starts at its row `skip`, and entries
+    below that matrix's diagonal may be left unwritten.
     """
     for i in range(0, len(rows), 4):
         a, b, c, d = _band(i, len(rows))
@@ -557,9 +600,11 @@ def _mirror(matrix: Array) -> None:
 
 @compiled
 def _compact(stack: Array, kernels: Array, rows: Array, start: int, stop: int, out: Array) -> None:
-    """Copy some kernels of a stack, on some `rows`, into the smaller stack `out`.
+    """Set out[i, j, k] = stack[rows[i], rows[j], kernels[k]], to make a smaller stack of kernels.
 
-    One call reads the rows `start:stop` of the upper triangle, and writes them to both triangles.
+    The kernels are symmetric, so only the upper triangle is read. One call handles
+    start <= i < stop and j >= i, and writes both out[i, j] and out[j, i]. The loop is unrolled over
+    four values of i.
     """
     for i in range(start, stop, 4):
         a, b, c, d = _band(i, stop)

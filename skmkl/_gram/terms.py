@@ -50,9 +50,9 @@ class Predictor:
         return reduce(np.add, (term.scores(rows, resources) for term in self.terms))
 
     def only(self, kernels: Array) -> "Predictor":
-        """Return the part of the functions that comes from the `kernels` in a boolean mask.
+        """Return the predictor in which kernels outside the boolean mask `kernels` have weight 0.
 
-        The contributions of a view are the scores of such a part.
+        With the mask of a view's kernels, its scores give that view's contributions.
         """
         terms = []
         for term in self.terms:
@@ -83,10 +83,11 @@ class Term(WithoutCaches, ABC):
         """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
-        """Split the term's values among the columns that one part of the bank reads.
+        """Return each column's contribution to the term, as (n_rows, n_columns, n_problems).
 
-        Only the kernels of the part at `index` count, and some of them have weight in this term.
-        The `splitter` has the rows, as that part prepares them, and describes the result.
+        Only the kernels of the bank's part at `index` count, and at least one of them must have
+        weight in this term. The `splitter` has the rows to explain and the background rows, as that
+        part prepares them. Contributions are measured from the mean over the background.
         """
         raise NotImplementedError
 
@@ -102,11 +103,11 @@ class SupportTerm(Term):
 
     @cached_property
     def _shortcuts(self) -> dict[int, Callable[[KernelRows], Array]]:
-        """The parts whose kernels can sum over the support more quickly than by blocks of values.
+        """Quick scoring functions, for the bank's parts that need no blocks of kernel values.
 
-        This maps a part's index to a function from its prepared rows to its share of the scores, of
-        shape (n_problems, n_rows). A kernel can offer one only if all the problems have the same
-        weights.
+        A linear kernel, for example, needs only its slopes. The dict maps a part's index to a
+        function from its prepared rows to its summand of the scores, of shape (n_problems, n_rows).
+        It is empty unless all the problems have the same kernel weights.
         """
         shortcuts = {}
         if (self.weights == self.weights[0]).all():
@@ -119,11 +120,17 @@ class SupportTerm(Term):
 
     @cached_property
     def _sums(self) -> "SharedSums":
-        """The sums over the support vectors, for the parts that have no shortcut."""
+        """The sums over the support vectors, for the parts that `_shortcuts` does not score."""
         has_shortcut = np.isin(self.bank.owner_, list(self._shortcuts))
         return SharedSums(self.weights * ~has_shortcut, self.coef)
 
     def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+        """Return the values on prepared rows, with shape (n_rows, n_problems).
+
+        Parts of the bank that have a quick scoring function, in `_shortcuts`, use it. The others
+        are summed from blocks of kernel values between the support vectors and the rows.
+        """
+
         def block(weights: Array, support: Array, columns: slice) -> Array:
             return combined(self.bank, self.support[support], rows[columns], weights)
 
@@ -137,6 +144,7 @@ class SupportTerm(Term):
         return out.T
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
+        """Split the summand of the bank's part at `index` among the columns that it reads."""
         whole = Expansion(self.bank, self.support, self.weights, self.coef)
         return splitter.expansion(whole.of_part(index, self.bank.parts_[index]))
 
@@ -160,11 +168,15 @@ class StackTerm(Term):
         return SharedSums(self.weights, self.coef)
 
     def scores(self, rows: Array, resources: Resources) -> Array:
+        """Score a precomputed stack (new rows, training rows, kernels), a few rows at a time."""
         pieces = chunks(len(rows), 2**21 / rows[0].size)
         return np.vstack([self._on_stack(rows[piece], resources) for piece in pieces])
 
     def _on_stack(self, stack: Array, resources: Resources) -> Array:
-        """Return the scores of a few new rows' stack, with shape (n_rows, n_problems)."""
+        """Return the scores of a few new rows, with shape (n_rows, n_problems).
+
+        `stack` has their precomputed kernel values, with shape (new rows, training rows, kernels).
+        """
         # This is the first problem's combined kernel, which the others usually share. Computing it
         # on all the training rows also refuses any value that is not finite.
         first = self.bank.contract(stack, self.weights[0])
@@ -196,11 +208,13 @@ class PartTerm(Term):
         """Return the values, as (n_rows, n_problems), on a few rows that the part has prepared."""
 
     def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+        """Return the values on rows that the bank has prepared, by `evaluate` on chunks of them."""
+
         def of_chunk(chunk: slice) -> Array:
             return self.evaluate(rows[chunk].part(self.index))
 
         with naming_errors(self.part.name):
-            # A chunk has a value for each weight and row, so many weights make it shorter.
+            # A chunk holds a value for each problem, member and row, which limits its rows.
             pieces = chunks(len(rows), min(max(2**22 / self.weights.size, 256), 4096))
             return np.vstack(resources.in_threads(of_chunk, pieces, 1000 * len(rows)))
 
@@ -219,15 +233,17 @@ class LandmarkTerm(PartTerm):
     coef: Array
 
     def evaluate(self, rows: KernelRows) -> Array:
+        """Return sum_m weights[p, m] coef[p, m] @ K_m(landmarks, rows), as (rows, problems)."""
         is_used = self.weights[:, self.members].any(axis=0)
         members, coef = self.members[is_used], self.coef[:, is_used]
         values = kernel_products(self.part.kernel, members, self.landmarks, coef, rows)
         return np.einsum("pm,pmi->ip", self.weights[:, members], values)
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
+        """Split the term among its part's columns, one member at a time, and add the splits up."""
         kernel, out = self.part.kernel, splitter.zeros(len(self.coef))
         for k, member in enumerate(self.members):
-            # The members of an `Expansion` share their coefficients, so each gets its own.
+            # An `Expansion` has one `coef` for all its members, so each member needs its own.
             weights = self.weights * (np.arange(kernel.n_kernels) == member)
             out += splitter.expansion(Expansion(kernel, self.landmarks, weights, self.coef[:, k]))
         return out
@@ -242,9 +258,10 @@ class ExactSumTerm(PartTerm):
     function's slopes. `ExactSums` computes that vector, which it calls the statistics, and predicts
     from it.
 
-    If the model keeps all the training rows anyway, `rows_or_sums` has them, and `coef` their
-    coefficients. The statistics could be three times as large, so they are left to the first
-    prediction. Otherwise `rows_or_sums` is the `ExactSums`, and `coef` has the statistics.
+    The term is stored in one of two forms. If the model keeps all the training rows anyway,
+    `rows_or_sums` has those rows, and `coef` their dual coefficients. The statistics could take
+    three times as much memory, so they are computed only at the first prediction. Otherwise
+    `rows_or_sums` is the `ExactSums`, and `coef` has the statistics.
     """
 
     rows_or_sums: ExactSums | KernelRows
@@ -252,7 +269,11 @@ class ExactSumTerm(PartTerm):
 
     @cached_property
     def _summary(self) -> tuple[ExactSums, Array]:
-        """The `ExactSums` and each problem's statistics, whichever form the term is stored in."""
+        """The `ExactSums` that scores new rows, and its coefficients, such as a linear model's.
+
+        Those coefficients, the statistics, have a row for each problem. If the term stores training
+        rows and dual coefficients in their place, they are computed here, once.
+        """
         if isinstance(self.rows_or_sums, ExactSums):
             return self.rows_or_sums, self.coef
         sums = exact_sums(self.part.kernel, self.rows_or_sums)
@@ -313,9 +334,10 @@ class SharedSums:
                 self._add_pass(functions, 1.0 * (np.arange(weights.shape[1]) == m), scaled)
 
     def _add_pass(self, functions: Array | slice, weights: Array, coef: sparse.csr_array) -> None:
-        """Add a pass that serves some `functions` from the kernel sum_m weights[m] K_m.
+        """Record that `evaluate` must add coef @ sum_m weights[m] K_m to some of the `functions`.
 
-        `coef` has their coefficients on all the rows. The pass keeps only the rows that have one.
+        `coef` has a row for each of those functions, and a column for each training row. Only its
+        nonzero columns are kept, and they are made dense unless few entries are nonzero.
         """
         support = np.unique(coef.indices)
         if len(support) and weights.any():

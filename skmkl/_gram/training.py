@@ -32,7 +32,10 @@ _NO_ROWS = PreparedRows([], np.arange(0))
 
 
 def max_kernel_rows(rank: int | str | None) -> int:
-    """Return on how many rows the kernels of a table are fitted, at this `approximation_rank`."""
+    """Return the most rows on which table kernels are fitted, at this `approximation_rank`.
+
+    Exact kernels (None) are fitted on all the rows, and approximated ones on a sample.
+    """
     if rank is None:
         return sys.maxsize
     return LIMITS.kernel_rows_for_cells if rank == "auto" else LIMITS.kernel_rows
@@ -50,11 +53,12 @@ def make_gram(
     store: bool = True,
     max_cell_size: int | None = None,
 ) -> "TrainingGram":
-    """Return the Gram of the fitted bank `kernel` on the distinct rows of X and y.
+    """Return the Gram of the fitted bank `kernel`, with rows equal in X and y merged into one.
 
-    `weights` are those of the rows. With a `rank` of None the kernels are exact, and `store` lets
-    them into the cache. A number means so many landmarks, and "auto" means landmarks and cells of
-    at most `max_cell_size` points. The `seed` decides the landmarks and the cells.
+    `weights` are those of the rows. With a `rank` of None the kernels are exact, and are stored in
+    memory if `store` is set and the cache has room. An integer gives a Nystrom approximation with
+    that many landmarks. "auto" gives one that is also exact within cells, which are groups of at
+    most `max_cell_size` similar rows. The `seed` fixes the landmarks and the cells.
     """
     if isinstance(kernel, StackBank):
         # The kernels are precomputed, and X is their stack.
@@ -85,12 +89,12 @@ def make_gram(
 
     merged_weights = np.bincount(inverse, weights)
     weighted = first[merged_weights > 0]
-    # Distinct rows that differ only in their targets are one point, and one given row stands for
-    # each point. It must have weight if any has, since it may become a landmark.
+    # Merged rows that differ only in their targets are one point, which one row of X represents.
+    # That row must have weight if any of the point's rows has, since it may become a landmark.
     copies = Copies.of(keys[first])
     points = first[copies.first]
     points[copies.inverse[inverse[weighted]]] = weighted
-    # This is a random order of the points. Its first ones become the landmarks.
+    # The points that have weight, in a random order. The first ones become the landmarks.
     lottery = weighted_lottery(keys[points], copies.totals(merged_weights[None])[0], seed)
     if isinstance(rank, str):
         cells = CellSource(kernel, exact.take(points), lottery, seed, max_cell_size)
@@ -111,12 +115,11 @@ def make_gram(
 
 
 def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array, Array]:
-    """Merge the rows that agree in their key, which is a hash of their features, and their target.
+    """Merge the rows that have both the same key (a hash of their features) and the same target.
 
-    Return two arrays, as `np.unique` would. The first has, for each distinct row, the position of
-    the given row of the largest weight that it stands for. The second has each given row's distinct
-    row. The distinct rows are sorted by target first if `by_label` is set, and otherwise by key
-    first.
+    Return (first, inverse), like `np.unique`. `first` has, for each group of equal rows, the
+    position of its row of largest weight. `inverse` has each row's group. The groups are sorted by
+    target and then by key if `by_label` is set, and otherwise by key and then by target.
     """
     order = np.lexsort((-weights, keys, y) if by_label else (-weights, y, keys))
     is_new = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(y[order]) != 0)]
@@ -126,12 +129,12 @@ def merge(keys: Array, y: Array, weights: Array, by_label: bool) -> tuple[Array,
 
 
 def _keys_from_values(gram: Gram) -> Array:
-    """Return, for each row, the first row that is the same point in every kernel's feature space.
+    """Return a key for each row of precomputed kernels: the position of the first row equal to it.
 
-    Precomputed kernels have no features to hash, so equal rows are found from the kernel values: i
-    and j are one point if K[i, i] = K[i, j] = K[j, j]. To avoid testing all pairs, the rows are
-    sorted by a signature that equal rows share, and only neighbours are compared. It is a weighted
-    sum of their values with three fixed rows.
+    There are no features to hash, so equal rows are found from the kernel values: i and j are equal
+    if K[i, i] = K[i, j] = K[j, j] in every kernel, up to rounding. To avoid testing all pairs, the
+    rows are sorted by a signature that equal rows share, and only neighbours are compared. A row's
+    signature is a weighted sum of its kernel values with three fixed rows.
     """
     everyone, probes = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, 3)
     diagonals, keys = gram.diagonals, everyone.copy()
@@ -161,7 +164,7 @@ class Export(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TrainingGram:
-    """A bank's Gram on the distinct training rows, and how those stand for the rows as given."""
+    """A bank's Gram on the distinct training rows, and how those map to the user's rows."""
 
     kernel: Joined | StackBank
     gram: Gram
@@ -178,13 +181,13 @@ class TrainingGram:
         factors: Array,
         usable: Array,
     ) -> Export:
-        """Turn the solved `functions` into a predictor, and the rows and coefficients to report.
+        """Turn the solved `functions` into a `Predictor`, with its `support_` and `dual_coef_`.
 
         The functions were solved on the scaled kernels that are not constant, whose positions in
-        the bank are `usable`. Each is multiplied by its entry in `factors`, which is how a
-        calibration or a change of units is applied. `weights`, of shape (n_functions, n_kernels),
-        are the kernel weights divided by the scales, so they apply to the bank's kernels as given.
-        `row_weights` are those of the given rows.
+        the bank are `usable`. Each function is multiplied by its entry in `factors`, which applies
+        a calibration or a change of units. `weights`, of shape (n_functions, n_kernels), are the
+        kernel weights divided by the scales, so they apply to the unscaled kernels. `row_weights`
+        are the weights of the user's rows, before equal rows were merged.
         """
         if isinstance(self.gram, FeatureGram):
             gram = self.gram.select(usable)
@@ -195,7 +198,7 @@ class TrainingGram:
         merged.data *= np.repeat(factors, np.diff(merged.indptr))
         if isinstance(self.gram, CellGram):
             return self._export_cells(self.gram.source, merged, weights, weighted)
-        # A merged row's coefficient goes back to its copies, in proportion to their weights.
+        # A merged row's coefficient is divided among its copies, in proportion to their weights.
         support = weighted[np.isin(self.inverse[weighted], merged.indices)]
         origins = self.inverse[support]
         coef = merged[:, origins].toarray()
@@ -203,7 +206,8 @@ class TrainingGram:
         if isinstance(self.kernel, StackBank):
             term = StackTerm(weights, self.kernel, support, coef)
             return Export(Predictor([term], len(coef), _NO_ROWS, "support"), support, coef)
-        # The importances read all the parts of a view, if any of them has weight.
+        # The model keeps the prepared rows only for views that have weight. It keeps them for all
+        # the parts of such a view, because the importances read them all.
         parts = self.kernel.parts_
         names = {parts[index].name for index in self.kernel.owner_[weights.any(axis=0)]}
         used = [index for index, part in enumerate(parts) if part.name in names]
@@ -214,10 +218,12 @@ class TrainingGram:
     def _export_cells(
         self, source: CellSource, merged: sparse.csr_array, weights: Array, weighted: Array
     ) -> Export:
-        """Export a fit with cells. `support_` gets one given row for each point that has cells.
+        """Export a fit with cells, with one entry of `support_` for each point that is in a cell.
 
-        That row is the point's first among the `weighted` rows, and its coefficient is the sum over
-        the point's rows. `merged` has the coefficients, of shape (n_functions, n_distinct_rows).
+        A point is a set of rows with equal features. Its entry is the first of those rows that is
+        in `weighted`, the positions of the rows of nonzero weight. Its coefficient is the sum over
+        all its rows. `merged` has the dual coefficients, as (n_functions, n_distinct_rows), and
+        `weights` the kernel weights.
         """
         points = self.gram.rows
         totals = np.array([np.bincount(points, row, source.n_rows) for row in merged.toarray()])
@@ -230,9 +236,9 @@ class TrainingGram:
 def _export_landmarks(gram: FeatureGram, w: Array, weights: Array) -> Export:
     """Export the functions F @ w[p] of a Gram of features F, with the landmarks as `support_`.
 
-    Each kernel has coefficients of its own on the landmarks, but `dual_coef_` has room for one set.
-    So it gets those with which the combined kernel sum_m weights[p, m] K_m matches the scores on
-    the landmarks. Predictions do not use them.
+    Each kernel has coefficients of its own on the landmarks, but `dual_coef_` has only one row for
+    each problem p. So it reports pinv(K) @ scores, where K = sum_m weights[p, m] K_m and the scores
+    are both taken on the landmarks. Predictions do not use those coefficients.
     """
     predictor = gram.predictor(w)
     scores = predictor.scores(predictor.rows, SERIAL)
