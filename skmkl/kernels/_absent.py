@@ -52,10 +52,12 @@ class MeanImputed(Wrapper):
         self.max_rows = max_rows
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
-        """Fit the inner kernel on the rows that have the view, and keep the rows of their mean.
+        """Fit the inner kernel on the rows that have the view, and return the model's kernels.
 
-        A table bank's fit returns several kernels, and only the first is wrapped. The others
-        (trend, interactions and text) put an absent row at the origin by themselves.
+        A row that lacks the view will be imputed by their mean in feature space, so up to
+        `max_rows` of them are kept to define that mean. A table bank's fit returns several kernels,
+        and only the first is wrapped. The others (trend, interactions and text) put such a row at
+        the origin by themselves.
         """
         present = np.flatnonzero(~Table.of(X).missing_rows())
         if len(present) == 0:
@@ -75,7 +77,11 @@ class MeanImputed(Wrapper):
         return [self, *others]
 
     def _values_with_mean(self, rows: Prepared) -> Array:
-        """Return each member's value between each row and the mean, shape (n_rows, n_kernels)."""
+        """Return ``sum_i shares_[i] * k(training_[i], z)`` for each row z and each member k.
+
+        That is z's kernel value with the training rows' mean in feature space, which stands in for
+        a row that lacks the view. The shape is (n_rows, n_kernels).
+        """
         members = np.arange(self.n_kernels)
         out = np.zeros((n_rows(rows), self.n_kernels))
         for chunk in chunks(len(self.shares_), 256):
@@ -87,7 +93,7 @@ class MeanImputed(Wrapper):
         return out
 
     def prepare(self, X: Any) -> PreparedRows:
-        """Return the rows in three parts: `INNER`, `IS_ABSENT` and `WITH_MEAN`."""
+        """Prepare the rows that have the view, and mark those that lack it, to be imputed."""
         table = Table.of(X)
         return self._prepare_with(self.kernel_.prepare, table.native, table.missing_rows())
 
@@ -98,10 +104,12 @@ class MeanImputed(Wrapper):
         return self._prepare_with(prepare, X, absent)
 
     def _prepare_with(self, prepare: Callable, X: Any, absent: Array) -> PreparedRows:
-        """Build the three parts `INNER`, `IS_ABSENT` and `WITH_MEAN` for the rows X.
+        """Return the rows X in three parts, from which the kernel with imputed rows is computed.
 
-        `absent` marks the rows that lack the view. `prepare` is the inner kernel's method, and gets
-        only the other rows, since it might refuse gaps.
+        The parts are the inner kernel's prepared rows; the mask `absent` of the rows that lack the
+        view; and each row's kernel values with the training mean in feature space, which stands in
+        for an absent row. `prepare` is the inner kernel's method. It gets no absent rows, since it
+        might refuse gaps.
         """
         with_mean = np.tile(self.mean_norms_, (len(absent), 1))
         rows = self.training_
@@ -113,22 +121,27 @@ class MeanImputed(Wrapper):
         return PreparedRows([rows[last_present], absent, with_mean], np.arange(len(absent)))
 
     def stack(self, A: PreparedRows, B: PreparedRows, members: Array) -> Array:
-        """Return the inner kernel's Grams, with the mean's values in each absent row and column."""
+        """Return the inner kernel's Grams, with each row that lacks the view imputed.
+
+        Such a row is replaced by the training mean in feature space. The part `WITH_MEAN` has every
+        row's kernel values with that mean.
+        """
         values = np.array(self.kernel_.stack(A.part(INNER), B.part(INNER), members))
         values[:, A.part(IS_ABSENT)] = B.part(WITH_MEAN).T[members, None, :]
         values[:, :, B.part(IS_ABSENT)] = A.part(WITH_MEAN).T[members, :, None]
         return values
 
     def diagonal(self, A: PreparedRows, members: Array) -> Array:
-        """Return k(a, a), which for an absent row is the squared norm of the mean."""
+        """Return k(a, a). A row that lacks the view gets that of the mean in feature space."""
         values = self.kernel_.diagonal(A.part(INNER), members)
         return np.where(A.part(IS_ABSENT), self.mean_norms_[members, None], values)
 
     def _functions(self, A: PreparedRows, weights: Array, coef: Array) -> Callable | None:
         """Return a quick function from B to ``coef @ K(A, B)``, if the inner kernel has one.
 
-        K is the members' sum under `weights`. The inner function sums over the present rows of A.
-        The absent ones all lie at the mean, so they act as one row with their total coefficient. An
+        K is the members' sum under `weights`. A row that lacks the view is *absent*, and is imputed
+        by the training mean in feature space. The inner kernel's function sums over the other rows
+        of A. The absent rows of A act as one row at the mean, with their total coefficient. An
         absent row of B gets the functions' values at the mean.
         """
         of_present = self.kernel_._functions(A.part(INNER), weights, coef * ~A.part(IS_ABSENT))
@@ -145,7 +158,10 @@ class MeanImputed(Wrapper):
         return evaluate
 
     def _exact_sums(self, A: PreparedRows) -> ExactSums | None:
-        """Extend the inner kernel's exact sums to absent rows, or return None if it has none."""
+        """Return the inner kernel's linear-time sums over A, extended to rows that lack the view.
+
+        The result is None if the inner kernel has no such sums.
+        """
         inner = self.kernel_._exact_sums(A.part(INNER))
         return inner and ImputedSums(inner, A.part(IS_ABSENT), self.training_, self.shares_)
 
@@ -170,21 +186,35 @@ class ImputedSums(WithoutCaches, ExactSums):
 
     @cached_property
     def _statistics_of_mean(self) -> Array:
-        """The statistics of one absent row with a coefficient of 1, shape (1, n_statistics)."""
+        """The inner sums' statistics for the mean in feature space, shape (1, n_statistics).
+
+        A row that lacks the view is imputed by that mean, and adds this times its coefficient.
+        """
         return self.inner.statistics(self.shares[None], self.mean_rows)
 
     def _unpack(self, rows: PreparedRows | None) -> tuple[Prepared | None, Array]:
-        """Return the inner kernel's rows and the mask of absent ones. None is the training rows."""
+        """Return the inner kernel's prepared rows, and the mask of the rows that lack the view.
+
+        None stands for the training rows, both in the argument and in the result.
+        """
         return (None, self.absent) if rows is None else (rows.part(INNER), rows.part(IS_ABSENT))
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
-        """Sum the present rows as the inner kernel does, and add the mean for each absent row."""
+        """Return the sums that determine ``coef @ K(rows, .)``, by default for the training rows.
+
+        The inner kernel sums the rows that have the view. Each row that lacks it is imputed by the
+        mean in feature space, and adds its coefficient times that mean's statistics.
+        """
         inner_rows, absent = self._unpack(rows)
         of_present = self.inner.statistics(coef * ~absent, inner_rows)
         return of_present + np.outer(coef @ absent, self._statistics_of_mean)
 
     def function(self, statistics: Array) -> ExactFunction:
-        """Return the inner functions, which give an absent row their average over `mean_rows`."""
+        """Return a callable that evaluates the functions with these `statistics` on prepared rows.
+
+        A row that lacks the view is imputed by the mean of `mean_rows` in feature space, so it gets
+        the functions' weighted average over those rows.
+        """
         of_present = self.inner.function(statistics)
         at_mean = of_present(self.mean_rows) @ self.shares
 
@@ -208,7 +238,7 @@ class Absence(ColumnwiseKernel, FeatureKernel):
     share_: float  # the weighted share of the training rows that lack the view
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> "Absence":
-        """Measure how many rows lack the view, which sets the kernel's size."""
+        """Find the share p of the weight that lacks the view, and scale the kernel by p (1 - p)."""
         # Absence is a fact about all the view's columns. A list or a vector is one column.
         self.columns = np.arange(X.shape[1] if len(getattr(X, "shape", ())) == 2 else 1)
         self.share_ = float(np.average(Table.of(X).missing_rows(), weights=sample_weight))

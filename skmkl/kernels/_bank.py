@@ -56,7 +56,7 @@ class PreparedRows:
         return PreparedRows(self.parts, self.rows[rows])
 
     def part(self, index: int) -> Any:
-        """Return the selected rows as the kernel at this index reads them."""
+        """Return the selected rows, in the form that the kernel at this index has prepared them."""
         data = self.parts[index]
         # `take` is quicker than indexing, but only an array is sure to have it.
         return data.take(self.rows, axis=0) if type(data) is np.ndarray else data[self.rows]
@@ -106,7 +106,10 @@ class _Composite(Kernel[P]):
     """Base class of kernels whose members are those of other, fitted kernels."""
 
     def _inherit(self, kernels: list[Kernel]) -> None:
-        """Set the attributes that bounds read, such as `supremum`, to hold for all the kernels."""
+        """Take the number of members, and the facts that the bounds read, from the inner kernels.
+
+        A property holds only if it holds for all of them, and their penalties add up.
+        """
         self.n_kernels = sum(kernel.n_kernels for kernel in kernels)
         self.supremum = max(kernel.supremum for kernel in kernels)
         self.non_negative = all(kernel.non_negative for kernel in kernels)
@@ -125,9 +128,10 @@ class Joined(_Composite[PreparedRows]):
     member_: Array  # for each member, its position within that part's kernel
 
     def join(self, parts: list[Part]) -> "Joined":
-        """Become the bank of these fitted parts, and return it.
+        """Set this bank up from fitted parts, each a kernel on some columns, and return the bank.
 
-        Between them, the parts' `positions` must hold each member's number once, counting from 0.
+        A part's `positions` are the indices of its members in the bank. Together they must be a
+        permutation of ``range(n_kernels)``.
         """
         self.parts_ = parts
         self._inherit([part.kernel for part in parts])
@@ -181,8 +185,9 @@ class Joined(_Composite[PreparedRows]):
     def _prepare_parts(self, X: Any, fitted: Array | None) -> PreparedRows:
         """Have each part's kernel prepare its own columns of X.
 
-        `fitted` is None for new rows. For training rows it marks those that `fit` was given, which
-        a kernel behind a target encoder must encode without their own labels.
+        `fitted` is None for new rows. For training rows it marks those that `fit` was given. A
+        cross-fitted kernel, such as one after a target encoder, needs that mask to encode those
+        rows without their own labels.
         """
         require_fitted(self, "parts_")
         whole = Table.of(X)
@@ -198,9 +203,10 @@ class Joined(_Composite[PreparedRows]):
         return PreparedRows(prepared, np.arange(n_rows(whole.native)))
 
     def split(self, members: Array) -> list[tuple[int, Array]]:
-        """Group some members by the part that owns them, so that each part is called once.
+        """Group some of the bank's members by the inner kernel, or *part*, that computes them.
 
-        Each item is a part's index, and the places in `members` of those that it owns.
+        Each part can then be called once. An item is the part's index in `parts_`, and the indices
+        into `members` of the members that it computes.
         """
         if len(self.parts_) == 1:
             return [(0, np.arange(len(members)))] if len(members) else []
@@ -212,11 +218,12 @@ class Joined(_Composite[PreparedRows]):
     def _delegate(
         self, method: str, rows: tuple[PreparedRows, ...], members: Array, *per_member: Array
     ) -> Iterator[tuple[Array, Array]]:
-        """Call the named method of each part's kernel, on those of the `members` that it owns.
+        """Call the named method of each inner kernel, for those of the `members` that it computes.
 
-        The call is ``method(*rows, members, *per_member)``, with each argument cut down to that
-        part. The arrays in `per_member`, such as weights, have an entry for each of `members`.
-        Yield the places of the part's members within `members`, and the result.
+        The call is ``method(*rows, members, *per_member)``, with that kernel's own prepared rows
+        and its own numbering of the members. The arrays in `per_member`, such as weights, have an
+        entry for each of `members`, and are subset to match. Yield the indices into `members`, and
+        the call's result.
         """
         for index, places in self.split(members):
             part = self.parts_[index]
@@ -252,9 +259,10 @@ class Joined(_Composite[PreparedRows]):
 
 
 def _assemble(shape: tuple[int, ...], results: Iterator[tuple[Array, Array]]) -> Array:
-    """Gather the pairs (places, values) that `Joined._delegate` yields into an array of this shape.
+    """Gather several kernels' results into one array of this shape, by ``out[places] = values``.
 
-    The first axis is the members'. If one part owns them all, its values are returned uncopied.
+    The first axis is a bank's members. If one result covers them all, it is returned without a
+    copy.
     """
     out = np.empty(shape)
     for places, values in results:
@@ -317,7 +325,7 @@ class Wrapper(_Composite):
         return True
 
     def _wrap(self, kernel: Kernel) -> None:
-        """Keep the fitted inner kernel, and take over its warnings and what it tells the bounds."""
+        """Store the fitted inner kernel, and copy its warnings and the facts that bounds read."""
         self.kernel_ = kernel
         self.cautions = kernel.cautions
         self._inherit([kernel])

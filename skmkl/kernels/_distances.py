@@ -176,7 +176,7 @@ def _exp2(x: float) -> float:
     """Return 2^x to 14 digits, as 2^k 2^r with k whole and |r| <= 1/2.
 
     It takes a fifth less time than `_exp`, and serves predictions. Fits need `_exp`, which is exact
-    near 0.
+    near 0. 2^r is a polynomial of degree 9, and the floor on x keeps 2^k a normal float.
     """
     x = x if x > -280.0 else -280.0
     k = np.rint(x)
@@ -234,9 +234,11 @@ def _accumulate(
 def _sums(
     distances: Array, width: int, gammas: Array, factors: Array, strides: list, shape: tuple
 ) -> Array:
-    """Return a new array of this shape, filled by `_accumulate`, which explains the arguments.
+    """Return a new array of this shape, with weighted sums of ``exp(-gammas[k] * distances)``.
 
-    They are converted to fixed types and layouts first, so that the loop is compiled only once.
+    `_accumulate` computes them. It reads the distances as rows of `width`, and `strides` says which
+    of `factors` multiplies each gamma's row, and where in the result that is added. The arguments
+    are converted to fixed types and layouts first, so that its loop is compiled only once.
     """
     gammas = np.array(gammas, np.float64)
     factors = np.array(factors, np.float64, order="C").ravel()

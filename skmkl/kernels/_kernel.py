@@ -161,10 +161,12 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
         return [self]
 
     def _label_use(self) -> LabelUse:
-        """Return what is known of the fitted kernel's use of the labels.
+        """Classify how the fitted kernel used the labels, for the bounds and held-out scores.
 
-        The bounds and the held-out scores are honest only if they allow for that use. A user's own
-        `fit` may have read y, unless the class or the instance sets `uses_labels` to say otherwise.
+        If it sets `uses_labels`, the use is *penalised* when `description_length` covers all that
+        it learned, and otherwise *unpenalised*. A user's own `fit` may have read y, so its use is
+        *undeclared* unless the class or the instance sets `uses_labels`. Any other kernel reports
+        no use.
         """
         name = (type(self).__name__,)
         if self.uses_labels:
@@ -335,7 +337,11 @@ class FeatureSums(ExactSums):
         return (self._features(rows).T @ coef.T).T
 
     def function(self, statistics: Array) -> ExactFunction:
-        """Return the linear functions of the features that have these slopes."""
+        """Return a callable that gives ``features(rows) @ slopes``, shape (n_functions, 1, n_rows).
+
+        `statistics` has the slopes, a row for each function. None as the rows means the training
+        rows.
+        """
         slopes = np.ascontiguousarray(statistics.T)
         return lambda rows: (self._features(rows) @ slopes).T[:, None]
 
@@ -391,9 +397,10 @@ class ColumnwiseKernel(Kernel):
         return donors if is_moved.all() else A
 
     def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array]:
-        """Return a function from B to ``weights[0] * coef @ K(A, B)``, through the exact sums.
+        """Return a quick function from rows B to ``weights[0] * coef @ K(A, B)``, for predictions.
 
-        Its cost does not depend on the number of rows in A, and it does not keep them.
+        A is first reduced to a few sums, such as a linear kernel's slopes. So the function does not
+        keep the rows of A, and its cost does not depend on their number.
         """
         sums = cast(ExactSums, self._exact_sums(A))
         function = sums.compact().function(sums.statistics(weights[0] * coef))
@@ -468,7 +475,11 @@ class CallableKernel(Kernel[Array]):
         return self
 
     def prepare(self, X: Any) -> Array:
-        """Return the rows as the function expects them: as objects, as floats or as raw cells."""
+        """Return the rows in the form that the user's function is to get them.
+
+        They are objects if `fit` was given a list, floats if all the columns are numeric, and
+        otherwise the cells as they are.
+        """
         table = Table.of(X)
         if self.on_lists_:
             return table.objects()

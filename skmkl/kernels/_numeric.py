@@ -126,7 +126,7 @@ class _GammaKernel(Kernel[Matrix]):
         return self
 
     def _fixed_gamma(self, X: Any) -> float:
-        """Return the gamma that the parameter gives without a look at the values in X."""
+        """Return `gamma` as a number: 1 / n_columns for "auto" or None. "scale" needs a fit."""
         self._check_parameters()
         if self.gamma == "scale":
             raise NotFittedError('gamma="scale" depends on the data. Call fit, or give a number.')
@@ -415,9 +415,10 @@ class GaussianBank(RadialKernel):
     def _fit_base_width(self, X: Matrix, y: Any, weights: Array | None) -> float:
         """Decide whether to rescale the encoded X's numeric columns, and return the base gamma.
 
-        That gamma is 1 over the total variance after any rescaling, which is 2 over the mean
-        squared distance between rows. This sets `factors_`, and the bounds' penalty for both
-        choices.
+        With `rescale`, each is divided by a power of two near its standard deviation, if that
+        clearly lowers the error of nearest neighbours on y. The gamma is 1 over the total variance
+        afterwards, rounded to a power of 2^(1/8). This sets `factors_`, and the bounds' penalty for
+        both choices.
         """
         variances = column_moments(X, weights)[1]
         division = compare_units(X, variances[: len(self.encoder_.numeric)], y, weights)
@@ -467,7 +468,11 @@ class MetricGaussian(GaussianBank):
         return self
 
     def prepare(self, X: Any) -> Matrix:
-        """Encode the rows, and apply the map."""
+        """Encode the rows, and multiply them by `root`, the metric's square root, if it is given.
+
+        One training row, `origin_`, is subtracted first. That changes no distance, and keeps
+        precision.
+        """
         X = super().prepare(X)
         if self.root is None:
             return X

@@ -107,10 +107,11 @@ class Vectoriser:
     rarities: Array  # each column's inverse document frequency
 
     def __init__(self, strings: list[str], weights: Array) -> None:
-        """Find the terms of these distinct strings, and the inverse document frequency of each.
+        """Find the words and character n-grams of these distinct strings, and the IDF of each.
 
-        A string counts as `weights` documents. A term's frequency is the total weight of the
-        strings that have it, and is gathered one batch of strings at a time.
+        String i counts as weights[i] documents. A term's document frequency df is the total weight
+        of the strings that have it, and is gathered one batch at a time. With n the total weight,
+        the term's entry in `rarities` is ``log((1 + n) / (1 + df)) + 1``.
         """
         hashes: Array = np.zeros(0, np.int32)
         frequencies: Array = np.zeros(0)
@@ -128,7 +129,7 @@ class Vectoriser:
         return vstack([self._vectors(terms) for _, terms in _hashed_terms(strings)], "csr")
 
     def _vectors(self, terms: csr_array) -> csr_array:
-        """Turn a batch from `_hashed_terms` into TF-IDF vectors, with this vectoriser's columns.
+        """Turn a batch of hashed term frequencies into TF-IDF vectors, with the fitted columns.
 
         The terms that fit did not see are dropped only after each row is normalised. They count in
         its length, as a training string's own rare terms do. Otherwise a new string would be closer
@@ -147,8 +148,9 @@ class Vectoriser:
 def _hashed_terms(strings: list[str]) -> Iterator[tuple[slice, csr_array]]:
     """Hash the strings' terms in batches, so that not all the terms are in memory at once.
 
-    Yield each batch's slice of `strings`, and a matrix of shape (n_batch, _N_HASHES) that has the
-    weight of each string's `_terms` in the columns of their hashes.
+    A term is a word or a character n-gram. Yield each batch's slice of `strings`, and a matrix of
+    shape (n_batch, _N_HASHES) with each string's term frequencies in the columns of the terms'
+    hashes.
     """
     starts = offsets(np.array([len(string) + 1 for string in strings]))
     cuts = np.unique(starts[:-1] // _CHARACTERS_AT_ONCE, return_index=True)[1]
@@ -172,9 +174,11 @@ _DOCUMENT_LENGTH = 400
 
 
 def _terms(string: str) -> list[tuple[str, float]]:
-    """List a string's words and runs of characters, each with its weight there.
+    """List a string's words and character n-grams, each with its term frequency for TF-IDF.
 
-    The weight is the term frequency of TF-IDF. Case and Unicode's variants are removed first.
+    The string is first case-folded and NFKC-normalised. A frequency is ``1 + log(count)`` times a
+    weight: `_WORD_WEIGHT` for a word, and 1/2 for a pair of ideographs. For the n-grams of 2 to 4
+    characters it falls linearly with the string's length, from 1 to 0 at `_DOCUMENT_LENGTH`.
     """
     # Half of a surrogate pair cannot be hashed, so it is replaced.
     string = unicodedata.normalize("NFKC", string.encode(errors="replace").decode())
@@ -229,7 +233,11 @@ class _SequenceKernel(Kernel[Array]):
 
 
 def _symbols(sequence: Any) -> Array:
-    """Return a uint64 for each symbol of a sequence. A token of one letter equals that letter."""
+    """Return a uint64 code for each symbol of a string, or of a list of tokens.
+
+    A character's code is its code point, and any other token's is its hash. So "ab" equals ["a",
+    "b"].
+    """
     if isinstance(sequence, str):
         return np.frombuffer(sequence.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.uint64)
     if not np.iterable(sequence) or isinstance(sequence, Set):
@@ -246,7 +254,10 @@ def _symbols(sequence: Any) -> Array:
 
 
 def _flatten(rows: Array) -> tuple[Array, Array]:
-    """Lay arrays of unequal length end to end, and return that with where each one starts."""
+    """Concatenate arrays of unequal length, for a compiled loop, and return the offsets too.
+
+    Row i is ``flat[offsets[i]:offsets[i + 1]]``.
+    """
     return np.concatenate(list(rows)), np.cumsum([0, *map(len, rows)])
 
 
@@ -273,7 +284,7 @@ class Spectrum(_SequenceKernel):
         self.normalize = normalize
 
     def prepare(self, X: Any) -> Array:
-        """Turn each row into the sorted hashes of its words."""
+        """Turn each sequence into the sorted hashes of its words, the runs of k symbols."""
         check_count("k", self.k)
         rows = []
         for symbols in map(_symbols, _cells(X)):
@@ -296,7 +307,10 @@ class Spectrum(_SequenceKernel):
         return out
 
     def _squared_length(self, row: Array) -> float:
-        """Return the sum of the words' squared counts: each occurrence adds its word's count."""
+        """Return the unnormalised k(row, row): the sum of the squared counts of the row's words.
+
+        `row` has their sorted hashes. Two binary searches give each occurrence its word's count.
+        """
         return float((row.searchsorted(row, "right") - row.searchsorted(row, "left")).sum())
 
 
@@ -372,9 +386,10 @@ def _score_runs(
 ) -> None:
     """Write the weighted degree kernel between two sets of sequences to `out`.
 
-    Each set is laid end to end, with the starts of its sequences, as by `_flatten`. Where two
-    sequences have agreed for the last r positions, shared words of each length up to r end. Their
-    total weight is gains[r], and r is capped at the degree.
+    Sequence i of the left set is ``left[left_starts[i]:left_starts[i + 1]]``, and likewise on the
+    right. `run` counts the consecutive positions, up to the current one, at which two sequences
+    agree, capped at the degree. One shared word of each length from 1 to `run` ends at this
+    position, and gains[run] is their total weight.
     """
     longest = len(gains) - 1
     for i in range(out.shape[0]):

@@ -156,7 +156,7 @@ class Transformed(MetaKernel, Wrapper):
 
     @property
     def keeps_columns(self) -> bool:
-        """Whether each output column comes from one column of X, which can then be credited."""
+        """Whether the output's columns match X's one for one, so that X's can be credited."""
         fitted = self.transformer_
         steps = list(fitted) if isinstance(fitted, Pipeline) else [fitted]
         steps = [step.estimator if isinstance(step, FrozenEstimator) else step for step in steps]
@@ -235,7 +235,11 @@ def _takes_weights(transformer: Any) -> bool:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """Tell whether two outputs for the same rows differ by more than rounding, in most rows."""
+    """Tell whether two outputs for the same rows differ by more than rounding, in most rows.
+
+    This detects cross-fitting, in which `fit_transform` and `transform` disagree on the training
+    rows.
+    """
     step = rounding_step(first)
     return bool(np.mean(row_keys(first, step) != row_keys(second, step)) > 0.5)
 
@@ -292,7 +296,12 @@ _METADATA = {"n_features_in_", "feature_names_in_", "_sklearn_output_config", "_
 
 
 def _learns_nothing(step: Any) -> bool:
-    """Tell whether a fitted step is frozen or stateless, or holds nothing but plain parameters."""
+    """Tell whether a fitted step surely took nothing from its rows, so that the bounds still hold.
+
+    That is so of None, of a string such as "passthrough", and of a frozen or stateless step. It is
+    also so if all the step's attributes, scikit-learn's metadata aside, are parameters with plain
+    values.
+    """
     if step is None or isinstance(step, str | FrozenEstimator):
         return True
     if hasattr(step, "__sklearn_tags__") and not get_tags(step).requires_fit:
@@ -303,7 +312,10 @@ def _learns_nothing(step: Any) -> bool:
 
 
 def _is_setting(value: Any) -> bool:
-    """Tell whether a parameter's value is too plain for `fit` to have stored anything in it."""
+    """Tell whether a parameter's value is of a plain type, in which `fit` would store nothing.
+
+    Those are None, strings, numbers, slices and callables, and lists or tuples of them.
+    """
     if isinstance(value, list | tuple):
         return all(map(_is_setting, value))
     return value is None or isinstance(value, str | Number | slice) or callable(value)

@@ -49,7 +49,8 @@ def index_length(index: Any) -> float:
 def rounded_width(typical_distance: float) -> tuple[float, float]:
     """Return the gamma for this typical distance between rows, and the bounds' penalty for it.
 
-    The gamma is the power of 2^(1/8) nearest to 1 / typical_distance, or 1 if all rows are equal.
+    The gamma is the power of 2^(1/8) nearest to 1 / typical_distance, or 1 if the distance is 0.
+    Rounding makes the possible gammas countable, so a union bound can cover the choice among them.
     """
     index = lattice_index(1 / typical_distance) if typical_distance > 1e-300 else 0.0
     return float(lattice_width(index)), index_length(index)
@@ -78,7 +79,7 @@ class Division(NamedTuple):
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        """The warning of a kernel that cannot divide the columns, if that costs it much."""
+        """A warning for a kernel that keeps the columns' units, if rescaling would clearly help."""
         if self.evidence < _EVIDENCE_TO_WARN or self.gain < _GAIN_TO_WARN:
             return ()
         return (
@@ -90,11 +91,12 @@ class Division(NamedTuple):
 
 
 def compare_units(X: Matrix, variances: Array, y: Any, weights: Array | None) -> Division:
-    """Measure the gain from bringing the numeric columns to a standard deviation near 1.
+    """Measure whether dividing each numeric column by about its standard deviation would help.
 
-    The gain is in the leave-one-out error with which nearest neighbours predict y, on a sample of
-    the rows. The numeric columns come first in X, and have these `variances`. Any others are
-    one-hot indicators. If there is nothing to compare or to gain, the result is an empty division.
+    The divisors are powers of two. The gain is the fall in the leave-one-out error of nearest
+    neighbours on y, in a sample of the rows. The numeric columns come first in X, and have these
+    `variances`. Any others are one-hot indicators. The result is an empty `Division` if there is no
+    y, if the scales are already alike, if the rows are too few, or if nothing is gained.
     """
     deviations = np.sqrt(variances)
     # Indicators are never divided, and count as one more column of scale 1.
@@ -140,7 +142,7 @@ def _sample_rows(X: Matrix, y: Any, weights: Array) -> tuple[Matrix, Array]:
 
 
 def _neighbour_errors(rows: Matrix, targets: Array) -> Array:
-    """Return each row's squared error, when the mean of its sqrt(n) nearest others predicts it."""
+    """Return each row's leave-one-out squared error, under sqrt(n)-nearest-neighbour regression."""
     distances = squared_euclidean(rows, rows)
     np.fill_diagonal(distances, np.inf)
     last = int(np.sqrt(len(targets))) - 1

@@ -114,10 +114,11 @@ class TableBank(Joined):
         return self
 
     def _fit_parts(self, X: Any, context: FitContext) -> list[Kernel]:
-        """Fit the bank for an estimator, and return its kernels separately where that is safe.
+        """Fit the bank for an estimator, and return the list of kernels that the model keeps.
 
-        The model can then scale, approximate and sum each in its own way. A user's subclass may
-        override methods, so it stays in one piece.
+        A plain `TableBank` returns its kernels separately, so that the model can scale, approximate
+        and sum each in its own way. A user's subclass may override methods, so it returns itself
+        alone.
         """
         # A subclass's own `fit` runs, unless there are groups, which it could not be given.
         if type(self).fit is not TableBank.fit and context.groups is None:
@@ -129,9 +130,13 @@ class TableBank(Joined):
         return [self._join_in_order([("table", kernel, None) for kernel in kernels])]
 
     def _fit_kernels(self, X: Any, context: FitContext) -> list[Kernel]:
-        """Fit the four main kernels, and then those others that the targets give a use for.
+        """Fit the bank's kernels, and return them in a list.
 
-        The list has the `MetricKernels`, and then any `Trend`, `Interactions` and `ColumnText`s.
+        The first is the `MetricKernels`, the four kernels on distances. If there are targets that
+        vary, these may follow: a linear `Trend`, the `Interactions` of a large table, and a
+        `ColumnText` for each column of useful text. The trend and the texts are tested against a
+        *rough fit*, a quick ridge regression on the first four kernels, so that strong effects do
+        not hide weak ones.
         """
         table, context = _checked_rows(X, context)
         main = MetricKernels.of(table, context, self.neighbours, self.tempered)
@@ -141,7 +146,7 @@ class TableBank(Joined):
         predictions = cache(partial(main.rough_predictions, table, targets, context.weights))
 
         def residuals() -> Array:
-            """Return what a rough fit on the columns of all the views leaves of the targets."""
+            """Return the held-out residuals of a rough fit on the columns of all the views."""
             if context.all_views is None:
                 return targets - predictions()
             whole = Table.checked(context.all_views())
@@ -169,7 +174,7 @@ class TableBank(Joined):
 
 
 def _checked_rows(X: Any, context: FitContext) -> tuple[Table, FitContext]:
-    """Check the rows with their targets and weights, and keep those that have weight."""
+    """Check X and the context's targets and weights, and return both without rows of weight 0."""
     require_same_order(X, y=context.y, sample_weight=context.weights)
     table = Table.checked(X)
     weights = row_weights(context.weights, table.shape[0])
@@ -204,10 +209,12 @@ class MetricKernels(Kernel[Points]):
     def of(
         cls, table: Table, context: FitContext, neighbours: bool = False, tempered: bool = False
     ) -> "MetricKernels":
-        """Code the columns, learn their relevances, and return the fitted kernels.
+        """Turn the table's columns into features, learn their relevances, and return the kernels.
 
-        The table and its context come from `_checked_rows`, so every weight is positive, and y is a
-        vector of classes, a matrix of numbers or None. The flags are `TableBank`'s.
+        Every weight in `context` must be positive, and its y a vector of classes, a matrix of
+        numbers or None. The relevances are learned by a Gaussian process's marginal likelihood.
+        With `neighbours`, its batches also have rows that lie close together. With `tempered`, the
+        likelihood of numeric targets is weighted down, as that of classes is.
         """
         self = cls()
         has_classes = context.y is not None and context.y.ndim == 1
@@ -230,7 +237,10 @@ class MetricKernels(Kernel[Points]):
         return self
 
     def _label_use(self) -> LabelUse:
-        """Report that the labels, if there were any, chose a relevance for each varying column."""
+        """Report whether the labels were used, with no penalty in the bounds for that.
+
+        The number of learned parameters is one relevance for each column that varies.
+        """
         n_parameters = int(np.count_nonzero(self.relevances_))
         return LabelUse(unpenalised=("TableBank",) * self.uses_labels, n_parameters=n_parameters)
 
@@ -289,16 +299,23 @@ class MetricKernels(Kernel[Points]):
     def diagonal(self, A: Points, members: Array) -> Array:
         """Return k(a, a) for some members, shape (n_members, len(A)).
 
-        It is 1 for the Laplacian and the Matérn. For the other two it is a's distance from the
-        origin.
+        It is 1 for the Laplacian and the Matérn. It is a's L1 norm for the additive kernel and its
+        squared L2 norm for the linear one, each times the metric's constant factor in `units`.
         """
         return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]
 
     def _exact_sums(self, A: Points) -> ColumnSums | None:
-        """Return linear-time sums of the additive and the linear kernel, or None if A is sparse."""
+        """Return an object that sums the additive and the linear kernel over A in linear time.
+
+        A large fit then need not approximate those two. The result is None if A has sparse columns.
+        """
         return ColumnSums(self.metric_, self.coding_.n_codes, A) if A.sparse is None else None
 
     def _functions(self, A: Points, weights: Array, coef: Array) -> TableFunctions:
+        """Return a quick function from rows B to ``coef @ K(A, B)``, for predictions.
+
+        K is the sum of the four kernels, with these `weights`.
+        """
         return TableFunctions(self.metric_, self.rates_, A, weights, coef)
 
     @property
@@ -307,10 +324,10 @@ class MetricKernels(Kernel[Points]):
         return np.arange(self.coding_.n_columns)
 
     def mixed(self, A: Points, donors: Points, is_moved: Array) -> Points:
-        """Return the rows A, with the values of the rows `donors` in the columns of the mask.
+        """Return the rows A, with the columns that `is_moved` marks copied from the rows `donors`.
 
-        Permutation importances use this. The columns that are kept sparse move all together, if any
-        of them does.
+        Permutation importances use this. `donors` has a row for each row of A. The sparse columns
+        are one block, which is copied whole if any of them is marked.
         """
         features = np.flatnonzero(is_moved[self.coding_.owners])
         dense = A.dense.copy()
@@ -320,11 +337,12 @@ class MetricKernels(Kernel[Points]):
         return self.metric_.with_norms(dense, donors.sparse if moves_block else A.sparse)
 
     def rough_predictions(self, table: Table, targets: Array, weights: Array) -> Array:
-        """Return a quick held-out prediction of each training row's targets, in their shape.
+        """Return a quick held-out prediction of the training rows' targets, (n_rows, n_targets).
 
-        It is a ridge regression on the sum of the four kernels, fitted on `_ROUGH_ROWS` distinct
-        rows without the columns of text. The trend and the texts are tested on what these
-        predictions leave. In the raw targets, one strong column would drown them.
+        It is a kernel ridge regression on the sum of the four kernels, fitted on at most
+        `_ROUGH_ROWS` distinct rows, with the ridge chosen by leave-one-out. Columns of text are
+        ignored. The trend and the text kernels are tested on its residuals, since in the raw
+        targets the effect of one strong column would hide theirs.
         """
         rows = self.coding_(table)
         is_visible = ~np.isin(self.coding_.owners, _string_columns(self.coding_))
@@ -383,10 +401,12 @@ _RIDGE_STRINGS = 600
 def _text_kernels(
     coding: TableCoding, table: Table, residuals: Callable[[], Array], weights: Array
 ) -> Iterator[ColumnText]:
-    """Yield a kernel for each column of strings whose text explains what the other columns leave.
+    """Yield a TF-IDF kernel for each column of strings whose text helps to predict the targets.
 
-    A column of random IDs gets none. `residuals` returns what the other columns leave of the
-    targets, shape (n_rows, n_targets). It is slow, and is called only if a column needs it.
+    The test is whether similar strings have similar residuals, by a z-score above
+    `_LEAST_EVIDENCE`, so a column of random IDs gets no kernel. `residuals` returns those of a fit
+    on the other columns, shape (n_rows, n_targets). It is slow, and is called only if a column
+    needs it.
     """
     residuals = cache(residuals)
     for position in _string_columns(coding):
@@ -417,9 +437,9 @@ def _strings(table: Table, position: int) -> list[str]:
 def _evidence(gram: Array, targets: Array) -> float:
     """Return a z-score for whether rows that are similar in the Gram K have similar targets y.
 
-    The statistic is ``sum_{i != j} K_ij y_i'y_j``, after K is centred. If the centred targets were
-    noise, with random signs, its mean would be 0 and its variance twice the sum of the terms'
-    squares.
+    The statistic is ``sum_{i != j} t_ij``, with ``t_ij = K_ij y_i'y_j`` after K's diagonal is
+    zeroed and K is centred. The targets must be centred. If they were noise with random signs, the
+    statistic would have a mean of 0 and a variance of ``2 sum_{i != j} t_ij^2``.
     """
     gram = gram - np.diag(gram.diagonal())
     gram -= gram.mean(axis=0)
@@ -430,11 +450,15 @@ def _evidence(gram: Array, targets: Array) -> float:
 
 
 def _text_emphasis(gram: Array, targets: Array) -> float:
-    """Return the factor by which a text's kernel is enlarged, given its Gram and its residuals.
+    """Return the factor by which a text kernel is multiplied, from its Gram and the residuals.
 
-    To the main kernels each string is a level unlike all others, which acts as a ridge that no C
-    removes. So the less ridge a regression on the text alone wants, the larger its kernel must be
-    beside them.
+    The factor is ``_LEAST_EMPHASIS / ridge``, kept between `_LEAST_EMPHASIS` and `_MAX_EMPHASIS`.
+    The ridge is the best, by leave-one-out, for a regression of the residuals `targets` on the text
+    alone.
+
+    The table's other kernels read each distinct string as a level of its own. That adds to the
+    Gram's diagonal, like a ridge that no C removes. Text that is best with a small ridge therefore
+    needs a large kernel, to outweigh that diagonal.
     """
     gram = gram[:_RIDGE_STRINGS, :_RIDGE_STRINGS]
     ridge = Ridge(gram, np.ones(len(gram))).best_ridge(targets[:_RIDGE_STRINGS])

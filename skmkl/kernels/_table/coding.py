@@ -44,7 +44,11 @@ class TableKernel(ColumnwiseKernel):
     uncovered: tuple[str, ...] = ("the coding of a table's columns",)
 
     def _label_use(self) -> LabelUse:
-        """Report that the labels chose this kernel. Only the relevances count as parameters."""
+        """Report that this kernel learned from the labels, with no penalty in the bounds.
+
+        It counts no parameters: a table bank counts only its relevances, which `MetricKernels`
+        reports.
+        """
         return LabelUse(unpenalised=("TableBank",), n_parameters=0)
 
 
@@ -63,7 +67,10 @@ class CodedRows:
 
 
 class Blend(NamedTuple):
-    """The factors of the three terms of a `Scale`. Their sum has a standard deviation near 1."""
+    """The coefficients with which a `Scale` adds up its three transforms of a numeric value.
+
+    They are chosen so that the sum has a standard deviation near 1.
+    """
 
     rank: float  # of the value's rank, from 0 to 1
     score: float  # of that rank's quantile in a normal distribution
@@ -97,10 +104,12 @@ class TableCoding(WithoutCaches):
     differences: Array  # for each dense feature, its mean squared difference between two rows
 
     def __init__(self, X: Any, weights: Array, blend: Blend) -> None:
-        """Fit a coding for each column of the training rows X, which have these weights.
+        """Learn how to turn each column of the weighted training rows X into numeric features.
 
-        In a wide sparse table, only the columns that are often filled get one each. The others
-        share a `SparseCoding`. `blend` says how numbers are put on a common scale.
+        Each column gets a `ColumnCoding`, and a constant column is dropped. In a wide sparse table,
+        the columns that are nonzero in less than `_DENSE_SHARE` of the weight stay sparse, and
+        share one `SparseCoding`. `blend` has the coefficients with which a number's rank, normal
+        score and compressed deviation are added up to scale it: see `Scale`.
         """
         table = Table.checked(X)
         self.n_columns = table.shape[1]
@@ -128,32 +137,40 @@ class TableCoding(WithoutCaches):
 
     @property
     def size(self) -> float:
-        """The number of features, which turns a sum over them into a mean.
+        """The effective number of features, by which a distance is divided to make it a mean.
 
-        A dense feature has a variance near 1, so each sparse column counts for its mean square.
+        A dense feature counts as 1, which is about its variance. A sparse column counts as its mean
+        square after coding. The size is 1 if there are no features.
         """
         return (len(self.owners) + (0 if self.sparse is None else self.sparse.masses.sum())) or 1.0
 
     @cached_property
     def n_codes(self) -> Array:
-        """For each feature of levels, a number above all its codes, an unknown level's too."""
+        """For each dense feature, an upper limit on its number of codes, if it is categorical.
+
+        It includes the code of an unseen level, and is at least `_N_ASPECT_CODES`, which covers the
+        weekdays and the flags for gaps. The entries of numeric features are not used.
+        """
         n_levels = [len(self.columns[j].levels or ()) + 1 for j in self.owners.tolist()]
         return np.maximum(n_levels, _N_ASPECT_CODES).astype(np.intp)
 
     @cached_property
     def _held_numbers(self) -> Array:
-        """For each column, whether it held numbers in fit."""
+        """For each column, whether it was numeric in the training rows, and has dense features."""
         positions = [j for j, column in self.columns.items() if column.kind == "number"]
         return np.isin(np.arange(self.n_columns), positions)
 
     @cached_property
     def _groups(self) -> list["_ColumnGroup"]:
-        """The columns that have dense features, in groups that are coded together."""
+        """The columns that have dense features, in groups that share each numpy call, for speed."""
         positions = np.unique(self.owners)
         return [_ColumnGroup(self, positions[k]) for k in chunks(len(positions), _COLUMNS_AT_ONCE)]
 
     def __call__(self, X: Any) -> CodedRows:
-        """Code the rows. An open `Table` is coded only once, for all the kernels that read it."""
+        """Return the features of the rows X.
+
+        The result is cached on the `Table`, so a bank's kernels code the same table only once.
+        """
         table = Table.checked(X)
         if self not in table.coded:
             self._check_columns(table)
@@ -175,7 +192,10 @@ class TableCoding(WithoutCaches):
             )
 
     def _dense_features(self, table: Table) -> Array:
-        """Return the dense features, and warn of columns with far more gaps than in fit."""
+        """Return the dense features in float32, shape (n_rows, n_features).
+
+        Warn of any column with a far larger share of gaps than it had in the training rows.
+        """
         dense = np.empty((table.shape[0], len(self.owners)), dtype=np.float32)
         n_gaps = np.zeros(self.n_columns, dtype=np.intp)
         for group in self._groups:
@@ -222,7 +242,12 @@ class _ColumnGroup:
     """Neighbouring columns that are coded together, so that a few rows take few calls of numpy."""
 
     def __init__(self, coding: TableCoding, positions: Array) -> None:
-        """Gather the features of the columns at these ascending positions, and their parameters."""
+        """Gather what `code` needs to turn the columns at these ascending positions into features.
+
+        A column has one feature for each of its *aspects*, such as a date's value and its weekday.
+        The parameters of the numeric features' scales are stacked, so that they are applied at
+        once.
+        """
         self.positions = positions
         self.features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
         # For each of the group's features, this is the place of its column in `positions`.
@@ -238,10 +263,11 @@ class _ColumnGroup:
         self._parameters = tuple(np.reshape(numbers, (-1, 5)).T[:, :, None])
 
     def code(self, values: Array) -> Array:
-        """Turn the columns' floats, shape (n_rows, n_columns), into (n_rows, n_features).
+        """Turn unscaled columns, shape (n_rows, n_columns), into features, (n_rows, n_features).
 
-        Each feature takes its aspect of its column, such as the weekday, and a number is then
-        scaled.
+        Each feature is a function of one column, its *aspect*: the value itself, or the weekday of
+        a date, for example. Numeric features are then scaled, and codes of levels are left as they
+        are.
         """
         features = values.T[self._sources]
         for name, has_aspect in self._aspects.items():
@@ -250,9 +276,12 @@ class _ColumnGroup:
         return features.T
 
     def _scaled(self, values: Array) -> Array:
-        """Put values of shape (n_scales, n_rows) on the common scale, with a `Scale` for each row.
+        """Apply each numeric feature's `Scale` to its row of `values`, shape (n_scales, n_rows).
 
-        A gap is coded as the median, and an infinity as the nearer end of the training values.
+        Let t be a value's deviation from the training median, in robust standard deviations, with
+        its tails compressed by `_tame`. The result is ``tamed_factor * t`` plus a score of the
+        value's rank, which is interpolated in t. A gap is first replaced by the median, and an
+        infinity by the least or the largest training value.
         """
         low, high, median, std, tamed_factor = self._parameters
         if not np.isfinite(values).all():
@@ -278,10 +307,11 @@ class ColumnCoding:
     features: list["Feature"]
 
     def __init__(self, given: Column, weights: Array, blend: Blend) -> None:
-        """Decide what a training column holds, and fit a `Feature` for each aspect that varies.
+        """Infer the type of a training column, which may be written as text, and fit its features.
 
-        Unordered levels have one aspect. Anything else has its value and a flag for gaps, and times
-        also have their place in the day, the week and the year.
+        An unordered categorical column has one feature, its level. Any other has its value and a
+        flag for gaps, and times also have their place in the day, the week and the year. Constant
+        features are dropped. `blend` sets how the numeric features are scaled: see `Scale`.
         """
         column = interpret_text(given)
         self.kind = column.kind
@@ -312,14 +342,15 @@ class ColumnCoding:
 
     @property
     def n_strings(self) -> int:
-        """How many of its levels are strings without an order."""
+        """The number of distinct strings in an unordered categorical column, or else 0."""
         return 0 if self.levels is None or self.is_ordered else self.levels.n_strings
 
     def read(self, table: Table, position: int) -> Column:
-        """Read this column of new rows as the kind that it was in fit, or raise if it cannot be.
+        """Read the column at `position` of new rows, and convert it to the kind that it was in fit.
 
-        A few cells may look like another kind: numbers may come as text, levels may look like
-        numbers, and a column of nothing but gaps has no kind. Times move to the training rows'
+        The kinds are numbers, levels, times and durations. A small batch may look like another
+        kind: numbers may come as text, levels may look like numbers, and gaps alone have no kind.
+        Any other mismatch raises a ColumnError. Times are converted to the training rows' time
         zone.
         """
         column = _read_column(table, position)
@@ -335,9 +366,10 @@ class ColumnCoding:
         raise ColumnError([column.label], f"{problem} Give them the dtype that they had in fit.")
 
     def as_floats(self, column: Column) -> Array:
-        """Return the numbers, the seconds or the levels' codes.
+        """Return a column as floats: numbers as they are, times in seconds, and levels as codes.
 
-        An unknown level gets a code of its own or, if the levels are ordered, counts as a gap.
+        A level that fit did not see gets the code ``len(levels)``, or NaN if the levels are
+        ordered.
         """
         if self.levels is None:
             return column.values
@@ -404,9 +436,10 @@ _CYCLES = {1: ["day_cosine", "day_sine"], 7: ["weekday"], 360: ["year_cosine", "
 
 
 def _cycles(seconds: Array) -> list[str]:
-    """List the aspects of the cycles that the times cover at least once.
+    """Name the periodic features to make of a column of times, which are given in seconds.
 
-    Within less than one cycle, the season or the hour says no more than the time itself does.
+    They are the time of day, the weekday and the time of year, each only if the times span at least
+    one whole period. Within one period, such a feature says no more than the time itself does.
     """
     known = seconds[np.isfinite(seconds)]
     n_days = np.ptp(known) / _DAY if len(known) else 0.0
@@ -424,10 +457,17 @@ class Feature:
 
     @classmethod
     def of(cls, aspect: str, values: Array, weights: Array, blend: Blend) -> "Feature | None":
-        """Fit the feature on a column's floats, or return None if the aspect is constant.
+        """Fit one feature of a training column, or return None if that feature is constant.
 
-        `aspect` is a key of `_ASPECTS`. Its mean squared difference between two rows is the chance
-        that they differ, for levels, and twice the variance on the common scale, for numbers.
+        The feature is the function ``_ASPECTS[aspect]`` of the column's `values`, such as the
+        identity or a date's weekday. A numeric feature gets a `Scale`, an increasing map to a
+        standard deviation near 1. That map adds up a value's rank, its normal score and its
+        compressed deviation from the median, with the coefficients in `blend`.
+
+        To measure how much the feature adds to the distances, `difference` records its expected
+        squared difference between two random rows. That is ``2 * variance`` after scaling for a
+        numeric feature, and ``sum(p * (1 - p))`` for a categorical one whose levels have the shares
+        p.
         """
         values = _ASPECTS[aspect](values)
         is_finite = np.isfinite(values)
@@ -446,7 +486,7 @@ class Feature:
 
 # The 5% and 95% points of a normal distribution are this many standard deviations apart.
 _NORMAL_RANGE = 3.3
-# A tamed value reaches this limit at 22,000 standard deviations from the median.
+# The output of `_tame` reaches this limit at 22,000 standard deviations from the median.
 _MAX_TAMED = 20.0
 # Ranks and their scores are interpolated between so many knots. More would follow the noise.
 _MAX_KNOTS = 33
@@ -472,10 +512,16 @@ class Scale:
     scores: Array  # the sum of the other two terms, at each knot
 
     def __init__(self, values: Array, masses: Array, blend: Blend) -> None:
-        """Fit the map on two or more finite, distinct and sorted values, of weights `masses`.
+        """Fit the map to two or more finite, distinct and sorted `values`, weighted by `masses`.
 
-        The terms of the rank and of its normal score are stored together, at a few of the values,
-        and are shifted so that the median is coded as 0.
+        Let r be a value's mid-rank, from 0 to 1, and t its deviation from the median, in robust
+        standard deviations and with its tails compressed by `_tame`. The value is mapped to
+
+            blend.rank * r + blend.score * ndtri(r) + blend.tamed * t,
+
+        less a constant that sends the median to 0. In the normal score, r is kept `_LEAST_RANK`
+        away from 0 and 1. The first two terms are stored at up to `_MAX_KNOTS` quantiles, and
+        interpolated.
         """
         self.low, self.high = values[0], values[-1]
         self.median = float(quantiles(values, masses, 0.5))
@@ -493,9 +539,10 @@ class Scale:
 
 
 def _tame(deviations: Array, unit: Array | float) -> Array:
-    """Return about deviations / unit within a unit or two of 0, and a signed logarithm beyond.
+    """Compress the tails: return ``2 asinh(x / 2)``, clipped at ±20, for x = deviations / unit.
 
-    So an outlier stays apart from the other values, and yet does not decide every distance.
+    That is about x near 0, and grows as a logarithm far from 0. So an outlier stays apart from the
+    other values, and yet does not dominate every distance.
     """
     with np.errstate(over="ignore"):
         return (2 * np.arcsinh(deviations / unit / 2)).clip(-_MAX_TAMED, _MAX_TAMED)
@@ -504,8 +551,9 @@ def _tame(deviations: Array, unit: Array | float) -> Array:
 def _robust_std(deviations: Array, weights: Array) -> float:
     """Estimate a standard deviation from sorted deviations from the median, despite outliers.
 
-    It comes from the 5% and 95% points. If those are equal, nearly all deviations are 0. It is then
-    the median size of the others, times the root of their share, and so is still positive.
+    It is the range from the 5% to the 95% quantile, over that of a standard normal. If the range is
+    0, nearly all the deviations are 0. The estimate is then ``median(|d|) * sqrt(p)``, where d are
+    the nonzero deviations and p is their share of the weight, so it is still positive.
     """
     low, high = quantiles(deviations, weights, [0.05, 0.95])
     if high > low:
@@ -526,7 +574,12 @@ class SparseCoding:
     masses: Array  # each column's mean square after coding
 
     def __init__(self, X: csr_array, positions: Array, weights: Array) -> None:
-        """Learn each column's unit from its finite entries, and its mean square after coding."""
+        """Learn a scale for each of the columns at `positions` of the sparse training rows X.
+
+        The scale, in `sizes`, is the weighted geometric mean of the column's finite, nonzero
+        absolute values. `masses` gets each column's mean square after coding, which is how much the
+        column counts when the distances are averaged over the features.
+        """
         self.positions = positions
         block = X[:, positions]
         sizes = np.abs(block.data)
@@ -538,7 +591,11 @@ class SparseCoding:
         self.masses = _column_sums(coded, coded.data.astype(float) ** 2, weights) / weights.sum()
 
     def __call__(self, table: Table) -> csr_array:
-        """Code these columns of a whole table, which may be dense. A gap becomes 0."""
+        """Return the features of the columns at `positions`, as a sparse float32 matrix.
+
+        Each entry is divided by its column's scale, and large ones are compressed by `_tame`. A gap
+        becomes 0. `table` has all the columns, and may be dense.
+        """
         if issparse(table.data):
             block = table.data[:, self.positions]
         else:
@@ -549,10 +606,11 @@ class SparseCoding:
 
 
 def _column_sums(block: csr_array, values: Array, weights: Array) -> Array:
-    """Sum `values`, one for each entry in ``block.data``, by column and under the rows' weights.
+    """Return each column's sum of ``values[e] * weights[row of e]``, over its stored entries e.
 
-    The entries are sorted, and equal values are merged first. So the sums round alike for any order
-    of the rows, and for whole weights or repeated rows.
+    `values` is aligned with ``block.data``. The entries are sorted, and equal values are merged
+    first. So the rounding is the same for any order of the rows, and for a row of weight 2 as for
+    two copies.
     """
     weights = np.repeat(weights, np.diff(block.indptr))
     order = np.lexsort((weights, values, block.indices))

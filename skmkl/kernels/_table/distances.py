@@ -55,19 +55,22 @@ class Metric:
     """The relevances of a table's features, in the forms that the distances need."""
 
     # The distance that a change of 1, or a change of level, makes in each dense feature. One last
-    # entry is for the sparse block.
+    # entry is shared by all the sparse columns.
     steps: Array
     units: Array  # the factors of the two distances, which make them means and not sums
     # What each dense feature is multiplied by. Codes of levels get twice their step, so that any
     # two lie further apart than their limit.
     factors: Array
-    limits: Array  # each dense feature's largest difference, and 0 for the padding
+    limits: Array  # caps on differences: infinite for numbers, the step for levels, 0 for padding
 
     def __init__(self, is_level: Array, relevances: Array, size: float) -> None:
-        """Take a relevance for each dense feature, and one last for the sparse block.
+        """Derive the features' multipliers, and the caps on their differences, from the relevances.
 
-        `is_level` marks the dense features that hold codes of levels. `size` is the number of
-        features, by which the distances are divided.
+        `relevances` has a factor for each dense feature, and a last one that all the sparse columns
+        share. `is_level` marks the categorical features. Two different levels are to be a *step*
+        apart, which is `_LEVEL_STEP` times the relevance. So their integer codes are multiplied by
+        twice the step, and their differences are capped at the step by `limits`. A numeric feature
+        has no cap. The distances are divided by `size`, the number of features.
         """
         self.steps = relevances * np.r_[np.where(is_level, _LEVEL_STEP, 1), 1]
         self.units = _UNITS / size
@@ -76,17 +79,24 @@ class Metric:
         self.limits[: len(is_level)] = np.where(is_level, self.steps[:-1], np.inf)
 
     def points(self, rows: CodedRows) -> Points:
-        """Multiply coded rows by the relevances."""
+        """Multiply each feature of the coded rows by its relevance, and return them as `Points`.
+
+        The dense features are padded with columns of 0, since the compiled loops read four at once.
+        """
         dense = np.zeros((len(rows), len(self.limits)), np.float32)
         np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
         sparse = None if rows.sparse is None else rows.sparse * np.float32(self.steps[-1])
         return self.with_norms(dense, sparse)
 
     def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
-        """Make `Points` of features that have their relevances, by adding each row's two norms.
+        """Return `Points` of these features, with each row's L1 norm and squared L2 norm.
 
-        Those are its distances from the origin. A number is its own size away from there, and a
-        level is always its feature's limit away.
+        The additive and the linear kernel need those norms: each kernel is
+        ``(norm(a) + norm(b) - distance(a, b)) / 2``. `dense` and `sparse` have already been
+        multiplied by the relevances. A numeric feature x adds ``|x|`` to the first norm and x^2 to
+        the second. A categorical feature j has an arbitrary code, so x is replaced by
+        ``limits[j]``, the fixed distance between any two of its levels. That limit is infinite for
+        numeric features.
         """
         norms = np.empty((len(dense), 2))
         for rows in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
@@ -100,7 +110,11 @@ class DistancesTo:
     """Some points, arranged so that distances to them are quick to sum in a given precision."""
 
     def __init__(self, points: Points, metric: Metric, dtype: type) -> None:
-        """Transpose the points' dense features, so that each feature's values lie together."""
+        """Store the points by column, as the compiled loops over distances read them.
+
+        `columns` is the dense features transposed, in the float type `dtype`. `limits` has the cap
+        on a difference in each feature, which makes all the levels of a category equally far apart.
+        """
         self.columns: Array = np.array(points.dense.T, dtype, order="C")
         self.limits: Array = metric.limits.astype(dtype)
         if points.sparse is not None:
@@ -111,19 +125,21 @@ class DistancesTo:
             self._norms = _sparse_norms(points.sparse)
 
     def write(self, points: Points, out: Array) -> None:
-        """Write the Manhattan and the squared Euclidean distances from other points to these.
+        """Write to `out` the distances from each of `points` to the points that this object holds.
 
-        `out` has shape (2, len(points), n). Only the first n of these points are measured, which
-        lets a caller fill just a triangle of a Gram.
+        `out` has shape (2, len(points), n): the Manhattan distances, then the squared Euclidean.
+        Only the first n of the held points are measured, so a caller can fill a triangle of a Gram.
         """
         out[:] = 0 if points.sparse is None else self.sparse_part(points, out.shape[2])
         add_distances(np.array(points.dense, out.dtype, order="C"), self.columns, self.limits, out)
 
     def sparse_part(self, points: Points, n_first: int) -> Array:
-        """Return the sparse columns' share of both distances, shape (2, len(points), n_first).
+        """Return the Manhattan and the squared Euclidean distances over the sparse columns alone.
 
-        They are from `points` to the first `n_first` of these. Two rows with no column in common
-        are as far apart as the sum of their norms, so only the shared columns need a correction.
+        They are from `points` to the first `n_first` of the points that this object holds, with
+        shape (2, len(points), n_first). If two rows have no nonzero column in common, their
+        distance is the sum of their norms. So each pair starts from that sum, and is corrected for
+        its common columns.
         """
         A: Any = points.sparse
         out = np.add(_sparse_norms(A)[:, :, None], self._norms[:, None, :], dtype=np.float64)
@@ -134,7 +150,7 @@ class DistancesTo:
 
 
 def _entries(A: csr_array) -> tuple[Array, Array]:
-    """Return the row and the value of each entry of a sparse matrix."""
+    """Return the row index and the float64 value of each stored entry of a sparse matrix."""
     return np.repeat(np.arange(A.shape[0]), np.diff(A.indptr)), A.data.astype(np.float64)
 
 
@@ -146,11 +162,14 @@ def _sparse_norms(A: csr_array) -> Array:
 
 @compiled
 def _subtract_overlaps(left: tuple, right: tuple, starts: Array, stops: Array, out: Array) -> None:
-    """Correct two sets of sparse rows' distances for the columns that both rows of a pair fill.
+    """Turn sums of sparse rows' norms into distances, by correcting for their common columns.
 
-    out[0, i, j] comes in as the sum of two rows' Manhattan norms, and out[1, i, j] as that of their
-    squared norms. `left` and `right` have the row and the value of each stored entry. Entry e on
-    the left shares its column with the entries starts[e]:stops[e] on the right.
+    On entry, out[0, i, j] is the sum of the L1 norms of left row i and right row j, and out[1, i,
+    j] the sum of their squared L2 norms. A column in which they have the values a and b has added
+    ``|a| + |b|`` and ``a^2 + b^2``, which become ``|a - b|`` and ``(a - b)^2``.
+
+    `left` and `right` are each (row indices, values) of the stored entries. Left entry e is in the
+    same column as the right entries starts[e]:stops[e].
     """
     (rows, values), (other_rows, other_values) = left, right
     for entry in range(len(rows)):
@@ -164,7 +183,11 @@ def _subtract_overlaps(left: tuple, right: tuple, starts: Array, stops: Array, o
 
 @compiled
 def _difference(a: float, b: float, limit: float) -> float:
-    """Return |a - b|, capped at the limit, which makes all distinct levels equally far apart."""
+    """Return ``min(|a - b|, limit)``, the difference between two values of one feature.
+
+    The limit is infinite for a numeric feature. For a categorical one it is less than the spacing
+    of the codes, so any two different levels are exactly `limit` apart.
+    """
     difference = abs(a - b)
     return difference if difference < limit else limit
 
@@ -176,6 +199,9 @@ def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> Non
     `rows` has the dense features of some points, shape (n_rows, n_features), and `columns` those of
     the others, transposed. A difference in feature j is capped at limits[j]. `out` has shape (2,
     n_rows, n), for the first n of the others. The features are unrolled by four, for speed.
+
+    The limit is infinite for a numeric feature. For a categorical one, the cap makes any two
+    different codes equally far apart. The caller pads the features to a multiple of four.
     """
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
@@ -193,11 +219,15 @@ def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> Non
 
 @compiled
 def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out: Array) -> None:
-    """Turn a loss's derivatives in the pairs' distances into its gradient in the log relevances.
+    """Add to `out` a loss's gradient in the log relevances, given its derivatives in the distances.
 
-    To out[j] it adds the sum over the pairs of ``slopes[0] * d + slopes[1] * d**2``, where d is the
-    pair's difference in feature j. `slopes` has shape (2, n_rows, n): the derivative in the
-    Manhattan distance, and twice that in the squared one. The rest is as in `add_distances`.
+    A relevance multiplies its feature, so by the chain rule out[j] gets the sum over all pairs of
+    rows of ``slopes[0] * d + slopes[1] * d**2``. Here ``d = min(|a - b|, limits[j])`` is the pair's
+    difference in feature j. `slopes` has shape (2, n_rows, n): the loss's derivative in each pair's
+    Manhattan distance, and twice its derivative in the squared Euclidean distance.
+
+    `rows` has shape (n_rows, n_features). `columns` has the other rows, transposed, of which the
+    first n are read. The features are unrolled by four, for speed.
     """
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):

@@ -58,10 +58,13 @@ class Interactions(WithoutCaches, TableKernel):
     def of(
         cls, coding: TableCoding, table: Table, metric: Metric, context: FitContext
     ) -> "Interactions | None":
-        """Search for sets of features that act together, and return their kernel, or None.
+        """Search a table for sets of features that interact, and return their kernel, or None.
 
-        Only the features that add most to the mean squared distance under the `metric` are
-        searched. The kernel keeps the bins of just those that some term uses.
+        The search reads a sample of the rows, and the `_MAX_FEATURES` features that add most to the
+        mean squared distance under `metric`, which has the learned relevances. Each feature is cut
+        into bins. Each set that is found becomes a *term*, the product of its features' kernels on
+        those bins. The terms' variances are scaled to sum to 1, and features in no term are
+        dropped.
         """
         if (data := Examples.of(coding, table, context, _MAX_ROWS)) is None:
             return None
@@ -82,12 +85,12 @@ class Interactions(WithoutCaches, TableKernel):
 
     @cached_property
     def _owners(self) -> Array:
-        """For each of `bins`, the position of its column in the table."""
+        """For each binned feature, the position in the table of the column that it comes from."""
         return self.coding.owners[[bins.feature for bins in self.bins]]
 
     @cached_property
     def columns(self) -> Array:  # type: ignore[override]
-        """The positions of the table's columns that some term reads, in ascending order."""
+        """The ascending positions of the table's columns that take part in some interaction."""
         return np.unique(self._owners)
 
     def member_labels(self) -> list[str]:
@@ -106,15 +109,20 @@ class Interactions(WithoutCaches, TableKernel):
         return out
 
     def _sum_of_terms(self, factors: list[Array]) -> Any:
-        """Return the sum over the terms of each one's variance times the product of its factors.
+        """Return the kernel's values, ``sum_t variances[t] * prod_{j in terms[t]} factors[j]``.
 
-        factors[j] has the values of feature j's kernel on some pairs of rows, in any one shape.
+        Each term is a set of interacting features. factors[j] has the values of feature j's own
+        kernel on some pairs of rows, and all the factors have one shape.
         """
         weighted = zip(self.terms, self.variances, strict=True)
         return sum(prod((factors[j] for j in term), start=weight) for term, weight in weighted)
 
     def evaluate(self, A: Array, B: Array) -> Array:
-        """Look up each feature's kernel between the rows' bins, and combine those in tiles."""
+        """Return the Gram between rows of bin numbers, shape (len(A), len(B)).
+
+        Each feature's kernel is looked up by the two rows' bins. The Gram is a weighted sum of
+        products of those, and is computed a few rows at a time, which stay in the cache.
+        """
         to_B = [bins.kernel.take(B[:, j], axis=1) for j, bins in enumerate(self.bins)]
         out = np.empty((len(A), len(B)))
         for rows in chunks(len(A), _TILE_VALUES / max(len(B), 1)):
@@ -128,18 +136,20 @@ class Interactions(WithoutCaches, TableKernel):
 
     @cached_property
     def grid_starts(self) -> Array:
-        """Where each term's grid starts when the grids lie end to end, and where the last ends.
+        """The offset of each term's grid in one flat array of all the grids, and then its length.
 
-        A term's *grid* has a place for each combination of its features' bins, in C order.
+        A *term* is a set of interacting features. Its *grid* has a place for each combination of
+        those features' bins, in C order.
         """
         return offsets(np.array([prod(len(self.bins[j]) for j in term) for term in self.terms]))
 
     @cached_property
     def _strides(self) -> Array:
-        """How many places apart two neighbouring bins of a feature lie in a term's flattened grid.
+        """The stride of each feature in each term's flattened grid, shape (n_terms, len(bins)).
 
-        The shape is (n_terms, len(bins)), with 0 where the term lacks the feature. They are float32
-        so that `grid_places` is one quick matrix product, which is exact for numbers this small.
+        A term is a set of interacting features, and its grid has a place for each combination of
+        their bins. A feature outside the term has the stride 0. The strides are float32 so that
+        `grid_places` is one quick matrix product, which is exact for integers this small.
         """
         strides = np.zeros((len(self.terms), len(self.bins)), np.float32)
         for t, term in enumerate(self.terms):
@@ -148,19 +158,23 @@ class Interactions(WithoutCaches, TableKernel):
         return strides
 
     def grid_places(self, A: Array) -> Array:
-        """Return where each row's combination of bins lies in each term's grid.
+        """Return each row's index in each term's grid, shape (n_terms, n_rows).
 
-        The places count through all the grids, laid end to end. The shape is (n_terms, n_rows).
+        A has the rows' bin numbers. A term is a set of interacting features, and its grid has a
+        place for each combination of their bins. The indices are into all the grids, flattened and
+        laid end to end.
         """
         within = (self._strides @ A.T.astype(np.float32)).astype(np.int32)
         return within + self.grid_starts[:-1, None].astype(np.int32)
 
     def grids(self, statistics: Array) -> Array:
-        """Return some functions' values at every combination of bins of every term.
+        """Tabulate functions ``coef @ K(training rows, .)``, so that predicting is by look-up.
 
-        `statistics` has each function's total coefficient of the training rows at each such place,
-        shape (n_functions, n_places). Multiplying by each term's Gram between its places gives the
-        values, shape (n_places, n_functions). A row's score is the sum over its `grid_places`.
+        K is a sum of terms, each on a few binned features. A *place* is one combination of one
+        term's bins. `statistics` has the total of coef over the training rows at each place, shape
+        (n_functions, n_places). Each term's totals are multiplied by its variance and its Gram, the
+        Kronecker product of its features' Grams. The result has shape (n_places, n_functions), and
+        a row's score is the sum of the entries at its `grid_places`.
         """
         sums = np.split(statistics.T, self.grid_starts[1:-1])
         kernels = ([self.bins[j].kernel for j in term] for term in self.terms)
@@ -171,14 +185,19 @@ class Interactions(WithoutCaches, TableKernel):
         return TermSums(self, self.grid_places(A))
 
     def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
-        """Return the rows A, with the donors' bins in those of `columns` that the mask marks."""
+        """Return the binned rows A, with the columns that `is_moved` marks copied from `donors`.
+
+        Permutation importances use this. `donors` has a row for each row of A, and the mask has an
+        entry for each of `columns`.
+        """
         return np.where(is_moved[self.columns.searchsorted(self._owners)], donors, A)
 
     def by_column(self, A: Array, statistics: Array) -> Array:
-        """Split some functions' values on the rows A, shape (n_columns, n_functions, len(A)).
+        """Split some functions' values at A by column, shape (n_columns, n_functions, len(A)).
 
-        The functions are given by their `TermSums.statistics`. Each term's value is shared equally
-        among its features. If those are independent, the shares are their Shapley values.
+        The functions are given by their `TermSums.statistics`, and are sums of terms that each read
+        a few features. Each term's value is shared equally among its features, and credited to
+        their columns. If the features are independent, the shares are their Shapley values.
         """
         grids = self.grids(statistics)
         out = np.zeros((len(self.columns), len(statistics), len(A)))
@@ -197,11 +216,19 @@ class TermSums(FeatureSums):
     """
 
     def _features(self, rows: Any) -> Array:
-        """Return the `grid_places` of some prepared rows, or of the training rows if given None."""
+        """Return each row's index in each interaction's grid of bins, shape (n_terms, n_rows).
+
+        `rows` are prepared rows, or None for the training rows, whose indices are stored.
+        """
         return self.training if rows is None else self.kernel.grid_places(rows)
 
     def statistics(self, coef: Array, rows: Any = None) -> Array:
-        """Total the coefficients at each combination of bins, shape (n_functions, n_places)."""
+        """Return histograms of the rows over each interaction's grid of bins, weighted by `coef`.
+
+        They determine the functions ``coef @ K(rows, .)``. `coef` has shape (n_functions, n_rows),
+        for the training rows unless `rows` is given. The histograms lie end to end, (n_functions,
+        n_places).
+        """
         by_row = np.ascontiguousarray(coef.T)
         out = np.zeros((self.kernel.grid_starts[-1], len(coef)))
         for places in self._features(rows):
@@ -209,7 +236,12 @@ class TermSums(FeatureSums):
         return out.T
 
     def function(self, statistics: Array) -> ExactFunction:
-        """Return the functions with these totals. A row's value is one look-up for each term."""
+        """Return a callable that evaluates the functions with these `statistics` on prepared rows.
+
+        The functions are tabulated once on each interaction's grid of bins, so a row costs one
+        look-up for each grid. The callable gives shape (n_functions, 1, n_rows). None means the
+        training rows.
+        """
         grids = self.kernel.grids(statistics)
 
         def evaluate(rows: Array | None) -> Array:
@@ -278,10 +310,12 @@ class Bins:
 
     @classmethod
     def of(cls, feature: int, is_level: bool, values: Array, weights: Array) -> "Bins | None":
-        """Cut a feature's training values into bins, or return None if there would be only one.
+        """Bin a feature's training values and build a Gram on the bins, or return None for one bin.
 
-        A number is cut at its quantiles, and gets a Laplacian kernel on the bins' ranks. The
-        commonest levels get a bin each, and a kernel that tests for equality.
+        A numeric feature is cut at up to `_NUMBER_BINS` quantiles, and gets the kernel
+        ``exp(-_RATE * |r - r'|)`` on the bins' mid-ranks. A categorical one gets a bin for each of
+        its commonest levels, and the identity. The Gram is centred and scaled to unit variance
+        under the bins' shares of the weight. A last row and column of 0 serve all other levels.
         """
         knots, shares = distribution(values, weights)
         if is_level:
@@ -335,12 +369,14 @@ _ADDITIVE_SWEEPS = 3
 
 
 def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
-    """Find sets of features that act together, each with its share of the targets' variance.
+    """Find sets of interacting features, and return each with its estimated variance.
 
-    The search is greedy. A term's *gain* is the rise in log marginal likelihood from adding it to
-    the fit so far. The candidates are all the pairs, and each term that was taken with one feature
-    more. The one with the best known gain is measured again before it is taken, since the residuals
-    have changed. Its fit is then subtracted from them.
+    Each set, or *term*, is a tuple of positions in `bins`. The single features' effects are first
+    subtracted from the targets, and the search on the residuals is greedy. A term's *gain* is the
+    rise in log marginal likelihood from adding it. The candidates are all the pairs, and each
+    accepted term extended by one feature. The best candidate's gain is recomputed, since the
+    residuals may have changed. If it is still the best, it is accepted and its fit is subtracted.
+    The search stops when no gain exceeds `least_interaction_gain`, or at `_MAX_TERMS` terms.
     """
     residuals = _Residuals(data, bins)
     features = range(len(bins))
@@ -350,7 +386,7 @@ def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
     taken: dict[FeatureSet, float] = {}
 
     def offer(term: FeatureSet) -> None:
-        """Make a term a candidate, unless it is one already or is too large."""
+        """Record the gain of a new candidate, unless it has too many features or bins."""
         grid_size = prod(len(bins[j].knots) for j in term)
         if term not in gains and len(term) <= _MAX_ORDER and grid_size <= _MAX_GRID:
             gains[term] = residuals.estimate(term)[0]
@@ -378,7 +414,10 @@ class _Residuals:
     """What the terms so far leave of the targets, and what one more term would gain on that."""
 
     def __init__(self, data: Examples, bins: list[Bins]) -> None:
-        """Start from the targets themselves, and find each row's bin in each feature."""
+        """Start with the targets as the residuals, and bin the rows in each feature.
+
+        Each feature's kernel is diagonalised once, since `estimate` works in its eigenfunctions.
+        """
         self.bins = bins
         self.codes = [cut(data.rows.dense[:, cut.feature]).astype(np.int32) for cut in bins]
         self.spectra = [cut.spectrum() for cut in bins]
@@ -388,9 +427,10 @@ class _Residuals:
     def _set_values(self, values: Array) -> None:
         """Store new residuals, shape (n_rows, n_targets), and what `estimate` needs of them.
 
-        `weighted` is the residuals times the rows' precisions, and `noise` their variance at a
-        precision of 1. `squares` estimates the variance of each row of `weighted` from that row
-        itself, since the noise may differ between rows.
+        `weighted` is the residuals times the rows' precisions (their inverse relative noise
+        variances). `noise` is the residuals' variance at a precision of 1. `squares` is each row's
+        mean square of `weighted`, for a sandwich estimate of variance, since the noise may differ
+        between rows.
         """
         self.values = values
         self.weighted = values * self.precisions
@@ -398,22 +438,24 @@ class _Residuals:
         self.squares = (self.weighted**2).mean(axis=1, keepdims=True)
 
     def _grid_places(self, term: FeatureSet) -> Array:
-        """Number each row's combination of bins in the term's features, in C order."""
+        """Return each row's flat, C-order index in the grid of bins of the features in `term`."""
         places = self.codes[term[0]]
         for j in term[1:]:
             places = places * len(self.bins[j]) + self.codes[j]
         return places
 
     def estimate(self, term: FeatureSet) -> tuple[float, float, Array]:
-        """Fit one term to the residuals, as a Gaussian process with the term's kernel.
+        """Fit a Gaussian process to the residuals, with the product of some features' kernels.
 
-        Return the gain in log marginal likelihood, the term's likeliest variance, and the posterior
-        means of its coefficients on the kernel's eigenfunctions, with a column for each target.
+        `term` lists those features. Return the gain in log marginal likelihood over pure noise, the
+        process's likeliest variance, and the posterior means of its coefficients on the kernel's
+        eigenfunctions, with a column for each target.
 
-        Let s be the sum over the rows of the weighted residuals times one eigenfunction, and n the
-        variance that noise alone gives s. These `sums` and `noises` come from histograms. The sums
-        are nearly independent, so with q each one's ratio of signal to noise, the gain is the total
-        of ``(q / (1 + q) * s^2 / n - log(1 + q)) / 2``. It is maximised over `_VARIANCES`.
+        For one eigenfunction, let s be its sum over the rows times the weighted residuals, and n
+        the variance of s under pure noise. These `sums` and `noises` come from histograms over the
+        bins. The sums are nearly independent, so with q each one's ratio of signal to noise, the
+        gain is the total of ``(q / (1 + q) * s^2 / n - log(1 + q)) / 2``. It is maximised over
+        `_VARIANCES`.
         """
         places = self._grid_places(term)
         size = prod(len(self.bins[j]) for j in term)
@@ -436,11 +478,11 @@ class _Residuals:
         return gains.max(), variance * self.noise, sums * shrinkage[:, None]
 
     def subtract(self, term: FeatureSet) -> None:
-        """Subtract a term's fit from the residuals.
+        """Fit the interaction of the features in `term` to the residuals, and subtract that fit.
 
-        `estimate` takes the features for independent, and overshoots if they are not. So the fit is
-        shortened to its least-squares multiple, if that is below 1. Without that, false terms
-        on correlated columns fill all the `_MAX_TERMS` places.
+        `estimate` assumes independent features, and overshoots if they are correlated. So the fit
+        is multiplied by its least-squares coefficient, if that is below 1. Otherwise the search
+        would find false interactions among correlated columns, up to its limit of `_MAX_TERMS`.
         """
         grid = _kronecker_product([self.spectra[j][1].T for j in term], self.estimate(term)[2])
         fitted = grid[self._grid_places(term)]

@@ -53,11 +53,15 @@ _DAMPING = 0.3
 def learn_logs(
     coding: TableCoding, table: Table, context: FitContext, neighbours: bool, tempered: bool
 ) -> Array:
-    """Return the logs of the relevances and of the Gaussian process's other parameters.
+    """Learn the features' relevances, as the MAP hyperparameters of a Gaussian process.
 
-    They lie in one vector, at `RELEVANCES`, `AMPLITUDES`, `RATES` and `NOISE`. They start at their
-    prior's centre, and take Adam's steps on minus the log posterior, each on a random batch of
-    rows. Without targets that vary, the relevances are all 1. The flags are those of `TableBank`.
+    Return the logs of all its hyperparameters in one vector, which `RELEVANCES`, `AMPLITUDES`,
+    `RATES` and `NOISE` index. They start at the prior's centre, which comes from a quick screening
+    of the features. They then take a fixed number of Adam steps on minus the log posterior, each on
+    a random batch of rows. Without targets that vary, the relevances are all 1.
+
+    With `neighbours`, later batches also have rows that lie close together. With `tempered`, the
+    log likelihood of numeric targets is weighted down, as that of class labels is.
     """
     centre = np.r_[np.zeros(len(coding.owners) + 1), _START]
     max_rows = _MAX_ROWS_FOR_NEIGHBOURS if neighbours else _MAX_ROWS
@@ -108,15 +112,16 @@ _TEMPERING = 0.65
 
 
 def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple[float, float]:
-    """Return the least variance of the noise, and the factor by which the log likelihood counts.
+    """Return a floor on a Gaussian process's noise variance, and a weight for its log likelihood.
 
-    Both guard against class labels. Their indicators are constant within a class, so a Gaussian
-    likelihood gains without limit from extreme relevances that fit a few easy rows exactly. With
-    `tempered`, numeric targets get the factor too.
+    Both keep the relevances from overfitting class labels. Their indicators are constant within a
+    class, so a Gaussian likelihood gains without limit from extreme relevances that fit a few easy
+    rows exactly. So classes get a weight below 1, and a higher floor if the labels are few. Numeric
+    targets get `NOISE_FLOOR`, and a weight of 1 unless they are `tempered`.
 
-    `crowding` goes from 0 to 1 as the features get many for the rows. Near 1 the prior stops such
-    extremes, and it takes all the evidence to lift a few features above the rest, so both guards
-    fade.
+    `crowding` is ``min(5 * n_features / n_rows, 1)``, and both guards fade as ``1 - crowding^2``.
+    With many features the prior stops extreme relevances, and the whole likelihood is needed to
+    lift the few useful features above the rest.
     """
     need = 1 - crowding**2
     if not data.are_classes:
@@ -126,9 +131,11 @@ def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple
 
 
 def _prior_gradient(departures: Array) -> Array:
-    """Return the gradient of minus the log prior, at these departures of `logs` from its centre.
+    """Return the gradient of minus the log prior of a Gaussian process's log hyperparameters.
 
-    The prior is Student's t for each log relevance, and normal for the other parameters.
+    `departures` is their vector less the prior's centre. The prior is Student's t for each log
+    relevance, which lets a few stand out. It is normal for the kernels' amplitudes and rates, and
+    flat for the noise.
     """
     t = departures[RELEVANCES]
     heavy_tailed = (_PRIOR_FREEDOM + 1) * t / (_PRIOR_FREEDOM * _PRIOR_SCALE**2 + t**2)
@@ -229,15 +236,15 @@ def likelihood_gradient(logs: Array, batch: "Examples", floor: float = NOISE_FLO
 
 
 def _covariance_slopes(covariance: Array, batch: "Examples") -> Array:
-    """Return the lower triangle of W, the derivative of minus the log likelihood in the covariance.
+    """Return the lower triangle of dL/dK, where L is minus a batch's log marginal likelihood.
 
-    `covariance` is the lower triangle of K, which the batch's independent targets share. Their mean
-    has a flat prior, which replaces K^-1 by ``P = K^-1 - u u' / sum(u)``, where ``u = K^-1 1``.
-    With ``a = P y``, each target y gives ``W = (P - a a') / 2``. The result is the mean of those,
-    times the number of independent targets.
+    `covariance` is the lower triangle of the Gaussian process's covariance K, which all the targets
+    share. Their constant mean has a flat prior, and integrating it out replaces K^-1 by
+    ``P = K^-1 - u u' / sum(u)``, where ``u = K^-1 1``. With ``a = P y``, a target y gives
+    ``(P - a a') / 2``. The result is the mean of those, times the number of independent targets.
 
-    The rows of W sum to 0, so only distances matter, and not the origin of the additive and the
-    linear kernel.
+    The rows of dL/dK sum to 0. So the origin of the additive and the linear kernel does not matter,
+    and the caller need differentiate only the distances.
     """
     root = inverse_factor(covariance.T)  # K^-1 = root @ root.T
     ones_and_targets = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
@@ -268,11 +275,15 @@ _PAIR_ROWS, _PAIR_TARGETS = 4000, 4
 
 
 def _screened_relevances(data: "Examples", crowding: float) -> Array:
-    """Guess the dense features' log relevances, from what each explains alone or with one other.
+    """Guess the dense features' log relevances, from how much each explains of the targets.
 
     The prior is centred on this guess, which matters when most features are noise. A feature's
-    *evidence* is a chi-squared statistic less what chance gives, and its relevance is a small power
-    of that. The power fades with `crowding`, which is near 0 if each feature has many rows.
+    *evidence* is a chi-squared statistic less its value by chance: for the feature alone or, among
+    many features, for its best product with another if that is larger. Its relevance is
+    ``(evidence + floor)^power``, scaled to a mean of 1.
+
+    The power is at most `_EVIDENCE_POWER`. It falls to 0 with `crowding`, which is
+    ``min(5 * n_features / n_rows, 1)``, since with many rows the likelihood needs no such help.
     """
     dense = data.rows.dense
     features = zip(dense.T, data.coding.is_level, strict=True)
@@ -293,10 +304,11 @@ def _screened_relevances(data: "Examples", crowding: float) -> Array:
 
 
 def _evidence_alone(values: Array, is_level: bool, targets: Array) -> float:
-    """Measure how much one feature explains of the standardised targets. Noise gets about 0.
+    """Score how much one feature explains of the standardised targets, by a one-way ANOVA.
 
-    The rows are binned by the feature's level, or by a few of its quantiles. The result is the
-    targets' sum of squares between the bins, as in an analysis of variance, less that of chance.
+    The rows are binned by level if the feature is categorical, and otherwise at a few quantiles.
+    With B the sum of squares between the bins, averaged over the targets, and df its degrees of
+    freedom, the score is ``max(B - df, 0) / sqrt(max(df / 10, 1))``. Noise scores about 0.
     """
     order = np.argsort(values, kind="stable")
     bins = values[order]
@@ -313,11 +325,12 @@ def _evidence_alone(values: Array, is_level: bool, targets: Array) -> float:
 
 
 def _evidence_in_pairs(features: Array, targets: Array) -> Array:
-    """Measure, for each feature, how much its best product with another explains of the targets.
+    """Score each feature by how much its best product with another explains of the targets.
 
-    For centred features a and b and a target y, the score statistic is
-    ``sum(a b y)^2 / sum((a b y)^2)``, which is chi-squared for noise. What the luckiest of all the
-    pairs would get by chance is taken off, and the result is a mean over the targets.
+    For centred features a and b and a target y, the score test's statistic is
+    ``sum(a b y)^2 / sum((a b y)^2)``, which is chi-squared if y is noise. It is summed over the T
+    targets, and each of the m features takes its best partner. Then ``2 log(m^2) + 2 T`` is
+    subtracted, for the best of all pairs by chance. The result is floored at 0, and divided by T.
     """
     features = features - features.mean(axis=0)
     squares = features**2
@@ -353,12 +366,13 @@ class Examples:
     def of(
         cls, coding: TableCoding, table: Table, context: FitContext, max_rows: int
     ) -> "Examples | None":
-        """Return at most `max_rows` distinct rows, or None if their targets are all equal.
+        """Sample at most `max_rows` distinct coded rows, or return None if their targets are equal.
 
-        The rows with the lowest hashes are taken. Equal rows are merged in two steps: first those
-        that also have equal targets, and then all, with their mean target. Their total weight
-        becomes the precision. With groups, each group is then thinned to what it is worth in
-        independent rows.
+        The rows with the lowest hashes are taken, so their order does not matter. Equal rows are
+        merged, with their mean target, and the targets are standardised. A row's precision (its
+        inverse noise variance) is its total weight over the median one, clipped to `_PRECISIONS`.
+        If there are groups, each is subsampled to its effective sample size, since its rows are
+        correlated.
         """
         rows, y = coding(table), context.y
         keys = _keys(rows)
@@ -388,7 +402,7 @@ class Examples:
 
     @property
     def n_free(self) -> int:
-        """How many of the targets are independent. The classes' indicators have a fixed sum."""
+        """The number of independent targets: one less for class indicators, but at least 1."""
         return max(self.targets.shape[1] - self.are_classes, 1)
 
     def take(self, rows: Array) -> "Examples":
@@ -397,7 +411,7 @@ class Examples:
         return replace(self, rows=self.rows[rows], targets=targets, precisions=precisions)
 
     def metric(self, logs: Array) -> Metric:
-        """Return the metric that has the relevances in `logs`."""
+        """Return the features' metric under the relevances in `logs`, the log hyperparameters."""
         return Metric(self.coding.is_level, np.exp(logs[RELEVANCES]), self.coding.size)
 
 
@@ -413,10 +427,10 @@ def _keys(rows: CodedRows) -> Array:
 
 
 def _symmetric_order(rows: CodedRows) -> Array:
-    """Return a random order of distinct rows that does not depend on the dense columns' order.
+    """Return a pseudo-random permutation of distinct rows, whatever the dense columns' order.
 
-    Each row is sorted by the sum of its cells' hashes. So the batches, and with them the
-    relevances, are the same however the user arranged the columns.
+    The rows are ordered by the sums of their cells' hashes. So the batches that are drawn from
+    them, and the relevances learned on those, are the same however the user arranged the columns.
     """
     keys = np.zeros(len(rows), dtype=np.uint64)
     for chunk in chunks(rows.dense.shape[1], 2**20 / len(rows)):
@@ -427,7 +441,7 @@ def _symmetric_order(rows: CodedRows) -> Array:
 
 
 def _run_starts(*columns: Array) -> Array:
-    """Return the positions at which any of these sorted columns changes its value, and 0 first."""
+    """Return where each run of equal rows starts, given the columns of rows that are sorted."""
     changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
     return np.flatnonzero(np.r_[True, changes])
 
@@ -435,7 +449,8 @@ def _run_starts(*columns: Array) -> Array:
 def some_distinct_rows(rows: CodedRows, max_rows: int) -> tuple[Array, Array]:
     """Sample at most `max_rows` distinct rows, by their values alone and not by their order.
 
-    Return their positions and, for every row, which of the sample it equals, or -1 for none.
+    Return the positions of the sampled rows, and an array with an entry for every row: the index
+    within the sample of the row that equals it, or -1 if none does.
     """
     _, firsts, inverse = np.unique(_keys(rows), return_index=True, return_inverse=True)
     order = _symmetric_order(rows[firsts])
@@ -444,11 +459,12 @@ def some_distinct_rows(rows: CodedRows, max_rows: int) -> tuple[Array, Array]:
 
 
 def _thinned(data: Examples, groups: Array) -> Examples:
-    """Keep as many rows of each group as it is worth in independent ones (Moulton's design effect).
+    """Subsample each group of rows to its effective sample size, by Moulton's design effect.
 
-    The likelihood takes rows for independent. Given the near copies of one subject, it would choose
-    relevances that recognise the subject. A group of m rows is worth ``m / (1 + (m - 1) rho)``,
-    where rho is the product of the intraclass correlations of the features and of the targets.
+    The likelihood that learns the relevances assumes independent rows. Given near copies of one
+    subject, it would choose relevances that recognise the subject. So a group of m rows keeps
+    ``m / (1 + (m - 1) rho)`` of them, rounded, where rho is the features' intraclass correlation
+    times the targets'. `groups` has a label for each row of `data`.
     """
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if not 1 < len(sizes) < len(groups):
@@ -494,11 +510,12 @@ def check_targets(y: Any, n_rows: int) -> Array:
 
 
 def numeric_targets(y: Array, weights: Array) -> Array:
-    """Turn a vector of classes' codes, or a matrix of numbers, into targets of comparable size.
+    """Turn a vector of class codes, or a matrix of numbers, into targets of comparable size.
 
-    Classes become indicators, of which two classes need only one. Each is divided by the fourth
-    root of its class's share, so that a rare class counts for more than its share, but less than a
-    common one. Numbers are standardised, and a constant target is left out.
+    The result has a column for each target. Numbers are standardised, and a constant column is
+    dropped. The `_MAX_CLASSES` commonest classes get an indicator each, but two classes need only
+    one. An indicator is divided by p^(1/4), where p is its class's share of the weight. Its mean
+    square is then sqrt(p), a compromise between weighting the classes by their shares and equally.
     """
     if y.ndim == 1:
         shares = np.bincount(y, weights) / weights.sum()
@@ -513,7 +530,11 @@ def numeric_targets(y: Array, weights: Array) -> Array:
 
 
 def tamed_targets(y: Array, weights: Array) -> Array:
-    """Return `numeric_targets` with wild values moved in, so that no single row decides a test."""
+    """Return `numeric_targets` after clipping gross outliers, so that no one row decides a test.
+
+    Those are the tests by which a table bank chooses its kernels. A matrix y has numeric targets. A
+    vector has class codes, which need no clipping.
+    """
     if y.ndim == 2:
         y = np.column_stack([without_wild_values(column, weights) for column in y.T])
     return numeric_targets(y, weights)

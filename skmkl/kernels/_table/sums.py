@@ -37,11 +37,16 @@ class TableFunctions:
     def __init__(
         self, metric: Metric, rates: Array, support: Points, weights: Array, coef: Array
     ) -> None:
-        """Arrange the support vectors in tiles, and sum the terms that do not depend on the pair.
+        """Precompute what is needed to evaluate ``coef @ K(support, b)`` quickly at new rows b.
 
-        `weights` are those of the four kernels, and `rates` the factors of the distances in the
-        first two. `coef` has shape (n_functions, len(support)). The terms d(a, 0) of the support
-        vectors become `constants`, and a new row's d(b, 0) will be multiplied by `by_norms`.
+        K is the sum of the Laplacian, Matérn, additive and linear kernels, with these `weights`.
+        `rates` multiply the distances in the first two. `coef` has shape (n_functions,
+        len(support)).
+
+        The last two kernels are ``(norm(a) + norm(b) - distance(a, b)) / 2``. Their terms in the
+        support vectors' norms are summed into `constants`, and `by_norms` has the coefficients of
+        b's norms. The rest depends on the pair, so the support vectors are cut into tiles that fit
+        the cache.
         """
         self.rates = rates * metric.units
         halves = weights[2:] * metric.units / 2
@@ -53,10 +58,12 @@ class TableFunctions:
         self.tiles = [_padded_tile(support[rows], coef[:, rows], metric) for rows in pieces]
 
     def __call__(self, points: Points) -> Array:
-        """Return the functions' values at some points, shape (n_functions, n_points).
+        """Return ``coef @ K(support, points)``, shape (n_functions, n_points).
 
-        For a few points and one tile of support vectors at a time, both distances are summed, mixed
-        into the weighted kernel, and multiplied by the coefficients.
+        The terms that need only the rows' norms come first. Then, for one *tile* (a slice of the
+        support vectors) and a few points at a time, the Manhattan and the squared Euclidean
+        distances are computed, turned into the weighted sum of the four kernels, and multiplied by
+        the coefficients.
         """
         out = self.constants + points.norms @ self.by_norms
         dense = points.dense.astype(np.float64)
@@ -78,10 +85,12 @@ class TableFunctions:
         return out.T
 
     def _on_one_row(self, row: Array, to_support: DistancesTo, coef: Array) -> Array:
-        """Return what one tile of support vectors adds to each function at a single row.
+        """Return ``K(row, tile) @ coef`` for one tile of support vectors, shape (n_functions,).
 
-        It is the loop of `__call__` in numpy, since a new process that predicts one row would take
-        a second to load the compiled loops.
+        K is the weighted sum of the four kernels, without the terms in the rows' norms, which the
+        caller adds. `limits` caps the differences, so that any two levels are equally far apart.
+        This repeats the loop of `__call__` in numpy, since a new process that predicts one row
+        would take a second to load the compiled loops.
         """
         differences = to_support.columns - row[:, None]
         np.abs(differences, out=differences)
@@ -130,7 +139,12 @@ class ColumnSums(ExactSums):
     places: list[tuple[Array, Array]] | None  # the `_places` of the training rows, unless compact
 
     def __init__(self, metric: Metric, n_codes: Array, points: Points) -> None:
-        """Take the knots from the training `points`. A feature of levels has `n_codes` codes."""
+        """Choose each feature's *knots*, the values at which its functions are tabulated.
+
+        A numeric feature's knots come from its values in the training `points`. Those of a
+        categorical feature j are its n_codes[j] codes, scaled as in the points. Each training row's
+        position among the knots is kept, since a fit sums over those rows many times.
+        """
         self.units, self.n_rows = metric.units, len(points)
         self.steps = metric.limits[: len(metric.factors)].astype(float)
         self.knots = [
@@ -147,16 +161,22 @@ class ColumnSums(ExactSums):
         return np.array([2, 3])
 
     def compact(self) -> "ColumnSums":
+        """Return a copy without the training rows' positions, which works on given rows only."""
         small = copy.copy(self)
         small.places = None
         return small
 
     def statistics(self, coef: Array, rows: Points | None = None) -> Array:
-        """Sum the rows' coefficients: at each feature's knots, times each feature, and in all.
+        """Return the sums that determine ``coef @ K(rows, .)`` for the additive and linear kernels.
 
-        `coef` has shape (n_functions, n_rows), for the training rows unless `rows` is given. A
-        value between two knots is shared between them. The three kinds of sums lie side by side, in
-        one row for each function.
+        `coef` has shape (n_functions, n_rows), and the rows are the training rows unless `rows` is
+        given. Each function gets one row of the result, with three kinds of sums side by side:
+
+        - for each feature, a histogram of the coefficients over its knots (its grid of values);
+        - for each feature x, the slope ``coef @ x``;
+        - the total of the coefficients.
+
+        A value between two knots shares its coefficient between them, as in linear interpolation.
         """
         by_row = np.ascontiguousarray(coef.T)
         out = np.zeros((sum(map(len, self.knots)) + len(self.steps) + 1, len(coef))).T
@@ -169,10 +189,12 @@ class ColumnSums(ExactSums):
         return out
 
     def function(self, statistics: Array) -> Callable[[Points | None], Array]:
-        """Return a callable that evaluates the functions, shape (n_functions, 2, n_points).
+        """Return a callable that gives ``coef @ K(rows, points)``, from coef's `statistics`.
 
-        The middle axis has the additive and the linear kernel. Each value is a sum of look-ups, one
-        in each feature's table. Given None, the callable evaluates the training rows.
+        It takes points, or None for the training rows, and returns shape (n_functions, 2,
+        n_points). The middle axis has the additive and the linear kernel. Each is a sum over the
+        features, whose terms are interpolated in small tables. Outside a table, the linear kernel's
+        term is extrapolated.
         """
         tables, slopes, total = self._tables(statistics)
         steps = self.steps[self.steps < np.inf]
@@ -193,11 +215,12 @@ class ColumnSums(ExactSums):
     def by_feature(
         self, statistics: Array, weights: Array, points: Points, background: Points
     ) -> Array:
-        """Split the functions' values by feature, shape (n_points, n_features, n_functions).
+        """Split some scores by feature, shape (n_points, n_features, n_functions).
 
-        The functions are the weighted sums of the two kernels' functions with these `statistics`.
-        `weights` has a column for each kernel, and one row or one for each function. Each feature's
-        part is measured from its mean over the `background` rows.
+        A score is a weighted sum of one function under the additive and one under the linear
+        kernel, which both come from `statistics`, and are both sums over the features. `weights`
+        has a column for each kernel, and either one row or a row for each function. A feature's
+        contribution is its term at the point, less that term's mean over the `background` rows.
         """
         tables, slopes, _ = self._tables(statistics)
         factors = (weights * self.units).T
@@ -214,10 +237,11 @@ class ColumnSums(ExactSums):
         return parts(points) - parts(background).mean(axis=0)
 
     def _places(self, points: Points | None) -> Iterator[tuple[Array, Array]]:
-        """For each feature, yield where the points lie among its knots, for linear interpolation.
+        """For each feature, yield the points' positions on its grid of values, for interpolation.
 
-        That is the index of the knot below each point, and the share of the way to the next knot. A
-        point outside the knots is moved to the nearer end. None stands for the training rows.
+        The grid is `knots`. A position is the index of the knot below the point, and the fraction
+        of the way to the next knot. A point outside the grid is moved to the nearer end. If
+        `points` is None, the stored positions of the training rows are yielded.
         """
         if points is None:
             yield from self.places or ()
@@ -229,20 +253,23 @@ class ColumnSums(ExactSums):
             yield codes.astype(np.uint32), shares
 
     def _split(self, statistics: Array) -> tuple[list[Array], Array, Array]:
-        """Cut the statistics into views, each with a last axis for the functions.
+        """Cut `statistics`, shape (n_functions, n_statistics), into views of its three parts.
 
-        They are a list of each feature's sums at its knots, the features' slopes, and the total.
+        They are a list with each feature's sums of coefficients at its knots, (n_knots,
+        n_functions); the features' slopes, (n_features, n_functions); and the coefficients' total,
+        (n_functions,).
         """
         ends = offsets(np.array([*map(len, self.knots), len(self.steps)]))[1:]
         *sums, slopes, total = np.split(statistics.T, ends)
         return sums, slopes, total[0]
 
     def _tables(self, statistics: Array) -> tuple[list[Array], Array, Array]:
-        """Turn the statistics into a look-up table for each feature.
+        """Tabulate each feature's term of the functions with these `statistics`, for interpolation.
 
-        A table has a row for each knot. Its columns are the functions' values there under the
-        additive kernel, and then under the linear one. Also return each feature's slope in the
-        linear kernel, which is 0 for levels, and the coefficients' total.
+        A feature's table has a row for each of its knots, the values on its grid. The columns are
+        the functions under the additive kernel, and then under the linear one. Return the list of
+        tables, each feature's slopes under the linear kernel (0 if it is categorical), and the
+        coefficients' total.
         """
         sums, slopes, total = self._split(np.array(statistics, order="F"))
         tables = []
@@ -255,9 +282,11 @@ class ColumnSums(ExactSums):
         return tables, slopes * (self.steps == np.inf)[:, None], total
 
     def _beyond(self, points: Points) -> Array:
-        """Return how far each value lies outside its feature's knots, shape (n_points, n_features).
+        """Return each value's signed excess over its feature's grid, shape (n_points, n_features).
 
-        Out there the additive kernel's functions are flat, and the linear one's keep their slopes.
+        The grid, `knots`, spans the training values, and the excess is 0 within it. Outside it the
+        additive kernel's functions are constant, and the linear kernel's go on by slope times
+        excess.
         """
         values = points.dense[:, : len(self.knots)].astype(np.float64)
         low, high = ([knots[end] for knots in self.knots] for end in (0, -1))
@@ -265,10 +294,11 @@ class ColumnSums(ExactSums):
 
 
 def _number_knots(values: Array) -> Array:
-    """Return the sorted values between which a numeric feature's functions are interpolated.
+    """Return the sorted grid on which functions of a numeric feature are tabulated.
 
-    They are its distinct values, or `_MAX_KNOTS` of them with both ends, and 0, where the additive
-    kernel has a corner. If all the values are 0, then 1 is added so that there is an interval.
+    It has the feature's distinct training values, or `_MAX_KNOTS` of them and both extremes. It
+    also has 0, where the additive kernel has a corner. If all the values are 0, then 1 is added so
+    that there is an interval to interpolate in.
     """
     distinct = np.unique(values)
     ends = np.array([distinct[0], 0, distinct[-1] if distinct.any() else 1], np.float32)
@@ -277,11 +307,13 @@ def _number_knots(values: Array) -> Array:
 
 @compiled
 def _brownian(knots: Array, origin: int, sums: Array) -> None:
-    """Replace the coefficients c at a number's knots by the additive kernel's function, in place.
+    """Multiply `sums` by the Gram of Brownian motion on the sorted `knots`, in place.
 
-    `sums` has a row for each knot and a column for each function, and knots[origin] is 0. The
-    function at b is the sum of ``c[a] * min(|a|, |b|)`` over the knots a on b's side of 0. So it
-    starts from 0, and on the way outwards its slope is the total of the c that still lie ahead.
+    That kernel, the additive one of a numeric feature, is ``min(|a|, |b|)`` if a and b have the
+    same sign, and otherwise 0. `sums` has a row of coefficients for each knot and a column for each
+    function, and knots[origin] is 0. Each function is 0 there and piecewise linear. Going outwards,
+    its slope is the total of the coefficients that still lie ahead, so the product takes linear
+    time.
     """
     for k in range(sums.shape[1]):
         for stop, step in ((len(knots), 1), (-1, -1)):
@@ -297,9 +329,11 @@ def _brownian(knots: Array, origin: int, sums: Array) -> None:
 
 @compiled
 def _add_to_knots(codes: Array, shares: Array, coef: Array, out: Array) -> None:
-    """Add each row's coefficients to the two knots around it, as the transpose of interpolation.
+    """Add the rows' coefficients to a histogram over a grid: the transpose of interpolation.
 
-    Row i gives shares[i] of coef[i] to out[codes[i] + 1], and the rest to out[codes[i]].
+    Row i lies the fraction shares[i] of the way from grid point codes[i] to the next. It adds
+    ``shares[i] * coef[i]`` to out[codes[i] + 1], and the rest of coef[i] to out[codes[i]]. `coef`
+    has shape (n_rows, n_functions), and `out` (n_knots, n_functions).
     """
     if coef.shape[1] == 1:  # a loop of one turn would double the time
         for i in range(len(codes)):
@@ -315,9 +349,10 @@ def _add_to_knots(codes: Array, shares: Array, coef: Array, out: Array) -> None:
 
 @compiled
 def _add_from_knots(codes: Array, shares: Array, table: Array, out: Array) -> None:
-    """Add to out[i] the table's value at shares[i] of the way from row codes[i] to the next.
+    """Interpolate linearly between the rows of `table`, and add the results to `out`.
 
-    A table of two columns, which is one function under both kernels, has its own, quicker loop.
+    out[i] gets the value at the fraction shares[i] of the way from table[codes[i]] to the next row.
+    The common case of two columns (one function, under two kernels) is unrolled, for speed.
     """
     if table.shape[1] == 2:
         for i in range(len(codes)):

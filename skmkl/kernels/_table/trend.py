@@ -75,10 +75,12 @@ class Trend(TableKernel, FeatureKernel):
     def of(
         cls, coding: TableCoding, table: Table, relevances: Array, targets: TrendTargets
     ) -> "Trend | None":
-        """Fit the kernel on the continuous columns that most rows have, or return None if none do.
+        """Fit a linear kernel on the whitened continuous columns, or return None if none suit.
 
-        Only the rows with a plausible value in all those columns are fitted, so a wild cell counts
-        as a gap. `relevances` has an entry for each column of the table, and picks among too many.
+        If there are too many such columns, those with the largest `relevances` are taken. A cell
+        far outside its column's central 98% counts as a gap, and only rows without gaps are fitted.
+        So the columns with the most gaps are dropped, until the complete rows hold half of the
+        weight.
         """
         columns = np.array([j for j, column in coding.columns.items() if column.is_continuous])
         if not len(columns):
@@ -109,13 +111,14 @@ class Trend(TableKernel, FeatureKernel):
         return trend if trend.whitening_.size else None
 
     def _fit(self, values: Array, relevances: Array, targets: TrendTargets) -> None:
-        """Learn where to clip the columns, how to whiten them, and how large the kernel should be.
+        """Learn where to clip the columns, how to whiten them, and the kernel's factor `emphasis`.
 
         `values` has the raw columns of distinct rows without gaps, and `relevances` an entry for
-        each column. A first linear fit shows where each column's effect levels off, and the columns
-        are clipped there. A fit on columns that are stretched by their relevances is taken instead
-        if it predicts clearly better. The fit that wins gives the whitening, and its R^2 the
-        `emphasis`.
+        each column. A first ridge regression shows where each column's effect levels off, and the
+        columns are clipped there. A second one, on the columns times their relevances, replaces it
+        if its estimated error is clearly lower. The winner gives the whitening. For numeric
+        targets, the emphasis grows with the winner's ``R^2 / (1 - R^2)``, so that this kernel,
+        which extrapolates, takes a clear trend.
         """
         scaled = self._standardise(values, targets.weights)
         fit = _LinearFit(scaled, targets)
@@ -125,7 +128,7 @@ class Trend(TableKernel, FeatureKernel):
             fit = _LinearFit(scaled, targets)
         self.precision_ = fit.precision() if len(relevances) <= LIMITS.max_imputed_columns else None
 
-        # Where a few of many columns matter, the relevances spare the slopes of the others.
+        # Where a few of many columns matter, the relevances shrink the others' slopes towards 0.
         factors = relevances / np.sqrt(np.mean(relevances**2))
         weighted = _LinearFit(scaled * factors, targets)
         weighted.unexplained *= np.exp(_LEAST_OPTIMISM + min(fit.crowding, 1) ** 2)
@@ -147,8 +150,9 @@ class Trend(TableKernel, FeatureKernel):
     def _standardise(self, values: Array, shares: Array) -> Array:
         """Learn the columns' means and standard deviations, and return the standardised values.
 
-        `shares` are the rows' weights, which sum to 1. The deviations are measured in lengths of
-        the range `limits_`, so that their squares cannot overflow.
+        `shares` are the rows' weights, which sum to 1. The deviations are divided by the width of
+        each column's clipping range, `limits_`, before they are squared, so that they cannot
+        overflow.
         """
         low, high = self.limits_
         self.centres_ = low + shares @ (values - low)
@@ -160,15 +164,16 @@ class Trend(TableKernel, FeatureKernel):
         return ["trend"]
 
     def prepare(self, X: Any) -> Array:
-        """Return the rows' whitened features, each clipped to its `reach_`.
+        """Return the rows' whitened features, each clipped to lie within ``±reach_``.
 
-        So one wild cell has a limited effect on a prediction.
+        That limit is a few times the feature's largest absolute value in training. It keeps one
+        erroneous cell from having an unlimited effect on a prediction.
         """
         values = self.coding.raw_values(X, self.columns)
         features = self._whitened(values)
         if not (np.abs(features) > self.reach_).any():
             return features
-        # A feature far beyond its reach shows a cell that contradicts the row's other columns. In
+        # A feature far beyond its limit shows a cell that contradicts the row's other columns. In
         # such a row, the cells outside their plausible range are read as gaps.
         rows = np.flatnonzero((np.abs(features) > _MAX_STRETCH * self.reach_).any(axis=1))
         is_far = (values[rows] < self.plausible_[0]) | (values[rows] > self.plausible_[1])
@@ -197,19 +202,21 @@ class Trend(TableKernel, FeatureKernel):
         return scaled @ self.whitening_
 
     def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
-        """Return the rows A, with the donors' values in those of `columns` that the mask marks.
+        """Return the whitened rows A, with the columns that `is_moved` marks copied from `donors`.
 
-        Each feature mixes all the columns, so the whitening is undone for the swap, and then
-        redone.
+        Permutation importances use this. Each whitened feature mixes all the columns, so
+        `colouring_` first undoes the whitening. After the swap, the rows are whitened and clipped
+        as in `prepare`.
         """
         scaled = np.where(is_moved, donors @ self.colouring_, A @ self.colouring_)
         return np.clip(scaled @ self.whitening_, -self.reach_, self.reach_)
 
     def by_column(self, A: Array, statistics: Array) -> Array:
-        """Split linear functions of the features by column, shape (n_columns, n_functions, len(A)).
+        """Split linear functions of whitened rows by column, (n_columns, n_functions, len(A)).
 
-        `statistics` has their slopes on the whitened features. A column's contribution is its
-        standardised value, times the slope that those amount to on that column.
+        `statistics` has the functions' slopes on the whitened features. They are converted to
+        slopes on the standardised columns, and `colouring_` converts A back to those columns. A
+        column's contribution is its slope times its standardised value.
         """
         slopes = statistics @ self.whitening_.T
         return slopes.T[:, :, None] * (A @ self.colouring_).T[:, None]
@@ -218,7 +225,8 @@ class Trend(TableKernel, FeatureKernel):
 def _plausible_range(values: Array, weights: Array) -> tuple[float, float]:
     """Return the central 98% of a column, widened by its own length at each end.
 
-    A trend is carried on this far, and a value beyond may be a mistake.
+    Gross outliers are clipped before the quantiles are taken. A linear trend is extrapolated only
+    within this range, since a value outside it may be an error in the data.
     """
     is_known = np.isfinite(values)
     distinct, totals = distribution(values[is_known], weights[is_known])
@@ -263,11 +271,15 @@ class _LinearFit:
     """
 
     def __init__(self, scaled: Array, targets: TrendTargets) -> None:
-        """Whiten the standardised columns `scaled`, and regress the targets on the result.
+        """Whiten the standardised columns `scaled`, and fit a ridge regression to the result.
 
-        Each principal direction gets a *size* from 0 to 1, which is its variance after whitening. A
-        direction of tiny variance gets 0, unless the targets follow it. In the regression the
-        directions are orthogonal, so a ridge just shrinks each slope by ``size / (size + ridge)``.
+        A principal direction of variance v is scaled to the variance ``size = v / (v + ridge)``,
+        where this first ridge grows with n_columns / n_rows. The size is 0 if v is far below what
+        chance gives. Any direction whose size is below `_SMALL` is tested, and gets a size of 1 if
+        the targets depend on it.
+
+        The directions are orthogonal, so the regression just shrinks each least-squares slope by
+        ``size / (size + ridge)``. Generalised cross-validation chooses this second ridge.
         """
         self.crowding = scaled.shape[1] / len(scaled)
         self.least_by_chance = (1 - np.sqrt(self.crowding)) ** 2
@@ -299,10 +311,11 @@ class _LinearFit:
         self.n_slopes = best.sum()
 
     def precision(self) -> Array:
-        """Return the inverse of the columns' covariance, with which gaps are predicted.
+        """Return the regularised inverse of the columns' covariance, with which gaps are imputed.
 
-        With under two rows for each column, the least variances are small by chance. So the (n_rows
-        / 2)-th largest variance is then added to all of them, as a ridge.
+        `crowding` is n_columns / n_rows. Above 1/2, the least eigenvalues are small by chance, so
+        the (n_rows / 2)-th largest is added to all of them as a ridge. Otherwise the ridge is
+        negligible.
         """
         vectors, ridge = self._vectors, _NO_VARIANCE
         if self.crowding > 1 / 2:
@@ -327,17 +340,17 @@ def _principal_axes(scaled: Array, shares: Array) -> tuple[Array, Array]:
 
 
 def _followed(scores: Array, is_faint: Array, targets: TrendTargets) -> Array:
-    """Mark the directions of tiny variance that the targets depend on.
+    """Return a mask of the low-variance principal directions that the targets depend on.
 
-    Two nearly equal columns have such a *faint* direction: their difference. It may be the days
+    `is_faint` marks the candidates. One may be the difference of two nearly equal columns: the days
     between two dates, or nothing but rounding. Whitened rounding would get huge, opposite slopes on
-    the two columns, so such a direction is read only if the targets follow it.
+    the two columns, so such a direction is used only if it passes this test.
 
     `scores` has the rows' coordinates along all the principal directions, each of unit variance.
-    The directions kept so far, and the main kernels' predictions, are regressed out of the targets.
-    A faint direction is kept if its slope on what is left has a large z-score, for any target. That
-    lowers the noise, so the test is repeated until it keeps no more. With a strong and a weak
-    difference, repeating lowers the error from 0.09 to 0.01.
+    The directions kept so far, and held-out predictions by the table's nonlinear kernels, are
+    regressed out of the targets. A candidate is kept if the residuals' slope on it has a large
+    z-score, for any target. Keeping it lowers the noise, so the test is repeated until it keeps no
+    more. With a strong and a weak difference, repeating lowers the error from 0.09 to 0.01.
     """
     shares = targets.weights
     signals = targets.values, targets.predictions()
@@ -369,7 +382,7 @@ def _followed(scores: Array, is_faint: Array, targets: TrendTargets) -> Array:
     return is_kept & is_faint
 
 
-# A column's effect is averaged in so many bins, and must gain so many nats to level off at one.
+# A column's effect is averaged in so many bins. A flat end must gain so many nats over a slope.
 # Beyond a trend that is flat in its last 30%, that lowers the error from 1.3 to 0.01.
 _N_BINS, _LEVELLING_NATS = 32, 6.0
 # Only so many of the steepest columns are examined. Thousands would double the time of a fit.
@@ -381,11 +394,12 @@ _EVERYWHERE = np.array([-np.inf, np.inf])
 
 
 def _sloping_limits(values: Array, scaled: Array, targets: TrendTargets, slopes: Array) -> Array:
-    """Return the range in which each column's effect has a slope, shape (2, n_columns).
+    """Return limits at which to clip each column, where its effect levels off: (2, n_columns).
 
     `values` are the raw columns, `scaled` the standardised ones, and `slopes` a linear fit on
-    those. A column's *effect* is what the other columns' slopes leave of the targets. An end at
-    which it does not level off is infinite.
+    those. A column's effect is read from its partial residuals, which are the targets less the
+    other columns' linear terms. Only the `_MAX_LEVELLED` steepest columns are examined. A limit is
+    infinite where the effect does not level off, so the trend is extrapolated there.
     """
     residuals = targets.values - scaled @ slopes
     steepest = largest((slopes**2).sum(axis=1), _MAX_LEVELLED)
@@ -398,13 +412,13 @@ def _sloping_limits(values: Array, scaled: Array, targets: TrendTargets, slopes:
 
 
 def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: float) -> Array:
-    """Return the values below and above which a column's effect is flat, or infinities.
+    """Return the values of a column below and above which its effect is flat, or else infinities.
 
-    `effects` is what the other columns leave of the targets, shape (n_rows, n_targets), and
-    `shares` are the rows' weights. The effects are averaged in bins of the column. Every line that
-    is flat, then slopes from one bin to another, and is then flat again, is fitted to those means.
-    Each flat end must gain `least_gain` nats. The bins count as the observations, and not the rows,
-    so that the last wave of a season does not pass for the end of a trend.
+    `effects` are the column's partial residuals, shape (n_rows, n_targets), and `shares` the rows'
+    weights. The residuals are averaged in quantile bins of the column. Every ramp (flat, then
+    linear from one bin to another, then flat) is fitted to those means, and the likeliest is taken,
+    with a penalty of `least_gain` nats for each flat end. The bins count as the observations, and
+    not the rows, so that the last wave of a seasonal effect is not mistaken for the end of a trend.
     """
     edges = quantiles(*distribution(column, shares), np.arange(1, _N_BINS) / _N_BINS)
     bins = edges.searchsorted(column)
@@ -424,7 +438,10 @@ def _sloping_range(column: Array, effects: Array, shares: Array, least_gain: flo
     is_flat = np.column_stack([starts > 0, stops < len(weights) - 1])
 
     def costs(lines: Array) -> Array:
-        """Return minus the log likelihood of each line's best multiple, plus its penalty."""
+        """Return minus the log likelihood of a regression of the bins' means on each of `lines`.
+
+        Each flat end of the corresponding ramp adds a penalty of `least_gain`.
+        """
         lines = lines - (lines @ weights)[:, None]
         explained = ((lines * weights @ means) ** 2).sum(axis=1) / (lines**2 @ weights + 1e-300)
         errors = np.maximum(total - explained, 1e-12 * total + 1e-300)
