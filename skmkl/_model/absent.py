@@ -30,18 +30,19 @@ from .views import Views
 
 
 def max_anchors(n_views: int) -> int:
-    """Return how many training rows a model keeps, to predict absent views from.
+    """Return how many training rows (the anchors) to keep for predicting absent views.
 
-    Each pattern of absent views needs its own regression, whose time is cubic in these rows. Many
-    views have many patterns, so they get fewer rows. With 3 views, half as many rows raise the RMSE
-    by 3%, and twice as many lower it by 1% in 9 times the time. With 10 views, 1,024 rows would
-    lower it by 5% in 27 times the time. With 30 views, the floor of 100 gains 3%.
+    Each distinct set of absent views needs its own ridge regression, whose time is cubic in the
+    number of anchors. More views give more such sets, so they get fewer anchors. With 3 views, half
+    as many anchors raise the RMSE by 3%, and twice as many lower it by 1% but take 9 times as long.
+    With 10 views, 1,024 anchors would lower it by 5% but take 27 times as long. With 30 views, the
+    minimum of 100 anchors gains 3%.
     """
     return 1024 if n_views <= 4 else max(2200 // n_views, 100)
 
 
 def absent_views(views: Views, X: Any) -> Array:
-    """Tell which rows have nothing but gaps in which views, with shape (n_rows, n_views)."""
+    """Return a mask of shape (n_rows, n_views): True where all of a view's columns are missing."""
     bank, table = cast(Joined, views.kernel), Table.of(X)
     # Several kernels may read the same columns, which are then searched only once.
     gaps = {columns: table.select(columns).missing_rows() for columns in bank.selections}
@@ -52,14 +53,15 @@ def absent_views(views: Views, X: Any) -> Array:
 
 
 def warn_of_absent_views(views: Views, absent: Array, importances: dict[str, float] | None) -> None:
-    """Warn of rows that have no view, and of rows whose scores ignore the important views.
+    """Warn of rows that lack every view, and of rows whose scores omit the important views.
 
-    `absent` tells which rows lack which views. If the model leaves absent views out of its scores,
-    `importances` has each view's importance by name. If it predicts them, that is None.
+    `absent` is the (n_rows, n_views) mask of the views that each row lacks. `importances` maps each
+    view's name to its importance, and the second warning is for rows that lack more than half of
+    the total. Pass None to skip that warning, if the model predicts absent views.
     """
     is_empty = absent.all(axis=1)
-    # An empty row is no surprise if each view was absent from some training rows. Each view's
-    # columns then have an `Absence` kernel.
+    # An `Absence` kernel reads only whether a row lacks a view, and exists only if some training
+    # rows lacked it. If every view has one, a row with no view is expected, and gets no warning.
     if is_empty.any() and views.tells_absence.sum() < len(cast(Joined, views.kernel).selections):
         warnings.warn(
             f"The rows at {abridged(np.flatnonzero(is_empty).tolist())} have no view at all, so "
@@ -84,12 +86,13 @@ def warn_of_absent_views(views: Views, absent: Array, importances: dict[str, flo
 
 
 def prepare_present(views: Views, X: Any, absent: Array) -> PreparedRows:
-    """Prepare the rows of X for the model's kernels, which may not be able to read an absent view.
+    """Prepare the rows of X for the model's kernels, without showing any kernel an absent view.
 
-    `absent` tells which rows lack which views. Each kernel is given only the rows that have its
-    view. So that all the kernels have the same positions, a row that lacks the view gets a copy of
-    another row there, which the caller must not score. If no row has the view, its kernels get
-    None.
+    A kernel may be unable to read missing values, so it prepares only the rows that have its view,
+    according to the (n_rows, n_views) mask `absent`. To keep the rows aligned across kernels, each
+    other row gets a placeholder: a copy of a present row, which the caller must not score. The
+    entry is None for a view that no row has. An `Absence` kernel, which reads only whether the view
+    is absent, gets that 0/1 indicator for every row.
     """
     table, prepared = Table.of(X), []
     for part in cast(Joined, views.kernel).parts_:
@@ -143,12 +146,19 @@ class ViewImputer:
         intercepts: Array,
         resources: Resources,
     ) -> tuple[Array, Array]:
-        """Return each view's contribution: computed where it is present, and predicted elsewhere.
+        """Return each view's contribution to the scores of X, predicting those of absent views.
 
-        `absent` tells which rows of X lack which views. The contributions have shape (n_rows,
-        n_views, n_problems), and add up to the scores less the `intercepts`. The second result, of
-        shape (n_rows, n_problems), estimates the variance of the error that the predictions bring
-        to each score.
+        `absent` is the (n_rows, n_views) mask of the views that each row lacks. A present view's
+        contribution comes from `predictor`, the fitted function. An absent view's contribution is
+        predicted from the row's present views, by kernel ridge regression on the stored training
+        rows `self.anchors`.
+
+        If the scores are log odds, prediction error would make the probabilities overconfident. So
+        each score is then shrunk towards 0 by a factor ``c = 1 / sqrt(1 + pi * v / 8)``, where v is
+        the variance of its prediction error. Otherwise c is 1.
+
+        Return the contributions, as (n_rows, n_views, n_problems), and v, as (n_rows, n_problems).
+        Adding `intercepts` to the sum of a row's contributions gives its shrunk score.
         """
         bank, data = cast(Joined, views.kernel), prepare_present(views, X, absent)
         out = np.zeros((*absent.shape, len(intercepts)))
@@ -160,38 +170,44 @@ class ViewImputer:
                 values = combined(bank, data[rows], self.anchors, regression.weights)
                 parts = values @ regression.coef + regression.offset
                 out[rows[:, None], lost] = parts.reshape(len(rows), len(lost), -1)
-        # These are the model's kernels on the views' values, and those that read only the absence.
+        # The kernels that read a view's values apply only to the rows that have the view. A kernel
+        # that reads only whether the view is absent applies to every row.
         of_values, of_absence = map(predictor.only, (~views.tells_absence, views.tells_absence))
         for view, has_view in enumerate(~absent.T):
             kernels = views.view_of == view
             if has_view.any():
                 out[has_view, view] = of_values.only(kernels).scores(data[has_view], resources)
             out[:, view] += of_absence.only(kernels).scores(data, resources)
-        # The whole score must shrink, but the caller adds the intercept as it is. So the views that
-        # are present, or all of them if none is, share what the intercept should have lost.
+        # The shrunk score is c * (intercept + sum of contributions), with c in `factors`. The
+        # caller adds the full intercept, so the difference, (c - 1) * intercept, is split equally
+        # among the row's present views, or among all the views if none is present.
         factors = self.shrinkage(variances)[:, None]
         is_sharing = ~absent | absent.all(axis=1, keepdims=True)
         shares = is_sharing / is_sharing.sum(axis=1, keepdims=True)
         return factors * out + (factors - 1) * intercepts * shares[:, :, None], variances
 
     def shrinkage(self, variances: Array) -> Array:
-        """Return the factors that shrink log odds with errors of these variances, or else ones.
+        """Return the factors by which to multiply scores whose errors have these `variances`.
 
-        Uncertain log odds would give overconfident probabilities. If a score s has a normal error
-        of variance v, the mean of its sigmoid is about the sigmoid of ``s / sqrt(1 + pi * v / 8)``.
-        Without this, rows that lack their best view have a log loss 1% to 12% higher, and more so
-        the noisier the other views are.
+        The factors are 1 unless the scores are log odds, where ignoring the error would give
+        overconfident probabilities. By the probit approximation, if a score s has a normal error of
+        variance v, its expected sigmoid is about ``sigmoid(s / sqrt(1 + pi * v / 8))``. Without
+        this shrinkage, rows that lack their best view have a log loss 1% to 12% higher. The
+        increase is larger when the other views are noisier.
         """
         return 1 / np.sqrt(1 + self.scores_are_log_odds * np.pi * variances / 8)
 
     def regressions(
         self, views: Views, predictor: Predictor, absent: Array, resources: Resources
     ) -> Iterator[ViewRegression]:
-        """Fit a regression for each set of views that some row lacks, according to `absent`.
+        """Yield a regression for each distinct set of absent views, to predict their contributions.
 
-        Its targets are the contributions that the `predictor` gives those views on the anchors. Its
-        kernel is the mean of the other views' kernels. The ridge is chosen by leave-one-out for the
-        sum of the targets, since only that enters the score.
+        `absent` is the (n_rows, n_views) mask of the views that each new row lacks. Each kernel
+        ridge regression is fitted on the stored training rows, `self.anchors`. Its targets are the
+        absent views' contributions on those rows, according to the fitted function `predictor`. Its
+        kernel is the mean of the present views' kernels, each scaled to variance 1. The ridge
+        penalty minimises the leave-one-out error of the targets' sum, since only the sum enters the
+        score.
         """
         bank, anchors = cast(Joined, views.kernel), self.anchors
         of_values = predictor.only(~views.tells_absence)

@@ -68,10 +68,10 @@ _REFERENCES: WeakKeyDictionary[Model, dict[int, _Reference]] = WeakKeyDictionary
 
 
 def feature_contributions(model: Model, X: Any, n_jobs: int | None) -> Any:
-    """Split the scores of rows by column, with shape (n_rows, n_columns + 1, n_problems).
+    """Split each row's scores into one contribution for each column of X, plus a baseline.
 
-    The last entry along the second axis is the baseline, so that axis adds up to the scores. X has
-    been read by the model's schema.
+    The result has shape (n_rows, n_columns + 1, n_problems). Its second axis ends with the
+    baseline, and sums to the scores. X must already have been checked by `model.schema`.
     """
     bank = model.views.kernel
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
@@ -104,11 +104,17 @@ class _Explainer:
 
     @property
     def _rows_at_once(self) -> float:
-        """How many rows may be split together, so that the memory for a piece stays small."""
+        """The number of rows to explain at a time, so that the temporary arrays stay small."""
         return _VALUES_AT_ONCE / (self.n_columns * len(self.model.intercepts))
 
     def __call__(self, resources: Resources, X: Any) -> Array:
-        """Return the contributions and the baseline, as (n_rows, n_columns + 1, n_problems)."""
+        """Return each column's contribution to the scores of X, followed by the baseline.
+
+        The shape is (n_rows, n_columns + 1, n_problems), and the second axis sums to the scores.
+        Each part of the bank (one kernel, with its columns) splits its own score among its columns.
+        The contributions are centred on some stored training rows, whose mean score is the
+        baseline.
+        """
         model, views, n_rows = self.model, self.model.views, X.shape[0]
         # The result takes 8 bytes for each contribution, and `_share_remainder` as many again.
         require_memory(
@@ -126,18 +132,19 @@ class _Explainer:
         out[:, -1] = model.intercepts + sum(one.baseline for one in references.values())
 
         def fill(piece: slice) -> None:
-            """Add every part's contributions to a slice of the rows of `out`."""
+            """Add the centred contributions of each part of the bank to the rows `out[piece]`."""
             for index, (background, centres, _) in references.items():
                 part, rows = self.bank.parts_[index], np.arange(piece.start, piece.stop)
-                # An absent view's values contribute nothing here, but the fact of its absence does.
+                # Skip the rows that lack this part's view, unless its kernel is the one that reads
+                # whether the view is absent.
                 if not isinstance(part.kernel, Absence):
                     rows = rows[~absent[rows, views.view_of[part.positions[0]]]]
                 if len(rows):
                     parts = self._split(index, data[rows], background) - centres
                     np.add.at(out, (rows[:, None], columns_of(part, self.n_columns)), parts)
 
-        # Many rows make at least 8 pieces, for the threads. The work is a rough count of kernel
-        # values.
+        # A large X is cut into at least 8 pieces, so that threads can share it. The last argument
+        # of `in_threads` is a rough count of the kernel values to compute.
         pieces = chunks(n_rows, min(self._rows_at_once, max(n_rows / 8, 1024)))
         resources.in_threads(fill, pieces, 40 * n_rows * len(model.predictor.rows))
         if model.imputer and absent.any():
@@ -146,14 +153,14 @@ class _Explainer:
         return out
 
     def _of_part(self, index: int) -> Predictor:
-        """Return the predictor with only the kernels of the bank's part `index`."""
+        """Return the fitted function, restricted to the kernels of ``self.bank.parts_[index]``."""
         return self.model.predictor.only(self.bank.owner_ == index)
 
     def _split(self, index: int, rows: PreparedRows, background: PreparedRows) -> Array:
-        """Split what the bank's part `index` adds to the rows' scores, among the columns it reads.
+        """Split the score from ``self.bank.parts_[index]`` among the columns that its kernel reads.
 
-        The result has shape (n_rows, the part's columns, n_problems). Over the columns, it adds up
-        to the part's scores less their mean on the `background` rows.
+        The result has shape (n_rows, the part's n_columns, n_problems). Its sum over the columns is
+        the part's score on `rows`, minus the part's mean score on the `background` rows.
         """
         predictor = self._of_part(index)
         n_columns = len(columns_of(self.bank.parts_[index], self.n_columns))
@@ -164,10 +171,14 @@ class _Explainer:
         return reduce(np.add, (term.by_column(index, splitter) for term in predictor.terms))
 
     def _references(self, resources: Resources) -> dict[int, _Reference]:
-        """Return what the contributions are measured from, by the index of each part with weight.
+        """Return the rows and means on which contributions are centred, for each part of the bank.
 
-        The rows come from those that the model keeps, so a row's contributions do not depend on
-        which others are explained with it. They are chosen once for each model.
+        A part is one kernel with its columns. The dict's keys are the indices of the parts that
+        have weight. Each value holds a few background rows to split scores against, and the part's
+        mean contributions and mean score on a larger sample of rows.
+
+        All these rows are training rows that the model stores, so a row's contributions do not
+        depend on which other rows are explained with it. The result is cached for each model.
         """
         if self.model in _REFERENCES:
             return _REFERENCES[self.model]
@@ -175,11 +186,12 @@ class _Explainer:
         kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
         used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
         if used:
-            # Evenly spaced rows then span the scores, whatever the order of the training rows.
-            # The exception is a hinge fit, whose free support vectors tie, so that the solver's
-            # rounding orders them. Two such fits differ as two random backgrounds would: in the
-            # worst entry, by about a fifth of the largest contribution. Any fixed order of the ties
-            # would change the contributions of saved models by as much.
+            # Sort by score, so that an evenly spaced subset covers the range of scores and does not
+            # depend on the order of the training rows. With the hinge loss some dependence remains:
+            # free support vectors have tied scores, so rounding in the solver decides their order.
+            # Two such fits differ as much as two random backgrounds would: in the worst entry, by
+            # about a fifth of the largest contribution. Breaking the ties by a fixed rule would
+            # change the contributions of saved models by as much.
             kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
         for index in used:
             rows = self._with_view(index, kept, _N_REFERENCE)
@@ -192,10 +204,10 @@ class _Explainer:
         return references
 
     def _with_view(self, index: int, rows: PreparedRows, n_rows: int) -> PreparedRows:
-        """Return at most `n_rows` evenly spaced ones of some training `rows`, to measure from.
+        """Return up to `n_rows` evenly spaced training `rows` that have a given view.
 
-        Rows that lack the view of the bank's part `index` have no values in its columns, so they
-        are passed over, unless no row has the view.
+        The view is the one that ``self.bank.parts_[index]`` reads. Contributions are measured
+        against the result, so rows with no values in that view are skipped, unless all lack it.
         """
         if isinstance(self.bank.parts_[index].kernel, MeanImputed):
             is_absent = rows.part(index).part(IS_ABSENT)
@@ -212,16 +224,18 @@ class _Explainer:
     ) -> None:
         """Credit the absent views' predicted contributions to the columns that predicted them.
 
-        `out` has the contributions of the rows `data`, as (n_rows, n_columns + 1, n_problems), and
-        is changed in place. `absent` tells which rows lack which views. The `imputer` predicts by a
-        kernel ridge regression on some training rows, its anchors, so that is split by column like
-        any other kernel function.
+        `out` holds the contributions of the rows `data`, as (n_rows, n_columns + 1, n_problems),
+        and is changed in place. `absent` is the (n_rows, n_views) mask of the views that each row
+        lacks. `imputer` predicts an absent view's contribution by kernel ridge regression on the
+        present views, fitted to some training rows, its anchors. That prediction is a kernel
+        expansion, so it can be split among the present views' columns like the model's own score.
         """
         views, anchors = self.model.views, imputer.anchors
         for regression in imputer.regressions(views, self.model.predictor, absent, resources):
             # Only the sum over the absent views is needed. Its shape is (n_problems, n_anchors).
             coef = regression.coef.reshape(len(anchors), len(regression.lost), -1).sum(axis=1).T
-            # These rows have all the views that the regression reads, so absence adds nothing.
+            # These rows have every view that the regression reads. So the kernels that only
+            # indicate an absent view add nothing, and get a weight of 0.
             weights = np.tile(regression.weights * ~views.tells_absence, (len(coef), 1))
             for index in np.unique(self.bank.owner_[weights[0] != 0]):
                 part = self.bank.parts_[index]
@@ -232,8 +246,8 @@ class _Explainer:
                     rows = regression.rows[piece]
                     parts = Splitter(data[rows].part(index), background, len(columns)).expansion(f)
                     np.add.at(out, (rows[:, None], columns), parts)
-            # The model shrinks log odds that rest on predicted views, so their contributions shrink
-            # too.
+            # Where views are predicted, the model shrinks log odds to allow for the prediction
+            # error. Shrink the contributions by the same factor.
             out[regression.rows, :-1] *= imputer.shrinkage(regression.variances)
 
 
@@ -241,12 +255,13 @@ def _share_remainder(out: Array, scores: Array) -> None:
     """Make the contributions add up to the scores exactly, by changing them in place.
 
     `out` has shape (n_rows, n_columns + 1, n_problems), with the baseline last, and `scores` has
-    shape (n_rows, n_problems). Each contribution takes a share of the difference in proportion to
-    its size. The baseline takes it only if they are all 0.
+    shape (n_rows, n_problems). The remainder, ``scores - out.sum(axis=1)``, is divided among a
+    row's contributions in proportion to their absolute values. If all are 0, it goes to the
+    baseline.
 
-    For an exact model the difference is rounding. It is larger where a row is scored by its own
-    cells, or by the regression for an absent view, whose mean over the reference rows is not quite
-    the whole model's.
+    For an exact model the remainder is only rounding error. It is larger in a model with cells, and
+    in rows with a predicted view. There the function that scores a row has a mean that differs a
+    little from the baseline, which is the whole model's mean.
     """
     remainders, sizes = scores - out.sum(axis=1), np.abs(out[:, :-1])
     totals = sizes.sum(axis=1)
@@ -257,10 +272,10 @@ def _share_remainder(out: Array, scores: Array) -> None:
 
 # The importances are measured on at most this many kept rows, and this many of the problems.
 _MAX_PROBES, _MAX_PROBLEMS = 200, 64
-# A model with cells is replaced by a ridge regression of its scores on this many of its rows. The
-# ridge keeps out what the model has memorised of those rows.
+# To measure its importances, a model with cells is approximated by a ridge regression of its scores
+# on this many of its rows. The penalty smooths away the model's overfit to those rows.
 _STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.01
-# Measuring one of a table's columns costs a prediction, so only this many are measured alone.
+# Permuting a column costs one prediction, so at most this many columns are permuted singly.
 _MAX_ALONE = 48
 
 Change = Callable[[Array, Array], Array | float]
@@ -274,11 +289,13 @@ Each probe i takes its values in those columns from the probe ``donors[i]``. The
 def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -> Array:
     """Return `feature_importances_`: each column's share of the model's score. They add up to 1.
 
-    Each view's importance is shared among its columns, by how much the view's function depends on
-    each. `dual_coef` has shape (n_problems, n_kept_rows). `kernel_weights` has shape (n_problems,
-    n_kernels), and is already divided by the kernels' scales.
+    Each view's importance is divided among its columns, in proportion to how much the view's score
+    depends on each column. `dual_coef` has shape (n_problems, n_rows), over the training rows that
+    the model stores. `kernel_weights` has shape (n_problems, n_kernels), and is already divided by
+    the kernels' scales. If no column matters, all get equal shares.
 
-    The error for a kernel that cannot tell its columns apart is an AttributeError, for `hasattr`.
+    If a kernel cannot be analysed by column, this raises AttributeError, so that
+    ``hasattr(estimator, "feature_importances_")`` is False.
     """
     bank, predictor = model.views.kernel, model.predictor
     if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
@@ -289,7 +306,7 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
     sensitivity = _Sensitivity(predictor.basis == "support", model.resolution / unit)
 
     def expansion(index: int) -> Expansion:
-        """Return the function of the bank's part `index` as a sum over rows, in that unit."""
+        """Return the kernel expansion of ``bank.parts_[index]``, divided by `unit`."""
         f = Expansion(bank, predictor.rows, kernel_weights[problems], dual_coef[problems])
         if predictor.basis == "cells":
             f = _stand_in(f, predictor.only(bank.owner_ == index), bank.owner_ == index, problems)
@@ -314,7 +331,8 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
         if importance and of_absence < 1 and len(columns) > 1 and dual_coef.any():
             others = [expansion(k) for k, other in rest if reads_values[other.positions].any()]
             shares = _normalised(sensitivity.of_columns(expansion(index), others))
-        # What the view's absence tells belongs to all of its columns alike.
+        # The share of the importance that comes from whether rows lack the view, `of_absence`, is
+        # divided equally among the view's columns.
         shares = of_absence / len(columns) + (1 - of_absence) * shares
         np.add.at(total, columns, importance * shares)
     return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
@@ -326,11 +344,12 @@ def _normalised(values: Array) -> Array:
 
 
 def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Array) -> Expansion:
-    """Approximate a model with cells by a plain kernel expansion, whose columns can be measured.
+    """Approximate a model with cells by one kernel expansion, for measuring column importances.
 
-    `predictor` is the model, restricted to the bank's kernels in the mask `kernels`. The result is
-    a kernel ridge regression of its scores for the `problems`, on some of the rows of `f`. It keeps
-    the bank and the kernel weights of `f`, and has new rows and coefficients.
+    `predictor` is the model's function, restricted to the kernels in the boolean mask `kernels`.
+    Its centred scores for the given `problems` are fitted by kernel ridge regression, on an evenly
+    spaced subset of the rows `f.support`. The result is `f` with that subset as its support, and
+    with the regression's coefficients.
     """
     rows = f.support[evenly_spaced(len(f.support), _STAND_IN_ROWS)]
     scores = predictor.scores(rows, Resources())[:, problems]
@@ -345,10 +364,11 @@ def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Arra
 
 
 def _share_of_absence(model: Model, views: Array) -> float:
-    """Return the share of some views' importance that is due to which rows lack them.
+    """Return the fraction of some views' importance that comes from whether rows lack them.
 
-    `views` has their positions. The share is the variance of the scores of their `Absence` kernels,
-    over that plus the variance of their other kernels' scores.
+    `views` holds the views' indices. The fraction is a / (a + b), on a sample of the stored
+    training rows. Here a is the variance of the score from the views' `Absence` kernels, which read
+    only whether a view is absent, and b is the variance of the score from their other kernels.
     """
     predictor, tells_absence = model.predictor, model.views.tells_absence
     kernels = np.isin(model.views.view_of, views)
@@ -370,27 +390,30 @@ class _Sensitivity:
     rows, `f.support`. `probes` are the positions of a few of those rows, at which it is measured.
     """
 
-    # This is True if the rows are support vectors, and not landmarks or a regression's rows. Each
-    # coefficient then comes from its own row's loss. So a probe's own term in the sum only shows
-    # what was memorised of that row, and is left out.
+    # This is True if `f.support` holds support vectors, and not landmarks or a regression's rows.
+    # Each coefficient then comes from its own row's loss. So when f is evaluated at a support
+    # vector, that row's own term reflects only overfitting, and is left out.
     is_dual: bool
     resolution: float  # This is the standard error of a constant score: see `column_effects`.
 
     def of_columns(
         self, f: Expansion, others: Sequence[Expansion], present: Array | None = None
     ) -> Array:
-        """Return how much f depends on each of its kernel's columns, up to a common factor.
+        """Return how much the kernel expansion f depends on each column, up to a common factor.
 
-        With a kernel for each column, that is the variance of the column's function. For a table it
-        is the effect of exchanging the column's values between rows. For a linear, Gaussian or
-        Laplacian kernel it is the mean squared slope along the column, times the column's variance.
+        The measure depends on f's kernel, and is taken at a sample of f's own rows, the probes. For
+        `PerFeature`, it is the variance of each column's additive term. For the "table" kernel, it
+        is the mean squared change in f when the column is permuted. For a linear, Gaussian or
+        Laplacian kernel, it is f's mean squared partial derivative times the column's variance.
 
-        If f is a table's main kernel, `others` are the functions of its trend, interactions and
-        text. If the rows that lack the view were dropped from f and not from those, `present` has
-        the positions of f's rows among theirs.
+        If f is a table's main kernel, `others` are the expansions of the same table's trend,
+        interaction and text kernels, which the permutation also changes. `present` is set by the
+        recursive call that drops from f the rows that lack the view. It gives the indices of f's
+        remaining rows among the rows of `others`.
         """
         if isinstance(f.kernel, MeanImputed):
-            # A row that lacks the view sits at the mean, as if the others shared its coefficient.
+            # A row that lacks the view is placed at the mean of the other rows in feature space. So
+            # it can be dropped, once its coefficient is spread evenly over those rows.
             is_absent = f.support.part(IS_ABSENT)
             if not len(present := np.flatnonzero(~is_absent)):
                 return np.zeros(1)
@@ -419,9 +442,11 @@ class _Sensitivity:
         return kernel.encoder_.by_column(values) if is_encoded else values
 
     def _variance(self, f: Expansion, probes: Array) -> float:
-        """Return f's variance over its rows at the positions `probes`, summed over the problems.
+        """Return the variance of f over the rows ``f.support[probes]``, summed over the problems.
 
-        If f is a function of one column, this is how much that column moves the scores.
+        f is the kernel expansion of a single column, so this measures that column's importance. If
+        the rows are support vectors (`is_dual`), each row's own term is removed from its score
+        first, so that overfitting does not count as importance.
         """
         if not f.weights.any():
             return 0.0
@@ -436,12 +461,12 @@ class _Sensitivity:
         return scores.var(axis=1).sum()
 
     def _scores_near_probes(self, f: Expansion, probes: Array, points: Points) -> Array:
-        """Return f at altered copies of some of its rows, with shape (n_problems, n_probes).
+        """Evaluate the kernel expansion f at perturbed copies of its own rows.
 
-        ``points[i]`` is the row ``f.support[probes[i]]``, perhaps with other values in some
-        columns. If the rows are support vectors, that row's term is left out of that point's score.
-        Otherwise every column would seem to matter, just by moving the point away from a row that
-        the model has memorised.
+        ``points[i]`` is the row ``f.support[probes[i]]``, perhaps with some columns replaced. The
+        result has shape (n_problems, n_probes). If the rows are support vectors (`is_dual`), the
+        original row's term is omitted from the score of its copy. Otherwise every column would seem
+        important, since any change moves the copy away from a row that the model has overfitted.
         """
         members, out = np.arange(f.kernel.n_kernels), np.zeros((len(f.coef), len(probes)))
         for piece in chunks(f.coef.shape[1], 1024):
@@ -454,11 +479,11 @@ class _Sensitivity:
         return out
 
     def _change(self, f: Expansion, probes: Array) -> Change:
-        """Return a function that tells how f changes when some of its rows exchange columns.
+        """Return a function that gives the change in f when some columns are permuted among rows.
 
-        f is a table's trend, interactions or text, and `probes` are the positions of those rows in
-        `f.support`. The function is a `Change`, which `column_effects` adds to the change in the
-        table's main kernel.
+        f is the kernel expansion of a table's trend, interaction or text kernel. The rows are
+        ``f.support[probes]``. For permutation importance, `column_effects` adds this change to the
+        change in the score of the table's main kernel.
         """
         kernel = f.kernel
         assert isinstance(kernel, ColumnwiseKernel)
@@ -466,13 +491,13 @@ class _Sensitivity:
         # These kernels have one member, whose weight is already in `coef`.
         function = kernel._functions(f.support, np.ones(1), coef)
         scores = function(rows)
-        # A text's kernel, which reads one column, memorises its rows, so each probe's own term is
-        # left out. A trend has too few features for that.
+        # A text kernel, which reads one column, can overfit single rows, so each row's own term is
+        # removed from its score. A trend kernel has too few features to overfit in that way.
         if self.is_dual and len(kernel.columns) == 1:
             scores -= coef[:, probes] * kernel.diagonal(rows, np.arange(1))
 
         def change(columns: Array, donors: Array) -> Array | float:
-            """Return the change if each probe i takes the `columns` from the probe donors[i]."""
+            """Return the change in scores if each row i takes `columns` from the row donors[i]."""
             is_moved = np.isin(kernel.columns, columns)
             if not is_moved.any():
                 return 0.0
@@ -490,17 +515,18 @@ def column_effects(
     resolution: float,
     changes: Sequence[Change] = (),
 ) -> Array:
-    """Return how much a function of a table depends on each of the table's columns.
+    """Return the permutation importance of each column of a table, for a given score function.
 
-    `probes` are some rows that the table's `kernel` has prepared, and `function` maps such rows to
-    scores of shape (n_problems, n_probes). A column's effect is the mean squared change of the
-    scores when each probe takes that column's value from another probe. That is twice Sobol's total
-    effect, so a product of two columns counts for both. `changes` give what the same exchange does
-    to the view's other kernels.
+    `probes` are rows that the table's `kernel` has prepared, and `function` maps such rows to
+    scores of shape (n_problems, n_probes). A column's effect is the mean squared change in the
+    scores when that column is permuted among the probes. That is twice Sobol's total effect, so an
+    interaction counts for both of its columns. Each of `changes` returns the change that the same
+    permutation causes in another of the view's kernels, which is added before squaring.
 
-    A fit to noise still leans on its luckiest column. So the effect that luck would give that one
-    is taken off each column, and is shared among them all by their part in the kernel's distance.
-    `resolution`, the standard error of a constant score, sets the size of that effect.
+    Even a fit to pure noise depends on some column by chance. So the effects are soft-thresholded
+    at the largest effect expected by chance among d columns, ``t = 4 * ln(d) * resolution**2``,
+    where `resolution` is the standard error of a fitted constant score. A total of t is then added
+    back, divided among the columns by their shares of the kernel's mean squared distance.
     """
     distances, scores = mean_distances(kernel), function(probes)
     order = np.random.RandomState(0).permutation(len(probes))
@@ -513,40 +539,43 @@ def column_effects(
         differences = function(altered) - scores + sum(one(columns, donors) for one in changes)
         return float(np.mean(differences**2))
 
-    # The dense columns that count most in the distance are measured one by one. All the others are
-    # measured together, and share that effect by their parts in the distance.
+    # The dense columns with the largest shares of the distance are permuted one at a time. The rest
+    # are permuted together, and their joint effect is divided by their shares of the distance.
     candidates, effects = np.unique(kernel.coding_.owners), np.zeros(len(distances))
     alone = candidates[np.argsort(-distances[candidates], kind="stable")[:_MAX_ALONE]]
     effects[alone] = list(map(effect, alone))
     if len(others := np.setdiff1d(np.flatnonzero(distances), alone)):
         effects[others] = _normalised(distances[others]) * effect(others)
-    # The largest of d squared normal errors is about 2 ln(d) variances, and an exchange doubles it.
+    # The largest of d squared normal errors is about 2 ln(d) times their variance. A permutation
+    # takes the difference of two errors, which doubles the variance.
     by_luck = 4 * np.log(len(distances)) * resolution**2
     return np.maximum(effects - by_luck, 0) + by_luck * _normalised(distances)
 
 
 def mean_distances(kernel: MetricKernels) -> Array:
-    """Return each column's part of the mean squared distance between two random rows of a table.
+    """Return each column's term in the mean squared distance between two random rows of a table.
 
-    The distance is the "table" kernel's, in which each column is stretched by its relevance.
+    The distance is that of the "table" kernel, which codes each column as one or more numeric
+    features, and multiplies them by the column's relevance.
     """
     coding, steps = kernel.coding_, kernel.metric_.steps
     parts = np.zeros(coding.n_columns)
-    # A column may be coded as several features. Each adds its mean squared difference between two
-    # rows, times the square of its stretch. The last stretch is that of all the sparse columns.
+    # Each feature adds E[(x - x')^2] * step^2 to its column, where x and x' are its values in two
+    # random rows, and the step is its multiplier in the distance. All the sparse columns share the
+    # last step.
     np.add.at(parts, coding.owners, steps[:-1] ** 2 * coding.differences)
     if coding.sparse is not None:
-        # With its mean taken as 0, a sparse column's figure is twice its mean square.
+        # A sparse column's mean is taken as 0, so E[(x - x')^2] = 2 E[x^2]. `masses` is E[x^2].
         parts[coding.sparse.positions] = 2 * coding.sparse.masses * steps[-1] ** 2
     return parts
 
 
 def _squared_slopes(f: Expansion, kernel: RadialKernel, probes: KernelRows) -> Array:
-    """Return how much f varies along each column of a Gaussian's or Laplacian's input.
+    """Return each column's importance in f, an expansion of Gaussian or Laplacian kernels.
 
-    That is the column's variance times f's squared slope along it, summed over the problems and
-    over the `probes`, which are some prepared rows. A constant factor is left out, since only
-    shares are needed. A column of levels has one figure for each of its indicators.
+    For column j it is ``var(x_j) * sum((df / dx_j)**2)``, summed over the problems and over the
+    prepared rows `probes`. A constant factor is omitted, since only ratios are needed. A
+    categorical column gets one value for each of its one-hot indicators.
     """
     # A Gaussian with a full metric has multiplied its rows by the metric's root. By the chain rule,
     # ``slopes @ root.T`` then gives the slopes along the original columns.

@@ -25,13 +25,14 @@ from .._utils.arrays import Array
 # The rows' scores are gathered on this many knots. With 400 the Brier score is the same, and the
 # time doubles.
 _N_KNOTS = 50
-# The corrections are refined until they change by less than the tolerance. The Brier score is 3.6%
-# higher with no corrections, and 0.8% higher with one round.
+# The corrections to the scores are refined until they change by less than the tolerance. The Brier
+# score is 3.6% higher with no corrections, and 0.8% higher with one round.
 _MAX_ROUNDS, _SCORE_TOLERANCE = 20, 0.01
-# Where the solver's chance of an event reaches 1, no hazard is high enough. That chance is only an
-# estimate, so one row's hazard is raised by at most this factor more than another's. Without
-# the limit, the log loss of 60 rows with one event time is 23% higher. Under a limit of 3, high
-# risks are 0.1 from their observed survival where visits are far apart.
+# Where Breslow's probability of an event reaches 1, only an infinite hazard would match it. That
+# probability is only an estimate, so the factors that correct two rows' hazards may differ by at
+# most this ratio. Without the limit, the log loss of 60 rows with one event time is 23% higher.
+# With a limit of 3, high-risk rows' curves miss their observed survival by 0.1 where visits are far
+# apart.
 _MAX_FACTOR = 6.0
 # This limits Newton's method in `_log_steps`. With Breslow's steps, which are its start, the Brier
 # score is 16% higher.
@@ -65,7 +66,12 @@ class BaselineHazard:
     are_durations: bool  # This tells whether y gave its times as durations, and not as numbers.
 
     def survival(self, times: Array, scores: Array) -> Array:
-        """Return the curves, of shape (n_rows, n_times), for scores of shape (n_rows, 1)."""
+        """Return each row's probability of surviving beyond each time, as (n_rows, n_times).
+
+        It is ``exp(-H(t) * exp(s + correction(s)))``, for the risk `scores` s of shape (n_rows, 1).
+        H is the cumulative baseline hazard, and the correction undoes the bias of scores that were
+        fitted to tied times. A time within `margins` below an event time counts as that time.
+        """
         n_steps = (self.event_times - self.margins).searchsorted(times, "right")
         # Before the first event time, H is 0.
         logs = np.r_[-np.inf, self.log_cumulative][n_steps]
@@ -76,7 +82,10 @@ class BaselineHazard:
 def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> BaselineHazard:
     """Fit the baseline hazard, given the training rows' risk sets and their fitted risk scores.
 
-    `sets.deaths` is the weight of the events at each event time. `are_durations` is only stored.
+    Tied event times bias the fitted scores, so a correction to the scores is fitted first. For
+    speed, the rows are binned on a grid of scores, the knots. `sets.deaths` is the total weight of
+    the events at each event time. `are_durations`, which tells whether y gave its times as
+    durations and not as numbers, is only stored.
     """
     # The knots cover a range of at least 1, so that they differ even if the scores do not.
     knots = np.linspace(scores.min(), max(scores.max(), scores.min() + 1), _N_KNOTS)
@@ -91,10 +100,11 @@ def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> Baseline
 
 
 def _at_risk(sets: RiskSets, scores: Array, knots: Array) -> Array:
-    """Return the weight of the rows at risk, with shape (n_knots, n_event_times).
+    """Return the total weight of the rows at risk, binned by score, as (n_knots, n_event_times).
 
-    `knots` are evenly spaced scores. A row's weight is shared between the two on either side of its
-    score, in such shares that their mean of exp(knot) is the row's relative hazard, exp(score).
+    `knots` is an evenly spaced grid of scores. Each row's weight is split between the two knots on
+    either side of its score, so that the weighted mean of exp(knot) equals exp(score). The binning
+    therefore preserves every risk set's total hazard.
     """
     lower = np.minimum(knots.searchsorted(scores, "right") - 1, len(knots) - 2)
     # Taking the nearest knot instead would raise the Brier score by 4% where the scores span 140.
@@ -108,23 +118,24 @@ def _at_risk(sets: RiskSets, scores: Array, knots: Array) -> Array:
 
 
 def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
-    """Return the logarithm of the baseline hazard's step at each event time.
+    """Return the log of the cumulative baseline hazard's increment, step_k, at each event time.
 
-    `deaths[k]` is the weight of the events at the k-th time, and `at_risk[j, k]` that of the rows
-    of score `scores[j]` that are at risk then. Each step makes the expected events equal the real
-    ones:
+    `deaths[k]` is the total weight of the events at the k-th time. `at_risk[j, k]` is the total
+    weight of the rows that are then at risk and have the score `scores[j]`. Newton's method finds
+    the step at which the expected events equal the observed events:
 
         sum_j at_risk[j, k] * (1 - exp(-step_k * exp(scores[j]))) = deaths[k]
 
-    If the scores are all equal, these steps give Kaplan-Meier's curve.
+    If the scores are all equal, these steps give the Kaplan-Meier curve.
     """
     log_totals = _log_totals(at_risk, scores)
-    # So that nothing overflows, `risks` are the exp(score) divided by their risk set's total, and
-    # `steps` are multiplied by that total. Breslow's steps are then simply the deaths.
+    # To avoid overflow, `risks` is exp(score) divided by its total over the risk set, and `steps`
+    # is multiplied by that total. In these units Breslow's estimate of a step equals `deaths`.
     risks = np.exp(np.minimum(scores[:, None] - log_totals, _MAX_EXPONENT)) * (at_risk > 0)
     # If every row at risk has its event, the exact step would be infinite.
     deaths = np.minimum(deaths, (1 - _LEAST_SHARE) * at_risk.sum(axis=0))
-    # The expected events are concave in the step, so Newton's method climbs to it from Breslow's.
+    # The expected events are concave in the step, so Newton's method rises monotonically to the
+    # root from Breslow's estimate.
     steps, unsettled = deaths.copy(), np.arange(len(deaths))
     for _ in range(_MAX_NEWTON_STEPS):
         weights, relative = at_risk[:, unsettled], risks[:, unsettled]
@@ -141,7 +152,8 @@ def _log_steps(deaths: Array, at_risk: Array, scores: Array) -> Array:
 def _log_totals(at_risk: Array, scores: Array) -> Array:
     """Return ``log(sum_j at_risk[j, k] * exp(scores[j]))`` for each event time k.
 
-    That sum is the total relative hazard of the rows at risk. Breslow's step is the events over it.
+    `at_risk[j, k]` is the weight of the rows at risk that have the score `scores[j]`. So the sum is
+    the risk set's total relative hazard, the denominator of Breslow's estimator.
     """
     # Each sum is taken relative to its largest term's score, so that it cannot overflow or vanish.
     highest = np.where(at_risk > 0, scores[:, None], -np.inf).max(axis=0)
@@ -150,13 +162,16 @@ def _log_totals(at_risk: Array, scores: Array) -> Array:
 
 
 def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
-    """Return what to add to each of the scores in `knots`, to undo their shrinkage by tied times.
+    """Return what to add to each score in the grid `knots`, to undo the bias from tied times.
 
-    `deaths[k]` is the weight of the events at the k-th event time, and `at_risk[j, k]` that of the
-    rows of score `knots[j]` that are at risk then. The solver took a row's chance of an event at a
-    time to be its hazard h, and the curves take it to be 1 - exp(-h). Each score is raised until,
-    over all the times, the second chance gives its rows as many events as the first did. The
-    baseline hazard depends on the scores, so the two are refitted in turn.
+    `deaths[k]` is the total weight of the events at the k-th event time. `at_risk[j, k]` is the
+    total weight of the rows that are then at risk and have the score `knots[j]`.
+
+    The scores were fitted by Breslow's likelihood, in which a row with hazard h has its event with
+    probability h. The survival curves use 1 - exp(-h), which is smaller, most of all for high
+    scores. So each score is raised until the second formula gives as many expected events, summed
+    over all times, as the first gave. The baseline hazard depends on the scores, so the two are
+    refitted alternately. The corrections lie between 0 and ``log(_MAX_FACTOR)``.
     """
     solver_chances = _hazards(knots, np.log(deaths) - _log_totals(at_risk, knots))
     # `followed` is the chance of not having been censored before each event time. It is the share
@@ -186,6 +201,6 @@ def _corrections(deaths: Array, at_risk: Array, knots: Array) -> Array:
 def _hazards(scores: Array, log_steps: Array) -> Array:
     """Return ``exp(scores[j] + log_steps[k])``, the hazard of each score at each event time.
 
-    It is kept positive, so that it can divide, and small enough that exp(-hazard) is positive too.
+    The hazards are clipped, so that neither a hazard nor exp(-hazard) underflows to 0.
     """
     return np.exp(np.clip(scores[:, None] + log_steps, -_MAX_EXPONENT, np.log(_MAX_EXPONENT)))

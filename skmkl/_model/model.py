@@ -57,10 +57,10 @@ class Model(PlainState, Generic[L]):
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.
 
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
-        """Score the rows, and return what `finish` makes of the scores, such as probabilities.
+        """Return ``finish(scores)`` for the rows of X, such as their labels or probabilities.
 
-        `finish` gets shape (n_rows, n_problems). It is applied here, and not by the caller, so that
-        it runs on each chunk of Dask data.
+        The scores have shape (n_rows, n_problems). `finish` is applied here, and not by the caller,
+        so that it runs lazily on each chunk of Dask data.
         """
         compute = partial(self._finished_scores, finish)
         return on_rows(compute, X, lambda: finish(self.intercepts[None]), n_jobs)
@@ -90,11 +90,15 @@ class Model(PlainState, Generic[L]):
         return self.predictor.scores(kernel.prepare(X), resources) + self.intercepts
 
     def _finished_scores(self, finish: Callable, resources: Resources, X: Any) -> Array:
-        """Return the result of `scores` for rows in memory. Unlike a lambda, it can be pickled."""
+        """Return `finish` of the scores of in-memory rows. Unlike a lambda, this can be pickled."""
         return finish(self.raw_scores(resources, X))
 
     def _contributions(self, resources: Resources, X: Any) -> Array:
-        """Return the result of `contributions` for rows in memory, by scoring each view alone."""
+        """Return each view's part of in-memory rows' scores, as (n_rows, n_views, n_problems).
+
+        A view's part is the score from its kernels alone, without the intercept. If the model has
+        an imputer, the parts of absent views are predicted from the other views.
+        """
         if (imputed := self._imputed(resources, X)) is not None:
             return imputed[0]
         rows = self.views.kernel.prepare(X)
@@ -102,7 +106,11 @@ class Model(PlainState, Generic[L]):
         return np.stack([self.predictor.only(mask).scores(rows, resources) for mask in masks], 1)
 
     def _quantiles(self, levels: Array, resources: Resources, X: Any) -> Array:
-        """Return the result of `quantiles` for rows in memory. Absent views make them wider."""
+        """Return the quantiles at `levels` for in-memory rows, as (n_rows, n_levels, n_targets).
+
+        `link.noise`, a model of the held-out residuals, places them around each prediction. If
+        absent views' contributions were predicted, the variance of that error widens the quantiles.
+        """
         link = self.link
         assert isinstance(link, RegressionLink) and link.noise is not None
         imputed = self._imputed(resources, X)
@@ -120,9 +128,9 @@ class Model(PlainState, Generic[L]):
     def _imputed(self, resources: Resources, X: Any) -> tuple[Array, Array] | None:
         """Warn of rows that lack views, and predict those views' contributions if the model can.
 
-        The result is all the views' contributions, of shape (n_rows, n_views, n_problems), and the
-        variance of the error in their sum. It is None if nothing was predicted, and the caller then
-        scores the rows as usual.
+        Return the contributions of all the views, as (n_rows, n_views, n_problems), and the
+        variance of each score's prediction error, as (n_rows, n_problems). Return None if no view
+        is absent or the model has no imputer. The caller then scores the rows as usual.
         """
         views, imputer = self.views, self.imputer
         if not (imputer or views.are_mean_imputed):
@@ -148,7 +156,8 @@ def on_rows(
     """
     if is_distributed(X):
         return map_rows(partial(compute, Resources(n_jobs=1)), X, make_example())
-    # OpenBLAS starts no thread for one row, and setting the limit would take a tenth of its time.
+    # For one row, OpenBLAS starts no threads anyway, and limiting them would cost a tenth of the
+    # prediction's time.
     with single_threaded_blas() if n_rows(X) > 1 else nullcontext():
         return compute(Resources(n_jobs=n_jobs), X)
 
@@ -162,7 +171,10 @@ class RegressionLink:
     noise: QuantileModel | None  # It is None if the fit kept no held-out residuals.
 
     def predict(self, scores: Array) -> Array:
-        """Turn scores of shape (n_rows, n_targets) into predictions: a vector for one target."""
+        """Apply the loss's inverse link to scores of shape (n_rows, n_targets).
+
+        For a single target, the predictions are returned as a vector.
+        """
         values = REGRESSION_LOSSES[self.loss].inverse_link(scores)
         return values[:, 0] if values.shape[1] == 1 else values
 
@@ -182,10 +194,10 @@ class Multiclass(WithoutCaches):
 
     @classmethod
     def plan(cls, y: Array, weights: Array, n_classes: int, multi_class: str) -> "Multiclass":
-        """Return the problems of one-vs-one ("ovo") or one-vs-rest, for the classes with weight.
+        """Reduce a classification to binary problems: one-vs-one for "ovo", or else one-vs-rest.
 
-        `y` has each row's class, as a position, and `weights` its sample weight. Two classes always
-        make a single problem.
+        `y` has each row's class index, and `weights` its sample weight. A class with no weight is
+        in no problem. Two classes always make a single problem.
         """
         classes = np.unique(y[weights > 0]).tolist()
         if len(classes) < 2:
@@ -209,7 +221,7 @@ class Multiclass(WithoutCaches):
 
     @cached_property
     def live(self) -> Array:
-        """The classes that take part in some problem: all but those with no weight in the fit."""
+        """The indices of the classes that had weight in the fit, and so are in some problem."""
         return np.setdiff1d(self.sides, [-1])
 
     def named_pairs(self, classes: Array) -> list[tuple]:
@@ -232,10 +244,11 @@ class Multiclass(WithoutCaches):
         return np.where(y == positive, 1.0, np.where((y == negative) | (negative < 0), -1.0, 0.0))
 
     def margins(self, scores: Array, y: Array) -> Array:
-        """Return each row's least margin among the problems that its class, in `y`, takes part in.
+        """Return each row's smallest margin over the binary problems that involve its class.
 
-        A margin is the score, negated if the row's class is on the negative side. So a row whose
-        least margin is positive is classified rightly.
+        `scores` has shape (n_rows, n_problems), and `y` has the class indices. A margin is the
+        score, negated if the row's class is on the problem's negative side. So a row whose smallest
+        margin is positive is classified correctly.
         """
         if self.n_classes == 2:
             return np.where(y == 1, scores[:, 0], -scores[:, 0])
@@ -249,9 +262,11 @@ class Multiclass(WithoutCaches):
         return out
 
     def decision_function(self, scores: Array) -> Array:
-        """Turn the problems' scores into one for each class, or into a vector for two classes.
+        """Turn scores of shape (n_rows, n_problems) into decision values, as (n_rows, n_classes).
 
-        In one-vs-one, a class gets a vote from each problem that it wins, as in `SVC`.
+        With two classes the result is the one problem's score, as a vector. In one-vs-rest, a
+        class's value is its own problem's score. In one-vs-one it is the number of problems that
+        the class wins, plus a fraction that breaks ties by the summed scores, as in `SVC`.
         """
         if self.n_classes == 2:
             return scores[:, 0]
@@ -278,10 +293,11 @@ class Multiclass(WithoutCaches):
     def probabilities(self, scores: Array) -> Array:
         """Return the classes' probabilities, from the problems' scores, which must be log odds.
 
-        In one-vs-rest they are the scores' sigmoids. In one-vs-one, the score of the pair (k, l)
-        estimates ln(p_l / p_k), so 1 / p_k = 1 + the sum of exp(score) over the other classes l.
-        The problems may disagree, so the results are normalised, and then made to agree with
-        `predict`.
+        In one-vs-rest, p_k is the sigmoid of class k's score. In one-vs-one, let s_kl be the log
+        odds of class l against class k, which estimates ln(p_l / p_k). Then
+        ``p_k = 1 / (1 + sum_l exp(s_kl))``, over the other classes l. The problems are fitted
+        separately, so each row is then normalised to sum to 1. Last, it is adjusted if need be, so
+        that its most probable class is the one that `predict` returns.
         """
         if self.against_rest:
             logs = log_expit(scores)
@@ -293,10 +309,11 @@ class Multiclass(WithoutCaches):
         return _with_winners_first(out, self.predict(scores))
 
     def _totals(self, for_negative: Array, for_positive: Array) -> Array:
-        """Add up what the one-vs-one problems give to each class, with shape (n_rows, n_classes).
+        """Sum values of the one-vs-one problems by class, into shape (n_rows, n_classes).
 
-        Both arguments have shape (n_rows, n_problems). A problem gives its column of `for_negative`
-        to its negative class, and its column of `for_positive` to its positive class.
+        Both arguments have shape (n_rows, n_problems), and hold values such as votes or odds. Each
+        problem adds its column of `for_negative` to its negative class, and its column of
+        `for_positive` to its positive class.
         """
         out = np.zeros((len(for_negative), self.n_classes))
         for rows in chunks(len(out), 2**16 / len(self.pairs)):
@@ -313,9 +330,10 @@ class Multiclass(WithoutCaches):
 def _with_winners_first(probabilities: Array, winners: Array) -> Array:
     """Change the probabilities in place, as little as possible, to have `winners` as their argmax.
 
-    `probabilities` has shape (n_rows, n_classes), and `winners` has each row's predicted class.
-    Where the two disagree, the winner's probability and those above a common level are all set to
-    that level, which is their mean. So each row still adds up to 1.
+    This keeps `predict_proba` consistent with `predict`. `probabilities` has shape (n_rows,
+    n_classes), and `winners` has each row's predicted class. Where the winner is not the most
+    probable class, its probability is pooled with the largest ones, as in isotonic regression: all
+    are replaced by their mean, until no other exceeds that mean. Each row still sums to 1.
     """
     rows = np.flatnonzero(probabilities.argmax(axis=1) != winners)
     others, at_winner = probabilities[rows], (np.arange(len(rows)), winners[rows])
@@ -326,8 +344,7 @@ def _with_winners_first(probabilities: Array, winners: Array) -> Array:
     totals = of_winner + np.sort(others)[:, :0:-1].cumsum(axis=1)
     levels = (totals / np.arange(2, others.shape[1] + 1)).max(axis=1)
     probabilities[rows] = np.minimum(others, levels[:, None])
-    # The winner gets a few rounding errors more, or argmax would take the first of the tied
-    # classes.
+    # Raise the winner by a few units in the last place, so that argmax sees no tie.
     probabilities[rows, winners[rows]] = levels * (1 + 1e-15)
     return probabilities
 

@@ -82,9 +82,10 @@ class QuantileModel(WithoutCaches):
     residuals: Array
     atoms: Array  # It has a row's target if that is an atom, and otherwise NaN.
     limits: Array  # Its two rows have the least and the greatest value that each target can take.
-    # A held-out prediction is lower where the row's own target is higher. So among rows that the
-    # model treats alike, the predictions' ranks would sort the residuals. The ranks are blurred
-    # over this share of the mean residual, which gains 7% on a target that is mostly 0.
+    # A row's held-out prediction is lower when its own target is higher. So among rows with nearly
+    # equal predictions, ranking by prediction would also rank the residuals. To prevent that, the
+    # ranks are smoothed with a bandwidth of this fraction of the mean absolute residual, which
+    # gains 7% on a target that is mostly 0.
     rank_blur: float = 0.2
     finds_jumps: bool = True  # It is False in old models, whose `_Scale` has no tree.
 
@@ -92,7 +93,12 @@ class QuantileModel(WithoutCaches):
     def of(
         cls, kernel: Joined, kernel_weights: Array, rows: PreparedRows, held_out: Residuals
     ) -> "QuantileModel":
-        """Return the model of the `held_out` rows, which `kernel` has prepared as `rows`."""
+        """Build the quantile model from the `held_out` rows' predictions and targets.
+
+        `rows` are the same rows, as `kernel` has prepared them. This finds each target's atoms
+        (values that many rows share, such as 0), and the limits to which its quantiles are clipped.
+        The noise itself is fitted later, at first use.
+        """
         _, weights, groups, predictions, targets, ends = held_out
         atoms = np.column_stack([_find_atoms(column, weights, groups) for column in targets.T])
         # The quantiles of a target that was never negative stay at or above 0. They also stay
@@ -107,8 +113,9 @@ class QuantileModel(WithoutCaches):
     ) -> Array:
         """Return the quantiles of new rows at some `levels`, as (n_rows, n_levels, n_targets).
 
-        `predictions` are the model's, and `variances` are what absent views add to their errors.
-        Both have shape (n_rows, n_targets).
+        `predictions` are the regression's point predictions. `variances` are the extra error
+        variances that come from predicting absent views, and are 0 if none is absent. Both have
+        shape (n_rows, n_targets). The quantiles are clipped to each target's range, `self.limits`.
         """
         out = np.empty((len(rows), len(levels), predictions.shape[1]))
         for chunk in chunks(len(rows), 1024):
@@ -121,16 +128,17 @@ class QuantileModel(WithoutCaches):
 
     @cached_property
     def _noises(self) -> list["_Noise"]:
-        """Each target's fitted distribution. They share one factorisation of the rows' Gram."""
+        """Each target's fitted noise distribution. All share one eigendecomposition of the Gram."""
         gram = combined(self.kernel, self.rows, self.rows, self.kernel_weights)
         shared = gram, Ridge(gram, self.weights, self.groups), self._columns(self.rows)
         return [_Noise(self, target, *shared) for target in range(self.residuals.shape[1])]
 
     def _columns(self, rows: PreparedRows) -> Array:
-        """Return the numbers on which the tree of `_Scale` may split, one row of them for each row.
+        """Return the features for the tree that finds jumps in the noise, as (n_rows, n_features).
 
-        They are the coded columns of the "table" kernels that have weight. Other kernels give none,
-        and with no columns there is no tree.
+        They are the numerically coded columns of the "table" kernels that have weight. Other
+        kernels give none, nor do old saved models (`finds_jumps` is False). With no features, no
+        tree is fitted.
         """
         used = np.unique(self.kernel.owner_[self.finds_jumps & (self.kernel_weights != 0)])
         tables = [table_features(self.kernel.parts_[k].kernel, rows.part(k)) for k in used]
@@ -138,10 +146,11 @@ class QuantileModel(WithoutCaches):
 
 
 def _find_atoms(targets: Array, weights: Array, groups: Array) -> Array:
-    """Return one target's values, with NaN in place of those that are not atoms.
+    """Return a copy of the vector `targets` in which every value but the atoms is NaN.
 
-    An atom is a value that many rows share, such as the 0 of a cost. It needs a least share of the
-    sample `weights`, and must occur in several `groups`, since a group's rows may be repeats.
+    An atom is a point mass: a value that many rows share, such as a cost of 0. It must hold more
+    than a minimum fraction of the sample `weights`, which is lower for the smallest and the largest
+    value. It must also occur in several `groups`, since the rows of one group may be repeats.
     """
     codes = np.unique(targets, return_inverse=True)[1]
     # This counts the groups in which each distinct value occurs.
@@ -163,15 +172,18 @@ class _Scale:
     """
 
     def __init__(self, regression: Ridge, columns: Array, groups: Array, residuals: Array) -> None:
-        """Fit the scale to one target's `residuals`.
+        """Fit the noise scale as ``sqrt(abs(residuals)) ~ step * smooth``, for one target.
 
-        `regression` is set up on the same rows' Gram and weights, and `columns` has the values that
-        the tree may split on. `groups` has the rows' codes, and each group counts as one
-        independent row.
+        `step` is a small regression tree on the features `columns`, which captures jumps in the
+        noise. It is 1 if no split is significant, where each of the `groups` counts as one
+        independent observation. `smooth` is then fitted to the roots divided by `step`, using
+        `regression`, a kernel ridge regression on the same rows. It has a floor, so that no
+        interval collapses. `self.held_out` gets each row's scale, ``(step * smooth)**2``, with the
+        leave-one-out value of `smooth`.
         """
         from sklearn.tree import DecisionTreeRegressor  # It is slow to import.
 
-        # The root of a residual's size has a light tail, so least squares suits it.
+        # The square root of an absolute residual has a light tail, so least squares suits it.
         roots, weights = np.sqrt(np.abs(residuals) + _TINY), regression.weights
         self.tree = None
         if columns.size and len(roots) >= 2 * _LEAST_LEAF_ROWS:
@@ -192,16 +204,17 @@ class _Scale:
         self.held_out = (steps * np.maximum(rest - self.smooth.residuals, self.floor)[:, 0]) ** 2
 
     def predict(self, kernel_values: Array, columns: Array) -> Array:
-        """Return the scale of new rows' noise.
+        """Return the noise scale of new rows, ``(step * smooth)**2``.
 
-        `kernel_values` has their kernel with the fitted rows, and `columns` their values for the
-        tree.
+        `step` is a tree's prediction from the features `columns`. `smooth` is a ridge regression's
+        prediction, raised to at least `self.floor`. `kernel_values` is the kernel between the new
+        rows and the rows on which that regression was fitted.
         """
         smooth = np.maximum(_predict(self.smooth, kernel_values), self.floor)
         return (self._steps(columns) * smooth) ** 2
 
     def _steps(self, columns: Array) -> Array | float:
-        """Return the tree's factor of the scale's root for each row, or 1 if it found no jump."""
+        """Return the piecewise-constant factor in sqrt(noise scale), or 1 if there is no tree."""
         return 1.0 if self.tree is None else self.tree.predict(columns)
 
 
@@ -217,10 +230,15 @@ class _Noise:
     def __init__(
         self, model: QuantileModel, target: int, gram: Array, regression: Ridge, columns: Array
     ) -> None:
-        """Fit the distribution of the column `target` to the held-out rows that `model` stores.
+        """Fit the predictive distribution of one `target` to the held-out rows that `model` stores.
 
-        `gram` is those rows' Gram, `regression` a ridge regression that is set up on it, and
-        `columns` their values for the tree of `_Scale`.
+        A quantile is ``centre + scale * q``. This fits the noise scale, a correction to the centres
+        if that scale has jumps, and the distribution of the standardised residuals, from which q
+        comes. Last, it finds the interval of quantiles to snap to each atom, which is a value that
+        many targets share, such as 0.
+
+        `gram` is the held-out rows' Gram, and `regression` is a kernel ridge regression on it.
+        `columns` has their features for the tree that finds jumps in the scale.
         """
         weights, groups = model.weights, model.groups
         predictions, residuals = model.predictions[:, target], model.residuals[:, target]
@@ -228,11 +246,12 @@ class _Noise:
         # The sum of a prediction and its residual may miss an atom by a rounding error.
         targets = np.where(np.isnan(atoms), predictions + residuals, atoms)
 
-        # The model weighs all rows alike, so its error on quiet rows comes mostly from the noisy
-        # ones. Where the noise jumps, a regression that weighs each row by its precision moves the
-        # centres, which gains 3% to 6%. A centre is ``trust * prediction + shift``. With a trust of
-        # 0 the shift fits the targets afresh. With 1 it fits only the residuals, as it must if the
-        # model has seen many more rows. The lower leave-one-out error decides between them.
+        # The main fit ignores the noise level, so its error on low-noise rows comes mostly from the
+        # noisy rows. If the tree finds a jump in the noise, a ridge regression with
+        # inverse-variance weights corrects the centres, which gains 3% to 6%. A centre is
+        # ``trust * prediction + shift``, where `shift` is that regression. With trust = 0 it fits
+        # the targets themselves. With trust = 1 it fits only the residuals, which is better if the
+        # main fit saw many more rows. The option with the lower leave-one-out error is used.
         self.scale = _Scale(regression, columns, groups, residuals)
         self.trust, self.shift = 1.0, None
         if self.scale.tree is not None:
@@ -256,9 +275,10 @@ class _Noise:
         self.ratios = ratios[order]
         self.levels = _levels_by_rank(self.ratios, ranks[order], weights[order], groups[order])
 
-        # The quantiles from `starts` to `ends` are moved onto each atom. Pool the held-out rows'
-        # predicted distributions: an atom's interval lies at the same levels of that pool as the
-        # atom does among the real targets. So it is predicted as often as it occurs.
+        # Quantiles between ``starts[a]`` and ``ends[a]`` will be snapped to atom a. To find these,
+        # pool the predictive distributions of all the held-out rows. If the atom spans the levels u
+        # to v of the observed targets' distribution function, its interval runs from the pool's
+        # u-quantile to its v-quantile. So each atom is predicted as often as it occurs.
         shares, is_atom = weights / weights.sum(), ~np.isnan(atoms)
         self.atoms, atom_shares = distribution(atoms[is_atom], shares[is_atom])
         below = shares @ (targets[:, None] < self.atoms)
@@ -274,8 +294,14 @@ class _Noise:
     ) -> Array:
         """Return the quantiles of new rows at some `levels`, with shape (n_rows, n_levels).
 
-        `values` has their kernel with the held-out rows, and `columns` their values for the tree.
-        `predictions` are the model's, and `variances` are what absent views add to their errors.
+        A quantile is ``centre + scale * q``, where q is a quantile of the standardised residuals.
+        It is then snapped to any nearby atom, which is a value that many targets share, such as 0.
+        The centre is the point prediction in `predictions`, corrected by the regression
+        `self.shift` if there is one. The scale is widened by `variances`, the error variances from
+        absent views.
+
+        `values` is the kernel between the new rows and the held-out rows. `columns` has the new
+        rows' features for the tree that finds jumps in the scale.
         """
         centres = self.trust * predictions + (_predict(self.shift, values) if self.shift else 0)
         # The noise has the variance ``scale**2 * mean_square``, to which `variances` are added.
@@ -289,10 +315,13 @@ class _Noise:
         return np.minimum(np.maximum(quantiles, lowest), highest)
 
     def _standardised(self, predictions: Array, levels: Array) -> Array:
-        """Return quantiles of residual / scale among rows like these, as (n_predictions, n_levels).
+        """Return quantiles of residual / scale given the prediction, as (n_predictions, n_levels).
 
-        They are computed at each of `_RANKS`, and interpolated to each prediction's rank among the
-        held-out ones. So a higher level never gets a lower quantile.
+        The residuals' distribution may differ between low and high predictions. So `self.levels`
+        holds a distribution function, evaluated at the sorted standardised residuals `self.ratios`,
+        for each rank of the prediction in the grid `_RANKS`. Each function is inverted at `levels`,
+        and the results are interpolated at each new prediction's rank among the held-out
+        predictions. In this order of steps, the quantiles cannot cross.
         """
         by_rank = np.array([np.interp(levels, known, self.ratios) for known in self.levels])
         ranks = np.interp(predictions, *self.rank_curve)
@@ -300,11 +329,13 @@ class _Noise:
 
 
 def _levels_by_rank(ratios: Array, ranks: Array, weights: Array, groups: Array) -> Array:
-    """Return the distribution function of the standardised residuals, near each of `_RANKS`.
+    """Estimate the standardised residuals' distribution function, given the prediction's rank.
 
-    `ratios` are those residuals in increasing order. `ranks` place the same rows' predictions from
-    0 to 1, and `weights` and `groups` are theirs too. Entry (r, i) of the result estimates the
-    chance that a new residual is below ``ratios[i]``, if its prediction has the rank ``_RANKS[r]``.
+    `ratios` are the standardised residuals, in increasing order. `ranks` has the rank of each row's
+    prediction, scaled from 0 to 1. `weights` and `groups` are the same rows' sample weights and
+    group codes. Entry (r, i) of the result estimates the probability that a new standardised
+    residual is below ``ratios[i]``, if its prediction has the rank ``_RANKS[r]``. It is an
+    empirical distribution function, with Gaussian weights on the distance from that rank.
     """
     # The rows of a group are alike, so `design_effect` rows are worth one independent row. It is
     # the variance of a sum over whole groups, relative to what independent rows would give.
@@ -323,5 +354,5 @@ def _levels_by_rank(ratios: Array, ranks: Array, weights: Array, groups: Array) 
 
 
 def _predict(fitted: RidgeFit, kernel_values: Array) -> Array:
-    """Return a one-target regression's predictions, from new rows' kernel with its own rows."""
+    """Return a one-target ridge regression's predictions, from K(new rows, its training rows)."""
     return (kernel_values @ fitted.coef + fitted.offset)[:, 0]

@@ -35,15 +35,16 @@ class Views:
 
     @property
     def kernel_names(self) -> list[str]:
-        """Each kernel's name in `kernel_names_`: its view's, with an index if that has several."""
+        """Each kernel's name: its view's name, indexed as in "a[0]" if the view has several."""
         return member_names(self.view_names, np.bincount(self.view_of))
 
     @property
     def are_mean_imputed(self) -> bool:
-        """Whether a row that lacks a view is put at that view's mean in feature space.
+        """Whether a row that lacks a view is placed at that view's mean in feature space.
 
-        With missing="ignore_view" that is so of every view, so only the first is looked at. With
-        "predict_view" the views may differ, and callers check for the model's imputer instead.
+        With missing="ignore_view" this holds for every view, so checking the first is enough. With
+        missing="predict_view" it may hold for only some views, and the answer is unreliable.
+        Callers detect that setting from `Model.imputer`.
         """
         kernel = self.kernel
         return isinstance(kernel, Joined) and isinstance(kernel.parts_[0].kernel, MeanImputed)
@@ -57,16 +58,19 @@ class Views:
         return mask
 
     def shares(self, values: Array) -> dict[str, float]:
-        """Divide one value for each view by their sum, and return the shares by the views' names.
+        """Return ``values / values.sum()`` as a dict by view name, given one value for each view.
 
-        They are all 0 if the sum is not positive.
+        The shares are all 0 if the sum is not positive.
         """
         shares = values / values.sum() if values.sum() > 0 else np.zeros(len(values))
         return dict(zip(self.view_names, shares.tolist(), strict=True))
 
 
 def member_names(view_names: list[str], sizes: list[int] | Array) -> list[str]:
-    """Name the kernels of views of these sizes: "a" for a view's only one, or "a[0]", "a[1]"."""
+    """Return a name for each kernel, given the views' names and their numbers of kernels.
+
+    The only kernel of a view "a" is named "a". Several are named "a[0]", "a[1]" and so on.
+    """
     return [
         name if size == 1 else f"{name}[{member}]"
         for name, size in zip(view_names, sizes, strict=True)
@@ -94,10 +98,11 @@ def kernel_labels(views: Views, schema: Schema) -> list[str]:
 
 
 def _details(kernel: Kernel, columns: list[str] | None) -> list[str]:
-    """Return a text for each kernel in a bank, which sets it apart from the bank's others.
+    """Return a short description of each member of the bank `kernel`, such as its width.
 
-    `columns` names the columns that the bank reads. It is None if those are unknown, as they are
-    after a transformer that makes new ones.
+    For a `PerFeature` bank, the description starts with the name of the member's column. `columns`
+    has the names of the bank's input columns, or is None if they are unknown, as they are after a
+    transformer that makes new columns.
     """
     if isinstance(kernel, Wrapper):
         return _details(kernel.kernel_, columns if kernel.keeps_columns else None)
@@ -142,21 +147,27 @@ class LearnedKernel(WithoutCaches):
         return f"LearnedKernel({np.count_nonzero(self._weights)} of {len(self._weights)} kernels)"
 
     def _is_one_row(self, X: Any) -> bool:
-        """Tell whether X is a single row. For a model of objects, a flat list is many rows."""
+        """Tell whether X is a flat vector that stands for one row.
+
+        If the model was fitted on a list of objects, such as strings, a flat list is many rows.
+        """
         takes_vectors = not isinstance(self._schema, ListSchema)
         return takes_vectors and not is_frame(X) and is_list_like(X) and np.ndim(X) == 1
 
     @cached_property
     def _recent(self) -> dict[bytes, Any]:
-        """Single rows that were prepared, by their bytes.
+        """A cache of prepared single rows, keyed by the bytes of their values.
 
-        `KernelPCA` and its like call a kernel on every pair of rows in turn, so each row comes many
-        times.
+        Estimators such as `KernelPCA` call a kernel on one pair of rows at a time, so each row
+        would otherwise be prepared many times.
         """
         return {}
 
     def _prepared(self, X: Any) -> Any:
-        """Return `_prepare` of X, from the cache `_recent` if X is one vector of floats."""
+        """Check and prepare the rows X for the kernels, with a cache if X is one vector of floats.
+
+        The cache serves callers that evaluate the kernel on one pair of rows at a time.
+        """
         if not (isinstance(X, np.ndarray) and X.dtype.kind == "f" and self._is_one_row(X)):
             return self._prepare(X)
         key = X.astype(np.float64).tobytes()
@@ -171,7 +182,8 @@ class LearnedKernel(WithoutCaches):
         """Check a user's rows, or one row or string, and prepare them for the bank."""
         X = [as_list(X)] if self._is_one_row(X) else [X] if isinstance(X, str) else X
         schema = self._schema
-        # Only a model that refuses absent views can be advised to accept them.
+        # An error about missing values suggests changing the `missing` parameter only if the model
+        # has views and does not already accept absent ones.
         refuses = (
             isinstance(schema, TableSchema) and schema.views and not schema.views_may_be_absent
         )

@@ -31,15 +31,15 @@ class Fold(NamedTuple):
 
 
 def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: int) -> list[Fold]:
-    """Return folds that are held out in turn, and join the training rows only after their turn.
+    """Return forward-chaining folds: a fold's rows are used for training only after it is tested.
 
-    In ordinary cross-validation each of two folds trains the model that scores the other, so their
-    errors are dependent, and a test that adds them up finds effects that are not there.
+    In ordinary cross-validation, any two folds each help to train the model that scores the other.
+    Their errors are then dependent, and a test that pools them gives too many false positives.
 
-    `cv` is a number of folds, a splitter or its splits. `strata` has a code from 0 for each row,
-    such as its class, and the folds are balanced by it. `groups` are such codes too, and a group
-    stays in one fold. A fold with one held-out row, or with one value of y to train on, is left
-    out.
+    `cv` is a number of folds, a splitter, or an iterable of splits. `strata` and `groups` have an
+    integer code from 0 for each row. If `cv` is a number, the folds are stratified by `strata`,
+    such as the class, and each group stays in one fold. A fold is dropped if it has fewer than two
+    held-out rows, or if y is constant on its training rows.
     """
     units = np.arange(len(y)) if groups is None else groups
     if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
@@ -54,12 +54,13 @@ def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: 
 
 
 def _deal_folds(n_parts: int, strata: Array, units: Array, seed: int) -> list[Fold]:
-    """Deal the rows at random into `n_parts` parts, and return a fold for each but the first two.
+    """Split the rows at random into `n_parts` parts, and return a fold for each but the first two.
 
-    A fold holds its part out, and trains on all the earlier parts. `units` and `strata` have a code
-    for each row. A unit, which is a group or else one row, stays whole, and belongs to the rarest
-    stratum among its rows. Each stratum is dealt evenly. The first part gets a unit of every
-    stratum, however rare, which scikit-learn's splitters do not promise.
+    A fold holds its part out, and trains on all the earlier parts. `units` has each row's group
+    code, or its index if there are no groups, and a unit is never split. `strata` has each row's
+    stratum, such as its class. A unit is assigned to the rarest stratum among its rows, and each
+    stratum's units are spread evenly over the parts. The first part gets a unit of every stratum,
+    however rare, which scikit-learn's splitters do not guarantee.
     """
     # This numbers each row's stratum by its size, from 0 for the rarest.
     commonness = np.bincount(strata).argsort(kind="stable").argsort()[strata]
@@ -78,9 +79,9 @@ def _deal_folds(n_parts: int, strata: Array, units: Array, seed: int) -> list[Fo
 def _without_later_rows(splits: list[tuple[Array, Array]], units: Array) -> list[Fold]:
     """Return a splitter's folds, without the training rows that a later fold holds out.
 
-    No two folds then train each other's models, which would make their errors dependent. `splits`
-    has the (train, test) pairs in order, and `units` each row's group, or its position if there are
-    none.
+    Otherwise two folds could each train the model that scores the other, and their errors would be
+    dependent. `splits` has the (train, test) pairs in order. `units` has each row's group code, or
+    its index if there are no groups.
     """
     rows = np.arange(len(units))
     is_later = np.zeros(len(units), dtype=bool)
@@ -108,7 +109,10 @@ class Gain(NamedTuple):
     p: float  # This is the one-sided p-value of a gain above 0.
 
     def interval(self, origin: float = 0.0) -> tuple[float, float]:
-        """Return the gain's interval. With the score of chance as `origin`, it is the score's."""
+        """Return the gain's confidence interval, shifted by `origin`.
+
+        Passing the chance level, such as 0.5 for the AUC, gives an interval for the score itself.
+        """
         return origin + self.low, origin + self.high
 
 
@@ -128,12 +132,17 @@ class Concordance:
     def __init__(
         self, targets: Array | Outcomes, units: Array, folds: Array, confidence: float
     ) -> None:
-        """Count the pairs that the targets order, once for all the models that are to be tested.
+        """Precompute what depends only on the targets, for use with any model's scores.
 
         `targets` are survival outcomes, or have a column for each class (booleans) or numeric
-        target. The scores that the methods take have the same columns. `units` numbers each row's
-        group, or the row itself if there are no groups. `folds` numbers its fold, and a row whose
-        fold is -1 is not ranked. `confidence` is the level of the intervals, such as 0.95.
+        target. `units` has each row's group code, or its index if there are no groups: a unit is
+        one independent observation. `folds` has each row's fold, or -1 to ignore the row. Only
+        pairs of rows in the same fold are compared. `confidence` is the intervals' level, such as
+        0.95.
+
+        A row's *wins* are its concordant pairs minus its discordant pairs, and `best_wins` are
+        those of a perfect ranking. The concordance is the total of the wins, scaled to be 1 at
+        best.
         """
         self.units = units
         self.confidence = confidence
@@ -150,19 +159,21 @@ class Concordance:
         self.is_scored = best > 0
         # With these weights of the columns, a perfect ranking has a concordance of 1.
         self.weights = self.is_scored / np.where(self.is_scored, best * self.is_scored.sum(), 1)
-        # This is each unit's share of all the pairs. A pair has two rows, so the shares add up to
-        # 2.
+        # This is each unit's share of all the pairs. A pair counts for both rows, so the sum is 2.
         self.shares = self._by_unit(pairs.best_wins for pairs in self.pairs)
         # These are the degrees of freedom of Student's t: one less than the units that are in any
         # pair.
         self.freedom = max(np.count_nonzero(self.shares) - 1, 1)
 
     def gain(self, scores: Array, baseline: Array | None = None) -> Gain:
-        """Return how much better `scores` rank the targets than a `baseline` does, or than chance.
+        """Return how much better `scores` rank the targets than `baseline` does, or than chance.
 
-        Both have shape (n_rows, n_columns), and the result is in the units of `metric`. The
-        concordance is a sum over pairs, so its variance is estimated from how much of it each
-        independent unit has a hand in, as in DeLong's test for the AUC.
+        Both have shape (n_rows, n_columns). The result has the difference in `self.metric` (such as
+        the AUC), its confidence interval, and a one-sided p-value from Student's t.
+
+        The statistic is a sum over pairs of rows. As in DeLong's test, its variance is estimated
+        from the influence of each independent unit (a group, or else a row), which is the sum over
+        the pairs that involve the unit.
         """
         # This converts to the metric. For example, a concordance c is an AUC of (1 + c) / 2.
         scale = 1 - self.chance
@@ -173,15 +184,17 @@ class Concordance:
             influences -= self._influences(baseline)
         # Each pair has been counted for both of its rows.
         value = influences.sum() / 2
-        # If all the units were ranked equally well, each would have ``value * shares``.
+        # `shares` is each unit's share of the pairs, so its expected influence is
+        # ``value * shares``.
         observed = np.sum((influences - value * self.shares) ** 2)
-        # The observed variance can vanish by luck, as for a perfect score. So one more unit is
-        # added, as if it were ranked by chance.
+        # The observed variance can be 0 by luck, as for a perfect ranking. So add the term of one
+        # more unit, of the largest share, as if it were ranked at random.
         variance = observed + self.shares.max() ** 2
         margin = np.sqrt(variance) * stdtrit(self.freedom, (1 + self.confidence) / 2)
         if baseline is None:
-            # For the p-value, shuffling gives the variance of chance even where few rows differ.
-            # The concordance is about twice the rank statistic, so it has 4 times the variance.
+            # Against chance, the p-value uses the larger of the observed variance and the
+            # permutation variance, which is reliable even if few rows differ. The concordance is
+            # about twice the rank statistic, so it has 4 times that statistic's variance.
             variance = max(observed, 4 * self._rank_statistic(scores)[1])
         # A concordance lies between -1 and 1, and so a difference of two lies between -2 and 2.
         limit = 1 if baseline is None else 2
@@ -191,17 +204,19 @@ class Concordance:
     def partial_p(self, scores: Array, given: Array) -> float:
         """Return the one-sided p-value of the scores' partial rank correlation with the targets.
 
-        It asks whether `scores` go with the targets beyond what the `given` scores explain. Both
-        have shape (n_rows, n_columns).
+        The test asks whether `scores` are positively associated with the targets, after adjusting
+        both for the `given` scores. Both arguments have shape (n_rows, n_columns).
         """
         return self._p_value(*self._rank_statistic(scores, given))
 
     def _rank_statistic(self, scores: Array, given: Array | None = None) -> tuple[float, float]:
-        """Return a statistic of how the scores go with the targets, and its variance by chance.
+        """Return a rank covariance between the scores and the targets, and its null variance.
 
-        It is the weighted sum of the targets' centred ranks times the scores', within each fold.
-        The variance is that under a random shuffle of the scores. If other scores are `given`,
-        their ranks are first regressed out of both.
+        The statistic is the sum over folds of ``sum(w * rank(targets) * rank(scores)) / n**2``. The
+        ranks are centred within the fold, n is its number of rows, and w is the weight of each
+        target column. The variance is that under a random permutation of the scores, allowing for
+        groups. If other scores are `given`, their ranks are first regressed out of both sets of
+        ranks, which gives a partial covariance.
         """
         value = variance = 0.0
         for rows, pairs in zip(self.rows, self.pairs, strict=True):
@@ -218,51 +233,54 @@ class Concordance:
         return value, variance
 
     def _influences(self, scores: Array) -> Array:
-        """Return for each unit the part of the scores' concordance that comes from its rows' pairs.
+        """Return each unit's influence: the part of the concordance from its rows' pairs.
 
-        A unit is a group, or else one row. A pair counts for both of its rows, so these add up to
-        twice the concordance.
+        The concordance is the scaled count of pairs that `scores` order correctly minus those
+        ordered wrongly. A unit is a group, or else one row. Each pair counts for both of its rows,
+        so the influences sum to twice the concordance.
         """
         folds = zip(self.rows, self.pairs, strict=True)
         return self._by_unit(pairs.wins(scores[rows]) for rows, pairs in folds)
 
     def _by_unit(self, wins: Iterable[Array]) -> Array:
-        """Return the part of the concordance that each unit (a group, or a row) has a hand in.
+        """Sum the rows' `wins` by unit (a group, or else a row), on the scale of the concordance.
 
-        `wins` has an array of shape (the fold's rows, n_columns) for each fold. A row's wins are
-        its pairs that are ordered rightly, less those that are ordered wrongly.
+        `wins` has an array of shape (the fold's n_rows, n_columns) for each fold. A row's wins are
+        its concordant pairs minus its discordant pairs. The columns are combined with
+        `self.weights`, and divided by the fold's size. The result sums to twice the concordance.
         """
         by_row = np.zeros(len(self.units))
         for rows, of_fold in zip(self.rows, wins, strict=True):
             by_row[rows] = of_fold @ self.weights / len(rows)
-        # `by_row` adds up to the concordance, so it gives a row half of each of its pairs. A unit
-        # has a hand in the whole pair.
+        # `by_row` sums to the concordance, so it credits a row with half of each of its pairs.
+        # Doubling it credits each pair in full to both rows.
         return 2 * np.bincount(self.units, by_row)
 
     def _p_value(self, value: float, variance: float) -> float:
-        """Return the one-sided p-value of a statistic whose mean is 0 by chance, from Student's t.
+        """Return the one-sided p-value of ``value / sqrt(variance)`` under Student's t.
 
-        A variance that is only rounding, as for constant scores, is no evidence and gives 1.
+        If the variance is 0 up to rounding, as for constant scores, the p-value is 1.
         """
         return float(stdtr(self.freedom, -value / np.sqrt(variance))) if variance > 1e-24 else 1.0
 
 
 def _residuals(values: Array, known: Array) -> Array:
-    """Return each column of `values`, less its regression on the same column of `known`.
+    """Return the residuals of each column of `values`, regressed on the same column of `known`.
 
-    Both must be centred. `known` has ranks, so its sum of squares is below 1 only if it is all 0.
+    Both must be centred. `known` holds integer ranks, so a column's sum of squares is 0 or at least
+    1. The floor of 1 therefore only prevents a division by 0.
     """
     return values - known * (values * known).sum(axis=0) / np.maximum((known**2).sum(axis=0), 1)
 
 
 def _shuffled_variance(targets: Array, ranks: Array, units: Array) -> float:
-    """Return the variance of ``sum(targets * ranks)`` if the two were unrelated.
+    """Return the variance of ``sum(targets * ranks)`` under the null hypothesis of independence.
 
-    Both are centred, of shape (n_rows, n_columns), and `units` has each row's group. The rows of a
-    group may be alike, so they cannot be shuffled one by one. The sum has two parts. Between the
-    groups it pairs their total targets with their mean ranks, and its variance is that of shuffling
-    those means. The rest is a sum of independent terms, one within each group, and each adds its
-    square.
+    Both arrays are centred, with shape (n_rows, n_columns), and `units` has each row's group. Rows
+    in a group may be correlated, so only whole groups can be permuted. The statistic is split into
+    two parts. The between-group part is the sum over groups of (total target) * (mean rank), and
+    its variance is that under a permutation of the mean ranks. The within-group part is a sum of
+    independent terms, one for each group, and its variance is estimated by their sum of squares.
     """
     _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
     totals = np.column_stack([np.bincount(units, column) for column in targets.T])
@@ -286,10 +304,11 @@ class _RankPairs:
         self.best_wins = self.wins(self.ranks)
 
     def wins(self, scores: Array) -> Array:
-        """Return how well the scores order each row against the others: positive if mostly rightly.
+        """Return each row's weighted balance of concordant pairs minus discordant pairs.
 
-        For the row i, that is the mean over j of ``(r[i] - r[j]) * sign(f[i] - f[j])``. Here r are
-        the targets' ranks and f the scores, both of shape (n_rows, n_columns).
+        For row i, it is the mean over j of ``(r[i] - r[j]) * sign(f[i] - f[j])``, where r are the
+        targets' centred ranks and f the `scores`. Both, and the result, have shape (n_rows,
+        n_columns).
         """
         return (self.ranks * _ranks(scores) - _signed_sums(self.ranks, scores)) / len(scores)
 
@@ -304,7 +323,8 @@ def _signed_sums(values: Array, scores: Array) -> Array:
     for column in range(values.shape[1]):
         levels = np.unique(scores[:, column], return_inverse=True)[1]
         totals = np.bincount(levels, values[:, column])
-        # Below a distinct score lies cumsum - totals, and above it lies sum - cumsum.
+        # For each distinct score, the total below it is cumsum - totals, and the total above it is
+        # sum - cumsum.
         sums[:, column] = (2 * totals.cumsum() - totals - totals.sum())[levels]
     return sums
 
@@ -330,16 +350,19 @@ class Pairs:
         self.keys = 2 * np.unique(outcomes.times, return_inverse=True)[1] + ~outcomes.events
         rows = np.bincount(self.keys, self.weights)
         events = np.bincount(self.keys, self.event_weights)
-        # These weigh each row's pairs: those in which it is the earlier row, and the later one.
+        # These are the total weights of each row's comparable pairs: those in which it has the
+        # earlier event, and those in which it outlives the other row.
         self.as_earlier = self.event_weights * np.r_[rows[:0:-1].cumsum()[::-1], 0][self.keys]
         as_later = self.weights * (events.cumsum() - events)[self.keys]
         self.ranks = (self.as_earlier - as_later)[:, None]
         self.best_wins = (self.as_earlier + as_later)[:, None]
 
     def concordance(self, scores: Array) -> float:
-        """Return Harrell's C: the share of the pairs whose earlier row has the higher risk score.
+        """Return Harrell's C: the weighted share of comparable pairs that `scores` order correctly.
 
-        `scores` is a vector. A pair of equal scores counts as half.
+        A pair is comparable if one row is known to have had its event first. It is ordered
+        correctly if that row has the higher risk score, and equal scores count as half. `scores` is
+        a vector.
         """
         if not self.as_earlier.any():
             raise ValueError(
@@ -350,10 +373,10 @@ class Pairs:
         return float(0.5 + wins / self.as_earlier.sum() / 2)
 
     def wins(self, scores: Array) -> Array:
-        """Return the weight of each row's rightly ordered pairs, less that of its wrong ones.
+        """Return the weight of each row's concordant pairs, minus that of its discordant pairs.
 
-        A pair is ordered rightly if its earlier row has the higher risk score. `scores` and the
-        result have shape (n_rows, 1).
+        A pair counts only if one row is known to have had its event first, and is concordant if
+        that row has the higher risk score. `scores` and the result have shape (n_rows, 1).
         """
         risks = scores[:, 0]
         as_earlier = _sums_over_later(self.keys, risks, self.weights)
@@ -365,9 +388,10 @@ class Pairs:
 def _sums_over_later(keys: Array, scores: Array, weights: Array) -> Array:
     """Return for each i the sum of ``weights[j] * sign(scores[i] - scores[j])`` over later rows j.
 
-    A row is later if its key, a non-negative integer, is larger. Two different keys agree in some
-    leading bits, and then the later one has a 1 where the other has a 0. So each bit settles its
-    own pairs with one sort, by the leading bits and then by score, and the time is O(n log^2 n).
+    Row j is later than row i if ``keys[j] > keys[i]``. The keys are non-negative integers. To avoid
+    a loop over all pairs, the pairs are grouped by the highest bit in which their keys differ:
+    there the later key has a 1, and the earlier key a 0. For each bit, one sort by (higher bits,
+    score) and a cumulative sum handle all of that bit's pairs. The total time is O(n log^2 n).
     """
     ranks = np.unique(scores, return_inverse=True)[1]
     sums = np.zeros(len(keys))

@@ -141,10 +141,11 @@ def association_test(
 
 
 def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
-    """Return the targets for the test, and the word for them in the report.
+    """Return y as targets for the score test, and their kind for the report, such as "classes".
 
-    The targets are survival outcomes, or have shape (n_rows, n_columns): numbers, or the indicators
-    of the classes. X is used only to check that y has as many rows.
+    Survival outcomes stay as they are. Other targets have shape (n_rows, n_columns), and are class
+    indicators, or numbers minus their medians. Integers count as classes if they have at most
+    `_MAX_CLASSES` distinct values. X is used only to check the number of rows.
     """
     if is_survival(y):
         return read_outcomes("association_test", y, X), "survival times"
@@ -165,14 +166,16 @@ def _read_outcome(y: Any, X: Any) -> tuple[Array | Outcomes, str]:
     targets = y[:, None] if distinct is None else distinct[y]
     if (targets == targets[0]).all():
         raise ValueError("y is constant, so nothing can be associated with it. Check the column.")
-    # Beside a large offset, the test would take the targets' variation for rounding error.
+    # Subtract the median, or the test would mistake small variation around a large mean for
+    # rounding error.
     return targets - np.median(targets, axis=0), "numbers"
 
 
 def _refuse_unnamed_survival(y: Any) -> None:
-    """Refuse several targets among which a time and an event may stand under other names.
+    """Raise if y has several columns, two of which look like a survival time and its event flag.
 
-    Read as numbers, they would make whatever drives the censoring look associated.
+    Survival outcomes are recognised by their column names, so under other names they would be
+    tested as ordinary numbers. A view that affects only the censoring would then seem associated.
     """
     if len(shape := getattr(y, "shape", None) or np.shape(y)) != 2 or shape[1] < 2:
         return
@@ -180,7 +183,8 @@ def _refuse_unnamed_survival(y: Any) -> None:
     events = [column.label for column in columns if _may_be_event(column)]
     times = [column.label for column in columns if _may_be_time(column)]
     for time, event in product(times, events):
-        # Among more than two traits, many have such values, so their names must say it too.
+        # With more than two columns, such values often occur by chance, so the columns' names must
+        # also suggest a time and an event.
         is_named = _TIME_NAMES.search(str(time)) and _EVENT_NAMES.search(str(event))
         if time != event and (is_named or len(columns) == 2):
             raise ValueError(
@@ -198,7 +202,7 @@ def _may_be_event(column: Column) -> bool:
 
 
 def _may_be_time(column: Column) -> bool:
-    """Tell whether a column could hold survival times: over two numbers, none of them negative."""
+    """Tell whether a column could hold survival times: 3 or more distinct numbers, all >= 0."""
     values = column.values[~column.missing]
     return column.kind in ("number", "duration") and len(np.unique(values)) > 2 and min(values) >= 0
 
@@ -206,8 +210,8 @@ def _may_be_time(column: Column) -> bool:
 def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry], list[int]]:
     """Check the user's `views` and `covariates`, and find their columns' positions in X.
 
-    Return an entry for each view, whose `columns` are the positions of those that are not
-    covariates, and then the positions of the covariates.
+    Return two lists. The first has an `Entry` for each view, whose `columns` are the positions of
+    the view's columns, excluding any covariates. The second has the covariates' positions.
     """
     views = entries.DictViews(views, "table") if isinstance(views, Mapping) else views
     if not isinstance(views, list | tuple):
@@ -229,7 +233,8 @@ def _read_views(X: Any, views: Any, covariates: Any) -> tuple[list[entries.Entry
 def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -> list[int]:
     """Return the sorted positions in X of the columns that the user gave as `covariates`.
 
-    An item of a list may also be the name of a view, and then stands for its positions in `views`.
+    `views` maps each view's name to its columns' positions. A view's name in `covariates` stands
+    for all of that view's columns.
     """
     # It is an easy mistake to pass the covariates' values, as other packages take them.
     values = np.asarray(covariates) if hasattr(covariates, "shape") else np.zeros(0, int)
@@ -253,10 +258,11 @@ def _covariate_positions(covariates: Any, X: Any, views: dict[str, list[int]]) -
 def _test_views(
     X: Any, targets: Array | Outcomes, views: list[entries.Entry], covariates: list[int]
 ) -> tuple[dict[str, list[float]], dict[str, int]]:
-    """Test each view on the rows that have it, given the columns at the positions `covariates`.
+    """Run the kernel score test of each view, adjusted for the columns at positions `covariates`.
 
-    Many rows are tested in separate blocks. So the first result has, by the view's name, a p-value
-    for each block in which it could be tested. The second has the number of rows that have the
+    A view is tested only on the rows that have it. To limit the cost, many rows are divided into
+    disjoint blocks, which are tested separately. Return two dicts by view name: the list of
+    p-values, one for each block in which a test was possible, and the number of rows that have the
     view.
     """
     numbers = indicators = np.zeros((X.shape[0], 0))
@@ -302,9 +308,10 @@ def _test_views(
 
 
 def _blocks(rows: Array) -> list[Array]:
-    """Deal the rows' positions into blocks to test apart, or into none if they are too few.
+    """Split row indices into disjoint blocks, each to be tested separately.
 
-    A test's cost is quadratic in its rows, so blocks of a limited size keep the whole cost linear.
+    A test's cost is quadratic in its rows, so a limit on the block size keeps the total cost
+    linear. The list is empty if there are too few rows for any test.
     """
     n_blocks = math.ceil(len(rows) / LIMITS.association_rows) if len(rows) > MIN_FREEDOM else 0
     return [rows[k::n_blocks] for k in range(n_blocks)]
@@ -321,9 +328,10 @@ def _combined(p_values: list[float]) -> float:
 
 
 def _chosen_grams(table: Table, view: entries.Entry, rows: Array) -> list[Array]:
-    """Return the Grams of a view for which the user chose a kernel or a bank, on some `rows`.
+    """Return the Grams, on the given `rows`, of the kernel or bank that the user chose for a view.
 
-    The kernel is fitted on those rows without the targets, which would make the test invalid.
+    The kernel is fitted on those rows. It is not shown the targets, since a kernel that had learned
+    from them would invalidate the test.
     """
     with naming_errors(view.name):
         X = take_rows(table.select(view.columns).native, rows)
@@ -369,11 +377,12 @@ class _CodedColumns:
         return [squared, np.exp(manhattan, out=manhattan)]
 
     def design(self) -> tuple[Array, Array]:
-        """Return these columns as covariates: a matrix of numbers, and a matrix of levels.
+        """Return these columns as covariates, in two design matrices: numbers and 0/1 indicators.
 
-        The second has an indicator for each level. A number keeps its own units where it has any,
-        and is not coded as for the kernel. A gap in a number is filled with the median, and has an
-        indicator.
+        A numeric column keeps its raw values, without the transformation that the kernel applies.
+        Its missing values are filled with the median, and are marked by an indicator. A feature
+        that is coded as levels gets an indicator for each level. Any other feature keeps its coded
+        values.
         """
         features = [f for column in self.coding.columns.values() for f in column.features]
         empty = np.zeros((len(self.features), 0))
@@ -449,7 +458,7 @@ class Association(ViewTests):
         return sorted(self._significant(self.p_values), key=self.p_values.__getitem__)
 
     def to_dict(self) -> dict[str, dict]:
-        """Give every figure, by column and then by view, as ``pandas.DataFrame`` takes them."""
+        """Return the results as ``{column: {view: value}}``, which ``pandas.DataFrame`` accepts."""
         return {
             "n_samples": dict(self.n_samples),
             "p_value": dict(self.p_values),

@@ -170,16 +170,19 @@ class BoundDisplay(Display):
         return display.plot(ax)
 
     def _add_error(self, estimator: Any, X: Any, y: Any, delta: float, n_candidates: int) -> None:
-        """Add the estimator's error on X and y to the display, and a bound if it has not seen them.
+        """Add the estimator's error rate on X and y to the display.
 
-        That bound fails with probability `delta`, and allows for a choice among `n_candidates`
-        models. A certified wrapper keeps the held-out bound that it has.
+        It is labelled as a test error only if the model is known not to have been trained on these
+        rows. A held-out bound is then computed from it and added too, unless the display already
+        has one from a `CertifiedClassifier`. That bound fails with probability at most `delta`, and
+        allows for a choice among `n_candidates` models.
         """
         predictions = estimator.predict(X)
         error = float(zero_one_loss(y, predictions))
         models = [found for found in kernel_models(estimator) if hasattr(found.model, "classes_")]
         is_certified = "holdout" in self.terms
-        # A certified wrapper's precomputed X has other columns than its model was fitted on.
+        # With precomputed kernels, a certified wrapper's X has different columns from its inner
+        # model's, so that model cannot recognise its training rows.
         can_tell = not (is_certified and get_tags(estimator).input_tags.pairwise)
         # Each model answers True, False, or None if it cannot tell. A test error needs all False.
         answers = {found.was_trained_on(X, y) for found in models if can_tell}
@@ -253,10 +256,12 @@ class BoundDisplay(Display):
         return self
 
     def _labelled_bounds(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
-        """Return the bounds that a proof covers, the tightest first, and then those that none does.
+        """Return the bounds in two groups: those drawn above the estimates, and those drawn below.
 
-        Each is a dict from a row's label to the bound's terms. The bounds of single classes end the
-        first.
+        Each group maps a bar's label to the terms that sum to its bound. The first has the proven
+        bounds, tightest first, and then the bounds for single classes. If a condition of a proof is
+        not met (`self.caveats`), the bound stays in this group, labelled "no guarantee". The second
+        group has the bounds that do not apply, or whose kind is never a guarantee.
         """
         proved, unproved = {}, {}
         for kind, terms in sorted(self.terms.items(), key=lambda item: _total(item[1])):
@@ -264,7 +269,9 @@ class BoundDisplay(Display):
             if _total(terms) == np.inf or (kind in TITLES and kind not in GUARANTEES):
                 unproved[f"{title}\n(no guarantee)"] = terms
             else:
-                # The caveats are about the fit, and do not touch a bound from further rows.
+                # The caveats concern the fit, so they do not affect a held-out bound that was
+                # computed on new test rows. If the held-out bound is the only one, it is a
+                # certified wrapper's, and they do apply.
                 has_caveat = self.caveats and (kind != "holdout" or len(self.terms) == 1)
                 status = "no guarantee" if has_caveat else "guarantee"
                 proved[f"{title}\n({status})" if kind in _TITLES else title] = terms
@@ -273,7 +280,7 @@ class BoundDisplay(Display):
         return proved, unproved
 
     def _draw_stacks(self, stacks: Mapping[int, Terms]) -> None:
-        """Draw each bound as a bar of its terms, end to end. `stacks` has them by row number."""
+        """Draw each bound as a stacked bar. `stacks` maps a chart row to the bound's terms."""
         pieces = defaultdict(list)
         for row, terms in stacks.items():
             for name, end in zip(terms, accumulate(terms.values()), strict=True):
@@ -289,10 +296,11 @@ class BoundDisplay(Display):
             self._draw_legend(self.bars_)
 
     def _caption(self, has_guarantees: bool) -> str:
-        """Return the text below the plot: the confidence, the assumptions, and any `reason`.
+        """Return the text below the plot: the confidence level, the assumptions, and `self.reason`.
 
-        The caveats are written apart, so they are not repeated. If no guarantee is drawn, only the
-        reason remains.
+        `self.reason` explains why the bounds are uninformative, if they are. Without
+        `has_guarantees`, the caption has only that reason. Sentences in `self.caveats` are omitted,
+        since they are drawn separately.
         """
         sentences = [line for line in self.assumptions if line not in self.caveats]
         if self.class_terms:
@@ -320,15 +328,15 @@ def _total(terms: Terms) -> float:
 
 
 def _held_out_terms(error: float, limit: float) -> Terms:
-    """Split a held-out bound `limit` into the observed `error` and the margin above it."""
+    """Split a held-out bound `limit` into two terms: the observed `error`, and the remainder."""
     return {"held-out error": error, "confidence": limit - error}
 
 
 def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
-    """Return the bounds on the share of each class's rows that are missed, for the worst classes.
+    """Return upper bounds on 1 - recall, for the `_MAX_CLASSES` classes with the worst bounds.
 
-    `report.recall` has a lower limit on each class's recall, so 1 less that is the bound. Each is
-    given as the terms of its bar, by the class's label.
+    `report.recall` has a lower confidence limit on each class's recall. The result maps a class's
+    label to two terms that sum to its bound: the observed miss rate, and a confidence term.
     """
     terms = {}
     for label, recall in sorted(report.recall.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
@@ -338,10 +346,11 @@ def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
 
 
 def _caveats(found: Found, n_models: int) -> list[str]:
-    """List, for the caption, the conditions of the bounds that the model's surroundings break.
+    """Return warnings for the caption, where a Pipeline or wrapper breaks a bound's assumptions.
 
-    `found` has the model, with the Pipeline's steps and the wrappers around it. `n_models` is above
-    1 if it is the first of a calibrated ensemble.
+    That happens if an earlier step was fitted on the same rows, or if calibration or a new
+    threshold changes the predictions. `found` has the model, with the steps and wrappers around it.
+    `n_models` is the size of the calibrated ensemble whose first model this is, or else 1.
     """
     caveats = []
     if supervised := found.label_use.unpenalised:

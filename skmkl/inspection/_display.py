@@ -27,9 +27,10 @@ class Display:
     figure_: Any
 
     def _use_axes(self, ax: Any, width: float, height: float, labels: Iterable = ()) -> Any:
-        """Keep and return the given axes, or those of a new figure of this size in inches.
+        """Set `ax_` and `figure_` from `ax`, and return the axes.
 
-        A new figure is widened to make room for long `labels`.
+        If `ax` is None, create a figure of `width` by `height` inches, widened to fit long
+        `labels`.
         """
         if ax is None:
             try:
@@ -76,7 +77,7 @@ class Display:
 
 
 def label_rows(ax: Any, labels: Collection, xlabel: str) -> None:
-    """Name the rows 0, 1, ... of a horizontal chart from the top down, and title its axis."""
+    """Label the rows of a horizontal bar chart, with row 0 at the top, and title its x axis."""
     texts = ["\n".join(map(shortened, str(label).split("\n"))) for label in labels]
     ax.set_yticks(range(len(labels)), texts, **AS_TYPED)
     ax.set_ylim(len(labels) - 0.5, -0.5)
@@ -94,7 +95,7 @@ def shortened(name: object) -> str:
 
 
 def check_max_rows(max_rows: int | None) -> None:
-    """Refuse a limit on the rows that is neither a positive integer nor None."""
+    """Raise unless `max_rows`, the most bars to draw, is a positive integer or None."""
     check_number("max_rows", max_rows, "[1, inf)", integer=True, also=[None])
 
 
@@ -103,7 +104,8 @@ def split_largest(
 ) -> tuple[dict[Name, float], list[float]]:
     """Choose the rows of a chart: the `max_rows` items of largest absolute value, or all for None.
 
-    Return those items, largest first, and the values of the others, which the chart only sums up.
+    Return a dict of those items, largest first, and a list of the remaining values, which the chart
+    only summarises.
     """
     check_max_rows(max_rows)
     numbers = np.array([*values.values()], dtype=float)

@@ -146,9 +146,11 @@ class KernelWeightsDisplay(Display):
     def _plot_kernels(
         self, ax: Any, weights: Array, names: list[str], views: list[str], max_rows: int | None
     ) -> None:
-        """Draw a bar for each of the `max_rows` largest weights, in a band for each view.
+        """Draw bars for the `max_rows` kernels of largest absolute weight, grouped by view.
 
-        `weights`, `names` and `views` have an item for each kernel.
+        `weights`, `names` and `views` give each kernel's weight, name and view. Each view's bars
+        form a band of one colour. With several views, each band is labelled with the view's name
+        and importance.
         """
         largest, _ = split_largest(dict(enumerate(weights)), max_rows)
         shown = sorted(largest, key=lambda k: (views.index(views[k]), k))
@@ -174,10 +176,10 @@ class KernelWeightsDisplay(Display):
                 self._write_beside(sum(rows) / len(rows), separator.join(words), fontsize="small")
 
     def _plot_views(self, ax: Any, weights: Array, views: list[str], max_rows: int | None) -> None:
-        """Draw each view's share of the weight, below its importance if that is known.
+        """Draw each view's share of the total kernel weight, and above it any known importance.
 
-        `weights` and `views` have an item for each kernel. The `max_rows` views with the longest
-        bars are drawn, in their own order.
+        `weights` and `views` give each kernel's weight and view. Only the `max_rows` views with the
+        longest bars are drawn, in their original order.
         """
         names = list(dict.fromkeys(views))
         view_of = [names.index(view) for view in views]
@@ -199,10 +201,10 @@ class KernelWeightsDisplay(Display):
 
 
 def _hidden_weight(sizes: Array, shown: list[int], noun: str) -> str:
-    """Return a line for the axis title, on how much of the weight is in rows that are not shown.
+    """Return a line for the axis title, giving the share of the weight in the bars not drawn.
 
-    `sizes` has the absolute weight of each kernel or view, whichever `noun` says, and `shown` has
-    the positions of those that are drawn.
+    `sizes` has the absolute weight of each item, and `shown` the indices of the items that are
+    drawn. `noun` is the word for an item: "kernel" or "view".
     """
     rest = np.delete(sizes, shown)
     share = f"{rest.sum() / sizes.sum():.1%} of the absolute weight" if rest.any() else "no weight"
@@ -423,8 +425,9 @@ class MetricDisplay(Display):
 def _column_gammas(found: Found) -> dict[str, float]:
     """Return a fitted `GaussianWidthSVC`'s gamma for each column, by the column's name.
 
-    Its kernel reads the numeric columns first, and then an indicator for each level of the others.
-    Those are named as in "colour = red".
+    For a full metric, the gammas are its diagonal. They are ordered as the kernel's features are:
+    the numeric columns, and then a one-hot indicator for each level of each categorical column. An
+    indicator is named as in "colour = red".
     """
     model = found.model
     gammas = model.metric_.diagonal() if hasattr(model, "metric_") else model.feature_gammas_

@@ -10,7 +10,7 @@ starts with their linear effects. Curves, steps and products join it by forward 
 those that are correlated with the targets, and then with a view. A confounder has to shape both,
 so it is missed only if it is faint in both.
 
-The rates of false findings in the comments are at the level 0.05 unless stated, and come from
+The false positive rates in the comments are at the level 0.05 unless stated, and come from
 simulated studies of about 100 rows that are hard for the step in question.
 """
 
@@ -32,8 +32,8 @@ MIN_FREEDOM = 8
 _N_EIGENVALUES = 16
 _N_ITERATIONS = 3
 # Functions of the covariates are also adjusted for if they predict one of this many principal
-# components of the view. If a confounder is faint in the target, that lowers the false findings
-# from 35% to 2%.
+# components of the view. If a confounder has only a weak effect on the target, that lowers the
+# false positive rate from 35% to 2%.
 _N_COMPONENTS = 6
 # The smoothed variance of a pair's product of errors is at least this share of the average pair's.
 _MIN_PAIR_VARIANCE = 0.01
@@ -70,17 +70,22 @@ class ScoreTest:
     """
 
     def __init__(self, targets: Array | Outcomes, adjustment: "Adjustment") -> None:
-        """Adjust the targets for the covariates, and measure the distribution of their errors.
+        """Adjust the targets for the covariates, and estimate the moments of their errors.
 
-        `targets` are survival outcomes, or have a column for each class or number. `adjustment`
-        holds the covariates' linear effects on the same rows, and the curved terms that may be
-        added to them.
+        `targets` has a column for each class or numeric target. Survival outcomes are first
+        replaced by their martingale residuals. `adjustment` holds a basis of the covariates' linear
+        effects on the same rows, and some candidate nonlinear terms. The candidates that predict
+        the targets, or the size of their errors, are added to the basis.
+
+        To allow for heteroscedastic errors e, ``pair_scales[i, j]`` estimates the standard
+        deviation of <e_i, e_j> from the covariates of rows i and j, relative to an average pair.
         """
         has_rows = adjustment.freedom >= MIN_FREEDOM
         if isinstance(targets, Outcomes):
             targets, adjustment = _martingale_residuals(targets, adjustment)
-        # Each column is scaled to at most 1, to tell its residuals from rounding. Those that vary
-        # are then scaled to residuals of variance 1, so that they count equally.
+        # Scale each column to at most 1, so that a fixed threshold can tell its residuals from
+        # rounding error. Drop the columns that the covariates explain entirely, and scale the
+        # others to a residual variance of 1, so that they count equally.
         targets = targets / np.maximum(np.abs(targets).max(axis=0), _TINY)
         adjustment = adjustment.extended_for(targets)
         scales = _residuals(targets, adjustment.basis).std(axis=0)
@@ -89,25 +94,26 @@ class ScoreTest:
         self.is_possible = has_rows and varies.any()
         if not self.is_possible:
             return
-        # The basis also takes the terms that predict the errors' size. That lowers the false
-        # findings from 12% to 3%.
+        # Also adjust for the terms that predict the size of the errors. That lowers the false
+        # positive rate from 12% to 3%.
         sizes = np.linalg.norm(_errors(self.targets, adjustment.basis), axis=1, keepdims=True)
         self.adjustment = adjustment.extended_for(sizes)
         basis = self.adjustment.basis
         errors = _errors(self.targets, basis)
         errors /= np.sqrt((errors**2).sum(axis=1).mean())
         self.moments = _ErrorMoments(errors)
-        # The variance of <e_i, e_j>, for the errors of two rows, is estimated by its square. That
-        # is smoothed by a regression on both rows' covariates. Where the noise follows the
-        # covariates, this lowers the false findings from 19% to 3%.
+        # The variance of <e_i, e_j>, for the errors of two rows, is estimated by its square,
+        # smoothed by a regression on both rows' covariates. Where the noise depends on the
+        # covariates, this lowers the false positive rate from 19% to 3%.
         variances = basis @ (basis.T @ (errors @ errors.T) ** 2 @ basis) @ basis.T
         self.pair_scales = np.sqrt(np.maximum(variances / variances.mean(), _MIN_PAIR_VARIANCE))
 
     def p_value(self, grams: list[Array]) -> float | None:
         """Return the p-value of one view, from the Grams of its kernels on the test's rows.
 
-        The Grams are overwritten. The result is None if the covariates explain them all, so that
-        nothing is left to test.
+        The covariates are projected out of each Gram, in place. Each kernel is then tested, and the
+        p-values are combined by Simes' rule. The result is None if the covariates explain all the
+        Grams, so that nothing is left to test.
         """
         basis = self.adjustment.basis
         unexplained = []
@@ -119,28 +125,34 @@ class ScoreTest:
                 unexplained.append((gram, floor))
         if not unexplained:
             return None
-        # A function of the covariates that shapes the view may confound it, even if it is faint in
-        # the targets. So those that predict the view's principal components are projected out too.
+        # A nonlinear function of the covariates that affects the view can be a confounder, even if
+        # its effect on the targets is too weak to detect. So the candidate terms that predict the
+        # view's principal components are projected out too.
         if self.adjustment.candidates.size:
             components = np.hstack([_principal_components(gram) for gram, _ in unexplained])
             basis = self.adjustment.extended_for(components).basis
         if (added := basis[:, self.adjustment.basis.shape[1] :]).size:
             unexplained = [(_project(gram, added), floor) for gram, floor in unexplained]
         p_values = np.sort([self._test(gram, basis, floor) for gram, floor in unexplained])
-        # This is Simes' rule, which allows for the likeness of a view's kernels.
+        # Simes' rule, min_k(p_(k) * m / k) for m sorted p-values, suits positively correlated tests
+        # such as those of one view's kernels.
         return float(np.min(p_values * len(p_values) / np.arange(1, len(p_values) + 1)))
 
     def _test(self, form: Array, basis: Array, floor: float) -> float:
         """Return the p-value of one kernel K, from the statistic ``sum_ij K_ij <r_i, r_j>``.
 
-        r are the targets' residuals from `basis`, whose orthonormal columns B are functions of the
-        covariates. `form` is R K R, where R = I - B B' takes those residuals, and it is
-        overwritten. If its norm falls to `floor`, it is only rounding error. The statistic is
-        standardised by its mean and variance for independent errors, and compared with a
-        distribution of the same skewness.
+        `basis` has orthonormal columns B, which span the functions of the covariates to adjust for.
+        With the projection R = I - B B', the residuals are ``r = R @ self.targets``. `form` is R K
+        R, and is overwritten. A norm of `form` below `floor` is rounding error, and gives a p-value
+        of 1.
+
+        The statistic is standardised by its null mean and variance, for independent errors. The
+        p-value is the tail of a chi-squared distribution with the same skewness. Far in the tail, a
+        saddlepoint approximation is used if it gives a larger p-value.
         """
         freedom = len(form) - basis.shape[1]
-        # Less a multiple of R, the form has trace 0. The errors' common size then drops out.
+        # Subtract a multiple of R to make the trace 0. For errors of equal variance, the statistic
+        # then has mean 0, whatever that variance is.
         shift = form.trace() / freedom
         form += (shift * basis) @ basis.T
         np.fill_diagonal(form, form.diagonal() - shift)
@@ -149,22 +161,24 @@ class ScoreTest:
         noise = np.sum(residuals**2) / freedom
         if np.linalg.norm(form) <= floor or noise <= _ROUNDING:
             return 1.0
-        # Where the view's and the errors' variances both follow the covariates, the form's mean is
-        # not 0. Taking that part of the diagonal out lowers the false findings from 8% to 3%.
+        # If the form's diagonal and the errors' variance both depend on the covariates, the null
+        # mean is not 0. So subtract the contribution of the part of the diagonal that the
+        # covariates explain. That lowers the false positive rate from 8% to 3%.
         diagonal = _residuals(form.diagonal(), basis)
         mean = (form.diagonal() - diagonal) @ (_errors(self.targets, basis) ** 2).sum(axis=1)
         statistic = (np.vdot(residuals, form @ residuals) - mean) / noise
 
-        # The variance is computed twice: as if all the rows had the same noise, and then with each
-        # pair of rows at the scale that their covariates suggest.
+        # Compute the null variance twice: for errors of equal variance, and then with each pair (i,
+        # j) scaled by `pair_scales`, the relative standard deviation of <e_i, e_j> given the
+        # covariates.
         np.fill_diagonal(form, diagonal)
         pooled_variance = self.moments.variance(form)
         form *= self.pair_scales
         variance = self.moments.variance(form)
         if not variance > 0:
             return 1.0
-        # Smoothing can understate the noise of quiet rows. Without the pooled variance as a floor,
-        # a view that varies only among those gave 0.3% of p-values below 0.001.
+        # `pair_scales` can underestimate the noise of low-noise rows. Without the pooled variance
+        # as a floor, a view that varies only among those rows gave 0.3% of p-values below 0.001.
         z = statistic / np.sqrt(max(variance, pooled_variance))
         values, counts = _spectrum(form)
         skewness = self.moments.third_cumulant(form, counts @ values**3) / variance**1.5
@@ -178,25 +192,26 @@ class ScoreTest:
 
 
 def _residuals(values: Array, basis: Array) -> Array:
-    """Return what a regression on the orthonormal columns of `basis` leaves of the values."""
+    """Return the least-squares residuals of `values` on the orthonormal columns of `basis`."""
     return values - basis @ (basis.T @ values)
 
 
 def _errors(targets: Array, basis: Array) -> Array:
-    """Estimate each row's error: its targets' residuals from an orthonormal `basis`, enlarged.
+    """Estimate the targets' errors, as residuals on an orthonormal `basis` / sqrt(1 - leverage).
 
-    A residual has only 1 - leverage times the variance of its row's error, and this makes up for
-    that. Where the noise follows the covariates, it lowers the false findings from 5% to 3%.
+    A residual's variance is only 1 - leverage times that of the error, and the division corrects
+    for this. Where the noise depends on the covariates, the correction lowers the test's false
+    positive rate from 5% to 3%.
     """
     leverages = np.minimum((basis**2).sum(axis=1, keepdims=True), 1 - 1e-6)
     return _residuals(targets, basis) / np.sqrt(1 - leverages)
 
 
 def _project(gram: Array, basis: Array) -> Array:
-    """Remove from a Gram K, in place, what the orthonormal columns B of `basis` explain.
+    """Project the orthonormal columns B of `basis` out of a Gram K, in place, and return it.
 
-    The result is R K R, where R = I - B B'. It equals K - B H' - H B' for H = K B - B (B' K B) / 2,
-    which takes only one product of K's size.
+    The result is R K R, where R = I - B B'. It is computed as K - B H' - H B', with H = K B - B (B'
+    K B) / 2, so that only one matrix product has a result as large as K.
     """
     half = gram @ basis
     half -= basis @ (basis.T @ half) / 2
@@ -207,9 +222,10 @@ def _project(gram: Array, basis: Array) -> Array:
 def _leading_eigenpairs(matrix: Array) -> tuple[Array, Array]:
     """Estimate a symmetric matrix's eigenvalues of largest absolute value, and their vectors.
 
-    They come largest first, by subspace iteration from a fixed random start. scikit-learn's
-    `randomized_range_finder` takes twice as long on 100 rows, and this runs up to four times for
-    each of what may be thousands of views.
+    They are found by subspace iteration from a fixed random start, and sorted by decreasing
+    absolute value. scikit-learn's `randomized_range_finder` would take twice as long on 100 rows.
+    That matters because this runs up to four times for each view, and there may be thousands of
+    views.
     """
     images = matrix @ np.random.default_rng(0).normal(size=(len(matrix), _N_EIGENVALUES))
     for _ in range(_N_ITERATIONS):
@@ -221,7 +237,7 @@ def _leading_eigenpairs(matrix: Array) -> tuple[Array, Array]:
 
 
 def _principal_components(gram: Array) -> Array:
-    """Return a centred Gram's leading eigenvectors as columns, but none that is only rounding."""
+    """Return a centred Gram's leading eigenvectors as columns, except those of eigenvalue ~0."""
     values, vectors = _leading_eigenpairs(gram)
     return vectors[:, np.flatnonzero(values[:_N_COMPONENTS] > _ROUNDING * values[0])]
 
@@ -229,10 +245,11 @@ def _principal_components(gram: Array) -> Array:
 def _spectrum(form: Array) -> tuple[Array, Array]:
     """Return a symmetric matrix's eigenvalues and their multiplicities, approximately.
 
-    Only the leading eigenvalues are computed. The rest are replaced by repeats of the smallest of
-    those, as many as keep the sum of all the squares, which is the matrix's squared norm. That
-    multiplicity need not be whole. It makes the statistic's tail a little too heavy, which errs on
-    the safe side.
+    Only the leading eigenvalues are computed, and each has multiplicity 1. The rest are represented
+    by one positive value, the smallest absolute value among those computed. Its multiplicity, which
+    may be fractional, makes the sum of squared eigenvalues equal the squared Frobenius norm. For
+    the quadratic form in this matrix, that gives a slightly heavier tail, and so a conservative
+    p-value.
     """
     values, _ = _leading_eigenpairs(form)
     rest = max(np.vdot(form, form) - values @ values, 0)
@@ -251,12 +268,12 @@ def _pearson_tail(z: float, skewness: float) -> float:
 
 
 def _saddlepoint_tail(z: float, weights: Array, counts: Array) -> float:
-    """Return the chance that a sum Q is over z standard deviations above its mean, for large z.
+    """Return P(Q > mean(Q) + z * sd(Q)) for large z, by a saddlepoint approximation.
 
     Q is ``sum_k weights[k] * X_k``, for independent chi-squared variables X_k of ``counts[k]``
-    degrees of freedom. Its cumulant generating function is ``G(t) = -counts @ log(1 - 2 * t *
-    weights) / 2``. The saddlepoint is the t at which G'(t) equals the value whose tail is wanted,
-    and Barndorff-Nielsen's formula gives the tail from G and G'' there.
+    degrees of freedom. Its cumulant generating function is
+    ``G(t) = -counts @ log(1 - 2 * t * weights) / 2``. The saddlepoint t solves G'(t) = mean(Q) + z
+    * sd(Q), and Barndorff-Nielsen's formula gives the tail from G(t) and G''(t).
     """
     # Q now has variance 1, and its mean is ``counts @ weights``.
     weights = weights / np.sqrt(2 * counts @ weights**2)
@@ -286,7 +303,11 @@ class _ErrorMoments:
     """
 
     def __init__(self, errors: Array) -> None:
-        """Measure the moments on `errors`, of shape (n_rows, n_targets), whose mean |e|^2 is 1."""
+        """Estimate the moments of a row's error e that the statistic's variance and skewness need.
+
+        `errors` has shape (n_rows, n_targets), and is scaled so that m = |e|^2 has mean 1. S is the
+        covariance of e, and `spectrum` holds the eigenvalues of S.
+        """
         covariance = errors.T @ errors / len(errors)  # This is S.
         excess = (errors**2).sum(axis=1) - 1  # This is m - 1.
         self.spectrum = np.linalg.eigvalsh(covariance)
@@ -302,8 +323,9 @@ class _ErrorMoments:
     def variance(self, form: Array) -> float:
         """Return the variance of ``sum_ij form[i, j] <e_i, e_j>``, for independent rows' errors e.
 
-        `form` is symmetric. A pair of different rows occurs twice, and its product has the variance
-        trace(S^2), where S is the covariance of e. A row with itself has the variance of |e|^2.
+        `form` is symmetric, so the pairs (i, j) and (j, i) give the same term. For i != j, <e_i,
+        e_j> has the variance trace(S^2), where S is the covariance of e, with eigenvalues
+        `spectrum`. For i = j, it has the variance of |e|^2, which is `m_variance`.
         """
         on_diagonal = np.sum(form.diagonal() ** 2)
         off_diagonal = np.vdot(form, form) - on_diagonal
@@ -312,10 +334,12 @@ class _ErrorMoments:
     def third_cumulant(self, form: Array, trace_of_cube: float) -> float:
         """Return the third cumulant of ``sum_ij form[i, j] <e_i, e_j>``, which gives its skewness.
 
-        `trace_of_cube` is the trace of ``form @ form @ form``. The errors e are independent with
-        mean 0, so a product of three terms counts only if no row occurs just once in it. The five
-        summands are the ways to do that, in order: (ij, jk, ki), (ij, ij, ij), (ii, ij, jj), (ii,
-        ij, ij) and (ii, ii, ii).
+        `trace_of_cube` is the trace of ``form @ form @ form``. Expanding the cube gives products of
+        three terms <e_i, e_j>. The rows' errors e are independent with mean 0, so a product's
+        expectation is 0 if any index occurs only once. The five summands below cover the index
+        patterns that contribute, in this order: (ij, jk, ki), (ij, ij, ij), (ii, ij, jj), (ii, ij,
+        ij) and (ii, ii, ii). Each multiplies a moment of the errors, from `__init__`, by the sum
+        over that pattern of the products of entries of `form`.
         """
         diagonal = form.diagonal()
         cubes = np.sum(diagonal**3)
@@ -348,10 +372,11 @@ class Adjustment:
 
     @classmethod
     def linear(cls, numbers: Array, indicators: Array) -> "Adjustment":
-        """Start an adjustment with a constant and the covariates' linear effects.
+        """Return an adjustment for an intercept and the covariates' linear effects.
 
-        `numbers` has a column for each numeric covariate, and `indicators` a column of 0 and 1 for
-        each level of the others.
+        `numbers` has a column for each numeric covariate, and `indicators` a 0/1 column for each
+        level of the categorical ones. Nonlinear functions of them are stored as candidates, which
+        `extended_for` may later add to the basis.
         """
         numbers, indicators = _standardised(numbers), _standardised(indicators)
         basis = orth(np.column_stack([np.ones(len(numbers)), numbers, indicators]), _BASIS_ROUNDING)
@@ -360,15 +385,16 @@ class Adjustment:
 
     @property
     def freedom(self) -> int:
-        """The degrees of freedom: the rows, less the terms that are adjusted for."""
+        """The residual degrees of freedom: the number of rows minus the number of basis columns."""
         return self.basis.shape[0] - self.basis.shape[1]
 
     def extended_for(self, responses: Array) -> "Adjustment":
-        """Return this adjustment, plus the candidates that clearly help to predict some response.
+        """Return a copy whose basis also has the candidate terms that predict some response.
 
-        `responses` has shape (n_rows, n_responses). This is forward selection: the candidate with
-        the largest t statistic for any response joins the basis, until none is clear or the basis
-        is too large.
+        `responses` has shape (n_rows, n_responses). The candidates are nonlinear functions of the
+        covariates, and are added by forward selection. Each step adds the one with the largest
+        squared t statistic for any response. Selection stops when that is below `_MIN_EVIDENCE`, or
+        when the basis has `_MAX_BASIS_SHARE` times as many columns as rows.
         """
         basis, unexplained = self.basis, self.unexplained
         # Once a response is explained up to rounding, this floor keeps its t statistics small.
@@ -378,8 +404,8 @@ class Adjustment:
         ):
             responses = _residuals(responses, basis)
             variances = (responses**2).sum(axis=0) / (len(basis) - basis.shape[1]) + floors
-            # A candidate's squared t statistic is its squared product with the residuals, divided
-            # by their variance and by its own squared length outside the basis.
+            # For a candidate c and residuals r, t^2 = (c'r)^2 / (var(r) * u). Here u, in
+            # `unexplained`, is the squared norm of the part of c that is orthogonal to the basis.
             overlaps = (responses.T @ self.candidates) ** 2 / variances[:, None]
             evidence = overlaps.max(axis=0) / (unexplained + _BASIS_ROUNDING)
             if evidence.max() < _MIN_EVIDENCE:
@@ -392,7 +418,7 @@ class Adjustment:
 
 
 def _standardised(values: Array) -> Array:
-    """Return the columns that vary, with mean 0 and variance 1."""
+    """Drop the constant columns, and standardise the others to mean 0 and variance 1."""
     values = values[:, (values != values[0]).any(axis=0)]
     # Without this step, the squares in the variance could overflow.
     values = values / np.abs(values).max(axis=0)
@@ -401,12 +427,13 @@ def _standardised(values: Array) -> Array:
 
 
 def _candidates(numbers: Array, indicators: Array) -> Array:
-    """Return the nonlinear functions of the covariates that may be adjusted for, as unit columns.
+    """Return nonlinear functions of the covariates that a test may adjust for, as unit columns.
 
-    `numbers` and `indicators` are the standardised numeric covariates and levels. The functions are
-    products of two covariates, and of two numbers' ranks. Each number with over two values also
-    gets steps at its quantiles, its square, cube and rank, bends of the form max(x - knot, 0), and
-    sine and cosine waves of its rank.
+    `numbers` has the standardised numeric covariates, and `indicators` the standardised indicators
+    of the categorical ones. The functions include the pairwise products of all those columns, and
+    of the numeric covariates' centred ranks. Each numeric covariate x with more than two values
+    also gives step functions at its quantiles, x^2, x^3, its rank, hinges max(x - knot, 0), and
+    sines and cosines of its rank.
     """
     all_ranks = rankdata(numbers, axis=0) / (len(numbers) + 1)
     terms = [_products(np.hstack([numbers, indicators])), _products(all_ranks - 0.5)]
@@ -430,12 +457,12 @@ def _products(factors: Array) -> Array:
 
 
 def _martingale_residuals(outcomes: Outcomes, adjustment: Adjustment) -> tuple[Array, Adjustment]:
-    """Turn survival outcomes into one column of targets: their residuals from Cox's model.
+    """Return the martingale residuals of a Cox model on the covariates, and the adjustment used.
 
-    The model is fitted on the covariates' terms in `adjustment`, which is first extended by those
-    that predict the outcomes, and is returned too. A residual is a row's event less its expected
-    count. A standard normal prior on each term's effect keeps the effect finite where a level has
-    no event.
+    The residuals, of shape (n_rows, 1), replace survival outcomes as the test's targets. Each is
+    the row's event indicator minus its expected number of events. The model's regressors are the
+    basis of `adjustment`, after adding the nonlinear candidate terms that predict the outcomes. A
+    standard normal prior keeps the coefficients finite even if a category has no events.
     """
     n_rows = len(outcomes.times)
     if not outcomes.events.any():

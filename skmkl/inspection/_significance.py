@@ -211,7 +211,13 @@ class _Study:
     def __init__(
         self, estimator: Any, X: Any, y: Any, groups: Any, params: Mapping, covariates: Any
     ) -> None:
-        """Check and read the arguments of `view_significance` that have these names."""
+        """Check and read the arguments of `view_significance` that have these names.
+
+        `self.y` is what the fits receive. `self.targets` is what held-out scores are compared with:
+        survival outcomes, or a column for each class or target. `self.strata` has the codes by
+        which the folds are stratified. `self.fixed` names the covariate views, which every fit
+        includes, and `self.tested` names the other views.
+        """
         tags = tags_of(estimator)
         has_times = any_part_has(estimator, "predict_survival")
         if tags is None or not (has_times or tags.estimator_type in ("classifier", "regressor")):
@@ -266,11 +272,13 @@ class _Study:
         return [name for name in self.names if name in subset]
 
     def fit_all_views(self, fold: Fold, n_others: int | None) -> _FoldResult:
-        """Fit and score all the views on one fold, and choose what each view must add to.
+        """Fit the estimator with all its views on one fold, and choose each view's comparison set.
 
-        A view must add to the covariates, and to the `n_others` other views of most importance in
-        this fit. None is all of them. The choice sees only the fold's training rows, so the test on
-        its held-out rows stays valid.
+        A view is later tested for what it adds to its comparison set. That set holds the covariate
+        views (`self.fixed`), and the `n_others` most important other views in this fit, or all of
+        them for None. The choice uses only the training rows, so the test on the held-out rows
+        stays valid. The result also has this fit's held-out scores, and which held-out rows lack
+        which views.
         """
         model = self._fit(self.all_views, fold.train)
         if not self.is_pairwise and (models := kernel_models(model)):
@@ -295,7 +303,7 @@ class _Study:
         return self._scores(self._fit(subset, fold.train), X, subset)
 
     def _rows(self, rows: Array, train: Array) -> Any:
-        """Take some `rows` of X. Of precomputed kernels, keep only the columns `train`."""
+        """Return some `rows` of X. For precomputed kernels, keep only the Gram columns `train`."""
         if self.is_pairwise:
             return take_block(self.X, rows, train)
         return take_rows(self.X, rows, lazy=True)
@@ -316,7 +324,9 @@ class _Study:
     def _scores(self, model: Any, X: Any, subset: Subset) -> _Scores:
         """Score the held-out rows X with a model that was fitted on the views in `subset`.
 
-        The result also has each view's contribution to those scores, which `_gain` tests.
+        Return the model's scores, each view's contribution, and the sum of the contributions, all
+        with a column for each class or target. The sum differs from the scores by the intercept and
+        by any calibration. `_gain` uses the contributions to test a view given the other views.
         """
         if self.classes is None:
             final = np.asarray(model.predict(X)).reshape(n_rows(X), -1)
@@ -342,9 +352,11 @@ def _fit_subsets(
 ) -> list[_FoldResult]:
     """Run all the fits that the tests need, and return their held-out scores for each fold.
 
-    The fits with all the views come first, since they choose the `n_others` views that each view
-    must add to. Then the covariates, and those other views, are each fitted with the view and
-    without it. A subset that several tests need is fitted only once.
+    Each fold is first fitted with all the views. That fit ranks the views by importance, and so
+    chooses the `n_others` views (all, for None) against which each view is tested. Then, for each
+    tested view, two sets of views are fitted both with and without it: the covariate views alone
+    (`study.fixed`), and the covariate views plus those others. A subset that several tests need is
+    fitted only once.
     """
     parallel = Parallel(n_jobs)
     results = parallel(delayed(study.fit_all_views)(fold, n_others) for fold in folds)
@@ -366,19 +378,24 @@ def _fit_subsets(
 
 
 def _score(concordance: Concordance, results: list[_FoldResult], subset: Subset) -> Gain:
-    """Return how far above chance the fits on a `subset` of the views score, over all the folds."""
+    """Return the held-out score (such as the AUC) minus chance, for a `subset` of the views.
+
+    `results` has each fold's predictions. The result also has a confidence interval and a p-value.
+    """
     return concordance.gain(np.vstack([result.scores[subset].final for result in results]))
 
 
 def _gain(
     concordance: Concordance, results: list[_FoldResult], view: str, others: list[Subset]
 ) -> Gain:
-    """Test what a view adds to the held-out score of some other views, or to chance if none.
+    """Test whether adding `view` to some other views improves the held-out score, such as the AUC.
 
-    `results` and `others` have an item for each fold: its fits' scores, and the views to add to. A
-    view of noise can raise the score, by acting as a ridge on a model that overfits. So its own
-    contribution must also go with the target, given the others', and the p-value is the larger of
-    the two tests'.
+    For each fold, `results` has the fits' held-out scores, and `others` has the views to add to. If
+    there are no other views, the view alone is compared with chance.
+
+    A view of pure noise can also improve the score, by regularising a model that overfits. So a
+    second test asks whether the view's own contribution has a positive partial rank correlation
+    with the target, given the other views' contributions. The p-value is the larger of the two.
     """
     if not all(others):
         return _score(concordance, results, frozenset([view]))
@@ -394,10 +411,11 @@ def _gain(
 def _notes(
     study: _Study, is_absent: dict[str, Array], concordance: Concordance, n_others: int | None
 ) -> tuple[str, ...]:
-    """List the remarks that the report prints, and warn of one that may make its p-values false.
+    """Return the remarks to print below the report of `view_significance`.
 
-    `is_absent` has a mask of the held-out rows that lack each view. `n_others` is how many views
-    each was compared with, or None for all of them.
+    A frozen step may have seen the held-out targets, so the remark on it is also a warning.
+    `is_absent` maps each view to a mask of the held-out rows that lack it. `n_others` is the number
+    of other views that each view was compared with, or None for all of them.
     """
     notes = []
     if frozen := frozen_parts(study.subsets.estimator):
@@ -505,12 +523,15 @@ class ViewSignificance(ViewTests):
         return sorted(self._significant(self.p_added), key=lambda name: -self.score_added[name])
 
     def leading(self, count: int | None = None) -> list[str]:
-        """Name the first `count` views: those that add to the others, and then the best alone."""
+        """Return the names of the top `count` views, or of all the views for None.
+
+        Those that add significantly to the others come first. The rest follow by `score_alone`.
+        """
         by_score = sorted(self.score_alone, key=lambda name: -self.score_alone[name])
         return [*dict.fromkeys(self.significant_added + by_score)][:count]
 
     def to_dict(self) -> dict[str, dict[str, float]]:
-        """Give every figure, by column and then by view, as ``pandas.DataFrame`` takes them."""
+        """Return the results as ``{column: {view: value}}``, which ``pandas.DataFrame`` accepts."""
         columns = {}
         for test in ("alone", "added"):
             intervals = getattr(self, f"interval_{test}")
@@ -560,6 +581,6 @@ def _with_interval(value: float, interval: tuple[float, float], sign: str = "") 
 def _rounded_up(p: float) -> str:
     """Format a p-value with three decimals, rounded up so that it never overstates the evidence.
 
-    Below 0.001 no figure is given, since the approximation by Student's t says little there.
+    Smaller values are shown as "<0.001", since Student's t approximation is unreliable there.
     """
     return "<0.001" if p < 0.001 else f"{math.ceil(1000 * p) / 1000:.3f}"

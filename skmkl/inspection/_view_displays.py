@@ -132,9 +132,10 @@ class ImportanceDisplay(Display):
 
 
 def _importances(found: Found, by: str, label: Any) -> dict[str, float]:
-    """Return by name the importances that `ImportanceDisplay` draws, for one fitted model.
+    """Return one fitted model's importances, by the name of each view or column.
 
-    `by` is "feature" or "view". With a class as `label`, they are the views' for that class.
+    `by` is "view" or "feature". If `label` is a class, return the views' importances for that
+    class.
     """
     model = found.model
     if by == "feature":
@@ -264,7 +265,8 @@ class ContributionDisplay(Display):
             score_name = found.model._score_name + f" of target {label}" * (len(labels) > 1)
 
         column = labels.index(label)
-        # Contributions are measured from their mean over the rows, but one row alone would get 0.
+        # Centre the contributions on their mean over the rows, unless there is only one row, whose
+        # centred contributions would all be 0.
         means = parts[:, :, column].mean(axis=0) * (len(parts) > 1)
         return cls(
             dict(zip(names, (parts[row, :, column] - means).tolist(), strict=True)),
@@ -417,9 +419,11 @@ class ViewSignificanceDisplay(Display):
         return self
 
     def _draw_panel(self, ax: Any, test: str, names: list[str], chance: float) -> Any:
-        """Draw the scores and intervals of the `test` "alone" or "added", and return the dots.
+        """Draw one panel of scores with confidence intervals, and return the dots' artist.
 
-        There is a row for each of the views in `names`, and a dotted line at the score `chance`.
+        `test` is "alone" for each view's score by itself, or "added" for its gain over the other
+        views. Each view in `names` gets a row, whose dot is filled if the test is significant. A
+        dotted line marks `chance`, the value expected of a useless view.
         """
         scores = [getattr(self.result, f"score_{test}")[name] for name in names]
         intervals = [getattr(self.result, f"interval_{test}")[name] for name in names]

@@ -52,7 +52,8 @@ def require_models(
 ) -> list[Found]:
     """Return the skmkl estimators inside a fitted one, and raise unless all have the `attribute`.
 
-    The error says that `reader`, the name of the display or function that asks, needs `needs`.
+    `reader` and `needs` are for the error message, "<reader> needs <needs>". `reader` is the name
+    of the calling display or function, and `needs` describes the estimator that it requires.
     """
     models = kernel_models(estimator)
     if models and all(hasattr(found.model, attribute) for found in models):
@@ -70,10 +71,10 @@ def require_models(
 
 
 def feature_names(found: Found) -> list[str]:
-    """Return the names of the columns that reach a model, after any Pipeline's steps before it.
+    """Return the names of the input columns of `found.model`, after any earlier Pipeline steps.
 
-    If the model was given no names, the steps are asked for theirs. The last resort is "x0", "x1",
-    ...
+    They are the model's `feature_names_in_`, or else come from the steps' `get_feature_names_out`.
+    If neither is available, they are "x0", "x1" and so on.
     """
     names = getattr(found.model, "feature_names_in_", None)
     for step in found.steps if names is None else ():
@@ -85,7 +86,7 @@ def feature_names(found: Found) -> list[str]:
 
 
 def mean_by_name(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Average the dicts of an ensemble's models. A name that one lacks counts as 0 for it."""
+    """Average the dicts of an ensemble's models, key by key. A missing key counts as 0."""
     names = dict.fromkeys(name for of_model in figures for name in of_model)
     return {name: sum(f.get(name, 0.0) for f in figures) / len(figures) for name in names}
 
@@ -93,7 +94,8 @@ def mean_by_name(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
 def lacks_views(estimator: Any, X: Any, n_views: int) -> Array:
     """Tell which rows of X lack which of a fitted estimator's views, as (n_rows, n_views).
 
-    The mask is all False if the estimator accepts no absent views, or hides its skmkl estimator.
+    The mask is all False if the estimator does not accept absent views, or if it is a wrapper in
+    which no fitted skmkl estimator can be found.
     """
     # An ensemble's models have the same views, so the first one answers, if there is any.
     for found in kernel_models(estimator)[:1]:
@@ -108,13 +110,15 @@ def class_contributions(
 ) -> tuple[Array, Array]:
     """Return the views' contributions to each class's score, and those scores' intercepts.
 
-    The shapes are (n_rows, n_views, n_scores) and (n_scores,). There is a score for each of the
-    `classes`, which is the mean over the binary problems that the class is in. If `classes` is
-    None, there is one for each target. With by="feature" the contributions are the columns', and
-    their baselines replace the intercepts. An ensemble's models are averaged.
+    The shapes are (n_rows, n_views, n_scores) and (n_scores,). There is one score for each of the
+    `classes`: the mean score of the binary problems that involve the class, signed so that positive
+    favours it. If `classes` is None, there is one score for each target. With by="feature", columns
+    replace the views, and the baseline of `feature_contributions` replaces the intercept. The
+    models of an ensemble are averaged.
     """
     parts, intercepts = [], []
-    # A certified wrapper must be asked itself: it knows which precomputed columns its model has.
+    # Call a certified wrapper's own method, and not its inner model's. Only the wrapper knows which
+    # columns of a precomputed X belong to the inner model's training rows.
     for found in find_models(estimator, lambda model: hasattr(model, f"{by}_contributions")):
         model = kernel_models(found.model)[0].model
         values = np.asarray(getattr(found.model, f"{by}_contributions")(found.transform(X)))
@@ -152,9 +156,10 @@ class ViewSubsets:
     """
 
     def __init__(self, estimator: Any, stack: Array | None) -> None:
-        """Find the parameter that holds the views, and refuse an estimator that cannot be cut down.
+        """Find the skmkl estimator inside `estimator`, and the parameter that holds its views.
 
-        `stack` is X if that holds precomputed kernels, and otherwise None.
+        Raise ValueError unless there is exactly one such estimator, it takes views, and no search
+        around it varies them. `stack` is X if X holds precomputed kernels, and otherwise None.
         """
         self.estimator = _refittable(estimator)
         # These are the estimator and those within it, by the prefix of their parameters.
@@ -183,7 +188,8 @@ class ViewSubsets:
             self._entries = [entries.Entry(n, "precomputed", positions[n]) for n in positions]
         self.names = [entry.name for entry in self._entries]
 
-        # A search would undo the choice of views if it set them, a part of one, or the whole model.
+        # A search would overwrite the chosen subset of views if its grid set the views, a parameter
+        # of one view, or the whole skmkl estimator.
         searched = _searched_parameters(parts)
         of_views = (f"{self._key}__", *(f"{prefix}{name}__" for name in self.names))
         for name in searched:
@@ -216,7 +222,8 @@ def _refittable(estimator: Any) -> Any:
 def _searched_parameters(parts: dict[str, Any]) -> list[str]:
     """List the full names of the parameters that any search, such as GridSearchCV, varies.
 
-    `parts` has an estimator and all those within it, by the prefix of their parameters' names.
+    `parts` maps a parameter prefix, such as "pipeline__svc__", to the nested estimator that has it.
+    The outermost estimator has the prefix "".
     """
     names = []
     for prefix, part in parts.items():
@@ -227,15 +234,16 @@ def _searched_parameters(parts: dict[str, Any]) -> list[str]:
 
 
 def refuse_mixed_views(found: Found, X: Any) -> None:
-    """Refuse a fitted Pipeline whose steps carry one view's values into another's columns.
+    """Raise if a fitted Pipeline's preprocessing leaks one view's values into another's columns.
 
-    An imputer across all the columns does that, and a view of noise would then seem to predict.
-    `found` has the skmkl estimator and the steps before it, and X has rows that have not passed
-    those.
+    An imputer fitted across all the columns does that, and a view of noise would then seem to
+    predict. `found` has the skmkl estimator and the Pipeline steps before it. X has the raw rows,
+    before those steps.
 
-    For each view, this shuffles the other views' columns of X, and sees whether the view's own
-    columns change on their way to the model. Only columns that keep their names are followed: views
-    of new columns, such as principal components, are what the user chose to test.
+    For each of up to `_PROBED_VIEWS` views, this shuffles the other views' columns of X, applies
+    the steps, and checks that the view's own columns are unchanged. Columns are traced through the
+    steps by name. A view with derived columns, such as principal components, is skipped, since the
+    user chose to test those columns as they are.
     """
     bank = found.model._model.views.kernel
     if not (found.steps and isinstance(bank, Joined) and len(getattr(X, "shape", ())) == 2):
@@ -267,7 +275,7 @@ def refuse_mixed_views(found: Found, X: Any) -> None:
 
 
 def _with_shuffled_columns(X: Any, is_shuffled: Array) -> Any:
-    """Return a copy of X in which the columns in the mask `is_shuffled` come from other rows."""
+    """Return a copy of X in which the masked columns are shuffled together across the rows."""
     shuffled = take_rows(X, np.random.default_rng(0).permutation(X.shape[0]))
     if is_frame(X):
         first, second = (nw.maybe_reset_index(as_frame(table)) for table in (X, shuffled))
