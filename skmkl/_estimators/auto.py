@@ -53,8 +53,9 @@ from .._validation.held_out import HeldOutScores, Validation, make_folds
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
 
-# A pilot, one of the quick fits of a large table's search, has cells of at most this many rows.
-# Fine structure shows only among many rows, so it saves on its cells' size before its rows.
+# A pilot, one of the quick fits of a large table's search, has cells of at most this many rows. It
+# saves time by smaller cells and not only by fewer rows, since fine structure shows only among many
+# rows.
 _PILOT_CELL_SIZE = 64
 # A large table holds out one fold of about this many rows, within `LIMITS.one_fold_among`.
 _HELD_ROWS = 8000
@@ -85,15 +86,20 @@ class AutoKernelEstimator(KernelEstimator):
 
     @property
     def _missing(self) -> str | None:
-        """The `missing` option of the fit: an absent view is predicted from the others, if any.
+        """The `missing` option: "predict_view" if there are several views, and otherwise None.
 
-        A refit that tests some views (`SomeViews`) lets a row lack even its only view.
+        "predict_view" predicts an absent view's contribution from the other views. It also applies
+        to a refit that tests some views (`SomeViews`), where a row may lack even the only view.
         """
         has_several = len(entries.live_entries(self.kernels)) > 1
         return "predict_view" if has_several or isinstance(self.views, entries.SomeViews) else None
 
     def _read_table_params(self) -> Params:
-        """Check the parameters, and add those that the other estimators leave to the user."""
+        """Check the parameters, and return them with the settings that these estimators fix.
+
+        Each kernel is scaled by its variance, the kernel weights have p = 2, and "table" kernels
+        learn their columns' relevances, however many views there are.
+        """
         entries.refuse_precomputed(self.kernels, type(self).__name__)
         fixed = {"scaling": "variance", "p": 2.0, "equal_relevances": False}
         return self._read_params(kernels=self.kernels, missing=self._missing or "error", **fixed)
@@ -302,7 +308,8 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
             shifts = units.factors * trusted.shifts + units.shifts
             predictions = loss.inverse_link(factors * held_out.scores + shifts)
 
-            # Wild targets that the columns predict are no errors, so only the others are reported.
+            # Outliers that the model predicts are not data errors, so only the targets that it
+            # explains poorly are checked for outliers.
             warnings = loss.check_targets(targets[live][:, is_unexplained], rows.weights[live], 0.0)
             assert isinstance(fit.task, Regression)
             result = SearchResult(
@@ -413,9 +420,10 @@ class AutoKernelSurvival(AutoKernelEstimator):
         task = Survival(outcomes=outcomes)
         with self._fitting(params, task, rows) as params:
             search = _search(params, task, rows, TIMES_GRID, partial(_relative_perplexity, task))
-            # A fit that gains little on equal hazards may be lucky, so its scores are shrunk. Its C
-            # is small, and the scores are then in proportion to C, so lowering C does that. The
-            # perplexity gives the gain in nats for each event, and `gain` is that for each row.
+            # A small held-out gain over equal hazards may be due to chance, so the scores are
+            # shrunk. Such a fit has a small C, where the scores are proportional to C, so C itself
+            # is multiplied by the shrinkage factor. -ln(perplexity) is the gain in nats per event,
+            # and `gain` is the gain per row.
             held_out = search.validation.nearest(search.C)
             event_share = held_out.shares @ outcomes.events[held_out.y]
             gain = -np.log(_relative_perplexity(task, held_out)) * event_share
@@ -512,7 +520,11 @@ class _Search(NamedTuple):
     C: Array  # There is one number, or one for each target of a regression.
 
     def solve(self, factor: float = 1.0) -> Fit:
-        """Fit all the rows at the chosen C times `factor`, raised if the search had fewer rows."""
+        """Fit all the rows at C = factor * (the chosen C) * (n_rows / n_searched)^_GROWTH.
+
+        The last term raises a C that was chosen on a subsample, since more rows need less
+        regularisation. A `factor` below 1 shrinks the scores.
+        """
         sample, task = self.sample, self.sample.task
         n_searched = np.count_nonzero(self.validation.sample.weights)
         C = factor * self.C * (np.count_nonzero(sample.weights) / n_searched) ** _GROWTH
@@ -522,9 +534,9 @@ class _Search(NamedTuple):
     def held_out(self, fit: Fit) -> HeldOutScores:
         """Return held-out scores that describe the final fit, for its calibration or its residuals.
 
-        If the search used leave-one-out on a subsample, they are computed from the final fit's
-        spans. Otherwise they are the search's own, with each problem's taken at the C that was
-        chosen for it.
+        If the search used leave-one-out on a subsample, they are computed for all the rows, by the
+        span estimate of the final fit. Otherwise they are the search's own scores, taken for each
+        problem at that problem's chosen C.
         """
         validation, sample = self.validation, self.sample
         if validation.sample.rows is not sample.rows and not validation.folds:
@@ -534,7 +546,11 @@ class _Search(NamedTuple):
         return replace(validation.nearest(self.C), scores=np.column_stack(columns))
 
     def warnings(self, n_classes: int = 1) -> tuple[Warning, ...]:
-        """Return a warning if the held-out rows cannot have stood for new subjects or groups."""
+        """Return a warning if the held-out scores may be too optimistic for new subjects.
+
+        That is so if there were too few groups to hold any out, or if no groups were given and the
+        rows look like repeated measurements.
+        """
         if self.sample.rows.groups is not None and not self.validation.folds:
             message = (
                 "There are too few groups to hold any out, so single rows were held out, and the "
@@ -547,8 +563,9 @@ class _Search(NamedTuple):
 def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion) -> _Search:
     """Fit the kernels, and choose the C on the grid whose held-out scores minimise `criterion`.
 
-    A large table is searched by quick pilot fits. With many views, two kinds of model are searched,
-    and the better one is returned.
+    A large table is searched by quick pilot fits on a subsample. Otherwise, if there are many
+    "table" views, a second model is searched too, with sparse kernel weights (p = 1) and no learned
+    relevances. The one with the lower criterion is returned.
     """
     if params.approximation_rank == "auto":
         return _search_by_pilots(params, task, rows, grid, criterion)
@@ -557,8 +574,8 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Crit
     searches = [_Search(sample, validation, choose_C(validation, grid, criterion))]
     if not params.has_many_tables:
         return searches[0]
-    # Perhaps only a few of many views count. Relevances that are learned in every view would let
-    # the others hide them, so sparse weights of views with equal relevances are tried too.
+    # Perhaps only a few of the views are informative. If every view learns relevances, the others
+    # overfit and hide those few. So also try equal relevances, with sparse weights to select views.
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
     sparse = Validation.for_search(task, sample, exact=True, lenient=True)
     sparse = replace(sparse, folds=validation.folds)  # Otherwise their losses would not compare.
@@ -581,8 +598,9 @@ def _search_by_pilots(
     drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
 
     def pilot_of(params: Params, views: Views, start: Array | None) -> Validation:
-        """Return the subsample's validation under these kernels. `start` has kernel weights."""
-        # A cross-fitted kernel serves only the rows that it was fitted on.
+        """Return a one-fold validation of the subsample, from the kernel weights `start`."""
+        # A cross-fitted kernel, such as one after a target encoder, is valid only for the training
+        # rows that it was fitted on, so it is fitted again on the subsample.
         fitted = None if views.kernel._is_cross_fitted() else views
         small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
         return _on_one_fold(build_sample(small, task, drawn, fitted), start)
@@ -597,7 +615,8 @@ def _search_by_pilots(
         near = replace(params, kernels=entries.with_table_params(params.kernels, neighbours=True))
         near_views = fit_kernels(near, task, rows)
         pilot = pilot_of(near, near_views, weights)
-        # The second way gets one fit at the first way's C, and a search only if it wins there.
+        # Relevances from near neighbours get one fit at the C already chosen, and their own search
+        # only if they win there.
         grid = replace(grid, first=float(np.median(C)))
         if np.sum(criterion(pilot.at(grid.first))) < to_beat:
             views = near_views
@@ -626,8 +645,10 @@ def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
 def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:
     """Return the task and the rows with standardised targets, and the map back to the user's units.
 
+    Under the squared error the targets are centred, and scaled to a standard deviation of about 1.
+    Under the Poisson loss they are scaled to a mean of about 1. The returned map applies to scores.
     With several targets, `task.targets` lists the distinct rows of y and `rows.y` has positions in
-    that list, so both are made anew. Rows without weight get a y of 0.
+    that list, so both are rebuilt. Rows without weight get a y of 0.
     """
     live = rows.weights > 0
     targets = task.columns(rows.y[live])
@@ -644,11 +665,12 @@ def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Resca
 
 
 def _grid_for_numbers(rows: Rows) -> CGrid:
-    """Return a regression's grid, which starts lower by the size of the average group.
+    """Return a regression's grid of C. With groups, its start is divided by their mean size.
 
-    A group's rows may act as one row of their total weight. Where C is so large that the fit
-    memorises each group, the loss is flat, and a search would stop there. With 25 rows to a group
-    that costs up to 8%. Classes and times lose 0.4% by a lower start, so they have none.
+    A group's rows may act as one row of their total weight. At a C so large that the fit memorises
+    each group, the held-out loss is flat, and a search that starts there stops there. With 25 rows
+    per group that costs up to 8%. Classification and survival lose 0.4% by a lower start, so their
+    grids are left alone. The divisor is rounded to a whole number of steps.
     """
     if rows.groups is None:
         return NUMBERS_GRID
@@ -677,21 +699,23 @@ def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
 def _shrink_lucky_fit(
     fit: Fit, task: Regression, held_out: HeldOutScores
 ) -> tuple[Rescaling, Array]:
-    """Return the map that shrinks each target's scores towards a constant, if they gain little.
+    """Return the affine map that shrinks each target's scores towards a constant, and a mask.
 
-    A small gain on held-out rows may be luck; see `HeldOutScores.trusted_share`. The intercepts are
-    fitted again, so that the predictions still add up to the targets' total. The second result is a
-    mask of the targets for which the shrunk model removes at most half of a constant's loss.
+    A small held-out gain over the constant may be due to chance. So the scores are multiplied by
+    `HeldOutScores.trusted_share`, which is near 1 for a large gain. The intercepts are fitted
+    again, so that the predictions still add up to the targets' total. The mask marks the poorly
+    explained targets: those where factor * gain is at most half of the constant's loss.
     """
     targets, shares = task.columns(held_out.y), held_out.shares
     constants = [problem.best_intercept(np.zeros(len(problem.rows))) for problem in fit.problems]
     losses = task.loss_type.criterion(targets, held_out.scores)
     gains = task.loss_type.criterion(targets, np.array([constants])) - losses
     # Under heavy-tailed noise, extreme targets that happen to be neighbours predict each other, so
-    # the row that gains most does not count. If it did, over twice as many small tables would lose
-    # 5% to a constant.
+    # the observation with the largest gain is left out. Otherwise over twice as many small tables
+    # would be 5% worse than a constant.
     gain = shares @ gains - (gains * (shares / held_out.entry_draws)[:, None]).max(axis=0)
-    # Under either loss, a gain of twice the mean loss is about one nat.
+    # For the squared error and the Poisson deviance, gain / (2 * mean loss) is about the gain in
+    # log likelihood, in nats.
     trust = held_out.trusted_share(gain / (2 * shares @ losses + 1e-30))
     solved = zip(trust, fit.problems, fit.iterates, strict=True)
     intercepts = [problem.best_intercept(share * at.scores) for share, problem, at in solved]
@@ -734,9 +758,10 @@ def _distinct_outcomes(reader: str, y: Any, X: Any) -> tuple[Outcomes, Array]:
 def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
     """Return the criterion by which a survival model's C is chosen: below 1 if it beats chance.
 
-    It is exp(L - L0), where L is Cox's loss for each held-out event, and L0 is that of equal
-    hazards. So it says among how many equally likely rows an event seems to fall, relative to equal
-    hazards. The search asks for a gain of some share, which would mean nothing in the logarithm.
+    It is exp(L - L0), where L is the held-out negative log partial likelihood per event, and L0 is
+    the same under equal hazards. So it is the ratio of the two models' perplexities in predicting
+    which row of a risk set has the event. The exponential is needed because `choose_C` tests for a
+    relative decrease of the criterion, which is meaningless for L - L0.
     """
     risk_sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
     if not risk_sets.events.any():

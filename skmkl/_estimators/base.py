@@ -87,10 +87,11 @@ class KernelEstimator(Subclassable, BaseEstimator):
         sample_weight: Any,
         groups: Any = None,
     ) -> tuple[Rows, T]:
-        """Check the arguments of `fit`, and return the rows and what their y refers to.
+        """Check the arguments of `fit`, and return the `Rows` and the distinct values of y.
 
-        `read_y(estimator_name, y, X)` returns the distinct values of y, such as the classes, and
-        each row's position among them. For a single numeric target it returns None and the values.
+        `read_y(estimator_name, y, X)` returns those distinct values, such as the classes, and each
+        row's position among them, which becomes `Rows.y`. For a single numeric target it returns
+        None and the targets themselves.
         """
         X, y, sample_weight, groups = in_one_order(X, y, sample_weight, groups)
         if is_distributed(X) and (params.approximation_rank is None or params.is_precomputed):
@@ -135,9 +136,10 @@ class KernelEstimator(Subclassable, BaseEstimator):
             show_stage("done")
 
     def _become_fitted(self: E, fitted: dict[str, Any], result: SearchResult) -> E:
-        """Give the fit's warnings, and then take the `fitted` attributes in place of any old ones.
+        """Issue the fit's warnings, replace any old fitted attributes by `fitted`, and return self.
 
-        A warning may be raised as an error, so the estimator changes only after them.
+        The warnings come first, so that one that is raised as an error leaves the estimator
+        unchanged.
         """
         fit = result.fit
         issued = [*data_warnings(fit.sample.views.kernel.cautions), *result.warnings]
@@ -154,7 +156,10 @@ class KernelEstimator(Subclassable, BaseEstimator):
         return self
 
     def _unfinished_message(self, fit: Fit) -> str:
-        """Return the warning for a gap above `tol`. It names only this estimator's parameters."""
+        """Return the text of the warning that the duality gap is above `tol`.
+
+        Its advice mentions only the parameters that this estimator has.
+        """
         tol = fit.params.tol
         start = f"The solver stopped after {fit.n_iter} steps at a duality gap of {fit.gap:.3g}"
         if "tol" not in vars(self):
@@ -171,7 +176,7 @@ class KernelEstimator(Subclassable, BaseEstimator):
 
     @property
     def _missing(self) -> str | None:
-        """What is done about absent views, or None if the estimator offers no such choice."""
+        """The `missing` parameter, for views that a row lacks, or None if it is not offered."""
         return vars(self).get("missing")
 
     @property
@@ -299,10 +304,10 @@ def first_column(scores: Array) -> Array:
 
 
 def _warn_of_long_fit(params: Params, rows: Rows) -> None:
-    """Warn before an exact fit that will take many minutes, and say how to make it quicker.
+    """Warn before an exact fit that may take over `_LONG_SECONDS`, and say how to speed it up.
 
-    The distinct rows are counted only if the fit would be long with all the rows, since that takes
-    a pass over X.
+    The estimated time is quadratic in the number of distinct rows. Counting those takes a pass over
+    X, so it is done only if the estimate from all the rows is already too long.
     """
     width = 0 if sparse.issparse(rows.X) else rows.schema.attributes().get("n_features_in_", 0)
     seconds_per_pair = _SECONDS_PER_UNIT * (len(params.entries) + width / _COLUMNS_PER_UNIT)
@@ -431,9 +436,10 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         return sketch.overlaps(X, codes)
 
     def _sketched(self, X: Any, y: Any) -> tuple[Any, Any, Array]:
-        """Return the model's hash of its training rows, and the X and y to compare with that.
+        """Return the model's hash of its training rows, and X and y in the form that it hashed.
 
-        The labels become positions in `classes_`, or -1 if the fit did not see them.
+        Callers compare the two, to detect test rows that the model was trained on. The labels
+        become positions in `classes_`, or -1 if the fit did not see them.
         """
         require_same_order(X, y=y)
         X = self._read(X)
@@ -473,9 +479,10 @@ class KernelRegressor(RegressorMixin, KernelEstimator):
         return REGRESSION_LOSSES[self._model.link.loss].score_name
 
     def _sketched(self, X: Any, y: Any = None) -> tuple[RowSketch | None, Any, Array]:
-        """Return the model's hash of its training rows, if any, and the X and y to compare with it.
+        """Return the model's hash of its training rows, if any, and X and y in the form it hashed.
 
-        A regression's hash leaves out the targets, so each row gets the label 0.
+        Callers compare the two, to detect test rows that the model was trained on. A regressor's
+        hash leaves out the targets, so each row gets the label 0.
         """
         X = self._read(X)
         return self._model.row_sketch, X, np.zeros(n_rows(X), dtype=np.intp)

@@ -29,8 +29,8 @@ from .docs import documented
 
 # The candidates for `NoveltyBank.sharpness`, from the narrowest kernels to the widest.
 _SHARPNESSES = 2.0 ** np.arange(3, -2, -0.5)
-# The offset must be this many times the score that a row can give itself, since the threshold will
-# lie below it by up to that score.
+# The solved offset must be this many times the largest contribution of a row to its own score,
+# since the held-out threshold can be lower than the offset by that contribution.
 _CLEARANCE = 2.0
 # More rows would allow narrower kernels, which gain little and make every row a support vector.
 _SHARPNESS_ROWS = 1000
@@ -132,8 +132,8 @@ class MultiKernelOneClassSVM(OutlierMixin, KernelEstimator):
             if any(entry.is_marked("auto") for entry in params.entries):
                 sharpness = _choose_sharpness(params, task, rows)
                 fit = _solve(_with_sharpness(params, sharpness), task, rows)
-                # The intercept is minus the offset, so this lowers the offset to the held-out share
-                # of it.
+                # The intercept is minus the offset, so this shift multiplies the offset by the
+                # factor from `_held_out_threshold`.
                 shifts = fit.intercepts * (_held_out_threshold(fit, task) - 1)
                 result = SearchResult(fit, rescaling=Rescaling(np.ones(1), shifts))
             else:
@@ -175,9 +175,9 @@ def _solve(params: Params, task: NoveltyDetection, rows: Rows) -> Fit:
 
 
 def _with_sharpness(params: Params, sharpness: float) -> Params:
-    """Return the parameters with three Laplacian kernels, a `NoveltyBank`, for each "auto".
+    """Return the parameters with each "auto" kernel replaced by a `NoveltyBank`.
 
-    A greater `sharpness` makes those kernels narrower.
+    That is three Laplacian kernels, whose gammas are proportional to `sharpness`.
     """
     kernels = [
         (entry.name, NoveltyBank(sharpness), entry.columns) if entry.is_marked("auto") else entry
@@ -187,17 +187,20 @@ def _with_sharpness(params: Params, sharpness: float) -> Params:
 
 
 def _choose_sharpness(params: Params, task: NoveltyDetection, rows: Rows) -> float:
-    """Return the greatest sharpness (the narrowest kernels) at which a lone row is still flagged.
+    """Return the sharpness of the narrowest kernels that still flag an isolated training row.
 
-    A training row that is far from all the others scores only what it gives itself: its weight
-    times k(x, x), at most. It is flagged if the offset is well above that. Narrower kernels have
-    lower offsets, so bisection finds the narrowest that pass, or else takes the widest.
+    The sharpness multiplies the gammas of the "auto" kernels. A training row that is far from all
+    the others gets only its own term as its score, which is at most weight * k(x, x). A sharpness
+    passes if the solved offset is at least `_CLEARANCE` times that. Narrower kernels have lower
+    offsets, so bisection finds the narrowest that passes, or else takes the widest. The trial fits
+    use at most `_SHARPNESS_ROWS` rows.
     """
     sample = build_sample(_with_sharpness(params, 1.0), task, rows, store=False)
     live = np.flatnonzero(sample.weights)
     live = live[evenly_spaced(len(live), _SHARPNESS_ROWS)]
     drawn = rows.take(sample.training.first[live], sample.weights[live])
-    # Few landmarks cannot follow narrow kernels: take those that twice as many rows would get.
+    # A few landmarks cannot approximate narrow kernels. So the clearance is raised to choose the
+    # width that would suit 2 * n_landmarks rows.
     clearance = _CLEARANCE * max(1, len(live) / (2 * (sample.gram.n_landmarks or len(live))))
     # This is the mean weight of one independent observation, and so of a lone row.
     draw_weight = np.mean(sample.weights[live] / count_draws(task, sample)[live])
@@ -217,11 +220,12 @@ def _mean_diagonal(fit: Fit) -> float:
 
 
 def _held_out_threshold(fit: Fit, task: NoveltyDetection) -> float:
-    """Return the factor, at most 1, that lowers the offset until it flags `nu` of new rows.
+    """Return a factor of the offset, at most 1, so that about `nu` of new rows are flagged.
 
-    Each training row lifts its own score, so the solved offset would flag too many new rows. The
-    factor is a quantile of held-out scores, each divided by the offset of the fit that gave it. The
-    kernels are fitted again for each fold, since a row also shapes the columns' scales.
+    A training row contributes to its own score, so the solved offset would flag too many new rows.
+    The factor is a quantile of (held-out score without intercept) / (offset of that fold's fit).
+    Its level is `nu`, or lower if the held-out rows are few; see `_safe_rank`. The kernels are
+    fitted again for each fold, since a row also affects the columns' scales.
     """
     sample, draws = fit.sample, count_draws(task, fit.sample)
     ratios, weights, n_held = [], [], 0.0
@@ -245,18 +249,20 @@ def _held_out_threshold(fit: Fit, task: NoveltyDetection) -> float:
 def _safe_rank(n_scores: float, nu: float) -> int:
     """Return the highest rank k for which the k-th lowest of n held-out scores is a safe threshold.
 
-    The share of new rows that fall below that score is Beta(k, n + 1 - k). It is safe if it exceeds
-    `_EXCESS` * nu with probability `_RISK` at most. The rank is at least 1, and at most nu (n + 1).
+    The fraction of new rows below that score has the distribution Beta(k, n + 1 - k). The threshold
+    is safe if P(fraction > `_EXCESS` * nu) <= `_RISK`. The rank is at most nu (n + 1), but it is at
+    least 1, even if that is not safe.
     """
     ranks = np.arange(1, int(min(nu * (n_scores + 1), n_scores)) + 1)
     return max(int(np.sum(betaincinv(ranks, n_scores + 1 - ranks, 1 - _RISK) <= _EXCESS * nu)), 1)
 
 
 def _refuse_vanishing(fit: Fit) -> None:
-    """Refuse the optimum f = 0, which arises if the feature space's origin lies among the rows.
+    """Raise an error if the solution is f = 0, whose scores would mean nothing.
 
-    The dual value is -|f|^2 / 2. It is compared with the size that |f|^2 would have if all the rows
-    were the same: the squared sum of the coefficients, times k(x, x).
+    That happens if the origin of the feature space is among the rows. The dual value, -|f|^2 / 2,
+    is compared with (sum of the coefficients)^2 * k(x, x), which is |f|^2 if all the rows are
+    equal.
     """
     greatest = fit.problems[0].total ** 2 * _mean_diagonal(fit)
     if not fit.indefinite.any() and abs(fit.solutions[0].dual) < _VANISHING * greatest:

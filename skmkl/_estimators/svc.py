@@ -21,11 +21,13 @@ _CHOSE_ONE_VS_REST = (
     'multi_class="auto" chose one-vs-rest from these rows, and the proofs need that choice to be '
     'made beforehand. Pass multi_class="ovr".'
 )
-# The kernels' rank is measured on this many rows, and cannot exceed their number. So classes of
-# half as many rows keep one-vs-one, which is the quicker for large classes.
+# The kernels' effective rank is measured on this many rows, and cannot exceed that number. So
+# classes of half as many rows or more always keep one-vs-one, which is the quicker for large
+# classes.
 _RANK_ROWS = 128
-# Beyond this many rows, one-vs-rest can take 8 times as long. It is then kept for unequal classes,
-# where it gains up to 12 points: those where the average row's class is this much above the mean.
+# Beyond `_MANY_ROWS` rows, one-vs-rest can take 8 times as long. It is then chosen only for unequal
+# classes, where it gains up to 12 points of accuracy. Classes are unequal if the size of a row's
+# class, averaged over the rows, is at least `_UNEQUAL` times the mean class size.
 _MANY_ROWS, _UNEQUAL = 1000, 1.1
 
 
@@ -172,11 +174,12 @@ class MultiKernelSVC(KernelClassifier):
 def _pairs_are_too_small(sample: Sample) -> bool:
     """Tell whether pairs of classes have too few rows for one-vs-one, so one-vs-rest is better.
 
-    They have too few if the kernels' effective rank is above their number. A pair's rows then show
-    little of how rows vary. A new row is so unlike them all that the pair's intercept decides, in
-    favour of the larger class. One-vs-rest shows every problem all the rows. It gains 10 to 34
-    points of accuracy on 27 protein folds, and near this limit the two are about equal. Larger
-    classes lose up to 6 points by it.
+    The test is whether the effective rank of the summed kernels exceeds the number of rows in a
+    typical pair of classes. Such a pair's rows span little of the feature space. A new row is then
+    unlike all of them, and the intercept decides, in favour of the larger class. One-vs-rest trains
+    every problem on all the rows. It gains 10 to 34 points of accuracy on 27 protein folds, and
+    near this threshold the two are about equal. Larger classes lose up to 6 points by it. Many rows
+    in classes of similar size keep one-vs-one, for speed.
     """
     live = np.flatnonzero(sample.weights)
     sizes = np.bincount(sample.y[live])
@@ -189,7 +192,8 @@ def _pairs_are_too_small(sample: Sample) -> bool:
     variances, usable = sample.scaled.moments.variances, sample.scaled.usable
     weights = np.zeros(len(variances))
     weights[usable] = 1 / variances[usable]
-    # Narrow Gaussians have full rank on any rows, so the widest stands for each bank of widths.
+    # Narrow Gaussians have full rank on any rows, so only the widest of each bank, which has the
+    # least variance, is counted.
     for family in sample.views.kernel.families():
         weights[family[weights[family] < weights[family].max()]] = 0
     if not weights.any():

@@ -168,8 +168,8 @@ class MultiKernelSVCCV(KernelClassifier):
         requested = self._requested() - {"sample_weight"}
         if isinstance(self.cv, Integral) and self.scoring != "span":
             requested.add("groups")
-        # What the user has set stays. Groups that nothing requests are declined, so they raise no
-        # error.
+        # Requests that the user has set are kept. If nothing requests groups, they are explicitly
+        # declined, so that passing them raises no error.
         for name in requested | {"groups"}:
             if routing.fit.requests.get(name) is None:
                 routing.fit.add_request(param=name, alias=name in requested)
@@ -253,7 +253,7 @@ class MultiKernelSVCCV(KernelClassifier):
 
         scorer = check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
         X, y = take_rows(rows.X, test), classes[rows.y[test]]
-        # An argument is cut with the rows if it has an item for each.
+        # An argument that has an item for each row is restricted to the test rows.
         arguments = {
             name: take_rows(value, test) if np.shape(value)[:1] == rows.y.shape else value
             for name, value in metadata.items()
@@ -298,10 +298,10 @@ def _score(scorer: Callable, model: Any, X: Any, y: Array, arguments: dict[str, 
 
 
 def _requests(consumer: Any, method: str) -> dict[str, str | None]:
-    """Return what a splitter or a scorer asks for in its `method`, under metadata routing.
+    """Return the metadata that a splitter or a scorer requests for its `method`, by routing.
 
-    Each of the method's arguments maps to the name under which `fit` gets it. One that is declined
-    maps to None, and one on which nothing was said is left out.
+    The keys are the method's arguments. Each value is the name under which `fit` receives that
+    argument, or None if it was declined. An argument whose request was never set is omitted.
     """
     routing = get_routing_for_object(consumer)
     requests = getattr(routing, method).requests if isinstance(routing, MetadataRequest) else {}
@@ -316,8 +316,9 @@ def _requests(consumer: Any, method: str) -> dict[str, str | None]:
 def _arguments(consumer: Any, method: str, metadata: dict[str, Any], usual: str) -> dict[str, Any]:
     """Return the keyword arguments for a splitter's or a scorer's `method`, out of `metadata`.
 
-    It gets the `usual` one, which is "groups" or "sample_weight", unless it declines or renames
-    that by metadata routing. It also gets whatever else it requests.
+    The method gets the argument that `usual` names, "groups" or "sample_weight", unless it declines
+    or renames that by metadata routing. It also gets whatever else it requests. Values of None are
+    omitted.
     """
     names: dict[str, Any] = {usual: usual}
     if get_config()["enable_metadata_routing"]:

@@ -130,9 +130,12 @@ class MultiKernelSVR(KernelRegressor):
         return self._become_fitted(fitted, result)
 
     def _read_task(self, distinct_targets: Array | None) -> Regression:
-        """Return the task, whose C is one number, one for each target, or None to be chosen.
+        """Check the parameter C, and build the `Regression` task from the estimator's parameters.
 
-        `distinct_targets` has the distinct rows of a y with several columns, and is None for one.
+        C may be a number, or an array with a value for each of several targets. "auto" leaves the
+        task's C as None, for a search to choose; but with ``scaling=None`` it means 1, as in
+        scikit-learn's SVR. `distinct_targets` is None if y has one column, and otherwise holds the
+        distinct rows of y.
         """
         task = pick(Regression, vars(self), C=None, targets=distinct_targets)
         if distinct_targets is None or np.ndim(self.C) == 0:
@@ -149,20 +152,21 @@ class MultiKernelSVR(KernelRegressor):
     def _for_targets(
         self, task: Regression, targets: Array, weights: Array
     ) -> tuple[Regression, tuple[Warning, ...]]:
-        """Return the task with a number for epsilon="auto", and any warnings about the targets.
+        """Check the targets, and return the task with epsilon="auto" resolved, and any warnings.
 
-        `targets` has the values of the rows that have weight, with shape (n_rows, n_targets). Those
-        that the loss cannot take, such as negative counts, are refused.
+        "auto" is a tenth of the targets' standard deviation without outliers, or 0.1 with
+        ``scaling=None``. `targets` has shape (n_rows, n_targets), for the rows that have weight.
+        Values that the loss cannot take, such as negative counts, raise an error.
         """
         task.loss_type.refuse_targets(targets)
         if self.epsilon == "auto" and self.scaling is None:
             task = replace(task, epsilon=_SVR_EPSILON)
         elif self.epsilon == "auto":
-            # Wild values do not count. Several targets need the squared error, which has no
+            # `bulk_of` leaves out outliers. Several targets need the squared error, which has no
             # epsilon.
             deviation = bulk_of(targets[:, 0], weights).std if task.targets is None else 0.0
             task = replace(task, epsilon=_EPSILON_SHARE * deviation)
-        # Someone who has set both C and epsilon is taken to mean it, and is not warned of epsilon.
+        # A user who has set both C and epsilon is not warned that epsilon is too large.
         is_deliberate = not isinstance(self.C, str) and self.epsilon != "auto"
         epsilon = 0.0 if is_deliberate else float(task.epsilon)
         return task, task.loss_type.check_targets(targets, weights, epsilon)

@@ -33,7 +33,7 @@ _USE_ENTRIES = "To choose kernels, give a list of entries: [(name, kernel, colum
 
 
 class Entry(NamedTuple):
-    """One view, with its kernel and its columns as the user gave them. None is all the columns."""
+    """One view as the user gave it: a name, a kernel, and its columns (None for all of them)."""
 
     name: str
     kernel: Any
@@ -45,15 +45,16 @@ class Entry(NamedTuple):
 
     @property
     def is_table(self) -> bool:
-        """Whether the kernel reads raw tables."""
+        """Whether the kernel is a `TableBank`, which reads raw columns of any type, or "table"."""
         return self.is_marked("table") or isinstance(self.kernel, TableBank)
 
     @property
     def takes_objects(self) -> bool:
-        """Whether the view can read a plain list of any objects, such as strings or graphs.
+        """Whether the view accepts an X that is a plain list of objects, such as strings or graphs.
 
-        It must select no columns. A kernel of this package says whether it can. Any other callable
-        is assumed to, unless it is a Gaussian process kernel that requires vectors.
+        A list has no columns, so the view must select none. A kernel of this package has an
+        attribute `takes_objects`. Any other callable is assumed to accept objects, unless it is a
+        Gaussian process kernel that requires vectors.
         """
         kernel = NAMED.get(self.kernel) if isinstance(self.kernel, str) else self.kernel
         is_function = callable(kernel) and not getattr(kernel, "requires_vector_input", False)
@@ -61,10 +62,17 @@ class Entry(NamedTuple):
 
 
 class DictViews(list):
-    """Entries that were given as a dict. Their names are not parameters, so any name will do."""
+    """A list of entries that was converted from a dict of views.
+
+    The type tells `check` to allow any names, since `set_params` does not address a dict's views.
+    """
 
     def __init__(self, views: Mapping, kernel: str) -> None:
-        """Read each value as the columns for `kernel`, or as a kernel for all the columns."""
+        """Convert each item of `views` to an entry (name, kernel, columns).
+
+        A value that is a kernel reads all the columns. Any other value selects columns, which get
+        the default `kernel`, such as "auto" or "table".
+        """
         for name, value in views.items():
             if _is_kernel_object(value):
                 self.append((str(name), value, None))
@@ -73,11 +81,11 @@ class DictViews(list):
 
 
 class SomeViews(DictViews):
-    """Some or all of a model's entries, for a refit that tests what the views' values tell.
+    """Some or all of a model's entries, for a refit that tests whether those views are predictive.
 
-    Only the type matters: it marks the list, and changes how absent views are treated. A row may
-    lack one of these views, even if it is the only one. The refit does not learn from that absence,
-    which would otherwise be credited to the view's values.
+    The type is a marker that changes how a view is treated in a row where it is wholly missing. A
+    row may lack any of these views, even the only one. The refit does not use missingness as a
+    feature, since its predictive power would be credited to the view's values.
     """
 
     def __init__(self, entries: Iterable[tuple]) -> None:
@@ -119,7 +127,7 @@ def is_precomputed(kernels: Any) -> bool:
 def with_table_params(kernels: Any, **params: Any) -> list[Entry]:
     """Return the entries, with these parameters set in a copy of every "table" kernel.
 
-    A list that was marked as `SomeViews` stays so.
+    If `kernels` is a `SomeViews`, the result is too, since that type affects the fit.
     """
     entries = parse(kernels)
     for index, entry in enumerate(entries):
@@ -154,9 +162,11 @@ def _is_kernel_object(value: Any) -> bool:
 
 
 def check(kernels: Any, reserved: Collection[str]) -> None:
-    """Refuse entries that are ambiguous, that `set_params` could not address, or that are empty.
+    """Validate the `kernels` parameter, and raise a ValueError at the first mistake.
 
-    `reserved` are the names of the estimator's own parameters.
+    The mistakes are: an ambiguous entry, a name that is repeated or that `set_params` could not
+    address, no entry other than "drop", and "precomputed" beside other kernels. `reserved` are the
+    names of the estimator's own parameters, which an entry of a list may not have.
     """
     entries = parse(kernels)
     if isinstance(kernels, Mapping | DictViews):
@@ -197,16 +207,20 @@ def _check_list_item(name: str, item: Any, reserved: Collection[str]) -> None:
 
 
 def _looks_like_two_kernels(item: tuple | list) -> bool:
-    """Tell whether an entry is like ["rbf", "linear"], which may mean one kernel or two.
+    """Tell whether an item such as ["rbf", "linear"] is ambiguous.
 
-    It could be a linear kernel that is named "rbf". Two names of the same kernel leave no doubt.
+    It could be two kernels, or the entry (name, kernel) of a linear kernel that is named "rbf". An
+    item such as ("rbf", "rbf"), whose words both mean the same kernel, is taken for an entry.
     """
     are_names = len(item) == 2 and all(isinstance(word, str) and word in NAMED for word in item)
     return are_names and NAMED[item[0]] is not NAMED[item[1]]
 
 
 def _check_dict_value(name: str, columns: Any) -> None:
-    """Refuse a dict's value that was meant as a kernel, but would be read as columns."""
+    """Refuse a value in a dict of views that was read as `columns`, but was meant as a kernel.
+
+    The cases are "precomputed", a Gram matrix, and a list or tuple that holds a kernel object.
+    """
     if _single_word(columns) == "precomputed":
         raise ValueError(
             f'The view {name!r} of a dict cannot be "precomputed". Give a list of entries with '
@@ -222,7 +236,10 @@ def _check_dict_value(name: str, columns: Any) -> None:
 
 
 def _single_word(columns: Any) -> str | None:
-    """Return the only item of a view's columns as text, to see whether it names a kernel."""
+    """Return the item of a one-item list of columns as a string, and otherwise None.
+
+    Callers use it to detect a kernel's name that was given where columns were expected.
+    """
     return str(columns[0]) if isinstance(columns, list) and len(columns) == 1 else None
 
 
@@ -276,7 +293,10 @@ def _find(finder: ColumnFinder, name: str, selection: Any, kind: str = "columns"
 
 
 def refuse_precomputed(views: Any, reader: str) -> None:
-    """Refuse "precomputed" views for a `reader`, an estimator or function, that needs a table."""
+    """Raise a ValueError if any of the `views` is "precomputed", for a caller that needs a table.
+
+    `reader` is the name of that estimator or function, for the message.
+    """
     if is_precomputed(views):
         raise ValueError(f'{reader} takes a table, and no "precomputed" stack. {USE_LOOKUP}')
 
@@ -298,9 +318,11 @@ def with_parameters(kernels: Any, parameters: dict[str, Any], reserved: Collecti
     """Do the part of `set_params` that addresses entries, and return the new value of `kernels`.
 
     The keys ``name`` and ``name__parameter`` are applied, and removed from `parameters`. The
-    caller's list and kernels are left unchanged. ``kernels__gamma`` and the like are left for
-    scikit-learn to set, so a kernel that is given by name is turned into an object for them.
-    `reserved` are the names of the estimator's own parameters, which no entry may take over.
+    caller's list and kernels are not modified. `reserved` are the names of the estimator's own
+    parameters, which are never read as entries' names.
+
+    Keys such as ``kernels__gamma`` address a single kernel, and are left for scikit-learn to set.
+    For them, a string such as "rbf" is converted to the kernel object, which has parameters.
     """
     if any(key.startswith("kernels__") for key in parameters):
         if (owner := _configurable(kernels)) is None:
@@ -315,7 +337,8 @@ def with_parameters(kernels: Any, parameters: dict[str, Any], reserved: Collecti
     for item, (name, old, _) in zip(kernels, parse(kernels), strict=True):
         kernel = old if name in reserved else _changed_kernel(name, old, parameters)
         is_changed |= kernel is not old
-        # Default names are written out, since they would shift with the kernels' types.
+        # Every entry gets an explicit name, since a default name would change with the kernel's
+        # class.
         item = (name, kernel, *(item[2:] if _is_named(item) else ()))
         # Explicit columns of None keep ("rbf", "linear") from being refused as ambiguous.
         items.append((*item, None) if kernel is not old and _looks_like_two_kernels(item) else item)

@@ -43,9 +43,9 @@ def solve_sample(
 ) -> "Fit":
     """Learn the kernel weights and each problem's function, to a certified duality gap.
 
-    The solver sets out from `start`. That is a fit of the same rows, or only kernel weights: a row
-    for each group of problems that share them, and a column for each kernel that is not constant. A
-    start that has another number of such kernels is ignored.
+    `start` is a warm start: either a fit of the same rows, or an array of kernel weights. The array
+    has a row for each group of problems that share their weights, and a column for each
+    non-constant kernel. A start with a different number of such kernels is ignored.
     """
     show_solving()
     problems = task.problems(sample.y, sample.weights)
@@ -62,7 +62,7 @@ def solve_sample(
 
 
 def indefinite_message(views: Views, indefinite: Array) -> str:
-    """Return what to tell a user of the kernels that a mask marks as indefinite."""
+    """Return the text of the error or warning about the kernels in the mask `indefinite`."""
     names = [views.kernel_names[m] for m in np.flatnonzero(indefinite)[:5]]
     return (
         f"Kernel {', '.join(map(repr, names))} is not positive semi-definite, so neither the "
@@ -72,7 +72,10 @@ def indefinite_message(views: Views, indefinite: Array) -> str:
 
 
 def data_warnings(cautions: tuple[str, ...]) -> list[Warning]:
-    """Return the kernels' first few cautions as warnings. The last one says how many follow."""
+    """Turn `cautions`, the kernels' messages about suspicious training data, into warnings.
+
+    Only the first `_MAX_CAUTIONS` are kept, and the last of those says how many were omitted.
+    """
     texts = list(cautions[:_MAX_CAUTIONS])
     if len(cautions) > _MAX_CAUTIONS:
         texts[-1] += f" ({len(cautions) - _MAX_CAUTIONS} more such warnings are not shown.)"
@@ -95,7 +98,7 @@ class Fit:
 
     @property
     def usable(self) -> Array:
-        """The positions of the kernels that are not constant. Solutions hold only these."""
+        """The positions of the non-constant kernels, which are the only ones that a solver sees."""
         return self.sample.scaled.usable
 
     @cached_property
@@ -173,9 +176,10 @@ class Fit:
 
     @property
     def C(self) -> float:
-        """The task's C. With `max_norm`, the C at which the first problem has the same solution.
+        """The task's C or, with `max_norm`, the equivalent C of the first problem.
 
-        The solver meets `max_norm` by scaling the rows' costs, so C is their ratio to the weights.
+        The solver meets `max_norm` by rescaling each row's cost, which is C * weight. So the
+        equivalent C is (sum of the costs) / (sum of the weights).
         """
         if self.task.max_norm is None:
             return self.task.cost_factor
@@ -198,10 +202,11 @@ class Fit:
         return max(solution.n_iter for solution in self.solutions)
 
     def padded_to(self, rows: Array) -> "Fit":
-        """Return a warm start for problems on more of the same Gram's rows, such as a fold's too.
+        """Extend this fit's dual coefficients with zeros, to warm-start a fit on more rows.
 
-        `rows` are the positions of all the new problems' rows, and the added ones get coefficients
-        of 0. Only the coefficients are extended, so the result is no use but as a start.
+        For example, a fit that held out a fold can start the fit of all the rows. `rows` are the
+        new problems' rows, as positions in the same Gram. The scores and the problems are not
+        extended, so the result is valid only as a warm start.
         """
         solutions = []
         for solution in self.solutions:
@@ -224,7 +229,7 @@ class Fit:
 
 
 class Rescaling(NamedTuple):
-    """The model's score for each problem is its factor times the solved score, plus its shift."""
+    """An affine map for each problem: model score = factor * solver's score + shift."""
 
     factors: Array
     shifts: Array
@@ -258,7 +263,9 @@ class SearchResult:
 def export_model(result: SearchResult) -> dict[str, Any]:
     """Return all that a fit adds to an estimator: its fitted attributes, and the `_model`.
 
-    A rescaling changes the scores, while the objective and the gap stay those that were solved.
+    The model holds what predictions need, and no Gram. `result.rescaling`, an affine map such as a
+    calibration, is applied to the coefficients and the intercepts. `objective_` and `dual_gap_`
+    still describe the problem as it was solved.
     """
     show_stage("storing the model")
     fit, task, sample = result.fit, result.fit.task, result.fit.sample
@@ -268,7 +275,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
         columns = views.kernel.column_groups()
         schema = replace(schema, views=columns, views_may_be_absent=fit.params.missing != "error")
     factors, shifts = result.rescaling or Rescaling(np.ones(len(fit.problems)), np.zeros(1))
-    # A rescaling changes how much each problem counts in the views' importances.
+    # Multiplying a problem's scores by a factor multiplies their variances by its square.
     variances = _view_variances(fit) * (factors[:, None] / factors.max()) ** 2
     export = sample.training.export(
         fit.functions, fit.weights / fit.scales, sample.row_weights, factors, fit.usable
@@ -329,18 +336,18 @@ def export_model(result: SearchResult) -> dict[str, Any]:
 
 
 def _view_variances(fit: Fit) -> Array:
-    """Return the variance of each view's part of the scores, from which its importance follows.
+    """Return the variance of each view's contribution to the scores, for the views' importances.
 
-    The shape is (n_problems, n_views), and all the values are divided by the largest. They are
-    measured on the training rows. The term that each row adds to its own score is left out, since
-    that is what the view has memorised of the row.
+    The shape is (n_problems, n_views), and all the values are divided by the largest. The variances
+    are weighted, over each problem's training rows. Row i's own term, coef_i * k(x_i, x_i) for the
+    centred kernel k, is left out of its score, so that a view gets no credit for memorising rows.
     """
     views, weights = fit.sample.views, fit.sample.weights
     deviations = np.zeros((len(fit.problems), len(views.view_names)))  # Standard deviations.
     if len(views.view_names) == 1:  # A single view has it all, unless the model is a constant.
         return deviations + fit.weights.any()
-    # A row's own term is centred by each kernel's mean over that row of the Gram. Problems on all
-    # the rows share those means, which the scaling may have computed.
+    # Centring a kernel needs the weighted row means of its Gram. They are the same for every
+    # problem that has all the rows, and may already be known from the scaling of the kernels.
     live, means = np.flatnonzero(weights), fit.sample.scaled.moments.row_means
     if means is not None:
         means = means[np.ix_(fit.usable, live)] * fit.gram.factors[:, None]
@@ -366,7 +373,8 @@ def _view_variances(fit: Fit) -> Array:
 def _imputer(fit: Fit) -> ViewImputer:
     """Return the part of a model that predicts an absent view's contribution from the other views.
 
-    It keeps some evenly spaced training rows, the anchors, on which to learn that.
+    It stores some evenly spaced training rows, the anchors. At prediction time, it regresses the
+    absent views' contributions on the other views over those rows.
     """
     sample, views = fit.sample, fit.sample.views
     live = np.flatnonzero(sample.weights)
@@ -384,7 +392,8 @@ def _imputer(fit: Fit) -> ViewImputer:
 def _quantile_model(fit: Fit, export: Export, residuals: Residuals | None) -> QuantileModel | None:
     """Return what a regressor needs for `predict_quantiles`, or None without held-out residuals.
 
-    That is the residuals and their rows, under a kernel that says which of them a new row is like.
+    It stores the held-out residuals, their rows, and a version of the learned kernel, which finds
+    the rows whose noise should resemble a new row's. Precomputed kernels also give None.
     """
     kernel = fit.sample.views.kernel
     if residuals is None or not isinstance(kernel, Joined):
@@ -394,8 +403,8 @@ def _quantile_model(fit: Fit, export: Export, residuals: Residuals | None) -> Qu
     else:
         with expecting_gaps():
             rows = kernel.prepare(take_rows(fit.sample.rows.X, residuals.rows))
-    # The fit enlarges the kernel of a clear trend. The noise has no use for that, so each kernel is
-    # divided by its variance here, and not by its scale.
+    # A table's linear kernel gets a smaller scale when the trend is clear. That says nothing about
+    # the noise, so each kernel is divided by its variance here, and not by its scale.
     variances = np.where(fit.weights[0] > 0, fit.sample.scaled.moments.variances, 1)
     weights = fit.weights[0] / (fit.weights[0].sum() or 1) / variances
     return QuantileModel.of(kernel, weights, rows, residuals)

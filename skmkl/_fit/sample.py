@@ -77,9 +77,10 @@ class Rows:
     def draw(self, n_rows: int, seed: int, strata: Array) -> "Rows":
         """Return a random subsample of about `n_rows` rows that have weight, in local memory.
 
-        `strata` has a code for each row, such as its class. Rare strata get more than their share
-        of the rows, and lower weights to make up for that. The choice depends only on the seed and
-        the rows' values, so Dask data and local data give the same model.
+        `strata` has a code for each row, such as its class. Rare strata are oversampled, and the
+        weights are multiplied by the inverse sampling rates, normalised to mean 1. The choice
+        depends only on the seed and the rows' values, so Dask data and local data give the same
+        model.
         """
         live = np.flatnonzero(self.weights)
         if len(live) <= n_rows:
@@ -87,8 +88,7 @@ class Rows:
             return self if is_whole else self.take(live, self.weights[live])
         order = live[row_lottery(row_keys(self.X)[live], self.y[live], seed)]
         sizes = np.bincount(strata[order])
-        # Each stratum's quota is its share of the rows, but at least `least`, and at most all it
-        # has.
+        # Quotas are proportional to the strata's sizes, but at least `least` where possible.
         least = min(_LEAST_FOR_KERNELS, n_rows // len(sizes) + 1)
         quotas = np.minimum(np.maximum(sizes * n_rows // len(live), least), sizes)
         chosen = np.concatenate([order[strata[order] == k][:n] for k, n in enumerate(quotas)])
@@ -114,7 +114,7 @@ class Rows:
         return RowSketch.of(take_rows(self.X, live), self.y[live])
 
     def origins(self, positions: Array) -> Array:
-        """Return where the rows at these positions stand among the rows that the user gave."""
+        """Convert positions in these rows, which may be a subsample, to those in the user's X."""
         return positions if self.taken is None else self.taken[positions]
 
 
@@ -140,7 +140,7 @@ class Sample:
 
     @property
     def inverse(self) -> Array:
-        """Each given row's position among the distinct rows."""
+        """For each of the original `rows`, its position among the distinct (merged) rows."""
         return self.training.inverse
 
     @cached_property
@@ -157,24 +157,26 @@ class Sample:
     def scaling(self) -> str | None:
         """The `scaling` parameter, with "auto" replaced by its meaning for these kernels.
 
-        That is "tail" if they all read the same columns, include just one bank of widths, and have
-        non-negative weights. Otherwise it is "variance".
+        It is "tail" if the kernels all read the same columns, include exactly one bank of widths,
+        and have non-negative weights. Otherwise it is "variance". The tail is the part of a
+        kernel's variance that lies beyond its largest sqrt(n) eigenvalues.
         """
         if self.params.scaling != "auto":
             return self.params.scaling
-        # Between different sources, the tail would favour whichever has few dimensions.
+        # Among views of different columns, tail scaling would favour the low-dimensional ones.
         bank = self.views.kernel
         is_one_bank = isinstance(bank, Joined) and len(bank.families()) == len(bank.selections) == 1
         return "tail" if is_one_bank and self.params.weighting.positive else "variance"
 
     @cached_property
     def scale_factor(self) -> float:
-        """The factor by which ``scaling="auto"`` shrinks every kernel, so that class weights work.
+        """An extra divisor of every kernel under ``scaling="auto"``, so that class weights work.
 
-        A row's weight only raises the bound on its coefficient, so it has no effect until the
-        coefficient reaches that bound. Heavy rows would be memorised before then, and their class
-        would be predicted no more often than without weights. Smaller kernels need larger
-        coefficients, so the kernels are divided by the heaviest class's relative weight.
+        It is (mean weight in the heaviest class) / (mean weight of all rows), or 1 if that is near
+        1; see `Classification.emphasis`. A row's weight only raises the upper limit of its dual
+        coefficient, and has no effect while the coefficient is below that limit. Heavy rows would
+        just be memorised, and their class predicted no more often than without weights. Smaller
+        kernels need larger coefficients, which do reach their limits.
         """
         return self.task.emphasis(self.y, self.weights) if self.params.scaling == "auto" else 1.0
 
@@ -192,12 +194,13 @@ class Sample:
         return replace(self, rows=rows, row_weights=self.task.weigh(rows.y, rows.weights))
 
     def refitted(self, strict: bool = True) -> "Sample":
-        """Return a fold's sample with kernels and a Gram that owe nothing to the rows left out.
+        """Return a fold's training sample, with the kernels fitted again if they could leak.
 
-        This sample comes from `reweighted`, so its kernels were fitted on all the rows. They are
-        fitted again if they may have read the labels, or if they have landmarks. With `strict` they
-        also are if they took anything from X that the bounds have no penalty for, such as a fitted
-        transformer. That is too slight to matter in choosing a parameter.
+        This sample comes from `reweighted`, so its kernels were fitted on all the rows, including
+        the held-out ones. They are fitted again if they may have read the labels, or if they have
+        landmarks. With `strict`, they are also fitted again if they learned anything from X that
+        the bounds do not cover, such as a fitted transformer. That leak is too small to affect the
+        choice of a parameter, so searches pass False.
         """
         bank = self.views.kernel
         saw_left_out_rows = bank._label_use().is_possible or (strict and bank.uncovered)
@@ -210,18 +213,18 @@ class Sample:
     ) -> tuple["Sample", Array]:
         """Return a subsample of about `n_rows` distinct rows, and their positions in this sample.
 
-        The new sample keeps the fitted kernels. If the rows are not many more than `n_rows`, it is
-        this sample itself.
+        The subsample is stratified, and keeps the fitted kernels. If there are at most
+        `_LEAST_SAVING` times `n_rows` rows with weight, this sample itself is returned.
 
         Parameters
         ----------
         by_point
-            Whether rows that differ only in their targets are taken together. Their X would seem
-            free of noise without its other targets.
+            Whether rows with the same X and different targets are kept or dropped together.
+            Keeping only one of them would hide the noise in the targets.
         exact
-            Whether to copy the drawn rows, and build their exact Gram. Otherwise the Gram is a view
-            of this one. The other given rows then stay, with no weight, and `inverse` sends them to
-            row 0, so no bound may be computed from the new sample.
+            If True, the drawn rows are copied, and their exact Gram is built. If False, the Gram is
+            a view of this one, and the rows that were not drawn stay in `rows` with zero weight.
+            `inverse` maps them to row 0, so no bound may be computed from the new sample.
         """
         training, live = self.training, np.flatnonzero(self.weights)
         if len(live) <= _LEAST_SAVING * n_rows:
@@ -241,11 +244,12 @@ class Sample:
         return replace(self, rows=rows, row_weights=row_weights, training=training), kept
 
     def _stratified(self, live: Array, n_rows: int, by_point: bool) -> Array:
-        """Choose about `n_rows` of the positions `live`, with some of each class, in rising order.
+        """Return a sorted, stratified sample of about `n_rows` of the distinct rows `live`.
 
-        Distinct rows are sorted by target and then by hash, so evenly spaced ones are a random
-        sample. If there are groups, those are put in a random order, and the first ones are taken
-        whole. With `by_point` and no groups, the rows that have the same X count as a group.
+        Each stratum keeps at least `_LEAST_FOR_SEARCH` rows, if it has them. Distinct rows are
+        sorted by target and then by hash, so evenly spaced ones are a random sample. If there are
+        groups, they are shuffled, and the first ones are taken; large groups are split into pieces
+        beforehand. With `by_point` and no groups, the rows that have the same X count as a group.
         """
         first = self.training.first
         groups = None if self.rows.groups is None else self.rows.groups[first]
@@ -253,8 +257,8 @@ class Sample:
             points = np.unique(self.training.keys[first], return_inverse=True)[1]
             groups = points if points.max() + 1 < len(points) else None
         if groups is not None:
-            # A large group is dealt into pieces, each with its own code, and the codes' hashes
-            # order them.
+            # Split each group into pieces of about `_PIECE_ROWS` rows, and shuffle the pieces by
+            # sorting the hashes of their codes.
             n_pieces = np.bincount(groups[live])[groups[live]] // _PIECE_ROWS + 1
             pieces = groups[live] + len(first) * (live % n_pieces)
             live = live[np.argsort(scramble(pieces.astype(np.uint64)), kind="stable")]
@@ -274,7 +278,8 @@ class Sample:
         joined = Joined().join([Part(name, bank, None, np.arange(bank.n_kernels))])
         views = Views.of(joined, [name], [bank.n_kernels])
         training = replace(self.training, kernel=joined, gram=gram)
-        # For such a bank "auto" is the tail. Saying so here keeps class weights out of the scales.
+        # For one bank of widths, "auto" means "tail". Passing "tail" explicitly turns off
+        # `scale_factor`, so that class weights do not change the scales.
         params = replace(self.params, scaling="tail" if scaling == "auto" else scaling)
         return replace(self, params=params, views=views, training=training)
 
@@ -307,8 +312,8 @@ def build_sample(
 def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
     """Fit each view's kernel to the rows that have weight, or to a subsample if they are many.
 
-    Only "table" kernels and Dask data take a subsample. Precomputed kernels have nothing to fit,
-    and are only sorted into views.
+    A subsample is taken only for Dask data, or when an approximated fit has a "table" kernel.
+    Precomputed kernels have nothing to fit, and are only grouped into views.
     """
     rows = replace(rows, weights=task.weigh(rows.y, rows.weights))
     if not rows.weights.any():
@@ -331,17 +336,19 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
     n_live = int(np.count_nonzero(rows.weights))
     n_drawn = max_kernel_rows(rank) if reads_tables else n_live
     views = _fit_views(params, task, rows.draw(n_drawn, params.seed, strata), rows.X)
-    # A cross-fitted kernel computes the training rows' features in its fit, so it needs them all.
+    # A cross-fitted kernel, such as one after a target encoder, computes the training rows'
+    # features during its fit, so it must be fitted on all of them.
     if n_drawn < n_live and not is_distributed(rows.X) and views.kernel._is_cross_fitted():
         return _fit_views(params, task, rows.draw(n_live, params.seed, strata), rows.X)
     return views
 
 
 def _with_same_moments(rows: Rows) -> Rows:
-    """Return a few rows of a Dask array, moved to have the whole array's means and variances.
+    """Return a few rows of a Dask array, rescaled to the whole array's column means and variances.
 
     Kernels take their widths and scales from those moments, so they can be fitted on these rows in
-    place of an array that may not fit in memory.
+    place of an array that may not fit in memory. The moments are weighted by the sample weights,
+    and the returned rows have weight 1.
     """
     blocks, live = DaskBlocks(rows.X, _dense_floats), np.flatnonzero(rows.weights)
     chosen = live[evenly_spaced(len(live), int(np.clip(len(live) // 10, 2, 1024)))]
@@ -349,7 +356,7 @@ def _with_same_moments(rows: Rows) -> Rows:
     origin = X[0]
 
     def sums(chunk: Array, shares: Array) -> Array:
-        """Sum the values and their squares, measured from one row so that no digits are lost."""
+        """Return weighted sums of x - origin and of its square. The shift avoids cancellation."""
         return np.array([shares @ (chunk - origin), shares @ (chunk - origin) ** 2])
 
     offset, squares = blocks.sum(sums, live, rows.weights[live] / rows.weights.sum())
@@ -367,9 +374,10 @@ def _dense_floats(chunk: Any) -> Array:
 def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
     """Fit each view's kernel to `rows`, and join them all into one bank.
 
-    `rows` may be a subsample of the training table `whole`, which is read only to see whether any
-    row lacks a view. Such a view gets its mean in those rows and, under ``missing="predict_view"``,
-    one more kernel that tells them from the others.
+    `rows` may be a subsample of the training table `whole`, which is read only to see whether a
+    view is wholly missing in any row. Such a view is imputed by its mean in feature space. Under
+    ``missing="predict_view"`` it also gets an `Absence` kernel, which lets the model learn from
+    whether the view is missing.
     """
     entries = params.entries
     selections = view_columns(entries, rows.X)
@@ -407,7 +415,7 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
         # Gaussians that were batched have a view each, and otherwise the kernels share one view.
         view_of += [np.resize(views, kernel.n_kernels) for kernel in kernels]
 
-    # The kernels are numbered view by view, so those of one batch need not be consecutive.
+    # The bank orders its kernels by view, so those of one batch need not be consecutive.
     positions = np.concatenate(view_of).argsort(kind="stable").argsort()
     positions_of = np.split(positions, np.cumsum([len(views) for views in view_of[:-1]]))
     bank = Joined().join([Part(*part, k) for part, k in zip(parts, positions_of, strict=True)])
@@ -415,11 +423,11 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
 
 
 def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Columns]) -> FitContext:
-    """Return what the kernels are told of the training rows, besides their own columns.
+    """Return what each kernel's `fit` may know of the training rows, besides its own columns.
 
-    That is the targets, weights and groups, and whether the fit will use cells. If there are
-    several "table" views, it also has a function that returns the columns of them all. `selections`
-    has each view's columns.
+    That is the targets, weights and groups, and whether the Gram will be approximated by cells.
+    With several "table" views, there is also a function that returns X restricted to the union of
+    their columns. `selections` has each view's columns.
     """
     views = zip(params.entries, selections, strict=True)
     of_tables = [columns for entry, columns in views if entry.is_table]
@@ -438,9 +446,9 @@ def _fit_kernel(
 ) -> list[Kernel]:
     """Fit one view's kernel, and return it in a list with any kernels that its fit adds.
 
-    A "table" kernel, for one, adds those for its trend and its text. If a training row may lack the
-    view (`is_ever_absent`), or `missing` is "ignore_view", the kernel is first wrapped so that such
-    a row stands at the view's mean in feature space.
+    For example, a "table" kernel adds kernels for a linear trend and for text columns. If a
+    training row may lack the view (`is_ever_absent`), or `missing` is "ignore_view", the kernel is
+    first wrapped in `MeanImputed`, which maps such a row to the view's mean in feature space.
     """
     if is_ever_absent or missing == "ignore_view":
         kernel = MeanImputed(kernel, None if missing == "ignore_view" else _MEAN_ROWS)
@@ -454,8 +462,8 @@ def _fit_kernel(
 def _is_plain_gaussian(kernel: Any) -> bool:
     """Tell whether this is an RBF of a valid, fixed width, which can share distances with others.
 
-    Such a kernel is never fitted by itself. So one with bad parameters must not count, or it would
-    escape the checks in its own `fit`.
+    Such kernels are merged into one `Gaussians` bank, and their own `fit` is never called. An RBF
+    with invalid parameters therefore gives False, so that its `fit` runs and raises the error.
     """
     return (
         type(kernel) is RBF

@@ -34,13 +34,14 @@ from .entries import Entry, live_entries
 
 T = TypeVar("T", bound="Task")
 
-# Each view needs its own cells. If their rows sum to more than the first number, the cells would be
-# small, so a fit stays exact up to the second.
+# Each view has its own cells. If n_rows * n_views exceeds the first number, the cells would be
+# small, so the fit stays exact up to the second number of rows.
 _CROWDED_CELL_ROWS, _MAX_ROWS_WITHOUT_CELLS = 270_000, 16_000
 # Among more "table" views than this, perhaps only a few hold a signal.
 _FEW_TABLES = 16
-# A class counts as heavier than the average from this ratio on. Smaller ones arise by chance. This
-# gains no accuracy, but lets weights that favour no class leave the kernels' scales alone.
+# `Classification.emphasis` treats a ratio of weights below this as 1, since such ratios arise by
+# chance. This gains no accuracy, but weights that favour no class then leave the kernels' scales
+# unchanged.
 _LEAST_EMPHASIS = 1.5
 
 
@@ -105,9 +106,10 @@ class Params:
         return self.n_tables > _FEW_TABLES
 
     def for_rows(self, n_rows: int) -> "Params":
-        """Return the parameters for a fit of so many rows, with ``approximation_rank`` settled.
+        """Return the parameters with ``approximation_rank="auto"`` resolved for `n_rows` rows.
 
-        "auto" becomes None, an exact fit, if the rows are few. If it stays "auto", they get cells.
+        It becomes None, an exact fit, if the rows are few enough. Otherwise it stays "auto", which
+        from then on means the approximation by landmarks and cells.
         """
         if self.approximation_rank != "auto":
             return self
@@ -116,7 +118,7 @@ class Params:
         return self if n_rows > limit else replace(self, approximation_rank=None)
 
     def with_p(self, p: float) -> "Params":
-        """Return the parameters with another norm of the kernel weights."""
+        """Return the parameters with the kernel weights constrained in this p-norm."""
         return replace(self, weighting=replace(self.weighting, p=p))
 
 
@@ -161,9 +163,9 @@ class Task(ABC):
 
     @property
     def cost_factor(self) -> float:
-        """The factor of each row's weight in the loss. It is C, which must have been chosen by now.
+        """The factor of the rows' weights in the objective: C, which must have been chosen.
 
-        With `max_norm` it is 1, and the solver finds the factor at which that limit is met.
+        With `max_norm` it is 1, and the solver rescales the costs until that constraint is met.
         """
         C = self.C if self.max_norm is None else 1.0
         assert C is not None
@@ -174,9 +176,10 @@ class Task(ABC):
         return weights
 
     def emphasis(self, y: Array, weights: Array) -> float:
-        """Return how many times the average row's weight a row of the heaviest class has.
+        """Return (mean weight in the heaviest class) / (mean weight of all rows), or 1.
 
-        `Sample.scale_factor` softens the margin by this much. It is 1 for a task without classes.
+        A task without classes returns 1. `Sample.scale_factor` divides the kernels by this ratio,
+        so that heavily weighted rows are not simply memorised.
         """
         return 1.0
 
@@ -189,10 +192,10 @@ class Task(ABC):
         return y
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the standard error of a constant score that is fitted to a single row.
+        """Return s such that a constant score fitted to n rows has the standard error s / sqrt(n).
 
-        Over the square root of the number of rows, it is the model's `resolution`: the columns'
-        importances take far smaller changes of the score for noise.
+        The model stores that standard error as its `resolution`. The columns' importances use it to
+        discount effects that noise alone would produce. The default of 0 discounts nothing.
         """
         return 0.0
 
@@ -267,16 +270,18 @@ class Classification(Task):
         return weights * factors[y]
 
     def emphasis(self, y: Array, weights: Array) -> float:
-        """Return how many times the average row's weight a row of the heaviest class has.
+        """Return (mean weight in the heaviest class) / (mean weight of all rows), or 1.
 
-        `Sample.scale_factor` softens the margin by this much. A ratio near 1 counts as 1.
+        `Sample.scale_factor` divides the kernels by this ratio, so that heavily weighted rows are
+        not simply memorised. The ratio is also computed with each class's median weight in place of
+        its mean, and the smaller of the two is used. A ratio below `_LEAST_EMPHASIS` becomes 1.
         """
         if self.max_norm is not None:  # The loss is then a mean, and no weight acts as a C.
             return 1.0
         y, weights = y[weights > 0], weights[weights > 0]
         labels, counts = np.unique(y, return_counts=True)
-        # The median and the mean must agree, since a median jumps between two common weights, and
-        # a mean follows a single heavy row.
+        # Neither statistic is safe alone: the median jumps between two common weights, and one
+        # heavy row can dominate the mean.
         by_class = [weights[y == label] for label in labels]
         typical = np.array([[np.median(values), values.mean()] for values in by_class])
         ratio = float((typical.max(axis=0) / np.average(typical, axis=0, weights=counts)).min())
@@ -286,7 +291,7 @@ class Classification(Task):
         return y
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the standard error of log odds that are estimated from one row."""
+        """Return 2: log odds near 0, fitted to n rows, have the standard error 2 / sqrt(n)."""
         return 2.0  # A fair coin has Fisher information 1/4 about its log odds.
 
 
@@ -353,7 +358,7 @@ class Regression(Task):
         return float(self.Cs[0]) if self.targets is None else self.Cs
 
     def at_each(self, Cs: Array) -> "Regression":
-        """Return the same task with a C for each target. `at` then multiplies them all."""
+        """Return the task with one C for each target. A later `at(c)` multiplies them all by c."""
         return replace(self, C=1.0, factors=Cs)
 
     def of_targets(self, positions: Array) -> "Regression":
@@ -363,19 +368,28 @@ class Regression(Task):
         return replace(self, targets=self.targets[:, positions], factors=factors)
 
     def strata(self, y: Array) -> Array:
-        """Set positive counts or amounts apart, since a sample of only zeros has no fit."""
+        """Return 1 for each row with a positive target under the Poisson loss, and otherwise 0.
+
+        Subsamples and folds then keep some positive targets. On zeros alone that loss has no
+        minimum.
+        """
         if not self.loss_type.needs_non_negative_targets:
             return super().strata(y)
         return np.asarray((self.columns(y) > 0).any(axis=1), dtype=np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array:
-        """Return the targets' values as the loss transforms them, such as the roots of counts."""
+        """Return the targets for kernels to learn from, transformed to suit the loss.
+
+        The Poisson loss takes their square roots, and the epsilon-insensitive loss clips outliers.
+        """
         return self.loss_type.for_kernels(y if self.targets is None else self.targets[y], weights)
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the targets' standard deviation in the units of the score, averaged over them.
+        """Return the targets' standard deviation in the units of the score, averaged over targets.
 
-        It comes from the mean absolute deviation, which is sqrt(2 / pi) of it for normal targets.
+        A constant score that is fitted to n rows has a standard error of this over sqrt(n). The
+        standard deviation is estimated as sqrt(pi / 2) * (mean absolute deviation), which is exact
+        for normal targets.
         """
         targets, shares = self.columns(y), weights / weights.sum()
         deviations = np.abs(targets - shares @ targets)  # Their squares might overflow.
@@ -411,15 +425,19 @@ class Survival(Task):
         return self.outcomes.events[y].astype(np.intp)
 
     def kernel_targets(self, y: Array, weights: Array) -> Array:
-        """Return one number for each row, for kernels that cannot learn from censored times.
+        """Return the martingale residuals, as numeric targets for kernels to learn from.
 
-        It is the martingale residual: the row's event, less the number expected by its time if all
-        rows had the same hazard. That is minus the slope of Cox's loss at a constant score.
+        Kernels cannot use censored times directly. The residual is event - H(time), where event is
+        0 or 1, and H is the cumulative hazard if all rows have the same hazard. It is the negative
+        gradient of Cox's loss at a constant score.
         """
         return self.risk_sets(y, weights).martingale_residuals(np.zeros(len(y)))
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the standard error of a log hazard that is estimated from one row."""
+        """Return 1 / sqrt(share of rows with an event).
+
+        A log hazard that is fitted to n rows has a standard error of this over sqrt(n).
+        """
         # Each event brings Fisher information 1, and the mean of the strata is the share of events.
         return float(np.average(self.strata(y), weights=weights) ** -0.5)
 

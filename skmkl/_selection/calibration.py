@@ -20,7 +20,7 @@ _LIMIT = 10.0  # Each parameter stays within this size, so that no trial step ov
 
 
 def calibrated_loss(held_out: HeldOutScores) -> float:
-    """Return the held-out log loss after calibration, plus the calibration's penalty.
+    """Return the held-out log loss after the best affine calibration, plus its prior's penalty.
 
     The search ranks values of C by this, since the final model will be calibrated too.
     """
@@ -30,8 +30,10 @@ def calibrated_loss(held_out: HeldOutScores) -> float:
 def calibrate(held_out: HeldOutScores) -> Rescaling:
     """Return the factors and shifts that turn a classifier's scores into calibrated log odds.
 
-    They minimise the held-out log loss. If that gains little on predicting the classes'
-    frequencies, the gain may be luck, and the log odds are shrunk towards those of the frequencies.
+    First, an affine map is fitted to minimise the penalised held-out log loss. A small gain over
+    predicting the class frequencies may be due to chance, so the log odds are then shrunk towards
+    those of the frequencies, by the factor `HeldOutScores.trusted_share`. Last, the shifts are
+    fitted again. The result is the composition of these three maps.
     """
     is_positive, weights = _labels_and_weights(held_out)
     best = _best_map(held_out.scores, is_positive, weights)[1]
@@ -50,7 +52,8 @@ def calibrate(held_out: HeldOutScores) -> Rescaling:
 def _labels_and_weights(held_out: HeldOutScores) -> tuple[Array, Array]:
     """Return a mask of each problem's positive rows, shaped like the scores, and the rows' weights.
 
-    The weights count independent observations, so that the priors have the same say at any scale.
+    The weights are scaled to the effective number of independent observations, so that the strength
+    of the calibration's priors does not depend on the scale of the user's weights.
     """
     return held_out.y[:, None] == held_out.fits[0].multiclass.sides[1], held_out.effective_weights
 
@@ -58,14 +61,15 @@ def _labels_and_weights(held_out: HeldOutScores) -> tuple[Array, Array]:
 def _best_map(
     scores: Array, is_positive: Array, weights: Array, may_stretch: bool = True
 ) -> tuple[float, Rescaling]:
-    """Fit the affine map of the scores that has the least penalised log loss, and return both.
+    """Fit an affine map of the scores by penalised log loss, and return that loss and the map.
 
     `scores` and `is_positive` have shape (n_rows, n_problems). Problem k's score s becomes
 
         exp(t) (s - m_k) + m_k + b + b_k
 
-    where m_k is its mean. The variables (t, b, b_1, b_2, ...) have the normal priors of
-    `_PRIOR_SCALES`, which pull the map towards the identity. Without `may_stretch`, t stays 0.
+    where m_k is the weighted mean of its scores. The variables (t, b, b_1, b_2, ...) have the
+    normal priors of `_PRIOR_SCALES`, which pull the map towards the identity. Without
+    `may_stretch`, t stays 0.
     """
     centres = np.average(scores, axis=0, weights=weights)
     deviations = scores - centres

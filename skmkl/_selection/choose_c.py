@@ -31,8 +31,8 @@ class CGrid:
     """The values ``C = first * ratio**step``, and when a search along them stops.
 
     The values are for kernels of unit variance and rows of unit weight. A search goes up from step
-    0 until `patience` steps in a row have not lowered the loss by the share `least_gain`. It then
-    goes down, if there are negative steps, for as long as the lowest step is the best.
+    0 until `patience` steps in a row have not lowered the loss by the fraction `least_gain` each.
+    It then goes down through any negative steps, while the lowest step has less loss than the next.
     """
 
     first: float
@@ -49,20 +49,20 @@ class CGrid:
         return self.first * self.ratio ** np.minimum(steps, self.top, dtype=np.float64)
 
     def best(self, steps: Array, losses: list) -> Array:
-        """Return the step whose item in `losses` is least, or such a step for each target.
+        """Return the step of least loss, or one for each target. `losses` has an item per step.
 
-        Each step above 0 raises its loss by about the share `least_gain`, so a larger C wins only
-        if it gains that much for every step.
+        The loss at a step k > 0 is first divided by (1 - least_gain)^k, so a larger C wins only if
+        it lowers the loss by the fraction `least_gain` for every step.
         """
         discounts = (1 - self.least_gain) ** np.maximum(steps, 0)
         return steps[(np.transpose(losses) / discounts).argmin(axis=-1)]
 
 
 SVC_GRID = CGrid(1 / 27, range(10))
-# This is C sqrt(n), for targets of unit standard deviation. Coefficients of size C and random sign
-# give f about that norm, so the first C can hardly fit noise.
+# This grid is of C * sqrt(n), for targets of unit standard deviation. With n coefficients of size C
+# and random sign, the norm of f is about C * sqrt(n), so the first C can hardly fit noise.
 SVR_GRID = CGrid(1 / 3, range(10))
-# These are common multiples of many targets' values of C.
+# With many targets, this grid is of one factor that multiplies every target's C.
 MULTIPLES_GRID = CGrid(1 / 9, range(4))
 # GaussianWidthSVC searches the first grid at each single width, and the second for a mixture.
 ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1)
@@ -85,9 +85,11 @@ def choose_C(
 ) -> Array:
     """Return the C of least held-out loss, among the grid's values divided by `unit`.
 
-    The unit is by default the mean weight of an independent row. If the criterion has a value for
-    each target, so has the result, and the search goes on while any target gains. The `validation`
-    keeps the fits, for the caller to read and to start from.
+    `unit` defaults to the mean weight of an independent observation, since a fit depends only on C
+    times the weights. The loss is `criterion` of the held-out scores, with a slight preference for
+    a smaller C (see `CGrid.best`). If the criterion has a value for each target, so has the result,
+    and the search goes on while any target improves. `validation` caches the fits, for the caller
+    to reuse.
     """
     grid = replace(grid, first=grid.first / (unit or validation.unit_weight))
     losses = []
@@ -108,8 +110,8 @@ def choose_C(
 def _depends_on_C(held_out: HeldOutScores) -> bool:
     """Tell whether a larger C would change any of these fits, so that a search should go on.
 
-    Under a smooth loss it always would. Under the hinge and its like, C only scales the box that
-    holds the coefficients, so it has no effect once none of them is at an end of that box.
+    Under a smooth loss it always would. Under a piecewise linear loss such as the hinge, C only
+    scales the box constraints of the dual coefficients, so it has no effect once none is active.
     """
     # An end of the box that is 0 does not move with C.
     return any(
@@ -139,8 +141,9 @@ def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
         C = float(choose_C(validation, SVC_GRID, unit=validation.unit_weight * variance))
         optimism = optimism_of_choice(validation.tried_margins, searched, validation.draws)
         return AutoC(task.at(C), validation.start_for(sample, C), optimism)
-    # A regression's best C depends on the targets' scale. The loss gives a least and a greatest
-    # guess of that factor, which differ if some targets are wild, and the grid must cover both.
+    # A regression's best C depends on the targets' scale, so the grid is multiplied by a factor.
+    # The loss gives a range for that factor, which is wide if the targets have outliers, for
+    # example, and the grid is extended to cover the range.
     least, greatest = task.loss_type.C_units(task.columns(searched.y[searched.weights > 0]))
     n_more = math.ceil(math.log(greatest, SVR_GRID.ratio) - math.log(least, SVR_GRID.ratio))
     first = SVR_GRID.first * least / validation.n_independent**0.5
@@ -151,7 +154,8 @@ def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
     return AutoC(task.at(C), validation.start_for(sample, C))
 
 
-# Up to this many targets are searched by `choose_C`. Of more, this many stand for the others.
+# Up to this many targets are searched by `choose_C`. With more, a subset of this size represents
+# them.
 _FEW_TARGETS = 12
 # Up to this many kernels are each tried alone, as a start for a target's own weights.
 _FEW_KERNELS = 12
@@ -162,8 +166,9 @@ def _C_of_each_target(
 ) -> AutoC:
     """Choose a C for each of several targets, under the squared error.
 
-    A few targets get the usual search. For many it would be slow. But at fixed kernel weights the
-    fit is a ridge regression, and one factorisation then gives every target's error at every C.
+    Up to `_FEW_TARGETS` targets are searched by `choose_C`, which would be slow for more. At fixed
+    kernel weights the fit is a ridge regression, so for many targets one factorisation gives every
+    target's leave-one-out error at every C.
     """
     usable = validation.sample.scaled.usable
     Cs = grid.values(np.array(grid.steps)) / validation.unit_weight
@@ -185,9 +190,10 @@ def _under_shared_weights(
 ) -> tuple[Array, Array]:
     """Return a C for each of many targets that share one kernel, and kernel weights to start from.
 
-    Ridge regressions choose each target's value among the `Cs`, at fixed kernel weights. Those are
-    learned at a small C, where no narrow kernel yet acts as a ridge. A few targets then choose one
-    multiple of all these values by real fits, in which the kernel weights follow C.
+    First, the kernel weights are learned on a few targets at a small C, where narrow kernels do not
+    yet serve as a ridge. With those weights fixed, ridge regression chooses each target's value
+    among the `Cs`. Last, one common factor of all these values is chosen by full fits on a few
+    targets, in which the kernel weights are learned again at each C.
     """
     few = evenly_spaced(task.n_targets, _FEW_TARGETS)
     sample = validation.sample
@@ -205,8 +211,9 @@ def _under_separate_weights(
 ) -> tuple[Array, Array]:
     """Return a C for each of many targets that each learn a kernel, and weights to start from.
 
-    To learn every target's weights at each of the `Cs` would be slow. So a target only chooses
-    between equal weights and, where the weights will be sparse, each kernel alone.
+    Learning every target's kernel weights at each of the `Cs` would be slow. So each target chooses
+    among fixed candidates by ridge regression: equal weights and, if the weights will be sparse and
+    the kernels are few, each kernel alone.
     """
     n_kernels = len(validation.sample.scaled.usable)
     weighting = validation.sample.params.weighting
@@ -223,8 +230,8 @@ def _by_ridge(
     """Return each target's best value among the `Cs`, and its kernel weights at that value.
 
     Each row of `candidates` is one set of kernel weights, under which the fit is a ridge
-    regression. At each C a target takes the candidate of least objective, as a fit would. The
-    leave-one-out errors under those candidates then choose its C.
+    regression. At each C, a target takes the candidate of least training objective, as learning the
+    weights would. The target's C is then the one of least leave-one-out error.
     """
     sample = validation.sample
     live = np.flatnonzero(sample.weights)

@@ -38,10 +38,12 @@ def search_grid(
     may_sample: bool,
     moves_copies: bool,
 ) -> SearchResult:
-    """Fit all the rows at the grid's best point. Without splits, the span estimate chooses it.
+    """Score each (C, p) of the grid, and return the fit of all the rows at the best one.
 
-    With `may_sample`, a large fold trains on some of its rows, and still tests on all of its own.
-    With `moves_copies`, the copies that resampling made of a row go to the same side of each split.
+    The score is the mean of `scorer` over the `splits` or, if those are None, 1 minus the span
+    estimate of the error. With `may_sample`, a large training fold is subsampled, and its test fold
+    is not. With `moves_copies`, which is for rows without groups, the resampled copies of a row are
+    moved to the same side of each split, and repeated measurements get a warning.
     """
     sample = build_sample(params, task, rows)
     task.multiclass(sample.y, sample.weights)  # This refuses a single class before any fold does.
@@ -60,14 +62,16 @@ def search_grid(
 
 
 def _score_by_span(sample: Sample, grid: Grid) -> tuple[list[Array], float]:
-    """Score each point of the grid by 1 minus its estimated error, without the user's folds.
+    """Score each point of the grid by 1 minus its estimated error rate, for ``cv="span"``.
 
-    Return the result of `_score_path` in a list, as if of a single fold, and an estimate of how far
-    the best point's error is too low because it was chosen.
+    Internal folds replace the span where it is unsound, and a large sample is subsampled. Return
+    the (2, n_points) array of scores and fit times in a list, as if from a single fold, and the
+    estimated selection bias of the best point's error.
     """
     searched, kept = search_sample(sample)
     draws = count_draws(sample.task, sample)[kept]
-    # All the candidates are judged in one way, and the sparsest weights decide which.
+    # All the candidates must use the same estimate. The least p decides which, since the span is
+    # least reliable for sparse weights.
     sparsest = sample.params.with_p(min(point["p"] for point in grid)).weighting
     estimate_error = error_by_span if span_is_sound(searched, sparsest) else error_by_folds
     margins = []
@@ -86,8 +90,9 @@ def _score_fold(
 ) -> Array:
     """Fit each point of the grid on one split's training rows, and score it on its test rows.
 
-    The result is that of `_score_path`. The scores are NaN if there is only one class to train on,
-    or no row to test. With `may_sample`, many training rows are replaced by a subsample.
+    The result has shape (2, n_points): the scores, and the fit times in seconds. The scores are NaN
+    if there is only one class to train on, or no row to test. With `may_sample`, a large training
+    set is subsampled, and solved to a looser tolerance.
     """
     rows, params = whole.rows, whole.params
     train, test = (np.arange(len(rows.y))[side] for side in split)
@@ -104,8 +109,12 @@ def _score_fold(
 
 
 def _score_path(params: Params, sample: Sample, grid: Grid, score: Callable[[Fit], float]) -> Array:
-    """Fit each point of the grid, and return their scores and their seconds as two rows."""
-    # Each p sweeps C up or down in turn, so that every fit starts from a neighbouring one.
+    """Fit each (C, p) of the grid with warm starts, and return the scores and the fit times.
+
+    The result has shape (2, n_points), in the grid's order. The times are in seconds.
+    """
+    # Go from the largest p to the smallest, with C alternately rising and falling, so that every
+    # fit starts from a neighbouring point of the grid.
     ps = sorted({point["p"] for point in grid}, reverse=True)
     sweep = [(-point["p"], point["C"] * (-1) ** ps.index(point["p"])) for point in grid]
     path, fit = np.empty((2, len(grid))), None
@@ -120,12 +129,12 @@ def _score_path(params: Params, sample: Sample, grid: Grid, score: Callable[[Fit
 def _with_copies_together(splits: list[Split], sample: Sample) -> list[Split]:
     """Change the splits so that the copies of one observation are never on both sides.
 
-    Otherwise a test row would be predicted by its own copy. Among each observation's copies one is
-    chosen as the leader, and the others go wherever a split sends it. The choice goes by the rows'
-    weights and values, so a row of weight 2 acts as two rows would.
+    Otherwise a test row would be predicted by its own copy. One of each observation's copies is
+    chosen as the leader, and the others go wherever a split sends it. The leader is drawn at random
+    from the rows' hashes, in proportion to their weights, so a row of weight 2 acts as two rows.
     """
-    # `firsts` is to have one label for each observation. The rows are shuffled before they are
-    # dealt to the observations, so that their order in the table plays no part.
+    # `firsts` labels each row with its observation. Identical rows that are several observations
+    # are assigned to those in a shuffled order, so that their order in the table has no effect.
     everyone, seed = np.arange(len(sample.inverse)), sample.params.seed
     order = np.random.default_rng(seed).permutation(everyone)
     firsts = np.empty_like(order)
@@ -135,8 +144,9 @@ def _with_copies_together(splits: list[Split], sample: Sample) -> list[Split]:
     test_folds = np.zeros(len(everyone), dtype=np.intp)
     for fold, (_, test) in enumerate(splits, start=1):
         test_folds[test] = fold
-    # An observation's rows in one test fold share a ticket in a lottery, whose chance is their
-    # total weight. Its first row in the lottery's ranking becomes its leader.
+    # An observation's rows in one test fold share a ticket. The rows are ranked at random, with
+    # probabilities in proportion to their ticket's total weight, and each observation's first row
+    # in that ranking is its leader.
     tickets = np.unique(firsts * (len(splits) + 1) + test_folds, return_inverse=True)[1]
     keys = scramble(sample.training.keys.astype(np.uint64)) + scramble(test_folds.astype(np.uint64))
     ranking = weighted_lottery(

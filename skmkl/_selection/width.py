@@ -75,6 +75,10 @@ class WidthSpace:
     def __init__(
         self, params: Params, task: Classification, rows: Rows, ends: Sequence[float] | str
     ) -> None:
+        """Encode the rows, and set the range of gamma from `ends`: (low, high) or "auto".
+
+        "auto" is `_AUTO_RANGE` times the base width, gamma = 2 / (mean squared distance).
+        """
         self.params = params
         self.task = task
         self.rows = rows
@@ -114,14 +118,14 @@ class WidthSpace:
         return index_length(lattice_index(gamma, self.steps))
 
     def on_points(self, points: Matrix) -> "WidthSpace":
-        """Return the same search on other coordinates of the same rows."""
+        """Return a copy whose rows have the coordinates `points`, such as after a linear map."""
         other = copy.copy(self)
         other.points = points
         vars(other).pop("distances", None)  # The cached distances are those of the old points.
         return other
 
     def for_search(self) -> "WidthSpace":
-        """Return the same search on few enough rows to try many candidates."""
+        """Return a copy on a subsample, if the rows are many, so that each trial fit is quick."""
         sample, kept = self.sample.draw(LIMITS.search_rows, by_point=False)
         other = self.on_points(self.points if sample is self.sample else self.points[kept])
         other.sample = sample
@@ -155,9 +159,9 @@ class WidthSpace:
         return self.sample.with_bank("rbf", Gaussians(gammas).fit(None), gram, scaling)
 
     def validation(self, sample: Sample, start: Fit | None = None) -> Validation:
-        """Return what gives a sample's leave-one-out scores at any C.
+        """Return a `Validation` that gives the sample's leave-one-out scores at any C.
 
-        No folds are needed, since the span is sound for a single bank of widths.
+        It needs no folds, since the span estimate is reliable for a single bank of widths.
         """
         return Validation(self.task, sample, self.draws, start=start)
 
@@ -202,8 +206,9 @@ def best_single_width(
     """Return the best single width with its C, and all the candidates by rising gamma.
 
     The `criterion` is "span", "objective" or "bound", and C is chosen too if it is None. With
-    "span", an automatic range grows while its greatest gamma is the best, which changes
-    ``space.ends``.
+    "span" and an automatic range, two more rules apply. The range is extended while its greatest
+    gamma is clearly the best, which changes ``space.ends``. And an end of the range wins only if
+    its error is lower than every interior width's by more than `_NEGLIGIBLE_ERROR`.
     """
     is_flexible = space.is_automatic and criterion == "span"
     if criterion == "span":
@@ -219,7 +224,8 @@ def best_single_width(
         tried += scan_by_span(space, C, range(last, space.indices().stop))[1:]
     centre = np.log(space.ends).mean()  # Ties go to the middle of the range.
     best = min(tried, key=lambda width: (width.value, abs(np.log(width.gamma) - centre)))
-    # The automatic range ends on plateaus, so an end must be clearly better than the inside.
+    # The error is flat near both ends of the automatic range, so an end must be clearly better than
+    # the interior.
     inside = lowest(tried[1:-1])
     is_end = best.gamma in (tried[0].gamma, tried[-1].gamma)
     if is_flexible and is_end and inside.value <= best.value + _NEGLIGIBLE_ERROR:
@@ -228,7 +234,7 @@ def best_single_width(
 
 
 def smoothed_error(held_out: HeldOutScores) -> float:
-    """Return the held-out error rate under a soft threshold, which is the criterion "span".
+    """Return the criterion "span": the held-out error rate, with a sigmoid in place of the step.
 
     It ranks close candidates with less noise than a count of errors would.
     """
@@ -290,9 +296,10 @@ def _minimise(
 ) -> list[Candidate]:
     """Minimise over the widths 2**(index / steps), and return all that were tried, by rising gamma.
 
-    `evaluate` fits one width. The `indices` are first scanned about every `octaves` doublings of
-    gamma. Around each of the `n_minima` lowest local minima, the stride is then halved until it is
-    `finest` indices, and the centre moves to its better neighbour each time.
+    `evaluate` fits one width. A coarse scan of the `indices` comes first, with one point for about
+    every `octaves` doublings of gamma. Each of its `n_minima` lowest local minima is then refined:
+    halve the stride, move to the best of the centre and its two neighbours at that stride, and
+    repeat until the stride is at most `finest` indices.
     """
     tried: dict[int, Candidate] = {}
 

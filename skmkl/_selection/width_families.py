@@ -144,10 +144,10 @@ _N_PEAKS = 10  # The widths at this many of its highest local maxima join the ne
 def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
     """Learn a convex mixture of Gaussian widths from the whole range, and C if that is None.
 
-    The mixture is first fitted on the lattice of widths. Where possible, its duality gap is then
-    extended to the continuous range. While that gap is above `tol`, the fit is repeated on a finer
-    lattice around the widths that have weight or would help. The model keeps only those with
-    weight.
+    This is column generation. The mixture is first fitted on the lattice gamma = 2**(i / steps).
+    Where possible, its duality gap is then computed over the continuous range. While that gap is
+    above `tol`, the fit is repeated on a finer lattice, around the widths that have weight or that
+    would lower the objective. The model keeps only the widths that have weight.
     """
     params, steps = space.params, space.steps
     gammas = lattice_width(np.array(space.indices()), steps)
@@ -166,7 +166,8 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
     # the width.
     certifiable = on_all_rows and params.scaling in (None, "trace") and space.task.max_norm is None
     for attempt in range(_MAX_REFINEMENTS):
-        # The solver gets a quarter of the tolerance, which leaves the rest for the widths between.
+        # The solver gets a quarter of the tolerance. The rest is for the widths that are not on the
+        # lattice.
         fit = space.solve(space.sample_for(gammas, params.scaling), C, params.tol / 4)
         kept = np.flatnonzero(fit.weights.any(axis=0))
         if not (certifiable and len(kept)):
@@ -188,7 +189,8 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
         fit = fit.on_kernels(kept, final, build_sample(final, space.task, space.rows))
     else:
         fit = space.final_fit(MetricGaussian(gammas), C, fit.sample.scaling)
-    # The bounds' penalty names the widths, their number, and how fine their lattice is.
+    # The bounds' penalty is the description length of the widths, of their number, and of the
+    # lattice's fineness.
     fineness = np.log2(steps / STEPS_PER_OCTAVE)
     nats = index_length(lattice_index(gammas, steps))
     nats += np.log(len(gammas) * (len(gammas) + 1) * (fineness + 1) * (fineness + 2))
@@ -199,8 +201,9 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
 def _certified_over_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
     """Extend a mixture's duality gap from its own widths to every width in the range.
 
-    The dual value depends on the kernels only through the greatest a' K a, for the coefficients a.
-    Return the fit with the new gap, and the widths where a' K a peaks, which would help it most.
+    The dual value depends on the kernels only through the maximum of a' K a over the widths, where
+    a holds the dual coefficients. Return the fit with the new gap, and the widths at the local
+    maxima of a' K a, which are the best ones to add to the mixture.
     """
     limits, peaks = zip(*(_greatest_norm(space, one) for one in fit.solutions), strict=True)
     solutions = list(map(over_more_kernels, fit.solutions, limits))
@@ -208,12 +211,12 @@ def _certified_over_range(space: WidthSpace, fit: Fit) -> tuple[Fit, Array]:
 
 
 def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]:
-    """Return an upper limit of a' K a over all the widths in the range, and those where it peaks.
+    """Return an upper bound on a' K a over the range of widths, and the widths at its peaks.
 
-    Here a is the solution's coefficients and K the Gaussian Gram of one width, and the value is
-    summed over the solution's problems. It is computed on a grid in ln(gamma). Between grid points
-    it is limited by the Gaussian's curvature; see `_CURVATURE`. An interval is halved for as long
-    as its limit exceeds the greatest value found by more than half of the objective's tolerance.
+    Here a holds the solution's dual coefficients and K is the Gaussian Gram of one width, and the
+    value is summed over the solution's problems. It is computed on a grid in ln(gamma). Between
+    grid points it is bounded through its second derivative; see `_CURVATURE`. An interval is
+    bisected while its bound exceeds the greatest value found by more than tol * objective / 2.
     """
     slack = space.params.tol * abs(solution.objective) / 2
     solved = list(zip(solution.problems, solution.iterates, strict=True))
@@ -238,8 +241,8 @@ def _greatest_norm(space: WidthSpace, solution: Solution) -> tuple[float, Array]
 def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:
     """Return the widths for a mixture's next fit, on the finer lattice 2**(index / steps).
 
-    They are the `promising` widths, their neighbours 1 and 4 steps away, and two widths to each
-    doubling of gamma, so that the whole range stays covered.
+    They are the `promising` widths, their neighbours 1 and 4 steps away, and a coarse grid of two
+    widths per doubling of gamma, so that the whole range stays covered.
     """
     inside = space.indices(steps)
     coarse = np.array(space.indices())[:: space.steps // 2] * (steps // space.steps)
@@ -250,8 +253,8 @@ def _refined(space: WidthSpace, promising: Array, steps: int) -> Array:
 
 # A metric minimises ln(objective), plus shrinkage / n times its squared distance from the start.
 _AUTO_SHRINKAGE = 2.0
-# A matrix has many more entries that mix features than entries that scale one, so each of those is
-# shrunk harder, by this times the number of features.
+# A matrix has many more off-diagonal entries than diagonal ones, so the penalty on each
+# off-diagonal entry is multiplied by this times the number of features.
 _MIXING_SHRINKAGE = 4
 _MAX_LOG_RATIO = 12.0  # This limits the ratio between a feature's width and the single width.
 _DESCENT = {"maxiter": 25, "maxfun": 50, "ftol": 1e-4, "maxls": 6}  # These are for L-BFGS-B.
@@ -261,10 +264,10 @@ _NEGLIGIBLE = 1e-4
 
 
 def _require_memory_for_metric(space: WidthSpace, widths: WidthParams) -> None:
-    """Refuse at once a metric whose dense arrays would not fit in memory.
+    """Raise an error before the search if learning the metric would not fit in memory.
 
-    The estimate is of six copies of the rows and, for a full metric, of four square matrices and
-    the optimiser's history of the matrix that it learns. Each value takes 8 bytes.
+    The estimate is six dense copies of the rows and, for a full metric, four d x d matrices and the
+    optimiser's history of 30 copies of the learned matrix. Each value takes 8 bytes.
     """
     n, d = space.points.shape
     of_matrix = 4 * d * d + 30 * d * min(widths.rank or d, d)
@@ -280,17 +283,21 @@ def _fit_metric(
 ) -> SearchResult:
     """Learn a width for each feature or a full metric on the space's rows, and fit all the rows.
 
-    The kernel is exp(-|(x - z) R|^2), where the *root* R is a vector of factors or a matrix. The
-    descent starts from the best `single` width. Unless the criterion is "objective", it learns only
-    the metric's shape, at a fixed mean squared distance between rows, since the objective would
-    always prefer a narrower kernel. C is chosen too if it is None.
+    The kernel is exp(-|(x - z) R|^2), where the *root* R is a diagonal, stored as a vector, or a
+    matrix. R minimises the log of the SVM's objective, with a penalty that shrinks it towards the
+    best `single` width. That objective always prefers a narrower kernel. So unless the criterion is
+    "objective", the mean squared distance between rows is held fixed, and the span estimate then
+    chooses the overall width, and C if that is None.
+
+    Per-feature widths are rounded to the lattice, and negligible ones become 0.
     """
     X = dense(space.points)
     X = X - column_moments(X, space.sample.weights)[0]
     keeps_spread = widths.criterion != "objective"
     if keeps_spread:
-        # Among noisy features the best single width is nearly linear, and its C fits the noise. The
-        # gradient there sees no curves, so start no wider than the base width, at a soft margin.
+        # With many noisy features the best single width is nearly linear, and its C overfits. The
+        # gradient there cannot detect non-linear effects. So start no wider than the base width
+        # and, unless C was given, at C = 1 for rows of unit weight.
         gamma = min(max(single.gamma, space.base_width), space.ends[1])
         single = single._replace(gamma=gamma, C=C or 1 / space.validation(space.sample).unit_weight)
     objective = _MetricObjective(space, X, single, keeps_spread)
@@ -313,7 +320,8 @@ def _fit_metric(
         obstacle = 'family="covariance" takes a whole matrix from the rows, which no bound covers. '
         fit = space.final_fit(MetricGaussian([1.0], root=root), single.C)
         return SearchResult(fit, {"metric_": root @ root.T}, 0, obstacle + HOLD_OUT, notes=notes)
-    # The widths are rounded to the lattice, so that the bounds' penalty can name them.
+    # The widths are rounded to the lattice, so that they have a finite description length for the
+    # bounds' penalty.
     influences = root**2 * column_moments(space.points, space.sample.weights)[1]
     is_kept = influences > _NEGLIGIBLE * influences.mean()
     indices = lattice_index(np.where(is_kept, root**2, 1.0))
@@ -344,7 +352,8 @@ class _MetricObjective:
     def stretch(self, root: Array) -> float:
         """Return the factor s for which the kernel of this root is exp(-|(x - z) s root|^2).
 
-        It is the square root of the single width's gamma, times whatever keeps the rows' variance.
+        With `keeps_spread`, s^2 = gamma * var(X) / var(X root), where gamma is the single width's
+        and var is the total variance. Otherwise s^2 = gamma.
         """
         variance = self.shares @ (_project(self.X, root) ** 2).sum(axis=1)
         is_rescaled = self.kept_variance and variance
@@ -353,9 +362,9 @@ class _MetricObjective:
     def __call__(self, root: Array) -> tuple[float, Array]:
         """Solve the SVM under this root, and return its log objective and the gradient in the root.
 
-        At the optimal coefficients a, the objective depends on the root R only through -a' K a / 2.
-        Its gradient is 2 X' L X R, with the L of `_laplacian_product`. So no array of n x n x d
-        values is formed.
+        At the optimal dual coefficients a, the objective depends on the root R only through
+        -a' K a / 2. The gradient of that is 2 X' L X R, where L is the graph Laplacian of the
+        weights a_i a_j K[i, j]. This form needs no array of n x n x d values.
         """
         X, stretch = self.X, self.stretch(root)
         sample = self.space.on_points(_project(X, stretch * root)).sample_for(1.0)
@@ -385,9 +394,9 @@ def _root_gradient(X: Array, product: Array, root: Array) -> Array:
 def _laplacian_product(fit: Fit, X: Array) -> Array:
     """Return L X, from which the gradient of an SVM's objective in a Gaussian's metric follows.
 
-    L = diag(W 1) - W is the graph Laplacian of W[i, j] = a_i a_j K[i, j], where a is a problem's
-    coefficients and K the fit's Gram. W is summed over the problems. `X` has the fit's rows, and
-    the result has its shape.
+    L = diag(W 1) - W is the graph Laplacian of W[i, j] = a_i a_j K[i, j], where a holds a problem's
+    dual coefficients and K is the fit's Gram. W is summed over the problems, each times its factor
+    in the joint objective (`emphasis`). `X` has the fit's rows, and the result has its shape.
     """
     gram, product = fit.gram, np.zeros_like(X)
     for problem, iterate in zip(fit.problems, fit.iterates, strict=True):
@@ -403,10 +412,10 @@ def _laplacian_product(fit: Fit, X: Array) -> Array:
 
 
 def _learn_factors(objective: _MetricObjective, penalty: float) -> Array:
-    """Return the best factor for each feature, relative to the single width.
+    """Return the diagonal of the R that minimises `objective`, in units of the single width.
 
-    The variables are t = ln(the feature's gamma / the single gamma), so a factor is exp(t / 2). The
-    objective is penalised by `penalty` * |t|^2 / 2.
+    The variables are t = ln(the feature's gamma / the single gamma), so the diagonal is exp(t / 2).
+    The term `penalty` * |t|^2 / 2 is added, to shrink each width towards the single one.
     """
 
     def penalised(logs: Array) -> tuple[float, Array]:
@@ -420,8 +429,9 @@ def _learn_factors(objective: _MetricObjective, penalty: float) -> Array:
 def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None) -> Array:
     """Return the best matrix R, of shape (n_features, rank), for the kernel exp(-|(x - z) R|^2).
 
-    R is in units of the single width. It starts from the identity, or from a few directions if it
-    has a lower `rank`, and a quadratic `penalty` pulls it back to that start.
+    R minimises `objective`, and is in units of the single width. It starts from the identity or, at
+    a lower `rank`, from the directions whose stretching lowers the objective fastest. A quadratic
+    `penalty` shrinks it towards that start, most strongly in the entries that mix features.
     """
     n_features = objective.X.shape[1]
     start = np.eye(n_features)
@@ -446,9 +456,10 @@ def _learn_matrix(objective: _MetricObjective, penalty: float, rank: int | None)
 
 
 def _descend(function: Callable[[Array], tuple[float, Array]], size: int, limit: float) -> Array:
-    """Return the `size` variables, each within +-`limit`, that minimise a function, from zeros.
+    """Minimise a function of `size` variables in [-limit, limit] by L-BFGS-B, starting from 0.
 
-    The function returns its value and its gradient. Each call solves an SVM, so the steps are few.
+    The function returns its value and its gradient. Each call solves an SVM, so `_DESCENT` allows
+    only a few iterations.
     """
     bounds = Bounds(-limit, limit)
     return minimize(function, np.zeros(size), jac=True, bounds=bounds, options=_DESCENT).x

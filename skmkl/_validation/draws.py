@@ -40,7 +40,8 @@ _ReadRows = Callable[[Array], Any]
 
 # In a column of more distinct values than this, one that occurs once is taken never to recur.
 _FEW_VALUES = 32
-# The coverage is the chance that a new row repeats a training row. Below this, none is taken to.
+# The coverage is the probability that a new row's X equals a training row's. Below this it counts
+# as 0.
 _LEAST_COVERAGE = 0.01
 # Above this the table has nearly every possible row, and no longer shows how often each was drawn.
 _FULL_COVERAGE = 0.98
@@ -49,15 +50,16 @@ _MAX_POINTS, _MAX_COLUMNS = 256, 1000
 # Resampling repeats more than this share of a class's rows: a bootstrap sample repeats 37%. Taking
 # fewer copies for draws lowers the loss by 8% on 4,000 wines, of which 15% are copies.
 _FEW_COPIES = 0.25
-# Separate draws of a point conflict now and then: at 12% of the repeated points of 1,014 health
-# checks, whose log loss is a quarter lower if their copies count.
+# Independent rows with the same X sometimes have different targets. That is so for 12% of the
+# repeated X in a table of 1,014 health checks, whose log loss is a quarter lower if its copies
+# count as draws.
 _LEAST_CONFLICTS = 0.05
 # Resampling by a factor of 2.5 or more leaves less than this share of the rows without a copy.
 _LEAST_SINGLES = 0.25
-# Counts are uneven if they exceed a geometric distribution by this factor, in their variance or in
-# their share of ones. Those of a bootstrap sample stay below 1.
+# Counts are too uneven for resampling if their variance, or their share of ones, is this many times
+# that of a geometric distribution. For a bootstrap sample the ratio stays below 1.
 _UNEVEN = 1.25
-# This many independent counts have a common divisor in one table of a thousand.
+# This many independent counts share a divisor by chance in about one table in a thousand.
 _LEAST_COUNTS = 10
 
 
@@ -66,10 +68,12 @@ def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
 
     A row that occurs five times, or has the weight 5, is one draw if it was resampled, and five if
     it recurred by chance, as in a table of a few levels. Folds and leave-one-out hold out whole
-    draws, so that no row is predicted by its own copy.
+    draws, so that no row is predicted by its own copy. If any weight is fractional, the weights are
+    ignored, and only repeated rows are counted.
 
-    A `lenient` count is for choosing a model: it takes all the copies for draws wherever they may
-    well be. An estimate of the error or a bound is strict, since it had better be too high.
+    `lenient` is for model selection: every copy counts as a draw if copies are rare, or if equal
+    rows of X often have different targets. Error estimates and bounds use the strict count, since
+    they should err on the high side.
     """
     weights = sample.rows.weights
     # Only whole weights count as copies, and only while floats can add them exactly.
@@ -95,7 +99,8 @@ def count_draws(task: Task, sample: Sample, lenient: bool = False) -> Array:
     elif _are_too_few(copies, strata) or _often_conflict(copies, keys, y):
         draws[live] = copies
         return draws
-    # Without targets no conflict could show that points recur by chance, so that is assumed.
+    # Equal rows of X with different targets are the usual evidence that rows recur by chance.
+    # Novelty detection has no targets, so recurrence is assumed.
     has_no_targets = isinstance(task, NoveltyDetection)
     draws[live] = _draws_among_copies(copies, keys, y, strata, read, has_no_targets)
     return draws
@@ -163,10 +168,11 @@ def _are_too_few(copies: Array, strata: Array) -> bool:
 
 
 def _often_conflict(copies: Array, keys: Array, y: Array) -> bool:
-    """Tell whether equal rows of X have different targets as often as independent rows would.
+    """Tell whether equal rows of X have different targets often enough to look independent.
 
-    Resampling cannot give a row a second target, so such conflicts show that rows recur by chance.
-    The arrays have an item for each distinct row: its count, the hash of its X, and its target.
+    Resampling copies a row with its target, so such conflicts show that X recurs by chance. At
+    least the share `_LEAST_CONFLICTS` of the repeated X must have a conflict. The arrays have an
+    item for each distinct row: its count, the hash of its X, and its target.
     """
     if len(np.unique(y)) > _FEW_VALUES:
         return False  # Among many targets a conflict is the rule, and does not explain a copy.
@@ -198,11 +204,14 @@ def _draws_among_copies(
 ) -> Array:
     """Count the independent observations (draws) among the `copies` of each distinct row.
 
-    Copies count as draws as far as chance explains them, and the rest are put down to resampling,
-    which may differ between `strata`. A *point* is a row without its target y, and the rows of one
-    point have equal `keys`. Two things show that points recur by chance: columns of few values, and
-    *conflicts*, which are points with several targets and which resampling cannot make. With
-    `recur`, points are assumed to recur. `read(positions)` returns the table of some distinct rows.
+    A row may repeat by chance, which gives new draws, or by resampling, which does not. The result
+    is 1 + round(s * (copies - 1)), where s is the fraction of the repeats that chance explains. It
+    is estimated for each of the `strata` (classes), which may have been resampled separately.
+
+    A *point* is a row's X, and `keys` are the points' hashes. Two things show that points recur by
+    chance: columns with few values, and *conflicts*, which are points with several targets `y`.
+    Without such evidence a row is one draw, unless `recur` says to assume recurrence.
+    `read(positions)` returns the X of some distinct rows.
     """
     _, points, point_of, n_targets = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
@@ -210,11 +219,11 @@ def _draws_among_copies(
     coverage = _coverage(read, points)  # This is the chance that a new row repeats a known point.
     conflicts = float(np.mean(n_targets > 1))
     has_conflict = n_targets[point_of] > 1
-    # If such a row's target occurs once among many values, it is a measurement, which no other draw
-    # would repeat.
+    # A row is "measured" if its point has a conflict, and its target occurs once among many values.
+    # The target is then continuous, and no independent draw would repeat it.
     is_measured = has_conflict & (_chances(y) == 0)
 
-    # How many copies would chance give the average row?
+    # `expected` is the mean count of a distinct row if all its repeats are due to chance.
     _, target_of = np.unique(y, return_inverse=True)
     if target_of.max() < _FEW_VALUES:
         expected = _draws_per_point(coverage, conflicts, y) * len(points) / len(y)
@@ -225,13 +234,14 @@ def _draws_among_copies(
         target_coverage = np.where(has_conflict, chances, 1).sum() / len(points)
         expected = _draws_per_point(max(coverage, conflicts) * target_coverage, 0.0, y)
     if is_measured.mean() > 0.5:
-        # These rows' copies can only be from resampling, which has also multiplied the others.
-        # Without this, amounts that are mostly 0, resampled fourfold, count three times too often.
+        # Measured rows repeat only by resampling, so their mean count estimates the resampling
+        # factor, which is divided out of every count. Without this, a target that is mostly 0,
+        # resampled fourfold, gets three times too many draws.
         copies = np.maximum(np.round(copies / copies[is_measured].mean()), 1)
 
-    # That explains a share of each stratum's further copies. They all count if it is most of them,
-    # which saves up to 3% of a small table's rows, or if the counts are more uneven than resampling
-    # leaves them: some rows are just commoner.
+    # `shares` is s, the fraction of each stratum's repeats that chance explains. It is set to 1 if
+    # it exceeds 1/2, which saves up to 3% of a small table's rows. It is also 1 if the counts vary
+    # more than resampling would make them, since some rows are then common in the population.
     means = _stratum_means(copies, strata)
     shares = max(expected - 1, 0) / np.maximum(means - 1, 1e-9)
     # Common points that have conflicts say nothing about the copies of those that have none.
@@ -246,8 +256,8 @@ def _draws_among_copies(
         most_copied = np.flatnonzero(strata == np.bincount(strata, copies - 1).argmax())
         recur = len(most_copied) > _FEW_VALUES and _coverage(read, most_copied) > 0
     draws = 1 + np.where(has_conflict, ~is_measured, recur) * np.round(shares * (copies - 1))
-    # A row that is all gaps has no measurement that would be unlikely to recur, so each copy
-    # counts.
+    # A row whose values are all missing can easily recur by chance. If the most repeated row is
+    # such a row, each of its copies is a draw.
     commonest = copies.argmax(axis=0, keepdims=True)
     if (table := read(commonest)) is not None and Table.of(table).missing_rows().all():
         draws[commonest] = copies[commonest]
@@ -255,25 +265,25 @@ def _draws_among_copies(
 
 
 def _stratum_means(copies: Array, strata: Array) -> Array:
-    """Return, for each row, the mean number of copies in its stratum."""
+    """Return, for each distinct row, the mean of the counts `copies` over its stratum (class)."""
     return np.bincount(strata, copies)[strata] / np.bincount(strata)[strata]
 
 
 def _has_long_tail(copies: Array, strata: Array) -> bool:
-    """Tell whether a few rows have far more copies than resampling would have given them.
+    """Tell whether the distinct rows' counts, `copies`, are too dispersed to come from resampling.
 
-    The yardstick is a geometric distribution with the stratum's mean m, whose variance is m (m -
-    1). The counts of a bootstrap sample vary less than that.
+    Their variance within the strata is compared with m (m - 1), that of a geometric distribution
+    with the stratum's mean m. The counts of a bootstrap sample vary less than that.
     """
     means = _stratum_means(copies, strata)
     return bool(np.sum((copies - means) ** 2) > _UNEVEN * np.sum(means * (means - 1)))
 
 
 def _chances(column: Array) -> Array:
-    """Estimate, for each value in a column, the chance that a new row has that value.
+    """Estimate, for each entry of a column, the probability that a new row has the same value.
 
-    It is the value's frequency. But if the column has many values, one that occurs once is taken
-    for a measurement, which has no chance to recur.
+    It is the value's relative frequency. But in a column of more than `_FEW_VALUES` distinct
+    values, one that occurs once is taken to be continuous, and gets probability 0.
     """
     _, inverse, counts = np.unique(column, return_inverse=True, return_counts=True)
     if len(counts) > _FEW_VALUES:
@@ -282,11 +292,12 @@ def _chances(column: Array) -> Array:
 
 
 def _coverage(read: _ReadRows, points: Array) -> float:
-    """Estimate the chance that a new row's X equals that of one of these distinct rows.
+    """Estimate the probability that a new row's X equals that of one of these distinct rows.
 
-    `points` are their positions, for `read`, which returns their table. The columns are taken to be
-    independent, so a row's chance is the product of its values' frequencies. The sum of those
-    chances is estimated on some of the rows.
+    `points` are their positions, and `read(positions)` returns their X. The columns are assumed
+    independent, so a row's probability is the product of its values' frequencies. The sum of those
+    probabilities is extrapolated from at most `_MAX_POINTS` rows. The result is 0 if it is below
+    `_LEAST_COVERAGE`, or if X is very wide or is no table.
     """
     table = read(points[evenly_spaced(len(points), _MAX_POINTS)])
     if table is None or table.shape[1] > _MAX_COLUMNS:
@@ -300,14 +311,17 @@ def _coverage(read: _ReadRows, points: Array) -> float:
 
 
 def _draws_per_point(coverage: float, conflicts: float, y: Array) -> float:
-    """Return how often chance alone would repeat the average distinct row of X (a point).
+    """Return the expected count of a distinct row of X (a point), if rows repeat only by chance.
 
-    If each possible point occurs a Poisson number of times at the rate r, then those that were seen
-    have the mean count r / (1 - exp(-r)). There are two estimates of r. `coverage`, the chance that
-    a new row is a known point, is 1 - exp(-r). `conflicts`, the share of the points that have
-    several targets, is roughly 1 - exp(-r d), where d is the chance that two of the targets `y`
-    differ. Related columns make the first estimate too low, and labels without noise the second, so
-    the higher one is used.
+    If each possible point occurs a Poisson number of times at the rate r, those that were seen have
+    the mean count r / (1 - exp(-r)). There are two estimates of r:
+
+    - `coverage`, the probability that a new row is a known point, is 1 - exp(-r).
+    - `conflicts`, the share of the points that have several targets, is roughly 1 - exp(-r d),
+      where d is the probability that two of the targets `y` differ.
+
+    Dependent columns make the first estimate too low, and noiseless labels the second, so the
+    higher one is used. If either share is nearly 1, r cannot be estimated, and the result is inf.
     """
     if max(coverage, conflicts) > _FULL_COVERAGE:
         return np.inf
@@ -362,17 +376,18 @@ def as_columns(X: Any) -> Any:
 _N_PROBES, _PROBES_AT_ONCE = 200, 25
 # A table of more cells than this is judged on fewer of its columns: from 8 to 32.
 _MAX_CELLS, _COLUMNS_READ = 2**21, (8, 32)
-# A row is in a cluster if one of its neighbours is this many times farther than the one before.
-# Of independent rows on a line 44% are, and in more dimensions far fewer.
+# A row is in a cluster if its (k + 1)-th neighbour is this many times as far as its k-th, for some
+# k. That holds for 44% of independent rows on a line, and for far fewer in more dimensions.
 _JUMP = 3.0
-# For independent rows, k times the logarithm of the jump after the k-th neighbour is exponential.
-# So a jump above the first number counts too, if that product is the second number times its mean.
-# This finds clusters that are three times as wide.
+# Call that ratio of distances a jump. For independent rows, k * ln(jump) is exponentially
+# distributed. So a jump above `_SMALL_JUMP` also counts, if k * ln(jump) exceeds `_LEAST_SURPRISE`
+# times its mean. This finds clusters that are three times as wide.
 _SMALL_JUMP, _LEAST_SURPRISE = 1.25, 10.0
 # More than this share of the rows must be in a cluster. Of hourly readings of the weather 56% are,
 # and of other real tables at most 30%.
 _LEAST_SHARE = 0.65
-# Clusters that are fewer than this, in all or for each class, are taken for kinds of row.
+# With fewer clusters than this, in all or for each class, they are taken to be subpopulations, and
+# not repeated measurements.
 _LEAST_CLUSTERS, _CLUSTERS_PER_CLASS = 15, 3
 _MAX_NEIGHBOURS = 1000  # No larger cluster is looked for.
 # Fewer columns than this, or columns of fewer values, form clusters by themselves.
@@ -386,7 +401,7 @@ class NearCopiesWarning(UserWarning):
 
 
 def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
-    """Return a warning that asks for groups if the sample `has_near_copies`, or else nothing."""
+    """Return a warning that asks for groups if the rows look like repeated measurements, or ()."""
     message = (
         "Most rows have a few near copies, as repeated measurements of one subject do. If new rows "
         "will come from new subjects, the model is too confident, and its held-out scores are too "
@@ -411,16 +426,18 @@ def has_near_copies(sample: Sample, n_classes: int = 1) -> bool:
 def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
     """Tell whether most of these rows have some neighbours that are far closer than all the others.
 
-    That is how repeated measurements of the same subjects look. A few rows, the probes, are
-    examined for a jump in the distances to their nearest neighbours. `rows` are positions in the
-    table, and must be distinct rows, though they may differ in their targets alone.
+    That is how repeated measurements of the same subjects look. Up to `_N_PROBES` rows, the probes,
+    are examined for a jump in the sorted distances to their nearest neighbours. The distances are
+    between the ranks of some numeric columns. `rows` are positions in the table, and must be
+    distinct, though they may differ in their targets alone. With more classes, more clusters are
+    required, since each class may form a few of its own.
     """
     columns = _ranked_columns(table, rows)
     if len(columns) < _LEAST_COLUMNS:
         return False
     ranks = np.column_stack(columns)
     least_clusters = max(_LEAST_CLUSTERS, _CLUSTERS_PER_CLASS * n_classes)
-    # A jump beyond this many neighbours would mean a few large clusters, which are kinds of row.
+    # A jump beyond this many neighbours would mean a few large clusters, which are subpopulations.
     n_neighbours = min(len(ranks) // least_clusters + 2, _MAX_NEIGHBOURS)
     is_known = ~np.isnan(ranks)
     ranks[~is_known] = 0
@@ -439,10 +456,11 @@ def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
 
 
 def _ranked_columns(table: Any, rows: Array) -> list[Array]:
-    """Return the ranks of the `rows` in some numeric columns of many values, with NaN for a gap.
+    """Return the ranks of the `rows` in some of the table's numeric columns, with NaN if missing.
 
     Distances are measured between ranks, since those have no units and no outliers. The ranks of
-    each column are centred on 0, and spread over `_RANK_RANGE`.
+    each column are centred on 0, and spread over `_RANK_RANGE`. A column is skipped if it has few
+    distinct values, is at least half missing, or looks like a serial number.
     """
     numeric = np.flatnonzero(Table.of(table).is_number)
     if len(rows) < _LEAST_VALUES or len(numeric) < _LEAST_COLUMNS:
@@ -453,7 +471,7 @@ def _ranked_columns(table: Any, rows: Array) -> list[Array]:
     for column in dense(Table.of(take_rows(take_columns(table, chosen), rows)).floats()).T:
         is_known = np.isfinite(column)
         values, positions = np.unique(column[is_known], return_inverse=True)
-        # A row's number or ID would set its copies apart.
+        # A serial number differs even between near copies, and would hide them.
         is_id = len(values) == len(column) and not (values % 1).any()
         is_id = is_id and np.ptp(values) < _ID_RANGE * len(values)
         if len(values) > _LEAST_VALUES and is_known.mean() > 1 / 2 and not is_id:
@@ -463,10 +481,10 @@ def _ranked_columns(table: Any, rows: Array) -> list[Array]:
 
 
 def _squared_distances(ranks: Array, is_known: Array, probes: Array) -> Array:
-    """Return the squared distances from the rows `probes` to all the rows, one probe to a row.
+    """Return the squared distances from the rows `probes` to all the rows: (n_probes, n_rows).
 
-    `ranks` has shape (n_rows, n_columns), and is 0 wherever `is_known` marks a gap. Two rows are
-    compared in the columns that both have, and the result is scaled up to all the columns.
+    `ranks` has shape (n_rows, n_columns), and is 0 where `is_known` is False. Two rows are compared
+    in the columns that both have, and the sum is multiplied by n_columns / n_shared_columns.
     """
     products = ranks[probes] @ ranks.T
     if is_known.all():
@@ -481,12 +499,13 @@ def _squared_distances(ranks: Array, is_known: Array, probes: Array) -> Array:
 
 
 def _have_jumps(squares: Array, n_dimensions: float) -> Array:
-    """Tell, for each row, whether its distances to its nearest neighbours rise suddenly somewhere.
+    """Tell, for each row, whether the distances to its neighbours jump, as at a cluster's edge.
 
     `squares` has each row's squared distances in increasing order, of shape (n_rows, n_neighbours).
-    Among independent rows in d dimensions, k ln(r[k + 1] / r[k]) is exponential with the mean 1 /
-    d, where r[k] is the distance to the k-th neighbour. A jump counts if it is large, or if it is
-    far above that mean. `n_dimensions` is an upper estimate of d.
+    Let r[k] be the distance to the k-th neighbour. A ratio r[k + 1] / r[k] is a jump if it exceeds
+    `_JUMP`. One above `_SMALL_JUMP` also is, if k ln(r[k + 1] / r[k]) is far above its mean. For
+    independent rows in d dimensions, that product is exponential with mean 1 / d. The mean is
+    estimated from the rows, but is at least 1 / `n_dimensions`.
     """
     steps = np.diff(np.log1p(squares), axis=1) / 2
     scaled = steps * np.arange(1, squares.shape[1])

@@ -19,13 +19,14 @@ from .._utils.arrays import Array
 from .held_out import HeldOutScores, make_folds, rough, span_is_sound
 
 N_FOLDS = 5
-# A row's own term is what its margin loses when the row is left out. A left-out margin below the
-# first share of that term is lost in the term's error. If more than the second share of the rows
-# have such a margin, folds are used.
+# The span estimates a row's own term: its training margin minus its leave-one-out margin. A
+# leave-one-out margin below `_RESOLUTION` times that term is within the estimate's error. If more
+# than the share `_MAX_UNRESOLVED` of the rows have such a margin, folds are used.
 _RESOLUTION, _MAX_UNRESOLVED = 0.05, 0.25
 _N_HALVES = 32  # The optimism of a choice is averaged over this many random splits of the rows.
-# Held-out rows score each other, so a chance pattern between two halves flatters both. For errors
-# that are sums over pairs of rows, the optimism is this many times what the halves show.
+# A held-out row is scored by a fit on the rows of both halves, so a chance pattern between the
+# halves lowers the errors of both. For errors that are sums over pairs of rows, the selection bias
+# is this many times the difference between the halves.
 _BOTH_WAYS = 1.5**0.5
 
 
@@ -40,10 +41,12 @@ class ErrorEstimate(NamedTuple):
 
 
 def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEstimate:
-    """Estimate the error rate of a search's final fit, allowing for what the search chose.
+    """Estimate the error rate of a search's final fit, corrected for the search's selection bias.
 
-    `scores` is the result of `Fit.scores`, and `draws` that of `count_draws`. Folds are used if the
-    whole search must be repeated on each, if there are groups, or if the span would be unsound.
+    If the search must be repeated on each fold, or there are groups, this is cross-validation.
+    Otherwise it is the span estimate, or cross-validation where the span is unsound, plus the
+    estimated bias `result.optimism`. `scores` is the result of `Fit.scores`, and `draws` has the
+    number of independent observations in each distinct row.
     """
     fit = result.fit
     groups = shared_groups(result.groups, len(fit.sample.inverse))
@@ -57,11 +60,12 @@ def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEs
 
 
 def error_by_span(fit: Fit, draws: Array, scores: Array | None = None) -> ErrorEstimate:
-    """Estimate the leave-one-out error from the spans of one fit, or else by folds.
+    """Estimate the leave-one-out error from the spans of one fit, or by folds if that is unsafe.
 
-    A left-out margin is the training margin less what the row gave itself. Under a very narrow
-    kernel those two are nearly equal, and the sign of their difference cannot be trusted, so folds
-    are used. `draws` is the result of `count_draws`, and `scores` that of `Fit.scores`, if known.
+    A row's leave-one-out margin is its training margin minus its own contribution, which the span
+    approximates. Under a very narrow kernel the two are nearly equal, so the sign of their
+    difference is unreliable. If that is so for many rows, folds are used. `draws` has the number of
+    independent observations in each distinct row, and `scores` is `Fit.scores`, if known.
     """
     scores = fit.scores() if scores is None else scores
     held_out = HeldOutScores.by_span(fit, draws, scores)
@@ -77,10 +81,10 @@ def error_by_folds(
 ) -> ErrorEstimate:
     """Estimate the error rate by cross-validation, with the same parameters as the fit.
 
-    If `repeat` is given, it fits each fold's training rows instead, by running the whole search
-    again. A fold keeps together each of the `groups`, or else the copies that `count_draws` took
-    for one observation. A fold is left out if the model cannot be fitted without it, for lack of
-    rows.
+    If `repeat` is given, it runs the whole search again on each fold's training rows. Each of the
+    `groups` stays in one fold. Without groups, so do the copies of one observation: `draws` has the
+    number of independent observations in each distinct row. A fold is skipped, with a note, if the
+    remaining rows cannot be fitted. If every fold is skipped, the estimate is 1.
     """
     sample, folds, fits = fit.sample, [], []
     tested = np.ones(len(sample.inverse))  # The share of each row that the estimate is about.
@@ -108,20 +112,21 @@ def error_by_folds(
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """Tell whether an error means that the rows were refused, and not that a kernel has a bug.
+    """Tell whether an error's root cause is a ValueError, which means that the rows were refused.
 
-    Any error in a kernel is raised again as a ValueError that names the view, so only the first
-    cause in the chain shows which it was.
+    Any other root cause is a bug in a kernel, and must not be swallowed. The outermost type does
+    not tell, since every error in a kernel is raised again as a ValueError that names the view.
     """
     return _is_refusal(error.__cause__) if error.__cause__ else isinstance(error, ValueError)
 
 
 def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
-    """Return the share of held-out errors, by the sample weights and without the class weights.
+    """Return the held-out error rate, weighted by the sample weights but not the class weights.
 
-    Rows that could not be held out count as errors, as do those of a class that has no weight. A
-    smooth term, which is below one error, breaks ties between candidates. `tested` is the share of
-    each given row that counts at all; the rest was in a fold that could not be fitted.
+    Rows that could not be held out count as errors, as do those of a class that has no weight. To
+    break ties between candidates, mean(sigmoid(-5 * margin)) / n is added, where n is the number of
+    held-out scores. `tested` is the fraction of each original row's weight that enters the rate;
+    the rest was in a fold that could not be fitted.
     """
     sample, rows, margins = held_out.sample, held_out.rows, held_out.margins
     wrong = margins <= 0
@@ -137,21 +142,26 @@ def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
 
 
 def plain_weights(sample: Sample) -> Array:
-    """Return each distinct row's weight in an error rate, which ignores the class weights."""
+    """Return each distinct row's total sample weight without class weights, for error rates.
+
+    A row whose class weight is 0 gets 0.
+    """
     return np.bincount(sample.inverse, sample.rows.weights * (sample.row_weights > 0))
 
 
 def optimism_of_choice(
     margins: list[Array], sample: Sample, draws: Array, weights: Array | None = None
 ) -> float:
-    """Estimate how far the best of several candidates' held-out error rates is too low.
+    """Estimate the selection bias: how far the lowest of several held-out error rates is too low.
 
-    The winner is chosen again on a random half of the rows. Its error on the other half, less its
-    error on that half, is then what the choice flattered. No candidate is fitted again.
+    The observations are split at random into halves A and B. The candidate of least smoothed error
+    on A is selected, and its bias is measured as (error rate on B) - (error rate on A). The result
+    is the mean of that over `_N_HALVES` splits, each used in both directions, times the correction
+    `_BOTH_WAYS`, and at least 0. No candidate is fitted again.
 
-    `margins` has, for each candidate, the held-out margin of each distinct row. `draws` says how
-    many independent observations each such row holds, and those are split between the halves. The
-    choice goes by `weights`, or by default by the rows' weights in the loss.
+    `margins` has one array for each candidate, with each distinct row's held-out margin. `draws`
+    has the number of independent observations in each such row. `weights` are the rows' weights in
+    the selection, and default to their weights in the loss.
     """
     if len(margins) < 2:
         return 0.0
@@ -159,7 +169,8 @@ def optimism_of_choice(
     table = np.array(margins)[:, live]
     draws = draws[live].astype(np.int64)
     rng = np.random.default_rng(sample.params.seed)
-    # Each half is the share that it takes of every row. Half k + _N_HALVES is the rest of half k.
+    # halves[k, i] is the fraction of row i's observations that are in half k. The complement of
+    # half k is half k + _N_HALVES.
     halves = rng.binomial(draws, 0.5, (_N_HALVES, len(draws))) / draws
     halves = np.vstack([halves, 1 - halves])
     choosing = halves * (sample.weights if weights is None else weights)[live]

@@ -29,11 +29,13 @@ from .draws import count_draws
 # This duality gap is enough for fits that are only to be ranked, or whose errors are counted.
 _ROUGH_TOL = 1e-2
 _SEARCH_FOLDS = 3  # A search uses this many folds where leave-one-out is unsound.
-# A search tolerates kernels that learned one parameter from the labels for this many rows, or a
-# few in all. More overfit, so that leave-one-out is too optimistic even for ranking.
+# A search may use leave-one-out if the kernels learned at most one parameter from the labels for
+# each `_ROWS_PER_PARAMETER` rows, or at most `_FEW_PARAMETERS`. With more parameters, leave-one-out
+# is too optimistic even to rank the candidates.
 _ROWS_PER_PARAMETER, _FEW_PARAMETERS = 20, 10
-# With this many megabytes a solver holds all the rows of a search. With fewer it would take other
-# steps, stop elsewhere within its tolerance, and break a near tie between candidates the other way.
+# A search's cache has at least this many megabytes, so that the solver can hold all its rows. With
+# less, the solver would take different steps and stop elsewhere within its tolerance, so
+# `cache_size` could decide a near tie between candidates.
 SEARCH_CACHE = 64
 
 
@@ -41,7 +43,8 @@ SEARCH_CACHE = 64
 class Validation:
     """The held-out scores of a sample at any C, which a search asks for by calling `at`.
 
-    The fits are kept in `tried`, by their C, and each new one starts from the one that is nearest.
+    The scores and their fits are cached in `tried`, by C. Each new fit is warm-started from the one
+    at the nearest C.
     """
 
     task: Task
@@ -58,8 +61,9 @@ class Validation:
     ) -> "Validation":
         """Set up the validation of a search: by leave-one-out if that is sound, and else by folds.
 
-        Of many rows, only a subsample is used. With `exact` its kernels are not approximated. With
-        `lenient`, repeated rows count as independent wherever they may well be; see `count_draws`.
+        A large sample is replaced by a subsample, whose kernels are not approximated if `exact` is
+        set. With `lenient`, repeated rows count as independent observations wherever that is
+        plausible; see `count_draws`.
         """
         searched, kept = search_sample(sample, exact)
         draws = count_draws(sample.task, sample, lenient)[kept]
@@ -67,7 +71,7 @@ class Validation:
         if span_is_sound(searched, sample.params.weighting, tolerated):
             return cls(task, searched, draws)
         folds = make_folds(searched, draws, searched.rows.groups, _SEARCH_FOLDS)
-        # Folds of a row or two would say less than even an unsound leave-one-out.
+        # Folds of only a row or two would be less reliable than even an unsound leave-one-out.
         n_held = sum(len(np.unique(searched.inverse[fold > 0])) for fold in folds)
         return cls(task, searched, draws, folds if n_held >= 2 * _SEARCH_FOLDS else ())
 
@@ -98,7 +102,7 @@ class Validation:
     def start_for(self, sample: Sample, C: float | Array) -> Fit | None:
         """Return a warm start for the final fit of `sample` at C, or None if the search has none.
 
-        A search's fit can serve only if it was made on the same Gram.
+        It is the search's fit at the nearest C, which is usable only if it has the same Gram.
         """
         fit = self.nearest(C).fits[0]
         if not self.refits_kernels:
@@ -108,7 +112,7 @@ class Validation:
 
     @property
     def n_independent(self) -> float:
-        """The number of independent observations in the sample."""
+        """The number of independent observations in the sample: resampled copies count once."""
         return float(self.draws[self.sample.weights > 0].sum())
 
     @property
@@ -126,7 +130,7 @@ class Validation:
 
     @cached_property
     def _training_samples(self) -> list[Sample]:
-        """The samples to fit at each C: one without each fold or, for leave-one-out, the whole."""
+        """The samples to fit at each C: each fold's complement, or all rows for leave-one-out."""
         samples = [self.sample.reweighted(1 - fold) for fold in self.folds]
         if self.refits_kernels:
             samples = [sample.refitted(strict=False) for sample in samples]
@@ -134,7 +138,7 @@ class Validation:
 
 
 def rough(params: Params) -> Params:
-    """Return the parameters with the loose tolerance of a search's candidates."""
+    """Return the parameters with `tol` raised to `_ROUGH_TOL`, for fits that are only compared."""
     return replace(params, tol=max(params.tol, _ROUGH_TOL))
 
 
@@ -152,13 +156,15 @@ def search_sample(sample: Sample, exact: bool = False) -> tuple[Sample, Array]:
 
 
 def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -> bool:
-    """Tell whether the span can be trusted: whether leaving a row out hardly changes the kernel.
+    """Tell whether the span estimate of leave-one-out is reliable for these kernels and rows.
 
-    The span follows the kernel weights only to first order. It cannot see that a kernel learned
-    from the row's label or from its group, or that the label helped to pick a few kernels out of
-    many unlike ones, which are called sources here. A search only ranks its candidates, so it may
-    accept kernels that learned up to `tolerated` parameters from the labels. By default no use of
-    the labels is accepted.
+    It is reliable if leaving out one row hardly changes the learned kernel, since the span tracks
+    the kernel weights only to first order. So it is unreliable if the rows have groups, if a kernel
+    was fitted to the labels, or if the labels select a few out of many *sources*. A source is a
+    kernel, or a set of similar kernels such as a bank of widths.
+
+    `tolerated` is the number of parameters that the kernels may have learned from the labels. A
+    search allows some, since it only ranks candidates. The default allows no use of the labels.
     """
     kernel = sample.views.kernel
     use = kernel._label_use()
@@ -168,23 +174,26 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     sources = np.arange(kernel.n_kernels)
     for family in kernel.families():
         sources[family] = family[0]
-    # A table's trend, text and interactions only add to its four kernels, and are no new sources.
+    # A table bank's kernels for trends, text and interactions count as one source with its four
+    # main kernels, which come just before them.
     for part in kernel.parts_ if isinstance(kernel, Joined) else ():
         if isinstance(part.kernel, TableKernel):
             sources[part.positions] = sources[part.positions[0] - 1]
     n_sources = len(np.unique(sources[sample.scaled.usable]))
-    # Weights that are fixed before the fit have read the labels, and the span cannot follow them at
-    # all.
+    # Alignment and EasyMKL compute the kernel weights from the labels before the fit, and the span
+    # does not account for that at all.
     if weighting.kernel_weighting != "margin":
         return weighting.kernel_weighting == "uniform" or n_sources <= 2
-    # Dense weights pick nothing. Sparse ones may pick among four sources, or one for each 100 rows.
+    # With p >= 2 the weights are dense, and select nothing. Sparse weights may select among four
+    # sources, or one for each 100 rows if that is more.
     return weighting.effective_p >= 2 or n_sources <= max(4, np.count_nonzero(sample.weights) / 100)
 
 
-# The relevances, C and any calibration are chosen on the rows that then judge them, so a few nats
-# of their gain over a constant are luck. A model that gains this many keeps half of its scores'
-# range. Of 450 small generated tables of classes, 28 lose 5% to a constant without this guard and 8
-# with it, and on 300 real rows it costs 0.1% of the log loss. Of 441 regressions, 41 and 3 do.
+# The relevances, C and any calibration are chosen on the same rows that evaluate them, so a few
+# nats of their gain over a constant are due to chance. A model that gains this many nats has its
+# scores shrunk halfway to the constant. Of 450 small generated classification tables, 28 are 5%
+# worse than a constant without the shrinkage and 8 with it; of 441 regressions, 41 and 3. On 300
+# real rows it costs 0.1% of the log loss.
 _GAIN_BY_LUCK = 3.0
 _LEAST_GAIN = 0.1  # With this, even a model that gains nothing keeps its order of the rows.
 
@@ -210,9 +219,10 @@ class HeldOutScores:
     def by_span(cls, fit: Fit, draws: Array, scores: Array | None = None) -> "HeldOutScores":
         """Estimate each row's leave-one-out scores from a single fit.
 
-        Without row i, its score f_i would fall by a_i S_i, where a_i is its coefficient and S_i its
-        span. A distinct row that holds several independent observations (its `draws`) loses only
-        one of them, and so moves less. `scores` is the result of ``fit.scores()``, if known.
+        Without row i, its score f_i would fall by a_i S_i, where a_i is its dual coefficient and
+        S_i its span. `draws` has the number of independent observations in each distinct row. Only
+        one of them is left out, so a row that holds several moves less. `scores` is the result of
+        ``fit.scores()``, if known.
         """
         sample = fit.sample
         scores = (fit.scores() if scores is None else scores) + fit.intercepts[:, None]
@@ -242,7 +252,8 @@ class HeldOutScores:
     ) -> "HeldOutScores":
         """Score each fold's rows by the fit that was made without that fold.
 
-        A fold has the share of each given row's weight that it holds out. `draws` is only stored.
+        Each fold is an array with the fraction of every original row's weight that it holds out.
+        `draws`, the number of independent observations in each distinct row, is only stored.
         """
         rows, scores, weights = [], [], []
         for fold, fit in zip(folds, fits, strict=True):
@@ -274,9 +285,10 @@ class HeldOutScores:
     def effective_weights(self) -> Array:
         """The held-out rows' weights, in units of independent observations.
 
-        A likelihood with these weights can be set against a prior, whatever the scale of the user's
-        weights. Over the whole sample they would sum to Kish's effective sample size, (sum of w)^2
-        / (sum of w^2), where w is the weight of an independent observation or of a group.
+        A likelihood with these weights can be combined with a prior, whatever the scale of the
+        user's weights. Over the whole sample they would sum to Kish's effective sample size,
+        (sum of w)^2 / (sum of w^2), where w is the weight of an independent observation or of a
+        group.
         """
         sample, total = self.sample, self.sample.weights.sum()
         if sample.rows.groups is None:
@@ -298,7 +310,7 @@ class HeldOutScores:
 
     @property
     def n_units(self) -> float:
-        """The number of independent observations or groups that were held out, at any weight."""
+        """The unweighted count of held-out groups, or else of independent observations."""
         if self.groups is None:
             return float(self.draws[np.unique(self.rows)].sum())
         return len(np.unique(self.groups))
@@ -310,7 +322,7 @@ class HeldOutScores:
 
     @property
     def row_margins(self) -> Array:
-        """The `margins` by distinct row. A row that was not held out gets -1, and so is wrong."""
+        """Each distinct row's held-out margin, or -1 (an error) if the row was never held out."""
         margins = np.full(len(self.sample.y), -1.0)
         margins[self.rows] = self.margins
         return margins
@@ -318,7 +330,8 @@ class HeldOutScores:
     def loss(self) -> Array:
         """Return the mean held-out loss by which C is chosen. A regression has one for each target.
 
-        Each training loss names its own criterion: the hinge's, for one, is a smoothed error rate.
+        Each training loss defines its own criterion. For example, the hinge loss uses a smoothed
+        error rate.
         """
         fit, task = self.fits[0], self.fits[0].task
         if isinstance(task, Regression):
@@ -327,12 +340,17 @@ class HeldOutScores:
         return self.shares @ task.loss_type.class_criterion(fit.multiclass, self.scores, self.y)
 
     def trusted_share(self, mean_gain: float | Array) -> Array:
-        """Return the share of the scores' departure from a constant that a model should keep.
+        """Return a factor t in (0, 1) that shrinks a model's scores towards the best constant.
 
-        This is the one guard against a gain that came by luck. If the scores gain G nats on a
-        constant, the share is G / (G + `_GAIN_BY_LUCK`). `mean_gain` is that gain in log likelihood
-        for the average held-out row, by weight. It is multiplied by the plain count of independent
-        observations, since one very common row would make their effective number tiny.
+        A small held-out gain over the constant may be due to chance, so the caller uses
+        constant + t * (score - constant), where
+
+            t = G / (G + _GAIN_BY_LUCK),  G = max(mean_gain * n_units, _LEAST_GAIN).
+
+        `mean_gain` is the weighted mean over the held-out rows of the model's log likelihood minus
+        the constant's, in nats; an array gives a factor for each target. `n_units` is the
+        unweighted number of independent observations or groups. The effective sample size is not
+        used, since one very heavy row would make it tiny.
         """
         gain = np.maximum(mean_gain * self.n_units, _LEAST_GAIN)
         return gain / (gain + _GAIN_BY_LUCK)
@@ -346,18 +364,19 @@ _N_BISECTIONS = 20
 def _shifts(
     problem: Problem, coef: Array, spans: Array, scores: Array, shares: Array, points: Array
 ) -> Array:
-    """Return how far each row's score f moves when the row loses its entry in `shares` of weight.
+    """Return the leave-one-out change of each row's score f, for a table with repeated X.
 
-    A span takes the loss of all other rows for quadratic. That is far off for rows with the same X,
-    which have the same code in `points`: without a point's only positive row, its log odds fall
-    without limit, and one Newton step lowers them by about 1. A search would then reward a C that
-    memorises every point. So the loss at the row's own point stays exact here. The shift d solves
+    Row i loses the fraction `shares[i]` of its weight. Rows with the same X (a *point*) have the
+    same code in `points`. The usual span estimate is one Newton step, which treats the other rows'
+    loss as quadratic. That fails within a point: without its only positive row, its log odds fall
+    without limit, while one Newton step lowers them by about 1. A search would then favour a C that
+    memorises every point. So the loss at the row's own point is kept exact. The change d solves
 
         P d + s a - (c - s) (a(f + d) - a(f)) = 0
 
-    where a is the row's coefficient, a(f) is minus the slope of its loss at f, s is its share, and
-    c is the weight of its whole point over its own. P is the curvature with which the other points
-    and the penalty hold f in place: 1 / span, less that of the point's other rows.
+    where a is the row's dual coefficient, a(f) is minus the slope of its loss at f, s is its share,
+    and c = (weight of its point) / (its own weight). P is the curvature in f that is due to the
+    other points and the regulariser: 1 / span, minus the curvature of the point's other rows.
     """
     start, curvatures = problem.prox(scores)
     point_costs = np.bincount(points, problem.cost)[points] / problem.cost  # This is c.
@@ -379,14 +398,15 @@ def _shifts(
 def make_folds(
     sample: Sample, draws: Array, groups: Array | None, n_folds: int, seed: int | None = None
 ) -> list[Array]:
-    """Return stratified folds, each as the share of every given row's weight that it holds out.
+    """Return stratified folds, each as the fraction of every original row's weight that it holds.
 
     Each of the `groups` stays in one fold. Without groups, so do the copies of a distinct row,
-    unless `draws` says that they are several independent observations. A class that a fold would
-    take whole is not held out, so that no problem is lost.
+    unless `draws` counts several independent observations in it. If a fold would take all the rows
+    of a class, it takes none of them, so that every class can still be trained on.
 
-    Without a `seed`, rows of equal target are dealt in the order of their kernel density. The folds
-    then cover the same regions, and do not depend on the order of the rows or columns.
+    Rows are sorted by target, and dealt to the folds in turn. Rows of equal target are shuffled by
+    `seed` or, without one, sorted by their kernel density. The folds then cover the same regions,
+    and do not depend on the order of the rows or columns.
     """
     # What is dealt to the folds is a unit: a group, or a distinct row.
     live, y = np.flatnonzero(sample.row_weights), sample.rows.y
@@ -402,8 +422,8 @@ def make_folds(
     else:
         order = shuffled(targets, seed)
 
-    # The units' first draws go to the folds in turn, and their further draws at random. If those
-    # went in turn too, they would always be there to predict the first.
+    # Each unit's first observation is dealt to the folds in turn, and any further ones at random.
+    # If those were dealt in turn too, a held-out observation would always have a copy in training.
     dealt = np.zeros((n_folds, len(counts)))
     dealt[np.arange(len(order)) % n_folds, order] = 1
     further = counts[order].astype(np.int64) - 1
@@ -418,5 +438,5 @@ def make_folds(
 
 
 def shuffled(y: Array, seed: int) -> Array:
-    """Return the positions in the order of their targets, and at random among equal ones."""
+    """Return the indices that sort y, with ties in a random order."""
     return np.lexsort((np.random.default_rng(seed).random(len(y)), y))
