@@ -31,6 +31,11 @@ class RiskSets:
     """
 
     def __init__(self, times: Array, events: Array, weights: Array) -> None:
+        """Index the rows by the risk sets that they are in, for sums in linear time.
+
+        `events` marks the rows that were not censored. `deaths` is the events' total weight at each
+        distinct event time, and `_sizes` is the number of rows at risk then.
+        """
         self.events = events
         self.weights = weights
         self.event_times = np.unique(times[events])
@@ -41,7 +46,10 @@ class RiskSets:
         self._sizes = self.sums(np.ones(len(times))).astype(np.intp)
 
     def by_last_set(self, values: Array) -> Array:
-        """Return, for each event time, the sum over the rows that are last at risk then."""
+        """Return, for each event time, the sum of `values` over the rows last at risk then.
+
+        Those are the rows whose own time is at or after it, and before the next event time.
+        """
         return np.bincount(self.n_sets, values, len(self.event_times) + 1)[1:]
 
     def sums(self, values: Array) -> Array:
@@ -57,13 +65,16 @@ class RiskSets:
         return np.concatenate([[before_first], values])[self.n_sets]
 
     def log_totals(self, scores: Array) -> Array:
-        """Return, for each event time, the log of the total relative hazard of the rows at risk."""
+        """Return log(sum of weight * exp(score) over the rows at risk), for each event time."""
         # With the latest rows first, each risk set is a prefix, so one running sum gives them all.
         terms = (np.log(self.weights) + scores)[self._latest_first]
         return np.logaddexp.accumulate(terms)[self._sizes - 1]
 
     def _log_steps(self, scores: Array) -> Array:
-        """Return the log of Breslow's hazard at each event time, for a score of 0."""
+        """Return the log of Breslow's baseline hazard increment at each event time.
+
+        The increment is the events' total weight, over the sum of weight * exp(score) at risk.
+        """
         return np.log(self.deaths) - self.log_totals(scores)
 
     def expected(self, scores: Array) -> Array:
@@ -78,9 +89,10 @@ class RiskSets:
     def losses(self, scores: Array) -> Array:
         """Return each row's term of minus the log partial likelihood, up to a constant.
 
-        An event's term is minus its weight times the log of its hazard, by Breslow's estimate. A
-        censored row's is 0. The constant makes their sum at least 0, and proportional to the
-        weights.
+        An event's term is -weight * (score + log h), where h is Breslow's baseline hazard increment
+        at its time. A censored row's term is 0. The usual formula omits h's numerator, the total
+        weight of the tied events. Including it keeps the sum at least 0, and makes it scale in
+        proportion to the weights.
         """
         return -self.weights * self.events * (scores + self.at_rows(self._log_steps(scores)))
 
@@ -111,10 +123,12 @@ class Cox(Problem):
 
     @cached_property
     def sign(self) -> Array:
+        """1 for an event, and -1 for a censored row."""
         return 2 * self.target - 1
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
+        """The bounds of a dual coefficient, cost * (event - expected events), for expected >= 0."""
         return np.full(self.cost.shape, -np.inf), self.cost * self.target
 
     def take(self, positions: Array) -> Problem:
@@ -128,11 +142,12 @@ class Cox(Problem):
         return np.maximum(self.cost * self.target - coef, 0)
 
     def _carried(self, coef: Array) -> Array:
-        """Return B for each event time: the events that its risk set was expected to have earlier.
+        """Return B_k = -(sum of the dual coefficients over the risk set), for each event time k.
 
-        The rows at risk are expected to have, from that time on, just as many events as they do
-        have. So B is their expected less their observed total, which is minus their coefficients'
-        sum. Nothing comes before the first event time, where B is 0.
+        A coefficient is cost * (observed - expected events). From time k on, Breslow's estimate
+        makes a risk set's expected and observed events equal. So B_k is the number of events that
+        its rows were expected to have before time k. It is 0 at the first event time, and is
+        clipped below at 0, since the loss's conjugate takes its logarithm.
         """
         carried = np.maximum(-self.risk_sets.sums(coef.ravel()), 0)
         carried[0] = 0
@@ -142,11 +157,12 @@ class Cox(Problem):
         return self.risk_sets.losses(scores.ravel()).reshape(scores.shape)
 
     def row_duals(self, coef: Array) -> Array:
-        """Return each row's share of the loss's conjugate, for the dual value.
+        """Return each row's share of the loss's concave conjugate, for the dual value.
 
         With entr(x) = -x log(x), a row has the term cost * entr(expected events). An event time has
-        the term entr(B) + entr(D) - entr(B + D), where D is its events' total cost and B is from
-        `_carried`. That term is shared among the time's events, by their costs.
+        the term entr(B) + entr(D) - entr(B + D), where D is its events' total cost and B is minus
+        the sum of the dual coefficients over its risk set. That term is shared among the time's
+        events, in proportion to their costs.
         """
         sets, carried = self.risk_sets, self._carried(coef)
         per_event = (entr(carried) + entr(sets.deaths) - entr(carried + sets.deaths)) / sets.deaths
@@ -154,15 +170,16 @@ class Cox(Problem):
         return self.cost * (per_row + self.target * sets.at_rows(per_event))
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        """Return minus the loss's slope at each score, and the costs times the expected events.
+        """Return minus the loss's gradient in the scores, and cost * expected events for each row.
 
-        Those stand for the second derivatives, whose part that joins the rows is in `coupling`.
+        The second is the diagonal term of the loss's Hessian, and `coupling` accounts for the terms
+        between rows. The loss is smooth, so the proximal term's `centre` and `ridge` are ignored.
         """
         counts = self.cost * self.risk_sets.expected(scores.ravel())
         return self.cost * self.target - counts, counts
 
     def curvature(self, coef: Array) -> Array:
-        """Return minus the second derivative of each row's own term of the conjugate."""
+        """Return the diagonal term of the conjugate's curvature: 1 / (cost * expected events)."""
         return 1 / np.maximum(self._counts(coef), _LEAST_COUNT * self.cost)
 
     def coupling(self, coef: Array) -> Multiply:
@@ -178,6 +195,7 @@ class Cox(Problem):
         variances[0] = 0
 
         def multiply(vectors: Array) -> Array:
+            """Multiply each vector by sum_k variances_k r_k r_k', where r_k marks risk set k."""
             return np.array([sets.at_rows((variances * sets.sums(v)).cumsum()) for v in vectors])
 
         return multiply
@@ -195,21 +213,23 @@ class Cox(Problem):
         return max(rates @ positive**2 - sets.deaths @ means**2, 0.0)
 
     def balance(self, scores: Array, centre: Values, ridge: Values, start: float = 0.0) -> float:
-        """Keep the intercept, since the coefficients sum to 0 at any."""
+        """Return the intercept `start` unchanged, since Cox's loss does not depend on it."""
         return start
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Give the average row a score of 0. The loss is the same at any intercept."""
+        """Return the intercept that makes the weighted mean score 0. Any gives the same loss."""
         return -inner(self.cost, scores) / self.cost.sum(axis=1)
 
     def feasible(self, coef: Array) -> Array:
         """Return nearby dual coefficients at which the conjugate is finite, and which sum to 0.
 
-        A coefficient is a row's observed less its expected events, times its cost. No expected
-        count may be negative, nor may any B of `_carried`.
+        A coefficient is cost * (observed - expected events). The conjugate is finite if no expected
+        count is negative, and no B_k is, where B_k is minus the coefficients' sum over the risk set
+        of event time k.
         """
         sets, observed = self.risk_sets, self.cost * self.target
-        # A row that is in no risk set expects nothing. In all, the others expect what is observed.
+        # A row that is in no risk set has no expected events. The other rows' counts are scaled to
+        # the observed total, so that the coefficients sum to 0.
         counts = (self._counts(coef) + _LEAST_COUNT * self.cost) * (sets.n_sets > 0)
         counts *= observed.sum() / counts.sum()
         # Negative B are raised to 0. The rows that are last at risk at time k are then rescaled to

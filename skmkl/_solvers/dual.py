@@ -69,26 +69,30 @@ class DualSolver:
         self._kept: tuple[Array, Array, Array] | None = None  # weights, rows, and their block
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
-        """Make the warm coefficients feasible, or take cold ones, and compute their products."""
+        """Return starting iterates: the `warm` dual coefficients made feasible, or a cold start."""
         pairs = zip(self.problems, warm, strict=True)
         coef = np.concatenate([p.start() if x is None else p.feasible(x.coef) for p, x in pairs])
         zeros = np.zeros(len(self.problems))
         return self._iterates(weights, coef, self._products(coef), zeros, zeros)
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Add -ridge (a - centre)^2 / 2 to the dual, centred on these iterates' coefficients a.
+        """Add the proximal term -ridge (a - centre)^2 / 2 to the dual, centred on these iterates.
 
-        On a singular kernel this makes the coefficients unique, and the objective smooth in the
-        weights. The ridge adds to the kernel's diagonal. It is at most a tenth of the kernel's
-        variance, times the duality `gap` so that it fades, and times `scale`.
+        On a singular kernel this makes the dual coefficients a unique, and the optimal value smooth
+        in the kernel weights. A smooth loss needs no such term. For each problem,
+
+            ridge = 0.1 * scale * gap * min(variance, 3 * unit / max|a|)
+
+        where `variance` is the combined kernel's in feature space, and `unit` is the typical size
+        of a score. The relative duality `gap` makes the term fade near the optimum.
         """
         if self.flat.smooth:
             return
         self.centre = np.concatenate([iterate.coef for iterate in iterates])
         # These are each problem's largest coefficient and largest cost.
         coef, cost = np.maximum.reduceat([np.abs(self.centre), self.flat.cost], self.starts[:-1], 1)
-        # A solve moves a coefficient by about unit / ridge, which must keep up with the largest
-        # one. While all are 0, the cost stands in for it.
+        # The term lets a solve move a coefficient by only about unit / ridge, which should not be
+        # small beside max|a|. While all the coefficients are 0, the largest cost gives their scale.
         pace = self.flat.unit / np.where(coef > 1e-200, coef / 3, cost)
         variance = max(float(weights @ self._variances), 0)
         ridges = 0.1 * np.minimum(variance, pace) * min(max(gap, 1e-6), 1)
@@ -141,15 +145,18 @@ class DualSolver:
         return self._iterates(weights, coef, products, values, violations.gap)
 
     def _tolerances(self, accuracy: Accuracy, allowed: Array, violations: Violations) -> Values:
-        """Return the violation that SMO may leave, for each problem's duality gap to be `allowed`.
+        """Return SMO's stopping tolerance, for each problem's duality gap to end near `allowed`.
 
-        A violation is a slope along which the dual could still rise.
+        The tolerance limits the violation of the optimality (KKT) conditions: the steepest slope
+        along which the dual could still rise. It is `accuracy.slope` times the typical size of a
+        score, or as little as 1e-4 of that if the loss has a kink.
         """
         tol = accuracy.slope * self.flat.unit
         if self.flat.smooth:
             return tol
-        # With a kink, the gap is about the violations times the `sensitivity`, so it may call for a
-        # lower tolerance. At a large C that saves a third of the steps on the weights.
+        # With a kink, the gap is about violation * `sensitivity`, which is the total range of the
+        # free coefficients. Lowering the tolerance to match saves a third of the steps on the
+        # kernel weights, at a large C.
         needed = (3 * allowed + 1e-150) / np.maximum(violations.sensitivity, 1e-150)
         return np.maximum(np.minimum(needed, tol), 1e-4 * tol)
 
@@ -162,33 +169,34 @@ class DualSolver:
         """
         if len(self.problems) == 1:
             return _worst_violators(violations, self.max_block)
-        # Batched problems are small, so they take the free rows and every row that violates, or is
-        # within a margin of doing so. The smallest take all their rows.
+        # Batched problems are small, so each takes its free rows, its violating rows, and the rows
+        # that are within a quarter of its worst violation of violating. The smallest problems take
+        # all their rows.
         margins = np.where(self.sizes <= _WHOLE_IN_BATCH, np.inf, violations.worst / 4)
         is_near = np.maximum(violations.up, violations.down) >= -np.repeat(margins, self.sizes)
         chosen, is_open = violations.free | is_near, np.repeat(unsolved, self.sizes)
-        # Problems that need most of the same rows take them all, and share one block. With ten
-        # classes against the rest, that is 10% to 30% quicker.
+        # If the problems are on the same rows and need over half of them, they take them all, and
+        # share one kernel block. With ten classes against the rest, that is 10% to 30% quicker.
         takes_all = self.shared is not None and chosen[is_open].mean() > 0.5
         return np.flatnonzero((chosen | takes_all) & is_open), 0.0
 
     def _improve(
         self, weights: Array, rows: Array, diagonal: Array, coef: Array, grad: Array, tols: Array
     ) -> Array:
-        """Run SMO on a working set, in place, and return which problems missed their `tols`.
+        """Run SMO on a working set, and return a mask of the problems that missed their `tols`.
 
-        `rows` are the set's positions among all the problems' rows, which lie end to end. For those
-        rows alone, `coef` has the coefficients, `grad` the dual's gradient, and `diagonal` what the
-        loss and the proximal term add to the kernel's diagonal.
+        `rows` are the set's positions among all the problems' rows, which are concatenated. For
+        those rows alone, `coef` has the dual coefficients, `grad` the dual's gradient, and
+        `diagonal` what the loss and the proximal term add to the kernel's diagonal. `coef` is
+        updated in place.
         """
         starts = rows.searchsorted(self.starts)
         sizes = starts[1:] - starts[:-1]
         missed = sizes > 0
-        # Problems on the same rows can share one block below, if each has all its rows or none. The
-        # remainder is 0 in just those two cases.
+        # Problems on the same rows skip this branch if each has all its rows or none in the working
+        # set (sizes % self.sizes is then 0), because the loop below reuses one block for them all.
         if len(sizes) > 1 and (self.shared is None or (sizes % self.sizes).any()):
-            # Otherwise each problem gets a block of its own, and one call solves nearly all of
-            # them.
+            # Each problem gets a block of its own, and one compiled call solves nearly all of them.
             flat = self.flat.take(rows)
             blocks = self.gram.combine_each(weights, flat.rows, starts)
             missed = ~smo(blocks, starts, diagonal, flat, coef, grad, tols)
@@ -233,12 +241,12 @@ class DualSolver:
         return sampled_curvature(self.problems, iterates, self.n_sampled, root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Return how far each row's score would fall without the row, per unit of its coefficient.
+        """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
 
-        Small problems that have equally many support vectors are computed in one stack, which is up
-        to 30% quicker, and the others by `dual_spans`. Each of the `responses` is a matrix V, such
-        that adding V'V to the kernel accounts for the move of the kernel weights. Also return
-        whether no span was approximated.
+        Small problems that have equally many support vectors go to `stacked_spans` together, which
+        is up to 30% quicker, and the others go to `dual_spans`. Each of the `responses` is a matrix
+        V, such that adding V'V to the kernel accounts for the change in the kernel weights. The
+        result has an array for each problem, and a flag that is True if no span was approximated.
         """
         coef = np.concatenate([iterate.coef for iterate in iterates])
         response = np.hstack(responses)
@@ -269,7 +277,7 @@ class DualSolver:
         return [spans[k] for k in self.slices], bool(is_exact.all())
 
     def _sums(self, values: Array) -> Array:
-        """Add up each problem's rows, along the last axis."""
+        """Return each problem's sum, for values whose last axis has all the problems' rows."""
         return np.add.reduceat(values, self.starts[:-1], axis=-1)
 
     def _products(self, coef: Array) -> Array:
@@ -284,9 +292,10 @@ class DualSolver:
         return products.transpose(1, 0, 2).reshape(-1, len(coef))
 
     def _block(self, weights: Array, rows: Array) -> Array:
-        """Return the combined kernel on some of the Gram's rows, from the last block if possible.
+        """Return the combined kernel matrix on some of the Gram's rows, which must be ascending.
 
-        That saves up to a fifth of the time on thousands of rows.
+        The last block that was computed is cached in `_kept`, and is sliced if it covers the
+        request. That saves up to a fifth of the time on thousands of rows.
         """
         # The last block serves if it is at the same weights, and has all of these rows.
         if self._kept is not None and self._kept[0] is weights:
@@ -314,11 +323,12 @@ class DualSolver:
     def _iterates(
         self, weights: Array, coef: Array, products: Array, values: Array, slacks: Array
     ) -> list[Iterate]:
-        """Cut the batch's arrays into an `Iterate` for each problem, as `iterate_at` would make it.
+        """Split the arrays of a batch of problems into an `Iterate` for each problem.
 
-        `coef` and `products`, which has a row K_m a for each kernel, hold the problems' rows end to
-        end. `values` has each problem's objective, and `slacks` how far that may be from its
-        optimum.
+        The last axis of `coef` and of `products` concatenates the problems' rows. `products` has a
+        row K_m a for each kernel K_m and the dual coefficients a. `values` has each problem's
+        objective, and `slacks` how far that may be from its optimum. This is `iterate_at`,
+        vectorised over the problems.
         """
         if len(self.problems) == 1:
             return [iterate_at(products, weights, coef, values[0], slacks[0])]
@@ -352,11 +362,12 @@ def _worst_violators(violations: Violations, limit: int) -> tuple[Array, float]:
     n_rows, n_free = len(violations.free), int(np.count_nonzero(violations.free))
     if n_rows <= _WHOLE_ALONE:
         return np.arange(n_rows), 0.0
-    # Where the free rows would nearly fill the block, they compete for it with the others.
+    # All the free rows are taken, unless they would fill over three quarters of the working set.
+    # They are then ranked by their gains, like the other rows.
     chosen = violations.free & (n_free <= 0.75 * limit)
     others = np.flatnonzero(~chosen)
-    # This many may enter in each direction: more in a large problem, but at most half the room
-    # left.
+    # At most this many rows are added for each direction, up and down. The number grows with the
+    # problem, but is at most half of the places that are left in the working set.
     most = min(max(n_free // 2, n_rows // 24, 160), (limit - n_rows + len(others)) // 2)
     for gains in (violations.up[others], violations.down[others]):
         # Rows that nearly violate come too, since they often do once the others have moved.
@@ -375,10 +386,10 @@ class Standstill:
     n_idle: Values = 0  # the latest rounds in a row that have improved neither
 
     def reached(self, values: Array, violations: Array) -> Array:
-        """Record a round, and tell for each problem whether the last five have gained nothing.
+        """Record a round of SMO, and return a mask of the problems that have stalled.
 
-        `values` are the problems' dual values, which should rise, and `violations` their worst
-        violations of optimality, which should fall.
+        A problem has stalled if five successive rounds have neither raised its best dual value
+        (`values`) nor lowered its least violation of the optimality conditions (`violations`).
         """
         # A gain must exceed rounding. Coefficients that swing in their last digit could otherwise
         # set a new record in every other round.

@@ -48,7 +48,10 @@ Constraint = tuple[Matrix, Array]
 
 
 def check_size(solver: str, sizes: list[int], n_kernels: int) -> None:
-    """Refuse a programme that cvxopt would take too long over. `sizes` are its problems' rows."""
+    """Refuse a programme that is too large for cvxopt, or an SDP of several binary problems.
+
+    `sizes` holds the number of rows of each problem that shares the kernel weights.
+    """
     if solver == "sdp" and len(sizes) > 1:
         raise ValueError(
             'solver="sdp" (and positive=False) covers two classes, or separate weights. Pass '
@@ -70,12 +73,14 @@ def check_size(solver: str, sizes: list[int], n_kernels: int) -> None:
 def solve(
     solver: str, positive: bool, joint: JointProblem, settings: Settings, start: Start
 ) -> Solution:
-    """Solve the "qcqp" or the "sdp", round the result, and polish it if its gap is then too large.
+    """Solve the "qcqp" or the "sdp" with cvxopt, and then round and polish the solution.
 
-    cvxopt returns an interior point, whose coefficients are near their bounds but never on them.
-    Rounding puts them there, and polishing takes a few steps of the "newton" solver. It is needed
-    because our duality gap is first order in errors that cvxopt's own gap sees squared: an
-    objective that is right to 1e-8 may come with a gap of 1e-4.
+    cvxopt returns an interior point, whose dual coefficients are near their bounds but never on
+    them. Rounding puts them there. If the duality gap is then too large, a few steps of the
+    "newton" solver polish the point. That is needed because `certify`'s gap is linear in the
+    point's error, while cvxopt's is quadratic: an objective that is right to 1e-8 may come with a
+    gap of 1e-4. If the result misses the tolerance and is worse than cvxopt's point, that point is
+    returned.
 
     `positive` says whether the kernel weights must be at least 0. The `start` is ignored.
     """
@@ -101,22 +106,23 @@ def solve(
 
 
 def _rounded(joint: JointProblem, interior: Solution) -> Solution:
-    """Move an interior point to its bounds. Otherwise every row would be a support vector.
+    """Snap an interior-point solution to its bounds, or every row would be a support vector.
 
-    At the optimum, either a variable is on its bound or its constraint has no slack. So of each
-    such pair, the smaller one is taken to be zero. The pairs are:
+    By complementary slackness, one quantity of each of these pairs is 0 at the optimum. So the
+    smaller of the two is taken to be 0:
 
-        a coefficient's size, and the amount by which its row's margin exceeds 1
-        its distance from its limit, and the amount by which the margin falls short of 1
-        a kernel's weight, and the share by which its a' K_m a falls short of the greatest one
+        |a_i|                       margin_i - 1
+        (bound on |a_i|) - |a_i|    1 - margin_i
+        the weight of kernel K_m    1 - a' K_m a / max_j a' K_j a
 
-    Here a are the dual coefficients, and K_m is the kernel.
+    Here a are the dual coefficients. The margins' terms are multiplied by max|a| for the
+    comparison.
     """
     problems, weights, coefs = joint.problems, interior.weights, []
     for problem, iterate, b in zip(problems, interior.iterates, interior.intercepts, strict=True):
         # One end of each box is 0, so the sum of its ends is the other.
         sizes, limits = np.abs(iterate.coef), np.abs(np.sum(problem.box, axis=0))
-        slacks = sizes.max() * (problem.target * (iterate.scores + b) - 1)  # in the sizes' units
+        slacks = sizes.max() * (problem.target * (iterate.scores + b) - 1)  # in the units of a
         sizes = np.where(sizes < slacks, 0, sizes)
         coefs.append(problem.target * np.where(limits - sizes < -slacks, limits, sizes))
     if joint.weight_set.sparse:
@@ -297,8 +303,8 @@ class SignedHull(WeightSet):
         Z = (Z + np.triu(Z, 1).T).ravel()
         Z -= changes @ (changes.T @ Z + slopes)  # Now the equalities hold to rounding.
         values = np.linalg.eigvalsh(Z.reshape(rank, rank))
-        # Z may still have a slightly negative eigenvalue. The limit then grows by its size, times
-        # the largest trace that a feasible kernel needs.
+        # Z may still have a slightly negative eigenvalue. To stay valid, the limit then grows by
+        # that eigenvalue's absolute value, times an allowance for a feasible kernel's trace.
         reach = np.einsum("kii->k", self.reduced).max()
         return self.centre @ norms + scale * (values.sum() - min(values[0], 0) * max(reach, rank))
 

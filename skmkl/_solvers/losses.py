@@ -53,7 +53,10 @@ _HARD_MARGIN_COST = 30.0
 
 
 def smoothed_errors(margins: Array) -> Array:
-    """Return each row's error under a soft threshold. It ranks close candidates with less noise."""
+    """Return a sigmoid approximation of each row's 0-1 error, from its margin.
+
+    Its mean is less noisy than the error rate, and so ranks close values of C more reliably.
+    """
     return expit(-_SHARPNESS * margins)
 
 
@@ -61,7 +64,7 @@ class ClassScores(Protocol):
     """What a loss asks of the model's `Multiclass`. Scores have a column for each problem."""
 
     def margins(self, scores: Array, y: Array) -> Array:
-        """Return each row's margin, in the closest of its class's problems."""
+        """Return each row's smallest margin, over the binary problems that involve its class."""
 
     def probabilities(self, scores: Array) -> Array:
         """Return each row's probability of each class, for scores that are log odds."""
@@ -104,6 +107,7 @@ class RegressionLoss(Problem):
 
     @cached_property
     def sign(self) -> Array:
+        """All zeros, which says that residuals of both signs have a loss."""
         return np.zeros(len(self.rows))
 
     @staticmethod
@@ -113,7 +117,7 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
-        """Return each held-out row's and target's share of what C is chosen to minimise."""
+        """Return the error of each held-out row and target. C is chosen to minimise their mean."""
         return (scores - targets) ** 2
 
     @staticmethod
@@ -122,7 +126,7 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
-        """Return warnings of targets that suit the loss badly."""
+        """Return warnings about targets that suit the loss badly. By default there are none."""
         return ()
 
     @staticmethod
@@ -132,7 +136,7 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def score_unit(targets: Array, shares: Array) -> Values:
-        """Return how far the score moves for a unit of each target, near the targets' mean.
+        """Return d score / d prediction at each target's weighted mean: the slope of the link.
 
         It converts the targets' noise to the units of the score. `shares` are the rows' weights,
         which sum to 1.
@@ -141,18 +145,19 @@ class RegressionLoss(Problem):
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Return the least and the greatest factor that the search's values of C must be tried at.
+        """Return the factors that adapt the two ends of the search's grid of C to these targets.
 
-        The grid of C is made for a loss and targets of unit size. For the squared error it needs no
-        factor, since the loss and the penalty both grow as the square of the targets.
+        The grid is made for targets of unit size. For the squared error both factors are 1, since
+        the loss and the regulariser |f|^2 / 2 both grow as the square of the targets.
         """
         return 1.0, 1.0
 
     @staticmethod
     def standardised(targets: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Return the targets with a standard deviation of about 1, and their factors and shifts.
+        """Return (targets - shift) / factor, and each target's factor and shift.
 
-        A score s for the new targets is factor * s + shift for the given ones.
+        The shift is the midpoint of the target's range, and the factor is about its weighted
+        standard deviation. A score s for the new targets is factor * s + shift for the given ones.
         """
         low, high = targets.min(axis=0), targets.max(axis=0)
         if max(high.max(), -low.min()) > _LARGEST_TARGET:
@@ -165,8 +170,8 @@ class RegressionLoss(Problem):
         units = np.where(low < high, high / 2 - low / 2, 1.0)
         scaled = (targets - centres) / units
         variances = np.average((scaled - weights @ scaled / weights.sum()) ** 2, 0, weights)
-        # The standard deviations are rounded to powers of 2^(1/8), so that the order of the sums
-        # above changes nothing.
+        # The standard deviations are rounded to powers of 2^(1/8), so that the order of the rows,
+        # which changes the rounding error of the sums above, does not change the result.
         deviations = 2 ** (np.round(4 * np.log2(np.where(variances > 1e-30, variances, 1))) / 8)
         return scaled / deviations, units * deviations, centres
 
@@ -182,16 +187,18 @@ class PiecewiseLinear(Problem):
     smooth = False
 
     def row_losses(self, scores: Array) -> Array:
+        """Return each row's loss times its cost. The dual coefficients' bounds are its slopes."""
         (lower, upper), residuals = self.box, self.target - scores
         losses = np.maximum(upper * (residuals - self.epsilon), lower * (residuals + self.epsilon))
         return np.maximum(losses, 0)
 
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """Return the fraction of its leave-one-out move that a score makes if its row is lightened.
+        """Return the fraction of each leave-one-out shift that remains if a row only loses weight.
 
-        Row i loses the fraction `shares[i]` of its weight, which lowers the bound on its
-        coefficient. The coefficient shrinks only as far as that forces it to, and the score moves
-        in proportion.
+        Removing row i takes its dual coefficient to 0, and shifts its score in proportion. Removing
+        only the fraction `shares[i]` of its weight scales the coefficient's bounds by
+        1 - shares[i]. The result is the fraction of the coefficient that those tighter bounds clip
+        off.
         """
         kept = np.clip(coef, *((1 - shares) * limit for limit in self.box))
         return np.abs(coef - kept) / np.maximum(np.abs(coef), 1e-300)
@@ -238,11 +245,12 @@ class EpsilonInsensitive(PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
-        """Return each held-out row's squared error, which C is chosen to minimise.
+        """Return each held-out row's squared error, whose mean C is chosen to minimise.
 
-        If some targets are wild (far beyond the others), their squares would decide the choice.
-        Huber's loss is then used, which turns linear at the ordinary targets' greatest distance
-        from their mean.
+        If some targets are extreme outliers, their squares would decide the choice, so Huber's loss
+        is used instead. It turns linear at `bulk.reach`, the other targets' greatest distance from
+        their mean. The outliers are first clipped to `_FARTHEST` times that distance, so that they
+        do not swamp the sum's precision.
         """
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
         if not bulk.n_wild:
@@ -266,16 +274,20 @@ class EpsilonInsensitive(PiecewiseLinear, RegressionLoss):
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """Cut off outliers. They have little say in this loss, so they get little here too."""
+        """Return the targets with outliers clipped, for kernels that learn from the targets.
+
+        This loss is robust to outliers, so the kernels should not be swayed by them either.
+        """
         return without_wild_values(targets, weights)
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Return the least and the greatest factor for the search's values of C.
+        """Return the factors that adapt the two ends of the search's grid of C to these targets.
 
-        This loss grows as the targets and the penalty as their square, so C has the targets' units.
-        The least is their standard deviation without outliers. If there are outliers, a fit may be
-        able to learn them, so the greatest is their distance.
+        This loss grows linearly with the targets and |f|^2 quadratically, so C has the targets'
+        units. Both factors are the targets' standard deviation without outliers. But a large C may
+        be able to fit outliers, so if there are any, the upper factor is the farthest one's
+        distance from the mean.
         """
         bulk = bulk_of(targets[:, 0], np.ones(len(targets)))
         least = bulk.std or 1.0
@@ -290,7 +302,10 @@ class OneClass(PiecewiseLinear):
         return np.ones(len(self.rows))
 
     def best_intercepts(self, scores: Array) -> Array:
-        # One row lies exactly on the boundary. Rounding must not decide that it is outside.
+        """Return each problem's optimal intercept, raised by a tiny amount.
+
+        The optimum puts one row exactly on the boundary, and rounding must not make it an outlier.
+        """
         return super().best_intercepts(scores) + 1e-11 * np.abs(self.target - scores).max(axis=1)
 
 
@@ -322,12 +337,19 @@ class SquaredError(SquaredHinge, RegressionLoss):
         return inner(self.cost, self.excess(scores)) / self.cost.sum(axis=1) * self.fit_intercept
 
     def feasible(self, coef: Array) -> Array:
-        """With an intercept, make the coefficients sum to 0, by moves in proportion to cost."""
+        """Return dual coefficients that sum to 0, if there is an intercept, as the dual requires.
+
+        Their sum is subtracted from the rows in proportion to the rows' costs.
+        """
         return coef - self.cost * (coef.sum() / self.cost.sum()) if self.fit_intercept else coef
 
     @staticmethod
     def check_targets(targets: Array, weights: Array, epsilon: float) -> tuple[Warning, ...]:
-        """Warn of the first target whose outliers are so far out that they dominate the loss."""
+        """Warn if outliers are so extreme that they dominate the squared error.
+
+        That is if one lies over `_DOMINANT` times as far from the ordinary values' mean as any of
+        those does. With several target columns, only the first such column is reported.
+        """
         bulks = [bulk_of(column, weights) for column in targets.T]
         messages = [
             f"{bulk.n_wild} of the targets lie far beyond the others, up to {bulk.farthest:.3g} "
@@ -350,9 +372,10 @@ class PowerHinge(ClassificationLoss):
         return self.cost * np.abs(self.excess(scores)) ** self.parameter
 
     def _excess_at(self, sizes: Array) -> Array:
-        """Return the 1 - margin at which the loss's slope has these sizes.
+        """Return the 1 - margin at which the dual coefficients have these absolute values.
 
-        The size of that slope is power * cost * (1 - margin)^(power - 1), which this inverts.
+        A coefficient is minus the loss's slope, so size = power * cost * (1 - margin)^(power - 1).
+        This inverts that equation.
         """
         return (sizes / (self.parameter * self.cost)) ** (1 / (self.parameter - 1))
 
@@ -362,23 +385,22 @@ class PowerHinge(ClassificationLoss):
         return self.target * coef - (1 - 1 / self.parameter) * sizes * self._excess_at(sizes)
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        """Return the dual coefficients a that suit some scores f, and their rates of change -da/df.
+        """Return the optimal dual coefficients a at fixed scores f, and the derivatives -da/df.
 
-        With no ridge, these are minus the loss's slope and its second derivative. With the proximal
-        term -ridge (a - centre)^2 / 2, the size s of a coefficient solves
+        With ridge = 0, these are -loss'(f) and loss''(f). Otherwise the dual has the proximal term
+        -ridge (a - centre)^2 / 2, and s = |a| is found by Newton's method from
 
-            _excess_at(s) + ridge * s = goal
+            (s / (power * cost))^(1 / (power - 1)) + ridge * s = goal
 
-        where the goal is 1 less the margin of the score f - ridge * centre, or 0 if that is
-        negative.
+        The first term is `_excess_at(s)`, and goal = max(1 - label * (f - ridge * centre), 0).
         """
         power = self.parameter
         goals = np.abs(self.excess(scores - ridge * centre))
         sizes = power * self.cost * goals ** (power - 1)
-        if not np.any(ridge):  # Below a power of 2, the rate has no limit as the goal nears 0.
+        if not np.any(ridge):  # Below a power of 2, loss'' is unbounded as the goal nears 0.
             return self.sign * sizes, (power - 1) * sizes / np.maximum(goals, 1e-6)
-        # Either term alone would reach the goal at a size that is too large. The left side is
-        # convex, so Newton's method falls from there to the root without overshooting.
+        # Solving with either term alone overestimates s, so the smaller such solution is the start.
+        # The left side is convex, so Newton's method descends from there without overshooting.
         sizes = np.minimum(sizes, goals / ridge)
         for _ in range(30):
             excess = self._excess_at(sizes)
@@ -390,18 +412,20 @@ class PowerHinge(ClassificationLoss):
         return self.sign * sizes, rates * (goals > 0)
 
     def curvature(self, coef: Array) -> Array:
-        """Return the derivative of `_excess_at`, which is minus the conjugate's second derivative.
+        """Return -g''(a) for the loss's conjugate g, which is (1 - margin) / ((power - 1) |a|).
 
-        The limits keep it finite, at a coefficient of 0 and for a power near 1.
+        `_excess_at` gives the 1 - margin that a dual coefficient a implies. The floor and the cap
+        keep the result finite, at a = 0 and for a power near 1.
         """
         sizes = np.maximum(np.abs(coef), 1e-12 * self.cost)
         return np.minimum(self._excess_at(sizes), 1e100) / ((self.parameter - 1) * sizes)
 
     @property
     def kinked(self) -> bool:
-        """Whether the power is so near 1 that Newton's steps would free one row at a time.
+        """Whether the power is so near 1 that the primal solver should smooth the loss as a hinge.
 
-        At a hard margin, rounding a power of 1.5 is up to 35 times faster. At a soft margin, or at
+        Otherwise each Newton step would change the support vectors by only one row. At a large C (a
+        nearly hard margin), smoothing a power of 1.5 is up to 35 times faster. At a small C, or at
         a power of 1.8, it is slower.
         """
         return self.parameter < (1.7 if self.cost.max() > _HARD_MARGIN_COST else 1.4)
@@ -442,7 +466,11 @@ class Logistic(ClassificationLoss):
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
-        """From 0 to the cost in size, but short of both ends, so that g's slope is finite."""
+        """The bounds of the dual coefficients a, for which label * a lies between 0 and the cost.
+
+        Both ends are moved slightly inwards, since the loss's conjugate has an infinite slope
+        there.
+        """
         near, far = self.sign * self.cost * 1e-14, self.sign * self.cost * (1 - 1e-9)
         return np.minimum(near, far), np.maximum(near, far)
 
@@ -458,16 +486,22 @@ class Logistic(ClassificationLoss):
         return np.clip(self.sign * self.cost * shares, *self.box), self.cost * shares * (1 - shares)
 
     def curvature(self, coef: Array) -> Array:
+        """Return -g''(a) for the loss's conjugate g, at the dual coefficients a."""
         sizes = np.abs(coef)
         return self.cost / (sizes * (self.cost - sizes))
 
     def start(self) -> Array:
-        """Return small coefficients inside the box, with equal totals for the two classes."""
+        """Return dual coefficients for a cold start, which are off their bounds and sum to 0.
+
+        Each is at most 5% of its row's cost. Those of the class with more total cost are scaled
+        down, so that the two classes cancel.
+        """
         totals = np.bincount(self.sign > 0, self.cost)
         return self.sign * self.cost * 0.05 * totals.min() / totals[(self.sign > 0).astype(int)]
 
     @staticmethod
     def constants(reach: float, parameter: float) -> tuple[float, float]:
+        """Return the maximum and the Lipschitz constant of loss / ln 2, for |margin| <= `reach`."""
         return float(np.logaddexp(0, reach)) / math.log(2), float(expit(reach)) / math.log(2)
 
     @staticmethod
@@ -490,12 +524,12 @@ class Poisson(RegressionLoss):
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
-        """The limits of a coefficient, which is cost * (y - mean) for a positive mean."""
+        """The bounds of the dual coefficients a = cost * (y - mean), where the mean is positive."""
         least_means = 1e-14 * (self.target + self.target.mean())
         return np.full(self.cost.shape, -np.inf), self.cost * (self.target - least_means)
 
     def largest_rate(self) -> float:
-        """Return the greatest cost * mean, taking each row's target for its mean."""
+        """Estimate the loss's largest second derivative, cost * mean, by taking mean = target."""
         return (self.cost * self.target).max()
 
     def _means(self, coef: Array) -> Array:
@@ -503,6 +537,7 @@ class Poisson(RegressionLoss):
         return np.maximum(self.target - coef / self.cost, 1e-300)
 
     def row_duals(self, coef: Array) -> Array:
+        """Return the loss's concave conjugate on each row, where entr(x) is -x log(x)."""
         return self.cost * (entr(self._means(coef)) - entr(self.target)) - coef
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
@@ -524,10 +559,12 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def criterion(targets: Array, scores: Array) -> Array:
+        """Return half the Poisson deviance of each target, for scores that are log means."""
         return Poisson.inverse_link(scores) - targets * (scores + 1) - entr(targets)
 
     @staticmethod
     def refuse_targets(targets: Array) -> None:
+        """Raise an error if a target is negative, or if the largest is 0 or of extreme size."""
         if targets.min() < 0:
             raise ValueError(
                 f'loss="poisson" needs targets of zero or more, and y has {targets.min():g}. For '
@@ -541,7 +578,10 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def for_kernels(targets: Array, weights: Array) -> Array:
-        """Take square roots, since a count's root has about the same variance at any mean."""
+        """Return the targets' square roots, for kernels that learn from the targets.
+
+        The square root stabilises the variance of Poisson counts.
+        """
         return np.sqrt(targets)
 
     @staticmethod
@@ -551,18 +591,22 @@ class Poisson(RegressionLoss):
 
     @staticmethod
     def C_units(targets: Array) -> tuple[float, float]:
-        """Return the least and the greatest factor for the search's values of C.
+        """Return the factors that adapt the two ends of the search's grid of C to these targets.
 
-        The loss's curvature is the mean, so C scales as 1 / mean. Targets that vary more than
-        Poisson counts do need a smaller C, down to the inverse of their variance over their mean.
+        The loss's second derivative is the predicted mean, so C scales as 1 / mean, which is the
+        upper factor. Strongly overdispersed targets need a smaller C, so the lower factor is
+        min(1 / mean, mean / variance).
         """
         mean = targets.mean() or 1.0
         return min(1 / mean, mean / (targets.var() or mean)), 1 / mean
 
     @staticmethod
     def standardised(targets: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Scale the targets to a mean of about 1, which shifts the scores."""
-        # The means are rounded, so that the order of the rows changes nothing.
+        """Return the targets divided by about their mean, and the scores' factors and shifts.
+
+        Scores are logarithms, so the factor is 1 and the shift is the logarithm of the divisor.
+        """
+        # The means are rounded to powers of 2^(1/8), so that the rows' order changes nothing.
         means = 2 ** (np.round(8 * np.log2(weights @ targets / weights.sum())) / 8)
         return targets / means, np.ones(len(means)), np.log(means)
 

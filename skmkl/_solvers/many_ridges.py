@@ -31,10 +31,11 @@ _FLOOR = 1e-5
 
 
 def applies(gram: Gram, problems: list[Problem], p: float) -> bool:
-    """Tell whether these are many ridge regressions that differ only in their targets and in C.
+    """Tell whether this module's fast path can solve these problems, each with its own weights.
 
-    They must also suit the shortcut: few enough kernels and rows, a moderate p for the norm of the
-    kernel weights, and a C that single precision can resolve.
+    They must be many ridge regressions that differ only in their targets and in C. The kernels and
+    rows must be few enough to hold in memory, the p of the kernel weights' norm must be moderate,
+    and C must be within what single precision can resolve.
     """
     first, n_rows = problems[0], len(problems[0].rows)
     if not (len(problems) >= _MIN_TARGETS and type(first) is SquaredError and p <= _MAX_P):
@@ -112,14 +113,20 @@ class _Kernels:
         self.values = np.maximum(values, 0)
 
     def transform(self, vectors: Array) -> Array:
-        """Multiply each vector by the roots of the rows' weights, and project off the intercept."""
+        """Return P S v for each row v of `vectors`, which turns a weighted fit into a plain one.
+
+        S multiplies by the square roots of the training rows' relative weights. P projects out the
+        direction S 1, which the intercept fits, and is the identity if there is no intercept.
+        """
         vectors = vectors * self.roots
         return vectors - np.outer(vectors @ self.intercept_axis, self.intercept_axis)
 
     def precondition(self, residuals: Array, ridges: Array) -> Array:
         """Multiply each row of `residuals` by ridge * (mean kernel + ridge I)^-1, for its ridge.
 
-        That is about the direction in which the solution must move to remove the residual.
+        The mean kernel stands in for each target's own weighted sum of kernels, so that one
+        eigendecomposition serves them all. Up to a factor, the result approximates the correction
+        that would remove the residual.
         """
         shrinkage = (ridges[:, None] / (self.values + ridges[:, None])).astype(np.float32)
         return (residuals @ self.vectors * shrinkage) @ self.vectors.T
@@ -204,8 +211,9 @@ def _solve_within_bases(
         coordinates = np.linalg.solve(systems, targets[:, :, None])
         norms = np.maximum(((kernels @ coordinates[:, None])[..., 0] @ coordinates)[..., 0], 1e-200)
         if step < _WEIGHT_STEPS:
-            # At the optimum these ratios are equal. Without the relaxation this is the closed-form
-            # update: a weight becomes (weight^2 c' K_m c)^(1 / (p + 1)), up to a common factor.
+            # At the optimum these ratios are equal for all the kernels. With `_RELAXATION` = 1 this
+            # is the usual update of p-norm MKL: a weight becomes (weight^2 c' K_m c)^(1 / (p + 1)),
+            # up to a common factor. A larger value over-relaxes it.
             ratios = norms / norms.max(axis=1, keepdims=True) / weights ** (p - 1)
             weights = weights * ratios ** (_RELAXATION / (p + 1))
             weights = np.maximum(weights / p_norm(weights, p)[:, None], floor)

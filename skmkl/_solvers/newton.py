@@ -63,9 +63,9 @@ _ROUGH_TOL, _ROUGH_GAP = 0.01, 0.05
 def solve_newton(joint: JointProblem, settings: Settings, start: Start) -> Solution:
     """Solve problems that share their kernel weights, until the duality gap is within tolerance.
 
-    `descend` does the work. Before it, a large fit that has no warm `start` gets one from a rough
-    fit on fewer problems or fewer rows. Sparse weights on many kernels are sought among a few
-    kernels at a time.
+    `descend` does the work, by Newton's method on the weights. A large fit that has no warm `start`
+    first gets one from a rough fit on fewer problems or fewer rows. With many kernels and sparse
+    weights, `_screen_kernels` runs `descend` on a few kernels at a time.
     """
     gram, problems, weight_set = joint
     has_many_kernels = gram.n_kernels > _MANY_KERNELS
@@ -84,10 +84,11 @@ def solve_newton(joint: JointProblem, settings: Settings, start: Start) -> Solut
 
 
 def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: Start) -> Solution:
-    """Return starting kernel weights for many problems, from a rough fit of a few of them.
+    """Return starting kernel weights for many problems, from a rough fit of a sample of them.
 
-    Those are evenly spaced from the least total cost to the greatest, so that small and large
-    problems both have a say. `guess` is that fit's own start.
+    The sample is an eighth of the problems, or `_FEW_PROBLEMS` if that is less. It is evenly spaced
+    in the order of their rows' total cost, so that it has both small and large problems. `guess` is
+    the rough fit's own warm start.
     """
     order = np.argsort([problem.cost.sum() for problem in joint.problems], kind="stable")
     chosen = order[evenly_spaced(len(order), min(len(order) // 8, _FEW_PROBLEMS))]
@@ -97,9 +98,10 @@ def _start_from_fewer_problems(joint: JointProblem, settings: Settings, guess: S
 
 
 def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
-    """Return a warm start from a rough fit on a share of each class's rows.
+    """Return a warm start for a large fit, from a rough fit on a subsample of the rows.
 
-    The rows that were left out get coefficients of 0.
+    The subsample has one in `_THINNING` of each class's rows, and is fitted at C * sqrt(_THINNING).
+    The rows that were left out get dual coefficients of 0.
     """
     problems = joint.problems
     kept = []
@@ -111,8 +113,8 @@ def _start_from_fewer_rows(joint: JointProblem, settings: Settings) -> Solution:
     if have_same_rows(problems):
         firsts = [np.unique(problem.sign, return_index=True)[1] for problem in problems]
         kept = [np.unique(np.concatenate([kept[0], *firsts]))] * len(problems)
-    # An unchanged C would keep the noise equal, and C times the thinning would keep the total loss.
-    # This one lies between them.
+    # Keeping C would keep each row's influence, and so the fit's sensitivity to noise.
+    # C * _THINNING would keep the total loss. The geometric mean of the two is used.
     thinned = [p.take(k).times(np.sqrt(_THINNING)) for p, k in zip(problems, kept, strict=True)]
     tol = max(settings.tol, _ROUGH_TOL / 10 if problems[0].dense else _ROUGH_TOL)
     rough = solve_newton(joint._replace(problems=thinned), Settings(tol, settings.max_iter), None)
@@ -139,7 +141,7 @@ def _screen_kernels(joint: JointProblem, settings: Settings, start: Start) -> So
             kernels = np.flatnonzero(start.weights)
         else:
             kernels = _active_kernels(start.weights, total_norms(joint.problems, start.iterates))
-            # A round leaves a tenth of the gap, and near the end its square.
+            # A round aims at a tenth of the current gap, or near the optimum at the gap's square.
             tol = max(settings.tol / 2, min(0.1, 0.1 * start.gap, start.gap**2))
         start = _solve_on(kernels, joint, Settings(tol, settings.max_iter - n_iter), start)
         n_iter += start.n_iter
@@ -164,9 +166,11 @@ def _solve_on(kernels: Array, joint: JointProblem, settings: Settings, start: St
 
 
 def _active_kernels(weights: Array, norms: Array) -> Array:
-    """Return the kernels that have weight, and those of the others that would gain most by some.
+    """Return the positions of the kernels whose weights the next step may change.
 
-    `norms` are minus twice the objective's gradient in the weights, so the largest gain most.
+    They are the kernels of positive weight, and the `_N_ENTERING` others that have the largest
+    `norms`. Those are a' K_m a, or minus twice the objective's gradient in the weights, so a weight
+    on these kernels lowers the objective fastest.
     """
     is_active = weights > 0
     is_active[largest(np.where(is_active, -np.inf, norms), _N_ENTERING)] = True
@@ -232,7 +236,7 @@ class _Descent:
         self.is_stuck = False  # whether the last step on the weights failed
 
     def first_solution(self, start: Start) -> Solution:
-        """Solve the problems at the start's weights, or at equal ones."""
+        """Solve the problems at the warm start's kernel weights, or else at equal weights."""
         gram, problems, weight_set = self.joint
         start = start or Solution.guess(np.ones(gram.n_kernels), gap=1.0)
         weights = weight_set.normalise(start.weights)
@@ -243,11 +247,14 @@ class _Descent:
         return certify(self.joint, weights, self._solve(weights, iterates))
 
     def next_solution(self, solution: Solution, best_gap: float) -> Solution:
-        """Step on whichever holds more of the duality gap: the coefficients, the weights, or both.
+        """Take one outer iteration: improve the dual coefficients, the kernel weights, or both.
 
-        The inner solver improves the dual coefficients at fixed kernel weights. Its proximal terms
-        hold them near a centre, which this method moves along. `best_gap` is the least relative gap
-        so far.
+        The duality gap has two parts: the weights are not the best for the coefficients, and the
+        coefficients are not the best for the weights. If the first is at least 20% of the gap, the
+        weights take a Newton step. If it is under 60%, the inner solver first improves the
+        coefficients at fixed weights. Its proximal term -ridge |a - centre|^2 / 2 holds the
+        coefficients a near a centre, which this method moves to the current ones when that is safe.
+        `best_gap` is the least relative gap so far.
         """
         weights, iterates = solution.weights, solution.iterates
         weight_set = self.joint.weight_set
@@ -259,8 +266,8 @@ class _Descent:
         self.last_difference = difference
         is_lagging = due_to_weights < 0.2  # The coefficients are far behind the weights.
         is_worse = solution.dual < self.centre_dual
-        # The quadratic model is failing if the last step did, or if the dual value stays below the
-        # centre's while the gap hardly falls.
+        # Newton's quadratic model of the objective is poor if the last step failed, or if the dual
+        # value stays below its value at the centre while the gap hardly falls.
         is_rough = self.is_stuck or (is_worse and gap_ratio > 0.7 and not self.has_recentred)
         self._adapt(gap_ratio, is_lagging, is_rough)
         # The centre moves only to a better dual point, or the weights could chase it in a cycle.
@@ -268,8 +275,8 @@ class _Descent:
         if self.has_recentred:
             self.centre_dual = solution.dual
             self._centre_on(weights, iterates, min(solution.gap, 10 * best_gap))
-        # Where the weights hold most of the gap, the problems are not solved again before the step,
-        # which saves 10% to 30%. `_step` then needs the primal value, as an upper limit of theirs.
+        # Skipping this solve when the weights hold most of the gap saves 10% to 30%. The iterates'
+        # values are then out of date, so `_step` gets the primal value as an upper bound on them.
         ceiling = solution.objective
         if due_to_weights < 0.6 or is_rough:
             iterates, ceiling = self._solve(weights, iterates), -np.inf
@@ -279,12 +286,15 @@ class _Descent:
         return certify(self.joint, weights, iterates)
 
     def _adapt(self, gap_ratio: float, is_lagging: bool, is_rough: bool) -> None:
-        """Tune the strength of the proximal terms, `damping`, and the inner accuracy, `tightening`.
+        """Tune `damping` and `tightening` to the progress of the last outer iteration.
 
-        `gap_ratio` is the duality gap over the one before the last step, so it is near 1 when
-        progress is slow. `is_lagging` says that most of the gap is the inner solver's, and
-        `is_rough` that the objective is too rough for its quadratic model. Without these changes
-        some fits take two or three times the steps, and some never reach their tolerance.
+        `damping` multiplies the inner solver's proximal term, which smooths the objective in the
+        kernel weights but slows the dual coefficients. `tightening` divides its tolerances. Without
+        this tuning some fits take two or three times the steps, and some never converge.
+
+        `gap_ratio` is the new duality gap over the previous one, so it is near 1 when progress is
+        slow. `is_lagging` says that most of the gap is due to the coefficients, and `is_rough` that
+        Newton's quadratic model in the weights fits the objective badly.
         """
         if is_lagging and gap_ratio > 0.3:  # The proximal term holds the coefficients back.
             self.damping = max(self.damping / 3, 1e-4)
@@ -297,16 +307,23 @@ class _Descent:
             self.tightening = max(self.tightening / 5, 1)
 
     def _centre_on(self, weights: Array, iterates: list[Iterate], gap: float) -> None:
-        """Centre the inner solver's proximal terms on these iterates, for the next solves.
+        """Centre the inner solver's proximal term on these iterates, and record the duality `gap`.
 
-        Their strength follows the duality `gap`, and so does the accuracy that `_solve` asks for.
+        The term holds the dual coefficients near the centre, so that the objective is smooth in the
+        kernel weights. Its strength shrinks with the gap, as do the tolerances of later solves. It
+        is not needed if the weights are fixed and one plain solve will do (`is_one_solve`).
         """
         self.gap = min(max(gap, self.tol), 1.0)
         if not self.is_one_solve:
             self.solver.centre_on(weights, iterates, gap, self.damping)
 
     def _solve(self, weights: Array, iterates: list[Iterate]) -> list[Iterate]:
-        """Solve at these weights, only as accurately as the current gap calls for."""
+        """Run the inner solver at these kernel weights, only as accurately as is useful.
+
+        While the weights are being learned, its tolerances are fractions of the current duality
+        gap. If this one solve is the whole fit (`is_one_solve`), they come from the final
+        tolerance. `tightening` divides both, and grows when progress stalls.
+        """
         if self.is_one_solve:
             tol = self.tol / self.tightening
             return self.solver.solve(weights, iterates, Accuracy(tol / 2, tol, strict=True))
@@ -315,11 +332,11 @@ class _Descent:
         return self.solver.solve(weights, iterates, accuracy)
 
     def _curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
-        """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
+        """Return an R such that R'R is about the objective's Hessian H in these kernels' weights.
 
-        After a step had to be shortened, further rows add a share of the Hessian's diagonal to it,
-        which is Marquardt's damping. On many kernels of low rank, that saves up to 40% of the
-        steps.
+        For sparse weights, rows are appended so that R'R = H + marquardt * diag(H), which is
+        Levenberg-Marquardt damping. `_step` raises `marquardt` whenever it has to shorten a step.
+        On many kernels of low rank, that saves up to 40% of the steps.
         """
         root = self.solver.curvature(weights, iterates, kernels)
         if self.marquardt > 1e-4 and self.joint.weight_set.sparse:
@@ -329,15 +346,16 @@ class _Descent:
     def _step(
         self, weights: Array, iterates: list[Iterate], ceiling: float
     ) -> tuple[Array, list[Iterate]]:
-        """Take a Newton step on the kernel weights, shortened until the objective falls.
+        """Take a Newton step on the kernel weights, with a backtracking line search.
 
         The objective is the problems' optimal value at fixed weights, so each trial solves them
         again. Its gradient is `-norms / 2`. Return the new weights and iterates, or the given ones
         if every trial fails.
 
-        If the iterates were not solved again after their proximal terms moved, their values are too
-        low. The primal value, which is too high, is then given as the `ceiling`, and the difference
-        counts as noise. Otherwise the ceiling is -inf.
+        The solves are inexact, so the objective is known only to within `noise`. If the iterates
+        were not solved again after their proximal term was recentred, their values are also too
+        low. The caller then passes an upper bound as `ceiling` (otherwise -inf), and `noise` is
+        widened to reach it.
         """
         _, problems, weight_set = self.joint
         norms = np.maximum(total_norms(problems, iterates), 0)
@@ -365,14 +383,14 @@ class _Descent:
 
 
 def _at_new_C(problem: Problem, earlier: Problem, iterate: Iterate) -> Iterate:
-    """Scale the coefficients of an `earlier` problem's iterate with C, as a start for this problem.
+    """Scale an `earlier` problem's dual coefficients by new C / old C, as a warm start.
 
-    Those at a bound then stay there, which makes a search over C up to 1.6 times quicker. A `dense`
-    loss has no coefficient at a bound, so its coefficients stay as they are.
+    Coefficients at a bound then stay at it, which makes a search over C up to 1.6 times quicker.
+    Under a `dense` loss, such as the logistic, none is at a bound, so they are not scaled.
     """
     growth = 1.0 if problem.dense else problem.cost[0] / earlier.cost[0]
-    # At t times the coefficients a, the hinge's dual value is t * target'a - t^2 * penalty. The
-    # growth goes no further than its peak.
+    # At t times the coefficients a, the hinge's dual value is t * target'a - t^2 * penalty, where
+    # penalty = a' K a / 2. A factor above 1 is capped at the t that maximises that value.
     if growth > 1 and iterate.penalty > 0:
         growth = min(max(problem.target @ iterate.coef / (2 * iterate.penalty), 1), growth)
     return replace(iterate, coef=growth * iterate.coef)
@@ -404,12 +422,13 @@ def inner_solver(gram: Gram, problems: list[Problem]) -> InnerSolver:
 
 
 def _solvers_in_order(gram: Gram, problems: list[Problem]) -> list[InnerSolver]:
-    """Share the problems among inner solvers, each of which takes the next one or more of them.
+    """Create the inner solvers for some problems. Each solver gets a consecutive run of them.
 
-    A Gram of features needs the primal solver. A `dense` loss, under which every row is a support
-    vector, gets the smooth solver, and the other losses get SMO. A run of small problems is batched
-    for SMO under either kind of loss, since the interpreter would otherwise take most of the time.
-    `room` is the number of float64 values that the cache can still take.
+    A Gram of explicit features needs the primal solver. Otherwise a `dense` loss, under which every
+    row is a support vector, gets the smooth solver (Newton's method with conjugate gradients), and
+    the other losses get SMO. Small problems are batched for SMO under either kind of loss, since
+    Python's overhead would otherwise take most of the time. `room` is the number of float64 values
+    that the kernel cache can still take.
     """
     first, room = problems[0], gram.room
     if solver_type(gram) is PrimalSolver:
@@ -445,14 +464,15 @@ def _n_pairs(problems: list[Problem]) -> int:
 
 
 def _batches(gram: Gram, problems: list[Problem]) -> list[list[Problem]]:
-    """Cut the problems into batches for SMO: eight or so, for threads, if memory allows.
+    """Split the problems into batches for SMO, each of which one thread solves.
 
-    A batch's size is the number of entries in its problems' kernel matrices, which are all held at
-    once.
+    The aim is eight batches. A batch's size is the number of entries in its problems' kernel
+    matrices, which are all held at once. So memory may force more batches, and a minimum size may
+    allow fewer.
     """
     total = _n_pairs(problems)
-    # A batch must be large enough to hide the interpreter's time. Problems on the same rows share
-    # one pass over the kernels in each batch, so with more kernels their batches are larger.
+    # A batch must be large enough that Python's overhead is negligible. Problems on the same rows
+    # share one pass over the kernels per batch, so their minimum grows with the number of kernels.
     least = 2**19 * (gram.n_kernels if have_same_rows(problems) else 1)
     size = min(max(total / 8, least), 2**23, gram.room / 8)
     return [problems[k] for k in chunks(len(problems), len(problems) * size / total + 1)]
@@ -528,11 +548,12 @@ class ElasticNet(WeightSet):
         self.ratio = ratio
 
     def _multiplier(self, norms: Array) -> float:
-        """Return the Lagrange multiplier l of the set's constraint, where `weights @ norms` peaks.
+        """Return the Lagrange multiplier l for maximising `weights @ norms` over the elastic net.
 
-        The best weights are max(norms / l - ratio, 0) / (2 (1 - ratio)), for the l that puts them
-        on the boundary. If just the k largest norms get weight, that l has a closed form, which is
-        `guesses[k - 1]`. The right k is the last whose own norm does get weight under its guess.
+        The constraint is ratio * sum(w) + (1 - ratio) * sum(w^2) = 1, and the maximiser is
+        w = max(norms / l - ratio, 0) / (2 (1 - ratio)). If only the k largest norms get weight, the
+        constraint gives l in closed form, as `guesses[k - 1]`. The right k is the largest for which
+        the k-th norm does get a positive weight under that l.
         """
         ordered = np.sort(norms)[::-1]
         counts = np.arange(1, len(norms) + 1)
@@ -550,16 +571,16 @@ class ElasticNet(WeightSet):
         return top * (multiplier + excess @ excess / (4 * multiplier * (1 - self.ratio)))
 
     def normalise(self, weights: Array) -> Array:
-        """Multiply the weights by the t > 0 that solves linear * t + square * t^2 = 1."""
+        """Scale the weights onto the boundary, by the t > 0 with linear * t + square * t^2 = 1."""
         linear, square = self.ratio * weights.sum(), (1 - self.ratio) * (weights @ weights)
         return weights * (2 / (linear + np.sqrt(linear**2 + 4 * square)))
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
-        """Return Newton's step on the weights, within the plane that touches the boundary at them.
+        """Return Newton's step on the kernel weights, within the boundary's tangent plane.
 
         The objective's gradient is `-norms / 2`, and `curvature(kernels)` returns an R such that
-        R'R is its Hessian. Only the kernels that have weight, and the most promising others, may
-        move. Dividing their weights by `units` turns the plane's non-negative part into the
+        R'R is its Hessian. Only the kernels that have weight, and the others of steepest gradient,
+        may move. Dividing their weights by `units` turns the plane's non-negative part into the
         simplex, on which the quadratic model is minimised.
         """
         active = _active_kernels(weights, norms)
@@ -583,18 +604,21 @@ _FEW_KERNELS = 24
 def minimise_on_simplex(hessian: Array, gradient: Array, start: Array) -> Array:
     """Return the point x = start + d of the simplex that minimises gradient'd + d' hessian d / 2.
 
-    With hessian = R'R, the objective is |Rx - b|^2 / 2 plus a constant, for b = R start - R'^-1
-    gradient. As x sums to 1, Rx - b is Ax for A = R - b1'. If u >= 0 minimises |Au|^2 + (1'u -
-    1)^2, then u / 1'u minimises |Ax| on the simplex. So non-negative least squares solves it
-    exactly. On many kernels, a few bursts of SMO are tried first.
+    In many dimensions, a few bursts of SMO are tried first. Otherwise the problem is reduced to
+    non-negative least squares, which solves it exactly:
+
+        1. With hessian + _SIMPLEX_RIDGE * I = R'R and b = R start - R'^-1 gradient, the objective
+           is |R x - b|^2 / 2 plus a constant.
+        2. Since x sums to 1, R x - b = A x for A = R - b 1'.
+        3. If u >= 0 minimises |A u|^2 + (1'u - 1)^2, then u / 1'u minimises |A x| on the simplex.
     """
     scale = np.abs(gradient).max()
     hessian, gradient = hessian / scale, gradient / scale
     # A start with zeros comes from an earlier step, and is near the answer.
     if len(start) > _FEW_KERNELS and not start.all():
         point, ones = start.copy(), np.ones(len(start))
-        # A one-class SVM's coefficients are non-negative and sum to 1. Their limit of 2 never
-        # binds.
+        # SMO is given the problem as a one-class SVM's dual, whose coefficients are non-negative
+        # and sum to 1. Their upper bound of 2 is never reached.
         simplex = OneClass(np.arange(len(start)), ones, 2 * ones, total=1.0)
         # The tolerance is a thousandth of what the best corner would gain, to first order.
         tol = 1e-3 * (gradient @ start - gradient.min()) + 1e-14
@@ -626,17 +650,18 @@ class PNorm(WeightSet):
         return weights / p_norm(weights, self.p)
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
-        """Return Newton's step on the weights along the boundary, where their p-norm is 1.
+        """Return Newton's step on the kernel weights, along the surface where their p-norm is 1.
 
         The objective's gradient is `-norms / 2`, and `curvature(kernels)` returns an R such that
-        R'R is its Hessian. `best` are the weights that maximise `weights @ norms`. With the
-        diagonal matrix B for the boundary's own curvature, the move d and a multiplier nu solve
+        R'R is its Hessian. `best` is the point of the surface that maximises `weights @ norms`.
+        With the diagonal matrix B for the surface's own curvature, the move d and a Lagrange
+        multiplier nu solve
 
             (R'R + B) d + nu * normal = B (best - weights),    normal'd = 0
 
-        The boundary's curvature is unbounded near an axis. So B and the normal come from secants
-        between the weights and `best`, in place of derivatives. With no Hessian the step then lands
-        on `best`, and near the solution it is Newton's.
+        The surface's curvature is unbounded as a weight nears 0. So B and the normal are computed
+        from secants between `weights` and `best`, in place of derivatives. If R is 0 the step then
+        lands exactly on `best`, and near the optimum it is the usual Newton step.
         """
         best = self.normalise((norms / norms.max()) ** (1 / (self.p - 1)))
         high = np.maximum(best, weights)
@@ -660,6 +685,6 @@ class PNorm(WeightSet):
         move -= across * (normal @ move) / max(normal @ across, 1e-300)
         # No weight falls below a hundredth of itself, unless its best value is lower still.
         move = np.maximum(move, np.minimum(best, 0.01 * weights) - weights)
-        # If the move no longer lowers the objective, the one to `best` does.
+        # After that clipping the move may not be a descent direction. The move to `best` always is.
         is_downhill = norms @ (self.normalise(weights + 0.1 * move) - weights) > 0
         return move if is_downhill else best - weights

@@ -71,6 +71,11 @@ class _Hessian:
     """
 
     def __init__(self, rows: _HessianRows, scales: Array, fit_intercept: bool) -> None:
+        """Factor I + Z'Z, or I + ZZ' if Z has fewer rows than columns (`rows.moments` is None).
+
+        Row i of Z is sqrt(rate_i) * (scales * features_i - mean), where rate_i is the loss's second
+        derivative. `mean` is the rate-weighted mean of the scaled features, or 0 with no intercept.
+        """
         self.rows = rows
         self.scales = scales
         self.Z: Array | None = None
@@ -126,26 +131,27 @@ class PrimalSolver:
         return iterates
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Round each loss's kink, by a proximal term that is centred on these dual coefficients.
+        """Smooth each loss's kink, by a proximal term centred on these dual coefficients.
 
-        The term -ridge (a - centre)^2 / 2 in the dual lets a coefficient a cross its range
-        gradually, as the row's score crosses a band of ridge times that range. A band of h costs a
-        relative duality gap of about h^2, so h follows the root of the `gap`. `scale` multiplies
-        the ridge.
+        Without the term, a coefficient a jumps from one bound to the other as its row's score
+        passes the kink. With -ridge (a - centre)^2 / 2 in the dual, it moves linearly over a band
+        of scores, of width ridge * (the range of a). A width of h costs a relative duality gap of
+        about h^2, so the ridge is set for h = scale * sqrt(gap), in units of a typical score. The
+        root is clipped to [1e-4, 0.5]. A loss with no kink gets no ridge.
         """
         for k, (problem, iterate) in enumerate(zip(self.problems, iterates, strict=True)):
             band = problem.unit * np.clip(np.sqrt(gap), 1e-4, 0.5) * problem.kinked
-            # The range is the cost, or the share of it that is in use, which is small at a hard
-            # margin.
+            # A coefficient's range is taken as used * cost. At a large C the coefficients stay far
+            # below their bound, the cost, so `used` is small.
             used = (np.abs(iterate.coef) / problem.cost).max() or 1.0
             self.proximal[k] = iterate.coef, scale * band / (used * problem.cost) if band else 0.0
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        """Solve all the problems in step, so that they share each pass over the features.
+        """Solve the problems in lockstep, so that they share each pass over the features Phi.
 
-        Each problem's `_newton` is a generator. It yields a vector when it needs its product with
-        the features, and is sent that product. All of them ask for `_matvec` and `_rmatvec` in
-        turn, so one call answers them all. A generator that ends returns its problem's iterate.
+        Each problem's `_newton` is a generator, which yields a vector and is sent its product with
+        Phi or Phi'. Every generator alternates between the two, so one call of `_matvec` or
+        `_rmatvec` answers them all. A generator that ends returns its problem's iterate.
         """
         self._hessians, self._last_weights = {}, weights
         runs = [self._newton(k, weights, iterate, accuracy) for k, iterate in enumerate(iterates)]
@@ -170,7 +176,7 @@ class PrimalSolver:
         is_needed = np.zeros(self.gram.n_rows, dtype=bool)
         for k in vectors:
             is_needed[self.problems[k].rows] = True
-        # A view keeps what it has gathered of the features, so it is replaced only to save rows.
+        # A Gram caches the features that it has gathered, so a new one is taken only to skip rows.
         gram = self.gram if is_needed.all() else self.gram.take(np.flatnonzero(is_needed))
         scores = gram.matvec(np.array([*vectors.values()]))
         places = np.cumsum(is_needed) - 1
@@ -189,14 +195,14 @@ class PrimalSolver:
     ) -> Generator[Array, Array, Iterate]:
         """Minimise |u|^2 / 2 + loss(Phi w + intercept) for problem k, by Newton's method.
 
-        Phi holds the features, and w = scales * u are their coefficients, where the scales carry
-        the kernel weights. The dual coefficients a are minus the loss's slopes at the scores, and
-        `rates` are its second derivatives. With `projection` = Phi' a, the gradient is u - scales *
-        projection.
+        Phi holds the features, and w = scales * u are their coefficients, where `scales` are the
+        square roots of the kernels' weights (see `_scales`). The dual coefficients a are minus the
+        loss's slopes at the scores, and `rates` are its second derivatives. With
+        `projection` = Phi' a, the gradient is u - scales * projection.
 
-        This is a generator, so that `solve` can share the passes over Phi among the problems. In
-        turn, it yields a w to be sent Phi w, and a change of a to be sent its product with Phi'. It
-        returns the solved iterate.
+        This is a generator, so that `solve` can share the passes over Phi among the problems. It
+        alternately yields a vector w, to be sent Phi w, and a change da of a, to be sent Phi' da.
+        It returns the solved iterate.
         """
         problem, (centre, ridge) = self.problems[k], self.proximal[k]
         active, scales = weights[self.owners] > 0, self._scales(weights)
@@ -217,8 +223,8 @@ class PrimalSolver:
             gap = gradient @ gradient / 2  # This is the duality gap, with the proximal term.
             dual = (problem.row_duals(coef) - ridge * (coef - centre) ** 2 / 2).sum()
             dual -= dual_u @ dual_u / 2
-            # The gradient in the weights is only as good as the root of the gap, so a solve that
-            # takes no step must be nearer.
+            # The error of the gradient in the kernel weights is about sqrt(gap). So to return
+            # without taking a step, the gap must be a hundred times smaller than otherwise.
             share = max(accuracy.share if n_steps else accuracy.share / 100, 1e-17)
             is_stuck = abs(gap - last_gap) <= 1e-9 * gap  # Rounding has swallowed the last step.
             if gap <= share * abs(dual) + 1e-25 or is_stuck or n_steps == _MAX_STEPS - 1:
@@ -228,7 +234,8 @@ class PrimalSolver:
                 self._hessians.pop(k, None)  # This frees its memory first.
                 self._hessians[k] = self._hessian(k, weights, rates, None if n_steps else earlier)
                 earlier = self._hessians[k].rows
-                # Even a fresh Hessian leaves out a loss's coupling, which the momentum has learned.
+                # A new Hessian resets the momentum, unless the loss couples the rows, as Cox's
+                # does. The Hessian omits that coupling, and the momentum makes up for it.
                 previous = None if problem.coupling(coef) is None else previous
             last_gap = gap
             step = -self._hessians[k].solve(gradient)
@@ -246,8 +253,8 @@ class PrimalSolver:
             scores, intercept = scores + length * shift, intercept + change
         # Each kernel's a' K_m a is the squared length of its features' part of Phi' a.
         norms = np.bincount(self.owners, projection**2, len(weights)) * self.gram.factors
-        # Where every row is a support vector, the same rows will matter again. Keeping their
-        # moments for the next Hessian saves a fifth of the time.
+        # Under a `dense` loss every row is a support vector, so the Hessian's rows stay relevant.
+        # Keeping their second moments for the next Hessian saves a fifth of the time.
         is_reusable = problem.dense and earlier is not None and earlier.moments is not None
         state = _State(projection, rates, intercept, earlier if is_reusable else None)
         return Iterate(coef, scores, u @ u / 2, norms, None, dual + gap, gap, state, w)
@@ -255,12 +262,12 @@ class PrimalSolver:
     def _line_search(
         self, k: int, scores: Array, shift: Array, slope: float, curve: float
     ) -> tuple[float, float]:
-        """Return the best length of a step of problem k, and the intercept's change with it.
+        """Return the step length that minimises problem k's objective, and the intercept's change.
 
         At length 1 the step adds `shift` to the `scores`, which include the intercept. `slope` and
-        `curve` are the first two derivatives of the penalty |f|^2 / 2 along it. The objective's
-        slope, `rise`, grows with the length. Newton's method brings it within 2% of 0, inside a
-        bracket from `low` to `high`, with the best intercept at each length.
+        `curve` are the first two derivatives of the regulariser |f|^2 / 2 along the step. `rise` is
+        the whole objective's derivative, with the intercept re-optimised at each length. Newton's
+        method, safeguarded by bisection, reduces |rise| to 2% of its value at length 0.
         """
         problem, proximal = self.problems[k], self.proximal[k]
         # Some losses limit how far a step may move a score. The intercept absorbs a common move.
@@ -284,23 +291,23 @@ class PrimalSolver:
         return length, intercept
 
     def _scales(self, weights: Array) -> Array:
-        """Return a factor for each feature of the kernels that have weight.
+        """Return sqrt(weight * factor) for each feature of the kernels whose weight is positive.
 
-        Weighting a kernel multiplies its features by the root of the weight, and the same holds for
-        the Gram's own factor. The solver's variables times these roots are the coefficients of the
-        unscaled features.
+        `gram.factors` holds each kernel's own scale factor, and `owners` each feature's kernel.
+        Multiplying a kernel by a number multiplies its features by the square root. So the solver's
+        variables u give the unscaled features the coefficients w = scales * u, and |f| = |u|.
         """
         return np.sqrt(weights * self.gram.factors)[self.owners[weights[self.owners] > 0]]
 
     def _hessian(
         self, k: int, weights: Array, rates: Array, earlier: _HessianRows | None
     ) -> _Hessian:
-        """Factor problem k's Hessian, from a sample of the rows on which its loss is curved.
+        """Factor problem k's primal Hessian, estimated from a sample of the rows with loss'' > 0.
 
-        `rates` are the loss's second derivatives on each row. The costly part is the moments: the
-        sample's sum of rate * phi phi', for each row's features phi. New ones cost as much as ten
-        passes over their rows. So the `earlier` ones are used, rescaled to the new total rate, if
-        they are of the same features and of at least half as many rows.
+        `rates` holds loss'' for each row. The costly part is the second moments,
+        sum_i rate_i phi_i phi_i' over the sample's feature vectors phi_i, which take as long as ten
+        passes over those rows. So the `earlier` Hessian's moments are reused, rescaled to the new
+        sum of rates, if they are of the same features and of at least half as many rows.
         """
         kernels, scales = np.flatnonzero(weights), self._scales(weights)
         positions, rates = _sample_rows(rates, len(scales))
@@ -331,10 +338,11 @@ class PrimalSolver:
         def root(k: int) -> Array:
             """Return an R whose R'R is problem k's Hessian in the weights, U' (W^-1 + K)^-1 U.
 
-            All three matrices are on the rows of the Hessian in the features, I + Z'Z. W holds the
-            loss's second derivatives, `rates`. K is the combined kernel, so that ZZ' = W^1/2 K
-            W^1/2. U has a column K_m a for each of the kernels K_m, where a are the dual
-            coefficients. An intercept centres U and Z.
+            The diagonal W holds the loss's second derivatives, `rates`, and K is the combined
+            kernel. U has a column K_m a for each of the kernels K_m, where a are the dual
+            coefficients. All three are restricted to the rows sampled for the primal `hessian`,
+            I + Z'Z. Its factorisation can be reused because ZZ' = W^1/2 K W^1/2. With an intercept,
+            the columns of U and Z are centred.
             """
             state = iterates[k].state
             hessian = self._hessians.get(k) if weights is self._last_weights else None
@@ -357,10 +365,11 @@ class PrimalSolver:
         return sampled_curvature(self.problems, iterates, len(self.problems), root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Return approximate spans, which ignore how the kernel weights would respond.
+        """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
 
-        Call `centre_on` first, with the solution's gap, to set how far a kink in the loss is
-        rounded.
+        These spans ignore the change in the kernel weights (`responses`), so the result's flag of
+        exactness is False. Call `centre_on` first, with the solution's duality gap, to set how much
+        a kink in the loss is smoothed.
         """
         return [self._spans(k, weights, iterate) for k, iterate in enumerate(iterates)], False
 
@@ -377,11 +386,13 @@ class PrimalSolver:
         if not len(nonzero):
             return np.zeros(len(rates))
         if problem.kinked:
-            # The last solve rounded the kink over a band that depends on the solver's path. The
-            # rows in it get the second derivative that `centre_on` has set for the final gap.
+            # The last solve smoothed the kink by an amount that depends on the solver's path. So
+            # the rows in the smoothed band get the second derivative for the ridge that `centre_on`
+            # has set from the final gap.
             rates = (rates > 0) / (problem.curvature(iterate.coef) + self.proximal[k][1])
         sample = nonzero[evenly_spaced(len(nonzero), _SPAN_ROWS)]
-        # Where a row largely sets its own score, its span needs the exact Hessian at the solution.
+        # The span is sensitive to errors in H where rate * h is near 1. So if the rows are few
+        # enough to need no sampling, H is computed afresh at the solution.
         is_exact = np.count_nonzero(rates) <= _max_hessian_rows(len(self._scales(weights)))
         hessian = self._hessian(k, weights, rates, None if is_exact else iterate.state.hessian_rows)
         features = self.gram.select(hessian.rows.kernels).take(problem.rows[sample]).features()
@@ -403,9 +414,9 @@ def _sample_rows(rates: Array, n_features: int) -> tuple[Array, Array]:
     """Choose the rows that a Hessian is computed from, and return them with their weights in it.
 
     `rates` are the loss's second derivatives, which are the rows' weights in the exact Hessian. If
-    too many are positive, rows are picked in proportion to them, at even steps along their running
-    total. Each pick then weighs one step, which keeps the total. If all are 0 the first row is
-    picked, so that there is one.
+    too many are positive, the rows are drawn by systematic sampling, with probabilities in
+    proportion to their rates. Each draw has the weight sum(rates) / n_picks, which preserves the
+    total. If all the rates are 0, the first row is returned, so that the result is not empty.
     """
     rows = np.flatnonzero(rates) if rates.any() else np.arange(1)
     n_picks = _max_hessian_rows(n_features)

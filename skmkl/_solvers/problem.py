@@ -79,7 +79,7 @@ class Problem(ABC):
 
     @property
     def sign(self) -> Array:
-        """The sign of the residuals `target - score` that have a loss, by row; 0 if both do."""
+        """Which residuals `target - score` have a loss, by row: 1 positive, -1 negative, 0 both."""
         return self.target
 
     @property
@@ -94,7 +94,7 @@ class Problem(ABC):
 
     @property
     def epsilon(self) -> float:
-        """The size of the residuals that cost nothing."""
+        """The half-width of the insensitive tube: a smaller residual has no loss."""
         return 0.0
 
     @cached_property
@@ -118,12 +118,12 @@ class Problem(ABC):
         return values - self.epsilon * np.abs(coef) if self.epsilon else values
 
     def prox(self, scores: Array, centre: Values = 0.0, ridge: Values = 0.0) -> tuple[Array, Array]:
-        """Return the dual coefficients a that suit some scores f, and their rates of change -da/df.
+        """Return the optimal dual coefficients a at fixed scores f, and the derivatives -da/df.
 
-        Each a maximises g(a) - a f - ridge (a - centre)^2 / 2, where g is the loss's conjugate.
-        With no ridge, a is minus the loss's slope at f, and its rate is the loss's second
-        derivative. The ridge's term, the proximal term, rounds off a kink in the loss. It is 0
-        unless the loss is `kinked`, so other losses may ignore it.
+        Each a maximises g(a) - a f - ridge (a - centre)^2 / 2, where g is the loss's concave
+        conjugate. With ridge = 0, the results are -loss'(f) and loss''(f). The last term is the
+        proximal term, which smooths a kink in the loss. Callers pass ridge = 0 unless the loss is
+        `kinked`, so other losses may ignore it.
         """
         slope = self.linear - scores + ridge * centre
         if self.epsilon:  # The term -epsilon |a| holds a at 0 until the slope exceeds epsilon.
@@ -149,8 +149,9 @@ class Problem(ABC):
     def curvature_along(self, shift: Array, scores: Array, rates: Array) -> float:
         """Return the second derivative of loss(scores + t * shift) in t, for a line search.
 
-        `rates` are the loss's second derivatives on each row, from `prox`. The intercept is kept at
-        its best, so it absorbs the shift's weighted mean.
+        It is sum_i rates_i (shift_i - mean)^2, where `rates` are the loss's second derivatives on
+        each row. The intercept is re-optimised at each t, and so cancels `mean`, the rate-weighted
+        mean of the shift. Without an intercept, `mean` is 0.
         """
         mean = rates @ shift / rates.sum() if self.fit_intercept and rates.any() else 0.0
         return float(rates @ (shift - mean) ** 2)
@@ -159,26 +160,29 @@ class Problem(ABC):
 
     @property
     def kinked(self) -> bool:
-        """Whether the loss's slope jumps, or so nearly that the primal solver must round it."""
+        """Whether the loss has a kink, or so nearly one that the primal solver must smooth it."""
         return not self.smooth
 
     def largest_rate(self) -> float:
-        """Return about the greatest second derivative that the loss has near its optimum."""
+        """Estimate the loss's largest second derivative at the optimum, to judge rounding error."""
         return self.cost.max()
 
     @cached_property
     def unit(self) -> float:
         """The typical size of a score, to which tolerances are relative.
 
-        A one-class score grows with the coefficients' `total`. A classifier's has the size of its
-        margin, which is 1, and a regression's that of its targets.
+        For a one-class problem it is `total`, the sum of the dual coefficients. For a classifier it
+        is the margin, 1. For a regression it is the targets' standard deviation.
         """
         if self.total:
             return self.total
         return 1.0 if self.sign.any() else float(self.target.std()) or 1.0
 
     def simplified(self) -> "Problem":
-        """Return the same problem under a quicker loss if there is one, as for a power of 1."""
+        """Return an equivalent problem that is quicker to solve, if the loss has one.
+
+        For example, the power hinge with an exponent of 1 is the plain hinge.
+        """
         return self
 
     def times(self, factor: float) -> "Problem":
@@ -186,19 +190,29 @@ class Problem(ABC):
         return replace(self, cost=self.cost * factor, total=self.total * factor)
 
     def take(self, positions: Array) -> "Problem":
-        """Return the problem on some of its rows. Its `total` shrinks with their total cost."""
+        """Return the problem restricted to the rows at some positions.
+
+        `total`, the required sum of the dual coefficients, is scaled by the fraction of the rows'
+        total cost that is kept.
+        """
         cost = self.cost[positions]
         total = self.total * cost.sum() / self.cost.sum()
         rows, target = self.rows[positions], self.target[positions]
         return replace(self, rows=rows, target=target, cost=cost, total=total)
 
     def excess(self, scores: Array) -> Array:
-        """Return the residuals, with 0 for those whose sign costs nothing."""
+        """Return the residuals `target - score`, with 0 where a one-sided loss ignores them.
+
+        For a hinge, the result's absolute value is max(1 - margin, 0).
+        """
         residuals = self.target - scores
         return np.where(self.sign * residuals < 0, 0.0, residuals)
 
     def free(self, coef: Array) -> Array:
-        """Return a mask of the free coefficients: at no bound of the box, and at no kink at 0."""
+        """Return a mask of the free dual coefficients: those strictly between their bounds.
+
+        If epsilon is positive, the dual has a kink at 0, so a coefficient of 0 is not free either.
+        """
         lower, upper = self.box
         inside = (coef > lower) & (coef < upper)
         return inside & (coef != 0) if self.epsilon else inside
@@ -212,11 +226,12 @@ class Problem(ABC):
         return np.clip(self.total - (np.cumsum(self.cost) - self.cost), 0, self.cost)
 
     def feasible(self, coef: Array) -> Array:
-        """Return nearby coefficients that lie in the box and, with an intercept, sum to `total`.
+        """Return nearby dual coefficients that satisfy the dual's constraints.
 
-        Only such coefficients give a true dual value. What the sum lacks is shared among the free
-        ones, then among all that are not 0, and only then among all. So few rows leave a bound or
-        become support vectors.
+        They must lie within their bounds (`box`) and, with an intercept, sum to `total`. Otherwise
+        the dual value is no lower bound on the optimum. After clipping, the error in the sum is
+        spread over the free coefficients, then over all the nonzero ones, and only then over all.
+        That order keeps as many coefficients as possible at a bound or at 0.
         """
         lower, upper = self.box
         coef = np.clip(coef, lower, upper)
@@ -232,11 +247,11 @@ class Problem(ABC):
         return np.clip(coef, lower, upper)
 
     def balance(self, scores: Array, centre: Values, ridge: Values, start: float = 0.0) -> float:
-        """Return the intercept at which the coefficients from `prox` sum to `total`.
+        """Return the optimal intercept b for fixed scores, under the loss as smoothed by `prox`.
 
-        That intercept minimises the loss at these scores, as rounded by the proximal term of
-        `centre` and `ridge`. The sum falls as the intercept rises, so Newton's method from `start`
-        finds it, within a bracket from `low` to `high`.
+        `prox(scores + b, centre, ridge)` gives the dual coefficients, and b is optimal when they
+        sum to `total`. Their sum decreases in b, so Newton's method from `start` finds the root,
+        safeguarded by bisection of the bracket [low, high].
         """
         if not self.fit_intercept:
             return 0.0
@@ -248,8 +263,8 @@ class Problem(ABC):
             if abs(surplus) <= 1e-13 * np.abs(coef).sum():
                 break
             low, high = (intercept, high) if surplus > 0 else (low, intercept)
-            # Where the loss is flat Newton's step is huge, so it has a limit that doubles each
-            # time.
+            # Where the loss is flat, Newton's step is huge. So it is capped at `limit`, which
+            # doubles after each step.
             step = surplus / rate if abs(surplus) < limit * rate else np.copysign(limit, surplus)
             guess, limit = intercept + step, 2 * limit
             # Bisect if the step leaves the bracket, and on every other step of a slow search.
@@ -265,10 +280,10 @@ class Problem(ABC):
         return float(self.as_stack.best_intercepts(scores[None])[0])
 
     def best_intercepts(self, scores: Array) -> Array:
-        """Return the best intercept of each of a `stacked` problem's members.
+        """Return the intercept that minimises the primal objective, for each problem of a stack.
 
-        `scores` has the shape (n_problems, n_rows), and includes no intercept. Each search starts
-        from the mean residual.
+        In a stack, `target` and `cost` have the shape (n_problems, n_rows). So have the `scores`,
+        which include no intercept. Each search starts from the mean residual.
         """
         intercepts = []
         for target, cost, line in zip(self.target, self.cost, scores, strict=True):
@@ -277,21 +292,26 @@ class Problem(ABC):
         return np.array(intercepts)
 
     def share_of_shift(self, coef: Array, spans: Array, shares: Array) -> Array:
-        """Return the fraction of its leave-one-out move that a score makes if its row is lightened.
+        """Return the fraction of each leave-one-out shift that remains if a row only loses weight.
 
-        Without row i, its score would move by coef_i * spans_i. A row that stands for several
-        identical ones loses only the fraction `shares[i]` of its weight when one of them is left
-        out. For a smooth loss the result is the Sherman-Morrison formula, on one Newton step.
+        Removing row i shifts its score by coef_i * spans_i. But a row may stand for several
+        identical ones, and leaving out one of those removes only the fraction s = `shares[i]` of
+        its weight. For a smooth loss, the Sherman-Morrison formula on one Newton step gives
+
+            s / (1 + (1 - s) * spans_i * loss_i'')
         """
-        # A leverage is the span times the loss's second derivative. At a coefficient's limit, where
-        # the conjugate's curvature overflows, it is 0.
+        # `curvature` is 1 / loss''. It may overflow at the end of a coefficient's range, and the
+        # leverage is then 0, as it should be.
         with np.errstate(divide="ignore", over="ignore"):
             leverages = spans / self.curvature(coef)
         return shares / (1 + (1 - shares) * leverages)
 
     @cached_property
     def as_stack(self) -> "Problem":
-        """This problem as a stack of one. It is cached, so that `certify` builds its box once."""
+        """This problem with `target` and `cost` of shape (1, n_rows), for methods that take stacks.
+
+        It is cached, so that repeated calls of `certify` compute its `box` only once.
+        """
         return replace(self, target=self.target[None], cost=self.cost[None])
 
 
@@ -323,14 +343,15 @@ class WeightSet:
     sparse = False  # whether the optimum may have weights of exactly 0
 
     def max_weighted_sum(self, norms: Array) -> float:
-        """Return the greatest `weights @ norms` over the set, or an upper limit of it.
+        """Return the maximum of `weights @ norms` over the set, or an upper bound on it.
 
-        The dual value subtracts half of this, so a limit that is too high only widens the gap.
+        `norms` holds a' K_m a for each kernel K_m. The dual value subtracts half of the result, so
+        an overestimate only widens the duality gap.
         """
         raise NotImplementedError
 
     def normalise(self, weights: Array) -> Array:
-        """Return the point of the boundary in the direction of `weights`."""
+        """Scale the kernel weights so that they lie on the set's outer boundary."""
         raise NotImplementedError
 
     def step(self, weights: Array, norms: Array, curvature: Callable[[Array], Array]) -> Array:
@@ -386,7 +407,7 @@ class Iterate:
     feature_coef: Array | None = None  # on explicit features Phi, the w of f = Phi w
 
     def times(self, factor: float) -> "Iterate":
-        """Return the iterate whose function is a multiple of this one's."""
+        """Return the iterate of the function factor * f: each field that depends on f is scaled."""
         return replace(
             self,
             coef=factor * self.coef,
@@ -428,7 +449,11 @@ class Solution:
 
     @classmethod
     def guess(cls, weights: Array, gap: float = 0.01) -> "Solution":
-        """Return a warm start with no iterates: only weights, and the gap expected of them."""
+        """Return a warm start that has only kernel weights, and no dual coefficients.
+
+        `gap` is the relative duality gap expected at those weights. It sets how accurate the first
+        solve is.
+        """
         return cls(weights, [], [], np.inf, 0.0, gap, [])
 
     def on_kernels(self, positions: Array) -> "Solution":
@@ -459,11 +484,12 @@ class InnerSolver(Protocol):
         """
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Add a proximal term to later solves, which holds the coefficients near these iterates'.
+        """Add a proximal term to later solves, centred on these iterates' dual coefficients.
 
         The term is -ridge |a - centre|^2 / 2 in the dual, whose coefficients are a. It makes the
-        objective smooth in the weights, and smooth losses need none. The ridge fades with the joint
-        problem's duality `gap`, and is multiplied by `scale`.
+        optimal value a smooth function of the kernel weights, as Newton's method needs. A smooth
+        loss needs no such term. The ridge shrinks with the current relative duality `gap`, so that
+        the term vanishes at the optimum, and is multiplied by `scale`.
         """
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
@@ -477,22 +503,24 @@ class InnerSolver(Protocol):
         """
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Return how far each row's score would fall without the row, per unit of its coefficient.
+        """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
 
-        The iterates are a solution's. `responses` come from `spans.weight_responses`, and account
-        for the move that the kernel weights would make too.
+        Spans give leave-one-out scores from one fit, whose solution the `iterates` must be. Each
+        problem's entry in `responses` is a matrix V from `spans.weight_responses`: adding V'V to
+        the kernel accounts for the change in the kernel weights. The result has an array for each
+        problem, and a flag that is True if no span was approximated.
         """
 
 
 def sampled_curvature(
     problems: list[Problem], iterates: list[Iterate], n_sampled: int, root: Callable[[int], Array]
 ) -> Array:
-    """Estimate the Hessian in the kernel weights from a sample of the problems, to save time.
+    """Return an R whose R'R estimates the Hessian in the kernel weights, from some problems.
 
-    `root(k)` returns an R_k such that R_k'R_k is problem k's Hessian. The joint Hessian is the sum
-    of those, each times its problem's factor, `emphasis`. So stacking the sample's R_k, scaled up
-    for the problems that are left out, gives an R whose R'R estimates it. The sample is evenly
-    spaced from the least penalty |f|^2 / 2 to the greatest.
+    `root(k)` returns an R_k such that R_k'R_k is problem k's Hessian. The joint Hessian is
+    sum_k emphasis_k R_k'R_k, where `emphasis` is a problem's factor in the joint objective. To save
+    time only `n_sampled` terms are computed, and their sum is divided by the fraction sampled. They
+    are evenly spaced in the order of emphasis * |f|^2, to cover easy and hard problems.
     """
     order = sorted(range(len(problems)), key=lambda k: problems[k].emphasis * iterates[k].penalty)
     chosen = [order[k] for k in evenly_spaced(len(order), n_sampled)]
@@ -552,9 +580,9 @@ def relative_gap(primal: float, dual: float, rounding: float = 0.0) -> float:
 def over_more_kernels(solution: Solution, ceiling: float) -> Solution:
     """Return the solution with a duality gap that also covers kernels that the fit did not have.
 
-    At p = 1 the dual value subtracts half the greatest a' K a among the kernels K, where a are the
-    dual coefficients. `ceiling` is an upper limit of that over the further kernels, such as all the
-    Gaussians in a range of widths.
+    At p = 1 the dual value subtracts max_K a' K a / 2, over the kernels K, where a are the dual
+    coefficients. `ceiling` is an upper bound on a' K a over the further kernels, such as all the
+    Gaussians in a range of widths. If it exceeds the fit's own maximum, it takes its place.
     """
     known = total_norms(solution.problems, solution.iterates).max(initial=0)
     dual = solution.dual - max(ceiling - known, 0) / 2

@@ -69,18 +69,20 @@ def solve_block(
     tol: float,
     max_bursts: int = 60,
 ) -> bool:
-    """Maximise one problem's dual by bursts of SMO, and tell whether `tol` was reached.
+    """Maximise one problem's dual on a dense kernel block, and tell whether `tol` was reached.
 
-    `block` is the kernel on the problem's rows. `ridge` is what the quadratic terms, the loss's and
-    the proximal one, add to its diagonal. `coef` holds the coefficients, and `grad` the gradient of
-    the dual's linear and quadratic terms; both are updated in place. `tol` is the largest slope
-    along which the dual may still rise.
+    Bursts of SMO, each of a limited number of steps, alternate with Newton steps. `block` is the
+    kernel on the problem's rows, and `ridge` is what the loss and the proximal term add to its
+    diagonal. `coef` holds the dual coefficients, and `grad` the gradient of the dual's linear and
+    quadratic terms; both are updated in place. `tol` is the largest slope along which the dual may
+    still rise.
     """
     starts = np.array([0, len(coef)])
     for _ in range(max_bursts):
         if smo(block.ravel(), starts, ridge, problem, coef, grad, np.array([tol]))[0]:
             return True
-        # On a singular block SMO crawls along valleys, which these steps follow to their end.
+        # On a singular block, SMO zigzags along flat directions. Newton steps follow those to a
+        # bound.
         budget = _NEWTON_BUDGET
         while budget > 0 and (n_free := _newton_step(block, ridge, problem, coef, grad)):
             # A step costs a factorisation, some passes over the block, and the interpreter's time.
@@ -110,7 +112,8 @@ def _newton_step(block: Array, ridge: Array, problem: Problem, coef: Array, grad
         step = step - ones * step.sum() / ones.sum()
         step -= np.abs(step) * step.sum() / max(np.abs(step).sum(), 1e-300)
     direction = np.bincount(free, step, len(coef))
-    # Each coefficient next meets a bound or the kink at its end, after a step of length `reach`.
+    # `ends` is the next bound that each coefficient meets, or 0 if it meets the kink of
+    # epsilon |coef| first. `reach` is the step length at which it gets there.
     ends = np.where(direction > 0, problem.box[1], problem.box[0])
     ends = np.where(problem.epsilon * direction * coef < 0, 0.0, ends)
     reach = np.divide(ends - coef, direction, out=np.full(len(coef), np.inf), where=direction != 0)
@@ -133,12 +136,12 @@ def _newton_step(block: Array, ridge: Array, problem: Problem, coef: Array, grad
 def smo(
     blocks: Array, starts: Array, ridge: Array, flat: Problem, coef: Array, grad: Array, tols: Array
 ) -> Array:
-    """Run a burst of SMO on each of several problems, in place. Return which reached their `tols`.
+    """Run a limited number of SMO steps on several problems. Return which reached their `tols`.
 
-    `flat` has the problems' rows end to end, and `starts` cuts it into them. Their square kernel
-    `blocks` lie end to end too, flattened. For each row, `coef` has the coefficient, `grad` the
-    gradient of the dual's linear and quadratic terms, and `ridge` what those terms add to the
-    kernel's diagonal.
+    `flat` concatenates the problems' rows, and problem k has those from starts[k] to starts[k + 1].
+    `blocks` concatenates their flattened kernel matrices. For each row, `coef` has the dual
+    coefficient, `grad` the gradient of the dual's linear and quadratic terms, and `ridge` what the
+    loss and the proximal term add to the kernel's diagonal. `coef` and `grad` are updated in place.
     """
     sizes = starts[1:] - starts[:-1]
     # These are the distances in `blocks` from each diagonal entry to the next. A block's last one
@@ -146,14 +149,15 @@ def smo(
     strides = np.repeat(sizes + 1, sizes)
     strides[starts[1:][sizes > 0] - 1] = 1
     terms = _loss_terms(flat)
-    # The rows are: the two slopes and the curvature from `_offsets`, to which the diagonal is
-    # added; the diagonal of kernel plus ridge; the ridge; and the gradient.
+    # The table has a column for each coefficient. Rows 0 and 1 hold what the loss adds to the
+    # gradient just above and just below the coefficient, and row 2 the dual's whole curvature in
+    # it. Rows 3 to 5 hold the diagonal of kernel plus ridge, the ridge, and the gradient.
     table = np.empty((6, len(coef)))
     _all_offsets(*terms, coef, table)
     table[3] = np.maximum(blocks[strides.cumsum() - strides] + ridge, 1e-150)
     table[2] += table[3]
     table[4], table[5] = ridge, grad
-    # A burst costs about as much as a factorisation, and never takes a second.
+    # A burst of `max_steps` costs about as much as a factorisation, and takes under a second.
     max_steps = np.minimum(6 * sizes + sizes**2 // 200, 150_000_000 // (sizes + 1)) + 200
     reached = np.empty(len(sizes), dtype=bool)
     _smo(blocks, starts, *terms, bool(flat.fit_intercept), coef, table, tols, max_steps, reached)
@@ -176,10 +180,11 @@ class Violations(NamedTuple):
 
 
 def survey(flat: Problem, starts: Array, coef: Array, grad: Array) -> Violations:
-    """Measure how far each row and problem is from optimal, to stop or to choose a working set.
+    """Measure the violations of the optimality (KKT) conditions, by row and by problem.
 
-    `flat` has the problems' rows end to end, and `starts` cuts it into them. `grad` is the gradient
-    of the dual's linear and quadratic terms at the coefficients `coef`.
+    The caller uses them to stop, or to choose SMO's next working set. `flat` concatenates the
+    problems' rows, and `starts` holds each problem's offset in them. `grad` is the gradient of the
+    dual's linear and quadratic terms at the dual coefficients `coef`.
     """
     up, down = _slopes(flat, coef, grad)
     free = up == down  # The two slopes differ at a bound or a kink.
@@ -201,10 +206,11 @@ def _loss_terms(problem: Problem) -> tuple[Array, Array, float, Term | None]:
 
 
 def _slopes(problem: Problem, coef: Array, grad: Array) -> Array:
-    """Return two rows: the dual's slope just above each coefficient, and just below it.
+    """Return the dual's right and left derivatives in each coefficient, with shape (2, n_rows).
 
     `grad` is the gradient of the dual's linear and quadratic terms, to which this adds the loss's
-    other terms. A direction that a bound blocks gets a huge slope against it.
+    other terms. At an upper bound the right derivative is -_BLOCKED, and at a lower bound the left
+    one is +_BLOCKED, so that leaving the bounds never looks like a gain.
     """
     table = np.empty((3, len(coef)))
     _all_offsets(*_loss_terms(problem), coef, table)
@@ -232,8 +238,9 @@ def _survey(
             bottom = below[k] if below[k] < bottom else bottom
             total += above[k] if free[k] else 0.0
             n_free += free[k]
-        # The intercept is subtracted from every slope. The best is the free rows' mean slope, or
-        # else the middle of `top` and `bottom`. If bounds block one of those, it is the other.
+        # `level` estimates the intercept, which is subtracted from every slope. It is the free
+        # rows' mean slope. With no free row it is the midpoint of `top` and `bottom`, or just one
+        # of them if the other is huge because every coefficient is at a bound on that side.
         level = bottom if top < -1e100 else top if bottom > 1e100 else (top + bottom) / 2
         level = 0.0 if not paired else total / n_free if n_free else level
         gap, sensitivity = 0.0, 0.0
@@ -261,11 +268,13 @@ def _key(value: float, position: int) -> Any:
 
 @helper
 def _derivatives(curved: Term, k: int, coef: float) -> tuple[float, float]:
-    """Return the first two derivatives of the term that row k's loss subtracts from the dual.
+    """Return two derivatives of the non-quadratic term that row k's loss subtracts from the dual.
 
     `curved` holds the term's kind, the loss's power, and the rows' costs. With s = |coef|, the
-    logistic loss has an entropy term, whose slope is log(s / (cost - s)). The power hinge's term
-    has the slope (s / (power * cost))^(1 / (power - 1)), which is the 1 - margin that s implies.
+    term's derivative in s is
+
+        log(s / (cost - s))                       for the logistic loss (ENTROPY)
+        (s / (power * cost))^(1 / (power - 1))    for the power hinge
     """
     kind, power, costs = curved
     size, sign, cost = abs(coef), 1.0 if coef > 0 else -1.0, costs[k]
@@ -281,12 +290,12 @@ def _derivatives(curved: Term, k: int, coef: float) -> tuple[float, float]:
 def _offsets(
     lower: float, upper: float, epsilon: float, curved: Term | None, k: int, coef: float
 ) -> tuple[float, float, float]:
-    """Return what row k adds to the gradient just above its coefficient, and just below it.
+    """Return what to add to row k's gradient to get the dual's right and left derivatives.
 
-    The gradient covers the dual's linear and quadratic terms. These two offsets, `rise` and `fall`,
-    add the slopes of the others: the kink -epsilon |coef|, and the loss's `curved` power or entropy
-    term. At the `lower` or `upper` bound an offset is huge, so that no search picks that direction.
-    The third result is the curvature of the curved term.
+    The gradient covers only the dual's linear and quadratic terms. The offsets `rise` (right) and
+    `fall` (left) add the slopes of the others: -epsilon |coef|, and the loss's `curved` power or
+    entropy term. At the `lower` or `upper` bound an offset is huge, so that SMO never picks the
+    direction that leaves the bounds. The third result is the curved term's second derivative.
     """
     slope, curve = 0.0, 0.0
     if curved is not None:
@@ -300,10 +309,11 @@ def _offsets(
 def _all_offsets(
     lower: Array, upper: Array, epsilon: float, curved: Term | None, coef: Array, out: Array
 ) -> None:
-    """Write every coefficient's `_offsets` to the first three rows of `out`.
+    """Write `_offsets` for each dual coefficient k to out[:3, k].
 
-    Those are what the loss adds to the gradient just above the coefficient and just below it, and
-    the curvature of its power or entropy term.
+    Rows 0 and 1 get what must be added to the gradient of the dual's linear and quadratic terms, to
+    give its right and left derivatives. Row 2 gets the second derivative of the loss's power or
+    entropy term, `curved`.
     """
     for k in range(len(coef)):
         out[0, k], out[1, k], out[2, k] = _offsets(lower[k], upper[k], epsilon, curved, k, coef[k])
@@ -313,12 +323,13 @@ def _all_offsets(
 def _line_search(
     curved: Term, coef: Array, i: int, j: int, way: float, slope: float, curve: float, room: float
 ) -> float:
-    """Return the step in [0, room] that maximises the dual, under a loss with a `curved` term.
+    """Return the SMO step in [0, room] that maximises a dual that is not quadratic.
 
-    Coefficient i moves by `way` * step, where `way` is 1 or -1. Coefficient j moves against it,
-    unless j is negative. `slope` is the dual's along that line at the start, and `curve` is the
-    curvature of its quadratic terms. Newton's method seeks the step at which the `remaining` slope
-    is within 1% of 0, inside a bracket from `low` to `high`.
+    `curved` describes the loss's power or entropy term. Coefficient i moves by `way` * step, where
+    `way` is 1 or -1. Coefficient j moves by the opposite amount, unless j is negative. `slope` is
+    the dual's derivative along that line at step 0, and `curve` is the curvature of its quadratic
+    terms. Newton's method, safeguarded by bisection, reduces the `remaining` derivative to 1% of
+    `slope`.
     """
     # The curved term only adds curvature, so the quadratic terms' own maximum is an upper limit.
     high = min(room, slope / curve)
@@ -414,7 +425,8 @@ def _smo(
                 j = k if slope - grad[k] - fall[k] >= tol else j
                 slope -= grad[j] + fall[j]
             p, q, other = first + i, first + j, blocks[corner + j * n :]
-            # Each coefficient next meets a bound or the kink at its end.
+            # A coefficient may move as far as its bound, or as far as 0 if epsilon makes a kink
+            # there.
             end_i = 0.0 if epsilon * coef[p] * way < 0 else upper[p] if way > 0 else lower[p]
             end_j = 0.0 if epsilon * coef[q] > 0 else lower[q]
             room_i, room_j = abs(end_i - coef[p]), abs(end_j - coef[q]) if paired else np.inf

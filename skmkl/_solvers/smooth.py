@@ -80,25 +80,29 @@ class SmoothSolver:
         self._systems: Systems | None = None
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
-        """Keep only the warm coefficients. The first solve computes all the rest from them."""
+        """Return iterates that hold the warm dual coefficients, or zeros where there are none.
+
+        Their other fields are placeholders, which the first solve computes.
+        """
         zeros = np.zeros(self.gram.n_rows)
         return [Iterate(zeros if x is None else x.coef, zeros, 0.0, weights) for x in warm]
 
     def centre_on(self, weights: Array, iterates: list[Iterate], gap: float, scale: float) -> None:
-        """Do nothing, since these losses are smooth."""
+        """Do nothing: a proximal term is needed only to smooth a loss that has a kink."""
 
     def solve(self, weights: Array, iterates: list[Iterate], accuracy: Accuracy) -> list[Iterate]:
-        """Solve the problems at these weights, in rounds that each make one pass over the kernels.
+        """Solve the problems at fixed kernel weights, by iterative refinement.
 
-        A round takes Newton steps on the surrogate, which is a cheap and slightly wrong copy of the
-        combined kernel. It then multiplies the new coefficients by each exact kernel. That gives
-        the true scores and duality gap, from which the next round corrects the surrogate's error.
+        Each round takes Newton steps on the surrogate, which is a cheap approximation of the
+        combined kernel. It then multiplies the new dual coefficients by each exact kernel. That
+        gives the true scores and duality gap, and the next round starts from those scores.
         """
-        # The solve ends at the relative gap `needed`, which is about the square of the violation of
-        # the optimality conditions.
+        # The solve ends at the relative duality gap `needed`. For a smooth loss, the gap is about
+        # the square of `accuracy.slope`, the violation of the optimality conditions.
         needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
-        # A pass over the exact kernels costs many steps on the surrogate, so those `aim` at a lower
-        # gap. Sparse weights need a lower one still, as their gap is first order in the violation.
+        # A pass over the exact kernels costs many steps on the surrogate, so the steps aim at a
+        # lower gap, `aim`. Sparse kernel weights need a lower one still, since the gap in those
+        # weights is first order in the violation.
         aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
         aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
         self._has_sparse_weights = accuracy.sparse
@@ -121,8 +125,9 @@ class SmoothSolver:
                 aim = min(aim, max(gap / 100, 1e-16))
             if gap <= (needed if n_rounds else aim) or n_rounds == _MAX_ROUNDS:
                 break
-            # After a slow round, the surrogate is made again at these very weights. If it already
-            # was, it turns careful: double precision. If that hardly helps either, the solve ends.
+            # After a slow round, the surrogate is rebuilt at the current weights. If it was already
+            # at those, it is rebuilt in double precision (`_is_careful`). If that hardly helps
+            # either, the solve ends.
             is_slow = gap > last_gap / 4
             if is_slow and self._weights is weights:
                 if not self._is_careful:
@@ -135,10 +140,11 @@ class SmoothSolver:
         return list(map(iterate_at, products, [weights] * len(coef), coef, values, slacks))
 
     def _first_round(self, weights: Array, coef: Array, aim: float) -> Array:
-        """Return the coefficients after Newton steps from a warm start, or from zeros.
+        """Return the dual coefficients after Newton steps from `coef`, to a relative gap of `aim`.
 
-        The start's scores come from the surrogate kernel, which saves a pass over the exact ones.
-        With an intercept, its coefficients are first made to sum to 0.
+        The starting scores K a come from the surrogate (the approximate combined kernel), which
+        saves a pass over the exact kernels. With an intercept, the coefficients a are first
+        centred, since they must sum to 0.
         """
         self._update_surrogate(weights, 0.0)
         coef = coef - self.stack.fit_intercept * coef.mean(axis=1, keepdims=True)
@@ -167,8 +173,8 @@ class SmoothSolver:
             if not stack.constant_curvature:
                 rates = np.maximum(rates, np.abs(wanted - coef) / 4 + 1e-30 * stack.cost)
             rhs = (wanted - coef) / np.sqrt(rates)
-            # To second order, `squares` are twice the duality gaps, and `goals` twice those aimed
-            # at.
+            # To second order, `squares` is twice each problem's duality gap. `goals` is twice the
+            # gap that it aims at.
             squares, goals = inner(rhs, rhs), 2 * aim * values
             if (coupling := stack.coupling(wanted)) is not None:
                 coupled = coupling(wanted - coef)
@@ -176,9 +182,9 @@ class SmoothSolver:
                 squares += inner(wanted - coef, coupled)
             if (squares <= goals).all():
                 break
-            # Only the problems that are `left`, not yet well within their goals, take a step. Their
-            # systems are solved only roughly, unless the loss is quadratic, so that one step ends
-            # the solve.
+            # Only the problems marked in `left`, which are not yet well within their goals, take a
+            # step. Their systems are solved only roughly (inexact Newton), unless the loss is
+            # quadratic: one accurate step then ends the solve.
             left = squares > goals / 4
             goals = np.maximum(goals / 2, 0 if stack.constant_curvature else _FORCING * squares)
             systems = self._systems_at(rates)
@@ -210,13 +216,16 @@ class SmoothSolver:
     def curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
         """Return an R such that R'R is about the objective's Hessian in these kernels' weights.
 
-        The systems of the last Newton step serve again, if the weights have not moved far since.
+        The Hessian needs the same linear systems as a Newton step on the dual coefficients. So the
+        last step's systems are reused, unless a weight has since changed by more than the fraction
+        `_MAX_DRIFT`. At most `_N_SAMPLED` of the problems are used.
         """
         self._update_surrogate(weights, _MAX_DRIFT)
         coef = np.array([iterate.coef for iterate in iterates])
         systems = self._systems or self._systems_at(1 / self.stack.curvature(coef))
-        # Given the product with the kernel, `hessian_root` corrects what the preconditioner gives.
-        # Without that, sparse weights take up to twice as many steps. A Cholesky factor needs none.
+        # `hessian_root` takes the preconditioner for the systems' inverse, and corrects the error
+        # only if it is given `multiply`. Without the correction, sparse weights take up to twice as
+        # many steps. A Cholesky factor is exact, and needs none.
         multiply = self._multiply if self._has_sparse_weights and not self._is_factored else None
 
         def root(k: int) -> Array:
@@ -225,22 +234,27 @@ class SmoothSolver:
         return sampled_curvature(self.problems, iterates, _N_SAMPLED, root)
 
     def spans(self, weights: Array, iterates: list[Iterate], responses: list[Array]) -> Spans:
-        """Return how far each row's score would fall without it, per unit of its coefficient."""
-        # The conjugate's curvature is taken at the coefficients that the scores call for. A rough
-        # solve can leave an actual one at its limit, where the curvature is so large that rounding
-        # would decide its span.
+        """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
+
+        The result is as for `smooth_spans`. The `responses` account for the change that the kernel
+        weights would make too.
+        """
+        # The curvature of the loss's conjugate is evaluated at a = -loss'(score), and not at the
+        # iterates' own coefficients. A rough solve can leave one of those at the end of its range,
+        # where the curvature is so large that rounding would decide the span.
         scores = np.array([iterate.scores for iterate in iterates])
         curvatures = self.stack.curvature(self.stack.prox(scores + self._intercepts(scores))[0])
         gram = self.gram.exact_kernels()
         return smooth_spans(gram, weights, curvatures, responses, self.stack.fit_intercept)
 
     def _update_surrogate(self, weights: Array, max_drift: float) -> None:
-        """Make the surrogate: the copy of the combined kernel that Newton's steps multiply by.
+        """Build the surrogate: the copy of the combined kernel that Newton's steps multiply by.
 
-        The one at hand is kept if no weight has moved by more than the share `max_drift`. Where it
-        is cheap or necessary, the surrogate is a float64 matrix whose systems are solved by
-        Cholesky's method. Otherwise it is in float32, unless the solver has turned careful, and a
-        low-rank sketch of it preconditions conjugate gradients.
+        The current one is kept if no weight has changed by more than the fraction `max_drift`. A
+        new one is in float32, unless `_is_careful` is set. That is set here if a factorisation is
+        cheap or float32 is too coarse, and by `solve` if it stalls. In float64 the Newton systems
+        are solved by Cholesky factorisation, if there is room. In every other case they are solved
+        by conjugate gradients, with a low-rank sketch as the preconditioner.
         """
         known = self._weights
         if known is not None and (np.abs(weights - known) <= max_drift * known + 1e-12).all():
@@ -271,30 +285,32 @@ class SmoothSolver:
     def _single_precision_will_do(self, weights: Array) -> bool:
         """Tell whether the combined kernel K may be rounded to float32 for Newton's steps.
 
-        Their matrix is I + W^1/2 K W^1/2, where W holds the loss's second derivatives. Rounding
-        errs by 1e-7 of the size of K's entries, less their mean, and n x n such errors have a norm
-        of about sqrt(n) times one. Times the largest W, that must stay well below the 1 of I.
+        The steps solve systems in I + W^1/2 K W^1/2, where the diagonal W holds the loss's second
+        derivatives. Let `size` be the largest |K_ii - mean(K)|. Rounding changes each entry by
+        about 1e-7 * size, and so the n x n system by about 1e-7 * size * sqrt(n) * max(W) in norm.
+        That must be below 0.1, to be small beside I, and `size` must be in float32's range.
         """
         mean = self.gram.combine(weights, evenly_spaced(self.gram.n_rows, 16)).mean()
         size = np.abs(weights @ self.gram.diagonals - mean).max()
         return 1e-20 < size < min(1e20, 1e6 / (self.stack.largest_rate() * self.gram.n_rows**0.5))
 
     def _systems_at(self, rates: Array) -> "Systems":
-        """Return Newton's linear systems, for the loss's second derivatives `rates` on each row.
+        """Return the systems I + W^1/2 K W^1/2 of a Newton step, with a W in each row of `rates`.
 
-        Those of a quadratic loss never change, so its systems last as long as the surrogate kernel.
+        W is the diagonal of the loss's second derivatives. For a quadratic loss it is constant, so
+        the systems are cached until the approximate kernel K is rebuilt.
         """
         if self._systems is None or not self.stack.constant_curvature:
             self._systems = Systems(self._prepare, rates, self.stack.fit_intercept)
         return self._systems
 
     def _exact_products(self, coef: Array) -> tuple[Array, Array]:
-        """Return the nearest feasible coefficients, and their products with each kernel."""
+        """Make the dual coefficients a feasible, and return them with K_m a for each kernel K_m."""
         coef = np.array([p.feasible(row) for p, row in zip(self.problems, coef, strict=True)])
         return coef, self.gram.products(coef)
 
     def _intercepts(self, scores: Array) -> Array:
-        """Return the best intercepts, as a column."""
+        """Return the intercept that minimises each problem's loss at these scores, as a column."""
         return self.stack.best_intercepts(scores)[:, None]
 
     def _primal(self, coef: Array, scores: Array, intercepts: Array) -> Array:
@@ -306,9 +322,11 @@ class MatrixFreeSolver(SmoothSolver):
     """The smooth solver for a Gram that is read only through products, as one with cells is."""
 
     def _update_surrogate(self, weights: Array, max_drift: float) -> None:
-        """Have Newton's steps multiply by the Gram itself, since no cheaper copy of it can be made.
+        """Make Newton's steps multiply by the exact combined kernel at these weights.
 
-        The preconditioner's sketch is made once, and serves at any weights.
+        The base class uses a cheaper copy of that kernel, but this Gram offers only products, so
+        there is nothing to copy and `max_drift` is ignored. The low-rank sketch for the
+        preconditioner is built on the first call, and is reused at all later weights.
         """
         gram = self.gram
         if self._weights is None:
@@ -321,15 +339,15 @@ class MatrixFreeSolver(SmoothSolver):
 def iterative_root(
     gram: Gram, weights: Array, diagonal: Array, products: Array, fit_intercept: bool
 ) -> Array:
-    """Return an R whose R'R is about the Hessian in the kernel weights, with no factorisation.
+    """Return an R whose R'R is about the Hessian in the kernel weights, by conjugate gradients.
 
-    That Hessian is U' (K + diag(diagonal))^-1 U, with the intercept projected out. K is the
-    combined kernel on the Gram's rows, and U' is `products`, which has a row K_m a for each kernel
-    K_m and the coefficients a. The dual solver calls this where it has too many free rows to
-    factor.
+    That Hessian is U' (K + diag(diagonal))^-1 U, where K is the combined kernel on the Gram's rows.
+    U' is `products`, which has a row K_m a for each kernel K_m and the dual coefficients a. With an
+    intercept, the inverse is restricted to vectors that sum to 0. `DualSolver` calls this when it
+    has too many free coefficients for a Cholesky factorisation.
     """
-    # The floor keeps the system within single precision, whose rounding is then far below the
-    # accuracy that a Hessian needs.
+    # The floor on the diagonal limits the system's condition number, so that rounding to float32
+    # costs far less accuracy than a Hessian can spare.
     rates = 1 / np.maximum(diagonal, 1e-6 * np.abs(weights @ gram.diagonals).mean())
     prepare = partial(_by_woodbury, gram.low_rank(weights, 1, gram.room))
     multiply = CombinedKernel(gram, weights, np.float32, gram.room / 4).multiply
@@ -349,34 +367,49 @@ class Systems:
     """
 
     def __init__(self, prepare: Prepare, rates: Array, fit_intercept: bool) -> None:
+        """Build a preconditioner for each distinct row of `rates`, and its intercept's `border`."""
         first, self.system_of = distinct_rows(rates)
         self.roots = np.sqrt(rates[first])
         self.preconditioner = prepare(rates[first])
         self.coupling: Multiply | None = None  # A loss's coupling is added to K.
-        # With P the preconditioner and r = W^1/2 1, this is P r / r'P r. So border @ rhs is the mu
-        # for which z = P (rhs - mu r) meets the constraint, r'z = 0.
+        # Let P be the preconditioner, and r = W^1/2 1. A system's `border` is P r / (r'P r), so
+        # that mu = border @ rhs is the intercept's step for which z = P (rhs - mu r) meets the
+        # constraint r'z = 0. Without an intercept it is 0.
         self.border = np.zeros_like(self.roots)
         if fit_intercept:
             solved = self.preconditioner(self.roots, np.arange(len(first)))
             self.border = solved / inner(solved, self.roots)[:, None]
 
     def _remove_intercept(self, rhs: Array, system_of: Array) -> Array:
-        """Subtract from each right-hand side the part mu W^1/2 1 that the intercept explains.
+        """Eliminate the intercept from Newton's systems: subtract mu * r from `rhs`, and return mu.
 
-        This is done in place, and the intercept's step mu is returned as a column. Row i of `rhs`
-        is of the system `system_of[i]`, whose diagonal matrix W has its square root in `roots`.
+        A Newton step solves A z + mu r = rhs subject to r'z = 0, where z is the scaled step of the
+        dual coefficients and mu is the step of the intercept. The constraint keeps the
+        coefficients' sum fixed. With the preconditioner P in place of A^-1, it gives
+
+            mu = r'P rhs / (r'P r)
+
+        and z = P (rhs - mu r) then satisfies it. This is the projection in projected conjugate
+        gradients.
+
+        Each row of `rhs` is one right-hand side, and is changed in place. `system_of` gives its
+        system's row in `self.roots`, which holds r (the square roots of the loss's second
+        derivatives), and in `self.border`, which holds P r / (r'P r), or 0 without an intercept.
+        The result has the shape (len(rhs), 1).
         """
         mu = inner(rhs, self.border[system_of])[:, None]
         rhs -= mu * self.roots[system_of]
         return mu
 
     def _precondition(self, rhs: Array, system_of: Array) -> Array:
-        """Roughly solve right-hand sides that have been through `_remove_intercept`.
+        """Return z = P rhs for each row of `rhs`, where P approximates the inverse of its system.
 
-        Each solution z gives a step W^1/2 z of the coefficients, which with an intercept sums to 0.
+        `system_of` gives each row's system. With an intercept, z must satisfy r'z = 0, where r is
+        the system's row of `self.roots`, so that the dual coefficients keep their sum. The caller
+        ensures that by calling `_remove_intercept` on `rhs` first.
         """
         solved = self.preconditioner(rhs, system_of)
-        # Only rounding keeps that sum from 0, and this removes it.
+        # Rounding leaves r'z slightly off 0. Since r'border = 1, this subtraction corrects it.
         return solved - inner(solved, self.roots[system_of])[:, None] * self.border[system_of]
 
     def solve(
@@ -384,14 +417,14 @@ class Systems:
     ) -> tuple[Array, Array, Array, Array]:
         """Solve (I + W^1/2 K W^1/2) z + mu W^1/2 1 = rhs by preconditioned conjugate gradients.
 
-        Row i of `rhs` is solved with the diagonal W of system `system_of[i]`, until its residual's
-        square is within `goals[i]`. With an intercept, mu is such that W^1/2 z sums to 0.
-        `multiply` is the product with the kernel K, and one call of it serves all the rows that are
-        not yet solved.
+        This is a Newton step: K is the kernel, the diagonal W holds the loss's second derivatives,
+        and the intercept's step mu is such that W^1/2 z sums to 0. Without an intercept, mu is 0.
+        Row i of `rhs` is solved with the W of system `system_of[i]`, until its squared residual
+        norm is at most `goals[i]`. `multiply` is the product with K, and one call of it serves all
+        the unsolved rows.
 
-        Return, with a row for each right-hand side: W^1/2 z, which is the step of the coefficients;
-        its product with K, which is that of the scores; mu, that of the intercept; and the
-        residual's square.
+        Return four arrays, with a row for each right-hand side: the dual coefficients' step
+        W^1/2 z, the scores' step K W^1/2 z, mu, and the squared residual norm.
         """
         moves, images = np.zeros_like(rhs), np.zeros_like(rhs)
         mu, errors = np.zeros((len(rhs), 1)), np.zeros(len(rhs))
@@ -402,7 +435,7 @@ class Systems:
         for _ in range(max_steps):
             solved = self._precondition(residuals, system_of[left])
             roots = self.roots[system_of[left]]
-            # These squares are in the preconditioner's inner product.
+            # This is residual' P residual, for the preconditioner P.
             squares, previous = inner(residuals, solved), squares
             directions = solved + (squares / previous)[:, None] * directions
             move = roots * directions
@@ -429,13 +462,16 @@ class Systems:
         """Return an R whose R'R is about one problem's Hessian in the kernel weights.
 
         That Hessian is U' (K + W^-1)^-1 U, with the intercept projected out. K is the combined
-        kernel, and W holds the loss's second derivatives. U' is `products`, which has a row K_m a
-        for each kernel K_m and the coefficients a. The inverse is W^1/2 (I + W^1/2 K W^1/2)^-1
-        W^1/2, so the preconditioner gives a first R. If there is a `multiply`, the product with K,
-        then three steps of conjugate gradients correct it.
+        kernel, and the diagonal W holds the loss's second derivatives. U' is `products`, which has
+        a row K_m a for each kernel K_m and the dual coefficients a. Since
+
+            (K + W^-1)^-1 = W^1/2 (I + W^1/2 K W^1/2)^-1 W^1/2
+
+        and the preconditioner approximates the inverse on the right, it gives a first R. If
+        `multiply` (the product with K) is given, up to three steps of conjugate gradients refine R.
         """
         n_kernels, n_rows = products.shape
-        # A root of the inverse alone is then the smaller one.
+        # With more kernels than rows, it is cheaper to take U = I, and multiply by U afterwards.
         if n_kernels > n_rows:
             return self.hessian_root(problem, np.eye(n_rows), multiply) @ products.T
         roots = self.roots[self.system_of[problem]]
@@ -501,6 +537,7 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
     inverses = sketch.resources.in_threads(invert, list(rates * shrinkage), work)
 
     def solve(rhs: Array, system_of: Array) -> Array:
+        """Apply the approximate inverse of system `system_of[i]` to each row i of `rhs`."""
         reduced = sketch.rmatvec(scales[system_of] * rhs)
         for k in np.unique(system_of):
             reduced[system_of == k] = reduced[system_of == k] @ inverses[k]
@@ -510,13 +547,13 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
 
 
 def _by_points(sketch: Sketch, rates: Array) -> Preconditioner:
-    """Return a preconditioner like `_by_woodbury`'s, for a sketch whose rows are distinct points.
+    """Return a preconditioner like `_by_woodbury`'s, for a kernel K that has repeated rows.
 
-    The systems are I + W^1/2 K W^1/2, with a diagonal W in each row of `rates`. Several training
-    rows may lie at one point, and so have the same row of the kernel K. A right-hand side is split
-    in two. Its component along W^1/2 within each point is solved in the smaller system of the
-    points, whose W is the sum of their rows'. On the rest K has no effect, so the system is the
-    identity.
+    The systems are I + W^1/2 K W^1/2, with a diagonal W in each row of `rates`. The `sketch` is a
+    low-rank approximation of K on the distinct points, and `sketch.points` gives each training
+    row's point. Within each point's rows, a right-hand side is split in two. Its component along
+    W^1/2 1 is solved in the smaller system of the points, where a point's W is the sum of its
+    rows'. K W^1/2 maps the remainder to 0, so the remainder is its own solution.
     """
     points = np.asarray(sketch.points)
 
@@ -530,6 +567,7 @@ def _by_points(sketch: Sketch, rates: Array) -> Preconditioner:
     on_points = _by_woodbury(sketch, point_rates)
 
     def solve(rhs: Array, system_of: Array) -> Array:
+        """Solve for each point's component of `rhs`, and add back the remainder unchanged."""
         totals = add_up(shares[system_of] * rhs)
         differences = rhs - shares[system_of] * totals.take(points, axis=1)
         return differences + shares[system_of] * on_points(totals, system_of).take(points, axis=1)

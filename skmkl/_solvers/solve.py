@@ -95,11 +95,15 @@ class Weighting:
 
     @property
     def effective_p(self) -> float:
-        """The p whose weights are about as sparse as these: 1 to 2 as `l1_ratio` falls to 0."""
+        """The p of a p-norm ball whose weights are about as sparse: p itself, or 2 - l1_ratio."""
         return float(self.p) if self.l1_ratio is None else 2 - self.l1_ratio
 
     def by_margin(self, n_kernels: int) -> bool:
-        """Tell whether the weights of this many kernels are learned together with the function."""
+        """Tell whether the kernel weights are optimised jointly with the fitted function.
+
+        They are not if another criterion chooses them first, or if they have only one possible
+        value, as with one kernel or p = inf.
+        """
         is_fixed = weight_set(self.p, self.l1_ratio, n_kernels).fixed
         return self.kernel_weighting == "margin" and not is_fixed
 
@@ -113,11 +117,12 @@ def solve_groups(
     C: float,
     max_norm: float | None,
 ) -> list[Solution]:
-    """Return a certified solution for each group of problems that share their kernel weights.
+    """Return a solution, with its duality gap, for each group of problems.
 
-    `start` has an earlier solution, or only a row of weights, for each group. It is ignored if it
-    has another number of kernels. `C` is the problems' costs over their rows' weights. With
-    `max_norm`, each function's norm is limited to that, and the objective is the mean loss.
+    The problems of a group share their kernel weights. `start` is a warm start: an earlier
+    solution, or only a row of weights, for each group. It is ignored if it has another number of
+    kernels. `C` is the factor in each row's cost = C * weight. With `max_norm`, the mean loss is
+    minimised subject to |f| <= max_norm, for each problem's function f.
     """
     _check_size(gram, groups, weighting)
     if gram.n_kernels == 0:
@@ -149,7 +154,7 @@ def solve_groups(
     allowed = weight_set(weighting.p, weighting.l1_ratio, gram.n_kernels)
     joints = [JointProblem(gram, problems, allowed) for problems in groups]
     calls = [(solver, joints[k], settings, solutions[k]) for k in unsolved]
-    # The function is no `partial`, since Dask names its tasks after it.
+    # Dask names its tasks after the function, so it is given a plain one and not a `partial`.
     solved = gram.resources.on_backend(_quietly, calls)
     for k, solution in zip(unsolved, solved, strict=True):
         solutions[k] = solution
@@ -157,26 +162,29 @@ def solve_groups(
 
 
 def takes_indefinite(gram: Gram, problem: Problem, weighting: Weighting) -> bool:
-    """Tell whether the solver is sure to end on a kernel that is not positive semi-definite.
+    """Tell whether the solver is sure to terminate even if a kernel is indefinite.
 
-    On such a kernel the dual can grow without limit, unless a piecewise linear loss bounds the
-    coefficients. Of the solvers, only SMO then needs no positive definite matrix.
+    On such a kernel the dual can be unbounded, unless the dual coefficients are bounded, as they
+    are under a piecewise linear loss. The solver must also be SMO, since the others need a positive
+    definite matrix.
     """
     is_smo = weighting.chosen_solver == "newton" and solver_type(gram) is DualSolver
     return is_smo and not problem.smooth
 
 
 def leave_one_out_spans(gram: Gram, solution: Solution, weighting: Weighting) -> Spans:
-    """Return how far each row's score would fall without the row, per unit of its coefficient.
+    """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
 
-    The result has an array for each problem, and a flag that says whether none was approximated.
+    Spans give leave-one-out scores without refitting. The result has an array for each problem,
+    clipped below at 0, and a flag that is True if no span was approximated.
     """
     if not solution.weights.any():
         return [np.zeros(len(problem.rows)) for problem in solution.problems], True
-    # Weights that were not learned with the function stay as they are, as they do at p = inf.
+    # Leaving out a row also changes learned kernel weights, by an amount that depends on p. Weights
+    # that were fixed beforehand do not change, which p = inf expresses.
     p = weighting.effective_p if weighting.by_margin(gram.n_kernels) else np.inf
     solver = inner_solver(gram, solution.problems)
-    if solver_type(gram) is PrimalSolver:  # Its spans are those of the loss with a rounded kink.
+    if solver_type(gram) is PrimalSolver:  # This sets how much it smooths a kink in the loss.
         solver.centre_on(solution.weights, solution.iterates, solution.gap, 1.0)
     spans, exact = solver.spans(solution.weights, solution.iterates, weight_responses(solution, p))
     return [np.maximum(values, 0) for values in spans], exact
@@ -198,10 +206,10 @@ def _check_size(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -
 
 
 def _are_many_ridges(gram: Gram, groups: list[list[Problem]], weighting: Weighting) -> bool:
-    """Tell whether the shortcut in `many_ridges.py` can solve these groups, of one problem each.
+    """Tell whether `many_ridges.solve`, a fast path for ridge regressions, can take these groups.
 
-    It stands in for Newton's method on exact kernels, where the weights are learned in a p-norm
-    ball.
+    Each group has one problem. The fast path replaces only the "newton" solver on exact kernels,
+    and only where the kernel weights are learned within a p-norm ball.
     """
     if weighting.chosen_solver != "newton" or solver_type(gram) is not DualSolver:
         return False
@@ -235,7 +243,11 @@ def _quietly(solver: Solver, joint: JointProblem, settings: Settings, start: Sta
 def _solve_at_chosen_weights(
     solver: Solver, how: Weighting, C: float, joint: JointProblem, settings: Settings, start: Start
 ) -> Solution:
-    """Choose the weights by their own criterion, scale them into their set, and solve at those."""
+    """Choose the kernel weights by `how.kernel_weighting`, and then solve with them held fixed.
+
+    The criterion is "alignment", "easymkl" or "uniform". Its weights are scaled to the boundary of
+    the allowed set, such as the unit p-norm ball.
+    """
     gram, problems, allowed = joint
     weights = np.zeros(gram.n_kernels)
     if how.kernel_weighting == "alignment":
@@ -272,11 +284,12 @@ def _alignment_weights(gram: Gram, problems: list[Problem]) -> Array:
 
 
 def _easymkl_weights(gram: Gram, problems: list[Problem], regularization: float, C: float) -> Array:
-    """Return each kernel's share of the distance between the classes (Aiolli and Donini's EasyMKL).
+    """Return kernel weights by EasyMKL (Aiolli and Donini), which separates the classes' hulls.
 
-    With K the kernels' mean and lambda the `regularization`, EasyMKL finds the `nearest_points` a
-    of the two classes that minimise (1 - lambda) a' K a + lambda |a|^2. Kernel K_m then gets a
-    weight in proportion to a' K_m a. Each binary problem adds weights that sum to 1.
+    Let K be the mean of the kernels, and lambda the `regularization`. The coefficients a describe a
+    point in each class's convex hull, and minimise (1 - lambda) a' K a + lambda |a|^2, where a' K a
+    is the points' squared distance. Kernel K_m gets a weight in proportion to a' K_m a. Each binary
+    problem's weights are scaled to sum to 1, and the problems' weights are added up.
     """
     equal, weights = np.full(gram.n_kernels, 1 / gram.n_kernels), np.zeros(gram.n_kernels)
     # Dividing by 1 - lambda leaves this ridge on K. The limits keep it positive and finite.
@@ -293,30 +306,34 @@ def _easymkl_weights(gram: Gram, problems: list[Problem], regularization: float,
 def nearest_points(gram: Gram, weights: Array, problem: Problem, ridge: Array) -> Array:
     """Find the nearest points of two classes' convex hulls, under the kernel K + diag(ridge).
 
-    K combines the Gram's kernels by the `weights`. Return a, which is each row's label times its
-    share in its class's point, so that a' K a is the squared distance. Up to a factor, these are
-    the coefficients of an SVM with the squared hinge, whose dual adds 0.5 / cost to K's diagonal.
+    K combines the Gram's kernels by the `weights`. Return a, where a_i is row i's label times its
+    weight in its class's convex combination, so that a' K a is the points' squared distance under
+    K. Up to a factor, a is the dual solution of an SVM with the squared hinge and
+    cost = 0.5 / ridge, since that dual adds 0.5 / cost to K's diagonal.
     """
     svm = SquaredHinge(problem.rows, problem.target, 0.5 / ridge)
     coef = at_fixed_weights(gram, [svm], weights, Settings(tol=1e-8)).iterates[0].coef
-    # The classes' totals are equal, and each must be 1.
+    # The SVM gives both classes the same sum of |a|. A convex combination needs that sum to be 1.
     return coef / (np.abs(coef).sum() / 2)
 
 
-# Targets are first cut at this many times the range of their central 90%, beyond that range. Each
-# further try goes this many times as far.
+# Targets are first clipped at `_FIRST_REACH` times the width of their central 90%, beyond either
+# end of it. Each further try multiplies that distance by `_REACH_GROWTH`.
 _FIRST_REACH, _REACH_GROWTH = 3.0, 30.0
 
 
 def _solve_with_nearer_targets(
     solver: Solver, joint: JointProblem, settings: Settings, start: Start
 ) -> Solution:
-    """Solve one regression, and keep far targets from swamping its gap and every tolerance.
+    """Solve one epsilon-insensitive regression with its outlying targets clipped.
 
-    Under the epsilon-insensitive loss, a row whose coefficient is at its bound acts the same
-    however far its target is. So the target is brought nearer. If the row is still at its bound,
-    the solution is that of the given problem, whose primal and dual values are both greater by the
-    loss that was cut off. The gap is relative to the objective without that loss, and so stricter.
+    An outlier's loss would dominate the objective, and so loosen every relative tolerance. But a
+    row whose dual coefficient is at its bound has the same effect however far its target is. So if
+    every clipped row ends at its bound, the solution is also that of the given problem. Otherwise
+    the clipping is widened, and the problem is solved again.
+
+    The loss that was clipped off is added back to the primal and dual values. The gap stays
+    relative to the clipped objective, which is stricter.
     """
     (problem,) = joint.problems
     low, high = np.quantile(problem.target, [0.05, 0.95])
@@ -326,7 +343,7 @@ def _solve_with_nearer_targets(
         near = np.clip(problem.target, low - reach, high + reach)
         solution = solver(joint._replace(problems=[replace(problem, target=near)]), settings, start)
         coef, cut = solution.iterates[0].coef, problem.target - near
-        # Accept the solution if every row that was cut has its coefficient at the bound on that
+        # Accept the solution if each clipped row's coefficient is at the bound on its target's
         # side.
         if (coef * np.sign(cut) >= (1 - 1e-12) * problem.cost)[cut != 0].all():
             objective = solution.objective + float(problem.cost @ np.abs(cut))
@@ -349,7 +366,7 @@ def _solve_in_ball(
     Each problem has a ball, and so a C, of its own. The `start` is ignored.
     """
     totals = np.array([problem.cost.sum() for problem in joint.problems])
-    log_C = np.log(3 * radius**2 / totals)  # as if the multiplier were a third of loss / radius^2
+    log_C = np.log(3 * radius**2 / totals)  # a Lagrange multiplier of 1 / (3 radius^2)
     slopes = np.full(len(totals), 0.4)  # of ln |f| against ln C, which lie in [0, 1]
     longest_steps = np.full(len(totals), 1.5)
     tol, n_iter = max(settings.tol, 0.03) / 4, 0
@@ -366,14 +383,14 @@ def _solve_in_ball(
         best = candidate if best is None or candidate.gap < best.gap else best
         n_iter += solution.n_iter
         settings.report(n_iter, best.gap)
-        # While the solves succeed, the whole search may take ten times the steps of one.
+        # The whole search may take 10 * max_iter steps, provided that each solve reaches its `tol`.
         max_iter = settings.max_iter * (1 if solution.gap > tol else 10)
         if best.gap <= settings.tol or n_iter >= max_iter:
             break
         penalties = np.array([max(iterate.penalty, 1e-300) for iterate in solution.iterates])
         misses = np.log(radius) - np.log(2 * penalties) / 2
-        # The secant gives the slope. The limit on a step grows, until a step passes the radius: the
-        # next must then stay between the last two values of C.
+        # The last two rounds give the secant's slope. The cap on a step doubles, up to 2.5. But if
+        # the last step took |f| across the radius, the next stays between the last two values of C.
         if last is not None:
             last_misses, steps = last
             slopes = np.clip((last_misses - misses) / np.where(steps, steps, 1), 0.02, 1)
@@ -381,11 +398,12 @@ def _solve_in_ball(
             longest_steps = np.where(misses * last_misses < 0, 0.9 * np.abs(steps), longest_steps)
         steps = np.clip(misses / slopes, -longest_steps, longest_steps)
         log_C, last = log_C + steps, (misses, steps)
-        # The solver's gap is relative to an objective that includes the norm, and so is larger than
-        # the mean loss. Its tolerance follows the ball's gap, scaled by the ratio of the two.
+        # The solver's gap is relative to its own objective, which includes |f|^2 / 2 and so exceeds
+        # the mean loss. So its tolerance follows the constrained problem's gap, multiplied by
+        # `ratio` = mean loss / the solver's objective.
         ratio = max(candidate.objective / max(solution.objective, 1e-300), 1e-3)
         tol = max(min(tol, best.gap * ratio / 30), settings.tol * ratio / 4)
-        # A start's gap is the one expected of it at the new C, which grows with the step.
+        # A warm start carries the gap that is expected at the new C, which grows with the step.
         start = replace(solution, gap=max(min(np.abs(steps).max() / 10, 0.3), tol))
     return replace(best or candidate, n_iter=n_iter)
 

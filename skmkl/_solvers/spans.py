@@ -39,17 +39,17 @@ _TRIAL_ROWS = 512
 
 
 def weight_responses(solution: Solution, p: float) -> list[Array]:
-    """Return, for each problem, a matrix V that tells how the kernel weights respond to its rows.
+    """Return, for each problem, a matrix V that accounts for the kernel weights in its spans.
 
-    Learned weights would move if a row were left out. To first order, the scores then move as they
-    would at fixed weights under the kernel K + V'V. Let theta_m be the weights, of p-norm 1, and a
-    the dual coefficients. With u_m = K_m a, s_m = a' u_m and the scores f = sum_m theta_m u_m,
+    Learned weights would change if a row were left out. To first order, the scores then change as
+    they would at fixed weights under the kernel K + V'V. Let theta_m be the weights, of p-norm 1,
+    and a the dual coefficients. With u_m = K_m a, s_m = a'u_m and the scores f = sum_m theta_m u_m,
 
-        V'V = 2 / (p - 1) * (sum_m theta_m / s_m u_m u_m' - f f' / f'a)
+        V'V = 2 c (sum_m theta_m / s_m u_m u_m' - f f' / f'a),    c = 1 / (p - 1)
 
-    So V has a row for each kernel that has weight: sqrt(2 theta_m s_m / (p - 1)) times u_m / s_m -
-    f / f'a. It has no rows where the weights would not move, or where the iterates have no `parts`,
-    which are the theta_m u_m.
+    So V has the row sqrt(2 c theta_m s_m) (u_m / s_m - f / f'a) for each kernel that has weight. c
+    is capped at `_MAX_SENSITIVITY`, since first order is no guide near p = 1. V has no rows if the
+    weights would not change, or if the iterate has no `parts`, which are the theta_m u_m.
     """
     weights = solution.weights[solution.weights != 0]
     norms = total_norms(solution.problems, solution.iterates)[solution.weights != 0]
@@ -71,17 +71,19 @@ def weight_responses(solution: Solution, p: float) -> list[Array]:
 def dual_spans(
     gram: Gram, problem: Problem, coef: Array, weights: Array, response: Array
 ) -> tuple[Array, bool]:
-    """Return how far each row's score would fall without the row, per unit of its coefficient.
+    """Return each row's span: its score's fall if it is left out, per unit of its coefficient.
 
-    Let K be the combined kernel plus V'V, where V is the weights' `response`. Let A be K + D on the
-    free rows, whose coefficients are at no bound, where D is the curvature of the loss's conjugate.
-    The spans are
+    Let K be the combined kernel plus V'V, where V = `response` accounts for the change in the
+    kernel weights. Let A be K + D on the free rows, whose coefficients are at no bound. The
+    diagonal D is the curvature of the loss's conjugate; where that is 0, A gets a small jitter. The
+    spans are
 
         1 / (A^-1)_ii - D_i       for a free row i
         K_ii - k_i' A^-1 k_i      for a row i at a bound; k_i is K between it and the free rows
 
-    An intercept borders A and k_i with ones. Too many free rows are cut into neighbourhoods, each
-    with its own A. Also return whether the spans are exact, which they are if none was cut.
+    An intercept adds a row and a column of ones to A, and a 1 to k_i. If the free rows are too many
+    to factor, they are split into neighbourhoods, each with its own A. The second result is True if
+    there was no such split, so that the spans are exact.
     """
     gram = gram.take(problem.rows)
 
@@ -119,10 +121,11 @@ def dual_spans(
 
 
 def _spans_without_free_rows(gram: Gram, weights: Array, fit_intercept: bool) -> Array:
-    """Return the spans where too few coefficients are free to make up for a row that is left out.
+    """Return leave-one-out spans for the case that fewer than two dual coefficients are free.
 
-    Each is the row's squared distance in feature space from the other rows' mean; or, with no
-    intercept, from 0.
+    A span is a row's squared distance in feature space from the affine hull of the other free rows.
+    With none to use, the mean of all the other rows takes the hull's place. Without an intercept,
+    the origin does.
     """
     diagonal, n_rows = weights @ gram.diagonals, gram.n_rows
     if not fit_intercept or n_rows < 2:
@@ -133,13 +136,17 @@ def _spans_without_free_rows(gram: Gram, weights: Array, fit_intercept: bool) ->
 
 
 def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem) -> Array:
-    """Return what `dual_spans` does, for many problems that have equally many support vectors.
+    """Return the leave-one-out spans of many problems that have equally many support vectors.
 
-    `kernels` has the shape (n_problems, n_support, n_support), and holds each problem's kernel K on
-    those rows. `free` marks the coefficients that are at no bound, at least two in each problem,
-    and `curvatures` holds the curvature D of the loss's conjugate. With A = K + D on the free rows,
-    a free row's span is 1 / (A^-1)_ii - D_i. Another row's is K_ii - k_i' A^-1 k_i, where k_i is K
-    between it and the free rows. An intercept borders A and k_i with ones.
+    This is `dual_spans`, vectorised. `kernels` has the shape (n_problems, n_support, n_support),
+    and holds each problem's kernel K on its support vectors. `free` marks the coefficients that are
+    at no bound, at least two in each problem, and `curvatures` holds the curvature D of the loss's
+    conjugate. With A = K + D on the free rows, plus a small jitter, the spans are
+
+        1 / (A^-1)_ii - D_i       for a free row i
+        K_ii - k_i' A^-1 k_i      for a row i at a bound; k_i is K between it and the free rows
+
+    An intercept adds a row and a column of ones to A, and a 1 to k_i.
     """
     diagonals, n_free = np.einsum("kii->ki", kernels), free.sum(axis=1)
     # So that all the systems have one size, a bounded row's place is filled by the identity.
@@ -163,16 +170,16 @@ def stacked_spans(kernels: Array, free: Array, curvatures: Array, loss: Problem)
 def smooth_spans(
     gram: Gram, weights: Array, curvatures: Array, responses: list[Array], fit_intercept: bool
 ) -> Spans:
-    """Return the spans of problems on the same rows, under a loss that leaves no coefficient bound.
+    """Return leave-one-out spans for problems on the same rows, whose coefficients are all free.
 
     Row i's span is 1 / (A^-1)_ii - D_i, for A = K + V'V + D. K is the combined kernel. V is the
-    problem's entry in `responses`, which accounts for the move of the kernel weights. The diagonal
-    D is its row of `curvatures`: the inverse of the loss's second derivatives. Problems of equal D
-    share their factorisation.
+    problem's entry in `responses`, which accounts for the change in the kernel weights. The
+    diagonal D is its row of `curvatures`: the inverse of the loss's second derivatives. Problems of
+    equal D share their factorisation.
 
-    On many rows, K is replaced by F'F for Nystrom features F, plus what those leave of K within
-    each neighbourhood of rows. A is then block diagonal plus low rank, and is cheap to invert. The
-    result's flag says whether that was avoided.
+    On many rows, K is approximated by F'F for Nystrom features F, plus the blocks of K - F'F within
+    neighbourhoods of rows. A is then block diagonal plus low rank, and is cheap to invert. The
+    second result is True if K was not approximated.
     """
     n_rows, resources = gram.n_rows, gram.resources
     is_exact = n_rows <= LIMITS.max_exact_span_rows
@@ -184,7 +191,7 @@ def smooth_spans(
     may_round = is_in_range and n_rows > LIMITS.span_neighbours
 
     def residual(rows: Array) -> Array:
-        """Return what the features leave of K, on one neighbourhood."""
+        """Return K - F'F on some rows: the combined kernel less its Nystrom approximation."""
         block = gram.combine(weights, rows)
         if not is_exact:
             block -= features[:, rows].T @ features[:, rows]
@@ -272,13 +279,13 @@ def _neighbourhoods(
 
 
 def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Array]:
-    """Cut the rows into groups, within which the spans will use the exact combined kernel K.
+    """Split the rows into groups, within which the spans will use the exact combined kernel K.
 
-    Between groups they use only F'F, for the Nystrom `features` F. Two cuts are compared on a
-    sample: along axes in feature space, and first by the levels of a categorical column. The one
-    whose groups hold more of the squared entries of K - F'F wins. Without the second, the spans
-    miss what a column of many levels does together with the others, and a search chooses far too
-    small a C.
+    Between groups they use only F'F, for the Nystrom `features` F. Two partitions are compared on a
+    sample of the rows. One splits along principal axes in feature space, and the other first sorts
+    by the levels of a categorical column. The winner has the larger sum of squares of K - F'F
+    within its groups. Without the second partition, the spans miss the interactions of a column
+    that has many levels, and a search chooses far too small a C.
     """
     rows, trial = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, _TRIAL_ROWS)
     kernel, free = partial(gram.combine, weights), np.ones(gram.n_rows, dtype=bool)
@@ -292,6 +299,7 @@ def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Ar
     by_levels = list(_neighbourhoods(kernel, rows, free, LIMITS.span_neighbours, levels))
 
     def squares_kept(neighbourhoods: list[Array]) -> float:
+        """Return the sum of (K - F'F)^2 over the sampled pairs of rows that share a group."""
         masks = (np.isin(trial, members) for members in neighbourhoods)
         return sum(squares[np.ix_(mask, mask)].sum() for mask in masks)
 
