@@ -567,10 +567,14 @@ def _delayed(function: Callable, calls: Iterable[Iterable]) -> list:
     The tasks share one delayed copy of the function, so that it is sent to a worker only once.
     """
     import dask
-    from dask.utils import apply
 
     shared = dask.delayed(function, pure=False, traverse=False)
-    return [dask.delayed(apply, pure=False)(shared, list(arguments)) for arguments in calls]
+    return [dask.delayed(_call, pure=False)(shared, *arguments) for arguments in calls]
+
+
+def _call(function: Callable, *arguments: Any) -> Any:
+    """Call the function. Dask 2024.8 fails if its own `apply` is given a delayed function."""
+    return function(*arguments)
 
 
 class DaskBlocks:

@@ -22,7 +22,7 @@ from .._data.table import Table
 from .._gram import Predictor, combined
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
-from .._utils.resources import Resources
+from .._utils.resources import Resources, single_threaded_blas
 from .._utils.ridge import Ridge
 from ..kernels._absent import Absence
 from ..kernels._bank import Joined, PreparedRows, naming_errors
@@ -137,6 +137,8 @@ class ViewImputer:
     factors: Array  # Multiplied by these, each view's kernels add up to a kernel of variance 1.
     scores_are_log_odds: bool  # If so, uncertain scores shrink: see `shrinkage`.
 
+    # The regressions are large enough for OpenBLAS to start threads, even for one new row.
+    @single_threaded_blas()
     def contributions(
         self,
         views: Views,

@@ -141,7 +141,7 @@ def _table_parts(state: State) -> State:
 
 @converts("table_bank", before=4)
 def _table_bank(state: State) -> Any:
-    """A fitted bank had just the four kernels that are now its first part."""
+    """A fitted bank was just the four metric kernels, which are now its first part."""
     state = {"neighbours": False, "tempered": False} | state
     if "coding_" not in state:
         return state
@@ -202,7 +202,11 @@ def _cell_layout(state: State) -> State:
 
 @converts("part", "cell_layout", "mean_imputed", "transformed", before=4)
 def _holder_of_table_bank(state: State) -> State:
-    """A model's rows were prepared for those four kernels alone, so it holds them unjoined."""
+    """Replace a fitted table bank inside a model by its first part, the four metric kernels.
+
+    An old bank had only those kernels, and the model's stored rows are in the form that they read.
+    """
+    # A part and a cell layout call their kernel `kernel`, and the two wrappers `kernel_`.
     name = "kernel" if "positions" in state or "partitions" in state else "kernel_"
     bank: Any = state.get(name)
     plain: Any = CLASSES["table_bank"]

@@ -164,7 +164,8 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     kernel, or a set of similar kernels such as a bank of widths.
 
     `tolerated` is the number of parameters that the kernels may have learned from the labels. A
-    search allows some, since it only ranks candidates. The default allows no use of the labels.
+    search allows some, since it only ranks candidates. The default of -1 allows no use of the
+    labels at all, even by a kernel that counts 0 parameters.
     """
     kernel = sample.views.kernel
     use = kernel._label_use()
@@ -174,8 +175,8 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     sources = np.arange(kernel.n_kernels)
     for family in kernel.families():
         sources[family] = family[0]
-    # A table bank's kernels for trends, text and interactions count as one source with its four
-    # main kernels, which come just before them.
+    # A `TableBank` has four main kernels, followed by extra ones that only some tables get. Each
+    # extra kernel takes the source of the kernel before it, so that it adds none.
     for part in kernel.parts_ if isinstance(kernel, Joined) else ():
         if isinstance(part.kernel, TableKernel):
             sources[part.positions] = sources[part.positions[0] - 1]
