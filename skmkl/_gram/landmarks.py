@@ -190,10 +190,11 @@ class FeatureMap(Generic[S]):
     def statistics(self, rows: PreparedRows, coef: Array) -> Array:
         """Reduce the functions sum_i coef[i, p] K_m(rows[i], .) to vectors of fixed length.
 
-        Those vectors, the statistics, are all that `function` needs to evaluate the functions. For
-        kernels with features F they are coef' F. The result has an item of shape
-        (n_functions, n_statistics) for each group of kernels in `components`. It is an array of
-        objects, so that `+` adds up the results of several blocks of rows item by item.
+        There is one function for each column p of `coef`. The vectors, called statistics, are
+        enough to evaluate the functions later without the rows. For a kernel with features F they
+        are coef' F. The map's kernels come in groups, its `components`, and the result has an item
+        of shape (n_functions, n_statistics) for each group. It is an array of objects, so that `+`
+        adds up the results of several blocks of rows item by item.
         """
         out = np.zeros(len(self.components), dtype=object)
         for chunk in chunks(len(rows), LIMITS.pass_chunk_rows):

@@ -197,7 +197,8 @@ def level_choices(features: Array) -> list[Array]:
     """List the sets of a table's `features` that could encode a categorical column of many levels.
 
     Each choice is an array of positions among the features: either one feature with many values
-    that repeat, or all the binary features together. `best_levels` picks one of the choices.
+    that repeat, or all the binary features together. `best_levels` picks one of the choices, and
+    rows that share its level are then kept in the same cell where possible.
     """
     ordered = np.sort(features, axis=0)
     n_values = 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)

@@ -502,10 +502,13 @@ def _mixture(norms: Array, budget: int) -> tuple[Array, float]:
 def _gibbs_losses(margins: Array, units: Array, stretches: Array, shifts: Array) -> Array:
     """Return a randomised (Gibbs) classifier's mean loss, with shape (n_shifts, n_stretches).
 
-    Row i's random margin is normal, with a standard deviation sigma_i, and with `stretch` times the
-    fitted margin as its mean. Its loss is the probability that this margin falls below the shift,
-    Phi(shift * units[i] - stretch * margins[i]). `margins` are the fitted margins divided by
-    sigma_i. `units` is 1 / sigma_i, or 1 if the shifts are already in standard deviations.
+    The PAC-Bayes bound takes the best of these classifiers. Each scales the fitted margins by one
+    of the `stretches`, and adds normal noise of standard deviation sigma_i to row i's margin. Row i
+    counts as a loss if its margin then falls below a threshold, which is one of the `shifts`.
+
+    `margins` holds the fitted margins divided by sigma_i. `units` holds 1 / sigma_i, or 1 if the
+    shifts are already in standard deviations. So the probability of a loss is
+    Phi(shift * units[i] - stretch * margins[i]).
 
     Phi, the normal distribution function, is interpolated in a table. That is far quicker than
     computing it, and errs upwards, so the bound stays valid.

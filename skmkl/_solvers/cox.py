@@ -159,10 +159,11 @@ class Cox(Problem):
     def row_duals(self, coef: Array) -> Array:
         """Return each row's share of the loss's concave conjugate, for the dual value.
 
-        With entr(x) = -x log(x), a row has the term cost * entr(expected events). An event time has
-        the term entr(B) + entr(D) - entr(B + D), where D is its events' total cost and B is minus
-        the sum of the dual coefficients over its risk set. That term is shared among the time's
-        events, in proportion to their costs.
+        A row's `cost` is C times its weight. With entr(x) = -x log(x), a row has the term
+        cost * entr(e), where e is the number of events that the coefficients expect of the row. An
+        event time has the term entr(carried) + entr(deaths) - entr(carried + deaths). `deaths` is
+        its events' total cost, and `carried` is minus the sum of the dual coefficients over its
+        risk set. That term is shared among the time's events, in proportion to their costs.
         """
         sets, carried = self.risk_sets, self._carried(coef)
         per_event = (entr(carried) + entr(sets.deaths) - entr(carried + sets.deaths)) / sets.deaths

@@ -104,7 +104,7 @@ class Interactions(WithoutCaches, TableKernel):
         for j, bins in enumerate(self.bins):
             out[:, j] = bins(dense[:, bins.feature])
         if self.may_be_absent:
-            # Each feature's kernel is 0 in its last bin.
+            # The last bin is reserved for rows that lack the view, and the kernel is 0 there.
             out[table.missing_rows()] = [len(bins) - 1 for bins in self.bins]
         return out
 
@@ -172,9 +172,10 @@ class Interactions(WithoutCaches, TableKernel):
 
         K is a sum of terms, each on a few binned features. A *place* is one combination of one
         term's bins. `statistics` has the total of coef over the training rows at each place, shape
-        (n_functions, n_places). Each term's totals are multiplied by its variance and its Gram, the
-        Kronecker product of its features' Grams. The result has shape (n_places, n_functions), and
-        a row's score is the sum of the entries at its `grid_places`.
+        (n_functions, n_places). Each term's totals are multiplied by the term's weight, in
+        `variances`, and by its kernel between places, which is the Kronecker product of its
+        features' kernels between bins. The result has shape (n_places, n_functions), and a row's
+        score is the sum of the entries at its `grid_places`.
         """
         sums = np.split(statistics.T, self.grid_starts[1:-1])
         kernels = ([self.bins[j].kernel for j in term] for term in self.terms)
