@@ -127,9 +127,10 @@ class Gram:
 
         A search uses it to store the kernels of its sample, however small the user's cache is.
         """
+        if self.resources.cache_size >= megabytes:
+            return self  # The search then keeps the sample, and the scales that it has cached.
         source = copy.copy(self.source)
-        cache_size = max(self.resources.cache_size, megabytes)
-        source.resources = replace(self.resources, cache_size=cache_size)
+        source.resources = replace(self.resources, cache_size=megabytes)
         return replace(self, source=source)
 
     def for_repeated_use(self) -> "Gram":

@@ -9,6 +9,7 @@ from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
 from skmkl._data.schema import TableSchema
+from skmkl._fit import sample as fit_sample
 from skmkl._fit.fit import SearchResult, export_model, solve_sample
 from skmkl._fit.sample import Rows, build_sample
 from skmkl._fit.tasks import Classification, Params
@@ -58,3 +59,10 @@ def test_a_refit_is_the_fit_of_those_rows(kernels):
     weights = factors[5:40]
     expected = MultiKernelSVC(kernels, C=2, tol=1e-8).fit(X[5:40], y[5:40], weights)
     assert_allclose(scores(again), expected.decision_function(X), atol=1e-3)
+
+
+def test_a_search_and_its_final_fit_measure_the_kernels_once(monkeypatch):
+    calls, scale = [], fit_sample.scale_kernels
+    monkeypatch.setattr(fit_sample, "scale_kernels", lambda *a: calls.append(1) or scale(*a))
+    MultiKernelSVC(C="auto", bound=None).fit(*blobs(100))
+    assert len(calls) == 1
