@@ -23,7 +23,7 @@ from .._guarantees import BoundParams, bound_attributes
 from .._persistence import stored
 from .._selection.grid import search_grid
 from .._utils.arrays import Array
-from .._utils.parameters import check_number, check_numbers, pick
+from .._utils.parameters import check_count, check_number, check_numbers, pick
 from .base import KernelClassifier
 from .docs import documented
 from .svc import MultiKernelSVC
@@ -204,7 +204,7 @@ class MultiKernelSVCCV(KernelClassifier):
         """Check `Cs` and `ps`, and return every pair of their values."""
         Cs: Any = self.Cs
         if isinstance(Cs, Integral):
-            n_values = check_number("Cs", Cs, "[1, inf)", integer=True)
+            n_values = check_count("Cs", Cs)
             Cs = np.logspace(-2, 2, n_values) if n_values > 1 else [1.0]
         check_numbers("Cs", Cs, "(0, inf)")
         check_numbers("ps", self.ps, "[1, inf]")

@@ -28,7 +28,15 @@ from .._solvers.problem import Problem
 from .._solvers.solve import Weighting
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
-from .._utils.parameters import check_flag, check_number, check_option, pick
+from .._utils.parameters import (
+    check_count,
+    check_flag,
+    check_non_negative,
+    check_number,
+    check_option,
+    check_positive,
+    pick,
+)
 from .._utils.resources import Resources
 from .entries import Entry, live_entries
 
@@ -73,8 +81,8 @@ class Params:
         check_option("scaling", params.scaling, SCALINGS)
         check_option("missing", params.missing, ("error", "predict_view", "ignore_view"))
         check_number("approximation_rank", rank, "[1, inf)", integer=True, also=["auto", None])
-        check_number("tol", params.tol, "(0, inf)")
-        check_number("max_iter", params.max_iter, "[1, inf)", integer=True)
+        check_positive("tol", params.tol)
+        check_count("max_iter", params.max_iter)
         resources.check()
         weighting.check()
         weighting.require("approximation_rank", rank, (None,))
@@ -251,7 +259,7 @@ class Classification(Task):
                     f"class_weight names {unknown}, which are not among the classes {labels}."
                 )
             for label, value in self.class_weight.items():
-                check_number(f"class_weight[{label!r}]", value, "[0, inf)")
+                check_non_negative(f"class_weight[{label!r}]", value)
         elif self.class_weight is not None and str(self.class_weight) != "balanced":
             raise ValueError(
                 f'class_weight must be a dict, "balanced" or None; got {self.class_weight!r}.'

@@ -32,7 +32,6 @@ from .landmarks import FeatureGram as FeatureGram
 from .points import best_levels as best_levels
 from .points import level_choices as level_choices
 from .points import row_lottery as row_lottery
-from .points import weighted_lottery as weighted_lottery
 from .sources import SERIAL as SERIAL
 from .sources import KernelRows as KernelRows
 from .sources import KernelSource as KernelSource

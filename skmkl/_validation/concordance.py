@@ -17,7 +17,7 @@ from scipy.special import stdtr, stdtrit
 
 from .._data.targets import Outcomes
 from .._utils.arrays import Array
-from .._utils.parameters import check_number
+from .._utils.parameters import check_count
 
 # The first fold's model needs rows to learn from. With the default of 5 folds it gets 2 / 7.
 _PARTS_THAT_ONLY_TRAIN = 2
@@ -43,7 +43,7 @@ def forward_folds(cv: Any, y: Array, strata: Array, groups: Array | None, seed: 
     """
     units = np.arange(len(y)) if groups is None else groups
     if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
-        n_folds = check_number("cv", 5 if cv is None else cv, "[1, inf)", integer=True)
+        n_folds = check_count("cv", 5 if cv is None else cv)
         folds = _deal_folds(n_folds + _PARTS_THAT_ONLY_TRAIN, strata, units, seed)
     else:
         # A splitter cannot read survival outcomes, which are records, so it gets their strata.

@@ -38,7 +38,7 @@ from .._fit import entries
 from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
-from .._utils.parameters import check_number, check_option
+from .._utils.parameters import check_option, check_probability
 from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from .._utils.resources import single_threaded_blas
 from ..kernels._bank import naming_errors
@@ -109,7 +109,7 @@ def association_test(
     >>> association_test(X, age + gene + noise, views, covariates=[0]).significant
     ['gene']
     """
-    alpha = check_number("alpha", alpha, "(0, 1)")
+    alpha = check_probability("alpha", alpha)
     check_option("correction", correction, CORRECTIONS)
     entries.refuse_precomputed(views, "association_test")
     require_same_order(X, y=y)

@@ -29,7 +29,7 @@ from .._fit.tasks import draw_seed
 from .._persistence import stored
 from .._unwrap import any_part_has, frozen_parts, group_arguments, tags_of
 from .._utils.arrays import Array
-from .._utils.parameters import check_number, check_option
+from .._utils.parameters import check_number, check_option, check_probability
 from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from .._validation.concordance import Concordance, Fold, Gain, forward_folds
 from ._wrapped import (
@@ -126,7 +126,7 @@ def view_significance(
     >>> result.significant_alone, result.significant_added
     (['signal'], ['signal'])
     """
-    alpha = check_number("alpha", alpha, "(0, 1)")
+    alpha = check_probability("alpha", alpha)
     check_option("correction", correction, CORRECTIONS)
     limit = check_number("max_others", max_others, "[1, inf)", integer=True, also=["auto", None])
     check_number("n_jobs", n_jobs, "(-inf, inf)", integer=True, also=[None])
