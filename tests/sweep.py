@@ -283,7 +283,7 @@ def faults_with_cells(seed):
         max_cell_size=8,
         max_rows_in_cells=_pick(rng, 20, 1000),
         pilot_rows=_pick(rng, 30, 1000),
-        neighbour_batches=(None,) * 4,
+        relevance_steps=(24, 24),
         least_interaction_gain=0.5,
     )
     with limits.in_force():

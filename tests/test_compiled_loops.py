@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 from sklearn.svm import SVR
 
 from skmkl import MultiKernelSVC, MultiKernelSVR
+from skmkl._data.table import Table
 from skmkl._gram import Gram, KernelSource, StoredSource
 from skmkl._gram.cells import add_triangle_products
 from skmkl._gram.gram import StoredFeatures
@@ -15,7 +16,11 @@ from skmkl._utils.resources import Resources
 from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
 from skmkl.kernels._distances import squared_euclidean
 from skmkl.kernels._kernel import FitContext
+from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
+from skmkl.kernels._table.examples import Examples
 from skmkl.kernels._table.interactions import Bins, Interactions
+from skmkl.kernels._table.metric_kernels import FurtherLaplacian
+from skmkl.kernels._table.process import Logs, Objective, Process, Segments
 
 GAMMAS = [0.1, 0.2, 0.8, 0.9, 300.0, 600.0]
 
@@ -117,6 +122,26 @@ def test_table_distances():
     distances = cdist(features, features, "cityblock") * bank.metric_.units[0]
     np.testing.assert_allclose(bank(X)[:, :, 0], np.exp(-bank.rates_[0] * distances), atol=1e-12)
     assert bank.relevances_.argmax() == 0
+
+
+def test_a_further_laplacian_and_its_gradient():
+    X, y = np.random.default_rng(0).normal(size=(12, 2)), np.arange(12) % 2
+    table = Table.checked(np.c_[X.astype(object), np.array(["a", "b"], object)[y]])
+    coding = TableCoding(table, np.ones(12), FOR_NUMBERS)
+    kernel, rows = FurtherLaplacian.of(coding, np.array([1.0, 2, 4])), coding(table).dense
+    distances = cdist(rows[:, :2] * [1, 2], rows[:, :2] * [1, 2], "cityblock") + 6 * (
+        y != y[:, None]
+    )
+    np.testing.assert_allclose(kernel(table), np.exp(-distances / 3), atol=2e-5)
+
+    # With offsets of 0, a further metric is the main one, so it has the Laplacian's gradient.
+    data = Examples.of(coding, table, FitContext(X[:, :1], np.ones(12)))
+    amplitudes = np.log([1, 1e-9, 1e-9, 1e-9, 1])
+    logs = Logs(*map(np.zeros, (4, (1, 3), Segments.none().shape, 5, 3, 1, 2)))
+    process = Process(logs._replace(amplitudes=amplitudes), Segments.none(), Objective(1, 0, 1))
+    gradient = process.gradient(data)
+    np.testing.assert_allclose(2 * gradient.offsets[0], gradient.relevances[:3], rtol=1e-3)
+    assert gradient.offsets.all()
 
 
 def test_a_table_models_scores_and_contributions():

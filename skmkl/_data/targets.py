@@ -501,6 +501,36 @@ def _checked_events(column: Column) -> Array:
     )
 
 
+# Targets count as skewed beyond this skewness. An exponential distribution has 2. If their root
+# is still beyond the second figure, the skew comes from a few far values, which a root would hide.
+_LEAST_SKEWNESS, _MOST_SKEWNESS = 0.75, 2.0
+# A cube root's origin lies beyond the targets' short tail, by one of these multiples of the way
+# from their mean to that tail's end. The nearer it is, the more it compresses the long tail.
+_ORIGIN_MARGINS = 0.1, 0.3, 1.0
+
+
+def root_origin(values: Array, weights: Array) -> float | None:
+    """Return an origin for which ``cbrt(values - origin)`` is least skewed, or None if none helps.
+
+    The values should be of moderate size, and the weights positive. The origin moves with the
+    values' units and sign, so the root's shape does not depend on those.
+    """
+    shares = weights / weights.sum()
+
+    def skewness(x: Array) -> float:
+        deviations = x - shares @ x
+        return shares @ deviations**3 / ((shares @ deviations**2) ** 1.5 + 1e-300)
+
+    # No increasing function changes the shape of two values.
+    is_inner = (values.min() < values) & (values < values.max())
+    if not is_inner.any() or abs(skewness(values)) <= _LEAST_SKEWNESS:
+        return None
+    end = values.min() if skewness(values) > 0 else values.max()
+    origins = [float(end - margin * (shares @ values - end)) for margin in _ORIGIN_MARGINS]
+    remaining, best = min((abs(skewness(np.cbrt(values - origin))), origin) for origin in origins)
+    return best if remaining < _MOST_SKEWNESS else None
+
+
 def without_wild_values(y: Array, weights: Array) -> Array:
     """Return a vector of targets with its extreme outliers, such as a code 999999, clipped.
 

@@ -32,7 +32,6 @@ from .._fit.tasks import Classification, Params, Regression, Survival, Task
 from .._model.hazard import BaselineHazard
 from .._model.model import Model
 from .._model.quantiles import Residuals
-from .._model.views import Views
 from .._persistence import stored
 from .._selection.calibration import calibrate, calibrated_loss
 from .._selection.choose_c import (
@@ -43,6 +42,7 @@ from .._selection.choose_c import (
     Criterion,
     choose_C,
 )
+from .._selection.scale import choose_C_and_scale, to_predictions
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
@@ -50,6 +50,7 @@ from .._utils.parameters import check_numbers, check_option
 from .._validation.concordance import Pairs
 from .._validation.draws import NearCopiesWarning, count_draws, near_copy_warnings
 from .._validation.held_out import HeldOutScores, Validation, make_folds
+from ..kernels._table.interactions import Interactions
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
 
@@ -247,6 +248,10 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
 
     Attributes
     ----------
+    target_scale_ : {"linear", "cube root", "log"}
+        The scale on which the kernels add up. A skewed target gets its cube root if that predicts
+        held-out rows better, and the Poisson loss has the logarithm. Predictions estimate the
+        target's mean on every scale.
     $auto_attributes
 
     Examples
@@ -302,11 +307,7 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
 
             # Shrink the scores if they gain little on a constant, and restore the targets' units.
             held_out = _with_enough_groups(search.held_out(fit), fit)
-            trusted, is_unexplained = _shrink_lucky_fit(fit, task, held_out)
-            # The two affine maps are composed: first the shrinking, and then the units.
-            factors = units.factors * trusted.factors
-            shifts = units.factors * trusted.shifts + units.shifts
-            predictions = loss.inverse_link(factors * held_out.scores + shifts)
+            rescaling, cube, predictions, is_unexplained = to_predictions(fit, held_out, units)
 
             # Outliers that the model predicts are not data errors, so only the targets that it
             # explains poorly are checked for outliers.
@@ -315,12 +316,19 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
             result = SearchResult(
                 fit,
                 {"C_": fit.task.reported_C},
-                rescaling=Rescaling(factors, shifts),
+                rescaling=rescaling,
+                cube=cube,
                 residuals=_residuals(held_out, predictions, targets, live),
                 warnings=warnings + search.warnings(),
             )
             fitted = self._export(result)
         return self._become_fitted(fitted, result)
+
+    @property
+    def target_scale_(self) -> str:
+        if self._fitted_model.cube is not None:
+            return "cube root"
+        return "log" if self._model.link.loss == "poisson" else "linear"
 
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> Array:
         """Estimate quantiles of each row's target. They never cross, and carry no guarantee.
@@ -525,7 +533,7 @@ class _Search(NamedTuple):
         The last term raises a C that was chosen on a subsample, since more rows need less
         regularisation. A `factor` below 1 shrinks the scores.
         """
-        sample, task = self.sample, self.sample.task
+        sample, task = self.sample, self.validation.task
         n_searched = np.count_nonzero(self.validation.sample.weights)
         C = factor * self.C * (np.count_nonzero(sample.weights) / n_searched) ** _GROWTH
         task = task.at_each(C) if isinstance(task, Regression) else task.at(float(C))
@@ -571,14 +579,15 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Crit
         return _search_by_pilots(params, task, rows, grid, criterion)
     sample = build_sample(params, task, rows)
     validation = Validation.for_search(task, sample, exact=True, lenient=True)
-    searches = [_Search(sample, validation, choose_C(validation, grid, criterion))]
+    searches = [_Search(sample, *choose_C_and_scale(validation, grid, criterion))]
     if not params.has_many_tables:
         return searches[0]
     # Perhaps only a few of the views are informative. If every view learns relevances, the others
     # overfit and hide those few. So also try equal relevances, with sparse weights to select views.
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
     sparse = Validation.for_search(task, sample, exact=True, lenient=True)
-    sparse = replace(sparse, folds=validation.folds)  # Otherwise their losses would not compare.
+    # With other folds or another scale, their losses would not compare.
+    sparse = replace(sparse, folds=validation.folds, task=searches[0].validation.task)
     searches.append(_Search(sample, sparse, choose_C(sparse, grid, criterion)))
     return min(searches, key=lambda search: np.sum(criterion(search.validation.nearest(search.C))))
 
@@ -588,41 +597,34 @@ def _search_by_pilots(
 ) -> _Search:
     """Search a large table by quick *pilot* fits, which have fewer rows and smaller cells.
 
-    The pilots choose C, and between two ways for table kernels to learn their relevances: on random
-    batches of rows, or among near neighbours. The second finds fine structure, and overfits where
-    there is none. The whole table is then fitted once at the chosen C, without one fold, which
-    gives the held-out scores and a warm start for the final fit.
+    The pilots choose C, a skewed target's scale, and whether to keep any kernels of interactions.
+    The whole table is then fitted once at that C, without one fold, which gives the held-out scores
+    and a warm start for the final fit.
     """
     # The rows of a class that has no weight must not take places in the subsample.
     live_rows = rows.reweighted(task.weigh(rows.y, rows.weights) > 0)
     drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
-
-    def pilot_of(params: Params, views: Views, start: Array | None) -> Validation:
-        """Return a one-fold validation of the subsample, from the kernel weights `start`."""
-        # A cross-fitted kernel, such as one after a target encoder, is valid only for the training
-        # rows that it was fitted on, so it is fitted again on the subsample.
-        fitted = None if views.kernel._is_cross_fitted() else views
-        small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
-        return _on_one_fold(build_sample(small, task, drawn, fitted), start)
-
     views = fit_kernels(params, task, rows)
-    pilot = pilot_of(params, views, None)
-    C = choose_C(pilot, grid, criterion)
-    weights = pilot.nearest(C).kernel_weights
-    if params.n_tables:
-        to_beat = (1 - grid.least_gain) * np.sum(criterion(pilot.nearest(C)))
-        del pilot  # A Gram may fill the cache, so this one must go before the next is built.
-        near = replace(params, kernels=entries.with_table_params(params.kernels, neighbours=True))
-        near_views = fit_kernels(near, task, rows)
-        pilot = pilot_of(near, near_views, weights)
-        # Relevances from near neighbours get one fit at the C already chosen, and their own search
-        # only if they win there.
-        grid = replace(grid, first=float(np.median(C)))
-        if np.sum(criterion(pilot.at(grid.first))) < to_beat:
-            views = near_views
-            C = choose_C(pilot, grid, criterion, unit=1)
-            weights = pilot.nearest(C).kernel_weights
-    del pilot
+    # A cross-fitted kernel, such as one after a target encoder, is valid only for the training rows
+    # that it was fitted on, so it is fitted again on the subsample.
+    fitted = None if views.kernel._is_cross_fitted() else views
+    small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
+    pilot = _on_one_fold(build_sample(small, task, drawn, fitted), None)
+    pilot, C = choose_C_and_scale(pilot, grid, criterion)
+    task, fit, loss = pilot.task, pilot.nearest(C).fits[0], np.sum(criterion(pilot.nearest(C)))
+    weights, kept = fit.weights[:1, fit.usable], views.kernels_other_than(Interactions)
+    start = fit.weights[:1, np.intersect1d(fit.usable, kept)]
+    del pilot, fit  # A Gram may fill the cache, so this one must go before the next is built.
+    if fitted is not None and len(kept) < views.kernel.n_kernels:
+        # Where the distances predict the same rules more exactly, the interactions' coarse bins can
+        # raise the error by 30%. They go if that gains more than about one standard error.
+        plain = views.select(kept)
+        without = _on_one_fold(build_sample(small, task, drawn, plain), start).at(
+            float(np.median(C))
+        )
+        if np.sum(criterion(without)) < loss * (1 - without.n_units**-0.5):
+            views, weights = plain, without.kernel_weights
+        del without
     # A second search on all the rows would double the time, and finds no better C.
     validation = _on_one_fold(build_sample(params, task, rows, views), weights)
     if isinstance(task, Regression):  # With these factors, the median C gives each target its own.
@@ -694,33 +696,6 @@ def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
     folds = make_folds(sample, draws, sample.rows.groups, _GROUP_FOLDS, fit.params.seed)
     start = fit.weights[:1, fit.usable]
     return Validation(fit.task, sample, draws, folds, start, False).at(fit.task.cost_factor)
-
-
-def _shrink_lucky_fit(
-    fit: Fit, task: Regression, held_out: HeldOutScores
-) -> tuple[Rescaling, Array]:
-    """Return the affine map that shrinks each target's scores towards a constant, and a mask.
-
-    A small held-out gain over the constant may be due to chance. So the scores are multiplied by
-    `HeldOutScores.trusted_share`, which is near 1 for a large gain. The intercepts are fitted
-    again, so that the predictions still add up to the targets' total. The mask marks the poorly
-    explained targets: those where factor * gain is at most half of the constant's loss.
-    """
-    targets, shares = task.columns(held_out.y), held_out.shares
-    constants = [problem.best_intercept(np.zeros(len(problem.rows))) for problem in fit.problems]
-    losses = task.loss_type.criterion(targets, held_out.scores)
-    gains = task.loss_type.criterion(targets, np.array([constants])) - losses
-    # Under heavy-tailed noise, extreme targets that happen to be neighbours predict each other, so
-    # the observation with the largest gain is left out. Otherwise over twice as many small tables
-    # would be 5% worse than a constant.
-    gain = shares @ gains - (gains * (shares / held_out.entry_draws)[:, None]).max(axis=0)
-    # For the squared error and the Poisson deviance, gain / (2 * mean loss) is about the gain in
-    # log likelihood, in nats.
-    trust = held_out.trusted_share(gain / (2 * shares @ losses + 1e-30))
-    solved = zip(trust, fit.problems, fit.iterates, strict=True)
-    intercepts = [problem.best_intercept(share * at.scores) for share, problem, at in solved]
-    is_unexplained = trust * (shares @ gains) <= shares @ (gains + losses) / 2
-    return Rescaling(trust, intercepts - trust * fit.intercepts), is_unexplained
 
 
 def _residuals(

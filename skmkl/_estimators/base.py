@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -220,9 +219,15 @@ class KernelEstimator(Subclassable, BaseEstimator):
         ndarray of shape (n_samples, n_views, n_problems)
             The views are in the order of `view_importances_`. Their sum, plus `intercept_`, is
             the score of each binary problem, or the prediction of each target. Compare a view's
-            value with its mean over the training rows, which need not be 0.
+            value with its mean over the training rows, which need not be 0. For a
+            :ref:`skewed target <skewed_targets>`, a row's parts share a factor that grows with
+            its prediction.
         """
-        return self._apply(Model.contributions, X)
+        return self._apply(Model.contributions, X, True)
+
+    def _separate_contributions(self, X: Any) -> Array:
+        """Return the views' parts on the scale that was fitted, where none depends on another."""
+        return self._apply(Model.contributions, X, False)
 
     def feature_contributions(self, X: Any) -> Array:
         """Split each row's score among the columns. See :ref:`contributions`.
@@ -247,7 +252,7 @@ class KernelEstimator(Subclassable, BaseEstimator):
 
     @intercept_.setter
     def intercept_(self, values: Array) -> None:
-        self._model = replace(self._fitted_model, intercepts=np.atleast_1d(values))
+        self._model = self._fitted_model.with_intercepts(np.atleast_1d(values))
 
     @property
     def view_importances_(self) -> dict[str, float]:

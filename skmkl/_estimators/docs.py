@@ -158,7 +158,7 @@ _SHARED = {
         Each view's share of the variance of the scores.
     support_, dual_coef_, intercept_ : ndarray
         As in :class:`MultiKernelSVC`. They give the final scores, which are calibrated or in the
-        targets' units.
+        targets' units. A regressor that fitted a cube root then cubes them.
     view_weights_, objective_, n_iter_, solver_, scaling_ : dict, float, int, str, str
         As in :class:`MultiKernelSVC`.
     n_features_in_ : int

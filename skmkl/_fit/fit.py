@@ -20,7 +20,7 @@ from .._gram import Export, Gram, SolvedFunction
 from .._gram.scaling import ROUNDING
 from .._model.absent import ViewImputer, max_anchors
 from .._model.hazard import fit_baseline
-from .._model.model import Link, Model, Multiclass, RegressionLink
+from .._model.model import Cube, Link, Model, Multiclass, RegressionLink
 from .._model.quantiles import QuantileModel, Residuals
 from .._model.views import LearnedKernel, Views
 from .._solvers.problem import Iterate, Problem, Settings, Solution
@@ -253,9 +253,10 @@ class SearchResult:
     groups: Array | None = None
     notes: tuple[str, ...] = ()
 
-    # These two change the model.
+    # These change the model.
     rescaling: Rescaling | None = None  # A calibration, a threshold, or the targets' units.
     residuals: Residuals | None = None  # Held-out residuals, for a regressor's quantiles.
+    cube: Cube | None = None  # The way back from the cube root of a skewed target.
 
     warnings: tuple[Warning, ...] = ()
 
@@ -311,7 +312,9 @@ def export_model(result: SearchResult) -> dict[str, Any]:
             for k, label in enumerate(task.classes.tolist())
         }
     elif isinstance(task, Regression):
-        link = RegressionLink(task.loss, _quantile_model(fit, export, result.residuals))
+        link = RegressionLink(
+            task.loss, _quantile_model(fit, export, result.residuals), result.cube
+        )
         # A search may have changed the targets' units, so the sketch leaves the targets out.
         sketch = RowSketch.of(sample.rows.X, np.zeros(len(sample.rows.y), dtype=np.intp))
     elif isinstance(task, Survival):
@@ -341,6 +344,8 @@ def _view_variances(fit: Fit) -> Array:
     The shape is (n_problems, n_views), and all the values are divided by the largest. The variances
     are weighted, over each problem's training rows. Row i's own term, coef_i * k(x_i, x_i) for the
     centred kernel k, is left out of its score, so that a view gets no credit for memorising rows.
+    The variance with those terms is an upper limit. Under a smooth kernel other rows cancel a large
+    term, and leaving it out would credit a view of noise with the residuals.
     """
     views, weights = fit.sample.views, fit.sample.weights
     deviations = np.zeros((len(fit.problems), len(views.view_names)))  # Standard deviations.
@@ -362,12 +367,19 @@ def _view_variances(fit: Fit) -> Array:
         # `parts` has a row for each kernel that has weight, and those of one view are adjacent.
         view_of = views.view_of[fit.usable[function.weights != 0]]
         used_views, starts = np.unique(view_of, return_index=True)
-        sums = np.add.reduceat(parts, starts)
         shares = problem.cost[rows] / problem.cost[rows].sum()
-        centred = sums - (sums @ shares)[:, None]
-        unit = np.abs(centred).max() or 1.0  # In this unit, squares neither overflow nor vanish.
-        out[used_views] = unit * np.sqrt((centred / unit) ** 2 @ shares)
+        out[used_views] = _standard_deviations(np.add.reduceat(parts, starts), shares)
+        if function.parts is not None:
+            whole = _standard_deviations(np.add.reduceat(function.parts[:, rows], starts), shares)
+            out[used_views] = np.minimum(out[used_views], whole)
     return (deviations / (deviations.max() or 1.0)) ** 2
+
+
+def _standard_deviations(values: Array, shares: Array) -> Array:
+    """Return the standard deviation of each row of `values`, under weights that sum to 1."""
+    centred = values - (values @ shares)[:, None]
+    unit = np.abs(centred).max() or 1.0  # In this unit, squares neither overflow nor vanish.
+    return unit * np.sqrt((centred / unit) ** 2 @ shares)
 
 
 def _imputer(fit: Fit) -> ViewImputer:

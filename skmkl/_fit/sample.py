@@ -332,14 +332,14 @@ def fit_kernels(params: Params, task: Task, rows: Rows) -> Views:
         return Views.of(bank, names, sizes)
     reads_tables = params.n_tables or isinstance(rows.X, DaskTable)
     if is_distributed(rows.X) and not reads_tables:
-        return _fit_views(params, task, _with_same_moments(rows), rows.X)
+        return _fit_views(params, task, _with_same_moments(rows), rows)
     n_live = int(np.count_nonzero(rows.weights))
     n_drawn = max_kernel_rows(rank) if reads_tables else n_live
-    views = _fit_views(params, task, rows.draw(n_drawn, params.seed, strata), rows.X)
+    views = _fit_views(params, task, rows.draw(n_drawn, params.seed, strata), rows)
     # A cross-fitted kernel, such as one after a target encoder, computes the training rows'
     # features during its fit, so it must be fitted on all of them.
     if n_drawn < n_live and not is_distributed(rows.X) and views.kernel._is_cross_fitted():
-        return _fit_views(params, task, rows.draw(n_live, params.seed, strata), rows.X)
+        return _fit_views(params, task, rows.draw(n_live, params.seed, strata), rows)
     return views
 
 
@@ -371,17 +371,17 @@ def _dense_floats(chunk: Any) -> Array:
     return dense(Table.of(chunk).floats())
 
 
-def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
+def _fit_views(params: Params, task: Task, rows: Rows, whole: Rows) -> Views:
     """Fit each view's kernel to `rows`, and join them all into one bank.
 
-    `rows` may be a subsample of the training table `whole`, which is read only to see whether a
-    view is wholly missing in any row. Such a view is imputed by its mean in feature space. Under
-    ``missing="predict_view"`` it also gets an `Absence` kernel, which lets the model learn from
-    whether the view is missing.
+    `rows` may be a subsample of the training rows `whole`, which are read only for their number,
+    and to see whether a view is wholly missing in any. Such a view is imputed by its mean in
+    feature space. Under ``missing="predict_view"`` it also gets an `Absence` kernel, which lets the
+    model learn from whether the view is missing.
     """
     entries = params.entries
     selections = view_columns(entries, rows.X)
-    context = _fit_context(params, task, rows, selections)
+    context = _fit_context(params, task, rows, selections, int(np.count_nonzero(whole.weights)))
     classes = task.classes if isinstance(task, Classification) else None
     # A table kernel that is given no labels keeps equal relevances.
     is_crowded = params.has_many_tables and len(rows.y) < _ROWS_PER_TABLE * params.n_tables
@@ -404,7 +404,7 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
             else:
                 kernel = as_kernel(entry.kernel, classes)
             X = table.select(columns).native
-            is_ever_absent = params.missing != "error" and _is_ever_absent(whole, columns)
+            is_ever_absent = params.missing != "error" and _is_ever_absent(whole.X, columns)
             y = None if equal_relevances and entry.is_table else context.y
             kernels = _fit_kernel(kernel, X, replace(context, y=y), params.missing, is_ever_absent)
             # Views of the same columns are absent together, so only the first learns from that.
@@ -422,12 +422,14 @@ def _fit_views(params: Params, task: Task, rows: Rows, whole: Data) -> Views:
     return Views(bank, [entry.name for entry in entries], np.sort(np.concatenate(view_of)))
 
 
-def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Columns]) -> FitContext:
+def _fit_context(
+    params: Params, task: Task, rows: Rows, selections: list[Columns], n_rows: int
+) -> FitContext:
     """Return what each kernel's `fit` may know of the training rows, besides its own columns.
 
     That is the targets, weights and groups, and whether the Gram will be approximated by cells.
     With several "table" views, there is also a function that returns X restricted to the union of
-    their columns. `selections` has each view's columns.
+    their columns. `selections` has each view's columns, and `n_rows` counts the whole table's rows.
     """
     views = zip(params.entries, selections, strict=True)
     of_tables = [columns for entry, columns in views if entry.is_table]
@@ -438,7 +440,8 @@ def _fit_context(params: Params, task: Task, rows: Rows, selections: list[Column
         all_views = partial(take_columns, rows.X, tuple(np.unique(np.hstack(read)).tolist()))
     y = task.kernel_targets(rows.y, rows.weights)
     weights = None if (rows.weights == 1).all() else rows.weights
-    return FitContext(y, weights, rows.groups, params.approximation_rank == "auto", all_views)
+    is_large = params.approximation_rank == "auto"
+    return FitContext(y, weights, rows.groups, is_large, all_views, n_rows=n_rows * is_large)
 
 
 def _fit_kernel(

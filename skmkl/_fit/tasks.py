@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._data.targets import Outcomes, require_events
+from .._data.targets import Outcomes, require_events, root_origin
 from .._gram.scaling import SCALINGS
 from .._model.model import Multiclass
 from .._solvers.cox import Cox, RiskSets
@@ -303,6 +303,31 @@ class Classification(Task):
         return 2.0  # A fair coin has Fisher information 1/4 about its log odds.
 
 
+class CubeRoot(NamedTuple):
+    """The scale ``(cbrt(y - origin) - mean) / std``, on which a skewed target may be fitted."""
+
+    origin: float
+    mean: float
+    std: float
+
+    @classmethod
+    def of(cls, y: Array, weights: Array) -> "CubeRoot | None":
+        """Return the scale on which these targets are standardised, or None if not skewed."""
+        y, weights = y[weights > 0], weights[weights > 0]
+        if (origin := root_origin(y, weights)) is None:
+            return None
+        roots = np.cbrt(y - origin)
+        mean = np.average(roots, weights=weights)
+        return cls(origin, mean, np.sqrt(np.average((roots - mean) ** 2, weights=weights)))
+
+    def __call__(self, y: Array) -> Array:
+        return (np.cbrt(y - self.origin) - self.mean) / self.std
+
+    def roots(self, scores: Array) -> Array:
+        """Return the value of ``cbrt(y - origin)`` that each score on this scale stands for."""
+        return self.mean + self.std * scores
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Regression(Task):
     """Regression, with one problem for each target.
@@ -318,6 +343,7 @@ class Regression(Task):
     targets: Array | None = None
     factors: float | Array = 1.0  # These multiply C. There is one, or one for each target.
     units: float | Array = 1.0  # A search has divided the targets by these.
+    root: CubeRoot | None = None  # If this is set, the one target is fitted on its scale.
 
     @property
     def loss_type(self) -> type[RegressionLoss]:
@@ -348,7 +374,8 @@ class Regression(Task):
 
         With several targets, y holds positions in `targets`, the distinct rows of the user's y.
         """
-        return y[:, None] if self.targets is None else self.targets[y]
+        values = y[:, None] if self.targets is None else self.targets[y]
+        return values if self.root is None else self.root(values)
 
     @property
     def n_targets(self) -> int:

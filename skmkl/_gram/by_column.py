@@ -32,14 +32,15 @@ from ..kernels._numeric import (
     NoveltyBank,
     RadialKernel,
 )
-from ..kernels._table import MetricKernels, TableBank
+from ..kernels._table import TableBank
 from ..kernels._table.distances import Points
+from ..kernels._table.metric_kernels import KernelOfMetric
 from ..kernels._table.sums import ColumnSums
 from .sources import KernelRows, kernel_products
 
 _GAUSSIANS = RBF, Gaussians, GaussianBank, NoveltyBank
 # These kernels have both importances and contributions for each of their columns.
-READ_BY_COLUMN = *_GAUSSIANS, Linear, PerFeature, TableBank, MetricKernels, ColumnwiseKernel
+READ_BY_COLUMN = *_GAUSSIANS, Linear, PerFeature, TableBank, KernelOfMetric, ColumnwiseKernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,7 @@ class Splitter:
         if isinstance(kernel, ColumnwiseKernel | Linear):
             sums = exact_sums(kernel, f.support)
             return self.exact_sums(kernel, sums, sums.statistics(f.coef), f.weights)
-        split: Callable = self._table if isinstance(kernel, MetricKernels) else self._radial
+        split: Callable = self._table if isinstance(kernel, KernelOfMetric) else self._radial
         # Functions that have the same kernel weights are split together.
         firsts, which = distinct_rows(f.weights)
         for k, weights in enumerate(f.weights[firsts]):
@@ -173,7 +174,7 @@ class Splitter:
             return inner.exact_sums(kernel, sums.inner, statistics, weights)
         kernel, out = innermost(kernel), self.zeros(len(statistics))
         rows, background = self.rows, self.background
-        if isinstance(kernel, MetricKernels) and isinstance(sums, ColumnSums):
+        if isinstance(kernel, KernelOfMetric) and isinstance(sums, ColumnSums):
             by_feature = sums.by_feature(statistics, weights[:, sums.members], rows, background)
             np.add.at(out.swapaxes(0, 1), kernel.coding_.owners, by_feature.swapaxes(0, 1))
         elif isinstance(kernel, ColumnwiseKernel):
@@ -225,12 +226,13 @@ class Splitter:
             return kernel.encoder_.by_column(parts.swapaxes(0, 1)).swapaxes(0, 1)
         return parts
 
-    def _table(self, kernel: MetricKernels, support: Points, weights: Array, coef: Array) -> Array:
+    def _table(self, kernel: KernelOfMetric, support: Points, weights: Array, coef: Array) -> Array:
         """Split the functions coef @ sum_m weights[m] K_m(support, .) of a table's metric kernels.
 
-        The members are a Laplacian, a Matérn, an additive and a linear kernel, in that order. The
-        first two are split as functions of a distance, and the last two are sums over the features.
-        A column may be coded as several features, whose contributions are added up at the end.
+        The members are a Laplacian, a Matérn, an additive and a linear kernel, in that order, or
+        just the first. The first two are split as functions of a distance, and the last two are
+        sums over the features. A column may be coded as several features, whose contributions are
+        added up at the end.
         """
         coding, metric, out = kernel.coding_, kernel.metric_, self.zeros(len(coef))
         # `owners` has the column of each feature. `limits` caps each feature's difference between

@@ -44,8 +44,8 @@ from ..kernels._bank import Joined, PreparedRows
 from ..kernels._distances import dense
 from ..kernels._kernel import ColumnwiseKernel
 from ..kernels._numeric import NoveltyBank, RadialKernel
-from ..kernels._table import MetricKernels
 from ..kernels._table.distances import Points
+from ..kernels._table.metric_kernels import KernelOfMetric, MetricKernels
 from .absent import ViewImputer, absent_views, prepare_present
 from .model import Model, on_rows
 
@@ -150,6 +150,9 @@ class _Explainer:
         if model.imputer and absent.any():
             self._add_absent_views(out, model.imputer, data, absent, resources)
         _share_remainder(out, scores)
+        if model.cube is not None:
+            out[:, :-1] = model.cube.stretched(out[:, :-1], out[:, -1:])
+            out[:, -1] = model.cube(out[:, -1])
         return out
 
     def _of_part(self, index: int) -> Predictor:
@@ -315,7 +318,7 @@ def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -
     of_views, total = np.array(list(model.view_importances.values())), np.zeros(model.schema.width)
     reads_values = kernel_weights[problems].any(axis=0) & ~model.views.tells_absence
     # A view's parts follow each other under its name, and the first has its main kernel. The rest
-    # are a table's trend, interactions and text, or the kernel that reads the view's absence.
+    # are a table's other kernels, or the one that reads the view's absence.
     for _, ((index, part), *rest) in groupby(enumerate(bank.parts_), lambda pair: pair[1].name):
         columns = columns_of(part, len(total))
         if len(columns) > 1 and not isinstance(innermost(part.kernel), READ_BY_COLUMN):
@@ -406,20 +409,15 @@ class _Sensitivity:
         is the mean squared change in f when the column is permuted. For a linear, Gaussian or
         Laplacian kernel, it is f's mean squared partial derivative times the column's variance.
 
-        If f is a table's main kernel, `others` are the expansions of the same table's trend,
-        interaction and text kernels, which the permutation also changes. `present` is set by the
+        If f is a table's main kernel, `others` are the expansions of the same table's other
+        kernels, which the permutation also changes. `present` is set by the
         recursive call that drops from f the rows that lack the view. It gives the indices of f's
         remaining rows among the rows of `others`.
         """
         if isinstance(f.kernel, MeanImputed):
-            # A row that lacks the view is placed at the mean of the other rows in feature space. So
-            # it can be dropped, once its coefficient is spread evenly over those rows.
-            is_absent = f.support.part(IS_ABSENT)
-            if not len(present := np.flatnonzero(~is_absent)):
+            if not len(present := np.flatnonzero(~f.support.part(IS_ABSENT))):
                 return np.zeros(1)
-            coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
-            inner = Expansion(f.kernel.kernel_, f.support.part(INNER)[present], f.weights, coef)
-            return self.of_columns(inner, others, present)
+            return self.of_columns(_without_absent_rows(f, f.kernel), others, present)
         kernel, probes = innermost(f.kernel), evenly_spaced(f.coef.shape[1], _MAX_PROBES)
         if isinstance(kernel, Joined):
             parts = [f.of_part(index, part) for index, part in enumerate(kernel.parts_)]
@@ -429,7 +427,7 @@ class _Sensitivity:
             return self.of_columns(parts[0], parts[1:])
         if isinstance(kernel, MetricKernels):
             places = probes if present is None else present[probes]
-            changes = [self._change(one, places) for one in others]
+            changes = [self._change(one, places, probes) for one in others]
             function = partial(self._scores_near_probes, f, probes)
             return column_effects(kernel, f.support[probes], function, self.resolution, changes)
         if isinstance(kernel, Linear):
@@ -478,14 +476,30 @@ class _Sensitivity:
             out += np.einsum("pm,mpi->pi", f.weights, f.coef[:, piece] @ values)
         return out
 
-    def _change(self, f: Expansion, probes: Array) -> Change:
+    def _change_of_distance(self, f: Expansion, probes: Array) -> Change:
+        """Return `_change` for a table's further Laplacian, at the rows ``f.support[probes]``."""
+        kernel, rows = f.kernel, f.support[probes]
+        assert isinstance(kernel, KernelOfMetric)
+        scores = self._scores_near_probes(f, probes, rows)
+
+        def change(columns: Array, donors: Array) -> Array:
+            altered = kernel.mixed(rows, rows[donors], np.isin(kernel.columns, columns))
+            return self._scores_near_probes(f, probes, altered) - scores
+
+        return change
+
+    def _change(self, f: Expansion, probes: Array, among_present: Array) -> Change:
         """Return a function that gives the change in f when some columns are permuted among rows.
 
-        f is the kernel expansion of a table's trend, interaction or text kernel. The rows are
-        ``f.support[probes]``. For permutation importance, `column_effects` adds this change to the
-        change in the score of the table's main kernel.
+        f is the kernel expansion of one of a table's kernels, other than the main four. The rows
+        are ``f.support[probes]``, and have the positions `among_present` among the rows that have
+        the view. `column_effects` adds this change to that in the score of the main kernels.
         """
         kernel = f.kernel
+        if isinstance(kernel, MeanImputed):
+            return self._change_of_distance(_without_absent_rows(f, kernel), among_present)
+        if isinstance(kernel, KernelOfMetric):
+            return self._change_of_distance(f, probes)
         assert isinstance(kernel, ColumnwiseKernel)
         coef, rows = f.weights * f.coef, f.support[probes]
         # These kernels have one member, whose weight is already in `coef`.
@@ -506,6 +520,18 @@ class _Sensitivity:
             return function(kernel.mixed(rows, rows[donors], is_moved)) - scores
 
         return change
+
+
+def _without_absent_rows(f: Expansion, kernel: MeanImputed) -> Expansion:
+    """Rewrite an expansion in the kernel that `kernel` wraps, over the rows that have the view.
+
+    A row that lacks the view is placed at the mean of the other rows in feature space. So it can be
+    dropped, once its coefficient is spread evenly over those rows.
+    """
+    is_absent = f.support.part(IS_ABSENT)
+    present = np.flatnonzero(~is_absent)
+    coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
+    return Expansion(kernel.kernel_, f.support.part(INNER)[present], f.weights, coef)
 
 
 def column_effects(

@@ -7,7 +7,7 @@ scores mean: classes (`Multiclass`), a regression's targets (`RegressionLink`), 
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations
 from typing import Any, Generic, TypeVar
@@ -56,6 +56,21 @@ class Model(PlainState, Generic[L]):
     row_sketch: RowSketch | None  # It recognises the training rows.
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.
 
+    @property
+    def cube(self) -> "Cube | None":
+        """The map from scores to predictions, if a regression was fitted to a cube root."""
+        return self.link.cube if isinstance(self.link, RegressionLink) else None
+
+    def with_intercepts(self, intercepts: Array) -> "Model":
+        """Return the model with other intercepts. A `cube` moves too, so predictions just shift."""
+        link: Any = self.link
+        if (cube := self.cube) is not None:
+            step = float(intercepts[0] - self.intercepts[0])
+            link = replace(
+                link, cube=replace(cube, centre=cube.centre + step, shift=cube.shift + step)
+            )
+        return replace(self, intercepts=intercepts, link=link)
+
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
         """Return ``finish(scores)`` for the rows of X, such as their labels or probabilities.
 
@@ -65,10 +80,13 @@ class Model(PlainState, Generic[L]):
         compute = partial(self._finished_scores, finish)
         return on_rows(compute, X, lambda: finish(self.intercepts[None]), n_jobs)
 
-    def contributions(self, X: Any, n_jobs: int | None) -> Any:
-        """Return each view's part of the scores, of shape (n_rows, n_views, n_problems)."""
+    def contributions(self, X: Any, stretch: bool, n_jobs: int | None) -> Any:
+        """Return each view's part of the scores, of shape (n_rows, n_views, n_problems).
+
+        With `stretch`, a model that has a `cube` gives the parts of its predictions instead.
+        """
         shape = 1, len(self.views.view_names), len(self.intercepts)
-        return on_rows(self._contributions, X, lambda: np.zeros(shape), n_jobs)
+        return on_rows(partial(self._contributions, stretch), X, lambda: np.zeros(shape), n_jobs)
 
     def quantiles(self: "Model[RegressionLink]", X: Any, levels: Array, n_jobs: int | None) -> Any:
         """Return a regression's quantiles, of shape (n_rows, n_levels, n_targets).
@@ -93,17 +111,19 @@ class Model(PlainState, Generic[L]):
         """Return `finish` of the scores of in-memory rows. Unlike a lambda, this can be pickled."""
         return finish(self.raw_scores(resources, X))
 
-    def _contributions(self, resources: Resources, X: Any) -> Array:
+    def _contributions(self, stretch: bool, resources: Resources, X: Any) -> Array:
         """Return each view's part of in-memory rows' scores, as (n_rows, n_views, n_problems).
 
         A view's part is the score from its kernels alone, without the intercept. If the model has
         an imputer, the parts of absent views are predicted from the other views.
         """
         if (imputed := self._imputed(resources, X)) is not None:
-            return imputed[0]
-        rows = self.views.kernel.prepare(X)
-        masks = (self.views.view_of == view for view in range(len(self.views.view_names)))
-        return np.stack([self.predictor.only(mask).scores(rows, resources) for mask in masks], 1)
+            parts = imputed[0]
+        else:
+            rows = self.views.kernel.prepare(X)
+            masks = (self.views.view_of == view for view in range(len(self.views.view_names)))
+            parts = np.stack([self.predictor.only(k).scores(rows, resources) for k in masks], 1)
+        return self.cube.stretched(parts, self.intercepts) if stretch and self.cube else parts
 
     def _quantiles(self, levels: Array, resources: Resources, X: Any) -> Array:
         """Return the quantiles at `levels` for in-memory rows, as (n_rows, n_levels, n_targets).
@@ -119,7 +139,7 @@ class Model(PlainState, Generic[L]):
         # If no view is predicted, the whole score counts as one contribution, with no added error.
         parts, variances = imputed or (self.predictor.scores(rows, resources)[:, None], 0.0)
         scores = parts.sum(axis=1) + self.intercepts
-        to_targets = REGRESSION_LOSSES[link.loss].inverse_link
+        to_targets = link.to_targets
         # This converts the predicted views' standard error from units of score to those of the
         # target.
         errors = to_targets(scores + np.sqrt(variances)) - to_targets(scores)
@@ -162,6 +182,36 @@ def on_rows(
         return compute(Resources(n_jobs=n_jobs), X)
 
 
+@stored("cube")
+@dataclass(frozen=True)
+class Cube:
+    """The map from scores s to predictions ``shift + factor * (root + (s - centre) / unit)^3``.
+
+    It undoes the cube root of a skewed target. The scores have about the target's units.
+    """
+
+    centre: float  # This is the model's intercept. The map leaves that one score unchanged.
+    unit: float  # This change of the score changes the cube root by 1.
+    root: float  # This is the cube root at the centre.
+    factor: float
+    shift: float
+
+    def _roots(self, scores: Array) -> Array:
+        return self.root + (scores - self.centre) / self.unit
+
+    def __call__(self, scores: Array) -> Array:
+        return self.shift + self.factor * self._roots(scores) ** 3
+
+    def stretched(self, parts: Array, starts: Array) -> Array:
+        """Turn the parts of a change in the scores into parts of the change in the predictions.
+
+        `parts` has shape (n_rows, n_parts, 1), and leads from the scores `starts` to the rows' own.
+        A row's parts are all multiplied by the slope of the secant between those two scores.
+        """
+        first, last = self._roots(starts), self._roots(starts + parts.sum(axis=1, keepdims=True))
+        return parts * (self.factor / self.unit * (first**2 + first * last + last**2))
+
+
 @stored("regression_link")
 @dataclass(frozen=True, eq=False)
 class RegressionLink:
@@ -169,13 +219,18 @@ class RegressionLink:
 
     loss: str  # The loss decides what a score means: a Poisson score is the log of the prediction.
     noise: QuantileModel | None  # It is None if the fit kept no held-out residuals.
+    cube: Cube | None = None  # This takes the place of the loss's link, if it is set.
+
+    def to_targets(self, scores: Array) -> Array:
+        """Return the prediction that each score stands for."""
+        return (self.cube or REGRESSION_LOSSES[self.loss].inverse_link)(scores)
 
     def predict(self, scores: Array) -> Array:
-        """Apply the loss's inverse link to scores of shape (n_rows, n_targets).
+        """Return the predictions for scores of shape (n_rows, n_targets).
 
         For a single target, the predictions are returned as a vector.
         """
-        values = REGRESSION_LOSSES[self.loss].inverse_link(scores)
+        values = self.to_targets(scores)
         return values[:, 0] if values.shape[1] == 1 else values
 
 

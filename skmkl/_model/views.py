@@ -1,6 +1,6 @@
 """A model's kernels, as a user sees them: grouped into named views, labelled, and as `kernel_`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,25 @@ class Views:
         for part in self.kernel.parts_ if isinstance(self.kernel, Joined) else ():
             mask[part.positions] = isinstance(part.kernel, Absence)
         return mask
+
+    def kernels_other_than(self, kind: type) -> Array:
+        """Return the positions of the kernels whose part of the bank is not of this class."""
+        assert isinstance(self.kernel, Joined)
+        is_kept = np.array([not isinstance(part.kernel, kind) for part in self.kernel.parts_])
+        return np.flatnonzero(is_kept[self.kernel.owner_])
+
+    def select(self, kept: Array) -> "Views":
+        """Return the views with only the kernels at these ascending positions.
+
+        They must make whole parts of the bank, and include a kernel of each view.
+        """
+        assert isinstance(self.kernel, Joined)
+        parts = [
+            replace(part, positions=kept.searchsorted(part.positions))
+            for part in self.kernel.parts_
+            if part.positions[0] in kept
+        ]
+        return Views(Joined().join(parts), self.view_names, self.view_of[kept])
 
     def shares(self, values: Array) -> dict[str, float]:
         """Return ``values / values.sum()`` as a dict by view name, given one value for each view.

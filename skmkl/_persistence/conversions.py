@@ -142,7 +142,7 @@ def _table_parts(state: State) -> State:
 @converts("table_bank", before=4)
 def _table_bank(state: State) -> Any:
     """A fitted bank was just the four metric kernels, which are now its first part."""
-    state = {"neighbours": False, "tempered": False} | state
+    state = {"neighbours": True, "tempered": False} | state
     if "coding_" not in state:
         return state
     names = "coding_", "metric_", "rates_", "relevances_", "uses_labels", "uncovered"
@@ -318,7 +318,7 @@ def _model(state: State) -> State:
     multiclass, baseline = state.pop("multiclass"), state.pop("baseline", None)
     link = multiclass or baseline
     if link is None and "offset_" not in attributes:
-        link = build(4, "regression_link", loss=loss, noise=noise)
+        link = build(4, "regression_link", loss=loss, noise=noise, cube=None)
     kept = {"intercepts": attributes["intercept_"], "link": link}
     kept["view_importances"] = attributes["view_importances_"]
     return {"resolution": 0.0, "imputer": None} | state | kept

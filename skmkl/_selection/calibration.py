@@ -16,6 +16,8 @@ from .._validation.held_out import HeldOutScores
 # scores, and on each problem's own shift. Without them, a small table that is separable gets
 # probabilities of 0 and 1. The common shift moves between normalised sigmoids and a softmax.
 _PRIOR_SCALES = (0.3, 2.0, 0.3)
+# The kernels' optimism shrinks the log odds by this factor at most.
+_LEAST_TRUST = 0.75
 _LIMIT = 10.0  # Each parameter stays within this size, so that no trial step overflows.
 
 
@@ -41,8 +43,12 @@ def calibrate(held_out: HeldOutScores) -> Rescaling:
     # Half a row is added to each side, so that these log odds are finite.
     constant = logit((weights @ is_positive + 0.5) / (weights.sum() + 1))
     gain = _log_loss(np.broadcast_to(constant, scores.shape), is_positive, weights)[0]
-    gain -= _log_loss(scores, is_positive, weights)[0]
-    trust = held_out.trusted_share(gain / weights.sum())
+    loss = _log_loss(scores, is_positive, weights)[0]
+    trust = held_out.trusted_share((gain - loss) / weights.sum())
+    # Kernels that were fitted to these rows hide a few of their mistakes. That makes the model too
+    # confident where the mistakes are few.
+    if optimism := held_out.optimism:
+        trust *= max(loss / (loss + optimism), _LEAST_TRUST)
     # Shrinking the log odds moves the mean probability, so the shifts are fitted once more.
     shrunk = trust * scores + (1 - trust) * constant
     shifts = _best_map(shrunk, is_positive, weights, may_stretch=False)[1].shifts

@@ -48,6 +48,11 @@ class CGrid:
         """Return C at these steps."""
         return self.first * self.ratio ** np.minimum(steps, self.top, dtype=np.float64)
 
+    def from_value(self, C: float, unit: float) -> "CGrid":
+        """Return the same values divided by `unit`, with the search starting at the value C."""
+        step = round(math.log(C * unit / self.first, self.ratio))
+        return replace(self, first=C, steps=range(self.steps.start - step, self.steps.stop - step))
+
     def best(self, steps: Array, losses: list) -> Array:
         """Return the step of least loss, or one for each target. `losses` has an item per step.
 

@@ -33,7 +33,7 @@ class Limits:
     kernel_rows_for_cells: int = 100_000
     # A search for C or for widths samples this many rows, if there are over 1.5 times as many.
     search_rows: int = 2048
-    # With cells, quick pilot fits of this many rows choose the relevances and C.
+    # With cells, quick pilot fits of this many rows choose C.
     pilot_rows: int = 32_000
     # A large table is split into k folds, of which only one is held out. This is the range of k.
     one_fold_among: tuple[int, int] = (5, 20)
@@ -43,12 +43,10 @@ class Limits:
     estimate_rows: int = 2048
     # A regressor keeps this many held-out residuals for its quantiles, at a cost of O(rows**3).
     residual_rows: int = 1500
-    # These are the numbers of rows in the successive steps that learn the relevances. A step costs
-    # the cube of its rows, so early steps take few.
-    relevance_batches: tuple[int | None, ...] = (500,) * 10 + (1000,) * 14
-    # These are the steps where relevances are learned among neighbouring rows. None stands for a
-    # batch of random rows and the neighbours of a few of them.
-    neighbour_batches: tuple[int | None, ...] = (500,) * 8 + (None,) * 72
+    # A table's distances are learned in this range of steps, with more for a larger table.
+    relevance_steps: tuple[int, int] = (24, 80)
+    # Each step takes at most this many rows, and costs their cube.
+    relevance_batch_rows: int = 1000
 
     # Spans are exact up to this many free support vectors, which are those whose coefficients are
     # not at a bound. Beyond that they are approximated.

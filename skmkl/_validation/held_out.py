@@ -18,12 +18,14 @@ import numpy as np
 from .._fit.fit import Fit, solve_sample
 from .._fit.sample import Sample
 from .._fit.tasks import Classification, Params, Regression, Task
+from .._gram.by_column import innermost
 from .._solvers.problem import Problem
 from .._solvers.solve import Weighting, leave_one_out_spans
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from ..kernels._bank import Joined
 from ..kernels._table.coding import TableKernel
+from ..kernels._table.metric_kernels import FurtherLaplacian
 from .draws import count_draws
 
 # This duality gap is enough for fits that are only to be ranked, or whose errors are counted.
@@ -90,6 +92,12 @@ class Validation:
         else:
             self.tried[C] = HeldOutScores.by_span(fits[0], self.draws)
         return self.tried[C]
+
+    def for_task(self, task: Task, start: Array) -> "Validation":
+        """Return the validation of another task on the same rows, folds and fitted kernels."""
+        other = replace(self, task=task, start=start)
+        vars(other)["_training_samples"] = self._training_samples
+        return other
 
     def nearest(self, C: float | Array) -> "HeldOutScores":
         """Return the held-out scores at the tried C that is nearest to this one, on a log scale.
@@ -178,7 +186,7 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     # A `TableBank` has four main kernels, followed by extra ones that only some tables get. Each
     # extra kernel takes the source of the kernel before it, so that it adds none.
     for part in kernel.parts_ if isinstance(kernel, Joined) else ():
-        if isinstance(part.kernel, TableKernel):
+        if isinstance(innermost(part.kernel), TableKernel | FurtherLaplacian):
             sources[part.positions] = sources[part.positions[0] - 1]
     n_sources = len(np.unique(sources[sample.scaled.usable]))
     # Alignment and EasyMKL compute the kernel weights from the labels before the fit, and the span
@@ -315,6 +323,13 @@ class HeldOutScores:
         if self.groups is None:
             return float(self.draws[np.unique(self.rows)].sum())
         return len(np.unique(self.groups))
+
+    @property
+    def optimism(self) -> float:
+        """The nats by which the total loss is too low, because the kernels have seen these rows."""
+        views = self.sample.views
+        were_refitted = self.fits[0].sample.views is not views
+        return 0.0 if were_refitted else views.kernel._label_use().optimism
 
     @cached_property
     def margins(self) -> Array:

@@ -342,7 +342,7 @@ class _Study:
         # the whole score has to stand for each view's contribution too.
         if len(subset) == 1 or not kernel_models(model):
             return _Scores(final, dict.fromkeys(subset, final), final)
-        parts, _ = class_contributions(model, X, self.classes)
+        parts, _ = class_contributions(model, X, self.classes, separate=True)
         by_view = dict(zip(self.in_order(subset), parts.swapaxes(0, 1), strict=True))
         return _Scores(final, by_view, parts.sum(axis=1))
 

@@ -106,7 +106,7 @@ def lacks_views(estimator: Any, X: Any, n_views: int) -> Array:
 
 
 def class_contributions(
-    estimator: Any, X: Any, classes: Array | None, by: str = "view"
+    estimator: Any, X: Any, classes: Array | None, by: str = "view", separate: bool = False
 ) -> tuple[Array, Array]:
     """Return the views' contributions to each class's score, and those scores' intercepts.
 
@@ -114,14 +114,19 @@ def class_contributions(
     `classes`: the mean score of the binary problems that involve the class, signed so that positive
     favours it. If `classes` is None, there is one score for each target. With by="feature", columns
     replace the views, and the baseline of `feature_contributions` replaces the intercept. The
-    models of an ensemble are averaged.
+    models of an ensemble are averaged. With `separate`, a regressor that fitted a cube root gives
+    the views' parts of that root, since its parts of a prediction depend on each other.
     """
     parts, intercepts = [], []
     # Call a certified wrapper's own method, and not its inner model's. Only the wrapper knows which
     # columns of a precomputed X belong to the inner model's training rows.
     for found in find_models(estimator, lambda model: hasattr(model, f"{by}_contributions")):
-        model = kernel_models(found.model)[0].model
-        values = np.asarray(getattr(found.model, f"{by}_contributions")(found.transform(X)))
+        inner, rows = kernel_models(found.model)[0], found.transform(X)
+        model = inner.model
+        if separate and model._fitted_model.cube is not None:
+            values = np.asarray(model._separate_contributions(inner.transform(rows)))
+        else:
+            values = np.asarray(getattr(found.model, f"{by}_contributions")(rows))
         baseline = model.intercept_
         if by == "feature":
             # The last entry is the baseline, and no column's.

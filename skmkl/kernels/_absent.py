@@ -55,9 +55,9 @@ class MeanImputed(Wrapper):
         """Fit the inner kernel on the rows that have the view, and return the model's kernels.
 
         A row that lacks the view will be imputed by their mean in feature space, so up to
-        `max_rows` of them are kept to define that mean. A table bank's fit returns several kernels,
-        and only the first is wrapped. The others (trend, interactions and text) put such a row at
-        the origin by themselves.
+        `max_rows` of them are kept to define that mean. A table bank's fit returns several kernels.
+        Those for the trend, interactions and text put such a row at the origin by themselves, and
+        each of the others is wrapped.
         """
         present = np.flatnonzero(~Table.of(X).missing_rows())
         if len(present) == 0:
@@ -65,16 +65,26 @@ class MeanImputed(Wrapper):
         X = take_rows(X, present)
         weights = np.ones(len(present)) if context.weights is None else context.weights[present]
         context = replace(context.take(present), weights=weights, may_be_absent=True)
-        inner, *others = self.kernel._fit_parts(X, context)
-        self._wrap(inner)
+        first, *others = self.kernel._fit_parts(X, context)
         if self.max_rows is not None and len(present) > self.max_rows:
             # Sorting by hashes gives a random sample that does not depend on the rows' order.
             sample = np.argsort(scramble(row_keys(X)), kind="stable")[: self.max_rows]
             X, weights = take_rows(X, sample), weights[sample]
+        parts: list[Kernel] = [self._around(first, X, weights)]
+        for other in others:
+            if not isinstance(other, ColumnwiseKernel):
+                other = MeanImputed(self.kernel, self.max_rows)._around(other, X, weights)
+            parts.append(other)
+        return parts
+
+    def _around(self, inner: Kernel, X: Any, weights: Array) -> "MeanImputed":
+        """Wrap the fitted kernel `inner`, with the weighted rows X as those of the mean."""
+        self._wrap(inner)
+        self.emphasis = inner.emphasis
         self.training_ = inner.prepare(X)[np.arange(len(weights))]
         self.shares_ = weights / weights.sum()
         self.mean_norms_ = self.shares_ @ self._values_with_mean(self.training_)
-        return [self, *others]
+        return self
 
     def _values_with_mean(self, rows: Prepared) -> Array:
         """Return ``sum_i shares_[i] * k(training_[i], z)`` for each row z and each member k.

@@ -270,6 +270,14 @@ def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
 
 
 @compiled
+def to_laplacian(distances: Array, out: Array) -> None:
+    """Write exp(-d) to the float64 vector `out`, for each of some float32 distances d."""
+    for j in range(len(out)):
+        value = _exp(-np.float64(distances[j]))
+        out[j] = value if value > _TINY else 0.0
+
+
+@compiled
 def to_laplacian_and_matern(first: Array, second: Array) -> None:
     """Replace each r by exp(-r) in the first vector, and by (1 + r) exp(-r) in the second.
 

@@ -92,7 +92,8 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
     takes_objects: bool = False
     n_kernels: int = 1
     # After a model has scaled its kernels to be comparable, it multiplies this one by this factor.
-    emphasis: float = 1.0
+    # A bank may have a factor for each member.
+    emphasis: float | Array = 1.0
 
     def fit(self, X: Any, y: Any = None, sample_weight: Array | None = None) -> Kernel:
         """Take what the kernel needs from the training rows, and return the kernel."""
@@ -245,6 +246,7 @@ class FitContext:
     # With several views of a table, this returns the columns of them all, for the same rows.
     all_views: Callable[[], Any] | None = None
     may_be_absent: bool = False  # whether a row of nothing but gaps lacks the view
+    n_rows: int = 0  # of a large table, of which these rows may be a sample; and otherwise 0
 
     def take(self, rows: Array) -> FitContext:
         """Return the context of the rows at these positions."""
@@ -263,6 +265,9 @@ class LabelUse:
     unpenalised: tuple[str, ...] = ()  # these learned from them, and no penalty covers that
     undeclared: tuple[str, ...] = ()  # these do not say whether they learned from them
     n_parameters: float = math.inf  # how many numbers they learned, if all of them say
+    # By about how many nats they have lowered the total leave-one-out loss of the training rows
+    # through fitting noise, where that is known.
+    optimism: float = 0.0
 
     @property
     def is_possible(self) -> bool:
@@ -278,6 +283,7 @@ class LabelUse:
             tuple(dict.fromkeys(name for use in uses for name in use.unpenalised)),
             tuple(dict.fromkeys(name for use in uses for name in use.undeclared)),
             sum(use.n_parameters for use in uses),
+            sum(use.optimism for use in uses),
         )
 
 

@@ -17,7 +17,7 @@ from .._data.containers import Matrix
 from .._data.hashing import row_keys
 from .._utils.arrays import Array
 from ._distances import squared_euclidean
-from ._table.relevances import check_targets, group_means, numeric_targets
+from ._table.examples import check_targets, group_means, numeric_targets
 
 STEPS_PER_OCTAVE = 8
 

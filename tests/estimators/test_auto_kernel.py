@@ -27,6 +27,7 @@ from skmkl import (
 from skmkl._model.model import Multiclass
 from skmkl._selection.calibration import calibrate
 from skmkl._validation.held_out import HeldOutScores
+from skmkl.kernels._kernel import Kernel, LabelUse
 
 pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.no_cover]
 
@@ -103,12 +104,16 @@ def test_calibration_undoes_a_known_distortion():
     rng = np.random.default_rng(0)
     truth = 2 * rng.normal(size=20_000)
     y, scores = (rng.random(20_000) < expit(truth)).astype(int), (truth[:, None] - 1) / 3
-    fits = [SimpleNamespace(multiclass=Multiclass(2, ((0, 1),)))]
-    ones = np.ones(20_000)
-    sample = SimpleNamespace(y=y, weights=ones, rows=SimpleNamespace(groups=None))
+    ones, views = np.ones(20_000), SimpleNamespace(kernel=Kernel())
+    sample = SimpleNamespace(y=y, weights=ones, rows=SimpleNamespace(groups=None), views=views)
+    fits = [SimpleNamespace(multiclass=Multiclass(2, ((0, 1),)), sample=sample)]
     held_out = HeldOutScores(sample, ones, fits, np.arange(20_000), scores, ones)
     found = calibrate(held_out)
     assert_allclose([found.factors[0], found.shifts[0]], [3, 1], atol=0.08)
+    # Kernels that have hidden a ninth of the loss make the scores nine tenths as large.
+    total = -np.log(np.where(y, expit(truth), expit(-truth))).sum()
+    views.kernel._label_use = lambda: LabelUse(optimism=total / 9)
+    assert calibrate(held_out).factors[0] == pytest.approx(0.9 * found.factors[0], rel=1e-3)
 
 
 def test_a_table_of_few_distinct_rows_gets_its_frequencies():
@@ -167,7 +172,7 @@ def test_only_the_targets_that_gain_little_are_shrunk():
 
 def test_a_large_table_judges_each_target_at_its_own_C(set_limits):
     """At the tiny C of the four noise targets, the first would seem to gain nothing."""
-    set_limits(max_exact_rows=50, neighbour_batches=(None,) * 4)
+    set_limits(max_exact_rows=50, relevance_steps=(24, 24))
     rng = np.random.default_rng(1)
     X, Y = rng.normal(size=(550, 2)), rng.normal(size=(550, 5))
     Y[:, 0] = np.sin(3 * X[:, 0]) + 0.05 * Y[:, 0]

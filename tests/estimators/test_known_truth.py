@@ -32,7 +32,7 @@ THRESHOLDS = {
 @pytest.fixture
 def lower(set_limits):
     """Lower some limits. The search among neighbours gets few steps, which saves most of a fit."""
-    set_limits(neighbour_batches=(None,) * 4)
+    set_limits(relevance_steps=(24, 24))
 
     return lambda limits: set_limits(**limits)
 

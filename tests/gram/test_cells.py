@@ -38,8 +38,8 @@ def small_limits(set_limits):
         cell_group_values=10_000,
         pilot_rows=700,
         search_rows=200,
-        relevance_batches=(150,) * 12,
-        neighbour_batches=(150,) * 6 + (None,),
+        relevance_steps=(12, 12),
+        relevance_batch_rows=200,
     )
 
 
@@ -195,7 +195,7 @@ def test_cells_keep_what_landmarks_lose():
     model = AutoKernelRegressor().fit(TABLE, F)
     plain = AutoKernelRegressor(approximation_rank=48).fit(TABLE, F)
     assert model.approximation_rank_ == 48 and model.dual_gap_ <= 1e-3
-    assert model.score(NEW, NEW_F) > plain.score(NEW, NEW_F) + 0.4
+    assert 1 - model.score(NEW, NEW_F) < (1 - plain.score(NEW, NEW_F)) / 2.5
     importances = dict(zip(TABLE, model.feature_importances_, strict=True))
     assert importances.pop("noise") < 0.06 < 0.15 < min(importances.values())
     loaded = pickle.loads(pickle.dumps(model))

@@ -24,8 +24,8 @@ def small_limits(set_limits):
         max_cell_size=48,
         pilot_rows=700,
         search_rows=400,
-        relevance_batches=(150,) * 12,
-        neighbour_batches=(150,) * 6 + (None,),
+        relevance_steps=(12, 12),
+        relevance_batch_rows=200,
     )
     with dask.config.set(scheduler="synchronous"):
         yield
@@ -133,8 +133,10 @@ def test_cells_keep_a_slope_for_each_level(form, set_limits):
 
 
 def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(set_limits):
-    set_limits(span_neighbours=120)
-    (X, y), (new_X, new_y) = slopes(1200, 0, n_levels=150), slopes(1000, 1, n_levels=150)
+    set_limits(span_neighbours=120, relevance_steps=(24, 80), relevance_batch_rows=1000)
+    # As with 300 levels at the real limit, the kernels see every row, and a cell holds 20 levels.
+    set_limits(kernel_rows_for_cells=1200, max_cell_size=240)
+    (X, y), (new_X, new_y) = slopes(1200, 0, n_levels=100), slopes(1000, 1, n_levels=100)
 
     def error(exact_spans, search_rows, exact_rows):
         set_limits(
@@ -143,7 +145,7 @@ def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(s
         return np.sqrt(1 - AutoKernelRegressor().fit(X, y).score(new_X, new_y))
 
     exact = error(1200, 800, 1200)
-    assert exact < 0.7
+    assert exact < 0.4
     for limits in (1199, 800, 1200), (1200, 799, 1200), (1200, 800, 1199):
         assert error(*limits) == pytest.approx(exact, rel=0.03)
 

@@ -10,11 +10,12 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics import log_loss
 
-from skmkl import AutoKernelClassifier
+from skmkl import AutoKernelClassifier, AutoKernelRegressor
 from skmkl.kernels import TableBank
 from skmkl.kernels._absent import MeanImputed
 from skmkl.kernels._kernel import FitContext
-from skmkl.kernels._table.interactions import Interactions
+from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
+from skmkl.kernels._table.interactions import Bins, Interactions
 
 
 def rules(n, seed):
@@ -33,7 +34,7 @@ def rules(n, seed):
 
 @pytest.fixture(autouse=True)
 def quick_relevances(set_limits):
-    set_limits(relevance_batches=(150,) * 12, neighbour_batches=(150,) * 6 + (None,))
+    set_limits(relevance_steps=(12, 12), relevance_batch_rows=200)
 
 
 def interactions(X, y, weights=None, groups=None, bank=None):
@@ -62,10 +63,56 @@ def test_shuffled_labels_give_no_term(n_rows, n_columns, seed):
     assert interactions(X, rng.permutation(X[:, 0] * X[:, 1] > 0)) is None
 
 
-def test_a_bare_bank_looks_for_them_only_in_a_large_table(set_limits):
-    assert "interactions" not in TableBank().fit(TABLE, Y).member_labels()
-    set_limits(max_exact_rows=len(TABLE) - 1)
-    assert TableBank().fit(TABLE, Y).member_labels()[4:] == ["trend", "interactions"]
+def six_pairs(n, seed):
+    """Six rules, each on its own pair of columns: more than a few distances can learn."""
+    rng = np.random.default_rng(seed)
+    X = rng.integers(3, size=(n, 12))
+    signs = np.where(X == 1, 1, -0.5)
+    return X, 2 * (signs[:, ::2] * signs[:, 1::2]).sum(axis=1) + 0.5 * rng.normal(size=n)
+
+
+@pytest.mark.parametrize("max_exact_rows", [8000, 100])
+def test_a_fit_of_any_size_gains_from_them(monkeypatch, set_limits, max_exact_rows):
+    set_limits(max_exact_rows=max_exact_rows, max_cell_size=48, relevance_batch_rows=600)
+    (X, y), (new, new_y) = six_pairs(1000, 0), six_pairs(1000, 1)
+    model = AutoKernelClassifier().fit(X, y > 0)
+    assert model.kernel_labels_[-1] == "table: interactions"
+    monkeypatch.setattr(Interactions, "of", lambda *arguments: None)
+    plain = AutoKernelClassifier().fit(X, y > 0)
+    with_them, without = (log_loss(new_y > 0, one.predict_proba(new)) for one in (model, plain))
+    assert with_them < 0.7 * without
+
+
+def test_a_small_table_gets_them_only_if_held_out_rows_confirm_them(set_limits):
+    set_limits(relevance_steps=(24, 24), relevance_batch_rows=600)
+    assert TableBank().fit(*six_pairs(400, 0)).member_labels()[-1] == "interactions"
+    # The search finds this smooth product too, but the distances already predict it.
+    X = TABLE.iloc[:, :2]
+    y = (X["x0"] * X["x1"]).to_numpy() + 0.1 * np.random.default_rng(0).normal(size=len(X))
+    assert "interactions" not in TableBank().fit(X, y).member_labels()
+    assert interactions(X, y) is not None
+
+
+def test_a_large_fit_drops_them_if_its_pilots_do_better_without(set_limits):
+    """Each of 100 levels has its own slope, and only the 63 commonest get a bin."""
+    set_limits(max_exact_rows=100, relevance_steps=(24, 80), relevance_batch_rows=1000)
+    rng = np.random.default_rng(0)
+    level, x, noise = rng.integers(100, size=2000), *rng.normal(size=(2, 2000))
+    X = pd.DataFrame({"level": pd.Categorical(level), "x": x, "noise": noise})
+    y = np.cos(2.4 * level) * x + 0.1 * rng.normal(size=2000)
+    assert interactions(X[["level", "x"]], y) is not None
+    model = AutoKernelRegressor({"pair": ["level", "x"], "noise": ["noise"]}).fit(
+        X[:1500], y[:1500]
+    )
+    assert not any("interactions" in label for label in model.kernel_labels_)
+    assert model.score(X[1500:], y[1500:]) > 0.9
+    assert model.view_importances_["pair"] > 0.99
+
+
+def test_faint_terms_get_a_small_kernel():
+    X, y = six_pairs(4000, 0)
+    faint = y + 10 * np.random.default_rng(1).normal(size=len(y))
+    assert interactions(X, faint).emphasis < 0.5 < 0.8 < interactions(X, y).emphasis
 
 
 def test_a_sum_of_curves_gives_no_term():
@@ -110,12 +157,10 @@ def test_the_kernel_is_its_definition_and_its_sums_are_exact():
 
 def test_the_split_by_column_is_shapleys_on_a_full_grid():
     grid = np.indices((3, 4, 2)).reshape(3, -1).T.astype(float)
-    rng, codes = np.random.default_rng(0), np.arange(2400) % 24
-    X = np.c_[grid[codes], np.arange(2400) // 24]
-    y = rng.normal(size=24)[codes] + 0.3 * rng.normal(size=2400)
-    kernel = interactions(X, y)
-    assert kernel.columns.tolist() == [0, 1, 2] and max(map(len, kernel.terms)) == 3
-    A = kernel.prepare(X[:24])
+    rng, coding = np.random.default_rng(0), TableCoding(grid, np.ones(24), FOR_NUMBERS)
+    bins = [Bins.of(j, False, values, np.ones(24)) for j, values in enumerate(coding(grid).dense.T)]
+    kernel = Interactions(coding, bins, [(0, 1), (1, 2), (0, 1, 2)], np.array([0.2, 0.3, 0.5]))
+    A = kernel.prepare(grid)
     sums = kernel._exact_sums(A)
     statistics = sums.statistics(rng.normal(size=(1, 24)))
     f = sums.function(statistics)(A).reshape(3, 4, 2)
@@ -140,8 +185,8 @@ def test_an_absent_row_and_an_unknown_level_add_nothing():
     assert not parts[-2:, 1].any() and parts[0, 1] != 0 and parts[-2:, 2].all()
 
 
-def test_a_large_fit_gains_from_them_and_credits_their_columns(monkeypatch, set_limits):
-    set_limits(max_exact_rows=100, max_cell_size=48)
+def test_a_large_fit_credits_their_columns(set_limits):
+    set_limits(max_exact_rows=100, max_cell_size=48, relevance_batch_rows=800)
     model = AutoKernelClassifier().fit(TABLE, Y > 0)
     assert any("interactions" in label for label in model.kernel_labels_)
     importances = pd.Series(model.feature_importances_, TABLE.columns)
@@ -153,7 +198,3 @@ def test_a_large_fit_gains_from_them_and_credits_their_columns(monkeypatch, set_
         warnings.simplefilter("always")
         model.predict(NEW.assign(line="z"))
     assert len(caught) == 1  # the table is coded once
-    monkeypatch.setattr(Interactions, "of", lambda *arguments: None)
-    plain = AutoKernelClassifier().fit(TABLE, Y > 0)
-    with_them, without = (log_loss(NEW_Y > 0, one.predict_proba(NEW)) for one in (model, plain))
-    assert with_them < 0.9 * without

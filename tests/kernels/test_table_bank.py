@@ -14,16 +14,13 @@ from scipy.linalg import LinAlgError
 from scipy.spatial.distance import cdist
 
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
-from skmkl._data.table import Table
 from skmkl._data.targets import without_wild_values
 from skmkl._model.columns import column_effects, mean_distances
 from skmkl._persistence import build
+from skmkl._utils.arrays import inverse_factor
 from skmkl.kernels import TableBank
 from skmkl.kernels._kernel import FitContext
-from skmkl.kernels._table import relevances
-from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
-from skmkl.kernels._table.distances import Metric
-from skmkl.kernels._table.relevances import Examples
+from skmkl.kernels._table.process import Process
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -94,33 +91,6 @@ def test_values_are_those_of_the_formulas(X, y, set_limits):
     assert_allclose(pickle.loads(pickle.dumps(bank))(X), expected, atol=1e-10)
 
 
-@pytest.mark.parametrize(
-    ("X", "y"),
-    [(TABLE, np.arange(80) % 3), (sparse_table()[0], sparse_table()[1][:, None]), mixed_table(300)],
-    ids=["classes", "sparse", "halved"],
-)
-def test_the_gradient_is_that_of_the_restricted_likelihood(X, y):
-    X, weights = Table.checked(X), 1.0 + np.arange(len(y)) % 2
-    coding = TableCoding(X, weights, FOR_NUMBERS)
-    data, rng = Examples.of(coding, X, FitContext(y, weights), len(y)), np.random.default_rng(0)
-
-    def loss(logs):
-        metric = Metric(coding.is_level, np.exp(logs[:-7]), coding.size)
-        K = explicit_kernels(metric.points(data.rows), metric, np.exp(logs[-3:-1]))
-        noise = (np.exp(logs[-1]) + relevances.NOISE_FLOOR) / data.precisions
-        contrasts = np.diff(np.eye(len(K)), axis=0)  # they do not see the mean
-        K = contrasts @ (K @ np.exp(logs[-7:-3]) + np.diag(noise)) @ contrasts.T
-        z = contrasts @ data.targets
-        fit = np.sum(z * np.linalg.solve(K, z)) / z.shape[1]
-        return data.n_free * (fit + np.linalg.slogdet(K)[1]) / 2
-
-    logs = relevances.learn_logs(coding, X, FitContext(), False, False)
-    logs += 0.3 * rng.normal(size=len(logs))
-    gradient = relevances.likelihood_gradient(logs, data)
-    for step in 1e-2 * rng.normal(size=(3, len(logs))):
-        assert gradient @ step == pytest.approx((loss(logs + step) - loss(logs - step)) / 2, 0.01)
-
-
 def test_a_bank_that_was_saved_alone_in_format_3_keeps_its_four_kernels():
     main = main_kernels(TABLE, Y)
     loaded = build(3, "table_bank", **vars(main))
@@ -161,16 +131,16 @@ def test_a_subclass_is_told_the_groups():
 
 def test_a_singular_covariance_gets_more_noise(monkeypatch):
     with pytest.raises(LinAlgError):
-        relevances.inverse_factor(np.ones((3, 3), np.float32))
-    gradient, noises = relevances.likelihood_gradient, []
+        inverse_factor(np.ones((3, 3), np.float32))
+    gradient, noises = Process.gradient, []
 
-    def failing_once(logs, *others):
-        noises.append(logs[-1])
+    def failing_once(process, batch):
+        noises.append(process.logs.noise[0])
         if len(noises) == 1:
             raise LinAlgError
-        return gradient(logs, *others)
+        return gradient(process, batch)
 
-    monkeypatch.setattr(relevances, "likelihood_gradient", failing_once)
+    monkeypatch.setattr(Process, "gradient", failing_once)
     assert np.isfinite(TableBank().fit(TABLE, Y)(TABLE)).all()
     assert noises[1] == noises[0] + 1
 

@@ -166,7 +166,7 @@ def test_a_bank_inside_another_kernel_reads_text(kernel):
 @pytest.mark.parametrize("views", [None, {"job": ["title", "noise"], "person": ["age"]}])
 def test_the_pair_finds_text_and_credits_its_column(how, views, set_limits):
     if how in ("cells", "dask"):
-        set_limits(max_exact_rows=100, max_cell_size=48, neighbour_batches=(None,) * 4)
+        set_limits(max_exact_rows=100, max_cell_size=48, relevance_steps=(24, 24))
     model = AutoKernelRegressor(views, approximation_rank=60 if how == "landmarks" else "auto")
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -37,7 +37,7 @@ def test_quantiles_follow_the_row_and_never_cross(how, set_limits):
     if how in ("sampled", "cells"):
         set_limits(search_rows=200)
     if how == "cells":
-        set_limits(max_exact_rows=100, one_fold_among=(2, 2), neighbour_batches=(None,))
+        set_limits(max_exact_rows=100, one_fold_among=(2, 2), relevance_steps=(24, 24))
     model = AutoKernelRegressor(approximation_rank=50 if how == "landmarks" else "auto")
     model.fit(X, Y, groups=np.arange(600) // 2 if how == "folds" else None)
     found = model.predict_quantiles(NEW, LEVELS)
@@ -131,7 +131,7 @@ def test_noise_on_one_repeated_row_gets_its_own_quantiles():
 
 
 def test_a_large_table_of_few_groups_holds_out_each_of_them(set_limits):
-    set_limits(max_exact_rows=100, neighbour_batches=(None,))
+    set_limits(max_exact_rows=100, relevance_steps=(24, 24))
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(90), 10)
     rows = np.c_[rng.normal(size=900), rng.normal(size=(90, 2))[groups]]

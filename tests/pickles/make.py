@@ -75,7 +75,7 @@ def fit(name, model, X, y):
     if name == "auto_survival":
         y = np.rec.fromarrays([y > 0, 3.0 - y], names=["event", "time"])
     if name.endswith("cells"):  # as if the table were large
-        with Limits(max_exact_rows=10, max_rows_in_cells=30, least_interaction_gain=0.5).in_force():
+        with Limits(max_exact_rows=10, max_rows_in_cells=30).in_force():
             return model.fit(X, y)
     return model.fit(X, y)
 

@@ -19,6 +19,7 @@ from sklearn.preprocessing import StandardScaler
 import skmkl
 from skmkl import inspection
 from skmkl._persistence import FORMAT_VERSION
+from skmkl._utils.limits import Limits
 from skmkl.kernels import RBF, Kernel, Transformed
 
 HERE = Path(__file__).parent
@@ -69,6 +70,20 @@ def _models(rng):
             yield name, model, (rows.toarray() if sparse.issparse(rows) else rows)[:8].tolist()
 
 
+def _models_of_many_rows():
+    """Models with the parts that a few rows never get, each with some rows to predict."""
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, size=(700, 4))
+    effects = np.sin(4 * X[:, 0]) * X[:, 1] + np.sin(4 * X[:, 2]) * X[:, 3]
+    skewed = skmkl.AutoKernelRegressor().fit(X, (3 + effects + 0.05 * rng.normal(size=700)) ** 3)
+    yield "learned_distances", skewed, X[:8].tolist()
+    X = rng.integers(3, size=(400, 12))
+    signs = np.where(X == 1, 1, -0.5)
+    with Limits(max_exact_rows=10, max_rows_in_cells=30).in_force():
+        large = skmkl.AutoKernelRegressor().fit(X, (signs[:, ::2] * signs[:, 1::2]).sum(axis=1))
+    yield "interactions", large, X[:8].tolist()
+
+
 def _others(rng):
     """What users save besides models."""
     X, y = rng.normal(size=(60, 3)), np.arange(60) % 2
@@ -104,7 +119,7 @@ def _others(rng):
 
 def all_parts(rng):
     """List each part's name, the part, and the rows to show it."""
-    return [*_models(rng), *_others(rng)]
+    return [*_models(rng), *_others(rng), *_models_of_many_rows()]
 
 
 def read_rows(rows):

@@ -1,8 +1,9 @@
 """The bank of kernels for raw tables: `TableBank`, and how its kernels are fitted in turn.
 
 1. `coding.py` turns each column into *features*: numbers on a common scale, and codes of levels.
-2. `relevances.py` learns how much each feature counts in the distances of `distances.py`.
-3. `MetricKernels`, here, are the four kernels on those distances. `sums.py` sums them quickly.
+2. `relevances.py` learns the distances of `distances.py`: how much each feature counts, and how
+   each number is warped. It lowers the losses of `process.py`, on the rows of `examples.py`.
+3. `metric_kernels.py` has the kernels on those distances. `sums.py` sums the main four quickly.
 4. Given targets, the bank adds the kernels that find something: the `Trend` of `trend.py`, the
    `Interactions` of `interactions.py`, and a `ColumnText` for each column of useful text.
 """
@@ -21,25 +22,14 @@ from ..._data.targets import require_same_order, row_weights
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.limits import LIMITS
-from ..._utils.resources import single_threaded_blas
 from ..._utils.ridge import Ridge
 from .._bank import Joined, PreparedRows
-from .._distances import to_laplacian_and_matern
-from .._kernel import FeatureKernel, FitContext, Kernel, LabelUse
+from .._kernel import FeatureKernel, FitContext, Kernel
 from .._strings import Text
-from .coding import FOR_CLASSES, FOR_NUMBERS, TableCoding, TableKernel
-from .distances import DistancesTo, Metric, Points, from_distances
+from .coding import TableCoding, TableKernel
+from .examples import check_targets, group_means, some_distinct_rows, tamed_targets
 from .interactions import Interactions
-from .relevances import (
-    RATES,
-    RELEVANCES,
-    check_targets,
-    group_means,
-    learn_logs,
-    some_distinct_rows,
-    tamed_targets,
-)
-from .sums import ColumnSums, TableFunctions
+from .metric_kernels import LearnedDistances, fit_metric_kernels
 from .trend import Trend, TrendTargets
 
 
@@ -49,16 +39,17 @@ class TableBank(Joined):
 
     This is what ``"table"`` means. Columns may hold numbers in any units, booleans, levels,
     ordered categories, dates, times or durations, with gaps anywhere. The first four members are a
-    Laplacian, a Matérn 3/2, an additive and a linear kernel. Given targets, the bank adds a kernel
-    for the trend in its numbers and times, one for each column of text that predicts the targets
-    and, on a large table, one for columns that act together. :meth:`member_labels` lists the
-    members of a fitted bank. See :ref:`tables`.
+    Laplacian, a Matérn 3/2, an additive and a linear kernel. Given targets, the bank adds the
+    kernels that help: for the trend in its numbers and times, for columns that act together, and
+    for each column of text. With about 25 rows for each column it also learns a warp for each
+    number, and up to two further Laplacians with relevances of their own. :meth:`member_labels`
+    lists the members of a fitted bank. See :ref:`tables`.
 
     Parameters
     ----------
-    neighbours : bool, default=False
-        Whether the relevances are also learned on batches of rows that lie close together. Among
-        many thousands of rows, random batches never see the short distances that predictions use.
+    neighbours : bool, default=True
+        Whether the distances are also learned on batches of rows that lie close together. Among
+        thousands of rows, random batches never see the short distances that predictions use.
     tempered : bool, default=False
         Whether numeric targets are trusted no more than class labels are, when the relevances are
         learned. It suits targets that are far from Gaussian, such as martingale residuals.
@@ -87,7 +78,7 @@ class TableBank(Joined):
     (3, 200, 5)
     """
 
-    def __init__(self, *, neighbours: bool = False, tempered: bool = False) -> None:
+    def __init__(self, *, neighbours: bool = True, tempered: bool = False) -> None:
         self.neighbours = neighbours
         self.tempered = tempered
 
@@ -132,32 +123,34 @@ class TableBank(Joined):
     def _fit_kernels(self, X: Any, context: FitContext) -> list[Kernel]:
         """Fit the bank's kernels, and return them in a list.
 
-        The first is the `MetricKernels`, the four kernels on distances. If there are targets that
-        vary, these may follow: a linear `Trend`, the `Interactions` of a large table, and a
-        `ColumnText` for each column of useful text. The trend and the texts are tested against a
-        *rough fit*, a quick ridge regression on the first four kernels, so that strong effects do
-        not hide weak ones.
+        The first is the `MetricKernels`, the four kernels on the main distances. If there are
+        targets that vary, these may follow: a linear `Trend`, the further Laplacians, the
+        `Interactions`, and a `ColumnText` for each column of useful text. The trend and the texts
+        are tested against a *rough fit*, a quick ridge regression on the first four kernels, so
+        that strong effects do not hide weak ones.
         """
         table, context = _checked_rows(X, context)
-        main = MetricKernels.of(table, context, self.neighbours, self.tempered)
+        learned = fit_metric_kernels(table, context, self.neighbours, self.tempered)
+        main, coding = learned.main, learned.main.coding_
         if context.y is None or not (targets := tamed_targets(context.y, context.weights)).size:
             return [main]
         # Few tables need the rough fit, so it is put off until a kernel asks for it.
-        predictions = cache(partial(main.rough_predictions, table, targets, context.weights))
+        predictions = cache(partial(_rough_predictions, learned, table, targets, context.weights))
 
         def residuals() -> Array:
             """Return the held-out residuals of a rough fit on the columns of all the views."""
             if context.all_views is None:
                 return targets - predictions()
             whole = Table.checked(context.all_views())
-            on_whole = MetricKernels.of(whole, FitContext(context.y, context.weights))
-            return targets - on_whole.rough_predictions(whole, targets, context.weights)
+            on_whole = fit_metric_kernels(whole, FitContext(context.y, context.weights))
+            return targets - _rough_predictions(on_whole, whole, targets, context.weights)
 
         for_trend = TrendTargets(targets, context.weights, context.y.ndim == 1, predictions)
-        others: list[Kernel | None] = [Trend.of(main.coding_, table, main.relevances_, for_trend)]
-        if context.is_large:
-            others.append(Interactions.of(main.coding_, table, main.metric_, context))
-        others += _text_kernels(main.coding_, table, residuals, context.weights)
+        others: list[Kernel | None] = [Trend.of(coding, table, main.relevances_, for_trend)]
+        others += learned.further
+        if learned.examples is not None and learned.process is not None:
+            others.append(Interactions.of(learned.examples, learned.process, context))
+        others += _text_kernels(coding, table, residuals, context.weights)
         return [main, *(kernel for kernel in others if kernel is not None)]
 
     def prepare(self, X: Any) -> PreparedRows:
@@ -190,178 +183,36 @@ def _checked_rows(X: Any, context: FitContext) -> tuple[Table, FitContext]:
 _ROUGH_ROWS = 500
 
 
-@stored("table_metric_kernels")
-class MetricKernels(Kernel[Points]):
-    """A table bank's four main kernels, which share one coding and one set of relevances.
+def _rough_predictions(
+    learned: LearnedDistances, table: Table, targets: Array, weights: Array
+) -> Array:
+    """Return a quick held-out prediction of the training rows' targets, (n_rows, n_targets).
 
-    The Laplacian and the additive kernel are functions of the Manhattan distance, and the Matérn
-    and the linear kernel of the squared Euclidean distance.
+    It is a kernel ridge regression on the sum of the four kernels, fitted on at most
+    `_ROUGH_ROWS` distinct rows, with the ridge chosen by leave-one-out. Columns of text are
+    ignored. The trend and the text kernels are tested on its residuals, since in the raw
+    targets the effect of one strong column would hide theirs.
     """
+    main = learned.main
+    rows = main.coding_(table)
+    is_visible = ~np.isin(main.coding_.owners, _string_columns(main.coding_))
+    points = main.metric_.points(replace(rows, dense=rows.dense * is_visible))
+    # The warps' rounding depends on the order of the columns, and must not decide the sample.
+    chosen, places = some_distinct_rows(learned.plain_coding(table), _ROUGH_ROWS)
+    is_chosen = places >= 0
+    totals = np.bincount(places[is_chosen], weights[is_chosen])
+    means = group_means(targets[is_chosen], places[is_chosen], weights[is_chosen])
 
-    positive_definite = True
-    n_kernels = 4
-    coding_: TableCoding
-    metric_: Metric
-    rates_: Array  # how quickly the Laplacian and the Matérn fall with their distances
-    relevances_: Array  # for each column, the largest relevance of its features
-
-    @classmethod
-    def of(
-        cls, table: Table, context: FitContext, neighbours: bool = False, tempered: bool = False
-    ) -> "MetricKernels":
-        """Turn the table's columns into features, learn their relevances, and return the kernels.
-
-        Every weight in `context` must be positive, and its y a vector of classes, a matrix of
-        numbers or None. The relevances are learned by a Gaussian process's marginal likelihood.
-        With `neighbours`, its batches also have rows that lie close together. With `tempered`, the
-        likelihood of numeric targets is weighted down, as that of classes is.
-        """
-        self = cls()
-        has_classes = context.y is not None and context.y.ndim == 1
-        blend = FOR_CLASSES if has_classes else FOR_NUMBERS
-        self.coding_ = coding = TableCoding(table, context.weights, blend)
-        with single_threaded_blas():
-            logs = learn_logs(coding, table, context, neighbours, tempered)
-        relevances = np.exp(logs[RELEVANCES])
-        self.metric_ = Metric(coding.is_level, relevances, coding.size)
-        self.rates_ = np.exp(logs[RATES])
-        # A column may have several features. The last relevance is shared by the sparse columns.
-        self.relevances_ = np.zeros(coding.n_columns)
-        np.maximum.at(self.relevances_, coding.owners, relevances[:-1])
-        if coding.sparse is not None:
-            self.relevances_[coding.sparse.positions] = relevances[-1]
-        self.uses_labels = context.y is not None
-        self.uncovered = TableKernel.uncovered
-        if self.uses_labels:
-            self.uncovered += ("the relevances of a table's columns",)
-        return self
-
-    def _label_use(self) -> LabelUse:
-        """Report whether the labels were used, with no penalty in the bounds for that.
-
-        The number of learned parameters is one relevance for each column that varies.
-        """
-        n_parameters = int(np.count_nonzero(self.relevances_))
-        return LabelUse(unpenalised=("TableBank",) * self.uses_labels, n_parameters=n_parameters)
-
-    def member_labels(self) -> list[str]:
-        return ["Laplacian", "Matern 3/2", "additive", "linear"]
-
-    def prepare(self, X: Any) -> Points:
-        """Code the rows' columns as features, and multiply those by their relevances."""
-        return self.metric_.points(self.coding_(X))
-
-    def _tiles(self, A: Points, B: Points) -> Iterator[tuple[slice, slice, Array]]:
-        """Compute the four Grams between A and B, in tiles that fit in the processor's cache.
-
-        Yield each tile's slice of A, its slice of B, and its values, shape (4, n_rows, n_columns).
-        """
-        width = max(LIMITS.table_tile_width, LIMITS.table_tile_pairs / max(len(A), 1))
-        for columns in chunks(len(B), width):
-            right = B[columns]
-            to_right = DistancesTo(right, self.metric_, np.float64)
-            for rows in chunks(len(A), LIMITS.table_tile_pairs / len(right)):
-                left = A[rows]
-                values = np.empty((self.n_kernels, len(left), len(right)))
-                # The two distances are written first, and are then turned into kernels in place.
-                to_right.write(left, values[:2])
-                norms = left.norms.T.copy(), right.norms.T.copy()
-                from_distances(values, *norms, self.metric_.units, self.rates_)
-                to_laplacian_and_matern(values[0].ravel(), values[1].ravel())
-                yield rows, columns, values
-
-    def stack(self, A: Points, B: Points, members: Array) -> Array:
-        """Return the Grams of some members, shape (n_members, len(A), len(B))."""
-        out = np.empty((len(members), len(A), len(B)))
-        for rows, columns, values in self._tiles(A, B):
-            if values.shape == out.shape and np.array_equal(members, np.arange(len(out))):
-                return values  # one tile is the whole answer, and needs no copy
-            for place, member in enumerate(members):
-                out[place, rows, columns] = values[member]
-        return out
-
-    def combine(self, A: Points, B: Points, members: Array, weights: Array) -> Array:
-        """Return the weighted sum of some members' Grams. The other members get a weight of 0."""
-        out = np.empty((len(A), len(B)))
-        factors = np.bincount(members, weights, self.n_kernels)
-        for rows, columns, values in self._tiles(A, B):
-            out[rows, columns] = np.tensordot(factors, values, 1)
-        return out
-
-    def products(self, A: Points, B: Points, members: Array, coef: Array) -> Array:
-        """Return ``coef[k] @ K_k(A, B)`` for some members, without storing any whole Gram."""
-        out = np.zeros((len(members), len(B)))
-        for rows, columns, values in self._tiles(A, B):
-            for place, member in enumerate(members):
-                out[place, columns] += coef[place, rows] @ values[member]
-        return out
-
-    def diagonal(self, A: Points, members: Array) -> Array:
-        """Return k(a, a) for some members, shape (n_members, len(A)).
-
-        It is 1 for the Laplacian and the Matérn. It is a's L1 norm for the additive kernel and its
-        squared L2 norm for the linear one, each times the metric's constant factor in `units`.
-        """
-        return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]
-
-    def _exact_sums(self, A: Points) -> ColumnSums | None:
-        """Return an object that sums the additive and the linear kernel over A in linear time.
-
-        A large fit then need not approximate those two. The result is None if A has sparse columns.
-        """
-        return ColumnSums(self.metric_, self.coding_.n_codes, A) if A.sparse is None else None
-
-    def _functions(self, A: Points, weights: Array, coef: Array) -> TableFunctions:
-        """Return a quick function from rows B to ``coef @ K(A, B)``, for predictions.
-
-        K is the sum of the four kernels, with these `weights`.
-        """
-        return TableFunctions(self.metric_, self.rates_, A, weights, coef)
-
-    @property
-    def columns(self) -> Array:
-        """The positions of the columns that the kernels read, which are all of the view's."""
-        return np.arange(self.coding_.n_columns)
-
-    def mixed(self, A: Points, donors: Points, is_moved: Array) -> Points:
-        """Return the rows A, with the columns that `is_moved` marks copied from the rows `donors`.
-
-        Permutation importances use this. `donors` has a row for each row of A. The sparse columns
-        are one block, which is copied whole if any of them is marked.
-        """
-        features = np.flatnonzero(is_moved[self.coding_.owners])
-        dense = A.dense.copy()
-        dense[:, features] = donors.dense[:, features]
-        block = self.coding_.sparse
-        moves_block = block is not None and is_moved[block.positions].any()
-        return self.metric_.with_norms(dense, donors.sparse if moves_block else A.sparse)
-
-    def rough_predictions(self, table: Table, targets: Array, weights: Array) -> Array:
-        """Return a quick held-out prediction of the training rows' targets, (n_rows, n_targets).
-
-        It is a kernel ridge regression on the sum of the four kernels, fitted on at most
-        `_ROUGH_ROWS` distinct rows, with the ridge chosen by leave-one-out. Columns of text are
-        ignored. The trend and the text kernels are tested on its residuals, since in the raw
-        targets the effect of one strong column would hide theirs.
-        """
-        rows = self.coding_(table)
-        is_visible = ~np.isin(self.coding_.owners, _string_columns(self.coding_))
-        points = self.metric_.points(replace(rows, dense=rows.dense * is_visible))
-        chosen, places = some_distinct_rows(rows, _ROUGH_ROWS)
-        is_chosen = places >= 0
-        totals = np.bincount(places[is_chosen], weights[is_chosen])
-        means = group_means(targets[is_chosen], places[is_chosen], weights[is_chosen])
-
-        centres = points[chosen]
-        to_chosen = partial(self.combine, B=centres, members=np.arange(4), weights=np.ones(4))
-        regression = Ridge(to_chosen(centres), totals / totals.mean())
-        fit = regression.fit(means, regression.best_ridge(means))
-        # The chosen rows get their leave-one-out predictions, and the loop fills in the others.
-        predictions = (means - fit.residuals)[places]
-        others = np.flatnonzero(~is_chosen)
-        for chunk in chunks(len(others), 4096):
-            predictions[others[chunk]] = to_chosen(points[others[chunk]]) @ fit.coef + fit.offset
-        return predictions
+    centres = points[chosen]
+    to_chosen = partial(main.combine, B=centres, members=np.arange(4), weights=np.ones(4))
+    regression = Ridge(to_chosen(centres), totals / totals.mean())
+    fit = regression.fit(means, regression.best_ridge(means))
+    # The chosen rows get their leave-one-out predictions, and the loop fills in the others.
+    predictions = (means - fit.residuals)[places]
+    others = np.flatnonzero(~is_chosen)
+    for chunk in chunks(len(others), 4096):
+        predictions[others[chunk]] = to_chosen(points[others[chunk]]) @ fit.coef + fit.offset
+    return predictions
 
 
 @stored("table_text")

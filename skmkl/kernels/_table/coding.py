@@ -6,8 +6,9 @@ varies, such as a date's value, its weekday, and whether it is a gap. A feature 
 a `Scale`. The seldom filled columns of a wide sparse table stay sparse, under a `SparseCoding`.
 """
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import time
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -165,6 +166,23 @@ class TableCoding(WithoutCaches):
         """The columns that have dense features, in groups that share each numpy call, for speed."""
         positions = np.unique(self.owners)
         return [_ColumnGroup(self, positions[k]) for k in chunks(len(positions), _COLUMNS_AT_ONCE)]
+
+    def warped(self, warps: dict[int, tuple[Array, Array]]) -> "TableCoding":
+        """Return a copy in which some numeric features pass through increasing functions.
+
+        `warps` maps the position of a dense feature to its function, as for `Scale.warped`. Each
+        function must keep its feature's variance.
+        """
+        new, position = copy.copy(self), 0
+        new.columns = {j: copy.copy(column) for j, column in self.columns.items()}
+        for column in new.columns.values():
+            column.features = list(column.features)
+            for k, feature in enumerate(column.features):
+                if feature.scale is not None and position in warps:
+                    scale = feature.scale.warped(*warps[position])
+                    column.features[k] = replace(feature, scale=scale)
+                position += 1
+        return new
 
     def __call__(self, X: Any) -> CodedRows:
         """Return the features of the rows X.
@@ -500,7 +518,8 @@ class Scale:
 
     It is a `Blend` of three terms. The rank resolves crowded values, the rank's normal score
     resolves both tails, and the *tamed* distance from the median keeps far values apart. Distances
-    from the median are halved, so that they are finite for any two floats.
+    from the median are halved, so that they are finite for any two floats. A learned warp may then
+    be folded into `knots` and `scores`.
     """
 
     low: float  # the least finite training value, as which minus infinity is coded
@@ -536,6 +555,20 @@ class Scale:
             knots = np.unique(quantiles(knots, masses, np.linspace(0, 1, _MAX_KNOTS)))
         self.knots = _tame(deviations[knots], self.std)
         self.scores = scores[knots] - scores[np.searchsorted(values, self.median)]
+
+    def warped(self, corners: Array, heights: Array) -> "Scale":
+        """Return this map followed by the function that joins these points by straight lines.
+
+        Both are piecewise linear in the tamed distance, and so is the result. It is a `Scale` with
+        more knots, so that a warp adds nothing to the time of a prediction.
+        """
+        knots = np.union1d(self.knots, [-_MAX_TAMED, _MAX_TAMED])
+        values = self.tamed_factor * knots + np.interp(knots, self.knots, self.scores)
+        new = copy.copy(self)
+        new.knots = np.union1d(knots, np.interp(corners, values, knots))
+        warped = np.interp(np.interp(new.knots, knots, values), corners, heights)
+        new.scores = warped - self.tamed_factor * new.knots
+        return new
 
 
 def _tame(deviations: Array, unit: Array | float) -> Array:

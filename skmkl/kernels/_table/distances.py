@@ -218,36 +218,52 @@ def add_distances(rows: Array, columns: Array, limits: Array, out: Array) -> Non
 
 
 @compiled
-def add_gradient(rows: Array, columns: Array, limits: Array, slopes: Array, out: Array) -> None:
-    """Add to `out` a loss's gradient in the log relevances, given its derivatives in the distances.
-
-    A relevance multiplies its feature, so by the chain rule out[j] gets the sum over all pairs of
-    rows of ``slopes[0] * d + slopes[1] * d**2``. Here ``d = min(|a - b|, limits[j])`` is the pair's
-    difference in feature j. `slopes` has shape (2, n_rows, n): the loss's derivative in each pair's
-    Manhattan distance, and twice its derivative in the squared Euclidean distance.
-
-    `rows` has shape (n_rows, n_features). `columns` has the other rows, transposed, of which the
-    first n are read. The features are unrolled by four, for speed.
-    """
+def add_manhattan(rows: Array, columns: Array, limits: Array, out: Array) -> None:
+    """Do what `add_distances` does for the Manhattan distances alone, with an `out` of two axes."""
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         for j in range(0, len(limits), FEATURES_AT_ONCE):
             b0, b1, b2, b3 = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
             l0, l1, l2, l3 = limits[j], limits[j + 1], limits[j + 2], limits[j + 3]
             for i in range(start, min(start + _ROWS_AT_ONCE, len(rows))):
                 a0, a1, a2, a3 = rows[i, j], rows[i, j + 1], rows[i, j + 2], rows[i, j + 3]
-                first, second = slopes[0, i], slopes[1, i]
-                s0 = s1 = s2 = s3 = np.float32(0)
-                for k in range(len(first)):
+                manhattan = out[i]
+                for k in range(len(manhattan)):
                     d0, d1 = _difference(a0, b0[k], l0), _difference(a1, b1[k], l1)
                     d2, d3 = _difference(a2, b2[k], l2), _difference(a3, b3[k], l3)
-                    s0 += d0 * (first[k] + second[k] * d0)
-                    s1 += d1 * (first[k] + second[k] * d1)
-                    s2 += d2 * (first[k] + second[k] * d2)
-                    s3 += d3 * (first[k] + second[k] * d3)
-                out[j] += s0
-                out[j + 1] += s1
-                out[j + 2] += s2
-                out[j + 3] += s3
+                    manhattan[k] += d0 + d1 + d2 + d3
+
+
+@compiled
+def add_gradient(columns: Array, limits: Array, slopes: Array, out: Array) -> None:
+    """Add to `out` a loss's gradient in some points, given its derivatives in their distances.
+
+    `columns` has the points' features, shape (n_features, n_points), and so has `out`. slopes[0]
+    has the derivatives in the Manhattan distances. If there is a slopes[1], it has twice those in
+    the squared Euclidean ones. Each is a strip of a lower triangle, of shape (height, n): it pairs
+    the last `height` of the first n points with all those n.
+
+    For a number, out[j, i] gets the derivative in point i's value. For a category, it is
+    out[j].sum() that gets a derivative: the one in limits[j], the step between two levels.
+    """
+    (_, height, n), zero = slopes.shape, np.float32(0)
+    for start in range(0, height, _ROWS_AT_ONCE):
+        for j in range(len(limits)):
+            values, limit, gradient = columns[j], limits[j], out[j]
+            for row in range(start, min(start + _ROWS_AT_ONCE, height)):
+                first, second, total = slopes[0, row], slopes[-1, row], zero
+                value, has_squares = values[n - height + row], np.float32(len(slopes) - 1)
+                if limit == np.inf:
+                    for k in range(n):
+                        difference, slope = value - values[k], first[k]
+                        slope = slope if difference > 0 else -slope
+                        slope += has_squares * second[k] * difference
+                        total += slope
+                        gradient[k] -= slope
+                elif limit > 0:  # Padding has a limit of 0.
+                    for k in range(n):
+                        slope = first[k] + has_squares * limit * second[k]
+                        total += slope if value != values[k] else zero
+                gradient[n - height + row] += total
 
 
 @compiled

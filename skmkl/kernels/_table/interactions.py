@@ -1,4 +1,4 @@
-"""A kernel for the few columns of a large table that act together.
+"""A kernel for the few columns of a table that act together.
 
 The main kernels' distances mix all the columns, so a rule on two or three of twenty is blurred by
 the others. `Interactions` gives each such set of features its own *term*. Each feature is cut into
@@ -24,14 +24,22 @@ from ..._utils.limits import LIMITS
 from .._kernel import ExactFunction, FeatureSums, FitContext
 from .coding import TableCoding, TableKernel
 from .distances import Metric
-from .relevances import Examples
+from .examples import Examples
+from .process import Covariance, Process, left_out_errors
 
 FeatureSet = tuple[int, ...]
 """The features of one term, as positions in a list of `Bins`."""
 
-# The search reads at most so many features, rows, and rows times targets. It costs the square of
-# the features, times the rows, times the targets.
-_MAX_FEATURES, _MAX_ROWS, _MAX_TARGET_VALUES = 32, 100_000, 1_000_000
+# The search reads at most so many features, and rows times targets. It costs the square of the
+# features, times the rows, times the targets.
+_MAX_FEATURES, _MAX_TARGET_VALUES = 32, 1_000_000
+# It also has this many rows for each pair of features, so that it takes little of a small fit.
+_ROWS_PER_PAIR = 10
+# Held-out rows confirm the kernel if their error falls by this many standard errors. Kernels that
+# passed with fewer raised the loss by up to 11%.
+_LEAST_CONFIRMATION = 2.0
+# The process explains part of the terms already, so the test adds this share of their variance.
+_TESTED_SHARE = 0.25
 # So many kernel values are computed at a time, which stay in the cache.
 _TILE_VALUES = 2**13
 
@@ -55,33 +63,62 @@ class Interactions(WithoutCaches, TableKernel):
         self.variances = variances
 
     @classmethod
-    def of(
-        cls, coding: TableCoding, table: Table, metric: Metric, context: FitContext
-    ) -> "Interactions | None":
+    def of(cls, data: Examples, process: Process, context: FitContext) -> "Interactions | None":
         """Search a table for sets of features that interact, and return their kernel, or None.
 
-        The search reads a sample of the rows, and the `_MAX_FEATURES` features that add most to the
-        mean squared distance under `metric`, which has the learned relevances. Each feature is cut
-        into bins. Each set that is found becomes a *term*, the product of its features' kernels on
-        those bins. The terms' variances are scaled to sum to 1, and features in no term are
-        dropped.
+        The `process` has the learned distances, whose kernels hold interactions too. So some rows
+        are held out of the search, and the kernel is returned only if adding it to the process
+        clearly lowers their leave-one-out error. A large table's search finds terms that are too
+        weak for a few hundred rows to confirm, so there the estimator's pilot fits decide.
         """
-        if (data := Examples.of(coding, table, context, _MAX_ROWS)) is None:
+        n_held = 0 if context.is_large else min(len(data) // 4, LIMITS.relevance_batch_rows // 2)
+        n_searched = _MAX_TARGET_VALUES // data.targets.shape[1]
+        searched = data.take(slice(n_held, n_held + n_searched))
+        if (kernel := cls._search(searched, process.metrics(data.coding)[0])) is None:
             return None
-        data = data.take(np.arange(len(data.rows))[: _MAX_TARGET_VALUES // data.targets.shape[1]])
+        if not (context.is_large or kernel._is_confirmed(data, process, n_held)):
+            return None
+        # Faint terms get a small kernel. At full size they raised a noisy table's error by 3%.
+        kernel.emphasis = min(np.sqrt(kernel.variances.sum()), 1.0)
+        kernel.variances /= kernel.variances.sum()
+        kernel.may_be_absent = context.may_be_absent
+        return kernel
+
+    @classmethod
+    def _search(cls, data: Examples, metric: Metric) -> "Interactions | None":
+        """Return the kernel of the sets of features that interact, with their variances, or None.
+
+        The search reads the features that add most to the mean squared distance under `metric`.
+        Each is cut into bins. Each set that is found becomes a *term*, the product of its features'
+        kernels on those bins. Features in no term are dropped.
+        """
+        coding = data.coding
         sizes = metric.steps[:-1] ** 2 * coding.differences
-        features = np.sort(largest(sizes, _MAX_FEATURES)).tolist()
+        n_features = min(int(np.sqrt(len(data) / _ROWS_PER_PAIR * 2)), _MAX_FEATURES)
+        features = np.sort(largest(sizes, n_features)).tolist()
         dense, is_level = data.rows.dense, coding.is_level.tolist()
         cuts = (Bins.of(j, is_level[j], dense[:, j], data.precisions) for j in features)
         bins = [cut for cut in cuts if cut is not None]
-        if not (variance_of := _find_terms(data, bins)):
+        if len(bins) < 2 or not (variance_of := _find_terms(data, bins)):
             return None
         used = sorted(set().union(*variance_of))
         terms = [tuple(map(used.index, term)) for term in variance_of]
-        variances = np.array(list(variance_of.values()))
-        kernel = cls(coding, [bins[j] for j in used], terms, variances / variances.sum())
-        kernel.may_be_absent = context.may_be_absent
-        return kernel
+        return cls(coding, [bins[j] for j in used], terms, np.array(list(variance_of.values())))
+
+    def _is_confirmed(self, data: Examples, process: Process, n_held: int) -> bool:
+        """Tell whether adding this kernel to the process clearly helps on the first `n_held` rows.
+
+        The test compares their squared leave-one-out residuals, in a batch with some other rows.
+        """
+        batch = data.take(slice(LIMITS.relevance_batch_rows))
+        binned = self._binned(batch.rows.dense)
+        without = Covariance(process, batch).lower
+        added = without + (_TESTED_SHARE * self.evaluate(binned, binned)).astype(np.float32)
+        errors = np.array([left_out_errors(K, batch)[:n_held] for K in (without, added)])
+        if n_held < 2 or not np.isfinite(errors).all():
+            return False
+        gains = errors[0] - errors[1]
+        return bool(gains.sum() > _LEAST_CONFIRMATION * gains.std() * np.sqrt(n_held))
 
     @cached_property
     def _owners(self) -> Array:
@@ -99,13 +136,17 @@ class Interactions(WithoutCaches, TableKernel):
     def prepare(self, X: Any) -> Array:
         """Return each row's bin in each feature, shape (n_rows, len(bins))."""
         table = Table.checked(X)
-        dense = self.coding(table).dense
-        out = np.empty((len(dense), len(self.bins)), np.uint8)
-        for j, bins in enumerate(self.bins):
-            out[:, j] = bins(dense[:, bins.feature])
+        out = self._binned(self.coding(table).dense)
         if self.may_be_absent:
             # The last bin is reserved for rows that lack the view, and the kernel is 0 there.
             out[table.missing_rows()] = [len(bins) - 1 for bins in self.bins]
+        return out
+
+    def _binned(self, dense: Array) -> Array:
+        """Return the bins of some rows' dense features."""
+        out = np.empty((len(dense), len(self.bins)), np.uint8)
+        for j, bins in enumerate(self.bins):
+            out[:, j] = bins(dense[:, bins.feature])
         return out
 
     def _sum_of_terms(self, factors: list[Array]) -> Any:

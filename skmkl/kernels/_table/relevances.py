@@ -1,48 +1,36 @@
-"""Learn each feature's relevance, by the marginal likelihood of a Gaussian process.
+"""Learn a table's distances: the features' relevances and warps, and some further metrics.
 
-The process's kernel is a weighted sum of the table bank's four main kernels, plus noise. All its
-parameters are logarithms in one vector, `logs`. `learn_logs` takes a fixed number of gradient steps
-on them, under a heavy-tailed prior that keeps most relevances together and lets a few stand out.
+They are hyperparameters of the Gaussian process in `process.py`. `learn` takes a fixed number of
+gradient steps on them, each on a batch of rows, under heavy-tailed priors that keep most of them
+together and let a few stand out.
 
-The file then has, in order: the gradient of the likelihood; the screening of single features and
-pairs, on which the prior is centred; and `Examples`, the distinct rows that both of those read.
+How much is learned depends on the table's *flexibility*, from 0 to 1, which grows with its rows for
+each feature. At 0 there are only relevances, which maximise the marginal likelihood. Above 0 there
+are also warps and further metrics. The likelihood then gets less weight, and the loss of
+leave-one-out predictions gets more as the flexibility grows.
+
+The file has, in order: the steps; their prior and objective; their batches; and the screening of
+single features and pairs, on which the prior is centred.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import LinAlgError, blas, lapack
+from scipy.linalg import LinAlgError
 
-from ..._data.containers import unmasked
-from ..._data.hashing import float_bits, row_keys, scramble
-from ..._data.table import Table
-from ..._data.targets import checked_targets, label_codes, without_wild_values
-from ..._utils.arrays import Array, chunks, inverse_factor, largest, offsets
+from ..._utils.arrays import Array, largest
 from ..._utils.limits import LIMITS
-from .._kernel import FitContext
-from .coding import CodedRows, TableCoding
-from .distances import DistancesTo, Metric, add_gradient
+from .distances import DistancesTo
+from .examples import Examples
+from .process import NOISE_FLOOR, Logs, Objective, Process, Segments
 
-# The places in `logs`. The *sparse block* is the seldom filled columns of a wide sparse table.
-RELEVANCES = slice(0, -7)  # one for each dense feature, and one for the sparse block
-AMPLITUDES = slice(-7, -3)  # the variances of the four kernels
-RATES = slice(-3, -1)  # the factors of the distances in the Laplacian and in the Matérn
-NOISE = -1  # the variance of the noise
-
-# The amplitudes, the rates and the noise: where they start, and their normal priors' precisions.
-_START = np.log([0.3, 0.5, 0.2, 0.2, 0.7, 0.2, 0.3])
-_PRIOR_PRECISIONS = np.array([1 / 9] * 4 + [1 / 4] * 2 + [0])
-# The scale and the degrees of freedom of Student's t, the prior on each log relevance.
-_PRIOR_SCALE, _PRIOR_FREEDOM = 0.5, 4
+# A table has some flexibility once it has more rows than this many, plus so many for each feature.
+# With fewer, flexible distances had up to 10% more log loss, and took twice the time.
+_FLEXIBLE_ROWS, _FLEXIBLE_ROWS_PER_FEATURE = 100, 25
 # A table's *crowding* is this many times its features over its rows, up to 1.
 _ROWS_PER_FEATURE = 5
-
-# The most rows that are read. Neighbours are sought among more, so that they are about as close as
-# a new row's will be.
-_MAX_ROWS, _MAX_ROWS_FOR_NEIGHBOURS = 16_000, 64_000
-# The steps see only about this share of those rows, so the likelihood counts for no more than that.
-_SEEN_SHARE = 1 / 4
+# A batch stands for all the rows, or for this many, since the steps do not see many more.
+_MAX_COUNTED_ROWS = 8000
 
 # Adam's step size, and the decay rates of its two averages.
 _STEP_SIZE, _MOMENTUM, _MEMORY = 0.35, 0.6, 0.95
@@ -50,212 +38,248 @@ _STEP_SIZE, _MOMENTUM, _MEMORY = 0.35, 0.6, 0.95
 _DAMPING = 0.3
 
 
-def learn_logs(
-    coding: TableCoding, table: Table, context: FitContext, neighbours: bool, tempered: bool
-) -> Array:
-    """Learn the features' relevances, as the MAP hyperparameters of a Gaussian process.
+def flexibility_of(data: Examples) -> float:
+    """Return how freely a table's distances may be learned: 0 with few rows, and up to 1."""
+    needed = _FLEXIBLE_ROWS + _FLEXIBLE_ROWS_PER_FEATURE * len(data.coding.owners)
+    return max(1 - needed / len(data), 0.0) if len(data.coding.owners) else 0.0
 
-    Return the logs of all its hyperparameters in one vector, which `RELEVANCES`, `AMPLITUDES`,
-    `RATES` and `NOISE` index. They start at the prior's centre, which comes from a quick screening
-    of the features. They then take a fixed number of Adam steps on minus the log posterior, each on
-    a random batch of rows. Without targets that vary, the relevances are all 1.
 
-    With `neighbours`, later batches also have rows that lie close together. With `tempered`, the
-    log likelihood of numeric targets is weighted down, as that of class labels is.
+def learn(data: Examples, max_further: int, neighbours: bool, tempered: bool) -> Process:
+    """Return the Gaussian process whose hyperparameters best predict the examples' targets.
+
+    They take a fixed number of Adam steps on the `Objective` plus minus the log prior, each on a
+    random batch of rows. The process has at most `max_further` further Laplacians, and keeps only
+    those that clearly lower its leave-one-out error on the last batch.
+
+    With `neighbours`, the batches of a large table also have rows that lie close together. With
+    `tempered`, numeric targets are trusted no more than class labels are.
     """
-    centre = np.r_[np.zeros(len(coding.owners) + 1), _START]
-    max_rows = _MAX_ROWS_FOR_NEIGHBOURS if neighbours else _MAX_ROWS
-    if context.y is None or (data := Examples.of(coding, table, context, max_rows)) is None:
-        return centre
-    n_rows = len(data.rows)
-    crowding = min(_ROWS_PER_FEATURE * len(coding.owners) / n_rows, 1)
-    if len(coding.owners):
-        centre[: len(coding.owners)] = _screened_relevances(data, crowding)
-    floor, trust = _floor_and_trust(data, crowding, tempered)
-    logs, last_regular = centre.copy(), centre.copy()
-    mean, square = np.zeros((2, len(logs)))
-    rng = np.random.RandomState(0)  # its stream is the same in every version of numpy
-    batches = LIMITS.neighbour_batches if neighbours else LIMITS.relevance_batches
-    for step, batch_size in enumerate(batches, 1):
-        if batch_size is None:
-            rows = _batch_with_neighbours(data, logs, rng)
-        else:
-            rows = np.sort(rng.permutation(n_rows)[:batch_size])
+    flexibility = flexibility_of(data)
+    crowding = min(_ROWS_PER_FEATURE * len(data.coding.owners) / len(data), 1)
+    objective = _objective(data, crowding, flexibility, tempered)
+    segments = Segments.of(data) if flexibility else Segments.none()
+    n_further = max_further if flexibility and data.rows.sparse is None else 0
+    centre = _prior_centre(data, crowding, segments, n_further)
+    process = Process(centre._replace(offsets=_first_offsets(data, centre)), segments, objective)
+    last_regular = process.logs
+    mean, square = np.zeros((2, len(centre.flat())))
+    batches = _Batches(data, flexibility, neighbours)
+    for step in range(1, batches.n_steps + 1):
+        batch, n_eligible = batches.draw(step, process)
         try:
-            gradient = likelihood_gradient(logs, data.take(rows), floor)
-        except LinAlgError:  # the covariance is singular in float32, so go back and add noise
-            last_regular[NOISE] += 1
-            logs = last_regular.copy()
+            gradient = process.gradient(batch)
+        except LinAlgError:  # The covariance is singular in float32, so go back and add noise.
+            last_regular = last_regular._replace(noise=last_regular.noise + 1)
+            process = replace(process, logs=last_regular)
             continue
-        last_regular = logs.copy()
+        last_regular = logs = process.logs
         # A batch stands for all the rows, so that the prior weighs the same in every step.
-        gradient *= trust * min(n_rows, _SEEN_SHARE * max_rows) / len(rows)
-        gradient += _prior_gradient(logs - centre)
-        mean += (1 - _MOMENTUM) * (gradient - mean)
-        square += (1 - _MEMORY) * (gradient**2 - square)
+        total = gradient.flat() * min(n_eligible, _MAX_COUNTED_ROWS) / len(batch)
+        total += _prior_gradient(logs.with_values(logs.flat() - centre.flat()), flexibility).flat()
+        mean += (1 - _MOMENTUM) * (total - mean)
+        square += (1 - _MEMORY) * (total**2 - square)
         direction = mean / (1 - _MOMENTUM**step)
         typical = np.sqrt(square / (1 - _MEMORY**step))
         # The step size is constant for half of the steps, and then falls linearly towards 0.
-        step_size = _STEP_SIZE * min(1, 2 * (1 - (step - 1) / len(batches)))
-        logs -= step_size * direction / (typical + _DAMPING)
-    return logs
+        step_size = _STEP_SIZE * min(1, 2 * (1 - (step - 1) / batches.n_steps))
+        values = logs.flat() - step_size * direction / (typical + _DAMPING)
+        process = replace(process, logs=logs.with_values(values))
+    return _without_idle_metrics(process, batch)
 
 
-# The least variance of the noise, which keeps the covariance within float32's reach.
-NOISE_FLOOR = 1e-3
-# For n class labels the floor is (_FEW_LABELS / n)^2, up to a limit. Without it, small separable
-# tables have 3.5% more log loss, and up to 40%.
+# A further Laplacian is kept if the leave-one-out error would rise by this share without it.
+_LEAST_GAIN = 0.003
+
+
+def _without_idle_metrics(process: Process, batch: Examples) -> Process:
+    """Drop each further Laplacian that hardly lowers the leave-one-out error on a batch.
+
+    Most tables need one at most, and each would add about a third to the time of a prediction.
+    """
+    for index in reversed(range(len(process.logs.offsets))):
+        smaller = replace(process, logs=process.logs.without_metric(index))
+        if smaller.left_out_error(batch) < (1 + _LEAST_GAIN) * process.left_out_error(batch):
+            process = smaller
+    return process
+
+
+# The centres of the priors. These are for the amplitudes of the four main kernels, and the rates of
+# the first two.
+_AMPLITUDES, _RATES = (0.3, 0.5, 0.2, 0.2), (0.7, 0.2)
+# These are for the further Laplacians. One has a short range, and the other the main one's range.
+_FURTHER_AMPLITUDES, _FURTHER_RATES = (0.05, 0.1), (6.0, 0.7)
+MAX_FURTHER = len(_FURTHER_RATES)
+# These are for the noise, and for the slope of the link from predicted shares to log odds.
+_NOISE, _LINK_SLOPE = 0.3, 4.5
+# The scales of Student's t, the prior on each log relevance, offset and slope of a warp. Twice
+# these raise the loss by 0.5%. A warp's scale shrinks with the root of the flexibility.
+_RELEVANCE_SCALE, _OFFSET_SCALE, _WARP_SCALE = 0.5, 1.0, 0.6
+_PRIOR_FREEDOM = 4
+# The standard deviations of the normal priors on the log amplitudes and rates, and on the link.
+# A leave-one-out loss does not fix the covariance's size, so a flexible table has tighter ones.
+_STDS, _FLEXIBLE_STDS, _LINK_STD = (3.0, 2.0), (1.0, 1.5), 2.0
+# The standard deviation of a further metric's first offsets.
+_FIRST_OFFSETS = 0.7
+
+
+def _prior_centre(data: Examples, crowding: float, segments: Segments, n_further: int) -> Logs:
+    """Return the hyperparameters at the prior's centre. Its relevances come from a screening."""
+    n_features = len(data.coding.owners)
+    screened = _screened_relevances(data, crowding) if n_features else np.zeros(0)
+    link = np.r_[np.log(_LINK_SLOPE), np.zeros(data.targets.shape[1])]
+    return Logs(
+        relevances=np.r_[screened, 0],
+        offsets=np.zeros((n_further, n_features)),
+        warps=np.zeros(segments.shape),
+        amplitudes=np.log(_AMPLITUDES + _FURTHER_AMPLITUDES[:n_further]),
+        rates=np.log(_RATES + _FURTHER_RATES[:n_further]),
+        noise=np.log([_NOISE]),
+        link=link,
+    )
+
+
+def default_rates() -> Array:
+    """Return the rates of the Laplacian and the Matérn for a table without targets."""
+    return np.array(_RATES)
+
+
+def _first_offsets(data: Examples, centre: Logs) -> Array:
+    """Return the further metrics' first offsets: 0 for the short range, and random for the others.
+
+    A metric that started as the main one would stay so. The random numbers are dealt to the
+    features in the order of their covariance with the targets, and not by their positions.
+    """
+    offsets = _FIRST_OFFSETS * np.random.RandomState(0).normal(size=centre.offsets.shape)
+    offsets[:1] = 0
+    strengths = ((data.rows.dense.T @ data.targets) ** 2).sum(axis=1)
+    return offsets[:, np.argsort(np.argsort(strengths, kind="stable"))]
+
+
+def _prior_gradient(departures: Logs, flexibility: float) -> Logs:
+    """Return the gradient of minus the log prior, given the `departures` from its centre."""
+    amplitude_std, rate_std = _FLEXIBLE_STDS if flexibility else _STDS
+
+    def heavy_tailed(t: Array, scale: float) -> Array:
+        return (_PRIOR_FREEDOM + 1) * t / (_PRIOR_FREEDOM * scale**2 + t**2)
+
+    return Logs(
+        relevances=heavy_tailed(departures.relevances, _RELEVANCE_SCALE),
+        offsets=heavy_tailed(departures.offsets, _OFFSET_SCALE),
+        warps=heavy_tailed(departures.warps, _WARP_SCALE * np.sqrt(flexibility)),
+        amplitudes=departures.amplitudes / amplitude_std**2,
+        rates=departures.rates / rate_std**2,
+        noise=np.zeros(1),
+        link=departures.link / _LINK_STD**2,
+    )
+
+
+# For n class labels the floor on the noise is (_FEW_LABELS / n)^2, up to a limit. Without it, small
+# separable tables have 3.5% more log loss, and up to 40%.
 _FEW_LABELS, _HIGHEST_FLOOR = 120, 0.3
+# At full flexibility the floor is at least this, which lowers the log loss by up to 4%.
+_FLEXIBLE_FLOOR = 0.1
 # Labels are not Gaussian, so their log likelihood loses this share. That lowers the log loss of
-# real tables by 0.3%, and by up to 10%.
+# small real tables by 0.3%, and by up to 10%.
 _TEMPERING = 0.65
+# At full flexibility, the leave-one-out loss has this weight. On tables of 8,000 rows or more it
+# gives up to 15% less error than the likelihood alone.
+_LEFT_OUT_WEIGHT = 0.8
+# In a flexible table, the likelihood of numbers keeps at least this weight.
+_NUMBERS_WEIGHT = 0.25
+# That of classes has the first, plus the second times the unexplained share of their variance.
+# Noisy labels need it, to steady the steps. For labels that are nearly certain, a weight of 0.25
+# gave up to 30% more log loss.
+_CLASSES_WEIGHTS = 0.04, 0.3
 
 
-def _floor_and_trust(data: "Examples", crowding: float, tempered: bool) -> tuple[float, float]:
-    """Return a floor on a Gaussian process's noise variance, and a weight for its log likelihood.
+def _objective(data: Examples, crowding: float, flexibility: float, tempered: bool) -> Objective:
+    """Return the weights of the two losses that the steps lower, and a floor on the noise.
 
-    Both keep the relevances from overfitting class labels. Their indicators are constant within a
-    class, so a Gaussian likelihood gains without limit from extreme relevances that fit a few easy
-    rows exactly. So classes get a weight below 1, and a higher floor if the labels are few. Numeric
-    targets get `NOISE_FLOOR`, and a weight of 1 unless they are `tempered`.
+    The marginal likelihood varies less from sample to sample, but believes that the targets are
+    Gaussian. The leave-one-out loss believes nothing, and so wins where the rows are many.
 
-    `crowding` is ``min(5 * n_features / n_rows, 1)``, and both guards fade as ``1 - crowding^2``.
-    With many features the prior stops extreme relevances, and the whole likelihood is needed to
-    lift the few useful features above the rest.
+    Class indicators are constant within a class, so a Gaussian likelihood gains without limit from
+    extreme relevances that fit a few easy rows exactly. So classes get a lower weight, and a higher
+    floor. Both guards fade as ``1 - crowding^2``. With many features the prior stops extreme
+    relevances, and the whole likelihood is needed to lift the few useful ones above the rest.
     """
-    need = 1 - crowding**2
-    if not data.are_classes:
-        return NOISE_FLOOR, 1 - tempered * need * _TEMPERING
-    floor = min((_FEW_LABELS / (data.n_free * len(data.rows))) ** 2, _HIGHEST_FLOOR)
-    return max(need * floor, NOISE_FLOOR), 1 - need * _TEMPERING
+    need, floor = 1 - crowding**2, NOISE_FLOOR
+    trust = 1 - need * _TEMPERING * (data.are_classes or tempered)
+    if data.are_classes:
+        for_few_labels = min((_FEW_LABELS / (data.n_free * len(data))) ** 2, _HIGHEST_FLOOR)
+        floor = max(floor, need * for_few_labels, flexibility * _FLEXIBLE_FLOOR)
+    if not flexibility:
+        return Objective(trust * data.n_free, 0.0, 0.0, floor)
+    left_out = flexibility * _LEFT_OUT_WEIGHT
+    if data.are_classes:
+        return Objective(*_CLASSES_WEIGHTS, left_out, floor)
+    likelihood = trust * max((1 - flexibility) ** 2, _NUMBERS_WEIGHT)
+    return Objective(likelihood, 0.0, left_out, floor)
 
 
-def _prior_gradient(departures: Array) -> Array:
-    """Return the gradient of minus the log prior of a Gaussian process's log hyperparameters.
-
-    `departures` is their vector less the prior's centre. The prior is Student's t for each log
-    relevance, which lets a few stand out. It is normal for the kernels' amplitudes and rates, and
-    flat for the noise.
-    """
-    t = departures[RELEVANCES]
-    heavy_tailed = (_PRIOR_FREEDOM + 1) * t / (_PRIOR_FREEDOM * _PRIOR_SCALE**2 + t**2)
-    return np.r_[heavy_tailed, _PRIOR_PRECISIONS * departures[RELEVANCES.stop :]]
-
-
-# A batch with neighbours has so many random rows, and a few anchors with so many neighbours each.
-_N_RANDOM, _N_ANCHORS, _N_NEIGHBOURS = 320, 4, 120
+# This share of the steps comes first, on batches of half the size.
+_EARLY_SHARE = 0.42
+# A step with a leave-one-out loss costs twice as much, so its batch has this share of the rows.
+_FLEXIBLE_BATCH = 0.75
+# The steps grow with this power of the rows, up to this many rows. That keeps their share of the
+# fit's time about level.
+_GROWTH, _ROWS_FOR_MOST_STEPS = 0.6, 4000
+# Neighbours are this share of a batch. They are the nearest rows to so many random ones.
+_NEIGHBOUR_SHARE, _N_ANCHORS = 0.6, 4
+# A row's chance to be in a batch is its class's share, to minus this power. That lowers the log
+# loss of imbalanced tables by up to 3%.
+_BALANCING = 0.5
 
 
-def _batch_with_neighbours(data: "Examples", logs: Array, rng: np.random.RandomState) -> Array:
-    """Return the positions of a batch: random rows, and the nearest rows to a few random anchors.
+class _Batches:
+    """The number of steps that learn the distances, and the rows that each of them sees."""
 
-    Nearness is the Manhattan distance under the relevances so far, which are in `logs`. In a large
-    table, random rows alone would never show the short distances that predictions use.
-    """
-    metric = data.metric(logs)
-    points = metric.points(data.rows)
-    order = rng.permutation(len(points))
-    distances = np.empty((2, _N_ANCHORS, len(points)), np.float32)
-    DistancesTo(points, metric, np.float32).write(points[order[-_N_ANCHORS:]], distances)
-    nearest = [largest(-from_anchor, _N_NEIGHBOURS) for from_anchor in distances[0]]
-    return np.unique(np.concatenate([order[:_N_RANDOM], *nearest]))
+    def __init__(self, data: Examples, flexibility: float, neighbours: bool) -> None:
+        self.data = data
+        self.neighbours = neighbours
+        least, most = LIMITS.relevance_steps
+        growth = flexibility * min(len(data) / _ROWS_FOR_MOST_STEPS, 1) ** _GROWTH
+        self.n_steps = round(least + (most - least) * growth)
+        self.size = round(LIMITS.relevance_batch_rows * (_FLEXIBLE_BATCH if flexibility else 1))
+        self.chances = self._chances()
+        # These streams are the same in every version of numpy.
+        self.rng, self.thinning = np.random.RandomState(0), np.random.RandomState(1)
 
+    def _chances(self) -> Array:
+        """Return each row's chance to be eligible for a batch, which is 1 for the rarest class.
 
-# The covariance is computed in strips of its lower triangle, of so many pairs, for the cache.
-_STRIP_PAIRS = 2**16
-# exp(-40) is nothing beside 1, and its products are not denormal numbers, which are very slow.
-_MAX_EXPONENT = 40
+        A batch of random rows would hold few of a rare class. Leaving out some rows of the others
+        only shifts the log odds, and the process's mean is free. Enough rows stay to fill a batch.
+        """
+        if (shares := self.data.shares) is None:
+            return np.ones(len(self.data))
+        others = np.maximum(1 - shares.sum(axis=1), 0)  # Of two classes, only one has a column.
+        totals = np.column_stack([shares, others]).sum(axis=0) + 1
+        by_class = (totals[: max(shares.shape[1], 2)].min() / totals) ** _BALANCING
+        chances = np.column_stack([shares, others]) @ np.minimum(by_class, 1)
+        missing = max(min(self.size, len(chances)) - chances.sum(), 0)
+        return chances + (1 - chances) * missing / max((1 - chances).sum(), 1e-9)
 
+    def draw(self, step: int, process: Process) -> tuple[Examples, int]:
+        """Return the batch of a step, and the number of rows that it was drawn from.
 
-def likelihood_gradient(logs: Array, batch: "Examples", floor: float = NOISE_FLOOR) -> Array:
-    """Return the gradient in `logs` of minus the log marginal likelihood of a batch's targets.
-
-    `logs` has the log relevances, amplitudes a, rates c and noise. With d1 and d2 the Manhattan and
-    squared Euclidean distances under those relevances, and ``r = sqrt(3 c[1] d2)``, the covariance
-    is
-
-        K = a[0] exp(-c[0] d1) + a[1] (1 + r) exp(-r) + a[2] additive + a[3] linear,
-
-    plus ``(noise + floor) / precision`` on its diagonal. The last two kernels are
-    ``(d(x, 0) + d(z, 0) - d(x, z)) / 2`` for d1 and d2. The first loop builds K's lower triangle,
-    in float32. The second applies the chain rule, from the derivatives in K to those in `logs`.
-    """
-    metric = batch.metric(logs)
-    points = metric.points(batch.rows)
-    to_points = DistancesTo(points, metric, np.float32)
-    # The units of the distances go into the rates, and into the amplitudes of their kernels.
-    amplitudes = (np.exp(logs[AMPLITUDES]) * np.r_[1, 1, metric.units / 2]).astype(np.float32)
-    rates = (np.exp(logs[RATES]) * metric.units).astype(np.float32)
-    noise = np.exp(logs[NOISE])
-    n_rows, n_dense = batch.rows.dense.shape
-
-    # The constant is arbitrary. It keeps K regular when every row is near the origin.
-    from_origin = (points.norms @ amplitudes[2:] + 0.5).astype(np.float32)
-    covariance = np.zeros((n_rows, n_rows), dtype=np.float32)
-    strips = []
-    for rows in chunks(n_rows, _STRIP_PAIRS / n_rows):
-        distances = np.empty((2, rows.stop - rows.start, rows.stop), np.float32)
-        to_points.write(points[rows], distances)
-        laplacian = np.exp(np.maximum(-rates[0] * distances[0], -_MAX_EXPONENT))
-        radius = np.minimum(np.sqrt(3 * rates[1] * distances[1]), _MAX_EXPONENT)
-        decay = np.exp(-radius)
-        matern = (1 + radius) * decay
-        block = amplitudes[0] * laplacian
-        block += amplitudes[1] * matern
-        block -= amplitudes[2] * distances[0]
-        block -= amplitudes[3] * distances[1]
-        block += from_origin[rows, None]
-        np.add(block, from_origin[: rows.stop], out=covariance[rows, : rows.stop])
-        strips.append((rows, distances, laplacian, matern, decay))
-    covariance[np.diag_indices(n_rows)] += (noise + floor) / batch.precisions
-
-    slopes = _covariance_slopes(covariance, batch)
-    gradient = np.zeros(len(logs))
-    gradient[NOISE] = noise * np.sum(slopes.diagonal() / batch.precisions)
-    # The loop doubles every entry for its mirror image, which the diagonal does not have.
-    slopes[np.diag_indices(n_rows)] /= 2
-    by_feature = np.zeros(len(metric.limits))
-    for rows, distances, laplacian, matern, decay in strips:
-        weights = 2 * slopes[rows, : rows.stop]
-        # These are the derivatives in each pair's two distances: first through the Laplacian and
-        # the Matérn alone, which the rates need, and then through the other two kernels as well.
-        by_distance = np.empty_like(distances)
-        np.multiply(weights, -amplitudes[0] * rates[0] * laplacian, out=by_distance[0])
-        np.multiply(weights, -1.5 * amplitudes[1] * rates[1] * decay, out=by_distance[1])
-        gradient[RATES] += [np.vdot(by_distance[k], distances[k]) for k in range(2)]
-        by_kernel = [np.vdot(weights, values) for values in (laplacian, matern, *distances)]
-        gradient[AMPLITUDES] += amplitudes * by_kernel * [1, 1, -1, -1]
-        by_distance -= amplitudes[2:, None, None] * weights
-        by_distance[1] *= 2  # a squared difference grows twice as fast with the log relevance
-        add_gradient(points.dense[rows], to_points.columns, metric.limits, by_distance, by_feature)
-        if points.sparse is not None:
-            in_block = to_points.sparse_part(points[rows], rows.stop)
-            gradient[n_dense] += np.sum(by_distance * in_block)
-    gradient[:n_dense] = by_feature[:n_dense]
-    return gradient
-
-
-def _covariance_slopes(covariance: Array, batch: "Examples") -> Array:
-    """Return the lower triangle of dL/dK, where L is minus a batch's log marginal likelihood.
-
-    `covariance` is the lower triangle of the Gaussian process's covariance K, which all the targets
-    share. Their constant mean has a flat prior, and integrating it out replaces K^-1 by
-    ``P = K^-1 - u u' / sum(u)``, where ``u = K^-1 1``. With ``a = P y``, a target y gives
-    ``(P - a a') / 2``. The result is the mean of those, times the number of independent targets.
-
-    The rows of dL/dK sum to 0. So the origin of the additive and the linear kernel does not matter,
-    and the caller need differentiate only the distances.
-    """
-    root = inverse_factor(covariance.T)  # K^-1 = root @ root.T
-    ones_and_targets = np.column_stack([np.ones(len(root)), batch.targets]).astype(np.float32)
-    solved = root @ (root.T @ ones_and_targets)
-    constant = solved[:, :1]  # u
-    coef = solved[:, 1:] - constant * (solved[:, 1:].sum(axis=0) / constant.sum())  # each a
-    vectors = np.hstack([constant / np.sqrt(constant.sum()), coef / coef.shape[1] ** 0.5])
-    inverse = lapack.slauum(root, overwrite_c=True)[0]
-    half = batch.n_free / 2
-    # This is half * (inverse - vectors @ vectors.T), computed on one triangle.
-    return blas.ssyrk(-half, vectors, half, inverse, overwrite_c=True).T
+        In a large table, random rows alone would never show the short distances that predictions
+        use. So once the relevances have settled a little, part of the batch is neighbours.
+        """
+        data, progress = self.data, step / self.n_steps
+        size = self.size // 2 if progress <= _EARLY_SHARE else self.size
+        order = self.rng.permutation(len(data))
+        eligible = order[self.thinning.random_sample(len(data)) < self.chances[order]]
+        rows = eligible[:size]
+        if self.neighbours and len(eligible) > 2 * self.size and progress > _EARLY_SHARE / 2:
+            n_nearest = round(_NEIGHBOUR_SHARE * size / _N_ANCHORS)
+            metric = process.metrics(data.coding)[0]
+            points = metric.points(data.rows)
+            distances = np.empty((2, _N_ANCHORS, len(data)), np.float32)
+            DistancesTo(points, metric, np.float32).write(points[eligible[-_N_ANCHORS:]], distances)
+            nearest = [eligible[largest(-one[eligible], n_nearest)] for one in distances[0]]
+            rows = np.concatenate([rows[: size - _N_ANCHORS * n_nearest], *nearest])
+        return data.take(np.unique(rows)), len(eligible)
 
 
 # The prior's centre is this power of a feature's evidence. In a table that is not crowded the
@@ -272,9 +296,11 @@ _BIN_EDGES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _MIN_PAIRED, _MAX_PAIRED = 20, 1000
 # They are screened on at most so many rows and targets.
 _PAIR_ROWS, _PAIR_TARGETS = 4000, 4
+# Single features are screened on at most so many rows.
+_SCREENED_ROWS = 16_000
 
 
-def _screened_relevances(data: "Examples", crowding: float) -> Array:
+def _screened_relevances(data: Examples, crowding: float) -> Array:
     """Guess the dense features' log relevances, from how much each explains of the targets.
 
     The prior is centred on this guess, which matters when most features are noise. A feature's
@@ -285,6 +311,7 @@ def _screened_relevances(data: "Examples", crowding: float) -> Array:
     The power is at most `_EVIDENCE_POWER`. It falls to 0 with `crowding`, which is
     ``min(5 * n_features / n_rows, 1)``, since with many rows the likelihood needs no such help.
     """
+    data = data.take(slice(_SCREENED_ROWS))
     dense = data.rows.dense
     features = zip(dense.T, data.coding.is_level, strict=True)
     evidence = np.array([_evidence_alone(*feature, data.targets) for feature in features])
@@ -341,200 +368,3 @@ def _evidence_in_pairs(features: Array, targets: Array) -> Array:
     np.fill_diagonal(statistics, 0)
     by_chance = 2 * np.log(statistics.size) + 2 * targets.shape[1]
     return np.maximum(statistics.max(axis=1) - by_chance, 0) / targets.shape[1]
-
-
-# The range of the rows' precisions: heavy rows are not free of noise, nor light ones mere noise.
-_PRECISIONS = (1e-4, 4.0)
-# Only so many of the commonest classes become targets.
-_MAX_CLASSES = 128
-
-
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """Distinct coded rows with their mean targets, in a random order that depends on values alone.
-
-    So neither the order of the rows and columns matters, nor whether a row is weighted or repeated.
-    """
-
-    coding: TableCoding
-    rows: CodedRows
-    targets: Array  # shape (n_rows, n_targets), centred, with a mean variance of 1
-    precisions: Array  # a row's noise is inversely proportional to this
-    are_classes: bool
-
-    @classmethod
-    def of(
-        cls, coding: TableCoding, table: Table, context: FitContext, max_rows: int
-    ) -> "Examples | None":
-        """Sample at most `max_rows` distinct coded rows, or return None if their targets are equal.
-
-        The rows with the lowest hashes are taken, so their order does not matter. Equal rows are
-        merged, with their mean target, and the targets are standardised. A row's precision (its
-        inverse noise variance) is its total weight over the median one, clipped to `_PRECISIONS`.
-        If there are groups, each is subsampled to its effective sample size, since its rows are
-        correlated.
-        """
-        rows, y = coding(table), context.y
-        keys = _keys(rows)
-        chosen = np.flatnonzero(keys <= np.unique(keys)[:max_rows][-1])
-        columns = y[chosen].reshape(len(chosen), -1).T
-        order = np.lexsort((context.weights[chosen], *columns, keys[chosen]))
-        chosen = chosen[order]
-        # After this first merge, a row of weight 2 and a repeated row are the same numbers, so that
-        # everything below rounds alike for both.
-        starts = _run_starts(keys[chosen], *columns[:, order])
-        weights = np.add.reduceat(context.weights[chosen], starts)
-        chosen = chosen[starts]
-
-        targets = numeric_targets(y[chosen], weights)
-        starts = _run_starts(keys[chosen])
-        totals = np.add.reduceat(weights, starts)
-        means = np.add.reduceat(targets * weights[:, None], starts) / totals[:, None]
-        means -= means.mean(axis=0)
-        if not means.size or (variance := np.mean(means**2)) < 1e-20:
-            return None
-        chosen = chosen[starts]
-        precisions = np.clip(totals / np.median(totals), *_PRECISIONS)
-        data = cls(coding, rows[chosen], means / np.sqrt(variance), precisions, y.ndim == 1)
-        order = _symmetric_order(data.rows)
-        data = data.take(order)
-        return data if context.groups is None else _thinned(data, context.groups[chosen][order])
-
-    @property
-    def n_free(self) -> int:
-        """The number of independent targets: one less for class indicators, but at least 1."""
-        return max(self.targets.shape[1] - self.are_classes, 1)
-
-    def take(self, rows: Array) -> "Examples":
-        """Return the examples at some positions."""
-        targets, precisions = self.targets[rows], self.precisions[rows]
-        return replace(self, rows=self.rows[rows], targets=targets, precisions=precisions)
-
-    def metric(self, logs: Array) -> Metric:
-        """Return the features' metric under the relevances in `logs`, the log hyperparameters."""
-        return Metric(self.coding.is_level, np.exp(logs[RELEVANCES]), self.coding.size)
-
-
-def _keys(rows: CodedRows) -> Array:
-    """Hash each coded row. That takes a float64 copy, so it is done a few rows at a time."""
-    keys = np.zeros(len(rows), dtype=np.uint64)
-    for chunk in chunks(len(rows), 2**20 / max(rows.dense.shape[1], 64)):
-        if rows.dense.size:
-            keys[chunk] = row_keys(rows.dense[chunk])
-        if rows.sparse is not None:
-            keys[chunk] += scramble(row_keys(rows.sparse[chunk]))
-    return keys
-
-
-def _symmetric_order(rows: CodedRows) -> Array:
-    """Return a pseudo-random permutation of distinct rows, whatever the dense columns' order.
-
-    The rows are ordered by the sums of their cells' hashes. So the batches that are drawn from
-    them, and the relevances learned on those, are the same however the user arranged the columns.
-    """
-    keys = np.zeros(len(rows), dtype=np.uint64)
-    for chunk in chunks(rows.dense.shape[1], 2**20 / len(rows)):
-        cells = scramble(float_bits(rows.dense[:, chunk].astype(np.float64)))
-        # A column's sum tells it from the others by its values, and not by its position.
-        keys += scramble(cells ^ cells.sum(axis=0)).sum(axis=1)
-    return np.argsort(keys, kind="stable")
-
-
-def _run_starts(*columns: Array) -> Array:
-    """Return where each run of equal rows starts, given the columns of rows that are sorted."""
-    changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
-    return np.flatnonzero(np.r_[True, changes])
-
-
-def some_distinct_rows(rows: CodedRows, max_rows: int) -> tuple[Array, Array]:
-    """Sample at most `max_rows` distinct rows, by their values alone and not by their order.
-
-    Return the positions of the sampled rows, and an array with an entry for every row: the index
-    within the sample of the row that equals it, or -1 if none does.
-    """
-    _, firsts, inverse = np.unique(_keys(rows), return_index=True, return_inverse=True)
-    order = _symmetric_order(rows[firsts])
-    places = np.argsort(order)[inverse]
-    return firsts[order[:max_rows]], np.where(places < max_rows, places, -1)
-
-
-def _thinned(data: Examples, groups: Array) -> Examples:
-    """Subsample each group of rows to its effective sample size, by Moulton's design effect.
-
-    The likelihood that learns the relevances assumes independent rows. Given near copies of one
-    subject, it would choose relevances that recognise the subject. So a group of m rows keeps
-    ``m / (1 + (m - 1) rho)`` of them, rounded, where rho is the features' intraclass correlation
-    times the targets'. `groups` has a label for each row of `data`.
-    """
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if not 1 < len(sizes) < len(groups):
-        return data
-    features = data.rows.dense / np.maximum(data.rows.dense.std(axis=0), 1e-12)
-    likeness = _share_between(features, groups) * _share_between(data.targets, groups)
-    quotas = np.maximum(np.round(sizes / (1 + (sizes - 1) * likeness)), 1)
-    # This numbers the rows within each group. They are in random order, so the first few are kept.
-    ranks = np.argsort(np.argsort(groups, kind="stable")) - offsets(sizes)[groups]
-    return data.take(np.flatnonzero(ranks < quotas[groups]))
-
-
-def _share_between(values: Array, groups: Array) -> float:
-    """Return the intraclass correlation: the share of the variance that lies between the groups."""
-    means = group_means(values, groups, np.ones(len(groups)))
-    within = ((values - means[groups]) ** 2).sum() / (len(values) - len(means))
-    return max(1 - within / max(values.var(axis=0).sum(), 1e-300), 0.0)
-
-
-def group_means(values: Array, groups: Array, weights: Array) -> Array:
-    """Return the weighted mean row of each group. The groups are numbered from 0, without gaps."""
-    sums = np.zeros((groups.max() + 1, values.shape[1]))
-    np.add.at(sums, groups, weights[:, None] * values)
-    return sums / np.bincount(groups, weights)[:, None]
-
-
-def check_targets(y: Any, n_rows: int) -> Array:
-    """Check y, and return floats as a matrix of targets, and anything else as a vector of classes.
-
-    The classes are numbered from 0. Later code tells the two cases apart by `y.ndim`.
-    """
-    y = np.asarray(unmasked(y))
-    if y.ndim not in (1, 2) or len(y) != n_rows or y.size == 0:
-        raise ValueError(f"y has shape {y.shape}, and X has {n_rows} rows. Give a target for each.")
-    if y.dtype.kind == "f":
-        return checked_targets(y.reshape(n_rows, -1), np.float64)
-    if y.size != n_rows:
-        raise ValueError(
-            f"y has shape {y.shape} and dtype {y.dtype}, but class labels must be one column. "
-            "For several targets, pass floats."
-        )
-    return label_codes(y.ravel())[1]
-
-
-def numeric_targets(y: Array, weights: Array) -> Array:
-    """Turn a vector of class codes, or a matrix of numbers, into targets of comparable size.
-
-    The result has a column for each target. Numbers are standardised, and a constant column is
-    dropped. The `_MAX_CLASSES` commonest classes get an indicator each, but two classes need only
-    one. An indicator is divided by p^(1/4), where p is its class's share of the weight. Its mean
-    square is then sqrt(p), a compromise between weighting the classes by their shares and equally.
-    """
-    if y.ndim == 1:
-        shares = np.bincount(y, weights) / weights.sum()
-        classes = np.argsort(-shares, kind="stable")[: min(np.count_nonzero(shares), _MAX_CLASSES)]
-        classes = classes[:1] if len(classes) == 2 else classes
-        return (y[:, None] == classes) / shares[classes] ** 0.25
-    y = y[:, y.max(axis=0) > y.min(axis=0)]
-    y = y / np.abs(y).max(axis=0)  # so that squares neither overflow nor vanish
-    shares = weights / weights.sum()
-    y = y - shares @ y
-    return y / np.sqrt(shares @ y**2)
-
-
-def tamed_targets(y: Array, weights: Array) -> Array:
-    """Return `numeric_targets` after clipping gross outliers, so that no one row decides a test.
-
-    Those are the tests by which a table bank chooses its kernels. A matrix y has numeric targets. A
-    vector has class codes, which need no clipping.
-    """
-    if y.ndim == 2:
-        y = np.column_stack([without_wild_values(column, weights) for column in y.T])
-    return numeric_targets(y, weights)
