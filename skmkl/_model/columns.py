@@ -276,8 +276,9 @@ def _share_remainder(out: Array, scores: Array) -> None:
 # The importances are measured on at most this many kept rows, and this many of the problems.
 _MAX_PROBES, _MAX_PROBLEMS = 200, 64
 # To measure its importances, a model with cells is approximated by a ridge regression of its scores
-# on this many of its rows. The penalty smooths away the model's overfit to those rows.
-_STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.01
+# on this many of its rows. The penalty smooths away the model's overfit to those rows. Ten times as
+# much also shrank the effects of a column of many levels, by a fifth.
+_STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.001
 # Permuting a column costs one prediction, so at most this many columns are permuted singly.
 _MAX_ALONE = 48
 

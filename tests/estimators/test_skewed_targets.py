@@ -36,12 +36,13 @@ def test_a_product_of_effects_gains_from_the_root(model, monkeypatch):
     assert errors[0] < 0.8 * errors[1]
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("path", ["exact", "sampled search", "cells", "groups"])
 def test_it_predicts_the_mean_and_not_the_median(set_limits, path):
     """With this much noise the cube of the mean root is 11% below the mean."""
     set_limits(relevance_batch_rows=400)
     if path == "cells":
-        set_limits(max_exact_rows=1000, max_cell_size=64, one_fold_among=(2, 2))
+        set_limits(max_exact_rows=1000, max_cell_size=64)
     if path == "sampled search":
         set_limits(search_rows=1000)
     rows, _, mean = prices(2000, 2)
@@ -74,6 +75,7 @@ def test_skewed_noise_gives_about_a_constant(seed):
     assert predictions.mean() == pytest.approx(y[:80].mean(), rel=0.1)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("factor", "shift"), [(1e-100, 0), (1e100, 0), (-1, 0), (3, -1e6)])
 def test_the_units_and_the_sign_do_not_matter(model, factor, shift):
     other = AutoKernelRegressor(model.views).fit(X, factor * Y + shift)

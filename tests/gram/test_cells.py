@@ -191,7 +191,8 @@ def test_few_knots_lose_little_of_the_additive_kernel():
     assert np.linalg.eigvalsh(lost).min() > -1e-6 and lost.trace() < 1e-4 * exact.trace()
 
 
-def test_cells_keep_what_landmarks_lose():
+def test_cells_keep_what_landmarks_lose(set_limits):
+    set_limits(relevance_steps=(24, 80), relevance_batch_rows=1000)
     model = AutoKernelRegressor().fit(TABLE, F)
     plain = AutoKernelRegressor(approximation_rank=48).fit(TABLE, F)
     assert model.approximation_rank_ == 48 and model.dual_gap_ <= 1e-3

@@ -132,6 +132,7 @@ def test_cells_keep_a_slope_for_each_level(form, set_limits):
     assert cells.score(new_X, new_y) > exact.score(new_X, new_y) - 0.04
 
 
+@pytest.mark.no_cover
 def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(set_limits):
     set_limits(span_neighbours=120, relevance_steps=(24, 80), relevance_batch_rows=1000)
     # As with 300 levels at the real limit, the kernels see every row, and a cell holds 20 levels.

@@ -97,6 +97,7 @@ def objective_by_definition(process, data):
 @pytest.mark.parametrize(
     ("objective", "n_rows"), [(Objective(1, 0, 0), 300), (Objective(0.3, 0, 0.8), 50)]
 )
+@pytest.mark.no_cover
 def test_the_gradient_is_that_of_the_definition(kind, objective, n_rows):
     data, rng = examples(kind, n_rows, 0)[1], np.random.default_rng(0)
     process = random_process(data, objective, rng)
@@ -179,6 +180,7 @@ def has_further(model):
     return any("further Laplacian" in label or "short-range" in label for label in labels)
 
 
+@pytest.mark.no_cover
 def test_a_further_laplacian_takes_the_columns_that_the_main_one_leaves():
     X, y = two_rules(1200, 0)
     learned = fit_metric_kernels(Table.checked(X), FitContext(y[:, None], np.ones(len(y))))
@@ -186,6 +188,7 @@ def test_a_further_laplacian_takes_the_columns_that_the_main_one_leaves():
     assert {0, 1} in pairs and {2, 3} in pairs
 
 
+@pytest.mark.no_cover
 def test_a_short_range_finds_near_copies():
     """Each subject has an effect of its own, which only its other rows can tell."""
     rng = np.random.default_rng(0)
@@ -236,6 +239,7 @@ def test_a_further_laplacian_is_positive_definite_and_the_same_in_any_tile(set_l
 
 
 @pytest.mark.parametrize("path", ["absent view", "cells", "landmarks", "dask", "survival"])
+@pytest.mark.no_cover
 def test_every_path_keeps_and_uses_the_further_laplacian(set_limits, path):
     (X, y), (new, new_y) = two_rules(1200, 0), two_rules(300, 1)
     model = AutoKernelRegressor(approximation_rank=400 if path == "landmarks" else "auto")
@@ -279,6 +283,7 @@ def test_weights_copies_and_the_order_of_rows_and_columns_do_not_matter():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.no_cover
 def test_flexible_distances_find_nothing_in_shuffled_labels(seed):
     rng = np.random.default_rng(seed)
     X, y = rng.normal(size=(3700, 5)), rng.permutation(3700) % 2

@@ -112,7 +112,7 @@ MAX_FURTHER = len(_FURTHER_RATES)
 # These are for the noise, and for the slope of the link from predicted shares to log odds.
 _NOISE, _LINK_SLOPE = 0.3, 4.5
 # The scales of Student's t, the prior on each log relevance, offset and slope of a warp. Twice
-# these raise the loss by 0.5%. A warp's scale shrinks with the root of the flexibility.
+# these raise the loss by 0.5%. A warp's scale is multiplied by the flexibility.
 _RELEVANCE_SCALE, _OFFSET_SCALE, _WARP_SCALE = 0.5, 1.0, 0.6
 _PRIOR_FREEDOM = 4
 # The standard deviations of the normal priors on the log amplitudes and rates, and on the link.
@@ -165,7 +165,7 @@ def _prior_gradient(departures: Logs, flexibility: float) -> Logs:
     return Logs(
         relevances=heavy_tailed(departures.relevances, _RELEVANCE_SCALE),
         offsets=heavy_tailed(departures.offsets, _OFFSET_SCALE),
-        warps=heavy_tailed(departures.warps, _WARP_SCALE * np.sqrt(flexibility)),
+        warps=heavy_tailed(departures.warps, _WARP_SCALE * flexibility),
         amplitudes=departures.amplitudes / amplitude_std**2,
         rates=departures.rates / rate_std**2,
         noise=np.zeros(1),
