@@ -115,6 +115,8 @@ _NOISE, _LINK_SLOPE = 0.3, 4.5
 # these raise the loss by 0.5%. A warp's scale is multiplied by the flexibility.
 _RELEVANCE_SCALE, _OFFSET_SCALE, _WARP_SCALE = 0.5, 1.0, 0.6
 _PRIOR_FREEDOM = 4
+# Adam's steps would overshoot a narrower prior, and stay in its tails.
+_LEAST_SCALE = 0.042
 # The standard deviations of the normal priors on the log amplitudes and rates, and on the link.
 # A leave-one-out loss does not fix the covariance's size, so a flexible table has tighter ones.
 _STDS, _FLEXIBLE_STDS, _LINK_STD = (3.0, 2.0), (1.0, 1.5), 2.0
@@ -165,7 +167,7 @@ def _prior_gradient(departures: Logs, flexibility: float) -> Logs:
     return Logs(
         relevances=heavy_tailed(departures.relevances, _RELEVANCE_SCALE),
         offsets=heavy_tailed(departures.offsets, _OFFSET_SCALE),
-        warps=heavy_tailed(departures.warps, _WARP_SCALE * flexibility),
+        warps=heavy_tailed(departures.warps, max(_WARP_SCALE * flexibility, _LEAST_SCALE)),
         amplitudes=departures.amplitudes / amplitude_std**2,
         rates=departures.rates / rate_std**2,
         noise=np.zeros(1),
