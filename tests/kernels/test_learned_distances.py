@@ -28,7 +28,8 @@ def examples(kind, n_rows, seed):
     X["level"] = rng.choice([*"pqr"], n_rows)
     X.loc[::7, "a"] = np.nan
     if kind == "sparse":
-        X = sparse.hstack([Z, sparse.random_array((n_rows, 300), density=0.02, rng=rng)], "csr")
+        rare = rng.random((n_rows, 300)) * (rng.random((n_rows, 300)) < 0.02)
+        X = sparse.csr_array(np.c_[Z, rare])
     score = Z[:, 0] * Z[:, 1] + Z[:, 2]
     y = {"two": score > 0, "three": np.digitize(score, [-1, 0]), "several": Z}.get(kind)
     y = score[:, None] if y is None else y * 1
