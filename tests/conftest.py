@@ -1,8 +1,13 @@
 import gc
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+
+# pytest's workers share the cores, so a fit takes one thread there unless its test asks for more.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_finish():

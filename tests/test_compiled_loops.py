@@ -10,10 +10,10 @@ from sklearn.svm import SVR
 from skmkl import MultiKernelSVC, MultiKernelSVR
 from skmkl._data.table import Table
 from skmkl._gram import Gram, KernelSource, StoredSource
-from skmkl._gram.cells import add_triangle_products
-from skmkl._gram.gram import StoredFeatures
+from skmkl._gram.held import StoredFeatures, add_block_products, pack_differences, packed_length
+from skmkl._gram.points import Partition, sum_within
 from skmkl._utils.resources import Resources
-from skmkl.kernels import RBF, GaussianBank, Spectrum, TableBank, WeightedDegree
+from skmkl.kernels import RBF, GaussianBank, Kernel, Spectrum, TableBank, WeightedDegree
 from skmkl.kernels._distances import squared_euclidean
 from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table.coding import FOR_NUMBERS, TableCoding
@@ -165,21 +165,54 @@ def test_column_sums_on_the_training_rows(n_vectors):
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("n_vectors", [1, 3, 5])
-def test_products_with_tall_matrices_and_packed_blocks(n_vectors):
+@pytest.mark.parametrize("n_vectors", [1, 3, 9])
+@pytest.mark.parametrize(("dtype", "rounding"), [(np.float32, 1e-7), (np.int16, 0.5 / 32767)])
+def test_products_with_tall_matrices(n_vectors, dtype, rounding):
     rng = np.random.default_rng(0)
-    matrix, vectors = rng.random((7, 7), np.float32), rng.normal(size=(n_vectors, 7))
-    features = StoredFeatures(7, 7, np.float32, Resources())
+    matrix, vectors = rng.random((7, 7)), rng.normal(size=(n_vectors, 7))
+    features = StoredFeatures(7, 7, dtype)
     features.store(0, matrix)
-    held = features.take(np.arange(7))
-    np.testing.assert_allclose(held, matrix, rtol=1e-6)
+    held = features.values * features.units[0]
+    np.testing.assert_allclose(held, matrix, atol=rounding)
     np.testing.assert_allclose(features.rmatvec(vectors), vectors @ held, atol=1e-12)
     np.testing.assert_allclose(features.matvec(vectors), vectors @ held.T, atol=1e-12)
-    blocks = np.array([matrix + matrix.T, matrix @ matrix.T])
-    triangles = np.ascontiguousarray(blocks[:, np.tri(7, dtype=bool)])
-    found = np.zeros((1, 2, n_vectors, 7), np.float32)
-    add_triangle_products(triangles[None], vectors[None].astype(np.float32), found)
-    np.testing.assert_allclose(found[0], vectors @ blocks, atol=1e-5)
+
+
+@pytest.mark.parametrize("n_vectors", [1, 3])
+def test_products_with_packed_blocks(n_vectors):
+    rng = np.random.default_rng(0)
+    left, right = (half + half.swapaxes(1, 2) for half in rng.random((2, 2, 16, 16), np.float32))
+    slots = rng.permutation(np.arange(-3, 29)).clip(-1).reshape(2, 16).astype(np.int32)
+    matrix = np.zeros((30, 30))  # The padding goes to the last row and column.
+    for places, block in zip(slots, left - right, strict=True):
+        matrix[np.ix_(places, places)] = block
+    vectors = rng.normal(size=(n_vectors, 29)).astype(np.float32)
+    found, scratch = np.zeros_like(vectors), np.empty((2, n_vectors, 16), np.float32)
+    packed = np.zeros((4, 2, packed_length(16) // 4), np.float32)
+    pack_differences(left, right, packed)
+    add_block_products(packed, slots, vectors, scratch, found)
+    np.testing.assert_allclose(found, vectors @ matrix[:29, :29], atol=1e-5)
+
+
+@pytest.mark.parametrize("n_steps", [0, 12])
+def test_a_cut_turns_towards_the_largest_variance(n_steps):
+    points = (np.random.default_rng(0).normal(size=(40, 3)) * [1, 5, 1] + 20).astype(np.float32)
+    partition = Partition.of(points, np.zeros(40), np.ones((1, 3)), n_steps)
+    axis = np.linalg.eigh(np.cov(points.T))[1][:, -1] if n_steps else np.ones(3)
+    np.testing.assert_allclose(np.abs(partition.directions[0]), np.abs(axis), atol=1e-6)
+    assert set(partition.cells[0]) == set(np.argsort(points @ partition.directions[0])[20:])
+    labels = partition.find(points, np.zeros(40))
+    assert sum_within(np.ones((40, 40), np.float32), labels) == 2 * 20**2
+
+
+def test_grams_within_sets_of_rows_are_those_of_the_kernel():
+    X, sets = blobs(12, n_features=3)[0], np.arange(12).reshape(3, 4)[:, ::-1]
+    main = TableBank()._fit_parts(X, FitContext(None))[0]
+    for kernel in main, FurtherLaplacian.of(main.coding_, np.ones(3)):
+        points, members = kernel.prepare(X), np.arange(min(kernel.n_kernels, 2))
+        arguments = points, sets, members, np.ones(len(members))
+        expected = Kernel._within(kernel, *arguments)
+        np.testing.assert_allclose(kernel._within(*arguments), expected, atol=1e-6)
 
 
 def test_terms_of_interactions():

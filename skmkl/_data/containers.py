@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import length_hint
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, Union
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -615,7 +615,7 @@ class DaskBlocks:
         task calls `function` on its chunk's share of the prepared rows and of the vectors. Taken
         together, the tasks get the rows in sorted order.
         """
-        order = np.argsort(rows, kind="stable")
+        order = np.argsort(rows)
         starts = offsets(np.array(self.lengths))[:-1]
         # For each chunk, find the entries of `rows` that lie in it.
         by_chunk = np.split(order, np.searchsorted(rows[order], starts[1:]))
@@ -632,10 +632,8 @@ class DaskBlocks:
         Return a tuple of the chunks' results, which follow the order of X, and a permutation.
         Indexing the concatenated results by that permutation puts them in the order of `rows`.
         """
-        import dask
-
         tasks, order = self._tasks(function, rows, vectors)
-        return dask.compute(*tasks), np.argsort(order)
+        return _compute(tasks), _inverse(order)
 
     def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
         """Call `function` on each chunk's share of the `rows` and `vectors`, and join the results.
@@ -644,19 +642,21 @@ class DaskBlocks:
         along that axis, in the order of `rows`.
         """
         pieces, order = self.collect(function, rows, *vectors)
-        return np.concatenate(pieces, axis=-1)[..., order]
+        return np.concatenate(pieces, axis=-1).take(order, axis=-1)
 
     def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Call `function` on each chunk's share of the `rows` and `vectors`, and sum the results.
+        """Add up the results of `function` on each chunk's share of the `rows` and `vectors`."""
+        return _add_up(self._tasks(function, rows, vectors)[0])
 
-        The sum is a tree reduction, four results at a time, so that no worker holds them all.
-        """
+    def hold(self, function: Callable, rows: Array) -> "HeldBlocks":
+        """Have the workers keep the result of `function` on each chunk's share of the `rows`."""
         import dask
 
-        tasks, _ = self._tasks(function, rows, vectors)
-        while len(tasks) > 1:
-            tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
-        return tasks[0].compute()
+        tasks, order = self._tasks(function, rows, ())
+        ends = np.unique(np.searchsorted(rows[order], np.cumsum(self.lengths)))
+        with _sending_vectors():
+            objects = dask.persist(*tasks)
+        return HeldBlocks(objects, np.split(order, ends[ends > 0][:-1]), _inverse(order))
 
     def take(self, rows: Array) -> Any:
         """Fetch the rows at some positions into this process, as one pandas table or array."""
@@ -667,3 +667,56 @@ class DaskBlocks:
         # Categories that differ between the partitions lose their dtype when they are joined.
         categorical = pieces[0].select_dtypes("category").columns
         return X.reset_index(drop=True).astype(dict.fromkeys(categorical, "category"))
+
+
+class HeldBlocks(NamedTuple):
+    """Objects in the workers, each made from some of a list of rows, for many passes over those."""
+
+    objects: Sequence
+    shares: list[Array]  # each object's rows, as positions in the list
+    inverse: Array  # each row's position among those of all the objects, end to end
+
+    def sum(self, function: Callable, vector: Array) -> Array:
+        """Add up function(object, its rows' values in the `vector`) over the objects."""
+        pieces = [vector[rows] for rows in self.shares]
+        return _add_up(_delayed(function, zip(self.objects, pieces, strict=True)))
+
+    def map(self, function: Callable) -> Array:
+        """Join the results of function(object), whose last axis has the object's rows."""
+        pieces = _compute(_delayed(function, zip(self.objects)))
+        return np.concatenate(pieces, axis=-1).take(self.inverse, axis=-1)
+
+
+def _sending_vectors() -> Any:
+    """Return a context in which Dask does not warn of a large graph.
+
+    Our tasks carry a number or two for each row. Scattering those would avoid the warning, but Dask
+    could not then repeat the tasks of a worker that has stopped.
+    """
+    import dask
+
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+
+
+def _compute(tasks: list) -> tuple:
+    """Return the results of some Dask tasks."""
+    import dask
+
+    with _sending_vectors():
+        return dask.compute(*tasks)
+
+
+def _add_up(tasks: list) -> Any:
+    """Return the sum of some tasks' results, four at a time so that no worker holds them all."""
+    import dask
+
+    while len(tasks) > 1:
+        tasks = [dask.delayed(sum)(tasks[k : k + 4]) for k in range(0, len(tasks), 4)]
+    return _compute(tasks)[0]
+
+
+def _inverse(order: Array) -> Array:
+    """Return the permutation that undoes this one."""
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse

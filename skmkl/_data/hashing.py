@@ -21,6 +21,7 @@ from scipy.special import bdtrc, gammaln
 
 from .._persistence import stored
 from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.threads import in_threads
 from .containers import (
     Data,
     Matrix,
@@ -98,8 +99,11 @@ def _number_keys(table: Table, is_number: Array, step: float) -> Array:
         cells = values.tocoo()
         np.add.at(keys, cells.row, _salted(bits(cells.data), positions[cells.col]))
         return keys
-    for rows in chunks(len(keys), _CELLS_AT_ONCE / len(positions)):
+
+    def fill(rows: slice) -> None:
         keys[rows] = _salted(bits(values[rows]), positions).sum(axis=1)
+
+    in_threads(fill, chunks(len(keys), _CELLS_AT_ONCE / len(positions)), values.size)
     # Large integers, such as IDs, may be equal as floats. So they are also hashed as objects, which
     # keeps all their digits. `fmax` and `fmin` skip NaN.
     sizes = np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values))

@@ -32,6 +32,7 @@ from .._fit.tasks import Classification, Params, Regression, Survival, Task
 from .._model.hazard import BaselineHazard
 from .._model.model import Model
 from .._model.quantiles import Residuals
+from .._model.views import Views
 from .._persistence import stored
 from .._selection.calibration import calibrate, calibrated_loss
 from .._selection.choose_c import (
@@ -47,9 +48,11 @@ from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_numbers, check_option
+from .._utils.resources import Resources
+from .._utils.threads import side_by_side
 from .._validation.concordance import Pairs
 from .._validation.draws import NearCopiesWarning, count_draws, near_copy_warnings
-from .._validation.held_out import HeldOutScores, Validation, make_folds
+from .._validation.held_out import SEARCH_CACHE, HeldOutScores, Validation, make_folds
 from ..kernels._table.interactions import Interactions
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
@@ -58,6 +61,9 @@ from .docs import documented
 # saves time by smaller cells and not only by fewer rows, since fine structure shows only among many
 # rows.
 _PILOT_CELL_SIZE = 64
+# A pilot's duality gap. At 0.05 a search favours the C that it tries first, and at 0.01 it takes a
+# third more products. The chosen pilot is solved on to the second gap, for its kernel weights.
+_PILOT_TOL, _REFINED_TOL = 0.02, 0.005
 # A large table holds out one fold of about this many rows, within `LIMITS.one_fold_among`.
 _HELD_ROWS = 8000
 # The C that a subsample chose is raised for all the rows, by this power of the ratio of their
@@ -103,6 +109,7 @@ class AutoKernelEstimator(KernelEstimator):
         """
         entries.refuse_precomputed(self.kernels, type(self).__name__)
         fixed = {"scaling": "variance", "p": 2.0, "equal_relevances": False}
+        fixed["may_sample_scales"] = True  # That saves a pass over all the pairs of rows.
         return self._read_params(kernels=self.kernels, missing=self._missing or "error", **fixed)
 
     def _export(self, result: SearchResult) -> dict[str, Any]:
@@ -577,9 +584,8 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Crit
     """
     if params.approximation_rank == "auto":
         return _search_by_pilots(params, task, rows, grid, criterion)
-    sample = build_sample(params, task, rows)
-    validation = Validation.for_search(task, sample, exact=True, lenient=True)
-    searches = [_Search(sample, *choose_C_and_scale(validation, grid, criterion))]
+    searches = [_search_exactly(params, task, rows, grid, criterion)]
+    validation = searches[0].validation
     if not params.has_many_tables:
         return searches[0]
     # Perhaps only a few of the views are informative. If every view learns relevances, the others
@@ -587,9 +593,29 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Crit
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
     sparse = Validation.for_search(task, sample, exact=True, lenient=True)
     # With other folds or another scale, their losses would not compare.
-    sparse = replace(sparse, folds=validation.folds, task=searches[0].validation.task)
+    sparse = replace(sparse, folds=validation.folds, task=validation.task)
     searches.append(_Search(sample, sparse, choose_C(sparse, grid, criterion)))
     return min(searches, key=lambda search: np.sum(criterion(search.validation.nearest(search.C))))
+
+
+def _search_exactly(
+    params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion
+) -> _Search:
+    """Fit the kernels, and choose C and a skewed target's scale with exact kernel values.
+
+    If the search takes a subsample, the values on all the rows are stored meanwhile.
+    """
+    sample = build_sample(params, task, rows, store=False)
+
+    def search(sample: Sample) -> tuple[Validation, Array]:
+        validation = Validation.for_search(task, sample, exact=True, lenient=True)
+        return choose_C_and_scale(validation, grid, criterion)
+
+    if sample.is_drawn_whole(LIMITS.search_rows):
+        sample = sample.stored()
+        return _Search(sample, *search(sample))
+    sample, searched = side_by_side(sample.stored, partial(search, sample), work=np.inf)
+    return _Search(sample, *searched)
 
 
 def _search_by_pilots(
@@ -598,39 +624,59 @@ def _search_by_pilots(
     """Search a large table by quick *pilot* fits, which have fewer rows and smaller cells.
 
     The pilots choose C, a skewed target's scale, and whether to keep any kernels of interactions.
-    The whole table is then fitted once at that C, without one fold, which gives the held-out scores
-    and a warm start for the final fit.
+    Meanwhile the whole table is cut into cells. It is then fitted once at that C, without one fold,
+    which gives the held-out scores and a warm start for the final fit.
     """
-    # The rows of a class that has no weight must not take places in the subsample.
-    live_rows = rows.reweighted(task.weigh(rows.y, rows.weights) > 0)
-    drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
     views = fit_kernels(params, task, rows)
-    # A cross-fitted kernel, such as one after a target encoder, is valid only for the training rows
-    # that it was fitted on, so it is fitted again on the subsample.
-    fitted = None if views.kernel._is_cross_fitted() else views
-    small = replace(params, max_cell_size=_PILOT_CELL_SIZE)
-    pilot = _on_one_fold(build_sample(small, task, drawn, fitted), None)
-    pilot, C = choose_C_and_scale(pilot, grid, criterion)
-    task, fit, loss = pilot.task, pilot.nearest(C).fits[0], np.sum(criterion(pilot.nearest(C)))
-    weights, kept = fit.weights[:1, fit.usable], views.kernels_other_than(Interactions)
-    start = fit.weights[:1, np.intersect1d(fit.usable, kept)]
-    del pilot, fit  # A Gram may fill the cache, so this one must go before the next is built.
-    if fitted is not None and len(kept) < views.kernel.n_kernels:
-        # Where the distances predict the same rules more exactly, the interactions' coarse bins can
-        # raise the error by 30%. They go if that gains more than about one standard error.
-        plain = views.select(kept)
-        without = _on_one_fold(build_sample(small, task, drawn, plain), start).at(
-            float(np.median(C))
-        )
-        if np.sum(criterion(without)) < loss * (1 - without.n_units**-0.5):
-            views, weights = plain, without.kernel_weights
-        del without
+    pilot = _pilot_sample(params, task, rows, views)
+    build = partial(build_sample, params, task, rows)
+    search = partial(_run_pilots, pilot, views, grid, criterion)
+    # Two Grams are held at once only if the pilots' is small, since either may fill the cache.
+    if 8 * pilot.gram.source.n_cached <= SEARCH_CACHE * 2**20:
+        sample, (task, C, kept, weights) = side_by_side(partial(build, views), search, work=np.inf)
+    else:
+        sample, (task, C, kept, weights) = None, search()
+    del pilot, search
+    if sample is None or kept is not views:
+        del sample
+        sample = build(kept)
     # A second search on all the rows would double the time, and finds no better C.
-    validation = _on_one_fold(build_sample(params, task, rows, views), weights)
+    validation = replace(_on_one_fold(sample, weights), task=task)
     if isinstance(task, Regression):  # With these factors, the median C gives each target its own.
         validation = replace(validation, task=task.at_each(C / np.median(C)))
     validation.at(float(np.median(C)))  # The validation keeps this fit.
     return _Search(validation.sample, validation, C)
+
+
+def _pilot_sample(params: Params, task: Task, rows: Rows, views: Views) -> Sample:
+    """Return a subsample of the rows with small cells, and a loose tolerance, for the pilots."""
+    # The rows of a class that has no weight must not take places in the subsample.
+    live_rows = rows.reweighted(task.weigh(rows.y, rows.weights) > 0)
+    drawn = live_rows.draw(LIMITS.pilot_rows, params.seed, task.strata(rows.y))
+    # A cross-fitted kernel, such as one after a target encoder, is valid only for the training rows
+    # that it was fitted on, so it is fitted again on the subsample.
+    fitted = None if views.kernel._is_cross_fitted() else views
+    resources = Resources(max(params.resources.cache_size, SEARCH_CACHE))
+    small = replace(params, max_cell_size=_PILOT_CELL_SIZE, tol=_PILOT_TOL, resources=resources)
+    return build_sample(small, task, drawn, fitted)
+
+
+def _run_pilots(
+    sample: Sample, views: Views, grid: CGrid, criterion: Criterion
+) -> tuple[Task, Array, Views, Array]:
+    """Return what pilots choose: the task with its scale, C, the views, and the kernel weights."""
+    pilot, C = choose_C_and_scale(_on_one_fold(sample, None), grid, criterion)
+    best, kept = pilot.nearest(C), views.kernels_other_than(Interactions)
+    if sample.views is views and len(kept) < views.kernel.n_kernels:
+        # Where the distances predict the same rules more exactly, the interactions' coarse bins can
+        # raise the error by 30%. They go if that gains more than about one standard error.
+        without = pilot.on_kernels(kept, best.fits[0]).at(float(np.median(C)))
+        if np.sum(criterion(without)) < np.sum(criterion(best)) * (1 - without.n_units**-0.5):
+            views, best = views.select(kept), without
+    # Steps on the kernel weights cost far less here than on all the rows.
+    fit = best.fits[0]
+    fit = solve_sample(replace(sample.params, tol=_REFINED_TOL), fit.task, fit.sample, fit)
+    return pilot.task, C, views, fit.weights[:1, fit.usable]
 
 
 def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
@@ -640,8 +686,8 @@ def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
     """
     draws = count_draws(sample.task, sample, lenient=True)
     n_folds = int(np.clip(draws[sample.weights > 0].sum() / _HELD_ROWS, *LIMITS.one_fold_among))
-    folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed)
-    return Validation(sample.task, sample, draws, folds[:1], start, refits_kernels=False)
+    folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed, n_wanted=1)
+    return Validation(sample.task, sample, draws, folds, start, refits_kernels=False)
 
 
 def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:

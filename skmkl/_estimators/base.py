@@ -43,7 +43,8 @@ from .._solvers.losses import CLASSIFICATION_LOSSES, REGRESSION_LOSSES
 from .._utils.arrays import Array
 from .._utils.parameters import check_number, pick
 from .._utils.progress import progress_bar, show_stage
-from .._utils.resources import require_memory, single_threaded_blas
+from .._utils.resources import require_memory
+from .._utils.threads import use_cores
 
 E = TypeVar("E", bound="KernelEstimator")
 T = TypeVar("T")
@@ -130,7 +131,7 @@ class KernelEstimator(Subclassable, BaseEstimator):
         if params.approximation_rank is None and not params.is_precomputed:
             _warn_of_long_fit(params, rows)
         bar = progress_bar(self.verbose, params.tol)
-        with single_threaded_blas(), bar, advice_on_gaps(self._missing):
+        with use_cores(self.n_jobs), bar, advice_on_gaps(self._missing):
             yield params
             show_stage("done")
 
@@ -265,7 +266,7 @@ class KernelEstimator(Subclassable, BaseEstimator):
     @property
     def feature_importances_(self) -> Array:
         model, weights = self._fitted_model, self.problem_kernel_weights_ / self.kernel_scales_
-        with single_threaded_blas():
+        with use_cores(self.n_jobs):
             return feature_importances(model, self.dual_coef_, weights)
 
     # scikit-learn's protocols.

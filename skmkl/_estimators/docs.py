@@ -17,8 +17,8 @@ _CLASSES = """share_weights : bool, default=True
 _CACHE_SIZE = """cache_size : float, default=1000
         The megabytes of kernel values to hold. Any further values are computed when needed."""
 _N_JOBS = """n_jobs : int, default=None
-        The number of threads for kernel values, and of workers for independent problems. -1 uses
-        all the cores."""
+        The number of threads. None takes the physical cores that the process is allowed, and obeys
+        OMP_NUM_THREADS and joblib's workers. -1 takes all. No result depends on it."""
 _KERNELS = """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
         Each kernel's name, and the name of its view.
     kernel_labels_ : ndarray of shape (n_kernels,)

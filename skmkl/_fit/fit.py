@@ -201,6 +201,14 @@ class Fit:
         """The most steps that any solution took."""
         return max(solution.n_iter for solution in self.solutions)
 
+    def without_products(self) -> "Fit":
+        """Return the fit without each kernel's scores, which a warm start does not need."""
+        solutions = [
+            replace(one, iterates=[replace(x, parts=None, state=None) for x in one.iterates])
+            for one in self.solutions
+        ]
+        return replace(self, solutions=solutions)
+
     def padded_to(self, rows: Array) -> "Fit":
         """Extend this fit's dual coefficients with zeros, to warm-start a fit on more rows.
 

@@ -132,6 +132,7 @@ class Sample:
     row_weights: Array  # The weights in the loss, which include the class weights.
     views: Views
     training: TrainingGram
+    left_out: tuple[int, ...] = ()  # The positions of any kernels that are to get no weight.
 
     @property
     def gram(self) -> Gram:
@@ -184,9 +185,15 @@ class Sample:
     def scaled(self) -> Scaled:
         """The kernels divided by their scales, with their variances and which are constant."""
         views = self.views
-        return scale_kernels(
-            self.gram, views.kernel, self.weights, self.scaling, lambda: views.kernel_names
-        ).times(self.scale_factor)
+        scaled = scale_kernels(
+            self.gram,
+            views.kernel,
+            self.weights,
+            self.scaling,
+            lambda: views.kernel_names,
+            self.params.may_sample_scales,
+        )
+        return scaled.times(self.scale_factor).without(self.left_out)
 
     def reweighted(self, factors: Array) -> "Sample":
         """Return the same kernels and Gram, with each given row's weight multiplied by a factor."""
@@ -208,6 +215,14 @@ class Sample:
             return build_sample(self.params, self.task, self.rows)
         return self
 
+    def stored(self) -> "Sample":
+        """Return the sample with its exact kernels' values in memory, if the cache has room."""
+        return replace(self, training=replace(self.training, gram=self.gram.for_repeated_use()))
+
+    def is_drawn_whole(self, n_rows: int) -> bool:
+        """Tell whether `draw` would return this sample itself, as it has hardly more rows."""
+        return bool(np.count_nonzero(self.weights) <= _LEAST_SAVING * n_rows)
+
     def draw(
         self, n_rows: int, by_point: bool = True, exact: bool = False
     ) -> tuple["Sample", Array]:
@@ -227,7 +242,7 @@ class Sample:
             `inverse` maps them to row 0, so no bound may be computed from the new sample.
         """
         training, live = self.training, np.flatnonzero(self.weights)
-        if len(live) <= _LEAST_SAVING * n_rows:
+        if self.is_drawn_whole(n_rows):
             return self, np.arange(len(self.y))
         kept = self._stratified(live, n_rows, by_point)
         if exact:

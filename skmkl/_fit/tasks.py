@@ -38,6 +38,7 @@ from .._utils.parameters import (
     pick,
 )
 from .._utils.resources import Resources
+from .._utils.threads import check_n_jobs
 from .entries import Entry, live_entries
 
 T = TypeVar("T", bound="Task")
@@ -65,6 +66,7 @@ class Params:
     tol: float = 1e-3
     max_iter: int = 200
     resources: Resources = Resources()
+    may_sample_scales: bool = False  # Whether a sample of many rows may give the kernels' scales.
     seed: int = 0
     # Whether table banks keep equal relevances. None leaves that to the numbers of views and rows.
     equal_relevances: bool | None = None
@@ -84,6 +86,7 @@ class Params:
         check_positive("tol", params.tol)
         check_count("max_iter", params.max_iter)
         resources.check()
+        check_n_jobs(parameters["n_jobs"])
         weighting.check()
         weighting.require("approximation_rank", rank, (None,))
         if not weighting.positive and params.scaling not in ("auto", "variance", "trace"):

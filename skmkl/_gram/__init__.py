@@ -23,16 +23,17 @@ These words mean the same in all the files:
 - `work` is a rough cost, in computed kernel values, which decides whether threads are worth using.
 """
 
+from .cell_source import CellGram as CellGram
 from .gram import CombinedKernel as CombinedKernel
 from .gram import Gram as Gram
-from .gram import Sketch as Sketch
 from .gram import SolvedFunction as SolvedFunction
 from .gram import max_pairwise_rows as max_pairwise_rows
+from .held import Sketch as Sketch
+from .held import in_precision as in_precision
 from .landmarks import FeatureGram as FeatureGram
 from .points import best_levels as best_levels
 from .points import level_choices as level_choices
 from .points import row_lottery as row_lottery
-from .sources import SERIAL as SERIAL
 from .sources import KernelRows as KernelRows
 from .sources import KernelSource as KernelSource
 from .sources import StoredSource as StoredSource

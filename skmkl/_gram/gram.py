@@ -1,16 +1,16 @@
 """The one interface through which solvers and bounds read kernel values.
 
 A `Gram` is a view on a `Source`, which holds or computes the values. The class here serves exact
-kernels. Its subclasses in `landmarks.py` and `cells.py` override what differs for an approximation,
-so that no caller has to ask which kind it has.
+kernels. Its subclasses in `landmarks.py` and `cell_source.py` override what differs for an
+approximation, so that no caller has to ask which kind it has.
 
-A `SolvedFunction` is a solution in the Gram's coordinates. `CombinedKernel` and `Sketch` are the
-operator and the preconditioner's features for conjugate gradients.
+A `SolvedFunction` is a solution in the Gram's coordinates. `CombinedKernel` is the operator for
+conjugate gradients.
 """
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
@@ -21,10 +21,10 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from .._utils.arrays import Array, chunks, evenly_spaced
-from .._utils.compiled import compiled
-from .._utils.limits import LIMITS
 from .._utils.resources import Resources
-from .sources import Source, StoredSource, sum_in_threads, upper_tiles
+from .._utils.threads import in_threads, matrix_product, sum_in_threads
+from .held import Sketch, in_precision
+from .sources import Source, StoredSource, upper_tiles
 from .terms import SharedSums
 
 G = TypeVar("G", bound="Gram")
@@ -97,6 +97,10 @@ class Gram:
     def max_pairwise_rows(self) -> int:
         """The most rows that a computation on all pairs may use. Exact kernels have no limit."""
         return max_pairwise_rows(self.n_landmarks)
+
+    def work_of_solves(self, sizes: list[int]) -> float:
+        """Return the `work` for `in_threads` of solving problems of these sizes side by side."""
+        return sum(size**2 for size in sizes) * self.n_kernels / 4
 
     def take(self: G, rows: Array) -> G:
         """Return the view on some rows, which may repeat."""
@@ -248,18 +252,12 @@ class Gram:
         landmarks = evenly_spaced(self.n_rows, rank)
         block = self.combine(weights, landmarks, np.arange(self.n_rows))
         whitening, chosen = pivoted_whitening(block[:, landmarks])
-        return self.resources.product(whitening, block[chosen])
+        return matrix_product(whitening, block[chosen])
 
-    def low_rank(self, weights: Array, n_systems: int, capacity: float) -> "Sketch":
-        """Return a Nystrom approximation of sum_m weights[m] K_m, from which to precondition.
-
-        Its rank is 3 sqrt(n_rows). That is lowered, though not below 32, to fit in an eighth of the
-        solver's `capacity`, which counts float64 values. `n_systems`, the number of linear systems
-        to precondition, is read only by the override in `CellGram`.
-        """
-        rank = min(3 * np.sqrt(self.n_rows), max(capacity / (8 * self.n_rows), 32))
+    def low_rank(self, weights: Array, rank: float) -> Sketch:
+        """Return a Nystrom approximation of sum_m weights[m] K_m, from which to precondition."""
         features = self.nystrom_features(weights, int(rank))
-        sketch = Sketch(weights @ self.diagonals, len(features), np.float64, self.resources)
+        sketch = Sketch(weights @ self.diagonals, len(features), np.float64)
         sketch.store(0, features.T)
         return sketch
 
@@ -274,7 +272,7 @@ class Gram:
 
         weights = np.array([function.weights for function in functions])
         sums = SharedSums(weights, stacked_coef(functions, self.n_rows))
-        return sums.evaluate(block, len(rows), self.resources)
+        return sums.evaluate(block, len(rows))
 
     def _scores_of_one(self, f: "SolvedFunction", rows: Array) -> Array:
         """Return one function's values on `rows`, reading only its nonzero weights and `coef`."""
@@ -348,17 +346,6 @@ def stacked_coef(functions: Sequence[SolvedFunction], n_rows: int) -> sparse.csr
     return coef
 
 
-def in_precision(dtype: DTypeLike, multiply: Callable[[Array], Array], vectors: Array) -> Array:
-    """Return multiply(vectors) in float64, with that linear map run in the precision `dtype`.
-
-    To stay within the narrow range of float32, each row of `vectors` is divided by its largest
-    absolute entry, and its result is multiplied by that again. `multiply` must return an array of
-    shape (..., vectors, n).
-    """
-    sizes = np.abs(vectors).max(axis=1, keepdims=True, initial=1e-300)
-    return sizes * multiply((vectors / sizes).astype(dtype))
-
-
 # A combined kernel is held in strips of this many rows.
 _STRIP_HEIGHT = 128
 # The strips are divided among this many partial sums, so that no result depends on `n_jobs`.
@@ -382,7 +369,7 @@ class CombinedKernel:
         self.bands = chunks(size, _STRIP_HEIGHT)
         sizes = np.cumsum([(band.stop - band.start) * (size - band.start) for band in self.bands])
         kept = self.bands[: sizes.searchsorted(room, side="right")]
-        self.strips = gram.resources.in_threads(self._strip, kept, size**2)
+        self.strips = in_threads(self._strip, kept, size**2)
 
     def _strip(self, band: slice) -> Array:
         """Return K[band, band.start:] - mean in `dtype`, where K is the combined kernel."""
@@ -412,7 +399,7 @@ class CombinedKernel:
 
         work = self.gram.n_rows**2 * (4 + len(vectors)) / 40
         firsts = range(min(_N_STRIP_SHARES, len(self.bands)))
-        return sum_in_threads(share, firsts, work, self.gram.resources)
+        return sum_in_threads(share, firsts, work)
 
 
 def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Array, Array]:
@@ -428,126 +415,6 @@ def pivoted_whitening(square: Array, tolerance: float | None = None) -> tuple[Ar
     inverse = lapack.dtrtri(lower[:rank, :rank], lower=True)[0] if rank else np.zeros((0, 0))
     # LAPACK leaves the input in the other triangle, and counts its pivots from 1.
     return np.tril(inverse), pivots[:rank] - 1
-
-
-# For up to this many vectors, a product takes as long as reading the matrix. The compiled loops
-# are then up to twice as quick as BLAS, and 6 times if that would have to convert the matrix.
-_FEW_VECTORS = 3
-
-
-@compiled
-def _add_rmatvec(vectors: Array, matrix: Array, out: Array) -> None:
-    """Add vectors @ matrix to `out`, reading `matrix` once. This beats BLAS for few vectors."""
-    for i in range(len(matrix)):
-        row = matrix[i]
-        for k in range(len(out)):
-            total, factor = out[k], vectors[k, i]
-            for j in range(len(row)):
-                total[j] += factor * row[j]
-
-
-@compiled
-def _add_matvec(vectors: Array, matrix: Array, out: Array) -> None:
-    """Add vectors @ matrix.T to `out`, reading `matrix` once. This beats BLAS for few vectors."""
-    for i in range(len(matrix)):
-        row = matrix[i]
-        for k in range(len(out)):
-            total, x = out[k, i], vectors[k]
-            for j in range(len(row)):
-                total += x[j] * row[j]
-            out[k, i] = total
-
-
-class StoredFeatures:
-    """A matrix F of shape (n_rows, rank), held in a `dtype` that may be as small as int8.
-
-    Each chunk of rows is stored as `values` = F / `units`. `units` has a scale for each chunk and
-    feature, which puts the values within +-127. That is the range of int8, and it keeps float32
-    from overflowing too.
-    """
-
-    def __init__(self, n_rows: int, rank: int, dtype: DTypeLike, resources: Resources) -> None:
-        self.resources = resources
-        self.values = np.empty((n_rows, rank), dtype)
-        self.chunk_rows = LIMITS.feature_chunk_rows
-        self.chunks = chunks(n_rows, self.chunk_rows)
-        self.units = np.empty((len(self.chunks), rank))
-
-    def store(self, start: int, features: Array) -> None:
-        """Set F[start : start + len(features)], where `start` is the first row of a chunk.
-
-        In each chunk, every feature is scaled to a largest absolute value of 127, and `units` keeps
-        the scale. For int8 the values are then rounded.
-        """
-        for k, rows in enumerate(chunks(len(features), self.chunk_rows), start // self.chunk_rows):
-            self.units[k] = np.abs(features[rows]).max(axis=0, initial=1e-300) / 127
-            values = features[rows] / self.units[k]
-            self.values[start:][rows] = np.rint(values) if self.values.dtype == np.int8 else values
-
-    def take(self, rows: Array) -> Array:
-        """Return F[rows] in float64."""
-        return self.values[rows] * self.units[rows // self.chunk_rows]
-
-    def matvec(self, vectors: Array) -> Array:
-        """Return vectors @ F.T, computed in the vectors' precision."""
-
-        def of_chunk(k: int) -> Array:
-            scaled = (vectors * self.units[k]).astype(vectors.dtype)
-            values = self.values[self.chunks[k]]
-            if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
-                return scaled @ values.T
-            out = np.zeros((len(vectors), len(values)), vectors.dtype)
-            _add_matvec(scaled, values, out)
-            return out
-
-        work = self.values.size / 10
-        return np.hstack(self.resources.in_threads(of_chunk, range(len(self.chunks)), work))
-
-    def rmatvec(self, vectors: Array) -> Array:
-        """Return vectors @ F. Each chunk of rows is multiplied in the vectors' precision."""
-
-        def of_chunk(k: int) -> Array:
-            factors, values = vectors[:, self.chunks[k]], self.values[self.chunks[k]]
-            if len(vectors) > _FEW_VECTORS or values.dtype == np.float64:
-                return factors @ values * self.units[k]
-            out = np.zeros((len(vectors), values.shape[1]), vectors.dtype)
-            _add_rmatvec(factors.copy(), values, out)
-            return out * self.units[k]
-
-        work = self.values.size / 10
-        return sum_in_threads(of_chunk, range(len(self.chunks)), work, self.resources)
-
-
-class Sketch(StoredFeatures):
-    """A kernel's approximation F F' + diag(residual), from which a solver makes a preconditioner.
-
-    `residual` is what F F' misses of the kernel's `diagonal`, and `shape` is (rank, n_rows). With
-    cells, F has one row for each distinct point, and `points` gives each of the Gram's rows its row
-    of F. Otherwise `points` is None, and F has the Gram's rows.
-    """
-
-    points: Array | None = None
-
-    def __init__(self, diagonal: Array, rank: int, dtype: DTypeLike, resources: Resources) -> None:
-        super().__init__(len(diagonal), rank, dtype, resources)
-        self.shape = rank, len(diagonal)
-        self.residual = diagonal.copy()
-
-    def store(self, start: int, features: Array) -> None:
-        """Set some rows of F, and subtract their squared norms from the residual diagonal."""
-        super().store(start, features)
-        residual = self.residual[start : start + len(features)]
-        residual[:] = np.maximum(residual - np.einsum("ij,ij->i", features, features), 0)
-
-    def second_moments(self, row_weights: Array) -> Array:
-        """Return F' diag(row_weights) F, which Woodbury's identity needs to invert a system."""
-
-        def of_chunk(k: int) -> Array:
-            weighted = self.values[self.chunks[k]] * np.sqrt(row_weights[self.chunks[k], None])
-            return weighted.T @ weighted * self.units[k] * self.units[k, :, None]
-
-        work = self.values.size * self.shape[0] / 100
-        return sum_in_threads(of_chunk, range(len(self.chunks)), work, self.resources)
 
 
 def centred_inner_products(gram: Gram, shares: Array, target: Array) -> tuple[Array, Array]:

@@ -13,22 +13,24 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from scipy import sparse
 
-from .._data.containers import DaskBlocks, DaskData, n_rows, take_rows
+from .._data.containers import DaskBlocks, DaskData, HeldBlocks, n_rows, take_rows
 from .._data.levels import expecting_gaps
 from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.resources import Resources
+from .._utils.threads import in_threads, sum_in_threads
 from ..kernels import Kernel
 from ..kernels._bank import Joined, Part, PreparedRows, naming_errors
 from ..kernels._distances import dense
 from ..kernels._kernel import ExactSums, FeatureSums
 from .gram import ExactSample, Gram, SolvedFunction
-from .sources import SERIAL, KernelRows, KernelSource, Source, kernel_products, sum_in_threads
+from .held import StoredFeatures
+from .sources import KernelRows, KernelSource, Source, kernel_products
 from .terms import ExactSumTerm, LandmarkTerm, Predictor, Term
 
 # Newton's method factors a matrix with a row for each feature. So a linear kernel with more
@@ -53,6 +55,10 @@ def whitening(square: Array) -> Array:
     values, vectors = np.linalg.eigh(square)
     kept = np.flatnonzero(values > _LEAST_EIGENVALUE * max(values[-1], 1e-300))[::-1]
     return vectors[:, kept] / np.sqrt(values[kept])
+
+
+class _Held(list[StoredFeatures]):
+    """Each member's Nystrom features on some rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +102,17 @@ class Landmarks:
         values = self.kernel.stack(rows, self.rows, self.members)
         return list(map(np.matmul, values, self.whitenings))
 
+    def located(self, rows: KernelRows) -> "_Held":
+        """Return the features of prepared rows, which can stand for those rows in many products."""
+        held = _Held(StoredFeatures(n_rows(rows), size, np.float32) for size in self.sizes)
+        for features, matrix in zip(held, self.whitenings, strict=True):
+            features.units[:] = 1 / np.abs(matrix).max(axis=0)  # This is about a feature's size.
+        for chunk in chunks(n_rows(rows), _BLOCK_ROWS):
+            values = self.features(rows[np.arange(chunk.start, chunk.stop)])
+            for features, of_member in zip(held, values, strict=True):
+                features.store(chunk.start, of_member)
+        return held
+
     def statistics(self, coef: Array, rows: KernelRows) -> Array:
         """Return w = coef @ F, of shape (n_functions, n_features), for the features F of `rows`.
 
@@ -103,6 +120,8 @@ class Landmarks:
         (n_functions, n_rows). As F_m = K_m(rows, landmarks) @ whitenings[m], `coef` multiplies the
         kernel values first, and F is never formed.
         """
+        if isinstance(rows, _Held):
+            return np.hstack([features.rmatvec(coef) for features in rows])
         sums = kernel_products(self.kernel, self.members, rows, coef[:, None], self.rows)
         return np.hstack(list(map(np.matmul, sums.swapaxes(0, 1), self.whitenings)))
 
@@ -122,7 +141,14 @@ class Landmarks:
         F_m are member m's Nystrom features. `w` has shape (functions, features), and w_m is its
         slice for those features.
         """
-        return partial(kernel_products, self.kernel, self.members, self.rows, self.coef(w))
+        coef = self.coef(w)
+
+        def evaluate(rows: KernelRows) -> Array:
+            if isinstance(rows, _Held):
+                return np.stack(list(map(StoredFeatures.matvec, rows, self.split(w))), axis=1)
+            return kernel_products(self.kernel, self.members, self.rows, coef, rows)
+
+        return evaluate
 
     def term(self, part: Part, index: int, w: Array) -> Term:
         """Return a `Term` that scores new rows by F w, for the Nystrom features F and each row w.
@@ -224,6 +250,10 @@ class FeatureMap(Generic[S]):
 
         return evaluate
 
+    def located(self, rows: PreparedRows) -> list[tuple[S, KernelRows]]:
+        """Return each component's object, with the rows in the form that it reads most quickly."""
+        return [(sums, sums.located(rows.part(index))) for index, _, sums in self.components]
+
 
 _ExplicitMap = FeatureMap[Landmarks | _LinearFeatures]
 
@@ -260,7 +290,7 @@ class LocalRows(KernelSource):
         """
         blocks = [rows[block] for block in chunks(len(rows), _BLOCK_ROWS)]
         work = 2000 * len(rows)
-        results = self.resources.in_threads(lambda block: function(self.data[block]), blocks, work)
+        results = in_threads(lambda block: function(self.data[block]), blocks, work)
         return results[0] if len(results) == 1 else np.concatenate(results, axis=-1)
 
     def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
@@ -273,7 +303,7 @@ class LocalRows(KernelSource):
             return function(self.data[rows[block]], coef[block])
 
         blocks = chunks(len(rows), _BLOCK_ROWS)
-        return sum_in_threads(of_block, blocks, 2000 * len(rows), self.resources)
+        return sum_in_threads(of_block, blocks, 2000 * len(rows))
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
         return self.map(partial(self.kernel.diagonal, members=kernels), rows)
@@ -316,6 +346,10 @@ class RemoteRows(Source):
 
     def sum(self, function: WeightedRowFunction, rows: Array, coef: Array) -> Array:
         return self.blocks.sum(function, self.places[rows], coef)
+
+    def hold(self, function: Callable[[KernelRows], Any], rows: Array) -> HeldBlocks:
+        """Have the workers keep the function's result on each chunk's share of the `rows`."""
+        return self.blocks.hold(function, self.places[rows])
 
     def _between(self, function: Callable[..., Array], rows: Array, columns: Array) -> Array:
         """Return the kernel block function(A, B), for the prepared `rows` A and `columns` B.
@@ -485,7 +519,7 @@ class FeatureGram(Gram):
             return w @ self.features().T
         if not w.any():
             return np.zeros((len(w), self.n_rows))
-        scores = partial(self.predictor(w).scores, resources=SERIAL)
+        scores = self.predictor(w).scores
         return self.source.exact.map(lambda rows: scores(rows).T, self.rows)
 
     def kernel_scores(self, w: Array) -> Array:

@@ -14,7 +14,8 @@ from scipy import sparse
 from .._data.containers import n_rows
 from .._data.hashing import float_bits, row_keys, scramble
 from .._persistence import stored
-from .._utils.arrays import Array, evenly_spaced, inner, offsets
+from .._utils.arrays import Array, inner, offsets
+from .._utils.compiled import compiled
 from ..kernels import Kernel
 from ..kernels._absent import INNER, IS_ABSENT, MeanImputed
 from ..kernels._bank import PreparedRows
@@ -139,22 +140,19 @@ class Partition:
     cells: list[Array]  # the training rows in each cell
 
     @classmethod
-    def of(
-        cls, points: Array, shifts: Array, size: int, n_steps: int, rng: np.random.Generator
-    ) -> "Partition":
-        """Build the tree that splits distinct `points` into cells of at most `size` points.
+    def of(cls, points: Array, shifts: Array, directions: Array, n_steps: int) -> "Partition":
+        """Build the tree that splits distinct `points` into cells, by one cut for each direction.
 
         `points` has shape (n_points, n_coordinates). Each node sorts its points by
         x @ direction + shift, and splits them near the median, in proportion to the cells that each
-        child must make. The direction starts at random, and `n_steps` of the power method turn it
+        child must make. The `directions` are random, and `n_steps` of the power method turn each
         towards the first principal component of a sample of the node's points. `shifts` has a
         number for each point, which breaks ties.
         """
-        n_nodes = (len(points) - 1) // size
-        directions = rng.normal(size=(n_nodes, points.shape[1]))
+        n_nodes, directions = len(directions), directions.copy()
         thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
         cells: list[Array] = []
-        node = 0
+        node, scratch = 0, np.empty((_DIRECTION_POINTS + 2, points.shape[1]))
         # Each item has some rows, the number of cells that they must make, and the entry of
         # `children` that will point to them (a dummy for the root). The rows start sorted by their
         # shifts, so that the samples below do not depend on the order of the input.
@@ -165,15 +163,11 @@ class Partition:
                 link[:] = -1 - len(cells)
                 cells.append(np.sort(rows).astype(np.int32))
                 continue
-            sample = points[rows[evenly_spaced(len(rows), _DIRECTION_POINTS)]].astype(np.float64)
-            sample -= sample.mean(axis=0)
-            for _ in range(n_steps):
-                image = sample @ directions[node] @ sample
-                directions[node] = image / (np.linalg.norm(image) + 1e-30)
-            projections = inner(points[rows], directions[node]) + shifts[rows]
-            order, n_left = np.argsort(projections, kind="stable"), n_cells // 2
+            projections = shifts[rows]
+            _add_projections(points, rows, n_steps, directions[node], scratch, projections)
+            order, n_left = np.argsort(projections), n_cells // 2
             cut = len(rows) * n_left // n_cells
-            link[:], thresholds[node] = node, projections[order[cut - 1 : cut + 1]].mean()
+            link[:], thresholds[node] = node, projections[order[cut - 1 : cut + 1]].sum() / 2
             pending.append((rows[order[:cut]], n_left, children[node, :1]))
             pending.append((rows[order[cut:]], n_cells - n_left, children[node, 1:]))
             node += 1
@@ -191,6 +185,45 @@ class Partition:
             projections = inner(points[rows], self.directions[at]) + shifts[rows]
             nodes[rows] = self.children[at, (projections > self.thresholds[at]).astype(int)]
         return -1 - nodes
+
+
+@compiled
+def _add_projections(
+    points: Array, rows: Array, n_steps: int, direction: Array, scratch: Array, out: Array
+) -> None:
+    """Turn `direction` by steps of the power method, and add points[rows] @ direction to `out`.
+
+    The steps are on a centred sample of evenly spaced `rows`. `scratch` has room for that sample,
+    and for two more vectors.
+    """
+    n_sampled, width = min(len(rows), len(scratch) - 2), len(direction)
+    mean, image = scratch[-2], scratch[-1]
+    for j in range(width):
+        mean[j] = 0.0
+    for i in range(n_sampled):
+        point, copy = points[rows[int((i + 0.5) * (len(rows) / n_sampled))]], scratch[i]
+        for j in range(width):
+            copy[j] = point[j]
+            mean[j] += point[j] / n_sampled
+    for _ in range(n_steps):
+        for j in range(width):
+            image[j] = 0.0
+        for i in range(n_sampled):
+            sampled, projection = scratch[i], 0.0
+            for j in range(width):
+                projection += (sampled[j] - mean[j]) * direction[j]
+            for j in range(width):
+                image[j] += projection * (sampled[j] - mean[j])
+        squared_norm = 0.0
+        for j in range(width):
+            squared_norm += image[j] * image[j]
+        for j in range(width):
+            direction[j] = image[j] / (np.sqrt(squared_norm) + 1e-30)
+    for i in range(len(rows)):
+        point, projection = points[rows[i]], 0.0
+        for j in range(width):
+            projection += point[j] * direction[j]
+        out[i] += projection
 
 
 def level_choices(features: Array) -> list[Array]:
@@ -220,10 +253,22 @@ def best_levels(features: Array, choices: list[Array], squares: Array) -> Array:
     so no direction separates them. Each level's rows would be scattered, and its interactions with
     the other columns lost.
     """
-    excess = squares - squares.mean()
+    mean = squares.mean()
 
     def within_levels(chosen: Array) -> float:
-        levels = row_keys(features[:, chosen])
-        return excess[levels[:, None] == levels].sum()
+        keys = row_keys(features[:, chosen])
+        _, levels, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        return sum_within(squares, levels) - mean * (sizes @ sizes)
 
     return max(choices, key=within_levels)
+
+
+@compiled
+def sum_within(matrix: Array, labels: Array) -> float:
+    """Return the sum of a square matrix's entries whose row and column have the same label."""
+    total = 0.0
+    for i in range(len(labels)):
+        row, label = matrix[i], labels[i]
+        for j in range(len(labels)):
+            total += row[j] if labels[j] == label else 0.0
+    return total

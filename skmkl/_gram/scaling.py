@@ -12,6 +12,7 @@ import numpy as np
 
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
+from .._utils.threads import in_threads
 from ..kernels import Kernel
 from .gram import Gram, pivoted_whitening
 
@@ -26,6 +27,8 @@ TAIL_FLOOR = 0.05
 # The head is a kernel's largest eigenvalues, and the tail is the others. The head has at most this
 # many, and four landmarks estimate each of them.
 _MAX_HEAD, _LANDMARKS_PER_EIGENVALUE = 80, 4
+# Directions with less than this share of the variance are left out of the head.
+_LEAST_PIVOT = 1e-5
 # Up to this many rows are all landmarks, so their eigenvalues are exact.
 _EXACT_ROWS = 128
 # A longer family of widths is measured at this many, and interpolated between them. That saves
@@ -65,9 +68,19 @@ class Scaled:
         """Return the kernels divided by a further `factor`, which multiplies their `scales`."""
         return replace(self, scales=self.scales * factor, gram=self.gram.divided(np.array(factor)))
 
+    def without(self, kernels: tuple[int, ...]) -> "Scaled":
+        """Return the same, with the bank's `kernels` left out as the constant ones are."""
+        kept = np.flatnonzero(~np.isin(self.usable, kernels)) if kernels else slice(None)
+        return replace(self, usable=self.usable[kept], gram=self.gram.select(kept))
+
 
 def scale_kernels(
-    gram: Gram, kernel: Kernel, weights: Array, scaling: str | None, names: Callable[[], list[str]]
+    gram: Gram,
+    kernel: Kernel,
+    weights: Array,
+    scaling: str | None,
+    names: Callable[[], list[str]],
+    may_sample: bool = False,
 ) -> Scaled:
     """Check a bank's kernels, and divide each by a scale that makes their weights comparable.
 
@@ -75,7 +88,8 @@ def scale_kernels(
     the mean diagonal for `scaling="trace"`, the variance in feature space for "variance", the
     variance beyond the largest eigenvalues for "tail", and 1 for None or for a constant kernel.
     Each scale is then divided by its kernel's `emphasis`, which is 1 by default. `names` returns
-    the kernels' names, and is called only for an error's message.
+    the kernels' names, and is called only for an error's message. With `may_sample`, the
+    variances of many rows are estimated on a sample.
     """
     is_psd, weighted = kernel.positive_definite, np.flatnonzero(weights)
     exact = gram.take(weighted).for_estimates()
@@ -83,6 +97,9 @@ def scale_kernels(
     if is_psd and scaling == "tail" and len(weighted) > 4 * LIMITS.tail_rows:
         # The tail is an estimate anyway, so a sample of the rows will do for the variance too.
         sample = weighted[evenly_spaced(len(weighted), 2 * LIMITS.tail_rows)]
+        moments = measure(gram.take(sample), weights[sample])
+    elif is_psd and may_sample and len(weighted) > 1.5 * LIMITS.tail_rows and not gram.n_landmarks:
+        sample = weighted[evenly_spaced(len(weighted), LIMITS.tail_rows)]
         moments = measure(gram.take(sample), weights[sample])
     if moments is None or moments.constant.any():
         # A kernel that is constant on a sample may vary on the other rows. An approximation is
@@ -220,13 +237,16 @@ def _head_shares(gram: Gram, shares: Array, n_head: int) -> Array:
         # Centre kernel m's block (landmarks, rows), and sum its `n_head` largest eigenvalues.
         m, block = numbered
         block -= row_means[m] + (row_means[m, landmarks] - means[m])[:, None]
-        inverse, chosen = pivoted_whitening(block[:, landmarks], 1e-9 * variances[m])
-        features = inverse @ (block[chosen] * np.sqrt(shares))
-        return np.linalg.eigvalsh(features @ features.T)[-n_head:].sum()
+        inverse, chosen = pivoted_whitening(block[:, landmarks], _LEAST_PIVOT * variances[m])
+        weighted = block[chosen]
+        size = np.abs(weighted).max(initial=1e-300)  # It keeps the squares finite.
+        weighted *= np.sqrt(shares / size)
+        moments = inverse @ (weighted @ weighted.T) @ inverse.T
+        return size * np.linalg.eigvalsh(moments)[-n_head:].sum()
 
     heads = np.zeros(gram.n_kernels)
     for kernels, batch in gram.batches(len(rows) * len(landmarks) / 4):
         blocks = list(enumerate(batch.block(landmarks, rows), kernels.start))
         work = len(blocks) * len(rows) * len(landmarks)
-        heads[kernels] = gram.resources.in_threads(head, blocks, work)
+        heads[kernels] = in_threads(head, blocks, work)
     return np.minimum(heads, variances) / variances

@@ -3,13 +3,15 @@
 `Source` is the contract, and the two sources here hold exact kernels. `KernelSource` computes
 values tile by tile when they are needed, and forgets them. `StoredSource` reads them from memory,
 with the compiled loops at the end of the file. The approximations are in `landmarks.py` and
-`cells.py`.
+`cell_source.py`.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise, product
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,17 +21,16 @@ from .._utils.arrays import Array, chunks
 from .._utils.compiled import compiled, helper
 from .._utils.limits import LIMITS
 from .._utils.resources import Resources
+from .._utils.symmetric import mirror
+from .._utils.threads import N_SHARES, in_threads, sum_in_threads
 from ..kernels import Kernel
 from ..kernels._absent import INNER, IS_ABSENT, MeanImputed
-from ..kernels._bank import Joined, PreparedRows
+from ..kernels._bank import Joined, PreparedRows, naming_errors
+from ..kernels._kernel import FeatureSums
 from ..kernels._table.distances import Points
 
-T = TypeVar("T")
 KernelRows: TypeAlias = Any
 """Rows as one kernel's `prepare` returns them. A user's kernel may choose any type."""
-
-# Work that already runs in a thread, or on a worker of Dask, starts no threads with these.
-SERIAL = Resources(n_jobs=1)
 
 
 class Source(ABC):
@@ -110,8 +111,6 @@ class Source(ABC):
 _TILE_HEIGHT, _STACK_TILE_HEIGHT, _TILE_WIDTH = 192, 96, 512
 # One call computes about this many values, over all the kernels of its batch.
 _TILE_VALUES = 2**21
-# A sum is split into this many partial sums, so that no result depends on the number of threads.
-_N_SHARES = 8
 
 
 class KernelSource(Source):
@@ -140,7 +139,7 @@ class KernelSource(Source):
         if is_large and self.kernel.positive_definite and np.array_equal(rows, columns):
             return self._symmetric_products(kernels, rows, coef)
         left, right = self.data[rows], self.data[columns]
-        return kernel_products(self.kernel, kernels, left, coef[:, None], right, self.resources)
+        return kernel_products(self.kernel, kernels, left, coef[:, None], right)
 
     def _symmetric_products(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """Return coef @ K_m[rows, rows], with shape (len(coef), kernels, rows), at half the cost.
@@ -148,11 +147,14 @@ class KernelSource(Source):
         Each tile of the upper triangle is computed once, and its transpose serves for the lower
         triangle. The tiles are divided among a fixed number of partial sums, which run in threads.
         """
-        tiles = _tiles(rows, None, _STACK_TILE_HEIGHT)
+        if type(self.kernel) is Joined:
+            return self._products_by_part(self.kernel, kernels, rows, coef)
+        # A tile has about as many values for one kernel as for four.
+        tiles = _tiles(rows, None, _STACK_TILE_HEIGHT * max(4 // len(kernels), 1))
 
         def share(first: int) -> Array:
             out = np.zeros((len(kernels), len(coef), len(rows)))
-            for top, side in tiles[first::_N_SHARES]:
+            for top, side in tiles[first::N_SHARES]:
                 for A, B, batch in self._batches(kernels, rows[top], rows[side]):
                     values = self.kernel.stack(A, B, kernels[batch])
                     out[batch, :, side] += coef[:, top] @ values
@@ -161,8 +163,25 @@ class KernelSource(Source):
             return out
 
         work = len(rows) ** 2 * len(kernels) / 4
-        total = sum_in_threads(share, range(_N_SHARES), work, self.resources)
+        total = sum_in_threads(share, range(N_SHARES), work)
         return np.ascontiguousarray(total.transpose(1, 0, 2))
+
+    def _products_by_part(self, bank: Joined, kernels: Array, rows: Array, coef: Array) -> Array:
+        """Do the work of `_symmetric_products` for each part of a bank in turn.
+
+        A part that is a dot product of features, such as a linear kernel, then takes linear time.
+        """
+        out, everyone = np.empty((len(coef), len(kernels), len(rows))), np.arange(len(rows))
+        for index, places in bank.split(kernels):
+            part, data = bank.parts_[index], self.data[rows].part(index)
+            with naming_errors(part.name):
+                if isinstance(sums := part.kernel._exact_sums(data), FeatureSums):
+                    out[:, places] = sums.function(sums.statistics(coef))(None)
+                    continue
+                source = KernelSource(part.kernel, data, len(rows), self.resources)
+                members = bank.member_[kernels[places]]
+                out[:, places] = source._symmetric_products(members, everyone, coef)
+        return out
 
     def norms(self, kernels: Array, rows: Array, coef: Array) -> Array:
         """Return coef @ K_m[rows, rows] @ coef for each kernel, from the upper triangle's tiles."""
@@ -177,7 +196,7 @@ class KernelSource(Source):
             return out if top == side else 2 * out
 
         work = len(rows) ** 2 * len(kernels) / 6
-        shares = self.resources.in_threads(share, _tiles(rows, None, _STACK_TILE_HEIGHT), work)
+        shares = in_threads(share, _tiles(rows, None, _STACK_TILE_HEIGHT), work)
         return sum(shares, np.zeros(len(kernels)))
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
@@ -197,7 +216,7 @@ class KernelSource(Source):
                 out[side, top] = values.T
 
         if len(kernels):
-            self.resources.in_threads(fill, _tiles(rows, columns, _TILE_HEIGHT), out.size)
+            in_threads(fill, _tiles(rows, columns, _TILE_HEIGHT), out.size)
         return out
 
     def to_stack(self, kernels: Array, rows: Array) -> Array:
@@ -205,19 +224,14 @@ class KernelSource(Source):
         stack = np.empty((len(rows), len(rows), len(kernels)))
         if not stack.size:
             return stack
-        # In this view the values of all the kernels for one pair of rows are a single item, so that
-        # a tile is transposed quickly.
-        entries = stack.view(f"V{8 * len(kernels)}")[:, :, 0]
 
         def fill(tile: tuple[slice, slice]) -> None:
             top, side = tile
             for A, B, batch in self._batches(kernels, rows[top], rows[side]):
-                stack[top, side, batch] = self.kernel.stack(A, B, kernels[batch]).transpose(1, 2, 0)
-            # A tile on the diagonal is not mirrored, so that a check can still see any asymmetry.
-            if top != side:
-                entries[side, top] = entries[top, side].T
+                values = np.ascontiguousarray(self.kernel.stack(A, B, kernels[batch]), np.float64)
+                _interleave(values, top.start, side.start, batch.start, stack)
 
-        self.resources.in_threads(fill, _tiles(rows, None, _STACK_TILE_HEIGHT), stack.size)
+        in_threads(fill, _tiles(rows, None, _STACK_TILE_HEIGHT), stack.size)
         return stack
 
     def _batches(
@@ -238,7 +252,6 @@ def kernel_products(
     A: KernelRows,
     coef: Array,
     B: KernelRows,
-    resources: Resources = SERIAL,
 ) -> Array:
     """Return coef[v, m] @ K_m(A, B) for each vector v and each of the `members` m of a `kernel`.
 
@@ -264,26 +277,8 @@ def kernel_products(
                 sums = (coef[:, batch, rows].swapaxes(0, 1) @ values).swapaxes(0, 1)
             out[:, batch, columns] += sums
 
-    resources.in_threads(fill, chunks(n_rows(B), width), 2 * height * n_rows(B))
+    in_threads(fill, chunks(n_rows(B), width), 2 * height * n_rows(B))
     return out
-
-
-def sum_in_threads(
-    function: Callable[[T], Array], items: Sequence[T], work: float, resources: Resources
-) -> Array:
-    """Return sum(map(function, items)), computed in threads, with few results in memory at once.
-
-    There must be at least one item. The items are divided among a fixed number of partial sums, so
-    that the rounding does not depend on the number of threads. `work` is the cost of all the calls
-    in computed kernel values, and decides whether threads are worth starting.
-    """
-
-    def share(first: int) -> Array:
-        results = map(function, items[first::_N_SHARES])
-        return sum(results, next(results))
-
-    first, *rest = resources.in_threads(share, range(min(_N_SHARES, len(items))), work)
-    return sum(rest, first)
 
 
 def upper_tiles(n_rows: int, height: float, width: float) -> Iterator[tuple[slice, slice]]:
@@ -343,8 +338,6 @@ def table_features(kernel: Kernel, rows: KernelRows) -> Array:
 
 # This many values of a stored row stay in the processor's cache while several vectors read them.
 _STRIP_VALUES = 1024
-# `_mirror` works on squares of this size, and this masks their lower triangles.
-_BELOW_DIAGONAL = np.tri(128, k=-1, dtype=bool)
 
 
 class StoredSource(Source):
@@ -374,23 +367,18 @@ class StoredSource(Source):
         return view
 
     def _row_chunks(self, n_rows: int, n_columns: int) -> list[slice]:
-        """Slice the rows into chunks of one compiled call each, as Ctrl-C cannot stop a call."""
-        return chunks(n_rows, LIMITS.values_per_call / max(n_columns * self.n_kernels, 1))
+        """Slice the rows into chunks of one compiled call each, and of a multiple of four rows.
+
+        A few chunks let threads share the work, and Ctrl-C cannot stop a call, so none is long.
+        """
+        row_size = max(n_columns * self.n_kernels, 1)
+        n_values = max(n_rows * row_size / N_SHARES, LIMITS.values_per_product / 2)
+        return chunks(n_rows, 4 * math.ceil(min(n_values, LIMITS.values_per_call) / row_size / 4))
 
     def block(self, kernels: Array, rows: Array, columns: Array) -> Array:
         """Copy K_m[rows, columns] out of the stack, with shape (kernels, rows, columns)."""
-        if len(kernels) == self.n_kernels and all(map(_is_a_run, (rows, columns, kernels))):
-            tile = self.stack[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-            return tile.transpose(2, 0, 1).copy()  # A slice needs no index for each value.
-        flat, row_size = self.stack.reshape(-1), self.n_rows * self.n_kernels
-        # These are the wanted values' offsets within one row of the stack. If they are few, one
-        # `take` reads them from all the rows, and otherwise there is one for each row.
-        places = columns * self.n_kernels + kernels[:, None]
-        if 4 * len(kernels) >= self.n_kernels and places.size <= 2000:
-            return flat.take(places[:, None] + (rows * row_size)[:, None])
         out = np.empty((len(kernels), len(rows), len(columns)))
-        for i, row in enumerate(rows.tolist()):
-            out[:, i] = flat[row * row_size :].take(places)
+        _gather(self.stack.reshape(self.n_rows, -1), kernels, rows, columns * self.n_kernels, out)
         return out
 
     def diagonals(self, kernels: Array, rows: Array) -> Array:
@@ -427,7 +415,7 @@ class StoredSource(Source):
             return out
 
         pieces = self._row_chunks(len(rows), width) or [slice(0)]
-        out = sum_in_threads(share, pieces, len(rows) * width * self.n_kernels / 4, self.resources)
+        out = sum_in_threads(share, pieces, len(rows) * width * self.n_kernels / 8)
         out = out if by_entry else out.take(columns, axis=1)
         return out.transpose(0, 2, 1).take(kernels, axis=1)
 
@@ -439,8 +427,8 @@ class StoredSource(Source):
         def share(chunk: slice) -> Array:
             return _norms(self.stack, rows, coef, chunk.start, chunk.stop)
 
-        work = len(rows) ** 2 * self.n_kernels / 8
-        shares = self.resources.in_threads(share, self._row_chunks(len(rows), len(rows)), work)
+        work = len(rows) ** 2 * self.n_kernels / 16
+        shares = in_threads(share, self._row_chunks(len(rows), len(rows)), work)
         return sum(shares, np.zeros(self.n_kernels))[kernels]
 
     def combine(self, kernels: Array, weights: Array, rows: Array, columns: Array | None) -> Array:
@@ -456,9 +444,10 @@ class StoredSource(Source):
             skip = chunk.start if columns is None else -1
             _combine(flat, self.n_kernels, kernels, weights, rows[chunk], others, skip, out[chunk])
 
-        self.resources.in_threads(fill, self._row_chunks(len(rows), len(others)), out.size / 2)
+        work = out.size * (2 + self.n_kernels) / 16
+        in_threads(fill, self._row_chunks(len(rows), len(others)), work)
         if columns is None:
-            _mirror(out)
+            mirror(out)
         return out
 
     def products_of_each(self, kernels: Array, rows: Array, starts: Array, coef: Array) -> Array:
@@ -478,14 +467,42 @@ class StoredSource(Source):
         if 3 * len(kernels) > self.n_kernels:
             return None
         out = np.empty((len(rows), len(rows), len(kernels)))
-        for chunk in self._row_chunks(len(rows), len(rows)):
-            _compact(self.stack, kernels, rows, chunk.start, chunk.stop, out)
+        pieces = self._row_chunks(len(rows), len(rows))
+        copy = partial(_compact, self.stack, kernels, rows)
+        in_threads(lambda chunk: copy(chunk.start, chunk.stop, out), pieces, out.size)
         return out
 
 
-def _is_a_run(positions: Array) -> bool:
-    """Tell whether the positions are consecutive and not empty, so that a slice can take them."""
-    return len(positions) > 0 and bool((np.diff(positions) == 1).all())
+@compiled
+def _gather(flat: Array, kernels: Array, rows: Array, starts: Array, out: Array) -> None:
+    """Set out[k, i, j] = flat[rows[i], starts[j] + kernels[k]], where `flat` is the stack."""
+    for i in range(len(rows)):
+        for k in range(len(kernels)):
+            row, target = flat[rows[i], kernels[k] :], out[k, i]
+            for j in range(len(starts)):
+                target[j] = row[np.uint64(starts[j])]
+
+
+@compiled
+def _interleave(values: Array, top: int, side: int, first: int, stack: Array) -> None:
+    """Copy a tile of shape (kernels, rows, columns) to stack[top:, side:, first:], and mirror it.
+
+    A tile on the diagonal is not mirrored, so that a check can still see any asymmetry.
+    """
+    n_kernels, height, width = values.shape
+    flat, step = stack.reshape(len(stack), -1), np.uint64(stack.shape[2])
+    for i in range(height):
+        row = flat[top + i, side * stack.shape[2] + first :]
+        for m in range(n_kernels):
+            source, target = values[m, i], row[m:]
+            for j in range(width):
+                target[np.uint64(j) * step] = source[j]
+    for j in range(width if top != side else 0):
+        column = flat[side + j, top * stack.shape[2] + first :]
+        for i in range(height):
+            entry, target = stack[top + i, side + j, first:], column[i * stack.shape[2] :]
+            for m in range(n_kernels):
+                target[m] = entry[m]
 
 
 @compiled
@@ -588,14 +605,6 @@ def _combine(
                 t2 += weight * r2[place]
                 t3 += weight * r3[place]
             out[a, j], out[b, j], out[c, j], out[d, j] = t0, t1, t2, t3
-
-
-def _mirror(matrix: Array) -> None:
-    """Copy a square matrix's upper triangle onto its lower one, in strips that suit the cache."""
-    for band in chunks(len(matrix), len(_BELOW_DIAGONAL)):
-        corner = matrix[band, band]
-        np.copyto(corner, corner.T, where=_BELOW_DIAGONAL[: len(corner), : len(corner)])
-        matrix[band.stop :, band] = matrix[band, band.stop :].T
 
 
 @compiled

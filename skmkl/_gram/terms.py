@@ -22,7 +22,7 @@ from scipy import sparse
 from .._data.containers import Matrix
 from .._persistence import WithoutCaches, stored
 from .._utils.arrays import Array, chunks
-from .._utils.resources import Resources
+from .._utils.threads import in_threads
 from ..kernels._bank import Joined, Part, PreparedRows, StackBank, naming_errors
 from ..kernels._kernel import ExactSums
 from .by_column import Expansion, Splitter, exact_sums
@@ -43,11 +43,11 @@ class Predictor:
     rows: PreparedRows
     basis: Literal["support", "landmarks", "cells"]
 
-    def scores(self, rows: KernelRows, resources: Resources) -> Array:
+    def scores(self, rows: KernelRows) -> Array:
         """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
         if not self.terms:
             return np.zeros((len(rows), self.n_problems))
-        return reduce(np.add, (term.scores(rows, resources) for term in self.terms))
+        return reduce(np.add, (term.scores(rows) for term in self.terms))
 
     def only(self, kernels: Array) -> "Predictor":
         """Return the predictor in which kernels outside the boolean mask `kernels` have weight 0.
@@ -79,7 +79,7 @@ class Term(WithoutCaches, ABC):
         return slice(None)
 
     @abstractmethod
-    def scores(self, rows: KernelRows, resources: Resources) -> Array:
+    def scores(self, rows: KernelRows) -> Array:
         """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
@@ -124,7 +124,7 @@ class SupportTerm(Term):
         has_shortcut = np.isin(self.bank.owner_, list(self._shortcuts))
         return SharedSums(self.weights * ~has_shortcut, self.coef)
 
-    def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+    def scores(self, rows: PreparedRows) -> Array:
         """Return the values on prepared rows, with shape (n_rows, n_problems).
 
         Parts of the bank that have a quick scoring function, in `_shortcuts`, use it. The others
@@ -138,9 +138,9 @@ class SupportTerm(Term):
             for index, function in self._shortcuts.items():
                 out[:, chunk] += function(rows[chunk].part(index))
 
-        out = self._sums.evaluate(block, len(rows), resources)
+        out = self._sums.evaluate(block, len(rows))
         work = 2 * len(rows) * len(self.support) * len(self._shortcuts)
-        resources.in_threads(add_shortcuts, chunks(len(rows), 1024), work)
+        in_threads(add_shortcuts, chunks(len(rows), 1024), work)
         return out.T
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
@@ -167,12 +167,12 @@ class StackTerm(Term):
         """The sums over the support vectors, arranged at the first prediction."""
         return SharedSums(self.weights, self.coef)
 
-    def scores(self, rows: Array, resources: Resources) -> Array:
+    def scores(self, rows: Array) -> Array:
         """Score a precomputed stack (new rows, training rows, kernels), a few rows at a time."""
         pieces = chunks(len(rows), 2**21 / rows[0].size)
-        return np.vstack([self._on_stack(rows[piece], resources) for piece in pieces])
+        return np.vstack([self._on_stack(rows[piece]) for piece in pieces])
 
-    def _on_stack(self, stack: Array, resources: Resources) -> Array:
+    def _on_stack(self, stack: Array) -> Array:
         """Return the scores of a few new rows, with shape (n_rows, n_problems).
 
         `stack` has their precomputed kernel values, with shape (new rows, training rows, kernels).
@@ -186,7 +186,7 @@ class StackTerm(Term):
                 return first[columns, self.support[support]].T
             return self.bank.contract(stack[columns, self.support[support]], weights).T
 
-        return self._sums.evaluate(block, len(stack), resources).T
+        return self._sums.evaluate(block, len(stack)).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +207,7 @@ class PartTerm(Term):
     def evaluate(self, rows: KernelRows) -> Array:
         """Return the values, as (n_rows, n_problems), on a few rows that the part has prepared."""
 
-    def scores(self, rows: PreparedRows, resources: Resources) -> Array:
+    def scores(self, rows: PreparedRows) -> Array:
         """Return the values on rows that the bank has prepared, by `evaluate` on chunks of them."""
 
         def of_chunk(chunk: slice) -> Array:
@@ -216,7 +216,7 @@ class PartTerm(Term):
         with naming_errors(self.part.name):
             # A chunk holds a value for each problem, member and row, which limits its rows.
             pieces = chunks(len(rows), min(max(2**22 / self.weights.size, 256), 4096))
-            return np.vstack(resources.in_threads(of_chunk, pieces, 1000 * len(rows)))
+            return np.vstack(in_threads(of_chunk, pieces, 1000 * len(rows)))
 
 
 @stored("landmark_term")
@@ -346,7 +346,7 @@ class SharedSums:
                 coef = coef.toarray()
             self.passes.append((functions, weights, support, coef))
 
-    def evaluate(self, block: Block, n_rows: int, resources: Resources) -> Array:
+    def evaluate(self, block: Block, n_rows: int) -> Array:
         """Return the functions' values on `n_rows` new rows, with shape (n_functions, n_rows).
 
         `block(weights, support, columns)` must give sum_m weights[m] K_m between the x_i at the
@@ -367,5 +367,5 @@ class SharedSums:
                     out[functions, rows] += coef[:, piece] @ block(weights, support[piece], rows)
 
         work = 2 * n_rows * sum(len(support) for _, _, support, _ in self.passes)
-        resources.in_threads(fill, chunks(n_rows, 512), work)
+        in_threads(fill, chunks(n_rows, 512), work)
         return out

@@ -20,11 +20,11 @@ from .._utils.arrays import Array, distinct_rows, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.resources import Resources, require_memory
 from ..kernels._bank import Joined, PreparedRows, StackBank
-from .cells import CellGram, CellSource
+from .cell_source import CellGram, CellSource
 from .gram import Gram, SolvedFunction, max_pairwise_rows, stacked_coef
 from .landmarks import AllRows, FeatureGram, FeatureSource, LocalRows, RemoteRows
 from .points import Copies, row_lottery, weighted_lottery
-from .sources import SERIAL, KernelSource, StoredSource
+from .sources import KernelSource, StoredSource
 from .terms import Predictor, StackTerm, SupportTerm, Term, combined
 
 # This stands where no training rows are kept, as with precomputed kernels.
@@ -241,7 +241,7 @@ def _export_landmarks(gram: FeatureGram, w: Array, weights: Array) -> Export:
     are both taken on the landmarks. Predictions do not use those coefficients.
     """
     predictor = gram.predictor(w)
-    scores = predictor.scores(predictor.rows, SERIAL)
+    scores = predictor.scores(predictor.rows)
     coef = np.zeros(scores.T.shape)
     firsts, which = distinct_rows(weights)
     for k, row in enumerate(weights[firsts]):

@@ -10,6 +10,7 @@ something was chosen on the same rows. doc/proofs.rst derives the bounds and the
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,9 +23,10 @@ from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_number, check_option, check_probability
 from .._utils.progress import show_stage
+from .._utils.threads import side_by_side
 from .._validation.draws import count_draws, has_near_copies
 from .._validation.error import estimate_error
-from ..bounds._complexity import Estimate, check_n_draws, draw_chaos
+from ..bounds._complexity import Estimate, SimulatedChaos, check_n_draws, draw_chaos
 from ..bounds._fit_report import (
     GROUPED,
     GUARANTEES,
@@ -102,17 +104,22 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
     n_independent = count_draws(fit.task, sample)  # One count for each distinct row.
     evidence = Evidence(fit, options, n_independent)
     scores = fit.scores()
-    chaos = evidence.chaos_complexity() if result.chaos is None else result.chaos
-    estimate = estimate_error(result, scores, n_independent)
-    notes = (*_notes(evidence), *estimate.notes, *result.notes)
+    obstacle = _obstacle(result)
+    penalty = sample.views.kernel.description_length + result.description_length
 
-    problems, support = [], None
-    if (obstacle := _obstacle(result)) is None:
-        penalty = sample.views.kernel.description_length + result.description_length
-        problems = evidence.binary_bounds(scores, penalty)
-        support, cause = support_bound(fit, evidence.rows, penalty)
-        if cause:
-            notes = (f"The support bound is 1, because {cause}.", *notes)
+    def from_chaos() -> tuple[Estimate, list[BinaryBounds]]:
+        chaos = evidence.chaos_complexity() if result.chaos is None else result.chaos
+        return chaos, [] if obstacle else evidence.binary_bounds(scores, penalty)
+
+    (chaos, problems), (support, cause), estimate = side_by_side(
+        from_chaos,
+        lambda: (None, None) if obstacle else support_bound(fit, evidence.rows, penalty),
+        lambda: estimate_error(result, scores, n_independent),
+        work=len(sample.y) ** 2,
+    )
+    notes = (*_notes(evidence), *estimate.notes, *result.notes)
+    if cause:
+        notes = (f"The support bound is 1, because {cause}.", *notes)
 
     n_rows = len(sample.inverse)
     # A class that has no weight is in no problem, and is never predicted. Its rows are all errors.
@@ -146,8 +153,7 @@ class Evidence:
     The proofs need independent rows, so the copies that resampling made are left out. `rows` lists
     the remaining rows, as positions among the sample's distinct rows. A distinct row that recurs by
     chance is listed once for each independent occurrence. The caller may pass those numbers of
-    occurrences as `n_independent`, if it already has them from `count_draws`. `chaos` holds each
-    kernel's sum_{i<j} e_i e_j K_ij / n, for random sign vectors e.
+    occurrences as `n_independent`, if it already has them from `count_draws`.
     """
 
     def __init__(self, fit: Fit, options: BoundParams, n_independent: Array | None = None) -> None:
@@ -171,14 +177,18 @@ class Evidence:
             keys = row_keys(np.asarray(sample.rows.X)[positions, positions[::-1]])
         self.seed = mixed_seed(fit.params.seed, keys)
 
-        gram = sample.gram.take(self.rows).for_estimates().gram
+    @cached_property
+    def chaos(self) -> SimulatedChaos:
+        """Each kernel's sum_{i<j} e_i e_j K_ij / n, for random sign vectors e."""
+        fit = self.fit
+        gram = fit.sample.gram.take(self.rows).for_estimates().gram
         is_classifier = isinstance(fit.task, Classification)
         if not is_classifier or (len(fit.problems) > 1 and not fit.multiclass.against_rest):
             # Only a classifier has bounds, and one-vs-one simulates the chaos again for each pair
             # of classes. So this simulation is only for the reported estimate, and a subsample will
             # do.
             gram = gram.take(rows_to_estimate_on(gram.n_rows, self.seed))
-        self.chaos = draw_chaos(gram, options.n_draws, np.random.default_rng(self.seed))
+        return draw_chaos(gram, self.options.n_draws, np.random.default_rng(self.seed))
 
     def chaos_complexity(self) -> Estimate:
         """Estimate the chaos complexity of all weighted sums of the unscaled kernels."""

@@ -22,8 +22,8 @@ from .._data.table import Table
 from .._gram import Predictor, combined
 from .._persistence import stored
 from .._utils.arrays import Array, chunks
-from .._utils.resources import Resources, single_threaded_blas
 from .._utils.ridge import Ridge
+from .._utils.threads import use_cores
 from ..kernels._absent import Absence
 from ..kernels._bank import Joined, PreparedRows, naming_errors
 from .views import Views
@@ -138,7 +138,7 @@ class ViewImputer:
     scores_are_log_odds: bool  # If so, uncertain scores shrink: see `shrinkage`.
 
     # The regressions are large enough for OpenBLAS to start threads, even for one new row.
-    @single_threaded_blas()
+    @use_cores(1)
     def contributions(
         self,
         views: Views,
@@ -146,7 +146,6 @@ class ViewImputer:
         X: Any,
         absent: Array,
         intercepts: Array,
-        resources: Resources,
     ) -> tuple[Array, Array]:
         """Return each view's contribution to the scores of X, predicting those of absent views.
 
@@ -165,7 +164,7 @@ class ViewImputer:
         bank, data = cast(Joined, views.kernel), prepare_present(views, X, absent)
         out = np.zeros((*absent.shape, len(intercepts)))
         variances = np.zeros((len(out), len(intercepts)))
-        for regression in self.regressions(views, predictor, absent, resources):
+        for regression in self.regressions(views, predictor, absent):
             variances[regression.rows] = regression.variances
             for chunk in chunks(len(regression.rows), 1024):
                 rows, lost = regression.rows[chunk], regression.lost
@@ -178,8 +177,8 @@ class ViewImputer:
         for view, has_view in enumerate(~absent.T):
             kernels = views.view_of == view
             if has_view.any():
-                out[has_view, view] = of_values.only(kernels).scores(data[has_view], resources)
-            out[:, view] += of_absence.only(kernels).scores(data, resources)
+                out[has_view, view] = of_values.only(kernels).scores(data[has_view])
+            out[:, view] += of_absence.only(kernels).scores(data)
         # The shrunk score is c * (intercept + sum of contributions), with c in `factors`. The
         # caller adds the full intercept, so the difference, (c - 1) * intercept, is split equally
         # among the row's present views, or among all the views if none is present.
@@ -200,7 +199,7 @@ class ViewImputer:
         return 1 / np.sqrt(1 + self.scores_are_log_odds * np.pi * variances / 8)
 
     def regressions(
-        self, views: Views, predictor: Predictor, absent: Array, resources: Resources
+        self, views: Views, predictor: Predictor, absent: Array
     ) -> Iterator[ViewRegression]:
         """Yield a regression for each distinct set of absent views, to predict their contributions.
 
@@ -214,7 +213,7 @@ class ViewImputer:
         bank, anchors = cast(Joined, views.kernel), self.anchors
         of_values = predictor.only(~views.tells_absence)
         targets = {
-            view: of_values.only(views.view_of == view).scores(anchors, resources)
+            view: of_values.only(views.view_of == view).scores(anchors)
             for view in np.flatnonzero(absent.any(axis=0))
         }
         # A view's Gram is needed only if some row has that view and lacks another.

@@ -26,7 +26,7 @@ from scipy.linalg import solve
 from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
 from .._data.table import column_moments
-from .._gram import SERIAL, KernelRows, Predictor
+from .._gram import KernelRows, Predictor
 from .._gram.by_column import (
     READ_BY_COLUMN,
     Expansion,
@@ -37,7 +37,8 @@ from .._gram.by_column import (
     innermost,
 )
 from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced
-from .._utils.resources import Resources, require_memory
+from .._utils.resources import require_memory
+from .._utils.threads import in_threads
 from ..kernels import GaussianBank, Linear, PerFeature
 from ..kernels._absent import INNER, IS_ABSENT, Absence, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
@@ -107,7 +108,7 @@ class _Explainer:
         """The number of rows to explain at a time, so that the temporary arrays stay small."""
         return _VALUES_AT_ONCE / (self.n_columns * len(self.model.intercepts))
 
-    def __call__(self, resources: Resources, X: Any) -> Array:
+    def __call__(self, X: Any) -> Array:
         """Return each column's contribution to the scores of X, followed by the baseline.
 
         The shape is (n_rows, n_columns + 1, n_problems), and the second axis sums to the scores.
@@ -122,7 +123,7 @@ class _Explainer:
             f"The contributions of {n_rows:,} rows and {self.n_columns:,} columns",
             "Explain fewer rows at a time.",
         )
-        references, scores = self._references(resources), model.raw_scores(resources, X)
+        references, scores = self._references(), model.raw_scores(X)
         absent = np.zeros((n_rows, len(views.view_names)), dtype=bool)
         if model.imputer or views.are_mean_imputed:
             absent = absent_views(views, X)
@@ -146,9 +147,9 @@ class _Explainer:
         # A large X is cut into at least 8 pieces, so that threads can share it. The last argument
         # of `in_threads` is a rough count of the kernel values to compute.
         pieces = chunks(n_rows, min(self._rows_at_once, max(n_rows / 8, 1024)))
-        resources.in_threads(fill, pieces, 40 * n_rows * len(model.predictor.rows))
+        in_threads(fill, pieces, 40 * n_rows * len(model.predictor.rows))
         if model.imputer and absent.any():
-            self._add_absent_views(out, model.imputer, data, absent, resources)
+            self._add_absent_views(out, model.imputer, data, absent)
         _share_remainder(out, scores)
         if model.cube is not None:
             out[:, :-1] = model.cube.stretched(out[:, :-1], out[:, -1:])
@@ -168,12 +169,12 @@ class _Explainer:
         predictor = self._of_part(index)
         n_columns = len(columns_of(self.bank.parts_[index], self.n_columns))
         if n_columns == 1:
-            base = predictor.scores(background, SERIAL).mean(axis=0)
-            return (predictor.scores(rows, SERIAL) - base)[:, None]
+            base = predictor.scores(background).mean(axis=0)
+            return (predictor.scores(rows) - base)[:, None]
         splitter = Splitter(rows.part(index), background.part(index), n_columns)
         return reduce(np.add, (term.by_column(index, splitter) for term in predictor.terms))
 
-    def _references(self, resources: Resources) -> dict[int, _Reference]:
+    def _references(self) -> dict[int, _Reference]:
         """Return the rows and means on which contributions are centred, for each part of the bank.
 
         A part is one kernel with its columns. The dict's keys are the indices of the parts that
@@ -195,13 +196,13 @@ class _Explainer:
             # Two such fits differ as much as two random backgrounds would: in the worst entry, by
             # about a fifth of the largest contribution. Breaking the ties by a fixed rule would
             # change the contributions of saved models by as much.
-            kept = kept[np.argsort(predictor.scores(kept, resources)[:, 0], kind="stable")]
+            kept = kept[np.argsort(predictor.scores(kept)[:, 0], kind="stable")]
         for index in used:
             rows = self._with_view(index, kept, _N_REFERENCE)
             background = rows[evenly_spaced(len(rows), _N_BACKGROUND)]
             pieces = chunks(len(rows), self._rows_at_once)
             total = sum(self._split(index, rows[piece], background).sum(axis=0) for piece in pieces)
-            baseline = self._of_part(index).scores(rows, resources).mean(axis=0)
+            baseline = self._of_part(index).scores(rows).mean(axis=0)
             references[index] = _Reference(background, np.divide(total, len(rows)), baseline)
         _REFERENCES[self.model] = references
         return references
@@ -223,7 +224,6 @@ class _Explainer:
         imputer: ViewImputer,
         data: PreparedRows,
         absent: Array,
-        resources: Resources,
     ) -> None:
         """Credit the absent views' predicted contributions to the columns that predicted them.
 
@@ -234,7 +234,7 @@ class _Explainer:
         expansion, so it can be split among the present views' columns like the model's own score.
         """
         views, anchors = self.model.views, imputer.anchors
-        for regression in imputer.regressions(views, self.model.predictor, absent, resources):
+        for regression in imputer.regressions(views, self.model.predictor, absent):
             # Only the sum over the absent views is needed. Its shape is (n_problems, n_anchors).
             coef = regression.coef.reshape(len(anchors), len(regression.lost), -1).sum(axis=1).T
             # These rows have every view that the regression reads. So the kernels that only
@@ -356,7 +356,7 @@ def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Arra
     with the regression's coefficients.
     """
     rows = f.support[evenly_spaced(len(f.support), _STAND_IN_ROWS)]
-    scores = predictor.scores(rows, Resources())[:, problems]
+    scores = predictor.scores(rows)[:, problems]
     scores, coef = scores - scores.mean(axis=0), np.empty(scores.T.shape)
     # Problems that have the same kernel weights share one Gram.
     firsts, which = distinct_rows(f.weights[:, kernels])
@@ -380,7 +380,7 @@ def _share_of_absence(model: Model, views: Array) -> float:
         return 0.0
     rows = predictor.rows[evenly_spaced(len(predictor.rows), _MAX_PROBES)]
     masks = kernels & tells_absence, kernels & ~tells_absence
-    scores = np.array([predictor.only(mask).scores(rows, SERIAL) for mask in masks])
+    scores = np.array([predictor.only(mask).scores(rows) for mask in masks])
     # The scores are first scaled to at most 1, so that their squares neither overflow nor vanish.
     variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)
     return float(_normalised(variances)[0])

@@ -24,7 +24,7 @@ from .._gram import Predictor
 from .._persistence import PlainState, WithoutCaches, stored
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, chunks
-from .._utils.resources import Resources, single_threaded_blas
+from .._utils.threads import use_cores
 from ..kernels._bank import Joined
 from .absent import ViewImputer, absent_views, warn_of_absent_views
 from .hazard import BaselineHazard
@@ -98,34 +98,34 @@ class Model(PlainState, Generic[L]):
         compute = partial(self._quantiles, levels)
         return on_rows(compute, X, lambda: np.zeros((1, len(levels), len(self.intercepts))), n_jobs)
 
-    def raw_scores(self, resources: Resources, X: Any) -> Array:
+    def raw_scores(self, X: Any) -> Array:
         """Return the scores of rows that are in memory, with shape (n_rows, n_problems)."""
         kernel = self.views.kernel
         # The search for absent views and the kernels share this `Table`, so X is read only once.
         X = Table.of(X) if isinstance(kernel, Joined) else X
-        if (imputed := self._imputed(resources, X)) is not None:
+        if (imputed := self._imputed(X)) is not None:
             return imputed[0].sum(axis=1) + self.intercepts
-        return self.predictor.scores(kernel.prepare(X), resources) + self.intercepts
+        return self.predictor.scores(kernel.prepare(X)) + self.intercepts
 
-    def _finished_scores(self, finish: Callable, resources: Resources, X: Any) -> Array:
+    def _finished_scores(self, finish: Callable, X: Any) -> Array:
         """Return `finish` of the scores of in-memory rows. Unlike a lambda, this can be pickled."""
-        return finish(self.raw_scores(resources, X))
+        return finish(self.raw_scores(X))
 
-    def _contributions(self, stretch: bool, resources: Resources, X: Any) -> Array:
+    def _contributions(self, stretch: bool, X: Any) -> Array:
         """Return each view's part of in-memory rows' scores, as (n_rows, n_views, n_problems).
 
         A view's part is the score from its kernels alone, without the intercept. If the model has
         an imputer, the parts of absent views are predicted from the other views.
         """
-        if (imputed := self._imputed(resources, X)) is not None:
+        if (imputed := self._imputed(X)) is not None:
             parts = imputed[0]
         else:
             rows = self.views.kernel.prepare(X)
             masks = (self.views.view_of == view for view in range(len(self.views.view_names)))
-            parts = np.stack([self.predictor.only(k).scores(rows, resources) for k in masks], 1)
+            parts = np.stack([self.predictor.only(k).scores(rows) for k in masks], 1)
         return self.cube.stretched(parts, self.intercepts) if stretch and self.cube else parts
 
-    def _quantiles(self, levels: Array, resources: Resources, X: Any) -> Array:
+    def _quantiles(self, levels: Array, X: Any) -> Array:
         """Return the quantiles at `levels` for in-memory rows, as (n_rows, n_levels, n_targets).
 
         `link.noise`, a model of the held-out residuals, places them around each prediction. If
@@ -133,11 +133,11 @@ class Model(PlainState, Generic[L]):
         """
         link = self.link
         assert isinstance(link, RegressionLink) and link.noise is not None
-        imputed = self._imputed(resources, X)
+        imputed = self._imputed(X)
         with expecting_gaps() if imputed else nullcontext():
             rows = self.views.kernel.prepare(X)
         # If no view is predicted, the whole score counts as one contribution, with no added error.
-        parts, variances = imputed or (self.predictor.scores(rows, resources)[:, None], 0.0)
+        parts, variances = imputed or (self.predictor.scores(rows)[:, None], 0.0)
         scores = parts.sum(axis=1) + self.intercepts
         to_targets = link.to_targets
         # This converts the predicted views' standard error from units of score to those of the
@@ -145,7 +145,7 @@ class Model(PlainState, Generic[L]):
         errors = to_targets(scores + np.sqrt(variances)) - to_targets(scores)
         return link.noise.quantiles(rows, to_targets(scores), errors**2, levels)
 
-    def _imputed(self, resources: Resources, X: Any) -> tuple[Array, Array] | None:
+    def _imputed(self, X: Any) -> tuple[Array, Array] | None:
         """Warn of rows that lack views, and predict those views' contributions if the model can.
 
         Return the contributions of all the views, as (n_rows, n_views, n_problems), and the
@@ -160,26 +160,25 @@ class Model(PlainState, Generic[L]):
         if imputer is None or not absent.any():
             return None
         X = Table.of(X).native
-        return imputer.contributions(views, self.predictor, X, absent, self.intercepts, resources)
+        return imputer.contributions(views, self.predictor, X, absent, self.intercepts)
 
 
 def on_rows(
-    compute: Callable[[Resources, Any], Array],
+    compute: Callable[[Any], Array],
     X: Any,
     make_example: Callable[[], Array],
     n_jobs: int | None,
 ) -> Any:
-    """Return ``compute(resources, X)``. For Dask data, apply it lazily to each chunk of rows.
+    """Return ``compute(X)``. For Dask data, apply it lazily to each chunk of rows.
 
     Dask must know the result's shape and dtype beforehand, so `make_example` returns a result for
     one row. Dask runs the chunks in parallel itself, so each gets only one thread.
     """
     if is_distributed(X):
-        return map_rows(partial(compute, Resources(n_jobs=1)), X, make_example())
-    # For one row, OpenBLAS starts no threads anyway, and limiting them would cost a tenth of the
-    # prediction's time.
-    with single_threaded_blas() if n_rows(X) > 1 else nullcontext():
-        return compute(Resources(n_jobs=n_jobs), X)
+        return map_rows(compute, X, make_example())
+    # One row needs no threads, and preparing for them would cost a tenth of the prediction's time.
+    with use_cores(n_jobs) if n_rows(X) > 1 else nullcontext():
+        return compute(X)
 
 
 @stored("cube")

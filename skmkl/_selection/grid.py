@@ -17,6 +17,7 @@ from .._fit.sample import Rows, Sample, build_sample
 from .._fit.tasks import Classification, Params
 from .._gram.points import weighted_lottery
 from .._utils.arrays import Array
+from .._utils.threads import on_backend
 from .._validation.draws import count_draws, first_copies, near_copy_warnings
 from .._validation.error import error_by_folds, error_by_span, optimism_of_choice, plain_weights
 from .._validation.held_out import rough, search_sample, span_is_sound
@@ -52,7 +53,8 @@ def search_grid(
     else:
         splits = _with_copies_together(splits, sample) if moves_copies else splits
         calls = [(sample, grid, split, scorer, may_sample) for split in splits]
-        results, optimism = params.resources.on_backend(_score_fold, calls), 0.0
+        work = len(splits) * len(grid) * len(sample.y) ** 2
+        results, optimism = on_backend(_score_fold, calls, work), 0.0
     attributes = _cv_attributes(grid, np.array(results))
     fit = solve_sample(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
     # The bounds hold for every C at once, so their penalty is only for the choice of p.

@@ -11,6 +11,7 @@ from scipy.linalg import eigh
 
 from .._gram import Gram
 from .._utils.arrays import Array, chunks, conjugate, p_norm
+from .._utils.threads import in_threads
 from .losses import SquaredError
 from .newton import weight_set
 from .problem import JointProblem, Problem, Solution, certify, have_same_rows, iterate_at
@@ -85,7 +86,7 @@ def solve(gram: Gram, problems: list[Problem], p: float, tol: float) -> list[Sol
 
     size = np.clip(_BATCH_VALUES / (_MAX_BASIS * (gram.n_kernels + 1) * on_rows.n_rows), 8, 256)
     batches = [problems[k] for k in chunks(len(problems), size)]
-    results = gram.resources.in_threads(solve_batch, batches, len(problems) * on_rows.n_rows**2)
+    results = in_threads(solve_batch, batches, len(problems) * on_rows.n_rows**2)
     return [solution for solutions in results for solution in solutions]
 
 

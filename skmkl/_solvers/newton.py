@@ -22,12 +22,14 @@ from scipy.optimize import nnls
 from .._gram import Gram
 from .._utils.arrays import Array, chunks, conjugate, evenly_spaced, largest, p_norm
 from .._utils.limits import LIMITS
+from .._utils.threads import in_threads
 from .dual import DualSolver
 from .losses import OneClass
 from .primal import PrimalSolver
 from .problem import (
     NO_TERM,
     Accuracy,
+    DualPoint,
     InnerSolver,
     Iterate,
     JointProblem,
@@ -155,12 +157,13 @@ def _solve_on(kernels: Array, joint: JointProblem, settings: Settings, start: St
     gram, problems, _ = joint
     start = None if start is None else replace(start, weights=start.weights[kernels])
     solved = descend(joint._replace(gram=gram.select(kernels).for_repeated_use()), settings, start)
-    iterates = [
+    iterates = []
+    for problem, iterate in zip(problems, solved.iterates, strict=True):
         # The gap needs a' K_m a for every kernel K_m, where a are the coefficients. The inner
         # solver's state is of the few kernels alone, so it is dropped.
-        replace(iterate, norms=gram.take(problem.rows).norms(iterate.coef), state=None)
-        for problem, iterate in zip(problems, solved.iterates, strict=True)
-    ]
+        norms, witness = gram.take(problem.rows).norms, iterate.witness
+        witness = witness and DualPoint(witness.coef, norms(witness.coef))
+        iterates.append(replace(iterate, norms=norms(iterate.coef), state=None, witness=witness))
     weights = np.bincount(kernels, solved.weights, gram.n_kernels)
     return replace(certify(joint, weights, iterates), n_iter=solved.n_iter)
 
@@ -328,7 +331,8 @@ class _Descent:
             tol = self.tol / self.tightening
             return self.solver.solve(weights, iterates, Accuracy(tol / 2, tol, strict=True))
         gap = self.gap / self.tightening
-        accuracy = Accuracy(gap / 10, gap / 50, sparse=self.joint.weight_set.sparse)
+        sparse, enough = self.joint.weight_set.sparse, self.tol / self.tightening / 2
+        accuracy = Accuracy(gap / 10, gap / 50, sparse=sparse, enough=enough)
         return self.solver.solve(weights, iterates, accuracy)
 
     def _curvature(self, weights: Array, iterates: list[Iterate], kernels: Array) -> Array:
@@ -485,12 +489,11 @@ class _SideBySide:
         self.problems = problems
         ends = list(accumulate(len(solver.problems) for solver in solvers))
         self.members = list(zip(solvers, map(slice, [0, *ends], ends), strict=True))
-        self.resources = gram.resources
-        self.work = _n_pairs(problems) * gram.n_kernels / 20
+        self.work = gram.work_of_solves([len(problem.rows) for problem in problems])
 
     def _map(self, function: Callable[[InnerSolver, slice], T]) -> list[T]:
         """Call a function with each solver, and the slice of the problems that it has."""
-        return self.resources.in_threads(lambda pair: function(*pair), self.members, self.work)
+        return in_threads(lambda pair: function(*pair), self.members, self.work)
 
     def start(self, weights: Array, warm: Sequence[Iterate | None]) -> list[Iterate]:
         return list(chain(*self._map(lambda solver, k: solver.start(weights, warm[k]))))

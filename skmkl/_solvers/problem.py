@@ -387,6 +387,14 @@ class Accuracy(NamedTuple):
     slope: float  # the violation of the optimality conditions, in the problem's `unit`
     strict: bool = False  # whether `slope` must hold on every row, or only in SMO's working set
     sparse: bool = False  # whether the weights are sparse: the gap is then first order in `slope`
+    enough: float = 0.0  # half the fit's tolerance: no lower `share` is needed for the fit to end
+
+
+class DualPoint(NamedTuple):
+    """Feasible dual coefficients a, and a' K_m a for every kernel."""
+
+    coef: Array
+    norms: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -396,7 +404,7 @@ class Iterate:
     With K_m a kernel and theta_m its weight, the function is f = sum_m theta_m K_m a.
     """
 
-    coef: Array  # the dual coefficients a, which are feasible
+    coef: Array  # the dual coefficients a, which are feasible unless there is a `witness`
     scores: Array  # f on the problem's rows, without the intercept
     penalty: float  # |f|^2 / 2
     norms: Array  # a' K_m a for every kernel
@@ -405,6 +413,12 @@ class Iterate:
     slack: float = 0.0  # how far `value` may be from its optimum
     state: Any = None  # what the inner solver that made the iterate needs to go on from it
     feature_coef: Array | None = None  # on explicit features Phi, the w of f = Phi w
+    witness: DualPoint | None = None  # feasible coefficients near a, for the certificate
+
+    @property
+    def dual_point(self) -> DualPoint:
+        """The feasible coefficients whose dual value certifies this function."""
+        return self.witness or DualPoint(self.coef, self.norms)
 
     def times(self, factor: float) -> "Iterate":
         """Return the iterate of the function factor * f: each field that depends on f is scaled."""
@@ -457,8 +471,8 @@ class Solution:
         return cls(weights, [], [], np.inf, 0.0, gap, [])
 
     def on_kernels(self, positions: Array) -> "Solution":
-        """Return the same solution on some of the kernels, which include all that have weight."""
-        iterates = [replace(iterate, norms=iterate.norms[positions]) for iterate in self.iterates]
+        """Return the solution on some of the kernels. If others have weight, it is only a start."""
+        iterates = [replace(x, norms=x.norms[positions], witness=None) for x in self.iterates]
         return replace(self, weights=self.weights[positions], iterates=iterates)
 
 
@@ -548,7 +562,7 @@ def certify(joint: JointProblem, weights: Array, iterates: list[Iterate]) -> Sol
     for group in alike.values():
         stack = stacked([problems[k] for k in group])
         scores = np.array([iterates[k].scores for k in group])
-        coef = np.array([iterates[k].coef for k in group])
+        coef = np.array([iterates[k].dual_point.coef for k in group])
         emphases = np.array([problems[k].emphasis for k in group])
         intercepts[group] = best = stack.best_intercepts(scores)
         losses = stack.row_losses(scores + best[:, None]).sum(axis=1) + stack.total * best
@@ -556,12 +570,13 @@ def certify(joint: JointProblem, weights: Array, iterates: list[Iterate]) -> Sol
         dual += float(emphases @ stack.row_duals(coef).sum(axis=1))
         # This is about the size of the terms that were added up, which sets their rounding error.
         magnitude += emphases @ (np.abs(coef * stack.target).sum(axis=1) + np.abs(losses))
-    dual -= joint.weight_set.max_weighted_sum(np.maximum(total_norms(problems, iterates), 0)) / 2
+    norms = total_norms(problems, [iterate.dual_point for iterate in iterates])
+    dual -= joint.weight_set.max_weighted_sum(np.maximum(norms, 0)) / 2
     gap = relative_gap(primal, float(dual), rounding=1e-15 * magnitude + 1e-25)
     return Solution(weights, iterates, intercepts.tolist(), primal, float(dual), gap, problems)
 
 
-def total_norms(problems: list[Problem], iterates: list[Iterate]) -> Array:
+def total_norms(problems: list[Problem], iterates: Sequence[Iterate | DualPoint]) -> Array:
     """Return a' K_m a for each kernel K_m, summed over the problems' dual coefficients a.
 
     Each problem counts by its `emphasis`, which is its factor in the joint objective. The result is

@@ -12,16 +12,19 @@ right-hand side in each row.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy.linalg import cho_solve
 
-from .._gram import CombinedKernel, Gram, Sketch
-from .._utils.arrays import Array, distinct_rows, evenly_spaced, inner
+from .._gram import CellGram, CombinedKernel, Gram, Sketch, in_precision
+from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner
 from .._utils.limits import LIMITS
+from .._utils.threads import in_threads
 from .problem import (
     Accuracy,
+    DualPoint,
     Iterate,
     Multiply,
     Problem,
@@ -42,14 +45,22 @@ Prepare = Callable[[Array], Preconditioner]
 # The most passes over the exact kernels in a solve, Newton steps between two passes, steps of
 # conjugate gradients in a Newton step, and halvings of its length.
 _MAX_ROUNDS, _MAX_NEWTON_STEPS, _MAX_CG_STEPS, _MAX_HALVINGS = 12, 60, 100, 30
-# A Newton step's conjugate gradients may leave this share of the squared residual.
-_FORCING = 0.01
 # Up to this many rows are always factored, and at fixed weights are solved to the last digit.
 _FEW_ROWS = 160
 # The surrogate serves while no weight has moved by more than this share, which saves 10% to 15%.
 _MAX_DRIFT = 0.2
+# A rough fit with cells still solves its coefficients to this gap, so that its scores can be
+# compared with another fit's.
+_GAP_OF_GOOD_SCORES = 5e-3
+# The least and the greatest rank of the sketch of a Gram with cells. On a regression, the second
+# halves the steps of conjugate gradients that the first needs.
+_SKETCH_RANKS = 64, 256
+# With more linear systems than this, each of which is factored, a sketch gets a lower rank.
+_FEW_SYSTEMS = 4
 # The Hessian in the weights is estimated from this many problems.
 _N_SAMPLED = 24
+# Its vectors are preconditioned in batches of about this many values, which bounds the memory.
+_VALUES_AT_ONCE = 2**20
 
 
 class SmoothSolver:
@@ -61,6 +72,7 @@ class SmoothSolver:
     have a row for each problem.
     """
 
+    _forcing = 0.01  # the share of the squared residual that a Newton step's system may keep
     _is_factored = False  # whether the surrogate's systems are solved exactly
     _multiply: Multiply  # multiplies by the surrogate
     _prepare: Prepare  # makes preconditioners for the surrogate's systems
@@ -97,32 +109,24 @@ class SmoothSolver:
         combined kernel. It then multiplies the new dual coefficients by each exact kernel. That
         gives the true scores and duality gap, and the next round starts from those scores.
         """
-        # The solve ends at the relative duality gap `needed`. For a smooth loss, the gap is about
-        # the square of `accuracy.slope`, the violation of the optimality conditions.
-        needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
-        # A pass over the exact kernels costs many steps on the surrogate, so the steps aim at a
-        # lower gap, `aim`. Sparse kernel weights need a lower one still, since the gap in those
-        # weights is first order in the violation.
-        aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
-        aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
+        needed, aim, least_fall = self._gaps(accuracy)
         self._has_sparse_weights = accuracy.sparse
-        coef = np.array([iterate.coef for iterate in iterates])
         if is_first := iterates[0].state is None:
-            coef, products = self._exact_products(self._first_round(weights, coef, aim))
-        else:
-            products = np.array([iterate.state for iterate in iterates])
+            iterates = self._first_round(weights, np.array([x.coef for x in iterates]), aim)
         last_gap = np.inf
         for n_rounds in range(is_first, _MAX_ROUNDS + 1):
-            scores = weights @ products
+            coef = np.array([iterate.coef for iterate in iterates])
+            scores = np.array([weights @ iterate.state for iterate in iterates])
             intercepts = self._intercepts(scores)
             primal = self._primal(coef, scores, intercepts)
-            values = self.stack.row_duals(coef).sum(axis=1) - inner(coef, scores) / 2
+            feasible, norms = map(np.array, zip(*(x.dual_point for x in iterates), strict=True))
+            values = self.stack.row_duals(feasible).sum(axis=1) - norms @ weights / 2
             slacks = np.maximum(primal - values, 0)
             gap = (slacks / np.maximum(primal, 1e-300)).max()
             # A small move of the weights hardly shows in the gap, but it does change the gradient
-            # in the weights. So the gap that the iterates came with must fall a hundredfold.
+            # in the weights. So the gap that the iterates came with must fall too.
             if n_rounds == 0:
-                aim = min(aim, max(gap / 100, 1e-16))
+                aim = min(aim, max(gap / least_fall, 1e-16))
             if gap <= (needed if n_rounds else aim) or n_rounds == _MAX_ROUNDS:
                 break
             # After a slow round, the surrogate is rebuilt at the current weights. If it was already
@@ -135,12 +139,28 @@ class SmoothSolver:
                 elif gap > last_gap / 1.1:
                     break
             self._update_surrogate(weights, 0.0 if is_slow or self._is_careful else _MAX_DRIFT)
-            coef, products = self._exact_products(self._newton(coef, scores, intercepts, aim))
+            aim /= 2 if n_rounds else 1  # The last aim has proved too high.
+            iterates = self._with_products(self._newton(coef, scores, intercepts, aim))
             last_gap = gap
-        return list(map(iterate_at, products, [weights] * len(coef), coef, values, slacks))
+        return [
+            replace(iterate_at(x.state, weights, x.coef, value, slack), witness=x.witness)
+            for x, value, slack in zip(iterates, values, slacks, strict=True)
+        ]
 
-    def _first_round(self, weights: Array, coef: Array, aim: float) -> Array:
-        """Return the dual coefficients after Newton steps from `coef`, to a relative gap of `aim`.
+    def _gaps(self, accuracy: Accuracy) -> tuple[float, float, float]:
+        """Return the relative gap that ends a solve, the steps' lower aim, and its least fall."""
+        # For a smooth loss, the gap is about the square of `accuracy.slope`, the violation of the
+        # optimality conditions.
+        needed = max(accuracy.slope**2 if accuracy.strict else accuracy.share, 1e-15)
+        # A pass over the exact kernels costs many steps on the surrogate, so the steps aim at a
+        # lower gap. Sparse kernel weights need a lower one still, since the gap in those weights is
+        # first order in the violation.
+        aim = min(needed / 10, 1e-3, (20 * accuracy.slope) ** 2 if accuracy.sparse else 1)
+        aim = 1e-20 if self.gram.n_rows <= _FEW_ROWS and accuracy.strict else max(aim, 1e-16)
+        return needed, aim, 100
+
+    def _first_round(self, weights: Array, coef: Array, aim: float) -> list[Iterate]:
+        """Return the iterates after Newton steps from `coef`, to a relative gap of `aim`.
 
         The starting scores K a come from the surrogate (the approximate combined kernel), which
         saves a pass over the exact kernels. With an intercept, the coefficients a are first
@@ -149,7 +169,7 @@ class SmoothSolver:
         self._update_surrogate(weights, 0.0)
         coef = coef - self.stack.fit_intercept * coef.mean(axis=1, keepdims=True)
         scores = self._multiply(coef) if coef.any() else coef
-        return self._newton(coef, scores, self._intercepts(scores), aim)
+        return self._with_products(self._newton(coef, scores, self._intercepts(scores), aim))
 
     def _newton(self, coef: Array, scores: Array, intercepts: Array, aim: float) -> Array:
         """Take Newton steps on the surrogate kernel K, to a relative duality gap of about `aim`.
@@ -166,6 +186,10 @@ class SmoothSolver:
         """
         stack = self.stack
         values = self._primal(coef, scores, intercepts)
+        if stack.constant_curvature:
+            # The one step must aim at a share of the optimum, to which the dual is much nearer.
+            duals = stack.row_duals(coef).sum(axis=1) - inner(coef, scores) / 2
+            values = np.where(duals > 0, np.minimum(duals, values), values)
         for _ in range(_MAX_NEWTON_STEPS):
             wanted, rates = stack.prox(scores + intercepts)
             # Far from the optimum the loss may be nearly flat, and a step would be huge. So W is
@@ -186,13 +210,14 @@ class SmoothSolver:
             # step. Their systems are solved only roughly (inexact Newton), unless the loss is
             # quadratic: one accurate step then ends the solve.
             left = squares > goals / 4
-            goals = np.maximum(goals / 2, 0 if stack.constant_curvature else _FORCING * squares)
+            forcing = 0 if stack.constant_curvature else self._forcing
+            goals = np.maximum(goals / 2, forcing * squares)
             systems = self._systems_at(rates)
             systems.coupling = coupling
             rhs[~left] = 0
             # The steps are those of the coefficients, the scores and the intercepts.
             *steps, errors = systems.solve(
-                self._multiply, rhs, systems.system_of, goals, _MAX_CG_STEPS
+                self._multiply, rhs, systems.system_of, goals, _MAX_CG_STEPS, smooths=True
             )
             if stack.constant_curvature:
                 return coef + steps[0]
@@ -228,8 +253,10 @@ class SmoothSolver:
         # many steps. A Cholesky factor is exact, and needs none.
         multiply = self._multiply if self._has_sparse_weights and not self._is_factored else None
 
+        used = kernels if len(kernels) < len(weights) else slice(None)  # A slice saves a copy.
+
         def root(k: int) -> Array:
-            return systems.hessian_root(k, iterates[k].state[kernels], multiply)
+            return systems.hessian_root(k, iterates[k].state[used], multiply)
 
         return sampled_curvature(self.problems, iterates, _N_SAMPLED, root)
 
@@ -276,7 +303,7 @@ class SmoothSolver:
             self._multiply = lambda vectors: vectors @ matrix
             self._prepare = partial(_by_cholesky, matrix)
             return
-        sketch = gram.low_rank(weights, self.n_systems, self.capacity)
+        sketch = gram.low_rank(weights, _affordable_rank(n_rows, self.capacity))
         room = self.capacity - 2 * sketch.shape[0] * n_rows
         dtype = np.float64 if self._is_careful else np.float32
         self._multiply = CombinedKernel(gram, weights, dtype, room).multiply
@@ -287,12 +314,13 @@ class SmoothSolver:
 
         The steps solve systems in I + W^1/2 K W^1/2, where the diagonal W holds the loss's second
         derivatives. Let `size` be the largest |K_ii - mean(K)|. Rounding changes each entry by
-        about 1e-7 * size, and so the n x n system by about 1e-7 * size * sqrt(n) * max(W) in norm.
-        That must be below 0.1, to be small beside I, and `size` must be in float32's range.
+        about 1e-7 * size, and so the n x n system by about 1e-7 * size * sqrt(max(W) sum(W)) in
+        norm. That must be below 0.1, to be small beside I, and `size` must be in float32's range.
         """
         mean = self.gram.combine(weights, evenly_spaced(self.gram.n_rows, 16)).mean()
         size = np.abs(weights @ self.gram.diagonals - mean).max()
-        return 1e-20 < size < min(1e20, 1e6 / (self.stack.largest_rate() * self.gram.n_rows**0.5))
+        n_largest = self.stack.cost.sum(axis=1).max() / self.stack.cost.max()  # sum(W) / max(W)
+        return 1e-20 < size < min(1e20, 1e6 / (self.stack.largest_rate() * n_largest**0.5))
 
     def _systems_at(self, rates: Array) -> "Systems":
         """Return the systems I + W^1/2 K W^1/2 of a Newton step, with a W in each row of `rates`.
@@ -304,10 +332,14 @@ class SmoothSolver:
             self._systems = Systems(self._prepare, rates, self.stack.fit_intercept)
         return self._systems
 
-    def _exact_products(self, coef: Array) -> tuple[Array, Array]:
-        """Make the dual coefficients a feasible, and return them with K_m a for each kernel K_m."""
-        coef = np.array([p.feasible(row) for p, row in zip(self.problems, coef, strict=True)])
-        return coef, self.gram.products(coef)
+    def _feasible(self, coef: Array) -> Array:
+        """Return nearby dual coefficients that meet each problem's constraints."""
+        return np.array([p.feasible(row) for p, row in zip(self.problems, coef, strict=True)])
+
+    def _with_products(self, coef: Array) -> list[Iterate]:
+        """Make the dual coefficients a feasible, and return unfinished iterates that hold K_m a."""
+        coef = self._feasible(coef)
+        return list(map(_unfinished, coef, self.gram.products(coef)))
 
     def _intercepts(self, scores: Array) -> Array:
         """Return the intercept that minimises each problem's loss at these scores, as a column."""
@@ -321,19 +353,58 @@ class SmoothSolver:
 class MatrixFreeSolver(SmoothSolver):
     """The smooth solver for a Gram that is read only through products, as one with cells is."""
 
+    gram: CellGram
+    _forcing = 0.06  # Products are dearer here, beside the factorisation that a step needs.
+
+    def _gaps(self, accuracy: Accuracy) -> tuple[float, float, float]:
+        """Aim at little more than is needed, since each step costs as much as an exact pass."""
+        if accuracy.sparse or accuracy.strict:
+            return super()._gaps(accuracy)
+        needed = max(accuracy.share, min(accuracy.enough, _GAP_OF_GOOD_SCORES), 1e-15)
+        return needed, needed / 1.2, 2
+
+    def _with_products(self, coef: Array) -> list[Iterate]:
+        """Keep the coefficients as they are, and make feasible ones only for the certificate.
+
+        Among many rows, clipping a few coefficients can move all the scores far, while it hardly
+        changes the dual value. Going on from the clipped ones took up to twice the products.
+        """
+        if self.stack.constant_curvature:  # There is nothing to clip.
+            return super()._with_products(coef)
+        feasible = self._feasible(coef)
+        norms = inner(self.gram.products(feasible), feasible[:, None])
+        witnesses = map(DualPoint, feasible, norms)
+        return list(map(_unfinished, coef, self.gram.products(coef), witnesses))
+
     def _update_surrogate(self, weights: Array, max_drift: float) -> None:
         """Make Newton's steps multiply by the exact combined kernel at these weights.
 
         The base class uses a cheaper copy of that kernel, but this Gram offers only products, so
-        there is nothing to copy and `max_drift` is ignored. The low-rank sketch for the
-        preconditioner is built on the first call, and is reused at all later weights.
+        there is nothing to copy and `max_drift` is ignored. The Gram decides whether the low-rank
+        sketch for the preconditioner must be made again.
         """
+        if self._weights is weights:
+            return
         gram = self.gram
-        if self._weights is None:
-            sketch = gram.low_rank(weights, self.n_systems, self.capacity)
-            self._prepare = partial(_by_points, sketch)
+        # The steps that a sketch saves grow with the root of the trace of W K.
+        rates = self.stack.cost.mean(axis=0) * (2 if self.stack.constant_curvature else 1 / 8)
+        rank = np.clip(np.sqrt(rates.sum() * gram.mean_diagonal(weights)), *_SKETCH_RANKS)
+        rank *= min(_FEW_SYSTEMS / self.n_systems, 1) ** 0.5
+        if self._weights is None or not gram.has_low_rank(weights, rank):
+            self._systems = self._prepare = None  # type: ignore[assignment]
+            self._prepare = partial(_by_points, gram.low_rank(weights, rank))
         self._weights = weights
-        self._multiply = lambda vectors: weights @ gram.products(vectors)
+        self._multiply = partial(gram.multiply, weights)
+
+
+def _unfinished(coef: Array, products: Array, witness: DualPoint | None = None) -> Iterate:
+    """Return an iterate with only the fields that do not depend on the kernel weights."""
+    return Iterate(coef, coef, 0.0, products @ coef, state=products, witness=witness)
+
+
+def _affordable_rank(n_rows: int, capacity: float) -> float:
+    """Return the rank of a sketch of exact kernels, which fits in an eighth of the `capacity`."""
+    return min(3 * np.sqrt(n_rows), max(capacity / (8 * n_rows), 32))
 
 
 def iterative_root(
@@ -349,7 +420,8 @@ def iterative_root(
     # The floor on the diagonal limits the system's condition number, so that rounding to float32
     # costs far less accuracy than a Hessian can spare.
     rates = 1 / np.maximum(diagonal, 1e-6 * np.abs(weights @ gram.diagonals).mean())
-    prepare = partial(_by_woodbury, gram.low_rank(weights, 1, gram.room))
+    sketch = gram.low_rank(weights, _affordable_rank(gram.n_rows, gram.room))
+    prepare = partial(_by_woodbury, sketch)
     multiply = CombinedKernel(gram, weights, np.float32, gram.room / 4).multiply
     return Systems(prepare, rates[None], fit_intercept).hessian_root(0, products, multiply)
 
@@ -413,7 +485,13 @@ class Systems:
         return solved - inner(solved, self.roots[system_of])[:, None] * self.border[system_of]
 
     def solve(
-        self, multiply: Multiply, rhs: Array, system_of: Array, goals: Array, max_steps: int
+        self,
+        multiply: Multiply,
+        rhs: Array,
+        system_of: Array,
+        goals: Array,
+        max_steps: int,
+        smooths: bool = False,
     ) -> tuple[Array, Array, Array, Array]:
         """Solve (I + W^1/2 K W^1/2) z + mu W^1/2 1 = rhs by preconditioned conjugate gradients.
 
@@ -422,6 +500,10 @@ class Systems:
         Row i of `rhs` is solved with the W of system `system_of[i]`, until its squared residual
         norm is at most `goals[i]`. `multiply` is the product with K, and one call of it serves all
         the unsolved rows.
+
+        The residual's norm, which is what the duality gap measures, does not fall steadily. With
+        `smooths`, the result moves after each step only as far towards the new point as makes that
+        norm least. This *minimal residual smoothing* saves about a fifth of the steps.
 
         Return four arrays, with a row for each right-hand side: the dual coefficients' step
         W^1/2 z, the scores' step K W^1/2 z, mu, and the squared residual norm.
@@ -432,6 +514,8 @@ class Systems:
         residuals = rhs[left]
         mu[left] = self._remove_intercept(residuals, system_of[left])
         directions, squares = np.zeros_like(residuals), np.ones(len(left))
+        # The result has the residuals `least`, and lags behind the last point by these steps.
+        least, lags = residuals.copy(), [np.zeros_like(x[left]) for x in (moves, images, mu)]
         for _ in range(max_steps):
             solved = self._precondition(residuals, system_of[left])
             roots = self.roots[system_of[left]]
@@ -445,17 +529,23 @@ class Systems:
             curves = inner(directions, change)
             lengths = np.divide(squares, curves, out=np.zeros(len(left)), where=curves > 0)
             rows = left if len(left) < len(rhs) else slice(None)  # A slice saves two copies.
-            moves[rows] += lengths[:, None] * move
-            images[rows] += lengths[:, None] * image
+            lags[0] += lengths[:, None] * move
+            lags[1] += lengths[:, None] * image
             residuals -= lengths[:, None] * change
-            mu[left] += self._remove_intercept(residuals, system_of[left])
-            errors[left] = inner(residuals, residuals)
+            lags[2] += self._remove_intercept(residuals, system_of[left])
+            shares = _nearest_shares(least, residuals) if smooths else np.ones((len(left), 1))
+            least += shares * (residuals - least)
+            for result, lag in zip((moves, images, mu), lags, strict=True):
+                result[rows] += shares * lag
+                lag *= 1 - shares
+            errors[left] = inner(least, least)
             going = (errors[left] > goals[left]) & (lengths > 0)
             if not going.any():
                 break
             if not going.all():
                 left, squares = left[going], squares[going]
                 residuals, directions = residuals[going], directions[going]
+                least, lags = least[going], [lag[going] for lag in lags]
         return moves, images, mu, errors
 
     def hessian_root(self, problem: int, products: Array, multiply: Multiply | None) -> Array:
@@ -477,8 +567,11 @@ class Systems:
         roots = self.roots[self.system_of[problem]]
         system_of = np.full(n_kernels, self.system_of[problem])
         rhs = products * roots
-        self._remove_intercept(rhs, system_of)
-        values, vectors = np.linalg.eigh(rhs @ self._precondition(rhs, system_of).T)
+        batches = chunks(n_kernels, _VALUES_AT_ONCE / n_rows)
+        for k in batches:
+            self._remove_intercept(rhs[k], system_of[k])
+        squares = [self._precondition(rhs[k], system_of[k]) @ rhs.T for k in batches]
+        values, vectors = np.linalg.eigh(np.vstack(squares))
         kept = values > 1e-13 * max(values[-1], 0)
         root = (vectors[:, kept] * np.sqrt(values[kept])).T
         if multiply is None or not kept.any():
@@ -491,6 +584,12 @@ class Systems:
         correction = (moves / roots) @ rhs.T
         values, vectors = np.linalg.eigh((correction + correction.T) / 2)
         return (vectors * np.sqrt(np.maximum(values, 1e-3))).T @ root
+
+
+def _nearest_shares(starts: Array, ends: Array) -> Array:
+    """Return a column of the t in [0, 1] for which each row of start + t (end - start) is least."""
+    steps = ends - starts
+    return np.clip(-inner(starts, steps) / (inner(steps, steps) + 1e-300), 0, 1)[:, None]
 
 
 def _by_cholesky(matrix: Array, rates: Array) -> Preconditioner:
@@ -534,14 +633,16 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
         return root.T @ root
 
     work = rates.size * sketch.shape[0] ** 2 / 100
-    inverses = sketch.resources.in_threads(invert, list(rates * shrinkage), work)
+    inverses = in_threads(invert, list(rates * shrinkage), work)
+    dtype = sketch.precision_for(rates * shrinkage)
 
     def solve(rhs: Array, system_of: Array) -> Array:
         """Apply the approximate inverse of system `system_of[i]` to each row i of `rhs`."""
-        reduced = sketch.rmatvec(scales[system_of] * rhs)
+        factors = scales[system_of]
+        reduced = in_precision(dtype, sketch.rmatvec, factors * rhs)
         for k in np.unique(system_of):
             reduced[system_of == k] = reduced[system_of == k] @ inverses[k]
-        return shrinkage[system_of] * rhs - scales[system_of] * sketch.matvec(reduced)
+        return shrinkage[system_of] * rhs - factors * in_precision(dtype, sketch.matvec, reduced)
 
     return solve
 

@@ -21,6 +21,7 @@ from .._gram.gram import centred_inner_products
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.parameters import check_flag, check_number, check_option
 from .._utils.resources import require_memory
+from .._utils.threads import on_backend
 from . import lanckriet, many_ridges
 from .dual import DualSolver
 from .losses import EpsilonInsensitive, SquaredHinge
@@ -154,8 +155,9 @@ def solve_groups(
     allowed = weight_set(weighting.p, weighting.l1_ratio, gram.n_kernels)
     joints = [JointProblem(gram, problems, allowed) for problems in groups]
     calls = [(solver, joints[k], settings, solutions[k]) for k in unsolved]
+    work = gram.work_of_solves([len(problem.rows) for k in unsolved for problem in groups[k]])
     # Dask names its tasks after the function, so it is given a plain one and not a `partial`.
-    solved = gram.resources.on_backend(_quietly, calls)
+    solved = on_backend(_quietly, calls, work)
     for k, solution in zip(unsolved, solved, strict=True):
         solutions[k] = solution
     return solutions
@@ -435,7 +437,7 @@ def _certify_in_ball(solution: Solution, radius: float) -> Solution:
             options.append((float(loss), factor, intercept))
         loss, factor, intercept = min(options)
         primal += problem.emphasis * loss
-        conjugates += problem.emphasis * problem.row_duals(iterate.coef).sum()
+        conjugates += problem.emphasis * problem.row_duals(iterate.dual_point.coef).sum()
         edge_penalty += problem.emphasis * radius**2 / 2
         iterates.append(iterate.times(factor))
         intercepts.append(intercept)

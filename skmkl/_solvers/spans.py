@@ -23,8 +23,10 @@ from scipy.linalg import LinAlgError, blas, lapack
 
 from .._data.hashing import row_keys
 from .._gram import Gram, best_levels, level_choices
-from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner, inverse_factor
+from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner
 from .._utils.limits import LIMITS
+from .._utils.symmetric import inverse_factor
+from .._utils.threads import in_threads, matrix_product
 from .problem import Problem, Solution, Spans, Values, total_norms
 from .smo import jittered_cholesky
 
@@ -36,6 +38,8 @@ _JITTER = 1e-6
 _MAX_RANK = 500
 # Two ways to cut the rows into neighbourhoods are compared on this many rows.
 _TRIAL_ROWS = 512
+# Rows are split into neighbourhoods in a space of this many coordinates.
+_N_COORDINATES = 32
 
 
 def weight_responses(solution: Solution, p: float) -> list[Array]:
@@ -98,7 +102,12 @@ def dual_spans(
     spans = weights @ gram.diagonals + (response**2).sum(axis=0)
     is_exact = bool(np.count_nonzero(free) <= LIMITS.max_exact_span_rows)
     limit = LIMITS.max_exact_span_rows // (1 if is_exact else 2)
-    for rows in _neighbourhoods(kernel, np.flatnonzero(coef), free, limit):
+
+    def profiles(rows: Array) -> Array:
+        """Return the rows' kernel values against a few of them."""
+        return kernel(rows, rows[evenly_spaced(len(rows), _N_COORDINATES)])
+
+    for rows in _neighbourhoods(profiles, np.flatnonzero(coef), free, limit):
         inside, bounded = rows[free[rows]], rows[~free[rows]]
         if len(inside) < 2:
             spans[rows] = _spans_without_free_rows(gram, weights, problem.fit_intercept)[rows]
@@ -181,7 +190,7 @@ def smooth_spans(
     neighbourhoods of rows. A is then block diagonal plus low rank, and is cheap to invert. The
     second result is True if K was not approximated.
     """
-    n_rows, resources = gram.n_rows, gram.resources
+    n_rows = gram.n_rows
     is_exact = n_rows <= LIMITS.max_exact_span_rows
     features, neighbourhoods = np.zeros((0, n_rows)), [np.arange(n_rows)]
     if not is_exact:
@@ -201,7 +210,7 @@ def smooth_spans(
 
     first, system_of = distinct_rows(curvatures)
     work = 4 * len(first) * n_rows * len(neighbourhoods[0])
-    blocks = resources.in_threads(residual, neighbourhoods, work)
+    blocks = in_threads(residual, neighbourhoods, work)
     pivots = np.empty(curvatures.shape)
 
     def fill_pivots(system: int) -> None:
@@ -222,12 +231,12 @@ def smooth_spans(
             diagonal[rows] = inner(inverse.T, inverse.T)
             solved[:, rows] = rhs[:, rows].astype(inverse.dtype) @ inverse.T @ inverse
 
-        resources.in_threads(solve_within, range(len(blocks)), work)
+        in_threads(solve_within, range(len(blocks)), work)
         # Woodbury's identity adds the features. The intercept is one more, with no penalty.
         if end := len(features) + len(ones):
             penalties = np.r_[np.ones(len(features)), np.zeros(len(ones))]
-            inverse = inverse_cholesky(resources.product(solved[:end], rhs[:end].T), penalties)
-            whitened = resources.product(inverse, solved[:end])
+            inverse = inverse_cholesky(matrix_product(solved[:end], rhs[:end].T), penalties)
+            whitened = matrix_product(inverse, solved[:end])
             diagonal -= inner(whitened.T, whitened.T)
             solved[end:] -= (rhs[end:] @ whitened.T) @ whitened
         # It then adds each problem's own V'V.
@@ -237,7 +246,7 @@ def smooth_spans(
             squares = (vectors.T @ solved[start:end]) ** 2
             pivots[k] = diagonal - 1 / (1 + np.maximum(values, 0)) @ squares
 
-    resources.in_threads(fill_pivots, range(len(first)), work)
+    in_threads(fill_pivots, range(len(first)), work)
     return list(1 / np.maximum(pivots, 1e-150) - curvatures), is_exact
 
 
@@ -246,36 +255,35 @@ def inverse_cholesky(matrix: Array, diagonal: Values) -> Array:
 
     A float32 matrix stays in single precision, which is quicker, unless it is singular in that.
     """
-    if matrix.dtype == np.float32:
-        shifted = matrix.copy()
-        shifted.flat[:: len(matrix) + 1] += diagonal
-        with suppress(LinAlgError):
-            return inverse_factor(shifted.T).T
+    shifted = matrix.copy()
+    shifted.flat[:: len(matrix) + 1] += diagonal
+    with suppress(LinAlgError):
+        return inverse_factor(shifted.T).T
     lower = jittered_cholesky(np.asarray(matrix, np.float64), diagonal)
     return lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
 
 
 def _neighbourhoods(
-    kernel: Callable, rows: Array, free: Array, limit: int, levels: Array | None = None
+    coordinates: Callable, rows: Array, free: Array, limit: int, levels: Array | None = None
 ) -> Iterator[Array]:
     """Yield groups of nearby rows, each with at most `limit` that are marked in `free`.
 
     Spans are computed within each group, where all the rows would be too many to factor. The rows
-    are halved again and again along a long axis in feature space. `kernel(rows, columns)` gives a
-    block of the kernel. If the rows have `levels`, such as a category's, they are sorted by those
+    are halved again and again along a long axis in feature space. `coordinates(rows)` places
+    them in that space. If the rows have `levels`, such as a category's, they are sorted by those
     first, so that few levels are cut.
     """
     if np.count_nonzero(free[rows]) <= limit:
         yield rows
         return
-    # The axis is the first principal component of the rows' kernel values against 32 of them.
-    profiles = kernel(rows, rows[evenly_spaced(len(rows), 32)])
+    # The axis is the first principal component.
+    profiles = coordinates(rows)
     profiles -= profiles.mean(axis=0)
     order = rows[np.argsort(profiles @ np.linalg.eigh(profiles.T @ profiles)[1][:, -1])]
     if levels is not None:
         order = order[np.argsort(levels[order], kind="stable")]
     for half in np.array_split(order, 2):
-        yield from _neighbourhoods(kernel, np.sort(half), free, limit, levels)
+        yield from _neighbourhoods(coordinates, np.sort(half), free, limit, levels)
 
 
 def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Array]:
@@ -289,14 +297,15 @@ def _best_neighbourhoods(gram: Gram, weights: Array, features: Array) -> list[Ar
     """
     rows, trial = np.arange(gram.n_rows), evenly_spaced(gram.n_rows, _TRIAL_ROWS)
     kernel, free = partial(gram.combine, weights), np.ones(gram.n_rows, dtype=bool)
-    by_axes = list(_neighbourhoods(kernel, rows, free, LIMITS.span_neighbours))
+    coordinates = features[:_N_COORDINATES].T.copy().__getitem__
+    by_axes = list(_neighbourhoods(coordinates, rows, free, LIMITS.span_neighbours))
     columns = gram.table_features(trial)
     if not (choices := level_choices(columns)):
         return by_axes
     squares = (kernel(trial) - features[:, trial].T @ features[:, trial]) ** 2
     np.fill_diagonal(squares, 0)  # Every cut keeps the diagonal.
     levels = row_keys(gram.table_features(rows)[:, best_levels(columns, choices, squares)])
-    by_levels = list(_neighbourhoods(kernel, rows, free, LIMITS.span_neighbours, levels))
+    by_levels = list(_neighbourhoods(coordinates, rows, free, LIMITS.span_neighbours, levels))
 
     def squares_kept(neighbourhoods: list[Array]) -> float:
         """Return the sum of (K - F'F)^2 over the sampled pairs of rows that share a group."""

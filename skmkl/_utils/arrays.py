@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import LinAlgError, blas, lapack
 
 Array: TypeAlias = NDArray[Any]
 
@@ -97,36 +96,3 @@ def distribution(values: Array, weights: Array) -> tuple[Array, Array]:
     """Return the sorted distinct values and the total weight of each, as input for `quantiles`."""
     distinct, inverse = np.unique(values, return_inverse=True)
     return distinct, np.bincount(inverse, weights, len(distinct))
-
-
-# `inverse_factor` leaves a matrix of up to this many rows to LAPACK.
-_SMALL_MATRIX = 128
-
-
-def inverse_factor(matrix: Array) -> Array:
-    """Return the inverse of U, in single precision, where matrix = U'U and U is upper triangular.
-
-    The inverse of the matrix is then `result @ result.T`. Only its upper triangle is read. The
-    matrix is split into blocks, and the function recurs on the two diagonal ones. That puts the
-    work into matrix products, which are twice as quick as LAPACK's routines:
-
-        matrix = [A  B]    U = [R  S]    inverse of U = [inv(R)  -inv(R) S inv(T)]
-                 [B' D]        [0  T]                   [0        inv(T)         ]
-
-    Here R'R = A, S = inv(R)' B, and T'T = D - S'S.
-    """
-    if len(matrix) <= _SMALL_MATRIX:
-        factor, failed = lapack.spotrf(matrix)
-        if failed:
-            raise LinAlgError("The matrix is singular to float32's precision.")
-        return lapack.strtri(factor, overwrite_c=True)[0]
-    half = len(matrix) // 2
-    top = inverse_factor(matrix[:half, :half])  # inv(R)
-    corner = blas.strmm(1.0, top, matrix[:half, half:], trans_a=True)  # S
-    bottom = inverse_factor(blas.ssyrk(-1.0, corner, 1.0, matrix[half:, half:], trans=True))
-    corner = blas.strmm(-1.0, top, corner, overwrite_b=True)
-    out = np.zeros(matrix.shape, dtype=np.float32, order="F")
-    out[:half, :half] = top
-    out[:half, half:] = blas.strmm(1.0, bottom, corner, side=1, overwrite_b=True)
-    out[half:, half:] = bottom
-    return out

@@ -34,9 +34,9 @@ class Limits:
     # A search for C or for widths samples this many rows, if there are over 1.5 times as many.
     search_rows: int = 2048
     # With cells, quick pilot fits of this many rows choose C.
-    pilot_rows: int = 32_000
+    pilot_rows: int = 16_000
     # A large table is split into k folds, of which only one is held out. This is the range of k.
-    one_fold_among: tuple[int, int] = (5, 20)
+    one_fold_among: tuple[int, int] = (5, 50)
     # The eigenvalues for scaling="tail" are estimated on this many rows.
     tail_rows: int = 2048
     # The chaos complexity is estimated on this many rows.
@@ -82,8 +82,8 @@ class Limits:
     # `association_test` takes more rows than this in blocks, so that its cost stays linear.
     association_rows: int = 2000
 
-    # Work on fewer kernel values than this is not worth the cost of starting a thread.
-    worth_threads: float = 5e5
+    # Work on fewer kernel values than this is not worth the cost of waking a thread.
+    worth_threads: float = 4e5
     # Precomputed Grams with fewer values than this in all are read whole, which saves compiling the
     # loops that read parts of them.
     small_stack: float = 4e6
@@ -91,8 +91,8 @@ class Limits:
     values_per_call: float = 8e6
     # One call computes the landmark features of this many rows.
     feature_chunk_rows: int = 2048
-    # One call multiplies with about this many values of the Grams within cells.
-    cell_group_values: int = 2**20
+    # One call multiplies with about this many stored features, or values within cells.
+    values_per_product: int = 2**20
     # A pass that sums over the rows, or scores them, without cells takes this many at a time.
     pass_chunk_rows: int = 16_384
     # The table kernel computes its Gram in tiles of this many entries, which stay in the

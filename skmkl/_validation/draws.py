@@ -19,6 +19,7 @@ rows are one subject's, so `has_near_copies` only detects them, and the user is 
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ from .._data.table import Table, object_array
 from .._fit.sample import Sample
 from .._fit.tasks import NoveltyDetection, Task
 from .._gram import merge
-from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.arrays import Array, chunks, evenly_spaced, inner
+from .._utils.limits import LIMITS
+from .._utils.threads import in_threads
 from ..kernels._bank import Joined
 from ..kernels._distances import dense
 
@@ -446,9 +449,11 @@ def clustered(table: Any, rows: Array, n_classes: int = 1) -> bool:
     in_cluster = []
     probes = np.random.default_rng(0).permutation(evenly_spaced(len(ranks), _N_PROBES))
     for batch in chunks(len(probes), _PROBES_AT_ONCE):
-        squares = _squared_distances(ranks, is_known, probes[batch])
+        # Each piece of the rows gives its own nearest ones, which bounds the memory.
+        find = partial(_least_distances, ranks, is_known, probes[batch], n_neighbours + 1)
+        least = in_threads(find, chunks(len(ranks), LIMITS.pass_chunk_rows), 10 * len(ranks))
         # The first column is left out, since it is each probe's distance from itself.
-        nearest = np.sort(np.partition(squares, n_neighbours)[:, : n_neighbours + 1])[:, 1:]
+        nearest = np.sort(np.hstack(least))[:, 1 : n_neighbours + 1]
         in_cluster += _have_jumps(nearest, n_dimensions).tolist()
         if np.mean(in_cluster) < _LEAST_SHARE / 2:  # The other probes would hardly make up for it.
             return False
@@ -480,22 +485,27 @@ def _ranked_columns(table: Any, rows: Array) -> list[Array]:
     return ranks
 
 
-def _squared_distances(ranks: Array, is_known: Array, probes: Array) -> Array:
-    """Return the squared distances from the rows `probes` to all the rows: (n_probes, n_rows).
+def _least_distances(
+    ranks: Array, is_known: Array, probes: Array, count: int, rows: slice
+) -> Array:
+    """Return the `count` least squared distances from each of the rows `probes` to some `rows`.
 
     `ranks` has shape (n_rows, n_columns), and is 0 where `is_known` is False. Two rows are compared
     in the columns that both have, and the sum is multiplied by n_columns / n_shared_columns.
     """
-    products = ranks[probes] @ ranks.T
-    if is_known.all():
-        norms = np.einsum("ij,ij->i", ranks, ranks)
-        return norms[probes, None] + norms - 2 * products
-    known = is_known.astype(np.float64)
-    sums = ranks[probes] ** 2 @ known.T + known[probes] @ (ranks**2).T - 2 * products
-    n_shared = known[probes] @ known.T
-    # Rows that share few columns may be close by chance, so they count as far apart.
-    is_comparable = n_shared >= max(_LEAST_COLUMNS, ranks.shape[1] / 2)
-    return ranks.shape[1] * np.where(is_comparable, sums / np.maximum(n_shared, 1), _RANK_RANGE**2)
+    left, right = ranks[probes], ranks[rows]
+    squares = -2 * left @ right.T
+    if is_known[probes].all() and is_known[rows].all():
+        squares += inner(left, left)[:, None] + inner(right, right)
+    else:
+        on_left, on_right = 1.0 * is_known[probes], 1.0 * is_known[rows]
+        squares += left**2 @ on_right.T + on_left @ (right**2).T
+        n_shared = on_left @ on_right.T
+        # Rows that share few columns may be close by chance, so they count as far apart.
+        is_comparable = n_shared >= max(_LEAST_COLUMNS, ranks.shape[1] / 2)
+        means = np.where(is_comparable, squares / np.maximum(n_shared, 1), _RANK_RANGE**2)
+        squares = ranks.shape[1] * means
+    return np.partition(squares, min(count, len(right)) - 1)[:, :count].copy()
 
 
 def _have_jumps(squares: Array, n_dimensions: float) -> Array:

@@ -11,7 +11,7 @@ A *draw* is one independent observation; see `draws.py`. A distinct row may hold
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from .._solvers.problem import Problem
 from .._solvers.solve import Weighting, leave_one_out_spans
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
+from .._utils.threads import in_threads
 from ..kernels._bank import Joined
 from ..kernels._table.coding import TableKernel
 from ..kernels._table.metric_kernels import FurtherLaplacian
@@ -83,11 +84,13 @@ class Validation:
             return self.tried[C]
         params, samples = rough(self.sample.params), self._training_samples
         starts: list = self.nearest(C).fits if self.tried else [self.start] * len(samples)
-        fits = [
-            solve_sample(params, self.task.at(C), sample, start)
-            for sample, start in zip(samples, starts, strict=True)
-        ]
+        solve = partial(solve_sample, params, self.task.at(C))
+        # The folds' solvers share the cache, so they run at once only if each needs little of it.
+        sizes = [len(sample.y) for sample in samples]
+        work = self.sample.gram.work_of_solves(sizes) * (max(sizes) <= LIMITS.max_factored_rows)
+        fits = in_threads(lambda k: solve(samples[k], starts[k]), range(len(samples)), work)
         if self.folds:
+            fits = [fit.without_products() for fit in fits]
             self.tried[C] = HeldOutScores.by_folds(self.sample, self.draws, self.folds, fits)
         else:
             self.tried[C] = HeldOutScores.by_span(fits[0], self.draws)
@@ -99,6 +102,14 @@ class Validation:
         vars(other)["_training_samples"] = self._training_samples
         return other
 
+    def on_kernels(self, kept: Array, start: Fit) -> "Validation":
+        """Return the validation of only some of the bank's kernels, from a fit of all of them."""
+        left_out = tuple(np.setdiff1d(np.arange(self.sample.gram.n_kernels), kept))
+        sample = replace(self.sample, left_out=left_out)
+        positions = np.flatnonzero(np.isin(start.usable, kept))
+        solutions = [solution.on_kernels(positions) for solution in start.solutions]
+        return replace(self, sample=sample, start=replace(start, solutions=solutions))
+
     def nearest(self, C: float | Array) -> "HeldOutScores":
         """Return the held-out scores at the tried C that is nearest to this one, on a log scale.
 
@@ -107,16 +118,16 @@ class Validation:
         middle = C if isinstance(C, float) else np.median(C)
         return self.tried[min(self.tried, key=lambda tried: abs(math.log(tried / middle)))]
 
-    def start_for(self, sample: Sample, C: float | Array) -> Fit | None:
-        """Return a warm start for the final fit of `sample` at C, or None if the search has none.
+    def start_for(self, sample: Sample, C: float | Array) -> Fit | Array:
+        """Return a warm start for the final fit of `sample` at C.
 
-        It is the search's fit at the nearest C, which is usable only if it has the same Gram.
+        It is the search's fit at the nearest C if that has the same Gram, and else its weights.
         """
         fit = self.nearest(C).fits[0]
         if not self.refits_kernels:
             # The fit has the final Gram, and lacks only the rows of its fold.
             return fit.padded_to(np.flatnonzero(sample.weights))
-        return fit if fit.sample.rows is sample.rows else None
+        return fit if fit.sample.rows is sample.rows else self.nearest(C).kernel_weights
 
     @property
     def n_independent(self) -> float:
@@ -412,7 +423,12 @@ def _shifts(
 
 
 def make_folds(
-    sample: Sample, draws: Array, groups: Array | None, n_folds: int, seed: int | None = None
+    sample: Sample,
+    draws: Array,
+    groups: Array | None,
+    n_folds: int,
+    seed: int | None = None,
+    n_wanted: int | None = None,
 ) -> list[Array]:
     """Return stratified folds, each as the fraction of every original row's weight that it holds.
 
@@ -422,7 +438,7 @@ def make_folds(
 
     Rows are sorted by target, and dealt to the folds in turn. Rows of equal target are shuffled by
     `seed` or, without one, sorted by their kernel density. The folds then cover the same regions,
-    and do not depend on the order of the rows or columns.
+    and do not depend on the order of the rows or columns. With `n_wanted`, only the first are made.
     """
     # What is dealt to the folds is a unit: a group, or a distinct row.
     live, y = np.flatnonzero(sample.row_weights), sample.rows.y
@@ -440,17 +456,22 @@ def make_folds(
 
     # Each unit's first observation is dealt to the folds in turn, and any further ones at random.
     # If those were dealt in turn too, a held-out observation would always have a copy in training.
-    dealt = np.zeros((n_folds, len(counts)))
-    dealt[np.arange(len(order)) % n_folds, order] = 1
-    further = counts[order].astype(np.int64) - 1
-    dealt[:, order] += np.random.default_rng(0).multinomial(further, [1 / n_folds] * n_folds).T
-    folds = np.zeros((n_folds, len(y)))
-    folds[:, live] = (dealt / counts)[:, unit_of]
-    strata = sample.task.strata(y)
-    for fold in folds:
+    first_fold = np.empty(len(counts), np.intp)
+    first_fold[order] = np.arange(len(order)) % n_folds
+    repeated = order[counts[order] > 1]
+    further = counts[repeated].astype(np.int64) - 1
+    further = np.random.default_rng(0).multinomial(further, [1 / n_folds] * n_folds)
+    strata, folds = sample.task.strata(y), []
+    for k in range(n_folds):
+        dealt, fold = 1.0 * (first_fold == k), np.zeros(len(y))
+        dealt[repeated] += further[:, k]
+        fold[live] = (dealt / counts)[unit_of]
         is_lost = np.bincount(strata, sample.row_weights * (1 - fold)) == 0
         fold[is_lost[strata]] = 0
-    return [fold for fold in folds if fold.any()]
+        folds += [fold] if fold.any() else []
+        if len(folds) == n_wanted:
+            break
+    return folds
 
 
 def shuffled(y: Array, seed: int) -> Array:

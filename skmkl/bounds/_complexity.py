@@ -26,6 +26,7 @@ from .._utils.parameters import (
     check_positive,
 )
 from .._utils.resources import Resources, require_memory
+from .._utils.threads import on_backend
 
 # n_draws="auto" takes as many sign vectors as this budget of operations allows, within the limits.
 _OPERATIONS = 4e8
@@ -34,7 +35,7 @@ _MIN_DRAWS, _MAX_DRAWS = 24, 2000
 _MAX_ENUMERATED = 2**15
 # The side of the square tiles in which a Gram's upper triangle is read. Small tiles skip more of
 # the lower triangle. Large ones need fewer calls, and are used from `_MANY_ROWS` rows on.
-_SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 160, 2048
+_SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 170, 500
 # A large pass is cut into this many tasks whatever n_jobs is, so that its rounding is reproducible.
 _N_TASKS = 8
 
@@ -144,13 +145,16 @@ def draw_chaos(
     n = gram.n_rows
     signs, is_exhaustive = _draw_signs(n, gram.n_kernels * n_passes, n_draws, rng)
     tiles = gram.tiles(_SMALL_TILE if n < _MANY_ROWS else _LARGE_TILE)
-    # Each task needs enough rows to be worth sending, and returns sums for every kernel and row.
-    n_tasks = _N_TASKS if n >= 1024 and gram.n_kernels * n < 1e6 else 1
-    by_row = np.ascontiguousarray(signs.T)
+    # Each task returns sums for every kernel and row, which must not take too much memory.
+    n_tasks = _N_TASKS if gram.n_kernels * n < 1e6 else 1
+    # The mean over random signs errs by about 1%, so the rounding of float32 is nothing beside it.
+    by_row = np.ascontiguousarray(signs.T, np.float64 if is_exhaustive else np.float32)
     calls = [(gram, by_row, tiles[task]) for task in chunks(len(tiles), -(-len(tiles) // n_tasks))]
-    results = zip(*gram.resources.on_backend(_tile_sums, calls), strict=True)
+    work = n**2 * gram.n_kernels * (1 + len(signs) / 100)
+    results = zip(*on_backend(_tile_sums, calls, work), strict=True)
     forms, squares, sums = (np.asarray(sum(shares)) for shares in results)
-    return SimulatedChaos(forms.T / n, signs.sum(1), n, is_exhaustive, squares / n**2, sums / n)
+    totals = signs.sum(axis=1, dtype=float)
+    return SimulatedChaos(forms.T / n, totals, n, is_exhaustive, squares / n**2, sums / n)
 
 
 def _draw_signs(
@@ -174,7 +178,7 @@ def _draw_signs(
         return 1.0 - 2 * ((np.arange(n_patterns)[:, None] >> np.arange(n_rows)) & 1), True
     check_n_draws(count, n_rows, n_kernels)
     signs = 1 - 2 * rng.integers(2, size=(count, n_rows), dtype=np.int8)
-    return np.asfortranarray(signs).astype(np.float64), False  # The tiles read them by row.
+    return signs, False
 
 
 def check_n_draws(n_draws: int, n_rows: int, n_kernels: float) -> None:
@@ -214,9 +218,13 @@ def _tile_sums(
             else:  # The tile's mirror image, below the diagonal, is in no task.
                 sums[kernels, side] += np.ones(len(left)) @ block
             flat = block.reshape(len(block), 1, -1)
-            squares[kernels] += share * (flat @ flat.transpose(0, 2, 1)).ravel()
+            norms = (flat @ flat.transpose(0, 2, 1)).ravel()
+            squares[kernels] += share * norms
+            # In units of its norm, a tile of any kernel is within the range of float32.
+            units = np.sqrt(norms) + 1e-150
+            block = np.divide(block, units[:, None, None], out=np.empty(block.shape, signs.dtype))
             images = (block.reshape(-1, len(right)) @ right).reshape(len(block), *left.shape)
-            forms[kernels] += share * np.einsum("kit,it->kt", images, left)
+            forms[kernels] += share * units[:, None] * np.einsum("kit,it->kt", images, left)
     return forms, squares, sums
 
 

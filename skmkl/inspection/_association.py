@@ -40,7 +40,7 @@ from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_option, check_probability
 from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
-from .._utils.resources import single_threaded_blas
+from .._utils.threads import use_cores
 from ..kernels._bank import naming_errors
 from ..kernels._distances import dense
 from ..kernels._kernel import as_kernel
@@ -119,7 +119,7 @@ def association_test(
     tested = [view for view in all_views if view.columns]
     if not tested:
         raise ValueError("Every column of the views is a covariate. Give a view to test.")
-    with single_threaded_blas():
+    with use_cores(None):
         by_block, n_samples = _test_views(X, targets, tested, adjusted)
     notes = []
     if left_out := [view.name for view in all_views if not view.columns]:

@@ -192,6 +192,15 @@ class Kernel(Subclassable, BaseEstimator, Generic[P]):
         """
         return self.prepare(X)
 
+    def _within(self, A: P, sets: Array, members: Array, units: Array) -> Array:
+        """Return some members' Grams within many sets of rows, as (members, sets, size, size).
+
+        Each row of `sets` has positions in A. The values are in float32, and are divided by each
+        member's entry in `units`.
+        """
+        grams = np.stack([self.stack(A[rows], A[rows], members) for rows in sets], axis=1)
+        return (grams / units[:, None, None, None]).astype(np.float32)
+
     def _exact_sums(self, A: P) -> ExactSums | None:
         """Return an `ExactSums` over the prepared rows A, or None if no member has one.
 
@@ -324,6 +333,10 @@ class ExactSums(ABC):
     @abstractmethod
     def compact(self) -> ExactSums:
         """Return a copy that has forgotten the training rows, and works on given rows only."""
+
+    def located(self, rows: Any) -> Any:
+        """Return prepared rows in a form on which the methods above are quicker, for many calls."""
+        return rows
 
 
 @stored("feature_sums")

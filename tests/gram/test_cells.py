@@ -22,7 +22,7 @@ from skmkl import (
 from skmkl._gram.by_column import Expansion, Splitter
 from skmkl._gram.landmarks import RemoteRows
 from skmkl._gram.points import Partition
-from skmkl.kernels import TableBank, Transformed
+from skmkl.kernels import RBF, TableBank, Transformed
 from skmkl.kernels._absent import MeanImputed
 from skmkl.kernels._kernel import FitContext
 
@@ -35,7 +35,7 @@ def small_limits(set_limits):
         max_exact_rows=100,
         max_cell_size=48,
         feature_chunk_rows=200,
-        cell_group_values=10_000,
+        values_per_product=10_000,
         pilot_rows=700,
         search_rows=200,
         relevance_steps=(12, 12),
@@ -86,7 +86,7 @@ def test_a_partition_finds_its_own_points_however_many_are_tied(n_places):
     rng = np.random.default_rng(0)
     points = rng.normal(size=(n_places, 3)).astype(np.float32)[np.arange(1000) % n_places]
     offsets = 1e-6 * rng.random(1000)
-    partition = Partition.of(points, offsets, 90, 8, rng)
+    partition = Partition.of(points, offsets, rng.normal(size=(11, 3)), 8)
     assert [len(cell) for cell in partition.cells] == pytest.approx([1000 / 12] * 12, abs=1.5)
     for k, cell in enumerate(partition.cells):
         assert (partition.find(points[cell], offsets[cell]) == k).all()
@@ -119,7 +119,7 @@ def test_beyond_the_limit_the_other_rows_have_the_landmarks_and_the_exact_sums(f
     options = {"loss": "squared_error", "C": 1.0, "approximation_rank": "auto"}
     MultiKernelSVR("table", **options).fit(TABLE[:300], F[:300])
     source = fits[0].gram.source
-    everyone, kernels, cells = np.arange(300), np.arange(4), source.components[1][2]
+    everyone, kernels, cells = np.arange(300), np.arange(4), source.cells[0][2]
     expected = source.exact.block(kernels, everyone, everyone)
     at = cells.layout.at_landmarks(source.exact.data.part(0))
     inverse = np.linalg.inv(cells.layout.at_landmarks(cells.layout.landmarks))
@@ -288,3 +288,16 @@ def test_a_cross_fitted_view_does_not_see_its_own_labels(n_kernel_rows, set_limi
     model = AutoKernelRegressor(views).fit(table, F)
     assert model.view_importances_["id"] < 0.02
     assert model.score(NEW.assign(id=-1), NEW_F) > 0.5
+
+
+def test_the_gap_of_screened_kernels_is_against_all_of_them(fits):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(120, 110))
+    views = [(f"view{k}", RBF(0.5), [k]) for k in range(110)]
+    options = {"loss": "logistic", "approximation_rank": "auto", "C": 0.03, "tol": 0.01}
+    model = MultiKernelSVC(views, bound=None, **options).fit(X, X[:, 1] > 0)
+    (problem,), (iterate,) = fits[0].problems, fits[0].iterates
+    coef = problem.feasible(iterate.coef)
+    dual = problem.row_duals(coef).sum() - fits[0].gram.norms(coef).max() / 2
+    assert model.dual_gap_ == pytest.approx(1 - dual / model.objective_, abs=1e-5)
+    assert model.kernel_weights_.argmax() == 1

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from skmkl._fit.sample import Rows, fit_kernels
 from skmkl._fit.tasks import NoveltyDetection, Params
 from skmkl._gram import KernelSource, SolvedFunction, StoredSource, make_gram
-from skmkl._gram.cells import CellSource
+from skmkl._gram.cell_source import CellSource
 from skmkl._gram.landmarks import FeatureSource
 from skmkl._utils.resources import Resources
 from skmkl.kernels import GaussianBank

@@ -298,9 +298,9 @@ def test_batches_hold_more_of_a_rare_class_and_are_still_full():
     coding = TableCoding(table, np.ones(5000), FOR_NUMBERS)
     data = Examples.of(coding, table, FitContext(y, np.ones(5000)))
     batches = relevances._Batches(data, 1.0, neighbours=False)
-    batch = batches.draw(batches.n_steps, None)[0]
-    assert len(batch) > 700
-    assert y[batch.positions].sum() > 80  # A random batch would have 15.
+    rows = np.unique([batch.positions for batch in batches.draw(batches.n_steps, None)])
+    assert len(rows) > 1000
+    assert y[rows].sum() > 80  # Two random batches would have 21.
 
 
 def test_neighbours_lie_closer_than_random_rows():

@@ -17,7 +17,7 @@ from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
 from skmkl._data.targets import without_wild_values
 from skmkl._model.columns import column_effects, mean_distances
 from skmkl._persistence import build
-from skmkl._utils.arrays import inverse_factor
+from skmkl._utils.symmetric import inverse_factor
 from skmkl.kernels import TableBank
 from skmkl.kernels._kernel import FitContext
 from skmkl.kernels._table.process import Process

@@ -1,7 +1,5 @@
 """Newton and conjugate gradients for the dense losses, against certificates and closed forms."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from helpers import blobs, gaussians, mixed_stack, recomputed_gap
@@ -14,6 +12,7 @@ from skmkl._solvers.newton import at_fixed_weights
 from skmkl._solvers.problem import Settings
 from skmkl._solvers.spans import smooth_spans
 from skmkl._utils.resources import Resources
+from skmkl._utils.threads import use_cores
 from skmkl.kernels import GaussianBank
 
 GAMMAS, WEIGHTS = [0.02, 0.3], np.array([2.0, 0.5])
@@ -79,10 +78,11 @@ def test_strips_multiply_as_the_matrix_whether_or_not_they_are_kept(capacity, dt
 def test_products_on_demand_are_the_same_on_any_number_of_threads():
     X, coef = blobs(1100)[0], np.random.default_rng(0).normal(size=(3, 1100))
     source = KernelSource(GaussianBank(GAMMAS).fit(X), X, 1100, Resources())
-    one = Gram.of(source).products(coef)
+    with use_cores(1):
+        one = Gram.of(source).products(coef)
     assert_allclose(one, np.einsum("ijm,vj->vmi", gaussians(X, X, GAMMAS), coef), atol=1e-9)
-    source.resources = replace(source.resources, n_jobs=2)
-    assert (Gram.of(source).products(coef) == one).all()
+    with use_cores(2):
+        assert (Gram.of(source).products(coef) == one).all()
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])

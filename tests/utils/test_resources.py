@@ -1,26 +1,21 @@
-"""Memory limits, threads, and the cache of compiled code."""
+"""Memory limits, and the cache of compiled code."""
 
 import os
 import subprocess
 import sys
-import threading
-import time
 import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 from helpers import blobs
-from joblib import cpu_count, parallel_config
 from scipy import sparse
-from sklearn import config_context, get_config
 
 from skmkl import MultiKernelSVC
 from skmkl._utils import resources
 from skmkl._utils.compiled import compiled
 from skmkl.kernels import GaussianBank, Laplacian
 
-TWO = resources.Resources(n_jobs=2)
 measure_memory = resources.total_memory.__wrapped__
 
 
@@ -76,40 +71,6 @@ def test_screened_kernels_stay_within_the_cache():
     model = MultiKernelSVC(views, cache_size=60, bound=None, tol=0.02)
     model.fit(X[:30], y[:30])  # compiles
     assert 40 < peak_megabytes(lambda: model.fit(X, y)) < 60 + 15
-
-
-@pytest.mark.skipif(cpu_count() < 2, reason="One core gets one thread.")
-def test_threads_keep_the_order_and_the_callers_settings():
-    both = threading.Barrier(2, timeout=60)
-
-    def work(k):
-        both.wait()
-        nested = TWO.in_threads(lambda _: threading.get_ident(), range(3), 1e9)
-        return k, get_config()["working_memory"], np.geterr()["under"], len(set(nested))
-
-    backend, config = parallel_config(prefer="processes"), config_context(working_memory=7)
-    with backend, config, np.errstate(under="raise"):
-        assert TWO.in_threads(work, range(4), 1e9) == [(k, 7, "raise", 1) for k in range(4)]
-
-
-def test_an_error_in_any_thread_is_raised():
-    with pytest.raises(ZeroDivisionError):
-        TWO.in_threads(lambda k: 1 / (k - 5), range(20), 1e9)
-
-
-@pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])
-def test_a_failure_drops_the_items_that_have_not_started(failure):
-    started = []
-
-    def work(k):
-        started.append(k)
-        if k == 0:
-            raise failure
-        time.sleep(0.1)
-
-    with pytest.raises(failure):
-        TWO.in_threads(work, range(300), 1e9)
-    assert len(started) < 300
 
 
 def test_laplacian_on_sparse_rows_with_long_indices():
@@ -183,10 +144,3 @@ def test_a_loop_that_fails_is_not_run_again():
     with pytest.raises(ValueError, match="Failed"):
         count_and_fail(calls)
     assert calls[0] == 1
-
-
-@pytest.mark.parametrize("shape", [(50, 9001), (9001, 50)])
-def test_products_in_parts(shape):
-    rng = np.random.default_rng(0)
-    left, right = rng.normal(size=(120, shape[0])), rng.normal(size=shape)
-    np.testing.assert_allclose(TWO.product(left, right), left @ right, atol=1e-10)

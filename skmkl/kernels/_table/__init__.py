@@ -23,6 +23,7 @@ from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.limits import LIMITS
 from ..._utils.ridge import Ridge
+from ..._utils.threads import in_threads, use_cores
 from .._bank import Joined, PreparedRows
 from .._kernel import FeatureKernel, FitContext, Kernel
 from .._strings import Text
@@ -120,6 +121,7 @@ class TableBank(Joined):
         # A subclass stays one kernel, so that its methods compute the values.
         return [self._join_in_order([("table", kernel, None) for kernel in kernels])]
 
+    @use_cores(None)
     def _fit_kernels(self, X: Any, context: FitContext) -> list[Kernel]:
         """Fit the bank's kernels, and return them in a list.
 
@@ -204,14 +206,19 @@ def _rough_predictions(
     means = group_means(targets[is_chosen], places[is_chosen], weights[is_chosen])
 
     centres = points[chosen]
-    to_chosen = partial(main.combine, B=centres, members=np.arange(4), weights=np.ones(4))
-    regression = Ridge(to_chosen(centres), totals / totals.mean())
+    regression = Ridge(
+        main.combine(centres, centres, np.arange(4), np.ones(4)), totals / totals.mean()
+    )
     fit = regression.fit(means, regression.best_ridge(means))
     # The chosen rows get their leave-one-out predictions, and the loop fills in the others.
     predictions = (means - fit.residuals)[places]
     others = np.flatnonzero(~is_chosen)
-    for chunk in chunks(len(others), 4096):
-        predictions[others[chunk]] = to_chosen(points[others[chunk]]) @ fit.coef + fit.offset
+    function = main._functions(centres, np.ones(4), fit.coef.T)
+
+    def fill(chunk: slice) -> None:
+        predictions[others[chunk]] = function(points[others[chunk]]).T + fit.offset
+
+    in_threads(fill, chunks(len(others), 4096), len(others) * len(centres))
     return predictions
 
 

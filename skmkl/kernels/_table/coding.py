@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import time
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from ..._data.written import (
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, distribution, quantiles
 from ..._utils.limits import LIMITS
+from ..._utils.threads import in_threads
 from .._kernel import ColumnwiseKernel, LabelUse
 
 
@@ -219,8 +220,8 @@ class TableCoding(WithoutCaches):
         for group in self._groups:
             # A single row never gets the warning, and is predicted sooner without the count.
             values = self.raw_values(table, group.positions, n_gaps if len(dense) > 1 else None)
-            for rows in chunks(len(dense), _ROWS_AT_ONCE):
-                dense[rows, group.features] = group.code(values[rows])
+            pieces = chunks(len(dense), _ROWS_AT_ONCE)
+            in_threads(partial(_write_codes, group, values, dense), pieces, 5 * values.size)
         emptied = [
             j if table.labels is None else table.labels[j]
             for j in n_gaps.nonzero()[0].tolist()
@@ -636,6 +637,11 @@ class SparseCoding:
         block.data = np.nan_to_num(_tame(block.data, self.sizes[block.indices]))
         block.sort_indices()
         return block.astype(np.float32)
+
+
+def _write_codes(group: Any, values: Array, dense: Array, rows: slice) -> None:
+    """Write the features that a group of columns makes of some rows' raw `values` to `dense`."""
+    dense[rows, group.features] = group.code(values[rows])
 
 
 def _column_sums(block: csr_array, values: Array, weights: Array) -> Array:

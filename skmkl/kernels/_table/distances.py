@@ -18,7 +18,7 @@ from scipy.sparse import csr_array
 
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
-from ..._utils.compiled import compiled
+from ..._utils.compiled import compiled, helper
 from .coding import CodedRows
 
 # Each sweep along a row reads so many features, so the features are padded to a multiple of it.
@@ -99,10 +99,12 @@ class Metric:
         numeric features.
         """
         norms = np.empty((len(dense), 2))
-        for rows in chunks(len(dense), 2**17 / (len(self.limits) + 1)):
-            sizes = np.where(self.limits < np.inf, self.limits, np.abs(dense[rows])).astype(float)
-            norms[rows, 0] = sizes.sum(axis=1)
-            norms[rows, 1] = np.einsum("ij,ij->i", sizes, sizes)
+        is_number = (self.limits == np.inf).astype(float)
+        steps = self.limits[self.limits < np.inf].astype(float)
+        for rows in chunks(len(dense), 2**15 / (len(self.limits) + 1)):
+            sizes = np.abs(dense[rows], dtype=float)
+            norms[rows, 0] = np.einsum("ij,j->i", sizes, is_number) + steps.sum()
+            norms[rows, 1] = np.einsum("ij,ij,j->i", sizes, sizes, is_number) + steps @ steps
         return Points(dense, sparse, norms if sparse is None else norms + _sparse_norms(sparse).T)
 
 
@@ -147,6 +149,17 @@ class DistancesTo:
         stops = self._entry_columns.searchsorted(A.indices, "right")
         _subtract_overlaps(_entries(A), self._entries, starts, stops, out)
         return np.maximum(out, 0, out=out)[:, :, :n_first]
+
+
+def distances_within(points: Points, sets: Array, metric: Metric, n_kinds: int) -> Array:
+    """Return the distances within each row of `sets`, in float32, as (n_kinds, sets, size, size).
+
+    The first kind is the Manhattan distance, and the second the squared Euclidean.
+    """
+    rows = points.dense.take(sets, axis=0)
+    out = np.zeros((len(sets), n_kinds, sets.shape[1], sets.shape[1]), np.float32)
+    _add_within(rows, rows.transpose(0, 2, 1).copy(), metric.limits, out)
+    return out.swapaxes(0, 1)
 
 
 def _entries(A: csr_array) -> tuple[Array, Array]:
@@ -234,7 +247,40 @@ def add_manhattan(rows: Array, columns: Array, limits: Array, out: Array) -> Non
 
 
 @compiled
-def add_gradient(columns: Array, limits: Array, slopes: Array, out: Array) -> None:
+def _add_within(rows: Array, columns: Array, limits: Array, out: Array) -> None:
+    """Call `add_distances` on each set of points, or `add_manhattan` if only one kind is wanted."""
+    for k in range(len(rows)):
+        if out.shape[1] == 2:
+            add_distances(rows[k], columns[k], limits, out[k])
+        else:
+            add_manhattan(rows[k], columns[k], limits, out[k, 0])
+
+
+@compiled
+def write_strip(rows: Array, columns: Array, limits: Array, out: Array) -> None:
+    """Write the distances under several metrics to a strip `out` of a lower triangle.
+
+    The other arguments have those of `add_distances` for each metric. The first metric has both
+    distances, in out[:2], and each further one its Manhattan distance. Each strip has the shape
+    (height, n), and pairs the last `height` of the first n points with all those n.
+    """
+    flat, (_, height, n) = out.reshape(out.size), out.shape
+    for k in range(len(flat)):
+        flat[k] = 0
+    add_distances(rows[0, n - height : n], columns[0], limits[0], out[:2])
+    for m in range(1, len(rows)):
+        add_manhattan(rows[m, n - height : n], columns[m], limits[m], out[m + 1])
+
+
+@compiled
+def add_strip_gradient(columns: Array, limits: Array, slopes: Array, out: Array) -> None:
+    """Call `_add_gradient` for each metric, given derivatives in the distances of `write_strip`."""
+    for m in range(len(columns)):
+        _add_gradient(columns[m], limits[m], slopes[m + 1 if m else 0 : m + 2], out[m])
+
+
+@helper
+def _add_gradient(columns: Array, limits: Array, slopes: Array, out: Array) -> None:
     """Add to `out` a loss's gradient in some points, given its derivatives in their distances.
 
     `columns` has the points' features, shape (n_features, n_points), and so has `out`. slopes[0]

@@ -8,6 +8,7 @@ A function of one term is therefore a *grid*, with a value for each combination 
 the kernel's sums exact in linear time, and lets a greedy search for the terms work on histograms.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations
@@ -18,9 +19,10 @@ import numpy as np
 
 from ..._data.table import Table
 from ..._persistence import WithoutCaches, stored
-from ..._utils.arrays import Array, chunks, distribution, largest, offsets, quantiles
-from ..._utils.compiled import compiled
+from ..._utils.arrays import Array, chunks, distribution, inner, largest, offsets, quantiles
+from ..._utils.compiled import compiled, helper
 from ..._utils.limits import LIMITS
+from ..._utils.threads import in_threads
 from .._kernel import ExactFunction, FeatureSums, FitContext
 from .coding import TableCoding, TableKernel
 from .distances import Metric
@@ -40,8 +42,8 @@ _ROWS_PER_PAIR = 10
 _LEAST_CONFIRMATION = 2.0
 # The process explains part of the terms already, so the test adds this share of their variance.
 _TESTED_SHARE = 0.25
-# So many kernel values are computed at a time, which stay in the cache.
-_TILE_VALUES = 2**13
+# Kernel values are computed for this many columns at a time, whose factors stay in the cache.
+_STRIP_COLUMNS = 256
 
 
 @stored("table_interactions")
@@ -149,31 +151,34 @@ class Interactions(WithoutCaches, TableKernel):
             out[:, j] = bins(dense[:, bins.feature])
         return out
 
-    def _sum_of_terms(self, factors: list[Array]) -> Any:
-        """Return the kernel's values, ``sum_t variances[t] * prod_{j in terms[t]} factors[j]``.
-
-        Each term is a set of interacting features. factors[j] has the values of feature j's own
-        kernel on some pairs of rows, and all the factors have one shape.
-        """
-        weighted = zip(self.terms, self.variances, strict=True)
-        return sum(prod((factors[j] for j in term), start=weight) for term, weight in weighted)
-
     def evaluate(self, A: Array, B: Array) -> Array:
         """Return the Gram between rows of bin numbers, shape (len(A), len(B)).
 
-        Each feature's kernel is looked up by the two rows' bins. The Gram is a weighted sum of
-        products of those, and is computed a few rows at a time, which stay in the cache.
+        Each feature's kernel is looked up by the two rows' bins, a strip of B at a time.
         """
-        to_B = [bins.kernel.take(B[:, j], axis=1) for j, bins in enumerate(self.bins)]
         out = np.empty((len(A), len(B)))
-        for rows in chunks(len(A), _TILE_VALUES / max(len(B), 1)):
-            out[rows] = self._sum_of_terms([values[A[rows, j]] for j, values in enumerate(to_B)])
+        codes = A + self._bin_starts
+        for columns in chunks(len(B), _STRIP_COLUMNS):
+            to_B = [bins.kernel.take(B[columns, j], axis=1) for j, bins in enumerate(self.bins)]
+            to_B.append(np.ones((1, len(to_B[0].T))))
+            _write_terms(codes, np.vstack(to_B), self._factors, self.variances, columns.start, out)
         return out
+
+    @cached_property
+    def _bin_starts(self) -> Array:
+        """The position of each feature's first bin, in a list of all the features' bins."""
+        return offsets(np.array(list(map(len, self.bins))))[:-1]
+
+    @cached_property
+    def _factors(self) -> Array:
+        """Each term's features, padded with -1 to the shape (n_terms, _MAX_ORDER)."""
+        return np.array([[*term] + [-1] * (_MAX_ORDER - len(term)) for term in self.terms])
 
     def diagonal(self, A: Array, members: Array) -> Array:
         """Return k(a, a), shape (1, len(A)), from the diagonals of the features' kernels."""
         factors = [bins.kernel.diagonal()[A[:, j]] for j, bins in enumerate(self.bins)]
-        return self._sum_of_terms(factors)[None]
+        terms = [reduce(np.multiply, [factors[j] for j in term]) for term in self.terms]
+        return (self.variances @ np.array(terms))[None]
 
     @cached_property
     def grid_starts(self) -> Array:
@@ -218,10 +223,11 @@ class Interactions(WithoutCaches, TableKernel):
         features' kernels between bins. The result has shape (n_places, n_functions), and a row's
         score is the sum of the entries at its `grid_places`.
         """
-        sums = np.split(statistics.T, self.grid_starts[1:-1])
-        kernels = ([self.bins[j].kernel for j in term] for term in self.terms)
-        grids = zip(self.variances, map(_kronecker_product, kernels, sums), strict=True)
-        return np.vstack([variance * grid for variance, grid in grids])
+        sums, sizes = np.array(statistics.T, order="C"), np.array(list(map(len, self.bins)))
+        kernels = np.concatenate([bins.kernel.ravel() for bins in self.bins])
+        layout = self.grid_starts, self._factors, sizes, offsets(sizes**2)
+        _multiply_grids(sums, *layout, kernels, self.variances)
+        return sums
 
     def _exact_sums(self, A: Array) -> "TermSums":
         return TermSums(self, self.grid_places(A))
@@ -250,6 +256,41 @@ class Interactions(WithoutCaches, TableKernel):
         return out
 
 
+@compiled
+def _write_terms(
+    codes: Array, to_B: Array, factors: Array, variances: Array, start: int, out: Array
+) -> None:
+    """Write the sum of the terms to a strip of `out`, whose first column is `start`.
+
+    to_B[codes[i, j]] has feature j's kernel between row i and the strip's columns, and the last row
+    of `to_B` has ones. Each row of `factors` lists a term's features, and is padded with -1.
+    """
+    for i in range(len(codes)):
+        code, row = codes[i], out[i, start : start + to_B.shape[1]]
+        for k in range(len(row)):
+            row[k] = 0.0
+        for t in range(len(factors)):
+            term, variance = factors[t], variances[t]
+            a, b, c = to_B[code[term[0]]], to_B[code[term[1]]], _factor(to_B, code, term[2])
+            if term[3] < 0:
+                for k in range(len(row)):
+                    row[k] += variance * a[k] * b[k] * c[k]
+                continue
+            d, e, f = (
+                to_B[code[term[3]]],
+                _factor(to_B, code, term[4]),
+                _factor(to_B, code, term[5]),
+            )
+            for k in range(len(row)):
+                row[k] += variance * a[k] * b[k] * c[k] * d[k] * e[k] * f[k]
+
+
+@helper
+def _factor(to_B: Array, code: Array, feature: int) -> Array:
+    """Return a feature's row of `to_B`, or its row of ones for the padding -1."""
+    return to_B[code[feature] if feature >= 0 else len(to_B) - 1]
+
+
 @stored("table_term_sums")
 class TermSums(FeatureSums):
     """The exact sums of `Interactions`. The statistics are the coefficients' sums on the grids.
@@ -273,8 +314,10 @@ class TermSums(FeatureSums):
         """
         by_row = np.ascontiguousarray(coef.T)
         out = np.zeros((self.kernel.grid_starts[-1], len(coef)))
-        for places in self._features(rows):
-            _add_to_grid(places, by_row, out)
+        places = self._features(rows)
+        # Each term has its own part of `out`, so the threads never write to the same place.
+        terms = chunks(len(places), LIMITS.values_per_product / max(coef.size, 1))
+        in_threads(lambda k: _add_to_grid(places[k], by_row, out), terms, len(places) * coef.size)
         return out.T
 
     def function(self, statistics: Array) -> ExactFunction:
@@ -289,8 +332,9 @@ class TermSums(FeatureSums):
         def evaluate(rows: Array | None) -> Array:
             by_term = self._features(rows)
             out = np.zeros((by_term.shape[1], len(statistics)))
-            for places in by_term:
-                _add_from_grid(places, grids, out)
+            pieces = chunks(len(out), LIMITS.pass_chunk_rows * 4)
+            work = by_term.size * len(statistics)
+            in_threads(lambda k: _add_from_grid(by_term, k.start, grids, out[k]), pieces, work)
             return out.T[:, None]
 
         return evaluate
@@ -298,27 +342,68 @@ class TermSums(FeatureSums):
 
 @compiled
 def _add_to_grid(places: Array, values: Array, grid: Array) -> Array:
-    """Add values[i] to grid[places[i]] for each row i, and return that weighted histogram."""
-    if values.shape[1] == 1:  # an inner loop of one turn would add up to 5% to a large fit
-        for i in range(len(places)):
-            grid[places[i], 0] += values[i, 0]
-        return grid
-    for i in range(len(places)):
-        for k in range(values.shape[1]):
-            grid[places[i], k] += values[i, k]
+    """Add values[i] to grid[places[t, i]] for each term t and row i, and return the histogram.
+
+    One column and two have their own loops, since so short an inner loop would double the time.
+    """
+    for t in range(len(places)):
+        own = places[t]
+        if values.shape[1] == 1:
+            for i in range(len(own)):
+                grid[np.uint32(own[i]), 0] += values[i, 0]
+        elif values.shape[1] == 2:
+            for i in range(len(own)):
+                grid[np.uint32(own[i]), 0] += values[i, 0]
+                grid[np.uint32(own[i]), 1] += values[i, 1]
+        else:
+            for i in range(len(own)):
+                totals, row = grid[own[i]], values[i]
+                for k in range(len(row)):
+                    totals[k] += row[k]
     return grid
 
 
 @compiled
-def _add_from_grid(places: Array, grid: Array, out: Array) -> None:
-    """Add grid[places[i]] to out[i] for each row i. A single column has its own, quicker loop."""
-    if grid.shape[1] == 1:
-        for i in range(len(places)):
-            out[i, 0] += grid[places[i], 0]
-        return
-    for i in range(len(places)):
-        for k in range(grid.shape[1]):
-            out[i, k] += grid[places[i], k]
+def _add_from_grid(places: Array, start: int, grid: Array, out: Array) -> None:
+    """Add grid[places[t, start + i]] to out[i], for each term t and each row i of `out`."""
+    for t in range(len(places)):
+        own = places[t, start:]
+        if grid.shape[1] == 1:
+            for i in range(len(out)):
+                out[i, 0] += grid[np.uint32(own[i]), 0]
+            continue
+        for i in range(len(out)):
+            totals, row = out[i], grid[own[i]]
+            for k in range(len(row)):
+                totals[k] += row[k]
+
+
+@compiled
+def _multiply_grids(
+    grids: Array,
+    starts: Array,
+    factors: Array,
+    sizes: Array,
+    corners: Array,
+    kernels: Array,
+    variances: Array,
+) -> None:
+    """Multiply each term's grid by its variance and its kernel, as `_kronecker_product` would.
+
+    Term t has the rows starts[t]:starts[t + 1] of `grids`, and the features in factors[t]. Feature
+    j has sizes[j] bins, and its kernel is flattened at corners[j] in `kernels`. This is one call,
+    because threads would wait for each other between many short ones.
+    """
+    for t in range(len(factors)):
+        own = grids[starts[t] : starts[t + 1]]
+        grid = own.reshape(own.size)
+        for j in factors[t]:
+            if j >= 0:
+                kernel = kernels[corners[j] : corners[j + 1]].reshape(sizes[j], sizes[j])
+                grid = np.dot(grid.reshape(sizes[j], -1).T, kernel.T).reshape(own.size)
+        for i in range(len(own)):
+            for k in range(own.shape[1]):
+                own[i, k] = variances[t] * grid[k * len(own) + i]
 
 
 def _kronecker_product(matrices: list[Array], grid: Array) -> Array:
@@ -402,8 +487,16 @@ class Bins:
 
 # The most terms, the most features in a term, and the most combinations of bins in its grid.
 _MAX_TERMS, _MAX_ORDER, _MAX_GRID = 24, 6, 16_384
+# Candidates are estimated in threads if there are more rows times targets than this.
+_LEAST_FOR_THREADS = 50_000
 # The variances that a term may have, over that of the residuals.
 _VARIANCES = np.geomspace(1e-4, 3, 14)
+# For speed, coefficients of about equal strength are counted together. These are the logs of the
+# grades of strength, and each term's gain has these two factors at each variance and grade.
+_LEAST_GRADE, _GRADE_STEP = -10.0, 0.25
+_GRADES = np.arange(_LEAST_GRADE, 30, _GRADE_STEP)
+_RATIOS = np.outer(_VARIANCES, np.exp(_GRADES))
+_SIGNAL_SHARES, _PENALTIES = _RATIOS / (1 + _RATIOS), np.log1p(_RATIOS)
 # The single features are fitted first, in so many sweeps, so that no term is found for their sum.
 # An additive target on ten correlated columns gets 4 false terms, but 12 after one sweep, and 24
 # after none.
@@ -427,14 +520,16 @@ def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
     gains: dict[FeatureSet, float] = {}
     taken: dict[FeatureSet, float] = {}
 
-    def offer(term: FeatureSet) -> None:
-        """Record the gain of a new candidate, unless it has too many features or bins."""
-        grid_size = prod(len(bins[j].knots) for j in term)
-        if term not in gains and len(term) <= _MAX_ORDER and grid_size <= _MAX_GRID:
-            gains[term] = residuals.estimate(term)[0]
+    def offer(terms: Iterable[FeatureSet]) -> None:
+        """Record the gains of the new candidates that do not have too many features or bins."""
+        new = [term for term in terms if term not in gains and len(term) <= _MAX_ORDER]
+        new = [term for term in new if prod(len(bins[j].knots) for j in term) <= _MAX_GRID]
+        # On few rows an estimate is mostly short calls to numpy, which threads would slow down.
+        work = len(new) * data.targets.size * (data.targets.size > _LEAST_FOR_THREADS)
+        estimates = in_threads(residuals.estimate, new, work)
+        gains.update((term, one[0]) for term, one in zip(new, estimates, strict=True))
 
-    for pair in combinations(features, 2):
-        offer(pair)
+    offer(combinations(features, 2))
     least = LIMITS.least_interaction_gain
     while max(gains.values(), default=0) > least and len(taken) < _MAX_TERMS:
         term = max(gains, key=gains.__getitem__)
@@ -447,9 +542,20 @@ def _find_terms(data: Examples, bins: list[Bins]) -> dict[FeatureSet, float]:
         # that. One product among correlated columns gets 12 terms after one step, and 7 after two.
         for _ in range(2):
             residuals.subtract(term)
-        for j in set(features).difference(term):
-            offer(tuple(sorted((*term, j))))
+        offer(tuple(sorted((*term, j))) for j in features if j not in term)
     return taken
+
+
+@compiled
+def _by_grade(log_strengths: Array, sums: Array, noises: Array, out: Array) -> Array:
+    """Count the `sums` at each grade of strength in out[0], and total sums^2 / noise in out[1]."""
+    for i in range(len(sums)):
+        grade = (log_strengths[i] - _LEAST_GRADE) / _GRADE_STEP + 0.5
+        place = int(min(grade, out.shape[1] - 1)) if grade > 0 else 0
+        for k in range(sums.shape[1]):
+            out[0, place] += 1
+            out[1, place] += sums[i, k] * sums[i, k] / noises[i]
+    return out
 
 
 class _Residuals:
@@ -470,20 +576,22 @@ class _Residuals:
         """Store new residuals, shape (n_rows, n_targets), and what `estimate` needs of them.
 
         `weighted` is the residuals times the rows' precisions (their inverse relative noise
-        variances). `noise` is the residuals' variance at a precision of 1. `squares` is each row's
-        mean square of `weighted`, for a sandwich estimate of variance, since the noise may differ
-        between rows.
+        variances). `noise` is the residuals' variance at a precision of 1. `summands` has
+        `weighted`, and a last column of its mean squares. Those are for a sandwich estimate of
+        variance, since the noise may differ between rows.
         """
         self.values = values
         self.weighted = values * self.precisions
         self.noise = float(np.vdot(self.weighted, values)) / values.size + 1e-12
-        self.squares = (self.weighted**2).mean(axis=1, keepdims=True)
+        squares = inner(self.weighted, self.weighted) / values.shape[1]
+        self.summands = np.column_stack([self.weighted, squares])
 
     def _grid_places(self, term: FeatureSet) -> Array:
         """Return each row's flat, C-order index in the grid of bins of the features in `term`."""
         places = self.codes[term[0]]
         for j in term[1:]:
-            places = places * len(self.bins[j]) + self.codes[j]
+            places = places * len(self.bins[j])
+            places += self.codes[j]
         return places
 
     def estimate(self, term: FeatureSet) -> tuple[float, float, Array]:
@@ -502,19 +610,15 @@ class _Residuals:
         places = self._grid_places(term)
         size = prod(len(self.bins[j]) for j in term)
         eigenvalues, bases = zip(*(self.spectra[j] for j in term), strict=True)
-        sums = _add_to_grid(places, self.weighted, np.zeros((size, self.weighted.shape[1])))
-        sums = _kronecker_product(list(bases), sums)
-        squares = _add_to_grid(places, self.squares, np.zeros((size, 1)))
-        noises = _kronecker_product([basis**2 for basis in bases], squares)[:, 0] + 1e-30
+        grid = _add_to_grid(places[None], self.summands, np.zeros((size, len(self.summands.T))))
+        sums = _kronecker_product(list(bases), grid[:, :-1].copy())
+        noises = (
+            _kronecker_product([basis**2 for basis in bases], grid[:, -1:].copy())[:, 0] + 1e-30
+        )
         # A coefficient's ratio of signal to noise is its strength times the term's variance.
         strengths = reduce(np.multiply.outer, eigenvalues).ravel() * noises / self.noise
-        # For speed, coefficients of about equal strength are counted together. A grade spans a
-        # quarter of a unit of log strength, and grade 0 takes all those below exp(-10).
-        grades = np.maximum(np.round(4 * np.log(strengths)) + 40, 0).astype(np.intp)
-        counts = np.bincount(grades) * sums.shape[1]
-        energies = np.bincount(grades, np.einsum("ck,ck->c", sums, sums) / noises)
-        ratios = np.outer(_VARIANCES, np.exp((np.arange(len(counts)) - 40) / 4))
-        gains = (ratios / (1 + ratios) @ energies - np.log1p(ratios) @ counts) / 2
+        counts, energies = _by_grade(np.log(strengths), sums, noises, np.zeros((2, len(_GRADES))))
+        gains = (_SIGNAL_SHARES @ energies - _PENALTIES @ counts) / 2
         variance = _VARIANCES[gains.argmax()]
         shrinkage = variance * strengths / (1 + variance * strengths) * self.noise / noises
         return gains.max(), variance * self.noise, sums * shrinkage[:, None]

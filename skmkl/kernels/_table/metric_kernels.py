@@ -14,11 +14,10 @@ from ..._data.table import Table
 from ..._persistence import stored
 from ..._utils.arrays import Array, chunks
 from ..._utils.limits import LIMITS
-from ..._utils.resources import single_threaded_blas
 from .._distances import to_laplacian, to_laplacian_and_matern
 from .._kernel import FitContext, Kernel, LabelUse
 from .coding import FOR_CLASSES, FOR_NUMBERS, CodedRows, TableCoding, TableKernel
-from .distances import DistancesTo, Metric, Points, add_manhattan, from_distances
+from .distances import DistancesTo, Metric, Points, add_manhattan, distances_within, from_distances
 from .examples import Examples
 from .process import Process
 from .relevances import MAX_FURTHER, default_rates, flexibility_of, learn
@@ -55,8 +54,7 @@ def fit_metric_kernels(
     # The cache has room for the cells of two kernels on `max_rows_in_cells` rows. The main
     # Laplacian and the Matérn come first, and further Laplacians get what room they leave.
     room = 2 * LIMITS.max_rows_in_cells // max(context.n_rows, 1) - 2
-    with single_threaded_blas():
-        process = learn(data, int(np.clip(room, 0, MAX_FURTHER)), neighbours, tempered)
+    process = learn(data, int(np.clip(room, 0, MAX_FURTHER)), neighbours, tempered)
     coding, process = process.folded_into(data)
     logs, data = process.logs, data.recoded(coding, table)
     main = MetricKernels.of(coding, np.exp(logs.relevances), np.exp(logs.rates[:2]), has_labels)
@@ -186,10 +184,11 @@ class MetricKernels(KernelOfMetric):
     def member_labels(self) -> list[str]:
         return ["Laplacian", "Matern 3/2", "additive", "linear"]
 
-    def _tiles(self, A: Points, B: Points) -> Iterator[tuple[slice, slice, Array]]:
+    def _tiles(self, A: Points, B: Points, members: Array) -> Iterator[tuple[slice, slice, Array]]:
         """Compute the four Grams between A and B, in tiles that fit in the processor's cache.
 
         Yield each tile's slice of A, its slice of B, and its values, shape (4, n_rows, n_columns).
+        Those of kernels that are not among the `members` may be left unfinished.
         """
         width = max(LIMITS.table_tile_width, LIMITS.table_tile_pairs / max(len(A), 1))
         for columns in chunks(len(B), width):
@@ -202,13 +201,14 @@ class MetricKernels(KernelOfMetric):
                 to_right.write(left, values[:2])
                 norms = left.norms.T.copy(), right.norms.T.copy()
                 from_distances(values, *norms, self.metric_.units, self.rates_)
-                to_laplacian_and_matern(values[0].ravel(), values[1].ravel())
+                if members.min() < 2:
+                    to_laplacian_and_matern(values[0].ravel(), values[1].ravel())
                 yield rows, columns, values
 
     def stack(self, A: Points, B: Points, members: Array) -> Array:
         """Return the Grams of some members, shape (n_members, len(A), len(B))."""
         out = np.empty((len(members), len(A), len(B)))
-        for rows, columns, values in self._tiles(A, B):
+        for rows, columns, values in self._tiles(A, B, members):
             if values.shape == out.shape and np.array_equal(members, np.arange(len(out))):
                 return values  # one tile is the whole answer, and needs no copy
             for place, member in enumerate(members):
@@ -219,14 +219,14 @@ class MetricKernels(KernelOfMetric):
         """Return the weighted sum of some members' Grams. The other members get a weight of 0."""
         out = np.empty((len(A), len(B)))
         factors = np.bincount(members, weights, self.n_kernels)
-        for rows, columns, values in self._tiles(A, B):
+        for rows, columns, values in self._tiles(A, B, members):
             out[rows, columns] = np.tensordot(factors, values, 1)
         return out
 
     def products(self, A: Points, B: Points, members: Array, coef: Array) -> Array:
         """Return ``coef[k] @ K_k(A, B)`` for some members, without storing any whole Gram."""
         out = np.zeros((len(members), len(B)))
-        for rows, columns, values in self._tiles(A, B):
+        for rows, columns, values in self._tiles(A, B, members):
             for place, member in enumerate(members):
                 out[place, columns] += coef[place, rows] @ values[member]
         return out
@@ -238,6 +238,18 @@ class MetricKernels(KernelOfMetric):
         squared L2 norm for the linear one, each times the metric's constant factor in `units`.
         """
         return np.vstack([np.ones((2, len(A))), (A.norms * self.metric_.units).T])[members]
+
+    def _within(self, A: Points, sets: Array, members: Array, units: Array) -> Array:
+        """Compute the Laplacian and the Matérn wholly in float32, for all the sets at once."""
+        if A.sparse is not None or members.tolist() != [0, 1]:
+            return super()._within(A, sets, members, units)
+        out = distances_within(A, sets, self.metric_, 2)
+        out *= (self.rates_ * self.metric_.units * [1, 3]).astype(np.float32)[:, None, None, None]
+        np.sqrt(out[1], out=out[1])
+        factors = 1 + out[1]
+        _decay(out)
+        out[1] *= factors
+        return out  # Both have a diagonal of 1, and so that is their unit.
 
     def _exact_sums(self, A: Points) -> ColumnSums | None:
         """Return an object that sums the additive and the linear kernel over A in linear time.
@@ -252,6 +264,12 @@ class MetricKernels(KernelOfMetric):
         K is the sum of the four kernels, with these `weights`.
         """
         return TableFunctions(self.metric_, self.rates_, A, weights, coef)
+
+
+def _decay(distances: Array) -> Array:
+    """Replace float32 distances d by exp(-d). Values below 1e-17 would be slow, and are raised."""
+    np.negative(distances, out=distances)
+    return np.exp(np.maximum(distances, -40, out=distances), out=distances)
 
 
 # A further Laplacian's points are rounded to multiples of this. Single precision then adds up their
@@ -310,6 +328,9 @@ class FurtherLaplacian(KernelOfMetric):
     def combine(self, A: Points, B: Points, members: Array, weights: Array) -> Array:
         values = self.stack(A, B, members)[0]
         return np.multiply(values, weights[0], out=values)
+
+    def _within(self, A: Points, sets: Array, members: Array, units: Array) -> Array:
+        return _decay(distances_within(A, sets, self.metric_, 1))
 
     def diagonal(self, A: Points, members: Array) -> Array:
         return np.ones((1, len(A)))

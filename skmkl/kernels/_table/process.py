@@ -16,17 +16,20 @@ and `Covariance.gradient` carries those back to the hyperparameters.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
-from scipy.linalg import LinAlgError, blas, lapack
+from scipy.linalg import LinAlgError
 from scipy.special import expit, softmax
 
-from ..._utils.arrays import Array, chunks, inverse_factor, offsets
+from ..._utils.arrays import Array, chunks, offsets
 from ..._utils.compiled import compiled, helper
+from ..._utils.symmetric import add_cross_products, add_square, inverse
+from ..._utils.threads import in_threads, taking_turns
 from .coding import TableCoding
-from .distances import DistancesTo, Metric, add_gradient, add_manhattan
+from .distances import DistancesTo, Metric, add_strip_gradient, write_strip
 from .examples import Examples
 
 # The least variance of the noise, which keeps the covariance within float32's reach.
@@ -134,7 +137,8 @@ class Process:
 
     def metrics(self, coding: TableCoding) -> list[Metric]:
         """Return the main metric and the further ones, which all apply to warped features."""
-        further = np.pad(self.logs.offsets, ((1, 0), (0, 1))) + self.logs.relevances
+        further = np.tile(self.logs.relevances, (1 + len(self.logs.offsets), 1))
+        further[1:, :-1] += self.logs.offsets
         return [Metric(coding.is_level, np.exp(logs), coding.size) for logs in further]
 
     def gradient(self, batch: Examples) -> Logs:
@@ -177,14 +181,35 @@ class Covariance:
 
     def __init__(self, process: Process, batch: Examples) -> None:
         self.process, self.batch = process, batch
-        logs, segments, n_rows = process.logs, process.segments, len(batch)
+        with taking_turns():
+            self._place_points()
+        self.lower = np.zeros((len(batch), len(batch)), np.float32)
+        # Each feature of a pair of rows costs about a twentieth of a kernel value, in each metric.
+        self.work = len(batch) ** 2 * len(self.rows) * (1 + self.rows.shape[2] / 20) / 2
+        strips = chunks(len(batch), _STRIP_PAIRS / len(batch))
+        self.strips = in_threads(self._write_strip, strips[::-1], self.work)
+        noise = np.exp(process.logs.noise) + process.objective.floor
+        self.lower.ravel()[:: len(batch) + 1] += noise / batch.precisions
+
+    def _place_points(self) -> None:
+        """Warp the batch's rows, and scale them for each metric.
+
+        `rows` has the dense features, as (n_metrics, n_rows, n_features). `columns` has each
+        metric's transpose of them, and `limits` its caps on their differences.
+        """
+        process, batch = self.process, self.batch
+        logs, segments = process.logs, process.segments
         dense = batch.rows.dense.copy()
         self.ramps = segments.ramps(dense[:, segments.features].T, logs.warps)
         dense[:, segments.features] = self.ramps.sum(axis=1).T
         metrics = process.metrics(batch.coding)
-        self.points = [metric.points(replace(batch.rows, dense=dense)) for metric in metrics]
-        pairs = zip(self.points, metrics, strict=True)
-        self.to_points = [DistancesTo(points, metric, np.float32) for points, metric in pairs]
+        self.points = metrics[0].points(replace(batch.rows, dense=dense))
+        self.to_points = DistancesTo(self.points, metrics[0], np.float32)
+        self.limits = np.array([metric.limits for metric in metrics])
+        self.rows = np.zeros((len(metrics), *self.points.dense.shape), np.float32)
+        factors = np.array([metric.factors for metric in metrics])
+        np.multiply(dense, factors[:, None], out=self.rows[:, :, : dense.shape[1]])
+        self.columns = self.rows.transpose(0, 2, 1).copy()
 
         # The units of the distances go into the rates, and into the amplitudes of their kernels.
         units = metrics[0].units
@@ -194,60 +219,66 @@ class Covariance:
         self.rates, self.amplitudes = rates.astype(np.float32), amplitudes.astype(np.float32)
 
         # The constant is arbitrary. It keeps K regular when every row is near the origin.
-        from_origin = (self.points[0].norms @ amplitudes[2:4] + 0.5).astype(np.float32)
-        self.lower = np.zeros((n_rows, n_rows), np.float32)
-        strips = chunks(n_rows, _STRIP_PAIRS / n_rows)
-        self.strips = [(rows, self._distances(rows)) for rows in strips]
-        for rows, distances in self.strips:
-            _write_kernel(distances, self.amplitudes, self.rates, from_origin, self.lower[rows])
-        noise = np.exp(logs.noise) + process.objective.floor
-        self.lower[np.diag_indices(n_rows)] += noise / batch.precisions
+        self.from_origin = (self.points.norms @ amplitudes[2:4] + 0.5).astype(np.float32)
 
-    def _distances(self, rows: slice) -> Array:
-        """Return d1, d2 and each e_m, between these rows and all the rows up to their last."""
-        distances = np.zeros((len(self.rates), rows.stop - rows.start, rows.stop), np.float32)
-        self.to_points[0].write(self.points[0][rows], distances[:2])
-        for points, to, out in zip(self.points[1:], self.to_points[1:], distances[2:], strict=True):
-            add_manhattan(points.dense[rows], to.columns, to.limits, out)
-        return distances
+    def _write_strip(self, rows: slice) -> tuple[slice, Array]:
+        """Write some rows of `lower`. Return them with their d1, d2 and e_m to earlier rows."""
+        distances = np.empty((len(self.rates), rows.stop - rows.start, rows.stop), np.float32)
+        write_strip(self.rows, self.columns, self.limits, distances)
+        if self.points.sparse is not None:
+            distances[:2] += self.to_points.sparse_part(self.points[rows], rows.stop)
+        _write_kernel(distances, self.amplitudes, self.rates, self.from_origin, self.lower[rows])
+        return rows, distances
 
     def gradient(self, slopes: Array) -> Logs:
         """Return a loss's gradient in the hyperparameters, by the chain rule. Its `link` is 0.
 
-        `slopes` is the lower triangle of twice the loss's derivatives in K, and is changed. Its
+        `slopes` has the lower triangle of twice the loss's derivatives in K, and is changed. Its
         rows must sum to 0, so that the origin of the additive and the linear kernel has no effect.
         """
-        logs, segments = self.process.logs, self.process.segments
-        out = logs.with_values(np.zeros(len(logs.flat())))
         # An entry below the diagonal also stands for its mirror image, which the others lack.
-        slopes[np.diag_indices(len(slopes))] /= 2
-        out.noise[:] = np.exp(logs.noise) * np.sum(slopes.diagonal() / self.batch.precisions)
-        by_point = np.zeros((len(self.points), *self.to_points[0].columns.shape), np.float32)
-        main, *further = self.to_points
-        for rows, distances in self.strips:
-            by_distance, sums = np.empty_like(distances), (out.amplitudes, out.rates)
-            _chain_rule(distances, self.amplitudes, self.rates, slopes[rows], by_distance, *sums)
-            add_gradient(main.columns, main.limits, by_distance[:2], by_point[0])
-            for k, to in enumerate(further):
-                add_gradient(to.columns, to.limits, by_distance[2 + k : 3 + k], by_point[1 + k])
-            if self.points[0].sparse is not None:
-                in_block = main.sparse_part(self.points[0][rows], rows.stop)
-                out.relevances[-1] += np.sum(by_distance[:2] * in_block)
+        slopes.ravel()[:: len(slopes) + 1] /= 2
+        shares = in_threads(partial(self._through, slopes), self.strips, self.work)
+        with taking_turns():
+            return self._in_logs(shares, slopes)
+
+    def _in_logs(self, shares: list[tuple[Any, ...]], slopes: Array) -> Logs:
+        """Add up the strips' results of `_through`, and carry them back to the hyperparameters."""
+        logs, segments = self.process.logs, self.process.segments
+        totals = [reduce(np.add, terms) for terms in zip(*shares, strict=True)]
+        by_point, by_amplitude, by_rate, by_sparse = totals
+        by_noise = np.exp(logs.noise) * np.sum(slopes.diagonal() / self.batch.precisions)
+        out = Logs(*map(np.zeros_like, logs))
+        out = out._replace(amplitudes=by_amplitude, rates=by_rate, noise=by_noise)
+        out.relevances[-1] = by_sparse
 
         # A relevance multiplies a number's values, and the step between a category's levels.
-        n_dense = logs.offsets.shape[1]
-        by_warped = np.zeros(self.ramps.shape[::2], np.float32)
-        for k, (to, derivatives) in enumerate(zip(self.to_points, by_point, strict=True)):
-            sizes = np.where(to.limits[:, None] < np.inf, to.limits[:, None], to.columns)
-            by_relevance = (sizes * derivatives).sum(axis=1, dtype=float)[:n_dense]
-            out.relevances[:n_dense] += by_relevance
-            relevances = logs.relevances[:n_dense]
-            if k:
-                out.offsets[k - 1] = by_relevance
-                relevances = relevances + logs.offsets[k - 1]
-            by_warped += (np.exp(relevances)[:, None] * derivatives[:n_dense])[segments.features]
+        n_dense, limits = logs.offsets.shape[1], self.limits[:, :, None]
+        sizes = np.where(limits < np.inf, limits, self.columns)
+        by_relevance = (sizes * by_point).sum(axis=2, dtype=float)[:, :n_dense]
+        out.relevances[:n_dense], out.offsets[:] = by_relevance.sum(axis=0), by_relevance[1:]
+        relevances = logs.relevances[:n_dense] + np.vstack([np.zeros(n_dense), logs.offsets])
+        factors = np.exp(relevances[:, segments.features]).astype(np.float32)
+        by_warped = np.einsum("mj,mji->ji", factors, by_point[:, segments.features])
         out.warps[:] = (self.ramps @ by_warped[:, :, None])[:, :, 0]
         return out
+
+    def _through(self, slopes: Array, strip: tuple[slice, Array]) -> tuple[Any, ...]:
+        """Return one strip's share of a loss's derivatives, given the `slopes` of `gradient`.
+
+        They are in each metric's points, and in the logs of the amplitudes, of the rates and of the
+        sparse block's relevance.
+        """
+        rows, distances = strip
+        by_point = np.zeros(self.columns.shape, np.float32)
+        by_distance, by_sparse = np.empty_like(distances), 0.0
+        sums = np.zeros(len(self.amplitudes)), np.zeros(len(self.rates))
+        _chain_rule(distances, self.amplitudes, self.rates, slopes[rows], by_distance, *sums)
+        add_strip_gradient(self.columns, self.limits, by_distance, by_point)
+        if self.points.sparse is not None:
+            in_block = self.to_points.sparse_part(self.points[rows], rows.stop)
+            by_sparse = np.sum(by_distance[:2] * in_block)
+        return by_point, *sums, by_sparse
 
 
 # The coefficients of 2^r for |r| <= 1/2, to float32's precision.
@@ -299,13 +330,15 @@ def _chain_rule(
 ) -> None:
     """Carry a loss's derivatives in a strip of K back through `_write_kernel`.
 
-    The derivatives in K are the first columns of `slopes`. Those in the distances are written to
-    `out`, and doubled for the squared distance. Those in log a and log c are added to `by_a` and
-    `by_c`.
+    The derivatives in K are the first columns of `slopes`, and those above K's diagonal are set to
+    0. Those in the distances are written to `out`, and doubled for the squared distance. Those in
+    log a and log c are added to `by_a` and `by_c`.
     """
     zero, one, n = np.float32(0), np.float32(1), distances.shape[2]
     for i in range(distances.shape[1]):
         slope = slopes[i]
+        for k in range(n - distances.shape[1] + i + 1, n):
+            slope[k] = zero
         for m in range(len(c)):
             d, by_d, rate, place = distances[m, i], out[m, i], c[m], m if m < 2 else m + 2
             # The first two distances also make the additive and the linear kernel.
@@ -332,18 +365,26 @@ def _chain_rule(
 
 
 def _precision(lower: Array) -> Array:
-    """Return the upper triangle of P, which takes the place of K^-1 if the mean is unknown.
+    """Return the matrix P that takes the place of K^-1 if the mean is unknown.
 
     `lower` is K's lower triangle. Integrating the mean out gives ``P = K^-1 - u u' / sum(u)``,
     where ``u = K^-1 1``. With ``a = P y``, row i's leave-one-out residual is ``a_i / P_ii``.
     """
-    root = inverse_factor(lower.T)  # K^-1 = root @ root.T
-    u = root @ root.sum(axis=0)
-    inverse = lapack.slauum(root, overwrite_c=True)[0]
-    precision = blas.ssyr(-1 / u.sum(), u, a=inverse, overwrite_a=True)
+    precision = inverse(lower.T).T
+    u = precision @ np.ones(len(lower), np.float32)
+    _subtract_outer(precision, u, 1 / u.sum())
     if not (precision.diagonal() > 0).all():
         raise LinAlgError("The covariance is singular to float32's precision.")
     return precision
+
+
+@compiled
+def _subtract_outer(matrix: Array, vector: Array, factor: float) -> None:
+    """Subtract ``factor * outer(vector, vector)`` from a matrix, in one pass."""
+    for i in range(len(vector)):
+        row, scaled = matrix[i], factor * vector[i]
+        for j in range(len(vector)):
+            row[j] -= scaled * vector[j]
 
 
 def left_out_errors(lower: Array, batch: Examples) -> Array:
@@ -355,7 +396,7 @@ def left_out_errors(lower: Array, batch: Examples) -> Array:
         precision = _precision(lower)
     except LinAlgError:
         return np.full(len(batch), np.inf)
-    residuals = blas.ssymm(1, precision, batch.targets) / precision.diagonal()[:, None]
+    residuals = precision @ batch.targets.astype(np.float32) / precision.diagonal()[:, None]
     return batch.precisions * (residuals**2).sum(axis=1)
 
 
@@ -373,26 +414,29 @@ def _loss_slopes(
         (b a' + a b') / 2 - P diag(c) P,    b = P (g / diag(P)),    c = g a / diag(P)^2.
     """
     precision = _precision(lower)
-    coef = blas.ssymm(1, precision, batch.targets)
-    pivots = precision.diagonal()[:, None].copy()
-    unexplained = min(np.mean((coef / pivots) ** 2) / (batch.targets.var(axis=0).mean() + 1e-9), 1)
-    weight = objective.likelihood + objective.for_noise * unexplained
-    slopes = blas.ssyrk(-weight / coef.shape[1], coef, weight, precision)
-    if not objective.left_out:
-        return slopes.T, np.zeros(len(link))
-    by_prediction, by_link = _prediction_slopes(batch, coef / pivots, link)
-    by_prediction *= objective.left_out / pivots
-    b = blas.ssymm(1, precision, by_prediction)
-    slopes = blas.ssyr2k(1, b, coef, 1, slopes, overwrite_c=True)
-    # P diag(c) P is the difference of two symmetric products, which cost half as much as one other.
-    c = (by_prediction * coef / pivots).sum(axis=1)
-    rows = precision + precision.T
-    np.fill_diagonal(rows, pivots)
-    for sign in 1, -1:
-        if len(chosen := np.flatnonzero(sign * c > 0)):
-            scaled = rows[chosen] * np.sqrt(sign * c[chosen, None]).astype(np.float32)
-            slopes = blas.ssyrk(-2 * sign, scaled.T, 1, slopes, overwrite_c=True)
-    return slopes.T, objective.left_out * by_link
+    with taking_turns():
+        coef = precision @ batch.targets.astype(np.float32)
+        pivots = precision.diagonal()[:, None].copy()
+        variance = batch.targets.var(axis=0).mean() + 1e-9
+        unexplained = min(np.mean((coef / pivots) ** 2) / variance, 1)
+        weight = objective.likelihood + objective.for_noise * unexplained
+        b, by_link = -weight / (2 * coef.shape[1]) * coef, np.zeros(len(link))
+        c = np.zeros(len(coef), np.float32)
+        if objective.left_out:
+            by_prediction, by_link = _prediction_slopes(batch, coef / pivots, link)
+            by_prediction *= objective.left_out / pivots
+            b += precision @ by_prediction.astype(np.float32)
+            c[:] = (by_prediction * coef / pivots).sum(axis=1)
+        # P diag(c) P is a difference of two symmetric products, which cost half as much as it.
+        order = np.flatnonzero(c)[np.argsort(c[c != 0] > 0, kind="stable")]
+        n_negative, roots = np.count_nonzero(c < 0), np.sqrt(np.abs(c[order, None]))
+    rows = precision.take(order, axis=0)
+    rows *= roots
+    precision *= np.float32(weight)
+    add_square(precision.T, 2, rows[:n_negative])
+    add_square(precision.T, -2, rows[n_negative:])
+    add_cross_products(precision.T, b.T, coef.T)
+    return precision, objective.left_out * by_link
 
 
 def _prediction_slopes(batch: Examples, residuals: Array, link: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """Learn a table's distances: the features' relevances and warps, and some further metrics.
 
 They are hyperparameters of the Gaussian process in `process.py`. `learn` takes a fixed number of
-gradient steps on them, each on a batch of rows, under heavy-tailed priors that keep most of them
-together and let a few stand out.
+gradient steps on them, each on a batch of rows or two, under heavy-tailed priors that keep most of
+them together and let a few stand out.
 
 How much is learned depends on the table's *flexibility*, from 0 to 1, which grows with its rows for
 each feature. At 0 there are only relevances, which maximise the marginal likelihood. Above 0 there
@@ -20,6 +20,7 @@ from scipy.linalg import LinAlgError
 
 from ..._utils.arrays import Array, largest
 from ..._utils.limits import LIMITS
+from ..._utils.threads import in_threads, sum_in_threads
 from .distances import DistancesTo
 from .examples import Examples
 from .process import NOISE_FLOOR, Logs, Objective, Process, Segments
@@ -47,9 +48,9 @@ def flexibility_of(data: Examples) -> float:
 def learn(data: Examples, max_further: int, neighbours: bool, tempered: bool) -> Process:
     """Return the Gaussian process whose hyperparameters best predict the examples' targets.
 
-    They take a fixed number of Adam steps on the `Objective` plus minus the log prior, each on a
-    random batch of rows. The process has at most `max_further` further Laplacians, and keeps only
-    those that clearly lower its leave-one-out error on the last batch.
+    They take a fixed number of Adam steps on the `Objective` plus minus the log prior, each on
+    random batches of rows. The process has at most `max_further` further Laplacians, and keeps only
+    those that clearly lower its leave-one-out error on a few batches.
 
     With `neighbours`, the batches of a large table also have rows that lie close together. With
     `tempered`, numeric targets are trusted no more than class labels are.
@@ -65,17 +66,16 @@ def learn(data: Examples, max_further: int, neighbours: bool, tempered: bool) ->
     mean, square = np.zeros((2, len(centre.flat())))
     batches = _Batches(data, flexibility, neighbours)
     for step in range(1, batches.n_steps + 1):
-        batch, n_eligible = batches.draw(step, process)
+        drawn = batches.draw(step, process)
         try:
-            gradient = process.gradient(batch)
+            gradient = batches.gradient(drawn, process)
         except LinAlgError:  # The covariance is singular in float32, so go back and add noise.
             last_regular = last_regular._replace(noise=last_regular.noise + 1)
             process = replace(process, logs=last_regular)
             continue
         last_regular = logs = process.logs
-        # A batch stands for all the rows, so that the prior weighs the same in every step.
-        total = gradient.flat() * min(n_eligible, _MAX_COUNTED_ROWS) / len(batch)
-        total += _prior_gradient(logs.with_values(logs.flat() - centre.flat()), flexibility).flat()
+        departures = logs.with_values(logs.flat() - centre.flat())
+        total = gradient + _prior_gradient(departures, flexibility).flat()
         mean += (1 - _MOMENTUM) * (total - mean)
         square += (1 - _MEMORY) * (total**2 - square)
         direction = mean / (1 - _MOMENTUM**step)
@@ -84,22 +84,32 @@ def learn(data: Examples, max_further: int, neighbours: bool, tempered: bool) ->
         step_size = _STEP_SIZE * min(1, 2 * (1 - (step - 1) / batches.n_steps))
         values = logs.flat() - step_size * direction / (typical + _DAMPING)
         process = replace(process, logs=logs.with_values(values))
-    return _without_idle_metrics(process, batch)
+    for _ in range(_MORE_TEST_DRAWS if batches.n_batches > 1 and n_further else 0):
+        drawn += batches.draw(batches.n_steps, process)
+    return _without_idle_metrics(process, drawn)
 
 
 # A further Laplacian is kept if the leave-one-out error would rise by this share without it.
 _LEAST_GAIN = 0.003
+# A table of many rows is tested on so many further steps' batches. With none, chance dropped a
+# useful kernel from two fits in fourteen, which then had 4% and 7% more loss.
+_MORE_TEST_DRAWS = 4
 
 
-def _without_idle_metrics(process: Process, batch: Examples) -> Process:
-    """Drop each further Laplacian that hardly lowers the leave-one-out error on a batch.
+def _without_idle_metrics(process: Process, batches: list[Examples]) -> Process:
+    """Drop each further Laplacian that hardly lowers the leave-one-out error on some batches.
 
     Most tables need one at most, and each would add about a third to the time of a prediction.
     """
+
+    def error_of(process: Process) -> float:
+        return sum(in_threads(process.left_out_error, batches, np.inf))
+
+    error = error_of(process) if len(process.logs.offsets) else 0.0
     for index in reversed(range(len(process.logs.offsets))):
         smaller = replace(process, logs=process.logs.without_metric(index))
-        if smaller.left_out_error(batch) < (1 + _LEAST_GAIN) * process.left_out_error(batch):
-            process = smaller
+        if (without := error_of(smaller)) < (1 + _LEAST_GAIN) * error:
+            process, error = smaller, without
     return process
 
 
@@ -151,6 +161,8 @@ def _first_offsets(data: Examples, centre: Logs) -> Array:
     A metric that started as the main one would stay so. The random numbers are dealt to the
     features in the order of their covariance with the targets, and not by their positions.
     """
+    if len(centre.offsets) < 2:
+        return centre.offsets
     offsets = _FIRST_OFFSETS * np.random.RandomState(0).normal(size=centre.offsets.shape)
     offsets[:1] = 0
     strengths = ((data.rows.dense.T @ data.targets) ** 2).sum(axis=1)
@@ -223,10 +235,17 @@ def _objective(data: Examples, crowding: float, flexibility: float, tempered: bo
 _EARLY_SHARE = 0.42
 # A step with a leave-one-out loss costs twice as much, so its batch has this share of the rows.
 _FLEXIBLE_BATCH = 0.75
+# A table with rows for more than two batches gets two in each step, of this share of the size. They
+# take 0.7 of the operations of one whole batch, on a thread each, and predict as well.
+_PAIRED_BATCH = 0.7
+# Such steps are less noisy, so this share of them is enough.
+_PAIRED_STEPS = 0.8
+# The rows are shuffled, and the distances that find neighbours updated, at least this often.
+_MAX_ROUND_STEPS = 8
 # The steps grow with this power of the rows, up to this many rows. That keeps their share of the
 # fit's time about level.
 _GROWTH, _ROWS_FOR_MOST_STEPS = 0.6, 4000
-# Neighbours are this share of a batch. They are the nearest rows to so many random ones.
+# Neighbours are this share of a batch. In each step, they surround so many random rows.
 _NEIGHBOUR_SHARE, _N_ANCHORS = 0.6, 4
 # A row's chance to be in a batch is its class's share, to minus this power. That lowers the log
 # loss of imbalanced tables by up to 3%.
@@ -238,20 +257,25 @@ class _Batches:
 
     def __init__(self, data: Examples, flexibility: float, neighbours: bool) -> None:
         self.data = data
-        self.neighbours = neighbours
         least, most = LIMITS.relevance_steps
         growth = flexibility * min(len(data) / _ROWS_FOR_MOST_STEPS, 1) ** _GROWTH
-        self.n_steps = round(least + (most - least) * growth)
-        self.size = round(LIMITS.relevance_batch_rows * (_FLEXIBLE_BATCH if flexibility else 1))
+        n_steps = least + (most - least) * growth
+        size = LIMITS.relevance_batch_rows * (_FLEXIBLE_BATCH if flexibility else 1)
+        self.n_batches, self.least_for_neighbours = 1, 2 * size if neighbours else np.inf
+        if len(data) > 2 * size:
+            self.n_batches, size = 2, _PAIRED_BATCH * size
+            n_steps = max(_PAIRED_STEPS * n_steps, least)
+        self.n_steps, self.size = round(n_steps), round(size)
         self.chances = self._chances()
         # These streams are the same in every version of numpy.
         self.rng, self.thinning = np.random.RandomState(0), np.random.RandomState(1)
+        self.n_steps_left = 0  # in this round
 
     def _chances(self) -> Array:
         """Return each row's chance to be eligible for a batch, which is 1 for the rarest class.
 
         A batch of random rows would hold few of a rare class. Leaving out some rows of the others
-        only shifts the log odds, and the process's mean is free. Enough rows stay to fill a batch.
+        only shifts the log odds, and the process's mean is free. Enough rows stay to fill a step.
         """
         if (shares := self.data.shares) is None:
             return np.ones(len(self.data))
@@ -259,29 +283,55 @@ class _Batches:
         totals = np.column_stack([shares, others]).sum(axis=0) + 1
         by_class = (totals[: max(shares.shape[1], 2)].min() / totals) ** _BALANCING
         chances = np.column_stack([shares, others]) @ np.minimum(by_class, 1)
-        missing = max(min(self.size, len(chances)) - chances.sum(), 0)
+        missing = max(min(self.n_batches * self.size, len(chances)) - chances.sum(), 0)
         return chances + (1 - chances) * missing / max((1 - chances).sum(), 1e-9)
 
-    def draw(self, step: int, process: Process) -> tuple[Examples, int]:
-        """Return the batch of a step, and the number of rows that it was drawn from.
+    def _start_round(self, process: Process) -> None:
+        """Shuffle the eligible rows, of which the next few steps each take a run."""
+        data = self.data
+        order = self.rng.permutation(len(data))
+        self.eligible = order[self.thinning.random_sample(len(data)) < self.chances[order]]
+        n_runs = len(self.eligible) // (self.n_batches * self.size)
+        self.n_steps_left = min(max(n_runs, 1), _MAX_ROUND_STEPS)
+        if len(self.eligible) > self.least_for_neighbours:
+            metric = process.metrics(data.coding)[0]
+            self.points = metric.points(data.rows[self.eligible])
+            self.to_points = DistancesTo(self.points, metric, np.float32)
+
+    def draw(self, step: int, process: Process) -> list[Examples]:
+        """Return the batches of a step.
 
         In a large table, random rows alone would never show the short distances that predictions
-        use. So once the relevances have settled a little, part of the batch is neighbours.
+        use. So once the relevances have settled a little, part of each batch is neighbours.
         """
-        data, progress = self.data, step / self.n_steps
-        size = self.size // 2 if progress <= _EARLY_SHARE else self.size
-        order = self.rng.permutation(len(data))
-        eligible = order[self.thinning.random_sample(len(data)) < self.chances[order]]
-        rows = eligible[:size]
-        if self.neighbours and len(eligible) > 2 * self.size and progress > _EARLY_SHARE / 2:
-            n_nearest = round(_NEIGHBOUR_SHARE * size / _N_ANCHORS)
-            metric = process.metrics(data.coding)[0]
-            points = metric.points(data.rows)
-            distances = np.empty((2, _N_ANCHORS, len(data)), np.float32)
-            DistancesTo(points, metric, np.float32).write(points[eligible[-_N_ANCHORS:]], distances)
-            nearest = [eligible[largest(-one[eligible], n_nearest)] for one in distances[0]]
-            rows = np.concatenate([rows[: size - _N_ANCHORS * n_nearest], *nearest])
-        return data.take(np.unique(rows)), len(eligible)
+        if not self.n_steps_left:
+            self._start_round(process)
+        self.n_steps_left -= 1
+        n_eligible, progress = len(self.eligible), step / self.n_steps
+        size = min(self.size // 2 if progress <= _EARLY_SHARE else self.size, n_eligible)
+        has_neighbours = n_eligible > self.least_for_neighbours and progress > _EARLY_SHARE / 2
+
+        def batch(k: int) -> Examples:
+            start = (self.n_steps_left * self.n_batches + k) * self.size
+            rows = np.arange(start, start + size) % n_eligible
+            if has_neighbours:
+                n_anchors = _N_ANCHORS // self.n_batches
+                n_nearest = round(_NEIGHBOUR_SHARE * size / n_anchors)
+                distances = np.empty((2, n_anchors, n_eligible), np.float32)
+                self.to_points.write(self.points[rows[-n_anchors:]], distances)
+                nearest = [largest(-one, n_nearest) for one in distances[0]]
+                rows = np.concatenate([rows[: size - n_anchors * n_nearest], *nearest])
+            return self.data.take(np.unique(self.eligible[rows]))
+
+        return in_threads(batch, range(self.n_batches), has_neighbours * 50 * n_eligible)
+
+    def gradient(self, batches: list[Examples], process: Process) -> Array:
+        """Return the objective's flat gradient from a step's batches, or raise a LinAlgError.
+
+        They stand for all the rows, so that the prior weighs the same in every step.
+        """
+        total = sum_in_threads(lambda batch: process.gradient(batch).flat(), batches, np.inf)
+        return total * min(len(self.eligible), _MAX_COUNTED_ROWS) / sum(map(len, batches))
 
 
 # The prior's centre is this power of a feature's evidence. In a table that is not crowded the

@@ -6,14 +6,18 @@ table for each feature. A fit with cells uses it to keep those two kernels exact
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from ..._persistence import stored
+from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, aligned_zeros, chunks, evenly_spaced, offsets
-from ..._utils.compiled import compiled
+from ..._utils.compiled import compiled, helper
 from ..._utils.limits import LIMITS
+from ..._utils.threads import in_threads, sum_in_threads
 from .._distances import mix_laplacian_and_matern
 from .._kernel import ExactSums
 from .distances import DistancesTo, Metric, Points, add_distances
@@ -118,8 +122,16 @@ def _padded_tile(vectors: Points, coef: Array, metric: Metric) -> tuple[Distance
     return to_support, np.pad(coef.T, [(0, n_added), (0, 0)])
 
 
+@dataclass(frozen=True, eq=False)
+class _LocatedPoints(Points):
+    """Points with the results of `ColumnSums._places` and `_beyond`, which is sparse."""
+
+    places: tuple[Array, Array]
+    beyond: csr_array
+
+
 @stored("table_column_sums")
-class ColumnSums(ExactSums):
+class ColumnSums(WithoutCaches, ExactSums):
     """The sums of the additive and the linear kernel over many rows, one feature at a time.
 
     Both kernels are sums over the features. For two levels that would be s apart, the additive one
@@ -136,7 +148,7 @@ class ColumnSums(ExactSums):
     steps: Array  # for each feature, the distance between two levels, or infinity for a number
     knots: list[Array]
     n_rows: int
-    places: list[tuple[Array, Array]] | None  # the `_places` of the training rows, unless compact
+    places: tuple[Array, Array] | None  # the `_places` of the training rows, unless compact
 
     def __init__(self, metric: Metric, n_codes: Array, points: Points) -> None:
         """Choose each feature's *knots*, the values at which its functions are tabulated.
@@ -153,18 +165,37 @@ class ColumnSums(ExactSums):
             else np.arange(n_codes[j], dtype=np.float32) * metric.factors[j]
             for j, step in enumerate(self.steps)
         ]
-        self.places = list(self._places(points))
+        self.places = self._places(points)
 
     @property
     def members(self) -> Array:
         """The positions of the additive and the linear kernel among the four `MetricKernels`."""
         return np.array([2, 3])
 
+    @cached_property
+    def _starts(self) -> Array:
+        """The position of each feature's first knot in `_all_knots`, and then their number."""
+        return offsets(np.array(list(map(len, self.knots)), np.intp))
+
+    @cached_property
+    def _all_knots(self) -> Array:
+        """The knots of all the features, end to end."""
+        return np.concatenate([np.zeros(0), *self.knots])
+
+    @cached_property
+    def _code_type(self) -> type:
+        """The type of a knot's index within its feature. Only a category can have very many."""
+        return np.uint16 if max(map(len, self.knots), default=0) <= 2**16 else np.uint32
+
     def compact(self) -> "ColumnSums":
         """Return a copy without the training rows' positions, which works on given rows only."""
         small = copy.copy(self)
         small.places = None
         return small
+
+    def located(self, rows: Points) -> Points:
+        found = self._places(rows), csr_array(self._beyond(rows))
+        return _LocatedPoints(rows.dense, rows.sparse, rows.norms, *found)
 
     def statistics(self, coef: Array, rows: Points | None = None) -> Array:
         """Return the sums that determine ``coef @ K(rows, .)`` for the additive and linear kernels.
@@ -178,15 +209,17 @@ class ColumnSums(ExactSums):
 
         A value between two knots shares its coefficient between them, as in linear interpolation.
         """
-        by_row = np.ascontiguousarray(coef.T)
-        out = np.zeros((sum(map(len, self.knots)) + len(self.steps) + 1, len(coef))).T
-        sums, slopes, total = self._split(out)
-        total[:] = coef.sum(axis=1)
-        for j, (codes, shares) in enumerate(self._places(rows)):
-            _add_to_knots(codes, shares, by_row, sums[j])
-            # Training values lie within the knots, whose sums then give the slope. Others may not.
-            slopes[j] = self.knots[j] @ sums[j] if rows is None else coef @ rows.dense[:, j]
-        return out
+        by_row, (codes, shares) = np.ascontiguousarray(coef.T), self._places(rows)
+
+        def of_chunk(k: slice) -> Array:
+            sums = np.zeros((self._starts[-1], len(coef)))
+            return _add_to_knots(self._starts, codes[k], shares[k], by_row[k], sums)
+
+        sums = sum_in_threads(of_chunk, _row_chunks(codes), codes.size * len(coef))
+        slopes = np.add.reduceat(sums * self._all_knots[:, None], self._starts[:-1])
+        if rows is not None:  # Training values lie within the knots, and others may not.
+            slopes += self._beyond(rows).T @ by_row
+        return np.vstack([sums, slopes, coef.sum(axis=1)]).T
 
     def function(self, statistics: Array) -> Callable[[Points | None], Array]:
         """Return a callable that gives ``coef @ K(rows, points)``, from coef's `statistics`.
@@ -196,15 +229,17 @@ class ColumnSums(ExactSums):
         features, whose terms are interpolated in small tables. Outside a table, the linear kernel's
         term is extrapolated.
         """
-        tables, slopes, total = self._tables(statistics)
+        table, slopes, total = self._table(statistics)
         steps = self.steps[self.steps < np.inf]
         # The tables leave out the s / 2, or s^2 / 2, that any two levels have in common.
         constants = np.outer([steps.sum() / 2, steps @ steps / 2], total)
 
         def evaluate(points: Points | None) -> Array:
-            out = np.tile(constants.ravel(), (self.n_rows if points is None else len(points), 1))
-            for table, (codes, shares) in zip(tables, self._places(points), strict=True):
-                _add_from_knots(codes, shares, table, out)
+            codes, shares = self._places(points)
+            out, pieces = np.tile(constants.ravel(), (len(codes), 1)), _row_chunks(codes)
+            work = codes.size * len(statistics)
+            add = partial(_add_from_knots, self._starts)
+            in_threads(lambda k: add(codes[k], shares[k], table, out[k]), pieces, work)
             out = out.reshape(len(out), 2, -1)
             if points is not None:
                 out[:, 1] += self._beyond(points) @ slopes
@@ -222,64 +257,55 @@ class ColumnSums(ExactSums):
         has a column for each kernel, and either one row or a row for each function. A feature's
         contribution is its term at the point, less that term's mean over the `background` rows.
         """
-        tables, slopes, _ = self._tables(statistics)
+        table, slopes, _ = self._table(statistics)
         factors = (weights * self.units).T
 
         def parts(rows: Points) -> Array:
             """Return each feature's part of the functions at these rows, before any centring."""
             out = factors[1] * self._beyond(rows)[:, :, None] * slopes
-            for j, (codes, shares) in enumerate(self._places(rows)):
+            codes, shares = self._places(rows)
+            for j in range(len(self.knots)):
                 both = np.zeros((len(rows), 2 * len(statistics)))
-                _add_from_knots(codes, shares, tables[j], both)
+                own = codes[:, j, None].copy(), shares[:, j, None].copy()
+                _add_from_knots(self._starts[j:], *own, table, both)
                 out[:, j] += (factors * both.reshape(len(rows), 2, -1)).sum(axis=1)
             return out
 
         return parts(points) - parts(background).mean(axis=0)
 
-    def _places(self, points: Points | None) -> Iterator[tuple[Array, Array]]:
-        """For each feature, yield the points' positions on its grid of values, for interpolation.
+    def _places(self, points: Points | None) -> tuple[Array, Array]:
+        """Return the points' positions among each feature's knots, for interpolation.
 
-        The grid is `knots`. A position is the index of the knot below the point, and the fraction
-        of the way to the next knot. A point outside the grid is moved to the nearer end. If
-        `points` is None, the stored positions of the training rows are yielded.
+        A position is the index of the knot below the point, and the fraction of the way to the
+        next knot. Both have the shape (n_points, n_features). A point outside the knots
+        is moved to the nearer end. None stands for the training rows, whose positions are stored.
         """
         if points is None:
-            yield from self.places or ()
-            return
-        for knots, values in zip(self.knots, points.dense.T, strict=False):  # `dense` is padded
-            codes = knots[1:-1].searchsorted(values, side="right")
-            low, high = knots[codes], knots[codes + 1]
-            shares = np.minimum(np.maximum((values - low) / (high - low), 0), 1)
-            yield codes.astype(np.uint32), shares
+            assert self.places is not None
+            return self.places
+        if isinstance(points, _LocatedPoints):
+            return points.places
+        shape = len(points), len(self.knots)
+        codes: Array = np.empty(shape, self._code_type)
+        shares = np.empty(shape, np.float32)
 
-    def _split(self, statistics: Array) -> tuple[list[Array], Array, Array]:
-        """Cut `statistics`, shape (n_functions, n_statistics), into views of its three parts.
+        def fill(k: slice) -> None:
+            _write_places(points.dense[k], self._all_knots, self._starts, codes[k], shares[k])
 
-        They are a list with each feature's sums of coefficients at its knots, (n_knots,
-        n_functions); the features' slopes, (n_features, n_functions); and the coefficients' total,
-        (n_functions,).
-        """
-        ends = offsets(np.array([*map(len, self.knots), len(self.steps)]))[1:]
-        *sums, slopes, total = np.split(statistics.T, ends)
-        return sums, slopes, total[0]
+        in_threads(fill, _row_chunks(codes), 5 * codes.size)
+        return codes, shares
 
-    def _tables(self, statistics: Array) -> tuple[list[Array], Array, Array]:
+    def _table(self, statistics: Array) -> tuple[Array, Array, Array]:
         """Tabulate each feature's term of the functions with these `statistics`, for interpolation.
 
-        A feature's table has a row for each of its knots, the values on its grid. The columns are
-        the functions under the additive kernel, and then under the linear one. Return the list of
-        tables, each feature's slopes under the linear kernel (0 if it is categorical), and the
-        coefficients' total.
+        The table has a row for each of `_all_knots`. Its columns are the functions under the
+        additive kernel, and then under the linear one. Return it with each feature's slopes under
+        the linear kernel (0 if it is categorical), and the coefficients' total.
         """
-        sums, slopes, total = self._split(np.array(statistics, order="F"))
-        tables = []
-        for knots, step, at_knots, slope in zip(self.knots, self.steps, sums, slopes, strict=True):
-            if step == np.inf:
-                _brownian(knots, int(knots.searchsorted(0)), at_knots)
-                tables.append(np.hstack([at_knots, knots[:, None] * slope]))
-            else:
-                tables.append(np.hstack([step / 2 * at_knots, step**2 / 2 * at_knots]))
-        return tables, slopes * (self.steps == np.inf)[:, None], total
+        sums, slopes, total = np.split(np.array(statistics.T, order="C"), [self._starts[-1], -1])
+        table = np.empty((len(sums), 2 * len(statistics)))
+        _write_table(self._all_knots, self._starts, self.steps, sums, slopes, table)
+        return table, slopes * (self.steps == np.inf)[:, None], total[0]
 
     def _beyond(self, points: Points) -> Array:
         """Return each value's signed excess over its feature's grid, shape (n_points, n_features).
@@ -288,6 +314,8 @@ class ColumnSums(ExactSums):
         additive kernel's functions are constant, and the linear kernel's go on by slope times
         excess.
         """
+        if isinstance(points, _LocatedPoints):
+            return points.beyond
         values = points.dense[:, : len(self.knots)].astype(np.float64)
         low, high = ([knots[end] for knots in self.knots] for end in (0, -1))
         return values - np.clip(values, low, high)
@@ -305,62 +333,111 @@ def _number_knots(values: Array) -> Array:
     return np.union1d(distinct[evenly_spaced(len(distinct), _MAX_KNOTS)], ends)
 
 
+def _row_chunks(codes: Array) -> list[slice]:
+    """Slice the rows of some places into pieces that are each worth a call."""
+    return chunks(len(codes), LIMITS.values_per_product / max(codes.shape[1], 1)) or [slice(0)]
+
+
 @compiled
-def _brownian(knots: Array, origin: int, sums: Array) -> None:
-    """Multiply `sums` by the Gram of Brownian motion on the sorted `knots`, in place.
+def _write_places(dense: Array, knots: Array, starts: Array, codes: Array, shares: Array) -> None:
+    """Do the work of `ColumnSums._places`, by bisection among each feature's knots."""
+    for j in range(codes.shape[1]):
+        for i in range(len(codes)):
+            value, low, n_left = dense[i, j], starts[j], starts[j + 1] - starts[j] - 1
+            while n_left > 1:
+                half = n_left // 2
+                low += half * (knots[low + half] <= value)
+                n_left -= half
+            share = (value - knots[low]) / (knots[low + 1] - knots[low])
+            codes[i, j], shares[i, j] = low - starts[j], min(max(share, 0.0), 1.0)
+
+
+@compiled
+def _write_table(
+    knots: Array, starts: Array, steps: Array, sums: Array, slopes: Array, out: Array
+) -> None:
+    """Do the work of `ColumnSums._table`, given the coefficients' `sums` at each of the knots."""
+    n_functions = sums.shape[1]
+    for j in range(len(steps)):
+        own, step = slice(starts[j], starts[j + 1]), steps[j]
+        for i in range(own.start, own.stop):
+            for k in range(n_functions):
+                out[i, k] = step / 2 * sums[i, k] if step < np.inf else 0.0
+                linear = step * out[i, k] if step < np.inf else knots[i] * slopes[j, k]
+                out[i, n_functions + k] = linear
+        if step == np.inf:
+            _write_brownian(knots[own], sums[own], out[own])
+
+
+@helper
+def _write_brownian(knots: Array, sums: Array, out: Array) -> None:
+    """Multiply `sums` by the Gram of Brownian motion on the sorted `knots`, one of which is 0.
 
     That kernel, the additive one of a numeric feature, is ``min(|a|, |b|)`` if a and b have the
     same sign, and otherwise 0. `sums` has a row of coefficients for each knot and a column for each
-    function, and knots[origin] is 0. Each function is 0 there and piecewise linear. Going outwards,
-    its slope is the total of the coefficients that still lie ahead, so the product takes linear
-    time.
+    function, and so have the first columns of `out`. Each function is 0 at 0, and piecewise linear.
+    Going outwards, its slope is the total of the coefficients that still lie ahead, so the product
+    takes linear time.
     """
+    origin = 0
+    while knots[origin] < 0:
+        origin += 1
     for k in range(sums.shape[1]):
         for stop, step in ((len(knots), 1), (-1, -1)):
             slope, value = 0.0, 0.0
             for i in range(origin + step, stop, step):
                 slope += sums[i, k]
             for i in range(origin + step, stop, step):
-                value += slope * abs(np.float64(knots[i]) - knots[i - step])
+                value += slope * abs(knots[i] - knots[i - step])
                 slope -= sums[i, k]
-                sums[i, k] = value
-        sums[origin, k] = 0.0
+                out[i, k] = value
 
 
 @compiled
-def _add_to_knots(codes: Array, shares: Array, coef: Array, out: Array) -> None:
-    """Add the rows' coefficients to a histogram over a grid: the transpose of interpolation.
+def _add_to_knots(starts: Array, codes: Array, shares: Array, coef: Array, out: Array) -> Array:
+    """Add the rows' coefficients to a histogram over the knots, and return it.
 
-    Row i lies the fraction shares[i] of the way from grid point codes[i] to the next. It adds
-    ``shares[i] * coef[i]`` to out[codes[i] + 1], and the rest of coef[i] to out[codes[i]]. `coef`
-    has shape (n_rows, n_functions), and `out` (n_knots, n_functions).
+    This is the transpose of interpolation. In feature j, row i lies the fraction shares[i, j] of
+    the way from the knot starts[j] + codes[i, j] to the next. That fraction of coef[i] goes to the
+    next knot, and the rest to that one. `coef` has shape (n_rows, n_functions), and `out` (n_knots,
+    n_functions).
     """
-    if coef.shape[1] == 1:  # a loop of one turn would double the time
-        for i in range(len(codes)):
-            out[codes[i], 0] += (1 - np.float64(shares[i])) * coef[i, 0]
-            out[codes[i] + 1, 0] += shares[i] * coef[i, 0]
-        return
     for i in range(len(codes)):
-        code, share = codes[i], shares[i]
-        for k in range(coef.shape[1]):
-            out[code, k] += (1 - np.float64(share)) * coef[i, k]
-            out[code + 1, k] += share * coef[i, k]
+        below, fractions, values = codes[i], shares[i], coef[i]
+        if len(values) == 1:  # A loop of one turn would double the time.
+            value = values[0]
+            for j in range(len(below)):
+                code, moved = np.uint64(starts[j] + below[j]), fractions[j] * value
+                out[code, 0] += value - moved
+                out[code + np.uint64(1), 0] += moved
+            continue
+        for j in range(len(below)):
+            code, share = np.uint64(starts[j] + below[j]), np.float64(fractions[j])
+            low, high = out[code], out[code + np.uint64(1)]
+            for k in range(len(values)):
+                low[k] += (1 - share) * values[k]
+                high[k] += share * values[k]
+    return out
 
 
 @compiled
-def _add_from_knots(codes: Array, shares: Array, table: Array, out: Array) -> None:
-    """Interpolate linearly between the rows of `table`, and add the results to `out`.
+def _add_from_knots(starts: Array, codes: Array, shares: Array, table: Array, out: Array) -> None:
+    """Interpolate between the rows of `table` in each feature, and add the results to `out`.
 
-    out[i] gets the value at the fraction shares[i] of the way from table[codes[i]] to the next row.
-    The common case of two columns (one function, under two kernels) is unrolled, for speed.
+    The places are as in `_add_to_knots`. The common case of two columns, for one function under two
+    kernels, is unrolled for speed.
     """
-    if table.shape[1] == 2:
-        for i in range(len(codes)):
-            code, share = codes[i], shares[i]
-            out[i, 0] += table[code, 0] + share * (table[code + 1, 0] - table[code, 0])
-            out[i, 1] += table[code, 1] + share * (table[code + 1, 1] - table[code, 1])
-        return
     for i in range(len(codes)):
-        code, share = codes[i], shares[i]
-        for k in range(table.shape[1]):
-            out[i, k] += table[code, k] + share * (table[code + 1, k] - table[code, k])
+        below, fractions, totals = codes[i], shares[i], out[i]
+        if len(totals) == 2:
+            for j in range(len(below)):
+                low, share = np.uint64(starts[j] + below[j]), fractions[j]
+                high = low + np.uint64(1)
+                totals[0] += table[low, 0] + share * (table[high, 0] - table[low, 0])
+                totals[1] += table[low, 1] + share * (table[high, 1] - table[low, 1])
+            continue
+        for j in range(len(below)):
+            low, share = np.uint64(starts[j] + below[j]), fractions[j]
+            lows, highs = table[low], table[low + np.uint64(1)]
+            for k in range(len(totals)):
+                totals[k] += lows[k] + share * (highs[k] - lows[k])
