@@ -5,25 +5,29 @@
 FOLDER/large holds index.csv, which names each set, its task and its column of dates, and a shuffled
 NAME.csv.gz for each. The last min(10,000, n / 5) rows test, and the others train. The loss is the
 log loss, or the RMSE over the spread of the test targets. Times are for fitting and predicting, on
---threads threads. The boosters need many minutes in all, so keep --results.
+--threads threads, but `clock`, `dask` and skmkl's `million` use all the cores. The
+boosters need many minutes in all, so keep --results.
 """
 
 import pickle
 import resource
 import time
 import warnings
+from argparse import Namespace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from common import Unavailable, best_time, geometric_mean, run, show, table
+from arena import from_folder
+from common import Unavailable, best_time, geometric_mean, run, show, table, timed
 from tables import generated_table, measure, save_result, saved_results, text_columns
 from threadpoolctl import threadpool_limits
 
 import skmkl
-from skmkl._utils.limits import LIMITS
 
 KEY = ["set", "method", "rows", "threads", "seed"]
+N_PARTITIONS = 20
 CURVE_ROWS = [1000, 2000, 4000, 8000, 16_000, 32_000, 64_000]
 
 
@@ -167,6 +171,68 @@ def compare(options):
         print("\nskmkl's loss over each, without chess_endgame\n", ratios.round(3).to_string())
 
 
+def arena_tables(options):
+    """The tables of TabArena that have over 10,000 rows, with their test rows last."""
+    options = Namespace(**vars(options) | {"fold": 0})
+    for name, is_regression, X, y, is_test in from_folder(options):
+        if len(y) > 10_000 and not options.quick:
+            order = np.argsort(is_test, kind="stable")
+            y = y.astype(float) if is_regression else np.unique(y, return_inverse=True)[1]
+            task = "regression" if is_regression else "binary"
+            yield name, task, X.iloc[order], y[order], np.count_nonzero(~is_test)
+
+
+def clock(options):
+    """Seconds to fit on all the cores, on each whole training set and on 4,000 of its rows."""
+    sets = [(*one, len(one[3]) - n_test_rows(one[3])) for one in real_tables(options)]
+    sets += arena_tables(options)
+    warm_up(options)
+    for most in [1000] if options.quick else [None, 4000]:
+        rows = {}
+        for name, task, X, y, n_train in sets:
+            train, seconds = slice(most or n_train), {}
+            for method in options.methods:
+                # None is the default of skmkl and LightGBM, and -1 that of CatBoost.
+                model, data = METHODS[method](X, task, -1 if method == "catboost" else None, 0)
+                seconds[method] = timed(model.fit, data[train], y[train])[1]
+            alone = timed(auto_kernel(X, task, 1, 0)[0].fit, X[train], y[train])[1]
+            ours = seconds["skmkl"]
+            ratios = {f"over {key}": ours / seconds[key] for key in seconds if key != "skmkl"}
+            rows[name] = {"rows": len(y[train])} | seconds | ratios | {"gain": alone / ours}
+        found = pd.DataFrame(rows).T
+        found.loc["geometric mean"] = found.apply(geometric_mean)
+        show(found.astype({"rows": int}), 2)
+
+
+class CriticalPath:
+    """Stands in for the threads' map, runs the items in turn, and adds up what they would save."""
+
+    saved = 0.0  # The seconds that would be saved with a core for every item.
+
+    def __call__(self, function, items):
+        before, results, paths, started = self.saved, [], [], time.perf_counter()
+        for item in items:
+            self.saved = 0.0
+            result, seconds = timed(function, item)
+            results.append(result)
+            paths.append(seconds - self.saved)
+        self.saved = before + time.perf_counter() - started - max(paths)
+        return results
+
+
+def cores(options):
+    """The serial share of a fit of generated rows, and the gains that Amdahl's law then gives."""
+    rows = {}
+    warm_up(options)
+    for size in [3000] if options.quick else [4000, 30_000, 100_000]:
+        with patch("skmkl._utils.threads._Team.map", CriticalPath()) as path:
+            seconds = timed(skmkl.AutoKernelClassifier(n_jobs=2).fit, *generated_table(size))[1]
+        serial = 1 - path.saved / seconds
+        gains = {f"{count} cores": 1 / (serial + (1 - serial) / count) for count in (2, 8, 32)}
+        rows[f"{size:,} rows"] = {"seconds": seconds, "serial": serial} | gains
+    show(rows, 2)
+
+
 def plot_curves(losses, path):
     import matplotlib.pyplot as plt
 
@@ -211,7 +277,7 @@ def million(options):
             record = result_of("generated", "binary", X, y, method, size, 0, options, 20_000)
             rows[f"{method}, {size:,}"] = {name: record[name] for name in ("loss", "cpu")}
         if "skmkl" in options.methods:
-            model = auto_kernel(X, "binary", options.threads, 0)[0]
+            model = auto_kernel(X, "binary", None, 0)[0]
             figures = measure(model, X, y, np.arange(size), np.arange(size, len(y)), False)
             rows[f"skmkl, {size:,}"] = figures | {
                 "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
@@ -221,41 +287,44 @@ def million(options):
     show(rows, 4)
 
 
+def labelled_partition(seed, n_rows):
+    X, y = generated_table(n_rows, seed)
+    return X.assign(label=y)
+
+
 def dask(options):
-    """The first of --sizes generated rows, in this process and on a cluster of two workers."""
+    """--dask-rows generated rows, which are made on a cluster of two workers and stay there."""
     import dask.dataframe as dd
     from dask.distributed import Client
 
-    if options.limit is not None:
-        LIMITS.max_rows_in_cells = options.limit
-        LIMITS.max_cell_size = 48  # as at the real limit
-    size = 20_000 if options.quick else options.sizes[0]
-    X, y = generated_table(size + 20_000)
-    rows = {}
+    size = 20_000 if options.quick else options.dask_rows
+    X, y = generated_table(20_000)
+    warm_up(options)
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None):
-        tables = {"local": X[:size], "Dask": dd.from_pandas(X[:size], npartitions=8).persist()}
-        for name, training in tables.items():
-            started = time.perf_counter()
-            model = skmkl.AutoKernelClassifier().fit(training, y[:size])
-            chances = model.predict_proba(X[size:])[np.arange(20_000), y[size:]]
-            rows[name] = {
-                "loss": -np.log(chances).mean(),
-                "seconds": time.perf_counter() - started,
-                "pickle MB": len(pickle.dumps(model)) / 1e6,
-            }
-    show(rows, 4)
+        seeds, meta = range(1, N_PARTITIONS + 1), labelled_partition(0, 100)[:0]
+        frame = dd.from_map(labelled_partition, seeds, n_rows=size // N_PARTITIONS, meta=meta)
+        frame = frame.persist()
+        model = skmkl.AutoKernelClassifier(verbose=1)
+        seconds = timed(model.fit, frame.drop(columns="label"), frame["label"])[1]
+    figures = {
+        "loss": -np.log(model.predict_proba(X)[np.arange(len(y)), y]).mean(),
+        "seconds": seconds,
+        "client's peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "pickle MB": len(pickle.dumps(model)) / 1e6,
+    }
+    show({f"{size:,} rows": figures}, 4)
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*(targets, such as|never saw)")
     run(
         __doc__,
-        {part.__name__: part for part in (compare, curve, million, dask)},
+        {part.__name__: part for part in (compare, clock, cores, curve, million, dask)},
         sizes={"nargs": "+", "type": int, "default": [100_000, 1_000_000]},
         sets={"nargs": "+", "help": "names in index.csv; by default, all"},
         methods={"nargs": "+", "choices": list(METHODS), "default": list(METHODS)},
         seeds={"nargs": "+", "type": int, "default": [0, 1, 2]},
-        limit={"type": int, "help": "for dask: a lower limit on the rows that have cells"},
+        dask_rows={"type": int, "default": 5_000_000},
         threads={"type": int, "default": 1},
         results={"type": Path, "help": "a CSV file that is reused, and appended to"},
         again={"nargs": "+", "choices": list(METHODS), "default": [], "help": "measure afresh"},

@@ -222,9 +222,9 @@ def magic(options):
     compare_on("magic", X, y, 2000 if options.quick else 16_000, options)
 
 
-def generated_table(n_rows):
+def generated_table(n_rows, seed=0):
     """14 numbers in many units, 5 categories and a flag, with 5% of gaps in every third column."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     Z = rng.normal(size=(n_rows, 14))
     codes = [rng.integers(count, size=n_rows) for count in (3, 5, 10, 30, 100)]
     effects = [np.cos(2.4 * code) for code in codes]
