@@ -632,7 +632,7 @@ def _search_by_pilots(
     build = partial(build_sample, params, task, rows)
     search = partial(_run_pilots, pilot, views, grid, criterion)
     # Two Grams are held at once only if the pilots' is small, since either may fill the cache.
-    if 8 * pilot.gram.source.n_cached <= SEARCH_CACHE * 2**20:
+    if 8 * (pilot.gram.resources.capacity - pilot.gram.room) <= SEARCH_CACHE * 2**20:
         sample, (task, C, kept, weights) = side_by_side(partial(build, views), search, work=np.inf)
     else:
         sample, (task, C, kept, weights) = None, search()

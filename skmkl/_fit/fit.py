@@ -202,7 +202,7 @@ class Fit:
         return max(solution.n_iter for solution in self.solutions)
 
     def without_products(self) -> "Fit":
-        """Return the fit without each kernel's scores, which a warm start does not need."""
+        """Return the fit without each kernel's scores, which a start with cells does not need."""
         solutions = [
             replace(one, iterates=[replace(x, parts=None, state=None) for x in one.iterates])
             for one in self.solutions

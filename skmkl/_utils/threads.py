@@ -201,7 +201,7 @@ def in_threads(function: Callable[[Any], T], items: Sequence, work: float) -> li
     team = _team.get()
     if team is not None and team.end:
         raise team.end
-    if team is None or not team.n_helpers or work < LIMITS.worth_threads or len(items) < 2:
+    if team is None or not team.n_helpers or work <= LIMITS.worth_threads or len(items) < 2:
         return [function(item) for item in items]
     return team.map(function, items)
 

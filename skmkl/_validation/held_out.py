@@ -90,7 +90,8 @@ class Validation:
         work = self.sample.gram.work_of_solves(sizes) * (max(sizes) <= LIMITS.max_factored_rows)
         fits = in_threads(lambda k: solve(samples[k], starts[k]), range(len(samples)), work)
         if self.folds:
-            fits = [fit.without_products() for fit in fits]
+            if not self.refits_kernels:  # The table is large, and its products would fill memory.
+                fits = [fit.without_products() for fit in fits]
             self.tried[C] = HeldOutScores.by_folds(self.sample, self.draws, self.folds, fits)
         else:
             self.tried[C] = HeldOutScores.by_span(fits[0], self.draws)
