@@ -224,7 +224,7 @@ def cores(options):
     """The serial share of a fit of generated rows, and the gains that Amdahl's law then gives."""
     rows = {}
     warm_up(options)
-    for size in [3000] if options.quick else [4000, 30_000, 100_000]:
+    for size in [3000] if options.quick else [4000, 30_000]:
         with patch("skmkl._utils.threads._Team.map", CriticalPath()) as path:
             seconds = timed(skmkl.AutoKernelClassifier(n_jobs=2).fit, *generated_table(size))[1]
         serial = 1 - path.saved / seconds

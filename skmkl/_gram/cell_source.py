@@ -34,8 +34,6 @@ _CACHE_SHARE = 0.8
 # A sketch is used again while neither the rank that is wanted nor any kernel's share of the sum has
 # changed by more than this factor. Shares far below the second number count as equal.
 _MAX_DRIFT, _SMALL_SHARE = 3.0, 0.03
-# A sketch may have this rank whatever the cache holds, which is 256 MB for a million rows.
-_RANK_WITHOUT_ROOM = 128
 # A sketch leaves out directions below this share of the largest, which float32 would not resolve.
 _LEAST_PIVOT = 1e-8
 # Its exact kernels are computed for this many rows at a time, which stay in the processor's cache.
@@ -218,13 +216,11 @@ class CellSource(Source):
         if self._sketch and self.has_sketch(weights, rank):
             return self._sketch[1]
         self._sketch = None  # The cache has room for only one.
-        # Where room is short, a feature takes two bytes. One byte would be too coarse: at five
-        # million rows, its rounding took nearly three times the steps of conjugate gradients.
+        # Where room is short, a feature takes two bytes. With one byte, systems as ill-conditioned
+        # as those of five million rows took nearly three times the steps of conjugate gradients.
         room = 8 * (self.resources.capacity - self.n_cached) / self.n_rows  # in bytes for each row
         dtype = np.float32 if 4 * rank <= room else np.int16
-        # Products with rows that have no cells are so slow that those always get the whole rank.
-        n_anchors = rank if len(self.others) else min(rank, max(int(room / 2), _RANK_WITHOUT_ROOM))
-        diagonal, anchors = weights @ self._diagonals, evenly_spaced(len(self.kept), n_anchors)
+        diagonal, anchors = weights @ self._diagonals, evenly_spaced(len(self.kept), rank)
         features = _SketchFeatures(self, weights, anchors, diagonal.mean())
         sketch = Sketch(diagonal, features.rank, dtype)
         height = LIMITS.feature_chunk_rows
