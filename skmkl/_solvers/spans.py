@@ -271,7 +271,7 @@ def _neighbourhoods(
     Spans are computed within each group, where all the rows would be too many to factor. The rows
     are halved again and again along a long axis in feature space. `coordinates(rows)` places
     them in that space. If the rows have `levels`, such as a category's, they are sorted by those
-    first, so that few levels are cut.
+    first, and a level is cut only if it is too large for one group.
     """
     if np.count_nonzero(free[rows]) <= limit:
         yield rows
@@ -280,9 +280,13 @@ def _neighbourhoods(
     profiles = coordinates(rows)
     profiles -= profiles.mean(axis=0)
     order = rows[np.argsort(profiles @ np.linalg.eigh(profiles.T @ profiles)[1][:, -1])]
+    cut = (len(order) + 1) // 2
     if levels is not None:
         order = order[np.argsort(levels[order], kind="stable")]
-    for half in np.array_split(order, 2):
+        # A row that is cut off from the rest of its level would get a span that is far too large.
+        starts = 1 + np.flatnonzero(np.diff(levels[order]))
+        cut = starts[np.abs(starts - cut).argmin()] if len(starts) else cut
+    for half in np.split(order, [cut]):
         yield from _neighbourhoods(coordinates, np.sort(half), free, limit, levels)
 
 

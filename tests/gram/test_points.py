@@ -137,7 +137,7 @@ def test_a_slope_for_each_level_is_learned_on_both_sides_of_the_searchs_limits(s
     set_limits(span_neighbours=120, relevance_steps=(24, 80), relevance_batch_rows=1000)
     # As with 300 levels at the real limit, the kernels see every row, and a cell holds 20 levels.
     set_limits(kernel_rows_for_cells=1200, max_cell_size=240)
-    (X, y), (new_X, new_y) = slopes(1200, 0, n_levels=100), slopes(1000, 1, n_levels=100)
+    (X, y), (new_X, new_y) = slopes(1200, 4, n_levels=100), slopes(1000, 5, n_levels=100)
 
     def error(exact_spans, search_rows, exact_rows):
         set_limits(
