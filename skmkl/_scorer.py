@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ._certified import CertifiedClassifier
 from ._data.containers import is_distributed, n_rows
-from ._data.targets import in_one_order
+from ._data.targets import in_one_order, row_weights
 from ._estimators.base import KernelClassifier
 from ._persistence import stored
 from ._unwrap import Found, find_models, unfrozen
@@ -25,10 +25,11 @@ from ._utils.parameters import check_count, check_option, check_probability
 from ._validation.draws import draw_labels, raw_keys
 from ._validation.error import N_FOLDS
 from ._validation.held_out import shuffled
-from .bounds import binomial_upper_limit
+from .bounds import BoundReport, HoldoutReport, binomial_upper_limit
 from .bounds._fit_report import GROUPED, GUARANTEES, NEAR_COPIES
 
-_CRITERIA = "span", "generalization", *GUARANTEES, "holdout"
+_ESTIMATES = "span", "balanced"
+_CRITERIA = *_ESTIMATES, "generalization", *GUARANTEES, "holdout"
 # A search takes its first candidate when scores are not finite, so "no bound" must be a number.
 _WORST = 1e30
 # The rows given to a scorer count as training rows if more than this share of them are copies of
@@ -54,6 +55,9 @@ class BoundScorer:
         training rows, it is ``bounds_.span``; or, after a Pipeline step that may have read the
         labels, the error of refits on folds.
 
+        "balanced" is the same estimate of the mean of the classes' error rates, which is 1 minus
+        the balanced accuracy. Use it if a class is rare, and to search over `class_weight`.
+
         "generalization" is a guarantee: the estimator's own `bound`. That bound does not cover a
         step or a kernel that was fitted on the same rows. For such a model the figure is the
         hold-out bound on the rows given, and training rows are refused.
@@ -65,16 +69,16 @@ class BoundScorer:
         guarantees only where "generalization" covers the training rows. The first two favour too
         small a C, and "support" favours few support vectors.
     delta : float, default=None
-        The probability that a guarantee fails; by default, the estimator's. Unused by "span".
+        The probability that a guarantee fails; by default, the estimator's. Estimates ignore it.
     n_candidates : int, default=1
         The number of candidates in the search. It divides `delta`, so that the winner's bound is
         still true. Candidates that differ only in C, and share an integer `random_state`, count
-        as one, except in a hold-out bound and for wrapped models. Unused by "span".
+        as one, except in a hold-out bound and for wrapped models. Estimates ignore it.
 
     Notes
     -----
-    For a :class:`CertifiedClassifier`, "span" reads the held-out error in place of
-    ``bounds_.span``, and "generalization" and "holdout" read its guarantee.
+    For a :class:`CertifiedClassifier`, "span" and "balanced" read its errors on the held-out rows,
+    and "generalization" and "holdout" read its guarantee.
 
     A search scores with its own scorer, so ``search.score(X_test, y_test)`` is minus the error on
     those rows. Add 1 for the accuracy.
@@ -121,7 +125,7 @@ class BoundScorer:
         """Score a fitted classifier, or a Pipeline, search or wrapper that holds one."""
         found = self._find(estimator)
         X, y, sample_weight = in_one_order(X, y, sample_weight)
-        if self.criterion == "span":
+        if self.criterion in _ESTIMATES:
             return -self._estimate(estimator, found, X, y, sample_weight)
         # Greater is better. `fmin` turns a bound that is infinite or NaN into the worst score.
         return -float(np.fmin(self._bound(found, X, y), _WORST))
@@ -159,11 +163,9 @@ class BoundScorer:
         instead.
         """
         if unseen := _UnseenRows.of(found, X, y):
-            return float(zero_one_loss(unseen.y, unseen.predictions, sample_weight=sample_weight))
-        report, use = found.model.bounds_, found.label_use
-        if not use.is_possible:
-            is_certified = isinstance(found.model, CertifiedClassifier)
-            return report.holdout_error if is_certified else report.span
+            return self._error(unseen.y, unseen.predictions, sample_weight)
+        if not (use := found.label_use).is_possible:
+            return self._stored_error(found.model.bounds_)
         if X is None or y is None:
             raise ValueError(
                 f"{' and '.join(use.unpenalised + use.undeclared)} saw the labels before the "
@@ -177,10 +179,27 @@ class BoundScorer:
         first_rows, ranks = np.unique(draw_labels(X, codes), return_inverse=True)
         folds = np.argsort(shuffled(codes[first_rows], seed=0)) % N_FOLDS
         predictions = cross_val_predict(unfrozen(estimator), X, y, cv=PredefinedSplit(folds[ranks]))
-        return float(zero_one_loss(y, predictions, sample_weight=sample_weight))
+        return self._error(y, predictions, sample_weight)
+
+    def _error(self, y: Any, predictions: Array, sample_weight: Any) -> float:
+        """Return the share of wrong predictions or, for "balanced", its mean over the classes."""
+        weights = row_weights(sample_weight, len(predictions))
+        if self.criterion == "balanced":
+            codes = np.unique(np.ravel(y), return_inverse=True)[1]
+            weights = weights / np.maximum(np.bincount(codes, weights), 1e-300)[codes]
+        return float(zero_one_loss(y, predictions, sample_weight=weights))
+
+    def _stored_error(self, report: BoundReport | HoldoutReport) -> float:
+        """Return the estimate of the error that a fit has made from its own rows."""
+        is_balanced = self.criterion == "balanced"
+        if isinstance(report, HoldoutReport):
+            return report.balanced_error if is_balanced else report.holdout_error
+        if is_balanced and np.isnan(report.balanced_span):
+            raise ValueError("An earlier release fitted this model without that figure. Refit it.")
+        return report.balanced_span if is_balanced else report.span
 
     def _bound(self, found: Found, X: Any, y: Any) -> float:
-        """Return a bound on the error rate of `found.model`, for any criterion but "span".
+        """Return a bound on the error rate of `found.model`, for a criterion that is no estimate.
 
         It is usually the bound that the fit stored, with delta divided by the number of candidates
         in the searches. If the stored bound does not cover the model, or the criterion is

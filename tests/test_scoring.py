@@ -1,5 +1,6 @@
 """BoundScorer and FullSampleSplit."""
 
+import json
 import pickle
 
 import numpy as np
@@ -10,15 +11,26 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.stats import beta
 from sklearn import config_context
+from sklearn.base import clone
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit, cross_val_score
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.model_selection import (
+    GridSearchCV,
+    KFold,
+    LeaveOneOut,
+    ShuffleSplit,
+    cross_val_predict,
+    cross_val_score,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from skmkl import (
     BoundScorer,
+    CertifiedClassifier,
+    CertifiedRegressor,
     FullSampleSplit,
     GaussianWidthSVC,
     MultiKernelSVC,
@@ -211,3 +223,50 @@ def test_reprs():
 def test_full_sample_split(rows):
     assert_array_equal(list(FullSampleSplit().split(rows)), [[np.arange(90)] * 2])
     assert FullSampleSplit().get_n_splits() == 1
+
+
+def _rare_class(n_rows, seed):
+    rng = np.random.default_rng(seed)
+    labels = (rng.random(n_rows) < 0.1).astype(int)
+    return rng.normal(size=(n_rows, 3)) + labels[:, None], labels
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_the_balanced_estimate_is_that_of_leave_one_out_and_of_unseen_rows(class_weight):
+    (rows, labels), (new, new_labels) = _rare_class(150, 0), _rare_class(500, 1)
+    model = MultiKernelSVC("rbf", C=1.0, class_weight=class_weight).fit(rows, labels)
+    plain = clone(model).set_params(bound=None)
+    left_out = cross_val_predict(plain, rows, labels, cv=LeaveOneOut())
+    scorer = BoundScorer("balanced")
+    expected = balanced_accuracy_score(labels, left_out) - 1
+    assert scorer(model, rows, labels) == pytest.approx(expected, abs=0.04)
+    expected = balanced_accuracy_score(new_labels, model.predict(new)) - 1
+    assert scorer(model, new, new_labels) == pytest.approx(expected)
+
+
+def test_a_balanced_search_weighs_a_rare_class_and_finds_nothing_in_noise():
+    rows, labels = _rare_class(400, 0)
+    scorer, grid = BoundScorer("balanced"), {"class_weight": [None, "balanced"]}
+    search = GridSearchCV(MultiKernelSVC(), grid, scoring=scorer, cv=FullSampleSplit())
+    assert search.fit(rows, labels).best_params_ == {"class_weight": "balanced"}
+    noise = np.random.default_rng(0).normal(size=(400, 600))
+    assert search.fit(noise, labels).best_score_ < -0.42
+    certified = CertifiedClassifier(MultiKernelSVC()).fit(rows, labels)
+    held = certified.holdout_
+    expected = balanced_accuracy_score(labels[held], certified.predict(rows[held])) - 1
+    assert scorer(certified, rows, labels) == pytest.approx(expected)
+
+
+def test_every_report_makes_a_row_of_a_table_and_a_wrapper_shows_its_own():
+    rows, labels = _rare_class(200, 0)
+    models = MultiKernelSVC(), CertifiedClassifier(MultiKernelSVC())
+    fit, held = (model.fit(rows, labels).bounds_ for model in models)
+    assert fit.to_dict()["span"] == fit.span and fit.to_dict()["chaos"] == fit.chaos
+    assert fit.to_dict()["terms[chaos][complexity]"] == fit.terms["chaos"]["complexity"]
+    assert held.to_dict()["recall[1]"] == held.recall[1]
+    intervals = CertifiedRegressor(MultiKernelSVR()).fit(rows, rows[:, 0]).bounds_
+    assert intervals.to_dict()["radius"] == intervals.radius
+    assert json.loads(json.dumps([fit.to_dict(), held.to_dict()]))[1]["n_samples"] == 50
+    for html in models[1]._repr_html_(), models[1]._repr_mimebundle_()["text/html"]:
+        assert held._repr_html_() in html and "MultiKernelSVC" in html
+    assert "With probability" not in clone(models[1])._repr_html_()

@@ -455,6 +455,18 @@ class HoldoutMixin(Subclassable, MetaEstimatorMixin):
         """The fitted estimator's `view_importances_`, if it has them."""
         return self.estimator_.view_importances_
 
+    @property
+    def _repr_html_(self) -> Callable[[], str]:
+        """A function that gives scikit-learn's diagram of the wrapper, below its guarantee."""
+        diagram = super()._repr_html_  # type: ignore[misc]
+        guarantee = self.bounds_._repr_html_() if hasattr(self, "bounds_") else ""
+        return lambda: guarantee + diagram()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """Return the forms in which a notebook may show the wrapper."""
+        html = {"text/html": self._repr_html_()} if hasattr(self, "_repr_html_") else {}
+        return {"text/plain": repr(self)} | html
+
     def get_metadata_routing(self) -> MetadataRouter:
         """Get the routing: `fit` takes groups and subgroups, and the rest is passed on."""
         mapping = MethodMapping()

@@ -6,13 +6,14 @@ are then calibrated on the search's held-out scores, and the model is stored.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.utils import RegressorTags
 
 from .._data.containers import is_distributed
 from .._data.table import object_array
@@ -29,7 +30,7 @@ from .._fit import entries
 from .._fit.fit import Fit, Rescaling, SearchResult, export_model, solve_sample
 from .._fit.sample import Rows, Sample, build_sample, fit_kernels
 from .._fit.tasks import Classification, Params, Regression, Survival, Task
-from .._model.hazard import BaselineHazard
+from .._model.hazard import BaselineHazard, StepFunction
 from .._model.model import Model
 from .._model.quantiles import Residuals
 from .._model.views import Views
@@ -377,6 +378,9 @@ class AutoKernelSurvival(AutoKernelEstimator):
 
     Attributes
     ----------
+    unique_times_ : ndarray of shape (n_unique_times,)
+        The distinct times of the training events, at which the curves step. Durations are in
+        seconds.
     $auto_attributes
 
     Examples
@@ -483,21 +487,41 @@ class AutoKernelSurvival(AutoKernelEstimator):
         times = read_times(times, baseline.are_durations)
         return self._scores(X, partial(baseline.survival, times))
 
-    def predict_survival_function(self, X: Any) -> Array:
-        """Return :meth:`predict_survival` in the form that scikit-survival's scorers call.
+    def predict_survival_function(self, X: Any, return_array: bool = False) -> Array:
+        """Estimate each row's survival curve, in the form that scikit-survival gives.
 
         Parameters
         ----------
         X : table, array-like or sparse matrix
             The rows.
+        return_array : bool, default=False
+            Whether to return the curves' values at `unique_times_`, in place of functions.
 
         Returns
         -------
-        ndarray of shape (n_samples,)
-            For each row, a function from one time or several to its probabilities.
+        ndarray of shape (n_samples,) or (n_samples, n_unique_times)
+            For each row, a step function that can be called on times. It has the times of its steps
+            in ``x``, and its values there in ``y``.
         """
-        scores = np.asarray(self.predict(X))
-        return object_array([partial(_survival_curve, self._model.link, score) for score in scores])
+        return self._curves(BaselineHazard.survival, X, return_array)
+
+    def predict_cumulative_hazard_function(self, X: Any, return_array: bool = False) -> Array:
+        """Estimate each row's cumulative hazard, which is minus the logarithm of its survival.
+
+        The arguments and the result are as for :meth:`predict_survival_function`.
+        """
+        return self._curves(BaselineHazard.cumulative, X, return_array)
+
+    def _curves(self, curves: Callable[..., Array], X: Any, return_array: bool) -> Array:
+        """Return the rows' `curves`, which is a method of the baseline hazard."""
+        scores, baseline = np.asarray(self.predict(X)), self._model.link
+        if return_array:
+            return curves(baseline, baseline.event_times, scores[:, None])
+        return object_array([StepFunction(baseline, curves, score) for score in scores])
+
+    @property
+    def unique_times_(self) -> Array:
+        return self._fitted_model.link.event_times.copy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return Harrell's concordance: 0.5 by chance, and 1 for a perfect ranking.
@@ -524,6 +548,8 @@ class AutoKernelSurvival(AutoKernelEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
+        # The prediction is a number, and `partial_dependence` takes it only from a regressor.
+        tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
         return tags
 
 
@@ -790,9 +816,3 @@ def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
     excess = risk_sets.losses(scores).sum() - risk_sets.losses(np.zeros(len(scores))).sum()
     # The limit keeps the exponential finite.
     return np.exp(min(excess / risk_sets.deaths.sum(), 700))
-
-
-def _survival_curve(baseline: BaselineHazard, score: float, times: Any) -> Array:
-    """Return one row's probability of no event, up to one time or to each of several."""
-    values = baseline.survival(read_times(times, baseline.are_durations), np.array([[score]]))
-    return values[0] if np.ndim(times) else values[0, 0]

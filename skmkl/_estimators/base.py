@@ -265,9 +265,8 @@ class KernelEstimator(Subclassable, BaseEstimator):
 
     @property
     def feature_importances_(self) -> Array:
-        model, weights = self._fitted_model, self.problem_kernel_weights_ / self.kernel_scales_
         with use_cores(self.n_jobs):
-            return feature_importances(model, self.dual_coef_, weights)
+            return feature_importances(self._fitted_model)
 
     # scikit-learn's protocols.
 

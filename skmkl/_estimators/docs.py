@@ -24,8 +24,8 @@ _KERNELS = """kernel_names_, kernel_views_ : ndarray of shape (n_kernels,)
     kernel_labels_ : ndarray of shape (n_kernels,)
         A readable label for each kernel, with its width or its column.
     feature_importances_ : ndarray of shape (n_features,)
-        Each column's share of the importance, for table, Gaussian, linear and per-feature
-        kernels. It is computed when it is read. See :ref:`sources`."""
+        Each column's share of the mean absolute contributions to the scores. It describes this
+        one fit, and is computed when first read. See :ref:`sources`."""
 _NAMES_IN = """feature_names_in_ : ndarray of shape (n_features,)
         The columns' names, if X was a table."""
 

@@ -38,9 +38,9 @@ from ..kernels._table.metric_kernels import KernelOfMetric
 from ..kernels._table.sums import ColumnSums
 from .sources import KernelRows, kernel_products
 
-_GAUSSIANS = RBF, Gaussians, GaussianBank, NoveltyBank
-# These kernels have both importances and contributions for each of their columns.
-READ_BY_COLUMN = *_GAUSSIANS, Linear, PerFeature, TableBank, KernelOfMetric, ColumnwiseKernel
+# These kernels can give each of their columns a contribution.
+_RADIAL = RBF, Gaussians, GaussianBank, NoveltyBank, Laplacian
+_READ_BY_COLUMN = *_RADIAL, Linear, PerFeature, TableBank, KernelOfMetric, ColumnwiseKernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ def innermost(kernel: Kernel) -> Kernel:
 
 def can_be_split(kernel: Kernel) -> bool:
     """Tell whether `Splitter` can give each column of this kernel a contribution of its own."""
-    return isinstance(innermost(kernel), (*READ_BY_COLUMN, Laplacian))
+    return isinstance(innermost(kernel), _READ_BY_COLUMN)
 
 
 def columns_of(part: Part, n_columns: int) -> Array:

@@ -418,6 +418,10 @@ class CellTerm(PartTerm):
     coef: Array
     outside: Array
 
+    def of_problems(self, problems: Array) -> "CellTerm":
+        weights, coef = self.weights[problems], self.coef[problems]
+        return replace(self, weights=weights, coef=coef, outside=self.outside[:, problems])
+
     def evaluate(self, rows: KernelRows) -> Array:
         """Return the scores of prepared rows, as (n_rows, n_problems), averaged over partitions.
 

@@ -93,13 +93,13 @@ def scale_kernels(
     """
     is_psd, weighted = kernel.positive_definite, np.flatnonzero(weights)
     exact = gram.take(weighted).for_estimates()
-    moments = None
-    if is_psd and scaling == "tail" and len(weighted) > 4 * LIMITS.tail_rows:
-        # The tail is an estimate anyway, so a sample of the rows will do for the variance too.
-        sample = weighted[evenly_spaced(len(weighted), 2 * LIMITS.tail_rows)]
-        moments = measure(gram.take(sample), weights[sample])
-    elif is_psd and may_sample and len(weighted) > 1.5 * LIMITS.tail_rows and not gram.n_landmarks:
-        sample = weighted[evenly_spaced(len(weighted), LIMITS.tail_rows)]
+    moments, n_sampled = None, 0
+    if scaling == "tail":  # The tail is an estimate anyway, so a sample will do for the variance.
+        n_sampled = 2 * LIMITS.tail_rows
+    elif may_sample and not gram.n_landmarks:
+        n_sampled = LIMITS.tail_rows
+    if is_psd and 0 < n_sampled < len(weighted) * 2 / 3:  # A larger sample would save little.
+        sample = weighted[evenly_spaced(len(weighted), n_sampled)]
         moments = measure(gram.take(sample), weights[sample])
     if moments is None or moments.constant.any():
         # A kernel that is constant on a sample may vary on the other rows. An approximation is

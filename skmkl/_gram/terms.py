@@ -49,6 +49,11 @@ class Predictor:
             return np.zeros((len(rows), self.n_problems))
         return reduce(np.add, (term.scores(rows) for term in self.terms))
 
+    def of_problems(self, problems: Array) -> "Predictor":
+        """Return the predictor of only the problems at these positions."""
+        terms = [term.of_problems(problems) for term in self.terms]
+        return replace(self, terms=terms, n_problems=len(problems))
+
     def only(self, kernels: Array) -> "Predictor":
         """Return the predictor in which kernels outside the boolean mask `kernels` have weight 0.
 
@@ -81,6 +86,10 @@ class Term(WithoutCaches, ABC):
     @abstractmethod
     def scores(self, rows: KernelRows) -> Array:
         """Return the values on rows that the bank has prepared, with shape (n_rows, n_problems)."""
+
+    def of_problems(self, problems: Array) -> "Term":
+        """Return the term of only the problems at these positions. Every kind has a `coef`."""
+        return replace(self, **{name: vars(self)[name][problems] for name in ("weights", "coef")})
 
     def by_column(self, index: int, splitter: Splitter) -> Array:
         """Return each column's contribution to the term, as (n_rows, n_columns, n_problems).

@@ -131,6 +131,7 @@ def report_bounds(result: SearchResult, options: BoundParams) -> BoundReport:
         n_copies=n_rows - len(evidence.rows),
         errors_on_copies=_errors_on_copies(fit, evidence.rows, scores),
         span=estimate.rate,
+        balanced_span=estimate.balanced,
         span_method=estimate.method,
         span_is_approximate=not estimate.is_exact,
         baseline=float(1 - np.bincount(sample.rows.y).max() / n_rows),

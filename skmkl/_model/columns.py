@@ -9,44 +9,32 @@ are measured from the mean over some kept rows, the *reference* rows. A split co
 row that it is measured from, so it uses only a few of them, the *background*. Each column's mean
 over all the reference rows is then subtracted, so that its contribution has mean 0 there.
 
-`feature_importances` shares each view's importance among the view's columns, by how much the view's
-function depends on each of them. It looks at a few of the kept rows, the *probes*.
+`feature_importances` is the mean size of those contributions, on the reference rows.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, reduce
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.linalg import solve
+from scipy.linalg import norm
 
 from .._data.levels import expecting_gaps
 from .._data.schema import TableSchema
-from .._data.table import column_moments
-from .._gram import KernelRows, Predictor
+from .._gram import Predictor
 from .._gram.by_column import (
-    READ_BY_COLUMN,
     Expansion,
     Splitter,
     can_be_split,
     columns_of,
-    full_metric,
-    innermost,
 )
-from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced
+from .._utils.arrays import Array, chunks, evenly_spaced
 from .._utils.resources import require_memory
 from .._utils.threads import in_threads
-from ..kernels import GaussianBank, Linear, PerFeature
-from ..kernels._absent import INNER, IS_ABSENT, Absence, MeanImputed
+from ..kernels._absent import IS_ABSENT, Absence, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
-from ..kernels._distances import dense
-from ..kernels._kernel import ColumnwiseKernel
-from ..kernels._numeric import NoveltyBank, RadialKernel
-from ..kernels._table.distances import Points
-from ..kernels._table.metric_kernels import KernelOfMetric, MetricKernels
 from .absent import ViewImputer, absent_views, prepare_present
 from .model import Model, on_rows
 
@@ -54,6 +42,12 @@ from .model import Model, on_rows
 _N_CANDIDATES, _N_REFERENCE, _N_BACKGROUND = 2048, 256, 32
 # Rows are explained in pieces, each of which has at most this many contributions.
 _VALUES_AT_ONCE = 2**22
+# The importances are averaged over at most this many of the problems, since each takes its time.
+_MAX_PROBLEMS = 32
+
+
+class _CannotSplitError(ValueError):
+    """The model's scores cannot be split by column."""
 
 
 class _Reference(NamedTuple):
@@ -64,7 +58,8 @@ class _Reference(NamedTuple):
     baseline: Array  # This is the part's mean score on the reference rows, for each problem.
 
 
-# Each model's references are cached here, outside the model, so that they are never pickled.
+# These are cached outside the model, so that they are never pickled.
+_IMPORTANCES: WeakKeyDictionary[Model, Array] = WeakKeyDictionary()
 _REFERENCES: WeakKeyDictionary[Model, dict[int, _Reference]] = WeakKeyDictionary()
 
 
@@ -74,20 +69,9 @@ def feature_contributions(model: Model, X: Any, n_jobs: int | None) -> Any:
     The result has shape (n_rows, n_columns + 1, n_problems). Its second axis ends with the
     baseline, and sums to the scores. X must already have been checked by `model.schema`.
     """
-    bank = model.views.kernel
-    if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
-        raise ValueError(
-            "feature_contributions needs a model of columns, not of precomputed kernels or of a "
-            "list of objects. Use view_contributions."
-        )
-    for part in bank.parts_:
-        if len(columns_of(part, model.schema.width)) > 1 and not can_be_split(part.kernel):
-            raise ValueError(
-                f"The kernel of {part.name!r} cannot be split by column. Use view_contributions, "
-                'or a kernel that can: "table", "auto", "rbf", "laplacian", "linear" or PerFeature.'
-            )
-    shape = 1, model.schema.width + 1, len(model.intercepts)
-    return on_rows(_Explainer(model, bank, model.schema.width), X, lambda: np.zeros(shape), n_jobs)
+    explainer = _Explainer.of(model)
+    shape = 1, explainer.n_columns + 1, len(model.intercepts)
+    return on_rows(explainer, X, lambda: np.zeros(shape), n_jobs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +86,24 @@ class _Explainer:
     model: Model
     bank: Joined
     n_columns: int
+
+    @classmethod
+    def of(cls, model: Model) -> "_Explainer":
+        """Return a model's explainer, or raise if its scores cannot be split by column."""
+        bank = model.views.kernel
+        if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
+            raise _CannotSplitError(
+                "feature_contributions needs a model of columns, not of precomputed kernels or of "
+                "a list of objects. Use view_contributions."
+            )
+        for part in bank.parts_:
+            if len(columns_of(part, model.schema.width)) > 1 and not can_be_split(part.kernel):
+                raise _CannotSplitError(
+                    f"The kernel of {part.name!r} cannot be split by column. Use "
+                    'view_contributions, or a kernel that can: "table", "auto", "rbf", '
+                    '"laplacian", "linear" or PerFeature.'
+                )
+        return cls(model, bank, model.schema.width)
 
     @property
     def _rows_at_once(self) -> float:
@@ -156,6 +158,80 @@ class _Explainer:
             out[:, -1] = model.cube(out[:, -1])
         return out
 
+    def importances(self) -> Array:
+        """Return the columns' shares of the `_sizes`, levelled as far as luck explains the scores.
+
+        The best of d columns of noise can explain scores whose standard deviation is about
+        sqrt(2 ln d) standard errors. Scores that vary by less get nearly equal shares, and those
+        that vary by three times as much keep 99% of their own. The order of the columns stays.
+        """
+        if not (sizes := self._sizes()).any():
+            return np.full(self.n_columns, 1 / self.n_columns)
+        scores = self.model.predictor.scores(self._kept)
+        by_luck = np.sqrt(2 * np.log(self.n_columns)) * self.model.resolution
+        deviation = _norm_of_deviations(scores) / np.sqrt(scores.size)
+        trust = 1 / (1 + min(by_luck / deviation, 1e3) ** 4) if deviation else 0.0
+        return trust * sizes / sizes.sum() + (1 - trust) * (sizes > 0) / np.count_nonzero(sizes)
+
+    def _sizes(self) -> Array:
+        """Return each column's mean absolute contribution on the reference rows, up to a factor.
+
+        A narrow kernel can memorise those rows, and would then seem to matter. The views'
+        importances allow for that, so each view's contributions are rescaled to agree with them.
+        """
+        model, out = self.model, np.zeros(self.n_columns)
+        problems = evenly_spaced(len(model.intercepts), _MAX_PROBLEMS)
+        predictor = model.predictor.of_problems(problems)
+        model = replace(model, predictor=predictor, intercepts=model.intercepts[problems])
+        explainer = replace(self, model=model)
+        of_views = np.array(list(model.view_importances.values()))
+        used = explainer._used_parts()
+        # A view's parts follow each other under its name. Plain Gaussians on the same columns are
+        # one part, which then serves several views.
+        for _, group in groupby(used, lambda index: self.bank.parts_[index].name):
+            indices = list(group)
+            views = np.unique(model.views.view_of[np.isin(self.bank.owner_, indices)])
+            columns = columns_of(self.bank.parts_[indices[0]], self.n_columns)
+            sizes = explainer._sizes_in_view(indices, len(columns))
+            np.add.at(out, columns, np.sqrt(of_views[views].sum()) * sizes)
+        return out
+
+    def _sizes_in_view(self, indices: list[int], n_columns: int) -> Array:
+        """Return the mean absolute contributions of a view's columns, in its score's deviations.
+
+        `indices` are the view's parts of the bank. A row that lacks the view gets a contribution
+        only from the kernel that reads that absence.
+        """
+        rows = self._kept[evenly_spaced(len(self._kept), _N_REFERENCE)]
+        backgrounds = [self._with_view(index, rows, _N_BACKGROUND) for index in indices]
+        sizes, scores = np.zeros(n_columns), np.zeros((len(rows), len(self.model.intercepts)))
+        for piece in chunks(len(rows), self._rows_at_once):
+            parts = np.zeros((len(rows[piece]), n_columns, scores.shape[1]))
+            for index, background in zip(indices, backgrounds, strict=True):
+                if len(present := np.flatnonzero(self._has_view(index, rows[piece]))):
+                    parts[present] += self._split(index, rows[piece][present], background)
+            sizes += np.abs(parts).sum(axis=(0, 2))
+            scores[piece] = parts.sum(axis=1)
+        return sizes / (_norm_of_deviations(scores) or np.inf)
+
+    def _used_parts(self) -> list[int]:
+        """List the indices of the bank's parts that have weight."""
+        n_parts = len(self.bank.parts_) if len(self.model.predictor.rows) else 0
+        return [index for index in range(n_parts) if self._of_part(index).terms]
+
+    @cached_property
+    def _kept(self) -> PreparedRows:
+        """Up to `_N_CANDIDATES` of the kept rows, in the order of their scores.
+
+        An evenly spaced subset of these covers the range of scores, and does not depend on the
+        order of the training rows. With the hinge loss some dependence remains: free support
+        vectors have tied scores, so rounding in the solver decides their order. Breaking the ties
+        by a fixed rule would change the contributions of saved models.
+        """
+        predictor = self.model.predictor
+        kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
+        return kept[np.argsort(predictor.scores(kept)[:, 0], kind="stable")]
+
     def _of_part(self, index: int) -> Predictor:
         """Return the fitted function, restricted to the kernels of ``self.bank.parts_[index]``."""
         return self.model.predictor.only(self.bank.owner_ == index)
@@ -186,19 +262,9 @@ class _Explainer:
         """
         if self.model in _REFERENCES:
             return _REFERENCES[self.model]
-        predictor, references = self.model.predictor, {}
-        kept = predictor.rows[evenly_spaced(len(predictor.rows), _N_CANDIDATES)]
-        used = [k for k in range(len(self.bank.parts_)) if len(kept) and self._of_part(k).terms]
-        if used:
-            # Sort by score, so that an evenly spaced subset covers the range of scores and does not
-            # depend on the order of the training rows. With the hinge loss some dependence remains:
-            # free support vectors have tied scores, so rounding in the solver decides their order.
-            # Two such fits differ as much as two random backgrounds would: in the worst entry, by
-            # about a fifth of the largest contribution. Breaking the ties by a fixed rule would
-            # change the contributions of saved models by as much.
-            kept = kept[np.argsort(predictor.scores(kept)[:, 0], kind="stable")]
-        for index in used:
-            rows = self._with_view(index, kept, _N_REFERENCE)
+        references = {}
+        for index in self._used_parts():
+            rows = self._with_view(index, self._kept, _N_REFERENCE)
             background = rows[evenly_spaced(len(rows), _N_BACKGROUND)]
             pieces = chunks(len(rows), self._rows_at_once)
             total = sum(self._split(index, rows[piece], background).sum(axis=0) for piece in pieces)
@@ -213,10 +279,15 @@ class _Explainer:
         The view is the one that ``self.bank.parts_[index]`` reads. Contributions are measured
         against the result, so rows with no values in that view are skipped, unless all lack it.
         """
-        if isinstance(self.bank.parts_[index].kernel, MeanImputed):
-            is_absent = rows.part(index).part(IS_ABSENT)
-            rows = rows if is_absent.all() else rows[~is_absent]
+        has_view = self._has_view(index, rows)
+        rows = rows[has_view] if has_view.any() else rows
         return rows[evenly_spaced(len(rows), n_rows)]
+
+    def _has_view(self, index: int, rows: PreparedRows) -> Array:
+        """Return a mask of the training `rows` that have values for ``self.bank.parts_[index]``."""
+        if isinstance(self.bank.parts_[index].kernel, MeanImputed):
+            return ~rows.part(index).part(IS_ABSENT)
+        return np.ones(len(rows), dtype=bool)
 
     def _add_absent_views(
         self,
@@ -254,6 +325,11 @@ class _Explainer:
             out[regression.rows, :-1] *= imputer.shrinkage(regression.variances)
 
 
+def _norm_of_deviations(scores: Array) -> float:
+    """Return the norm of the centred scores, by a method that does not overflow in any units."""
+    return float(norm((scores - scores.mean(axis=0)).ravel()))
+
+
 def _share_remainder(out: Array, scores: Array) -> None:
     """Make the contributions add up to the scores exactly, by changing them in place.
 
@@ -273,352 +349,17 @@ def _share_remainder(out: Array, scores: Array) -> None:
     out[:, -1] += remainders * (totals == 0)
 
 
-# The importances are measured on at most this many kept rows, and this many of the problems.
-_MAX_PROBES, _MAX_PROBLEMS = 200, 64
-# To measure its importances, a model with cells is approximated by a ridge regression of its scores
-# on this many of its rows. The penalty smooths away the model's overfit to those rows. Ten times as
-# much also shrank the effects of a column of many levels, by a fifth.
-_STAND_IN_ROWS, _STAND_IN_RIDGE = 1500, 0.001
-# Permuting a column costs one prediction, so at most this many columns are permuted singly.
-_MAX_ALONE = 48
+def feature_importances(model: Model) -> Array:
+    """Return `feature_importances_`: each column's share of the mean absolute contributions.
 
-Change = Callable[[Array, Array], Array | float]
-"""A function of (columns, donors), which gives the change in the probes' scores.
-
-Each probe i takes its values in those columns from the probe ``donors[i]``. The result has shape
-(n_problems, n_probes), or is 0 if the scores do not read the columns.
-"""
-
-
-def feature_importances(model: Model, dual_coef: Array, kernel_weights: Array) -> Array:
-    """Return `feature_importances_`: each column's share of the model's score. They add up to 1.
-
-    Each view's importance is divided among its columns, in proportion to how much the view's score
-    depends on each column. `dual_coef` has shape (n_problems, n_rows), over the training rows that
-    the model stores. `kernel_weights` has shape (n_problems, n_kernels), and is already divided by
-    the kernels' scales. If no column matters, all get equal shares.
-
-    If a kernel cannot be analysed by column, this raises AttributeError, so that
-    ``hasattr(estimator, "feature_importances_")`` is False.
+    A model that has learned no more than luck would give has about equal shares. If the scores
+    cannot be split by column, this raises AttributeError, so that `hasattr` is False.
     """
-    bank, predictor = model.views.kernel, model.predictor
-    if not (isinstance(model.schema, TableSchema) and isinstance(bank, Joined)):
-        raise AttributeError("feature_importances_ needs columns. Read view_importances_.")
-    problems = evenly_spaced(len(dual_coef), _MAX_PROBLEMS)
-    # Scores are measured in this unit, so that their squares neither overflow nor vanish.
-    unit = max(np.abs(dual_coef[problems]).max(initial=1e-300), 1e-100 * model.resolution)
-    sensitivity = _Sensitivity(predictor.basis == "support", model.resolution / unit)
-
-    def expansion(index: int) -> Expansion:
-        """Return the kernel expansion of ``bank.parts_[index]``, divided by `unit`."""
-        f = Expansion(bank, predictor.rows, kernel_weights[problems], dual_coef[problems])
-        if predictor.basis == "cells":
-            f = _stand_in(f, predictor.only(bank.owner_ == index), bank.owner_ == index, problems)
-        return replace(f, coef=f.coef / unit).of_part(index, bank.parts_[index])
-
-    of_views, total = np.array(list(model.view_importances.values())), np.zeros(model.schema.width)
-    reads_values = kernel_weights[problems].any(axis=0) & ~model.views.tells_absence
-    # A view's parts follow each other under its name, and the first has its main kernel. The rest
-    # are a table's other kernels, or the one that reads the view's absence.
-    for _, ((index, part), *rest) in groupby(enumerate(bank.parts_), lambda pair: pair[1].name):
-        columns = columns_of(part, len(total))
-        if len(columns) > 1 and not isinstance(innermost(part.kernel), READ_BY_COLUMN):
-            raise AttributeError(
-                f"The kernel of {part.name!r} does not tell its columns apart, so there are no "
-                'feature_importances_. Use "table", "auto", "rbf", "linear" or PerFeature, or '
-                "sklearn.inspection.permutation_importance."
-            )
-        views = np.unique(model.views.view_of[part.positions])
-        importance, of_absence = of_views[views].sum(), _share_of_absence(model, views)
-        # A view's only column gets all of its importance, with no measurement.
-        shares = np.full(len(columns), 1.0 * (len(columns) == 1))
-        if importance and of_absence < 1 and len(columns) > 1 and dual_coef.any():
-            others = [expansion(k) for k, other in rest if reads_values[other.positions].any()]
-            shares = _normalised(sensitivity.of_columns(expansion(index), others))
-        # The share of the importance that comes from whether rows lack the view, `of_absence`, is
-        # divided equally among the view's columns.
-        shares = of_absence / len(columns) + (1 - of_absence) * shares
-        np.add.at(total, columns, importance * shares)
-    return _normalised(total) if total.any() else np.full(len(total), 1 / len(total))
-
-
-def _normalised(values: Array) -> Array:
-    """Divide non-negative values by their sum, unless they are all 0."""
-    return values / values.sum() if values.any() else values
-
-
-def _stand_in(f: Expansion, predictor: Predictor, kernels: Array, problems: Array) -> Expansion:
-    """Approximate a model with cells by one kernel expansion, for measuring column importances.
-
-    `predictor` is the model's function, restricted to the kernels in the boolean mask `kernels`.
-    Its centred scores for the given `problems` are fitted by kernel ridge regression, on an evenly
-    spaced subset of the rows `f.support`. The result is `f` with that subset as its support, and
-    with the regression's coefficients.
-    """
-    rows = f.support[evenly_spaced(len(f.support), _STAND_IN_ROWS)]
-    scores = predictor.scores(rows)[:, problems]
-    scores, coef = scores - scores.mean(axis=0), np.empty(scores.T.shape)
-    # Problems that have the same kernel weights share one Gram.
-    firsts, which = distinct_rows(f.weights[:, kernels])
-    for k, weights in enumerate(f.weights[firsts]):
-        gram = f.kernel.combine(rows, rows, np.flatnonzero(kernels), weights[kernels])
-        gram.flat[:: len(gram) + 1] += _STAND_IN_RIDGE * gram.diagonal().mean() + 1e-300
-        coef[which == k] = solve(gram, scores[:, which == k], assume_a="pos").T
-    return replace(f, support=rows, coef=coef)
-
-
-def _share_of_absence(model: Model, views: Array) -> float:
-    """Return the fraction of some views' importance that comes from whether rows lack them.
-
-    `views` holds the views' indices. The fraction is a / (a + b), on a sample of the stored
-    training rows. Here a is the variance of the score from the views' `Absence` kernels, which read
-    only whether a view is absent, and b is the variance of the score from their other kernels.
-    """
-    predictor, tells_absence = model.predictor, model.views.tells_absence
-    kernels = np.isin(model.views.view_of, views)
-    if not (kernels & tells_absence).any() or not len(predictor.rows):
-        return 0.0
-    rows = predictor.rows[evenly_spaced(len(predictor.rows), _MAX_PROBES)]
-    masks = kernels & tells_absence, kernels & ~tells_absence
-    scores = np.array([predictor.only(mask).scores(rows) for mask in masks])
-    # The scores are first scaled to at most 1, so that their squares neither overflow nor vanish.
-    variances = (scores / (np.abs(scores).max() or 1)).var(axis=1).sum(axis=1)
-    return float(_normalised(variances)[0])
-
-
-@dataclass(frozen=True)
-class _Sensitivity:
-    """Measures how much one view's function depends on each of the view's columns.
-
-    In the methods, `f` holds one function for each problem, as a sum of kernels over some training
-    rows, `f.support`. `probes` are the positions of a few of those rows, at which it is measured.
-    """
-
-    # This is True if `f.support` holds support vectors, and not landmarks or a regression's rows.
-    # Each coefficient then comes from its own row's loss. So when f is evaluated at a support
-    # vector, that row's own term reflects only overfitting, and is left out.
-    is_dual: bool
-    resolution: float  # This is the standard error of a constant score: see `column_effects`.
-
-    def of_columns(
-        self, f: Expansion, others: Sequence[Expansion], present: Array | None = None
-    ) -> Array:
-        """Return how much the kernel expansion f depends on each column, up to a common factor.
-
-        The measure depends on f's kernel, and is taken at a sample of f's own rows, the probes. For
-        `PerFeature`, it is the variance of each column's additive term. For the "table" kernel, it
-        is the mean squared change in f when the column is permuted. For a linear, Gaussian or
-        Laplacian kernel, it is f's mean squared partial derivative times the column's variance.
-
-        If f is a table's main kernel, `others` are the expansions of the same table's other
-        kernels, which the permutation also changes. `present` is set by the
-        recursive call that drops from f the rows that lack the view. It gives the indices of f's
-        remaining rows among the rows of `others`.
-        """
-        if isinstance(f.kernel, MeanImputed):
-            if not len(present := np.flatnonzero(~f.support.part(IS_ABSENT))):
-                return np.zeros(1)
-            return self.of_columns(_without_absent_rows(f, f.kernel), others, present)
-        kernel, probes = innermost(f.kernel), evenly_spaced(f.coef.shape[1], _MAX_PROBES)
-        if isinstance(kernel, Joined):
-            parts = [f.of_part(index, part) for index, part in enumerate(kernel.parts_)]
-            if isinstance(kernel, PerFeature):
-                return np.array([self._variance(one, probes) for one in parts])
-            # This is a table within a wrapper. Its main kernel comes first.
-            return self.of_columns(parts[0], parts[1:])
-        if isinstance(kernel, MetricKernels):
-            places = probes if present is None else present[probes]
-            changes = [self._change(one, places, probes) for one in others]
-            function = partial(self._scores_near_probes, f, probes)
-            return column_effects(kernel, f.support[probes], function, self.resolution, changes)
-        if isinstance(kernel, Linear):
-            slopes = f.weights * dense(f.coef @ f.support)
-            return (slopes**2).sum(axis=0) * column_moments(f.support, None)[1]
-        assert isinstance(kernel, RadialKernel)
-        values = _squared_slopes(f, kernel, f.support[probes])
-        # These kernels expand a column of levels into indicators, whose figures are added up.
-        is_encoded = isinstance(kernel, GaussianBank | NoveltyBank)
-        return kernel.encoder_.by_column(values) if is_encoded else values
-
-    def _variance(self, f: Expansion, probes: Array) -> float:
-        """Return the variance of f over the rows ``f.support[probes]``, summed over the problems.
-
-        f is the kernel expansion of a single column, so this measures that column's importance. If
-        the rows are support vectors (`is_dual`), each row's own term is removed from its score
-        first, so that overfitting does not count as importance.
-        """
-        if not f.weights.any():
-            return 0.0
-        rows, members = f.support[probes], np.arange(f.kernel.n_kernels)
-        scores = f.member_scores(rows).sum(axis=1)
-        if self.is_dual:
-            # Leave out each probe's own term, which is its coefficient times the centred kernel's
-            # diagonal: its squared distance from the probes' mean, in feature space.
-            means = f.kernel.stack(rows, rows, members).mean(axis=1)
-            distances = f.kernel.diagonal(rows, members) - 2 * means + means.mean(axis=1)[:, None]
-            scores -= f.coef[:, probes] * (f.weights @ distances)
-        return scores.var(axis=1).sum()
-
-    def _scores_near_probes(self, f: Expansion, probes: Array, points: Points) -> Array:
-        """Evaluate the kernel expansion f at perturbed copies of its own rows.
-
-        ``points[i]`` is the row ``f.support[probes[i]]``, perhaps with some columns replaced. The
-        result has shape (n_problems, n_probes). If the rows are support vectors (`is_dual`), the
-        original row's term is omitted from the score of its copy. Otherwise every column would seem
-        important, since any change moves the copy away from a row that the model has overfitted.
-        """
-        members, out = np.arange(f.kernel.n_kernels), np.zeros((len(f.coef), len(probes)))
-        for piece in chunks(f.coef.shape[1], 1024):
-            values = f.kernel.stack(f.support[piece], points, members)
-            # These are the probes whose own terms lie in this piece of the sum, and are to be left
-            # out.
-            inside = np.flatnonzero(self.is_dual & (piece.start <= probes) & (probes < piece.stop))
-            values[:, probes[inside] - piece.start, inside] = 0
-            out += np.einsum("pm,mpi->pi", f.weights, f.coef[:, piece] @ values)
-        return out
-
-    def _change_of_distance(self, f: Expansion, probes: Array) -> Change:
-        """Return `_change` for a table's further Laplacian, at the rows ``f.support[probes]``."""
-        kernel, rows = f.kernel, f.support[probes]
-        assert isinstance(kernel, KernelOfMetric)
-        scores = self._scores_near_probes(f, probes, rows)
-
-        def change(columns: Array, donors: Array) -> Array:
-            altered = kernel.mixed(rows, rows[donors], np.isin(kernel.columns, columns))
-            return self._scores_near_probes(f, probes, altered) - scores
-
-        return change
-
-    def _change(self, f: Expansion, probes: Array, among_present: Array) -> Change:
-        """Return a function that gives the change in f when some columns are permuted among rows.
-
-        f is the kernel expansion of one of a table's kernels, other than the main four. The rows
-        are ``f.support[probes]``, and have the positions `among_present` among the rows that have
-        the view. `column_effects` adds this change to that in the score of the main kernels.
-        """
-        kernel = f.kernel
-        if isinstance(kernel, MeanImputed):
-            return self._change_of_distance(_without_absent_rows(f, kernel), among_present)
-        if isinstance(kernel, KernelOfMetric):
-            return self._change_of_distance(f, probes)
-        assert isinstance(kernel, ColumnwiseKernel)
-        coef, rows = f.weights * f.coef, f.support[probes]
-        # These kernels have one member, whose weight is already in `coef`.
-        function = kernel._functions(f.support, np.ones(1), coef)
-        scores = function(rows)
-        # A text kernel, which reads one column, can overfit single rows, so each row's own term is
-        # removed from its score. A trend kernel has too few features to overfit in that way.
-        if self.is_dual and len(kernel.columns) == 1:
-            scores -= coef[:, probes] * kernel.diagonal(rows, np.arange(1))
-
-        def change(columns: Array, donors: Array) -> Array | float:
-            """Return the change in scores if each row i takes `columns` from the row donors[i]."""
-            is_moved = np.isin(kernel.columns, columns)
-            if not is_moved.any():
-                return 0.0
-            if is_moved.all():
-                return scores[:, donors] - scores
-            return function(kernel.mixed(rows, rows[donors], is_moved)) - scores
-
-        return change
-
-
-def _without_absent_rows(f: Expansion, kernel: MeanImputed) -> Expansion:
-    """Rewrite an expansion in the kernel that `kernel` wraps, over the rows that have the view.
-
-    A row that lacks the view is placed at the mean of the other rows in feature space. So it can be
-    dropped, once its coefficient is spread evenly over those rows.
-    """
-    is_absent = f.support.part(IS_ABSENT)
-    present = np.flatnonzero(~is_absent)
-    coef = f.coef[:, present] + (f.coef @ is_absent)[:, None] / len(present)
-    return Expansion(kernel.kernel_, f.support.part(INNER)[present], f.weights, coef)
-
-
-def column_effects(
-    kernel: MetricKernels,
-    probes: Points,
-    function: Callable[[Points], Array],
-    resolution: float,
-    changes: Sequence[Change] = (),
-) -> Array:
-    """Return the permutation importance of each column of a table, for a given score function.
-
-    `probes` are rows that the table's `kernel` has prepared, and `function` maps such rows to
-    scores of shape (n_problems, n_probes). A column's effect is the mean squared change in the
-    scores when that column is permuted among the probes. That is twice Sobol's total effect, so an
-    interaction counts for both of its columns. Each of `changes` returns the change that the same
-    permutation causes in another of the view's kernels, which is added before squaring.
-
-    Even a fit to pure noise depends on some column by chance. So the effects are soft-thresholded
-    at the largest effect expected by chance among d columns, ``t = 4 * ln(d) * resolution**2``,
-    where `resolution` is the standard error of a fitted constant score. A total of t is then added
-    back, divided among the columns by their shares of the kernel's mean squared distance.
-    """
-    distances, scores = mean_distances(kernel), function(probes)
-    order = np.random.RandomState(0).permutation(len(probes))
-    # The probes pass their values round one random cycle, so none is its own donor.
-    donors = np.roll(order, 1)[np.argsort(order)]
-
-    def effect(columns: Array) -> float:
-        """Return the mean squared change when these columns are exchanged together."""
-        altered = kernel.mixed(probes, probes[donors], np.isin(kernel.columns, columns))
-        differences = function(altered) - scores + sum(one(columns, donors) for one in changes)
-        return float(np.mean(differences**2))
-
-    # The dense columns with the largest shares of the distance are permuted one at a time. The rest
-    # are permuted together, and their joint effect is divided by their shares of the distance.
-    candidates, effects = np.unique(kernel.coding_.owners), np.zeros(len(distances))
-    alone = candidates[np.argsort(-distances[candidates], kind="stable")[:_MAX_ALONE]]
-    effects[alone] = list(map(effect, alone))
-    if len(others := np.setdiff1d(np.flatnonzero(distances), alone)):
-        effects[others] = _normalised(distances[others]) * effect(others)
-    # The largest of d squared normal errors is about 2 ln(d) times their variance. A permutation
-    # takes the difference of two errors, which doubles the variance.
-    by_luck = 4 * np.log(len(distances)) * resolution**2
-    return np.maximum(effects - by_luck, 0) + by_luck * _normalised(distances)
-
-
-def mean_distances(kernel: MetricKernels) -> Array:
-    """Return each column's term in the mean squared distance between two random rows of a table.
-
-    The distance is that of the "table" kernel, which codes each column as one or more numeric
-    features, and multiplies them by the column's relevance.
-    """
-    coding, steps = kernel.coding_, kernel.metric_.steps
-    parts = np.zeros(coding.n_columns)
-    # Each feature adds E[(x - x')^2] * step^2 to its column, where x and x' are its values in two
-    # random rows, and the step is its multiplier in the distance. All the sparse columns share the
-    # last step.
-    np.add.at(parts, coding.owners, steps[:-1] ** 2 * coding.differences)
-    if coding.sparse is not None:
-        # A sparse column's mean is taken as 0, so E[(x - x')^2] = 2 E[x^2]. `masses` is E[x^2].
-        parts[coding.sparse.positions] = 2 * coding.sparse.masses * steps[-1] ** 2
-    return parts
-
-
-def _squared_slopes(f: Expansion, kernel: RadialKernel, probes: KernelRows) -> Array:
-    """Return each column's importance in f, an expansion of Gaussian or Laplacian kernels.
-
-    For column j it is ``var(x_j) * sum((df / dx_j)**2)``, summed over the problems and over the
-    prepared rows `probes`. A constant factor is omitted, since only ratios are needed. A
-    categorical column gets one value for each of its one-hot indicators.
-    """
-    # A Gaussian with a full metric has multiplied its rows by the metric's root. By the chain rule,
-    # ``slopes @ root.T`` then gives the slopes along the original columns.
-    root, variances = full_metric(kernel) or (None, column_moments(f.support, None)[1])
-    points, gammas, members = dense(probes), kernel._gammas(probes), np.arange(kernel.n_kernels)
-    squares = np.zeros(len(variances))
-    for weights, coef in zip(f.weights, f.coef, strict=True):
-        support, slopes = np.flatnonzero(coef), np.zeros_like(points)
-        for piece in chunks(len(support), 2048):
-            rows = f.support[support[piece]]
-            # grad f(x) = 2 sum_i coef_i sum_m weights_m gamma_m K_m(x, x_i) (x_i - x)
-            terms = kernel.combine(probes, rows, members, weights * gammas) * coef[support[piece]]
-            if isinstance(kernel, NoveltyBank):  # The slope of a Manhattan distance is a sign.
-                rows = dense(rows)
-                slopes += [term @ np.sign(rows - x) for term, x in zip(terms, points, strict=True)]
-            else:
-                slopes += dense(terms @ rows) - terms.sum(axis=1)[:, None] * points
-        squares += ((slopes if root is None else slopes @ root.T) ** 2).sum(axis=0)
-    return squares * variances
+    if model not in _IMPORTANCES:
+        try:
+            explainer = _Explainer.of(model)
+        except _CannotSplitError as error:
+            advice = "read view_importances_, or use sklearn.inspection.permutation_importance"
+            raise AttributeError(f"{error} There are no feature_importances_: {advice}.") from None
+        _IMPORTANCES[model] = explainer.importances()
+    return _IMPORTANCES[model].copy()

@@ -14,10 +14,13 @@ The Brier scores in the comments are means over 120 generated samples of 60 or 6
 are rounded to between 1 and 160 visits.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from .._data.targets import read_times
 from .._persistence import stored
 from .._solvers.cox import RiskSets
 from .._utils.arrays import Array
@@ -66,17 +69,49 @@ class BaselineHazard:
     are_durations: bool  # This tells whether y gave its times as durations, and not as numbers.
 
     def survival(self, times: Array, scores: Array) -> Array:
-        """Return each row's probability of surviving beyond each time, as (n_rows, n_times).
+        """Return each row's probability of surviving beyond each time, as (n_rows, n_times)."""
+        return np.exp(-self.cumulative(times, scores))
 
-        It is ``exp(-H(t) * exp(s + correction(s)))``, for the risk `scores` s of shape (n_rows, 1).
-        H is the cumulative baseline hazard, and the correction undoes the bias of scores that were
-        fitted to tied times. A time within `margins` below an event time counts as that time.
+    def cumulative(self, times: Array, scores: Array) -> Array:
+        """Return each row's cumulative hazard at each time, as (n_rows, n_times).
+
+        It is ``H(t) * exp(s + correction(s))``, for the risk `scores` s of shape (n_rows, 1). A
+        time within `margins` below an event time counts as that time.
         """
         n_steps = (self.event_times - self.margins).searchsorted(times, "right")
         # Before the first event time, H is 0.
         logs = np.r_[-np.inf, self.log_cumulative][n_steps]
         scores = scores + np.interp(scores, self.knots, self.corrections)
-        return np.exp(-np.exp(np.minimum(scores + logs, _MAX_EXPONENT)))
+        return np.exp(np.minimum(scores + logs, _MAX_EXPONENT))
+
+
+@dataclass(frozen=True, eq=False)
+class StepFunction:
+    """One row's survival curve or cumulative hazard, in the form that scikit-survival gives them.
+
+    Call it on one time or several. `x` has the times at which it steps, and `y` its values there.
+    """
+
+    baseline: BaselineHazard
+    curves: Callable[[BaselineHazard, Array, Array], Array]  # This is a method of the baseline.
+    score: float
+    a, b, domain = 1.0, 0.0, (0.0, np.inf)  # scikit-survival's functions are a * y + b on a domain.
+
+    @property
+    def x(self) -> Array:
+        return self.baseline.event_times.copy()
+
+    @property
+    def y(self) -> Array:
+        return self.curves(self.baseline, self.x, np.array([[self.score]]))[0]
+
+    def __call__(self, times: Any) -> Any:
+        read = read_times(times, self.baseline.are_durations)
+        values = self.curves(self.baseline, read, np.array([[self.score]]))[0]
+        return values if np.ndim(times) else values[0]
+
+    def __repr__(self) -> str:
+        return f"StepFunction(x={self.x!r}, y={self.y!r})"
 
 
 def fit_baseline(sets: RiskSets, scores: Array, are_durations: bool) -> BaselineHazard:

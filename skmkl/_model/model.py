@@ -51,7 +51,7 @@ class Model(PlainState, Generic[L]):
     link: L  # It turns the scores into predictions.
     view_importances: dict[str, float]
     # This is the standard error that a constant score would have, if fitted to the training rows.
-    # `feature_importances` takes a change of the scores that is far below it for noise.
+    # `feature_importances` takes scores that vary by little more than this for noise.
     resolution: float
     row_sketch: RowSketch | None  # It recognises the training rows.
     imputer: ViewImputer | None  # It predicts the parts of absent views, if that was asked for.

@@ -377,7 +377,8 @@ def _bound_report(state: State) -> State:
     shares = {name: f.get("share", 0.5) for name, f in families.items() if f["is_guarantee"]}
     support = (state.pop("joint", None) or {}).get("support")
     state["support_bound"] = None if isinstance(support, Retired) else support
-    return {"span_method": "span", "baseline": math.nan, "shares": shares} | state
+    unknown = {"baseline": math.nan, "balanced_span": math.nan}
+    return unknown | {"span_method": "span", "shares": shares} | state
 
 
 @converts("holdout_report", "interval_report", before=4)

@@ -34,6 +34,7 @@ class ErrorEstimate(NamedTuple):
     """An estimated error rate, and how it was obtained."""
 
     rate: float
+    balanced: float  # The mean of the classes' error rates.
     method: str  # It is "span" or "folds".
     row_margins: Array  # Each distinct row's held-out margin.
     is_exact: bool = True  # Whether no span was approximated.
@@ -56,7 +57,8 @@ def estimate_error(result: SearchResult, scores: Array, draws: Array) -> ErrorEs
         estimate = error_by_span(fit, draws, scores)
     else:
         estimate = error_by_folds(fit, draws)
-    return estimate._replace(rate=min(estimate.rate + result.optimism, 1.0))
+    rate, balanced = (min(error + result.optimism, 1.0) for error in estimate[:2])
+    return estimate._replace(rate=rate, balanced=balanced)
 
 
 def error_by_span(fit: Fit, draws: Array, scores: Array | None = None) -> ErrorEstimate:
@@ -73,7 +75,7 @@ def error_by_span(fit: Fit, draws: Array, scores: Array | None = None) -> ErrorE
     is_unresolved = np.abs(held_out.margins) < _RESOLUTION * (training_margins - held_out.margins)
     if held_out.weights @ is_unresolved > _MAX_UNRESOLVED * held_out.weights.sum():
         return error_by_folds(fit, draws)
-    return ErrorEstimate(_error_rate(held_out), "span", held_out.row_margins, held_out.is_exact)
+    return ErrorEstimate(*_error_rates(held_out), "span", held_out.row_margins, held_out.is_exact)
 
 
 def error_by_folds(
@@ -106,9 +108,10 @@ def error_by_folds(
                 f"if that is all of them. The cause: {error}",
             )
     if not fits:
-        return ErrorEstimate(1.0, "folds", np.full(len(draws), -1.0), notes=notes)
+        return ErrorEstimate(1.0, 1.0, "folds", np.full(len(draws), -1.0), notes=notes)
     held_out = HeldOutScores.by_folds(sample, draws, folds, fits)
-    return ErrorEstimate(_error_rate(held_out, tested), "folds", held_out.row_margins, notes=notes)
+    rates = _error_rates(held_out, tested)
+    return ErrorEstimate(*rates, "folds", held_out.row_margins, notes=notes)
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -120,8 +123,10 @@ def _is_refusal(error: BaseException) -> bool:
     return _is_refusal(error.__cause__) if error.__cause__ else isinstance(error, ValueError)
 
 
-def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
-    """Return the held-out error rate, weighted by the sample weights but not the class weights.
+def _error_rates(held_out: HeldOutScores, tested: Array | float = 1.0) -> tuple[float, float]:
+    """Return the held-out error rate, and the mean of the classes' held-out error rates.
+
+    The sample weights count in both, and the class weights do not.
 
     Rows that could not be held out count as errors, as do those of a class that has no weight. To
     break ties between candidates, mean(sigmoid(-5 * margin)) / n is added, where n is the number of
@@ -133,12 +138,17 @@ def _error_rate(held_out: HeldOutScores, tested: Array | float = 1.0) -> float:
     if held_out.scores.shape[1] > 1:  # A row that loses one of its problems may still win the vote.
         predicted = held_out.fits[0].multiclass.predict(held_out.scores[wrong])
         wrong[wrong] = predicted != held_out.y[wrong]
-    total = (sample.rows.weights * tested).sum()
+    totals = np.bincount(sample.rows.y, sample.rows.weights * tested)  # One for each class.
     # Each score covers a fraction of its distinct row, and gets that fraction of the row's weight.
-    shares = held_out.weights / sample.weights[rows] * plain_weights(sample)[rows] / total
-    never_held_out = round(1 - shares.sum(), 12)
-    tie_break = shares @ expit(-5 * margins) / len(margins)
-    return min(float(never_held_out + shares @ wrong + tie_break), 1.0)
+    weights = held_out.weights / sample.weights[rows] * plain_weights(sample)[rows]
+    errors = wrong + expit(-5 * margins) / len(margins)
+
+    def mean_error(shares: Array) -> float:
+        never_held_out = round(1 - shares.sum(), 12)
+        return min(float(never_held_out + shares @ errors), 1.0)
+
+    balanced = weights / totals[held_out.y] / np.count_nonzero(totals)
+    return mean_error(weights / totals.sum()), mean_error(balanced)
 
 
 def plain_weights(sample: Sample) -> Array:

@@ -26,7 +26,7 @@ from .._utils.parameters import (
     check_positive,
 )
 from .._utils.resources import Resources, require_memory
-from .._utils.threads import on_backend
+from .._utils.threads import N_SHARES, on_backend
 
 # n_draws="auto" takes as many sign vectors as this budget of operations allows, within the limits.
 _OPERATIONS = 4e8
@@ -36,8 +36,6 @@ _MAX_ENUMERATED = 2**15
 # The side of the square tiles in which a Gram's upper triangle is read. Small tiles skip more of
 # the lower triangle. Large ones need fewer calls, and are used from `_MANY_ROWS` rows on.
 _SMALL_TILE, _LARGE_TILE, _MANY_ROWS = 100, 170, 500
-# A large pass is cut into this many tasks whatever n_jobs is, so that its rounding is reproducible.
-_N_TASKS = 8
 
 
 @stored("estimate")
@@ -146,7 +144,7 @@ def draw_chaos(
     signs, is_exhaustive = _draw_signs(n, gram.n_kernels * n_passes, n_draws, rng)
     tiles = gram.tiles(_SMALL_TILE if n < _MANY_ROWS else _LARGE_TILE)
     # Each task returns sums for every kernel and row, which must not take too much memory.
-    n_tasks = _N_TASKS if gram.n_kernels * n < 1e6 else 1
+    n_tasks = N_SHARES if gram.n_kernels * n < 1e6 else 1
     # The mean over random signs errs by about 1%, so the rounding of float32 is nothing beside it.
     by_row = np.ascontiguousarray(signs.T, np.float64 if is_exhaustive else np.float32)
     calls = [(gram, by_row, tiles[task]) for task in chunks(len(tiles), -(-len(tiles) // n_tasks))]

@@ -5,10 +5,10 @@ confidence. `BoundReport` shares delta out, adds up the binary problems, and tak
 holds no Gram matrix, and is pickled with the model. doc/proofs.rst derives what it does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -54,6 +54,15 @@ def _total(terms: Terms) -> float:
     return float(sum(terms.values()))
 
 
+def _flattened(name: str, figure: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a figure with its name or, if it is a dict, each of the figures within it."""
+    if not isinstance(figure, dict):
+        yield name, figure
+        return
+    for key, item in figure.items():
+        yield from _flattened(f"{name}[{key}]", item)
+
+
 def rounded_up(limit: float) -> str:
     """Format an upper limit to three decimals, rounded up so that the printed limit holds too."""
     return f"{np.ceil(1000 * limit) / 1000:.3f}"
@@ -90,6 +99,16 @@ class GuaranteeReport(Report):
 
     delta: float
     n_candidates: int
+    _figures: ClassVar[str]  # The names of the attributes that `to_dict` lists.
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every figure of the report under its name, as one row for a table.
+
+        A figure that has a value for each class, subgroup or term gets an item for each, with a
+        name such as "recall[cat]" or "terms[chaos][complexity]".
+        """
+        names = [*self._figures.split(), "delta", "n_candidates", "n_samples", "n_copies"]
+        return dict(item for name in names for item in _flattened(name, getattr(self, name)))
 
     def at(self: _Self, delta: float | None = None, n_candidates: int | None = None) -> _Self:
         """Restate the report at another confidence, or for the winner of a search.
@@ -151,6 +170,8 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     span : float
         An estimate of the error rate on new rows. Sample weights count in it, and class weights
         do not.
+    balanced_span : float
+        The same estimate of the mean of the classes' error rates: 1 minus the balanced accuracy.
     span_method : {"span", "folds"}
         How `span` was found: from the one fit, or by five refits where that would be unsound.
     baseline : float
@@ -188,6 +209,7 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     n_copies: int
     errors_on_copies: float
     span: float
+    balanced_span: float
     span_method: str
     span_is_approximate: bool
     baseline: float
@@ -202,6 +224,10 @@ class BoundReport(WithoutCaches, GuaranteeReport):
     n_unpredicted: int | None  # How many rows are of classes with no weight, if there are such.
     obstacle: str | None  # The reason why no guarantee applies, if none does.
     n_candidates: int = 1
+    _figures = (
+        "generalization_bound method unclipped reason chaos pac_bayes support corollary_4 span "
+        "balanced_span span_method baseline chaos_complexity chaos_stderr errors_on_copies terms"
+    )
 
     @property
     def generalization_bound(self) -> float:
@@ -366,5 +392,6 @@ class BoundReport(WithoutCaches, GuaranteeReport):
         if self.span_method == "folds":
             method = "error of refits on folds"
         rows.append(("span", f"{self.span:.3f}", "estimate", method))
+        rows.append(("balanced span", f"{self.balanced_span:.3f}", "estimate", "mean over classes"))
         stderr = f"standard error {self.chaos_stderr:.3f}"
         return [*rows, ("chaos complexity", f"{self.chaos_complexity:.3f}", "estimate", stderr)]

@@ -174,6 +174,8 @@ class HoldoutReport(WrapperReport):
         The same, since this bound is never above 1.
     holdout_error : float
         The share of the held-out rows that are wrong; with groups, the mean of their shares.
+    balanced_error : float
+        The mean of those shares over the classes that have held-out rows.
     recall, precision : dict
         Lower limits, by label. A limit is 0 if no held-out row bears on it.
     subgroups : dict
@@ -210,6 +212,10 @@ class HoldoutReport(WrapperReport):
     unseen: tuple[Any, ...] = ()  # The labels that only held-out rows have.
     set_misses: float | None = None  # How many held-out labels `predict_set` was allowed to miss.
     set_size: float | None = None
+    _figures = (
+        "generalization_bound reason holdout_error balanced_error recall precision subgroups "
+        "set_coverage set_size terms n_groups"
+    )
 
     @property
     def generalization_bound(self) -> float:
@@ -224,6 +230,10 @@ class HoldoutReport(WrapperReport):
     def holdout_error(self) -> float:
         failures, trials = self.errors
         return failures / trials
+
+    @property
+    def balanced_error(self) -> float:
+        return float(np.mean([wrong / trials for wrong, trials in self.misses.values() if trials]))
 
     @property
     def terms(self) -> dict[str, Terms]:
@@ -352,6 +362,7 @@ class IntervalReport(WrapperReport):
     allowed: float  # How many held-out targets the intervals may miss. It is fixed beforehand.
     reason: str | None = None
     levels: tuple[float, float] | None = None
+    _figures = "coverage radius levels reason subgroups n_groups"
 
     @property
     def coverage(self) -> float:

@@ -4,7 +4,6 @@ The rows of the plot are, from the top: the bounds that a proof covers, the esti
 and the bounds that guarantee nothing. A caption below gives the conditions.
 """
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -23,7 +22,7 @@ from .._unwrap import Found, find_models
 from .._utils.parameters import check_number
 from ..bounds import HoldoutReport, holdout_bound
 from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES, Terms
-from ._display import AS_TYPED, Display, label_rows
+from ._display import Display, label_rows
 from ._wrapped import kernel_models, require_models
 
 # These are the rows' titles, by the kind of bound.
@@ -112,6 +111,7 @@ class BoundDisplay(Display):
         *,
         n_candidates: int | None = None,
         ax: Any = None,
+        **kwargs: Any,
     ) -> "BoundDisplay":
         """Plot a fitted classifier's bounds, beside the estimates of its error.
 
@@ -126,13 +126,8 @@ class BoundDisplay(Display):
         n_candidates : int, default=None
             How many models were compared to choose this one, which loosens the guarantees. By
             default, all the candidates of a search, and otherwise 1.
-        ax : matplotlib Axes, default=None
-            Where to draw; by default, a new figure.
-
-        Returns
-        -------
-        BoundDisplay
-            The display, drawn.
+        ax, **kwargs
+            As in :meth:`plot`.
         """
         check_number("n_candidates", n_candidates, "[1, inf)", integer=True, also=[None])
         if (X is None) != (y is None):
@@ -167,7 +162,7 @@ class BoundDisplay(Display):
                 display.estimates = {name: report.span}
         if X is not None:
             display._add_error(estimator, X, y, report.delta, n_candidates or 1)
-        return display.plot(ax)
+        return display.plot(ax, **kwargs)
 
     def _add_error(self, estimator: Any, X: Any, y: Any, delta: float, n_candidates: int) -> None:
         """Add the estimator's error rate on X and y to the display.
@@ -199,18 +194,17 @@ class BoundDisplay(Display):
                 "in fitting, calibrating or choosing the model.",
             )
 
-    def plot(self, ax: Any = None) -> "BoundDisplay":
-        """Draw the bounds.
+    def plot(self, ax: Any = None, *, caption: bool = True, **style: Any) -> "BoundDisplay":
+        """Draw the bounds, and return this display.
 
         Parameters
         ----------
         ax : matplotlib Axes, default=None
             Where to draw; by default, a new figure.
-
-        Returns
-        -------
-        BoundDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the conditions below the plot.
+        **style
+            Properties of the bars, as for matplotlib's ``barh``.
         """
         estimates = self.estimates or {}
         proved, unproved = self._labelled_bounds()
@@ -218,21 +212,23 @@ class BoundDisplay(Display):
         labels = [*proved, *names, *unproved]
         if not labels:
             raise ValueError("There is nothing to plot: terms and estimates are both empty.")
-        caption = self._caption(has_guarantees=bool(proved))
+        text = self._caption(has_guarantees=bool(proved))
         # The figure gets room for the caption, at about 90 characters to a line.
-        n_lines = len(" ".join([*self.caveats, caption])) / 90
+        n_lines = len(" ".join([*self.caveats, text])) / 90 * caption
         ax = self._use_axes(ax, 7.5, 1.5 + 0.44 * len(labels) + 0.14 * n_lines)
         label_rows(ax, labels, "Error rate")
 
         rows = range(len(proved), len(proved) + len(estimates))
-        self.estimate_bars_ = ax.barh(rows, list(estimates.values()), height=0.6, color="0.6")
+        self.estimate_bars_ = ax.barh(
+            rows, list(estimates.values()), **{"height": 0.6, "color": "0.6"} | style
+        )
         for row, value in zip(rows, estimates.values(), strict=True):
             self._write_beside(row, f"{value:.3f}")
         bounds = dict(enumerate(proved.values())) | dict(enumerate(unproved.values(), rows.stop))
         totals = {row: _total(terms) for row, terms in bounds.items()}
         # A bound with no guarantee gets a bar only if it is below 1.
         stacks = {row: bounds[row] for row in bounds if row < len(proved) or totals[row] < 1}
-        self._draw_stacks(stacks)
+        self._draw_stacks(stacks, style)
 
         longest = max([0, *estimates.values(), *(totals[row] for row in stacks)])
         limit = 1.08 * (min(longest, 1) or 1)
@@ -249,10 +245,11 @@ class BoundDisplay(Display):
             elif total > limit:  # An arrowhead shows that the bar runs on beyond the axis.
                 ax.plot(0.98 * limit, row, marker=">", markersize=9, color="white")
 
-        above = ax.xaxis.label
-        if self.caveats:
-            above = self._write_below(above, " ".join(self.caveats), color="C3")
-        self._write_below(above, caption, color="0.35")
+        if caption:
+            above = (
+                self._write_caption(" ".join(self.caveats), color="C3") if self.caveats else None
+            )
+            self._write_caption(text, above)
         return self
 
     def _labelled_bounds(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
@@ -279,7 +276,7 @@ class BoundDisplay(Display):
             proved[f"class {label}\n(1 - recall)"] = terms
         return proved, unproved
 
-    def _draw_stacks(self, stacks: Mapping[int, Terms]) -> None:
+    def _draw_stacks(self, stacks: Mapping[int, Terms], style: dict[str, Any]) -> None:
         """Draw each bound as a stacked bar. `stacks` maps a chart row to the bound's terms."""
         pieces = defaultdict(list)
         for row, terms in stacks.items():
@@ -291,7 +288,9 @@ class BoundDisplay(Display):
             # A term has the same colour in every plot. An unknown one takes it from a hash of its
             # name.
             colour = _COLOURS.get(name, f"C{crc32(str(name).encode()) % 10}")
-            self.bars_[name] = self.ax_.barh(rows, widths, left=starts, height=0.6, color=colour)
+            self.bars_[name] = self.ax_.barh(
+                rows, widths, left=starts, **{"height": 0.6, "color": colour} | style
+            )
         if self.bars_:
             self._draw_legend(self.bars_)
 
@@ -310,15 +309,6 @@ class BoundDisplay(Display):
             sentences.insert(0, claim + (", on these assumptions." if sentences else "."))
         reasons = [] if self.reason is None or self.reason in self.caveats else [self.reason]
         return " ".join(sentences + reasons if has_guarantees else reasons)
-
-    def _write_below(self, above: Any, text: str, color: str) -> Any:
-        """Write a paragraph as wide as the axes below the text `above`, and return it."""
-        inches = self.ax_.bbox.width / self.figure_.dpi
-        # An inch holds about 16 characters of this size.
-        lines = textwrap.fill(text, max(int(16 * inches), 30))
-        place = {"xycoords": (self.ax_.transAxes, above), "textcoords": "offset points"}
-        style = {"va": "top", "fontsize": 8, "color": color, **AS_TYPED}
-        return self.ax_.annotate(lines, (0, 0), (0, -6), **place, **style)
 
 
 def _total(terms: Terms) -> float:

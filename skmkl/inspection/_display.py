@@ -5,11 +5,15 @@ draws them. Most draw one labelled row for each view, column or kernel: they cho
 `split_largest`, and draw them with `Display._draw_bars`. Users' text is always drawn as typed.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from inspect import signature
 from typing import Any, TypeVar
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
+from .._data.containers import abridged, as_frame, is_frame, n_rows
 from .._utils.parameters import check_number
 from .._utils.report import count_of
 
@@ -47,8 +51,42 @@ class Display:
         self.figure_ = ax.figure
         return ax
 
+    @staticmethod
+    def _check_panels(ax: Any, max_rows: int | None) -> None:
+        """Refuse a bad `max_rows`, or more axes than two panels need."""
+        check_max_rows(max_rows)
+        if np.size(ax) > 2:
+            raise ValueError(f"ax must be one Axes or a pair of them; got {np.size(ax)}.")
+
+    def _use_panels(self, ax: Any, n_panels: int, labels: Collection) -> Any:
+        """Set `ax_` to an array of axes side by side, which share rows of labels, and return it.
+
+        `ax` has the panels, or is one axes to split, or is None for a new figure.
+        """
+        panels = np.ravel(ax)[:n_panels]  # None becomes an array of one item, as one axes does.
+        panels[0] = self._use_axes(panels[0], 7.5, 1.7 + 0.3 * len(labels), labels)
+        if len(panels) < n_panels:
+            places = panels[0].get_subplotspec().subgridspec(1, n_panels)
+            panels[0].remove()
+            panels = np.array([self.figure_.add_subplot(place) for place in places])
+        for panel in panels[1:]:
+            panel.tick_params(labelleft=False)
+        self.ax_ = panels
+        return panels
+
+    def _write_caption(self, text: str, below: Any = None, color: str = "0.35") -> Any:
+        """Write a paragraph under the first axes' title, or under the text `below`; return it."""
+        ax = np.ravel(self.ax_)[0]
+        self.figure_.figure.draw_without_rendering()  # The layout decides the width of the axes.
+        inches = ax.bbox.width / self.figure_.dpi
+        # An inch holds about 16 characters of this size.
+        lines = textwrap.fill(text, max(int(16 * inches), 30))
+        place = {"xycoords": (ax.transAxes, below or ax.xaxis.label), "textcoords": "offset points"}
+        style = {"va": "top", "fontsize": 8, "color": color, **AS_TYPED}
+        return ax.annotate(lines, (0, 0), (0, -6), **place, **style)
+
     def _draw_bars(
-        self, ax: Any, labels: Collection, values: Iterable[float], xlabel: str, **style: Any
+        self, ax: Any, labels: Collection, values: Iterable[float], xlabel: str, /, **style: Any
     ) -> Any:
         """Draw a horizontal bar for each label, from the top down, and return the axes.
 
@@ -92,6 +130,23 @@ def shortened(name: object) -> str:
     text = str(name)
     half = _LONGEST_NAME // 2
     return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
+
+
+def options_of(function: Callable, given: dict[str, Any]) -> dict[str, Any]:
+    """Remove a function's keyword arguments from those `given`, and return them."""
+    return {name: given.pop(name) for name in signature(function).parameters if name in given}
+
+
+def position_of_id(X: Any, row_id: Any) -> int:
+    """Return the position of the row that has this label in X's index, or this position."""
+    index = nw.maybe_get_index(as_frame(X)) if is_frame(X) else None
+    ids = range(n_rows(X)) if index is None else index.tolist()
+    if (count := ids.count(row_id)) != 1:
+        raise ValueError(
+            f"{count} rows have the ID {row_id!r}, and one must. The IDs are the labels in a "
+            f"pandas table's index, and otherwise the positions: {abridged(ids)}."
+        )
+    return ids.index(row_id)
 
 
 def check_max_rows(max_rows: int | None) -> None:

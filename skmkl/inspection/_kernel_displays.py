@@ -79,7 +79,13 @@ class KernelWeightsDisplay(Display):
 
     @classmethod
     def from_estimator(
-        cls, estimator: Any, *, ax: Any = None, by: str = "kernel", max_rows: int | None = 24
+        cls,
+        estimator: Any,
+        *,
+        ax: Any = None,
+        by: str = "kernel",
+        max_rows: int | None = 24,
+        **kwargs: Any,
     ) -> "KernelWeightsDisplay":
         """Plot a fitted model's weights.
 
@@ -88,13 +94,8 @@ class KernelWeightsDisplay(Display):
         estimator : estimator
             Any fitted skmkl estimator, alone or in a Pipeline, search or wrapper. Of a calibrated
             ensemble, the first model is drawn.
-        ax, by, max_rows
+        ax, by, max_rows, **kwargs
             As in :meth:`plot`.
-
-        Returns
-        -------
-        KernelWeightsDisplay
-            The display, drawn.
         """
         model = require_models(estimator, "kernel_weights_", cls.__name__)[0].model
         return cls(
@@ -103,12 +104,18 @@ class KernelWeightsDisplay(Display):
             views=model.kernel_views_,
             importances=model.view_importances_,
             labels=model.kernel_labels_,
-        ).plot(ax, by=by, max_rows=max_rows)
+        ).plot(ax, by=by, max_rows=max_rows, **kwargs)
 
     def plot(
-        self, ax: Any = None, *, by: str = "kernel", max_rows: int | None = 24
+        self,
+        ax: Any = None,
+        *,
+        by: str = "kernel",
+        max_rows: int | None = 24,
+        caption: bool = True,
+        **style: Any,
     ) -> "KernelWeightsDisplay":
-        """Draw the weights.
+        """Draw the weights, and return this display.
 
         Parameters
         ----------
@@ -120,11 +127,10 @@ class KernelWeightsDisplay(Display):
         max_rows : int or None, default=24
             Beyond this many rows only the largest are drawn, and the axis says what the others
             hold. None draws them all.
-
-        Returns
-        -------
-        KernelWeightsDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the notes below the plot.
+        **style
+            Properties of the bars, as for matplotlib's ``barh``.
         """
         check_option("by", by, ("kernel", "view"))
         weights = np.asarray(self.weights, dtype=float)
@@ -137,14 +143,22 @@ class KernelWeightsDisplay(Display):
             )
         self.importance_bars_ = None
         if by == "kernel":
-            self._plot_kernels(ax, weights, names, views, max_rows)
+            self._plot_kernels(ax, weights, names, views, max_rows, style)
         else:
-            self._plot_views(ax, weights, views, max_rows)
+            self._plot_views(ax, weights, views, max_rows, style)
+        if not caption:  # The title's second line tells of the bars that are not drawn.
+            self.ax_.set_xlabel(self.ax_.get_xlabel().partition("\n")[0])
         self.ax_.axvline(0, color="0.2", linewidth=0.8)
         return self
 
     def _plot_kernels(
-        self, ax: Any, weights: Array, names: list[str], views: list[str], max_rows: int | None
+        self,
+        ax: Any,
+        weights: Array,
+        names: list[str],
+        views: list[str],
+        max_rows: int | None,
+        style: dict,
     ) -> None:
         """Draw bars for the `max_rows` kernels of largest absolute weight, grouped by view.
 
@@ -155,7 +169,9 @@ class KernelWeightsDisplay(Display):
         largest, _ = split_largest(dict(enumerate(weights)), max_rows)
         shown = sorted(largest, key=lambda k: (views.index(views[k]), k))
         xlabel = "Kernel weight" + _hidden_weight(np.abs(weights), shown, "kernel")
-        ax = self._draw_bars(ax, [names[k] for k in shown], weights[shown], xlabel)
+        band_of = list(dict.fromkeys(views[k] for k in shown)).index
+        style = {"color": [f"C{band_of(views[k])}" for k in shown]} | style
+        ax = self._draw_bars(ax, [names[k] for k in shown], weights[shown], xlabel, **style)
         if self.labels is not None:
             # A label starts with its view's name, which the band already shows.
             details = [str(self.labels[k]).removeprefix(str(views[k])) for k in shown]
@@ -163,8 +179,6 @@ class KernelWeightsDisplay(Display):
         bands = groupby(range(len(shown)), key=lambda row: views[shown[row]])
         for band, (view, members) in enumerate(bands):
             rows = list(members)
-            for row in rows:
-                self.bars_[row].set_facecolor(f"C{band}")
             if band % 2:
                 ax.axhspan(rows[0] - 0.5, rows[-1] + 0.5, color="0.5", alpha=0.1, lw=0, zorder=0)
             # The view's name is not repeated if its only bar already has that name.
@@ -175,7 +189,9 @@ class KernelWeightsDisplay(Display):
                 separator = "\n" if len(rows) > 2 else ": "
                 self._write_beside(sum(rows) / len(rows), separator.join(words), fontsize="small")
 
-    def _plot_views(self, ax: Any, weights: Array, views: list[str], max_rows: int | None) -> None:
+    def _plot_views(
+        self, ax: Any, weights: Array, views: list[str], max_rows: int | None, style: dict
+    ) -> None:
         """Draw each view's share of the total kernel weight, and above it any known importance.
 
         `weights` and `views` give each kernel's weight and view. Only the `max_rows` views with the
@@ -190,12 +206,15 @@ class KernelWeightsDisplay(Display):
         labels = [names[k] for k in shown]
         hidden = _hidden_weight(np.bincount(view_of, np.abs(weights)), shown, "view")
         if self.importances is None:
-            self._draw_bars(ax, labels, shares[shown], "Share of the weight" + hidden)
+            self._draw_bars(ax, labels, shares[shown], "Share of the weight" + hidden, **style)
             return
-        style = {"height": 0.38, "align": "edge", "color": "0.72"}
-        ax = self._draw_bars(ax, labels, shares[shown], "Share of the total" + hidden, **style)
+        grey = {"height": 0.38, "align": "edge", "color": "0.72"}
+        ax = self._draw_bars(
+            ax, labels, shares[shown], "Share of the total" + hidden, **style | grey
+        )
         # A negative height puts these bars on the other side of the rows' centre lines.
-        bars = ax.barh(range(len(shown)), importances[shown], -0.38, align="edge", color="C0")
+        above = {"height": -0.38, "align": "edge"}
+        bars = ax.barh(range(len(shown)), importances[shown], **{"color": "C0"} | style | above)
         self.importance_bars_ = bars
         self._draw_legend({"importance": bars, "weight": self.bars_})
 
@@ -271,11 +290,6 @@ class WidthPathDisplay(Display):
             Of a calibrated ensemble, the first model is drawn.
         ax, **kwargs
             As in :meth:`plot`.
-
-        Returns
-        -------
-        WidthPathDisplay
-            The display, drawn.
         """
         needs = "a GaussianWidthSVC"
         model = require_models(estimator, "width_path_", cls.__name__, needs)[0].model
@@ -286,20 +300,17 @@ class WidthPathDisplay(Display):
             gamma_range=model.gamma_range_,
         ).plot(ax, **kwargs)
 
-    def plot(self, ax: Any = None, **kwargs: Any) -> "WidthPathDisplay":
-        """Draw the path.
+    def plot(self, ax: Any = None, *, caption: bool = True, **kwargs: Any) -> "WidthPathDisplay":
+        """Draw the path, and return this display.
 
         Parameters
         ----------
         ax : matplotlib Axes, default=None
             Where to draw; by default, a new figure.
+        caption : bool, default=True
+            Whether the axis says which way the kernels get narrower.
         **kwargs
             Properties of the line, as for matplotlib's ``plot``.
-
-        Returns
-        -------
-        WidthPathDisplay
-            This display.
         """
         gammas, values = np.asarray(self.gammas, float), np.asarray(self.values, float)
         if gammas.ndim != 1 or gammas.shape != values.shape or not (gammas > 0).all():
@@ -321,7 +332,7 @@ class WidthPathDisplay(Display):
         if self.gamma is not None:
             self.chosen_line_ = ax.axvline(self.gamma, color=self.line_.get_color(), ls="--", lw=1)
             self._draw_legend({f"chosen: gamma = {self.gamma:.3g}": self.chosen_line_})
-        ax.set_xlabel("gamma (larger is narrower)")
+        ax.set_xlabel("gamma" + " (larger is narrower)" * caption)
         ax.set_ylabel(_CRITERION_TITLES.get(self.criterion, self.criterion), **AS_TYPED)
         return self
 
@@ -370,7 +381,7 @@ class MetricDisplay(Display):
 
     @classmethod
     def from_estimator(
-        cls, estimator: Any, *, ax: Any = None, max_rows: int | None = 15
+        cls, estimator: Any, *, ax: Any = None, max_rows: int | None = 15, **kwargs: Any
     ) -> "MetricDisplay":
         """Plot a fitted model's widths: `feature_gammas_`, or the diagonal of `metric_`.
 
@@ -379,13 +390,8 @@ class MetricDisplay(Display):
         estimator : estimator
             A fitted :class:`~skmkl.GaussianWidthSVC` whose `family` is "per_feature" or
             "covariance", alone or in a Pipeline, search or wrapper.
-        ax, max_rows
+        ax, max_rows, **kwargs
             As in :meth:`plot`.
-
-        Returns
-        -------
-        MetricDisplay
-            The display, drawn.
         """
         models = kernel_models(estimator)
         # A model with a full metric needs no `feature_gammas_`, since its diagonal is drawn.
@@ -394,10 +400,12 @@ class MetricDisplay(Display):
             require_models(estimator, "feature_gammas_", cls.__name__, needs)
         gammas = mean_by_name([_column_gammas(found) for found in models])
         gamma = float(np.mean([found.model.gamma_ for found in models]))
-        return cls(gammas, gamma=gamma).plot(ax, max_rows=max_rows)
+        return cls(gammas, gamma=gamma).plot(ax, max_rows=max_rows, **kwargs)
 
-    def plot(self, ax: Any = None, *, max_rows: int | None = 15) -> "MetricDisplay":
-        """Draw the widths.
+    def plot(
+        self, ax: Any = None, *, max_rows: int | None = 15, caption: bool = True, **style: Any
+    ) -> "MetricDisplay":
+        """Draw the widths, and return this display.
 
         Parameters
         ----------
@@ -405,16 +413,15 @@ class MetricDisplay(Display):
             Where to draw; by default, a new figure.
         max_rows : int or None, default=15
             Only this many are drawn. None draws them all.
-
-        Returns
-        -------
-        MetricDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the notes below the plot.
+        **style
+            Properties of the bars, as for matplotlib's ``barh``.
         """
         shown, hidden = split_largest(self.gammas, max_rows)
         xlabel = "gamma (larger counts for more in the distance)"
         xlabel += not_shown(len(hidden), "column", f", at most {max(hidden, default=0):.3g}")
-        ax = self._draw_bars(ax, shown, shown.values(), xlabel)
+        ax = self._draw_bars(ax, shown, shown.values(), xlabel if caption else "gamma", **style)
         self.line_ = None
         if self.gamma is not None:
             self.line_ = ax.axvline(self.gamma, color="C1", linestyle="--")

@@ -17,9 +17,22 @@ from .._persistence import stored
 from .._unwrap import Found
 from .._utils.parameters import check_number, check_option
 from .._utils.report import count_of
-from ._display import Display, check_max_rows, label_rows, not_shown, shortened, split_largest
+from ._display import (
+    Display,
+    label_rows,
+    not_shown,
+    options_of,
+    position_of_id,
+    shortened,
+    split_largest,
+)
 from ._significance import ViewSignificance, view_significance
 from ._wrapped import class_contributions, feature_names, lacks_views, mean_by_name, require_models
+
+_ONE_FIT = (
+    "This describes one fit, and other rows may give another order. skmkl.inspection.stability "
+    "finds what would come out again."
+)
 
 
 @stored("importance_display")
@@ -28,8 +41,8 @@ class ImportanceDisplay(Display):
     """The importances of a model's views or columns, largest first.
 
     They are shares of what the fit uses, so they add up to 1 even if it has learned nothing.
-    :func:`view_significance` tests whether a view predicts. Use :meth:`from_estimator` to make a
-    display from a fitted model.
+    :func:`stability` finds the columns that would come out again, and :func:`view_significance`
+    tests whether a view predicts. Use :meth:`from_estimator` to make a display from a fitted model.
 
     Parameters
     ----------
@@ -73,6 +86,7 @@ class ImportanceDisplay(Display):
         label: Any = None,
         ax: Any = None,
         max_rows: int | None = 15,
+        **kwargs: Any,
     ) -> "ImportanceDisplay":
         """Plot a fitted model's importances.
 
@@ -85,13 +99,8 @@ class ImportanceDisplay(Display):
             features if the model has a single view, and its kernel tells its columns apart.
         label : object, default=None
             One of a classifier's classes, for the views' importances in telling it from the rest.
-        ax, max_rows
+        ax, max_rows, **kwargs
             As in :meth:`plot`.
-
-        Returns
-        -------
-        ImportanceDisplay
-            The display, drawn.
         """
         check_option("by", by, ("auto", "view", "feature"))
         models = require_models(estimator, "view_importances_", cls.__name__)
@@ -102,10 +111,12 @@ class ImportanceDisplay(Display):
         if by == "feature" and label is not None:
             raise ValueError('Only the views have importances for each class. Pass by="view".')
         importances = mean_by_name([_importances(found, by, label) for found in models])
-        return cls(importances, by=by, label=label).plot(ax, max_rows=max_rows)
+        return cls(importances, by=by, label=label).plot(ax, max_rows=max_rows, **kwargs)
 
-    def plot(self, ax: Any = None, *, max_rows: int | None = 15) -> "ImportanceDisplay":
-        """Draw the importances.
+    def plot(
+        self, ax: Any = None, *, max_rows: int | None = 15, caption: bool = True, **style: Any
+    ) -> "ImportanceDisplay":
+        """Draw the importances, and return this display.
 
         Parameters
         ----------
@@ -113,21 +124,22 @@ class ImportanceDisplay(Display):
             Where to draw; by default, a new figure.
         max_rows : int or None, default=15
             Only this many are drawn, and the axis says what the others hold. None draws them all.
-
-        Returns
-        -------
-        ImportanceDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the notes below the plot.
+        **style
+            Properties of the bars, as for matplotlib's ``barh``.
         """
         shown, hidden = split_largest(self.importances, max_rows)
         xlabel = f"Importance of each {self.by}"
         if self.label is not None:
             xlabel += f", for the class {self.label}"
-        xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all")
-        ax = self._draw_bars(ax, shown, shown.values(), xlabel)
+        xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all") * caption
+        ax = self._draw_bars(ax, shown, shown.values(), xlabel, **style)
         self._write_on_bars([f"{value:.1%}" for value in shown.values()])
         ax.set(xlim=(0, None), xticks=[])  # Each bar has its figure, so the axis needs no ticks.
         ax.spines["bottom"].set_visible(False)
+        if caption:
+            self._write_caption(_ONE_FIT)
         return self
 
 
@@ -208,11 +220,13 @@ class ContributionDisplay(Display):
         estimator: Any,
         X: Any,
         *,
-        row: int = 0,
+        row: Any = 0,
         label: Any = None,
         ax: Any = None,
         max_rows: int | None = 12,
         by: str = "view",
+        row_id: Any = None,
+        **kwargs: Any,
     ) -> "ContributionDisplay":
         """Plot how one row's score differs from the average row's.
 
@@ -226,24 +240,23 @@ class ContributionDisplay(Display):
         X : array-like, sparse matrix, table or list
             The rows, as for `predict`. Each view's part is measured from its mean over them. If
             there is only one, the parts are those of `view_contributions`, from the intercept.
-        row : int, default=0
-            The position in X of the row to explain.
+        row : int or str, default=0
+            The row to explain. An integer is its position in X, and a string is its ID.
         label : object, default=None
             The class whose score is explained; by default, the predicted one. For a regressor of
             several targets, the target's position; by default, 0.
-        ax, max_rows
+        ax, max_rows, **kwargs
             As in :meth:`plot`.
         by : {"view", "feature"}, default="view"
             "feature" draws the row's `feature_contributions`, whatever the other rows are.
-
-        Returns
-        -------
-        ContributionDisplay
-            The display, drawn.
+        row_id : object, default=None
+            The row's label in X's index, in place of `row`. Use it if the IDs are numbers.
         """
         check_option("by", by, ("view", "feature"))
         found = require_models(estimator, "view_importances_", cls.__name__)[0]
         X = as_rows(X)
+        if row_id is not None or isinstance(row, str):
+            row = position_of_id(X, row if row_id is None else row_id)
         check_number("row", row, f"[{-n_rows(X)}, {n_rows(X)})", integer=True)
         one_row = take_rows(X, np.array([row % n_rows(X)]), lazy=True)
         if by == "view":
@@ -275,10 +288,12 @@ class ContributionDisplay(Display):
             baseline_name="average row" if len(parts) > 1 or by == "feature" else "intercept",
             by=by,
             absent=absent,
-        ).plot(ax, max_rows=max_rows)
+        ).plot(ax, max_rows=max_rows, **kwargs)
 
-    def plot(self, ax: Any = None, *, max_rows: int | None = 12) -> "ContributionDisplay":
-        """Draw the contributions.
+    def plot(
+        self, ax: Any = None, *, max_rows: int | None = 12, caption: bool = True, **style: Any
+    ) -> "ContributionDisplay":
+        """Draw the contributions, and return this display.
 
         Parameters
         ----------
@@ -286,11 +301,10 @@ class ContributionDisplay(Display):
             Where to draw; by default, a new figure.
         max_rows : int or None, default=12
             Only this many bars are drawn, and one for all the others. None draws them all.
-
-        Returns
-        -------
-        ContributionDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the notes below the plot.
+        **style
+            Properties of the bars, as for matplotlib's ``barh``.
         """
         shown, hidden = split_largest(self.contributions, max_rows)
         noun = "view" if self.by == "view" else "column"
@@ -303,14 +317,16 @@ class ContributionDisplay(Display):
             colours.append("0.6")
         # Every figure has the decimals that give the longest bar three significant digits.
         decimals = max(2 - int(np.floor(np.log10(np.abs(values).max() or 1))), 0)
-        style = f".{decimals}f" if decimals < 7 else ".3g"
+        form = f".{decimals}f" if decimals < 7 else ".3g"
         xlabel = (
-            f"What each {noun} adds\n{self.score_name}: {self.baseline + sum(values):{style}} "
-            f"({self.baseline_name}: {self.baseline:{style}})"
+            f"What each {noun} adds\n{self.score_name}: {self.baseline + sum(values):{form}} "
+            f"({self.baseline_name}: {self.baseline:{form}})"
         )
-        ax = self._draw_bars(ax, labels, values, xlabel, color=colours)
+        ax = self._draw_bars(ax, labels, values, xlabel, **{"color": colours} | style)
         ax.axvline(0, color="0.2", linewidth=0.8)
-        self._write_on_bars([f"{value:+{style}}" for value in values])
+        self._write_on_bars([f"{value:+{form}}" for value in values])
+        if caption:
+            self._write_caption(_ONE_FIT)
         for bar in compress(self.bars_, [name in self.absent for name in shown]):
             bar.set(facecolor="white", edgecolor=bar.get_facecolor(), hatch="///")
         return self
@@ -366,21 +382,19 @@ class ViewSignificanceDisplay(Display):
 
         Parameters
         ----------
-        estimator, X, y, **kwargs
+        estimator, X, y
             As in :func:`view_significance`.
-        ax, max_rows
-            As in :meth:`plot`.
-
-        Returns
-        -------
-        ViewSignificanceDisplay
-            The display, drawn.
+        ax, max_rows, **kwargs
+            The options of :func:`view_significance`, and those of :meth:`plot`.
         """
-        _check_panels(ax, max_rows)  # This comes before the fits, which take time.
-        return cls(view_significance(estimator, X, y, **kwargs)).plot(ax, max_rows=max_rows)
+        cls._check_panels(ax, max_rows)  # This comes before the fits, which take time.
+        result = view_significance(estimator, X, y, **options_of(view_significance, kwargs))
+        return cls(result).plot(ax, max_rows=max_rows, **kwargs)
 
-    def plot(self, ax: Any = None, *, max_rows: int | None = 15) -> "ViewSignificanceDisplay":
-        """Draw the scores.
+    def plot(
+        self, ax: Any = None, *, max_rows: int | None = 15, caption: bool = True, **style: Any
+    ) -> "ViewSignificanceDisplay":
+        """Draw the scores, and return this display.
 
         Parameters
         ----------
@@ -388,37 +402,32 @@ class ViewSignificanceDisplay(Display):
             Where to draw; by default, a new figure. One is split in two.
         max_rows : int or None, default=15
             Only this many views are drawn. None draws them all.
-
-        Returns
-        -------
-        ViewSignificanceDisplay
-            This display.
+        caption : bool, default=True
+            Whether to write the notes below the plot.
+        **style
+            Properties of the dots, as for matplotlib's ``scatter``.
         """
-        _check_panels(ax, max_rows)
+        self._check_panels(ax, max_rows)
         result = self.result
         names = result.leading(max_rows)
-        # None, like a single Axes, becomes an array of one item, and is then split in two.
-        panels = np.ravel(ax)
-        whole = self._use_axes(panels[0], 7.5, 1.7 + 0.3 * len(names), names)
-        if len(panels) == 1:
-            halves = whole.get_subplotspec().subgridspec(1, 2)
-            whole.remove()
-            panels = np.array([self.figure_.add_subplot(half) for half in halves])
-        self.ax_ = left, right = panels
+        left, right = self._use_panels(ax, 2, names)
         self.points_ = [
-            self._draw_panel(left, "alone", names, result.chance),
-            self._draw_panel(right, "added", names, 0.0),
+            self._draw_panel(left, "alone", names, result.chance, **style),
+            self._draw_panel(right, "added", names, 0.0, **style),
         ]
         xlabel = f"Held-out {result.metric}, with {100 * (1 - result.alpha):g}% interval"
-        label_rows(left, names, xlabel + not_shown(len(result.score_alone) - len(names), "view"))
-        label_rows(right, names, f"Gain in {result.metric}\nFilled: adjusted p ≤ {result.alpha:g}")
-        right.tick_params(labelleft=False)
+        hidden = not_shown(len(result.score_alone) - len(names), "view")
+        label_rows(left, names, xlabel + hidden * caption)
+        filled = f"\nFilled: adjusted p ≤ {result.alpha:g}"
+        label_rows(right, names, f"Gain in {result.metric}" + filled * caption)
         title = "Does it add to the covariates?" if result.covariates else "Does it predict alone?"
         left.set_title(title, fontsize="medium")
         right.set_title("Does it add to the others?", fontsize="medium")
         return self
 
-    def _draw_panel(self, ax: Any, test: str, names: list[str], chance: float) -> Any:
+    def _draw_panel(
+        self, ax: Any, test: str, names: list[str], chance: float, color: Any = "C0", **style: Any
+    ) -> Any:
         """Draw one panel of scores with confidence intervals, and return the dots' artist.
 
         `test` is "alone" for each view's score by itself, or "added" for its gain over the other
@@ -428,17 +437,11 @@ class ViewSignificanceDisplay(Display):
         scores = [getattr(self.result, f"score_{test}")[name] for name in names]
         intervals = [getattr(self.result, f"interval_{test}")[name] for name in names]
         is_significant = np.isin(names, getattr(self.result, f"significant_{test}"))
-        colours = np.where(is_significant, "C0", "0.5")
-        faces = np.where(is_significant, "C0", "white")
+        colours = [color if is_filled else "0.5" for is_filled in is_significant]
+        faces = [color if is_filled else "white" for is_filled in is_significant]
         ax.axvline(chance, color="0.2", linestyle=":", linewidth=1)
         ax.hlines(range(len(names)), *np.transpose(intervals), colors=colours)
         ax.grid(axis="y", color="0.92")
         ax.set_axisbelow(True)
-        return ax.scatter(scores, range(len(names)), facecolors=faces, edgecolors=colours, zorder=3)
-
-
-def _check_panels(ax: Any, max_rows: int | None) -> None:
-    """Refuse a bad `max_rows`, or more axes than the two panels of `ViewSignificanceDisplay`."""
-    check_max_rows(max_rows)
-    if np.size(ax) > 2:
-        raise ValueError(f"ax must be one Axes or a pair of them; got {np.size(ax)}.")
+        style = {"facecolors": faces, "edgecolors": colours, "zorder": 3} | style
+        return ax.scatter(scores, range(len(names)), **style)

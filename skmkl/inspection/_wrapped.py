@@ -166,7 +166,7 @@ class ViewSubsets:
         Raise ValueError unless there is exactly one such estimator, it takes views, and no search
         around it varies them. `stack` is X if X holds precomputed kernels, and otherwise None.
         """
-        self.estimator = _refittable(estimator)
+        self.estimator = refittable(estimator)
         # These are the estimator and those within it, by the prefix of their parameters.
         parts = {f"{name}__": part for name, part in self.estimator.get_params().items()}
         parts[""] = self.estimator
@@ -213,12 +213,12 @@ class ViewSubsets:
         return clone(self.estimator).set_params(**{self._key: kept})
 
 
-def _refittable(estimator: Any) -> Any:
+def refittable(estimator: Any) -> Any:
     """Return a clone in which the skmkl estimator is not frozen, so that each fold refits it."""
     estimator = clone(unfrozen(estimator))
     for name, part in estimator.get_params().items():
         if isinstance(part, FrozenEstimator):
-            inner = _refittable(part)
+            inner = refittable(part)
             if any(isinstance(nested, KernelEstimator) for nested in all_parts(inner)):
                 estimator.set_params(**{name: inner})
     return estimator

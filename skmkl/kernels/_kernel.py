@@ -390,8 +390,7 @@ class FeatureKernel(Kernel[Matrix]):
 class ColumnwiseKernel(Kernel):
     """Base class of single kernels whose exact sums can be split among the columns of their view.
 
-    The contributions and the importances of columns use these methods. Their defaults suit a
-    `FeatureKernel` that reads its columns as a whole.
+    The default `by_column` suits a `FeatureKernel` that reads its columns as a whole.
     """
 
     columns: Array  # the positions, within the view, of the columns that it reads
@@ -405,15 +404,6 @@ class ColumnwiseKernel(Kernel):
         """
         share = (A @ statistics.T).T / len(self.columns)
         return np.broadcast_to(share, (len(self.columns), *share.shape))
-
-    def mixed(self, A: Any, donors: Any, is_moved: Array) -> Any:
-        """Return the prepared rows A, with some columns' values taken from the rows `donors`.
-
-        Permutation importances use this. `donors` has a row for each row of A, and the mask
-        `is_moved` has an entry for each of `columns`. By default the columns can only move all
-        together.
-        """
-        return donors if is_moved.all() else A
 
     def _functions(self, A: Any, weights: Array, coef: Array) -> Callable[[Any], Array]:
         """Return a quick function from rows B to ``weights[0] * coef @ K(A, B)``, for predictions.

@@ -1,5 +1,7 @@
 """Cox's model on a learned kernel, against the textbook's formulas written out."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 from scipy.special import logsumexp
+from sklearn.inspection import partial_dependence
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -320,3 +323,24 @@ def test_shuffled_outcomes_in_more_columns_than_rows_find_nothing():
     views = {str(k): [k] for k in range(100)}
     p_values = association_test(X[:60], y[:60], views).p_values
     assert np.mean(np.less(list(p_values.values()), 0.05)) <= 0.1
+
+
+def test_curves_are_step_functions_and_partial_dependence_follows_the_hazard():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(200, 2))
+    times = rng.exponential(np.exp(-rows[:, 0]))
+    outcomes = np.rec.fromarrays([times < 2, np.minimum(times, 2)], names="event,time")
+    model = AutoKernelSurvival().fit(rows, outcomes)
+    np.testing.assert_array_equal(model.unique_times_, np.sort(times[times < 2]))
+    expected = model.predict_survival(rows[:3], model.unique_times_)
+    for method, values in [
+        (model.predict_survival_function, expected),
+        (model.predict_cumulative_hazard_function, -np.log(expected)),
+    ]:
+        np.testing.assert_allclose(method(rows[:3], return_array=True), values)
+        curve = pickle.loads(pickle.dumps(method(rows[:3])))[2]
+        np.testing.assert_allclose([curve.y, curve(curve.x)], [values[2]] * 2)
+        assert curve(curve.x[:2].mean()) == curve.y[0] and "StepFunction(x=" in repr(curve)
+    dependence = partial_dependence(model, rows, [0], grid_resolution=5)
+    slope = np.polyfit(dependence["grid_values"][0], dependence["average"][0], 1)[0]
+    assert slope == pytest.approx(1, abs=0.25)

@@ -168,7 +168,7 @@ def test_significance(tmp_path):
             lambda m: ImportanceDisplay.from_estimator(
                 MultiKernelSVC("poly").fit(X, y), by="feature"
             ),
-            "does not tell its columns apart",
+            "cannot be split by column",
         ),
         (lambda m: ImportanceDisplay({"a": np.nan}).plot(), "one finite value"),
         (lambda m: ContributionDisplay.from_estimator(m, X, row=90), "row must be"),

@@ -150,7 +150,7 @@ def test_absence_is_a_fact_about_the_row(model):
     has_assay = ~np.isnan(NEW_ILL[:, 0])
     assert np.mean((model.predict(NEW_ILL) > 0.5) == has_assay) > 0.99
     assert sum(label.endswith(": absent") for label in model.kernel_labels_) == 1
-    assert model.feature_importances_[:2].sum() > 0.9
+    assert model.feature_importances_[:2].sum() > 3 * model.feature_importances_[2:].sum()
     scores = getattr(model, "decision_function", model.predict)(NEW_ILL)
     by_view = model.view_contributions(NEW_ILL)[:, :, 0]
     np.testing.assert_allclose(by_view.sum(axis=1) + model.intercept_, scores, atol=1e-9)

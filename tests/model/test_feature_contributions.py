@@ -172,7 +172,7 @@ def test_a_table_whose_trend_alone_has_weight_and_a_nested_one(kernel, unaided):
     y = 3 * X[:, 0] + X[:, 1]
     model = MultiKernelSVR([kernel], loss="squared_error", C=10).fit(X, y)
     assert kernel != "table" or not model.kernel_weights_[:4].any()
-    assert_allclose(model.feature_importances_, [0.9, 0.1, 0, 0], atol=0.04)
+    assert_allclose(model.feature_importances_, [0.75, 0.25, 0, 0], atol=0.04)
     parts = model.feature_contributions(X[:9])[:, :, 0]
     assert_allclose(parts[:, :4], (X[:9] - X.mean(axis=0)) * [3, 1, 0, 0], atol=0.1)
     assert_allclose(parts.sum(axis=1), model.predict(X[:9]), atol=1e-5)

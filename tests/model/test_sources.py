@@ -134,21 +134,17 @@ def test_each_class_has_its_own_importances(model):
         assert sum(shares.values()) == pytest.approx(1)
 
 
-def test_linear_importances_are_squared_slopes_times_variances():
+def test_linear_importances_are_slopes_times_mean_deviations():
     rows = X * [1, 2, 1, 1, 0.5, 1]
     model = MultiKernelSVR("linear", loss="squared_error", C=100).fit(rows, SIGNAL)
-    expected = np.array([0, 4, 0, 0, 1, 0]) * X.var(axis=0)
-    np.testing.assert_allclose(model.feature_importances_, expected / expected.sum(), atol=1e-3)
+    expected = np.array([0, 2, 0, 0, 1, 0]) * np.abs(X - X.mean(axis=0)).mean(axis=0)
+    np.testing.assert_allclose(model.feature_importances_, expected / expected.sum(), atol=5e-3)
 
 
-def test_gaussian_importances_are_mean_squared_slopes_times_variances():
+def test_importances_are_the_mean_absolute_contributions():
     model = MultiKernelSVC(p=2).fit(X, Y)
-    support, steps = X[model.support_], 1e-5 * np.eye(6)
-    slopes = [
-        model.decision_function(support + s) - model.decision_function(support - s) for s in steps
-    ]
-    expected = (np.array(slopes) ** 2).mean(axis=1) * support.var(axis=0)
-    np.testing.assert_allclose(model.feature_importances_, expected / expected.sum(), atol=1e-5)
+    expected = np.abs(model.feature_contributions(X[model.support_])[:, :-1, 0]).mean(axis=0)
+    np.testing.assert_allclose(model.feature_importances_, expected / expected.sum(), atol=1e-2)
     from_sparse = MultiKernelSVC(p=2).fit(sparse.csr_array(X), Y).feature_importances_
     np.testing.assert_allclose(from_sparse, model.feature_importances_, atol=1e-2)
 
@@ -157,6 +153,7 @@ def test_gaussian_importances_are_mean_squared_slopes_times_variances():
     "model",
     [
         MultiKernelSVC("rbf"),
+        MultiKernelSVC("laplacian"),
         MultiKernelSVC("table"),
         MultiKernelSVC(VIEWS),
         MultiKernelSVC(PerFeature("auto")),
@@ -177,6 +174,29 @@ def test_importances_select_the_columns_that_matter(model):
     assert selector.get_feature_names_out().tolist() == ["b", "e"]
     importances = pickle.loads(pickle.dumps(selector.estimator_)).feature_importances_
     assert importances.sum() == pytest.approx(1) and importances.min() >= 0
+
+
+@pytest.mark.parametrize("model", [MultiKernelSVR("linear"), AutoKernelRegressor()])
+def test_correlated_columns_that_carry_the_model_together_show_their_share(model):
+    copies = X[:, :1] + 0.3 * np.random.default_rng(1).normal(size=(200, 10))
+    model.fit(np.c_[copies, X[:, 1:]], X[:, 0] + X[:, 1])
+    assert model.feature_importances_[:10].sum() == pytest.approx(0.5, abs=0.07)
+    assert model.feature_importances_[10] == pytest.approx(0.5, abs=0.07)
+
+
+def test_a_view_that_only_memorises_rows_earns_its_columns_little():
+    views = [("real", "linear", [1, 4]), ("noise", RBF(50.0), [0, 2, 3])]
+    y = SIGNAL + 2 * np.random.default_rng(1).normal(size=200)
+    model = MultiKernelSVR(views, p=2, C=1, loss="squared_error").fit(X, y)
+    deviations = model.view_contributions(X)[:, :, 0].std(axis=0)
+    assert deviations[1] > deviations[0] / 2
+    assert model.feature_importances_[[0, 2, 3]].max() < 0.05
+
+
+def test_the_importances_of_many_problems_come_from_some_of_them():
+    labels = np.digitize(X[:, 1], np.quantile(X[:, 1], np.arange(1, 10) / 10))
+    model = MultiKernelSVC("linear", C=1.0, bound=None).fit(X, labels)
+    assert len(model.problems_) == 45 and model.feature_importances_[1] > 0.5
 
 
 def test_a_categorys_levels_count_for_their_column():

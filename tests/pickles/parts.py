@@ -93,11 +93,13 @@ def _others(rng):
     widths = skmkl.GaussianWidthSVC(C=1, bound=None).fit(X, y)
     metric = skmkl.GaussianWidthSVC(C=1, bound=None, family="per_feature").fit(X, y)
     significance = inspection.view_significance(model, X, y, cv=3)
+    stability = inspection.stability(model, X, y, n_resamples=4)
     yield "learned_kernel", model.kernel_, X[:4].tolist()
     others = {
         "bounds": model.bounds_,
         "estimate": skmkl.bounds.chaos_complexity(X[:, None] * X),
         "significance": significance,
+        "stability": stability,
         "association": inspection.association_test(X, y, views),
         "unfitted": [Kernel(), skmkl.BoundScorer("chaos"), skmkl.FullSampleSplit()],
     }
@@ -108,6 +110,8 @@ def _others(rng):
         "weights_display": inspection.KernelWeightsDisplay.from_estimator(model),
         "metric_display": inspection.MetricDisplay.from_estimator(metric),
         "significance_display": inspection.ViewSignificanceDisplay(significance),
+        "stability_display": inspection.StabilityDisplay(stability),
+        "sample_map_display": inspection.SampleMapDisplay.from_estimator(model, X, y),
         "width_display": inspection.WidthPathDisplay.from_estimator(widths),
     }
     for display in displays.values():  # matplotlib's own pickles last for one version only

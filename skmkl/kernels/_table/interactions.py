@@ -232,14 +232,6 @@ class Interactions(WithoutCaches, TableKernel):
     def _exact_sums(self, A: Array) -> "TermSums":
         return TermSums(self, self.grid_places(A))
 
-    def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
-        """Return the binned rows A, with the columns that `is_moved` marks copied from `donors`.
-
-        Permutation importances use this. `donors` has a row for each row of A, and the mask has an
-        entry for each of `columns`.
-        """
-        return np.where(is_moved[self.columns.searchsorted(self._owners)], donors, A)
-
     def by_column(self, A: Array, statistics: Array) -> Array:
         """Split some functions' values at A by column, shape (n_columns, n_functions, len(A)).
 

@@ -120,24 +120,6 @@ class KernelOfMetric(Kernel[Points]):
         """Code the rows' columns as features, and multiply those by their relevances."""
         return self.points(self.coding_(X))
 
-    @property
-    def columns(self) -> Array:
-        """The positions of the columns that the kernels read, which are all of the view's."""
-        return np.arange(self.coding_.n_columns)
-
-    def mixed(self, A: Points, donors: Points, is_moved: Array) -> Points:
-        """Return the rows A, with the columns that `is_moved` marks copied from the rows `donors`.
-
-        Permutation importances use this. `donors` has a row for each row of A. The sparse columns
-        are one block, which is copied whole if any of them is marked.
-        """
-        features = np.flatnonzero(is_moved[self.coding_.owners])
-        dense = A.dense.copy()
-        dense[:, features] = donors.dense[:, features]
-        block = self.coding_.sparse
-        moves_block = block is not None and is_moved[block.positions].any()
-        return self.metric_.with_norms(dense, donors.sparse if moves_block else A.sparse)
-
 
 @stored("table_metric_kernels")
 class MetricKernels(KernelOfMetric):
@@ -247,7 +229,7 @@ class MetricKernels(KernelOfMetric):
         out *= (self.rates_ * self.metric_.units * [1, 3]).astype(np.float32)[:, None, None, None]
         np.sqrt(out[1], out=out[1])
         factors = 1 + out[1]
-        _decay(out)
+        _exp_of_minus(out)
         out[1] *= factors
         return out  # Both have a diagonal of 1, and so that is their unit.
 
@@ -266,7 +248,7 @@ class MetricKernels(KernelOfMetric):
         return TableFunctions(self.metric_, self.rates_, A, weights, coef)
 
 
-def _decay(distances: Array) -> Array:
+def _exp_of_minus(distances: Array) -> Array:
     """Replace float32 distances d by exp(-d). Values below 1e-17 would be slow, and are raised."""
     np.negative(distances, out=distances)
     return np.exp(np.maximum(distances, -40, out=distances), out=distances)
@@ -330,7 +312,7 @@ class FurtherLaplacian(KernelOfMetric):
         return np.multiply(values, weights[0], out=values)
 
     def _within(self, A: Points, sets: Array, members: Array, units: Array) -> Array:
-        return _decay(distances_within(A, sets, self.metric_, 1))
+        return _exp_of_minus(distances_within(A, sets, self.metric_, 1))
 
     def diagonal(self, A: Points, members: Array) -> Array:
         return np.ones((1, len(A)))

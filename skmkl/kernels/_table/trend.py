@@ -201,16 +201,6 @@ class Trend(TableKernel, FeatureKernel):
                 scaled[rows[:, None], gaps] = means.T
         return scaled @ self.whitening_
 
-    def mixed(self, A: Array, donors: Array, is_moved: Array) -> Array:
-        """Return the whitened rows A, with the columns that `is_moved` marks copied from `donors`.
-
-        Permutation importances use this. Each whitened feature mixes all the columns, so
-        `colouring_` first undoes the whitening. After the swap, the rows are whitened and clipped
-        as in `prepare`.
-        """
-        scaled = np.where(is_moved, donors @ self.colouring_, A @ self.colouring_)
-        return np.clip(scaled @ self.whitening_, -self.reach_, self.reach_)
-
     def by_column(self, A: Array, statistics: Array) -> Array:
         """Split linear functions of whitened rows by column, (n_columns, n_functions, len(A)).
 
