@@ -18,9 +18,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import arguments, geometric_mean, show
+from common import arguments, geometric_mean, show, warm_up
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
-from tables import auto_kernel, warm_up
+
+from skmkl import AutoKernelClassifier, AutoKernelRegressor
 
 OPENML_SUITE = "tabarena-v0.1"
 REFERENCE = "CAT default"
@@ -55,7 +56,8 @@ def from_openml(options):
 def measure(is_regression, X, y, is_test, threads):
     """The error on the test rows, and the processor's seconds to fit and to predict."""
     y = y.astype(float) if is_regression else np.unique(y, return_inverse=True)[1]
-    model, started = auto_kernel("", X, is_regression, threads)[0], time.process_time()
+    model = (AutoKernelRegressor if is_regression else AutoKernelClassifier)(n_jobs=threads)
+    started = time.process_time()
     model.fit(X[~is_test], y[~is_test])
     fitted = time.process_time()
     output = (model.predict if is_regression else model.predict_proba)(X[is_test])
@@ -109,7 +111,7 @@ def main():
         published={"type": Path, "help": "the published errors; by default, those in --data-dir"},
     )
     warnings.simplefilter("ignore", UserWarning)
-    warm_up(False)
+    warm_up(3000)
     rows = {}
     for name, *table in (from_openml if options.data_dir is None else from_folder)(options):
         rows[name] = measure(*table, options.threads)

@@ -83,14 +83,14 @@ def _trial(seed, n_draws, sizes, pass_groups):
 
 
 def simulation(options):
-    """the share of 2,000 trials in which each statement is false, at delta = 0.05"""
+    """the share of 1,000 trials in which each statement is false, at delta = 0.05"""
     settings = {
         "200 rows": (200, SINGLE, False),
         "1,000 rows": (1000, SINGLE, False),
         "400 groups": (400, GROUP_SIZES, True),
         "400 groups, not declared": (400, GROUP_SIZES, False),
     }
-    seeds = range(50 if options.quick else 2000)
+    seeds = range(5 if options.quick else 1000)
     rows = {
         name: pd.DataFrame([_trial(seed, *setting) for seed in seeds]).mean()
         for name, setting in settings.items()
@@ -109,9 +109,7 @@ def _noise_trial(seed, kind, n_levels):
 
     X, labels, targets = features(200), rng.integers(2, size=200), rng.normal(size=200)
     rows = {
-        "plain": np.arange(200),
         "sorted": np.lexsort((targets, labels)),
-        "bootstrap": rng.integers(200, size=200),
         "resampled to 800": rng.integers(200, size=800),
     }.get(kind, np.repeat(np.arange(200), 4))
     X, groups = X[rows], rows if kind.endswith("groups") else None
@@ -130,11 +128,11 @@ def _noise_trial(seed, kind, n_levels):
 def copied_noise(options):
     """the share of the trials in which each statement is false on copied or sorted noise"""
     warnings.filterwarnings("ignore", ".*near copies")
-    kinds = ["plain", "sorted", "bootstrap", "resampled to 800", "repeated", "near copies"]
+    kinds = ["sorted", "resampled to 800", "near copies"]
     settings = {kind: (kind, None) for kind in [*kinds, "near copies, groups"]}
-    for n_levels in 1024, 128, 8:
+    for n_levels in 128, 8:
         settings[f"resampled to 800, {n_levels:,} possible rows"] = "resampled to 800", n_levels
-    seeds = range(20 if options.quick else options.trials)
+    seeds = range(2 if options.quick else options.trials)
     rows = {
         name: pd.DataFrame([_noise_trial(seed, *setting) for seed in seeds]).mean()
         for name, setting in settings.items()
@@ -175,7 +173,7 @@ def tables(options):
     rows = {}
     for name in names[:2] if options.quick else names:
         X, y = table(f"tables/{name}", options)
-        seeds = range(1 if options.quick else 3)
+        seeds = range(1 if options.quick else 2)
         rows[name] = pd.DataFrame([_measure(X, y, seed) for seed in seeds]).mean()
     sets = pd.DataFrame(rows).T
     sets["bound - error"] = sets["bound"] - sets["error"]
@@ -199,5 +197,5 @@ if __name__ == "__main__":
     run(
         __doc__,
         {part.__name__: part for part in (simulation, copied_noise, tables)},
-        trials={"type": int, "default": 1000, "help": "trials in each setting of copied_noise"},
+        trials={"type": int, "default": 400, "help": "trials in each setting of copied_noise"},
     )

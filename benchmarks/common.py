@@ -12,6 +12,8 @@ from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from skmkl import AutoKernelClassifier
+
 OPENML_IDS = {
     "abalone": 183,
     "breast_cancer_wisconsin": 15,
@@ -128,6 +130,31 @@ def tuned_svc(n_features):
     """The baseline: 24 points, 5 folds."""
     grid = {"C": [0.1, 1, 10, 100], "gamma": 4.0 ** np.arange(-3, 3) / n_features}
     return GridSearchCV(SVC(), grid)
+
+
+def generated_table(n_rows, seed=0):
+    """14 numbers in many units, 5 categories and a flag, with 5% of gaps in every third column."""
+    rng = np.random.default_rng(seed)
+    Z = rng.normal(size=(n_rows, 14))
+    codes = [rng.integers(count, size=n_rows) for count in (3, 5, 10, 30, 100)]
+    effects = [np.cos(2.4 * code) for code in codes]
+    flag = rng.random(n_rows) < 0.3
+    score = Z[:, 0] + np.sin(2 * Z[:, 1]) + Z[:, 2] * Z[:, 3] + np.abs(Z[:, 4]) - 0.8
+    score += (Z[:, 5] > 0.5) * Z[:, 6] + effects[1] + 0.5 * effects[3] + effects[0] * Z[:, 7] * flag
+    X = pd.DataFrame(
+        {f"x{j}": np.exp(z) * 10.0**j if j % 2 else z for j, z in enumerate(Z.T)}
+        | {f"c{j}": np.char.add("level ", code.astype(str)) for j, code in enumerate(codes)}
+        | {"flag": flag.astype(float)}
+    )
+    for name in X.columns[::3]:
+        X[name] = X[name].mask(rng.random(n_rows) < 0.05)
+    return X, (1.5 * score + rng.logistic(size=n_rows) > 0).astype(int)
+
+
+def warm_up(n_rows):
+    """Load the compiled loops that a table of this size needs, so that no timing includes that."""
+    X, y = generated_table(n_rows)
+    AutoKernelClassifier().fit(X, y).predict(X[:10])
 
 
 def timed(function, *arguments):

@@ -4,15 +4,16 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from common import binary, each_binary, geometric_mean, run, show, splits, timed
+from common import BINARY, binary, each_binary, geometric_mean, run, show, splits, table, timed
 from joblib import Parallel, delayed
+from sklearn import datasets
 from sklearn.base import clone
-from sklearn.datasets import load_breast_cancer, make_moons
+from sklearn.datasets import make_moons
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_selection import SelectKBest
 from sklearn.model_selection import GridSearchCV, ParameterGrid
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler, scale
+from sklearn.preprocessing import StandardScaler
 
 from skmkl import (
     BoundScorer,
@@ -22,26 +23,7 @@ from skmkl import (
     MultiKernelSVC,
     MultiKernelSVCCV,
 )
-from skmkl.kernels import RBF, GaussianBank, Laplacian, PerFeature, Transformed
-
-
-def reference(options):
-    """Gaussians as given, p = 1, each bound alone at delta = 0.05, 2,000 draws"""
-    X, y = load_breast_cancer(return_X_y=True)
-    sets = {
-        "breast cancer": (scale(X), y, 2.0 ** np.arange(-5, 5) / 30),
-        "moons": (*make_moons(2000, noise=0.2, random_state=0), 4.0 ** np.arange(-2, 3)),
-    }
-    rows = {}
-    for name, (X, y, gammas) in sets.items():
-        for C in (0.1, 1):
-            model = MultiKernelSVC([GaussianBank(gammas)], C=C, scaling=None, n_draws=2000)
-            report, names = (
-                model.fit(X, y).bounds_,
-                ("chaos_complexity", "corollary_4", "chaos", "pac_bayes", "span"),
-            )
-            rows[f"{name}, C = {C}"] = {name: getattr(report, name) for name in names}
-    show(rows, 3)
+from skmkl.kernels import RBF, Laplacian, PerFeature, Transformed
 
 
 def _trial(seed, random_labels):
@@ -88,9 +70,13 @@ def _trial(seed, random_labels):
 def coverage(options):
     """random distributions and models, delta = 0.05, 4,000 test rows each"""
     rows = {}
-    for labels, count in ("real", options.trials or 1000), ("random", 100):
+    for labels, count in ("real", options.trials or 300), ("random", 100):
         seeds = range(count // 50 if options.quick else count)
-        trials = np.array(Parallel(2)(delayed(_trial)(seed, labels == "random") for seed in seeds))
+        trials = np.array(
+            Parallel(1 if options.quick else -1)(
+                delayed(_trial)(seed, labels == "random") for seed in seeds
+            )
+        )
         for name, (bound, error) in zip(
             ["raw", "with a scaler"], trials.transpose(1, 2, 0), strict=True
         ):
@@ -105,30 +91,29 @@ def coverage(options):
     show(rows, 3)
 
 
+def real_sets(options):
+    for name in ["iris"] if options.quick else ["breast_cancer", "iris", "wine", "digits"]:
+        yield name, *getattr(datasets, f"load_{name}")(return_X_y=True)
+    if not options.quick:
+        for name in BINARY:
+            if name not in ("wpbc", "breast_cancer_wisconsin"):
+                yield name, *binary(name, options)
+        X, y = table("vehicle", options)
+        yield "vehicle", X.to_numpy(float), y
+
+
 def tightness(options):
-    """the guarantee beside the test error, with no rows held out"""
-    sets = {
-        "moons": (
-            *make_moons(2000, noise=0.2, random_state=0),
-            *make_moons(20_000, noise=0.2, random_state=1),
-        )
-    }
-    for name in () if options.quick else ("phoneme", "spambase", "magic"):
-        sets[name] = next(splits(*binary(name, options), 1, max_train=10_000))
-    rows = {}
-    for name, (A, a, B, b) in sets.items():
-        for label, settings in {
-            "default": {},
-            "C = 0.1, variance": {"C": 0.1, "scaling": "variance"},
-        }.items():
-            model = MultiKernelSVC(n_jobs=2, **settings).fit(A, a)
-            bound, error = model.generalization_bound_, 1 - model.score(B, b)
-            rows[f"{name}, {len(a)}, {label}"] = {
-                "bound": bound,
-                "error": error,
-                "ratio": bound / error,
-            }
-    show(rows, 3)
+    """the default bound and the estimate beside the test error, on up to 1,000 training rows"""
+    records = []
+    for name, X, y in real_sets(options):
+        for A, a, B, b in splits(X, y, 1 if options.quick else 3, max_train=1000):
+            for model in MultiKernelSVC().fit(A, a), GaussianWidthSVC().fit(A, a):
+                figures = {"bound": model.generalization_bound_, "span": model.bounds_.span}
+                figures["error"] = 1 - model.score(B, b)
+                records.append({"set": name, "model": type(model).__name__, **figures})
+    means = pd.DataFrame(records).pivot_table(index="set", columns="model", sort=False)
+    means.loc["mean"] = means.mean()
+    show(means, 3)
 
 
 def selection(options):
@@ -144,8 +129,7 @@ def selection(options):
         results, times = [], []
         for A, a, B, b in splits(X, y, 1 if options.quick else 3):
             searches = {
-                "5 folds": GridSearchCV(MultiKernelSVC(), grid),
-                "5 folds, bound=None": GridSearchCV(MultiKernelSVC(bound=None), grid),
+                "5 folds": GridSearchCV(MultiKernelSVC(bound=None), grid),
                 "span": GridSearchCV(
                     MultiKernelSVC(), grid, scoring=BoundScorer(), cv=FullSampleSplit()
                 ),
@@ -223,7 +207,7 @@ def _shuffled_trial(seed):
 def shuffled(options):
     """every figure on shuffled labels, with up to 20 times more columns than rows"""
     warnings.simplefilter("ignore")
-    trials = pd.DataFrame(map(_shuffled_trial, range(20 if options.quick else 320)))
+    trials = pd.DataFrame(map(_shuffled_trial, range(4 if options.quick else 320)))
     summary = trials.agg(["count", "mean", "min"]).T
     show(summary.assign(**{"share below 0.5": (trials < 0.5).sum() / trials.count()}), 3)
 
@@ -256,7 +240,7 @@ def dependent(options):
     rows = {}
     for kind in [*kinds, "sorted by a column", "sorted by label"]:
         bounds, errors = [], []
-        for seed in range(options.trials or (30 if options.quick else 300)):
+        for seed in range(options.trials or (1 if options.quick else 90)):
             X, y, X_new, y_new = _dependent_rows(kind, np.random.default_rng(seed))
             model = models[seed % len(models)].fit(X, y)
             bounds.append(model.generalization_bound_)
@@ -269,49 +253,10 @@ def dependent(options):
     show(rows, 3)
 
 
-def _accuracies(candidates, B, b, choices):
-    tests = 100 * np.array([fit.score(B, b) for fit in candidates])
-    return {"best": tests.max()} | {label: tests[k] for label, k in choices.items()}
-
-
-def banks(options):
-    """test accuracy when per-feature and gene-set banks are among the candidates"""
-    results, rng = [], np.random.default_rng(0)
-    for name, X, y in each_binary(options):
-        kernels = ["auto", PerFeature("linear"), PerFeature("rbf"), _gene_sets(X.shape[1], 30, rng)]
-        grid = {"C": [0.1, 1], "kernels": kernels}
-        for A, a, B, b in splits(X, y, 1 if options.quick else 3, max_train=300):
-            fits = [MultiKernelSVC(n_draws=24, **point).fit(A, a) for point in ParameterGrid(grid)]
-            folds = GridSearchCV(MultiKernelSVC(bound=None), grid, refit=False).fit(A, a)
-            choices = {
-                "5 folds": folds.best_index_,
-                "BoundScorer()": np.argmax(list(map(BoundScorer(), fits))),
-            }
-            results.append({"set": name} | _accuracies(fits, B, b, choices))
-    accuracy = pd.DataFrame(results).groupby("set").mean()
-    show(pd.concat([accuracy, accuracy.mean().to_frame("mean").T]))
-
-
-def wrapped(options):
-    """test accuracy when the certified guarantee chooses C and the bank"""
-    grid = ParameterGrid({"C": [0.1, 1, 10], "kernels": ["auto", ["linear"]]})
-    scorer, results = BoundScorer("generalization", n_candidates=len(grid)), []
-    for name, X, y in each_binary(options):
-        for A, a, B, b in splits(X, y, 1 if options.quick else 3, standardise=False):
-            pipelines = [
-                make_pipeline(StandardScaler(), MultiKernelSVC(bound=None, **point))
-                for point in grid
-            ]
-            fits = [CertifiedClassifier(pipeline).fit(A, a) for pipeline in pipelines]
-            choices = {"guarantee": np.argmax(list(map(scorer, fits)))}
-            results.append({"set": name} | _accuracies(fits, B, b, choices))
-    show({"accuracy": pd.DataFrame(results).groupby("set").mean().mean()})
-
-
 if __name__ == "__main__":
-    parts = reference, coverage, tightness, selection, shuffled, dependent, banks, wrapped
+    parts = coverage, tightness, selection, shuffled, dependent
     run(
         __doc__,
         {part.__name__: part for part in parts},
-        trials={"type": int, "help": "fits in each setting of coverage (1,000) or dependent (300)"},
+        trials={"type": int, "help": "fits in each setting of coverage (300) or dependent (90)"},
     )

@@ -21,7 +21,7 @@ THRESHOLDS = 128, 160, 1500, 2048, 3072, 4000, 8000, 16_000, 32_000
 
 
 def seeds(options, share=1):
-    count = 20 if options.quick else options.count
+    count = 2 if options.quick else options.count
     return range(options.first, options.first + max(int(count * share), 2))
 
 
@@ -85,7 +85,7 @@ def measure_step(seed, n_rows):
 
 def thresholds(options):
     """The loss with one row more than a threshold, over the loss at the threshold."""
-    sizes = THRESHOLDS[:2] if options.quick else options.thresholds
+    sizes = THRESHOLDS[:1] if options.quick else options.thresholds
     cases = [(seed, n_rows) for n_rows in sizes for seed in seeds(options, 1 / 50)]
     found = in_parallel(measure_step, cases, options)
     show(found.groupby("rows")["ratio"].agg([geometric_mean, "min", "max"]), 3)

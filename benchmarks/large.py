@@ -1,12 +1,11 @@
 """Large raw tables, with nothing tuned: the AutoKernel pair against CatBoost and LightGBM.
 
-    python benchmarks/large.py --data-dir FOLDER --results large.csv
+    python benchmarks/large.py --data-dir FOLDER
 
 FOLDER/large holds index.csv, which names each set, its task and its column of dates, and a shuffled
 NAME.csv.gz for each. The last min(10,000, n / 5) rows test, and the others train. The loss is the
-log loss, or the RMSE over the spread of the test targets. Times are for fitting and predicting, on
---threads threads, but `clock`, `dask` and skmkl's `million` use all the cores. The
-boosters need many minutes in all, so keep --results.
+log loss, or the RMSE. Every method has its defaults, and all the cores. Run `million` and `dask`
+alone, so that the peak memory is their own.
 """
 
 import pickle
@@ -14,26 +13,37 @@ import resource
 import time
 import warnings
 from argparse import Namespace
-from pathlib import Path
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from arena import from_folder
-from common import Unavailable, best_time, geometric_mean, run, show, table, timed
-from tables import generated_table, measure, save_result, saved_results, text_columns
-from threadpoolctl import threadpool_limits
+from common import (
+    Unavailable,
+    best_time,
+    generated_table,
+    geometric_mean,
+    run,
+    show,
+    table,
+    timed,
+    warm_up,
+)
+from sklearn.metrics import log_loss, root_mean_squared_error
 
 import skmkl
 
-KEY = ["set", "method", "rows", "threads", "seed"]
 N_PARTITIONS = 20
-CURVE_ROWS = [1000, 2000, 4000, 8000, 16_000, 32_000, 64_000]
 
 
-def auto_kernel(X, task, threads, seed):
+def text_columns(X):
+    return list(X.select_dtypes(exclude="number").columns)
+
+
+def auto_kernel(X, task):
     estimator = skmkl.AutoKernelRegressor if task == "regression" else skmkl.AutoKernelClassifier
-    return estimator(n_jobs=threads, random_state=seed), X
+    return estimator(), X
 
 
 def with_dates_as_numbers(X):
@@ -46,7 +56,7 @@ def with_dates_as_numbers(X):
     return X
 
 
-def catboost(X, task, threads, seed):
+def catboost(X, task):
     from catboost import CatBoostClassifier, CatBoostRegressor
 
     X = with_dates_as_numbers(X)
@@ -54,8 +64,6 @@ def catboost(X, task, threads, seed):
     estimator = CatBoostRegressor if task == "regression" else CatBoostClassifier
     model = estimator(
         cat_features=levels,
-        thread_count=threads,
-        random_seed=seed,
         verbose=0,
         allow_writing_files=False,
         **({"one_hot_max_size": 16} if task == "multiclass" else {}),
@@ -80,7 +88,7 @@ class StoppedEarly:
         return getattr(self.model, name)
 
 
-def lightgbm(X, task, threads, seed):
+def lightgbm(X, task):
     from lightgbm import LGBMClassifier, LGBMRegressor
 
     X = with_dates_as_numbers(X)
@@ -91,8 +99,7 @@ def lightgbm(X, task, threads, seed):
         colsample_bytree=0.7,
         subsample=0.8,
         subsample_freq=1,
-        n_jobs=threads,
-        random_state=seed,
+        random_state=0,
         verbose=-1,
     )
     return StoppedEarly(model), X.astype(dict.fromkeys(text_columns(X), "category"))
@@ -117,58 +124,8 @@ def real_tables(options):
         yield row.name, row.task, X, y
 
 
-def many_levels(n_rows):
-    """A category of 1,500 levels, each with its own effect, beside three numbers."""
-    rng = np.random.default_rng(0)
-    Z, codes = rng.normal(size=(n_rows, 3)), rng.integers(1500, size=n_rows)
-    y = rng.normal(size=1500)[codes] + np.sin(2 * Z[:, 0]) + 0.3 * rng.normal(size=n_rows)
-    return pd.DataFrame(Z).add_prefix("x").assign(level=np.char.add("c", codes.astype(str))), y
-
-
 def n_test_rows(y):
     return min(10_000, len(y) // 5)
-
-
-def result_of(name, task, X, y, method, n_train, seed, options, n_test=None):
-    """One record, measured unless the results file has it."""
-    key = name, method, n_train, options.threads, seed
-    if key in (saved := saved_results(options.results)) and method not in options.again:
-        return saved[key]
-    model, data = METHODS[method](X, task, options.threads, seed)
-    train, test = np.arange(n_train), np.arange(len(y) - (n_test or n_test_rows(y)), len(y))
-    with threadpool_limits(options.threads):
-        figures = measure(model, data, y, train, test, task == "regression")
-    record = dict(zip(KEY, key, strict=True)) | figures
-    save_result(options.results, record)
-    return record
-
-
-def warm_up(options):
-    """Compile the loops, so that the first set's time does not include that."""
-    if "skmkl" in options.methods:
-        X, y = many_levels(9000)
-        y = y + X["x1"].to_numpy() * X["x2"].to_numpy()
-        skmkl.AutoKernelRegressor().fit(X, y).predict(X[:10])
-
-
-def compare(options):
-    """Every training row of each set. skmkl is fitted with each of --seeds."""
-    records = []
-    warm_up(options)
-    for name, task, X, y in real_tables(options):
-        n_train = 9000 if options.quick else len(y) - n_test_rows(y)
-        for method in options.methods:
-            for seed in options.seeds if method == "skmkl" else [0]:
-                records.append(result_of(name, task, X, y, method, n_train, seed, options))
-    groups = pd.DataFrame(records).groupby(["set", "method"], sort=False)
-    losses, cpu = groups["loss"].agg(geometric_mean).unstack(), groups["cpu"].mean().unstack()
-    ranges = groups["loss"].agg(lambda values: 100 * (values.max() / values.min() - 1)).unstack()
-    show(pd.concat({"loss": losses, "% between seeds": ranges, "cpu": cpu}, axis=1), 4)
-    print("\nTotal processor seconds\n", cpu.sum().round(1).to_string(), sep="")
-    if "skmkl" in losses:
-        ratios = losses.drop(index="chess_endgame", errors="ignore")
-        ratios = ratios.rdiv(ratios["skmkl"], axis=0).agg(geometric_mean)
-        print("\nskmkl's loss over each, without chess_endgame\n", ratios.round(3).to_string())
 
 
 def arena_tables(options):
@@ -182,26 +139,39 @@ def arena_tables(options):
             yield name, task, X.iloc[order], y[order], np.count_nonzero(~is_test)
 
 
+def measure(model, X, y, train, test, task):
+    """Return the seconds to fit, the loss on the test rows, and the milliseconds for one row."""
+    seconds = timed(model.fit, X[train], y[train])[1]
+    predict = model.predict if task == "regression" else model.predict_proba
+    loss = root_mean_squared_error
+    if task != "regression":
+        loss = partial(log_loss, labels=np.unique(y[train]))
+    is_known = np.isin(y[test], y[train]) | (task == "regression")
+    return {
+        "seconds": seconds,
+        "loss": loss(y[test][is_known], predict(X[test][is_known])),
+        "one row, ms": 1000 * best_time(partial(predict, X[-1:]), 20),
+    }
+
+
 def clock(options):
-    """Seconds to fit on all the cores, on each whole training set and on 4,000 of its rows."""
+    """all the methods side by side, on each whole training set and on 4,000 of its rows"""
     sets = [(*one, len(one[3]) - n_test_rows(one[3])) for one in real_tables(options)]
     sets += arena_tables(options)
-    warm_up(options)
+    warm_up(9000)
     for most in [1000] if options.quick else [None, 4000]:
         rows = {}
         for name, task, X, y, n_train in sets:
-            train, seconds = slice(most or n_train), {}
+            train, test = slice(most or n_train), slice(n_train, None)
+            rows[name] = {("rows", ""): len(y[train])}
             for method in options.methods:
-                # None is the default of skmkl and LightGBM, and -1 that of CatBoost.
-                model, data = METHODS[method](X, task, -1 if method == "catboost" else None, 0)
-                seconds[method] = timed(model.fit, data[train], y[train])[1]
-            alone = timed(auto_kernel(X, task, 1, 0)[0].fit, X[train], y[train])[1]
-            ours = seconds["skmkl"]
-            ratios = {f"over {key}": ours / seconds[key] for key in seconds if key != "skmkl"}
-            rows[name] = {"rows": len(y[train])} | seconds | ratios | {"gain": alone / ours}
-        found = pd.DataFrame(rows).T
+                figures = measure(*METHODS[method](X, task), y, train, test, task)
+                rows[name] |= {(key, method): value for key, value in figures.items()}
+            model = auto_kernel(X, task)[0].set_params(n_jobs=1)
+            rows[name]["seconds", "one thread"] = timed(model.fit, X[train], y[train])[1]
+        found = pd.DataFrame(rows).T.sort_index(axis=1)
         found.loc["geometric mean"] = found.apply(geometric_mean)
-        show(found.astype({"rows": int}), 2)
+        show(found, 3)
 
 
 class CriticalPath:
@@ -221,10 +191,10 @@ class CriticalPath:
 
 
 def cores(options):
-    """The serial share of a fit of generated rows, and the gains that Amdahl's law then gives."""
+    """the serial share of a fit of generated rows, and the gains that Amdahl's law then gives"""
     rows = {}
-    warm_up(options)
-    for size in [3000] if options.quick else [4000, 30_000]:
+    warm_up(100 if options.quick else 9000)
+    for size in [1000] if options.quick else [4000, 30_000]:
         with patch("skmkl._utils.threads._Team.map", CriticalPath()) as path:
             seconds = timed(skmkl.AutoKernelClassifier(n_jobs=2).fit, *generated_table(size))[1]
         serial = 1 - path.saved / seconds
@@ -233,58 +203,22 @@ def cores(options):
     show(rows, 2)
 
 
-def plot_curves(losses, path):
-    import matplotlib.pyplot as plt
-
-    names = losses["set"].unique()
-    figure, axes = plt.subplots(2, 4, figsize=(11, 5.5), layout="constrained")
-    styles = {"skmkl": "C0o-", "catboost": "C1s", "lightgbm": "C2^"}
-    for ax, name in zip(axes.ravel(), names, strict=False):
-        for method, part in losses[losses["set"] == name].groupby("method", sort=False):
-            ax.semilogx(part["rows"], part["loss"], styles[method], label=method, markersize=5)
-        ax.set_title(name, fontsize="medium")
-        ax.grid(alpha=0.3)
-    figure.supxlabel("training rows")
-    figure.supylabel("loss on the test rows")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.savefig(path, dpi=90)
-
-
-def curve(options):
-    """skmkl's loss against the number of training rows, and the boosters' on all of them."""
-    records = []
-    generated = "1,500 levels", "regression", *many_levels(74_000)
-    for name, task, X, y in [*real_tables(options), generated]:
-        most = 9000 if options.quick else len(y) - n_test_rows(y)
-        sizes = [size for size in CURVE_ROWS if size < 0.8 * most]
-        cases = [("skmkl", size) for size in sizes] + [(method, most) for method in options.methods]
-        records += [result_of(name, task, X, y, *case, 0, options) for case in cases]
-    losses = pd.DataFrame(records)
-    for name, part in losses[losses["method"] == "skmkl"].groupby("set", sort=False):
-        pairs = (f"{row.rows:,}: {row.loss:.4f}" for row in part.itertuples())
-        print(name, *pairs, f"largest rise {part['loss'].pct_change().max():+.2%}", sep="  ")
-    if options.output is not None:
-        plot_curves(losses, options.output / "learning_curves.png")
-
-
 def million(options):
-    """Generated rows of 20 mixed columns with gaps, at each of --sizes, and 20,000 test rows."""
+    """generated rows of 20 mixed columns with gaps, at each of --sizes, and 20,000 test rows"""
     rows = {}
-    warm_up(options)
-    for size in [20_000] if options.quick else options.sizes:
+    warm_up(100 if options.quick else 9000)
+    for size in [1000] if options.quick else options.sizes:
         X, y = generated_table(size + 20_000)
-        for method in (method for method in options.methods if method != "skmkl"):
-            record = result_of("generated", "binary", X, y, method, size, 0, options, 20_000)
-            rows[f"{method}, {size:,}"] = {name: record[name] for name in ("loss", "cpu")}
-        if "skmkl" in options.methods:
-            model = auto_kernel(X, "binary", None, 0)[0]
-            figures = measure(model, X, y, np.arange(size), np.arange(size, len(y)), False)
-            rows[f"skmkl, {size:,}"] = figures | {
-                "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-                "pickle MB": len(pickle.dumps(model)) / 1e6,
-                "one row, ms": 1000 * best_time(lambda: model.predict(X[-1:]), 20),  # noqa: B023
-            }
+        model = skmkl.AutoKernelClassifier()
+        rows[f"{size:,} rows"] = measure(model, X, y, slice(size), slice(size, None), "binary") | {
+            "peak GB": peak_gigabytes(),
+            "pickle MB": len(pickle.dumps(model)) / 1e6,
+        }
     show(rows, 4)
+
+
+def peak_gigabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def labelled_partition(seed, n_rows):
@@ -297,19 +231,20 @@ def dask(options):
     import dask.dataframe as dd
     from dask.distributed import Client
 
-    size = 20_000 if options.quick else options.dask_rows
+    size = 1000 if options.quick else options.dask_rows
     X, y = generated_table(20_000)
-    warm_up(options)
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None):
+    warm_up(100 if options.quick else 9000)
+    processes = not options.quick
+    with Client(n_workers=2, threads_per_worker=1, processes=processes, dashboard_address=None):
         seeds, meta = range(1, N_PARTITIONS + 1), labelled_partition(0, 100)[:0]
         frame = dd.from_map(labelled_partition, seeds, n_rows=size // N_PARTITIONS, meta=meta)
         frame = frame.persist()
-        model = skmkl.AutoKernelClassifier(verbose=1)
+        model = skmkl.AutoKernelClassifier(verbose=not options.quick)
         seconds = timed(model.fit, frame.drop(columns="label"), frame["label"])[1]
     figures = {
         "loss": -np.log(model.predict_proba(X)[np.arange(len(y)), y]).mean(),
         "seconds": seconds,
-        "client's peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "client's peak GB": peak_gigabytes(),
         "pickle MB": len(pickle.dumps(model)) / 1e6,
     }
     show({f"{size:,} rows": figures}, 4)
@@ -319,14 +254,9 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*(targets, such as|never saw)")
     run(
         __doc__,
-        {part.__name__: part for part in (compare, clock, cores, curve, million, dask)},
+        {part.__name__: part for part in (clock, cores, million, dask)},
         sizes={"nargs": "+", "type": int, "default": [100_000, 1_000_000]},
         sets={"nargs": "+", "help": "names in index.csv; by default, all"},
         methods={"nargs": "+", "choices": list(METHODS), "default": list(METHODS)},
-        seeds={"nargs": "+", "type": int, "default": [0, 1, 2]},
         dask_rows={"type": int, "default": 5_000_000},
-        threads={"type": int, "default": 1},
-        results={"type": Path, "help": "a CSV file that is reused, and appended to"},
-        again={"nargs": "+", "choices": list(METHODS), "default": [], "help": "measure afresh"},
-        output={"type": Path, "help": "folder for learning_curves.png"},
     )

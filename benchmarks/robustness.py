@@ -18,7 +18,7 @@ def _timed_faults(seed, with_cells):
 
 
 def main(options):
-    seeds = range(options.first, options.first + (100 if options.quick else options.count))
+    seeds = range(options.first, options.first + (10 if options.quick else options.count))
     n_faulty, n_refused, slowest = 0, 0, (0, None)
     pool = multiprocessing.Pool(1)
     for seed in seeds:

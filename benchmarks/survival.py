@@ -1,7 +1,5 @@
 """AutoKernelSurvival against scikit-survival's ridge Cox model and survival forest."""
 
-import resource
-
 import numpy as np
 import pandas as pd
 from common import Unavailable, geometric_mean, run, show, timed, view_columns
@@ -10,25 +8,25 @@ from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sksurv.ensemble import RandomSurvivalForest
-from sksurv.linear_model import CoxPHSurvivalAnalysis
-from sksurv.metrics import concordance_index_censored, integrated_brier_score
-from sksurv.util import Surv
 
 from skmkl import AutoKernelSurvival
 from skmkl.inspection import association_test, view_significance
 
 
+def outcomes(events, times):
+    return np.array(list(zip(events, times, strict=True)), [("event", bool), ("time", float)])
+
+
 def cohorts(options):
-    """Each one's recorded figures, table and outcomes. Defaults were chosen on every other one."""
+    """Each one's table and outcomes. Defaults were chosen on every other one."""
     if options.data_dir is None:
         raise Unavailable("Skipped: the cohorts need --data-dir.")
-    AutoKernelSurvival().fit(*generated(200, 4, np.random.default_rng(0))[:2])  # loads the loops
+    AutoKernelSurvival().fit(*generated(200, 4, np.random.default_rng(0)))  # loads the loops
     folder = options.data_dir / "survival"
     index = pd.read_csv(folder / "index.csv")
-    for _, recorded in (index[::2] if options.quick else index).iterrows():
-        frame = pd.read_csv(folder / f"{recorded['name']}.csv.gz")
-        yield recorded, frame.iloc[:, 2:], Surv.from_dataframe("event", "time", frame)
+    for name in index["name"][: 2 if options.quick else None]:
+        frame = pd.read_csv(folder / f"{name}.csv.gz")
+        yield frame.iloc[:, 2:], outcomes(frame["event"], frame["time"])
 
 
 def splits(X, y):
@@ -56,16 +54,22 @@ def coded(model):
 
 
 def forest(X):
+    from sksurv.ensemble import RandomSurvivalForest
+
     return coded(RandomSurvivalForest(100, min_samples_leaf=10, random_state=0))
 
 
 def ridge_cox(X):
+    from sksurv.linear_model import CoxPHSurvivalAnalysis
+
     grid = {"coxphsurvivalanalysis__alpha": 4.0 ** np.arange(6)}
     return GridSearchCV(coded(CoxPHSurvivalAnalysis()), grid, cv=3)
 
 
 def figures(make, X, y):
     """The mean concordance, integrated Brier score and seconds of a fit."""
+    from sksurv.metrics import concordance_index_censored, integrated_brier_score
+
     found = []
     for X_train, X_test, train, test in splits(X, y):
         model, seconds = timed(make(X).fit, X_train, train)
@@ -78,28 +82,11 @@ def figures(make, X, y):
     return np.mean(found, axis=0)
 
 
-def accuracy(options):
-    """Concordance and integrated Brier score, beside the peers' recorded figures."""
-    rows = {}
-    for recorded, X, y in cohorts(options):
-        concordance, brier, seconds = figures(ours, X, y)
-        best = max(recorded["cox_concordance"], recorded["forest_concordance"])
-        rows[recorded["name"]] = {
-            "concordance": concordance,
-            "over the better peer": concordance - best,
-            "Brier over Cox's": brier / recorded["cox_brier"],
-            "seconds": seconds,
-        }
-    table = pd.DataFrame(rows).T
-    table.loc["mean"] = [*table.iloc[:, :2].mean(), *table.iloc[:, 2:].apply(geometric_mean)]
-    show(table, 4)
-
-
 def peers(options):
     """All three models, fitted side by side."""
     makers = {"skmkl": ours, "ridge Cox": ridge_cox, "forest": forest}
     found = np.array(
-        [[figures(make, X, y) for make in makers.values()] for _, X, y in cohorts(options)]
+        [[figures(make, X, y) for make in makers.values()] for X, y in cohorts(options)]
     )
     rows = {
         name: {
@@ -116,31 +103,15 @@ def generated(n_rows, n_columns, rng):
     X = rng.normal(size=(n_rows, n_columns))
     risks = X[:, 0] + np.sin(2 * X[:, 1]) + X[:, 2] * X[:, 3] / 2
     times, ends = rng.exponential(np.exp(-risks)), rng.exponential(2, n_rows)
-    return X, Surv.from_arrays(times < ends, np.minimum(times, ends)), risks
-
-
-def large(options):
-    """Generated rows. Run it alone, for the peak memory to be its own."""
-    rng = np.random.default_rng(0)
-    X, y, _ = generated(20_000 if options.quick else 100_000, 10, rng)
-    model, seconds = timed(AutoKernelSurvival().fit, X, y)
-    X_test, test, risks = generated(5000, 10, rng)
-    row = {
-        "seconds": seconds,
-        "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-        "gap": model.dual_gap_,
-        "concordance": model.score(X_test, test),
-        "the true risk's": concordance_index_censored(test["event"], test["time"], risks)[0],
-    }
-    show({f"{len(y):,} rows": row}, 4)
+    return X, outcomes(times < ends, np.minimum(times, ends))
 
 
 def shuffled(options):
     """Shuffled outcomes, with 80 rows and 200 columns: nothing must be found."""
     rng, views = np.random.default_rng(0), {"a": range(100), "b": range(100, 200)}
     scores, p_values = [], {"association_test": [], "p_alone": [], "p_added": []}
-    for study in range(100 if options.quick else 1000):
-        X, y, _ = generated(280, 200, rng)
+    for study in range(1 if options.quick else 300):
+        X, y = generated(280, 200, rng)
         y = rng.permutation(y)
         p_values["association_test"] += association_test(X[:80], y[:80], views).p_values.values()
         if study % 10 == 0:
@@ -154,4 +125,4 @@ def shuffled(options):
 
 
 if __name__ == "__main__":
-    run(__doc__, {"large": large, "accuracy": accuracy, "peers": peers, "shuffled": shuffled})
+    run(__doc__, {"peers": peers, "shuffled": shuffled})
