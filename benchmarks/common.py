@@ -77,7 +77,7 @@ def table(name, options):
     if options.data_dir is not None:
         frame = pd.read_csv(options.data_dir / f"{name}.csv.gz")
         return frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy()
-    if name not in OPENML_IDS:
+    if name not in OPENML_IDS or options.quick:  # A quick run needs no network.
         raise Unavailable(f"Skipped: {name} needs --data-dir.")
     frame = fetch_openml(data_id=OPENML_IDS[name], as_frame=True)
     X, y = frame.data, frame.target

@@ -145,6 +145,8 @@ def selection(options):
             chosen = {"best": tests.argmax(), "5 folds": searches["5 folds"].best_index_} | chosen
             results.append({label: tests[k] for label, k in chosen.items()})
         accuracy[name], seconds[name] = pd.DataFrame(results).mean(), pd.DataFrame(times).mean()
+    if not accuracy:
+        return
     accuracy, seconds = pd.DataFrame(accuracy).T, pd.DataFrame(seconds).T
     show({"accuracy": accuracy.mean(), "regret": accuracy["best"].mean() - accuracy.mean()})
     show({"time over the span's": seconds.div(seconds["span"], axis=0).apply(geometric_mean)})

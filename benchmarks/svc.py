@@ -53,6 +53,8 @@ def one_view(options):
             "GaussianWidthSVC": GaussianWidthSVC(),
         }
         accuracy[name], seconds[name] = compare(models, splits(X, y, n_splits(options)))
+    if not accuracy:
+        return
     accuracy, seconds = pd.DataFrame(accuracy).T, pd.DataFrame(seconds).T
     gains = seconds.rdiv(seconds["grid SVC"], axis=0).apply(geometric_mean)
     show(pd.concat([accuracy, pd.DataFrame({"mean": accuracy.mean(), "times faster": gains}).T]))
@@ -87,7 +89,7 @@ def simplemkl_stack(X):
 def problems(options):
     X, y = load_breast_cancer(return_X_y=True)
     yield "breast cancer", GaussianBank(2.0 ** np.arange(-5, 5) / 30).fit(X)(scale(X)), y, 1
-    for name, count in ("liver", 241), ("sonar", 145):
+    for name, count in [] if options.quick else [("liver", 241), ("sonar", 145)]:
         X, y = some_rows(name, count, options)
         yield name, simplemkl_stack(X), y, 100
     if not options.quick:

@@ -2,107 +2,114 @@
 A study with several sources
 ============================
 
-Generated patients have four sources of data. Their disease has two causes. The genes measure the
-first, and the proteins are a noisier reading of the same thing. The clinical record holds the
-second. The survey only follows age. The example asks what a study would ask, in turn.
+Generated patients have four sources of data. Their disease has two causes. Three of forty genes
+measure the first, and one of twenty proteins is a noisier reading of the same thing. The second
+cause is age, which is in the clinical record. The survey only follows age. The example goes from
+the separate tables to the figures for a paper.
 """
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from skmkl import AutoKernelClassifier, CertifiedClassifier, join_views
+from skmkl import AutoKernelClassifier, join_views
 from skmkl.inspection import (
-    BoundDisplay,
     ContributionDisplay,
-    ImportanceDisplay,
+    SampleMapDisplay,
+    StabilityDisplay,
     ViewSignificanceDisplay,
     association_test,
+    stability,
     view_significance,
 )
 
 rng = np.random.default_rng(0)
-n = 1_300
+n = 340
+ids = [f"P{k:03}" for k in range(n)]
 pathway, age = rng.normal(size=n), rng.uniform(30, 80, n)
-ids = [f"P{k:04}" for k in range(n)]
-genes = {"TP53": pathway + 0.2 * rng.normal(size=n), "MYC": rng.normal(size=n)}
-proteins = {"p53": pathway + 0.7 * rng.normal(size=n), "albumin": rng.lognormal(size=n)}
-clinical = {"age": age.round(), "site": rng.choice(["north", "south"], n)}
-survey = {"diet": rng.choice(["good", "fair", "poor"], n), "sleep": rng.normal(9 - age / 30)}
+genes = pd.DataFrame(rng.normal(size=(n, 40)), ids).add_prefix("gene ")
+genes[["gene 3", "gene 17", "gene 25"]] += 1.5 * pathway[:, None]
+proteins = pd.DataFrame(rng.normal(size=(n, 20)), ids).add_prefix("protein ")
+proteins["protein 8"] += pathway
+clinical = pd.DataFrame({"age": age.round(), "site": rng.choice(["north", "south"], n)}, ids)
+survey = pd.DataFrame({"sleep": rng.normal(9 - age / 30)}, ids).sample(frac=0.9, random_state=0)
 is_ill = pathway + (age - 55) / 18 + 0.2 * rng.normal(size=n) > 0
 diagnosis = pd.Series(np.where(is_ill, "ill", "well"), ids)
 
 # %%
 # From four tables to one
 # -----------------------
-# Each source is a table, indexed by patient. A tenth of the patients did not return the survey.
+# Each source is a table, indexed by patient. A tenth of the patients did not return the survey. The
+# last hundred patients are kept aside, as new ones.
 
-table, views = join_views(
-    {
-        "genes": pd.DataFrame(genes, ids),
-        "proteins": pd.DataFrame(proteins, ids),
-        "clinical": pd.DataFrame(clinical, ids),
-        "survey": pd.DataFrame(survey, ids).sample(frac=0.9, random_state=0),
-    }
-)
+sources = {"genes": genes, "proteins": proteins, "clinical": clinical, "survey": survey}
+table, views = join_views(sources)
 y = diagnosis.loc[table.index]
-cohort, y_cohort, new, y_new = table[:300], y[:300], table[300:], y[300:]
+cohort, y_cohort, new, y_new = table[:240], y[:240], table[240:], y[240:]
 
 # %%
-# Which sources are associated with the disease?
-# ----------------------------------------------
+# Nested cross-validation, beside two baselines
+# ---------------------------------------------
+# Every model is tuned within each training fold, so the held-out scores are honest. The kernel
+# model tunes itself in ``fit``, and takes the table as it is. The baselines need it coded.
+
+model = AutoKernelClassifier(views)
+numbers = make_pipeline(SimpleImputer(), StandardScaler())
+coding = make_column_transformer(
+    (numbers, make_column_selector(dtype_include="number")), remainder=OneHotEncoder()
+)
+ridge = GridSearchCV(LogisticRegression(), {"C": [0.01, 0.1, 1]}, scoring="neg_log_loss")
+models = {
+    "kernels": model,
+    "logistic regression": make_pipeline(coding, ridge),
+    "random forest": make_pipeline(coding, RandomForestClassifier(random_state=0)),
+}
+folds = StratifiedKFold(4, shuffle=True, random_state=0)
+for name, one in models.items():
+    scores = cross_val_score(one, cohort, y_cohort, cv=folds, scoring="roc_auc")
+    print(f"{name:20} AUC {scores.mean():.3f}, from {scores.min():.3f} to {scores.max():.3f}")
+
+# %%
+# Which sources matter?
+# ---------------------
 # The old sleep less, so the survey goes with the disease. Given age and site, it does not.
 
 association_test(cohort, y_cohort, views, covariates=["age", "site"])
 
 # %%
-# What does the model use?
-# ------------------------
-# The table goes in as it is, with its levels and gaps.
+# Refits on held-out folds show which sources predict alone, and which add to the others. The
+# proteins only repeat what the genes say.
 
-model = AutoKernelClassifier(views).fit(cohort, y_cohort)
-
-figure, (left, right) = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
-ImportanceDisplay.from_estimator(model, ax=left)
-ImportanceDisplay.from_estimator(model, by="feature", ax=right, max_rows=5)
+ViewSignificanceDisplay(view_significance(model, cohort, y_cohort, cv=2)).plot()
 plt.show()
 
 # %%
-# Which sources predict?
-# ----------------------
-# The importances describe one fit, and make the proteins look nearly as useless as the survey.
-# Refits on held-out folds tell them apart: the proteins predict the disease well, and the survey
-# faintly, through age. Neither adds anything to the genes and the clinical record.
+# Which markers would come out again?
+# -----------------------------------
+# Ten fits keep this example quick. For a paper, leave ``n_resamples`` at 40.
 
-result = view_significance(model, cohort, y_cohort, cv=2)
-ViewSignificanceDisplay(result).plot()
+stable = stability(model, cohort, y_cohort, n_resamples=10)
+StabilityDisplay(stable).plot(max_rows=10)
 plt.show()
-result  # noqa: B018
+stable  # noqa: B018
 
 # %%
-# Why this prediction?
-# --------------------
-# The columns' parts of one patient's score, measured from the average patient's.
+# The figures for the paper
+# -------------------------
+# The map shows the new patients as the learned kernel sees them. Beside it are the columns' parts
+# of one patient's score.
 
-print(new[:1].round(1).to_string(index=False))
-ContributionDisplay.from_estimator(model, new, row=0, by="feature", max_rows=5)
-plt.show()
-
-# %%
-# What if a source is absent?
-# ---------------------------
-# New patients may come without the genes. The model then predicts the genes' part of the score
-# from the other views, so the proteins make up for some of the loss.
-
-print(f"Accuracy with every view: {model.score(new, y_new):.0%}")
-print(f"Without the genes: {model.score(new.drop(columns=views['genes']), y_new):.0%}")
-
-# %%
-# What can be promised?
-# ---------------------
-# The wrapper sets a quarter of the cohort aside, and bounds the error of a model of the rest. The
-# error on the new patients lies below the bound.
-
-certified = CertifiedClassifier(AutoKernelClassifier(views)).fit(cohort, y_cohort)
-BoundDisplay.from_estimator(certified, new, y_new)
+model.fit(cohort, y_cohort)
+_, (left, right) = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")
+SampleMapDisplay.from_estimator(model, new, y_new, highlight=["P250"], ax=left, caption=False)
+ContributionDisplay.from_estimator(
+    model, new, row_id="P250", by="feature", max_rows=5, ax=right, caption=False
+)
 plt.show()

@@ -1,4 +1,4 @@
-"""A raw table goes in. Probabilities, importances and a guarantee come out."""
+"""The papers' estimators with their bounds, and then a raw table with a tight guarantee."""
 
 import numpy as np
 from sklearn.datasets import load_breast_cancer
@@ -18,7 +18,27 @@ from skmkl import (
 
 print("Fitting. The first run also compiles the solver, which is then cached.", flush=True)
 
-# Thirty measurements of cell nuclei in their own units, with a twentieth of them blanked out.
+# The papers' estimators bound their error with no rows held out. That needs the preprocessing to
+# be fixed beforehand, so the scaler is fitted on other rows, and frozen.
+X, y = load_breast_cancer(return_X_y=True)
+X_scale, X, _, y = train_test_split(X, y, train_size=70, random_state=0)
+scaler = FrozenEstimator(StandardScaler().fit(X_scale))
+print(f"\n{'':31}objective  chaos_complexity_  generalization_bound_")
+for svc in MultiKernelSVC(), MultiKernelSVC(solver="qcqp"), GaussianWidthSVC():
+    make_pipeline(scaler, svc).fit(X, y)
+    figures = f"{svc.objective_:9.1f}{svc.chaos_complexity_:19.2f}{svc.generalization_bound_:23.2f}"
+    print(f"{svc!r:31}{figures}")
+print('The "qcqp" solver is cvxopt. It reaches the same optimum as the default one.')
+
+# BoundScorer reads each fit's own estimate of its error, so a search needs no folds.
+pipeline = make_pipeline(StandardScaler(), MultiKernelSVC())
+grid = {"multikernelsvc__C": [0.1, 1, 10]}
+search = GridSearchCV(pipeline, grid, scoring=BoundScorer(), cv=FullSampleSplit())
+certified = CertifiedClassifier(search).fit(X, y)
+print(f"\nGridSearchCV with BoundScorer chose {certified.estimator_.best_params_}.")
+print(f"Wrapped whole, with rows held out, its bound is {certified.generalization_bound_:.2f}.")
+
+# AutoKernelClassifier takes a raw table. Here a twentieth of its cells are blanked out.
 data = load_breast_cancer()
 X, y = data.data, data.target_names[data.target]
 X[np.random.default_rng(0).random(X.shape) < 0.05] = np.nan
@@ -42,23 +62,3 @@ for column in np.argsort(-importances)[:3]:
 print(f"\n{model.bounds_}")
 print(f"\nError on {len(y_test)} other rows: {1 - model.score(X_test, y_test):.3f}")
 print(f"Duality gap, which certifies the optimum: {model.estimator_.dual_gap_:.1e}")
-
-# The papers' estimators bound their error with no rows held out. That needs the preprocessing to
-# be fixed beforehand, so the scaler is fitted on other rows, and frozen.
-X, y = load_breast_cancer(return_X_y=True)
-X_scale, X, _, y = train_test_split(X, y, train_size=70, random_state=0)
-scaler = FrozenEstimator(StandardScaler().fit(X_scale))
-print(f"\n{'':31}objective  chaos_complexity_  generalization_bound_")
-for svc in MultiKernelSVC(), MultiKernelSVC(solver="qcqp"), GaussianWidthSVC():
-    make_pipeline(scaler, svc).fit(X, y)
-    figures = f"{svc.objective_:9.1f}{svc.chaos_complexity_:19.2f}{svc.generalization_bound_:23.2f}"
-    print(f"{svc!r:31}{figures}")
-print('The "qcqp" solver is cvxopt. It reaches the same optimum as the default one.')
-
-# BoundScorer reads each fit's own estimate of its error, so a search needs no folds.
-pipeline = make_pipeline(StandardScaler(), MultiKernelSVC())
-grid = {"multikernelsvc__C": [0.1, 1, 10]}
-search = GridSearchCV(pipeline, grid, scoring=BoundScorer(), cv=FullSampleSplit())
-certified = CertifiedClassifier(search).fit(X, y)
-print(f"\nGridSearchCV with BoundScorer chose {certified.estimator_.best_params_}.")
-print(f"Wrapped whole, with rows held out, its bound is {certified.generalization_bound_:.2f}.")

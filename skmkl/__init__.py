@@ -43,7 +43,7 @@ def __dir__() -> list[str]:
 _persistence.DEFERRED_MODULES.extend(_DEFERRED.values())
 format_1.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AutoKernelClassifier",

@@ -3,6 +3,9 @@
 `_qcqp` and `_sdp` write the programmes in the cone form that `_solve_cone` takes. `solve` then
 rounds cvxopt's interior point to its bounds, and certifies it as for any other solver. No other
 module imports cvxopt, and this one only when it is needed.
+
+The cone form is needed because cvxopt's nonlinear solver, `cpl`, stops far from the QCQP's optimum
+on banks of many kernels.
 """
 
 import math
