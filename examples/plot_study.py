@@ -14,7 +14,7 @@ import pandas as pd
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -65,10 +65,10 @@ numbers = make_pipeline(SimpleImputer(), StandardScaler())
 coding = make_column_transformer(
     (numbers, make_column_selector(dtype_include="number")), remainder=OneHotEncoder()
 )
-ridge = GridSearchCV(LogisticRegression(), {"C": [0.01, 0.1, 1]}, scoring="neg_log_loss")
+ridge = GridSearchCV(RidgeClassifier(), {"alpha": [1, 10, 100, 1000]}, scoring="roc_auc")
 models = {
     "kernels": model,
-    "logistic regression": make_pipeline(coding, ridge),
+    "ridge": make_pipeline(coding, ridge),
     "random forest": make_pipeline(coding, RandomForestClassifier(random_state=0)),
 }
 folds = StratifiedKFold(4, shuffle=True, random_state=0)

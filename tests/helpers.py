@@ -6,7 +6,7 @@ from scipy.special import comb, entr
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.datasets import load_breast_cancer, make_classification
 from sklearn.preprocessing import scale
-from sklearn.utils import column_or_1d
+from sklearn.utils import assert_all_finite, column_or_1d
 
 import skmkl
 
@@ -14,6 +14,7 @@ import skmkl
 def as_outcomes(y):
     """Survival outcomes in which a higher y is an earlier time. The latest times are censored."""
     values = column_or_1d(y, warn=True).astype(float)
+    assert_all_finite(values, input_name="y")
     times = np.exp(-np.arcsinh(values))
     return np.rec.fromarrays([values != 0, times], names=["event", "time"])
 

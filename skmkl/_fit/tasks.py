@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from sklearn.utils import check_random_state
 
-from .._data.targets import Outcomes, require_events, root_origin
+from .._data.targets import Outcomes, require_events, root_origin, without_wild_values
 from .._gram.scaling import SCALINGS
 from .._model.model import Multiclass
 from .._solvers.cox import Cox, RiskSets
@@ -427,9 +427,10 @@ class Regression(Task):
 
         A constant score that is fitted to n rows has a standard error of this over sqrt(n). The
         standard deviation is estimated as sqrt(pi / 2) * (mean absolute deviation), which is exact
-        for normal targets.
+        for normal targets. A few wild targets are left out of it, since the loss may ignore them.
         """
-        targets, shares = self.columns(y), weights / weights.sum()
+        targets = np.column_stack([without_wild_values(one, weights) for one in self.columns(y).T])
+        shares = weights / weights.sum()
         deviations = np.abs(targets - shares @ targets)  # Their squares might overflow.
         units = self.units * self.loss_type.score_unit(targets, shares)
         return float(np.sqrt(np.pi / 2) * np.mean(shares @ deviations * units))

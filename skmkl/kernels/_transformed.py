@@ -228,7 +228,9 @@ def _takes_weights(transformer: Any) -> bool:
         routing = get_routing_for_object(transformer)
         if routing.consumes("fit", ["sample_weight"]):
             return True
-        requests = routing.fit.requests if isinstance(routing, MetadataRequest) else {}
+        if not isinstance(routing, MetadataRequest):  # A router may have requests of its own too.
+            routing = {name: route.router for name, route in routing}.get("$self_request")
+        requests = {} if routing is None else routing.fit.requests
         if requests.get("sample_weight") is not None:  # declined, or wanted under another name
             return False
     return has_fit_parameter(transformer, "sample_weight")

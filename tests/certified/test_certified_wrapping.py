@@ -275,7 +275,9 @@ def test_metadata_routing():
     assert_array_equal(model.estimator_.weights_, kept(model, WEIGHTS))
     assert model.score(X, y, WEIGHTS) == pytest.approx(np.average(y == 0, weights=WEIGHTS))
     with pytest.raises(ValueError, match="set_fit_request"):
-        CertifiedClassifier(GaussianNB()).fit(X, y, sample_weight=WEIGHTS)
+        CertifiedClassifier(Recorder().set_fit_request(sample_weight=None)).fit(
+            X, y, sample_weight=WEIGHTS
+        )
 
     model = CertifiedClassifier(GridSearchCV(GaussianNB(), {}, cv=GroupKFold(2)))
     outer = cross_validate(

@@ -50,7 +50,7 @@ def assert_sound(table, model):
     return found
 
 
-@pytest.mark.parametrize("seed, shape", enumerate(truth.SHAPES))
+@pytest.mark.parametrize("seed, shape", list(enumerate(truth.SHAPES)))
 def test_each_shape_of_table_is_learned_as_well_as_by_ridge_and_boosting(seed, shape):
     ratios = []
     for offset, signal in enumerate(["linear", "curves", "product", "steps"]):
@@ -61,7 +61,7 @@ def test_each_shape_of_table_is_learned_as_well_as_by_ridge_and_boosting(seed, s
     assert gmean(ratios) <= 1.03
 
 
-@pytest.mark.parametrize("seed, target", enumerate(truth.TARGETS))
+@pytest.mark.parametrize("seed, target", list(enumerate(truth.TARGETS)))
 def test_each_kind_of_target_gets_near_the_truth(seed, target):
     table = truth.make_table(seed, 400, "plain", "curves", target)
     found = assert_sound(table, truth.fit_auto(table))
@@ -76,7 +76,7 @@ def test_noise_gives_a_constant(shape):
 
 
 @pytest.mark.parametrize("gram", GRAMS)
-@pytest.mark.parametrize("seed, target", enumerate(ONE_OF_EACH_TASK))
+@pytest.mark.parametrize("seed, target", list(enumerate(ONE_OF_EACH_TASK)))
 def test_each_kind_of_gram_gives_about_the_exact_loss(gram, seed, target, lower):
     shape = ["few distinct rows", "ties", "levels", "sorted"][(seed + list(GRAMS).index(gram)) % 4]
     table = truth.make_table(seed, 800, shape, "curves", target)

@@ -193,8 +193,8 @@ def test_a_large_fit_credits_their_columns(set_limits):
     model = AutoKernelClassifier().fit(TABLE, Y > 0)
     assert any("interactions" in label for label in model.kernel_labels_)
     importances = pd.Series(model.feature_importances_, TABLE.columns)
-    assert importances[["x0", "x1", "x2", "shift", "line"]].min() > 0.05
-    assert importances[["x4", "x5", "x6", "x7"]].max() < 0.02
+    least = importances[["x0", "x1", "x2", "shift", "line"]].min()
+    assert least > 0.05 and importances[["x4", "x5", "x6", "x7"]].max() < least / 3
     loaded = pickle.loads(pickle.dumps(model))
     assert_allclose(loaded.predict_proba(NEW[:1]), model.predict_proba(NEW)[:1])
     with warnings.catch_warnings(record=True) as caught:

@@ -260,7 +260,8 @@ def test_every_path_keeps_and_uses_the_further_laplacian(set_limits, path):
     assert np.corrcoef(predictions, new_y)[0, 1] > 0.85
     parts = model.feature_contributions(new[:6])[:, :, 0]
     assert_allclose(parts.sum(axis=1), predictions[:6], atol=1e-6)
-    assert model.feature_importances_[:4].min() > 3 * model.feature_importances_[4:].max()
+    noise = [5] if path == "absent view" else [4, 5]  # There, column 4 and its copy cancel.
+    assert model.feature_importances_[:4].min() > 3 * model.feature_importances_[noise].max()
 
 
 @pytest.mark.parametrize(("limit", "n_further"), [(1799, 0), (1800, 1)])

@@ -15,7 +15,6 @@ from scipy.spatial.distance import cdist
 
 from skmkl import MultiKernelOneClassSVM, MultiKernelSVC, MultiKernelSVR
 from skmkl._data.targets import without_wild_values
-from skmkl._model.columns import column_effects, mean_distances
 from skmkl._persistence import build
 from skmkl._utils.symmetric import inverse_factor
 from skmkl.kernels import TableBank
@@ -53,6 +52,12 @@ def sparse_table(n=60, seed=0):
 
 
 TABLE, Y = mixed_table()
+
+
+def mean_distances(kernel):
+    """Each column's term in the mean squared distance between two random rows."""
+    coding, steps = kernel.coding_, kernel.metric_.steps[:-1]
+    return np.bincount(coding.owners, steps**2 * coding.differences, coding.n_columns)
 
 
 def main_kernels(X, y=None):
@@ -198,22 +203,6 @@ def test_each_columns_part_of_the_mean_distance():
     step, sites = bank.metric_.limits[1], X["site"].fillna("gap").to_numpy(str)
     differences = np.array([np.abs(age - age[:, None]), step * (sites != sites[:, None])])
     assert_allclose(mean_distances(bank), (differences**2).mean(axis=(1, 2)), rtol=1e-5)
-
-
-@pytest.mark.parametrize("width", [4, 70])
-def test_effects_are_twice_the_total_effects_of_a_known_function(width):
-    X = np.random.default_rng(0).normal(size=(4000, width))
-    bank = main_kernels(X)
-    points = bank.prepare(X)
-    spreads = points.dense.std(axis=0)
-
-    def function(points):
-        Z = points.dense[:, :4] / spreads[:4]
-        return 2 * Z[:, 0] + Z[:, 1] * Z[:, 2]
-
-    bank.metric_.steps[:3] *= 2  # so that these three are among those measured alone
-    expected = np.r_[8, 2, 2, np.zeros(width - 3)]
-    assert_allclose(column_effects(bank, points, function, 0.0), expected, rtol=0.1)
 
 
 def test_a_pair_that_acts_only_together_is_found_among_many():

@@ -227,7 +227,7 @@ def test_nearly_equal_columns_get_the_importance_that_a_swap_shows():
     scores, effects = model.decision_function(X), []
     for is_moved in np.eye(30, dtype=bool):
         swapped = np.where(is_moved, rng.permutation(X), X)
-        effects.append(np.mean((model.decision_function(swapped) - scores) ** 2))
+        effects.append(np.mean(np.abs(model.decision_function(swapped) - scores)))
     assert np.abs(model.feature_importances_ - effects / np.sum(effects)).max() < 0.1
 
 

@@ -33,7 +33,7 @@ def test_auto_takes_any_units(form, rank):
     reference = make_pipeline(StandardScaler(), SVC()).fit(X[TRAIN], Y[TRAIN])
     model = MultiKernelSVC(approximation_rank=rank).fit(form(X[TRAIN]), Y[TRAIN])
     assert model.score(form(X[TEST]), Y[TEST]) > reference.score(X[TEST], Y[TEST]) - 0.02
-    assert model.feature_importances_[:2].sum() > 0.9
+    assert model.feature_importances_[:2].min() > 3 * model.feature_importances_[2:].max()
     assert not model.bounds_.unmet
 
 

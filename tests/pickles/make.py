@@ -96,7 +96,7 @@ def public_api():
             if callable(item := getattr(module, name)) and name != "BoundReport":
                 api[f"{module.__name__}.{name}"] = _signature(item)
             for method, member in (
-                inspect.getmembers(item, inspect.isroutine) if inspect.isclass(item) else ()
+                inspect.getmembers(item, callable) if inspect.isclass(item) else ()
             ):
                 ours = (getattr(member, "__module__", None) or "").startswith("skmkl")
                 if ours and not method.startswith("_"):
