@@ -251,7 +251,7 @@ def dask(options):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*(targets, such as|never saw)")
+    warnings.filterwarnings("ignore", ".*(targets, such as|never saw|eval_set)")
     run(
         __doc__,
         {part.__name__: part for part in (clock, cores, million, dask)},
