@@ -423,7 +423,7 @@ class Regression(Task):
         return self.loss_type.for_kernels(y if self.targets is None else self.targets[y], weights)
 
     def score_noise(self, y: Array, weights: Array) -> float:
-        """Return the targets' standard deviation in the units of the score, averaged over targets.
+        """Return the targets' standard deviation in the units of the score, or the least of them.
 
         A constant score that is fitted to n rows has a standard error of this over sqrt(n). The
         standard deviation is estimated as sqrt(pi / 2) * (mean absolute deviation), which is exact
@@ -433,7 +433,7 @@ class Regression(Task):
         shares = weights / weights.sum()
         deviations = np.abs(targets - shares @ targets)  # Their squares might overflow.
         units = self.units * self.loss_type.score_unit(targets, shares)
-        return float(np.sqrt(np.pi / 2) * np.mean(shares @ deviations * units))
+        return float(np.sqrt(np.pi / 2) * np.min(shares @ deviations * units))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -30,13 +30,13 @@ from .._gram.by_column import (
     can_be_split,
     columns_of,
 )
-from .._utils.arrays import Array, chunks, evenly_spaced
+from .._utils.arrays import Array, chunks, evenly_spaced, largest
 from .._utils.resources import require_memory
 from .._utils.threads import in_threads
 from ..kernels._absent import IS_ABSENT, Absence, MeanImputed
 from ..kernels._bank import Joined, PreparedRows
 from .absent import ViewImputer, absent_views, prepare_present
-from .model import Model, on_rows
+from .model import Model, RegressionLink, on_rows
 
 # The reference rows are chosen from this many of the kept rows, and the background from them.
 _N_CANDIDATES, _N_REFERENCE, _N_BACKGROUND = 2048, 256, 32
@@ -181,6 +181,9 @@ class _Explainer:
         """
         model, out = self.model, np.zeros(self.n_columns)
         problems = evenly_spaced(len(model.intercepts), _MAX_PROBLEMS)
+        if isinstance(model.link, RegressionLink) and self._used_parts():
+            # Targets may have any units, and those that vary most decide the mean.
+            problems = largest(np.ptp(model.predictor.scores(self._kept), axis=0), _MAX_PROBLEMS)
         predictor = model.predictor.of_problems(problems)
         model = replace(model, predictor=predictor, intercepts=model.intercepts[problems])
         explainer = replace(self, model=model)

@@ -66,6 +66,8 @@ class Display:
         panels = np.ravel(ax)[:n_panels]  # None becomes an array of one item, as one axes does.
         panels[0] = self._use_axes(panels[0], 7.5, 1.7 + 0.3 * len(labels), labels)
         if len(panels) < n_panels:
+            if panels[0].get_subplotspec() is None:
+                raise ValueError("This Axes is in no grid, so it cannot be split. Pass a pair.")
             places = panels[0].get_subplotspec().subgridspec(1, n_panels)
             panels[0].remove()
             panels = np.array([self.figure_.add_subplot(place) for place in places])

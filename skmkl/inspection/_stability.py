@@ -7,16 +7,21 @@ proves.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
 from sklearn.utils.parallel import Parallel, delayed
 
 from .._certified.split import as_rows, take_block
-from .._data.containers import column_labels, n_rows, take_rows
+from .._certified.wrapper import HoldoutMixin
+from .._data.containers import column_labels, n_rows, take_columns, take_rows
 from .._data.targets import (
     group_codes,
     is_survival,
@@ -24,19 +29,26 @@ from .._data.targets import (
     read_outcomes,
     require_same_order,
 )
+from .._estimators.base import KernelEstimator
 from .._fit.tasks import draw_seed
+from .._gram.by_column import columns_of
 from .._persistence import stored
 from .._unwrap import Found, find_models, frozen_parts, group_arguments, tags_of
-from .._utils.arrays import Array
+from .._utils.arrays import Array, evenly_spaced
 from .._utils.parameters import check_number, check_option
 from .._utils.report import MAX_VIEWS_SHOWN, Page, Report, count_of
 from .._validation.draws import draw_labels, raw_keys
 from .._validation.held_out import shuffled
+from ..kernels._bank import Joined
+from ..kernels._distances import dense
+from ..kernels._transformed import transformer_label_use
+from ._association import association_test
 from ._wrapped import mean_by_name, refittable
 
 # Each fit names as many columns as `max_false` allows at about this threshold.
 _THRESHOLD = 0.7
 _RANGE = 0.05, 0.95  # A range runs between these quantiles of the fits.
+_ROWS_TO_JUDGE = 2000  # A column counts as constant if it is so on this many rows.
 
 
 def stability(
@@ -54,14 +66,15 @@ def stability(
 
     Each fit names its most important columns, and those that most fits name are selected. The
     expected number of false ones is at most `max_false`, if the rows or groups are independent, and
-    no column that is unrelated to y is named more often than the average column. See
-    :ref:`stability`.
+    no column that is unrelated to y is named more often than the average column. With
+    several views, a named column must also go with y on its own. See :ref:`stability`.
 
     Parameters
     ----------
     estimator : estimator
         Any estimator that has `feature_importances_`, `coef_` or `view_importances_`, alone or in a
-        Pipeline, search or wrapper. It is cloned. Put every step that learns from y inside it.
+        Pipeline, search or wrapper. It is cloned. Put every step that learns from y inside it. A
+        step without ``get_feature_names_out`` must keep the order of the columns.
     X : array-like, sparse matrix, table or list
         The rows.
     y : array-like, table or structured array of length n_samples
@@ -76,7 +89,7 @@ def stability(
     n_jobs : int, default=None
         How many fits run at once. -1 is all the cores.
     random_state : int, RandomState or None, default=0
-        Seeds the halves.
+        Seeds the halves, and gives each fit its own ``random_state``.
 
     Returns
     -------
@@ -100,34 +113,52 @@ def stability(
     check_number("max_false", max_false, "(0, inf)")
     check_number("n_jobs", n_jobs, "(-inf, inf)", integer=True, also=[None])
     refits = _Refits(estimator, X, y, groups)
-    halves = refits.halves(n_resamples // 2, draw_seed(random_state))
-    fits = Parallel(n_jobs)(delayed(refits.importances)(rows) for rows in halves)
+    halves = list(refits.halves(n_resamples // 2, draw_seed(random_state)))
+    fits = Parallel(n_jobs)(delayed(refits.importances)(*half) for half in halves)
 
-    columns, importances = _aligned([fit.columns for fit in fits])
-    views, of_views = _aligned([fit.views for fit in fits])
-    allowance = max_false * max(len(columns), 1)
-    n_named = max(
-        min(math.isqrt(int((2 * _THRESHOLD - 1) * allowance + 1e-9)), len(columns) - 1), 1
-    )
+    columns, importances = _aligned([fit.columns for fit in fits], refits.labels)
+    views, of_views = _aligned([fit.views for fit in fits], [])
+    # Only the columns that a fit could name may count in p, or the limit would be too low.
+    candidates = set().union(*(fit.columns for fit in fits)) - refits.constant_columns()
+    n_named, threshold = _selection_rule(max(len(candidates), 1), max_false)
     # A column must beat the first that is not named. Ties would favour the same columns each time.
     runners_up = np.sort(np.pad(importances, ((0, 0), (2, 0))))[:, -n_named - 1]
+    is_named = importances > runners_up[:, None]
+    # Every view gets about the same room to fit noise, so a small view's columns would lead in each
+    # fit. A test on the same half keeps an unrelated column's chance to that of the average one.
+    for (rows, _), named in zip(halves, is_named, strict=True) if len(views) > 1 else ():
+        positions = np.flatnonzero(named[: len(refits.labels) or None])
+        named[positions] = refits.p_values(rows, positions) <= n_named / max(len(candidates), 1)
     return Stability(
         columns=columns,
-        frequencies=(importances > runners_up[:, None]).mean(axis=0),
+        frequencies=is_named.mean(axis=0),
         importances=importances.mean(axis=0),
         ranges=np.quantile(importances, _RANGE, axis=0).T,
         views=views,
         view_importances=of_views.mean(axis=0),
         view_ranges=np.quantile(of_views, _RANGE, axis=0).T,
-        threshold=(1 + n_named**2 / allowance) / 2,
+        threshold=threshold,
         n_named=n_named,
         max_false=max_false,
         n_resamples=n_resamples,
     )
 
 
+def _selection_rule(n_columns: int, max_false: float) -> tuple[int, float]:
+    """Return how many columns each fit names, and the threshold that then meets `max_false`."""
+    allowance = max_false * n_columns
+    if allowance < 1:
+        raise ValueError(
+            f"With {n_columns:,} columns, no selection can keep the false ones below "
+            f"max_false={max_false:g}. Raise it to {1 / n_columns:.3g} or more."
+        )
+    most = math.isqrt(int((2 * _THRESHOLD - 1) * allowance + 1e-9))
+    n_named = max(min(most, n_columns - 1), 1)
+    return n_named, (1 + n_named**2 / allowance) / 2
+
+
 class _Importances(NamedTuple):
-    """One fit's importances, by the labels of its columns and by the names of its views."""
+    """One fit's importances: of each column that it could have used, and of each view."""
 
     columns: dict[Any, float]
     views: dict[str, float]
@@ -150,13 +181,15 @@ class _Refits:
                 "would seem stable. Remove FrozenEstimator, or transform X with it beforehand."
             )
         require_same_order(X, y=y, groups=groups)
-        self.X, self.y, self.is_pairwise = as_rows(X), y, tags.input_tags.pairwise
+        self.X, self.is_pairwise = as_rows(X), tags.input_tags.pairwise
+        is_table = len(getattr(self.X, "shape", ())) == 2 and not self.is_pairwise
+        self.labels = column_labels(self.X) if is_table else []
         if y is None or len(y) != n_rows(self.X):
             raise ValueError(f"y must have an item for each of the {n_rows(self.X):,} rows of X.")
         self.y, strata = as_rows(y), np.zeros(len(y), np.intp)
         if is_survival(y):
             strata = read_outcomes("stability", y, self.X).events.astype(np.intp)
-        elif tags.estimator_type == "classifier":
+        elif tags.estimator_type == "classifier" and np.prod(np.shape(y)[1:]) == 1:
             strata = read_labels("stability", y, self.X)[1]
         if groups is None:
             keys = raw_keys(self.X, self.is_pairwise)
@@ -169,31 +202,49 @@ class _Refits:
             raise ValueError(f"Halves need 4 or more distinct rows, or groups; got {len(firsts)}.")
         self.group_arguments = [] if groups is None else group_arguments(self.estimator)
 
-    def halves(self, n_pairs: int, seed: int) -> list[Array]:
-        """Return the positions of the rows in both halves of some random, stratified splits."""
-        halves = []
-        for pair_seed in np.random.default_rng(seed).integers(2**31, size=n_pairs):
-            sides = np.argsort(shuffled(self.strata, pair_seed))[self.units] % 2
-            halves += [np.flatnonzero(sides == 0), np.flatnonzero(sides == 1)]
-        return halves
+    def constant_columns(self) -> set:
+        """Return the labels of the columns of X that have the same value in every row."""
+        if sparse.issparse(self.X):
+            return set(np.flatnonzero(dense(self.X.max(axis=0) - self.X.min(axis=0)) == 0).tolist())
+        X = take_rows(self.X, evenly_spaced(len(self.units), _ROWS_TO_JUDGE))
+        keys = (raw_keys(take_columns(X, (j,))) for j in range(len(self.labels)))
+        return {
+            label for label, own in zip(self.labels, keys, strict=True) if (own == own[0]).all()
+        }
 
-    def importances(self, rows: Array) -> _Importances:
+    def halves(self, n_pairs: int, seed: int) -> Iterator[tuple[Array, int]]:
+        """Yield the rows of both halves of some random, stratified splits, each with a seed."""
+        for of_split, *of_fits in np.random.default_rng(seed).integers(2**31, size=(n_pairs, 3)):
+            sides = np.argsort(shuffled(self.strata, of_split))[self.units] % 2
+            for side, of_fit in enumerate(of_fits):
+                yield np.flatnonzero(sides == side), int(of_fit)
+
+    def p_values(self, rows: Array, positions: Array) -> Array:
+        """Test each of some columns of X for an association with y, on one row of each unit."""
+        if not len(positions):
+            return np.zeros(0)
+        rows = rows[np.unique(self.units[rows], return_index=True)[1]]
+        views = {f"column {j}": [j] for j in positions.tolist()}
+        test = association_test(take_rows(self.X, rows), take_rows(self.y, rows), views)
+        return np.array([test.p_values[name] for name in views])
+
+    def importances(self, rows: Array, seed: int) -> _Importances:
         """Fit a copy of the estimator on some rows, and return its importances."""
-        X = (
-            take_block(self.X, rows, rows)
-            if self.is_pairwise
-            else take_rows(self.X, rows, lazy=True)
-        )
+        if self.is_pairwise:
+            X = take_block(self.X, rows, rows)
+        else:
+            X = take_rows(self.X, rows, lazy=True)
+        # With one seed for all the fits, a random model would favour the same columns in each.
+        names = [name for name in self.estimator.get_params() if name.endswith("random_state")]
+        estimator = clone(self.estimator).set_params(**dict.fromkeys(names, seed))
         params = dict.fromkeys(self.group_arguments, self.units[rows])
         try:
-            fitted = clone(self.estimator).fit(X, take_rows(self.y, rows), **params)
+            fitted = estimator.fit(X, take_rows(self.y, rows), **params)
         except ValueError as error:
             raise ValueError(
-                f"{error}\nThis was a fit on half of the rows, {len(rows):,} of them. Each class "
-                "needs enough rows, or groups, for both halves."
+                f"{error}\nThis was a fit on half of the rows, {len(rows):,} of them."
             ) from error
-        is_table = len(getattr(X, "shape", ())) == 2
-        of_columns = find_models(fitted, lambda model: _column_sizes(model) is not None)
+        of_columns = find_models(fitted, _has_column_sizes)
         of_views = find_models(fitted, lambda model: hasattr(model, "view_importances_"))
         if not (of_columns or of_views):
             raise ValueError(
@@ -201,63 +252,91 @@ class _Refits:
                 "view_importances_, so it names no columns. Use an estimator that has one of them."
             )
         return _Importances(
-            mean_by_name(
-                [_by_label(found, column_labels(X) if is_table else []) for found in of_columns]
-            ),
+            mean_by_name([_by_label(found, self.labels) for found in of_columns]),
             mean_by_name([found.model.view_importances_ for found in of_views]),
         )
 
 
-def _column_sizes(model: Any) -> Array | None:
-    """Return a model's `feature_importances_`, or else the sizes of its `coef_`, or else None."""
-    if hasattr(model, "feature_importances_"):
-        return model.feature_importances_
-    return np.abs(np.atleast_2d(model.coef_)).sum(axis=0) if hasattr(model, "coef_") else None
+def _has_column_sizes(model: Any) -> bool:
+    """Tell whether this model has a figure for each column, and does not just pass one on."""
+    has_figures = hasattr(model, "feature_importances_") or hasattr(model, "coef_")
+    return has_figures and not isinstance(model, HoldoutMixin)
 
 
 def _by_label(found: Found, labels: list) -> dict[Any, float]:
-    """Return a model's shares of the importance, by the `labels` of the columns of the user's X.
+    """Return the shares of the importance of the columns that a model could have used.
 
-    Columns are traced through a Pipeline's steps by name. One that a step drops gets 0, and the
-    indicators of a column's levels are added up. If a step makes columns that cannot be traced,
-    such as words, all the model's columns go by the names that the steps give them.
+    The keys are the `labels` of the user's columns, and the names of any new columns that a
+    Pipeline's steps have made. A column that a step dropped because of y has a share of 0. One
+    that was never a candidate, as in no view of the model, is left out.
     """
-    sizes = np.asarray(_column_sizes(found.model), dtype=float)
-    shares = (sizes / (sizes.sum() or 1)).tolist()
-    labels = labels or ([] if found.steps else list(range(len(shares))))  # X may be a list of rows.
-    given = {k if isinstance(k, str) else f"x{j}": k for j, k in enumerate(labels)}
-    names: Any = list(given) or None
+    model = found.model
+    if hasattr(model, "feature_importances_"):
+        sizes = np.asarray(model.feature_importances_, dtype=float)
+    else:
+        coef = np.abs(np.atleast_2d(dense(model.coef_)))
+        # A few models, such as scikit-survival's Coxnet, have a row for each column.
+        sizes = coef.sum(axis=int(coef.shape[1] != getattr(model, "n_features_in_", coef.shape[1])))
+    origins = labels or ([] if found.steps else list(range(len(sizes))))  # X may be a list of rows.
+    names = [label if isinstance(label, str) else f"x{j}" for j, label in enumerate(origins)]
+    shares: dict[Any, float] = {}
     for step in found.steps:
-        if hasattr(step, "get_feature_names_out"):  # Any other step must keep the columns' order.
-            names = step.get_feature_names_out(names)
-    if names is None or len(names) != len(shares):
+        # A step that does not name its output must keep the columns as they are.
+        with suppress(AttributeError):
+            names, origins, candidates = _through(step, dict(zip(names, origins, strict=True)))
+            shares |= dict.fromkeys(candidates, 0.0)
+    if len(origins) != len(sizes):
         raise ValueError(
             "A step of the Pipeline changes the columns without naming them, so their importances "
             "cannot be traced. Give it get_feature_names_out, or transform X with it beforehand."
         )
-    origins = [_origin(str(name), given) for name in names]
-    if None in origins:
-        return dict(zip(map(str, names), shares, strict=True))
-    totals = dict.fromkeys(given.values(), 0.0)
-    for origin, share in zip(origins, shares, strict=True):
-        totals[origin] += share
-    return totals
+    read = np.arange(len(sizes))
+    if isinstance(model, KernelEstimator):
+        parts = cast(Joined, model._model.views.kernel).parts_
+        read = np.unique(np.hstack([columns_of(part, len(sizes)) for part in parts]))
+    for j, share in zip(read, sizes[read] / (sizes[read].sum() or 1), strict=True):
+        shares[origins[j]] = shares.get(origins[j], 0.0) + share
+    return shares
 
 
-def _origin(name: str, given: dict[str, Any]) -> Any:
-    """Return the label of the column that a step's output comes from, or None for a new column.
+def _through(step: Any, origins: dict[str, Any]) -> tuple[list[str], list, list]:
+    """Trace the user's columns through a fitted step of a Pipeline.
 
-    A ColumnTransformer puts "step__" before a column's name, and an encoder puts "_level" after it.
+    `origins` maps the name of each input to the column that it comes from. Return the outputs'
+    names, their origins, and the origins among which the step has chosen by y. An output comes from
+    an input if it has that name, or that name followed by "_level". Any other is a new column.
     """
-    pieces = name.split("__")
-    ends = ["__".join(pieces[k:]) for k in range(len(pieces))]
-    starts = [end[:k] for end in ends[::-1] for k in range(len(end))[::-1] if end[k] == "_"]
-    return next((given[one] for one in ends + starts if one in given), None)
+    outputs = list(map(str, step.get_feature_names_out(list(origins) or None)))
+    traced, blocks = list(outputs), [(step, "", slice(None))]
+    candidates: list = []
+    if isinstance(step, ColumnTransformer):
+        places = step.output_indices_
+        blocks = [(part, f"{name}__", places[name]) for name, part, _ in step.transformers_]
+    for part, prefix, place in blocks:
+        # A transformer of text has no inputs in this sense, so a word is never taken for a column.
+        every = origins if hasattr(part, "n_features_in_") else ()
+        inputs = {name: origins[name] for name in getattr(part, "feature_names_in_", every)}
+        traced[place] = [
+            _origin(name.removeprefix(prefix), inputs, name) for name in outputs[place]
+        ]
+        if inputs and transformer_label_use(part).is_possible:
+            candidates += inputs.values()
+    return outputs, traced, candidates
 
 
-def _aligned(fits: Sequence[dict[Any, float]]) -> tuple[list, Array]:
-    """Return all the fits' keys, and their values as (n_fits, n_keys), with 0 for a missing one."""
-    keys = list(dict.fromkeys(key for fit in fits for key in fit))
+def _origin(name: str, inputs: dict[str, Any], default: str) -> Any:
+    """Return the origin of the input whose name is this one, or its longest start before "_"."""
+    while name and name not in inputs:
+        name = name.rpartition("_")[0]
+    return inputs.get(name, default)
+
+
+def _aligned(fits: Sequence[dict[Any, float]], first: list) -> tuple[list, Array]:
+    """Return the keys `first` and then the fits' others, and the values as (n_fits, n_keys).
+
+    A value that a fit lacks is 0. If no fit has any, there are no keys.
+    """
+    keys = list(dict.fromkeys(chain(first, *fits))) if any(fits) else []
     return keys, np.array([[fit.get(key, 0.0) for key in keys] for fit in fits])
 
 
@@ -275,10 +354,10 @@ class Stability(Report):
     selected : list
         The labels or positions of the stable columns, the most often named first.
     columns : list
-        The labels or positions of all the columns, in the order of X. It is empty if the model has
-        importances only for its views.
+        The labels or positions of all the columns, in the order of X, and then the names of any
+        new ones that a Pipeline makes. It is empty if the model has importances only for its views.
     frequencies : ndarray of shape (n_features,)
-        The share of the fits that had each column among their `n_named` most important.
+        The share of the fits that named each column.
     importances : ndarray of shape (n_features,)
         Each column's share of the importance, as a mean over the fits.
     ranges : ndarray of shape (n_features, 2)
@@ -290,7 +369,7 @@ class Stability(Report):
     threshold : float
         The frequency from which a column is selected.
     n_named : int
-        The number of columns that each fit names.
+        The most columns that a fit names.
     max_false : float
         The limit on the expected number of false columns in `selected`.
     n_resamples : int

@@ -1,10 +1,12 @@
 """The displays for a study's paper: its stable columns, and a map of its samples."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.linalg import issymmetric
 from sklearn.base import is_classifier
 from sklearn.decomposition import KernelPCA
 
@@ -27,7 +29,7 @@ from ._display import (
     shortened,
 )
 from ._stability import Stability, stability
-from ._wrapped import require_models
+from ._wrapped import lacks_views, require_models
 
 _MAP_ROWS = 1000  # A map's components come from this many rows, and the others are projected.
 _MAX_CLASSES = 20  # With more distinct numbers than this, y is drawn on a scale of colours.
@@ -116,7 +118,7 @@ class StabilityDisplay(Display):
             self.bars_ = first.barh(rows, shown["frequency"], 0.7, color=colours, **style)
             first.axvline(result.threshold, color="0.2", linestyle=":", linewidth=1)
             first.set_xlim(0, 1)
-            label_rows(first, names, f"Share of fits with it in their top {result.n_named}")
+            label_rows(first, names, "Share of the fits that name it")
             text += f" Columns that reach the dotted line are selected. {result.assumption}"
         if caption:
             self._write_caption(text + not_shown(len(table["importance"]) - len(names), by))
@@ -134,7 +136,7 @@ class SampleMapDisplay(Display):
     Parameters
     ----------
     coordinates : array-like of shape (n_samples, 2)
-        The rows' places.
+        The rows' places. Those that are NaN are not drawn.
     y : array-like of shape (n_samples,), default=None
         The rows' classes or numbers.
     are_classes : bool, default=True
@@ -145,6 +147,8 @@ class SampleMapDisplay(Display):
         Each component's share of the kernel's variance.
     names : dict, default=None
         The texts to write beside some rows, by the rows' positions.
+    view : str, default=None
+        The view whose kernels give the components, if just one does.
 
     Attributes
     ----------
@@ -173,6 +177,7 @@ class SampleMapDisplay(Display):
     is_censored: Any = None
     shares: tuple[float, ...] | None = None
     names: dict[int, str] | None = None
+    view: str | None = None
 
     @classmethod
     def from_estimator(
@@ -198,7 +203,7 @@ class SampleMapDisplay(Display):
             What colours the rows: labels, numbers or survival outcomes. It need not be the
             model's target; try the batch or the site.
         view : str, default=None
-            The name of one view, to use only its kernels.
+            The name of one view, to use only its kernels. Rows that lack it are not drawn.
         highlight : list, default=()
             The IDs of rows to name in the plot: labels in X's index, or positions if it has none.
         ax, **kwargs
@@ -211,15 +216,21 @@ class SampleMapDisplay(Display):
         if is_survival(y):
             outcomes = read_outcomes(cls.__name__, y, X)
             y, is_censored = outcomes.times, ~outcomes.events
-        elif y is not None and (y := np.ravel(y)).shape != (n_rows(X),):
+        elif y is not None and (y := _as_colours(y)).shape != (n_rows(X),):
             raise ValueError(f"y must have one value for each of the {n_rows(X):,} rows of X.")
         are_classes = y is None or y.dtype.kind not in "fiu"
         if not are_classes and is_censored is None:
             is_discrete = y.dtype.kind != "f" or is_classifier(found.model)
             are_classes = is_discrete and len(np.unique(y)) <= _MAX_CLASSES
-        coordinates, shares = _components(found, found.transform(X), view)
+        views, present = list(found.model.view_importances_), np.arange(n_rows(X))
+        if view is not None:
+            check_option("view", view, views)
+            present = present[~lacks_views(estimator, X, len(views))[:, views.index(view)]]
+        coordinates = np.full((n_rows(X), 2), np.nan)
+        rows = found.transform(X if len(present) == n_rows(X) else take_rows(X, present))
+        coordinates[present], shares = _components(found, rows, view)
         fields: dict = {"are_classes": are_classes, "is_censored": is_censored, "names": names}
-        return cls(coordinates, y=y, shares=shares, **fields).plot(ax, **kwargs)
+        return cls(coordinates, y=y, shares=shares, view=view, **fields).plot(ax, **kwargs)
 
     def plot(self, ax: Any = None, *, caption: bool = True, **style: Any) -> "SampleMapDisplay":
         """Draw the rows, and return this display.
@@ -231,39 +242,66 @@ class SampleMapDisplay(Display):
         caption : bool, default=True
             Whether to write the explanation below the plot.
         **style
-            Properties of the dots, as for matplotlib's ``scatter``.
+            Properties of the dots, as for matplotlib's ``scatter``. `color` may be a list with
+            one for each class. If y has numbers, pass `cmap`.
         """
         ax, places = self._use_axes(ax, 6, 5), np.asarray(self.coordinates)
         y = np.zeros(len(places)) if self.y is None else np.asarray(self.y)
         style = {"s": 18, "alpha": 0.8} | style
         if self.are_classes:
-            labels = y.astype(str)
-            classes = np.unique(y).astype(str) if y.dtype.kind in "fiu" else np.unique(labels)
-            self.points_ = [ax.scatter(*places[labels == one].T, **style) for one in classes]
-            if self.y is not None:
-                self._draw_legend(dict(zip(map(shortened, classes), self.points_, strict=True)))
+            self._draw_classes(places, y, style)
         else:
-            is_cross = np.zeros(len(y), bool) | (self.is_censored is not None and self.is_censored)
-            style = {"vmin": np.nanmin(y), "vmax": np.nanmax(y)} | style
-            self.points_ = [
-                ax.scatter(*places[rows].T, c=y[rows], **{"marker": marker} | style)
-                for rows, marker in [(~is_cross, "o"), (is_cross, "x")]
-            ]
-            label = "y" if self.is_censored is None else "Time (a cross is censored)"
-            self.figure_.colorbar(self.points_[0], ax=ax, label=label)
+            self._draw_numbers(places, y, style)
         for row, name in (self.names or {}).items():
             line = {"arrowstyle": "-", "linewidth": 0.6}
             beside = {"textcoords": "offset points", "arrowprops": line, "fontsize": "small"}
-            ax.annotate(shortened(name), places[row], (12, 12), **beside, **AS_TYPED)
+            box = {"facecolor": "white", "edgecolor": "0.6", "pad": 1.5}
+            ax.annotate(shortened(name), places[row], (14, 14), bbox=box, **beside, **AS_TYPED)
         for k, axis in enumerate([ax.xaxis, ax.yaxis]):
             share = f" ({self.shares[k]:.0%} of the variance)" if self.shares else ""
-            axis.set_label_text(f"Component {k + 1}{share}")
+            of_view = "" if self.view is None else f" of {shortened(self.view)}"
+            axis.set_label_text(f"Component {k + 1}{of_view}{share}", **AS_TYPED)
         if caption:
             self._write_caption(
                 "The kernel has learned from the training rows' targets, so those rows can "
                 "separate by chance. Only held-out rows show what the model has found."
+                + not_shown(int(np.isnan(places[:, 0]).sum()), "row", " without this view.")
             )
         return self
+
+    def _draw_classes(self, places: Array, y: Array, style: dict[str, Any]) -> None:
+        """Draw each class with its own colour and marker, which tell them apart in print too."""
+        labels = y.astype(str)
+        classes = np.unique(y).astype(str) if y.dtype.kind in "fiu" else np.unique(labels)
+        colours = style.pop("color", [f"C{k}" for k in range(10)])
+        looks = zip(cycle(colours if isinstance(colours, list) else [colours]), cycle("o^sDvP*"))
+        self.points_ = [
+            self.ax_.scatter(*places[labels == one].T, color=colour, **{"marker": marker} | style)
+            for one, (colour, marker) in zip(classes, looks, strict=False)
+        ]
+        if self.y is not None:
+            self._draw_legend(dict(zip(map(shortened, classes), self.points_, strict=True)))
+
+    def _draw_numbers(self, places: Array, y: Array, style: dict[str, Any]) -> None:
+        """Draw the rows on a scale of colours, with crosses for censored times."""
+        if "color" in style:
+            raise ValueError("The colours show the numbers in y. Pass cmap in place of color.")
+        is_cross = np.zeros(len(y), bool) | (self.is_censored is not None and self.is_censored)
+        style = {"vmin": np.nanmin(y), "vmax": np.nanmax(y)} | style
+        self.points_ = [
+            self.ax_.scatter(*places[rows].T, c=y[rows], **style | marker)
+            for rows, marker in [(~is_cross, {}), (is_cross, {"marker": "x"})]
+        ]
+        label = "y" if self.is_censored is None else "Time (a cross is censored)"
+        self.figure_.colorbar(self.points_[0], ax=self.ax_, label=label)
+
+
+def _as_colours(y: Any) -> Array:
+    """Return y as a vector, in which dates are years, and numbers have a numeric dtype."""
+    y = np.ravel(y)
+    if y.dtype.kind == "M":
+        return 1970 + (y - np.datetime64("1970")) / np.timedelta64(1, "D") / 365.2425
+    return y.astype(float) if all(isinstance(cell, float) for cell in y) else y
 
 
 def _components(found: Found, X: Any, view: str | None) -> tuple[Array, tuple[float, ...]]:
@@ -273,11 +311,10 @@ def _components(found: Found, X: Any, view: str | None) -> tuple[Array, tuple[fl
     """
     kernel = found.model.kernel_
     if view is not None:
-        check_option("view", view, list(found.model.view_importances_))
         kernel = replace(kernel, _weights=kernel._weights * (found.model.kernel_views_ == view))
     chosen = evenly_spaced(n_rows(X), _MAP_ROWS)
     is_stack = isinstance(kernel._bank, StackBank)
-    if is_stack and np.shape(X)[0] != np.shape(X)[1]:
+    if is_stack and not (np.shape(X)[0] == np.shape(X)[1] and issymmetric(kernel(X), rtol=1e-4)):
         raise ValueError("A map of precomputed kernels needs those between the training rows.")
 
     def block(rows: Array) -> Array:

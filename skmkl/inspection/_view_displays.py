@@ -133,7 +133,7 @@ class ImportanceDisplay(Display):
         xlabel = f"Importance of each {self.by}"
         if self.label is not None:
             xlabel += f", for the class {self.label}"
-        xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all") * caption
+        xlabel += not_shown(len(hidden), self.by, f", with {sum(hidden):.1%} in all")
         ax = self._draw_bars(ax, shown, shown.values(), xlabel, **style)
         self._write_on_bars([f"{value:.1%}" for value in shown.values()])
         ax.set(xlim=(0, None), xticks=[])  # Each bar has its figure, so the axis needs no ticks.
@@ -281,11 +281,12 @@ class ContributionDisplay(Display):
         # Centre the contributions on their mean over the rows, unless there is only one row, whose
         # centred contributions would all be 0.
         means = parts[:, :, column].mean(axis=0) * (len(parts) > 1)
+        baseline_name = "average row" if len(parts) > 1 else "intercept"
         return cls(
             dict(zip(names, (parts[row, :, column] - means).tolist(), strict=True)),
             baseline=float(intercepts[column] + means.sum()),
             score_name=score_name,
-            baseline_name="average row" if len(parts) > 1 or by == "feature" else "intercept",
+            baseline_name="average training row" if by == "feature" else baseline_name,
             by=by,
             absent=absent,
         ).plot(ax, max_rows=max_rows, **kwargs)

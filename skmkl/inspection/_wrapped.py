@@ -85,7 +85,7 @@ def feature_names(found: Found) -> list[str]:
     return [f"x{k}" for k in range(found.model.n_features_in_)] if names is None else list(names)
 
 
-def mean_by_name(figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def mean_by_name(figures: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
     """Average the dicts of an ensemble's models, key by key. A missing key counts as 0."""
     names = dict.fromkeys(name for of_model in figures for name in of_model)
     return {name: sum(f.get(name, 0.0) for f in figures) / len(figures) for name in names}

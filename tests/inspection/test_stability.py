@@ -10,16 +10,21 @@ import polars as pl
 import pytest
 from matplotlib.colors import to_rgba
 from plots import assert_readable, drawn_text, row_labels
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.feature_selection import SelectKBest, f_classif
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 from skmkl import (
@@ -64,6 +69,7 @@ def result():
     [
         (MultiKernelSVR(bound=None), SIGNAL),
         (AutoKernelSurvival(), OUTCOMES),
+        (RidgeClassifier(), 1 * np.c_[SIGNAL > 0, SIGNAL > 1]),
         (Ridge(), np.c_[SIGNAL, -SIGNAL]),
         (DecisionTreeClassifier(max_depth=3, random_state=0), Y),
         (make_pipeline(StandardScaler(), SelectKBest(k=8), MultiKernelSVC(bound=None)), Y),
@@ -120,7 +126,43 @@ def test_levels_count_for_their_column_and_new_columns_go_by_their_own_names():
     found = stability(model, table, Y, n_resamples=4)
     assert found.selected[0] == "site" and found.columns == list(table)
     found = stability(make_pipeline(PCA(2), LogisticRegression()), X, Y, n_resamples=2)
-    assert found.columns == ["pca0", "pca1"]
+    assert found.columns == [*range(30), "pca0", "pca1"]
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        (MultiKernelSVC({"a": [0, 1, 2], "b": [3, 4, 5]}, bound=None), np.asarray),
+        (make_pipeline(make_column_transformer(("passthrough", slice(6))), Marginal()), np.asarray),
+        (LogisticRegression(), lambda rows: pd.DataFrame(rows * (np.arange(200) < 6))),
+        (SVC(kernel="linear"), lambda rows: sparse.csr_matrix(rows * (np.arange(200) < 6))),
+        (ExtraTreesClassifier(5, max_features=1, max_depth=1, random_state=0), np.asarray),
+    ],
+)
+def test_columns_that_no_fit_can_name_and_a_fixed_seed_do_not_loosen_the_limit(model, form):
+    rows = form(np.random.default_rng(0).normal(size=(80, 200)))
+    assert len(stability(model, rows, np.arange(80) % 2, n_resamples=10).selected) <= 1
+
+
+def test_a_small_view_of_noise_is_not_selected_and_a_true_column_in_one_is():
+    rows = np.random.default_rng(0).normal(size=(120, 150))
+    model = MultiKernelSVC({"clinic": [0, 1, 2], "genes": range(3, 150)}, p=2, bound=None)
+    assert not stability(model, rows, np.arange(120) % 2, n_resamples=10).selected
+    labels = rows[:, 0] + rows[:, 9] > 0
+    assert sorted(stability(model, rows, labels, n_resamples=10).selected) == [0, 9]
+
+
+def test_names_that_only_look_like_a_columns_are_not_credited_to_it():
+    table = pd.DataFrame(X[:, :3], columns=["age", "dose_high", "age_genes"])
+    notes, doses = np.where(Y == "well", "age", "youth"), np.where(X[:, 0] > 0, "high", "low")
+    steps = (CountVectorizer(), "note"), (OneHotEncoder(), ["dose"]), ("passthrough", list(table))
+    model = make_pipeline(make_column_transformer(*steps), LogisticRegression())
+    found = stability(model, table.assign(note=notes, dose=doses), Y, n_resamples=2).to_dict()
+    assert found["importance"]["countvectorizer__age"] > found["importance"]["age"]
+    assert found["importance"]["dose"] > found["importance"]["dose_high"]
+    gappy = np.where(np.arange(120)[:, None] + np.arange(30) == 0, np.nan, X)
+    model = make_pipeline(SimpleImputer(add_indicator=True), LogisticRegression())
+    assert sorted(stability(model, gappy, Y, n_resamples=4).selected) == [0, 20]
 
 
 def test_containers_and_jobs_change_nothing():
@@ -166,6 +208,7 @@ def first_two(rows):
     [
         ({"n_resamples": 5}, "must be even"),
         ({"max_false": 0}, "max_false"),
+        ({"max_false": 0.01}, "Raise it to 0.0333"),
         ({"y": Y[:50]}, "an item for each of the 120 rows"),
         ({"groups": np.arange(120) % 3}, "4 or more"),
         ({"y": np.arange(120) == 0}, "half of the rows"),
@@ -188,7 +231,9 @@ def test_the_stability_display(result, tmp_path):
     assert row_labels(display.plot(plt.subplots()[1], by="view"))[-1] == "noise"
 
 
-@pytest.mark.parametrize("y", [None, Y, SIGNAL, OUTCOMES])
+@pytest.mark.parametrize(
+    "y", [None, Y, SIGNAL, OUTCOMES, np.arange(120) % 15, pd.date_range("2020", periods=120)]
+)
 def test_the_map_of_a_linear_kernel_is_the_principal_components(y, tmp_path):
     views = [("one", "linear", NAMES[:5]), ("two", "rbf", NAMES[20:])]
     model = MultiKernelSVC(views, p=2, bound=None).fit(TABLE, Y)
@@ -201,12 +246,24 @@ def test_the_map_of_a_linear_kernel_is_the_principal_components(y, tmp_path):
     assert display.names == {7: "P7"} and ("$ill$" in drawn_text(display, tmp_path)) == (y is Y)
 
 
+def test_a_views_map_leaves_out_the_rows_that_lack_it_and_takes_a_colour_for_each_class():
+    table = TABLE.copy()
+    table.iloc[:30, :10] = np.nan
+    model = MultiKernelSVC(VIEWS, missing="predict_view", bound=None).fit(table, Y)
+    display = SampleMapDisplay.from_estimator(model, table, Y, view="first", color=["r", "g"])
+    assert np.isnan(display.coordinates[:, 0]).tolist() == [True] * 30 + [False] * 90
+    assert tuple(display.points_[1].get_facecolor()[0]) == to_rgba("g", 0.8)
+    with pytest.raises(ValueError, match="Pass cmap"):
+        SampleMapDisplay.from_estimator(model, table, SIGNAL, color="r")
+
+
 def test_maps_of_precomputed_kernels_and_what_is_refused():
     model = MultiKernelSVC("precomputed").fit(X @ X.T, Y)
     shares = SampleMapDisplay.from_estimator(model, X @ X.T, Y).shares
     np.testing.assert_allclose(shares, PCA(2).fit(X).explained_variance_ratio_)
     for rows, options, message in [
         (X[:9] @ X.T, {}, "between the training rows"),
+        (X[::-1] @ X.T, {}, "between the training rows"),
         (X @ X.T, {"view": "rna"}, "view"),
         (X @ X.T, {"y": Y[:5]}, "one value for each"),
         (np.ones((120, 120)), {}, "does not tell these rows apart"),

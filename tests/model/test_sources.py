@@ -199,6 +199,13 @@ def test_the_importances_of_many_problems_come_from_some_of_them():
     assert len(model.problems_) == 45 and model.feature_importances_[1] > 0.5
 
 
+def test_the_importances_of_many_targets_follow_those_that_vary_most():
+    targets = np.tile(X[:, :1], 40)
+    targets[:, 2] = 400 * X[:, 1]
+    model = MultiKernelSVR("linear", loss="squared_error", C=10).fit(X, targets)
+    assert model.feature_importances_[1] == pytest.approx(400 / 439, abs=0.03)
+
+
 def test_a_categorys_levels_count_for_their_column():
     table = pd.DataFrame({"kind": np.array(["p", "q"])[Y], "x": X[:, 0], "y": X[:, 2]})
     assert MultiKernelSVC().fit(table, Y).feature_importances_[0] > 0.5
