@@ -274,7 +274,7 @@ class Classification(Task):
             return weights
         if self.class_weight == "balanced":
             totals = np.bincount(y, weights, len(self.classes))
-            n_present = max(np.count_nonzero(totals), 1)  # A fold may have no weight at all.
+            n_present = np.count_nonzero(totals) or 1  # A fold may have no weight at all.
             factors = totals.sum() / n_present / np.where(totals, totals, 1)
         else:
             factors = np.array([self.class_weight.get(c, 1.0) for c in self.classes.tolist()])

@@ -105,7 +105,7 @@ class Validation:
 
     def on_kernels(self, kept: Array, start: Fit) -> "Validation":
         """Return the validation of only some of the bank's kernels, from a fit of all of them."""
-        left_out = tuple(np.setdiff1d(np.arange(self.sample.gram.n_kernels), kept))
+        left_out = tuple(np.setdiff1d(np.arange(self.sample.gram.n_kernels), kept).tolist())
         sample = replace(self.sample, left_out=left_out)
         positions = np.flatnonzero(np.isin(start.usable, kept))
         solutions = [solution.on_kernels(positions) for solution in start.solutions]

@@ -124,7 +124,7 @@ def test_a_date_a_text_and_a_gap_are_each_one_column(unaided):
             "noise": X[:, 2],
         }
     )
-    truth = np.column_stack([table.day.dt.dayofweek > 4, trade == "nurse", table.dose.isna()])
+    truth = np.column_stack([table.day.dt.day_of_week > 4, trade == "nurse", table.dose.isna()])
     wrapped = CertifiedRegressor(AutoKernelRegressor()).fit(table, truth @ [1.0, 2.0, 3.0])
     parts = wrapped.feature_contributions(table)[:, :, 0]
     assert_allclose(parts.sum(axis=1), wrapped.predict(table), atol=1e-6)
