@@ -27,4 +27,4 @@ plt.show()
 
 # %%
 # The same figures as a table.
-model.bounds_  # noqa: B018
+model.bounds_

@@ -98,7 +98,7 @@ plt.show()
 stable = stability(model, cohort, y_cohort, n_resamples=10)
 StabilityDisplay(stable).plot(max_rows=10)
 plt.show()
-stable  # noqa: B018
+stable
 
 # %%
 # The figures for the paper

@@ -320,7 +320,7 @@ class ContributionDisplay(Display):
         decimals = max(2 - int(np.floor(np.log10(np.abs(values).max() or 1))), 0)
         form = f".{decimals}f" if decimals < 7 else ".3g"
         xlabel = (
-            f"What each {noun} adds\n{self.score_name}: {self.baseline + sum(values):{form}} "
+            f"What each {noun} adds\n{self.score_name}: {self.baseline + sum(values):{form}}\n"
             f"({self.baseline_name}: {self.baseline:{form}})"
         )
         ax = self._draw_bars(ax, labels, values, xlabel, **{"color": colours} | style)
