@@ -1,8 +1,9 @@
 """How the states of formats 1 to 3 become those of format 4.
 
 Each conversion returns a state or an object that predicts as the old one did, and its docstring
-says what the old formats did. An object's children are converted before it. This module imports no
-live class: it finds them by their tags.
+says what the old formats did. A field that was merely added needs only a call of `_added`. An
+object's children are converted before it. This module imports no live class: it finds them by their
+tags.
 """
 
 import hashlib
@@ -22,6 +23,42 @@ from . import CLASSES, Retired, State, build, converts, stored
 _MAX_RUNS = 512
 _STRINGS_AT_ONCE = 256
 _ESTIMATORS = "svc", "svc_cv", "svr", "gaussian_width_svc", "one_class_svm"
+
+
+# Fields that were added, with the values under which an old model predicts as it did.
+
+
+def _added(tag: str, *, before: int, **values: Any) -> None:
+    """Give these values to the fields that a state lacks, if its format is before `before`."""
+    converts(tag, before=before)(lambda state: values | state)
+
+
+# A column of text always had the same size beside the other kernels.
+_added("table_text", before=4, emphasis=2.0)
+# No cell was read as a gap for being implausible.
+_added("table_trend", before=4, plausible_=np.array([-np.inf, np.inf]))
+# Rescaling was not a parameter.
+_added("gaussian_bank", before=4, rescale=False)
+# The columns' variances were not kept, and counted as 1.
+_added("metric_gaussian", before=2, variances_=np.array(1.0))
+# At first, the mean was over all the rows.
+_added("mean_imputed", before=4, max_rows=None)
+# At first, nothing was recorded of the transformer's use of the labels.
+_added("transformed", before=4, _saw_labels=False, _cross_fitted=False)
+# Cells were cut by the coordinates alone.
+_added("cell_layout", before=4, level_features=np.zeros(0, np.intp), tie_break=0.0)
+# The first rows were not kept, and in format 1 neither was a checksum of the labels.
+_added("row_sketch", before=4, label_checksum=None, leading=None, leading_checksum=None)
+# At first, there was only one target.
+_added("svr", before=4, share_weights=True)
+# At first, there was only one loss.
+_added("auto_regressor", before=4, loss="squared_error")
+# At first, there were no sets of labels, and no rows were recognised.
+_added("certified_classifier", before=4, _sets=None, _row_sketch=None)
+# At first, intervals were not adaptive, and no rows were recognised.
+_added("certified_regressor", before=4, adaptive=False, _point_width=0.0, _row_sketch=None)
+# At first, intervals were not limited below.
+_added("certified_regressor", before=4, _least_target=-math.inf)
 
 
 # Kernels, and the coding of tables.
@@ -68,22 +105,9 @@ class RunVectoriser:
 @converts("text", before=4)
 def _text(state: State) -> State:
     """Text was read as runs of characters, without words."""
-    state = dict(state)
     if "grams_" in state:
         state["vectoriser_"] = RunVectoriser(state.pop("grams_"), state.pop("rarities_"))
     return state
-
-
-@converts("table_text", before=4)
-def _column_text(state: State) -> State:
-    """A column of text always had the same size beside the other kernels."""
-    return state | {"emphasis": 2.0}
-
-
-@converts("table_trend", before=4)
-def _trend(state: State) -> State:
-    """No cell was read as a gap for being implausible."""
-    return state | {"plausible_": np.array([-np.inf, np.inf])}
 
 
 def _digest_of_fraction(level: Any) -> int:
@@ -168,36 +192,6 @@ def _gaussian_encoding(state: State) -> State:
     """No column was rescaled, and a level that was not seen in training was encoded as zeros."""
     fitted = {"factors_": None} if "encoder_" in state else {}
     return state | fitted | {"_marks_new_levels": False}
-
-
-@converts("gaussian_bank", before=4)
-def _gaussian_bank(state: State) -> State:
-    """Rescaling was not a parameter."""
-    return state | {"rescale": False}
-
-
-@converts("metric_gaussian", before=2)
-def _metric_gaussian(state: State) -> State:
-    """The columns' variances were not kept, and counted as 1."""
-    return {"variances_": np.array(1.0)} | state
-
-
-@converts("mean_imputed", before=4)
-def _mean_imputed(state: State) -> State:
-    """At first, the mean was over all the rows."""
-    return {"max_rows": None} | state
-
-
-@converts("transformed", before=4)
-def _transformed(state: State) -> State:
-    """At first, nothing was recorded of the transformer's use of the labels."""
-    return {"_saw_labels": False, "_cross_fitted": False} | state
-
-
-@converts("cell_layout", before=4)
-def _cell_layout(state: State) -> State:
-    """Their cells were cut by the coordinates alone."""
-    return state | {"level_features": np.zeros(0, np.intp), "tie_break": 0.0}
 
 
 @converts("part", "cell_layout", "mean_imputed", "transformed", before=4)
@@ -304,12 +298,6 @@ def _spread(state: State) -> State:
     }
 
 
-@converts("row_sketch", before=4)
-def _row_sketch(state: State) -> State:
-    """The first rows were not kept, and in format 1 neither was a checksum of the labels."""
-    return {"label_checksum": None} | state | {"leading": None, "leading_checksum": None}
-
-
 @converts("model", before=4)
 def _model(state: State) -> State:
     """A model held a copy of the estimator's attributes, and a field for each kind of link."""
@@ -332,19 +320,7 @@ def _estimator(state: State) -> State:
     return {name: state[name] for name in state if name not in ("view_importances_", "offset_")}
 
 
-@converts("svr", before=4)
-def _svr(state: State) -> State:
-    """At first, there was only one target."""
-    return {"share_weights": True} | state
-
-
-@converts("auto_regressor", before=4)
-def _auto_regressor(state: State) -> State:
-    """At first, there was only one loss."""
-    return {"loss": "squared_error"} | state
-
-
-# Reports of bounds, and the certified wrappers.
+# Reports of bounds, and the certified wrappers' sets of labels.
 
 
 @converts("bound_family", "trivial_bound", "sums_summary", before=4)
@@ -393,16 +369,3 @@ def _holdout_report(state: State) -> State:
 def _label_sets(state: State) -> State:
     """The probabilities were stored, and the cutoff was lowered for rounding each time."""
     return {"scores": -(1 - 1e-9) * state.pop("probabilities")} | state
-
-
-@converts("certified_classifier", before=4)
-def _certified_classifier(state: State) -> State:
-    """At first, there were no sets of labels, and no rows were recognised."""
-    return {"_sets": None, "_row_sketch": None} | state
-
-
-@converts("certified_regressor", before=4)
-def _certified_regressor(state: State) -> State:
-    """At first, intervals were not adaptive or limited below, and no rows were recognised."""
-    defaults = {"adaptive": False, "_point_width": 0.0, "_least_target": -math.inf}
-    return defaults | {"_row_sketch": None} | state

@@ -16,12 +16,8 @@ from . import CLASSES, State, build, class_to_load, converts
 @converts("one_hot_encoding", before=2)
 def _table_encoder(state: State) -> State:
     categories = state["one_hot"].categories_ if state["categorical"] else []
-    return {
-        "numeric": state["numeric"],
-        "categorical": state["categorical"],
-        "levels": [levels.tolist() for levels in categories],
-        "cautions": (),
-    }
+    levels = [of_column.tolist() for of_column in categories]
+    return {"numeric": state["numeric"], "categorical": state["categorical"], "levels": levels}
 
 
 @converts("chaos_bound", before=2)
@@ -33,12 +29,9 @@ def _chaos_bound(state: State) -> State:
 @converts("bound_report", before=2)
 def _bound_report(state: State) -> State:
     state.pop("unclipped", None)  # a cached value
-    state["families"] = {
-        "chaos": build(2, "bound_family", title="chaos", is_guarantee=True),
-        "pac_bayes": build(2, "bound_family", title="PAC-Bayes", is_guarantee=True),
-        "corollary_4": build(2, "bound_family", title="Corollary 4", is_guarantee=False),
-    }
-    return state
+    # The next conversion reads only which families of bounds were guarantees.
+    guarantee = build(2, "bound_family", is_guarantee=True)
+    return state | {"families": {"chaos": guarantee, "pac_bayes": guarantee}}
 
 
 class _FeatureViews:
