@@ -15,7 +15,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from numbers import Real
 from typing import Any
@@ -26,6 +26,7 @@ from scipy.special import bdtrc
 
 from .._persistence import PlainState, stored
 from .._utils.arrays import Array, offsets
+from .._utils.threads import setting
 from .containers import ColumnError, LocalData, Matrix, MissingValueError, abridged
 from .table import Column, Table, require_numbers
 from .written import GAP_MARKS, NUMBER, interpret_text, parse_text
@@ -346,18 +347,13 @@ def warn_of_gaps(labels: list) -> None:
         )
 
 
-@contextmanager
-def expecting_gaps() -> Iterator[None]:
+def expecting_gaps() -> AbstractContextManager:
     """Within the block, silence the warnings that new rows have missing values or new categories.
 
     The package uses it for rows that have them by design, such as held-out groups and rows that
     lack a whole view.
     """
-    token = _EXPECTS_GAPS.set(True)
-    try:
-        yield
-    finally:
-        _EXPECTS_GAPS.reset(token)
+    return setting(_EXPECTS_GAPS, True)
 
 
 def _warn(message: str) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .parameters import check_number
+from .threads import setting
 
 _LAYOUT = "[{bar}] {desc}  {elapsed_s:5.1f} s{postfix:<25}"
 _SECONDS_BETWEEN_FRAMES = 0.5
@@ -50,13 +51,12 @@ def progress_bar(verbose: int, tol: float) -> Iterator[None]:
     finished = threading.Event()
     clock = threading.Thread(target=keep_the_clock_running, daemon=True)
     with tqdm(total=1, bar_format=_LAYOUT, ascii=".#", postfix="reading the rows") as bar:
-        token = _progress.set(_Progress(bar, tol))
         clock.start()
         try:
-            show_gap(0, np.inf)
-            yield
+            with setting(_progress, _Progress(bar, tol)):
+                show_gap(0, np.inf)
+                yield
         finally:
-            _progress.reset(token)
             finished.set()
             clock.join(_SECONDS_BETWEEN_FRAMES)  # Ctrl-C may have left tqdm's lock taken.
 

@@ -175,6 +175,16 @@ _team: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 
 @contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value during the block. The items of `in_threads` see it too."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
 def use_cores(n_jobs: int | None) -> Iterator[None]:
     """Let the work in this block use `n_jobs` threads. An inner block shares the outer one's.
 
@@ -184,12 +194,8 @@ def use_cores(n_jobs: int | None) -> Iterator[None]:
         yield
         return
     team = _Team(n_jobs)
-    token = _team.set(team)
-    try:
-        with _single_threaded_blas(), closing(team):
-            yield
-    finally:
-        _team.reset(token)
+    with setting(_team, team), _single_threaded_blas(), closing(team):
+        yield
 
 
 def in_threads(function: Callable[[Any], T], items: Sequence, work: float) -> list[T]:
