@@ -84,7 +84,7 @@ def inverse(matrix: Array) -> Array:
     out = np.array(matrix, order="F")
     _invert_factor(out)
     _lapack("lauum", out)
-    _mirror(out.T, False)
+    mirror(out)
     return out
 
 
@@ -113,20 +113,12 @@ def _invert_factor(matrix: Array) -> None:
     _call(cython_blas, "trmm", b"R", b"U", b"N", b"N", *corner.shape, 1.0, bottom, corner)
 
 
-def mirror(matrix: Array) -> None:
-    """Copy the upper triangle of a square matrix in C's order onto its lower one."""
-    _mirror(matrix, True)
-
-
 @compiled
-def _mirror(matrix: Array, downwards: bool) -> None:
-    """Copy a square matrix's upper triangle onto its lower one, or the reverse."""
+def mirror(matrix: Array) -> None:
+    """Copy the upper triangle of a square matrix, in either order, onto its lower one."""
     for top in range(0, len(matrix), _MIRRORED_ROWS):
         stop = min(top + _MIRRORED_ROWS, len(matrix))
         for j in range(top, len(matrix)):
             row = matrix[j]
             for i in range(top, min(stop, j)):
-                if downwards:
-                    row[i] = matrix[i, j]
-                else:
-                    matrix[i, j] = row[i]
+                row[i] = matrix[i, j]
