@@ -9,7 +9,8 @@ around a single other one.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -240,10 +241,8 @@ class Joined(_Composite[PreparedRows]):
         return _assemble((len(members), len(A)), self._delegate("diagonal", (A,), members))
 
     def combine(self, A: PreparedRows, B: PreparedRows, members: Array, weights: Array) -> Array:
-        total = None
-        for _, values in self._delegate("combine", (A, B), members, weights):
-            total = values if total is None else np.add(total, values, out=total)
-        return np.zeros((len(A), len(B))) if total is None else total
+        grams = (gram for _, gram in self._delegate("combine", (A, B), members, weights))
+        return reduce(iadd, grams) if len(members) else np.zeros((len(A), len(B)))
 
     def products(self, A: PreparedRows, B: PreparedRows, members: Array, coef: Array) -> Array:
         return _assemble((len(members), len(B)), self._delegate("products", (A, B), members, coef))

@@ -163,12 +163,14 @@ def _series(c: tuple, r: float, rest: float) -> float:
 def _exp(x: float) -> float:
     """Return exp(x) as 2^k exp(r), with |r| <= ln(2) / 2. Unlike the C library's, it vectorises.
 
-    The two long numbers are 1 / ln(2) and ln(2). The floor on x keeps 2^k a normal float.
+    The two long numbers are 1 / ln(2) and ln(2). The floor on x keeps 2^k a normal float, and a
+    result of `_TINY` or less becomes 0.
     """
     x = x if x > -200.0 else -200.0
     k = np.floor(x * 1.4426950408889634 + 0.5)
     r, c = x - k * 0.6931471805599453, _TAYLOR
-    return _series(c, r, c[8] + c[9] * r + r * r * (c[10] + c[11] * r)) * _power_of_two(k)
+    value = _series(c, r, c[8] + c[9] * r + r * r * (c[10] + c[11] * r)) * _power_of_two(k)
+    return value if value > _TINY else 0.0
 
 
 @helper
@@ -215,8 +217,7 @@ def _accumulate(
             n_squared = n_squared + squarings if squarings else 0
             if squarings == 0:
                 for j in range(len(piece)):
-                    value = _exp(-gamma * piece[j])
-                    values[j] = value if value > _TINY else 0.0
+                    values[j] = _exp(-gamma * piece[j])
             # Each pass squares twice, or once if only one squaring is left.
             for left in range(squarings, 0, -2):
                 for j in range(len(piece)):
@@ -273,8 +274,7 @@ def exp_products(distances: Array, gammas: Array, coef: Array) -> Array:
 def to_laplacian(distances: Array, out: Array) -> None:
     """Write exp(-d) to the float64 vector `out`, for each of some float32 distances d."""
     for j in range(len(out)):
-        value = _exp(-np.float64(distances[j]))
-        out[j] = value if value > _TINY else 0.0
+        out[j] = _exp(-np.float64(distances[j]))
 
 
 @compiled
@@ -284,8 +284,7 @@ def to_laplacian_and_matern(first: Array, second: Array) -> None:
     These are the Laplacian and the Matérn 3/2 kernel, given distances r that are scaled already.
     """
     for j in range(len(first)):
-        value = _exp(-first[j])
-        first[j] = value if value > _TINY else 0.0
+        first[j] = _exp(-first[j])
     for j in range(len(second)):
         value = _exp(-second[j])
         second[j] = (1 + second[j]) * value if value > _TINY else 0.0
