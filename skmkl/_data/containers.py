@@ -128,9 +128,8 @@ class MissingValueError(ColumnError):
 
 def missing_numbers(labels: Sequence) -> MissingValueError:
     """Return the error for the numeric columns with these labels, which have missing values."""
-    return MissingValueError(
-        labels, 'contain NaN, or a gap such as "?". Impute them, for example with SimpleImputer.'
-    )
+    problem = 'contain NaN, or a gap such as "?". Impute them, for example with SimpleImputer.'
+    return MissingValueError(labels, problem)
 
 
 @contextmanager
@@ -581,9 +580,8 @@ class DaskBlocks:
     """Runs functions on some rows of Dask data, in the workers that hold their chunks.
 
     Each chunk of X first goes through `prepare`. The methods take `rows`, which are positions in
-    all of X, and any `vectors`, which have a value for each of the `rows`. For each chunk they call
-
-        function(those of the rows that the chunk holds, *their values in the vectors)
+    all of X, and for each chunk they call a `function` on those of the rows that it holds. `sum`
+    also takes a `vector` with a value for each of the `rows`, and passes those values with them.
 
     Only the results come back to this process. The active scheduler does the work.
     """
@@ -608,7 +606,7 @@ class DaskBlocks:
         chunks = dask.persist(*_delayed(self.prepare, zip(self.chunks)))
         return DaskBlocks(DaskTable(chunks, [], self.lengths))
 
-    def _tasks(self, function: Callable, rows: Array, vectors: tuple) -> tuple[list, Array]:
+    def _tasks(self, function: Callable, rows: Array, *vectors: Array) -> tuple[list, Array]:
         """Return a Dask task for each chunk that holds any of the `rows`, and `argsort(rows)`.
 
         `rows` are positions in all of X, and each of the `vectors` has a value for each of them. A
@@ -626,33 +624,33 @@ class DaskBlocks:
         ]
         return _delayed(partial(_on_rows, function, self.prepare), calls), order
 
-    def collect(self, function: Callable, rows: Array, *vectors: Array) -> tuple[tuple, Array]:
-        """Call `function` on each chunk's share of the `rows` and `vectors`, in the workers.
+    def collect(self, function: Callable, rows: Array) -> tuple[tuple, Array]:
+        """Call `function` on each chunk's share of the `rows`, in the workers.
 
         Return a tuple of the chunks' results, which follow the order of X, and a permutation.
         Indexing the concatenated results by that permutation puts them in the order of `rows`.
         """
-        tasks, order = self._tasks(function, rows, vectors)
+        tasks, order = self._tasks(function, rows)
         return _compute(tasks), _inverse(order)
 
-    def map(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Call `function` on each chunk's share of the `rows` and `vectors`, and join the results.
+    def map(self, function: Callable, rows: Array) -> Array:
+        """Call `function` on each chunk's share of the `rows`, and join the results.
 
         Each result has an entry for each of its rows along the last axis. They are concatenated
         along that axis, in the order of `rows`.
         """
-        pieces, order = self.collect(function, rows, *vectors)
+        pieces, order = self.collect(function, rows)
         return np.concatenate(pieces, axis=-1).take(order, axis=-1)
 
-    def sum(self, function: Callable, rows: Array, *vectors: Array) -> Array:
-        """Add up the results of `function` on each chunk's share of the `rows` and `vectors`."""
-        return _add_up(self._tasks(function, rows, vectors)[0])
+    def sum(self, function: Callable, rows: Array, vector: Array) -> Array:
+        """Add up the results of `function` on each chunk's share of the `rows` and the `vector`."""
+        return _add_up(self._tasks(function, rows, vector)[0])
 
     def hold(self, function: Callable, rows: Array) -> "HeldBlocks":
         """Have the workers keep the result of `function` on each chunk's share of the `rows`."""
         import dask
 
-        tasks, order = self._tasks(function, rows, ())
+        tasks, order = self._tasks(function, rows)
         ends = np.unique(np.searchsorted(rows[order], np.cumsum(self.lengths)))
         with _sending_vectors():
             objects = dask.persist(*tasks)
