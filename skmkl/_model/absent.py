@@ -67,7 +67,6 @@ def warn_of_absent_views(views: Views, absent: Array, importances: dict[str, flo
             f"The rows at {abridged(np.flatnonzero(is_empty).tolist())} have no view at all, so "
             "their scores are those of an average row. Drop them, or check how the table was "
             "joined.",
-            UserWarning,
             stacklevel=2,
         )
     if importances is None:
@@ -80,7 +79,6 @@ def warn_of_absent_views(views: Views, absent: Array, importances: dict[str, flo
             f"{lacks_most.sum():,} of the {len(absent):,} rows lack views that carry most of the "
             f'decision ({abridged(names)}), and missing="ignore_view" leaves those out. Fit with '
             'missing="predict_view", which predicts their part from the other views.',
-            UserWarning,
             stacklevel=2,
         )
 
@@ -140,12 +138,7 @@ class ViewImputer:
     # The regressions are large enough for OpenBLAS to start threads, even for one new row.
     @use_cores(1)
     def contributions(
-        self,
-        views: Views,
-        predictor: Predictor,
-        X: Any,
-        absent: Array,
-        intercepts: Array,
+        self, views: Views, predictor: Predictor, X: Any, absent: Array, intercepts: Array
     ) -> tuple[Array, Array]:
         """Return each view's contribution to the scores of X, predicting those of absent views.
 

@@ -293,11 +293,7 @@ class _Explainer:
         return np.ones(len(rows), dtype=bool)
 
     def _add_absent_views(
-        self,
-        out: Array,
-        imputer: ViewImputer,
-        data: PreparedRows,
-        absent: Array,
+        self, out: Array, imputer: ViewImputer, data: PreparedRows, absent: Array
     ) -> None:
         """Credit the absent views' predicted contributions to the columns that predicted them.
 

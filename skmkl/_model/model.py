@@ -66,9 +66,8 @@ class Model(PlainState, Generic[L]):
         link: Any = self.link
         if (cube := self.cube) is not None:
             step = float(intercepts[0] - self.intercepts[0])
-            link = replace(
-                link, cube=replace(cube, centre=cube.centre + step, shift=cube.shift + step)
-            )
+            moved = replace(cube, centre=cube.centre + step, shift=cube.shift + step)
+            link = replace(link, cube=moved)
         return replace(self, intercepts=intercepts, link=link)
 
     def scores(self, X: Any, finish: Callable[[Array], Array], n_jobs: int | None) -> Any:
@@ -164,10 +163,7 @@ class Model(PlainState, Generic[L]):
 
 
 def on_rows(
-    compute: Callable[[Any], Array],
-    X: Any,
-    make_example: Callable[[], Array],
-    n_jobs: int | None,
+    compute: Callable[[Any], Array], X: Any, make_example: Callable[[], Array], n_jobs: int | None
 ) -> Any:
     """Return ``compute(X)``. For Dask data, apply it lazily to each chunk of rows.
 

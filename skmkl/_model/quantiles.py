@@ -283,9 +283,8 @@ class _Noise:
         self.atoms, atom_shares = distribution(atoms[is_atom], shares[is_atom])
         below = shares @ (targets[:, None] < self.atoms)
         offsets = self.scale.held_out[:, None] * self._standardised(predictions, _ALL_LEVELS)
-        pooled, pooled_shares = distribution(
-            ((targets - residuals)[:, None] + offsets).ravel(), np.repeat(shares, len(_ALL_LEVELS))
-        )
+        predicted = ((targets - residuals)[:, None] + offsets).ravel()
+        pooled, pooled_shares = distribution(predicted, np.repeat(shares, len(_ALL_LEVELS)))
         pooled_levels = (pooled_shares.cumsum() - pooled_shares / 2) / len(_ALL_LEVELS)
         self.starts, self.ends = np.interp([below, below + atom_shares], pooled_levels, pooled)
 
@@ -305,9 +304,8 @@ class _Noise:
         """
         centres = self.trust * predictions + (_predict(self.shift, values) if self.shift else 0)
         # The noise has the variance ``scale**2 * mean_square``, to which `variances` are added.
-        scales = np.hypot(
-            self.scale.predict(values, columns), np.sqrt(variances / self.mean_square)
-        )
+        of_absent_views = np.sqrt(variances / self.mean_square)
+        scales = np.hypot(self.scale.predict(values, columns), of_absent_views)
         quantiles = centres[:, None] + scales[:, None] * self._standardised(predictions, levels)
         # A quantile within an atom's interval becomes that atom. Any other stays between atoms.
         lowest = np.r_[-np.inf, self.atoms][self.starts.searchsorted(quantiles, "right")]
