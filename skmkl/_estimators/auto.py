@@ -35,15 +35,8 @@ from .._model.model import Model
 from .._model.quantiles import Residuals
 from .._model.views import Views
 from .._persistence import stored
-from .._selection.calibration import calibrate, calibrated_loss
-from .._selection.choose_c import (
-    CLASSES_GRID,
-    NUMBERS_GRID,
-    TIMES_GRID,
-    CGrid,
-    Criterion,
-    choose_C,
-)
+from .._selection.calibration import calibrate
+from .._selection.choose_c import CLASSES_GRID, NUMBERS_GRID, TIMES_GRID, CGrid, choose_C
 from .._selection.scale import choose_C_and_scale, to_predictions
 from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, evenly_spaced
@@ -204,7 +197,7 @@ class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
         )
         with self._fitting(params, task, rows) as params:
             # 2. Fit the kernels, and choose C by the log loss of calibrated held-out scores.
-            search = _search(params, task, rows, CLASSES_GRID, calibrated_loss)
+            search = _search(params, task, rows, CLASSES_GRID)
 
             # 3. Solve on all the rows, for the kernel weights and the classifier.
             fit = search.solve()
@@ -310,7 +303,7 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
             # The search and the solver see standardised targets, so one grid suits any units.
             loss, live, targets = task.loss_type, rows.weights > 0, task.columns(rows.y)
             task, rows, units = _standardised(task, rows)
-            search = _search(params, task, rows, _grid_for_numbers(rows), HeldOutScores.loss)
+            search = _search(params, task, rows, _grid_for_numbers(rows))
             fit = search.solve()
 
             # Shrink the scores if they gain little on a constant, and restore the targets' units.
@@ -438,14 +431,14 @@ class AutoKernelSurvival(AutoKernelEstimator):
         rows, outcomes = self._read_rows(params, _distinct_outcomes, X, y, sample_weight, groups)
         task = Survival(outcomes=outcomes)
         with self._fitting(params, task, rows) as params:
-            search = _search(params, task, rows, TIMES_GRID, partial(_relative_perplexity, task))
+            search = _search(params, task, rows, TIMES_GRID)
             # A small held-out gain over equal hazards may be due to chance, so the scores are
             # shrunk. Such a fit has a small C, where the scores are proportional to C, so C itself
-            # is multiplied by the shrinkage factor. -ln(perplexity) is the gain in nats per event,
-            # and `gain` is the gain per row.
+            # is multiplied by the shrinkage factor. The loss is a ratio of perplexities, so minus
+            # its logarithm is the gain in nats per event, and `gain` is the gain per row.
             held_out = search.validation.nearest(search.C)
             event_share = held_out.shares @ outcomes.events[held_out.y]
-            gain = -np.log(_relative_perplexity(task, held_out)) * event_share
+            gain = -np.log(held_out.loss()) * event_share
             fit = search.solve(float(held_out.trusted_share(gain)))
             result = SearchResult(fit, {"C_": fit.C}, warnings=search.warnings())
             fitted = self._export(result)
@@ -601,32 +594,29 @@ class _Search(NamedTuple):
         return () if self.sample.rows.has_groups else near_copy_warnings(self.sample, n_classes)
 
 
-def _search(params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion) -> _Search:
-    """Fit the kernels, and choose the C on the grid whose held-out scores minimise `criterion`.
+def _search(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Search:
+    """Fit the kernels, and choose the C on the grid whose held-out scores minimise its loss.
 
     A large table is searched by quick pilot fits on a subsample. Otherwise, if there are many
     "table" views, a second model is searched too, with sparse kernel weights (p = 1) and no learned
-    relevances. The one with the lower criterion is returned.
+    relevances. The one with the lower loss is returned.
     """
     if params.approximation_rank == "auto":
-        return _search_by_pilots(params, task, rows, grid, criterion)
-    searches = [_search_exactly(params, task, rows, grid, criterion)]
-    validation = searches[0].validation
+        return _search_by_pilots(params, task, rows, grid)
+    dense = _search_exactly(params, task, rows, grid)
     if not params.has_many_tables:
-        return searches[0]
+        return dense
     # Perhaps only a few of the views are informative. If every view learns relevances, the others
     # overfit and hide those few. So also try equal relevances, with sparse weights to select views.
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
     sparse = Validation.for_search(task, sample, exact=True, lenient=True)
     # With other folds or another scale, their losses would not compare.
-    sparse = replace(sparse, folds=validation.folds, task=validation.task)
-    searches.append(_Search(sample, sparse, choose_C(sparse, grid, criterion)))
-    return min(searches, key=lambda search: np.sum(criterion(search.validation.nearest(search.C))))
+    sparse = replace(sparse, folds=dense.validation.folds, task=dense.validation.task)
+    searches = dense, _Search(sample, sparse, choose_C(sparse, grid))
+    return min(searches, key=lambda search: np.sum(grid.loss(search.validation.nearest(search.C))))
 
 
-def _search_exactly(
-    params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion
-) -> _Search:
+def _search_exactly(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Search:
     """Fit the kernels, and choose C and a skewed target's scale with exact kernel values.
 
     If the search takes a subsample, the values on all the rows are stored meanwhile.
@@ -635,7 +625,7 @@ def _search_exactly(
 
     def search(sample: Sample) -> tuple[Validation, Array]:
         validation = Validation.for_search(task, sample, exact=True, lenient=True)
-        return choose_C_and_scale(validation, grid, criterion)
+        return choose_C_and_scale(validation, grid)
 
     if sample.is_drawn_whole(LIMITS.search_rows):
         sample = sample.stored()
@@ -644,9 +634,7 @@ def _search_exactly(
     return _Search(sample, *searched)
 
 
-def _search_by_pilots(
-    params: Params, task: Task, rows: Rows, grid: CGrid, criterion: Criterion
-) -> _Search:
+def _search_by_pilots(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Search:
     """Search a large table by quick *pilot* fits, which have fewer rows and smaller cells.
 
     The pilots choose C, a skewed target's scale, and whether to keep any kernels of interactions.
@@ -656,7 +644,7 @@ def _search_by_pilots(
     views = fit_kernels(params, task, rows)
     pilot = _pilot_sample(params, task, rows, views)
     build = partial(build_sample, params, task, rows)
-    search = partial(_run_pilots, pilot, views, grid, criterion)
+    search = partial(_run_pilots, pilot, views, grid)
     # Two Grams are held at once only if the pilots' is small, since either may fill the cache.
     if 8 * (pilot.gram.resources.capacity - pilot.gram.room) <= SEARCH_CACHE * 2**20:
         sample, (task, C, kept, weights) = side_by_side(partial(build, views), search, work=np.inf)
@@ -687,17 +675,15 @@ def _pilot_sample(params: Params, task: Task, rows: Rows, views: Views) -> Sampl
     return build_sample(small, task, drawn, fitted)
 
 
-def _run_pilots(
-    sample: Sample, views: Views, grid: CGrid, criterion: Criterion
-) -> tuple[Task, Array, Views, Array]:
+def _run_pilots(sample: Sample, views: Views, grid: CGrid) -> tuple[Task, Array, Views, Array]:
     """Return what pilots choose: the task with its scale, C, the views, and the kernel weights."""
-    pilot, C = choose_C_and_scale(_on_one_fold(sample, None), grid, criterion)
+    pilot, C = choose_C_and_scale(_on_one_fold(sample, None), grid)
     best, kept = pilot.nearest(C), views.kernels_other_than(Interactions)
     if sample.views is views and len(kept) < views.kernel.n_kernels:
         # Where the distances predict the same rules more exactly, the interactions' coarse bins can
         # raise the error by 30%. They go if that gains more than about one standard error.
         without = pilot.on_kernels(kept, best.fits[0]).at(float(np.median(C)))
-        if np.sum(criterion(without)) < np.sum(criterion(best)) * (1 - without.n_units**-0.5):
+        if np.sum(grid.loss(without)) < np.sum(grid.loss(best)) * (1 - without.n_units**-0.5):
             views, best = views.select(kept), without
     # Steps on the kernel weights cost far less here than on all the rows.
     fit = best.fits[0]
@@ -800,19 +786,3 @@ def _distinct_outcomes(reader: str, y: Any, X: Any) -> tuple[Outcomes, Array]:
     `reader` is the estimator's name, for messages.
     """
     return read_outcomes(reader, y, X).distinct()
-
-
-def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
-    """Return the criterion by which a survival model's C is chosen: below 1 if it beats chance.
-
-    It is exp(L - L0), where L is the held-out negative log partial likelihood per event, and L0 is
-    the same under equal hazards. So it is the ratio of the two models' perplexities in predicting
-    which row of a risk set has the event. The exponential is needed because `choose_C` tests for a
-    relative decrease of the criterion, which is meaningless for L - L0.
-    """
-    risk_sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
-    if not risk_sets.events.any():
-        return 1.0
-    excess = risk_sets.losses(scores).sum() - risk_sets.losses(np.zeros(len(scores))).sum()
-    # The limit keeps the exponential finite.
-    return np.exp(min(excess / risk_sets.deaths.sum(), 700))

@@ -15,20 +15,20 @@ import numpy as np
 from .._fit.fit import Fit, solve_sample
 from .._fit.sample import Sample
 from .._fit.tasks import Classification, Regression
+from .._solvers.losses import smoothed_errors
 from .._solvers.newton import weight_set
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.ridge import Ridge
 from .._validation.error import optimism_of_choice
 from .._validation.held_out import HeldOutScores, Validation, rough
+from .calibration import calibrated_loss
 
 T = TypeVar("T", Classification, Regression)
-# What a search minimises: one number for some held-out scores, or one for each target.
-Criterion = Callable[[HeldOutScores], float | Array]
 
 
 @dataclass(frozen=True)
 class CGrid:
-    """The values ``C = first * ratio**step``, and when a search along them stops.
+    """The values ``C = first * ratio**step``, what a search along them minimises, and its end.
 
     The values are for kernels of unit variance and rows of unit weight. A search goes up from step
     0 until `patience` steps in a row have not lowered the loss by the fraction `least_gain` each.
@@ -43,6 +43,8 @@ class CGrid:
     patience: int = 2
     least_gain: float = 0.0
     top: float = math.inf  # A step above this is cut short to it.
+    # This gives one number for some held-out scores, or one for each target.
+    loss: Callable[[HeldOutScores], float | Array] = HeldOutScores.loss
 
     def values(self, steps: Array | float) -> Array:
         """Return C at these steps."""
@@ -63,44 +65,47 @@ class CGrid:
         return steps[(np.transpose(losses) / discounts).argmin(axis=-1)]
 
 
+def smoothed_error(held_out: HeldOutScores) -> float:
+    """Return the held-out error rate, with a sigmoid in place of the step.
+
+    It ranks close candidates with less noise than a count of errors would. It is the criterion
+    "span" of `GaussianWidthSVC`.
+    """
+    return float(held_out.weights @ smoothed_errors(held_out.margins) / held_out.weights.sum())
+
+
 SVC_GRID = CGrid(1 / 27, range(10))
 # This grid is of C * sqrt(n), for targets of unit standard deviation. With n coefficients of size C
 # and random sign, the norm of f is about C * sqrt(n), so the first C can hardly fit noise.
 SVR_GRID = CGrid(1 / 3, range(10))
 # With many targets, this grid is of one factor that multiplies every target's C.
-MULTIPLES_GRID = CGrid(1 / 9, range(4))
+MULTIPLES_GRID = CGrid(1 / 9, range(4), loss=lambda held_out: np.sum(held_out.loss()))
 # GaussianWidthSVC searches the first grid at each single width, and the second for a mixture.
-ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1)
-MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1)
+ONE_WIDTH_GRID = CGrid(1 / 3, range(7), least_tried=1, loss=smoothed_error)
+MIXTURE_GRID = CGrid(1 / 9, range(6), least_tried=1, loss=smoothed_error)
 # The AutoKernel estimators' losses are smooth in C. After a step that gains under 0.5% the next
 # would gain nothing, and a C between two steps gains about 0.1%.
-CLASSES_GRID = CGrid(2.0, range(-4, 5), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
-NUMBERS_GRID = replace(CLASSES_GRID, steps=range(-8, 6))
+NUMBERS_GRID = CGrid(2.0, range(-8, 6), ratio=4.0, least_tried=2, patience=1, least_gain=0.005)
+CLASSES_GRID = replace(NUMBERS_GRID, steps=range(-4, 5), loss=calibrated_loss)
 # Times to an event are noisier, so they start lower. Only times that have almost no noise reach the
 # top, C = 16. At 32 the hazards' ratios can be so extreme that the solver stalls, and a top of 8
 # can raise their Brier score by a quarter.
-TIMES_GRID = replace(CLASSES_GRID, first=0.125, steps=range(-4, 5), top=3.5)
+TIMES_GRID = replace(NUMBERS_GRID, first=0.125, steps=range(-4, 5), top=3.5)
 
 
-def choose_C(
-    validation: Validation,
-    grid: CGrid,
-    criterion: Criterion = HeldOutScores.loss,
-    unit: float | None = None,
-) -> Array:
+def choose_C(validation: Validation, grid: CGrid, unit: float | None = None) -> Array:
     """Return the C of least held-out loss, among the grid's values divided by `unit`.
 
     `unit` defaults to the mean weight of an independent observation, since a fit depends only on C
-    times the weights. The loss is `criterion` of the held-out scores, with a slight preference for
-    a smaller C (see `CGrid.best`). If the criterion has a value for each target, so has the result,
-    and the search goes on while any target improves. `validation` caches the fits, for the caller
-    to reuse.
+    times the weights. The loss is the grid's own, with a slight preference for a smaller C (see
+    `CGrid.best`). If it has a value for each target, so has the result, and the search goes on
+    while any target improves. `validation` caches the fits, for the caller to reuse.
     """
     grid = replace(grid, first=grid.first / (unit or validation.unit_weight))
     losses = []
     for step in range(grid.steps.stop):
         held_out = validation.at(float(grid.values(step)))
-        losses.append(criterion(held_out))
+        losses.append(grid.loss(held_out))
         has_stalled = step - grid.best(np.arange(step + 1), losses).max() >= grid.patience
         if (has_stalled and len(losses) >= grid.least_tried) or not _depends_on_C(held_out):
             break
@@ -108,7 +113,7 @@ def choose_C(
     lowest = 0
     while lowest - 1 in grid.steps and len(losses) > 1 and np.any(losses[0] < losses[1]):
         lowest -= 1
-        losses.insert(0, criterion(validation.at(float(grid.values(lowest)))))
+        losses.insert(0, grid.loss(validation.at(float(grid.values(lowest)))))
     return grid.values(grid.best(lowest + np.arange(len(losses)), losses))
 
 
@@ -207,7 +212,7 @@ def _under_shared_weights(
     # These few targets range from the least chosen C to the greatest.
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)
-    multiple = choose_C(validation, MULTIPLES_GRID, lambda scores: scores.loss().sum(), unit=1)
+    multiple = choose_C(validation, MULTIPLES_GRID, unit=1)
     return multiple * chosen, validation.nearest(multiple).kernel_weights
 
 

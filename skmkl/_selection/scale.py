@@ -18,7 +18,7 @@ from .._fit.tasks import CubeRoot, Regression
 from .._model.model import Cube
 from .._utils.arrays import Array
 from .._validation.held_out import HeldOutScores, Validation
-from .choose_c import CGrid, Criterion, choose_C
+from .choose_c import CGrid, choose_C
 
 # The root must lower the held-out squared error by this share, since it costs a second search.
 # The gain must also be this many standard errors: a lucky one can raise the error by 4%, and
@@ -28,16 +28,14 @@ _LEAST_GAIN, _LEAST_Z = 0.01, 0.5
 _WEIGHT_FLOOR = 0.05
 
 
-def choose_C_and_scale(
-    validation: Validation, grid: CGrid, criterion: Criterion
-) -> tuple[Validation, Array]:
+def choose_C_and_scale(validation: Validation, grid: CGrid) -> tuple[Validation, Array]:
     """Choose C, and whether to fit a skewed target's cube root. Return that task's validation too.
 
     The root is tried at the C that suits the target itself, and gets a search of its own only if it
     wins there. Any task but the squared error of one target keeps its scale.
     """
     task, sample = validation.task, validation.sample
-    C = choose_C(validation, grid, criterion)
+    C = choose_C(validation, grid)
     if not isinstance(task, Regression) or task.loss != "squared_error" or task.targets is not None:
         return validation, C
     if (root := CubeRoot.of(sample.y, sample.weights)) is None:
@@ -48,7 +46,7 @@ def choose_C_and_scale(
     if not _is_better(_Cubes.of(root, on_root), plain):
         return validation, C
     grid = grid.from_value(float(C[0]), validation.unit_weight)
-    return rooted, choose_C(rooted, grid, criterion, unit=1)
+    return rooted, choose_C(rooted, grid, unit=1)
 
 
 class _Cubes(NamedTuple):

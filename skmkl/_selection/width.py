@@ -20,17 +20,16 @@ from .._fit.tasks import Classification, Params
 from .._gram import Gram, KernelSource, StoredSource
 from .._guarantees import BoundParams, report_bounds, rows_to_estimate_on
 from .._persistence import stored
-from .._solvers.losses import smoothed_errors
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
-from .._validation.held_out import SEARCH_CACHE, HeldOutScores, Validation
+from .._validation.held_out import SEARCH_CACHE, Validation
 from ..bounds._complexity import Estimate, draw_chaos
 from ..kernels import GaussianBank
 from ..kernels._distances import exp_stack, squared_euclidean
 from ..kernels._numeric import Gaussians
 from ..kernels._widths import STEPS_PER_OCTAVE, index_length, lattice_index, lattice_width
-from .choose_c import ONE_WIDTH_GRID, choose_C
+from .choose_c import ONE_WIDTH_GRID, choose_C, smoothed_error
 
 # The automatic range of gamma, in units of the base width: 2 over the mean squared distance.
 _AUTO_RANGE = 4.0 ** np.array([-4, 3])
@@ -233,14 +232,6 @@ def best_single_width(
     return best, tried
 
 
-def smoothed_error(held_out: HeldOutScores) -> float:
-    """Return the criterion "span": the held-out error rate, with a sigmoid in place of the step.
-
-    It ranks close candidates with less noise than a count of errors would.
-    """
-    return float(held_out.weights @ smoothed_errors(held_out.margins) / held_out.weights.sum())
-
-
 def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Candidate]:
     """Search the widths of these lattice `indices` for the least leave-one-out error.
 
@@ -253,7 +244,7 @@ def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Can
         validation = space.validation(space.sample_for(gamma), start)
         # In units of the kernel's variance, one grid suits wide and narrow kernels.
         unit = max(validation.sample.scaled.moments.variances[0], 1e-6) * validation.unit_weight
-        best_C = C or float(choose_C(validation, ONE_WIDTH_GRID, smoothed_error, unit))
+        best_C = C or float(choose_C(validation, ONE_WIDTH_GRID, unit))
         error = smoothed_error(validation.at(best_C))
         start = validation.at(min(validation.tried)).fits[0]
         return Candidate(gamma, best_C, error, validation.tried_margins)

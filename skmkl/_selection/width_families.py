@@ -39,7 +39,6 @@ from .width import (
     local_minima,
     lowest,
     scan_by_span,
-    smoothed_error,
 )
 
 # The criteria of each family. The first is what "auto" means.
@@ -158,7 +157,7 @@ def _fit_mixture(space: WidthSpace, C: float | None) -> SearchResult:
             gammas[evenly_spaced(len(gammas), _WIDTHS_FOR_C)], params.scaling
         )
         validation = searched.validation(sample)
-        C = float(choose_C(validation, MIXTURE_GRID, smoothed_error))
+        C = float(choose_C(validation, MIXTURE_GRID))
         optimism = optimism_of_choice(validation.tried_margins, sample, searched.draws)
 
     on_all_rows = params.approximation_rank is None

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._fit.fit import Fit, solve_sample
 from .._fit.sample import Sample
-from .._fit.tasks import Classification, Params, Regression, Task
+from .._fit.tasks import Classification, Params, Regression, Survival, Task
 from .._gram.by_column import innermost
 from .._solvers.problem import Problem
 from .._solvers.solve import Weighting, leave_one_out_spans
@@ -355,13 +355,15 @@ class HeldOutScores:
         margins[self.rows] = self.margins
         return margins
 
-    def loss(self) -> Array:
+    def loss(self) -> float | Array:
         """Return the mean held-out loss by which C is chosen. A regression has one for each target.
 
         Each training loss defines its own criterion. For example, the hinge loss uses a smoothed
-        error rate.
+        error rate, and Cox's loss a ratio of perplexities.
         """
         fit, task = self.fits[0], self.fits[0].task
+        if isinstance(task, Survival):
+            return _relative_perplexity(task, self)
         if isinstance(task, Regression):
             return self.shares @ task.loss_type.criterion(task.columns(self.y), self.scores)
         assert isinstance(task, Classification)
@@ -382,6 +384,22 @@ class HeldOutScores:
         """
         gain = np.maximum(mean_gain * self.n_units, _LEAST_GAIN)
         return gain / (gain + _GAIN_BY_LUCK)
+
+
+def _relative_perplexity(task: Survival, held_out: HeldOutScores) -> float:
+    """Return the criterion by which a survival model's C is chosen: below 1 if it beats chance.
+
+    It is exp(L - L0), where L is the held-out negative log partial likelihood per event, and L0 is
+    the same under equal hazards. So it is the ratio of the two models' perplexities in predicting
+    which row of a risk set has the event. The exponential is needed because `choose_C` tests for a
+    relative decrease of the criterion, which is meaningless for L - L0.
+    """
+    risk_sets, scores = task.risk_sets(held_out.y, held_out.weights), held_out.scores[:, 0]
+    if not risk_sets.events.any():
+        return 1.0
+    excess = risk_sets.losses(scores).sum() - risk_sets.losses(np.zeros(len(scores))).sum()
+    # The limit keeps the exponential finite.
+    return np.exp(min(excess / risk_sets.deaths.sum(), 700))
 
 
 _SPAN_ACCURACY = 1e-3  # A difference of two precisions is lost in their errors below this share.
