@@ -20,7 +20,6 @@ from .._data.table import object_array
 from .._data.targets import (
     Outcomes,
     in_one_order,
-    read_labels,
     read_outcomes,
     read_targets,
     read_times,
@@ -29,7 +28,7 @@ from .._data.targets import (
 from .._fit import entries
 from .._fit.fit import Fit, Rescaling, SearchResult, export_model, solve_sample
 from .._fit.sample import Rows, Sample, build_sample, fit_kernels
-from .._fit.tasks import Classification, Params, Regression, Survival, Task
+from .._fit.tasks import Params, Regression, Survival, Task
 from .._model.hazard import BaselineHazard, StepFunction
 from .._model.model import Model
 from .._model.quantiles import Residuals
@@ -191,10 +190,8 @@ class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
         """
         # 1. Check the parameters, and read the rows.
         params = self._read_table_params()
-        rows, classes = self._read_rows(params, read_labels, X, y, sample_weight, groups)
-        task = Classification(
-            classes=classes, loss="logistic", multi_class="ovr", class_weight=self.class_weight
-        )
+        fixed = {"loss": "logistic", "multi_class": "ovr"}
+        rows, task = self._read_labelled_rows(params, X, y, sample_weight, groups, **fixed)
         with self._fitting(params, task, rows) as params:
             # 2. Fit the kernels, and choose C by the log loss of calibrated held-out scores.
             search = _search(params, task, rows, CLASSES_GRID)
@@ -206,8 +203,7 @@ class AutoKernelClassifier(AutoKernelEstimator, KernelClassifier):
             rescaling = calibrate(search.held_out(fit))
 
             # 5. Keep the support vectors and the fitted attributes, and let go of the Gram.
-            warnings = search.warnings(len(classes))
-            result = SearchResult(fit, {"C_": fit.C}, rescaling=rescaling, warnings=warnings)
+            result = SearchResult(fit, rescaling=rescaling, warnings=search.warnings())
             fitted = self._export(result)
         return self._become_fitted(fitted, result)
 
@@ -309,18 +305,14 @@ class AutoKernelRegressor(AutoKernelEstimator, KernelRegressor):
             # Shrink the scores if they gain little on a constant, and restore the targets' units.
             held_out = _with_enough_groups(search.held_out(fit), fit)
             rescaling, cube, predictions, is_unexplained = to_predictions(fit, held_out, units)
+            residuals = _residuals(held_out, predictions, targets, live)
 
             # Outliers that the model predicts are not data errors, so only the targets that it
             # explains poorly are checked for outliers.
             warnings = loss.check_targets(targets[live][:, is_unexplained], rows.weights[live], 0.0)
-            assert isinstance(fit.task, Regression)
+            warnings += search.warnings()
             result = SearchResult(
-                fit,
-                {"C_": fit.task.reported_C},
-                rescaling=rescaling,
-                cube=cube,
-                residuals=_residuals(held_out, predictions, targets, live),
-                warnings=warnings + search.warnings(),
+                fit, rescaling=rescaling, cube=cube, residuals=residuals, warnings=warnings
             )
             fitted = self._export(result)
         return self._become_fitted(fitted, result)
@@ -440,7 +432,7 @@ class AutoKernelSurvival(AutoKernelEstimator):
             event_share = held_out.shares @ outcomes.events[held_out.y]
             gain = -np.log(held_out.loss()) * event_share
             fit = search.solve(float(held_out.trusted_share(gain)))
-            result = SearchResult(fit, {"C_": fit.C}, warnings=search.warnings())
+            result = SearchResult(fit, warnings=search.warnings())
             fitted = self._export(result)
         return self._become_fitted(fitted, result)
 
@@ -579,7 +571,7 @@ class _Search(NamedTuple):
         columns = [validation.nearest(C).scores[:, k] for k, C in enumerate(Cs)]
         return replace(validation.nearest(self.C), scores=np.column_stack(columns))
 
-    def warnings(self, n_classes: int = 1) -> tuple[Warning, ...]:
+    def warnings(self) -> tuple[Warning, ...]:
         """Return a warning if the held-out scores may be too optimistic for new subjects.
 
         That is so if there were too few groups to hold any out, or if no groups were given and the
@@ -591,7 +583,7 @@ class _Search(NamedTuple):
                 "model may be too confident on new groups. Each class needs two groups or more."
             )
             return (UserWarning(message),)
-        return () if self.sample.rows.has_groups else near_copy_warnings(self.sample, n_classes)
+        return () if self.sample.rows.has_groups else near_copy_warnings(self.sample)
 
 
 def _search(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Search:

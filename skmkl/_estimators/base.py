@@ -352,14 +352,14 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
     classes_: Array
 
     def _read_labelled_rows(
-        self, params: Params, X: Any, y: Any, sample_weight: Any, **fixed: Any
+        self, params: Params, X: Any, y: Any, sample_weight: Any, groups: Any = None, **fixed: Any
     ) -> tuple[Rows, Classification]:
         """Check the arguments of `fit`, and return the rows and the classification task.
 
         The task takes its parameters from the estimator, except for those that are given in
         `fixed`.
         """
-        rows, classes = self._read_rows(params, read_labels, X, y, sample_weight)
+        rows, classes = self._read_rows(params, read_labels, X, y, sample_weight, groups)
         task = pick(Classification, vars(self), classes=classes, **fixed)
         if task.multi_class == "ovo" and params.approximation_rank is None:
             require_memory(

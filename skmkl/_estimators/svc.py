@@ -159,7 +159,7 @@ class MultiKernelSVC(KernelClassifier):
 
             # 4. Solve for the kernel weights and the classifier, to a certified duality gap.
             fit = solve_sample(params, chosen.task, sample, chosen.start)
-            result = SearchResult(fit, {"C_": fit.C}, obstacle=obstacle, optimism=chosen.optimism)
+            result = SearchResult(fit, obstacle=obstacle, optimism=chosen.optimism)
 
             # 5. Bound the error rate, and estimate it, from the training rows.
             bounds = bound_attributes(result, self._bound_params)

@@ -5,7 +5,7 @@ needs, and passes them the metadata that they request.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -197,8 +197,7 @@ class MultiKernelSVCCV(KernelClassifier):
         may_sample = isinstance(self.cv, Integral) and not self._scorer_reads_bounds
         groups = for_splitter.get("groups", metadata["groups"])
         codes = None if groups is None else group_codes(groups, len(rows.y))
-        result = search_grid(params, task, rows, grid, splits, scorer, may_sample, groups is None)
-        return replace(result, groups=codes)
+        return search_grid(params, task, rows, grid, splits, scorer, may_sample, codes)
 
     def _grid(self) -> list[dict]:
         """Check `Cs` and `ps`, and return every pair of their values."""
@@ -265,10 +264,8 @@ class MultiKernelSVCCV(KernelClassifier):
 
         The bounds take time, so they are computed only if the scorer reads them.
         """
-        names = MultiKernelSVC().get_params().keys() & vars(self).keys()
-        shared = {name: getattr(self, name) for name in names}
-        candidate = MultiKernelSVC(C=fit.C, p=fit.params.weighting.p, **shared)
-        bounds = pick(BoundParams, shared) if self._scorer_reads_bounds else BoundParams(bound=None)
+        candidate = pick(MultiKernelSVC, vars(self), C=fit.C, p=fit.params.weighting.p)
+        bounds = self._bound_params if self._scorer_reads_bounds else BoundParams(bound=None)
         result = SearchResult(fit)
         candidate.__dict__.update(bound_attributes(result, bounds) | export_model(result))
         return candidate

@@ -124,8 +124,7 @@ class MultiKernelSVR(KernelRegressor):
             sample = build_sample(params, task, rows)
             chosen = choose_auto_C(task, sample) if task.C is None else AutoC(task)
             fit = solve_sample(params, chosen.task, sample, chosen.start)
-            attributes = {"C_": chosen.task.reported_C, "epsilon_": float(task.epsilon)}
-            result = SearchResult(fit, attributes, warnings=warnings)
+            result = SearchResult(fit, {"epsilon_": float(task.epsilon)}, warnings=warnings)
             fitted = bound_attributes(result, self._bound_params) | export_model(result)
         return self._become_fitted(fitted, result)
 

@@ -248,7 +248,7 @@ class SearchResult:
     """A final fit, and what was chosen on the training rows to reach it."""
 
     fit: Fit
-    attributes: dict[str, Any] = field(default_factory=dict)  # Such as `C_`, for the estimator.
+    attributes: dict[str, Any] = field(default_factory=dict)  # Such as `p_`, for the estimator.
 
     # These are for the bounds, and for the estimate of the error.
     description_length: float = 0.0  # The penalty, in nats, that the bounds add for the choice.
@@ -313,6 +313,7 @@ def export_model(result: SearchResult) -> dict[str, Any]:
     sketch = None
     if isinstance(task, Classification):
         link, sketch = fit.multiclass, sample.rows.sketch
+        attributes["C_"] = fit.C
         attributes["classes_"] = task.classes
         attributes["problems_"] = fit.multiclass.named_pairs(task.classes)
         attributes["class_view_importances_"] = {
@@ -320,12 +321,13 @@ def export_model(result: SearchResult) -> dict[str, Any]:
             for k, label in enumerate(task.classes.tolist())
         }
     elif isinstance(task, Regression):
-        link = RegressionLink(
-            task.loss, _quantile_model(fit, export, result.residuals), result.cube
-        )
+        attributes["C_"] = float(task.Cs[0]) if task.targets is None else task.Cs
+        quantiles = _quantile_model(fit, export, result.residuals)
+        link = RegressionLink(task.loss, quantiles, result.cube)
         # A search may have changed the targets' units, so the sketch leaves the targets out.
         sketch = RowSketch.of(sample.rows.X, np.zeros(len(sample.rows.y), dtype=np.intp))
     elif isinstance(task, Survival):
+        attributes["C_"] = fit.C
         rows = fit.problems[0].rows
         risk_sets = task.risk_sets(sample.y[rows], sample.weights[rows])
         scores = fit.iterates[0].scores + fit.intercepts[0]

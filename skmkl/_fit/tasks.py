@@ -390,11 +390,6 @@ class Regression(Task):
         """Each target's C."""
         return self.cost_factor * self.factors * np.ones(self.n_targets)
 
-    @property
-    def reported_C(self) -> float | Array:
-        """The value of `C_`: a number for one target, and an array for several."""
-        return float(self.Cs[0]) if self.targets is None else self.Cs
-
     def at_each(self, Cs: Array) -> "Regression":
         """Return the task with one C for each target. A later `at(c)` multiplies them all by c."""
         return replace(self, C=1.0, factors=Cs)

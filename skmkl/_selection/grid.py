@@ -37,30 +37,32 @@ def search_grid(
     splits: list[Split] | None,
     scorer: FoldScorer,
     may_sample: bool,
-    moves_copies: bool,
+    groups: Array | None,
 ) -> SearchResult:
     """Score each (C, p) of the grid, and return the fit of all the rows at the best one.
 
     The score is the mean of `scorer` over the `splits` or, if those are None, 1 minus the span
     estimate of the error. With `may_sample`, a large training fold is subsampled, and its test fold
-    is not. With `moves_copies`, which is for rows without groups, the resampled copies of a row are
-    moved to the same side of each split, and repeated measurements get a warning.
+    is not. `groups` has each row's group, if the splitter was given any. Otherwise the resampled
+    copies of a row are moved to the same side of each split, and repeated measurements get a
+    warning.
     """
     sample = build_sample(params, task, rows)
     task.multiclass(sample.y, sample.weights)  # This refuses a single class before any fold does.
     if splits is None:
         results, optimism = _score_by_span(sample, grid)
     else:
-        splits = _with_copies_together(splits, sample) if moves_copies else splits
+        splits = _with_copies_together(splits, sample) if groups is None else splits
         calls = [(sample, grid, split, scorer, may_sample) for split in splits]
         work = len(splits) * len(grid) * len(sample.y) ** 2
         results, optimism = on_backend(_score_fold, calls, work), 0.0
     attributes = _cv_attributes(grid, np.array(results))
-    fit = solve_sample(params.with_p(attributes["p_"]), task.at(attributes["C_"]), sample)
+    best = attributes["best_params_"]
+    fit = solve_sample(params.with_p(best["p"]), task.at(best["C"]), sample)
     # The bounds hold for every C at once, so their penalty is only for the choice of p.
     nats = np.log(len({point["p"] for point in grid}))
-    warnings = near_copy_warnings(sample, len(task.classes)) if moves_copies else ()
-    return SearchResult(fit, attributes, nats, optimism=optimism, warnings=warnings)
+    warnings = near_copy_warnings(sample) if groups is None else ()
+    return SearchResult(fit, attributes, nats, optimism=optimism, groups=groups, warnings=warnings)
 
 
 def _score_by_span(sample: Sample, grid: Grid) -> tuple[list[Array], float]:
@@ -190,6 +192,5 @@ def _cv_attributes(grid: Grid, paths: Array) -> dict[str, Any]:
         "best_index_": best,
         "best_params_": grid[best],
         "best_score_": float(means[best]),
-        "C_": grid[best]["C"],
         "p_": grid[best]["p"],
     }

@@ -117,7 +117,6 @@ def search_widths(
         )
         warnings.append(ConvergenceWarning(message))
     attributes = result.attributes | {
-        "C_": result.fit.C,
         "gamma_": best.gamma,
         "gamma_range_": space.ends,
         "criterion_": criterion,

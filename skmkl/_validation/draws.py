@@ -30,7 +30,7 @@ from .._data.hashing import cell_keys, row_keys, scramble
 from .._data.schema import TableSchema
 from .._data.table import Table, object_array
 from .._fit.sample import Sample
-from .._fit.tasks import NoveltyDetection, Task
+from .._fit.tasks import Classification, NoveltyDetection, Task
 from .._gram import merge
 from .._utils.arrays import Array, chunks, evenly_spaced, inner
 from .._utils.limits import LIMITS
@@ -403,13 +403,14 @@ class NearCopiesWarning(UserWarning):
     """The rows that a search held out had near copies among those that it trained on."""
 
 
-def near_copy_warnings(sample: Sample, n_classes: int) -> tuple[Warning, ...]:
+def near_copy_warnings(sample: Sample) -> tuple[Warning, ...]:
     """Return a warning that asks for groups if the rows look like repeated measurements, or ()."""
     message = (
         "Most rows have a few near copies, as repeated measurements of one subject do. If new rows "
         "will come from new subjects, the model is too confident, and its held-out scores are too "
         "good. Pass groups to fit, with each row's subject."
     )
+    n_classes = len(sample.task.classes) if isinstance(sample.task, Classification) else 1
     return (NearCopiesWarning(message),) if has_near_copies(sample, n_classes) else ()
 
 
