@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -41,11 +42,16 @@ from .._solvers.losses import REGRESSION_LOSSES
 from .._utils.arrays import Array, evenly_spaced
 from .._utils.limits import LIMITS
 from .._utils.parameters import check_numbers, check_option
-from .._utils.resources import Resources
 from .._utils.threads import side_by_side
 from .._validation.concordance import Pairs
 from .._validation.draws import NearCopiesWarning, count_draws, near_copy_warnings
-from .._validation.held_out import SEARCH_CACHE, HeldOutScores, Validation, make_folds
+from .._validation.held_out import (
+    SEARCH_CACHE,
+    HeldOutScores,
+    Validation,
+    make_folds,
+    with_search_cache,
+)
 from ..kernels._table.interactions import Interactions
 from .base import KernelClassifier, KernelEstimator, KernelRegressor, first_column
 from .docs import documented
@@ -601,7 +607,7 @@ def _search(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Search:
     # Perhaps only a few of the views are informative. If every view learns relevances, the others
     # overfit and hide those few. So also try equal relevances, with sparse weights to select views.
     sample = build_sample(replace(params, equal_relevances=True).with_p(1.0), task, rows)
-    sparse = Validation.for_search(task, sample, exact=True, lenient=True)
+    sparse = Validation.for_search(task, sample, of_table=True)
     # With other folds or another scale, their losses would not compare.
     sparse = replace(sparse, folds=dense.validation.folds, task=dense.validation.task)
     searches = dense, _Search(sample, sparse, choose_C(sparse, grid))
@@ -616,8 +622,7 @@ def _search_exactly(params: Params, task: Task, rows: Rows, grid: CGrid) -> _Sea
     sample = build_sample(params, task, rows, store=False)
 
     def search(sample: Sample) -> tuple[Validation, Array]:
-        validation = Validation.for_search(task, sample, exact=True, lenient=True)
-        return choose_C_and_scale(validation, grid)
+        return choose_C_and_scale(Validation.for_search(task, sample, of_table=True), grid)
 
     if sample.is_drawn_whole(LIMITS.search_rows):
         sample = sample.stored()
@@ -646,10 +651,10 @@ def _search_by_pilots(params: Params, task: Task, rows: Rows, grid: CGrid) -> _S
     if sample is None or kept is not views:
         del sample
         sample = build(kept)
+    if isinstance(task, Regression):  # With these factors, the median C gives each target its own.
+        task = task.at_each(C / np.median(C))
     # A second search on all the rows would double the time, and finds no better C.
     validation = replace(_on_one_fold(sample, weights), task=task)
-    if isinstance(task, Regression):  # With these factors, the median C gives each target its own.
-        validation = replace(validation, task=task.at_each(C / np.median(C)))
     validation.at(float(np.median(C)))  # The validation keeps this fit.
     return _Search(validation.sample, validation, C)
 
@@ -662,8 +667,7 @@ def _pilot_sample(params: Params, task: Task, rows: Rows, views: Views) -> Sampl
     # A cross-fitted kernel, such as one after a target encoder, is valid only for the training rows
     # that it was fitted on, so it is fitted again on the subsample.
     fitted = None if views.kernel._is_cross_fitted() else views
-    resources = Resources(max(params.resources.cache_size, SEARCH_CACHE))
-    small = replace(params, max_cell_size=_PILOT_CELL_SIZE, tol=_PILOT_TOL, resources=resources)
+    small = replace(with_search_cache(params), max_cell_size=_PILOT_CELL_SIZE, tol=_PILOT_TOL)
     return build_sample(small, task, drawn, fitted)
 
 
@@ -690,8 +694,10 @@ def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
     """
     draws = count_draws(sample.task, sample, lenient=True)
     n_folds = int(np.clip(draws[sample.weights > 0].sum() / _HELD_ROWS, *LIMITS.one_fold_among))
-    folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed, n_wanted=1)
-    return Validation(sample.task, sample, draws, folds, start, refits_kernels=False)
+    folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed)
+    return Validation(
+        sample.task, sample, draws, list(islice(folds, 1)), start, refits_kernels=False
+    )
 
 
 def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:
@@ -743,7 +749,7 @@ def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
     if sample.rows.groups is None or has_all_rows or held_out.n_units >= _ENOUGH_GROUPS:
         return held_out
     draws = count_draws(fit.task, sample, lenient=True)
-    folds = make_folds(sample, draws, sample.rows.groups, _GROUP_FOLDS, fit.params.seed)
+    folds = list(make_folds(sample, draws, sample.rows.groups, _GROUP_FOLDS, fit.params.seed))
     start = fit.weights[:1, fit.usable]
     return Validation(fit.task, sample, draws, folds, start, False).at(fit.task.cost_factor)
 

@@ -8,7 +8,7 @@ and `set_params` reach into an entry.
 
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from inspect import isfunction, signature
 from typing import Any, NamedTuple
@@ -80,16 +80,14 @@ class DictViews(list):
                 self.append((str(name), kernel, as_selection(value)))
 
 
-class SomeViews(DictViews):
+class SomeViews(list):
     """Some or all of a model's entries, for a refit that tests whether those views are predictive.
 
     The type is a marker that changes how a view is treated in a row where it is wholly missing. A
     row may lack any of these views, even the only one. The refit does not use missingness as a
-    feature, since its predictive power would be credited to the view's values.
+    feature, since its predictive power would be credited to the view's values. As in `DictViews`,
+    any names are allowed.
     """
-
-    def __init__(self, entries: Iterable[tuple]) -> None:
-        list.__init__(self, entries)
 
 
 def parse(kernels: Any) -> list[Entry]:
@@ -169,7 +167,7 @@ def check(kernels: Any, reserved: Collection[str]) -> None:
     names of the estimator's own parameters, which an entry of a list may not have.
     """
     entries = parse(kernels)
-    if isinstance(kernels, Mapping | DictViews):
+    if isinstance(kernels, Mapping | DictViews | SomeViews):
         for entry in entries:
             _check_dict_value(entry.name, entry.columns)
     elif isinstance(kernels, list | tuple):

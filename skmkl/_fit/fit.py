@@ -203,11 +203,7 @@ class Fit:
 
     def without_products(self) -> "Fit":
         """Return the fit without each kernel's scores, which a start with cells does not need."""
-        solutions = [
-            replace(one, iterates=[replace(x, parts=None, state=None) for x in one.iterates])
-            for one in self.solutions
-        ]
-        return replace(self, solutions=solutions)
+        return self._with_iterates(lambda _, iterate: replace(iterate, parts=None, state=None))
 
     def padded_to(self, rows: Array) -> "Fit":
         """Extend this fit's dual coefficients with zeros, to warm-start a fit on more rows.
@@ -216,13 +212,18 @@ class Fit:
         new problems' rows, as positions in the same Gram. The scores and the problems are not
         extended, so the result is valid only as a warm start.
         """
-        solutions = []
-        for solution in self.solutions:
-            iterates = []
-            for problem, iterate in zip(solution.problems, solution.iterates, strict=True):
-                coef = np.bincount(problem.rows, iterate.coef, self.gram.n_rows)[rows]
-                iterates.append(replace(iterate, coef=coef))
-            solutions.append(replace(solution, iterates=iterates))
+
+        def padded(problem: Problem, at: Iterate) -> Iterate:
+            return replace(at, coef=np.bincount(problem.rows, at.coef, self.gram.n_rows)[rows])
+
+        return self._with_iterates(padded)
+
+    def _with_iterates(self, change: Callable[[Problem, Iterate], Iterate]) -> "Fit":
+        """Return the fit with each problem's iterate replaced by ``change(problem, iterate)``."""
+        solutions = [
+            replace(one, iterates=list(map(change, one.problems, one.iterates)))
+            for one in self.solutions
+        ]
         return replace(self, solutions=solutions)
 
     def on_kernels(self, kept: Array, params: Params, sample: Sample) -> "Fit":

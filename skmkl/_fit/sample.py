@@ -28,6 +28,7 @@ from .._data.containers import (
 from .._data.hashing import RowSketch, row_keys, scramble
 from .._data.schema import Schema
 from .._data.table import Table, column_moments
+from .._data.targets import shared_groups
 from .._gram import Gram, TrainingGram, make_gram, max_kernel_rows, row_lottery
 from .._gram.scaling import Scaled, scale_kernels
 from .._model.views import Views, member_names
@@ -215,9 +216,15 @@ class Sample:
             return build_sample(self.params, self.task, self.rows)
         return self
 
-    def stored(self) -> "Sample":
-        """Return the sample with its exact kernels' values in memory, if the cache has room."""
-        return replace(self, training=replace(self.training, gram=self.gram.for_repeated_use()))
+    def stored(self, least_cache: float = 0) -> "Sample":
+        """Return the sample with its exact kernels' values in memory, if the cache has room.
+
+        The cache is first raised to `least_cache` megabytes. If the Gram stays the same, so does
+        the sample, which then keeps the scales that it has measured.
+        """
+        training = self.training
+        gram = self.gram.with_cache_of_at_least(least_cache).for_repeated_use()
+        return self if gram is self.gram else replace(self, training=replace(training, gram=gram))
 
     def is_drawn_whole(self, n_rows: int) -> bool:
         """Tell whether `draw` would return this sample itself, as it has hardly more rows."""
@@ -269,8 +276,7 @@ class Sample:
         first = self.training.first
         groups = None if self.rows.groups is None else self.rows.groups[first]
         if groups is None and by_point:
-            points = np.unique(self.training.keys[first], return_inverse=True)[1]
-            groups = points if points.max() + 1 < len(points) else None
+            groups = shared_groups(self.training.keys[first], len(first))
         if groups is not None:
             # Split each group into pieces of about `_PIECE_ROWS` rows, and shuffle the pieces by
             # sorting the hashes of their codes.

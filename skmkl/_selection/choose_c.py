@@ -159,7 +159,7 @@ def choose_auto_C(task: T, sample: Sample) -> AutoC[T]:
     first = SVR_GRID.first * least / validation.n_independent**0.5
     grid = replace(SVR_GRID, first=first, steps=range(SVR_GRID.steps.stop + n_more))
     if task.targets is not None:
-        return _C_of_each_target(task, sample, validation, grid)
+        return _C_of_each_target(sample, validation, grid)
     (C,) = choose_C(validation, grid)
     return AutoC(task.at(C), validation.start_for(sample, C))
 
@@ -171,16 +171,14 @@ _FEW_TARGETS = 12
 _FEW_KERNELS = 12
 
 
-def _C_of_each_target(
-    task: Regression, sample: Sample, validation: Validation, grid: CGrid
-) -> AutoC:
+def _C_of_each_target(sample: Sample, validation: Validation[Regression], grid: CGrid) -> AutoC:
     """Choose a C for each of several targets, under the squared error.
 
     Up to `_FEW_TARGETS` targets are searched by `choose_C`, which would be slow for more. At fixed
     kernel weights the fit is a ridge regression, so for many targets one factorisation gives every
     target's leave-one-out error at every C.
     """
-    usable = validation.sample.scaled.usable
+    task, usable = validation.task, validation.sample.scaled.usable
     Cs = grid.values(np.array(grid.steps)) / validation.unit_weight
     if not len(usable):  # Every kernel is constant, so the score is its intercept at any C.
         return AutoC(task.at(Cs[0]))
@@ -190,14 +188,12 @@ def _C_of_each_target(
         searches = [replace(validation, task=task.of_targets(together)) for together in sharing]
         return AutoC(task.at_each(np.concatenate([choose_C(one, grid) for one in searches])))
     search = _under_shared_weights if task.share_weights else _under_separate_weights
-    chosen, weights = search(task, validation, Cs)
+    chosen, weights = search(validation, Cs)
     has_same_kernels = np.array_equal(usable, sample.scaled.usable)
     return AutoC(task.at_each(chosen), weights if has_same_kernels else None)
 
 
-def _under_shared_weights(
-    task: Regression, validation: Validation, Cs: Array
-) -> tuple[Array, Array]:
+def _under_shared_weights(validation: Validation[Regression], Cs: Array) -> tuple[Array, Array]:
     """Return a C for each of many targets that share one kernel, and kernel weights to start from.
 
     First, the kernel weights are learned on a few targets at a small C, where narrow kernels do not
@@ -205,10 +201,10 @@ def _under_shared_weights(
     among the `Cs`. Last, one common factor of all these values is chosen by full fits on a few
     targets, in which the kernel weights are learned again at each C.
     """
+    task, sample = validation.task, validation.sample
     few = evenly_spaced(task.n_targets, _FEW_TARGETS)
-    sample = validation.sample
     smooth = solve_sample(rough(sample.params), task.of_targets(few).at(Cs[1]), sample)
-    chosen = _by_ridge(task, validation, Cs, smooth.weights[:1, smooth.usable])[0]
+    chosen = _by_ridge(validation, Cs, smooth.weights[:1, smooth.usable])[0]
     # These few targets range from the least chosen C to the greatest.
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)
@@ -216,9 +212,7 @@ def _under_shared_weights(
     return multiple * chosen, validation.nearest(multiple).kernel_weights
 
 
-def _under_separate_weights(
-    task: Regression, validation: Validation, Cs: Array
-) -> tuple[Array, Array]:
+def _under_separate_weights(validation: Validation[Regression], Cs: Array) -> tuple[Array, Array]:
     """Return a C for each of many targets that each learn a kernel, and weights to start from.
 
     Learning every target's kernel weights at each of the `Cs` would be slow. So each target chooses
@@ -231,11 +225,11 @@ def _under_separate_weights(
     candidates = allowed.normalise(np.ones(n_kernels))[None]
     if weighting.by_margin(n_kernels) and weighting.effective_p < 2 and n_kernels <= _FEW_KERNELS:
         candidates = np.vstack([candidates, np.eye(n_kernels)])
-    return _by_ridge(task, validation, Cs, candidates)
+    return _by_ridge(validation, Cs, candidates)
 
 
 def _by_ridge(
-    task: Regression, validation: Validation, Cs: Array, candidates: Array
+    validation: Validation[Regression], Cs: Array, candidates: Array
 ) -> tuple[Array, Array]:
     """Return each target's best value among the `Cs`, and its kernel weights at that value.
 
@@ -243,7 +237,7 @@ def _by_ridge(
     regression. At each C, a target takes the candidate of least training objective, as learning the
     weights would. The target's C is then the one of least leave-one-out error.
     """
-    sample = validation.sample
+    task, sample = validation.task, validation.sample
     live = np.flatnonzero(sample.weights)
     targets = task.columns(sample.y[live])
     draws = validation.draws[live]

@@ -23,7 +23,7 @@ from .._persistence import stored
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
 from .._validation.draws import count_draws
-from .._validation.held_out import SEARCH_CACHE, Validation
+from .._validation.held_out import Validation, with_search_cache
 from ..bounds._complexity import Estimate, draw_chaos
 from ..kernels import GaussianBank
 from ..kernels._distances import exp_stack, squared_euclidean
@@ -129,9 +129,7 @@ class WidthSpace:
         other = self.on_points(self.points if sample is self.sample else self.points[kept])
         other.sample = sample
         other.draws = self.draws[kept]
-        resources = self.params.resources
-        resources = replace(resources, cache_size=max(resources.cache_size, SEARCH_CACHE))
-        other.params = replace(self.params, resources=resources)
+        other.params = with_search_cache(self.params)
         return other
 
     @cached_property
@@ -249,7 +247,7 @@ def scan_by_span(space: WidthSpace, C: float | None, indices: range) -> list[Can
         start = validation.at(min(validation.tried)).fits[0]
         return Candidate(gamma, best_C, error, validation.tried_margins)
 
-    return _minimise(evaluate, indices, space.steps, octaves=2, finest=space.steps // 2)
+    return _minimise(evaluate, "span", indices, space.steps)
 
 
 def _scan_at(
@@ -271,27 +269,23 @@ def _scan_at(
         report = report_bounds(result, replace(bounds, bound=bounds.bound or "tightest"))
         return Candidate(gamma, C, report.unclipped)
 
-    # The objective is cheap and has several local minima, so it gets the closer look.
-    octaves, n_minima = (1, 3) if criterion == "objective" else (2, 1)
-    tried = _minimise(evaluate, space.indices(), space.steps, octaves, n_minima=n_minima)
+    tried = _minimise(evaluate, criterion, space.indices(), space.steps)
     return tried, smoothed_error(space.validation(space.sample_for(lowest(tried).gamma), fit).at(C))
 
 
 def _minimise(
-    evaluate: Callable[[float], Candidate],
-    indices: range,
-    steps: int,
-    octaves: int,
-    finest: int = 1,
-    n_minima: int = 1,
+    evaluate: Callable[[float], Candidate], criterion: str, indices: range, steps: int
 ) -> list[Candidate]:
     """Minimise over the widths 2**(index / steps), and return all that were tried, by rising gamma.
 
-    `evaluate` fits one width. A coarse scan of the `indices` comes first, with one point for about
-    every `octaves` doublings of gamma. Each of its `n_minima` lowest local minima is then refined:
-    halve the stride, move to the best of the centre and its two neighbours at that stride, and
-    repeat until the stride is at most `finest` indices.
+    `evaluate` fits one width, and measures the `criterion`. A coarse scan of the `indices` comes
+    first, with one point for about every `octaves` doublings of gamma. Each of its `n_minima`
+    lowest local minima is then refined: halve the stride, move to the best of the centre and its
+    two neighbours at that stride, and repeat until the stride is at most `finest` indices.
     """
+    # The objective is cheap and has several local minima, so it gets the closer look.
+    octaves, n_minima = (1, 3) if criterion == "objective" else (2, 1)
+    finest = steps // 2 if criterion == "span" else 1
     tried: dict[int, Candidate] = {}
 
     def value_at(index: int) -> float:
@@ -306,9 +300,7 @@ def _minimise(
         while stride > finest:
             stride = (stride + 1) // 2
             near = [centre, centre - stride, centre + stride]
-            centre = min(
-                (index for index in near if indices[0] <= index <= indices[-1]), key=value_at
-            )
+            centre = min((index for index in near if int(index) in indices), key=value_at)
     return [tried[index] for index in sorted(tried)]
 
 

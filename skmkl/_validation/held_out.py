@@ -9,20 +9,22 @@ A *draw* is one independent observation; see `draws.py`. A distinct row may hold
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Generic
 
 import numpy as np
 
 from .._fit.fit import Fit, solve_sample
 from .._fit.sample import Sample
-from .._fit.tasks import Classification, Params, Regression, Survival, Task
+from .._fit.tasks import Classification, Params, Regression, Survival, T
 from .._gram.by_column import innermost
 from .._solvers.problem import Problem
 from .._solvers.solve import Weighting, leave_one_out_spans
 from .._utils.arrays import Array
 from .._utils.limits import LIMITS
+from .._utils.resources import Resources
 from .._utils.threads import in_threads
 from ..kernels._bank import Joined
 from ..kernels._table.coding import TableKernel
@@ -43,14 +45,14 @@ SEARCH_CACHE = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Validation:
+class Validation(Generic[T]):
     """The held-out scores of a sample at any C, which a search asks for by calling `at`.
 
     The scores and their fits are cached in `tried`, by C. Each new fit is warm-started from the one
     at the nearest C.
     """
 
-    task: Task
+    task: T
     sample: Sample
     draws: Array  # The number of independent observations in each distinct row.
     folds: Sequence[Array] = ()  # Without any, the scores are leave-one-out estimates.
@@ -59,21 +61,19 @@ class Validation:
     tried: dict[float, "HeldOutScores"] = field(init=False, default_factory=dict)
 
     @classmethod
-    def for_search(
-        cls, task: Task, sample: Sample, exact: bool = False, lenient: bool = False
-    ) -> "Validation":
+    def for_search(cls, task: T, sample: Sample, of_table: bool = False) -> "Validation[T]":
         """Set up the validation of a search: by leave-one-out if that is sound, and else by folds.
 
-        A large sample is replaced by a subsample, whose kernels are not approximated if `exact` is
-        set. With `lenient`, repeated rows count as independent observations wherever that is
-        plausible; see `count_draws`.
+        A large sample is replaced by a subsample. `of_table` is for the AutoKernel estimators. The
+        subsample's kernels are then not approximated, and repeated rows count as independent
+        observations wherever that is plausible; see `count_draws`.
         """
-        searched, kept = search_sample(sample, exact)
-        draws = count_draws(sample.task, sample, lenient)[kept]
+        searched, kept = search_sample(sample, exact=of_table)
+        draws = count_draws(sample.task, sample, lenient=of_table)[kept]
         tolerated = max(np.count_nonzero(sample.weights) / _ROWS_PER_PARAMETER, _FEW_PARAMETERS)
         if span_is_sound(searched, sample.params.weighting, tolerated):
             return cls(task, searched, draws)
-        folds = make_folds(searched, draws, searched.rows.groups, _SEARCH_FOLDS)
+        folds = list(make_folds(searched, draws, searched.rows.groups, _SEARCH_FOLDS))
         # Folds of only a row or two would be less reliable than even an unsound leave-one-out.
         n_held = sum(len(np.unique(searched.inverse[fold > 0])) for fold in folds)
         return cls(task, searched, draws, folds if n_held >= 2 * _SEARCH_FOLDS else ())
@@ -97,7 +97,7 @@ class Validation:
             self.tried[C] = HeldOutScores.by_span(fits[0], self.draws)
         return self.tried[C]
 
-    def for_task(self, task: Task, start: Array) -> "Validation":
+    def for_task(self, task: T, start: Array) -> "Validation":
         """Return the validation of another task on the same rows, folds and fitted kernels."""
         other = replace(self, task=task, start=start)
         vars(other)["_training_samples"] = self._training_samples
@@ -162,6 +162,11 @@ def rough(params: Params) -> Params:
     return replace(params, tol=max(params.tol, _ROUGH_TOL))
 
 
+def with_search_cache(params: Params) -> Params:
+    """Return the parameters with `cache_size` raised to `SEARCH_CACHE`."""
+    return replace(params, resources=Resources(max(params.resources.cache_size, SEARCH_CACHE)))
+
+
 def search_sample(sample: Sample, exact: bool = False) -> tuple[Sample, Array]:
     """Return a subsample that is quick to fit many times, and its positions in `sample`.
 
@@ -169,10 +174,7 @@ def search_sample(sample: Sample, exact: bool = False) -> tuple[Sample, Array]:
     subsample's kernels are not approximated, even if those of the whole sample are.
     """
     drawn, kept = sample.draw(LIMITS.search_rows, exact=exact)
-    gram = drawn.gram.with_cache_of_at_least(SEARCH_CACHE).for_repeated_use()
-    if gram is not drawn.gram:
-        drawn = replace(drawn, training=replace(drawn.training, gram=gram))
-    return drawn, kept
+    return drawn.stored(SEARCH_CACHE), kept
 
 
 def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -> bool:
@@ -442,14 +444,9 @@ def _shifts(
 
 
 def make_folds(
-    sample: Sample,
-    draws: Array,
-    groups: Array | None,
-    n_folds: int,
-    seed: int | None = None,
-    n_wanted: int | None = None,
-) -> list[Array]:
-    """Return stratified folds, each as the fraction of every original row's weight that it holds.
+    sample: Sample, draws: Array, groups: Array | None, n_folds: int, seed: int | None = None
+) -> Iterator[Array]:
+    """Yield stratified folds, each as the fraction of every original row's weight that it holds.
 
     Each of the `groups` stays in one fold. Without groups, so do the copies of a distinct row,
     unless `draws` counts several independent observations in it. If a fold would take all the rows
@@ -457,7 +454,7 @@ def make_folds(
 
     Rows are sorted by target, and dealt to the folds in turn. Rows of equal target are shuffled by
     `seed` or, without one, sorted by their kernel density. The folds then cover the same regions,
-    and do not depend on the order of the rows or columns. With `n_wanted`, only the first are made.
+    and do not depend on the order of the rows or columns.
     """
     # What is dealt to the folds is a unit: a group, or a distinct row.
     live, y = np.flatnonzero(sample.row_weights), sample.rows.y
@@ -480,17 +477,15 @@ def make_folds(
     repeated = order[counts[order] > 1]
     further = counts[repeated].astype(np.int64) - 1
     further = np.random.default_rng(0).multinomial(further, [1 / n_folds] * n_folds)
-    strata, folds = sample.task.strata(y), []
+    strata = sample.task.strata(y)
     for k in range(n_folds):
         dealt, fold = 1.0 * (first_fold == k), np.zeros(len(y))
         dealt[repeated] += further[:, k]
         fold[live] = (dealt / counts)[unit_of]
         is_lost = np.bincount(strata, sample.row_weights * (1 - fold)) == 0
         fold[is_lost[strata]] = 0
-        folds += [fold] if fold.any() else []
-        if len(folds) == n_wanted:
-            break
-    return folds
+        if fold.any():
+            yield fold
 
 
 def shuffled(y: Array, seed: int) -> Array:

@@ -145,7 +145,7 @@ def test_folds_hold_each_row_out_once_and_keep_groups_and_classes(rows, has_grou
     X, y, groups = np.array(rows).T
     task, groups = Classification(classes=np.arange(5)), groups if has_groups else None
     sample = sample_of(task, 1.0 * X[:, None], y, np.ones(len(y)))
-    folds = make_folds(sample, count_draws(task, sample), groups, 3, seed=0)
+    folds = list(make_folds(sample, count_draws(task, sample), groups, 3, seed=0))
     totals = np.sum(folds, axis=0) + np.zeros(len(y))
     assert (np.isclose(totals, 1) | (totals == 0)).all()
     for fold in folds:
