@@ -695,9 +695,8 @@ def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
     draws = count_draws(sample.task, sample, lenient=True)
     n_folds = int(np.clip(draws[sample.weights > 0].sum() / _HELD_ROWS, *LIMITS.one_fold_among))
     folds = make_folds(sample, draws, sample.rows.groups, n_folds, sample.params.seed)
-    return Validation(
-        sample.task, sample, draws, list(islice(folds, 1)), start, refits_kernels=False
-    )
+    first_fold = list(islice(folds, 1))
+    return Validation(sample.task, sample, draws, first_fold, start, refits_kernels=False)
 
 
 def _standardised(task: Regression, rows: Rows) -> tuple[Regression, Rows, Rescaling]:

@@ -222,9 +222,10 @@ class Sample:
         The cache is first raised to `least_cache` megabytes. If the Gram stays the same, so does
         the sample, which then keeps the scales that it has measured.
         """
-        training = self.training
         gram = self.gram.with_cache_of_at_least(least_cache).for_repeated_use()
-        return self if gram is self.gram else replace(self, training=replace(training, gram=gram))
+        if gram is self.gram:
+            return self
+        return replace(self, training=replace(self.training, gram=gram))
 
     def is_drawn_whole(self, n_rows: int) -> bool:
         """Tell whether `draw` would return this sample itself, as it has hardly more rows."""
