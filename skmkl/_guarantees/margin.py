@@ -30,14 +30,14 @@ from .._fit.tasks import Classification
 from .._gram import Gram
 from .._gram.scaling import measure
 from .._persistence import stored
-from .._solvers.losses import CLASSIFICATION_LOSSES, Hinge
+from .._solvers.losses import Hinge
 from .._solvers.smo import jittered_cholesky, solve_block
 from .._utils.arrays import Array, chunks, conjugate, p_norm
 from .._utils.compiled import compiled
 from ..bounds._binomial import kl_inverse
 from ..bounds._complexity import SimulatedChaos, log_binomial
 from ..bounds._fit_report import Bound, Terms
-from ..bounds._ying_campbell import complexity_term
+from ..bounds._ying_campbell import complexity_term, regularization_from_C
 from ..kernels._widths import index_length
 
 # The terms of the chaos bound and of Corollary 4.
@@ -255,10 +255,9 @@ def corollary_4_bounds(binary: BinaryFit, chaos: SimulatedChaos) -> list[Bound]:
     ramp = float(np.clip(1 - binary.margins, 0, 1).mean())
     # By Hölder's inequality, no weighted sum exceeds the conjugate norm of the scaled diagonals.
     kappa = float(np.sqrt(p_norm(binary.gram.diagonals.max(axis=1) / fit.scales, conjugate(p))))
-    # |f|^2 <= 1 / lambda. A fit with `max_norm` sets that limit itself. Otherwise 1 / lambda is 2 n
-    # C times the loss at margin 0, as in `regularization_from_C`, with C = `cost_factor`.
-    squared_radius = 2 * n * task.cost_factor * CLASSIFICATION_LOSSES[task.loss].at_zero
-    regularization = 1 / squared_radius if task.max_norm is None else task.max_norm**-2
+    # |f|^2 <= 1 / lambda. A fit with `max_norm` sets that limit itself. Otherwise C sets it.
+    from_C = regularization_from_C(task.cost_factor, n, loss=task.loss)
+    regularization = from_C if task.max_norm is None else task.max_norm**-2
     return [Corollary4(n, ramp, float(chaos.complexity(p, fit.scales)), kappa, regularization)]
 
 

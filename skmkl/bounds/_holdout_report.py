@@ -40,6 +40,11 @@ def upper_limit(tally: Tally, delta: float, grouped: bool) -> float:
     return float(kl_inverse(np.array([failures / trials]), np.array([-np.log(delta) / trials]))[0])
 
 
+def held_out_terms(error: float, limit: float) -> Terms:
+    """Split a held-out bound `limit` into two terms: the observed `error`, and the remainder."""
+    return {"held-out error": error, "confidence": limit - error}
+
+
 def _at_least(limit: float) -> str:
     """Format a lower limit as "at least 0.123", rounded down so that the text holds too."""
     return f"at least {math.floor(1000 * limit) / 1000:.3f}"
@@ -238,8 +243,7 @@ class HoldoutReport(WrapperReport):
     @property
     def terms(self) -> dict[str, Terms]:
         """The bound, split into the held-out error and the allowance for sampling error."""
-        error = self.holdout_error
-        return {"holdout": {"held-out error": error, "confidence": float(self) - error}}
+        return {"holdout": held_out_terms(self.holdout_error, self.generalization_bound)}
 
     @property
     def recall(self) -> dict[Any, float]:

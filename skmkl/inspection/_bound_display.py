@@ -22,6 +22,7 @@ from .._unwrap import Found, find_models
 from .._utils.parameters import check_number
 from ..bounds import HoldoutReport, holdout_bound
 from ..bounds._fit_report import GUARANTEES, HOLD_OUT, NOT_APPLICABLE, TITLES, Terms
+from ..bounds._holdout_report import held_out_terms
 from ._display import Display, label_rows
 from ._wrapped import kernel_models, require_models
 
@@ -187,7 +188,7 @@ class BoundDisplay(Display):
         self.estimates = {**(self.estimates or {}), name: error}
         if name == "test error" and not is_certified:
             limit = holdout_bound(y, predictions, delta=delta, n_candidates=n_candidates)
-            self.terms = {**self.terms, "holdout": _held_out_terms(error, limit)}
+            self.terms = {**self.terms, "holdout": held_out_terms(error, limit)}
             self.assumptions = (
                 *self.assumptions,
                 "The held-out bound needs only that its rows are independent, and played no part "
@@ -246,9 +247,8 @@ class BoundDisplay(Display):
                 ax.plot(0.98 * limit, row, marker=">", markersize=9, color="white")
 
         if caption:
-            above = (
-                self._write_caption(" ".join(self.caveats), color="C3") if self.caveats else None
-            )
+            caveats = " ".join(self.caveats)
+            above = self._write_caption(caveats, color="C3") if self.caveats else None
             self._write_caption(text, above)
         return self
 
@@ -317,11 +317,6 @@ def _total(terms: Terms) -> float:
     return np.inf if NOT_APPLICABLE in terms else np.fmin(sum(terms.values()), np.inf)
 
 
-def _held_out_terms(error: float, limit: float) -> Terms:
-    """Split a held-out bound `limit` into two terms: the observed `error`, and the remainder."""
-    return {"held-out error": error, "confidence": limit - error}
-
-
 def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
     """Return upper bounds on 1 - recall, for the `_MAX_CLASSES` classes with the worst bounds.
 
@@ -331,7 +326,7 @@ def _missed_shares(report: HoldoutReport) -> dict[Any, Terms]:
     terms = {}
     for label, recall in sorted(report.recall.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
         failures, trials = report.misses[label]
-        terms[label] = _held_out_terms(min(failures / max(trials, 1), 1 - recall), 1 - recall)
+        terms[label] = held_out_terms(min(failures / max(trials, 1), 1 - recall), 1 - recall)
     return terms
 
 

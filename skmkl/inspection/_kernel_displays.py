@@ -143,7 +143,7 @@ class KernelWeightsDisplay(Display):
             )
         self.importance_bars_ = None
         if by == "kernel":
-            self._plot_kernels(ax, weights, names, views, max_rows, style)
+            self._plot_kernels(ax, weights, views, max_rows, style)
         else:
             self._plot_views(ax, weights, views, max_rows, style)
         if not caption:  # The title's second line tells of the bars that are not drawn.
@@ -152,20 +152,14 @@ class KernelWeightsDisplay(Display):
         return self
 
     def _plot_kernels(
-        self,
-        ax: Any,
-        weights: Array,
-        names: list[str],
-        views: list[str],
-        max_rows: int | None,
-        style: dict,
+        self, ax: Any, weights: Array, views: list[str], max_rows: int | None, style: dict
     ) -> None:
         """Draw bars for the `max_rows` kernels of largest absolute weight, grouped by view.
 
-        `weights`, `names` and `views` give each kernel's weight, name and view. Each view's bars
-        form a band of one colour. With several views, each band is labelled with the view's name
-        and importance.
+        `weights` and `views` give each kernel's weight and view. Each view's bars form a band of
+        one colour. With several views, each band is labelled with the view's name and importance.
         """
+        names = list(self.names)
         largest, _ = split_largest(dict(enumerate(weights)), max_rows)
         shown = sorted(largest, key=lambda k: (views.index(views[k]), k))
         xlabel = "Kernel weight" + _hidden_weight(np.abs(weights), shown, "kernel")
@@ -208,10 +202,8 @@ class KernelWeightsDisplay(Display):
         if self.importances is None:
             self._draw_bars(ax, labels, shares[shown], "Share of the weight" + hidden, **style)
             return
-        grey = {"height": 0.38, "align": "edge", "color": "0.72"}
-        ax = self._draw_bars(
-            ax, labels, shares[shown], "Share of the total" + hidden, **style | grey
-        )
+        grey = style | {"height": 0.38, "align": "edge", "color": "0.72"}
+        ax = self._draw_bars(ax, labels, shares[shown], "Share of the total" + hidden, **grey)
         # A negative height puts these bars on the other side of the rows' centre lines.
         above = {"height": -0.38, "align": "edge"}
         bars = ax.barh(range(len(shown)), importances[shown], **{"color": "C0"} | style | above)

@@ -399,9 +399,8 @@ class Adjustment:
         basis, unexplained = self.basis, self.unexplained
         # Once a response is explained up to rounding, this floor keeps its t statistics small.
         floors = _BASIS_ROUNDING**2 * (responses**2).sum(axis=0) + _TINY
-        while (
-            unexplained.size and responses.size and basis.shape[1] < _MAX_BASIS_SHARE * len(basis)
-        ):
+        max_terms = _MAX_BASIS_SHARE * len(basis)
+        while unexplained.size and responses.size and basis.shape[1] < max_terms:
             responses = _residuals(responses, basis)
             variances = (responses**2).sum(axis=0) / (len(basis) - basis.shape[1]) + floors
             # For a candidate c and residuals r, t^2 = (c'r)^2 / (var(r) * u). Here u, in

@@ -7,7 +7,7 @@ compares two subsets' scores. The folds and the statistic are in `_validation.co
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from .._utils.arrays import Array
 from .._utils.parameters import check_number, check_option, check_probability
 from .._utils.report import CORRECTIONS, MAX_VIEWS_SHOWN, Page, ViewTests
 from .._validation.concordance import Concordance, Fold, Gain, forward_folds
+from ..bounds._fit_report import rounded_up
 from ._wrapped import (
     ViewSubsets,
     class_contributions,
@@ -555,14 +556,14 @@ class ViewSignificance(ViewTests):
         rows = [
             (
                 str(name),
-                _with_interval(self.score_alone[name], self.interval_alone[name]),
-                self._starred(p_alone[name], _rounded_up(p_alone[name])),
-                _with_interval(self.score_added[name], self.interval_added[name], sign="+"),
-                self._starred(p_added[name], _rounded_up(p_added[name])),
+                with_interval(self.score_alone[name], self.interval_alone[name]),
+                self._starred(p_alone[name], _p_as_text(p_alone[name])),
+                with_interval(self.score_added[name], self.interval_added[name], sign="+"),
+                self._starred(p_added[name], _p_as_text(p_added[name])),
             )
             for name in self.leading(MAX_VIEWS_SHOWN)
         ]
-        overall = f"All the views score {_with_interval(self.score_all, self.interval_all)}."
+        overall = f"All the views score {with_interval(self.score_all, self.interval_all)}."
         chance = f"Chance is {self.chance:g}."
         if self.covariates:
             names = abridged(self.covariates)
@@ -572,15 +573,15 @@ class ViewSignificance(ViewTests):
         return Page(headline, header, rows, {"Notes": notes})
 
 
-def _with_interval(value: float, interval: tuple[float, float], sign: str = "") -> str:
+def with_interval(value: float, interval: Iterable[float], sign: str = "") -> str:
     """Format a score as "0.812 [0.750, 0.874]". With sign="+", positive numbers show a plus."""
     low, high = interval
     return f"{value:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
 
 
-def _rounded_up(p: float) -> str:
+def _p_as_text(p: float) -> str:
     """Format a p-value with three decimals, rounded up so that it never overstates the evidence.
 
     Smaller values are shown as "<0.001", since Student's t approximation is unreliable there.
     """
-    return "<0.001" if p < 0.001 else f"{math.ceil(1000 * p) / 1000:.3f}"
+    return "<0.001" if p < 0.001 else rounded_up(p)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
@@ -43,6 +43,7 @@ from ..kernels._bank import Joined
 from ..kernels._distances import dense
 from ..kernels._transformed import transformer_label_use
 from ._association import association_test
+from ._significance import with_interval
 from ._wrapped import mean_by_name, refittable
 
 # Each fit names as many columns as `max_false` allows at about this threshold.
@@ -115,12 +116,13 @@ def stability(
     refits = _Refits(estimator, X, y, groups)
     halves = list(refits.halves(n_resamples // 2, draw_seed(random_state)))
     fits = Parallel(n_jobs)(delayed(refits.importances)(*half) for half in halves)
+    by_column, by_view = zip(*fits, strict=True)
 
-    columns, importances = _aligned([fit.columns for fit in fits], refits.labels)
-    views, of_views = _aligned([fit.views for fit in fits], [])
+    columns, importances = _aligned(by_column, refits.labels)
+    views, of_views = _aligned(by_view, [])
     # Only the columns that a fit could name may count in p, or the limit would be too low.
-    candidates = set().union(*(fit.columns for fit in fits)) - refits.constant_columns()
-    n_named, threshold = _selection_rule(max(len(candidates), 1), max_false)
+    n_candidates = max(len(set().union(*by_column) - refits.constant_columns()), 1)
+    n_named, threshold = _selection_rule(n_candidates, max_false)
     # A column must beat the first that is not named. Ties would favour the same columns each time.
     runners_up = np.sort(np.pad(importances, ((0, 0), (2, 0))))[:, -n_named - 1]
     is_named = importances > runners_up[:, None]
@@ -128,7 +130,7 @@ def stability(
     # fit. A test on the same half keeps an unrelated column's chance to that of the average one.
     for (rows, _), named in zip(halves, is_named, strict=True) if len(views) > 1 else ():
         positions = np.flatnonzero(named[: len(refits.labels) or None])
-        named[positions] = refits.p_values(rows, positions) <= n_named / max(len(candidates), 1)
+        named[positions] = refits.p_values(rows, positions) <= n_named / n_candidates
     return Stability(
         columns=columns,
         frequencies=is_named.mean(axis=0),
@@ -155,13 +157,6 @@ def _selection_rule(n_columns: int, max_false: float) -> tuple[int, float]:
     most = math.isqrt(int((2 * _THRESHOLD - 1) * allowance + 1e-9))
     n_named = max(min(most, n_columns - 1), 1)
     return n_named, (1 + n_named**2 / allowance) / 2
-
-
-class _Importances(NamedTuple):
-    """One fit's importances: of each column that it could have used, and of each view."""
-
-    columns: dict[Any, float]
-    views: dict[str, float]
 
 
 class _Refits:
@@ -192,8 +187,7 @@ class _Refits:
         elif tags.estimator_type == "classifier" and np.prod(np.shape(y)[1:]) == 1:
             strata = read_labels("stability", y, self.X)[1]
         if groups is None:
-            keys = raw_keys(self.X, self.is_pairwise)
-            units = draw_labels(self.X, raw_keys(self.y), pairwise=self.is_pairwise, keys=keys)
+            units = draw_labels(self.X, raw_keys(self.y), pairwise=self.is_pairwise)
         else:
             units = group_codes(groups, len(y))
         _, firsts, self.units = np.unique(units, return_index=True, return_inverse=True)
@@ -208,9 +202,7 @@ class _Refits:
             return set(np.flatnonzero(dense(self.X.max(axis=0) - self.X.min(axis=0)) == 0).tolist())
         X = take_rows(self.X, evenly_spaced(len(self.units), _ROWS_TO_JUDGE))
         keys = (raw_keys(take_columns(X, (j,))) for j in range(len(self.labels)))
-        return {
-            label for label, own in zip(self.labels, keys, strict=True) if (own == own[0]).all()
-        }
+        return {self.labels[j] for j, own in enumerate(keys) if (own == own[0]).all()}
 
     def halves(self, n_pairs: int, seed: int) -> Iterator[tuple[Array, int]]:
         """Yield the rows of both halves of some random, stratified splits, each with a seed."""
@@ -228,8 +220,11 @@ class _Refits:
         test = association_test(take_rows(self.X, rows), take_rows(self.y, rows), views)
         return np.array([test.p_values[name] for name in views])
 
-    def importances(self, rows: Array, seed: int) -> _Importances:
-        """Fit a copy of the estimator on some rows, and return its importances."""
+    def importances(self, rows: Array, seed: int) -> tuple[dict[Any, float], dict[str, float]]:
+        """Fit a copy of the estimator on some rows, and return its importances.
+
+        The first dict has each column that the fit could have used, and the second has each view.
+        """
         if self.is_pairwise:
             X = take_block(self.X, rows, rows)
         else:
@@ -251,10 +246,8 @@ class _Refits:
                 f"The fitted {type(fitted).__name__} has no feature_importances_, coef_ or "
                 "view_importances_, so it names no columns. Use an estimator that has one of them."
             )
-        return _Importances(
-            mean_by_name([_by_label(found, self.labels) for found in of_columns]),
-            mean_by_name([found.model.view_importances_ for found in of_views]),
-        )
+        by_column = mean_by_name([_by_label(found, self.labels) for found in of_columns])
+        return by_column, mean_by_name([found.model.view_importances_ for found in of_views])
 
 
 def _has_column_sizes(model: Any) -> bool:
@@ -429,16 +422,15 @@ class Stability(Report):
     def _page(self) -> Page:
         """Return the headline, a row for each view and leading column, and the remarks."""
         n_selected, rows = len(self.selected), []
-        for by in ("feature", "view") if len(self.views) > 1 else ("feature",):
-            table = self.to_dict(by)
-            n_shown = max(n_selected, MAX_VIEWS_SHOWN // 2)
-            for name in list(table["importance"])[:n_shown]:
-                mean, low, high = (table[key][name] for key in ("importance", "low", "high"))
-                label, frequency = f"view {name}", ""
-                if by == "feature":
-                    label = str(name)
-                    frequency = f"{table['frequency'][name]:.0%}" + " *" * table["selected"][name]
-                rows.append((label, frequency, f"{mean:.3f} [{low:.3f}, {high:.3f}]"))
+        n_shown = max(n_selected, MAX_VIEWS_SHOWN // 2)
+        for k in self._order()[:n_shown]:
+            star = " *" if self.frequencies[k] >= self.threshold else ""
+            importance = with_interval(self.importances[k], self.ranges[k])
+            rows.append((str(self.columns[k]), f"{self.frequencies[k]:.0%}{star}", importance))
+        if len(self.views) > 1:
+            for k in np.argsort(-self.view_importances)[:n_shown]:
+                importance = with_interval(self.view_importances[k], self.view_ranges[k])
+                rows.append((f"view {self.views[k]}", "", importance))
         headline = (
             f"Stable columns: {n_selected} of {len(self.columns):,} "
             f"({self.n_resamples} fits on halves of the rows)."
