@@ -32,14 +32,13 @@ from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, distribution, quantiles
 from ..._utils.limits import LIMITS
 from ..._utils.threads import in_threads
-from .._kernel import ColumnwiseKernel, LabelUse
+from .._kernel import ColumnwiseKernel, Kernel, LabelUse
 
 
-class TableKernel(ColumnwiseKernel):
-    """Base class of a table bank's kernels for the trend, the interactions and text.
+class ExtraKernel(Kernel):
+    """Base class of the kernels that a table bank may add to its four main ones.
 
-    Each is given the whole of the view's table, and reads its own `columns` of that. Each was
-    chosen by the targets, and depends on the table's coding.
+    Each was chosen by the targets, and depends on the table's coding.
     """
 
     positive_definite = uses_labels = True
@@ -52,6 +51,13 @@ class TableKernel(ColumnwiseKernel):
         reports.
         """
         return LabelUse(unpenalised=("TableBank",), n_parameters=0)
+
+
+class TableKernel(ExtraKernel, ColumnwiseKernel):
+    """Base class of a table bank's kernels for the trend, the interactions and text.
+
+    Each is given the whole of the view's table, and reads its own `columns` of that.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,7 +227,7 @@ class TableCoding(WithoutCaches):
             # A single row never gets the warning, and is predicted sooner without the count.
             values = self.raw_values(table, group.positions, n_gaps if len(dense) > 1 else None)
             pieces = chunks(len(dense), _ROWS_AT_ONCE)
-            in_threads(partial(_write_codes, group, values, dense), pieces, 5 * values.size)
+            in_threads(partial(group.write, values, dense), pieces, 5 * values.size)
         emptied = [
             j if table.labels is None else table.labels[j]
             for j in n_gaps.nonzero()[0].tolist()
@@ -261,38 +267,38 @@ class _ColumnGroup:
     """Neighbouring columns that are coded together, so that a few rows take few calls of numpy."""
 
     def __init__(self, coding: TableCoding, positions: Array) -> None:
-        """Gather what `code` needs to turn the columns at these ascending positions into features.
+        """Gather what `write` needs to code the columns at these ascending positions.
 
         A column has one feature for each of its *aspects*, such as a date's value and its weekday.
         The parameters of the numeric features' scales are stacked, so that they are applied at
         once.
         """
         self.positions = positions
-        self.features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
+        self._features = slice(*coding.owners.searchsorted([positions[0], positions[-1] + 1]))
         # For each of the group's features, this is the place of its column in `positions`.
-        self._sources = positions.searchsorted(coding.owners[self.features])
+        self._sources = positions.searchsorted(coding.owners[self._features])
         features = [feature for j in positions.tolist() for feature in coding.columns[j].features]
         names = np.array([feature.aspect for feature in features])
         # For each aspect that changes the values, a mask of the features that have it.
         self._aspects = {name: names == name for name in set(names) - {"value", "level"}}
-        self._is_scaled = ~coding.is_level[self.features]
+        self._is_scaled = ~coding.is_level[self._features]
         self._scales = [feature.scale for feature in features if feature.scale is not None]
         numbers = [[s.low, s.high, s.median, s.std, s.tamed_factor] for s in self._scales]
         # Each of those five numbers becomes a column, with an entry for each scale.
         self._parameters = tuple(np.reshape(numbers, (-1, 5)).T[:, :, None])
 
-    def code(self, values: Array) -> Array:
-        """Turn unscaled columns, shape (n_rows, n_columns), into features, (n_rows, n_features).
+    def write(self, values: Array, dense: Array, rows: slice) -> None:
+        """Code some `rows` of the group's unscaled columns `values`, and write them to `dense`.
 
         Each feature is a function of one column, its *aspect*: the value itself, or the weekday of
         a date, for example. Numeric features are then scaled, and codes of levels are left as they
         are.
         """
-        features = values.T[self._sources]
+        features = values[rows].T[self._sources]
         for name, has_aspect in self._aspects.items():
             features[has_aspect] = _ASPECTS[name](features[has_aspect])
         features[self._is_scaled] = self._scaled(features[self._is_scaled])
-        return features.T
+        dense[rows, self._features] = features.T
 
     def _scaled(self, values: Array) -> Array:
         """Apply each numeric feature's `Scale` to its row of `values`, shape (n_scales, n_rows).
@@ -637,11 +643,6 @@ class SparseCoding:
         block.data = np.nan_to_num(_tame(block.data, self.sizes[block.indices]))
         block.sort_indices()
         return block.astype(np.float32)
-
-
-def _write_codes(group: Any, values: Array, dense: Array, rows: slice) -> None:
-    """Write the features that a group of columns makes of some rows' raw `values` to `dense`."""
-    dense[rows, group.features] = group.code(values[rows])
 
 
 def _column_sums(block: csr_array, values: Array, weights: Array) -> Array:

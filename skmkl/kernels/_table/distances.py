@@ -82,29 +82,23 @@ class Metric:
         """Multiply each feature of the coded rows by its relevance, and return them as `Points`.
 
         The dense features are padded with columns of 0, since the compiled loops read four at once.
+
+        The additive and the linear kernel need each row's L1 norm and squared L2 norm: each kernel
+        is ``(norm(a) + norm(b) - distance(a, b)) / 2``. A numeric feature x adds ``|x|`` to the
+        first norm and x^2 to the second. A categorical feature j has an arbitrary code, so x is
+        replaced by ``limits[j]``, the fixed distance between any two of its levels. That limit is
+        infinite for numeric features.
         """
         dense = np.zeros((len(rows), len(self.limits)), np.float32)
         np.multiply(rows.dense, self.factors, out=dense[:, : len(self.factors)])
         sparse = None if rows.sparse is None else rows.sparse * np.float32(self.steps[-1])
-        return self.with_norms(dense, sparse)
-
-    def with_norms(self, dense: Array, sparse: csr_array | None) -> Points:
-        """Return `Points` of these features, with each row's L1 norm and squared L2 norm.
-
-        The additive and the linear kernel need those norms: each kernel is
-        ``(norm(a) + norm(b) - distance(a, b)) / 2``. `dense` and `sparse` have already been
-        multiplied by the relevances. A numeric feature x adds ``|x|`` to the first norm and x^2 to
-        the second. A categorical feature j has an arbitrary code, so x is replaced by
-        ``limits[j]``, the fixed distance between any two of its levels. That limit is infinite for
-        numeric features.
-        """
         norms = np.empty((len(dense), 2))
         is_number = (self.limits == np.inf).astype(float)
         steps = self.limits[self.limits < np.inf].astype(float)
-        for rows in chunks(len(dense), 2**15 / (len(self.limits) + 1)):
-            sizes = np.abs(dense[rows], dtype=float)
-            norms[rows, 0] = np.einsum("ij,j->i", sizes, is_number) + steps.sum()
-            norms[rows, 1] = np.einsum("ij,ij,j->i", sizes, sizes, is_number) + steps @ steps
+        for chunk in chunks(len(dense), 2**15 / (len(self.limits) + 1)):
+            sizes = np.abs(dense[chunk], dtype=float)
+            norms[chunk, 0] = np.einsum("ij,j->i", sizes, is_number) + steps.sum()
+            norms[chunk, 1] = np.einsum("ij,ij,j->i", sizes, sizes, is_number) + steps @ steps
         return Points(dense, sparse, norms if sparse is None else norms + _sparse_norms(sparse).T)
 
 

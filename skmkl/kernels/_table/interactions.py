@@ -20,7 +20,7 @@ import numpy as np
 from ..._data.table import Table
 from ..._persistence import WithoutCaches, stored
 from ..._utils.arrays import Array, chunks, distribution, inner, largest, offsets, quantiles
-from ..._utils.compiled import compiled, helper
+from ..._utils.compiled import compiled
 from ..._utils.limits import LIMITS
 from ..._utils.threads import in_threads
 from .._kernel import ExactFunction, FeatureSums, FitContext
@@ -157,7 +157,8 @@ class Interactions(WithoutCaches, TableKernel):
         Each feature's kernel is looked up by the two rows' bins, a strip of B at a time.
         """
         out = np.empty((len(A), len(B)))
-        codes = A + self._bin_starts
+        # A last feature with one bin, whose kernel is 1, pads the terms that have few features.
+        codes = np.column_stack([A, np.zeros(len(A), A.dtype)]) + self._bin_starts
         for columns in chunks(len(B), _STRIP_COLUMNS):
             to_B = [bins.kernel.take(B[columns, j], axis=1) for j, bins in enumerate(self.bins)]
             to_B.append(np.ones((1, len(to_B[0].T))))
@@ -166,8 +167,8 @@ class Interactions(WithoutCaches, TableKernel):
 
     @cached_property
     def _bin_starts(self) -> Array:
-        """The position of each feature's first bin, in a list of all the features' bins."""
-        return offsets(np.array(list(map(len, self.bins))))[:-1]
+        """The position of each feature's first bin in a list of all the bins, and its length."""
+        return offsets(np.array(list(map(len, self.bins))))
 
     @cached_property
     def _factors(self) -> Array:
@@ -254,8 +255,8 @@ def _write_terms(
 ) -> None:
     """Write the sum of the terms to a strip of `out`, whose first column is `start`.
 
-    to_B[codes[i, j]] has feature j's kernel between row i and the strip's columns, and the last row
-    of `to_B` has ones. Each row of `factors` lists a term's features, and is padded with -1.
+    to_B[codes[i, j]] has feature j's kernel between row i and the strip's columns. Each row of
+    `factors` lists a term's features, and is padded with -1, the last feature, whose kernel is 1.
     """
     for i in range(len(codes)):
         code, row = codes[i], out[i, start : start + to_B.shape[1]]
@@ -263,24 +264,14 @@ def _write_terms(
             row[k] = 0.0
         for t in range(len(factors)):
             term, variance = factors[t], variances[t]
-            a, b, c = to_B[code[term[0]]], to_B[code[term[1]]], _factor(to_B, code, term[2])
+            a, b, c = to_B[code[term[0]]], to_B[code[term[1]]], to_B[code[term[2]]]
             if term[3] < 0:
                 for k in range(len(row)):
                     row[k] += variance * a[k] * b[k] * c[k]
                 continue
-            d, e, f = (
-                to_B[code[term[3]]],
-                _factor(to_B, code, term[4]),
-                _factor(to_B, code, term[5]),
-            )
+            d, e, f = to_B[code[term[3]]], to_B[code[term[4]]], to_B[code[term[5]]]
             for k in range(len(row)):
                 row[k] += variance * a[k] * b[k] * c[k] * d[k] * e[k] * f[k]
-
-
-@helper
-def _factor(to_B: Array, code: Array, feature: int) -> Array:
-    """Return a feature's row of `to_B`, or its row of ones for the padding -1."""
-    return to_B[code[feature] if feature >= 0 else len(to_B) - 1]
 
 
 @stored("table_term_sums")
@@ -604,9 +595,8 @@ class _Residuals:
         eigenvalues, bases = zip(*(self.spectra[j] for j in term), strict=True)
         grid = _add_to_grid(places[None], self.summands, np.zeros((size, len(self.summands.T))))
         sums = _kronecker_product(list(bases), grid[:, :-1].copy())
-        noises = (
-            _kronecker_product([basis**2 for basis in bases], grid[:, -1:].copy())[:, 0] + 1e-30
-        )
+        squared_bases = [basis**2 for basis in bases]
+        noises = _kronecker_product(squared_bases, grid[:, -1:].copy())[:, 0] + 1e-30
         # A coefficient's ratio of signal to noise is its strength times the term's variance.
         strengths = reduce(np.multiply.outer, eigenvalues).ravel() * noises / self.noise
         counts, energies = _by_grade(np.log(strengths), sums, noises, np.zeros((2, len(_GRADES))))

@@ -16,11 +16,11 @@ from ..._utils.arrays import Array, chunks
 from ..._utils.limits import LIMITS
 from .._distances import to_laplacian, to_laplacian_and_matern
 from .._kernel import FitContext, Kernel, LabelUse
-from .coding import FOR_CLASSES, FOR_NUMBERS, CodedRows, TableCoding, TableKernel
+from .coding import FOR_CLASSES, FOR_NUMBERS, CodedRows, ExtraKernel, TableCoding
 from .distances import DistancesTo, Metric, Points, add_manhattan, distances_within, from_distances
 from .examples import Examples
 from .process import Process
-from .relevances import MAX_FURTHER, default_rates, flexibility_of, learn
+from .relevances import MAX_FURTHER, RATES, flexibility_of, learn
 from .sums import ColumnSums, TableFunctions
 
 
@@ -47,7 +47,7 @@ def fit_metric_kernels(
     plain = TableCoding(table, context.weights, blend)
     if not has_labels or (data := Examples.of(plain, table, context)) is None:
         equal = np.ones(len(plain.owners) + 1)
-        main = MetricKernels.of(plain, equal, default_rates(), has_labels)
+        main = MetricKernels.of(plain, equal, np.array(RATES), has_labels)
         return LearnedDistances(main, [], plain)
     if flexibility := flexibility_of(data):
         data = data.without_skew()
@@ -148,7 +148,7 @@ class MetricKernels(KernelOfMetric):
         if coding.sparse is not None:
             self.relevances_[coding.sparse.positions] = relevances[-1]
         self.uses_labels = uses_labels
-        self.uncovered = TableKernel.uncovered
+        self.uncovered = ExtraKernel.uncovered
         if self.uses_labels:
             self.uncovered += ("the relevances of a table's columns",)
         return self
@@ -262,7 +262,7 @@ _SHORT_RANGE = 3.0
 
 
 @stored("table_further_laplacian")
-class FurtherLaplacian(KernelOfMetric):
+class FurtherLaplacian(ExtraKernel, KernelOfMetric):
     """The kernel exp(-d), where d is a Manhattan distance with relevances of its own.
 
     With large relevances it has a short range, and compares a row with its near copies alone. With
@@ -270,10 +270,8 @@ class FurtherLaplacian(KernelOfMetric):
     """
 
     label_: str
-    uses_labels = non_negative = True
+    non_negative = True
     supremum = 1.0
-    uncovered: tuple[str, ...] = TableKernel.uncovered
-    _label_use = TableKernel._label_use  # type: ignore[assignment]
 
     @classmethod
     def of(cls, coding: TableCoding, relevances: Array) -> "FurtherLaplacian":

@@ -114,8 +114,8 @@ def _without_idle_metrics(process: Process, batches: list[Examples]) -> Process:
 
 
 # The centres of the priors. These are for the amplitudes of the four main kernels, and the rates of
-# the first two.
-_AMPLITUDES, _RATES = (0.3, 0.5, 0.2, 0.2), (0.7, 0.2)
+# the first two. A table without targets keeps these rates.
+_AMPLITUDES, RATES = (0.3, 0.5, 0.2, 0.2), (0.7, 0.2)
 # These are for the further Laplacians. One has a short range, and the other the main one's range.
 _FURTHER_AMPLITUDES, _FURTHER_RATES = (0.05, 0.1), (6.0, 0.7)
 MAX_FURTHER = len(_FURTHER_RATES)
@@ -138,21 +138,15 @@ def _prior_centre(data: Examples, crowding: float, segments: Segments, n_further
     """Return the hyperparameters at the prior's centre. Its relevances come from a screening."""
     n_features = len(data.coding.owners)
     screened = _screened_relevances(data, crowding) if n_features else np.zeros(0)
-    link = np.r_[np.log(_LINK_SLOPE), np.zeros(data.targets.shape[1])]
     return Logs(
         relevances=np.r_[screened, 0],
         offsets=np.zeros((n_further, n_features)),
         warps=np.zeros(segments.shape),
         amplitudes=np.log(_AMPLITUDES + _FURTHER_AMPLITUDES[:n_further]),
-        rates=np.log(_RATES + _FURTHER_RATES[:n_further]),
+        rates=np.log(RATES + _FURTHER_RATES[:n_further]),
         noise=np.log([_NOISE]),
-        link=link,
+        link=np.r_[np.log(_LINK_SLOPE), np.zeros(data.targets.shape[1])],
     )
-
-
-def default_rates() -> Array:
-    """Return the rates of the Laplacian and the Matérn for a table without targets."""
-    return np.array(_RATES)
 
 
 def _first_offsets(data: Examples, centre: Logs) -> Array:

@@ -144,6 +144,7 @@ class ColumnSums(WithoutCaches, ExactSums):
     kernel, then the coefficients' total.
     """
 
+    members = np.array([2, 3])  # the additive and the linear kernel, among the four `MetricKernels`
     units: Array  # the metric's factors for its two distances
     steps: Array  # for each feature, the distance between two levels, or infinity for a number
     knots: list[Array]
@@ -166,11 +167,6 @@ class ColumnSums(WithoutCaches, ExactSums):
             for j, step in enumerate(self.steps)
         ]
         self.places = self._places(points)
-
-    @property
-    def members(self) -> Array:
-        """The positions of the additive and the linear kernel among the four `MetricKernels`."""
-        return np.array([2, 3])
 
     @cached_property
     def _starts(self) -> Array:
