@@ -167,7 +167,7 @@ class Interactions(WithoutCaches, TableKernel):
 
     @cached_property
     def _bin_starts(self) -> Array:
-        """The position of each feature's first bin in a list of all the bins, and its length."""
+        """The position of each feature's first bin among all the bins, and then their number."""
         return offsets(np.array(list(map(len, self.bins))))
 
     @cached_property
