@@ -66,8 +66,12 @@ class compiled:
 
     @cached_property
     def _callee(self) -> Any:
-        """The numba function that other compiled functions call. It is cached as a part of them."""
-        return self._jit(no_cpython_wrapper=True)
+        """The numba function that other compiled functions call. It is cached as a part of them.
+
+        It is always inlined. Otherwise the process that compiles it would run its own copy, and
+        later ones the caller's cached copy, whose sums may be in another order.
+        """
+        return self._jit(no_cpython_wrapper=True, forceinline=True)
 
     @cached_property
     def _dispatcher(self) -> Any:
