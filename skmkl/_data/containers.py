@@ -12,6 +12,7 @@ A *gap* is a missing value. A *stack* holds precomputed Grams, with the kernels 
 
 import re
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -685,15 +686,16 @@ class HeldBlocks(NamedTuple):
         return np.concatenate(pieces, axis=-1).take(self.inverse, axis=-1)
 
 
-def _sending_vectors() -> Any:
-    """Return a context in which Dask does not warn of a large graph.
+@contextmanager
+def _sending_vectors() -> Iterator[None]:
+    """Within the block, silence Dask's warning of a large graph.
 
     Our tasks carry a number or two for each row. Scattering those would avoid the warning, but Dask
     could not then repeat the tasks of a worker that has stopped.
     """
-    import dask
-
-    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
 
 
 def _compute(tasks: list) -> tuple:

@@ -1,5 +1,7 @@
 """Fits on a cluster of two worker processes on loopback, against local ones."""
 
+import subprocess
+import sys
 import time
 
 import dask.array as da
@@ -95,3 +97,24 @@ def test_an_exact_fit_refuses_a_dask_array():
     X, y = blobs()
     with pytest.raises(ValueError, match="approximation_rank"):
         MultiKernelSVC().fit(da.from_array(X), y)
+
+
+def test_a_dask_array_is_fitted_before_any_cluster_is_imported():
+    code = """
+import dask, dask.array as da, numpy as np, skmkl
+X = np.random.default_rng(0).normal(size=(200, 3))
+model = skmkl.MultiKernelSVC(loss="logistic", approximation_rank=20, bound=None)
+model.fit(da.from_array(X, chunks=(50, 3)), X[:, 0] > 0)
+import distributed
+assert dask.config.get("distributed.comm.timeouts.connect")
+print(model.score(X, X[:, 0] > 0))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", code])) > 0.9
+
+
+@pytest.mark.filterwarnings("error:Sending large graph")
+def test_sending_a_long_vector_does_not_warn(client):
+    n = 1_000_000
+    blocks = DaskBlocks(da.ones((n, 1), chunks=(n // 2, 1)))
+    total = blocks.sum(lambda X, vector: vector @ X, np.arange(n), np.arange(float(n)))
+    assert total == approx([n * (n - 1) / 2])
