@@ -27,8 +27,7 @@ from .._utils.limits import LIMITS
 from .._utils.resources import Resources
 from .._utils.threads import in_threads
 from ..kernels._bank import Joined
-from ..kernels._table.coding import TableKernel
-from ..kernels._table.metric_kernels import FurtherLaplacian
+from ..kernels._table.coding import ExtraKernel
 from .draws import count_draws
 
 # This duality gap is enough for fits that are only to be ranked, or whose errors are counted.
@@ -200,7 +199,7 @@ def span_is_sound(sample: Sample, weighting: Weighting, tolerated: float = -1) -
     # A `TableBank` has four main kernels, followed by extra ones that only some tables get. Each
     # extra kernel takes the source of the kernel before it, so that it adds none.
     for part in kernel.parts_ if isinstance(kernel, Joined) else ():
-        if isinstance(innermost(part.kernel), TableKernel | FurtherLaplacian):
+        if isinstance(innermost(part.kernel), ExtraKernel):
             sources[part.positions] = sources[part.positions[0] - 1]
     n_sources = len(np.unique(sources[sample.scaled.usable]))
     # Alignment and EasyMKL compute the kernel weights from the labels before the fit, and the span
