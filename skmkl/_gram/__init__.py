@@ -33,6 +33,7 @@ from .held import in_precision as in_precision
 from .landmarks import FeatureGram as FeatureGram
 from .points import best_levels as best_levels
 from .points import level_choices as level_choices
+from .points import point_totals as point_totals
 from .points import row_lottery as row_lottery
 from .sources import KernelRows as KernelRows
 from .sources import KernelSource as KernelSource

@@ -94,17 +94,6 @@ def exact_sums(kernel: Kernel, rows: KernelRows) -> ExactSums:
     return sums
 
 
-def full_metric(kernel: Kernel) -> tuple[Array, Array] | None:
-    """Return (root, column variances) for a Gaussian with a full learned metric, and else None.
-
-    Such a kernel takes distances between the rows x @ root, so its metric is root @ root'. The
-    variances are those of the columns of x. A diagonal metric mixes no columns, and gives None.
-    """
-    if isinstance(kernel, MetricGaussian) and kernel.root is not None and kernel.root.ndim == 2:
-        return kernel.root, kernel.variances_ * np.ones(len(kernel.root))
-    return None
-
-
 @dataclass(frozen=True, eq=False)
 class Splitter:
     """Splits functions' values on some `rows` into a contribution from each column.
@@ -211,12 +200,13 @@ class Splitter:
             return reduce(np.add, (weights[m] * np.exp(-gammas[m] * distances) for m in used))
 
         mixing = None
-        if metric := full_metric(kernel):
+        # A diagonal metric, whose root is a vector, mixes no columns.
+        if isinstance(kernel, MetricGaussian) and kernel.root is not None and kernel.root.ndim == 2:
             # The prepared rows are x @ root. The first matrix maps a difference of prepared rows
             # back to the difference d of the x, as far as the root's rank allows. The second maps
             # it to d @ M, where M = root @ root' is the metric. Column j's term of the squared
             # distance is then d[j] * (d @ M)[j].
-            root, scales = metric[0], np.sqrt(metric[1])
+            root, scales = kernel.root, np.sqrt(kernel.variances_) * np.ones(len(kernel.root))
             mixing = np.linalg.pinv(scales[:, None] * root) * scales, root.T
         power = 1 if isinstance(kernel, NoveltyBank | Laplacian) else 2
         of_distance = DistanceKernel(profile, power, mixing=mixing)

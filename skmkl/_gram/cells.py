@@ -228,10 +228,8 @@ class Cells:
 
         def within_cells(layout: Layout) -> float:
             shape = int(np.ceil(min(n_cells, _TRIAL_CELLS))) - 1, points.shape[1]
-            shifts, directions = (
-                layout.shifts(rows, keys)[0],
-                np.random.default_rng(0).normal(size=shape),
-            )
+            directions = np.random.default_rng(0).normal(size=shape)
+            shifts = layout.shifts(rows, keys)[0]
             partition = Partition.of(points, shifts, directions[: len(trial) - 1], _POWER_STEPS[0])
             return sum_within(squares, partition.find(points, shifts))
 

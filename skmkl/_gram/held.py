@@ -40,17 +40,17 @@ _STEPS_IN_LOW_PRECISION = 64
 class StoredFeatures:
     """A matrix F of shape (n_rows, rank), held in a `dtype` that may be as small as int16.
 
-    Each chunk of rows is stored as `values` = F / `units`. Floats have one unit, the given typical
-    size of a feature. Integers have one for each chunk and feature, which makes the values fill
-    their range.
+    Each chunk of rows is stored as `values` = F / `units`. Floats have the same units in every
+    chunk, which are 1 unless the caller sets them. Integers have a unit for each chunk and feature,
+    which makes the values fill their range.
     """
 
-    def __init__(self, n_rows: int, rank: int, dtype: DTypeLike, unit: float = 1.0) -> None:
+    def __init__(self, n_rows: int, rank: int, dtype: DTypeLike) -> None:
         self.values = np.empty((n_rows, rank), dtype)
         self.is_rounded = self.values.dtype.kind == "i"
         height = LIMITS.values_per_product / max(rank, 1)
         self.chunks = chunks(n_rows, LIMITS.feature_chunk_rows if self.is_rounded else height)
-        self.units = np.full((len(self.chunks), rank), unit)
+        self.units = np.ones((len(self.chunks), rank))
         self.work = self.values.size / 10
 
     def store(self, start: int, features: Array) -> None:
@@ -140,11 +140,8 @@ class Sketch(StoredFeatures):
     """A kernel's approximation F F' + diag(residual), from which a solver makes a preconditioner.
 
     `residual` is what F F' misses of the kernel's `diagonal`, and `shape` is (rank, n_rows). With
-    cells, F has one row for each distinct point, and `points` gives each of the Gram's rows its row
-    of F. Otherwise `points` is None, and F has the Gram's rows.
+    cells, F has one row for each distinct point. Otherwise it has the Gram's rows.
     """
-
-    points: Array | None = None
 
     def __init__(self, diagonal: Array, rank: int, dtype: DTypeLike) -> None:
         super().__init__(len(diagonal), rank, dtype)

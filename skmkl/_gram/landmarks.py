@@ -250,9 +250,9 @@ class FeatureMap(Generic[S]):
 
         return evaluate
 
-    def located(self, rows: PreparedRows) -> list[tuple[S, KernelRows]]:
-        """Return each component's object, with the rows in the form that it reads most quickly."""
-        return [(sums, sums.located(rows.part(index))) for index, _, sums in self.components]
+    def located(self, rows: PreparedRows) -> list[tuple[Array, S, KernelRows]]:
+        """Return each component's positions and object, and the rows as that reads them fastest."""
+        return [(at, sums, sums.located(rows.part(index))) for index, at, sums in self.components]
 
 
 _ExplicitMap = FeatureMap[Landmarks | _LinearFeatures]

@@ -84,9 +84,12 @@ class Copies:
 
     def totals(self, vectors: Array) -> Array:
         """Add up the entries of each point's rows: (n_vectors, n_rows) to (n_vectors, n_points)."""
-        if self.are_none:
-            return vectors
-        return np.array([np.bincount(self.inverse, vector) for vector in vectors])
+        return vectors if self.are_none else point_totals(self.inverse, vectors, len(self.first))
+
+
+def point_totals(points: Array, vectors: Array, n_points: int) -> Array:
+    """Add up each vector's entries by their `points`, as an array (n_vectors, n_points)."""
+    return np.array([np.bincount(points, vector, n_points) for vector in vectors])
 
 
 def uniform(keys: Array, seed: int) -> Array:
@@ -152,7 +155,7 @@ class Partition:
         n_nodes, directions = len(directions), directions.copy()
         thresholds, children = np.zeros(n_nodes), np.zeros((n_nodes, 2), np.intp)
         cells: list[Array] = []
-        node, scratch = 0, np.empty((_DIRECTION_POINTS + 2, points.shape[1]))
+        node = 0
         # Each item has some rows, the number of cells that they must make, and the entry of
         # `children` that will point to them (a dummy for the root). The rows start sorted by their
         # shifts, so that the samples below do not depend on the order of the input.
@@ -164,7 +167,7 @@ class Partition:
                 cells.append(np.sort(rows).astype(np.int32))
                 continue
             projections = shifts[rows]
-            _add_projections(points, rows, n_steps, directions[node], scratch, projections)
+            _add_projections(points, rows, n_steps, directions[node], projections)
             order, n_left = np.argsort(projections), n_cells // 2
             cut = len(rows) * n_left // n_cells
             link[:], thresholds[node] = node, projections[order[cut - 1 : cut + 1]].sum() / 2
@@ -189,27 +192,24 @@ class Partition:
 
 @compiled
 def _add_projections(
-    points: Array, rows: Array, n_steps: int, direction: Array, scratch: Array, out: Array
+    points: Array, rows: Array, n_steps: int, direction: Array, out: Array
 ) -> None:
     """Turn `direction` by steps of the power method, and add points[rows] @ direction to `out`.
 
-    The steps are on a centred sample of evenly spaced `rows`. `scratch` has room for that sample,
-    and for two more vectors.
+    The steps are on a centred sample of evenly spaced `rows`. With numpy's calls in their place,
+    cutting takes 1.3 to 1.7 times as long.
     """
-    n_sampled, width = min(len(rows), len(scratch) - 2), len(direction)
-    mean, image = scratch[-2], scratch[-1]
-    for j in range(width):
-        mean[j] = 0.0
+    n_sampled, width = min(len(rows), _DIRECTION_POINTS), len(direction)
+    sample, mean = np.empty((n_sampled, width)), np.zeros(width)
     for i in range(n_sampled):
-        point, copy = points[rows[int((i + 0.5) * (len(rows) / n_sampled))]], scratch[i]
+        point, copy = points[rows[int((i + 0.5) * (len(rows) / n_sampled))]], sample[i]
         for j in range(width):
             copy[j] = point[j]
             mean[j] += point[j] / n_sampled
     for _ in range(n_steps):
-        for j in range(width):
-            image[j] = 0.0
+        image = np.zeros(width)
         for i in range(n_sampled):
-            sampled, projection = scratch[i], 0.0
+            sampled, projection = sample[i], 0.0
             for j in range(width):
                 projection += (sampled[j] - mean[j]) * direction[j]
             for j in range(width):

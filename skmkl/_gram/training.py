@@ -23,7 +23,7 @@ from ..kernels._bank import Joined, PreparedRows, StackBank
 from .cell_source import CellGram, CellSource
 from .gram import Gram, SolvedFunction, max_pairwise_rows, stacked_coef
 from .landmarks import AllRows, FeatureGram, FeatureSource, LocalRows, RemoteRows
-from .points import Copies, row_lottery, weighted_lottery
+from .points import Copies, point_totals, row_lottery, weighted_lottery
 from .sources import KernelSource, StoredSource
 from .terms import Predictor, StackTerm, SupportTerm, Term, combined
 
@@ -226,7 +226,7 @@ class TrainingGram:
         `weights` the kernel weights.
         """
         points = self.gram.rows
-        totals = np.array([np.bincount(points, row, source.n_rows) for row in merged.toarray()])
+        totals = point_totals(points, merged.toarray(), source.n_rows)
         distinct, firsts = np.unique(points[self.inverse[weighted]], return_index=True)
         support = np.sort(weighted[firsts[distinct < len(source.kept)]])
         coef = totals[:, points[self.inverse[support]]]

@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cho_solve
 
-from .._gram import CellGram, CombinedKernel, Gram, Sketch, in_precision
+from .._gram import CellGram, CombinedKernel, Gram, Sketch, in_precision, point_totals
 from .._utils.arrays import Array, chunks, distinct_rows, evenly_spaced, inner
 from .._utils.limits import LIMITS
 from .._utils.threads import in_threads
@@ -55,7 +55,8 @@ _GAP_OF_GOOD_SCORES = 5e-3
 # The least and the greatest rank of the sketch of a Gram with cells. On a regression, the second
 # halves the steps of conjugate gradients that the first needs.
 _SKETCH_RANKS = 64, 256
-# With more linear systems than this, each of which is factored, a sketch gets a lower rank.
+# With more linear systems than this, each of which is factored, a sketch gets a lower rank. With
+# 40 classes that lowers a fit's peak memory by 5%, and costs no time.
 _FEW_SYSTEMS = 4
 # The Hessian in the weights is estimated from this many problems.
 _N_SAMPLED = 24
@@ -354,7 +355,9 @@ class MatrixFreeSolver(SmoothSolver):
     """The smooth solver for a Gram that is read only through products, as one with cells is."""
 
     gram: CellGram
-    _forcing = 0.06  # Products are dearer here, beside the factorisation that a step needs.
+    # Products are dearer here, so the systems are solved more roughly. That saves up to 15% of the
+    # products under the logistic loss, and 7% under Poisson's.
+    _forcing = 0.06
 
     def _gaps(self, accuracy: Accuracy) -> tuple[float, float, float]:
         """Aim at little more than is needed, since each step costs as much as an exact pass."""
@@ -392,7 +395,7 @@ class MatrixFreeSolver(SmoothSolver):
         rank *= min(_FEW_SYSTEMS / self.n_systems, 1) ** 0.5
         if self._weights is None or not gram.has_low_rank(weights, rank):
             self._systems = self._prepare = None  # type: ignore[assignment]
-            self._prepare = partial(_by_points, gram.low_rank(weights, rank))
+            self._prepare = partial(_by_points, gram.low_rank(weights, rank), gram.rows)
         self._weights = weights
         self._multiply = partial(gram.multiply, weights)
 
@@ -504,6 +507,7 @@ class Systems:
         The residual's norm, which is what the duality gap measures, does not fall steadily. With
         `smooths`, the result moves after each step only as far towards the new point as makes that
         norm least. This *minimal residual smoothing* saves about a fifth of the steps.
+        `hessian_root` does not use it, since there it cost two real data sets 13% more products.
 
         Return four arrays, with a row for each right-hand side: the dual coefficients' step
         W^1/2 z, the scores' step K W^1/2 z, mu, and the squared residual norm.
@@ -647,29 +651,23 @@ def _by_woodbury(sketch: Sketch, rates: Array) -> Preconditioner:
     return solve
 
 
-def _by_points(sketch: Sketch, rates: Array) -> Preconditioner:
+def _by_points(sketch: Sketch, points: Array, rates: Array) -> Preconditioner:
     """Return a preconditioner like `_by_woodbury`'s, for a kernel K that has repeated rows.
 
     The systems are I + W^1/2 K W^1/2, with a diagonal W in each row of `rates`. The `sketch` is a
-    low-rank approximation of K on the distinct points, and `sketch.points` gives each training
-    row's point. Within each point's rows, a right-hand side is split in two. Its component along
-    W^1/2 1 is solved in the smaller system of the points, where a point's W is the sum of its
-    rows'. K W^1/2 maps the remainder to 0, so the remainder is its own solution.
+    low-rank approximation of K on the distinct points, and `points` gives each training row's
+    point. Within each point's rows, a right-hand side is split in two. Its component along W^1/2 1
+    is solved in the smaller system of the points, where a point's W is the sum of its rows'.
+    K W^1/2 maps the remainder to 0, so the remainder is its own solution.
     """
-    points = np.asarray(sketch.points)
-
-    def add_up(vectors: Array) -> Array:
-        """Sum each vector over the rows of each point."""
-        return np.array([np.bincount(points, vector, sketch.shape[1]) for vector in vectors])
-
-    point_rates = add_up(rates)
+    point_rates = point_totals(points, rates, sketch.shape[1])
     # Within each point, this is the unit vector along W^1/2.
     shares = np.sqrt(rates / np.maximum(point_rates.take(points, axis=1), 1e-300))
     on_points = _by_woodbury(sketch, point_rates)
 
     def solve(rhs: Array, system_of: Array) -> Array:
         """Solve for each point's component of `rhs`, and add back the remainder unchanged."""
-        totals = add_up(shares[system_of] * rhs)
+        totals = point_totals(points, shares[system_of] * rhs, sketch.shape[1])
         differences = rhs - shares[system_of] * totals.take(points, axis=1)
         return differences + shares[system_of] * on_points(totals, system_of).take(points, axis=1)
 
