@@ -44,8 +44,8 @@ def solve_sample(
     """Learn the kernel weights and each problem's function, to a certified duality gap.
 
     `start` is a warm start: either a fit of the same rows, or an array of kernel weights. The array
-    has a row for each group of problems that share their weights, and a column for each
-    non-constant kernel. A start with a different number of such kernels is ignored.
+    has a column for each non-constant kernel, and one row, or one for each group of problems that
+    share their weights. A start with a different number of such kernels is ignored.
     """
     show_solving()
     problems = task.problems(sample.y, sample.weights)

@@ -282,13 +282,14 @@ class PrimalSolver:
             coef, rates = problem.prox(moved + intercept, *proximal)
             rise = slope + length * curve - coef @ shift
             if abs(rise) <= 0.02 * first_slope or (rise < 0 and length == longest):
-                break
+                return length, intercept
             low, high = (length, high) if rise < 0 else (low, length)
             length -= rise / (curve + problem.curvature_along(shift, moved, rates))
             if not low < length < high:
                 length = (low + high) / 2 if high < np.inf else 2 * low
             length = min(length, longest)
-        return length, intercept
+        # No length met the test. Any beyond `low` might raise the objective, and start a cycle.
+        return low, problem.balance(scores + low * shift, *proximal)
 
     def _scales(self, weights: Array) -> Array:
         """Return sqrt(weight * factor) for each feature of the kernels whose weight is positive.

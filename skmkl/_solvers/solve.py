@@ -6,6 +6,7 @@ the wrappers that the rest of this file puts around them:
 
 - alignment and EasyMKL choose the weights first, by a criterion other than the margin;
 - `max_norm` is a search on C around the solver;
+- a regression's targets are centred for the solve;
 - far targets under the epsilon-insensitive loss are brought nearer for the solve.
 """
 
@@ -24,7 +25,7 @@ from .._utils.resources import require_memory
 from .._utils.threads import on_backend
 from . import lanckriet, many_ridges
 from .dual import DualSolver
-from .losses import EpsilonInsensitive, SquaredHinge
+from .losses import EpsilonInsensitive, SquaredError, SquaredHinge
 from .newton import Fixed, at_fixed_weights, inner_solver, solve_newton, solver_type, weight_set
 from .primal import PrimalSolver
 from .problem import (
@@ -121,9 +122,9 @@ def solve_groups(
     """Return a solution, with its duality gap, for each group of problems.
 
     The problems of a group share their kernel weights. `start` is a warm start: an earlier
-    solution, or only a row of weights, for each group. It is ignored if it has another number of
-    kernels. `C` is the factor in each row's cost = C * weight. With `max_norm`, the mean loss is
-    minimised subject to |f| <= max_norm, for each problem's function f.
+    solution, or only a row of weights, for each group or for all of them. It is ignored if it has
+    another number of kernels. `C` is the factor in each row's cost = C * weight. With `max_norm`,
+    the mean loss is minimised subject to |f| <= max_norm, for each problem's function f.
     """
     _check_size(gram, groups, weighting)
     if gram.n_kernels == 0:
@@ -135,6 +136,7 @@ def solve_groups(
     solutions: list = [None] * len(groups)
     if start is not None:
         starts = [one if isinstance(one, Solution) else Solution.guess(one) for one in start]
+        starts = starts * len(groups) if len(starts) == 1 else starts
         solutions = starts if len(starts[0].weights) == gram.n_kernels else solutions
     unsolved = list(range(len(groups)))
     if len(groups) > 1 and max_norm is None and _are_many_ridges(gram, groups, weighting):
@@ -145,6 +147,8 @@ def solve_groups(
     solver: Solver = solve_newton
     if weighting.chosen_solver != "newton":
         solver = partial(lanckriet.solve, weighting.chosen_solver, weighting.positive)
+    if isinstance(groups[0][0], EpsilonInsensitive | SquaredError) and groups[0][0].fit_intercept:
+        solver = partial(_solve_with_centred_targets, solver)
     if max_norm is not None:
         solver = partial(_solve_in_ball, solver, max_norm)
     if weighting.kernel_weighting != "margin":
@@ -317,6 +321,22 @@ def nearest_points(gram: Gram, weights: Array, problem: Problem, ridge: Array) -
     coef = at_fixed_weights(gram, [svm], weights, Settings(tol=1e-8)).iterates[0].coef
     # The SVM gives both classes the same sum of |a|. A convex combination needs that sum to be 1.
     return coef / (np.abs(coef).sum() / 2)
+
+
+def _solve_with_centred_targets(
+    solver: Solver, joint: JointProblem, settings: Settings, start: Start
+) -> Solution:
+    """Solve regressions with each one's median target taken out, and add it to the intercept.
+
+    The problems stay the same, since their losses depend only on the residuals. But around a large
+    mean the residuals would be rounded too coarsely for the solver's searches to end.
+    """
+    medians = [float(np.median(problem.target)) for problem in joint.problems]
+    pairs = zip(joint.problems, medians, strict=True)
+    centred = [replace(problem, target=problem.target - median) for problem, median in pairs]
+    solution = solver(joint._replace(problems=centred), settings, start)
+    intercepts = np.add(solution.intercepts, medians).tolist()
+    return replace(solution, intercepts=intercepts, problems=joint.problems)
 
 
 # Targets are first clipped at `_FIRST_REACH` times the width of their central 90%, beyond either

@@ -8,11 +8,12 @@ from every_estimator import CLASSIFIERS, X3, X, make, scores, y, y3
 from helpers import blobs, gaussians, mixed_stack
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.feature_selection import SelectKBest
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.svm import SVC
 
 from skmkl import MultiKernelSVC
-from skmkl.kernels import RBF
+from skmkl.kernels import RBF, Transformed
 
 pytestmark = [pytest.mark.filterwarnings("ignore:The best width"), pytest.mark.no_cover]
 
@@ -216,3 +217,13 @@ def test_classes_that_share_one_block_reach_the_optimum_of_the_cone_programme(lo
     model = MultiKernelSVC([RBF(0.3), RBF(3.0)], loss=loss, multi_class="ovr", tol=1e-6, bound=None)
     reference = clone(model).set_params(solver="qcqp").fit(rows, labels)
     assert_allclose(model.fit(rows, labels).objective_, reference.objective_, rtol=1e-5)
+
+
+@pytest.mark.parametrize("multi_class", ["ovo", "ovr"])
+def test_a_search_by_folds_starts_each_problems_own_weights(multi_class):
+    X, y = blobs(90, 3)
+    kernels = [Transformed(SelectKBest(k=3))]  # It learns from the labels, so it needs folds.
+    model = MultiKernelSVC(kernels, C="auto", multi_class=multi_class, share_weights=False)
+    searched = clone(model).fit(X, y)
+    direct = model.set_params(C=searched.C_).fit(X, y)
+    assert searched.objective_ == pytest.approx(direct.objective_, rel=2e-3)

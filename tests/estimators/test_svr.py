@@ -183,3 +183,20 @@ def test_the_chaos_complexity_of_many_rows_is_estimated_on_some(set_limits):
     from_all = model.fit(*sine(400, 0.1, 0)).chaos_complexity_
     set_limits(estimate_rows=200)
     assert from_all != model.fit(*sine(400, 0.1, 0)).chaos_complexity_ == approx(from_all, rel=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", ["epsilon_insensitive", "squared_error"])
+@pytest.mark.parametrize("rank", [None, 15])
+def test_a_huge_mean_of_the_targets_moves_only_the_intercept(loss, rank):
+    model = MultiKernelSVR(C=100, epsilon=0, loss=loss, approximation_rank=rank, tol=1e-7)
+    plain, moved = clone(model).fit(X, Y), model.fit(X, Y + 1e10)
+    assert moved.objective_ == approx(plain.objective_, rel=1e-4)
+    np.testing.assert_allclose(moved.predict(X) - 1e10, plain.predict(X), atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:The solver stopped")
+def test_a_C_beyond_all_precision_is_no_worse_than_predicting_zero():
+    options = {"epsilon": 0, "fit_intercept": False, "approximation_rank": 80, "scaling": None}
+    model = MultiKernelSVR([RBF(0.2)], C=1e20, max_iter=2, **options).fit(X, Y)
+    assert np.abs(Y - model.predict(X)).sum() <= np.abs(Y).sum()
