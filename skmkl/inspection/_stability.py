@@ -423,14 +423,15 @@ class Stability(Report):
         """Return the headline, a row for each view and leading column, and the remarks."""
         n_selected, rows = len(self.selected), []
         n_shown = max(n_selected, MAX_VIEWS_SHOWN // 2)
-        for k in self._order()[:n_shown]:
-            star = " *" if self.frequencies[k] >= self.threshold else ""
-            importance = with_interval(self.importances[k], self.ranges[k])
-            rows.append((str(self.columns[k]), f"{self.frequencies[k]:.0%}{star}", importance))
-        if len(self.views) > 1:
-            for k in np.argsort(-self.view_importances)[:n_shown]:
-                importance = with_interval(self.view_importances[k], self.view_ranges[k])
-                rows.append((f"view {self.views[k]}", "", importance))
+        for by in ("feature", "view") if len(self.views) > 1 else ("feature",):
+            table = self.to_dict(by)
+            for name in list(table["importance"])[:n_shown]:
+                label, frequency = f"view {name}", ""
+                if by == "feature":
+                    label = str(name)
+                    frequency = f"{table['frequency'][name]:.0%}" + " *" * table["selected"][name]
+                interval = table["low"][name], table["high"][name]
+                rows.append((label, frequency, with_interval(table["importance"][name], interval)))
         headline = (
             f"Stable columns: {n_selected} of {len(self.columns):,} "
             f"({self.n_resamples} fits on halves of the rows)."
