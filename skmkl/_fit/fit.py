@@ -128,6 +128,11 @@ class Fit:
         weights[:, self.usable] = [s.weights for s in self.solutions for _ in s.problems]
         return weights
 
+    @property
+    def starting_weights(self) -> Array:
+        """The first problem's weights of the non-constant kernels, as a row to start a fit from."""
+        return self.weights[:1, self.usable]
+
     @cached_property
     def functions(self) -> list[SolvedFunction]:
         """Each problem's score function without its intercept, for a Gram to evaluate."""

@@ -204,7 +204,7 @@ def _under_shared_weights(validation: Validation[Regression], Cs: Array) -> tupl
     task, sample = validation.task, validation.sample
     few = evenly_spaced(task.n_targets, _FEW_TARGETS)
     smooth = solve_sample(rough(sample.params), task.of_targets(few).at(Cs[1]), sample)
-    chosen = _by_ridge(validation, Cs, smooth.weights[:1, smooth.usable])[0]
+    chosen = _by_ridge(validation, Cs, smooth.starting_weights)[0]
     # These few targets range from the least chosen C to the greatest.
     typical = task.at_each(chosen).of_targets(np.argsort(chosen, kind="stable")[few])
     validation = replace(validation, task=typical)

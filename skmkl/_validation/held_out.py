@@ -296,7 +296,7 @@ class HeldOutScores:
     @property
     def kernel_weights(self) -> Array:
         """The first fit's weights of the non-constant kernels, to start another fit from."""
-        return self.fits[0].weights[:1, self.fits[0].usable]
+        return self.fits[0].starting_weights
 
     @property
     def shares(self) -> Array:
