@@ -684,7 +684,7 @@ def _run_pilots(sample: Sample, views: Views, grid: CGrid) -> tuple[Task, Array,
     # Steps on the kernel weights cost far less here than on all the rows.
     fit = best.fits[0]
     fit = solve_sample(replace(sample.params, tol=_REFINED_TOL), fit.task, fit.sample, fit)
-    return pilot.task, C, views, fit.weights[:1, fit.usable]
+    return pilot.task, C, views, fit.starting_weights
 
 
 def _on_one_fold(sample: Sample, start: Array | None) -> Validation:
@@ -749,7 +749,7 @@ def _with_enough_groups(held_out: HeldOutScores, fit: Fit) -> HeldOutScores:
         return held_out
     draws = count_draws(fit.task, sample, lenient=True)
     folds = list(make_folds(sample, draws, sample.rows.groups, _GROUP_FOLDS, fit.params.seed))
-    start = fit.weights[:1, fit.usable]
+    start = fit.starting_weights
     return Validation(fit.task, sample, draws, folds, start, False).at(fit.task.cost_factor)
 
 
